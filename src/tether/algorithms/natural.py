@@ -1,0 +1,84 @@
+"""The update that NPG and TRPO share: one natural step for the actor, then several epochs for the critic."""
+
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tether.algorithms import on_policy, optimisers, rule, trust_region
+from tether.algorithms.on_policy import Model, Samples, State
+from tether.experience.rollout import Rollout, take
+from tether.limits.objective import Objective
+from tether.limits.steps import CPO, PCPO
+from tether.networks.actor import Actor
+from tether.networks.critics import StateCritic
+from tether.networks.distribution import Distribution
+from tether.settings import Setting
+
+CriticEpochs = Annotated[int, Setting("Passes of the critic over each batch", low=1, high=1000)]
+CriticMinibatch = Annotated[int | None, Setting("Samples in each step of the critic; none is the whole batch", low=1)]
+
+
+class Report(NamedTuple):
+    step: trust_region.StepReport
+    value_loss: Array
+    entropy: Array
+    spread: Array
+    explained_variance: Array
+
+
+def _optimiser(settings: Any) -> optimisers.Optimiser:
+    return optimisers.Optimiser(settings.critic_optimiser, settings.critic_learning_rate, None)
+
+
+def init(settings: Any, rng: np.random.Generator, problem: rule.Problem) -> State:
+    state = on_policy.fresh_state(rng, problem)
+    return state._replace(optimiser=_optimiser(settings).init(state.critic))
+
+
+def update(
+    settings: Any,
+    search: trust_region.LineSearch | None,
+    state: State,
+    rollout: Rollout,
+    key: Array,
+    objective: Objective,
+    progress: Array,
+) -> tuple[State, Report]:
+    studied = on_policy.study(state, rollout, settings)
+    samples, pace = studied.samples, optimisers.remaining(settings.schedule, progress)
+    constraints, advantage = None, (samples.advantage * objective.weights).sum(-1, keepdims=True)
+    if isinstance(objective.way, CPO | PCPO):
+        constraints = trust_region.Constraints(objective.way, objective.excess / studied.unit[1:])
+        advantage = samples.advantage
+
+    def distribution_of(actor: Actor, stride: int) -> Distribution:
+        return take(samples, np.s_[:, ::stride]).distribution(actor)
+
+    def surrogates_of(distribution: Distribution) -> Array:
+        surrogates = (samples.ratio(distribution)[..., None] * advantage).mean((0, 1))
+        return surrogates.at[0].add(settings.entropy_weight * distribution.entropy().mean())
+
+    actor, step = trust_region.step(
+        state.controller.actor, distribution_of, surrogates_of, settings, settings.max_kl * pace, search, constraints
+    )
+
+    # Only the critic's own weights descend. With shared layers, anything more would leave the trust region.
+    def value_loss(critic: StateCritic, batch: Samples) -> tuple[Array, Array]:
+        loss = ((batch.values(Model(actor, critic)) - batch.target) ** 2).sum(-1).mean()
+        return loss, loss
+
+    def epoch(carry: tuple[StateCritic, Any], key: Array) -> tuple[tuple[StateCritic, Any], Array]:
+        size = settings.critic_minibatch
+        batches = samples.minibatches(key, size) if size else on_policy.as_one_batch(samples)
+        critic, optimiser, loss = _optimiser(settings).descend(*carry, value_loss, batches, pace)
+        return (critic, optimiser), loss
+
+    keys = jax.random.split(key, settings.critic_epochs)
+    (critic, optimiser), losses = jax.lax.scan(epoch, (state.critic, state.optimiser), keys)
+    report = Report(
+        step, jnp.mean(losses), studied.old.entropy().mean(), on_policy.mean_spread(actor), studied.explained_variance
+    )
+    return on_policy.advance(state, rollout, studied, Model(actor, critic), optimiser), report

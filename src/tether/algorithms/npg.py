@@ -1,0 +1,50 @@
+"""Natural policy gradient (Kakade 2001): the full natural step, unchecked."""
+
+from typing import ClassVar
+
+import numpy as np
+from jaxtyping import Array
+
+from tether.algorithms import natural, optimisers, rule, trust_region
+from tether.algorithms.on_policy import State
+from tether.experience.rollout import Rollout
+from tether.limits.objective import Objective
+from tether.settings import record
+
+
+@record
+class NPG:
+    """Natural policy gradient."""
+
+    name: ClassVar[str] = "npg"
+    enforceable: ClassVar[tuple[str, ...]] = ("advantages", "step")
+    usual_copies: ClassVar[int] = 16
+    usual_batch: ClassVar[int] = 2048
+
+    gamma: rule.Gamma = 0.99
+    gae_lambda: rule.GaeLambda = 0.95
+    rollout: rule.RolloutSteps = None
+    max_kl: trust_region.MaxKl = 0.02
+    damping: trust_region.Damping = 0.1
+    cg_iterations: trust_region.CgIterations = 10
+    cg_tolerance: trust_region.CgTolerance = 1e-10
+    fisher_stride: trust_region.FisherStride = 1
+    entropy_weight: rule.EntropyWeight = 0.0
+    critic_epochs: natural.CriticEpochs = 10
+    critic_minibatch: natural.CriticMinibatch = 128
+    critic_optimiser: optimisers.OptimiserChoice = "adam"
+    critic_learning_rate: optimisers.LearningRate = 1e-3
+    normalise_values: rule.NormaliseValues = True
+    normalise_advantages: rule.NormaliseAdvantages = True
+    schedule: rule.Schedule = "linear"
+
+    def __post_init__(self) -> None:
+        optimisers.refuse_unused_rate(self, "critic_")
+
+    def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
+        return natural.init(self, rng, problem)
+
+    def update(
+        self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
+    ) -> tuple[State, natural.Report]:
+        return natural.update(self, None, state, rollout, key, objective, progress)

@@ -1,0 +1,66 @@
+"""What the replay rules share: their state, and taking a rollout into it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tether.algorithms.rule import Problem
+from tether.errors import TetherError
+from tether.experience.replay import Buffer, rows_for
+from tether.experience.rollout import Rollout
+from tether.maths.moments import Moments
+from tether.networks.actor import Controller
+
+# Returns are predicted in units of this many typical signals, which keeps the critic's outputs within a few tens.
+_STEPS_PER_UNIT = 10
+
+
+class State(NamedTuple):
+    controller: Controller
+    critic: Any
+    target: Any
+    critic_optimiser: Any
+    actor_optimiser: Any
+    signals: Moments
+    buffer: Buffer
+    updates: Array
+
+    @property
+    def unit(self) -> Float[Array, " signal"]:
+        """The return that an output of 1 stands for."""
+        return _STEPS_PER_UNIT * self.signals.magnitude
+
+    @property
+    def steps(self) -> Array:
+        return self.signals.total
+
+
+def refuse_unsupported(name: str, problem: Problem) -> None:
+    if problem.network.memory:
+        raise TetherError(f"{name} learns from replay, which cannot be combined with memory. Use PPO or TRPO.")
+    if problem.network.shared:
+        raise TetherError(f"{name} has a critic of its own, so it cannot use shared networks. Turn shared off.")
+
+
+def fresh_state(problem: Problem, capacity: int, controller: Controller, critic: Any, *optimisers: Any) -> State:
+    rows = rows_for(capacity, problem.copies, problem.rollout)
+    buffer = Buffer.create(problem.spaces, problem.signals, rows, problem.copies)
+    critic_optimiser, actor_optimiser = optimisers
+    signals = Moments.of_nothing((problem.signals,))
+    return State(controller, critic, critic, critic_optimiser, actor_optimiser, signals, buffer, jnp.int32(0))
+
+
+def absorb(state: State, rollout: Rollout) -> State:
+    """Stores a rollout with the probabilities that chose it, and only then lets the statistics move."""
+    controller = state.controller
+    assert controller.epsilon is not None
+    distribution = controller.actor(controller.normaliser(rollout.observation))
+    log_prob = distribution.log_prob_exploring(rollout.action, controller.epsilon, squashed=controller.squashed)
+    return state._replace(
+        controller=dataclasses.replace(controller, normaliser=controller.normaliser.seeing(rollout.observation)),
+        signals=state.signals.seeing(rollout.signals),
+        buffer=state.buffer.add(rollout, log_prob),
+        updates=state.updates + 1,
+    )

@@ -1,0 +1,155 @@
+"""What the on-policy rules share: their state, and turning a rollout into samples with advantages."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from tether.algorithms.rule import Problem
+from tether.experience.rollout import PerCopy, Rollout, take
+from tether.maths.moments import Moments, centre, explained_variance, typical_size
+from tether.maths.returns import advantages
+from tether.networks.actor import Actor, Controller
+from tether.networks.critics import StateCritic
+from tether.networks.distribution import Distribution
+from tether.networks.torso import History
+from tether.spaces import Observation
+
+
+class Model(NamedTuple):
+    actor: Actor
+    critic: StateCritic
+
+
+class State(NamedTuple):
+    controller: Controller
+    critic: StateCritic
+    optimiser: Any
+    returns: Moments
+    critic_memory: PerCopy
+
+    @property
+    def model(self) -> Model:
+        return Model(self.controller.actor, self.critic)
+
+
+def fresh_state(rng: np.random.Generator, problem: Problem) -> State:
+    """Without its optimiser, which each rule sets up over the weights that it descends on."""
+    controller = Controller.create(rng, problem.spaces, problem.network)
+    critic = StateCritic(rng, problem.spaces, problem.network, problem.signals, controller.actor.torso)
+    memory = np.zeros((1, problem.copies, problem.network.memory or 0), np.float32)
+    return State(controller, critic, None, Moments.of_nothing((problem.signals,)), PerCopy(memory))
+
+
+class Samples(NamedTuple):
+    """A rollout cut into short sequences, which are shuffled whole. Without memory each is one step long."""
+
+    observation: Observation  # normalised
+    starts: Bool[Array, "step sequence"]
+    actor_memory: Float[Array, "1 sequence size"]
+    critic_memory: Float[Array, "1 sequence size"]
+    action: Float[Array, "step sequence entry"]
+    log_prob: Float[Array, "step sequence"]
+    value: Float[Array, "step sequence signal"]  # this and `target` are in the critic's own units
+    target: Float[Array, "step sequence signal"]
+    advantage: Float[Array, "step sequence signal"]
+
+    def distribution(self, actor: Actor) -> Distribution:
+        return actor(self.observation, History(self.actor_memory[0], self.starts))
+
+    def values(self, model: Model) -> Float[Array, "step sequence signal"]:
+        torso = model.critic.torso or model.actor.torso
+        return model.critic.head(torso(self.observation, History(self.critic_memory[0], self.starts)))
+
+    def ratio(self, distribution: Distribution) -> Float[Array, "step sequence"]:
+        return jnp.exp(distribution.log_prob(self.action) - self.log_prob)
+
+    def minibatches(self, key: Array, size: int) -> "Samples":
+        """Shuffled, on a new first axis. All are the same size; the few samples left over sit this epoch out."""
+        steps, sequences = self.starts.shape
+        each = min(max(1, size // steps), sequences)
+        order = jax.random.permutation(key, sequences)[: sequences // each * each].reshape(-1, each)
+        return jax.tree.map(lambda array: array[:, order].swapaxes(0, 1), self)
+
+
+class Study(NamedTuple):
+    """What was made of a rollout. `unit` is the size of one unit of `samples.advantage`, in each signal's own units."""
+
+    samples: Samples
+    unit: Float[Array, " signal"]
+    old: Distribution
+    returns: Moments
+    critic_memory: PerCopy
+    explained_variance: Array
+
+
+def study(state: State, rollout: Rollout, settings: Any, model: Model | None = None) -> Study:
+    """Scores a rollout with the weights and statistics that collected it, or its values with a later `model`.
+
+    `settings` has `gamma`, `gae_lambda`, `normalise_values` and `normalise_advantages`.
+    """
+    actor, critic = model or state.model
+    observation = state.controller.normaliser(rollout.observation)
+    torso = critic.torso or actor.torso
+    first_memory = state.critic_memory.value if critic.torso else rollout.memory[:1]
+    features = torso(observation, History(first_memory[0], rollout.starts))
+    memory = torso.memory_of(features)
+    output = critic.head(features)
+    next_output = critic.head(torso.step(state.controller.normaliser(rollout.next_observation), memory))
+    value, next_value = (state.returns.mean + state.returns.spread * x for x in (output, next_output))
+    advantage = advantages(
+        rollout.signals,
+        value,
+        next_value,
+        rollout.terminated[..., None],
+        rollout.truncated[..., None],
+        gamma=settings.gamma,
+        trace_decay=settings.gae_lambda,
+    )
+    target = value + advantage
+    returns = state.returns.seeing(target) if settings.normalise_values and model is None else state.returns
+    unit = returns.spread
+    if settings.normalise_advantages:
+        advantage = centre(advantage)
+        unit *= typical_size(advantage / unit)
+
+    length = max(n for n in range(1, torso.unroll + 1) if len(value) % n == 0)
+
+    def cut(array: Array) -> Array:
+        # Copy by copy, so that sequences stay on the device that holds their copy.
+        time, copies, *rest = array.shape
+        return array.swapaxes(0, 1).reshape(copies * time // length, length, *rest).swapaxes(0, 1)
+
+    samples = Samples(
+        observation=jax.tree.map(cut, observation),
+        starts=cut(rollout.starts),
+        actor_memory=cut(rollout.memory)[:1],
+        critic_memory=cut(jnp.concatenate([first_memory, memory[:-1]]))[:1],
+        action=cut(rollout.action),
+        log_prob=jnp.zeros(()),
+        value=cut(output),
+        target=cut((target - returns.mean) / returns.spread),
+        advantage=cut(advantage / unit),
+    )
+    old = samples.distribution(state.controller.actor)
+    fit = explained_variance(value[..., 0], target[..., 0])
+    return Study(samples._replace(log_prob=old.log_prob(samples.action)), unit, old, returns, PerCopy(memory[-1:]), fit)
+
+
+def advance(state: State, rollout: Rollout, studied: Study, model: Model, optimiser: Any) -> State:
+    """The next state. Only now does the normaliser see the rollout, so the first ratio of an update is 1."""
+    normaliser = state.controller.normaliser.seeing(rollout.observation)
+    controller = dataclasses.replace(state.controller, actor=model.actor, normaliser=normaliser)
+    return State(controller, model.critic, optimiser, studied.returns, studied.critic_memory)
+
+
+def as_one_batch(samples: Samples) -> Samples:
+    return take(samples, None)
+
+
+def mean_spread(actor: Actor) -> Array:
+    """NaN where no action is continuous."""
+    return actor.spread.mean()

@@ -1,0 +1,81 @@
+"""Gradient descent on a model, by a named optimiser or by any Optax transformation."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+
+from tether.errors import TetherError
+from tether.maths.soap import scale_by_soap
+from tether.settings import Setting, fields
+
+_NAMED: dict[str, Callable[[], optax.GradientTransformation]] = {
+    "adam": lambda: optax.scale_by_adam(eps=1e-6),
+    "rmsprop": lambda: optax.scale_by_rms(decay=0.99, eps=1e-5, eps_in_sqrt=False, bias_correction=True),
+    "sgd": optax.identity,
+    "soap": scale_by_soap,
+}
+# These treat every weight alike, so they can run on one flat array, which is much faster for small networks.
+_ELEMENTWISE = ("adam", "rmsprop", "sgd")
+
+OptimiserChoice = Annotated[
+    Literal["adam", "rmsprop", "sgd", "soap"] | optax.GradientTransformation,
+    Setting(
+        "The optimiser; from Python, any Optax transformation too",
+        accepts=lambda value: isinstance(value, optax.GradientTransformation),
+    ),
+]
+LearningRate = Annotated[float, Setting("Learning rate at the start", low=0, high=100)]
+MaxGradNorm = Annotated[float | None, Setting("Cap on the gradient's norm", above=0)]
+
+
+def remaining(schedule: str, progress: Array) -> Array:
+    """The share of a starting value that is left."""
+    if schedule == "constant":
+        return jnp.ones_like(progress)
+    return 1 - progress if schedule == "linear" else 0.5 + 0.5 * jnp.cos(jnp.pi * progress)
+
+
+def refuse_unused_rate(settings: Any, prefix: str = "") -> None:
+    rate = f"{prefix}learning_rate"
+    if not isinstance(getattr(settings, f"{prefix}optimiser"), str) and (
+        getattr(settings, rate) != fields(type(settings))[rate].default
+    ):
+        raise TetherError(f"an Optax transformation brings its own learning rate, so leave {rate} out.")
+
+
+class Optimiser(NamedTuple):
+    choice: Any
+    learning_rate: float
+    max_grad_norm: float | None
+
+    def _transformation(self) -> optax.GradientTransformation:
+        cap = [optax.clip_by_global_norm(self.max_grad_norm)] if self.max_grad_norm else []
+        if isinstance(self.choice, str):
+            return optax.chain(*cap, _NAMED[self.choice](), optax.scale(-self.learning_rate))
+        return optax.chain(*cap, self.choice)
+
+    def _pack(self, model: Any) -> tuple[Any, Callable[[Any], Any]]:
+        return ravel_pytree(model) if self.choice in _ELEMENTWISE else (model, lambda same: same)
+
+    def init(self, model: Any) -> optax.OptState:
+        return self._transformation().init(self._pack(model)[0])
+
+    def descend(
+        self, model: Any, state: optax.OptState, loss: Callable[[Any, Any], tuple[Array, Any]], batches: Any, pace: Array
+    ) -> tuple[Any, optax.OptState, Any]:
+        """One step, scaled by `pace`, on each row of `batches`. Also gives the mean of the loss's second result."""
+        transformation, (weights, unpack) = self._transformation(), self._pack(model)
+
+        def step(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], Any]:
+            weights, state = carry
+            gradient, extra = jax.grad(lambda w: loss(unpack(w), batch), has_aux=True)(weights)
+            change, state = transformation.update(gradient, state, weights)
+            return (jax.tree.map(lambda w, c: w + pace * c, weights, change), state), extra
+
+        (weights, state), extras = jax.lax.scan(step, (weights, state), batches)
+        return unpack(weights), state, jax.tree.map(lambda extra: extra.mean(0), extras)

@@ -1,0 +1,136 @@
+"""Proximal policy optimisation (Schulman et al. 2017): several epochs on a clipped surrogate."""
+
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tether.algorithms import on_policy, optimisers, rule
+from tether.algorithms.on_policy import Model, Samples, State
+from tether.experience.rollout import Rollout
+from tether.limits.objective import Objective
+from tether.limits.penalty import P3O
+from tether.maths.surrogates import clipped_surrogate, value_error
+from tether.settings import Setting, record
+
+
+class Losses(NamedTuple):
+    loss: Array
+    policy_loss: Array
+    value_loss: Array
+
+
+class Report(NamedTuple):
+    losses: Losses
+    entropy: Array
+    spread: Array
+    kl: Array
+    clipped_share: Array
+    explained_variance: Array
+    epochs: Array
+
+
+class _Epochs(NamedTuple):
+    done: Array
+    model: Model
+    optimiser: Any
+    losses: Losses
+    kl: Array
+
+
+@record
+class PPO:
+    """Proximal policy optimisation."""
+
+    name: ClassVar[str] = "ppo"
+    enforceable: ClassVar[tuple[str, ...]] = ("advantages", "loss")
+    usual_copies: ClassVar[int] = 16
+    usual_batch: ClassVar[int] = 2048
+
+    gamma: rule.Gamma = 0.99
+    gae_lambda: rule.GaeLambda = 0.95
+    rollout: rule.RolloutSteps = None
+    epochs: Annotated[int, Setting("Passes over each batch", low=1, high=1000)] = 10
+    minibatch: Annotated[int, Setting("Samples in each gradient step", low=1)] = 128
+    clip: Annotated[float, Setting("How far the probability ratio may move from 1 and still gain", above=0)] = 0.2
+    dual_clip: Annotated[float | None, Setting("Ratio beyond which a negative advantage costs no more", above=1)] = None
+    value_clip: Annotated[
+        float | None, Setting("How far a value may move and still gain, in the critic's units", above=0)
+    ] = None
+    value_weight: rule.ValueWeight = 0.5
+    entropy_weight: rule.EntropyWeight = 0.0
+    target_kl: Annotated[float | None, Setting("Skip the remaining epochs once the KL passes this", above=0)] = None
+    recompute_advantages: Annotated[bool, Setting("Estimate the advantages afresh before each epoch")] = False
+    normalise_values: rule.NormaliseValues = True
+    normalise_advantages: rule.NormaliseAdvantages = True
+    optimiser: optimisers.OptimiserChoice = "adam"
+    learning_rate: optimisers.LearningRate = 6e-4
+    max_grad_norm: optimisers.MaxGradNorm = 0.5
+    schedule: rule.Schedule = "linear"
+
+    def __post_init__(self) -> None:
+        optimisers.refuse_unused_rate(self)
+
+    @property
+    def _optimiser(self) -> optimisers.Optimiser:
+        return optimisers.Optimiser(self.optimiser, self.learning_rate, self.max_grad_norm)
+
+    def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
+        state = on_policy.fresh_state(rng, problem)
+        return state._replace(optimiser=self._optimiser.init(state.model))
+
+    def update(
+        self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
+    ) -> tuple[State, Report]:
+        first = on_policy.study(state, rollout, self)
+        pace, weights = optimisers.remaining(self.schedule, progress), objective.weights
+        excess = objective.excess if isinstance(objective.way, P3O) else None
+
+        def kl_of(model: Model) -> Array:
+            return first.old.kl(first.samples.distribution(model.actor)).mean()
+
+        def unfinished(so_far: _Epochs) -> Array:
+            return (so_far.done < self.epochs) & (so_far.kl <= (self.target_kl or jnp.inf))
+
+        def epoch(so_far: _Epochs) -> _Epochs:
+            studied = first
+            if self.recompute_advantages:
+                again = on_policy.study(state._replace(returns=first.returns), rollout, self, so_far.model)
+                again = again._replace(samples=again.samples._replace(value=first.samples.value))
+                # Until the critic has been fitted to the new statistics, its values are in the old ones.
+                studied = jax.tree.map(lambda new, old: jnp.where(so_far.done > 0, new, old), again, first)
+
+            def loss(model: Model, batch: Samples) -> tuple[Array, Losses]:
+                distribution = batch.distribution(model.actor)
+                ratio = batch.ratio(distribution)
+                advantage = (batch.advantage * weights).sum(-1)
+                policy = -clipped_surrogate(ratio, advantage, self.clip, self.dual_clip).mean()
+                if isinstance(objective.way, P3O):
+                    policy += objective.way.loss(ratio, batch.advantage[..., 1:], excess / studied.unit[1:], self.clip)
+                value = value_error(batch.values(model), batch.value, batch.target, self.value_clip).sum(-1).mean()
+                total = policy + self.value_weight * value
+                if self.entropy_weight:
+                    total -= self.entropy_weight * distribution.entropy().mean()
+                return total, Losses(total, policy, value)
+
+            batches = studied.samples.minibatches(jax.random.fold_in(key, so_far.done), self.minibatch)
+            model, optimiser, losses = self._optimiser.descend(so_far.model, so_far.optimiser, loss, batches, pace)
+            losses = jax.tree.map(jnp.add, so_far.losses, losses)
+            return _Epochs(so_far.done + 1, model, optimiser, losses, kl_of(model) if self.target_kl else so_far.kl)
+
+        zero = jnp.float32(0)
+        start = _Epochs(jnp.int32(0), state.model, state.optimiser, Losses(zero, zero, zero), zero)
+        end = jax.lax.while_loop(unfinished, epoch, start)
+        new = first.samples.distribution(end.model.actor)
+        report = Report(
+            losses=jax.tree.map(lambda total: total / end.done, end.losses),
+            entropy=new.entropy().mean(),
+            spread=on_policy.mean_spread(end.model.actor),
+            kl=first.old.kl(new).mean(),
+            clipped_share=(jnp.abs(first.samples.ratio(new) - 1) > self.clip).mean(),
+            explained_variance=first.explained_variance,
+            epochs=end.done,
+        )
+        return on_policy.advance(state, rollout, first, end.model, end.optimiser), report

@@ -1,0 +1,202 @@
+"""ReplayTRPO: a Q critic fitted from replay, and one bounded natural step up it for each short batch."""
+
+import dataclasses
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from tether.algorithms import off_policy, optimisers, rule, trust_region
+from tether.algorithms.off_policy import State
+from tether.errors import TetherError
+from tether.experience.rollout import Rollout, take
+from tether.limits.objective import Objective
+from tether.maths.moments import typical_size
+from tether.networks.actor import Actor, Controller, spread_weight
+from tether.networks.critics import ReplayCritic
+from tether.networks.distribution import Distribution
+from tether.settings import Setting, record
+from tether.spaces import Observation
+
+Critics = tuple[ReplayCritic, ...]
+_SATURATED = 0.99
+
+
+class Report(NamedTuple):
+    step: trust_region.StepReport
+    critic_loss: Array
+    q: Array
+    entropy: Array
+    spread: Array
+    saturated_share: Array
+    buffer_fill: Array
+
+
+def _q(critics: Critics, observation: Observation, action: Array | None) -> Float[Array, "critic *batch column signal"]:
+    return jnp.stack([critic(observation, None if action is None else jnp.tanh(action)) for critic in critics])
+
+
+def _expected_q(critics: Critics, observation: Observation, distribution: Distribution, noise: Array) -> Array:
+    """`[critic, *batch, signal]`: through a sampled action if actions are continuous, and summed exactly if not."""
+    if distribution.mean.shape[-1]:
+        return _q(critics, observation, distribution.sample(noise))[..., 0, :]
+    return (_q(critics, observation, None) * distribution.chances[..., 0, :, None]).sum(-2)
+
+
+@record
+class ReplayTRPO:
+    """A replayed critic, moved by the bounded step of TRPO."""
+
+    name: ClassVar[str] = "replay-trpo"
+    enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
+    usual_copies: ClassVar[int] = 8
+    usual_batch: ClassVar[int] = 256
+
+    gamma: rule.Gamma = 0.99
+    rollout: rule.RolloutSteps = None
+    buffer_size: rule.BufferSize = 1_000_000
+    random_steps: rule.RandomSteps = 2048
+    return_steps: rule.ReturnSteps = 3
+    critics: Annotated[int, Setting("Critics; targets take the lowest of their rewards", low=1, high=16)] = 1
+    critic_hidden: rule.CriticHidden = (128, 128)
+    critic_steps: rule.CriticSteps = 16
+    critic_batch: rule.CriticBatch = 256
+    critic_optimiser: optimisers.OptimiserChoice = "soap"
+    critic_learning_rate: optimisers.LearningRate = 1e-3
+    target_rate: rule.TargetRate = 0.3
+    actor_batch: rule.ActorBatch = 512
+    actor_window: Annotated[int, Setting("The newest steps, from which the actor's are drawn", 1, 2 * 10**9)] = 20_000
+    max_kl: trust_region.MaxKl = 0.05
+    damping: trust_region.Damping = 0.1
+    cg_iterations: trust_region.CgIterations = 10
+    cg_tolerance: trust_region.CgTolerance = 1e-10
+    fisher_stride: trust_region.FisherStride = 1
+    search_trials: trust_region.SearchTrials = 10
+    search_shrink: trust_region.SearchShrink = 0.7
+    search_gain: trust_region.SearchGain = 0.0
+    final_spread: Annotated[float, Setting("Standard deviation of continuous actions at the end", 0.01, 1.5)] = 0.12
+    saturation_penalty: Annotated[float, Setting("Weight of the squared action before its tanh", low=0)] = 0.02
+    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus for discrete actions", low=0)] = 0.2
+    schedule: rule.Schedule = "linear"
+
+    def __post_init__(self) -> None:
+        optimisers.refuse_unused_rate(self, "critic_")
+
+    @property
+    def _optimiser(self) -> optimisers.Optimiser:
+        return optimisers.Optimiser(self.critic_optimiser, self.critic_learning_rate, None)
+
+    def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
+        off_policy.refuse_unsupported("ReplayTRPO", problem)
+        spaces, network, actions = problem.spaces, problem.network, problem.spaces.actions
+        if (actions.choices and actions.size > 1) or not actions.bounded:
+            raise TetherError(
+                "ReplayTRPO's critic takes bounded Box actions or one Discrete action, not "
+                f"{', '.join(map(str, actions.leaves))}. Use PPO, TRPO or ActorCritic."
+            )
+        controller = Controller.create(rng, spaces, network, squashed=bool(actions.continuous))
+        controller = dataclasses.replace(controller, epsilon=jnp.float32(self.random_steps > 0))
+        shape = {"action_inputs": actions.continuous, "columns": max(actions.choices, default=1)}
+        critics = tuple(
+            ReplayCritic(rng, spaces, network, hidden=self.critic_hidden, signals=problem.signals, **shape)
+            for _ in range(self.critics)
+        )
+        # The actor has no optimiser; that slot keeps the spread it started with, for the schedule.
+        first_spread = jnp.float32(network.initial_spread)
+        return off_policy.fresh_state(
+            problem, self.buffer_size, controller, critics, self._optimiser.init(critics), first_spread
+        )
+
+    def update(
+        self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
+    ) -> tuple[State, Report]:
+        critic_key, actor_key = jax.random.split(key)
+        left = optimisers.remaining(self.schedule, progress)
+        state = off_policy.absorb(state, rollout)
+        state, critic_loss, q = self._fit_critics(state, critic_key, 0.2 + 0.8 * left)
+        started = state.steps >= self.random_steps
+        actor, step, after = self._improve(state, actor_key, objective, left, started)
+        spread = self.final_spread + left * (state.actor_optimiser - self.final_spread)
+        actor = eqx.tree_at(lambda a: a.spread_weight, actor, jnp.full_like(actor.spread_weight, spread_weight(spread)))
+        controller = dataclasses.replace(state.controller, actor=actor, epsilon=jnp.float32(~started))
+        report = Report(
+            step=step,
+            critic_loss=critic_loss,
+            q=q * state.unit[0],
+            entropy=after.entropy().mean(),
+            spread=actor.spread.mean(),
+            saturated_share=(jnp.abs(jnp.tanh(after.mean)) > _SATURATED).mean(),
+            buffer_fill=state.buffer.fill,
+        )
+        return state._replace(controller=controller), report
+
+    def _fit_critics(self, state: State, key: Array, pace: Array) -> tuple[State, Array, Array]:
+        """The targets of all this update's steps are computed at once, which is much faster than one by one."""
+        place_key, noise_key = jax.random.split(key)
+        buffer, normalise, actor = state.buffer, state.controller.normaliser, state.controller.actor
+        places = buffer.uniform(place_key, (self.critic_steps, self.critic_batch))
+        first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma)
+        later = normalise(returns.next_observation)
+        distribution = actor(later)
+        futures = _expected_q(state.target, later, distribution, jax.random.normal(noise_key, distribution.mean.shape))
+        future = futures.mean(0).at[..., 0].set(futures[..., 0].min(0))
+        targets = returns.signals / state.unit + returns.discount[..., None] * future
+
+        def loss(critics: Critics, batch: tuple[Observation, Array, Array]) -> tuple[Array, Any]:
+            observation, action, target = batch
+            if actor.actions.continuous:
+                q = _q(critics, observation, action)[..., 0, :]
+            else:
+                q = jnp.take_along_axis(_q(critics, observation, None), action.astype(int)[None, :, :, None], 2)[:, :, 0]
+            error = ((q - target) ** 2).sum(-1).mean()
+            return error, (error, q[..., 0].mean())
+
+        batches = normalise(first.observation), first.action, targets
+        critics, optimiser, (error, q) = self._optimiser.descend(state.critic, state.critic_optimiser, loss, batches, pace)
+        target = optax.incremental_update(critics, state.target, self.target_rate)
+        return state._replace(critic=critics, target=target, critic_optimiser=optimiser), error, q
+
+    def _improve(
+        self, state: State, key: Array, objective: Objective, left: Array, started: Array
+    ) -> tuple[Actor, trust_region.StepReport, Distribution]:
+        place_key, noise_key = jax.random.split(key)
+        places = state.buffer.uniform(place_key, (self.actor_batch,), self.actor_window)
+        observation = state.controller.normaliser(state.buffer.at(places).observation)
+
+        def distribution_of(actor: Actor, stride: int) -> Distribution:
+            distribution = actor(take(observation, np.s_[::stride]))
+            return distribution._replace(log_spread=jax.lax.stop_gradient(distribution.log_spread))
+
+        old = distribution_of(state.controller.actor, 1)
+        noise = jax.random.normal(noise_key, old.mean.shape)
+
+        def expected(distribution: Distribution) -> Float[Array, "batch signal"]:
+            return _expected_q(state.critic, observation, distribution, noise).mean(0)
+
+        # Each Q is measured by how much the action matters to it. So the weights of the penalty, the bonus and the
+        # multipliers mean the same on every task, and do not fade as the returns grow.
+        centre = expected(old)
+        if old.mean.shape[-1]:
+            slopes = jax.jacrev(lambda mean: expected(old._replace(mean=mean)).sum(0))(old.mean)
+            weights = objective.weights / typical_size(jnp.moveaxis(slopes, 0, -1))
+        else:
+            gaps = _q(state.critic, observation, None).mean(0) - centre[:, None]
+            weights = objective.weights / typical_size(jnp.where(old.legal[:, 0, :, None], gaps, 0))
+
+        def surrogate_of(distribution: Distribution) -> Array:
+            gain = ((expected(distribution) - centre) @ weights).mean()
+            if distribution.mean.shape[-1]:
+                gain -= self.saturation_penalty * (distribution.mean**2).sum(-1).mean()
+            else:
+                gain += self.entropy_weight * left * distribution.entropy().mean()
+            return (started * gain)[None]
+
+        search = trust_region.LineSearch(self.search_trials, self.search_shrink, self.search_gain)
+        actor, step = trust_region.step(
+            state.controller.actor, distribution_of, surrogate_of, self, self.max_kl * left, search
+        )
+        return actor, step, old

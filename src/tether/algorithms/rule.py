@@ -1,0 +1,61 @@
+"""The contract that every update rule keeps, and the settings that several rules share."""
+
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Array
+
+from tether.experience.rollout import Rollout
+from tether.limits.objective import Objective
+from tether.networks.network import Network
+from tether.settings import Setting
+from tether.spaces import Spaces
+
+
+class Problem(NamedTuple):
+    spaces: Spaces
+    network: Network
+    signals: int
+    copies: int
+    rollout: int
+
+
+class Rule(Protocol):
+    """A frozen record of settings, with a pure `init` and `update`. A state has a `controller`, which acts."""
+
+    name: ClassVar[str]
+    # What a way of enforcing limits may act on here.
+    enforceable: ClassVar[tuple[str, ...]]
+    # The copies, and the steps in a batch, that it gets unless the user says otherwise.
+    usual_copies: ClassVar[int]
+    usual_batch: ClassVar[int]
+
+    @property
+    def rollout(self) -> int | None: ...
+
+    def init(self, rng: np.random.Generator, problem: Problem) -> Any: ...
+
+    def update(self, state: Any, rollout: Rollout, key: Array, objective: Objective, progress: Array) -> tuple[Any, Any]:
+        """The next state and a report. `progress` is the share of the run's steps spent before this rollout."""
+
+
+Gamma = Annotated[float, Setting("Discount per step", low=0, high=1)]
+GaeLambda = Annotated[float, Setting("Lambda of generalised advantage estimation", low=0, high=1)]
+RolloutSteps = Annotated[
+    int | None, Setting("Steps per copy in a batch; none picks it from the copies and the budget", low=1, high=10**8)
+]
+NormaliseValues = Annotated[bool, Setting("Fit the critic to returns standardised by running statistics")]
+NormaliseAdvantages = Annotated[bool, Setting("Standardise each batch's advantages")]
+EntropyWeight = Annotated[float, Setting("Weight of the entropy bonus", low=0)]
+ValueWeight = Annotated[float, Setting("Weight of the critic's loss", low=0)]
+Schedule = Annotated[
+    Literal["linear", "cosine", "constant"], Setting("How learning rates and the trust region shrink over the run")
+]
+BufferSize = Annotated[int, Setting("Steps that the replay buffer holds", low=1, high=2 * 10**9)]
+RandomSteps = Annotated[int, Setting("First steps, in which actions are drawn uniformly", low=0, high=2 * 10**9)]
+ReturnSteps = Annotated[int, Setting("Rewards summed in a target before it bootstraps", low=1, high=256)]
+CriticSteps = Annotated[int, Setting("Gradient steps of the critic in an update", low=1, high=10**4)]
+CriticBatch = Annotated[int, Setting("Replayed samples in each step of the critic", low=1, high=10**6)]
+CriticHidden = Annotated[tuple[int, ...], Setting("Sizes of the critic's hidden layers", low=1, high=8192)]
+ActorBatch = Annotated[int, Setting("Recent samples in each step of the actor", low=1, high=10**6)]
+TargetRate = Annotated[float, Setting("Share of the way the target moves to the critic in an update", above=0, high=1)]

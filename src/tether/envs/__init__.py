@@ -1,0 +1,1 @@
+"""Turns whatever the user gave into one batch interface."""

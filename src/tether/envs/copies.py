@@ -1,0 +1,114 @@
+"""Steps plain Gymnasium environments one after another: all of a batch, or one process's share."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tether.envs.board import Board
+from tether.envs.costs import CostReader, number
+from tether.errors import TetherError, users_fault
+from tether.spaces import Observation, nest
+
+
+def split_reset(result: Any) -> tuple[Any, Mapping]:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise TetherError("reset must return (observation, info). Older Gym environments return the observation alone.")
+    return result
+
+
+def split_step(result: Any) -> tuple[Any, Any, Any, Any, Mapping]:
+    """The five values of Gymnasium's `step`. Of six, the third is a cost, and moves to `info["cost"]`."""
+    count = len(result) if isinstance(result, tuple | list) else 1
+    if count == 5:
+        return result
+    if count == 6:
+        observation, reward, cost, terminated, truncated, info = result
+        return observation, reward, terminated, truncated, {**info, "cost": cost}
+    old = ", as older Gym environments do" if count == 4 else ""
+    raise TetherError(f"step returned {count} values{old}. Return (observation, reward, terminated, truncated, info).")
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    if hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr("action_masks"):
+        return env.get_wrapper_attr("action_masks")
+    return getattr(env, "action_masks", None)
+
+
+def require_distinct(envs: Sequence[Any]) -> None:
+    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
+        raise TetherError(
+            "the factory returns the same environment every time, so its copies would trample each other. "
+            "Make a new one on each call, or pass the instance itself."
+        )
+
+
+class Copies:
+    replayable, ragged = True, False
+
+    def __init__(
+        self, envs: Sequence[Any], board: Board, costs: CostReader, cap: int | None, start: int = 0, owned: bool = True
+    ) -> None:
+        require_distinct(envs)
+        self.board, self.costs, self._cap, self._owned = board, costs, cap, owned
+        self._envs = dict(enumerate(envs, start))
+        self._rows = slice(start, start + len(envs))
+        self._masks = {index: mask_method(env) for index, env in self._envs.items()} if board.spaces.masked else {}
+        self._acted_on: dict[int, Any] = {}
+
+    def reset(self) -> None:
+        for index in self._envs:
+            self._start_episode(index)
+
+    def step(self) -> None:
+        board, leaves, costs = self.board, self.board.spaces.actions.leaves, self.costs
+        # Copied, since an environment may keep or change its action.
+        actions = [array.copy() for array in board.actions]
+        active, ages, ended = board.active.tolist(), board.age.tolist(), []
+        for index, env in self._envs.items():
+            if not active[index]:
+                continue
+            try:
+                action = nest(leaves, [array[index] for array in actions]) if leaves[0].path else actions[0][index]
+                observation, reward, terminated, truncated, info = split_step(env.step(action))
+                truncated = truncated or ages[index] == self._cap
+                board.signals[index, 0] = number(reward, "the reward")
+                board.terminated[index], board.truncated[index] = terminated, truncated
+                if costs.costs:
+                    costs.read(board.signals[index], self._acted_on.get(index), action, info)
+                self._write(board.reached, index, observation, info, last=terminated or truncated, dead=terminated)
+            except Exception as error:
+                raise users_fault(f"copy {index} failed at step {ages[index]} of an episode", error) from error
+            if terminated or truncated:
+                ended.append(index)
+        rows = self._rows
+        board.real[rows] = board.active[rows]
+        board.carry_over(rows if all(active) else [index for index in self._envs if active[index]])
+        for index in ended:
+            board.episode[index] += 1
+            self._start_episode(index)
+
+    def close(self) -> None:
+        for env in self._envs.values():
+            if self._owned and hasattr(env, "close"):
+                env.close()
+
+    def _start_episode(self, index: int) -> None:
+        try:
+            observation, info = split_reset(self._envs[index].reset(seed=self.board.episode_seed(index)))
+            self._write(self.board.current, index, observation, info, last=False, dead=False)
+        except Exception as error:
+            raise users_fault(f"copy {index} failed in reset", error) from error
+
+    def _write(self, into: Observation, index: int, observation: Any, info: Mapping, last: bool, dead: bool) -> None:
+        spaces = self.board.spaces
+        for leaf, part in zip(spaces.observation, into.parts, strict=True):
+            part[index] = leaf.pick(observation)
+        if self.costs.needs_observation:
+            self._acted_on[index] = copy.deepcopy(observation)
+        if spaces.masked:
+            mask, method = info.get("action_mask"), self._masks[index]
+            if mask is None and method and not dead:
+                mask = method()
+            if mask is None and not last:
+                raise TetherError('info["action_mask"] is missing. Give it at every reset and step.')
+            into.mask[index] = True if mask is None or dead else spaces.actions.flatten_mask(mask)

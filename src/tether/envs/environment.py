@@ -1,0 +1,168 @@
+"""Finds out what the user's environment is, tries it, and opens batches of it."""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+
+from tether.envs import envpool
+from tether.envs.batch import Batch
+from tether.envs.board import Board, Simulator
+from tether.envs.copies import Copies, mask_method, require_distinct, split_reset
+from tether.envs.costs import Cost, CostReader
+from tether.envs.describe import describe
+from tether.envs.jax_env import JaxEnv, JaxSimulator, is_jax_env
+from tether.envs.pool import Pool, best_workers, pack, usable_cores
+from tether.envs.seeds import Stream, derive
+from tether.envs.source import Source
+from tether.envs.vector import Vector, has_mask_method
+from tether.envs.worker import Job
+from tether.errors import RunFailed, TetherError, users_fault
+from tether.spaces import Spaces
+
+_TIMED_STEPS, _TIMED_SECONDS = 20, 0.05
+# A cost that has not appeared in the info by then is taken to be mistyped.
+_SEARCH_EPISODES, _SEARCH_STEPS = 5, 5000
+
+
+class Environment:
+    """`kind` says how it is stepped. `fixed_copies` is set where the user's object decides how many there are."""
+
+    kind: Literal["plain", "vector", "envpool", "jax"]
+
+    def __init__(
+        self,
+        given: Any,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        costs: Sequence[Cost] = (),
+        simulator: str = "gymnasium",
+        max_episode_steps: int | None = None,
+        render: bool = False,
+    ) -> None:
+        self.costs, self.fixed_copies, self._made = tuple(costs), None, None
+        self._render_mode = "human" if render else None
+        self.source = Source(given, dict(arguments or {})) if simulator == "envpool" else Source.of(given, arguments)
+        self.name = self.source.name
+        self.cap = min(filter(None, (max_episode_steps, self.source.time_limit)), default=None)
+        if simulator == "envpool":
+            self.kind, self.spaces = "envpool", describe(*envpool.spaces_of(self.source))
+        else:
+            self._made = self.source.make()
+            try:
+                self.spaces = self._inspect(self._made)
+            except BaseException:
+                self.close()
+                raise
+        if render and self.kind != "plain":
+            raise TetherError("render shows one copy of a plain Gymnasium environment, which this is not.")
+
+    def _inspect(self, made: Any) -> Spaces:
+        if is_jax_env(made):
+            self.kind, self.jax = "jax", JaxEnv(made, self.costs, self.cap, self.name)
+            return self.jax.spaces
+        if isinstance(made, gym.vector.VectorEnv):
+            self.kind, self.fixed_copies = "vector", made.num_envs
+            spaces, method = (made.single_observation_space, made.single_action_space), has_mask_method(made)
+        elif all(hasattr(made, name) for name in ("reset", "step", "observation_space", "action_space")):
+            self.kind, self.fixed_copies = "plain", 1 if self.source.is_instance else None
+            spaces, method = (made.observation_space, made.action_space), mask_method(made) is not None
+        else:
+            raise TetherError(
+                f"{made!r:.60} is not an environment: it needs reset, step, observation_space and action_space. "
+                "Give a Gymnasium id, file.py:Class, a class, a function that makes one, or an instance."
+            )
+        describe(*spaces)
+        try:
+            _, info = split_reset(made.reset(seed=derive(Stream.PROBE)))
+        except TetherError:
+            raise
+        except Exception as error:
+            raise users_fault(f"{self.name} failed in reset", error) from error
+        return describe(*spaces, has_mask=method or "action_mask" in info)
+
+    def check_costs(self) -> None:
+        """Plays until each cost has been read once, so that a mistyped one is refused before training."""
+        if not self.costs or self.kind == "jax":
+            return
+        with contextlib.closing(self._trial_batch()) as batch:
+            reader, rng, episodes = batch.simulator.costs, np.random.default_rng(0), 0
+            try:
+                batch.reset(0, Stream.PROBE)
+                for _ in range(_SEARCH_STEPS):
+                    batch.step(random_actions(batch, rng))
+                    episodes += batch.ended[0]
+                    if not reader.unseen or episodes == _SEARCH_EPISODES:
+                        break
+            except RunFailed as error:
+                raise error.__cause__ if type(error.__cause__) is TetherError else error from None
+        reader.require_all_seen(self.name)
+
+    def choose_workers(self, copies: int, steps: int, cores: int) -> int:
+        """Times a few steps of a spare copy. The choice changes the speed and never the result."""
+        if self.kind != "plain" or min(copies, cores) == 1 or not best_workers(0.01, copies, steps, cores):
+            return 0
+        try:
+            pack(self._job(copies))
+            with contextlib.closing(self._trial_batch()) as batch:
+                batch.reset(0, Stream.PROBE)
+                rng, seconds = np.random.default_rng(0), [0.0]
+                while len(seconds) <= _TIMED_STEPS and sum(seconds) < _TIMED_SECONDS:
+                    batch.post(random_actions(batch, rng))
+                    start = time.perf_counter()
+                    batch.simulator.step()
+                    seconds.append(time.perf_counter() - start)
+        except TetherError:
+            # The run itself will meet the same fault, and can say where.
+            return 0
+        return best_workers(float(np.median(seconds[1:])), copies, steps, cores)
+
+    def open(self, copies: int, *, workers: int | None = 0, first_copy: int = 0) -> Batch:
+        workers = min(workers or 0, copies - 1) if self.kind == "plain" else workers
+        if self.kind != "plain":
+            return Batch(self._whole(copies, workers), first_copy)
+        if workers:
+            # A share of one copy could not notice a factory that always returns the same object.
+            with contextlib.closing(self.source.make()) as other:
+                require_distinct([self._made, other])
+            return Batch(Pool(self._job(copies), workers, self._render_mode), first_copy)
+        envs = [self.source.make(None if index else self._render_mode) for index in range(copies)]
+        owned = not self.source.is_instance
+        return Batch(Copies(envs, self._board(copies), CostReader(self.costs), self.cap, owned=owned), first_copy)
+
+    def close(self) -> None:
+        if not self.source.is_instance and hasattr(self._made, "close"):
+            self._made.close()  # type: ignore[attr-defined]
+
+    def _whole(self, copies: int, workers: int | None) -> Simulator:
+        """A simulator that steps all its copies in one call."""
+        board, costs = self._board(copies), CostReader(self.costs)
+        if self.kind == "envpool":
+            threads = min(copies, usable_cores() if workers is None else workers + 1)
+            return envpool.EnvPool(self.source, board, costs, self.cap, threads)
+        if self.kind == "jax":
+            return JaxSimulator(self.jax, board, costs)
+        return Vector(self._made, board, costs, self.cap)
+
+    def _trial_batch(self) -> Batch:
+        if self.kind == "plain":
+            return Batch(Copies([self._made], self._board(1), CostReader(self.costs), self.cap, owned=False))
+        return self.open(self.fixed_copies or 1)
+
+    def _board(self, copies: int) -> Board:
+        return Board(self.spaces, copies, 1 + len(self.costs))
+
+    def _job(self, copies: int) -> Job:
+        return Job(self.source, self.spaces, self.costs, self.cap, copies)
+
+
+def random_actions(batch: Batch, rng: np.random.Generator) -> np.ndarray:
+    """A legal raw action for each copy, drawn uniformly."""
+    actions, mask = batch.spaces.actions, batch.board.current.mask
+    scores = rng.random((batch.copies, sum(actions.choices))) + (0 if mask is None else mask)
+    choices = np.split(scores, np.cumsum(actions.choices), axis=1)[:-1]
+    columns = [rng.uniform(-1, 1, (batch.copies, actions.continuous)), *(c.argmax(1, keepdims=True) for c in choices)]
+    return np.hstack(columns).astype(np.float32)

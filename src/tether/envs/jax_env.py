@@ -1,0 +1,161 @@
+"""Environments written in JAX with gymnax's interface, as pure functions over a batch of copies."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tether.compiling import Compiled
+from tether.envs.board import Board, arrays
+from tether.envs.costs import Cost, CostReader
+from tether.envs.describe import describe
+from tether.envs.expressions import Expression
+from tether.envs.seeds import derive
+from tether.errors import TetherError, users_fault
+from tether.spaces import Observation, nest
+
+
+def is_jax_env(made: Any) -> bool:
+    """An environment with default parameters, or the pair that `gymnax.make` returns."""
+    env = made[0] if isinstance(made, tuple) and len(made) == 2 else made
+    return callable(getattr(env, "observation_space", None)) and callable(getattr(env, "step", None))
+
+
+class Situation(NamedTuple):
+    """Where one copy stands between steps."""
+
+    state: Any
+    observation: Observation
+    age: Array
+
+
+class Transition(NamedTuple):
+    reached: Observation
+    signals: Array
+    terminated: Array
+    truncated: Array
+
+
+class JaxEnv:
+    """`reset` and `step` are for one copy. A mask comes from the environment's `action_masks(state)` method."""
+
+    def __init__(self, made: Any, costs: Sequence[Cost], cap: int | None, name: str) -> None:
+        self._env, self._params = made if isinstance(made, tuple) else (made, getattr(made, "default_params", None))
+        self._costs, self._cap, self._name = CostReader(costs), cap, name
+        self.signal_names = ["the reward", *(f"the cost {cost.name!r}" for cost in costs)]
+        spaces = self._env.observation_space(self._params), self._env.action_space(self._params)
+        self.spaces = describe(*spaces, has_mask=hasattr(self._env, "action_masks"))
+        try:
+            key, action = jax.random.key(0), jnp.zeros(self.spaces.actions.size)
+            jax.eval_shape(lambda: self.step(key, self.reset(key), action))
+        except TetherError:
+            raise
+        except Exception as error:
+            raise users_fault(f"{name}, or a cost, cannot be traced by JAX", error) from error
+
+    def reset(self, key: Array) -> Situation:
+        observation, state = self._env.reset(key, self._params)
+        return Situation(_strong(state), self._observe(observation, state), jnp.int32(0))
+
+    def step(self, key: Array, situation: Situation, raw: Array) -> tuple[Situation, Transition]:
+        return self.step_decoded(key, situation, self.spaces.actions.decode(raw))
+
+    def step_decoded(self, key: Array, before: Situation, parts: Sequence[Array]) -> tuple[Situation, Transition]:
+        leaves = self.spaces.actions.leaves
+        typed = [x.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf, x in zip(leaves, parts, strict=True)]
+        action = nest(leaves, typed)
+        result = self._env.step(key, before.state, action, self._params)
+        if len(result) != 6 or "final_observation" not in result[5]:
+            raise TetherError(
+                f"{self._name}'s step must return (obs, state, reward, terminated, truncated, info) with "
+                'info["final_observation"], as gymnax 1.1 does. Older versions make a time limit look like failure.'
+            )
+        observation, state, reward, terminated, truncated, info = result
+        terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
+        ended, age = terminated | truncated, before.age + 1
+        state = jax.tree.map(lambda new, old: new if _is_key(old) else jnp.asarray(new, old.dtype), state, before.state)
+        after = Situation(state, self._observe(observation, state), jnp.where(ended, 0, age))
+        reached = self._observe(info["final_observation"], state)
+        if reached.mask is not None:
+            reached = reached._replace(mask=reached.mask | ended)
+        if self._cap:
+            cut, fresh = (age == self._cap) & ~ended, self.reset(jax.random.fold_in(key, 1))
+            after = jax.tree.map(lambda new, old: jax.lax.select(cut, new, old), fresh, after)
+            truncated |= cut
+        signals = [reward, *self._read_costs(nest(self.spaces.observation, before.observation.parts), action, info)]
+        row = jnp.stack([jnp.asarray(signal, jnp.float32).reshape(()) for signal in signals])
+        return after, Transition(reached, row, terminated, truncated)
+
+    def _read_costs(self, observation: Any, action: Any, info: Mapping) -> list[Any]:
+        self._costs.notice(info)
+        self._costs.require_all_seen(self._name)
+        return [
+            info[name]
+            if function is None
+            else function(observation, action, info, jnp)
+            if isinstance(function, Expression)
+            else function(observation, action, info)
+            for name, function in self._costs.costs
+        ]
+
+    def _observe(self, observation: Any, state: Any) -> Observation:
+        parts = []
+        for leaf in self.spaces.observation:
+            part = observation
+            for key in leaf.path:
+                part = part[key]
+            parts.append(jnp.asarray(part).astype(leaf.stored).reshape(leaf.shape))
+        mask = jnp.asarray(self._env.action_masks(state), bool).ravel() if self.spaces.masked else None
+        return Observation(tuple(parts), mask)
+
+
+def _is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _strong(state: Any) -> Any:
+    """With every number an array of a definite type, as a compiled loop needs."""
+    return jax.tree.map(lambda x: x if _is_key(x) else jnp.asarray(x).astype(jnp.asarray(x).dtype), state)
+
+
+class JaxSimulator:
+    """A JAX environment behind the board, one step at a time, for evaluation."""
+
+    replayable, ragged = False, False
+
+    def __init__(self, env: JaxEnv, board: Board, costs: CostReader) -> None:
+        self.board, self.costs = board, costs
+
+        def step(key: Array, situations: Situation, actions: tuple) -> tuple[Array, Situation, Transition]:
+            key, now = jax.random.split(key)
+            return key, *jax.vmap(env.step_decoded)(jax.random.split(now, board.copies), situations, actions)
+
+        def reset(seed: Array) -> tuple[Array, Situation]:
+            key, now = jax.random.split(jax.random.key(seed))
+            return key, jax.vmap(env.reset)(jax.random.split(now, board.copies))
+
+        self._step, self._reset = Compiled(step), Compiled(reset)
+
+    def reset(self) -> None:
+        self._key, self._situations = self._reset(np.int32(derive(self.board.seeds[0], self.board.episode[0])))
+        _copy(self._situations.observation, self.board.current)
+
+    def step(self) -> None:
+        board = self.board
+        actions = tuple(part.astype(jax.dtypes.canonicalize_dtype(part.dtype)) for part in board.actions)
+        self._key, self._situations, transition = self._step(self._key, self._situations, actions)
+        _copy(self._situations.observation, board.current)
+        _copy(transition.reached, board.reached)
+        board.signals[:], board.terminated[:], board.truncated[:] = transition[1:]
+        board.real[:] = True
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+
+def _copy(observation: Observation, into: Observation) -> None:
+    for target, array in zip(arrays(into), arrays(observation), strict=True):
+        target[...] = array

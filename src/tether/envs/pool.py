@@ -1,0 +1,150 @@
+"""Shares the copies between this process and workers, which step at the same time over shared memory."""
+
+import contextlib
+import itertools
+import mmap
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+
+import cloudpickle
+
+from tether.envs.board import Board, Carver
+from tether.envs.copies import Copies, require_distinct
+from tether.envs.costs import CostReader
+from tether.envs.worker import DONE, FAILED, RESET, STEP, Job, Line
+from tether.errors import RunFailed, TetherError
+
+# What a worker costs: once to start, and on each step to hand over and hear back.
+_START_SECONDS, _HANDOVER_SECONDS = 1.5, 60e-6
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def best_workers(step_seconds: float, copies: int, steps: int, cores: int) -> int:
+    """The number of workers that should finish `steps` soonest."""
+
+    def seconds(workers: int) -> float:
+        one_round = -(-copies // (workers + 1)) * step_seconds + workers * _HANDOVER_SECONDS
+        return steps / copies * one_round + (_START_SECONDS if workers else 0)
+
+    return min(range(max(1, min(cores, copies))), key=seconds)
+
+
+def pack(job: Job) -> bytes:
+    if os.name != "posix":
+        raise TetherError("workers need Linux or macOS. Use workers=0.")
+    try:
+        return pickle.dumps(sys.path) + cloudpickle.dumps(job)
+    except Exception as error:
+        raise TetherError(f"the environment or a cost cannot be sent to a worker ({error}). Use workers=0.") from error
+
+
+class _Worker:
+    def __init__(self, memory: int, rows: range) -> None:
+        ours, theirs = socket.socketpair()
+        numbers = (theirs.fileno(), memory, rows.start, rows.stop)
+        # A fresh interpreter: forking after JAX has run is unsafe, and multiprocessing would rerun the user's script.
+        # Its own session keeps Ctrl-C from it; it ends when the socket closes.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", "from tether.envs.worker import main; main()", *map(str, numbers)],
+            stdin=subprocess.PIPE,
+            pass_fds=numbers[:2],
+            start_new_session=True,
+        )
+        theirs.close()
+        self.rows, self.line = rows, Line(ours)
+
+    def brief(self, job: bytes) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(BrokenPipeError), self.process.stdin as pipe:
+            pipe.write(job)
+
+    def send(self, command: bytes) -> None:
+        # If it has died, `wait` says why.
+        with contextlib.suppress(OSError):
+            self.line.socket.sendall(command)
+
+    def wait(self) -> None:
+        reply = b""
+        while not self.line.ready(1):
+            if self.process.poll() is not None:
+                break
+        else:
+            with contextlib.suppress(ConnectionError):
+                reply = self.line.socket.recv(1)
+        if reply == DONE:
+            return
+        if reply == FAILED:
+            text = b""
+            with contextlib.suppress(ConnectionError):
+                while piece := self.line.socket.recv(65536):
+                    text += piece
+            raise RunFailed(text.decode(errors="replace"))
+        self.stop()
+        status = self.process.returncode
+        raise RunFailed(
+            f"the worker with copies {self.rows.start} to {self.rows.stop - 1} died "
+            f"({f'signal {-status}' if status < 0 else f'exit status {status}'}). "
+            "It may have run out of memory, or the simulator may have crashed; workers=0 keeps all in one process."
+        )
+
+    def stop(self) -> None:
+        self.line.socket.close()
+        try:
+            self.process.wait(2)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+class Pool:
+    replayable, ragged = True, False
+
+    def __init__(self, job: Job, workers: int, render_mode: str | None) -> None:
+        packed, count = pack(job), Carver()
+        Board(job.spaces, job.copies, 1 + len(job.costs), count)
+        # This process also runs the policy, so it takes the smallest share.
+        edges = [job.copies * share // (workers + 1) for share in range(workers + 2)]
+        self.costs, self._workers, self._own = CostReader(job.costs), [], None
+        try:
+            with tempfile.TemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as file:
+                file.truncate(count.used)
+                self.board = Board(job.spaces, job.copies, 1 + len(job.costs), Carver(mmap.mmap(file.fileno(), 0)))
+                for start, stop in itertools.pairwise(edges[1:]):
+                    self._workers.append(_Worker(file.fileno(), range(start, stop)))
+            for worker in self._workers:
+                worker.brief(packed)
+            envs = [job.source.make(None if index else render_mode) for index in range(edges[1])]
+            require_distinct(envs)
+            self._own = Copies(envs, self.board, self.costs, job.cap)
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self) -> None:
+        self._everywhere(RESET)
+
+    def step(self) -> None:
+        self._everywhere(STEP)
+
+    def _everywhere(self, command: bytes) -> None:
+        assert self._own
+        for worker in self._workers:
+            worker.send(command)
+        (self._own.step if command == STEP else self._own.reset)()
+        for worker in self._workers:
+            worker.wait()
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.line.socket.close()
+        for worker in self._workers:
+            worker.stop()
+        if self._own:
+            self._own.close()

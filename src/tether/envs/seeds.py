@@ -1,0 +1,23 @@
+"""Derives every seed of a run from the one that the user gave."""
+
+import enum
+import hashlib
+
+
+class Stream(enum.IntEnum):
+    """Each purpose has seeds of its own, so no episode is used for two."""
+
+    TRAINING = 0
+    SELECTION = 1
+    VERDICT = 2
+    EVALUATION = 3
+    PROBE = 4
+    WEIGHTS = 5
+    UPDATES = 6
+    NOISE = 7
+
+
+def derive(*parts: int) -> int:
+    """A 31-bit seed, which every simulator takes. Unlike `seed + i`, neighbouring runs share none."""
+    digest = hashlib.blake2b(",".join(str(int(part)) for part in parts).encode(), digest_size=4).digest()
+    return int.from_bytes(digest) >> 1

@@ -1,0 +1,44 @@
+"""The errors that users see, and the phrases they share."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+
+class TetherError(Exception):
+    """Something the user can mend. The message names the cause and the cure."""
+
+
+class RunFailed(TetherError):
+    """The input was acceptable, but the run could not go on."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """' Did you mean ...?', or nothing when no known name is close."""
+    spelled = {word.lower(): word for word in known}
+    close = difflib.get_close_matches(name.lower(), spelled, n=1)
+    return f" Did you mean {spelled[close[0]]}?" if close else ""
+
+
+def install_hint(extra: str) -> str:
+    return f'Install it from Tether\'s folder with: pip install ".[{extra}]" (the extra is tether-rl[{extra}]).'
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise TetherError(f"this needs {module}, which cannot be imported ({error}). {install_hint(extra)}") from error
+
+
+def users_fault(where: str, error: Exception) -> TetherError:
+    """An exception from the user's own code, with their frames and none of ours."""
+    if isinstance(error, TetherError):
+        return RunFailed(f"{where}: {error}")
+    trace = traceback.TracebackException.from_exception(error)
+    ours = Path(__file__).parent
+    trace.stack[:] = [frame for frame in trace.stack if ours not in Path(frame.filename).parents]
+    return RunFailed(f"{where}: {type(error).__name__}: {error}\n\n{''.join(trace.format()).rstrip()}")

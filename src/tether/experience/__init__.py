@@ -1,0 +1,1 @@
+"""The rollout record, collecting it, and the replay buffer."""

@@ -1,0 +1,154 @@
+"""Collects rollouts from a batch of environments, and brings that batch back to where it stood."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tether.envs.batch import Batch
+from tether.envs.board import arrays
+from tether.envs.seeds import Stream, derive
+from tether.errors import RunFailed
+from tether.experience.rollout import Rollout
+from tether.networks.actor import Controller
+from tether.networks.policy import Acting
+
+# Actions are kept, to replay the episodes in progress, for at most this many bytes. Older episodes restart instead.
+_LONGEST_LOG_BYTES = 32 << 20
+
+
+class Collected(NamedTuple):
+    """`rollout` is None if the batch was abandoned. `steps` is how many real steps were made either way."""
+
+    rollout: Rollout | None
+    steps: int
+
+
+class Collector(Protocol):
+    def collect(self, controller: Controller, update: int, budget: int, stop: Callable[[], bool]) -> Collected: ...
+
+    def position(self) -> dict[str, np.ndarray]:
+        """Where the environments stood after the last whole rollout."""
+
+    def start(self, position: dict[str, np.ndarray] | None) -> bool:
+        """Starts, or returns to a position. False if that could not be reproduced, and episodes start afresh."""
+
+
+class HostCollector:
+    """For simulators outside JAX. Every action of a rollout comes from the weights that `collect` was given."""
+
+    def __init__(self, batch: Batch, controller: Controller, length: int, seed: int, rank: int, device: Any) -> None:
+        self._batch, self._length, self._seed, self._rank = batch, length, seed, rank
+        self._acting = Acting(controller, device)
+        self._memory = np.zeros((batch.copies, controller.actor.torso.memory_size), np.float32)
+        self._log: list[np.ndarray] = []
+
+    def collect(self, controller: Controller, update: int, budget: int, stop: Callable[[], bool]) -> Collected:
+        batch, board, length = self._batch, self._batch.board, self._length
+        self._acting.use(controller)
+        rng = np.random.default_rng(derive(self._seed, Stream.NOISE, self._rank, update))
+        rollout, noise_shape = self._blank(), (batch.copies, controller.noise_size)
+        before = [*zip(arrays(rollout.observation), arrays(board.current), strict=True)]
+        after = [
+            *zip(arrays(rollout.next_observation), arrays(board.reached), strict=True),
+            (rollout.signals, board.signals),
+            (rollout.terminated, board.terminated),
+            (rollout.truncated, board.truncated),
+            (rollout.age, board.age),
+            (rollout.totals, batch.totals),
+        ]
+        # Where a simulator spends steps on resets, the copies fill their rows at different paces. One that is full
+        # goes on stepping with the rest, and what it does then is counted and not learned from.
+        ragged, filled, steps, row = batch.simulator.ragged, np.zeros(batch.copies, int), 0, 0
+        where: Any = None
+        copies: Any = slice(None)
+        while row < length:
+            if stop() or steps + batch.copies > budget:
+                return Collected(None, steps)
+            if ragged:
+                copies = np.flatnonzero(filled < length)
+            where = (filled[copies], copies) if ragged else row
+            for stored, source in before:
+                stored[where] = source[copies]
+            action, memory = self._acting(board.current, self._memory, rng.standard_normal(noise_shape, np.float32))
+            rollout.action[where] = action[copies]  # type: ignore[index]
+            batch.step(controller.squash(action))
+            for stored, source in after:
+                stored[where] = source[copies]
+            if memory.size:
+                rollout.memory[where] = self._memory[copies]  # type: ignore[index]
+                self._memory = np.where((batch.ended | ~board.real)[:, None], np.float32(0), memory)
+            if ragged:
+                filled += board.real
+            row, steps = (filled.min(), steps + int(board.real.sum())) if ragged else (row + 1, steps + batch.copies)
+        self._remember(controller.squash(rollout.action))
+        return Collected(rollout, steps)
+
+    def position(self) -> dict[str, np.ndarray]:
+        return {**self._standing, "actions": np.concatenate([self._no_actions(), *self._log])}
+
+    def start(self, position: dict[str, np.ndarray] | None) -> bool:
+        exact = position is None or self._replay(position)
+        if position is None or not exact:
+            self._batch.reset(self._seed, Stream.TRAINING, 0 if position is None else position["episode"] + 1)
+            self._remember(self._no_actions())
+        return exact
+
+    def _replay(self, position: dict[str, np.ndarray]) -> bool:
+        """Simulators cannot be saved. Each episode has its own seed, so playing its actions again restores it."""
+        batch, ages, actions = self._batch, position["age"], position["actions"]
+        if not batch.simulator.replayable or ages.max() > len(actions):
+            return False
+        batch.reset(self._seed, Stream.TRAINING, position["episode"])
+        try:
+            for ago in range(ages.max(), 0, -1):
+                batch.board.active[:] = ages >= ago
+                batch.step(actions[-ago])
+        except RunFailed:
+            # Actions that suited the lost episodes may be illegal in these.
+            return False
+        batch.board.active[:] = True
+        self._memory = position["memory"].copy()
+        self._remember(actions)
+        if all(np.array_equal(array, position[name]) for name, array in self._standing.items()):
+            return True
+        self._memory, self._log = np.zeros_like(self._memory), []
+        return False
+
+    def _remember(self, actions: np.ndarray) -> None:
+        batch, going = self._batch, ~self._batch.ended
+        self._standing = {
+            "episode": batch.board.episode.copy(),
+            "age": batch.board.age * going,
+            "totals": batch.totals * going[:, None],
+            "memory": self._memory.copy(),
+            **{f"observation.{index}": array.copy() for index, array in enumerate(arrays(batch.board.current))},
+        }
+        row_bytes = batch.copies * batch.spaces.actions.size * 4
+        needed = min(self._standing["age"].max(), _LONGEST_LOG_BYTES // row_bytes) if batch.simulator.replayable else 0
+        self._log.append(actions)
+        rows = sum(map(len, self._log))
+        while self._log and rows - len(self._log[0]) >= needed:
+            rows -= len(self._log.pop(0))
+
+    def _no_actions(self) -> np.ndarray:
+        return np.zeros((0, self._batch.copies, self._batch.spaces.actions.size), np.float32)
+
+    def _blank(self) -> Rollout:
+        spaces, shape = self._batch.spaces, (self._length, self._batch.copies)
+
+        def empty(*more: int, dtype: Any = np.float32) -> Any:
+            return np.empty(shape + more, dtype)
+
+        signals = self._batch.totals.shape[1]
+        return Rollout(
+            observation=spaces.blank(shape, np.empty),
+            memory=empty(self._memory.shape[1]),
+            action=empty(spaces.actions.size),
+            signals=empty(signals),
+            terminated=empty(dtype=bool),
+            truncated=empty(dtype=bool),
+            next_observation=spaces.blank(shape, np.empty),
+            age=empty(dtype=np.int32),
+            totals=empty(signals),
+        )

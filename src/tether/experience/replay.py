@@ -1,0 +1,136 @@
+"""A replay buffer of fixed size. Each copy has a ring of its own, so an episode's steps lie one after another."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from tether.experience.rollout import PerCopy, Rollout, take
+from tether.spaces import Observation, Spaces
+
+
+class Transitions(NamedTuple):
+    observation: Observation
+    action: Float[Array, "*batch entry"]
+    log_prob: Float[Array, "*batch"]  # with which the action was really chosen, exploration included
+    signals: Float[Array, "*batch signal"]
+    terminated: Bool[Array, "*batch"]
+    next_observation: Observation
+    age: Int[Array, "*batch"]
+
+
+class Places(NamedTuple):
+    row: Int[Array, "*batch"]
+    copy: Int[Array, "*#batch"]
+
+
+class Window(NamedTuple):
+    """Runs of consecutive steps. `valid` ends at an episode's end, at a gap in it, and at the newest step."""
+
+    places: Places
+    valid: Bool[Array, "step *batch"]
+
+
+class Returns(NamedTuple):
+    """An n-step target is `signals + discount * value(next_observation)`."""
+
+    signals: Float[Array, "*batch signal"]
+    discount: Float[Array, "*batch"]
+    next_observation: Observation
+
+
+def rows_for(capacity: int, copies: int, rollout: int) -> int:
+    """A whole number of rollouts, so that none is split by the end of the ring."""
+    return max(1, capacity // (copies * rollout)) * rollout
+
+
+def transition_bytes(spaces: Spaces, signals: int) -> int:
+    return 2 * spaces.observation_bytes + 4 * (spaces.actions.size + signals + 2) + 1
+
+
+class Buffer(NamedTuple):
+    """Inside a compiled update whose state is donated, `add` writes in place."""
+
+    store: PerCopy
+    cursor: Array
+    filled: Array
+
+    @staticmethod
+    def create(spaces: Spaces, signals: int, rows: int, copies: int) -> "Buffer":
+        """The store is only described. Whoever places the state on devices allocates each one's share."""
+        shape = (rows, copies)
+
+        def described(*more: int, dtype: Any = jnp.float32) -> Any:
+            return jax.ShapeDtypeStruct(shape + more, dtype)
+
+        store = Transitions(
+            observation=spaces.blank(shape, jax.ShapeDtypeStruct),
+            action=described(spaces.actions.size),
+            log_prob=described(),
+            signals=described(signals),
+            terminated=described(dtype=bool),
+            next_observation=spaces.blank(shape, jax.ShapeDtypeStruct),
+            age=described(dtype=jnp.int32),
+        )
+        return Buffer(PerCopy(store), jnp.int32(0), jnp.int32(0))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.store.value.age.shape
+
+    @property
+    def size(self) -> Array:
+        return self.filled * self.shape[1]
+
+    @property
+    def fill(self) -> Array:
+        return self.filled / self.shape[0]
+
+    def add(self, rollout: Rollout, log_prob: Array) -> "Buffer":
+        new = Transitions(
+            rollout.observation,
+            rollout.action,
+            log_prob,
+            rollout.signals,
+            rollout.terminated,
+            rollout.next_observation,
+            rollout.age,
+        )
+        store = jax.tree.map(
+            lambda old, rows: jax.lax.dynamic_update_slice_in_dim(old, rows, self.cursor, 0), self.store.value, new
+        )
+        rows, added = self.shape[0], len(rollout.age)
+        return Buffer(PerCopy(store), (self.cursor + added) % rows, jnp.minimum(self.filled + added, rows))
+
+    def uniform(self, key: Array, shape: tuple[int, ...], newest: int | None = None) -> Places:
+        """Drawn from all steps, or from the `newest` only."""
+        span = jnp.clip(self.size, 1, newest)
+        return self._back(jax.random.randint(key, shape, 0, span))
+
+    def recent(self, count: int) -> Places:
+        """The newest `count` steps. While there are fewer, they repeat."""
+        return self._back(jnp.arange(count) % jnp.maximum(self.size, 1))
+
+    def _back(self, ago: Array) -> Places:
+        rows, copies = self.shape
+        return Places((self.cursor - 1 - ago // copies) % rows, ago % copies)
+
+    def at(self, places: Places) -> Transitions:
+        return take(self.store.value, tuple(places))
+
+    def window(self, first: Places, steps: int) -> Window:
+        ahead = jnp.arange(steps).reshape(-1, *[1] * first.row.ndim)
+        places = Places((first.row + ahead) % self.shape[0], first.copy[None])
+        age = self.store.value.age[tuple(places)]
+        follows = (age == age[0] + ahead) & (ahead <= (self.cursor - 1 - first.row) % self.shape[0])
+        return Window(places, jnp.cumsum(~follows, 0) == 0)
+
+    def returns(self, first: Places, steps: int, gamma: float) -> Returns:
+        window = self.window(first, steps)
+        ahead = jnp.arange(steps).reshape(-1, *[1] * first.row.ndim)
+        weights = jnp.where(window.valid, gamma**ahead, 0)
+        length = window.valid.sum(0)
+        last = self.at(Places((first.row + length - 1) % self.shape[0], first.copy))
+        signals = (weights[..., None] * self.store.value.signals[tuple(window.places)]).sum(0)
+        return Returns(signals, jnp.where(last.terminated, 0, gamma**length), last.next_observation)

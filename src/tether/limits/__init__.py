@@ -1,0 +1,1 @@
+"""What a limit is, the ways to enforce one, and the verdict."""

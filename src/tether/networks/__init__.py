@@ -1,0 +1,1 @@
+"""Encoders, memory, action distributions, the actor and the critics."""

@@ -1,0 +1,98 @@
+"""The network that gives a distribution of actions, and the controller that acts with it."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tether.networks.distribution import ILLEGAL, Distribution
+from tether.networks.layers import Dense, weights
+from tether.networks.network import Network
+from tether.networks.normaliser import Normaliser
+from tether.networks.torso import History, Torso
+from tether.spaces import Actions, Observation, Spaces
+
+# The spread stays between these, so an entropy bonus cannot inflate it for ever, nor a precise task bring it to zero.
+_NARROWEST, _WIDEST = 1e-4, 2.0
+
+
+def spread_weight(spread: Array | float) -> Array:
+    """The value of `Actor.spread_weight` that gives this standard deviation."""
+    share = (spread - _NARROWEST) / _WIDEST
+    return jnp.log(share / (1 - share))
+
+
+class Actor(eqx.Module):
+    torso: Torso
+    head: Dense
+    spread_weight: Array
+    actions: Actions = eqx.field(static=True)
+
+    def __init__(self, rng: np.random.Generator, spaces: Spaces, network: Network) -> None:
+        self.actions = spaces.actions
+        self.torso = Torso(rng, spaces, network, for_critic=False)
+        self.head = Dense(rng, self.torso.size, self.actions.noise_size, 0.01)
+        self.spread_weight = weights(np.ones(self.actions.continuous)) * spread_weight(network.initial_spread)
+
+    @property
+    def spread(self) -> Array:
+        return _NARROWEST + _WIDEST * jax.nn.sigmoid(self.spread_weight)
+
+    def __call__(self, observation: Observation, history: History | None = None) -> Distribution:
+        return self.distribution(self.torso(observation, history), observation.mask)
+
+    def distribution(self, features: Array, mask: Array | None) -> Distribution:
+        outputs, continuous, choices = self.head(features), self.actions.continuous, np.array(self.actions.choices, int)
+        mean = outputs[..., :continuous]
+        logits = outputs[..., continuous:].reshape(*mean.shape[:-1], len(choices), choices.max(initial=0))
+        if len(choices):
+            real = np.arange(choices.max()) < choices[:, None]
+            legal: Array | np.ndarray = real
+            if mask is not None:
+                places = (real.cumsum() - 1).reshape(real.shape)
+                legal = mask.reshape(logits.shape) if real.all() else mask[..., places] & real
+            logits = jax.nn.log_softmax(jnp.where(legal, logits, ILLEGAL))
+        return Distribution(mean, jnp.broadcast_to(jnp.log(self.spread), mean.shape), logits)
+
+
+class Controller(eqx.Module):
+    """All that acting takes.
+
+    With `squashed`, continuous entries reach the environment through a tanh; without, they are clipped.
+    `epsilon`, where a rule has one, is the share of sampled actions that are drawn uniformly.
+    """
+
+    actor: Actor
+    normaliser: Normaliser
+    epsilon: Array | None = None
+    squashed: bool = eqx.field(static=True, default=False)
+
+    @staticmethod
+    def create(rng: np.random.Generator, spaces: Spaces, network: Network, *, squashed: bool = False) -> "Controller":
+        normaliser = Normaliser.create(spaces, network.normalise_observations)
+        return Controller(Actor(rng, spaces, network), normaliser, squashed=squashed)
+
+    @property
+    def noise_size(self) -> int:
+        return self.actor.actions.noise_size + (self.epsilon is not None)
+
+    def act(self, observation: Observation, memory: Array, noise: Array | None) -> tuple[Array, Array]:
+        """The raw action and the next memory. Samples with standard normal `noise`, and is greedy without."""
+        features = self.actor.torso.step(self.normaliser(observation), memory)
+        distribution = self.actor.distribution(features, observation.mask)
+        if noise is None:
+            action = distribution.mode()
+        elif self.epsilon is None:
+            action = distribution.sample(noise)
+        else:
+            coin, noise = 0.5 + 0.5 * jax.lax.erf(noise[..., :1] / math.sqrt(2)), noise[..., 1:]
+            uniform = distribution.sample_uniform(noise, squashed=self.squashed)
+            action = jnp.where((coin < self.epsilon) | (self.epsilon == 1), uniform, distribution.sample(noise))
+        return action, self.actor.torso.memory_of(features)
+
+    def squash(self, action: Array) -> Array:
+        """What `Actions.decode` takes, from a raw action. Takes NumPy and JAX arrays alike."""
+        return action.__array_namespace__().tanh(action) if self.squashed else action

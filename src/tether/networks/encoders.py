@@ -1,0 +1,131 @@
+"""Turns an observation of any space into one vector."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tether.errors import TetherError, users_fault
+from tether.networks.layers import Dense
+from tether.networks.network import Network
+from tether.spaces import Leaf, Observation, Spaces, nest
+
+
+def _as_floats(leaf: Leaf, part: Array) -> Array:
+    """Images in [0, 1], choices as one flat row of one-hot codes, boxes as they are."""
+    if leaf.kind == "image":
+        return (part.astype(jnp.float32) - leaf.low[0]) / (leaf.high[0] - leaf.low[0])
+    if leaf.kind == "box":
+        return part
+    flat = part.reshape(*part.shape[: part.ndim - len(leaf.shape)], leaf.size)
+    codes = np.concatenate([low + np.arange(count) for low, count in zip(leaf.low, leaf.choices, strict=True)])
+    spread = flat if leaf.size == 1 else flat[..., np.repeat(np.arange(leaf.size), leaf.choices)]
+    return (spread == codes.astype(np.int32)).astype(jnp.float32)
+
+
+def _channels_last(images: Any) -> Any:
+    """`[n, height, width, channels]` from grey images, either order of channels, or a stack of colour frames."""
+    if images.ndim == 3:
+        return images[..., None]
+    if images.ndim == 5:
+        frames = images if images.shape[4] <= images.shape[2] else images.transpose(0, 1, 3, 4, 2)
+        return frames.transpose(0, 2, 3, 1, 4).reshape(len(frames), *frames.shape[2:4], -1)
+    return images.transpose(0, 2, 3, 1) if images.shape[1] < images.shape[3] else images
+
+
+class Convolutions(eqx.Module):
+    """Strided convolutions that halve an image until it is small, then one dense layer."""
+
+    kernels: tuple[Dense, ...]
+    strides: tuple[int, ...] = eqx.field(static=True)
+    summary: Dense
+
+    def __init__(self, rng: np.random.Generator, shape: tuple[int, ...]) -> None:
+        _, height, width, channels = _channels_last(np.empty((1, *shape), bool)).shape
+        kernels: list[Dense] = []
+        strides = []
+        while max(height, width) > 6:
+            stride, filters = 4 if not kernels and min(height, width) >= 48 else 2, min(16 << len(kernels), 64)
+            kernels.append(Dense(rng, (2 * stride) ** 2 * channels, filters, np.sqrt(2)))
+            strides.append(stride)
+            height, width, channels = math.ceil(height / stride), math.ceil(width / stride), filters
+        self.kernels, self.strides = tuple(kernels), tuple(strides)
+        self.summary = Dense(rng, height * width * channels, 128, np.sqrt(2))
+
+    def __call__(self, images: Array) -> Array:
+        x = _channels_last(images)
+        for kernel, stride in zip(self.kernels, self.strides, strict=True):
+            window = kernel.weight.reshape(2 * stride, 2 * stride, x.shape[-1], -1)
+            x = jax.lax.conv_general_dilated(x, window, (stride,) * 2, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+            x = jnp.maximum(x + kernel.bias, 0)
+        return jnp.maximum(self.summary(x.reshape(len(x), -1)), 0)
+
+
+class _Fixed:
+    """What is not trained in a user's module. It may hold anything, so it is compared by identity."""
+
+    def __init__(self, rest: Any) -> None:
+        self.rest = rest
+
+
+class _Custom(eqx.Module):
+    trained: Any
+    fixed: _Fixed = eqx.field(static=True)
+    leaves: tuple[Leaf, ...] = eqx.field(static=True)
+
+    def __call__(self, parts: list[Array]) -> Array:
+        module = eqx.combine(self.trained, self.fixed.rest)
+        return jax.vmap(lambda *one: module(nest(self.leaves, list(map(_as_floats, self.leaves, one)))))(*parts)
+
+    def output_size(self) -> int:
+        try:
+            output = jax.eval_shape(self, [jax.ShapeDtypeStruct((1, *x.shape), x.stored) for x in self.leaves])
+        except Exception as error:
+            raise TetherError(str(users_fault("the encoder failed on one observation", error))) from error
+        if len(getattr(output, "shape", ())) != 2:
+            raise TetherError("the encoder must return one vector for one observation. Flatten its output.")
+        return output.shape[1]
+
+
+class Encoder(eqx.Module):
+    """A user's module takes the leaves that the actor sees; every other leaf gets the encoding of its kind."""
+
+    custom: _Custom | None
+    convolutions: tuple[Convolutions | None, ...]
+    leaves: tuple[Leaf, ...] = eqx.field(static=True)
+    custom_leaves: tuple[int, ...] = eqx.field(static=True)
+    own_leaves: tuple[int, ...] = eqx.field(static=True)
+    size: int = eqx.field(static=True)
+
+    def __init__(self, rng: np.random.Generator, spaces: Spaces, network: Network, *, for_critic: bool) -> None:
+        self.leaves, visible = spaces.observation, network.actor_leaves(spaces)
+        self.custom, self.custom_leaves, size = None, (), 0
+        if network.encoder is not None:
+            trained, rest = eqx.partition(network.encoder, eqx.is_inexact_array)
+            trained = jax.tree.map(lambda array: jnp.array(array, jnp.float32), trained)
+            self.custom = _Custom(trained, _Fixed(rest), tuple(self.leaves[index] for index in visible))
+            self.custom_leaves, size = visible, self.custom.output_size()
+        seen = range(len(self.leaves)) if for_critic else visible
+        self.own_leaves = tuple(index for index in seen if index not in self.custom_leaves)
+        own = [self.leaves[index] for index in self.own_leaves]
+        self.convolutions = tuple(Convolutions(rng, leaf.shape) if leaf.kind == "image" else None for leaf in own)
+        for leaf, convolutions in zip(own, self.convolutions, strict=True):
+            size += len(convolutions.summary.bias) if convolutions else sum(leaf.choices) or leaf.size
+        self.size = size
+
+    def __call__(self, observation: Observation) -> Array:
+        first = (self.custom_leaves + self.own_leaves)[0]
+        batch = observation.parts[first].shape[: observation.parts[first].ndim - len(self.leaves[first].shape)]
+
+        def rows(index: int) -> Array:
+            return observation.parts[index].reshape(math.prod(batch), *self.leaves[index].shape)
+
+        pieces = [self.custom([rows(index) for index in self.custom_leaves])] if self.custom else []
+        for index, convolutions in zip(self.own_leaves, self.convolutions, strict=True):
+            floats = _as_floats(self.leaves[index], rows(index))
+            pieces.append(convolutions(floats) if convolutions else floats.reshape(len(floats), -1))
+        return jnp.concatenate(pieces, -1).reshape(*batch, self.size)

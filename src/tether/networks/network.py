@@ -1,0 +1,46 @@
+"""The settings that shape the networks."""
+
+from typing import Annotated, Literal
+
+import equinox as eqx
+
+from tether.errors import TetherError, nearest
+from tether.settings import Setting, record
+from tether.spaces import Spaces
+
+
+@record
+class Network:
+    """The shape of the actor and the critic."""
+
+    hidden: Annotated[tuple[int, ...], Setting("Sizes of the hidden layers", low=1, high=8192)] = (64, 64)
+    activation: Annotated[Literal["tanh", "relu", "elu", "silu"], Setting("Activation of the hidden layers")] = "tanh"
+    shared: Annotated[bool, Setting("The critic reads the actor's hidden layers and has none of its own")] = False
+    memory: Annotated[int | None, Setting("Size of a recurrent layer", low=1, high=4096)] = None
+    unroll: Annotated[int, Setting("Most steps that a gradient travels back through memory", low=1, high=4096)] = 32
+    initial_spread: Annotated[
+        float, Setting("First standard deviation of continuous actions, as a share of half their range", 0.01, 1.5)
+    ] = 0.6
+    normalise_observations: Annotated[bool, Setting("Standardise Box observations by running statistics")] = True
+    critic_only: Annotated[tuple[str, ...], Setting("Keys of a Dict observation that only the critic sees")] = ()
+    encoder: Annotated[
+        object | None,
+        Setting("Your own module, from one observation to a vector", accepts=lambda x: isinstance(x, eqx.Module)),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.shared and self.critic_only:
+            raise TetherError("critic_only needs a critic with layers of its own. Turn shared off.")
+
+    def actor_leaves(self, spaces: Spaces) -> tuple[int, ...]:
+        """Which leaves of the observation the actor sees."""
+        keys = [str(leaf.path[0]) if leaf.nesting.startswith("d") else None for leaf in spaces.observation]
+        known = sorted({key for key in keys if key is not None})
+        for key in self.critic_only:
+            if key not in known:
+                has = f"Its keys are: {', '.join(known)}." if known else "It is not a Dict."
+                raise TetherError(f"critic_only names {key!r}, which the observation lacks. {has}{nearest(key, known)}")
+        seen = tuple(index for index, key in enumerate(keys) if key not in self.critic_only)
+        if not seen:
+            raise TetherError("critic_only names every key of the observation. Leave the actor something to see.")
+        return seen

@@ -1,0 +1,1 @@
+"""Training as users call it, and everything that is stored."""

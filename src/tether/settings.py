@@ -1,0 +1,168 @@
+"""Declares a setting once. Checking, flags, TOML and the reference page all read that declaration."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import re
+import types
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal, DecimalException
+from typing import Any, Literal, TypeVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
+
+from tether.errors import TetherError, nearest
+
+T = TypeVar("T")
+
+_MOST_ITEMS = 16
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """Goes in a field's `Annotated` type. `low` and `high` are allowed values; `above` and `below` are not."""
+
+    help: str
+    low: float | None = None
+    high: float | None = None
+    above: float | None = None
+    below: float | None = None
+    # Recognises a Python object that may stand in for the value, such as an Optax optimiser.
+    accepts: Callable[[Any], bool] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """One declared setting of a record."""
+
+    name: str
+    kind: Any
+    optional: bool
+    default: Any
+    setting: Setting
+
+    @property
+    def python_only(self) -> bool:
+        return self.kind is object
+
+    @property
+    def allowed(self) -> str:
+        """What the setting takes, in words."""
+        if get_origin(self.kind) is Literal:
+            words = "one of " + ", ".join(get_args(self.kind))
+        else:
+            bounds = {"at least": "low", "above": "above", "at most": "high", "below": "below"}
+            given = {word: getattr(self.setting, name) for word, name in bounds.items()}
+            span = " and ".join(f"{word} {bound:,}" for word, bound in given.items() if bound is not None)
+            words = ", ".join(filter(None, [_KINDS[self.kind], span]))
+        return words + (", or none" if self.optional else "")
+
+    def read(self, value: Any) -> Any:
+        """The checked value, from Python, TOML or the text of a flag."""
+        if self.optional and (value is None or (isinstance(value, str) and value.strip().lower() == "none")):
+            return None
+        if self.setting.accepts and self.setting.accepts(value):
+            return value
+        try:
+            return self._convert(self.kind, value)
+        except (ValueError, TypeError, KeyError, OverflowError, DecimalException):
+            hint = nearest(str(value), get_args(self.kind)) if get_origin(self.kind) is Literal else ""
+            raise TetherError(f"{self.name} must be {self.allowed}, not {value!r:.80}.{hint}") from None
+
+    def _convert(self, kind: Any, value: Any) -> Any:
+        if get_origin(kind) is Literal:
+            return {plain(choice): choice for choice in get_args(kind)}[plain(str(value))]
+        if get_origin(kind) is tuple:
+            if isinstance(value, str):
+                value = re.findall(r"[^,\s()\[\]]+", value)
+            items = list(value) if isinstance(value, Iterable) else [value]
+            if len(items) > _MOST_ITEMS:
+                raise ValueError
+            return tuple(self._convert(get_args(kind)[0], item) for item in items)
+        if kind is bool:
+            return _TRUTHS[str(value).strip().lower()]
+        if kind is str and isinstance(value, str):
+            return value
+        if kind not in (int, float) or isinstance(value, bool):
+            raise TypeError
+        number, setting = _count(value) if kind is int else float(value), self.setting
+        if (
+            not math.isfinite(number)
+            or (setting.low is not None and number < setting.low)
+            or (setting.high is not None and number > setting.high)
+            or (setting.above is not None and number <= setting.above)
+            or (setting.below is not None and number >= setting.below)
+        ):
+            raise ValueError
+        return number
+
+
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    tuple[int, ...]: f"a list of up to {_MOST_ITEMS} whole numbers",
+    tuple[str, ...]: f"a list of up to {_MOST_ITEMS} names",
+    object: "an Equinox module",
+}
+
+
+def plain(name: str) -> str:
+    """A name without its case and punctuation, so that `ReplayTRPO` is `replay-trpo`."""
+    return re.sub(r"[-_\s]", "", name.lower())
+
+
+def _count(value: Any) -> int:
+    """A whole number from `200000`, `200k`, `1.5M`, `1e6` or `1,000,000`."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    text = str(value).strip().lower()
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+        text = text.replace(",", "")
+    suffix = text[-1:] if text[-1:] in _SUFFIXES else ""
+    number = Decimal(text.removesuffix(suffix)) * _SUFFIXES[suffix]
+    if number.adjusted() > 30 or number != number.to_integral_value():
+        raise ValueError
+    return int(number)
+
+
+@functools.cache
+def fields(record_type: type) -> dict[str, Field]:
+    hints = get_type_hints(record_type, include_extras=True)
+    declared = {}
+    for field in dataclasses.fields(record_type):
+        kind, setting = get_args(hints[field.name])
+        optional = get_origin(kind) in (Union, types.UnionType) and type(None) in get_args(kind)
+        kind = get_args(kind)[0] if get_origin(kind) in (Union, types.UnionType) else kind
+        declared[field.name] = Field(field.name, kind, optional, field.default, setting)
+    return declared
+
+
+def values(settings: Any) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in fields(type(settings))}
+
+
+def refuse_unknown(given: Mapping[str, Any], known: Iterable[str], owner: str) -> None:
+    names = list(known)
+    for name in given:
+        if name not in names:
+            hint = nearest(name, names) or f" It has: {', '.join(names)}."
+            raise TetherError(f"{owner} has no setting {name!r:.80}.{hint}")
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def record(cls: type[T]) -> type[T]:
+    """Makes a frozen dataclass whose fields are checked against their `Setting`."""
+    cls = dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+    assign = cls.__init__
+
+    @functools.wraps(assign)
+    def check_and_assign(self: T, **given: Any) -> None:
+        declared = fields(cls)
+        refuse_unknown(given, declared, cls.__name__)
+        assign(self, **{name: declared[name].read(value) for name, value in given.items()})
+
+    cls.__init__ = check_and_assign  # type: ignore[assignment,method-assign]
+    return cls

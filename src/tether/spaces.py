@@ -1,0 +1,234 @@
+"""Observation and action spaces as plain data: what environments, networks and policy files agree on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tether.errors import TetherError
+
+# A bound beyond this stands for "no bound", as when a Box is given the largest float.
+_FAR = 1e18
+
+
+class Observation(NamedTuple):
+    """One array per leaf of the observation space, and the mask of legal actions if there is one."""
+
+    parts: tuple[Any, ...]
+    mask: Any = None
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a possibly nested space.
+
+    `low` and `high` are flat and inclusive. A `box` observation has none, and an `image` one pair for all pixels.
+    `nesting` has a letter for each step of `path`: `d` into a Dict, `t` into a Tuple.
+    """
+
+    kind: Literal["box", "image", "choice"]
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    path: tuple[str | int, ...] = ()
+    nesting: str = ""
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each entry of a `choice` leaf can take."""
+        return tuple(int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True))
+
+    @cached_property
+    def stored(self) -> np.dtype:
+        """The type in which it is kept. Images of bytes stay bytes."""
+        if self.kind == "choice":
+            return np.dtype(np.int32)
+        return np.dtype(np.uint8 if self.kind == "image" and self.dtype == "uint8" else np.float32)
+
+    @cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.reshape(self.low, self.shape), np.reshape(self.high, self.shape)
+
+    def name(self, root: str) -> str:
+        return root + "".join(f"[{key!r}]" for key in self.path)
+
+    def pick(self, value: Any, root: str = "observation", batch: tuple[int, ...] = ()) -> np.ndarray:
+        """This leaf's array out of a whole value."""
+        try:
+            for key in self.path:
+                value = value[key]
+            array = np.asarray(value)
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise TetherError(f"{self.name(root)} is missing, or is not an array.") from None
+        if array.shape != batch + self.shape or array.dtype.kind not in "biuf":
+            raise TetherError(
+                f"{self.name(root)} should be numbers of shape {batch + self.shape}, "
+                f"but is {array.dtype} of shape {array.shape}."
+            )
+        return array
+
+    def faults(self, rows: np.ndarray) -> np.ndarray | None:
+        """Which entries nothing can be learned from; None when all are sound."""
+        if self.kind == "choice":
+            sound = (rows >= self.bounds[0]) & (rows <= self.bounds[1])
+        elif rows.dtype.kind == "f":
+            sound = np.isfinite(rows)
+        else:
+            return None
+        return None if sound.all() else ~sound
+
+    def __str__(self) -> str:
+        span = f" in [{min(self.low):g}, {max(self.high):g}]" if self.low else ""
+        return f"{self.name('')} {self.kind}{self.shape or ''}{span}".strip()
+
+
+def nest(leaves: Sequence[Leaf], arrays: Sequence[Any], depth: int = 0) -> Any:
+    """Puts one value per leaf back into the space's dicts and tuples."""
+    if len(leaves[0].path) == depth:
+        return arrays[0]
+    groups: dict[str | int, list[int]] = {}
+    for index, leaf in enumerate(leaves):
+        groups.setdefault(leaf.path[depth], []).append(index)
+    children = {
+        key: nest([leaves[i] for i in group], [arrays[i] for i in group], depth + 1) for key, group in groups.items()
+    }
+    return children if leaves[0].nesting[depth] == "d" else tuple(children.values())
+
+
+class _Scaling(NamedTuple):
+    centre: np.ndarray
+    reach: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True)
+class Actions:
+    """An action space, and how it maps to raw actions.
+
+    A raw action is one float vector: the continuous entries, for which -1 and 1 are the bounds, and then the index
+    of each choice.
+    """
+
+    leaves: tuple[Leaf, ...]
+
+    @cached_property
+    def continuous(self) -> int:
+        return sum(leaf.size for leaf in self.leaves if leaf.kind == "box")
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        return tuple(count for leaf in self.leaves if leaf.kind == "choice" for count in leaf.choices)
+
+    @cached_property
+    def size(self) -> int:
+        return self.continuous + len(self.choices)
+
+    @cached_property
+    def noise_size(self) -> int:
+        """How many standard normal numbers one sample takes."""
+        return self.continuous + len(self.choices) * max(self.choices, default=0)
+
+    @cached_property
+    def bounded(self) -> bool:
+        return all(abs(bound) < _FAR for leaf in self.leaves for bound in leaf.low + leaf.high)
+
+    @cached_property
+    def _layout(self) -> list[tuple[Leaf, slice, _Scaling]]:
+        layout, cursors = [], {"box": 0, "choice": self.continuous}
+        for leaf in self.leaves:
+            start = cursors[leaf.kind]
+            cursors[leaf.kind] += leaf.size
+            layout.append((leaf, slice(start, start + leaf.size), _scaling(leaf)))
+        return layout
+
+    def decode(self, raw: Any) -> tuple[Any, ...]:
+        """Raw actions as one array per leaf, inside the bounds. Takes NumPy and JAX arrays alike."""
+        xp = raw.__array_namespace__()
+        parts = []
+        for leaf, entries, scaling in self._layout:
+            if leaf.kind == "choice":
+                part = raw[..., entries].astype(np.int32) + np.array(leaf.low, np.int32)
+            else:
+                part = scaling.centre + scaling.reach * raw[..., entries]
+                part = part if leaf.dtype.startswith("float") else xp.round(part)
+                part = xp.minimum(xp.maximum(part, scaling.low), scaling.high)
+            parts.append(part.reshape(raw.shape[:-1] + leaf.shape))
+        return tuple(parts)
+
+    def for_environment(self, raw: np.ndarray) -> tuple[np.ndarray, ...]:
+        """`decode`, in each leaf's own number type, whose bounds a float32 may not hold exactly."""
+        return tuple(
+            part if leaf.dtype == "float32" else np.clip(part, *leaf.bounds).astype(leaf.dtype)
+            for leaf, part in zip(self.leaves, self.decode(raw), strict=True)
+        )
+
+    def flatten_mask(self, mask: Any) -> np.ndarray:
+        """One flag for each value of each choice, from a flat array or from arrays nested like the space."""
+        flat = np.concatenate(self._mask_parts(mask)) if isinstance(mask, Mapping) else _flatten(mask)
+        if flat.size != sum(self.choices):
+            raise TetherError(
+                f"the action mask has {flat.size} entries, but needs {sum(self.choices)}: "
+                "one for each value of each discrete action, in order."
+            )
+        return flat
+
+    def _mask_parts(self, mask: Mapping) -> list[np.ndarray]:
+        parts = []
+        for leaf in self.leaves:
+            part: Any = mask
+            for key, into in zip(leaf.path, leaf.nesting, strict=True):
+                part = None if part is None else part.get(key) if into == "d" else part[key]
+            if leaf.kind == "choice":
+                parts.append(np.ones(sum(leaf.choices), bool) if part is None else _flatten(part))
+        return parts
+
+    def stuck(self, masks: np.ndarray) -> np.ndarray:
+        """Whether each flat mask leaves some choice with no legal value."""
+        return ~np.logical_or.reduceat(masks, self._mask_starts, axis=-1).all(-1)
+
+    @cached_property
+    def _mask_starts(self) -> np.ndarray:
+        return np.cumsum((0, *self.choices[:-1]))
+
+
+def _flatten(mask: Any) -> np.ndarray:
+    if isinstance(mask, tuple | list) and any(part is None or not np.isscalar(part) for part in mask[:1]):
+        return np.concatenate([_flatten(part) for part in mask if part is not None])
+    return np.asarray(mask, bool).ravel()
+
+
+def _scaling(leaf: Leaf) -> _Scaling:
+    low, high = np.clip(leaf.low, -_FAR, _FAR), np.clip(leaf.high, -_FAR, _FAR)
+    both = (low > -_FAR) & (high < _FAR)
+    # With one bound, start from zero if that is allowed and not on the edge, else just inside.
+    centre = np.where(both, (low + high) / 2, np.clip(0, low + 1, high - 1))
+    # Rounding gives each end of an integer range half the width of the rest, unless the range is widened.
+    reach = np.where(both, (high - low) / 2 + (0 if leaf.dtype.startswith("float") else 0.5), 1)
+    return _Scaling(*(array.astype(np.float32) for array in (centre, reach, low, high)))
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """Everything a network needs to know of an environment."""
+
+    observation: tuple[Leaf, ...]
+    actions: Actions
+    masked: bool = False
+
+    def blank(self, batch: tuple[int, ...], allocate: Any = np.zeros) -> Observation:
+        parts = tuple(allocate(batch + leaf.shape, leaf.stored) for leaf in self.observation)
+        return Observation(parts, allocate((*batch, sum(self.actions.choices)), np.dtype(bool)) if self.masked else None)
+
+    @property
+    def observation_bytes(self) -> int:
+        mask = sum(self.actions.choices) if self.masked else 0
+        return mask + sum(leaf.size * leaf.stored.itemsize for leaf in self.observation)

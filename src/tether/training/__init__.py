@@ -1,0 +1,1 @@
+"""The one loop, evaluation, and several devices and processes."""

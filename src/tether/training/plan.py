@@ -1,0 +1,121 @@
+"""Everything that defines a run, checked as a whole."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from tether.algorithms.catalogue import RULES
+from tether.algorithms.rule import Rule
+from tether.envs.environment import Environment
+from tether.errors import TetherError
+from tether.limits.limit import Limit
+from tether.limits.objective import WAYS, Way
+from tether.limits.steps import MOST_BENT_LIMITS
+from tether.networks.network import Network
+from tether.settings import Setting, record
+
+MOST_EPISODES = 10**7
+# A short run gets smaller batches, so that it has about this many updates, down to this many steps in each.
+_WANTED_UPDATES, _SMALLEST_BATCH = 64, 512
+_SHORTEST_ROLLOUT = 8
+
+
+@record
+class Options:
+    """The settings of a run that belong to no rule or network."""
+
+    steps: Annotated[int, Setting("Training steps, never exceeded: 200000, 200k, 1M or 1e6", 1, 10**13)] = 1_000_000
+    seed: Annotated[int, Setting("Seed of the weights, the actions and every episode", 0, 2**63 - 1)] = 0
+    envs: Annotated[int | None, Setting("Copies of the environment, over all processes", 1, 2**20)] = None
+    workers: Annotated[
+        int | None, Setting("Extra processes that step copies; none picks the fastest number", 0, 1024)
+    ] = None
+    simulator: Annotated[Literal["gymnasium", "envpool"], Setting("What runs the environment")] = "gymnasium"
+    max_episode_steps: Annotated[int | None, Setting("Truncate episodes at this length", 1, 2**31 - 1)] = None
+    target_return: Annotated[float | None, Setting("Stop once the recent mean return reaches this")] = None
+    eval_episodes: Annotated[
+        int | None,
+        Setting("Episodes of the final evaluation; none is 20, or enough for a verdict under limits", 0, MOST_EPISODES),
+    ] = None
+    render: Annotated[bool, Setting("Show one copy, which slows the run to the display's pace")] = False
+    checkpoint_seconds: Annotated[float, Setting("Time between checkpoints", low=0)] = 60.0
+    device: Annotated[Literal["auto", "cpu", "gpu"], Setting("Where updates run; auto picks the faster")] = "auto"
+    processes: Annotated[int, Setting("Processes that train together", 1, 4096)] = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    env: Any
+    algorithm: Rule
+    options: Options = field(default_factory=Options)
+    network: Network = field(default_factory=Network)
+    limits: tuple[Limit, ...] = ()
+    enforce: Way | None = None
+    env_args: Mapping[str, Any] = field(default_factory=dict)
+    start_from: Any = None
+
+    def __post_init__(self) -> None:
+        for value, kinds, what in (
+            (self.algorithm, RULES.values(), "the algorithm"),
+            (self.network, [Network], "network"),
+            (self.enforce or WAYS["pid"](), WAYS.values(), "enforce"),
+        ):
+            if type(value) not in kinds:
+                names = ", ".join(f"tether.{kind.__name__}()" for kind in kinds)
+                raise TetherError(f"{what} must be one of {names}, not {value!r:.60}.")
+        if self.enforce is None:
+            object.__setattr__(self, "enforce", WAYS["pid"]() if self.limits else None)
+            return
+        way, rule = type(self.enforce).__name__, type(self.algorithm).__name__
+        if self.enforce.acts_on not in self.algorithm.enforceable:
+            partners = " or ".join(r.__name__ for r in RULES.values() if self.enforce.acts_on in r.enforceable)
+            raise TetherError(f"{way} does not work with {rule}. Use it with {partners}, or use PID or Lagrangian.")
+        if not self.limits:
+            raise TetherError(f"{way} has no limit to enforce. State one, as in --limit cost=25.")
+        if self.enforce.acts_on == "step" and len(self.limits) > MOST_BENT_LIMITS:
+            raise TetherError(f"{way} takes at most {MOST_BENT_LIMITS} limits. Use PID or Lagrangian for more.")
+
+    def environment(self) -> Environment:
+        options = self.options
+        return Environment(
+            self.env,
+            self.env_args,
+            costs=[limit.as_cost() for limit in self.limits],
+            simulator=options.simulator,
+            max_episode_steps=options.max_episode_steps,
+            render=options.render,
+        )
+
+    def resolved(self, environment: Environment) -> "Plan":
+        """With the number of copies and the rollout settled, so that at least one batch fits in the budget."""
+        options, algorithm, processes = self.options, self.algorithm, self.options.processes
+        copies = options.envs or processes * -(-min(algorithm.usual_copies, options.steps) // processes)
+        if environment.fixed_copies:
+            copies = environment.fixed_copies * processes
+            if options.envs not in (None, copies):
+                raise TetherError(
+                    f"envs is {options.envs}, but {environment.name} is already made, with {environment.fixed_copies}. "
+                    "Leave envs out, or give a class or a function that makes one copy."
+                )
+        if options.workers and environment.kind in ("vector", "jax"):
+            raise TetherError(f"{environment.name} steps all its copies itself, so leave workers out.")
+        if copies % processes:
+            raise TetherError(f"{copies} copies do not divide among {processes} processes. Set envs to a multiple.")
+        if copies > options.steps:
+            raise TetherError(f"steps is {options.steps}, less than one step for each of {copies} copies. Lower envs.")
+        batch = algorithm.usual_batch
+        while batch > _SMALLEST_BATCH and batch * _WANTED_UPDATES > options.steps:
+            batch //= 2
+        rollout = min(algorithm.rollout or max(batch // copies, _SHORTEST_ROLLOUT), options.steps // copies)
+        return dataclasses.replace(
+            self,
+            algorithm=dataclasses.replace(algorithm, rollout=rollout),  # type: ignore[type-var]
+            options=dataclasses.replace(options, envs=copies),
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """A resolved plan's rollout and copies."""
+        assert self.algorithm.rollout and self.options.envs
+        return self.algorithm.rollout, self.options.envs
