@@ -226,7 +226,9 @@ class Spaces:
 
     def blank(self, batch: tuple[int, ...], allocate: Any = np.zeros) -> Observation:
         parts = tuple(allocate(batch + leaf.shape, leaf.stored) for leaf in self.observation)
-        return Observation(parts, allocate((*batch, sum(self.actions.choices)), np.dtype(bool)) if self.masked else None)
+        return Observation(
+            parts, allocate((*batch, sum(self.actions.choices)), np.dtype(bool)) if self.masked else None
+        )
 
     @property
     def observation_bytes(self) -> int:

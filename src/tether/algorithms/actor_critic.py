@@ -24,7 +24,6 @@ from tether.settings import Setting, record
 from tether.spaces import Observation
 
 
-
 class Report(NamedTuple):
     """The losses and the ratio are NaN in an update where that network sat still."""
 

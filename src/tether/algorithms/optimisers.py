@@ -66,7 +66,12 @@ class Optimiser(NamedTuple):
         return self._transformation().init(self._pack(model)[0])
 
     def descend(
-        self, model: Any, state: optax.OptState, loss: Callable[[Any, Any], tuple[Array, Any]], batches: Any, pace: Array
+        self,
+        model: Any,
+        state: optax.OptState,
+        loss: Callable[[Any, Any], tuple[Array, Any]],
+        batches: Any,
+        pace: Array,
     ) -> tuple[Any, optax.OptState, Any]:
         """One step, scaled by `pace`, on each row of `batches`. Also gives the mean of the loss's second result."""
         transformation, (weights, unpack) = self._transformation(), self._pack(model)

@@ -151,12 +151,16 @@ class ReplayTRPO:
             if actor.actions.continuous:
                 q = _q(critics, observation, action)[..., 0, :]
             else:
-                q = jnp.take_along_axis(_q(critics, observation, None), action.astype(int)[None, :, :, None], 2)[:, :, 0]
+                q = jnp.take_along_axis(_q(critics, observation, None), action.astype(int)[None, :, :, None], 2)[
+                    :, :, 0
+                ]
             error = ((q - target) ** 2).sum(-1).mean()
             return error, (error, q[..., 0].mean())
 
         batches = normalise(first.observation), first.action, targets
-        critics, optimiser, (error, q) = self._optimiser.descend(state.critic, state.critic_optimiser, loss, batches, pace)
+        critics, optimiser, (error, q) = self._optimiser.descend(
+            state.critic, state.critic_optimiser, loss, batches, pace
+        )
         target = optax.incremental_update(critics, state.target, self.target_rate)
         return state._replace(critic=critics, target=target, critic_optimiser=optimiser), error, q
 

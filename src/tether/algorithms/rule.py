@@ -35,7 +35,9 @@ class Rule(Protocol):
 
     def init(self, rng: np.random.Generator, problem: Problem) -> Any: ...
 
-    def update(self, state: Any, rollout: Rollout, key: Array, objective: Objective, progress: Array) -> tuple[Any, Any]:
+    def update(
+        self, state: Any, rollout: Rollout, key: Array, objective: Objective, progress: Array
+    ) -> tuple[Any, Any]:
         """The next state and a report. `progress` is the share of the run's steps spent before this rollout."""
 
 

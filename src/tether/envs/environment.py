@@ -15,7 +15,7 @@ from tether.envs.copies import Copies, mask_method, require_distinct, split_rese
 from tether.envs.costs import Cost, CostReader
 from tether.envs.describe import describe
 from tether.envs.jax_env import JaxEnv, JaxSimulator, is_jax_env
-from tether.envs.pool import Pool, best_workers, pack, usable_cores
+from tether.envs.pool import Pool, best_workers, pack
 from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source
 from tether.envs.vector import Vector, has_mask_method
@@ -103,6 +103,8 @@ class Environment:
 
     def choose_workers(self, copies: int, steps: int, cores: int) -> int:
         """Times a few steps of a spare copy. The choice changes the speed and never the result."""
+        if self.kind == "envpool":
+            return cores - 1
         if self.kind != "plain" or min(copies, cores) == 1 or not best_workers(0.01, copies, steps, cores):
             return 0
         try:
@@ -120,8 +122,8 @@ class Environment:
             return 0
         return best_workers(float(np.median(seconds[1:])), copies, steps, cores)
 
-    def open(self, copies: int, *, workers: int | None = 0, first_copy: int = 0) -> Batch:
-        workers = min(workers or 0, copies - 1) if self.kind == "plain" else workers
+    def open(self, copies: int, *, workers: int = 0, first_copy: int = 0) -> Batch:
+        workers = min(workers, copies - 1)
         if self.kind != "plain":
             return Batch(self._whole(copies, workers), first_copy)
         if workers:
@@ -137,12 +139,11 @@ class Environment:
         if not self.source.is_instance and hasattr(self._made, "close"):
             self._made.close()  # type: ignore[attr-defined]
 
-    def _whole(self, copies: int, workers: int | None) -> Simulator:
+    def _whole(self, copies: int, workers: int) -> Simulator:
         """A simulator that steps all its copies in one call."""
         board, costs = self._board(copies), CostReader(self.costs)
         if self.kind == "envpool":
-            threads = min(copies, usable_cores() if workers is None else workers + 1)
-            return envpool.EnvPool(self.source, board, costs, self.cap, threads)
+            return envpool.EnvPool(self.source, board, costs, self.cap, threads=workers + 1)
         if self.kind == "jax":
             return JaxSimulator(self.jax, board, costs)
         return Vector(self._made, board, costs, self.cap)

@@ -150,7 +150,9 @@ class Vector:
         add_info = base._add_info
 
         def widen(value: Any) -> Any:
-            whole = isinstance(value, int | np.integer | np.bool_ | np.ndarray) and np.asarray(value).dtype.kind in "biu"
+            whole = (
+                isinstance(value, int | np.integer | np.bool_ | np.ndarray) and np.asarray(value).dtype.kind in "biu"
+            )
             return np.asarray(value, float)[()] if whole and np.size(value) == 1 else value
 
         def add_as_floats(infos: dict, info: dict, index: int) -> dict:

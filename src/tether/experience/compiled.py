@@ -59,7 +59,9 @@ class CompiledCollector:
         if position is not None:
             self._carry = self._placement.put(PerCopy([position[str(i)] for i in range(len(position))]))
             return True
-        begin = Compiled(lambda seed: self._store(self._begin(seed)), out_shardings=self._placement.shardings(self._stored))
+        begin = Compiled(
+            lambda seed: self._store(self._begin(seed)), out_shardings=self._placement.shardings(self._stored)
+        )
         self._carry = begin(np.int32(derive(self._seed, Stream.TRAINING)))
         return True
 

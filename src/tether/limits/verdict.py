@@ -47,7 +47,11 @@ def samples_of(limit: Limit, costs: np.ndarray, lengths: np.ndarray) -> np.ndarr
 
 def judge(limit: Limit, costs: np.ndarray, lengths: np.ndarray) -> Verdict:
     """`costs` holds each episode's sum."""
-    samples, each, count = samples_of(limit, costs, lengths), costs if limit.per == "episode" else costs / lengths, len(costs)
+    samples, each, count = (
+        samples_of(limit, costs, lengths),
+        costs if limit.per == "episode" else costs / lengths,
+        len(costs),
+    )
     mean, lower, upper = float(samples.mean()), lower_bound(samples), upper_bound(samples)
     worst, share_over, more = float(each.max()), float((each > limit.at_most).mean()), None
     # Sums of floats may miss a limit that they meet exactly.

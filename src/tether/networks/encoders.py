@@ -60,7 +60,9 @@ class Convolutions(eqx.Module):
         x = _channels_last(images)
         for kernel, stride in zip(self.kernels, self.strides, strict=True):
             window = kernel.weight.reshape(2 * stride, 2 * stride, x.shape[-1], -1)
-            x = jax.lax.conv_general_dilated(x, window, (stride,) * 2, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+            x = jax.lax.conv_general_dilated(
+                x, window, (stride,) * 2, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+            )
             x = jnp.maximum(x + kernel.bias, 0)
         return jnp.maximum(self.summary(x.reshape(len(x), -1)), 0)
 

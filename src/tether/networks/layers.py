@@ -17,14 +17,24 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+class ShapesOnly(np.random.Generator):
+    """In place of a generator, under `jax.eval_shape`: makes a network's shapes without drawing its weights."""
+
+    def __init__(self) -> None:
+        super().__init__(np.random.PCG64(0))
+
+
 def weights(values: np.ndarray) -> Array:
     return jax.device_put(np.asarray(values, np.float32))
 
 
-def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> np.ndarray:
-    basis, triangle = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
-    basis *= np.sign(np.diag(triangle))
-    return gain * (basis if rows >= columns else basis.T)
+def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float, blocks: int = 1) -> Array:
+    """`blocks` orthogonal matrices side by side."""
+    if isinstance(rng, ShapesOnly):
+        return jnp.zeros((rows, blocks * columns), jnp.float32)
+    bases, triangles = np.linalg.qr(rng.standard_normal((blocks, max(rows, columns), min(rows, columns))))
+    bases *= np.sign(np.diagonal(triangles, axis1=1, axis2=2))[:, None]
+    return weights(gain * np.hstack([basis if rows >= columns else basis.T for basis in bases]))
 
 
 class Dense(eqx.Module):
@@ -32,7 +42,7 @@ class Dense(eqx.Module):
     bias: Array
 
     def __init__(self, rng: np.random.Generator, inputs: int, outputs: int, gain: float) -> None:
-        self.weight = weights(orthogonal(rng, inputs, outputs, gain))
+        self.weight = orthogonal(rng, inputs, outputs, gain)
         self.bias = weights(np.zeros(outputs))
 
     def __call__(self, x: Array) -> Array:
@@ -73,7 +83,7 @@ class Recurrent(eqx.Module):
         keep = np.log(np.geomspace(1, 31, size))
         layer = Dense(rng, inputs, 3 * size, 1.0)
         self.from_input = eqx.tree_at(lambda x: x.bias, layer, weights(np.concatenate([keep, np.zeros(2 * size)])))
-        self.from_memory = weights(np.hstack([orthogonal(rng, size, size, 1.0) for _ in range(3)]))
+        self.from_memory = orthogonal(rng, size, size, 1.0, blocks=3)
 
     def _advance(self, memory: Array, driven: Array) -> Array:
         keep, recall, new = jnp.split(driven, 3, -1)
@@ -85,7 +95,10 @@ class Recurrent(eqx.Module):
         return self._advance(memory, self.from_input(x))
 
     def unroll(
-        self, memory: Float[Array, "batch size"], x: Float[Array, "time batch inputs"], starts: Bool[Array, "time batch"]
+        self,
+        memory: Float[Array, "batch size"],
+        x: Float[Array, "time batch inputs"],
+        starts: Bool[Array, "time batch"],
     ) -> Float[Array, "time batch size"]:
         def advance(memory: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
             driven, start = row

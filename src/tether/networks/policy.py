@@ -31,7 +31,9 @@ class Acting:
     def use(self, controller: Controller) -> None:
         self._weights = jax.device_put(jax.tree.leaves(controller), self._device)
 
-    def __call__(self, seen: Observation, memory: np.ndarray, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(
+        self, seen: Observation, memory: np.ndarray, noise: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         act = self._greedy if noise is None else self._sampled
         if not self._remembers:
             return np.asarray(act(self._weights, seen.parts, seen.mask, None, noise)), memory
@@ -42,7 +44,7 @@ class Acting:
 class Policy:
     """Chooses actions for one environment. Its public names are `act`, `reset` and `samples`."""
 
-    def __init__(self, controller: Controller, spaces: Spaces, network: Network, *, samples: bool = False) -> None:
+    def __init__(self, controller: Controller, spaces: Spaces, network: Network, samples: bool = False) -> None:
         self.controller = dataclasses.replace(jax.device_get(controller), epsilon=None)
         self.spaces, self.network, self.samples = spaces, network, samples
         self._visible = network.actor_leaves(spaces)
@@ -84,6 +86,10 @@ class Policy:
         if actions.stuck(legal):
             raise TetherError("the action mask leaves no legal action.")
         return legal
+
+    def __reduce__(self) -> tuple:
+        """Compiled code cannot be copied or sent to another process, so it is made again."""
+        return Policy, (self.controller, self.spaces, self.network, self.samples)
 
     def __repr__(self) -> str:
         return f"<Policy, {'sampled' if self.samples else 'greedy'}, hidden {self.network.hidden}>"

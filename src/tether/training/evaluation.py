@@ -42,7 +42,9 @@ class Player:
         self._limited = cap is not None
         self.steps = 0
 
-    def play(self, controller: Controller, count: int, *, sample: bool, stream: Stream, first_episode: int = 0) -> Episodes:
+    def play(
+        self, controller: Controller, count: int, *, sample: bool, stream: Stream, first_episode: int = 0
+    ) -> Episodes:
         """Each copy plays its share. Taking the first episodes to end would favour short ones."""
         batch, board, controller = self._batch, self._batch.board, dataclasses.replace(controller, epsilon=None)
         self._acting.use(controller)
@@ -89,7 +91,9 @@ class Evaluation:
     def of(episodes: Episodes, limits: Sequence[Limit], sampled: bool) -> "Evaluation":
         costs = {limit.name: episodes.totals[:, 1 + index] for index, limit in enumerate(limits)}
         verdicts = {limit.name: judge(limit, costs[limit.name], episodes.lengths) for limit in limits}
-        return Evaluation(episodes.totals[:, 0], episodes.lengths, costs, verdicts, sampled, episodes.cut, episodes.steps)
+        return Evaluation(
+            episodes.totals[:, 0], episodes.lengths, costs, verdicts, sampled, episodes.cut, episodes.steps
+        )
 
     @property
     def mean_return(self) -> float:

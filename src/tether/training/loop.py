@@ -65,7 +65,9 @@ def update_function(algorithm: Rule) -> Callable[..., tuple[Learner, Result]]:
         state, report = algorithm.update(learner.rule, rollout, jax.random.key(seed), objective, progress)
         watched = jax.tree.leaves((state.controller, state.critic))
         finite = jnp.isfinite(sum(array.sum() for array in watched))
-        return Learner(state, objective), Result(report, metrics.Tally.of(rollout), metrics.Standing.of(objective), finite)
+        return Learner(state, objective), Result(
+            report, metrics.Tally.of(rollout), metrics.Standing.of(objective), finite
+        )
 
     return update
 
@@ -105,10 +107,10 @@ class Trainer:
             self.collector = CompiledCollector(self.environment.jax, self.controller, plan.shape, seed, placement)
         else:
             workers = plan.options.workers
-            if workers is None and self.environment.kind != "envpool":
+            if workers is None:
                 steps = (plan.options.steps - self.progress.steps) // placement.processes
                 workers = self.environment.choose_workers(own, steps, self._cores)
-            self.workers = min(self._cores - 1 if workers is None else workers, own - 1)
+            self.workers = min(workers, own - 1)
             self._batch = self.environment.open(own, workers=self.workers, first_copy=placement.rank * own)
             device = placement.local_device if self._large else None
             self.collector = HostCollector(self._batch, self.controller, rollout, seed, placement.rank, device)
@@ -146,7 +148,11 @@ class Trainer:
             self.controller = placement.copy(self.learner.rule.controller)
             now = time.perf_counter()
             speed = steps / (now - started - progress.seconds)
-            progress.updates, progress.steps, progress.seconds = progress.updates + 1, progress.steps + steps, now - started
+            progress.updates, progress.steps, progress.seconds = (
+                progress.updates + 1,
+                progress.steps + steps,
+                now - started,
+            )
             progress.recent = metrics.recent_window(progress.recent, result.tally)
             self.sound = True
             mixes = plan.enforce is not None and plan.enforce.acts_on == "advantages"

@@ -37,7 +37,10 @@ class Placement:
         self.divided: Any = self.whole
         if len(devices) > 1:
             mesh = Mesh(np.array(devices), ("copy",))
-            self.whole, self.divided = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(None, "copy"))
+            self.whole, self.divided = (
+                NamedSharding(mesh, PartitionSpec()),
+                NamedSharding(mesh, PartitionSpec(None, "copy")),
+            )
 
     def __str__(self) -> str:
         return f"{len(self.devices)} × {self.local_device.device_kind}".removeprefix("1 × ")

@@ -20,6 +20,9 @@ MOST_EPISODES = 10**7
 _WANTED_UPDATES, _SMALLEST_BATCH = 64, 512
 _SHORTEST_ROLLOUT = 8
 
+Simulator = Annotated[Literal["gymnasium", "envpool"], Setting("What runs the environment")]
+MaxEpisodeSteps = Annotated[int | None, Setting("Truncate episodes at this length", 1, 2**31 - 1)]
+
 
 @record
 class Options:
@@ -31,8 +34,8 @@ class Options:
     workers: Annotated[
         int | None, Setting("Extra processes that step copies; none picks the fastest number", 0, 1024)
     ] = None
-    simulator: Annotated[Literal["gymnasium", "envpool"], Setting("What runs the environment")] = "gymnasium"
-    max_episode_steps: Annotated[int | None, Setting("Truncate episodes at this length", 1, 2**31 - 1)] = None
+    simulator: Simulator = "gymnasium"
+    max_episode_steps: MaxEpisodeSteps = None
     target_return: Annotated[float | None, Setting("Stop once the recent mean return reaches this")] = None
     eval_episodes: Annotated[
         int | None,

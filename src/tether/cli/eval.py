@@ -1,0 +1,52 @@
+"""`tether eval`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tether import settings
+from tether.cli.flags import Parser, merged
+from tether.cli.main import NOT_MET
+from tether.errors import TetherError
+from tether.runs import config, folder, policy_file
+from tether.runs.evaluate import EvaluationOptions, measure
+from tether.runs.train import announce_imports
+from tether.runs.video import film
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("eval", "Play a saved policy on fresh episodes. Exits with 3 unless every limit is met.")
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, or a policy file")
+    parser.add_argument("--env", metavar="ENV", help="Play this environment, and not the run's own")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON")
+    parser.add_argument("--video", type=Path, metavar="FILE", help="Also film one episode, as .mp4 or .gif")
+    parser.add_environment_flags()
+    parser.add_settings("the evaluation", EvaluationOptions)
+    flags = parser.read(arguments)
+
+    policy = policy_file.load(flags["run"])
+    run = flags["run"] if flags["run"].is_dir() else flags["run"].parent
+    has_run = (run / config.NAME).is_file() and (flags["run"].is_dir() or flags["run"].name == policy_file.NAME)
+    stored = config.read(run / config.NAME) if has_run else {}
+    # Another environment keeps the run's limits, but not its arguments or simulator. A window needs Gymnasium's.
+    kept = ["limits", "max_episode_steps"] + ["env", "env_args"] * ("env" not in flags)
+    kept += ["simulator"] * ("env" not in flags and not flags.get("render"))
+    table = merged({name: stored[name] for name in kept if name in stored}, flags)
+    config.refuse_objects(table, "Name them with --env file.py:Name and --cost NAME=EXPR, or use tether.evaluate.")
+    if "env" not in table:
+        raise TetherError("a policy file alone does not say where to play it. Name an environment with --env.")
+    if "env" not in flags:
+        announce_imports(table["env"], lambda message: print(message, file=sys.stderr, flush=True))
+    limits = config.limits_of(table)
+    if limits and has_run and "episodes" not in table:
+        # As many as the run itself found that its verdict needed.
+        table["episodes"] = ((folder.read_summary(run) or {}).get("evaluation") or {}).get("episodes")
+    options = EvaluationOptions(**{name: table[name] for name in settings.fields(EvaluationOptions) if name in table})
+
+    if "video" in flags:
+        frames = film(policy, table["env"], table["env_args"], options, flags["video"])
+        print(f"wrote {frames} frames to {flags['video']}", file=sys.stderr)
+    evaluation = measure(policy, table["env"], limits, table["env_args"], options)
+    print(json.dumps(evaluation.as_json(), indent=2) if "json" in flags else evaluation)
+    return 0 if all(verdict.status == "met" for verdict in evaluation.verdicts.values()) else NOT_MET

@@ -1,0 +1,101 @@
+"""Shows a run's progress on standard error: a bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from tether.cli.main import INTERRUPTED
+from tether.runs.observer import Observer, Run, Start
+
+_BAR_SECONDS, _LINE_SECONDS = 0.2, 5.0
+
+
+class Display(Observer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._live = Live(console=Console(stderr=True), auto_refresh=False) if sys.stderr.isatty() else None
+        self._recent: deque[tuple[int, float]] = deque(maxlen=30)
+        self._shown_at, self._unshown = -float("inf"), None
+
+    def started(self, start: Start) -> None:
+        self._start = start
+        where = f"{start.processes} processes" if start.processes > 1 else "one process"
+        self.announce(
+            f"{start.algo} on {start.env}: {start.budget:,} steps in batches of {start.copies} copies × {start.rollout}, "
+            f"{where} with {start.workers} worker{'s' * (start.workers != 1)}, updates on {start.device}"
+            + (f"; from step {start.steps:,}" if start.steps else "")
+        )
+        if self._live:
+            self._live.start()
+            self._live.update(Text("compiling..."), refresh=True)
+
+    def reported(self, line: dict[str, Any]) -> bool:
+        self._recent.append((line["steps"], line["seconds"]))
+        self._unshown = line
+        if time.monotonic() - self._shown_at >= (_BAR_SECONDS if self._live else _LINE_SECONDS):
+            self._show()
+        return False
+
+    def evaluating(self) -> None:
+        self.close()
+        self.announce("choosing a policy and judging its limits..." if self._start.limits else "evaluating...")
+
+    def notice(self, message: str) -> None:
+        self.announce(f"note: {message}")
+
+    def close(self) -> None:
+        self._show()
+        if self._live:
+            self._live.stop()
+
+    def _show(self) -> None:
+        line, self._unshown, self._shown_at = self._unshown, None, time.monotonic()
+        if line is None:
+            return
+        (steps, seconds), budget = self._recent[0], self._start.budget
+        elapsed = line["seconds"] - seconds
+        speed = (line["steps"] - steps) / elapsed if elapsed > 0 else line["steps_per_second"]
+        left = timedelta(seconds=round((budget - line["steps"]) / speed)) if elapsed > 0 else "?"
+        status = (
+            f"{line['steps']:,}/{budget:,}  {speed:,.0f} steps/s  {left} left  return {_figure(line['recent_return'])}"
+        )
+        costs = [
+            f"{name} {_figure(line[f'cost/{name}'])} of {line[f'limit/{name}']:g}"
+            + (f" (multiplier {line[f'multiplier/{name}']:.2f})" if f"multiplier/{name}" in line else "")
+            for name in self._start.limits
+        ]
+        if not self._live:
+            self.announce("  ".join([status, *costs]))
+            return
+        row = Table.grid(padding=(0, 2))
+        width = max(8, min(40, self._live.console.width - len(status) - 3))
+        row.add_row(ProgressBar(budget, line["steps"], width=width), Text(status))
+        self._live.update(Group(row, *map(Text, costs)), refresh=True)
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def conclude(run: Run) -> int:
+    """Prints the result, and gives the exit status."""
+    reasons = {"target_return": ", stopping at the target return", "interrupted": ", until interrupted"}
+    spent = f"; evaluation took {run.evaluation_steps:,} more" if run.evaluation_steps else ""
+    print(f"trained for {run.steps:,} steps{reasons.get(run.stopped, '')}{spent}")
+    if run.evaluation:
+        print(run.evaluation)
+        if any(verdict.status == "violated" for verdict in run.evaluation.verdicts.values()):
+            print("No policy that was found met the limits. This one came nearest.")
+    if run.folder:
+        print(
+            f"saved in {run.folder}" + (f"; carry on with: tether resume {run.folder}" * (run.stopped == "interrupted"))
+        )
+    return INTERRUPTED if run.stopped == "interrupted" else 0

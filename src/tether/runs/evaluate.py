@@ -1,0 +1,84 @@
+"""`evaluate`, as users call it."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from tether import settings
+from tether.envs.describe import require_match
+from tether.envs.environment import Environment
+from tether.envs.pool import usable_cores
+from tether.envs.seeds import Stream
+from tether.errors import TetherError
+from tether.limits.limit import Limit, checked
+from tether.limits.verdict import FEWEST_EPISODES
+from tether.networks.policy import Policy
+from tether.runs.policy_file import load
+from tether.settings import Setting, record
+from tether.training.evaluation import Evaluation, Player
+from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, Simulator
+from tether.training.shipping import USUAL_EPISODES
+
+_MOST_COPIES = 16
+
+
+@record
+class EvaluationOptions:
+    """The settings of an evaluation."""
+
+    episodes: Annotated[
+        int | None, Setting("Episodes to play; none is 20, or 100 under limits", low=1, high=MOST_EPISODES)
+    ] = None
+    seed: Annotated[int, Setting("Seed of the episodes, none of which training has used", 0, 2**63 - 1)] = 0
+    sample: Annotated[bool | None, Setting("Sample actions, or act greedily; none does as the policy does")] = None
+    simulator: Simulator = "gymnasium"
+    max_episode_steps: MaxEpisodeSteps = None
+    render: Annotated[bool, Setting("Show the episodes")] = False
+
+
+def evaluate(
+    policy: Policy | str | os.PathLike,
+    env: Any,
+    *,
+    limits: Iterable[Limit] | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Plays fresh episodes, and gives their returns and a verdict on each limit.
+
+    `options` are `episodes`, `seed`, `sample`, `simulator`, `max_episode_steps` and `render`.
+    """
+    settings.refuse_unknown(options, [*settings.fields(EvaluationOptions), "limits", "env_args"], "evaluate")
+    evaluation = measure(policy, env, checked(limits), env_args, EvaluationOptions(**options))
+    if evaluation.cut:
+        warnings.warn(evaluation.cut_notice, stacklevel=2)
+    return evaluation
+
+
+def measure(
+    policy: Any, env: Any, limits: tuple[Limit, ...], env_args: Mapping[str, Any] | None, options: EvaluationOptions
+) -> Evaluation:
+    policy = load(policy) if isinstance(policy, str | os.PathLike) else policy
+    if not isinstance(policy, Policy):
+        raise TetherError(f"evaluate takes a policy, such as run.policy or tether.load(folder), not {policy!r:.60}.")
+    count = options.episodes or (2 * FEWEST_EPISODES if limits else USUAL_EPISODES)
+    sample = policy.samples if options.sample is None else options.sample
+    environment = Environment(
+        env,
+        env_args,
+        costs=[limit.as_cost() for limit in limits],
+        simulator=options.simulator,
+        max_episode_steps=options.max_episode_steps,
+        render=options.render,
+    )
+    with contextlib.closing(environment):
+        require_match(policy.spaces, environment.spaces, environment.name)
+        environment.check_costs()
+        copies = environment.fixed_copies or (1 if options.render else min(count, _MOST_COPIES))
+        workers = environment.choose_workers(copies, count * (environment.cap or 1), usable_cores())
+        with contextlib.closing(environment.open(copies, workers=workers)) as batch:
+            player = Player(batch, policy.controller, options.seed, environment.cap, lambda: False)
+            episodes = player.play(policy.controller, count, sample=sample, stream=Stream.EVALUATION)
+    return Evaluation.of(episodes, limits, sample)

@@ -1,0 +1,51 @@
+"""Writing a file whole or not at all, and the version that every stored format carries."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from tether.errors import RunFailed, TetherError
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        why = getattr(error, "strerror", None) or error
+        raise RunFailed(f"cannot write {path}: {why}. What was saved before is intact.") from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a scratch path to write. Only once that is on the disk does it take the place of `path`."""
+    scratch = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            yield scratch
+            with scratch.open("r+b") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+class NewerFormat(TetherError):
+    """Not damage: the file is from a later release."""
+
+
+def require_version(found: Any, newest: int, path: Path) -> None:
+    if type(found) is not int or found < 1:
+        raise TetherError(f"{path} has the format version {found!r:.40}, which is not one. It should be {newest}.")
+    if found > newest:
+        raise NewerFormat(f"{path} is in format version {found}, and this Tether reads up to {newest}. Upgrade Tether.")

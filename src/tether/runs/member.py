@@ -1,0 +1,77 @@
+"""A child process that is one member of a run. It tells the process that started it all that happens."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+
+from tether.errors import TetherError, users_fault
+from tether.runs.observer import Observer, Start
+from tether.runs.session import execute
+from tether.training.cluster import Cluster
+
+# How the runtime's errors name themselves when a peer has gone.
+_PEER_WORDS = ("gloo", "nccl", "coordination", "barrier")
+
+
+class _Relay(Observer):
+    def __init__(self, line: Connection, speaks: bool) -> None:
+        self._line, self._speaks = line, speaks
+
+    def send(self, kind: str, *content: Any) -> None:
+        self._line.send_bytes(cloudpickle.dumps((kind, content)))
+
+    def started(self, start: Start) -> None:
+        if self._speaks:
+            self.send("started", start)
+
+    def reported(self, line: dict[str, Any]) -> bool:
+        if self._speaks:
+            self.send("reported", line)
+        return self._speaks and self._line.recv()
+
+    def evaluating(self) -> None:
+        self.send("evaluating")
+
+    def notice(self, message: str) -> None:
+        if self._speaks:
+            self.send("notice", message)
+
+
+def _end_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+def main(descriptor: int, log: int) -> None:
+    # Python's own output still reaches the user. The runtime's, pages of it on any fault, goes to a log.
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
+    os.dup2(log, 2)
+    os.set_inheritable(descriptor, False)
+    # A SIGTERM is handled by the run, which stops all members together.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    line = Connection(descriptor)
+    relay = _Relay(line, speaks=False)
+    try:
+        sys.path[:] = line.recv()
+        task, membership, speaks, device = pickle.loads(line.recv_bytes())
+        relay = _Relay(line, speaks)
+        cluster = Cluster(membership, task.plan.options.processes, device)
+        relay.send("joined")
+        relay.send("done", execute(task, relay, cluster))
+    except TetherError as error:
+        relay.send("failed", error)
+    except Exception as error:
+        lost = any(word in str(error).lower() for word in _PEER_WORDS)
+        relay.send("lost") if lost else relay.send("failed", users_fault("a process of the run failed", error))
+    finally:
+        # Leaving in the usual way would wait for peers that may be dead.
+        sys.stdout.flush()
+        os._exit(0)

@@ -1,0 +1,72 @@
+"""What watches a run, and what a run returns."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tether.errors import TetherError
+from tether.networks.policy import Policy
+from tether.runs import folder
+from tether.training.evaluation import Evaluation
+
+
+class Start(NamedTuple):
+    """How a run was set up."""
+
+    env: str
+    algo: str
+    steps: int
+    budget: int
+    copies: int
+    rollout: int
+    workers: int
+    processes: int
+    device: str
+    limits: tuple[str, ...]
+
+
+class Observer:
+    """The library's own: it passes reports to a callback and notices to `warnings`. The command's draws them."""
+
+    def __init__(self, callback: Callable[[dict[str, Any]], Any] | None = None) -> None:
+        if callback is not None and not callable(callback):
+            raise TetherError("callback must be a function that takes each report, and returns True to stop the run.")
+        self._callback = callback
+
+    def started(self, start: Start) -> None:
+        """Training is about to begin."""
+
+    def reported(self, line: dict[str, Any]) -> bool:
+        """True stops the run."""
+        return bool(self._callback and self._callback(dict(line)))
+
+    def evaluating(self) -> None:
+        """Training has ended."""
+
+    def announce(self, message: str) -> None:
+        print(message, file=sys.stderr, flush=True)
+
+    def notice(self, message: str) -> None:
+        warnings.warn(message, stacklevel=2)
+
+
+@dataclass(eq=False)
+class Run:
+    """`stopped` is "finished", "target_return", "callback" or "interrupted". An interrupted run is not evaluated."""
+
+    policy: Policy
+    steps: int
+    evaluation: Evaluation | None
+    evaluation_steps: int
+    stopped: str
+    folder: Path | None
+    _lines: list[dict[str, Any]] = field(repr=False)
+
+    @functools.cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One report per update, as in `metrics.jsonl`."""
+        return folder.read_metrics(self.folder) if self.folder else self._lines
