@@ -1,0 +1,26 @@
+"""`tether export`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tether.cli.flags import Parser
+from tether.errors import TetherError
+from tether.runs import policy_file
+from tether.runs.export import export
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("export", "Write a policy as an ONNX model, from raw observations to actions for the environment.")
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, or a policy file")
+    parser.add_argument("--onnx", type=Path, metavar="FILE", required=True, help="The model file to write")
+    flags = parser.read(arguments)
+
+    run, file = flags["run"].expanduser(), flags["onnx"].expanduser()
+    policy = policy_file.load(run)
+    if os.path.exists(file) and file.samefile(run / policy_file.NAME if run.is_dir() else run):
+        raise TetherError(f"{file} is the policy itself, and would be lost. Give --onnx a name such as policy.onnx.")
+    interface = export(policy, file)
+    print(f"wrote {file}, which agrees with policy.act ({'sampled' if policy.samples else 'greedy'}) in onnxruntime")
+    print(interface)
+    return 0

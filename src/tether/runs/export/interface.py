@@ -1,0 +1,90 @@
+"""The names, types and shapes of an exported model's inputs and outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tether.networks.policy import Policy
+from tether.spaces import Leaf
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or output. `shape` leaves out the batch axis, which comes first."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    meaning: str
+
+
+@dataclass(frozen=True)
+class Interface:
+    """`observations` is keyed by the leaf's index in its space, and lacks the leaves that only the critic sees."""
+
+    observations: dict[int, Port]
+    actions: tuple[Port, ...]
+    mask: Port | None
+    memory: Port | None
+    noise: Port | None
+    next_memory: Port | None
+
+    @staticmethod
+    def of(policy: Policy) -> "Interface":
+        spaces, controller = policy.spaces, policy.controller
+        visible = policy.network.actor_leaves(spaces)
+        seen, actions = [spaces.observation[index] for index in visible], spaces.actions
+        memory_size = controller.actor.torso.memory_size
+
+        def vector(name: str, dtype: str, size: int, meaning: str) -> Port | None:
+            return Port(name, dtype, (size,), meaning) if size else None
+
+        observations = _ports("observation", seen, [leaf.stored.name for leaf in seen], "as the environment gives it")
+        return Interface(
+            dict(zip(visible, observations, strict=True)),
+            _ports("action", actions.leaves, [leaf.dtype for leaf in actions.leaves], "ready for the environment"),
+            vector("mask", "bool", sum(actions.choices) * spaces.masked, "true for each legal value"),
+            vector("memory", "float32", memory_size, "zeros at the start of an episode, then next_memory"),
+            vector("noise", "float32", controller.noise_size * policy.samples, "standard normal, new at each step"),
+            vector("next_memory", "float32", memory_size, "the memory to give at the next step"),
+        )
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(filter(None, (*self.observations.values(), self.mask, self.memory, self.noise)))
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(filter(None, (*self.actions, self.next_memory)))
+
+    def __str__(self) -> str:
+        def form(port: Port) -> str:
+            return f"{port.dtype}[{', '.join(map(str, ('batch', *port.shape)))}]"
+
+        ports = self.inputs + self.outputs
+        names, forms = max(len(port.name) for port in ports), max(len(form(port)) for port in ports)
+        return "\n".join(
+            f"{side:6}  {port.name:{names}}  {form(port):{forms}}  {port.meaning}"
+            for side, group in (("input", self.inputs), ("output", self.outputs))
+            for port in group
+        )
+
+
+def _ports(root: str, leaves: Sequence[Leaf], dtypes: Sequence[str], note: str) -> tuple[Port, ...]:
+    return tuple(
+        Port(name, "int64" if leaf.kind == "choice" else dtype, leaf.shape, f"{leaf.name(root)}, {note}")
+        for name, leaf, dtype in zip(_names(root, leaves), leaves, dtypes, strict=True)
+    )
+
+
+def _names(root: str, leaves: Sequence[Leaf]) -> list[str]:
+    """The root keeps users' keys clear of every other name. Leaves that still read alike are numbered."""
+    paths = [".".join(map(str, (root, *leaf.path))) for leaf in leaves]
+    wanted = ["".join(letter if letter.isprintable() else "_" for letter in path) for path in paths]
+    names: list[str] = []
+    for plain in wanted:
+        name, number = plain, 1
+        while name in names or (number > 1 and name in wanted):
+            number += 1
+            name = f"{plain}_{number}"
+        names.append(name)
+    return names
