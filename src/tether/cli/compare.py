@@ -1,0 +1,23 @@
+"""`tether compare`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tether.cli.flags import Parser
+from tether.runs.report.comparison import NAME, Comparison
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("compare", "Group seeds of the same settings, print each group's score, and draw their curves.")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="Run folders")
+    parser.add_argument("--out", type=Path, metavar="FILE.html", help=f"Where to write the curves (default {NAME})")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON")
+    flags = parser.read(arguments)
+    comparison, out = Comparison.of(flags["runs"]), flags.get("out", Path(NAME))
+    # An environment's argument may be a date, which TOML has and JSON has not.
+    print(json.dumps(comparison.as_json(), indent=2, default=str) if "json" in flags else comparison, flush=True)
+    comparison.write(out)
+    print(f"wrote the curves to {out}", file=sys.stderr)
+    return 0

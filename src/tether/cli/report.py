@@ -1,0 +1,16 @@
+"""`tether report`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tether.cli.flags import Parser
+from tether.runs.report.single import NAME, report
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("report", "Write a run's report as one HTML file, and print its path. The run may be unfinished.")
+    parser.add_argument("run", metavar="RUN", help="The run folder")
+    parser.add_argument("--out", type=Path, metavar="FILE.html", help=f"Where to write it (default RUN/{NAME})")
+    flags = parser.read(arguments)
+    print(report(flags["run"], flags.get("out")))
+    return 0

@@ -1,0 +1,33 @@
+"""Fills a template, and writes it as one HTML file that needs nothing else."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from tether.errors import TetherError
+from tether.runs.files import replacing
+from tether.runs.report import charts, wording
+
+
+def write(template: str, out: Path, **content: Any) -> None:
+    # The suffix also keeps a slip from overwriting a run's own files.
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise TetherError(f"{out} is to be a web page. End its name in .html.")
+    if os.path.isdir(out) or not (os.path.isdir(out.parent) and os.access(out.parent, os.W_OK | os.X_OK)):
+        raise TetherError(f"cannot write {out}. With --out, name a file in a folder that exists and may be written.")
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("tether.runs.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters.update(
+        image=charts.image,
+        number=wording.number,
+        duration=wording.duration,
+        setting=wording.setting,
+        counted=wording.counted,
+    )
+    text = templates.get_template(template).render(content)
+    with replacing(out) as scratch:
+        # A folder's name need not be valid Unicode.
+        scratch.write_text(text, encoding="utf-8", errors="replace")
