@@ -286,6 +286,7 @@ def test_the_command_writes_a_model_for_old_runtimes_and_prints_its_interface(so
     assert re.search(r"input +observation +float32\[batch, 4].*\noutput +action", capsys.readouterr().out)
     written = onnx.load(file)
     assert (written.ir_version, [(x.domain, x.version) for x in written.opset_import]) == (7, [("", 13)])
+    assert len({node.name for node in written.graph.node}) == len(written.graph.node)
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,8 @@ def _episodes(
 def _observations(rng: np.random.Generator, leaf: Leaf, moments: Moments | None, batch: int, stray: int) -> np.ndarray:
     shape = (batch, *leaf.shape)
     if leaf.kind == "choice":
-        return rng.integers(*(bound.astype(np.int64) for bound in leaf.bounds), shape, endpoint=True)
+        low, high = (bound.astype(np.int64) for bound in leaf.bounds)
+        return rng.integers(low, high, shape, endpoint=True)
     deviations = stray * rng.standard_normal(shape)
     if leaf.kind == "image":
         return leaf.low[0] + (leaf.high[0] - leaf.low[0]) * np.clip(0.5 + deviations / 4, 0, 1)

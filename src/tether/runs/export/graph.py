@@ -118,7 +118,8 @@ class Graph:
 
         def made(node: _Node) -> Any:
             attributes = {key: code(x) if isinstance(x, np.dtype) else x for key, x in node.attributes.items()}
-            return helper.make_node(node.kind, node.inputs, [node.output], **attributes)
+            # onnxruntime 1.20 names the nodes that it fuses after these, and refuses a model where two then clash.
+            return helper.make_node(node.kind, node.inputs, [node.output], node.output, **attributes)
 
         graph = helper.make_graph(
             [made(node) for node in self._nodes],

@@ -14,16 +14,16 @@ from tether.runs.export.graph import Graph, Unsupported, Value, integers, is_fix
 Rule = Callable[..., Any]
 
 
-def _shape(variable: Any) -> tuple[Any, ...]:
+def shape_of(variable: Any) -> tuple[Any, ...]:
     return variable.aval.shape
 
 
-def _dtype(variable: Any) -> np.dtype:
+def dtype_of(variable: Any) -> np.dtype:
     return variable.aval.dtype
 
 
 def _number(eqn: JaxprEqn, value: float) -> np.ndarray:
-    return np.array(value, _dtype(eqn.outvars[0]))
+    return np.array(value, dtype_of(eqn.outvars[0]))
 
 
 def _same(kind: str) -> Rule:
@@ -32,7 +32,7 @@ def _same(kind: str) -> Rule:
 
 def _logical(kind: str) -> Rule:
     def rule(graph: Graph, eqn: JaxprEqn, *inputs: Value) -> Value:
-        if _dtype(eqn.outvars[0]) != np.bool_:
+        if dtype_of(eqn.outvars[0]) != np.bool_:
             raise Unsupported(f"a bitwise {eqn.primitive.name}")
         return graph.op(kind, *inputs)
 
@@ -40,8 +40,8 @@ def _logical(kind: str) -> Rule:
 
 
 def _convert(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
-    dtype = _dtype(eqn.outvars[0])
-    return x if dtype == _dtype(eqn.invars[0]) else graph.cast(x, dtype)
+    dtype = dtype_of(eqn.outvars[0])
+    return x if dtype == dtype_of(eqn.invars[0]) else graph.cast(x, dtype)
 
 
 def _round(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
@@ -51,9 +51,9 @@ def _round(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
 
 
 def _select(graph: Graph, eqn: JaxprEqn, which: Value, *cases: Value) -> Value:
-    if _dtype(eqn.invars[0]) != np.bool_ or len(cases) != 2:
+    if dtype_of(eqn.invars[0]) != np.bool_ or len(cases) != 2:
         raise Unsupported("select_n by an integer")
-    if _dtype(eqn.outvars[0]) == np.bool_:  # onnxruntime has no Where for truth values.
+    if dtype_of(eqn.outvars[0]) == np.bool_:  # onnxruntime has no Where for truth values.
         return graph.op("Or", graph.op("And", which, cases[1]), graph.op("And", graph.op("Not", which), cases[0]))
     return graph.op("Where", which, cases[1], cases[0])
 
@@ -66,8 +66,8 @@ def _reduce(kind: str) -> Rule:
         if kind == "ReduceSum":
             return graph.op(kind, x, integers(axes), keepdims=0)
         if kind.startswith("Arg"):
-            return graph.cast(graph.op(kind, x, axis=axes[0], keepdims=0), _dtype(eqn.outvars[0]))
-        if _dtype(eqn.outvars[0]) == np.bool_:
+            return graph.cast(graph.op(kind, x, axis=axes[0], keepdims=0), dtype_of(eqn.outvars[0]))
+        if dtype_of(eqn.outvars[0]) == np.bool_:
             return graph.cast(graph.op(kind, graph.cast(x, np.int32), axes=axes, keepdims=0), bool)
         return graph.op(kind, x, axes=axes, keepdims=0)
 
@@ -76,12 +76,12 @@ def _reduce(kind: str) -> Rule:
 
 def _reshape(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
     order = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
-    return graph.reshape(graph.transpose(x, order or ()), _shape(eqn.outvars[0]))
+    return graph.reshape(graph.transpose(x, order or ()), shape_of(eqn.outvars[0]))
 
 
 def _broadcast(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
-    shape = _shape(eqn.outvars[0])
-    kept = dict(zip(eqn.params["broadcast_dimensions"], _shape(eqn.invars[0]), strict=True))
+    shape = shape_of(eqn.outvars[0])
+    kept = dict(zip(eqn.params["broadcast_dimensions"], shape_of(eqn.invars[0]), strict=True))
     sides = tuple(kept.get(axis, 1) for axis in range(len(shape)))
     x = graph.reshape(x, sides)
     if sides == shape:
@@ -90,7 +90,7 @@ def _broadcast(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
 
 
 def _concatenate(graph: Graph, eqn: JaxprEqn, *parts: Value) -> Value:
-    filled = [part for part, variable in zip(parts, eqn.invars, strict=True) if 0 not in _shape(variable)]
+    filled = [part for part, variable in zip(parts, eqn.invars, strict=True) if 0 not in shape_of(variable)]
     return graph.op("Concat", *filled, axis=int(eqn.params["dimension"])) if len(filled) > 1 else filled[0]
 
 
@@ -105,7 +105,7 @@ def _cut(graph: Graph, x: Value, cuts: Sequence[tuple[Any, Any, int, int]]) -> V
 
 
 def _slice(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
-    before, after = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
+    before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
     axes = range(len(before))
     steps = eqn.params["strides"] or [1] * len(before)
     cuts = zip(eqn.params["start_indices"], eqn.params["limit_indices"], axes, steps, strict=True)
@@ -126,7 +126,7 @@ def _dynamic_slice(graph: Graph, eqn: JaxprEqn, x: Value, *starts: Value) -> Val
     fixed = {axis: int(start) for axis, start in enumerate(starts) if isinstance(start, np.ndarray)}
     if len(fixed) < len(starts):
         raise Unsupported("a slice whose place depends on the observation")
-    return _window(graph, x, _shape(eqn.invars[0]), fixed, eqn.params["slice_sizes"])
+    return _window(graph, x, shape_of(eqn.invars[0]), fixed, eqn.params["slice_sizes"])
 
 
 def _split(graph: Graph, eqn: JaxprEqn, x: Value) -> list[Value]:
@@ -152,7 +152,7 @@ def _pad(graph: Graph, eqn: JaxprEqn, x: Value, fill: Value) -> Value:
 def _gather(graph: Graph, eqn: JaxprEqn, x: Value, indices: Value) -> Value:
     """Indexing along one axis, as in `x[..., places]` or an embedding; or a slice, when the batch is unknown."""
     numbers, window = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
-    shape, (*places, width), result = _shape(eqn.invars[0]), _shape(eqn.invars[1]), _shape(eqn.outvars[0])
+    shape, (*places, width), result = shape_of(eqn.invars[0]), shape_of(eqn.invars[1]), shape_of(eqn.outvars[0])
     if not places and isinstance(indices, np.ndarray):
         starts = dict(zip(numbers.start_index_map, indices.tolist(), strict=True))
         return graph.reshape(_window(graph, x, shape, starts, window), result)
@@ -176,17 +176,17 @@ def _product(graph: Graph, eqn: JaxprEqn, *sides: Value) -> Value:
     """Any product of two arrays, as one of matrices or of stacks of them."""
     matrices = []
     for index, (summed, shared) in enumerate(zip(*eqn.params["dimension_numbers"], strict=True)):
-        shape = _shape(eqn.invars[index])
+        shape = shape_of(eqn.invars[index])
         free = [axis for axis in range(len(shape)) if axis not in (*summed, *shared)]
         groups = [shared] * bool(shared) + ([summed, free] if index else [free, summed])
         ordered = graph.transpose(sides[index], [axis for group in groups for axis in group])
-        if _dtype(eqn.invars[index]) != _dtype(eqn.outvars[0]):
-            ordered = graph.cast(ordered, _dtype(eqn.outvars[0]))
+        if dtype_of(eqn.invars[index]) != dtype_of(eqn.outvars[0]):
+            ordered = graph.cast(ordered, dtype_of(eqn.outvars[0]))
         sizes = [math.prod(shape[axis] for axis in group) for group in groups]
         matrices.append((graph.reshape(ordered, sizes), sizes))
     (left, rows), (right, columns) = matrices
     product = graph.op("MatMul", left, right)._replace(shape=(*rows[:-1], columns[-1]))
-    return graph.reshape(product, _shape(eqn.outvars[0]))
+    return graph.reshape(product, shape_of(eqn.outvars[0]))
 
 
 def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
@@ -210,7 +210,7 @@ def _convolve(graph: Graph, eqn: JaxprEqn, x: Value, kernel: Value) -> Value:
 
 
 def _pool(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
-    params, shape, result = eqn.params, _shape(eqn.invars[0]), _shape(eqn.outvars[0])
+    params, shape, result = eqn.params, shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
     window, strides, padding = params["window_dimensions"], params["window_strides"], params["padding"]
     pooled = [axis for axis in range(len(shape)) if (window[axis], strides[axis], *padding[axis]) != (1, 1, 0, 0)]
     if not pooled:
@@ -265,7 +265,7 @@ RULES: dict[str, Rule] = {
     "expm1": lambda graph, eqn, x: graph.op("Sub", graph.op("Exp", x), _number(eqn, 1)),
     "gather": _gather,
     "integer_pow": _power,
-    "is_finite": lambda graph, eqn, x: graph.op("Less", graph.op("Abs", x), np.array(np.inf, _dtype(eqn.invars[0]))),
+    "is_finite": lambda graph, eqn, x: graph.op("Less", graph.op("Abs", x), np.array(np.inf, dtype_of(eqn.invars[0]))),
     "log1p": lambda graph, eqn, x: graph.op("Log", graph.op("Add", x, _number(eqn, 1))),
     "ne": lambda graph, eqn, x, y: graph.op("Not", graph.op("Equal", x, y)),
     "pad": _pad,

@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from tether.runs.export.graph import Graph, Tensor, Unsupported, Value, is_fixed
-from tether.runs.export.primitives import RULES
+from tether.runs.export.primitives import RULES, dtype_of, shape_of
 
 # Primitives that only call another program, and the parameter that holds it.
 _CALLS = {
@@ -27,17 +27,13 @@ def translate(graph: Graph, program: Any, inputs: Sequence[Value]) -> list[Value
     known.update(zip(jaxpr.invars, inputs, strict=True))
 
     def read(variable: Any) -> Value:
-        return np.asarray(variable.val, variable.aval.dtype) if isinstance(variable, Literal) else known[variable]
+        return np.asarray(variable.val, dtype_of(variable)) if isinstance(variable, Literal) else known[variable]
 
     for eqn in _needed(jaxpr):
         results = _results(graph, eqn, [read(variable) for variable in eqn.invars])
         for variable, result in zip(eqn.outvars, results, strict=True):
-            known[variable] = result._replace(shape=_shape(variable)) if isinstance(result, Tensor) else result
+            known[variable] = result._replace(shape=shape_of(variable)) if isinstance(result, Tensor) else result
     return [read(variable) for variable in jaxpr.outvars]
-
-
-def _shape(variable: Any) -> tuple[Any, ...]:
-    return variable.aval.shape
 
 
 def _needed(jaxpr: Any) -> list[JaxprEqn]:
@@ -52,7 +48,7 @@ def _needed(jaxpr: Any) -> list[JaxprEqn]:
 
 
 def _results(graph: Graph, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-    name, shapes = eqn.primitive.name, [_shape(variable) for variable in eqn.outvars]
+    name, shapes = eqn.primitive.name, [shape_of(variable) for variable in eqn.outvars]
     if all(0 in shape for shape in shapes):
         # Empty arrays, such as the continuous part of a discrete action, stay out: runtimes differ over them.
         return [Tensor("empty")] * len(shapes)
