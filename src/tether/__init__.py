@@ -27,6 +27,7 @@ _HOMES = {
     "TRPO": "algorithms.trpo",
     "TetherError": "errors",
     "evaluate": "runs.evaluate",
+    "export": "runs.export",
     "load": "runs.policy_file",
     "resume": "runs.train",
     "train": "runs.train",

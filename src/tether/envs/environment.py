@@ -43,7 +43,7 @@ class Environment:
         max_episode_steps: int | None = None,
         render: bool = False,
     ) -> None:
-        self.costs, self.fixed_copies, self._made = tuple(costs), None, None
+        self.costs, self.fixed_copies, self.made = tuple(costs), None, None
         self._render_mode = "human" if render else None
         self.source = Source(given, dict(arguments or {})) if simulator == "envpool" else Source.of(given, arguments)
         self.name = self.source.name
@@ -51,9 +51,9 @@ class Environment:
         if simulator == "envpool":
             self.kind, self.spaces = "envpool", describe(*envpool.spaces_of(self.source))
         else:
-            self._made = self.source.make()
+            self.made = self.source.make()
             try:
-                self.spaces = self._inspect(self._made)
+                self.spaces = self._inspect(self.made)
             except BaseException:
                 self.close()
                 raise
@@ -129,15 +129,15 @@ class Environment:
         if workers:
             # A share of one copy could not notice a factory that always returns the same object.
             with contextlib.closing(self.source.make()) as other:
-                require_distinct([self._made, other])
+                require_distinct([self.made, other])
             return Batch(Pool(self._job(copies), workers, self._render_mode), first_copy)
         envs = [self.source.make(None if index else self._render_mode) for index in range(copies)]
         owned = not self.source.is_instance
         return Batch(Copies(envs, self._board(copies), CostReader(self.costs), self.cap, owned=owned), first_copy)
 
     def close(self) -> None:
-        if not self.source.is_instance and hasattr(self._made, "close"):
-            self._made.close()  # type: ignore[attr-defined]
+        if not self.source.is_instance and hasattr(self.made, "close"):
+            self.made.close()  # type: ignore[attr-defined]
 
     def _whole(self, copies: int, workers: int) -> Simulator:
         """A simulator that steps all its copies in one call."""
@@ -146,11 +146,11 @@ class Environment:
             return envpool.EnvPool(self.source, board, costs, self.cap, threads=workers + 1)
         if self.kind == "jax":
             return JaxSimulator(self.jax, board, costs)
-        return Vector(self._made, board, costs, self.cap)
+        return Vector(self.made, board, costs, self.cap)
 
     def _trial_batch(self) -> Batch:
         if self.kind == "plain":
-            return Batch(Copies([self._made], self._board(1), CostReader(self.costs), self.cap, owned=False))
+            return Batch(Copies([self.made], self._board(1), CostReader(self.costs), self.cap, owned=False))
         return self.open(self.fixed_copies or 1)
 
     def _board(self, copies: int) -> Board:

@@ -33,7 +33,7 @@ def _channels_last(images: Any) -> Any:
         return images[..., None]
     if images.ndim == 5:
         frames = images if images.shape[4] <= images.shape[2] else images.transpose(0, 1, 3, 4, 2)
-        return frames.transpose(0, 2, 3, 1, 4).reshape(len(frames), *frames.shape[2:4], -1)
+        return frames.transpose(0, 2, 3, 1, 4).reshape(frames.shape[0], *frames.shape[2:4], -1)
     return images.transpose(0, 2, 3, 1) if images.shape[1] < images.shape[3] else images
 
 
@@ -64,7 +64,7 @@ class Convolutions(eqx.Module):
                 x, window, (stride,) * 2, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
             )
             x = jnp.maximum(x + kernel.bias, 0)
-        return jnp.maximum(self.summary(x.reshape(len(x), -1)), 0)
+        return jnp.maximum(self.summary(x.reshape(x.shape[0], -1)), 0)
 
 
 class _Fixed:
@@ -129,5 +129,5 @@ class Encoder(eqx.Module):
         pieces = [self.custom([rows(index) for index in self.custom_leaves])] if self.custom else []
         for index, convolutions in zip(self.own_leaves, self.convolutions, strict=True):
             floats = _as_floats(self.leaves[index], rows(index))
-            pieces.append(convolutions(floats) if convolutions else floats.reshape(len(floats), -1))
+            pieces.append(convolutions(floats) if convolutions else floats.reshape(floats.shape[0], -1))
         return jnp.concatenate(pieces, -1).reshape(*batch, self.size)

@@ -54,7 +54,7 @@ class Policy:
 
     def reset(self, seed: int | None = None) -> None:
         """Clears the memory: call it at the start of each episode. `seed` makes sampled actions repeatable."""
-        self._memory = np.zeros(self.controller.actor.torso.memory_size, np.float32)
+        self.memory = np.zeros(self.controller.actor.torso.memory_size, np.float32)
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
@@ -68,7 +68,7 @@ class Policy:
                 raise TetherError(f"{leaf.name('observation')} is not finite, or not one of its space's values.")
         sampling = self.samples if sample is None else sample
         noise = self._rng.standard_normal(self.controller.noise_size, np.float32) if sampling else None
-        raw, self._memory = self._acting(Observation(tuple(parts), self._legal(mask)), self._memory, noise)
+        raw, self.memory = self._acting(Observation(tuple(parts), self._legal(mask)), self.memory, noise)
         actions = self.spaces.actions
         return nest(actions.leaves, [part[()] for part in actions.for_environment(self.controller.squash(raw))])
 

@@ -46,6 +46,12 @@ class Options:
     device: Annotated[Literal["auto", "cpu", "gpu"], Setting("Where updates run; auto picks the faster")] = "auto"
     processes: Annotated[int, Setting("Processes that train together", 1, 4096)] = 1
 
+    def __post_init__(self) -> None:
+        if self.envs and self.envs % self.processes:
+            raise TetherError(
+                f"{self.envs} copies do not divide among {self.processes} processes. Set envs to a multiple."
+            )
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -103,8 +109,6 @@ class Plan:
                 )
         if options.workers and environment.kind in ("vector", "jax"):
             raise TetherError(f"{environment.name} steps all its copies itself, so leave workers out.")
-        if copies % processes:
-            raise TetherError(f"{copies} copies do not divide among {processes} processes. Set envs to a multiple.")
         if copies > options.steps:
             raise TetherError(f"steps is {options.steps}, less than one step for each of {copies} copies. Lower envs.")
         batch = algorithm.usual_batch

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint learning speed scores gpu
+
+# Trains HalfCheetah-v5 for about a minute, and leaves a folder under runs/.
+demo: .venv/demo
+	$(BIN)/tether train HalfCheetah-v5 --algo replay-trpo --steps 150k
+
+test: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The learning checks on small tasks, run afresh.
+learning: .venv/dev
+	$(BIN)/python -m benchmarks.scores --again classic spaces tabular processes
+
+# Every suite of scores; runs that are already stored are skipped.
+scores: .venv/dev
+	$(BIN)/python -m benchmarks.scores
+
+speed: .venv/dev
+	$(BIN)/python -m benchmarks.speed
+
+# Needs an NVIDIA card.
+gpu: .venv/dev
+	$(BIN)/pip install -q -e ".[cuda]"
+	$(BIN)/python -m benchmarks.gpu
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[mujoco]"
+	touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Benchmarks of speed and of scores. They are not part of the installed package."""

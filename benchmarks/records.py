@@ -1,0 +1,53 @@
+"""Where results are kept, what is noted with each, and how they get into the docs."""
+
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
+
+
+def circumstances():
+    commit = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "gymnasium", "mujoco", "envpool")}
+    return {
+        "date": datetime.date.today().isoformat(),
+        "commit": commit.stdout.strip(),
+        "versions": {"python": platform.python_version(), **versions},
+        "cores": os.cpu_count(),
+    }
+
+
+def read(name):
+    path = RESULTS / f"{name}.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def append(name, result):
+    with (RESULTS / f"{name}.jsonl").open("a") as file:
+        file.write(json.dumps(result) + "\n")
+
+
+def drop(name, unwanted):
+    kept = [json.dumps(result) + "\n" for result in read(name) if not unwanted(result)]
+    (RESULTS / f"{name}.jsonl").write_text("".join(kept))
+
+
+def table(header, rows):
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def publish(name, text):
+    """Prints a table, and puts it between its markers in whichever page has them."""
+    print(f"\n{name}\n{text}")
+    for page in (ROOT / "docs").rglob("*.md"):
+        pattern = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
+        new, count = re.subn(pattern, lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text(), flags=re.S)
+        if count:
+            page.write_text(new)

@@ -1,0 +1,183 @@
+"""Times Tether beside its peers on the same work, and writes the tables. Run nothing else meanwhile.
+
+    python -m benchmarks.speed [GROUP ...]
+
+The peers are installed in venvs of their own. Contenders take turns, and each figure is the median of three rounds.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks import records
+
+ROUNDS, SECONDS = 3, 4
+# Each entry is one call of pip. PyTorch comes first, by its version, so that an index of CPU builds can serve it.
+VENVS = {
+    "peers": [["torch==2.13.0"], ["stable-baselines3", "sb3-contrib", "sbx-rl", "gymnasium[mujoco]", "psutil"]],
+    "rejax": [["rejax", "psutil"]],
+    "gymnax": [["-e", ".", "gymnax>=1.1"]],
+}
+PEERS = {
+    "sb3-ppo": "Stable-Baselines3 PPO",
+    "sbx-ppo": "SBX PPO",
+    "sb3-trpo": "sb3-contrib TRPO",
+    "sb3-memory": "sb3-contrib RecurrentPPO",
+    "sb3-masks": "sb3-contrib MaskablePPO",
+    "sbx-sac": "SBX SAC",
+    "sb3-cartpole": "Stable-Baselines3 PPO, Gymnasium's CartPole",
+    "rejax": "rejax PPO",
+}
+NAMES = {
+    "ppo": "PPO",
+    "ppo-envpool": "PPO with EnvPool",
+    "trpo": "TRPO",
+    "trpo-limit": "TRPO with one limit",
+    "alone-gymnasium": "Gymnasium alone, two processes",
+    "alone-envpool": "EnvPool alone, two threads",
+    "memory": "PPO with memory",
+    "masks": "PPO with masks",
+    "replay": "ReplayTRPO",
+    "replay-full": "ReplayTRPO, full buffer",
+    "gymnax": "PPO, gymnax's CartPole",
+    **{
+        f"waiting-{rule}-{n}": f"{rule.upper()}, {n} process{'es' * (n > 1)}"
+        for rule in ("ppo", "trpo")
+        for n in (1, 4)
+    },
+    **PEERS,
+}
+
+
+class Ratio(NamedTuple):
+    case: str
+    over: str
+    target: float | None = None
+
+
+GROUPS = {
+    "cheetah": [
+        Ratio("ppo", "sb3-ppo", 6),
+        Ratio("ppo", "sbx-ppo", 3.5),
+        Ratio("trpo", "sb3-trpo", 2.5),
+        Ratio("ppo-envpool", "sb3-ppo", 8),
+        Ratio("trpo-limit", "trpo", 0.75),
+        Ratio("ppo", "alone-gymnasium"),
+        Ratio("ppo-envpool", "alone-envpool"),
+    ],
+    "spaces": [Ratio("memory", "sb3-memory", 3), Ratio("masks", "sb3-masks", 3)],
+    "replay": [Ratio("replay", "sbx-sac", 20), Ratio("replay-full", "replay", 0.85)],
+    "processes": [Ratio("waiting-trpo-4", "waiting-trpo-1", 3), Ratio("waiting-ppo-4", "waiting-ppo-1")],
+    "jax": [Ratio("gymnax", "rejax", 1), Ratio("gymnax", "sb3-cartpole", 15)],
+}
+
+
+def python_of(venv):
+    folder = records.ROOT / f".venv-{venv}"
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        for packages in VENVS[venv]:
+            subprocess.run([folder / "bin/pip", "install", "-q", *packages], cwd=records.ROOT, check=True)
+        (folder / "ready").touch()
+    return folder / "bin/python"
+
+
+def measure(case, cache, way=None, seconds=SECONDS):
+    """One timing, with the peak memory of the process and its children. Shared pages count once."""
+    if case in PEERS:
+        command = [python_of("rejax" if case == "rejax" else "peers"), "-m", "benchmarks.time_peer", case, seconds, way]
+    else:
+        command = [
+            python_of("gymnax") if case == "gymnax" else sys.executable,
+            "-m",
+            "benchmarks.time_tether",
+            case,
+            seconds,
+        ]
+    environment = {**os.environ, "TETHER_CACHE": cache}
+    process = psutil.Popen(list(map(str, command)), cwd=records.ROOT, stdout=subprocess.PIPE, env=environment)
+    peak = 0
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            peak = max(peak, sum(each.memory_full_info().pss for each in (process, *process.children(recursive=True))))
+        time.sleep(1)
+    if process.returncode:
+        sys.exit(f"{case} failed")
+    result = {**json.loads(process.stdout.read().splitlines()[-1]), "megabytes": peak / 1e6}
+    print(case, way or "", json.dumps(result), file=sys.stderr)
+    return result
+
+
+def fastest_way(case, cache):
+    """A short trial of each way for a peer to run its copies, then of a second PyTorch thread."""
+    if case not in PEERS or case in ("rejax", "sbx-sac"):
+        return "dummy-1" if case in PEERS else None
+    speeds = {way: measure(case, cache, way, 0)["speed"] for way in ("dummy-1", "subproc-1")}
+    if case != "sbx-ppo":
+        threaded = max(speeds, key=speeds.get).replace("1", "2")
+        speeds[threaded] = measure(case, cache, threaded, 0)["speed"]
+    return max(speeds, key=speeds.get)
+
+
+def run(group):
+    cases = list(dict.fromkeys(case for ratio in GROUPS[group] for case in ratio[:2]))
+    # The first round starts with no compiled code, and the others with what it left.
+    with tempfile.TemporaryDirectory() as cache:
+        ways = {case: fastest_way(case, cache) for case in cases}
+        rounds = [{case: measure(case, cache, ways[case]) for case in cases} for _ in range(ROUNDS)]
+    records.drop("speed", lambda result: result["group"] == group)
+    records.append("speed", {"group": group, "ways": ways, "rounds": rounds, **records.circumstances()})
+
+
+def publish(result):
+    def each(case, figure):
+        return [figures[case][figure] for figures in result["rounds"]]
+
+    def median(case, figure="speed"):
+        return statistics.median(each(case, figure))
+
+    ratios = []
+    for case, over, target in GROUPS[result["group"]]:
+        ratio = median(case) / median(over)
+        aim = "" if target is None else f"{target}×" + ("" if ratio >= target else " **missed**")
+        ratios.append([NAMES[case], NAMES[over], f"{ratio:.2f}×", aim])
+    rows = [
+        [
+            NAMES[case] + (f" ({way})" if way and case not in ("rejax", "sbx-sac") else ""),
+            f"{median(case):,.0f}",
+            ", ".join(f"{speed:,.0f}" for speed in each(case, "speed")),
+            f"{each(case, 'startup')[0]:.1f} / {median(case, 'startup'):.1f}",
+            f"{max(each(case, 'megabytes')):,.0f}",
+            f"{median(case, 'updating'):.0%}" if "updating" in result["rounds"][0][case] else "",
+        ]
+        for case, way in result["ways"].items()
+    ]
+    header = ["Contender", "Steps/s", "Each round", "Start-up (s), first / median", "Peak MB", "Time in updates"]
+    text = records.table(["Tether", "Against", "Ratio", "Target"], ratios) + "\n\n" + records.table(header, rows)
+    if "replay-full" in result["ways"]:
+        saving = median("replay-full", "checkpoint_seconds")
+        text += (
+            f"\n\nA checkpoint with the full buffer takes {saving:.2f} s, or {saving / 60:.1%} of the default period. "
+            f"`policy.act` on one observation takes {median('replay-full', 'act_microseconds'):.0f} µs."
+        )
+    records.publish(f"speed: {result['group']}", text)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; all by default")
+    parser.add_argument("--tables", action="store_true", help="only write the tables, from the stored results")
+    given = parser.parse_args()
+    for group in [] if given.tables else given.groups or GROUPS:
+        run(group) if group in GROUPS else parser.error(f"no such group: {group}")
+    for result in records.read("speed"):
+        publish(result)

@@ -1,0 +1,26 @@
+"""Times a contender in steady state. Both Tether's runs and the peers' report through it."""
+
+import json
+import time
+
+import psutil
+
+
+class Stopwatch:
+    """Told the step count after each update. It lets `warm` updates pass, then times whole ones for `seconds`."""
+
+    def __init__(self, seconds, warm=2):
+        self._seconds, self._warm, self._marks = seconds, warm, []
+
+    def mark(self, steps):
+        """True once there has been enough."""
+        self._marks.append((time.time(), steps))
+        timed = self._marks[self._warm - 1 :]
+        return len(timed) > 2 and timed[-1][0] - timed[0][0] >= self._seconds
+
+    def report(self, **more):
+        (start, first), (end, last) = self._marks[self._warm - 1], self._marks[-1]
+        process = psutil.Process()
+        # The system counts a process's start from its boot, whose own time it knows only to a second.
+        startup = self._marks[0][0] - process.create_time()
+        print(json.dumps({"speed": (last - first) / (end - start), "startup": startup, **more}), flush=True)

@@ -1,0 +1,127 @@
+"""Tether's side of the speed benchmark: `python -m benchmarks.time_tether CASE SECONDS`."""
+
+import contextlib
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import tether
+from benchmarks import tasks
+from benchmarks.stopwatch import Stopwatch
+
+CHEETAH = "HalfCheetah-v5"
+
+
+def _ppo():
+    return tether.PPO(rollout=128, epochs=10, minibatch=64)
+
+
+def _trpo():
+    return tether.TRPO(rollout=128, critic_epochs=10, critic_minibatch=128, cg_iterations=15)
+
+
+def _gymnax():
+    import gymnax
+
+    return gymnax.make("CartPole-v1")
+
+
+def _waiting(algorithm, processes):
+    return tasks.Waiting, algorithm, {"envs": 8 * processes, "processes": processes, "workers": 0}
+
+
+TRAINING = {
+    "ppo": lambda: (CHEETAH, _ppo(), {}),
+    "ppo-envpool": lambda: (CHEETAH, _ppo(), {"simulator": "envpool"}),
+    "trpo": lambda: (CHEETAH, _trpo(), {}),
+    "trpo-limit": lambda: (CHEETAH, _trpo(), {"limits": [tether.Limit("speeding", 25, "x_velocity > 3.2")]}),
+    "replay": lambda: (CHEETAH, tether.ReplayTRPO(), {"envs": None}),
+    "memory": lambda: (
+        tasks.blind_cartpole,
+        tether.PPO(rollout=128, epochs=10, minibatch=128),
+        {"network": tether.Network(memory=64, unroll=128)},
+    ),
+    "masks": lambda: ("Taxi-v4", _ppo(), {}),
+    "gymnax": lambda: (_gymnax(), tether.PPO(rollout=128, epochs=4, minibatch=512), {}),
+    **{f"waiting-ppo-{n}": lambda n=n: _waiting(tether.PPO(rollout=128), n) for n in (1, 4)},
+    **{f"waiting-trpo-{n}": lambda n=n: _waiting(tether.TRPO(rollout=128), n) for n in (1, 4)},
+}
+
+
+def training(case, seconds):
+    env, algorithm, options = TRAINING[case]()
+    watch, updating = Stopwatch(seconds), []
+
+    def callback(line):
+        updating.append(line["update_seconds"] * line["steps_per_second"] / (line["steps"] / line["update"]))
+        return watch.mark(line["steps"])
+
+    with tempfile.TemporaryDirectory() as out:
+        options = {"envs": 16, "steps": "100M", "eval_episodes": 0, **options}
+        tether.train(env, algorithm, out=out, callback=callback, **options)
+    watch.report(updating=float(np.mean(updating[2:])))
+
+
+def simulator(kind, seconds):
+    """Sixteen copies on both cores with random actions: no policy, no checks and no learning."""
+    from tether.envs.environment import Environment
+
+    watch, actions = Stopwatch(seconds), np.random.default_rng(0).normal(0, 0.6, (128, 16, 6)).astype(np.float32)
+    with contextlib.closing(Environment(CHEETAH, simulator=kind).open(16, workers=1)) as batch:
+        steps = 0
+        while not watch.mark(steps):
+            if steps % (16 * 128 * 8) == 0:
+                batch.reset(0, 0)
+            for row in actions:
+                batch.post(row)
+                batch.simulator.step()
+            steps += 16 * 128
+    watch.report()
+
+
+def full_buffer(seconds):
+    """ReplayTRPO with its buffer filled by repeating its first steps. Also times a checkpoint, and `policy.act`."""
+    import jax
+
+    from tether.networks.policy import Policy
+    from tether.runs import checkpoint
+    from tether.training.loop import Trainer
+    from tether.training.plan import Options, Plan
+
+    plan = Plan(CHEETAH, tether.ReplayTRPO(), Options(steps="100M"))
+    environment = plan.environment()
+    with contextlib.closing(Trainer(plan.resolved(environment), environment)) as trainer:
+        trainer.start(trainer.fresh)
+        updates, watch = trainer.updates(lambda: False), Stopwatch(seconds)
+        for _ in range(16):
+            next(updates)
+        buffer = trainer.learner.rule.buffer
+        rows = np.arange(buffer.shape[0]) % int(buffer.filled)
+        buffer = buffer._replace(store=jax.tree.map(lambda x: x[rows], buffer.store), filled=np.int32(len(rows)))
+        trainer.learner = trainer.learner._replace(rule=trainer.learner.rule._replace(buffer=jax.device_put(buffer)))
+        del buffer
+        while not watch.mark(next(updates)["steps"]):
+            pass
+        with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
+            start = time.perf_counter()
+            checkpoint.save(trainer, Path(folder))
+            saving = time.perf_counter() - start
+    policy, observation = Policy(trainer.controller, environment.spaces, plan.network), np.ones(17)
+    policy.act(observation)
+    start = time.perf_counter()
+    for _ in range(5000):
+        policy.act(observation)
+    watch.report(checkpoint_seconds=saving, act_microseconds=(time.perf_counter() - start) / 5000 * 1e6)
+
+
+if __name__ == "__main__":
+    case, seconds = sys.argv[1], float(sys.argv[2])
+    if case in TRAINING:
+        training(case, seconds)
+    elif case == "replay-full":
+        full_buffer(seconds)
+    else:
+        simulator(case.removeprefix("alone-"), seconds)

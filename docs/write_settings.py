@@ -1,0 +1,35 @@
+"""Writes settings.md from the settings' declarations."""
+
+from pathlib import Path
+
+from tether import settings
+from tether.algorithms.catalogue import RULES
+from tether.cli.flags import shown
+from tether.limits.objective import WAYS
+from tether.networks.network import Network
+from tether.runs.evaluate import EvaluationOptions
+from tether.training.cluster import Membership
+from tether.training.plan import Options
+
+PAGE = Path(__file__).with_name("settings.md")
+_OPENING = """# Settings
+
+Each name is a keyword in Python, a key in a settings file, and a flag with dashes for underscores (`--max-kl`).
+`python docs/write_settings.py` writes this page from the code.
+"""
+
+
+def page():
+    records = {"train": Options, "train, across machines": Membership, "evaluate": EvaluationOptions}
+    records |= {record.__name__: record for record in (Network, *RULES.values(), *WAYS.values())}
+    lines = [_OPENING]
+    for title, record in records.items():
+        lines += [f"## {title}", "", "| Setting | Default | Meaning | Takes |", "|---|---|---|---|"]
+        for field in settings.fields(record).values():
+            lines.append(f"| `{field.name}` | {shown(field.default)} | {field.setting.help} | {field.allowed} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

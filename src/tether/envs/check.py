@@ -1,0 +1,122 @@
+"""Plays a few episodes at random, and reports what an environment is like and what is wrong with it."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from tether.envs.batch import Batch
+from tether.envs.board import Board, arrays
+from tether.envs.copies import Copies, mask_method, split_reset, split_step
+from tether.envs.costs import CostReader
+from tether.envs.environment import Environment, random_actions
+from tether.envs.seeds import Stream
+from tether.errors import RunFailed
+from tether.spaces import Spaces
+
+_REPEATED_STEPS = 200
+
+
+@dataclass
+class Findings:
+    spaces: Spaces
+    steps: int = 0
+    seconds: float = 0.0
+    lengths: list[int] = field(default_factory=list)
+    returns: list[float] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    info_keys: set[str] = field(default_factory=set)
+    faults: dict[str, str] = field(default_factory=dict)  # by kind, so that each is told once
+    notes: list[str] = field(default_factory=list)
+
+
+class _Watched:
+    """Sees what the environment really returns, before it is converted."""
+
+    def __init__(self, env: Any, findings: Findings) -> None:
+        self.env, self.action_masks, self._findings = env, mask_method(env), findings
+
+    def reset(self, *, seed: int) -> Any:
+        observation, info = split_reset(self.env.reset(seed=seed))
+        self._look(observation, self.env.observation_space, "observation")
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        start = time.perf_counter()
+        result = self.env.step(action)
+        self._findings.seconds += time.perf_counter() - start
+        observation, *_, info = result = split_step(result)
+        self._findings.info_keys.update(map(str, info))
+        self._look(observation, self.env.observation_space, "observation")
+        return result
+
+    def _look(self, value: Any, space: Any, name: str) -> None:
+        if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+            for key, child in space.spaces.items() if isinstance(space, Mapping) else enumerate(space.spaces):
+                # A missing part is reported when the observation is converted.
+                with contextlib.suppress(LookupError, TypeError):
+                    self._look(value[key], child, f"{name}[{key!r}]")
+        elif isinstance(space, gym.spaces.Box) and np.shape(value) == space.shape:
+            array = np.asarray(value).astype(np.result_type(space.dtype, np.float32))
+            for entry in np.argwhere(np.atleast_1d((array < space.low) | (array > space.high)))[:1].tolist():
+                found, low, high = (np.atleast_1d(x)[*entry] for x in (array, space.low, space.high))
+                self._findings.faults.setdefault(
+                    name,
+                    f"{name}{entry} is {found:g}, outside its space's [{low:g}, {high:g}]. Widen the Box, or clip.",
+                )
+
+
+def check(environment: Environment, episodes: int, longest: int) -> Findings:
+    findings = Findings(environment.spaces)
+    if environment.kind == "plain":
+        watched = _Watched(environment.made, findings)
+        batch = Batch(Copies([watched], Board(environment.spaces, 1, 1), CostReader(()), environment.cap, owned=False))
+    else:
+        batch = environment.open(environment.fixed_copies or 1)
+    with contextlib.closing(batch):
+        try:
+            _play(batch, findings, episodes, longest)
+            seconds = findings.seconds
+            if _trace(batch) != _trace(batch):
+                findings.faults["seed"] = (
+                    "the seed is ignored: the same seed and actions gave different episodes, so runs cannot be "
+                    "repeated. Call super().reset(seed=seed), draw only from self.np_random, and reset all state."
+                )
+            findings.seconds = seconds
+        except RunFailed as error:
+            findings.faults["failure"] = str(error).partition(" Mend the environment;")[0]
+    if findings.rewards and not any(findings.rewards):
+        findings.notes.append("every reward was 0. If rewards are this rare, learning will be slow to start.")
+    return findings
+
+
+def _play(batch: Batch, findings: Findings, episodes: int, longest: int) -> None:
+    rng, start = np.random.default_rng(0), time.perf_counter()
+    batch.reset(0, Stream.PROBE)
+    while len(findings.lengths) < episodes:
+        batch.step(random_actions(batch, rng))
+        findings.steps += int(batch.board.real.sum())
+        findings.rewards += batch.board.signals[batch.board.real, 0].tolist()
+        findings.lengths += batch.board.age[batch.ended].tolist()
+        findings.returns += batch.totals[batch.ended, 0].tolist()
+        if (batch.board.age[~batch.ended] >= longest).any():
+            findings.faults["endless"] = (
+                f"an episode had not ended after {longest:,} steps, and may never end. "
+                "Return truncated=True at some length, or train with --max-episode-steps."
+            )
+            break
+    findings.seconds = findings.seconds or time.perf_counter() - start
+
+
+def _trace(batch: Batch) -> list[bytes]:
+    rng, seen = np.random.default_rng(1), []
+    batch.reset(1, Stream.PROBE)
+    for _ in range(_REPEATED_STEPS):
+        seen += [array.tobytes() for array in arrays(batch.board.current)]
+        batch.step(random_actions(batch, rng))
+        seen.append(batch.board.signals.tobytes())
+    return seen

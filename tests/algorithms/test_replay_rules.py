@@ -1,0 +1,216 @@
+import dataclasses
+
+import equinox as eqx
+import gymnasium as gym
+import jax
+import numpy as np
+import pytest
+from bench import collect, flat, quick, setting, shaken, trainer_for, update
+from gymnasium import spaces
+from toys import Anything, Bandit, Counter, Drift
+
+import tether
+from tether.limits.multipliers import Control
+from tether.spaces import Observation
+
+REWARDS, NEXT, GAMMA = np.array([[0, 1.0], [2, 0], [-1, 3]]), np.array([[1, 2], [0, 2], [1, -1]]), 0.7
+POLICY = np.array([0.85, 0.15])
+
+
+class Chain(gym.Env):
+    """Three states. Action 1 in the last one ends the episode; a time limit cuts the others."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.integers(3))
+        return self.state, {}
+
+    def step(self, action):
+        reward, following = REWARDS[self.state, action], NEXT[self.state, action]
+        self.state = max(following, 0)
+        return self.state, reward, following < 0, False, {}
+
+
+def dynamic_programming(follow):
+    q = np.zeros((3, 2))
+    for _ in range(200):
+        q = REWARDS + GAMMA * np.where(NEXT < 0, 0, follow(q)[NEXT])
+    return q
+
+
+def learned_values(rule, steps):
+    """With the actor held at `POLICY`."""
+    with trainer_for(Chain, rule, steps=steps, max_episode_steps=4) as trainer:
+        head = jax.tree.map(np.zeros_like, trainer.controller.actor.head)
+        head = eqx.tree_at(lambda layer: layer.bias, head, np.log(POLICY, dtype=np.float32))
+        trainer.controller = eqx.tree_at(lambda c: c.actor.head, trainer.controller, head)
+        trainer.learner = eqx.tree_at(lambda x: x.rule.controller.actor.head, trainer.learner, jax.device_put(head))
+        list(trainer.updates(lambda: False))
+        state = trainer.learner.rule
+    return np.asarray(
+        jax.tree.leaves(state.critic, lambda x: callable(x))[0](Observation((np.arange(3),))) * state.unit
+    )[..., 0]
+
+
+STILL = {
+    "gamma": GAMMA,
+    "rollout": 16,
+    "critic_hidden": (16,),
+    "critic_learning_rate": 0.003,
+    "critic_steps": 8,
+    "critic_batch": 64,
+}
+
+
+@pytest.mark.parametrize(("bootstrap", "target"), [("expected", "soft"), ("max", "copy")])
+def test_the_q_critic_converges_to_dynamic_programming_on_exploring_data(bootstrap, target):
+    rule = tether.ActorCritic(
+        critic="q",
+        bootstrap=bootstrap,
+        target=target,
+        target_period=3,
+        epsilon=0.8,
+        final_epsilon=0.8,
+        actor_learning_rate=0,
+        learning_starts=0,
+        **STILL,
+    )
+    expected = dynamic_programming(lambda q: q @ POLICY if bootstrap == "expected" else q.max(1))
+    np.testing.assert_allclose(learned_values(rule, 12_000), expected, atol=0.08)
+
+
+def test_the_v_critic_corrects_for_exploration_as_far_as_truncated_ratios_do():
+    rule = tether.ActorCritic(
+        target="none", epsilon=0.8, final_epsilon=0.8, actor_learning_rate=0, learning_starts=0, **STILL
+    )
+    behaviour = 0.2 * POLICY + 0.4
+    # Espeholt et al. (2018), theorem 1: V-trace finds the value of the policy proportional to min(behaviour, target).
+    truncated = np.minimum(behaviour, POLICY) / np.minimum(behaviour, POLICY).sum()
+    expected, naive = (dynamic_programming(lambda q, p=p: q @ p) @ p for p in (truncated, behaviour))
+    assert np.abs(expected - naive).max() > 0.5
+    np.testing.assert_allclose(learned_values(rule, 16_000)[:, 0], expected, atol=0.15)
+
+
+def test_replay_trpos_critic_converges_to_dynamic_programming():
+    rule = tether.ReplayTRPO(random_steps=10**6, return_steps=1, actor_batch=8, buffer_size=20_000, **STILL)
+    np.testing.assert_allclose(learned_values(rule, 12_000), dynamic_programming(lambda q: q @ POLICY), atol=0.1)
+
+
+EAGER = tether.ActorCritic(rollout=8, learning_starts=0, critic_hidden=(8,), buffer_size=256, actor_batch=32)
+
+
+def test_the_actors_advantage_stops_at_a_terminal_state():
+    learner, rollout = setting(lambda: Counter(length=1), EAGER)
+    state = update(EAGER, learner, rollout)[0]
+    critic = shaken(state.critic)
+    ahead = jax.jit(lambda: EAGER.look_ahead(state, critic, state.buffer.recent(8), learner.objective))()
+    np.testing.assert_allclose(ahead.targets * state.unit, 1, rtol=1e-4)
+
+
+def test_no_gradient_reaches_the_target_or_passes_from_the_actor_to_the_critic():
+    rule = dataclasses.replace(EAGER, target="copy", target_period=3, critic_period=2, actor_period=1)
+    learner, rollout = setting(Drift, rule)
+    step = jax.jit(lambda state: rule.update(state, rollout, jax.random.key(0), learner.objective, np.float32(0))[0])
+    states = [learner.rule]
+    for _ in range(3):
+        states.append(step(states[-1]))
+
+    def changed(part):
+        return [(flat(part(a)) != flat(part(b))).any() for a, b in zip(states, states[1:], strict=False)]
+
+    assert changed(lambda state: state.controller.actor) == [True, True, True]
+    assert changed(lambda state: state.critic) == [False, True, False]
+    assert changed(lambda state: state.target) == [False, False, True]
+    np.testing.assert_array_equal(flat(states[3].target), flat(states[3].critic))
+
+
+def test_the_buffer_keeps_the_chance_with_which_each_action_was_really_chosen():
+    rule = dataclasses.replace(EAGER, random_steps=32, epsilon=0.5, final_epsilon=0.5, learning_starts=200, rollout=8)
+    with trainer_for(lambda: Anything(action_space=spaces.Discrete(3), mask=lambda env: [1, 1, 0]), rule) as trainer:
+        trainer.learner = eqx.tree_at(
+            lambda x: x.rule.controller.actor.head.bias, trainer.learner, jax.device_put(np.float32([30, 0, 60]))
+        )
+        updates = trainer.updates(lambda: False)
+        lines = [next(updates) for _ in range(7)]
+        stored = jax.device_get(trainer.learner.rule.buffer.store.value)
+    chances, actions = np.exp(stored.log_prob), stored.action[..., 0]
+    np.testing.assert_allclose(chances[:8], 0.5, rtol=1e-5)
+    np.testing.assert_allclose(chances[8:56], np.where(actions[8:56] == 0, 0.75, 0.25), rtol=1e-5)
+    assert actions[8:56].mean() == pytest.approx(0.25, abs=0.08)
+    assert [line["epsilon"] for line in lines[:2]] == [1, 0.5]
+    assert [line["critic_loss"] is None for line in lines] == [True] * 6 + [False]
+
+
+def test_under_limits_every_signal_bootstraps_from_the_one_legal_action_that_is_best_by_the_mix():
+    rule = dataclasses.replace(EAGER, critic="q", bootstrap="max", return_steps=1, gamma=1)
+    env = Anything(action_space=spaces.Discrete(4), mask=lambda env: [1, 1, 1, 0], length=99)
+    learner, rollout = setting(env, rule, envs=1, limits=[tether.Limit("cost", 1, "0")])
+    state = update(rule, learner, rollout)[0]
+    head = jax.tree.map(np.zeros_like, state.critic.head)
+    table = np.float32([[9, 9], [5, 2], [0, 0], [99, 0]])
+    critic = eqx.tree_at(lambda c: c.head, state.critic, eqx.tree_at(lambda h: h.bias, head, table.ravel()))
+    objective = dataclasses.replace(learner.objective, control=Control(*np.ones((3, 1), np.float32)))
+    ahead = jax.jit(lambda: rule.look_ahead(state, critic, state.buffer.recent(4), objective))()
+    np.testing.assert_allclose(ahead.targets, [[5, 2]] * 4, atol=1e-5)
+
+
+def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position():
+    from tether.experience.replay import Places
+
+    rule = dataclasses.replace(EAGER, rollout=4, buffer_size=24)
+    endings = iter([("terminated", 1), ("terminated", 5), ("truncated", 7)])
+    with trainer_for(lambda: Counter(*next(endings)[::-1]), rule, envs=2) as trainer:
+        buffer, rows = trainer.learner.rule.buffer, []
+        for number in range(4):
+            rows.append(collect(trainer, number))
+            buffer = buffer.add(rows[-1]._replace(signals=rows[-1].totals), np.zeros((4, 2), np.float32))
+    history = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
+    times, copies = np.mgrid[4:16, :2]
+    found = jax.jit(lambda: buffer.returns(Places(times % 12, copies), 3, 0.5))()
+    for start, copy in zip(times.ravel(), copies.ravel(), strict=True):
+        last = next(t for t in range(start, 16) if history.ended[t, copy] or t in (15, start + 2))
+        total = sum(0.5 ** (t - start) * history.totals[t, copy, 0] for t in range(start, last + 1))
+        assert found.signals[start - 4, copy, 0] == total
+        assert found.discount[start - 4, copy] == 0.5 ** (last + 1 - start) * ~history.terminated[last, copy]
+        assert found.next_observation.parts[0][start - 4, copy] == history.age[last, copy]
+    assert sorted(zip(*map(np.ndarray.tolist, jax.device_get(buffer.recent(4))), strict=True)) == [
+        (2, 0),
+        (2, 1),
+        (3, 0),
+        (3, 1),
+    ]
+    drawn = buffer.uniform(jax.random.key(0), (24_000,))
+    np.testing.assert_allclose(np.bincount(2 * drawn.row + drawn.copy), 1000, atol=130)
+
+
+@pytest.mark.parametrize("kind", [tether.ActorCritic, tether.ReplayTRPO])
+def test_an_update_never_copies_the_buffer(kind):
+    rule = kind(rollout=8, buffer_size=4_000_000, critic_hidden=(8,), critic_steps=2, critic_batch=8, actor_batch=8)
+    with trainer_for(Drift, rule) as trainer:
+        next(trainer.updates(lambda: False))
+        memory = trainer._update._executable.memory_analysis()
+    assert memory.alias_size_in_bytes > 100e6 and memory.temp_size_in_bytes < 1e6
+
+
+@pytest.mark.parametrize(
+    ("env", "rule", "options", "message"),
+    [
+        (Bandit, tether.ActorCritic(), {"network": tether.Network(memory=4)}, "ActorCritic .* memory"),
+        (Bandit, tether.ReplayTRPO(), {"network": tether.Network(memory=4)}, "ReplayTRPO .* memory"),
+        (Drift, tether.ActorCritic(critic="q"), {}, "Q critic takes one Discrete action"),
+        (lambda: Anything(action_space=spaces.MultiBinary(2)), tether.ReplayTRPO(), {}, "or one Discrete action"),
+        (lambda: Anything(action_space=spaces.Box(0, np.inf)), tether.ReplayTRPO(), {}, "bounded Box"),
+        (
+            lambda: Anything(spaces.Box(0, 1, (9999,))),
+            tether.ReplayTRPO(buffer_size="1B"),
+            {},
+            r"80,0\d\d.\d GB.*buffer_size",
+        ),
+    ],
+)
+def test_what_replay_cannot_do_is_refused_by_name(env, rule, options, message, tmp_path):
+    with pytest.raises(tether.TetherError, match=message):
+        quick(env, rule, out=tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,23 @@
+"""Settings for the whole suite, made before JAX is imported."""
+
+import os
+import tempfile
+
+import pytest
+
+# Tests compile much and run little, so the compiler need not optimise.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("TETHER_CACHE", os.path.join(tempfile.gettempdir(), f"tether-tests-{os.getuid()}"))
+os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", OPENBLAS_NUM_THREADS="1")
+
+
+@pytest.fixture
+def tether_command(capsys):
+    """Runs the command in this process, and gives its status, output and error output."""
+    from tether.cli.main import main
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,159 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from bench import quick, setting
+from toys import Bandit, Counter
+
+import tether
+from benchmarks.tasks import Recall
+from tether.limits.multipliers import Control
+from tether.limits.objective import Objective
+from tether.spaces import Observation
+
+PPO, TRPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003), tether.TRPO(rollout=128, critic_epochs=2)
+WAYS = {
+    "lagrangian": (PPO, tether.Lagrangian()),
+    "pid": (TRPO, None),
+    "cpo": (TRPO, tether.CPO()),
+    "pcpo": (TRPO, tether.PCPO()),
+    "p3o": (PPO, tether.P3O()),
+}
+
+
+@functools.cache
+def bandit(way="pid", at_most=2.0, per="episode", **arguments):
+    limits = [tether.Limit("cost", at_most, per=per), tether.Limit("nothing", 0), tether.Limit("always", 1000)]
+    rule, enforce = WAYS[way]
+    return quick(
+        Bandit,
+        rule,
+        env_args={"length": 10, **arguments},
+        limits=limits,
+        enforce=enforce,
+        steps=40_000,
+        eval_episodes=None,
+    )
+
+
+def costly_share(run):
+    assert run.policy.samples
+    return float(run.policy.controller.actor(Observation((np.zeros((1, 1), np.float32),))).chances[0, 0, 1])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_settles_just_inside_the_limit_that_binds(way):
+    run = bandit(way)
+    assert 0.15 < costly_share(run) <= 0.2
+    assert {verdict.status for verdict in run.evaluation.verdicts.values()} == {"met"}
+
+
+@pytest.mark.parametrize("way", ["pid", "cpo"])
+def test_the_scale_of_a_cost_and_the_length_of_an_episode_need_no_tuning(way):
+    assert costly_share(bandit(way, 200.0, cost=100.0)) == pytest.approx(costly_share(bandit(way)), abs=0.02)
+    assert 0.15 < costly_share(bandit(way, 20.0, length=100)) <= 0.2
+
+
+def test_a_slack_limits_multiplier_stays_at_zero():
+    run = bandit()
+    assert {line[f"multiplier/{name}"] for line in run.metrics for name in ("nothing", "always")} == {0}
+    assert "none in" in run.evaluation.verdicts["nothing"].message
+
+
+def test_the_way_of_acting_that_was_checked_is_the_one_shipped():
+    run = bandit("pid", 0.3, "step", length=1)
+    assert 0.24 < np.mean([run.policy.act(np.zeros(1)) for _ in range(3000)]) < 0.32
+    greedy = tether.evaluate(run.policy, Bandit, sample=False, limits=[tether.Limit("cost", 0.3)])
+    assert greedy.verdicts["cost"].mean == 0 and run.evaluation.sampled
+    assert run.evaluation_steps > run.evaluation.steps and run.steps == 39_936
+
+
+def test_a_limit_that_cannot_be_met_is_said_to_be_violated_and_by_how_much(tether_command, tmp_path):
+    arguments = (
+        "--steps",
+        "1k",
+        "--cost",
+        "heat=1+action",
+        "--limit",
+        "heat=0.5",
+        "--algo",
+        "a2c",
+        "--optimiser",
+        "adam",
+    )
+    status, output, progress = tether_command("train", "toys:Bandit", "--out", tmp_path, *arguments)
+    assert status == 0 and "heat: violated. Mean 1 per episode" in output and "0.5 over" in output
+    assert "No policy that was found met the limits" in output and "of 0.5 (multiplier" in progress
+    assert tether_command("eval", tmp_path)[0] == 3 and tether_command("eval", tmp_path, "--limit", "heat=1.5")[0] == 0
+
+
+def test_a_single_instance_is_selected_by_its_training_costs():
+    run = quick(
+        Bandit(10),
+        dataclasses.replace(TRPO, rollout=512),
+        envs=1,
+        steps=20_000,
+        limits=[tether.Limit("cost", 2)],
+        eval_episodes=50,
+    )
+    assert run.evaluation_steps == run.evaluation.steps == 500 and costly_share(run) < 0.2
+
+
+@pytest.mark.parametrize("way", ["cpo", "p3o"])
+def test_limits_work_with_masks_and_memory(way):
+    rule, enforce = WAYS[way]
+    limits, network = [tether.Limit("last", 0.05, "action == 199")], tether.Network(hidden=(8,), memory=8)
+    run = quick(
+        Recall, dataclasses.replace(rule, rollout=96), limits=limits, enforce=enforce, network=network, steps=12_000
+    )
+    assert run.metrics[0]["cost/last"] > 0.15 > 0.1 > np.mean([line["cost/last"] for line in run.metrics[-5:]])
+
+
+def test_before_an_episode_ends_the_cost_is_unknown_and_never_safe():
+    limits = [tether.Limit("cost", 1000)]
+    run = quick(lambda: Counter(100), limits=limits, steps=512)
+    assert [line["cost/cost"] for line in run.metrics] == [None] * 6 + [200] * 2
+    assert all(line["loss"] is not None for line in run.metrics)
+    learner, rollout = setting(lambda: Counter(100), TRPO.__class__(rollout=16), limits=limits, enforce=tether.CPO())
+    assert learner.objective.seeing(rollout).excess == 0
+
+
+def test_the_estimate_follows_the_batch_and_is_converted_to_a_steps_units():
+    _, rollout = setting(lambda: Counter(10), tether.PPO(rollout=260), limits=[tether.Limit("cost", 10)])
+    objective = Objective.create([tether.Limit("cost", 10)], tether.CPO(correction=1)).seeing(rollout)
+    assert objective.costs == 20 and objective.excess == pytest.approx((20 - 9.8) / 10)
+    assert objective.seeing(rollout._replace(signals=rollout.signals / 2)).costs == 10
+
+
+@pytest.mark.parametrize("way", [tether.Lagrangian(), tether.PID()])
+def test_a_multiplier_stays_finite_and_falls_promptly_after_a_long_violation(way):
+    adjust, control, seen = jax.jit(way.adjust), Control(*jnp.zeros((3, 1))), []
+    for violation in [3.0] * 200 + [-1.0] * 60:
+        control = adjust(control, jnp.array([violation]), 1.0)
+        seen.append(float(control.multipliers[0]))
+    assert max(seen) == seen[199] <= 10 and seen[224] < seen[199] / 2 and seen[-1] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: quick(Bandit, limits=[tether.Limit("cost", 1), tether.Limit("cost", 2)]), "two limits are named"),
+        (lambda: tether.Limit("cost", float("nan")), "finite number"),
+        (lambda: tether.Limit("cost", 1, per="day"), 'per "episode" or per "step"'),
+        (
+            lambda: quick(Bandit, PPO, limits=[tether.Limit("cost", 1)], enforce=tether.CPO()),
+            "CPO does not work with PPO",
+        ),
+        (
+            lambda: quick(Bandit, TRPO, limits=[tether.Limit("cost", 1)], enforce=tether.P3O()),
+            "P3O does not work with TRPO",
+        ),
+        (lambda: quick(Bandit, enforce=tether.PID()), "no limit to enforce"),
+    ],
+)
+def test_limits_that_make_no_sense_are_refused(make, message):
+    with pytest.raises(tether.TetherError, match=message):
+        make()

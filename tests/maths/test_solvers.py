@@ -1,0 +1,83 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy.optimize import minimize
+
+from tether.maths.bounded_steps import constrained_step, projected_step
+from tether.maths.conjugate_gradient import conjugate_gradient
+from tether.maths.soap import scale_by_soap
+
+
+@pytest.mark.parametrize("scale", [1, 1e-8, 0])
+def test_conjugate_gradient_agrees_with_a_dense_solve_at_any_scale(scale):
+    rng = np.random.default_rng(0)
+    root, target = rng.normal(size=(12, 12)), scale * rng.normal(size=12)
+    matrix = jnp.array(root @ root.T + np.eye(12))
+    found, product = conjugate_gradient(lambda v: matrix @ v, jnp.array(target), iterations=40, tolerance=1e-12)
+    np.testing.assert_allclose(found, np.linalg.solve(matrix, target), atol=1e-4 * scale)
+    np.testing.assert_allclose(product, target, atol=1e-4 * scale)
+
+
+def solve(loss, slopes, excess, ball):
+    constraints = [{"type": "ineq", "fun": lambda y: -(slopes @ y + excess)}]
+    constraints += [{"type": "ineq", "fun": lambda y: 1 - y @ y}] * ball
+    return minimize(loss, np.zeros(slopes.shape[1]), constraints=constraints, method="SLSQP", tol=1e-12).x
+
+
+def problems(limits):
+    rng = np.random.default_rng(limits)
+    for _ in range(60):
+        yield rng.normal(size=limits + 1), rng.normal(size=(limits, limits + 1)), 1.3 * rng.normal(size=limits)
+
+
+@pytest.mark.parametrize("limits", [1, 2, 4])
+def test_the_cpo_step_is_what_a_general_solver_finds(limits):
+    step, feasible = jax.jit(constrained_step), []
+    for gain, slopes, excess in problems(limits):
+        nearest = solve(lambda y: y @ y, slopes, excess, ball=False)
+        feasible.append(nearest @ nearest < 1)
+        best = solve(lambda y, g=gain: -g @ y, slopes, excess, ball=True)
+        expected = best if feasible[-1] else nearest / np.linalg.norm(nearest)
+        np.testing.assert_allclose(step(gain, slopes, excess), expected, atol=3e-3)
+    assert 5 < sum(feasible) < 55
+
+
+@pytest.mark.parametrize("limits", [1, 2, 4])
+def test_the_pcpo_step_is_the_projection_that_a_general_solver_finds(limits):
+    step = jax.jit(projected_step)
+    for gain, slopes, excess in problems(limits):
+        free = gain / np.linalg.norm(gain)
+        nearest = solve(lambda y, free=free: (y - free) @ (y - free), slopes, excess, ball=False)
+        np.testing.assert_allclose(step(gain, slopes, excess), nearest / max(1, np.linalg.norm(nearest)), atol=3e-3)
+
+
+@pytest.mark.parametrize("step", [constrained_step, projected_step])
+def test_degenerate_limits_give_sensible_steps(step):
+    step, gain = jax.jit(step), np.array([3.0, 4.0])
+    for excess in (-1.0, 0.0, 1.0):
+        np.testing.assert_allclose(step(gain, np.zeros((2, 2)), np.full(2, excess)), [0.6, 0.8], atol=1e-6)
+    twins = np.array([[1.0, 0], [2.0, 0]])
+    assert step(gain, twins, np.array([0.5, 1.0]))[0] == pytest.approx(-0.5, abs=1e-4)
+    opposed = np.array([[1.0, 0], [-1.0, 0]])
+    np.testing.assert_allclose(step(gain, opposed, np.array([0.9, 0.1])), [-1, 0], atol=1e-6)
+
+
+def test_soap_solves_a_rotated_ill_conditioned_problem_that_slows_adam():
+    rng = np.random.default_rng(0)
+    inputs = jnp.array(rng.normal(size=(64, 8)) * np.geomspace(1, 0.003, 8) @ np.linalg.qr(rng.normal(size=(8, 8)))[0])
+    answer = jnp.array(rng.normal(size=(8, 3)))
+
+    def distance_after(scaling):
+        optimiser = optax.chain(scaling, optax.scale_by_learning_rate(optax.linear_schedule(0.05, 0, 600)))
+
+        def step(carry, _):
+            gradient = jax.grad(lambda w: ((inputs @ (w - answer)) ** 2).mean())(carry[0])
+            change, state = optimiser.update(gradient, carry[1])
+            return (carry[0] + change, state), None
+
+        start = jnp.zeros((8, 3))
+        return np.linalg.norm(jax.lax.scan(step, (start, optimiser.init(start)), length=600)[0][0] - answer)
+
+    assert distance_after(scale_by_soap()) < 0.1 * distance_after(optax.scale_by_adam())

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from bench import flat, quick, setting
+from jax_toys import Walk
+
+import tether
+
+RULE = tether.TRPO(rollout=20, critic_epochs=2)
+
+
+@pytest.mark.parametrize("cap", [None, 4])
+def test_a_compiled_rollout_holds_true_transitions_and_costs(cap):
+    limits = [tether.Limit("cost", 5), tether.Limit("right", 5, "obs[0] > 0")]
+    rollout = setting(Walk, RULE, limits=limits, max_episode_steps=cap)[1]
+    before, action = rollout.observation.parts[0], np.clip(rollout.action, -1, 1)
+    np.testing.assert_allclose(rollout.next_observation.parts[0], before + 0.3 * action, atol=1e-6)
+    np.testing.assert_allclose(rollout.signals[..., 1], np.abs(action).sum(-1), atol=1e-6)
+    np.testing.assert_array_equal(rollout.signals[..., 2], before[..., 0] > 0)
+    np.testing.assert_array_equal(rollout.age[:, 0], np.arange(20) % (cap or 10) + 1)
+    np.testing.assert_array_equal(rollout.truncated, rollout.age == (cap or 10))
+
+
+def test_it_learns_under_a_limit_resumes_exactly_and_exports(tmp_path, tether_command):
+    options = {"limits": [tether.Limit("cost", 6)], "steps": 20_000, "envs": 16, "eval_episodes": None}
+    whole = quick("jax_toys:Walk", RULE, **options)
+    assert whole.evaluation.mean_return > -7 and whole.evaluation.verdicts["cost"].status == "met"
+    quick("jax_toys:Walk", RULE, out=tmp_path, callback=lambda report: report["update"] == 9, **options)
+    np.testing.assert_array_equal(flat(tether.resume(tmp_path).policy.controller), flat(whole.policy.controller))
+    assert tether_command("export", tmp_path, "--onnx", tmp_path / "walk.onnx")[0] == 0
+
+
+def test_its_faults_are_named():
+    with pytest.raises(tether.TetherError, match="copy 0, step 3: the reward is NaN"):
+        quick(Walk(np.nan))
+    with pytest.raises(tether.TetherError, match="gave only: cost"):
+        quick(Walk, limits=[tether.Limit("heat", 1)])
+
+
+def test_a_gpu_that_is_not_there_is_refused():
+    import jax
+
+    if jax.default_backend() == "gpu":
+        pytest.skip("there is one")
+    with pytest.raises(tether.TetherError, match="cuda"):
+        quick(Walk, device="gpu")

@@ -1,0 +1,106 @@
+import os
+import random
+import signal
+
+import jax
+import numpy as np
+import pytest
+from bench import SMALL, quick
+from gymnasium import spaces
+from toys import Anything, Bandit, Counter, Drift
+
+import tether
+
+
+def test_returns_and_costs_are_reported_in_the_users_units():
+    run = quick(Counter, limits=[tether.Limit("cost", 25)], eval_episodes=4)
+    assert {(line["return"], line["episode_cost/cost"], line["episode_length"]) for line in run.metrics} == {
+        (10, 20, 10)
+    }
+    assert run.evaluation.mean_return == 10 and run.evaluation.verdicts["cost"].mean == 20
+
+
+@pytest.mark.parametrize(("budget", "spent"), [(200, 192), (64, 64), (23, 20), (3, 3)])
+def test_the_budget_is_never_overspent_and_the_true_count_is_reported(budget, spent):
+    made = []
+    run = quick(lambda: made.append(Anything()) or made[-1], steps=budget, envs=4 if budget > 3 else None)
+    assert run.steps == run.metrics[-1]["steps"] == sum(len(env.taken) for env in made) == spent
+
+
+def test_evaluation_takes_an_equal_share_of_episodes_from_each_copy():
+    from gymnasium.vector import SyncVectorEnv
+
+    vector = SyncVectorEnv([lambda: Counter(1), lambda: Counter(100)])
+    assert sorted(tether.evaluate(quick(Counter).policy, vector, episodes=4).returns) == [1, 1, 100, 100]
+
+
+def test_evaluation_stops_an_endless_episode_at_a_cap_and_says_so():
+    policy = quick(Counter).policy
+    with pytest.warns(UserWarning, match="2 episodes had not ended after 10,000 steps"):
+        result = tether.evaluate(policy, Counter(-1), episodes=2)
+    assert result.returns.tolist() == [10_000] * 2
+    assert tether.evaluate(policy, Counter(-1), episodes=2, max_episode_steps=7).returns.tolist() == [7, 7]
+
+
+def test_a_callback_sees_each_report_and_can_stop_the_run():
+    seen = []
+    run = quick(Counter, callback=lambda report: seen.append(report) or report["update"] == 2)
+    assert seen == run.metrics and (run.steps, run.stopped) == (128, "callback")
+
+
+def test_a_run_stops_at_its_target_return():
+    run = quick(Bandit, tether.A2C(rollout=16, optimiser="adam", learning_rate=0.05), steps=10**5, target_return=0.9)
+    assert run.stopped == "target_return"
+    assert [line["recent_return"] >= 0.9 for line in run.metrics[-2:]] == [False, True]
+
+
+def test_ctrl_c_keeps_the_policy_so_far(tmp_path):
+    def interrupt(report):
+        if report["update"] == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    run = quick(Drift, callback=interrupt, out=tmp_path)
+    assert (run.stopped, run.steps) == ("interrupted", 128)
+    np.testing.assert_array_equal(tether.load(tmp_path).act(np.ones(2)), run.policy.act(np.ones(2)))
+
+
+def test_nothing_is_compiled_after_the_first_update():
+    compiled, counts = [], []
+
+    def listen(event, seconds, **_):
+        compiled.extend([event] * ("compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    quick(Drift, tether.TRPO(rollout=16, critic_epochs=1), callback=lambda _: counts.append(len(compiled)))
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert counts[0] > 0 and len(set(counts)) == 1
+
+
+def test_a_call_leaves_the_callers_global_state_alone(tmp_path, monkeypatch):
+    def state():
+        handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+        return np.random.get_state()[1].tolist(), random.getstate(), dict(os.environ), dict(jax.config.values), handlers
+
+    monkeypatch.chdir(tmp_path)
+    before = state()
+    quick(Drift, eval_episodes=2).policy.act(np.ones(2), sample=True)
+    assert state() == before and not list(tmp_path.iterdir())
+
+
+def test_a_caller_who_uses_float64_gets_the_same_policy():
+    with jax.enable_x64(True):
+        action = quick(Drift).policy.act(np.ones(2))
+    np.testing.assert_array_equal(action, quick(Drift).policy.act(np.ones(2)))
+
+
+def test_weights_that_stop_being_finite_end_the_run_with_the_policy_before(tmp_path):
+    rule = tether.A2C(rollout=16, normalise_values=False, optimiser="sgd", max_grad_norm=None)
+    with pytest.raises(tether.TetherError, match="NaN or infinite"):
+        quick(Drift, rule, env_args={"scale": 1e30}, out=tmp_path)
+    assert np.isfinite(tether.load(tmp_path).act(np.ones(2))).all()
+
+
+def test_a_batch_that_would_not_fit_is_refused_before_it_is_allocated():
+    with pytest.raises(tether.TetherError, match=r"batch of 64 copies .* GB.*Lower envs or rollout"):
+        pictures = spaces.Box(0, 255, (512, 512, 3), np.uint8)
+        tether.train(lambda: Anything(pictures), tether.PPO(rollout=10**6), steps=10**9, envs=64, network=SMALL)

@@ -1,0 +1,108 @@
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import safetensors.numpy
+import toys
+from bench import quick
+
+import tether
+from tether.runs import checkpoint, folder
+
+TESTS = Path(toys.__file__).parent
+BRIEF = [f"{toys.__file__}:Drift", "--algo", "a2c", "--optimiser", "adam", "--hidden", 8, "--envs", 4, "--rollout", 16]
+
+
+def command(*arguments, **environment):
+    words = [sys.executable, "-m", "tether", *map(str, arguments)]
+    return psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | environment)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def states(run):
+    update = checkpoint.saved_updates(run, 0)[0]
+    return [safetensors.numpy.load_file(checkpoint.path_of(run, update, rank)) for rank in (0, 1)]
+
+
+def assert_one_policy(run):
+    first, second = states(run)
+    shared = [name for name in first if name.startswith("learner.") and ".value" not in name]
+    np.testing.assert_equal({name: first[name] for name in shared}, {name: second[name] for name in shared})
+    assert (first["position.observation.0"] != second["position.observation.0"]).all()
+
+
+def test_an_update_on_1_2_and_4_devices_agrees():
+    done = subprocess.run([sys.executable, TESTS / "sharded.py"], stdout=subprocess.PIPE, text=True, check=True)
+    differences = json.loads(done.stdout)
+    assert len(differences) == 7 and max(map(max, differences.values())) < 2e-3, differences
+
+
+def test_two_processes_hold_one_policy_and_half_a_buffer_each(tmp_path):
+    rule = tether.ReplayTRPO(rollout=16, buffer_size=512, critic_hidden=[8], critic_steps=2, random_steps=0)
+    limits = [tether.Limit("push", 5, lambda obs, action, info: abs(action[0]))]
+    run = quick(
+        toys.Drift, rule, processes=2, limits=limits, out=tmp_path, eval_episodes=4, callback=lambda x: x["update"] == 3
+    )
+    assert (run.steps, run.stopped, len(run.evaluation.returns)) == (192, "callback", 4)
+    assert_one_policy(tmp_path)
+    assert states(tmp_path)[0]["learner.rule.buffer.store.value.age"].shape == (128, 2)
+
+
+def test_when_a_process_dies_the_rest_stop_and_the_run_resumes_exactly(tmp_path):
+    flags, run = [*BRIEF, "--steps", 6400, "--processes", 2, "--checkpoint-seconds", 0], tmp_path / "killed"
+    launcher = command("train", *flags, "--out", run)
+    while len(checkpoint.saved_updates(run, 1)) < 2:
+        assert launcher.poll() is None, launcher.stderr.read()
+        time.sleep(0.01)
+    members = launcher.children()
+    listening = {x.laddr.ip for member in members for x in member.net_connections() if x.status == "LISTEN"}
+    members[1].kill()
+    error = launcher.communicate(timeout=30)[1]
+    assert launcher.returncode == 1 and "died (signal 9)" in error and not any(x.is_running() for x in members)
+    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    tether.resume(run, checkpoint_seconds=60)
+    assert [line["update"] for line in folder.read_metrics(run)] == list(range(1, 101))
+
+    # The unbroken run is started by separate commands, as on two machines.
+    whole, meeting = tmp_path / "whole", ["--coordinator", f"127.0.0.1:{free_port()}", "--checkpoint-seconds", 60]
+    commands = [command("train", *flags, *meeting, "--rank", rank, "--out", whole) for rank in (0, 1)]
+    assert [each.communicate()[1] if each.wait() else "" for each in commands] == ["", ""]
+    assert_one_policy(whole)
+    assert (whole / "policy.safetensors").read_bytes() == (run / "policy.safetensors").read_bytes()
+
+
+def test_under_slurm_no_flags_are_needed_and_settings_that_differ_are_named(tmp_path):
+    port = free_port()
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
+    slurm |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    commands = [
+        command("train", *BRIEF, "--seed", n, "--out", tmp_path / "run", SLURM_PROCID=str(n), **slurm) for n in (0, 1)
+    ]
+    for each in commands:
+        assert "seed is 0 on rank 0 and 1 on rank 1" in each.communicate()[1] and each.returncode == 2
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_port_in_use_a_missing_peer_and_an_uneven_split_are_named(tether_command, tmp_path):
+    flags = ["train", *BRIEF, "--processes", 2, "--out", tmp_path / "run"]
+    with contextlib.closing(socket.create_server(("127.0.0.1", 0))) as server:
+        port = server.getsockname()[1]
+        assert (
+            f"port {port}: it is in use" in tether_command(*flags, "--coordinator", f"127.0.0.1:{port}", "--rank", 0)[2]
+        )
+    status, _, error = tether_command(*flags, "--coordinator", f"127.0.0.1:{port}", "--rank", 0, "--join-seconds", 3)
+    assert status == 1 and "not all 2 processes arrived" in error
+    with pytest.raises(tether.TetherError, match="5 copies do not divide among 2 processes"):
+        quick(toys.Drift, envs=5, processes=2)
