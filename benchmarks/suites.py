@@ -1,4 +1,4 @@
-"""The table of what the score benchmark trains. Defaults were tuned on seeds from 100 up, and are reported on others."""
+"""What the score benchmark trains. Defaults were tuned on seeds from 100 up, and are reported on others."""
 
 from dataclasses import dataclass, field
 

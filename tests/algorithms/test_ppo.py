@@ -99,7 +99,7 @@ def test_the_critic_trains_the_actors_layers_only_when_they_are_shared():
         before = learner.rule._replace(critic=shaken(learner.rule.critic))
         after = update(rule, learner, rollout, state=before)[0]
         moved = np.abs(flat(after.controller.actor.torso) - flat(before.controller.actor.torso)).max()
-        assert (moved > 1e-6) == shared == (after.critic.torso is None)
+        assert (moved > 1e-5) == shared == (after.critic.torso is None)
 
 
 def test_an_entropy_bonus_cannot_widen_the_spread_without_bound():

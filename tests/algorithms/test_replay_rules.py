@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import equinox as eqx
 import gymnasium as gym
@@ -118,7 +119,7 @@ def test_no_gradient_reaches_the_target_or_passes_from_the_actor_to_the_critic()
         states.append(step(states[-1]))
 
     def changed(part):
-        return [(flat(part(a)) != flat(part(b))).any() for a, b in zip(states, states[1:], strict=False)]
+        return [(flat(part(a)) != flat(part(b))).any() for a, b in itertools.pairwise(states)]
 
     assert changed(lambda state: state.controller.actor) == [True, True, True]
     assert changed(lambda state: state.critic) == [False, True, False]

@@ -35,10 +35,9 @@ def test_a_value_that_is_not_finite_names_the_copy_step_and_field(field, value, 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_exception_shows_the_users_own_traceback(workers, tmp_path):
+    spared = os.getpid() if workers else None
     with pytest.raises(RunFailed, match=r"(?s)step 7.*toys\.py.*raise ZeroDivisionError.*the boiler burst") as caught:
-        quick(
-            lambda spared=workers and os.getpid(): Faulty("raise", spared=spared), SHORT, workers=workers, out=tmp_path
-        )
+        quick(lambda: Faulty("raise", spared=spared), SHORT, workers=workers, out=tmp_path)
     assert "copies.py" not in str(caught.value) and not workers_alive()
     assert tether.load(tmp_path).act(np.zeros(1)) in (0, 1)
 
@@ -132,8 +131,8 @@ def test_an_oversized_or_empty_expression_is_refused(text):
     ("limit", "message"),
     [
         (tether.Limit("heat", 1), r'info\["heat"\].*gave only: cost'),
-        (tether.Limit("heat", 1, "cots > 1"), "there is no 'cots', only: cost"),
-        (tether.Limit("heat", 1, "obs[3]"), "index 3 is out of range"),
+        (tether.Limit("heat", 1, "cots > 1"), "There is no 'cots', only: cost"),
+        (tether.Limit("heat", 1, "obs[3]"), "Index 3 is out of range"),
     ],
 )
 def test_a_cost_that_cannot_be_read_is_refused_before_training(limit, message, tmp_path):

@@ -128,7 +128,7 @@ def test_a_six_value_step_gives_its_third_value_as_the_cost():
 def test_a_cost_that_comes_only_on_the_last_step_is_kept():
     class Last(Counter):
         def step(self, action):
-            *rest, info = super().step(action)
+            *rest, _ = super().step(action)
             return *rest, {"cost": 0.7} if rest[2] else {}
 
     run = quick(Last, limits=COST, eval_episodes=3)
@@ -148,7 +148,7 @@ def test_envpool_has_no_filler_steps_separate_seeds_and_costs():
 @pytest.mark.parametrize("simulator", ["gymnasium", "envpool"])
 def test_a_velocity_task_costs_one_above_its_threshold(simulator):
     limits = [*COST, tether.Limit("speed", 1, "x_velocity")]
-    signals = rollout_of("tether/SwimmerVelocity-v1", 50, simulator=simulator, envs=2, limits=limits).signals
+    signals = rollout_of("tether/SwimmerVelocity-v1", 50, simulator=simulator, envs=8, limits=limits).signals
     assert 0 < signals[..., 1].mean() < 1
     np.testing.assert_array_equal(signals[..., 1], signals[..., 2] > 0.2282)
 

@@ -61,7 +61,7 @@ def test_four_updates_are_two_and_a_resume_and_two_more(rule, options, tmp_path)
 KILLED = {
     "ppo": "--epochs 2",
     "trpo": "--critic-epochs 1 --limit cost=8",
-    "replay-trpo": "--critic-hidden 8 --critic-steps 2 --critic-batch 16 --actor-batch 16 --buffer-size 2k --random-steps 64",
+    "replay-trpo": "--critic-hidden 8 --critic-steps 2 --actor-batch 16 --buffer-size 2k --random-steps 64",
 }
 
 

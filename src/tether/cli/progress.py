@@ -28,8 +28,9 @@ class Display(Observer):
     def started(self, start: Start) -> None:
         self._start = start
         where = f"{start.processes} processes" if start.processes > 1 else "one process"
+        batch = f"{start.copies} copies × {start.rollout}"
         self.announce(
-            f"{start.algo} on {start.env}: {start.budget:,} steps in batches of {start.copies} copies × {start.rollout}, "
+            f"{start.algo} on {start.env}: {start.budget:,} steps in batches of {batch}, "
             f"{where} with {start.workers} worker{'s' * (start.workers != 1)}, updates on {start.device}"
             + (f"; from step {start.steps:,}" if start.steps else "")
         )

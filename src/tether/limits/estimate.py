@@ -43,7 +43,7 @@ class Estimate(NamedTuple):
         count = ended.sum()
         episodes = self.episodes * jnp.exp(-count / _EPISODES) + count
         share = ended / jnp.maximum(episodes, 1)
-        kept = 1 - share.sum()
+        kept = 1 - count / jnp.maximum(episodes, 1)
         finished_length = kept * self.finished_length + (share * rollout.age).sum()
         mean = kept * self.mean + (share[..., None] * rollout.totals).sum((0, 1))
         variance = kept * (self.variance + (self.mean - mean) ** 2)

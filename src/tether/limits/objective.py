@@ -20,7 +20,7 @@ Way = Lagrangian | PID | CPO | PCPO | P3O
 WAYS: dict[str, type[Way]] = {way.name: way for way in (Lagrangian, PID, CPO, PCPO, P3O)}
 
 # Training aims this many of the verdict's standard errors inside a limit, within these shares of the limit.
-_MARGIN_ERRORS, _LEAST_MARGIN, _MOST_MARGIN = 3.5, 0.02, 0.4
+_MARGIN_ERRORS, _LEAST_MARGIN, _MOST_MARGIN = 4.0, 0.02, 0.4
 # A multiplier's gains are per update of at least this many steps; smaller updates take their share.
 _PACE_STEPS = 512
 

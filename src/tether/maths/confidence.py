@@ -9,15 +9,15 @@ CONFIDENCE = 0.95
 def upper_bound(samples: np.ndarray) -> float:
     """The larger of Student's bound and a Bayesian bootstrap that imagines one sample worse than any seen.
 
-    A skewed sample misleads when it has missed the tail. The imagined sample, as far above the worst as the worst is
-    above the mean, stands in for that tail. On samples of zeros and ones, placing it at 1 would give the
+    A skewed sample misleads when it has missed the tail. The imagined sample, three times as far above the mean
+    as the worst is, stands in for that tail. On samples of zeros and ones, placing it at 1 would give the
     Clopper-Pearson bound; further out is more cautious.
     """
     count = len(samples)
     if count < 2:
         return np.inf
     student = samples.mean() + special.stdtrit(count - 1, CONFIDENCE) * samples.std(ddof=1) / np.sqrt(count)
-    return float(max(student, _bootstrap_quantile(np.append(samples, 2 * samples.max() - samples.mean()))))
+    return float(max(student, _bootstrap_quantile(np.append(samples, 3 * samples.max() - 2 * samples.mean()))))
 
 
 def lower_bound(samples: np.ndarray) -> float:

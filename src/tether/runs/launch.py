@@ -135,8 +135,9 @@ def _cause(members: list[_Member], join_seconds: float) -> Exception:
                 f"the process of rank {member.membership.own_rank} died ({how}), so the run stopped. {kept}"
             )
     if not members[0].joined:
+        place = members[0].membership.coordinator or "the coordinator"
         return RunFailed(
-            f"not all {members[0].processes} processes arrived at {members[0].membership.coordinator or 'the coordinator'} "
+            f"not all {members[0].processes} processes arrived at {place} "
             f"within {join_seconds} s. Start one command for each rank, with the same --coordinator and --processes."
         )
     return RunFailed(f"another process of the run died or failed, so this one stopped; its output says why. {kept}")

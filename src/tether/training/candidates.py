@@ -10,21 +10,16 @@ from tether.limits.limit import Limit
 from tether.networks.actor import Controller
 from tether.training.metrics import Standing
 
-KEPT = 4
-# Neighbours in time are nearly the same policy, so each such share of the run gets one place at most.
-_STRETCHES = 25
+# The best-looking policy at the aim is often one whose costs were lucky. So one is kept for each of these depths
+# inside the aim, in units of the aim's own distance from the limit. The first is shipped if none can be checked.
+_DEPTHS = (1.0, 0.0, 0.5, 1.5)
 
 
 class Candidate(NamedTuple):
     violation: float
     reward: float
-    stretch: int
     steps: int
     controller: Controller
-
-    @property
-    def rank(self) -> tuple[float, float]:
-        return self.violation, -self.reward
 
 
 def violation(costs: Any, bounds: Any, limits: Sequence[Limit]) -> float:
@@ -34,14 +29,12 @@ def violation(costs: Any, bounds: Any, limits: Sequence[Limit]) -> float:
 
 
 def consider(
-    kept: list[Candidate], controller: Controller, standing: Standing, limits: Sequence[Limit], steps: int, budget: int
+    kept: list[Candidate], controller: Controller, standing: Standing, limits: Sequence[Limit], steps: int
 ) -> list[Candidate]:
-    """The best first."""
-    over = violation(standing.costs, standing.aims, limits)
-    if math.isinf(over):
+    """One for each depth: the highest reward among those inside it, or else the least violation."""
+    margins = np.array([limit.at_most for limit in limits]) - standing.aims
+    overs = [violation(standing.costs, standing.aims - depth * margins, limits) for depth in _DEPTHS]
+    if math.isinf(overs[0]):
         return kept
-    new = Candidate(over, float(standing.reward), steps * _STRETCHES // budget, steps, controller)
-    best: dict[int, Candidate] = {}
-    for candidate in sorted([new, *kept], key=lambda candidate: candidate.rank):
-        best.setdefault(candidate.stretch, candidate)
-    return list(best.values())[:KEPT]
+    new = [Candidate(over, float(standing.reward), steps, controller) for over in overs]
+    return [min(pair, key=lambda x: (x.violation, -x.reward)) for pair in zip(new, kept or new, strict=True)]

@@ -1,11 +1,12 @@
-"""Chooses the policy to ship and its way of acting, then gives that one choice its verdict on fresh episodes."""
+"""Chooses the policy to ship, and its way of acting, on episodes that play no part in its verdict."""
 
-import math
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from tether.envs.seeds import Stream
 from tether.limits.limit import Limit
@@ -15,9 +16,9 @@ from tether.training.candidates import violation
 from tether.training.evaluation import Episodes, Player
 
 # The share of the training budget that selection may spend on top, over this many rounds that each halve the field.
-SELECTION_SHARE, _ROUNDS, _FEWEST_PER_ROUND = 0.15, 3, 4
-# A choice counts as safely inside a limit when its verdict would still be `met` after this much bad luck.
-_SAFETY_ERRORS = 2.0
+SELECTION_SHARE, _ROUNDS, _FEWEST_PER_ROUND = 0.15, 3, 2
+# A verdict's upper bound lies about this many standard errors above its mean.
+_BOUND_ERRORS = 2.0
 
 
 class Choice(NamedTuple):
@@ -26,19 +27,41 @@ class Choice(NamedTuple):
     sample: bool
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     choice: Choice
-    episodes: Episodes | None = None
+    episodes: Episodes
 
-    def rank(self, limits: Sequence[Limit], verdict_episodes: int, caution: float) -> tuple[float, ...]:
-        """The highest return among those safely inside the limits; failing that, the nearest to being so."""
-        assert self.episodes
+    @property
+    def reward(self) -> float:
+        return float(self.episodes.totals[:, 0].mean())
+
+    def outlook(self, limits: Sequence[Limit], verdict_count: int, hope: float) -> tuple[float, float]:
+        """Its violation, and the chance that every verdict would be `met`, with costs `hope` standard errors lower."""
         totals, lengths, bounds = self.episodes.totals, self.episodes.lengths, np.array([x.at_most for x in limits])
         samples = np.array([samples_of(limit, totals[:, 1 + i], lengths) for i, limit in enumerate(limits)])
-        mean, spread = samples.mean(1), samples.std(1, ddof=1)
-        reach = spread * (_SAFETY_ERRORS / math.sqrt(verdict_episodes) + caution / math.sqrt(len(lengths)))
-        return violation(mean, bounds, limits), violation(mean + reach, bounds, limits), -totals[:, 0].mean()
+        spread = samples.std(1, ddof=1)
+        own_error, verdict_error = spread / np.sqrt(len(lengths)), spread / np.sqrt(verdict_count)
+        mean = samples.mean(1) - hope * own_error
+        room = bounds - mean - _BOUND_ERRORS * verdict_error
+        chances = special.ndtr(room / np.maximum(np.hypot(own_error, verdict_error), 1e-30))
+        return violation(mean, bounds, limits), float(np.where(spread > 0, chances, 1).prod())
+
+
+def _ranked(entries: list[_Entry], limits: Sequence[Limit], verdict_count: int, hope: float) -> list[_Entry]:
+    """Those inside the limits by return, then the rest by violation.
+
+    Near a limit, the highest return is often the luckiest costs. So a return is weighed by the chance of a verdict of
+    `met`, and one that is not is taken to forfeit as much as the whole return.
+    """
+    rewards = [entry.reward for entry in entries]
+    forfeit = min(rewards) - max(map(abs, rewards)) - 1e-12
+
+    def rank(entry: _Entry) -> tuple[float, float]:
+        over, chance = entry.outlook(limits, verdict_count, hope)
+        return over, -chance * (entry.reward - forfeit)
+
+    return sorted(entries, key=rank)
 
 
 def verdict_episodes(steps: float, episode_length: float) -> int:
@@ -46,22 +69,27 @@ def verdict_episodes(steps: float, episode_length: float) -> int:
 
 
 def select(
-    player: Player, choices: Sequence[Choice], limits: Sequence[Limit], steps: float, length: float, verdict_count: int
+    player: Player, choices: Sequence[Choice], limits: Sequence[Limit], episodes: float, verdict_count: int
 ) -> Choice:
-    """All entries of a round play the same episodes. Early rounds give the benefit of the doubt; the last gives none."""
-    entries, played = [_Entry(choice) for choice in choices], 0
-    for round_ in range(_ROUNDS):
-        count = int(np.clip(steps / _ROUNDS / len(entries) / length, _FEWEST_PER_ROUND, MOST_EPISODES))
-        for entry in entries:
-            controller, _, sample = entry.choice
-            more = player.play(controller, count, sample=sample, stream=Stream.SELECTION, first_episode=played)
-            entry.episodes = entry.episodes.joined(more) if entry.episodes else more
-        played += count
-        caution = 1.0 if round_ == _ROUNDS - 1 else 0.0
-        entries.sort(key=lambda entry: entry.rank(limits, verdict_count, caution))
-        # The most cautious entry stays in too, in case the bolder ones prove to be over the limit.
-        safest = min(entries, key=lambda entry: entry.rank(limits, verdict_count, 3.0))
-        best = entries[0]
-        entries = entries[: max(2, len(entries) // 2 - 1)]
-        entries += [] if any(entry is safest for entry in entries) else [safest]
-    return best.choice
+    """Spends about `episodes` on the `choices`, or on as many of the first as that pays for."""
+    each_round, played = episodes / _ROUNDS, 0
+
+    def play(choice: Choice, count: int) -> Episodes:
+        return player.play(
+            choice.controller, count, sample=choice.sample, stream=Stream.SELECTION, first_episode=played
+        )
+
+    def share(field: int) -> int:
+        return int(np.clip(each_round / field, _FEWEST_PER_ROUND, MOST_EPISODES))
+
+    choices = choices[: max(4, int(each_round / _FEWEST_PER_ROUND))]
+    count = share(len(choices))
+    entries = [_Entry(choice, play(choice, count)) for choice in choices]
+    for _ in range(_ROUNDS - 1):
+        # Few episodes say little. So those go on who would be best with good luck, with none, and with bad.
+        hopeful, plain, wary = (_ranked(entries, limits, verdict_count, hope) for hope in (1.5, 0, -1.5))
+        kept = [plain[0], wary[0], *itertools.chain(*zip(hopeful, plain, strict=True))]
+        entries = list(dict.fromkeys(kept))[: max(3, len(entries) // 2)]
+        played, count = played + count, share(len(entries))
+        entries = [_Entry(x.choice, x.episodes.joined(play(x.choice, count))) for x in entries]
+    return _ranked(entries, limits, verdict_count, hope=0)[0].choice

@@ -36,14 +36,12 @@ def ship(trainer: Trainer, stop: Callable[[], bool]) -> Shipped:
         # Fixed before any verdict episode is played: looking first and playing on would spoil the confidence.
         count = count or selection.verdict_episodes(VERDICT_SHARE * options.steps, length)
         if trainer.environment.fixed_copies != 1:
-            policies = [
-                (trainer.controller, trainer.progress.steps),
-                *((x.controller, x.steps) for x in trainer.candidates),
-            ]
-            choices = [Choice(*policy, sample) for policy in policies for sample in (False, True)]
-            choice = selection.select(
-                player, choices, plan.limits, selection.SELECTION_SHARE * options.steps, length, count
-            )
+            policies = {trainer.progress.steps: trainer.controller} | {
+                x.steps: x.controller for x in trainer.candidates
+            }
+            choices = [Choice(policies[steps], steps, sample) for steps in policies for sample in (False, True)]
+            episodes = selection.SELECTION_SHARE * options.steps / length
+            choice = selection.select(player, choices, plan.limits, episodes, count)
     spent = player.steps
-    episodes = player.play(choice.controller, count or USUAL_EPISODES, sample=choice.sample, stream=Stream.VERDICT)
-    return Shipped(choice, Evaluation.of(episodes, plan.limits, choice.sample), spent)
+    played = player.play(choice.controller, count or USUAL_EPISODES, sample=choice.sample, stream=Stream.VERDICT)
+    return Shipped(choice, Evaluation.of(played, plan.limits, choice.sample), spent)
