@@ -12,7 +12,7 @@ from benchmarks.tasks import Recall
 from tether.algorithms.on_policy import study
 from tether.envs.describe import describe
 from tether.networks.actor import Controller
-from tether.networks.encoders import _channels_last
+from tether.networks.encoders import _channels_last, _patches
 from tether.networks.policy import Policy
 from tether.spaces import Observation
 
@@ -160,6 +160,15 @@ def test_images_are_found_in_any_layout_and_stay_bytes(shape, channels):
     described = describe(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
     assert described.observation[0].kind == "image" and described.blank((5,)).parts[0].dtype == np.uint8
     assert _channels_last(np.zeros((5, *shape))).shape == (5, 9, 8, channels)
+
+
+@pytest.mark.parametrize("stride", [2, 4])
+def test_patches_are_the_windows_of_a_strided_convolution(stride):
+    image = np.random.default_rng(0).random((9, 12, 2), np.float32)
+    padded, patches = np.pad(image, [(stride // 2, 9), (stride // 2, 9), (0, 0)]), _patches(image[None], stride)[0]
+    for row, column in np.ndindex(-(-9 // stride), 12 // stride):
+        window = padded[row * stride :, column * stride :][: 2 * stride, : 2 * stride]
+        np.testing.assert_array_equal(np.sort(patches[row, column]), np.sort(window, None))
 
 
 SECRET = spaces.Dict({"seen": spaces.Box(-1, 1, (2,)), "secret": spaces.Box(-1, 1, (3,))})

@@ -1,5 +1,6 @@
 """Steps EnvPool's compiled simulators."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,9 @@ def spaces_of(source: Source) -> tuple[Any, Any]:
         spec = import_extra("envpool", "envpool").make_spec(name, **arguments)
     except (TypeError, ValueError) as error:
         raise TetherError(f"EnvPool's {name} does not take these arguments: {error}") from error
-    return spec.gymnasium_observation_space, spec.gymnasium_action_space
+    # EnvPool gives its float32 boxes float64 bounds, and Gymnasium warns of each.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return spec.gymnasium_observation_space, spec.gymnasium_action_space
 
 
 class _WithSpeedCost:
@@ -67,7 +70,8 @@ class EnvPool(Vector):
         )
         task = velocity.TASKS.get(self._source.given)
         self._vector = _WithSpeedCost(pool, task) if task else pool
-        return pool.reset()
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            return pool.reset()
 
     def _restart(self, which: np.ndarray) -> None:
         observation, info = self._vector.reset(np.flatnonzero(which).astype(np.int32))

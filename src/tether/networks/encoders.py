@@ -37,6 +37,21 @@ def _channels_last(images: Any) -> Any:
     return images.transpose(0, 2, 3, 1) if images.shape[1] < images.shape[3] else images
 
 
+def _patches(images: Array, stride: int) -> Array:
+    """Windows of twice the stride a side, each flat on the last axis, so that a convolution is one matrix product.
+
+    Inside a compiled loop on a CPU, the gradient of XLA's own convolution is about twenty times slower than this.
+    """
+    count, height, width, channels = images.shape
+    rows, columns, edge = math.ceil(height / stride), math.ceil(width / stride), stride // 2
+    margins = [(edge, (cells + 1) * stride - side - edge) for cells, side in ((rows, height), (columns, width))]
+    blocks = jnp.pad(images, [(0, 0), *margins, (0, 0)]).reshape(
+        count, rows + 1, stride, columns + 1, stride * channels
+    )
+    blocks = blocks.transpose(0, 1, 3, 2, 4).reshape(count, rows + 1, columns + 1, stride * stride * channels)
+    return jnp.concatenate([blocks[:, i : i + rows, j : j + columns] for i in (0, 1) for j in (0, 1)], -1)
+
+
 class Convolutions(eqx.Module):
     """Strided convolutions that halve an image until it is small, then one dense layer."""
 
@@ -59,11 +74,7 @@ class Convolutions(eqx.Module):
     def __call__(self, images: Array) -> Array:
         x = _channels_last(images)
         for kernel, stride in zip(self.kernels, self.strides, strict=True):
-            window = kernel.weight.reshape(2 * stride, 2 * stride, x.shape[-1], -1)
-            x = jax.lax.conv_general_dilated(
-                x, window, (stride,) * 2, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-            )
-            x = jnp.maximum(x + kernel.bias, 0)
+            x = jnp.maximum(kernel(_patches(x, stride)), 0)
         return jnp.maximum(self.summary(x.reshape(x.shape[0], -1)), 0)
 
 
