@@ -24,7 +24,7 @@ REPLAY = {
     "buffer_size": 256,
 }
 CASES = {
-    "a2c": (tether.A2C(rollout=16), None),
+    "a2c": (tether.A2C(rollout=16, optimiser="sgd", learning_rate=0.1), None),
     "ppo": (tether.PPO(rollout=16, epochs=2, minibatch=16), None),
     "npg": (tether.NPG(rollout=16, critic_epochs=1), None),
     "trpo": (tether.TRPO(rollout=16, critic_epochs=1), None),

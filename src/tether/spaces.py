@@ -79,7 +79,7 @@ class Leaf:
         """Which entries nothing can be learned from; None when all are sound."""
         if self.kind == "choice":
             sound = (rows >= self.bounds[0]) & (rows <= self.bounds[1])
-        elif rows.dtype.kind == "f":
+        elif rows.dtype.kind == "f" and not math.isfinite(np.vdot(rows, rows)):
             sound = np.isfinite(rows)
         else:
             return None
@@ -164,8 +164,16 @@ class Actions:
             parts.append(part.reshape(raw.shape[:-1] + leaf.shape))
         return tuple(parts)
 
+    @cached_property
+    def _is_unit_vector(self) -> bool:
+        """The commonest space, in which decoding is only clipping."""
+        bounds = (-1,) * self.size, (1,) * self.size
+        return self.leaves in [(Leaf("box", (self.size,), dtype, *bounds),) for dtype in ("float32", "float64")]
+
     def for_environment(self, raw: np.ndarray) -> tuple[np.ndarray, ...]:
         """`decode`, in each leaf's own number type, whose bounds a float32 may not hold exactly."""
+        if self._is_unit_vector:
+            return (np.minimum(np.maximum(raw, -1), 1, dtype=self.leaves[0].dtype),)
         return tuple(
             part if leaf.dtype == "float32" else np.clip(part, *leaf.bounds).astype(leaf.dtype)
             for leaf, part in zip(self.leaves, self.decode(raw), strict=True)

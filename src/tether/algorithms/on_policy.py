@@ -44,6 +44,14 @@ def fresh_state(rng: np.random.Generator, problem: Problem) -> State:
     return State(controller, critic, None, Moments.of_nothing((problem.signals,)), PerCopy(memory))
 
 
+def _shuffled(key: Array, count: int) -> Array:
+    """The numbers below `count`, sorted by random high bits. On a CPU `jax.random.permutation` is many times slower."""
+    low = np.uint32((1 << count.bit_length()) - 1)
+    return (
+        jnp.sort(jax.random.bits(key, (count,)) & ~low | jnp.arange(count, dtype=np.uint32), stable=False) & low
+    ).astype(int)
+
+
 class Samples(NamedTuple):
     """A rollout cut into short sequences, which are shuffled whole. Without memory each is one step long."""
 
@@ -71,7 +79,7 @@ class Samples(NamedTuple):
         """Shuffled, on a new first axis. All are the same size; the few samples left over sit this epoch out."""
         steps, sequences = self.starts.shape
         each = min(max(1, size // steps), sequences)
-        order = jax.random.permutation(key, sequences)[: sequences // each * each].reshape(-1, each)
+        order = _shuffled(key, sequences)[: sequences // each * each].reshape(-1, each)
         return jax.tree.map(lambda array: array[:, order].swapaxes(0, 1), self)
 
 

@@ -19,9 +19,8 @@ class Batch:
     def __init__(self, simulator: Simulator, first_copy: int = 0) -> None:
         self.simulator, self.board, self._first_copy = simulator, simulator.board, first_copy
         self.spaces, self.copies = self.board.spaces, self.board.copies
-        self.totals = np.zeros_like(self.board.signals)
-        self.ended = np.zeros(self.copies, bool)
-        self._steps = 0
+        self.totals, self.ended = self.board.totals, np.zeros(self.copies, bool)
+        self.real_steps, self._steps, self._any_ended = 0, 0, False
 
     def reset(self, seed: int, stream: Stream, episodes: np.ndarray | int = 0) -> None:
         """Starts the given episode of each copy's stream."""
@@ -41,21 +40,24 @@ class Batch:
         """Takes what `Actions.decode` does. Where `board.real` is then false, that copy made no transition."""
         board = self.board
         self.post(actions)
-        board.age[self.ended], self.totals[self.ended] = 0, 0
+        # This runs between all steps, with caches left cold by the simulator, so each NumPy call that is saved shows.
+        if self._any_ended:
+            board.age[self.ended], self.totals[self.ended] = 0, 0
         board.age += 1
         self._steps += 1
         self.simulator.step()
-        self.ended = board.terminated | board.truncated
-        if not board.real.all():
+        self.ended, self.real_steps = board.terminated | board.truncated, np.count_nonzero(board.real)
+        if self.real_steps < self.copies:
             board.age -= ~board.real
             board.signals[~board.real] = 0
             self.ended &= board.real
+        self._any_ended = np.count_nonzero(self.ended) > 0
         self._check(board.reached, "observation")
-        if not np.abs(board.signals).max() <= _LARGEST:
-            copy, column = np.argwhere(~(np.abs(board.signals) <= _LARGEST))[0]
-            field = f"the cost {self.simulator.costs.costs[column - 1].name!r}" if column else "the reward"
-            raise self._fault(copy, f"{field} is {board.signals[copy, column]}")
-        if self.ended.any():
+        if not np.vdot(board.signals, board.signals) <= _LARGEST:
+            for copy, column in np.argwhere(~(np.abs(board.signals) <= _LARGEST)):
+                field = f"the cost {self.simulator.costs.costs[column - 1].name!r}" if column else "the reward"
+                raise self._fault(copy, f"{field} is {board.signals[copy, column]}")
+        if self._any_ended:
             self._check(board.current, "after a reset, observation")
         self._check_masks()
         self.totals += board.signals

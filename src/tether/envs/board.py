@@ -12,21 +12,44 @@ from tether.spaces import Observation, Spaces
 
 
 class Board:
-    def __init__(self, spaces: Spaces, copies: int, signals: int, allocate: Callable = np.zeros) -> None:
-        self.spaces, self.copies = spaces, copies
+    """All its arrays are views of `raw`, so one copy of that records a whole step.
+
+    `memory` gives that many bytes. Given rows of such bytes instead, each array gains that first axis.
+    """
+
+    def __init__(self, spaces: Spaces, copies: int, signals: int, memory: Callable[[int], Any] = bytearray) -> None:
+        self.spaces, self.copies, self._signals = spaces, copies, signals
+        self.raw = np.asarray(memoryview(memory(self._lay_out(None))))
+        self._lay_out(self.raw)
+
+    def _lay_out(self, raw: np.ndarray | None) -> int:
+        used, spaces, copies = 0, self.spaces, self.copies
+
+        def carve(shape: tuple[int, ...], dtype: Any) -> Any:
+            nonlocal used
+            start, size = used, math.prod(shape) * np.dtype(dtype).itemsize
+            used += -(-size // 64) * 64
+            return None if raw is None else raw[..., start : start + size].view(dtype).reshape(raw.shape[:-1] + shape)
+
         # Written by the batch.
-        self.actions = tuple(allocate((copies, *leaf.shape), leaf.dtype) for leaf in spaces.actions.leaves)
-        self.active = allocate((copies,), bool)  # a simulator may skip the rest
-        self.age = allocate((copies,), np.int64)  # the step's number in its episode, from 1
-        self.seeds = allocate((copies,), np.int64)  # each copy's own, for the stream of episodes being played
-        self.episode = allocate((copies,), np.int64)  # the batch sets it at a reset; the simulator counts on
+        self.actions = tuple(carve((copies, *leaf.shape), leaf.dtype) for leaf in spaces.actions.leaves)
+        self.active = carve((copies,), bool)  # a simulator may skip the rest
+        self.age = carve((copies,), np.int64)  # the step's number in its episode, from 1
+        self.totals = carve((copies, self._signals), np.float64)  # the episode's sums, this step included
+        self.seeds = carve((copies,), np.int64)  # each copy's own, for the stream of episodes being played
+        self.episode = carve((copies,), np.int64)  # the batch sets it at a reset; the simulator counts on
         # Written by the simulator.
-        self.reached = spaces.blank((copies,), allocate)  # where the step led, even if the episode ended there
-        self.current = spaces.blank((copies,), allocate)  # what to act on next
-        self.signals = allocate((copies, signals), np.float64)
-        self.terminated = allocate((copies,), bool)
-        self.truncated = allocate((copies,), bool)
-        self.real = allocate((copies,), bool)  # false where the copy was skipped, or spent the step on a reset
+        self.reached = spaces.blank((copies,), carve)  # where the step led, even if the episode ended there
+        self.current = spaces.blank((copies,), carve)  # what to act on next
+        self.signals = carve((copies, self._signals), np.float64)
+        self.terminated = carve((copies,), bool)
+        self.truncated = carve((copies,), bool)
+        self.real = carve((copies,), bool)  # false where the copy was skipped, or spent the step on a reset
+        return used
+
+    def history(self, records: np.ndarray) -> "Board":
+        """Reads copies of `raw`, one in each row."""
+        return Board(self.spaces, self.copies, self._signals, lambda size: records)
 
     def episode_seed(self, copy: int) -> int:
         return derive(self.seeds[copy], self.episode[copy])
@@ -40,18 +63,6 @@ def arrays(observation: Observation) -> tuple[np.ndarray, ...]:
     return observation.parts if observation.mask is None else (*observation.parts, observation.mask)
 
 
-class Carver:
-    """Cuts arrays out of one buffer. Given none, it only counts the bytes that they need."""
-
-    def __init__(self, buffer: Any = None) -> None:
-        self._buffer, self.used = buffer, 0
-
-    def __call__(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray | None:
-        start = self.used
-        self.used += -(-math.prod(shape) * np.dtype(dtype).itemsize // 64) * 64
-        return None if self._buffer is None else np.ndarray(shape, dtype, self._buffer, start)
-
-
 class Simulator(Protocol):
     """Steps the copies on a board, and starts a new episode wherever one ends."""
 
@@ -59,8 +70,6 @@ class Simulator(Protocol):
     costs: CostReader
     # Whether an episode's seed and actions are enough to play it again.
     replayable: bool
-    # Whether some copies spend steps on resetting while the others go on.
-    ragged: bool
 
     def reset(self) -> None: ...
     def step(self) -> None: ...

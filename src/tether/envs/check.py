@@ -99,7 +99,7 @@ def _play(batch: Batch, findings: Findings, episodes: int, longest: int) -> None
     batch.reset(0, Stream.PROBE)
     while len(findings.lengths) < episodes:
         batch.step(random_actions(batch, rng))
-        findings.steps += int(batch.board.real.sum())
+        findings.steps += int(batch.real_steps)
         findings.rewards += batch.board.signals[batch.board.real, 0].tolist()
         findings.lengths += batch.board.age[batch.ended].tolist()
         findings.returns += batch.totals[batch.ended, 0].tolist()

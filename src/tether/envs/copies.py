@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tether.envs.board import Board
 from tether.envs.costs import CostReader, number
 from tether.errors import TetherError, users_fault
@@ -18,7 +20,7 @@ def split_reset(result: Any) -> tuple[Any, Mapping]:
 
 def split_step(result: Any) -> tuple[Any, Any, Any, Any, Mapping]:
     """The five values of Gymnasium's `step`. Of six, the third is a cost, and moves to `info["cost"]`."""
-    count = len(result) if isinstance(result, tuple | list) else 1
+    count = len(result) if isinstance(result, (tuple, list)) else 1
     if count == 5:
         return result
     if count == 6:
@@ -43,7 +45,7 @@ def require_distinct(envs: Sequence[Any]) -> None:
 
 
 class Copies:
-    replayable, ragged = True, False
+    replayable = True
 
     def __init__(
         self, envs: Sequence[Any], board: Board, costs: CostReader, cap: int | None, start: int = 0, owned: bool = True
@@ -60,26 +62,28 @@ class Copies:
             self._start_episode(index)
 
     def step(self) -> None:
-        board, leaves, costs = self.board, self.board.spaces.actions.leaves, self.costs
+        board, leaves, costs, cap = self.board, self.board.spaces.actions.leaves, self.costs, self._cap
         # Copied, since an environment may keep or change its action.
         actions = [array.copy() for array in board.actions]
-        active, ages, ended = board.active.tolist(), board.age.tolist(), []
+        active, ages, ended, nested = board.active.tolist(), board.age.tolist(), [], bool(leaves[0].path)
+        rewards, reached = board.signals[:, 0], board.reached
+        board.terminated[self._rows] = board.truncated[self._rows] = False
         for index, env in self._envs.items():
             if not active[index]:
                 continue
             try:
-                action = nest(leaves, [array[index] for array in actions]) if leaves[0].path else actions[0][index]
+                action = nest(leaves, [array[index] for array in actions]) if nested else actions[0][index]
                 observation, reward, terminated, truncated, info = split_step(env.step(action))
-                truncated = truncated or ages[index] == self._cap
-                board.signals[index, 0] = number(reward, "the reward")
-                board.terminated[index], board.truncated[index] = terminated, truncated
+                rewards[index] = number(reward, "the reward")
+                last = terminated or truncated or ages[index] == cap
+                if last:
+                    board.terminated[index], board.truncated[index] = terminated, truncated or ages[index] == cap
+                    ended.append(index)
                 if costs.costs:
                     costs.read(board.signals[index], self._acted_on.get(index), action, info)
-                self._write(board.reached, index, observation, info, last=terminated or truncated, dead=terminated)
+                self._write(reached, index, observation, info, last, terminated)
             except Exception as error:
                 raise users_fault(f"copy {index} failed at step {ages[index]} of an episode", error) from error
-            if terminated or truncated:
-                ended.append(index)
         rows = self._rows
         board.real[rows] = board.active[rows]
         board.carry_over(rows if all(active) else [index for index in self._envs if active[index]])
@@ -104,7 +108,9 @@ class Copies:
         for leaf, part in zip(spaces.observation, into.parts, strict=True):
             part[index] = leaf.pick(observation)
         if self.costs.needs_observation:
-            self._acted_on[index] = copy.deepcopy(observation)
+            self._acted_on[index] = (
+                observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
+            )
         if spaces.masked:
             mask, method = info.get("action_mask"), self._masks[index]
             if mask is None and method and not dead:

@@ -127,6 +127,8 @@ class Expression:
                 elif not -len(value) <= key < len(value):
                     self._refuse(column, f"index {key} is out of range: there are {len(value)} entries.")
                 value = value[key]
+            if isinstance(value, float):
+                return np.float64(value)
             if isinstance(value, Mapping | str | tuple | None) or getattr(value, "size", 1) != 1:
                 self._refuse(column, "this is not one number. Pick an entry, as in obs[0].")
             return xp.asarray(value, float).reshape(())[()]

@@ -124,7 +124,7 @@ def _strong(state: Any) -> Any:
 class JaxSimulator:
     """A JAX environment behind the board, one step at a time, for evaluation."""
 
-    replayable, ragged = False, False
+    replayable = False
 
     def __init__(self, env: JaxEnv, board: Board, costs: CostReader) -> None:
         self.board, self.costs = board, costs

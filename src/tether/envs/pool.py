@@ -12,8 +12,8 @@ import tempfile
 
 import cloudpickle
 
-from tether.envs.board import Board, Carver
-from tether.envs.copies import Copies, require_distinct
+from tether.envs.board import Board
+from tether.envs.copies import Copies
 from tether.envs.costs import CostReader
 from tether.envs.worker import DONE, FAILED, RESET, STEP, Job, Line
 from tether.errors import RunFailed, TetherError
@@ -104,24 +104,26 @@ class _Worker:
 
 
 class Pool:
-    replayable, ragged = True, False
+    replayable = True
 
     def __init__(self, job: Job, workers: int, render_mode: str | None) -> None:
-        packed, count = pack(job), Carver()
-        Board(job.spaces, job.copies, 1 + len(job.costs), count)
+        packed = pack(job)
         # This process also runs the policy, so it takes the smallest share.
         edges = [job.copies * share // (workers + 1) for share in range(workers + 2)]
         self.costs, self._workers, self._own = CostReader(job.costs), [], None
         try:
             with tempfile.TemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as file:
-                file.truncate(count.used)
-                self.board = Board(job.spaces, job.copies, 1 + len(job.costs), Carver(mmap.mmap(file.fileno(), 0)))
+
+                def shared(size: int) -> mmap.mmap:
+                    file.truncate(size)
+                    return mmap.mmap(file.fileno(), size)
+
+                self.board = Board(job.spaces, job.copies, 1 + len(job.costs), shared)
                 for start, stop in itertools.pairwise(edges[1:]):
                     self._workers.append(_Worker(file.fileno(), range(start, stop)))
             for worker in self._workers:
                 worker.brief(packed)
             envs = [job.source.make(None if index else render_mode) for index in range(edges[1])]
-            require_distinct(envs)
             self._own = Copies(envs, self.board, self.costs, job.cap)
         except BaseException:
             self.close()

@@ -52,7 +52,7 @@ class Vector:
         # workers would still make one, and a wrapper or a native vector may not know the option.
         selective = type(vector) is SyncVectorEnv or (type(vector) is AsyncVectorEnv and vector.shared_memory)
         self._selective = selective or AutoresetMode(mode) == AutoresetMode.DISABLED
-        self.ragged = not (self._selective or self._same_step)
+        self._ragged = not (self._selective or self._same_step)
         if cap and not self._selective:
             raise TetherError("this vector environment cannot reset one copy, so set the time limit where you make it.")
         self._resetting = np.zeros(board.copies, bool)
@@ -99,7 +99,7 @@ class Vector:
             self.costs.read(board.signals[index], before, action, row)
         self._write(board.reached, slice(None), observation, info)
         board.carry_over(slice(None))
-        if not ended.any():
+        if not np.count_nonzero(ended):
             self._resetting[:] = False
             return
         for index in np.flatnonzero(reset_already):
@@ -109,7 +109,7 @@ class Vector:
                 board.reached.mask[index] = self._flat_mask(InfoRow(info["final_info"], index).get("action_mask"))
         board.episode += ended
         waiting = ended & ~reset_already
-        if self.ragged:
+        if self._ragged:
             self._resetting = waiting
             if spaces.masked:
                 board.current.mask[waiting] = True

@@ -10,7 +10,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from tether.envs.board import Board, Carver
+from tether.envs.board import Board
 from tether.envs.copies import Copies
 from tether.envs.costs import Cost, CostReader
 from tether.envs.source import Source
@@ -50,7 +50,7 @@ def serve(line: Line, memory: int, start: int, stop: int) -> None:
     # The pipe is from the process that started this one. The path comes first, so that the job's classes import.
     sys.path[:] = pickle.load(sys.stdin.buffer)
     job: Job = pickle.load(sys.stdin.buffer)
-    board = Board(job.spaces, job.copies, 1 + len(job.costs), Carver(mmap.mmap(memory, 0)))
+    board = Board(job.spaces, job.copies, 1 + len(job.costs), lambda size: mmap.mmap(memory, size))
     envs = [job.source.make() for _ in range(start, stop)]
     with contextlib.closing(Copies(envs, board, CostReader(job.costs), job.cap, start)) as copies:
         while True:

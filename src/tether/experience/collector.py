@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tether.envs.batch import Batch
-from tether.envs.board import arrays
+from tether.envs.board import Board, arrays
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
-from tether.experience.rollout import Rollout
+from tether.experience.rollout import Rollout, take
 from tether.networks.actor import Controller
-from tether.networks.policy import Acting
+from tether.networks.acting import Acting
 
 # Actions are kept, to replay the episodes in progress, for at most this many bytes. Older episodes restart instead.
 _LONGEST_LOG_BYTES = 32 << 20
@@ -44,43 +44,28 @@ class HostCollector:
         self._log: list[np.ndarray] = []
 
     def collect(self, controller: Controller, update: int, budget: int, stop: Callable[[], bool]) -> Collected:
-        batch, board, length = self._batch, self._batch.board, self._length
+        batch, board, length, squash = self._batch, self._batch.board, self._length, controller.squash
         self._acting.use(controller)
         rng = np.random.default_rng(derive(self._seed, Stream.NOISE, self._rank, update))
-        rollout, noise_shape = self._blank(), (batch.copies, controller.noise_size)
-        before = [*zip(arrays(rollout.observation), arrays(board.current), strict=True)]
-        after = [
-            *zip(arrays(rollout.next_observation), arrays(board.reached), strict=True),
-            (rollout.signals, board.signals),
-            (rollout.terminated, board.terminated),
-            (rollout.truncated, board.truncated),
-            (rollout.age, board.age),
-            (rollout.totals, batch.totals),
-        ]
-        # Where a simulator spends steps on resets, the copies fill their rows at different paces. One that is full
-        # goes on stepping with the rest, and what it does then is counted and not learned from.
-        ragged, filled, steps, row = batch.simulator.ragged, np.zeros(batch.copies, int), 0, 0
-        where: Any = None
-        copies: Any = slice(None)
-        while row < length:
-            if stop() or steps + batch.copies > budget:
-                return Collected(None, steps)
-            if ragged:
-                copies = np.flatnonzero(filled < length)
-            where = (filled[copies], copies) if ragged else row
-            for stored, source in before:
-                stored[where] = source[copies]
-            action, memory = self._acting(board.current, self._memory, rng.standard_normal(noise_shape, np.float32))
-            rollout.action[where] = action[copies]  # type: ignore[index]
-            batch.step(controller.squash(action))
-            for stored, source in after:
-                stored[where] = source[copies]
-            if memory.size:
-                rollout.memory[where] = self._memory[copies]  # type: ignore[index]
-                self._memory = np.where((batch.ended | ~board.real)[:, None], np.float32(0), memory)
-            if ragged:
-                filled += board.real
-            row, steps = (filled.min(), steps + int(board.real.sum())) if ragged else (row + 1, steps + batch.copies)
+        records, actions, memories, steps = [board.raw.copy()], [], [], 0
+        # Where a simulator spends steps on resets, a copy needs more than `length` of them to fill its rows. One that
+        # is full goes on stepping with the rest, and what it does then is counted and not learned from.
+        fillers = np.zeros(batch.copies, int)
+        while (missing := length + fillers.max() - len(actions)) > 0:
+            for noise in rng.standard_normal((missing, batch.copies, controller.noise_size), np.float32):
+                if stop() or steps + batch.copies > budget:
+                    return Collected(None, steps)
+                action, memory = self._acting(board.current, self._memory, noise)
+                batch.step(squash(action))
+                records.append(board.raw.copy())
+                actions.append(action)
+                memories.append(self._memory)
+                steps += int(batch.real_steps)
+                if batch.real_steps < batch.copies:
+                    fillers += ~board.real
+                if memory.size:
+                    self._memory = np.where((batch.ended | ~board.real)[:, None], np.float32(0), memory)
+        rollout = _transitions(board.history(np.array(records)), np.array(actions), np.array(memories), length)
         self._remember(controller.squash(rollout.action))
         return Collected(rollout, steps)
 
@@ -134,21 +119,22 @@ class HostCollector:
     def _no_actions(self) -> np.ndarray:
         return np.zeros((0, self._batch.copies, self._batch.spaces.actions.size), np.float32)
 
-    def _blank(self) -> Rollout:
-        spaces, shape = self._batch.spaces, (self._length, self._batch.copies)
 
-        def empty(*more: int, dtype: Any = np.float32) -> Any:
-            return np.empty(shape + more, dtype)
-
-        signals = self._batch.totals.shape[1]
-        return Rollout(
-            observation=spaces.blank(shape, np.empty),
-            memory=empty(self._memory.shape[1]),
-            action=empty(spaces.actions.size),
-            signals=empty(signals),
-            terminated=empty(dtype=bool),
-            truncated=empty(dtype=bool),
-            next_observation=spaces.blank(shape, np.empty),
-            age=empty(dtype=np.int32),
-            totals=empty(signals),
-        )
+def _transitions(history: Board, actions: np.ndarray, memories: np.ndarray, length: int) -> Rollout:
+    """Each copy's first `length` real transitions. `history` starts with the board as it was before the first."""
+    after = np.s_[1:]
+    rollout = Rollout(
+        observation=take(history.current, np.s_[:-1]),
+        memory=memories,  # type: ignore[arg-type]
+        action=actions,  # type: ignore[arg-type]
+        signals=history.signals[after].astype(np.float32),
+        terminated=history.terminated[after],
+        truncated=history.truncated[after],
+        next_observation=take(history.reached, after),
+        age=history.age[after].astype(np.int32),
+        totals=history.totals[after].astype(np.float32),
+    )
+    if len(actions) == length:
+        return rollout
+    rows = np.argsort(~history.real[after], axis=0, kind="stable")[:length]
+    return take(rollout, (rows, np.arange(history.copies)))

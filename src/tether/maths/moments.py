@@ -32,7 +32,7 @@ class Moments(NamedTuple):
     @property
     def spread(self) -> Array:
         """The standard deviation, kept clear of zero and of the mean's rounding error."""
-        return jnp.sqrt(self.variance + (1e-5 * self.mean) ** 2 + 1e-12)
+        return self.variance.__array_namespace__().sqrt(self.variance + (1e-5 * self.mean) ** 2 + 1e-12)
 
     @property
     def magnitude(self) -> Array:

@@ -1,6 +1,8 @@
 """The network that gives a distribution of actions, and the controller that acts with it."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -39,7 +41,8 @@ class Actor(eqx.Module):
 
     @property
     def spread(self) -> Array:
-        return _NARROWEST + _WIDEST * jax.nn.sigmoid(self.spread_weight)
+        xp = self.spread_weight.__array_namespace__()
+        return _NARROWEST + _WIDEST / (1 + xp.exp(-xp.maximum(self.spread_weight, -30)))
 
     def __call__(self, observation: Observation, history: History | None = None) -> Distribution:
         return self.distribution(self.torso(observation, history), observation.mask)
@@ -93,6 +96,10 @@ class Controller(eqx.Module):
             action = jnp.where((coin < self.epsilon) | (self.epsilon == 1), uniform, distribution.sample(noise))
         return action, self.actor.torso.memory_of(features)
 
-    def squash(self, action: Array) -> Array:
-        """What `Actions.decode` takes, from a raw action. Takes NumPy and JAX arrays alike."""
-        return action.__array_namespace__().tanh(action) if self.squashed else action
+    @property
+    def squash(self) -> Callable[[Any], Any]:
+        """From raw actions to what `Actions.decode` takes, in NumPy or JAX.
+
+        It is a plain function because looking up a module's method costs more than acting does.
+        """
+        return (lambda action: action.__array_namespace__().tanh(action)) if self.squashed else lambda action: action

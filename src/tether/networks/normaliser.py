@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from tether.maths.moments import Moments
 from tether.spaces import Observation, Spaces
 
-_MOST_DEVIATIONS = 10.0
+MOST_DEVIATIONS = 10.0
 
 
 class Normaliser(eqx.Module):
@@ -24,7 +24,7 @@ class Normaliser(eqx.Module):
         parts = tuple(
             part
             if moments is None or part is None
-            else jnp.clip((part - moments.mean) / moments.spread, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+            else jnp.clip((part - moments.mean) / moments.spread, -MOST_DEVIATIONS, MOST_DEVIATIONS)
             for moments, part in zip(self.moments, observation.parts, strict=True)
         )
         return Observation(parts, observation.mask)

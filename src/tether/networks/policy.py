@@ -1,4 +1,4 @@
-"""A trained policy as users hold it, and the compiled call that acts."""
+"""A trained policy as users hold it."""
 
 import dataclasses
 from typing import Any
@@ -6,39 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from tether.compiling import Compiled
 from tether.errors import TetherError
+from tether.networks.acting import Acting
 from tether.networks.actor import Controller
 from tether.networks.network import Network
 from tether.spaces import Observation, Spaces, nest
-
-
-class Acting:
-    """`Controller.act` from and to NumPy, for one batch size, with as little as possible done on each call."""
-
-    def __init__(self, controller: Controller, device: Any = None) -> None:
-        structure = jax.tree.structure(controller)
-        self._device = device or jax.local_devices(backend="cpu")[0]
-        self._remembers = controller.actor.torso.memory_size > 0
-
-        def act(weights: list, parts: tuple, mask: Any, memory: Any, noise: Any) -> Any:
-            action, memory = jax.tree.unflatten(structure, weights).act(Observation(parts, mask), memory, noise)
-            return (action, memory) if self._remembers else action
-
-        self._greedy, self._sampled = Compiled(act), Compiled(act)
-        self.use(controller)
-
-    def use(self, controller: Controller) -> None:
-        self._weights = jax.device_put(jax.tree.leaves(controller), self._device)
-
-    def __call__(
-        self, seen: Observation, memory: np.ndarray, noise: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        act = self._greedy if noise is None else self._sampled
-        if not self._remembers:
-            return np.asarray(act(self._weights, seen.parts, seen.mask, None, noise)), memory
-        action, remembered = act(self._weights, seen.parts, seen.mask, memory, noise)
-        return np.asarray(action), np.array(remembered)
 
 
 class Policy:

@@ -12,7 +12,7 @@ from tether.envs.seeds import Stream, derive
 from tether.limits.limit import Limit
 from tether.limits.verdict import Verdict, judge
 from tether.networks.actor import Controller
-from tether.networks.policy import Acting
+from tether.networks.acting import Acting
 
 # Where an environment sets no time limit and the user gives none, an episode is cut here, and the result says so.
 LONGEST_EPISODE = 10_000
@@ -63,7 +63,7 @@ class Player:
                 noise = rng.standard_normal((batch.copies, controller.noise_size), np.float32) if sample else None
                 action, memory = self._acting(board.current, memory, noise)
                 batch.step(controller.squash(action))
-                steps += int(board.real.sum())
+                steps += int(batch.real_steps)
                 memory[batch.ended | ~board.real] = 0
                 too_long = ~batch.ended & (board.age >= self.cap) & (not self._limited)
                 for copy in np.flatnonzero((batch.ended | too_long) & board.active):
