@@ -40,6 +40,8 @@ PEERS = {
 NAMES = {
     "ppo": "PPO",
     "ppo-envpool": "PPO with EnvPool",
+    "ppo-one-core": "PPO, given one core",
+    "ppo-beside": "PPO, beside a second run",
     "trpo": "TRPO",
     "trpo-limit": "TRPO with one limit",
     "alone-gymnasium": "Gymnasium alone, two processes",
@@ -74,6 +76,7 @@ GROUPS = {
         Ratio("ppo", "alone-gymnasium"),
         Ratio("ppo-envpool", "alone-envpool"),
     ],
+    "sharing": [Ratio("ppo-beside", "ppo-one-core")],
     "spaces": [Ratio("memory", "sb3-memory", 3), Ratio("masks", "sb3-masks", 3)],
     "replay": [Ratio("replay", "sbx-sac", 20), Ratio("replay-full", "replay", 0.85)],
     "processes": [Ratio("waiting-trpo-4", "waiting-trpo-1", 3), Ratio("waiting-ppo-4", "waiting-ppo-1")],

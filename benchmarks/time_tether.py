@@ -1,6 +1,8 @@
 """Tether's side of the speed benchmark: `python -m benchmarks.time_tether CASE SECONDS`."""
 
 import contextlib
+import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -121,6 +123,16 @@ if __name__ == "__main__":
     case, seconds = sys.argv[1], float(sys.argv[2])
     if case in TRAINING:
         training(case, seconds)
+    elif case == "ppo-one-core":
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        training("ppo", seconds)
+    elif case == "ppo-beside":
+        neighbour = subprocess.Popen([sys.executable, "-m", "benchmarks.time_tether", "ppo", "600"])
+        try:
+            training("ppo", seconds)
+        finally:
+            neighbour.terminate()
+            neighbour.wait()
     elif case == "replay-full":
         full_buffer(seconds)
     else:

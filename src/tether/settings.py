@@ -128,8 +128,7 @@ def _count(value: Any) -> int:
     return int(number)
 
 
-@functools.cache
-def fields(record_type: type) -> dict[str, Field]:
+def fields(record_type: Any) -> dict[str, Field]:
     hints = get_type_hints(record_type, include_extras=True)
     declared = {}
     for field in dataclasses.fields(record_type):

@@ -57,6 +57,11 @@ class Leaf:
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         return np.reshape(self.low, self.shape), np.reshape(self.high, self.shape)
 
+    @property
+    def key(self) -> str | None:
+        """Its key at the top of a Dict space."""
+        return str(self.path[0]) if self.nesting.startswith("d") else None
+
     def name(self, root: str) -> str:
         return root + "".join(f"[{key!r}]" for key in self.path)
 
@@ -199,7 +204,7 @@ class Actions:
                 parts.append(np.ones(sum(leaf.choices), bool) if part is None else _flatten(part))
         return parts
 
-    def stuck(self, masks: np.ndarray) -> np.ndarray:
+    def stuck(self, masks: np.ndarray) -> Any:
         """Whether each flat mask leaves some choice with no legal value."""
         return ~np.logical_or.reduceat(masks, self._mask_starts, axis=-1).all(-1)
 

@@ -3,17 +3,12 @@ import pytest
 from scipy import stats
 
 import tether
+from benchmarks import verdicts
 from tether.limits.verdict import judge
 from tether.maths.confidence import upper_bound
 
-# Each has a mean of 1.
-COSTS = {
-    "normal": lambda rng, n: rng.normal(1, 0.3, n),
-    "exponential": lambda rng, n: rng.exponential(1, n),
-    "lognormal": lambda rng, n: rng.lognormal(-0.5, 1, n),
-    "rare": lambda rng, n: 10.0 * (rng.random(n) < 0.1),
-    "rare and skewed": lambda rng, n: rng.exponential(10, n) * (rng.random(n) < 0.1),
-}
+# The last two kinds are those on which the manual says that the bound stops holding.
+COSTS = dict(list(verdicts.COSTS.items())[:-2])
 
 
 def verdict(costs, at_most, lengths=None, per="episode"):

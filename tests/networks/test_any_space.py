@@ -208,6 +208,8 @@ def test_an_own_encoder_is_trained_and_loaded_and_critic_inputs_are_never_needed
     assert np.abs(flat(run.policy.controller.actor.torso.encoder) - before).max() > 1e-4
     seen = {"seen": np.ones(2)}
     assert tether.load(tmp_path, encoder=Own(1)).act(seen) == run.policy.act({**seen, "secret": np.ones(3)})
+    shipped_to = Anything(spaces.Dict({"seen": SECRET["seen"]}), spaces.Box(-1, 1, (1,)))
+    assert tether.evaluate(run.policy, shipped_to, episodes=1).lengths == [5]
     with pytest.raises(tether.TetherError, match=r"your own encoder, 'Own'"):
         tether.load(tmp_path)
     with pytest.raises(tether.TetherError, match="another encoder"):

@@ -98,7 +98,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(algo, tmp_path, 
     status, _, progress = tether_command("resume", run)
     assert status == 0 and f"importing {toys.__file__}" in progress
     assert_same_run(tmp_path / "whole", run)
-    assert not list(run.rglob("*.partial"))
+    assert not list((run / "checkpoints").glob(".*"))
 
 
 def test_sigterm_saves_a_checkpoint_and_a_second_writer_is_refused(tmp_path):
@@ -129,6 +129,11 @@ def test_episodes_that_cannot_be_replayed_start_afresh_and_say_so(options, tmp_p
     quick(out=tmp_path, callback=stop_at(2), **options)
     with pytest.warns(UserWarning, match="start afresh"):
         assert tether.resume(tmp_path).steps == 256
+
+
+def test_a_run_that_reached_its_target_has_nothing_left_to_do(tmp_path):
+    steps = quick(DRIFT, out=tmp_path, steps=6400, target_return=-1000).steps
+    assert tether.resume(tmp_path).steps == steps < 6400
 
 
 def test_python_objects_must_be_passed_again(tmp_path):

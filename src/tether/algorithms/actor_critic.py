@@ -136,11 +136,11 @@ class ActorCritic:
         actor, actor_optimiser, (actor_loss, entropy) = jax.lax.cond(
             ready & (state.updates % self.actor_period == 0),
             lambda: self._improve(state, objective, pace),
-            lambda: (state.controller.actor, state.actor_optimiser, (idle, idle)),
+            lambda: (state.controller.actor, state.actor_state, (idle, idle)),
         )
         controller = dataclasses.replace(state.controller, actor=actor, epsilon=self._epsilon(state.steps, progress))
         report = Report(actor_loss, critic_loss, ratio, entropy, epsilon, state.buffer.fill)  # type: ignore[arg-type]
-        return state._replace(controller=controller, actor_optimiser=actor_optimiser), report
+        return state._replace(controller=controller, actor_state=actor_optimiser), report
 
     def _epsilon(self, steps: Array, progress: Array) -> Array:
         fallen = jnp.minimum(progress / self.epsilon_span, 1)
@@ -209,4 +209,4 @@ class ActorCritic:
             total = -gain.mean() - self.entropy_weight * pace * entropy
             return total, (total, entropy)
 
-        return self._actor_optimiser.descend(state.controller.actor, state.actor_optimiser, loss, jnp.zeros(1), pace)
+        return self._actor_optimiser.descend(state.controller.actor, state.actor_state, loss, jnp.zeros(1), pace)

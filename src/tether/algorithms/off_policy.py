@@ -22,7 +22,7 @@ class State(NamedTuple):
     critic: Any
     target: Any
     critic_optimiser: Any
-    actor_optimiser: Any
+    actor_state: Any  # whatever the rule needs to move its actor
     signals: Moments
     buffer: Buffer
     updates: Array
@@ -44,12 +44,13 @@ def refuse_unsupported(name: str, problem: Problem) -> None:
         raise TetherError(f"{name} has a critic of its own, so it cannot use shared networks. Turn shared off.")
 
 
-def fresh_state(problem: Problem, capacity: int, controller: Controller, critic: Any, *optimisers: Any) -> State:
+def fresh_state(
+    problem: Problem, capacity: int, controller: Controller, critic: Any, critic_optimiser: Any, actor_state: Any
+) -> State:
     rows = rows_for(capacity, problem.copies, problem.rollout)
     buffer = Buffer.create(problem.spaces, problem.signals, rows, problem.copies)
-    critic_optimiser, actor_optimiser = optimisers
     signals = Moments.of_nothing((problem.signals,))
-    return State(controller, critic, critic, critic_optimiser, actor_optimiser, signals, buffer, jnp.int32(0))
+    return State(controller, critic, critic, critic_optimiser, actor_state, signals, buffer, jnp.int32(0))
 
 
 def absorb(state: State, rollout: Rollout) -> State:

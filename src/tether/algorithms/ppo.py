@@ -86,7 +86,6 @@ class PPO:
     ) -> tuple[State, Report]:
         first = on_policy.study(state, rollout, self)
         pace, weights = optimisers.remaining(self.schedule, progress), objective.weights
-        excess = objective.excess if isinstance(objective.way, P3O) else None
 
         def kl_of(model: Model) -> Array:
             return first.old.kl(first.samples.distribution(model.actor)).mean()
@@ -108,7 +107,8 @@ class PPO:
                 advantage = (batch.advantage * weights).sum(-1)
                 policy = -clipped_surrogate(ratio, advantage, self.clip, self.dual_clip).mean()
                 if isinstance(objective.way, P3O):
-                    policy += objective.way.loss(ratio, batch.advantage[..., 1:], excess / studied.unit[1:], self.clip)
+                    excess = objective.excess / studied.unit[1:]
+                    policy += objective.way.loss(ratio, batch.advantage[..., 1:], excess, self.clip)
                 value = value_error(batch.values(model), batch.value, batch.target, self.value_clip).sum(-1).mean()
                 total = policy + self.value_weight * value
                 if self.entropy_weight:

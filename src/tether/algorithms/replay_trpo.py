@@ -105,7 +105,6 @@ class ReplayTRPO:
             ReplayCritic(rng, spaces, network, hidden=self.critic_hidden, signals=problem.signals, **shape)
             for _ in range(self.critics)
         )
-        # The actor has no optimiser; that slot keeps the spread it started with, for the schedule.
         first_spread = jnp.float32(network.initial_spread)
         return off_policy.fresh_state(
             problem, self.buffer_size, controller, critics, self._optimiser.init(critics), first_spread
@@ -120,7 +119,8 @@ class ReplayTRPO:
         state, critic_loss, q = self._fit_critics(state, critic_key, 0.2 + 0.8 * left)
         started = state.steps >= self.random_steps
         actor, step, after = self._improve(state, actor_key, objective, left, started)
-        spread = self.final_spread + left * (state.actor_optimiser - self.final_spread)
+        first_spread = state.actor_state
+        spread = self.final_spread + left * (first_spread - self.final_spread)
         actor = eqx.tree_at(lambda a: a.spread_weight, actor, jnp.full_like(actor.spread_weight, spread_weight(spread)))
         controller = dataclasses.replace(state.controller, actor=actor, epsilon=jnp.float32(~started))
         report = Report(

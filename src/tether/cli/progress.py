@@ -23,7 +23,8 @@ class Display(Observer):
         super().__init__()
         self._live = Live(console=Console(stderr=True), auto_refresh=False) if sys.stderr.isatty() else None
         self._recent: deque[tuple[int, float]] = deque(maxlen=30)
-        self._shown_at, self._unshown = -float("inf"), None
+        self._shown_at = -float("inf")
+        self._unshown: dict[str, Any] | None = None
 
     def started(self, start: Start) -> None:
         self._start = start

@@ -1,5 +1,7 @@
 """The one interface to any simulator: steps in, checked transitions out."""
 
+from typing import Any
+
 import numpy as np
 
 from tether.envs.board import Simulator
@@ -46,12 +48,12 @@ class Batch:
         board.age += 1
         self._steps += 1
         self.simulator.step()
-        self.ended, self.real_steps = board.terminated | board.truncated, np.count_nonzero(board.real)
+        self.ended, self.real_steps = board.terminated | board.truncated, int(np.count_nonzero(board.real))
         if self.real_steps < self.copies:
             board.age -= ~board.real
             board.signals[~board.real] = 0
             self.ended &= board.real
-        self._any_ended = np.count_nonzero(self.ended) > 0
+        self._any_ended = bool(np.count_nonzero(self.ended))
         self._check(board.reached, "observation")
         if not np.vdot(board.signals, board.signals) <= _LARGEST:
             for copy, column in np.argwhere(~(np.abs(board.signals) <= _LARGEST)):
@@ -79,7 +81,7 @@ class Batch:
             for copy in np.flatnonzero(self.spaces.actions.stuck(self.board.current.mask) & self.board.active):
                 raise self._fault(copy, "the action mask leaves no legal action, yet the episode has not ended")
 
-    def _fault(self, copy: int, what: str) -> RunFailed:
+    def _fault(self, copy: Any, what: str) -> RunFailed:
         return RunFailed(
             f"copy {self._first_copy + copy}, step {self._steps} (step {self.board.age[copy]} of its episode): "
             f"{what}. Mend the environment; `tether check` helps to find such faults."

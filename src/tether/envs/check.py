@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +55,7 @@ class _Watched:
 
     def _look(self, value: Any, space: Any, name: str) -> None:
         if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-            for key, child in space.spaces.items() if isinstance(space, Mapping) else enumerate(space.spaces):
+            for key, child in space.spaces.items() if isinstance(space, gym.spaces.Dict) else enumerate(space.spaces):
                 # A missing part is reported when the observation is converted.
                 with contextlib.suppress(LookupError, TypeError):
                     self._look(value[key], child, f"{name}[{key!r}]")
@@ -99,7 +98,7 @@ def _play(batch: Batch, findings: Findings, episodes: int, longest: int) -> None
     batch.reset(0, Stream.PROBE)
     while len(findings.lengths) < episodes:
         batch.step(random_actions(batch, rng))
-        findings.steps += int(batch.real_steps)
+        findings.steps += batch.real_steps
         findings.rewards += batch.board.signals[batch.board.real, 0].tolist()
         findings.lengths += batch.board.age[batch.ended].tolist()
         findings.returns += batch.totals[batch.ended, 0].tolist()

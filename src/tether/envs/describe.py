@@ -1,6 +1,6 @@
 """Reads Gymnasium's and gymnax's spaces into Tether's plain description, and refuses what cannot be learned on."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -76,14 +76,17 @@ def _summary(leaves: tuple[Leaf, ...]) -> str:
     return ", ".join(map(str, leaves[:8])) + (", ..." if len(leaves) > 8 else "")
 
 
-def require_match(policy: Spaces, found: Spaces, name: str) -> None:
-    """Refuses an environment whose spaces are not those that a policy was trained on."""
+def require_match(policy: Spaces, found: Spaces, name: str, ignored: Collection[str] = ()) -> None:
+    """Refuses an environment whose spaces are not those that a policy was trained on, but for the `ignored` keys."""
+
+    def needed(spaces: Spaces) -> tuple[Leaf, ...]:
+        return tuple(leaf for leaf in spaces.observation if leaf.key not in ignored)
 
     def form(leaves: tuple[Leaf, ...]) -> list:
         return [(leaf.kind, leaf.shape, leaf.path, leaf.low, leaf.high) for leaf in leaves]
 
     for what, trained, given in (
-        ("observations", policy.observation, found.observation),
+        ("observations", needed(policy), needed(found)),
         ("actions", policy.actions.leaves, found.actions.leaves),
     ):
         if form(trained) != form(given):

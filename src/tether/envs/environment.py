@@ -32,6 +32,8 @@ class Environment:
     """`kind` says how it is stepped. `fixed_copies` is set where the user's object decides how many there are."""
 
     kind: Literal["plain", "vector", "envpool", "jax"]
+    fixed_copies: int | None = None
+    made: Any = None
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class Environment:
         max_episode_steps: int | None = None,
         render: bool = False,
     ) -> None:
-        self.costs, self.fixed_copies, self.made = tuple(costs), None, None
+        self.costs = tuple(costs)
         self._render_mode = "human" if render else None
         self.source = Source(given, dict(arguments or {})) if simulator == "envpool" else Source.of(given, arguments)
         self.name = self.source.name
@@ -137,7 +139,7 @@ class Environment:
 
     def close(self) -> None:
         if not self.source.is_instance and hasattr(self.made, "close"):
-            self.made.close()  # type: ignore[attr-defined]
+            self.made.close()
 
     def _whole(self, copies: int, workers: int) -> Simulator:
         """A simulator that steps all its copies in one call."""

@@ -16,7 +16,7 @@ from tether.spaces import Observation, nest
 class InfoRow(Mapping):
     """One copy's view of a vector's info, which holds an array for each key and says in `_key` who gave it."""
 
-    def __init__(self, info: Mapping, index: int) -> None:
+    def __init__(self, info: Mapping, index: int | np.integer) -> None:
         self._info, self._index = info, index
 
     def __getitem__(self, key: str) -> Any:

@@ -10,8 +10,8 @@ from tether.envs.board import Board, arrays
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
 from tether.experience.rollout import Rollout, take
-from tether.networks.actor import Controller
 from tether.networks.acting import Acting
+from tether.networks.actor import Controller
 
 # Actions are kept, to replay the episodes in progress, for at most this many bytes. Older episodes restart instead.
 _LONGEST_LOG_BYTES = 32 << 20
@@ -47,7 +47,7 @@ class HostCollector:
         batch, board, length, squash = self._batch, self._batch.board, self._length, controller.squash
         self._acting.use(controller)
         rng = np.random.default_rng(derive(self._seed, Stream.NOISE, self._rank, update))
-        records, actions, memories, steps = [board.raw.copy()], [], [], 0
+        records, actions, memories, steps = [board.raw.copy()], list[np.ndarray](), [], 0
         # Where a simulator spends steps on resets, a copy needs more than `length` of them to fill its rows. One that
         # is full goes on stepping with the rest, and what it does then is counted and not learned from.
         fillers = np.zeros(batch.copies, int)
@@ -60,7 +60,7 @@ class HostCollector:
                 records.append(board.raw.copy())
                 actions.append(action)
                 memories.append(self._memory)
-                steps += int(batch.real_steps)
+                steps += batch.real_steps
                 if batch.real_steps < batch.copies:
                     fillers += ~board.real
                 if memory.size:

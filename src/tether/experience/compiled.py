@@ -29,6 +29,8 @@ class CompiledCollector:
     `placement` moves trees between the host and the devices, and says how they are divided.
     """
 
+    _carry: PerCopy
+
     def __init__(self, env: JaxEnv, controller: Controller, shape: tuple[int, int], seed: int, placement: Any) -> None:
         self._env, (self._length, self._copies), self._seed, self._placement = env, shape, seed, placement
         self._memory_size = controller.actor.torso.memory_size

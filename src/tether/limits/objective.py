@@ -70,7 +70,9 @@ class Objective(eqx.Module):
         limits, estimate = np.array(self.at_most, np.float32), self.estimate
         episodes = jnp.clip(self.verdict_steps / estimate.length, FEWEST_EPISODES, MOST_EPISODES)
         error = jnp.sqrt(estimate.variance[1:] / episodes) * self._span / estimate.length
-        return limits - jnp.clip(_MARGIN_ERRORS * error, _LEAST_MARGIN * abs(limits), _MOST_MARGIN * abs(limits))
+        return jnp.asarray(limits) - jnp.clip(
+            _MARGIN_ERRORS * error, _LEAST_MARGIN * abs(limits), _MOST_MARGIN * abs(limits)
+        )
 
     @property
     def _over(self) -> Float[Array, " limit"]:

@@ -34,7 +34,7 @@ class Network:
 
     def actor_leaves(self, spaces: Spaces) -> tuple[int, ...]:
         """Which leaves of the observation the actor sees."""
-        keys = [str(leaf.path[0]) if leaf.nesting.startswith("d") else None for leaf in spaces.observation]
+        keys = [leaf.key for leaf in spaces.observation]
         known = sorted({key for key in keys if key is not None})
         for key in self.critic_only:
             if key not in known:

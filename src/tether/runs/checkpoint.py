@@ -1,6 +1,5 @@
 """Checkpoints: all of a run's state in safetensors, with its counters and a checksum in the metadata."""
 
-import contextlib
 import dataclasses
 import json
 import re
@@ -47,7 +46,7 @@ def saved_updates(run: Path, rank: int) -> list[int]:
 def _checksum(arrays: dict[str, np.ndarray], record: str) -> str:
     total = zlib.crc32(record.encode())
     for name in sorted(arrays):
-        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8), total)
+        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, total)
     return str(total)
 
 
@@ -76,9 +75,9 @@ def prune(run: Path, rank: int, newest: int) -> None:
     kept = [update for update in updates if update <= newest][:2]
     for update in set(updates) - set(kept):
         path_of(run, update, rank).unlink(missing_ok=True)
-    for scratch in (run / FOLDER).glob(f".*-{rank}.safetensors.partial"):
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+    # No process is saving now, so any scratch file is from one that was killed.
+    for scratch in (run / FOLDER).glob(".*"):
+        scratch.unlink(missing_ok=True)
 
 
 def load(path: Path, like: Learner) -> Saved:

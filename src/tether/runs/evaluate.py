@@ -74,7 +74,7 @@ def measure(
         render=options.render,
     )
     with contextlib.closing(environment):
-        require_match(policy.spaces, environment.spaces, environment.name)
+        require_match(policy.spaces, environment.spaces, environment.name, policy.network.critic_only)
         environment.check_costs()
         copies = environment.fixed_copies or (1 if options.render else min(count, _MOST_COPIES))
         workers = environment.choose_workers(copies, count * (environment.cap or 1), usable_cores())

@@ -95,8 +95,10 @@ class MetricsLog:
             self._file = self._path.open("a+b", buffering=0)
             self._file.truncate(sum(len(text) for text, line in _lines(self._path) if line["update"] <= kept))
             self._events = Events(run)
+            self.last_kept: dict[str, Any] | None = None
             for _, line in _lines(self._path):
                 self._events.add(line)
+                self.last_kept = line
 
     def add(self, line: dict[str, Any]) -> None:
         with writing(self._path):

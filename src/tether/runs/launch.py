@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from multiprocessing import connection
+from typing import Any
 
 import cloudpickle
 
@@ -49,7 +50,8 @@ def run(task: Task, observer: Observer, membership: Membership) -> Run:
 
 class _Member:
     def __init__(self, task: Task, membership: Membership, local: bool) -> None:
-        self.membership, self.joined, self.ending, self.content = membership, False, "", ()
+        self.membership, self.joined, self.ending = membership, False, ""
+        self.content: Any = ()
         self.processes = task.plan.options.processes
         # Processes on one machine use a GPU each if told to, and else share its cores.
         on_gpu = task.plan.options.device == "gpu"

@@ -86,7 +86,10 @@ def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder
 
 
 def _leaves(described: list[dict[str, Any]]) -> tuple[Leaf, ...]:
-    leaves = tuple(Leaf(**{k: tuple(v) if isinstance(v, list) else v for k, v in x.items()}) for x in described)
+    fields: list[dict[str, Any]] = [
+        {k: tuple(v) if isinstance(v, list) else v for k, v in x.items()} for x in described
+    ]
+    leaves = tuple(Leaf(**each) for each in fields)
     if not 0 < len(leaves) <= MOST_LEAVES:
         raise ValueError(f"a space has {len(leaves)} parts")
     for leaf in leaves:

@@ -133,10 +133,13 @@ class _Session:
 
     def _train(self, stop: StopRequest) -> str:
         trainer, last_save = self._trainer, time.monotonic()
+        last = self._log.last_kept if self._log else None
+        if trainer.placement.gather([bool(last and trainer.reached_target(last))]).any():
+            return "target_return"
         for line in trainer.updates(stop):
             (self._log.add if self._log else self._lines.append)(line)
             due = time.monotonic() - last_save >= self._plan.options.checkpoint_seconds
-            asked, due = trainer.placement.gather([self._observer.reported(line), due]).any(0)
+            asked, due = trainer.placement.gather([self._observer.reported(line), due]).sum(0)
             if asked or trainer.reached_target(line):
                 return "callback" if asked else "target_return"
             if due:

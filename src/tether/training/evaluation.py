@@ -11,8 +11,8 @@ from tether.envs.batch import Batch
 from tether.envs.seeds import Stream, derive
 from tether.limits.limit import Limit
 from tether.limits.verdict import Verdict, judge
-from tether.networks.actor import Controller
 from tether.networks.acting import Acting
+from tether.networks.actor import Controller
 
 # Where an environment sets no time limit and the user gives none, an episode is cut here, and the result says so.
 LONGEST_EPISODE = 10_000
@@ -40,6 +40,14 @@ class Player:
         self._batch, self._seed, self._stop, self.cap = batch, seed, stop, cap or LONGEST_EPISODE
         self._acting = Acting(dataclasses.replace(like, epsilon=None))
         self._limited = cap is not None
+        # The actor's leaves, by path: the environment need not give those that only the critic saw.
+        parts = {
+            leaf.path: part for leaf, part in zip(batch.spaces.observation, batch.board.current.parts, strict=True)
+        }
+        encoder = like.actor.torso.encoder
+        used = encoder.own_leaves + encoder.custom_leaves
+        seen = tuple(parts[leaf.path] if index in used else None for index, leaf in enumerate(encoder.leaves))
+        self._seen = batch.board.current._replace(parts=seen)
         self.steps = 0
 
     def play(
@@ -61,9 +69,9 @@ class Player:
                 if self._stop():
                     raise Stopped
                 noise = rng.standard_normal((batch.copies, controller.noise_size), np.float32) if sample else None
-                action, memory = self._acting(board.current, memory, noise)
+                action, memory = self._acting(self._seen, memory, noise)
                 batch.step(controller.squash(action))
-                steps += int(batch.real_steps)
+                steps += batch.real_steps
                 memory[batch.ended | ~board.real] = 0
                 too_long = ~batch.ended & (board.age >= self.cap) & (not self._limited)
                 for copy in np.flatnonzero((batch.ended | too_long) & board.active):

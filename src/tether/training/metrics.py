@@ -72,7 +72,7 @@ def figures(
     report: Any, tally: Tally, window: list[list[float]], standing: Standing, limits: Sequence[Limit], mixes: bool
 ) -> dict[str, Any]:
     episodes, recent = int(tally.episodes), sum(count for count, _ in window)
-    line = {
+    line: dict[str, Any] = {
         "episodes": episodes,
         "return": _plain(tally.totals[0] / episodes) if episodes else None,
         "recent_return": _plain(sum(total for _, total in window) / recent) if recent else None,
