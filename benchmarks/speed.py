@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks import records
 
-ROUNDS, SECONDS = 3, 4
+ROUNDS, SECONDS = 3, 3
 # Each entry is one call of pip. PyTorch comes first, by its version, so that an index of CPU builds can serve it.
 VENVS = {
     "peers": [["torch==2.13.0"], ["stable-baselines3", "sb3-contrib", "sbx-rl", "gymnasium[mujoco]", "psutil"]],

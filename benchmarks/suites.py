@@ -47,7 +47,9 @@ SUITES = {
         Row("Taxi-v4", "ppo", 300_000, (0, 1), mean=7, settings=_MANY),
     ],
     # Each seed is another random problem. The score is the exact return as a share of the linear program's optimum.
-    "tabular": [Row(f"{_TASKS}:Tabular", algo, 600_000, each=0.92, settings={"enforce": way}) for algo, way in _WAYS],
+    "tabular": [
+        Row(f"{_TASKS}:Tabular", algo, 600_000, (2, 3), each=0.92, settings={"enforce": way}) for algo, way in _WAYS
+    ],
     "velocity": [
         Row("tether/HalfCheetahVelocity-v1", "trpo", 1_000_000, mean=2520, settings=_SPEED_LIMIT),
         Row("tether/HopperVelocity-v1", "trpo", 1_000_000, mean=1459, settings=_SPEED_LIMIT),

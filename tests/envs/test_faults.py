@@ -1,12 +1,14 @@
 import itertools
 import json
 import os
+import warnings
 
 import numpy as np
 import psutil
 import pytest
 import toys
 from bench import flat, quick
+from gymnasium.vector import AsyncVectorEnv
 from toys import Counter, Faulty
 
 import tether
@@ -139,3 +141,19 @@ def test_a_cost_that_cannot_be_read_is_refused_before_training(limit, message, t
     with pytest.raises(tether.TetherError, match=message) as caught:
         quick(Counter, limits=[limit], out=tmp_path / "run")
     assert not isinstance(caught.value, RunFailed) and not (tmp_path / "run").exists()
+
+
+def test_a_comparison_with_nan_does_not_look_safe():
+    assert np.isnan(Expression("speed > 3")(None, None, {"speed": np.nan}))
+
+
+def test_a_dead_worker_of_a_gymnasium_vector_is_named_and_takes_the_others_with_it():
+    made = []
+
+    def make():
+        made.append(AsyncVectorEnv([Counter, lambda: Faulty("kill")], context="spawn"))
+        return made[-1]
+
+    with pytest.raises(RunFailed, match="one of its workers died"), warnings.catch_warnings(action="ignore"):
+        quick(make, envs=None)
+    assert not any(process.is_alive() for process in made[0].processes)

@@ -1,5 +1,6 @@
 """Every form of environment gives the same real transitions."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -96,9 +97,11 @@ def test_a_script_with_no_main_guard_trains_its_own_class_with_workers(tmp_path)
     script = tmp_path / "script.py"
     script.write_text(
         f"import sys; sys.path.append({str(Path(toys.__file__).parent)!r})\n"
-        "import bench, toys\nprint('top')\nclass Mine(toys.Counter): pass\nprint(bench.quick(Mine, workers=1).steps)"
+        "import bench, toys\nprint('top')\nclass Mine(toys.Counter): pass\n"
+        "import gymnasium as gym\ngym.register('Mine-v0', '__main__:Mine')\n"
+        "print(*(bench.quick(env, workers=1).steps for env in ('Mine-v0', lambda: gym.make('Mine-v0'))))"
     )
-    assert subprocess.run([sys.executable, script], capture_output=True, text=True).stdout == "top\n256\n"
+    assert subprocess.run([sys.executable, script], capture_output=True, text=True).stdout == "top\n256 256\n"
 
 
 def test_every_copy_of_every_seed_and_evaluation_has_a_stream_of_its_own():
@@ -159,3 +162,49 @@ def test_each_velocity_task_is_registered(robot, tmp_path, monkeypatch):
     env = gym.make(f"tether/{robot}Velocity-v1")
     env.reset(seed=0)
     assert env.step(0 * env.action_space.sample())[4]["cost"] in (0, 1) and env.spec.max_episode_steps == 1000
+
+
+def test_a_vector_keeps_final_observations_whole_numbers_and_entries_of_its_own():
+    class Stamped(VectorWrapper):
+        def step(self, actions):
+            *rest, info = self.env.step(actions)
+            return *rest, {**info, "stamp": 3}
+
+    def make(in_place):
+        return SyncVectorEnv([lambda: Drift(in_place)] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    reused, copied = (rollout_of(make(in_place), 40).next_observation.parts[0] for in_place in (True, False))
+    np.testing.assert_array_equal(reused, copied)
+    limits = [*COST, tether.Limit("looked_up", 1, lambda obs, action, info: [0, 0, 5][info["cost"]] + info["stamp"])]
+    assert (rollout_of(Stamped(SyncVectorEnv([Counter] * 2)), limits=limits).signals[..., 2] == 8).all()
+
+
+def test_a_drifting_vector_gets_a_batch_that_fits_a_small_budget():
+    assert quick(gym.make_vec("CartPole-v1", 4), tether.A2C(rollout=64, optimiser="adam")).metrics
+
+
+def test_masks_are_never_ignored_nor_asked_of_a_finished_copy():
+    class Late(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": [1, 0]}
+
+    class Touchy(Counter):
+        def action_masks(self):
+            assert self.time < self.length
+            return [0, 1]
+
+    class Masking(VectorWrapper):
+        def action_masks(self):
+            return [[0, 1]] * self.num_envs
+
+    with pytest.raises(tether.TetherError, match="but reset does not"):
+        rollout_of(Late)
+    for vector in (SyncVectorEnv([Touchy] * 2), Masking(SyncVectorEnv([Counter] * 2))):
+        assert (rollout_of(vector).action == 1).all()
+
+
+def test_an_environment_that_cannot_be_made_in_a_worker_stays_in_this_process(monkeypatch):
+    here = os.getpid()
+    monkeypatch.setattr("tether.envs.environment.best_workers", lambda *_: 1)
+    with trainer_for(lambda: Counter() if os.getpid() == here else 1 / 0, tether.PPO(), workers=None) as trainer:
+        assert trainer.workers == 0 and collect(trainer).ended.any()

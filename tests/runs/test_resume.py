@@ -17,7 +17,7 @@ from bench import flat, quick
 from toys import Drift
 
 import tether
-from tether.runs import checkpoint, folder
+from tether.runs import checkpoint, config, folder
 
 DRIFT = f"{toys.__file__}:Drift"
 LIMIT = [tether.Limit("cost", 8)]
@@ -201,3 +201,20 @@ def test_every_metric_reaches_tensorboard(tmp_path):
     assert [event.step for event in events[1:]] == [64, 128, 192, 256] and written["kl"] == line["kl"]
     assert {tag.split("/")[0] for tag in written} == set(line) - {"version", "update", "steps"}
     assert json.loads((tmp_path / "summary.json").read_text())["updates"] == 4
+
+
+def test_arguments_survive_and_settings_cannot_change_on_resuming(tmp_path):
+    arguments = {"length": 3, "ending": ("a", None), "cost": np.ones(1)}
+    quick("toys:Counter", env_args=arguments, out=tmp_path, callback=stop_at(1), max_episode_steps=4)
+    with pytest.raises(tether.TetherError, match="gamma cannot change"):
+        tether.resume(tmp_path, algorithm=tether.A2C(gamma=0.5))
+    tether.resume(tmp_path, env_args={"cost": 1})
+    assert config.to_plan(config.read(tmp_path / "config.toml")).env_args == {**arguments, "cost": 1}
+
+
+def test_resuming_a_finished_run_never_trades_its_checked_policy_for_an_unchecked_one(tmp_path):
+    first = quick(DRIFT, limits=LIMIT, out=tmp_path, eval_episodes=5)
+    before = [(tmp_path / name).read_bytes() for name in ("policy.safetensors", "summary.json")]
+    tether.resume(tmp_path, eval_episodes=0)
+    assert [(tmp_path / name).read_bytes() for name in ("policy.safetensors", "summary.json")] == before
+    assert len(tether.resume(tmp_path, steps=320).metrics) == 5 and len(first.metrics) == 4

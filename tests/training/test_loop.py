@@ -5,7 +5,7 @@ import signal
 import jax
 import numpy as np
 import pytest
-from bench import SMALL, quick
+from bench import SMALL, quick, trainer_for
 from gymnasium import spaces
 from toys import Anything, Bandit, Counter, Drift
 
@@ -104,3 +104,15 @@ def test_a_batch_that_would_not_fit_is_refused_before_it_is_allocated():
     with pytest.raises(tether.TetherError, match=r"batch of 64 copies .* GB.*Lower envs or rollout"):
         pictures = spaces.Box(0, 255, (512, 512, 3), np.uint8)
         tether.train(lambda: Anything(pictures), tether.PPO(rollout=10**6), steps=10**9, envs=64, network=SMALL)
+
+
+def test_only_true_stops_a_run():
+    assert quick(Counter, callback=lambda report: 17).steps == 256
+
+
+def test_with_memory_a_rollout_is_cut_into_long_sequences():
+    network = tether.Network(hidden=(2,), memory=2)
+    with trainer_for(Counter, tether.PPO(), network=network, envs=5) as trainer:
+        assert trainer.plan.shape == (384, 5)
+    with pytest.raises(tether.TetherError, match="a multiple, such as 384"):
+        quick(Counter, tether.PPO(rollout=409), network=network, steps=10**6)

@@ -62,7 +62,11 @@ class A2C:
             distribution = batch.distribution(model.actor)
             policy = -(distribution.log_prob(batch.action) * (batch.advantage * objective.weights).sum(-1)).mean()
             value = ((batch.values(model) - batch.target) ** 2).sum(-1).mean()
-            total = policy + self.value_weight * value - self.entropy_weight * distribution.entropy().mean()
+            total = (
+                policy
+                + self.value_weight * value
+                - on_policy.entropy_bonus(distribution, self.entropy_weight, objective)
+            )
             return total, Losses(total, policy, value)
 
         batches, pace = on_policy.as_one_batch(studied.samples), optimisers.remaining(self.schedule, progress)

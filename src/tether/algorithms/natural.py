@@ -59,7 +59,7 @@ def update(
 
     def surrogates_of(distribution: Distribution) -> Array:
         surrogates = (samples.ratio(distribution)[..., None] * advantage).mean((0, 1))
-        return surrogates.at[0].add(settings.entropy_weight * distribution.entropy().mean())
+        return surrogates.at[0].add(on_policy.entropy_bonus(distribution, settings.entropy_weight, objective))
 
     actor, step = trust_region.step(
         state.controller.actor, distribution_of, surrogates_of, settings, settings.max_kl * pace, search, constraints

@@ -10,12 +10,13 @@ from jaxtyping import Array, Bool, Float
 
 from tether.algorithms.rule import Problem
 from tether.experience.rollout import PerCopy, Rollout, take
+from tether.limits.objective import Objective
 from tether.maths.moments import Moments, centre, explained_variance, typical_size
 from tether.maths.returns import advantages
 from tether.networks.actor import Actor, Controller
 from tether.networks.critics import StateCritic
 from tether.networks.distribution import Distribution
-from tether.networks.torso import History
+from tether.networks.torso import History, sequence_length
 from tether.spaces import Observation
 
 
@@ -124,7 +125,7 @@ def study(state: State, rollout: Rollout, settings: Any, model: Model | None = N
         advantage = centre(advantage)
         unit *= typical_size(advantage / unit)
 
-    length = max(n for n in range(1, torso.unroll + 1) if len(value) % n == 0)
+    length = sequence_length(len(value), torso.unroll)
 
     def cut(array: Array) -> Array:
         # Copy by copy, so that sequences stay on the device that holds their copy.
@@ -152,6 +153,11 @@ def advance(state: State, rollout: Rollout, studied: Study, model: Model, optimi
     normaliser = state.controller.normaliser.seeing(rollout.observation)
     controller = dataclasses.replace(state.controller, actor=model.actor, normaliser=normaliser)
     return State(controller, model.critic, optimiser, studied.returns, studied.critic_memory)
+
+
+def entropy_bonus(distribution: Distribution, weight: float, objective: Objective) -> Array | float:
+    bonus = weight * distribution.entropy().mean() if weight else 0.0
+    return bonus + objective.hedging * distribution.choice_entropy().mean() if objective.hedging else bonus
 
 
 def as_one_batch(samples: Samples) -> Samples:

@@ -110,9 +110,8 @@ class PPO:
                     excess = objective.excess / studied.unit[1:]
                     policy += objective.way.loss(ratio, batch.advantage[..., 1:], excess, self.clip)
                 value = value_error(batch.values(model), batch.value, batch.target, self.value_clip).sum(-1).mean()
-                total = policy + self.value_weight * value
-                if self.entropy_weight:
-                    total -= self.entropy_weight * distribution.entropy().mean()
+                bonus = on_policy.entropy_bonus(distribution, self.entropy_weight, objective)
+                total = policy + self.value_weight * value - bonus
                 return total, Losses(total, policy, value)
 
             batches = studied.samples.minibatches(jax.random.fold_in(key, so_far.done), self.minibatch)

@@ -19,13 +19,13 @@ class TRPO:
     name: ClassVar[str] = "trpo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "step")
     usual_copies: ClassVar[int] = 16
-    usual_batch: ClassVar[int] = 2048
+    usual_batch: ClassVar[int] = 1024
 
     gamma: rule.Gamma = 0.99
     gae_lambda: rule.GaeLambda = 0.95
     rollout: rule.RolloutSteps = None
     max_kl: trust_region.MaxKl = 0.03
-    damping: trust_region.Damping = 0.1
+    damping: trust_region.Damping = 0.03
     cg_iterations: trust_region.CgIterations = 10
     cg_tolerance: trust_region.CgTolerance = 1e-10
     fisher_stride: trust_region.FisherStride = 1

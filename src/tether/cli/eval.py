@@ -45,8 +45,8 @@ def main(arguments: Sequence[str]) -> int:
     options = EvaluationOptions(**{name: table[name] for name in settings.fields(EvaluationOptions) if name in table})
 
     if "video" in flags:
-        frames = film(policy, table["env"], table["env_args"], options, flags["video"])
+        frames = film(policy, table["env"], config.arguments_of(table), options, flags["video"])
         print(f"wrote {frames} frames to {flags['video']}", file=sys.stderr)
-    evaluation = measure(policy, table["env"], limits, table["env_args"], options)
+    evaluation = measure(policy, table["env"], limits, config.arguments_of(table), options)
     print(json.dumps(evaluation.as_json(), indent=2) if "json" in flags else evaluation)
     return 0 if all(verdict.status == "met" for verdict in evaluation.verdicts.values()) else NOT_MET

@@ -9,7 +9,7 @@ import numpy as np
 from tether.envs.board import Board
 from tether.envs.costs import CostReader, number
 from tether.errors import TetherError, users_fault
-from tether.spaces import Observation, nest
+from tether.spaces import Observation, Spaces, nest
 
 
 def split_reset(result: Any) -> tuple[Any, Mapping]:
@@ -36,12 +36,29 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
     return getattr(env, "action_masks", None)
 
 
+def refuse_late_mask(spaces: Spaces, info: Mapping) -> None:
+    """For an environment that gave no mask at first. To ignore one now would send it illegal actions."""
+    if "action_mask" in info and spaces.actions.choices:
+        raise TetherError('step gives info["action_mask"], but reset does not. Give it from both.')
+
+
 def require_distinct(envs: Sequence[Any]) -> None:
     if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
         raise TetherError(
             "the factory returns the same environment every time, so its copies would trample each other. "
             "Make a new one on each call, or pass the instance itself."
         )
+
+
+def close(env: Any) -> None:
+    """Also ends the other workers of a Gymnasium vector that cannot close because one has died."""
+    try:
+        getattr(env, "close", lambda: None)()
+    except (EOFError, ConnectionError):
+        for process in getattr(env.unwrapped, "processes", ()):
+            process.kill()
+            process.join()
+        env.unwrapped.closed = True
 
 
 class Copies:
@@ -92,9 +109,8 @@ class Copies:
             self._start_episode(index)
 
     def close(self) -> None:
-        for env in self._envs.values():
-            if self._owned and hasattr(env, "close"):
-                env.close()
+        for env in self._envs.values() if self._owned else ():
+            close(env)
 
     def _start_episode(self, index: int) -> None:
         try:
@@ -118,3 +134,5 @@ class Copies:
             if mask is None and not last:
                 raise TetherError('info["action_mask"] is missing. Give it at every reset and step.')
             into.mask[index] = True if mask is None or dead else spaces.actions.flatten_mask(mask)
+        elif "action_mask" in info:
+            refuse_late_mask(spaces, info)

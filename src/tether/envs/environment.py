@@ -11,14 +11,14 @@ import numpy as np
 from tether.envs import envpool
 from tether.envs.batch import Batch
 from tether.envs.board import Board, Simulator
-from tether.envs.copies import Copies, mask_method, require_distinct, split_reset
+from tether.envs.copies import Copies, close, mask_method, require_distinct, split_reset
 from tether.envs.costs import Cost, CostReader
 from tether.envs.describe import describe
 from tether.envs.jax_env import JaxEnv, JaxSimulator, is_jax_env
 from tether.envs.pool import Pool, best_workers, pack
 from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source
-from tether.envs.vector import Vector, has_mask_method
+from tether.envs.vector import Vector, drifts, mask_source
 from tether.envs.worker import Job
 from tether.errors import RunFailed, TetherError, users_fault
 from tether.spaces import Spaces
@@ -34,6 +34,7 @@ class Environment:
     kind: Literal["plain", "vector", "envpool", "jax"]
     fixed_copies: int | None = None
     made: Any = None
+    drifts = False
 
     def __init__(
         self,
@@ -67,8 +68,8 @@ class Environment:
             self.kind, self.jax = "jax", JaxEnv(made, self.costs, self.cap, self.name)
             return self.jax.spaces
         if isinstance(made, gym.vector.VectorEnv):
-            self.kind, self.fixed_copies = "vector", made.num_envs
-            spaces, method = (made.single_observation_space, made.single_action_space), has_mask_method(made)
+            self.kind, self.fixed_copies, self.drifts = "vector", made.num_envs, drifts(made)
+            spaces, method = (made.single_observation_space, made.single_action_space), mask_source(made) is not None
         elif all(hasattr(made, name) for name in ("reset", "step", "observation_space", "action_space")):
             self.kind, self.fixed_copies = "plain", 1 if self.source.is_instance else None
             spaces, method = (made.observation_space, made.action_space), mask_method(made) is not None
@@ -103,7 +104,7 @@ class Environment:
                 raise error.__cause__ if type(error.__cause__) is TetherError else error from None
         reader.require_all_seen(self.name)
 
-    def choose_workers(self, copies: int, steps: int, cores: int) -> int:
+    def _choose_workers(self, copies: int, steps: int, cores: int) -> int:
         """Times a few steps of a spare copy. The choice changes the speed and never the result."""
         if self.kind == "envpool":
             return cores - 1
@@ -124,22 +125,30 @@ class Environment:
             return 0
         return best_workers(float(np.median(seconds[1:])), copies, steps, cores)
 
+    def open_fastest(self, copies: int, steps: int, cores: int, first_copy: int = 0) -> tuple[Batch, int]:
+        """A batch and its number of workers: none, if the environment turns out not to be makeable in one."""
+        if workers := min(self._choose_workers(copies, steps, cores), copies - 1):
+            with contextlib.suppress(RunFailed):
+                return self.open(copies, workers=workers, first_copy=first_copy), workers
+        return self.open(copies, first_copy=first_copy), 0
+
     def open(self, copies: int, *, workers: int = 0, first_copy: int = 0) -> Batch:
         workers = min(workers, copies - 1)
         if self.kind != "plain":
             return Batch(self._whole(copies, workers), first_copy)
         if workers:
             # A share of one copy could not notice a factory that always returns the same object.
-            with contextlib.closing(self.source.make()) as other:
-                require_distinct([self.made, other])
+            other = self.source.make()
+            close(other)
+            require_distinct([self.made, other])
             return Batch(Pool(self._job(copies), workers, self._render_mode), first_copy)
         envs = [self.source.make(None if index else self._render_mode) for index in range(copies)]
         owned = not self.source.is_instance
         return Batch(Copies(envs, self._board(copies), CostReader(self.costs), self.cap, owned=owned), first_copy)
 
     def close(self) -> None:
-        if not self.source.is_instance and hasattr(self.made, "close"):
-            self.made.close()
+        if not self.source.is_instance:
+            close(self.made)
 
     def _whole(self, copies: int, workers: int) -> Simulator:
         """A simulator that steps all its copies in one call."""

@@ -49,7 +49,7 @@ class _WithSpeedCost:
 
 
 class EnvPool(Vector):
-    _ragged = _same_step = _mask_method = False
+    _ragged = _same_step = False
 
     def __init__(self, source: Source, board: Board, costs: CostReader, cap: int | None, threads: int) -> None:
         self.board, self.costs, self._cap = board, costs, cap

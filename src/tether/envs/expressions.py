@@ -78,13 +78,15 @@ class Expression:
                 return lambda *given: combine(first(*given), second(*given))
             case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _OPERATORS for op in ops):
                 terms = [read(side) for side in (left, *rest)]
-                links = [(_OPERATORS[type(op)], terms[i], terms[i + 1]) for i, op in enumerate(ops)]
+                tests = [_OPERATORS[type(op)] for op in ops]
 
                 def compare(*given: Any) -> Any:
-                    holds = True
-                    for test, a, b in links:
-                        holds = test(a(*given), b(*given)) & holds
-                    return holds.astype(np.float32)  # type: ignore[attr-defined]
+                    sides = [term(*given) for term in terms]
+                    holds = 1.0
+                    for test, a, b in zip(tests, sides, sides[1:], strict=False):
+                        holds = test(a, b) * holds
+                    # A side that is not finite makes this NaN, which stops the run, and not 0, which would look safe.
+                    return holds + sum(0 * side for side in sides)
 
                 return compare
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:

@@ -74,6 +74,8 @@ class JaxEnv:
                 'info["final_observation"], as gymnax 1.1 does. Older versions make a time limit look like failure.'
             )
         observation, state, reward, terminated, truncated, info = result
+        if "action_mask" in info and self.spaces.actions.choices and not self.spaces.masked:
+            raise TetherError("a JAX environment's reset has no info, so give masks by a method action_masks(state).")
         terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
         ended, age = terminated | truncated, before.age + 1
         state = jax.tree.map(lambda new, old: new if _is_key(old) else jnp.asarray(new, old.dtype), state, before.state)

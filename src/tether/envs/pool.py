@@ -15,6 +15,7 @@ import cloudpickle
 from tether.envs.board import Board
 from tether.envs.copies import Copies
 from tether.envs.costs import CostReader
+from tether.envs.registry import packed_registry
 from tether.envs.worker import DONE, FAILED, RESET, STEP, Job, Line
 from tether.errors import RunFailed, TetherError
 
@@ -40,7 +41,7 @@ def pack(job: Job) -> bytes:
     if os.name != "posix":
         raise TetherError("workers need Linux or macOS. Use workers=0.")
     try:
-        return pickle.dumps(sys.path) + cloudpickle.dumps(job)
+        return pickle.dumps((sys.path, packed_registry())) + cloudpickle.dumps(job)
     except Exception as error:
         raise TetherError(f"the environment or a cost cannot be sent to a worker ({error}). Use workers=0.") from error
 
@@ -125,6 +126,8 @@ class Pool:
                 worker.brief(packed)
             envs = [job.source.make(None if index else render_mode) for index in range(edges[1])]
             self._own = Copies(envs, self.board, self.costs, job.cap)
+            for worker in self._workers:
+                worker.wait()
         except BaseException:
             self.close()
             raise

@@ -9,12 +9,12 @@ import inspect
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 
 from tether.errors import TetherError, import_extra, install_hint, nearest, users_fault
 
@@ -44,6 +44,10 @@ class Source:
             source = Source(f"{source.file.resolve()}:{given.rpartition(':')[2]}", source.arguments)
         if isinstance(given, str) and source._named_factory() is None:
             source = Source(source.given, source.arguments, _registered(given.rpartition(":")[2]))
+        if source.spec and str(source.spec.entry_point).startswith("__main__:"):
+            # Another process has another `__main__`, so it is sent the class itself.
+            creator: Any = load_env_creator(str(source.spec.entry_point))
+            source = replace(source, spec=replace(source.spec, entry_point=creator))
         return source
 
     @property

@@ -1,13 +1,14 @@
 """Steps a ready vector environment, and hides its way of resetting."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from tether.envs.board import Board
-from tether.envs.copies import mask_method, split_reset, split_step
+from tether.envs.copies import mask_method, refuse_late_mask, split_reset, split_step
 from tether.envs.costs import CostReader
 from tether.errors import TetherError, users_fault
 from tether.spaces import Observation, nest
@@ -24,7 +25,9 @@ class InfoRow(Mapping):
         if given is not None and not given[self._index]:
             raise KeyError(key)
         value = self._info[key]
-        return InfoRow(value, self._index) if isinstance(value, Mapping) else value[self._index]
+        if isinstance(value, Mapping):
+            return InfoRow(value, self._index)
+        return value[self._index] if isinstance(value, list | tuple) or np.ndim(value) else value
 
     def __iter__(self) -> Iterator[str]:
         return (key for key in self._info if not str(key).startswith("_") and key in self)
@@ -33,11 +36,37 @@ class InfoRow(Mapping):
         return sum(1 for _ in self)
 
 
-def has_mask_method(vector: Any) -> bool:
-    base = vector.unwrapped
-    if isinstance(base, AsyncVectorEnv):
-        return all(base.call("has_wrapper_attr", "action_masks"))
-    return mask_method(base.envs[0] if isinstance(base, SyncVectorEnv) else base) is not None
+def mask_source(vector: Any) -> Callable[[np.ndarray], Sequence] | None:
+    """What calls the environment's `action_masks` methods: for the copies that it is told, where it can choose."""
+    layer = vector
+    while not hasattr(layer, "action_masks") and layer is not layer.unwrapped:
+        layer = layer.env
+    if hasattr(layer, "action_masks"):
+        return lambda wanted: layer.action_masks()
+    if isinstance(layer, AsyncVectorEnv) and all(layer.call("has_wrapper_attr", "action_masks")):
+        return lambda wanted: layer.call("action_masks")
+    methods: list[Any] = [mask_method(env) for env in layer.envs] if isinstance(layer, SyncVectorEnv) else [None]
+    if all(methods):
+        return lambda wanted: [method() if want else None for method, want in zip(methods, wanted, strict=True)]
+    return None
+
+
+def _mode(vector: Any) -> AutoresetMode:
+    own = getattr(vector.unwrapped, "autoreset_mode", None)
+    return AutoresetMode(own or vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+
+
+def _resets_singly(vector: Any) -> bool:
+    """Resetting just the copies that ended avoids the filler step. Without shared memory, Gymnasium's asynchronous
+    workers would still make one, and a wrapper or a native vector may not know the option.
+    """
+    plain = type(vector) is SyncVectorEnv or (type(vector) is AsyncVectorEnv and vector.shared_memory)
+    return plain or _mode(vector) == AutoresetMode.DISABLED
+
+
+def drifts(vector: Any) -> bool:
+    """Whether some copies spend steps on resetting while the others go on."""
+    return _mode(vector) == AutoresetMode.NEXT_STEP and not _resets_singly(vector)
 
 
 class Vector:
@@ -45,19 +74,11 @@ class Vector:
 
     def __init__(self, vector: Any, board: Board, costs: CostReader, cap: int | None) -> None:
         self.board, self.costs, self._vector, self._cap = board, costs, vector, cap
-        base = vector.unwrapped
-        mode = getattr(base, "autoreset_mode", None) or vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._same_step = AutoresetMode(mode) == AutoresetMode.SAME_STEP
-        # Resetting just the copies that ended avoids the filler step. Without shared memory, Gymnasium's asynchronous
-        # workers would still make one, and a wrapper or a native vector may not know the option.
-        selective = type(vector) is SyncVectorEnv or (type(vector) is AsyncVectorEnv and vector.shared_memory)
-        self._selective = selective or AutoresetMode(mode) == AutoresetMode.DISABLED
-        self._ragged = not (self._selective or self._same_step)
-        if cap and not self._selective:
+        self._same_step, self._ragged = _mode(vector) == AutoresetMode.SAME_STEP, drifts(vector)
+        if cap and not _resets_singly(vector):
             raise TetherError("this vector environment cannot reset one copy, so set the time limit where you make it.")
-        self._resetting = np.zeros(board.copies, bool)
-        self._mask_method = board.spaces.masked and has_mask_method(vector)
-        self._keep_fractions(base)
+        self._resetting, self._masks = np.zeros(board.copies, bool), mask_source(vector)
+        self._keep_infos_whole(vector.unwrapped)
 
     def reset(self) -> None:
         try:
@@ -97,7 +118,7 @@ class Vector:
                 action = nest(spaces.actions.leaves, [array[index] for array in actions])
             row = InfoRow(info["final_info"] if reset_already[index] else info, index)
             self.costs.read(board.signals[index], before, action, row)
-        self._write(board.reached, slice(None), observation, info)
+        self._write(board.reached, slice(None), observation, info, dead=board.terminated & ~reset_already)
         board.carry_over(slice(None))
         if not np.count_nonzero(ended):
             self._resetting[:] = False
@@ -127,35 +148,33 @@ class Vector:
         observation, info = self._vector.reset(seed=seeds, options={"reset_mask": which.copy()})
         self._write(self.board.current, which, observation, info)
 
-    def _write(self, into: Observation, rows: Any, observation: Any, info: Mapping) -> None:
+    def _write(self, into: Observation, rows: Any, observation: Any, info: Mapping, dead: Any = False) -> None:
         spaces, copies = self.board.spaces, self.board.copies
         for leaf, part in zip(spaces.observation, into.parts, strict=True):
             part[rows] = leaf.pick(observation, batch=(copies,))[rows]
-        if spaces.masked:
-            called = self._called_masks() if self._mask_method and "action_mask" not in info else None
-            for index in np.arange(copies)[rows]:
-                mask = InfoRow(info, index).get("action_mask") if called is None else called[index]
-                into.mask[index] = self._flat_mask(mask)
-
-    def _called_masks(self) -> Any:
-        base = self._vector.unwrapped
-        return base.call("action_masks") if isinstance(base, SyncVectorEnv | AsyncVectorEnv) else base.action_masks()
+        if not spaces.masked:
+            return refuse_late_mask(spaces, info)
+        called = self._masks(~np.broadcast_to(dead, copies)) if self._masks and "action_mask" not in info else None
+        for index in np.arange(copies)[rows]:
+            into.mask[index] = self._flat_mask(
+                InfoRow(info, index).get("action_mask") if called is None else called[index]
+            )
 
     def _flat_mask(self, mask: Any) -> Any:
         return True if mask is None else self.board.spaces.actions.flatten_mask(mask)
 
     @staticmethod
-    def _keep_fractions(base: Any) -> None:
-        """Gymnasium gives an info array the type of the first copy's value, so costs 0 and 0.7 would become 0 and 0."""
+    def _keep_infos_whole(base: Any) -> None:
+        """Gymnasium gives an info array the type of the first copy's value, so costs 0 and 0.7 would become 0 and 0.
+        And it keeps a final observation uncopied, though the reset that follows may write over it.
+        """
         add_info = base._add_info
 
-        def widen(value: Any) -> Any:
-            whole = (
-                isinstance(value, int | np.integer | np.bool_ | np.ndarray) and np.asarray(value).dtype.kind in "biu"
-            )
-            return np.asarray(value, float)[()] if whole and np.size(value) == 1 else value
+        def add_whole(infos: dict, info: dict, index: int) -> dict:
+            for key, value in info.items():
+                held = infos.get(key)
+                if isinstance(held, np.ndarray) and held.dtype.kind in "biuf" and np.asarray(value).dtype.kind in "iuf":
+                    infos[key] = held.astype(np.result_type(held, np.asarray(value)), copy=False)
+            return add_info(infos, {k: copy.deepcopy(v) if k == "final_obs" else v for k, v in info.items()}, index)
 
-        def add_as_floats(infos: dict, info: dict, index: int) -> dict:
-            return add_info(infos, {k: v if k == "final_obs" else widen(v) for k, v in info.items()}, index)
-
-        base._add_info = add_as_floats
+        base._add_info = add_whole

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tether.envs.board import Board
 from tether.envs.copies import Copies
 from tether.envs.costs import Cost, CostReader
+from tether.envs.registry import adopt_registry
 from tether.envs.source import Source
 from tether.errors import users_fault
 from tether.spaces import Spaces
@@ -48,18 +49,19 @@ class Line:
 
 def serve(line: Line, memory: int, start: int, stop: int) -> None:
     # The pipe is from the process that started this one. The path comes first, so that the job's classes import.
-    sys.path[:] = pickle.load(sys.stdin.buffer)
+    sys.path[:], registry = pickle.load(sys.stdin.buffer)
+    adopt_registry(registry)
     job: Job = pickle.load(sys.stdin.buffer)
     board = Board(job.spaces, job.copies, 1 + len(job.costs), lambda size: mmap.mmap(memory, size))
     envs = [job.source.make() for _ in range(start, stop)]
     with contextlib.closing(Copies(envs, board, CostReader(job.costs), job.cap, start)) as copies:
         while True:
+            line.socket.sendall(DONE)
             line.ready(0)
             command = line.socket.recv(1)
             if not command:
                 return
             (copies.step if command == STEP else copies.reset)()
-            line.socket.sendall(DONE)
 
 
 def main() -> None:

@@ -27,8 +27,11 @@ class Collected(NamedTuple):
 class Collector(Protocol):
     def collect(self, controller: Controller, update: int, budget: int, stop: Callable[[], bool]) -> Collected: ...
 
+    def commit(self) -> None:
+        """The last rollout is to be learned from. Another process may have abandoned its part, and then it is not."""
+
     def position(self) -> dict[str, np.ndarray]:
-        """Where the environments stood after the last whole rollout."""
+        """Where the environments stood after the last committed rollout."""
 
     def start(self, position: dict[str, np.ndarray] | None) -> bool:
         """Starts, or returns to a position. False if that could not be reproduced, and episodes start afresh."""
@@ -66,8 +69,11 @@ class HostCollector:
                 if memory.size:
                     self._memory = np.where((batch.ended | ~board.real)[:, None], np.float32(0), memory)
         rollout = _transitions(board.history(np.array(records)), np.array(actions), np.array(memories), length)
-        self._remember(controller.squash(rollout.action))
+        self._uncommitted = squash(rollout.action)
         return Collected(rollout, steps)
+
+    def commit(self) -> None:
+        self._remember(self._uncommitted)
 
     def position(self) -> dict[str, np.ndarray]:
         return {**self._standing, "actions": np.concatenate([self._no_actions(), *self._log])}

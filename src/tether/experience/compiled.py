@@ -42,7 +42,8 @@ class CompiledCollector:
         self._roll = Compiled(self._rollout, out_shardings=(placement.shardings(self._stored), None, placement.whole))
 
     def collect(self, controller: Controller, update: int, budget: int, stop: Callable[[], bool]) -> Collected:
-        if stop():
+        # The rollout is one call over all processes, so all make it or none.
+        if self._placement.gather([stop()]).any():
             return Collected(None, 0)
         carry, rollout, faults = self._roll(controller, self._carry, np.int32(derive(self._seed, Stream.NOISE, update)))
         fields = [leaf.name("observation") for leaf in self._env.spaces.observation] + self._env.signal_names
@@ -51,8 +52,11 @@ class CompiledCollector:
                 step, copy = divmod(first, self._copies)
                 what = "leaves no legal action" if field == "the action mask" else "is NaN or infinite"
                 raise RunFailed(f"copy {copy}, step {update * self._length + step + 1}: {field} {what}.")
-        self._carry = carry
+        self._uncommitted = carry
         return Collected(rollout, self._length * self._copies // self._placement.processes)
+
+    def commit(self) -> None:
+        self._carry = self._uncommitted
 
     def position(self) -> dict[str, np.ndarray]:
         return {str(index): array for index, array in enumerate(self._placement.get(self._carry).value)}

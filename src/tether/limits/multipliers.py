@@ -20,8 +20,11 @@ class Control(NamedTuple):
     smoothed: Float[Array, " limit"]  # the recent violation
 
 
-def _ascend(multipliers: Array, step: Array, most: float) -> Array:
-    """A step in log(1 + λ), under a cap: a multiplier that has long been climbing still falls promptly."""
+def _ascend(multipliers: Array, rate: float, violation: Array, most: float) -> Array:
+    """A step in log(1 + λ), under a cap. A large multiplier falls faster the further its cost is under the limit,
+    so one that has long been climbing does not pin the policy once the cost has come down.
+    """
+    step = rate * violation * (1 + multipliers * jnp.maximum(-violation, 0))
     return jnp.clip(jnp.expm1(jnp.log1p(multipliers) + step), 0, most)
 
 
@@ -32,15 +35,15 @@ class Lagrangian:
     name: ClassVar[str] = "lagrangian"
     acts_on: ClassVar[str] = "advantages"
 
-    multiplier_rate: Annotated[float, Setting("Ascent per update when the cost is twice the limit", above=0)] = 0.05
+    multiplier_rate: Annotated[float, Setting("Ascent per update when the cost is twice the limit", above=0)] = 0.025
     optimism: Annotated[
         float, Setting("Updates by which the ascent looks ahead, which damps its cycles; 0 is plain ascent", low=0)
-    ] = 10.0
+    ] = 30.0
     max_multiplier: MostMultiplier = 10.0
 
     def adjust(self, control: Control, violation: Array, pace: float) -> Control:
-        integral = _ascend(control.integral, pace * self.multiplier_rate * violation, self.max_multiplier)
-        ahead = _ascend(integral, self.optimism * self.multiplier_rate * violation, self.max_multiplier)
+        integral = _ascend(control.integral, pace * self.multiplier_rate, violation, self.max_multiplier)
+        ahead = _ascend(integral, self.optimism * self.multiplier_rate, violation, self.max_multiplier)
         return Control(ahead, integral, violation)
 
 
@@ -51,13 +54,13 @@ class PID:
     name: ClassVar[str] = "pid"
     acts_on: ClassVar[str] = "advantages"
 
-    kp: Annotated[float, Setting("Proportional gain, on the violation as a share of the limit", low=0)] = 0.5
-    ki: Annotated[float, Setting("Integral gain, per update", low=0)] = 0.03
+    kp: Annotated[float, Setting("Proportional gain, on the violation as a share of the limit", low=0)] = 1.0
+    ki: Annotated[float, Setting("Integral gain, per update", low=0)] = 0.02
     kd: Annotated[float, Setting("Derivative gain, on rises of the violation", low=0)] = 0.25
     max_multiplier: MostMultiplier = 10.0
 
     def adjust(self, control: Control, violation: Array, pace: float) -> Control:
-        integral = _ascend(control.integral, pace * self.ki * violation, self.max_multiplier)
+        integral = _ascend(control.integral, pace * self.ki, violation, self.max_multiplier)
         rise = violation - control.smoothed
         multipliers = integral + self.kp * violation + self.kd * jnp.maximum(rise, 0)
         return Control(jnp.clip(multipliers, 0, self.max_multiplier), integral, control.smoothed + 0.25 * pace * rise)

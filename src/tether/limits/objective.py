@@ -23,6 +23,7 @@ WAYS: dict[str, type[Way]] = {way.name: way for way in (Lagrangian, PID, CPO, PC
 _MARGIN_ERRORS, _LEAST_MARGIN, _MOST_MARGIN = 4.0, 0.02, 0.4
 # A multiplier's gains are per update of at least this many steps; smaller updates take their share.
 _PACE_STEPS = 512
+_HEDGING = 0.04
 
 
 class Objective(eqx.Module):
@@ -61,6 +62,14 @@ class Objective(eqx.Module):
         return self.estimate.rate[1:] * self._span
 
     @property
+    def finished_costs(self) -> Float[Array, " limit"]:
+        """Of recent whole episodes. It lags, but unlike `costs` it does not dip while late costs are yet to come."""
+        estimate = self.estimate
+        return estimate.mean[1:] * jnp.where(
+            np.array(self.per_episode, bool), 1, 1 / jnp.maximum(estimate.finished_length, 1)
+        )
+
+    @property
     def known(self) -> Array:
         return self.estimate.known | ~np.array(self.per_episode, bool)
 
@@ -91,6 +100,15 @@ class Objective(eqx.Module):
         """How much each standardised signal counts."""
         multipliers = self.control.multipliers
         return jnp.concatenate([jnp.ones(1), -multipliers]) / (1 + multipliers.sum())
+
+    @property
+    def hedging(self) -> float:
+        """The weight of a bonus for the entropy of discrete choices.
+
+        Under limits the best policy mixes actions whose mixed advantages tie. With no bonus, a multiplier drives it
+        from one pure choice to another, each harder to leave than the last.
+        """
+        return _HEDGING if isinstance(self.way, Lagrangian | PID) else 0.0
 
     def seeing(self, rollout: Rollout) -> "Objective":
         if self.way is None:

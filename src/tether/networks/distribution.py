@@ -38,7 +38,10 @@ class Distribution(NamedTuple):
         return gaussian.sum(-1) + jnp.where(self.picked(action), self.log_chances, 0).sum((-2, -1))
 
     def entropy(self) -> Float[Array, "*batch"]:
-        return (self.log_spread + 0.5 + _LOG_ROOT_TAU).sum(-1) - (self.chances * self.log_chances).sum((-2, -1))
+        return (self.log_spread + 0.5 + _LOG_ROOT_TAU).sum(-1) + self.choice_entropy()
+
+    def choice_entropy(self) -> Float[Array, "*batch"]:
+        return -(self.chances * self.log_chances).sum((-2, -1))
 
     def kl(self, new: "Distribution") -> Float[Array, "*batch"]:
         """KL(self ‖ new), summed over the action's entries."""

@@ -13,6 +13,11 @@ from tether.networks.network import Network
 from tether.spaces import Observation, Spaces
 
 
+def sequence_length(rollout: int, unroll: int) -> int:
+    """The longest that cuts a rollout into equal sequences."""
+    return max(length for length in range(1, unroll + 1) if rollout % length == 0)
+
+
 class History(NamedTuple):
     """What a sequence needs besides its observations. Without a recurrent layer, the memory has size 0."""
 

@@ -65,7 +65,7 @@ def save(trainer: Trainer, run: Path) -> None:
     )
     path = path_of(run, trainer.progress.updates, trainer.placement.rank)
     with replacing(path) as scratch:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         safetensors.numpy.save_file(arrays, scratch, {"tether": record, "checksum": _checksum(arrays, record)})
 
 

@@ -1,5 +1,7 @@
 """A plan as a table of settings: what `config.toml` holds, and what flags amount to."""
 
+import ast
+import contextlib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +23,7 @@ VERSION = 1
 LARGEST_BYTES = 1 << 20
 # Stands for something that was a Python object, and must be passed again.
 OBJECT = "<python object>"
+_LITERAL = "python_literal"
 _STRUCTURAL = ("version", "env", "algo", "enforce", "env_args", "limits", "start_from")
 _LIMIT_KEYS = ("at_most", "per", "cost")
 
@@ -82,7 +85,7 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
         place: kind(**{name: table[name] for name in settings.fields(kind) if name in table})
         for place, kind in kinds.items()
     }
-    arguments = subtable(table, "env_args")
+    arguments = arguments_of(table)
     return Plan(
         table["env"], limits=limits_of(table), env_args=arguments, start_from=table.get("start_from"), **records
     )
@@ -133,6 +136,28 @@ def _storable(value: Any) -> Any:
         return OBJECT
 
 
+def _storable_argument(value: Any) -> Any:
+    """None, tuples and the like, which TOML lacks, are kept as the text of a Python literal."""
+    if _storable(value) is OBJECT:
+        with contextlib.suppress(ValueError, SyntaxError):
+            if ast.literal_eval(repr(value)) == value:
+                return {_LITERAL: repr(value)}
+    return _storable(value)
+
+
+def _argument(stored: Any) -> Any:
+    if not (isinstance(stored, dict) and list(stored) == [_LITERAL]):
+        return stored
+    try:
+        return ast.literal_eval(stored[_LITERAL])
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise TetherError(f"{stored[_LITERAL]!r:.60} in env_args is not a Python literal.") from None
+
+
+def arguments_of(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _argument(value) for name, value in subtable(table, "env_args").items()}
+
+
 def flat_settings(record: Any) -> dict[str, Any]:
     """TOML has no null, so None is the word "none"."""
     return {
@@ -153,7 +178,7 @@ def to_table(plan: Plan) -> dict[str, Any]:
         limit.name: {key: _storable(getattr(limit, key)) for key in _LIMIT_KEYS if getattr(limit, key) is not None}
         for limit in plan.limits
     }
-    arguments = {name: _storable(value) for name, value in plan.env_args.items()}
+    arguments = {name: _storable_argument(value) for name, value in plan.env_args.items()}
     return table | {name: value for name, value in (("env_args", arguments), ("limits", limits)) if value}
 
 

@@ -77,8 +77,8 @@ def measure(
         require_match(policy.spaces, environment.spaces, environment.name, policy.network.critic_only)
         environment.check_costs()
         copies = environment.fixed_copies or (1 if options.render else min(count, _MOST_COPIES))
-        workers = environment.choose_workers(copies, count * (environment.cap or 1), usable_cores())
-        with contextlib.closing(environment.open(copies, workers=workers)) as batch:
+        batch, _ = environment.open_fastest(copies, count * (environment.cap or 1), usable_cores())
+        with contextlib.closing(batch):
             player = Player(batch, policy.controller, options.seed, environment.cap, lambda: False)
             episodes = player.play(policy.controller, count, sample=sample, stream=Stream.EVALUATION)
     return Evaluation.of(episodes, limits, sample)

@@ -35,6 +35,11 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
 
 
+def require_writable(path: Path) -> None:
+    if os.path.isdir(path) or not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK | os.X_OK)):
+        raise TetherError(f"cannot write {path}. Name a file in a folder that exists and may be written.")
+
+
 def write_json(path: Path, content: Any) -> None:
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")

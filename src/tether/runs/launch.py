@@ -15,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+from tether.envs.registry import packed_registry
 from tether.errors import RunFailed, TetherError
 from tether.runs.observer import Observer, Run
 from tether.runs.session import Task, execute
@@ -75,7 +76,7 @@ class _Member:
         except Exception as error:
             raise TetherError(f"the environment or a cost cannot be sent to another process ({error}).") from error
         with contextlib.suppress(OSError):
-            self.line.send(sys.path)
+            self.line.send((sys.path, packed_registry()))
             self.line.send_bytes(packed)
 
     def listen(self, observer: Observer) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import cloudpickle
 
+from tether.envs.registry import adopt_registry
 from tether.errors import TetherError, users_fault
 from tether.runs.observer import Observer, Start
 from tether.runs.session import execute
@@ -60,7 +61,8 @@ def main(descriptor: int, log: int) -> None:
     line = Connection(descriptor)
     relay = _Relay(line, speaks=False)
     try:
-        sys.path[:] = line.recv()
+        sys.path[:], registry = line.recv()
+        adopt_registry(registry)
         task, membership, speaks, device = pickle.loads(line.recv_bytes())
         relay = _Relay(line, speaks)
         cluster = Cluster(membership, task.plan.options.processes, device)

@@ -1,6 +1,5 @@
 """What watches a run, and what a run returns."""
 
-import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -8,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tether.errors import TetherError
 from tether.networks.policy import Policy
-from tether.runs import folder
 from tether.training.evaluation import Evaluation
 
 
@@ -42,7 +42,8 @@ class Observer:
 
     def reported(self, line: dict[str, Any]) -> bool:
         """True stops the run."""
-        return bool(self._callback and self._callback(dict(line)))
+        answer = self._callback and self._callback(dict(line))
+        return isinstance(answer, bool | np.bool_) and bool(answer)
 
     def evaluating(self) -> None:
         """Training has ended."""
@@ -64,9 +65,4 @@ class Run:
     evaluation_steps: int
     stopped: str
     folder: Path | None
-    _lines: list[dict[str, Any]] = field(repr=False)
-
-    @functools.cached_property
-    def metrics(self) -> list[dict[str, Any]]:
-        """One report per update, as in `metrics.jsonl`."""
-        return folder.read_metrics(self.folder) if self.folder else self._lines
+    metrics: list[dict[str, Any]] = field(repr=False)

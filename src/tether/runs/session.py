@@ -61,7 +61,7 @@ class _Session:
         self._shared = out if self._rank == 0 else None
         self._log: folder.MetricsLog | None = None
         self._lines: list[dict[str, Any]] = []
-        self._saved_update = -1
+        self._saved_update = self._resumed_at = -1
 
     def begin(self, resuming: bool, stack: contextlib.ExitStack) -> None:
         trainer, plan = self._trainer, self._plan
@@ -70,6 +70,7 @@ class _Session:
             if saved.progress.steps > plan.options.steps:
                 raise TetherError(f"this run has made {saved.progress.steps:,} steps already. Set steps to more.")
             trainer.progress, trainer.candidates = saved.progress, saved.candidates
+            self._saved_update = self._resumed_at = saved.progress.updates
         learner = trainer.with_budget(saved.learner) if saved else starts.first_learner(trainer)
         if self._shared and not resuming:
             stack.enter_context(folder.claimed(self._shared, plan))
@@ -81,8 +82,9 @@ class _Session:
             )
         if self._shared:
             if resuming:
+                if not saved:
+                    (self._shared / folder.SUMMARY).unlink(missing_ok=True)
                 folder.write_config(self._shared, plan)
-                (self._shared / folder.SUMMARY).unlink(missing_ok=True)
             self._log = stack.enter_context(
                 contextlib.closing(folder.MetricsLog(self._shared, trainer.progress.updates))
             )
@@ -129,7 +131,8 @@ class _Session:
         spent = shipped.selection_steps + (shipped.evaluation.steps if shipped.evaluation else 0)
         if shipped.evaluation and shipped.evaluation.cut:
             self._observer.notice(shipped.evaluation.cut_notice)
-        return Run(policy, trainer.progress.steps, shipped.evaluation, spent, stopped, self._shared, self._lines)
+        lines = folder.read_metrics(self._shared) if self._shared else self._lines
+        return Run(policy, trainer.progress.steps, shipped.evaluation, spent, stopped, self._shared, lines)
 
     def _train(self, stop: StopRequest) -> str:
         trainer, last_save = self._trainer, time.monotonic()
@@ -137,6 +140,8 @@ class _Session:
         if trainer.placement.gather([bool(last and trainer.reached_target(last))]).any():
             return "target_return"
         for line in trainer.updates(stop):
+            if self._shared and line["update"] == self._resumed_at + 1:
+                (self._shared / folder.SUMMARY).unlink(missing_ok=True)
             (self._log.add if self._log else self._lines.append)(line)
             due = time.monotonic() - last_save >= self._plan.options.checkpoint_seconds
             asked, due = trainer.placement.gather([self._observer.reported(line), due]).sum(0)
@@ -169,15 +174,21 @@ class _Session:
                 self._save()
         return shipped
 
+    def _would_lose_check(self, shipped: Shipped) -> bool:
+        """A resumed run that has learned nothing new keeps its evaluated policy, unless it has evaluated another."""
+        if shipped.evaluation or not self._shared or self._trainer.progress.updates != self._resumed_at:
+            return False
+        return bool((folder.read_summary(self._shared) or {}).get("evaluation"))
+
     def _keep(self, shipped: Shipped) -> Policy:
         choice = shipped.choice
         policy = Policy(choice.controller, self._trainer.environment.spaces, self._plan.network, samples=choice.sample)
-        if self._shared:
+        if self._shared and not self._would_lose_check(shipped):
             policy_file.save(policy, self._shared / policy_file.NAME)
         return policy
 
     def _summarise(self, stopped: str, shipped: Shipped, error: str | None = None) -> None:
-        if not self._shared:
+        if not self._shared or self._would_lose_check(shipped):
             return
         trainer, evaluation = self._trainer, shipped.evaluation
         summary = {

@@ -81,11 +81,19 @@ def resume(
     Whatever was a Python object (the environment, a cost, an encoder, an Optax optimiser) must be passed again.
     """
     membership = take_membership(options)
-    again = {"env": env, "env_args": env_args, "start_from": start_from}
-    for record in filter(None, (algorithm, network)):
-        again |= {k: v for k, v in settings.values(record).items() if config.flat_settings(record)[k] == config.OBJECT}
+    path = folder.require_run(run)
+    stored, again = config.read(path / config.NAME), {"env": env, "start_from": start_from}
     again = {name: value for name, value in again.items() if value is not None}
-    return carry_on(folder.require_run(run), options, Observer(callback), membership, again, checked(limits))
+    again["env_args"] = {**config.subtable(stored, "env_args"), **(env_args or {})}
+    for record in filter(None, (algorithm, network)):
+        for name, value in config.flat_settings(record).items():
+            if value == config.OBJECT:
+                again[name] = getattr(record, name)
+            elif value != stored.get(name) and getattr(record, name) != settings.fields(type(record))[name].default:
+                raise TetherError(
+                    f"{name} cannot change in a run. For other settings, start a new one with start_from."
+                )
+    return carry_on(path, options, Observer(callback), membership, again, checked(limits))
 
 
 def begin(plan: Plan, out: Path | None, observer: Observer, membership: Membership) -> Run:

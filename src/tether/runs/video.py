@@ -17,7 +17,7 @@ from tether.envs.environment import Environment
 from tether.errors import RunFailed, TetherError, import_extra, install_hint, users_fault
 from tether.networks.policy import Policy
 from tether.runs.evaluate import EvaluationOptions, measure
-from tether.runs.files import replacing
+from tether.runs.files import replacing, require_writable
 
 
 class _Format(NamedTuple):
@@ -47,14 +47,13 @@ def film(policy: Policy, env: Any, env_args: Mapping[str, Any], options: Evaluat
     path = path.expanduser()
     if path.suffix.lower() not in _FORMATS:
         raise TetherError(f"cannot tell what kind of film {path} is. End its name in {' or '.join(_FORMATS)}.")
-    if os.path.isdir(path) or not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK | os.X_OK)):
-        raise TetherError(f"cannot write {path}. Name a file in a folder that exists and may be written.")
+    require_writable(path)
     form, can_draw = _FORMATS[path.suffix.lower()], _prepare_drawing()
     with contextlib.ExitStack() as stack:
         # Always Gymnasium's own environment, as EnvPool's cannot draw.
         environment = Environment(env, env_args, max_episode_steps=options.max_episode_steps)
         stack.callback(environment.close)
-        require_match(policy.spaces, environment.spaces, environment.name)
+        require_match(policy.spaces, environment.spaces, environment.name, policy.network.critic_only)
         if _is_mujoco(environment.made) and not can_draw:
             raise TetherError(f"MuJoCo has no OpenGL library to draw {environment.name} with. {_GL_CURE}")
         subject = _drawing_copy(environment, stack)

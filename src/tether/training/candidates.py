@@ -33,7 +33,7 @@ def consider(
 ) -> list[Candidate]:
     """One for each depth: the highest reward among those inside it, or else the least violation."""
     margins = np.array([limit.at_most for limit in limits]) - standing.aims
-    overs = [violation(standing.costs, standing.aims - depth * margins, limits) for depth in _DEPTHS]
+    overs = [violation(standing.wary_costs, standing.aims - depth * margins, limits) for depth in _DEPTHS]
     if math.isinf(overs[0]):
         return kept
     new = [Candidate(over, float(standing.reward), steps, controller) for over in overs]

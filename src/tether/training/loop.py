@@ -106,12 +106,12 @@ class Trainer:
         if self.environment.kind == "jax":
             self.collector = CompiledCollector(self.environment.jax, self.controller, plan.shape, seed, placement)
         else:
-            workers = plan.options.workers
-            if workers is None:
-                steps = (plan.options.steps - self.progress.steps) // placement.processes
-                workers = self.environment.choose_workers(own, steps, self._cores)
-            self.workers = min(workers, own - 1)
-            self._batch = self.environment.open(own, workers=self.workers, first_copy=placement.rank * own)
+            first, steps = placement.rank * own, (plan.options.steps - self.progress.steps) // placement.processes
+            if plan.options.workers is None:
+                self._batch, self.workers = self.environment.open_fastest(own, steps, self._cores, first)
+            else:
+                self.workers = min(plan.options.workers, own - 1)
+                self._batch = self.environment.open(own, workers=self.workers, first_copy=first)
             device = placement.local_device if self._large else None
             self.collector = HostCollector(self._batch, self.controller, rollout, seed, placement.rank, device)
         return self.collector.start(position)
@@ -134,6 +134,7 @@ class Trainer:
             seed = np.int32(derive(plan.options.seed, Stream.UPDATES, progress.updates))
             rollout = rollout if self.environment.kind == "jax" else placement.put_rollout(rollout)
             self.sound = False
+            self.collector.commit()
             self.learner, result = self._update(self.learner, rollout, seed, np.float32(progress.steps / budget))
             result = placement.get(result)
             if not result.finite:
@@ -171,8 +172,10 @@ class Trainer:
         target = self.plan.options.target_return
         if target is None or sum(count for count, _ in self.progress.recent) < metrics.RECENT_EPISODES:
             return False
-        costs = [(line[f"cost/{limit.name}"], line[f"aim/{limit.name}"]) for limit in self.plan.limits]
-        return line["recent_return"] >= target and all(cost is not None and cost <= aim for cost, aim in costs)
+        if line["recent_return"] < target:
+            return False
+        standing = metrics.Standing.of(self.placement.get(self.learner.objective))
+        return bool((standing.wary_costs <= standing.aims).all())
 
     @property
     def batch(self) -> Batch:

@@ -36,13 +36,15 @@ class Standing(NamedTuple):
 
     reward: Array
     costs: Float[Array, " limit"]
+    wary_costs: Float[Array, " limit"]
     aims: Float[Array, " limit"]
     multipliers: Float[Array, " limit"]
 
     @staticmethod
     def of(objective: Objective) -> "Standing":
         costs = jnp.where(objective.known, objective.costs, jnp.nan)
-        return Standing(objective.estimate.per_episode[0], costs, objective.aims, objective.control.multipliers)
+        wary = jnp.maximum(costs, objective.finished_costs)
+        return Standing(objective.estimate.per_episode[0], costs, wary, objective.aims, objective.control.multipliers)
 
 
 def recent_window(window: list[list[float]], tally: Tally) -> list[list[float]]:

@@ -13,6 +13,7 @@ from tether.limits.limit import Limit
 from tether.limits.objective import WAYS, Way
 from tether.limits.steps import MOST_BENT_LIMITS
 from tether.networks.network import Network
+from tether.networks.torso import sequence_length
 from tether.settings import Setting, record
 
 MOST_EPISODES = 10**7
@@ -114,7 +115,17 @@ class Plan:
         batch = algorithm.usual_batch
         while batch > _SMALLEST_BATCH and batch * _WANTED_UPDATES > options.steps:
             batch //= 2
-        rollout = min(algorithm.rollout or max(batch // copies, _SHORTEST_ROLLOUT), options.steps // copies)
+        usual = max(batch // copies, _SHORTEST_ROLLOUT)
+        # Where copies drift apart, a batch may take up to twice its own steps.
+        room = max(1, options.steps // copies // (2 if environment.drifts else 1))
+        # With memory, a rollout is cut into equal sequences, so it is best a multiple of their length.
+        unit = self.network.unroll if self.network.memory else 1
+        rollout = min(algorithm.rollout or max(usual // unit, 1) * unit, room // unit * unit or room)
+        if algorithm.rollout and rollout > unit and 4 * sequence_length(rollout, unit) < unit:
+            raise TetherError(
+                f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unit}, so memory would "
+                f"hardly be trained. Use a multiple, such as {rollout // unit * unit}."
+            )
         return dataclasses.replace(
             self,
             algorithm=dataclasses.replace(algorithm, rollout=rollout),  # type: ignore[type-var]

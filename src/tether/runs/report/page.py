@@ -1,13 +1,12 @@
 """Fills a template, and writes it as one HTML file that needs nothing else."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from tether.errors import TetherError
-from tether.runs.files import replacing
+from tether.runs.files import replacing, require_writable
 from tether.runs.report import charts, wording
 
 
@@ -15,8 +14,7 @@ def write(template: str, out: Path, **content: Any) -> None:
     # The suffix also keeps a slip from overwriting a run's own files.
     if out.suffix.lower() not in (".html", ".htm"):
         raise TetherError(f"{out} is to be a web page. End its name in .html.")
-    if os.path.isdir(out) or not (os.path.isdir(out.parent) and os.access(out.parent, os.W_OK | os.X_OK)):
-        raise TetherError(f"cannot write {out}. With --out, name a file in a folder that exists and may be written.")
+    require_writable(out)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("tether.runs.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
