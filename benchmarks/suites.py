@@ -28,9 +28,6 @@ SUITES = {
     "classic": [
         *(Row("CartPole-v1", algo, 200_000, _FIVE, each=475) for algo in ("a2c", "ppo", "npg", "trpo")),
         *(Row("Pendulum-v1", algo, 400_000, _FIVE, each=-250) for algo in ("ppo", "trpo")),
-        *(Row("CartPole-v1", "actor-critic", 200_000, mean=475, settings={"critic": kind}) for kind in "vq"),
-        Row("Acrobot-v1", "replay-trpo", 100_000, mean=-100),
-        Row("Pendulum-v1", "replay-trpo", 50_000, mean=-250),
     ],
     "spaces": [
         *(
@@ -55,6 +52,9 @@ SUITES = {
         Row("tether/HopperVelocity-v1", "trpo", 1_000_000, mean=1459, settings=_SPEED_LIMIT),
     ],
     "replay": [
+        *(Row("CartPole-v1", "actor-critic", 200_000, mean=475, settings={"critic": kind}) for kind in "vq"),
+        Row("Acrobot-v1", "replay-trpo", 100_000, mean=-100),
+        Row("Pendulum-v1", "replay-trpo", 50_000, mean=-250),
         Row("HalfCheetah-v4", "replay-trpo", 300_000, mean=5000, settings=_POOL),
         *(
             Row(f"{robot}-v4", "replay-trpo", 300_000, mean=2000, each=1000, settings=_POOL)

@@ -20,7 +20,7 @@ from tether.envs.describe import describe
 from tether.limits.objective import Objective
 
 BRISK = {
-    "a2c": {"learning_rate": 0.02},
+    "a2c": {"learning_rate": 0.02, "critic_pace": 1},
     "ppo": {"learning_rate": 0.005, "epochs": 4},
     "npg": {"critic_epochs": 2},
     "trpo": {"critic_epochs": 2},

@@ -59,6 +59,7 @@ def test_a2c_takes_one_step_along_the_textbook_gradient():
     rule = tether.A2C(
         rollout=4,
         gamma=0,
+        critic_pace=2,
         optimiser="sgd",
         learning_rate=0.1,
         max_grad_norm=None,
@@ -70,7 +71,7 @@ def test_a2c_takes_one_step_along_the_textbook_gradient():
     # For a fair coin, the gradient of log p(a) by the logit of heads is a - 1/2.
     slope = (3 * taken * (taken - 0.5)).mean()
     np.testing.assert_allclose(state.controller.actor.head.bias, [-0.1 * slope, 0.1 * slope], rtol=1e-5)
-    np.testing.assert_allclose(state.critic.head.bias, 0.1 * 3 * taken.mean(), rtol=1e-5)
+    np.testing.assert_allclose(state.critic.head.bias, 0.2 * 3 * taken.mean(), rtol=1e-5)
 
 
 def test_the_statistics_that_collected_a_batch_learn_from_it():

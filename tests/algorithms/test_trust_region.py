@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from bench import flat, quick, setting, update
 from gymnasium import spaces
-from toys import Anything, Drift
+from toys import Anything, Counter, Drift
 
 import tether
 from tether.algorithms.trust_region import Constraints, LineSearch, step
@@ -102,6 +102,11 @@ def test_accepted_steps_stay_inside_max_kl_and_each_search_starts_from_the_full_
         assert line["step_norm"] == pytest.approx(
             line["step_fraction"] * line["step_scale"] * line["direction_norm"], rel=1e-3
         )
+
+
+def test_a_batch_in_which_nothing_happened_gets_a_small_trust_region():
+    run = quick(lambda: Counter(length=40), tether.NPG(rollout=16, critic_epochs=1, schedule="constant"))
+    assert [line["max_kl"] for line in run.metrics] == pytest.approx([0.001, 0.001, 0.02, 0.001])
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Advantage actor-critic (Mnih et al. 2016): one unclipped gradient step on each whole batch."""
 
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Array
@@ -10,7 +10,7 @@ from tether.algorithms.on_policy import Model, Samples, State
 from tether.algorithms.ppo import Losses
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
-from tether.settings import record
+from tether.settings import Setting, record
 
 
 class Report(NamedTuple):
@@ -38,7 +38,8 @@ class A2C:
     normalise_values: rule.NormaliseValues = True
     normalise_advantages: rule.NormaliseAdvantages = True
     optimiser: optimisers.OptimiserChoice = "soap"
-    learning_rate: optimisers.LearningRate = 2e-3
+    learning_rate: optimisers.LearningRate = 4e-4
+    critic_pace: Annotated[float, Setting("The critic's learning rate, as a multiple of the actor's", above=0)] = 10.0
     max_grad_norm: optimisers.MaxGradNorm = 0.5
     schedule: rule.Schedule = "linear"
 
@@ -70,7 +71,8 @@ class A2C:
             return total, Losses(total, policy, value)
 
         batches, pace = on_policy.as_one_batch(studied.samples), optimisers.remaining(self.schedule, progress)
-        model, optimiser, losses = self._optimiser.descend(state.model, state.optimiser, loss, batches, pace)
+        paces = Model(pace, self.critic_pace * pace)  # type: ignore[arg-type]
+        model, optimiser, losses = self._optimiser.descend(state.model, state.optimiser, loss, batches, paces)
         new = studied.samples.distribution(model.actor)
         report = Report(
             losses=losses,

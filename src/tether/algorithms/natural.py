@@ -18,7 +18,15 @@ from tether.networks.distribution import Distribution
 from tether.settings import Setting
 
 CriticEpochs = Annotated[int, Setting("Passes of the critic over each batch", low=1, high=1000)]
+LeastSpread = Annotated[
+    float, Setting("A bonus holds the spread of continuous actions above this, which falls with the schedule", 0, 1.5)
+]
 CriticMinibatch = Annotated[int | None, Setting("Samples in each step of the critic; none is the whole batch", low=1)]
+
+
+# A natural step fills the trust region however weak its gradient. Where a batch shows no action to be better than
+# another, that gradient is mostly the critic's error, and full steps would walk a solved task back into failure.
+_UNEVENTFUL_SHARE = 0.05
 
 
 class Report(NamedTuple):
@@ -31,6 +39,10 @@ class Report(NamedTuple):
 
 def _optimiser(settings: Any) -> optimisers.Optimiser:
     return optimisers.Optimiser(settings.critic_optimiser, settings.critic_learning_rate, None)
+
+
+def _uneventful(rollout: Rollout) -> Array:
+    return (rollout.signals == rollout.signals[0, 0]).all() & ~rollout.terminated.any()
 
 
 def init(settings: Any, rng: np.random.Generator, problem: rule.Problem) -> State:
@@ -59,10 +71,14 @@ def update(
 
     def surrogates_of(distribution: Distribution) -> Array:
         surrogates = (samples.ratio(distribution)[..., None] * advantage).mean((0, 1))
-        return surrogates.at[0].add(on_policy.entropy_bonus(distribution, settings.entropy_weight, objective))
+        # Narrowing is often the surest gain, but a narrow policy can hardly move inside a KL bound, and gets stuck.
+        shortfall = jnp.maximum(jnp.log(settings.least_spread * pace + 1e-8) - distribution.log_spread, 0)
+        bonus = on_policy.entropy_bonus(distribution, settings.entropy_weight, objective)
+        return surrogates.at[0].add(bonus - (shortfall**2).sum(-1).mean())
 
+    max_kl = settings.max_kl * pace * jnp.where(_uneventful(rollout), _UNEVENTFUL_SHARE, 1)
     actor, step = trust_region.step(
-        state.controller.actor, distribution_of, surrogates_of, settings, settings.max_kl * pace, search, constraints
+        state.controller.actor, distribution_of, surrogates_of, settings, max_kl, search, constraints
     )
 
     # Only the critic's own weights descend. With shared layers, anything more would leave the trust region.

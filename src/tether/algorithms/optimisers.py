@@ -71,16 +71,22 @@ class Optimiser(NamedTuple):
         state: optax.OptState,
         loss: Callable[[Any, Any], tuple[Array, Any]],
         batches: Any,
-        pace: Array,
+        pace: Any,
     ) -> tuple[Any, optax.OptState, Any]:
-        """One step, scaled by `pace`, on each row of `batches`. Also gives the mean of the loss's second result."""
+        """One step on each row of `batches`. Also gives the mean of the loss's second result.
+
+        `pace` scales the steps. It is one number, or a tuple like the model with one for each of its parts.
+        """
         transformation, (weights, unpack) = self._transformation(), self._pack(model)
+        paces, _ = self._pack(
+            jax.tree.map(lambda p, part: jax.tree.map(lambda w: jnp.full_like(w, p), part), pace, model)
+        )
 
         def step(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], Any]:
             weights, state = carry
             gradient, extra = jax.grad(lambda w: loss(unpack(w), batch), has_aux=True)(weights)
             change, state = transformation.update(gradient, state, weights)
-            return (jax.tree.map(lambda w, c: w + pace * c, weights, change), state), extra
+            return (jax.tree.map(lambda w, p, c: w + p * c, weights, paces, change), state), extra
 
         (weights, state), extras = jax.lax.scan(step, (weights, state), batches)
         return unpack(weights), state, jax.tree.map(lambda extra: extra.mean(0), extras)

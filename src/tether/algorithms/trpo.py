@@ -18,14 +18,15 @@ class TRPO:
 
     name: ClassVar[str] = "trpo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "step")
-    usual_copies: ClassVar[int] = 16
-    usual_batch: ClassVar[int] = 1024
+    # Copies start together, so with many short rollouts a batch would see only one phase of the episode.
+    usual_copies: ClassVar[int] = 8
+    usual_batch: ClassVar[int] = 2048
 
     gamma: rule.Gamma = 0.99
     gae_lambda: rule.GaeLambda = 0.95
     rollout: rule.RolloutSteps = None
     max_kl: trust_region.MaxKl = 0.03
-    damping: trust_region.Damping = 0.03
+    damping: trust_region.Damping = 0.05
     cg_iterations: trust_region.CgIterations = 10
     cg_tolerance: trust_region.CgTolerance = 1e-10
     fisher_stride: trust_region.FisherStride = 1
@@ -33,6 +34,7 @@ class TRPO:
     search_shrink: trust_region.SearchShrink = 0.8
     search_gain: trust_region.SearchGain = 0.0
     entropy_weight: rule.EntropyWeight = 0.0
+    least_spread: natural.LeastSpread = 0.35
     critic_epochs: natural.CriticEpochs = 10
     critic_minibatch: natural.CriticMinibatch = 128
     critic_optimiser: optimisers.OptimiserChoice = "adam"

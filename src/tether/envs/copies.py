@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing import connection
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv
 
 from tether.envs.board import Board
 from tether.envs.costs import CostReader, number
@@ -51,14 +53,15 @@ def require_distinct(envs: Sequence[Any]) -> None:
 
 
 def close(env: Any) -> None:
-    """Also ends the other workers of a Gymnasium vector that cannot close because one has died."""
-    try:
-        getattr(env, "close", lambda: None)()
-    except (EOFError, ConnectionError):
-        for process in getattr(env.unwrapped, "processes", ()):
+    """A Gymnasium vector with a dead worker would hang or fail in closing, so its other workers are just ended."""
+    processes = env.unwrapped.processes if isinstance(getattr(env, "unwrapped", None), AsyncVectorEnv) else []
+    if processes and connection.wait([process.sentinel for process in processes], timeout=0.1):
+        for process in processes:
             process.kill()
             process.join()
         env.unwrapped.closed = True
+    elif hasattr(env, "close"):
+        env.close()
 
 
 class Copies:
