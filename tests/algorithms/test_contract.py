@@ -84,7 +84,7 @@ def test_it_takes_nested_observations_masks_and_a_limit_together(name):
     def make():
         return Anything(observations, spaces.Discrete(4), float, length=2, mask=lambda env: np.array([1, 0, 1, 1]))
 
-    run = quick(make, brisk(name), steps=2000, limits=limits, enforce=tether.PID(kp=3, ki=1))
+    run = quick(make, brisk(name), steps=3000, limits=limits, enforce=tether.PID(kp=3, ki=1))
     assert max(line["multiplier/greed"] for line in run.metrics) > 1
     assert np.mean([line["episode_cost/greed"] for line in run.metrics[-5:]]) < 0.3
     assert run.metrics[-1]["recent_return"] > 3

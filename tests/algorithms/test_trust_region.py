@@ -120,7 +120,7 @@ def moved(**changes):
 
 def test_fitting_a_shared_critic_leaves_the_policy_where_the_line_search_put_it():
     _, kl, report = moved()
-    assert kl == pytest.approx(float(report.step.kl), rel=1e-3) and 0.01 < kl <= 0.03
+    assert kl == pytest.approx(float(report.step.kl), rel=1e-3) and 0.005 < kl <= 0.02
 
 
 def test_a_subsampled_fisher_gives_a_step_near_the_full_ones():

@@ -16,10 +16,14 @@ from tether.networks.actor import Actor
 from tether.networks.critics import StateCritic
 from tether.networks.distribution import Distribution
 from tether.settings import Setting
+from tether.spaces import Actions
 
 CriticEpochs = Annotated[int, Setting("Passes of the critic over each batch", low=1, high=1000)]
-LeastSpread = Annotated[
-    float, Setting("A bonus holds the spread of continuous actions above this, which falls with the schedule", 0, 1.5)
+MaxKl = Annotated[
+    float | None,
+    Setting(
+        "The trust region: most mean KL in a step; none is 0.01 per continuous entry, up to 0.03", above=0, high=10
+    ),
 ]
 CriticMinibatch = Annotated[int | None, Setting("Samples in each step of the critic; none is the whole batch", low=1)]
 
@@ -39,6 +43,11 @@ class Report(NamedTuple):
 
 def _optimiser(settings: Any) -> optimisers.Optimiser:
     return optimisers.Optimiser(settings.critic_optimiser, settings.critic_learning_rate, None)
+
+
+def usual_max_kl(actions: Actions) -> float:
+    """KL is summed over an action's entries, so a region that suits several is too wide for one."""
+    return 0.03 if actions.choices else min(0.03, 0.01 * actions.continuous)
 
 
 def _uneventful(rollout: Rollout) -> Array:
@@ -71,12 +80,10 @@ def update(
 
     def surrogates_of(distribution: Distribution) -> Array:
         surrogates = (samples.ratio(distribution)[..., None] * advantage).mean((0, 1))
-        # Narrowing is often the surest gain, but a narrow policy can hardly move inside a KL bound, and gets stuck.
-        shortfall = jnp.maximum(jnp.log(settings.least_spread * pace + 1e-8) - distribution.log_spread, 0)
-        bonus = on_policy.entropy_bonus(distribution, settings.entropy_weight, objective)
-        return surrogates.at[0].add(bonus - (shortfall**2).sum(-1).mean())
+        return surrogates.at[0].add(on_policy.entropy_bonus(distribution, settings.entropy_weight, objective))
 
-    max_kl = settings.max_kl * pace * jnp.where(_uneventful(rollout), _UNEVENTFUL_SHARE, 1)
+    max_kl = settings.max_kl or usual_max_kl(state.controller.actor.actions)
+    max_kl *= pace * jnp.where(_uneventful(rollout), _UNEVENTFUL_SHARE, 1)
     actor, step = trust_region.step(
         state.controller.actor, distribution_of, surrogates_of, settings, max_kl, search, constraints
     )

@@ -30,7 +30,6 @@ class NPG:
     cg_tolerance: trust_region.CgTolerance = 1e-10
     fisher_stride: trust_region.FisherStride = 1
     entropy_weight: rule.EntropyWeight = 0.0
-    least_spread: natural.LeastSpread = 0.35
     critic_epochs: natural.CriticEpochs = 10
     critic_minibatch: natural.CriticMinibatch = 128
     critic_optimiser: optimisers.OptimiserChoice = "adam"

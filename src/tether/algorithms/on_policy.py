@@ -157,7 +157,7 @@ def advance(state: State, rollout: Rollout, studied: Study, model: Model, optimi
 
 def entropy_bonus(distribution: Distribution, weight: float, objective: Objective) -> Array | float:
     bonus = weight * distribution.entropy().mean() if weight else 0.0
-    return bonus + objective.hedging * distribution.choice_entropy().mean() if objective.hedging else bonus
+    return bonus + objective.hedging * distribution.choice_entropy().mean() if objective.way else bonus
 
 
 def as_one_batch(samples: Samples) -> Samples:

@@ -23,10 +23,10 @@ class TRPO:
     usual_batch: ClassVar[int] = 2048
 
     gamma: rule.Gamma = 0.99
-    gae_lambda: rule.GaeLambda = 0.95
+    gae_lambda: rule.GaeLambda = 0.9
     rollout: rule.RolloutSteps = None
-    max_kl: trust_region.MaxKl = 0.03
-    damping: trust_region.Damping = 0.05
+    max_kl: natural.MaxKl = None
+    damping: trust_region.Damping = 0.1
     cg_iterations: trust_region.CgIterations = 10
     cg_tolerance: trust_region.CgTolerance = 1e-10
     fisher_stride: trust_region.FisherStride = 1
@@ -34,7 +34,6 @@ class TRPO:
     search_shrink: trust_region.SearchShrink = 0.8
     search_gain: trust_region.SearchGain = 0.0
     entropy_weight: rule.EntropyWeight = 0.0
-    least_spread: natural.LeastSpread = 0.35
     critic_epochs: natural.CriticEpochs = 10
     critic_minibatch: natural.CriticMinibatch = 128
     critic_optimiser: optimisers.OptimiserChoice = "adam"

@@ -102,13 +102,14 @@ class Objective(eqx.Module):
         return jnp.concatenate([jnp.ones(1), -multipliers]) / (1 + multipliers.sum())
 
     @property
-    def hedging(self) -> float:
+    def hedging(self) -> Array | float:
         """The weight of a bonus for the entropy of discrete choices.
 
         Under limits the best policy mixes actions whose mixed advantages tie. With no bonus, a multiplier drives it
         from one pure choice to another, each harder to leave than the last.
         """
-        return _HEDGING if isinstance(self.way, Lagrangian | PID) else 0.0
+        # It fades with the reward's weight, or under large multipliers it would drown the reward.
+        return _HEDGING * jnp.minimum(1, 2 * self.weights[0]) if isinstance(self.way, Lagrangian | PID) else 0.0
 
     def seeing(self, rollout: Rollout) -> "Objective":
         if self.way is None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from tether.algorithms.catalogue import RULES
+from tether.algorithms.natural import usual_max_kl
 from tether.algorithms.rule import Rule
+from tether.algorithms.trpo import TRPO
 from tether.envs.environment import Environment
 from tether.errors import TetherError
 from tether.limits.limit import Limit
@@ -126,6 +128,8 @@ class Plan:
                 f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unit}, so memory would "
                 f"hardly be trained. Use a multiple, such as {rollout // unit * unit}."
             )
+        if isinstance(algorithm, TRPO) and algorithm.max_kl is None:
+            algorithm = dataclasses.replace(algorithm, max_kl=usual_max_kl(environment.spaces.actions))
         return dataclasses.replace(
             self,
             algorithm=dataclasses.replace(algorithm, rollout=rollout),  # type: ignore[type-var]
