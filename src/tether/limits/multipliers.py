@@ -20,7 +20,7 @@ class Control(NamedTuple):
     smoothed: Float[Array, " limit"]  # the recent violation
 
 
-def _ascend(multipliers: Array, rate: float, violation: Array, most: float) -> Array:
+def _ascend(multipliers: Array, rate: Array | float, violation: Array, most: float) -> Array:
     """A step in log(1 + λ), under a cap. A large multiplier falls faster the further its cost is under the limit,
     so one that has long been climbing does not pin the policy once the cost has come down.
     """
@@ -41,7 +41,7 @@ class Lagrangian:
     ] = 30.0
     max_multiplier: MostMultiplier = 10.0
 
-    def adjust(self, control: Control, violation: Array, pace: float) -> Control:
+    def adjust(self, control: Control, violation: Array, pace: Array) -> Control:
         integral = _ascend(control.integral, pace * self.multiplier_rate, violation, self.max_multiplier)
         ahead = _ascend(integral, self.optimism * self.multiplier_rate, violation, self.max_multiplier)
         return Control(ahead, integral, violation)
@@ -59,7 +59,7 @@ class PID:
     kd: Annotated[float, Setting("Derivative gain, on rises of the violation", low=0)] = 0.25
     max_multiplier: MostMultiplier = 10.0
 
-    def adjust(self, control: Control, violation: Array, pace: float) -> Control:
+    def adjust(self, control: Control, violation: Array, pace: Array) -> Control:
         integral = _ascend(control.integral, pace * self.ki, violation, self.max_multiplier)
         rise = violation - control.smoothed
         multipliers = integral + self.kp * violation + self.kd * jnp.maximum(rise, 0)

@@ -19,10 +19,14 @@ from tether.limits.verdict import FEWEST_EPISODES, MOST_EPISODES
 Way = Lagrangian | PID | CPO | PCPO | P3O
 WAYS: dict[str, type[Way]] = {way.name: way for way in (Lagrangian, PID, CPO, PCPO, P3O)}
 
+# The share of the training budget that the final verdict may spend on top.
+VERDICT_SHARE = 0.1
 # Training aims this many of the verdict's standard errors inside a limit, within these shares of the limit.
 _MARGIN_ERRORS, _LEAST_MARGIN, _MOST_MARGIN = 4.0, 0.02, 0.4
 # A multiplier's gains are per update of at least this many steps; smaller updates take their share.
 _PACE_STEPS = 512
+# A run with fewer updates than this has less time to find its multipliers, so they move faster, up to so many times.
+_UNHURRIED_UPDATES, _MOST_HASTE = 250, 4
 _HEDGING = 0.04
 
 
@@ -120,5 +124,7 @@ class Objective(eqx.Module):
         # A limit of zero has no scale of its own, so there any cost counts as a full violation.
         limits = np.abs(np.array(self.at_most, np.float32))
         violation = jnp.clip(seen._over / jnp.where(limits > 0, limits, jnp.abs(seen.costs) + 1e-12), -1, 3)
-        pace = min(1, rollout.age.size / _PACE_STEPS)
+        batch = rollout.age.size
+        updates = self.verdict_steps / VERDICT_SHARE / max(batch, _PACE_STEPS)
+        pace = min(1, batch / _PACE_STEPS) * jnp.clip(_UNHURRIED_UPDATES / updates, 1, _MOST_HASTE)
         return dataclasses.replace(seen, control=self.way.adjust(self.control, violation, pace))

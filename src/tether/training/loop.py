@@ -21,15 +21,13 @@ from tether.errors import RunFailed
 from tether.experience.collector import Collector, HostCollector
 from tether.experience.compiled import CompiledCollector
 from tether.experience.rollout import Rollout
-from tether.limits.objective import Objective
+from tether.limits.objective import VERDICT_SHARE, Objective
 from tether.networks.actor import Controller
 from tether.training import candidates, capacity, metrics
 from tether.training.candidates import Candidate
 from tether.training.placement import Placement, choose_devices
 from tether.training.plan import Plan
 
-# The share of the training budget that the final verdict may spend on top.
-VERDICT_SHARE = 0.1
 # From about this many weights, or with images or a JAX environment, a GPU repays its transfers.
 _HEAVY_WEIGHTS = 500_000
 _EVALUATION_COPIES = 64

@@ -18,7 +18,7 @@ from tether.training.evaluation import Episodes, Player
 # The share of the training budget that selection may spend on top, over this many rounds that each halve the field.
 SELECTION_SHARE, _ROUNDS, _FEWEST_PER_ROUND = 0.15, 3, 2
 # A verdict's upper bound lies about this many standard errors above its mean.
-_BOUND_ERRORS = 2.0
+_BOUND_ERRORS = 2.5
 
 
 class Choice(NamedTuple):

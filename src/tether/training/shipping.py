@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tether.envs.seeds import Stream
+from tether.limits.objective import VERDICT_SHARE
 from tether.training import selection
 from tether.training.evaluation import Evaluation, Player
-from tether.training.loop import VERDICT_SHARE, Trainer
+from tether.training.loop import Trainer
 from tether.training.selection import Choice
 
 USUAL_EPISODES = 20
