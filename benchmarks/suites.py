@@ -1,4 +1,4 @@
-"""What the score benchmark trains. Defaults were tuned on seeds from 100 up, and are reported on others."""
+"""What the score benchmark trains. Tune on seeds from 100 up, since these are the ones reported."""
 
 from dataclasses import dataclass, field
 
