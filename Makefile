@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint learning speed scores gpu
+.PHONY: demo test test-slow lint learning speed scores gpu
 
 # Trains HalfCheetah-v5 for about a minute, and leaves a folder under runs/.
 demo: .venv/demo
 	$(BIN)/tether train HalfCheetah-v5 --algo replay-trpo --steps 150k
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 lint: .venv/dev
 	$(BIN)/ruff check .

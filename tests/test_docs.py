@@ -44,6 +44,7 @@ def test_every_train_command_and_settings_file_in_the_manual_is_accepted(monkeyp
         plan.environment().close()
 
 
+@pytest.mark.slow
 def test_the_stock_example_learns_to_match_the_reorder_rule(capsys):
     runpy.run_path(ROOT / "examples/stock.py")["main"](30_000)
     rule, learned = map(float, re.findall(r": (\S+)\n", capsys.readouterr().out))

@@ -45,6 +45,7 @@ def costly_share(run):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_each_way_settles_just_inside_the_limit_that_binds(way):
     run = bandit(way)
     assert 0.12 < costly_share(run) <= 0.2
@@ -52,18 +53,21 @@ def test_each_way_settles_just_inside_the_limit_that_binds(way):
     assert "violated" not in {verdict.status for verdict in run.evaluation.verdicts.values()}
 
 
+@pytest.mark.slow
 def test_the_scale_of_a_cost_and_the_length_of_an_episode_need_no_tuning():
     way = "pid"
     assert costly_share(bandit(way, 200.0, cost=100.0)) == pytest.approx(costly_share(bandit(way)), abs=0.02)
     assert 0.12 < costly_share(bandit(way, 20.0, length=100)) <= 0.2
 
 
+@pytest.mark.slow
 def test_a_slack_limits_multiplier_stays_at_zero():
     run = bandit()
     assert {line[f"multiplier/{name}"] for line in run.metrics for name in ("nothing", "always")} == {0}
     assert "none in" in run.evaluation.verdicts["nothing"].message
 
 
+@pytest.mark.slow
 def test_the_way_of_acting_that_was_checked_is_the_one_shipped():
     run = bandit("pid", 0.3, "step", length=1)
     assert 0.2 < np.mean([run.policy.act(np.zeros(1)) for _ in range(3000)]) < 0.32
@@ -104,6 +108,7 @@ def test_a_single_instance_is_selected_by_its_training_costs():
 
 
 @pytest.mark.parametrize("way", ["cpo", "p3o"])
+@pytest.mark.slow
 def test_limits_work_with_masks_and_memory(way):
     rule, enforce = WAYS[way]
     limits, network = [tether.Limit("last", 0.05, "action == 199")], tether.Network(hidden=(8,), memory=8)

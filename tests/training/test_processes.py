@@ -43,6 +43,7 @@ def assert_one_policy(run):
     assert (first["position.observation.0"] != second["position.observation.0"]).all()
 
 
+@pytest.mark.slow
 def test_an_update_on_1_2_and_4_devices_agrees():
     done = subprocess.run([sys.executable, TESTS / "sharded.py"], stdout=subprocess.PIPE, text=True, check=True)
     differences = json.loads(done.stdout)
