@@ -5,7 +5,7 @@ from jax_toys import Walk
 
 import tether
 
-RULE = tether.TRPO(rollout=20, critic_epochs=2)
+RULE = tether.TRPO(rollout=20, critic_epochs=2, max_kl=0.03, gae_lambda=0.95, damping=0.05)
 
 
 @pytest.mark.parametrize("cap", [None, 4])
