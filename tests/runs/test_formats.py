@@ -112,6 +112,7 @@ CLEAN = 'env = "CartPole-v1"\nalgo = "trpo"\nsteps = 1000000\nmax_kl = 0.02\nhid
         CLEAN.replace("trpo", "TRPO"),
         CLEAN.replace("max_kl", "max-kl"),
         CLEAN.replace("[32, 32]", '"32,32"'),
+        CLEAN.replace("= 25", '= "25"').replace("0.02", '"0.02"'),
     ],
 )
 def test_a_settings_file_as_people_save_it_gives_the_same_plan(saved, tmp_path):
@@ -128,11 +129,13 @@ def test_a_settings_file_as_people_save_it_gives_the_same_plan(saved, tmp_path):
         (CLEAN.replace("1000000", "1M").encode(), "line 3"),
         (CLEAN.replace("1000000", '"1e999999"').encode(), "steps must be"),
         (CLEAN.replace("32, 32", "1000000000").encode(), "at most 8,192"),
+        (CLEAN.replace("algo = ", "algo =\xa0").encode(), r"line 2.*algo =\\xa0"),
+        (CLEAN.replace("= 25", '= "nan"').encode(), "finite number"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (b"a = " + b"[" * 5000, "nested too deeply"),
         (b"#" * 2_000_000, "larger than"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_settings_file_names_its_fault(content, message, tmp_path):
     (tmp_path / "run.toml").write_bytes(content)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,14 +35,21 @@ def read(path: Path) -> dict[str, Any]:
             content = file.read(LARGEST_BYTES + 1)
         if len(content) > LARGEST_BYTES:
             raise TetherError(f"{path} is larger than {LARGEST_BYTES:,} bytes, so it is not a settings file.")
-        table = tomllib.loads(content.decode("utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        table = tomllib.loads(text)
     except OSError as error:
         raise TetherError(f"cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise TetherError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (ValueError, RecursionError) as error:
-        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise TetherError(f'{path} is not valid TOML: {why}. Text needs quotes, as in steps = "1M".') from error
+    except RecursionError as error:
+        raise TetherError(f"{path} is not valid TOML: it is nested too deeply.") from error
+    except ValueError as error:
+        # As a Python literal, the line shows the characters that an editor hides.
+        at = re.search(r"at line (\d+)", str(error))
+        line = ": " + repr(text.split("\n")[int(at[1]) - 1][:80]) if at else ""
+        raise TetherError(
+            f'{path} is not valid TOML. {error}{line}. A line is name = value, with text in quotes: steps = "1M".'
+        ) from error
     require_version(table.get("version", VERSION), VERSION, path)
     spelled = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
     if len(spelled) < len(table):
@@ -102,6 +110,9 @@ def limits_of(table: Mapping[str, Any]) -> tuple[Limit, ...]:
         settings.refuse_unknown(entry, _LIMIT_KEYS, f'limit "{name}"')
         if "at_most" not in entry:
             raise TetherError(f'the cost "{name}" has no limit. Give one, as in --limit {name}=25.')
+        if isinstance(entry["at_most"], str):
+            with contextlib.suppress(ValueError):
+                entry = {**entry, "at_most": float(entry["at_most"])}
         limits.append(Limit(name, **entry))
     return checked(limits)
 
