@@ -30,6 +30,8 @@ class Setting:
     below: float | None = None
     # Recognises a Python object that may stand in for the value, such as an Optax optimiser.
     accepts: Callable[[Any], bool] | None = None
+    # What None stands for, given the environment's actions.
+    usual: Callable[[Any], Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +143,16 @@ def fields(record_type: Any) -> dict[str, Field]:
 
 def values(settings: Any) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in fields(type(settings))}
+
+
+def settled(settings: T, actions: Any) -> T:
+    """With a value for each setting that was left to depend on the actions."""
+    usual = {
+        name: field.setting.usual(actions)
+        for name, field in fields(type(settings)).items()
+        if field.setting.usual and getattr(settings, name) is None
+    }
+    return dataclasses.replace(settings, **usual) if usual else settings  # type: ignore[type-var]
 
 
 def refuse_unknown(given: Mapping[str, Any], known: Iterable[str], owner: str) -> None:

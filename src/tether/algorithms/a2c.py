@@ -27,11 +27,10 @@ class A2C:
 
     name: ClassVar[str] = "a2c"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
-    usual_copies: ClassVar[int] = 16
-    usual_batch: ClassVar[int] = 256
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=16, batch=256)
 
     gamma: rule.Gamma = 0.99
-    gae_lambda: rule.GaeLambda = 0.95
+    gae_lambda: rule.GaeLambda = None
     rollout: rule.RolloutSteps = None
     value_weight: rule.ValueWeight = 0.5
     entropy_weight: rule.EntropyWeight = 0.0

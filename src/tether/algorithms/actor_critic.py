@@ -55,8 +55,7 @@ class ActorCritic:
 
     name: ClassVar[str] = "actor-critic"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
-    usual_copies: ClassVar[int] = 16
-    usual_batch: ClassVar[int] = 128
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=16, batch=128)
 
     gamma: rule.Gamma = 0.99
     rollout: rule.RolloutSteps = None

@@ -15,14 +15,17 @@ from tether.limits.steps import CPO, PCPO
 from tether.networks.actor import Actor
 from tether.networks.critics import StateCritic
 from tether.networks.distribution import Distribution
-from tether.settings import Setting
-from tether.spaces import Actions
+from tether.settings import Setting, settled
 
 CriticEpochs = Annotated[int, Setting("Passes of the critic over each batch", low=1, high=1000)]
 MaxKl = Annotated[
     float | None,
     Setting(
-        "The trust region: most mean KL in a step; none is 0.01 per continuous entry, up to 0.03", above=0, high=10
+        "The trust region: most mean KL in a step; none is 0.01 per continuous entry, up to 0.03",
+        above=0,
+        high=10,
+        # KL is summed over an action's entries, so a region that suits several is too wide for one.
+        usual=lambda actions: 0.03 if actions.choices else min(0.03, 0.01 * actions.continuous),
     ),
 ]
 CriticMinibatch = Annotated[int | None, Setting("Samples in each step of the critic; none is the whole batch", low=1)]
@@ -43,11 +46,6 @@ class Report(NamedTuple):
 
 def _optimiser(settings: Any) -> optimisers.Optimiser:
     return optimisers.Optimiser(settings.critic_optimiser, settings.critic_learning_rate, None)
-
-
-def usual_max_kl(actions: Actions) -> float:
-    """KL is summed over an action's entries, so a region that suits several is too wide for one."""
-    return 0.03 if actions.choices else min(0.03, 0.01 * actions.continuous)
 
 
 def _uneventful(rollout: Rollout) -> Array:
@@ -82,7 +80,7 @@ def update(
         surrogates = (samples.ratio(distribution)[..., None] * advantage).mean((0, 1))
         return surrogates.at[0].add(on_policy.entropy_bonus(distribution, settings.entropy_weight, objective))
 
-    max_kl = settings.max_kl or usual_max_kl(state.controller.actor.actions)
+    max_kl = settled(settings, state.controller.actor.actions).max_kl
     max_kl *= pace * jnp.where(_uneventful(rollout), _UNEVENTFUL_SHARE, 1)
     actor, step = trust_region.step(
         state.controller.actor, distribution_of, surrogates_of, settings, max_kl, search, constraints

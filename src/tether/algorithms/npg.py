@@ -18,11 +18,10 @@ class NPG:
 
     name: ClassVar[str] = "npg"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "step")
-    usual_copies: ClassVar[int] = 16
-    usual_batch: ClassVar[int] = 2048
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=16, batch=2048)
 
     gamma: rule.Gamma = 0.99
-    gae_lambda: rule.GaeLambda = 0.95
+    gae_lambda: rule.GaeLambda = None
     rollout: rule.RolloutSteps = None
     max_kl: trust_region.MaxKl = 0.02
     damping: trust_region.Damping = 0.1
@@ -30,9 +29,9 @@ class NPG:
     cg_tolerance: trust_region.CgTolerance = 1e-10
     fisher_stride: trust_region.FisherStride = 1
     entropy_weight: rule.EntropyWeight = 0.0
-    critic_epochs: natural.CriticEpochs = 10
-    critic_minibatch: natural.CriticMinibatch = 128
-    critic_optimiser: optimisers.OptimiserChoice = "adam"
+    critic_epochs: natural.CriticEpochs = 4
+    critic_minibatch: natural.CriticMinibatch = 256
+    critic_optimiser: optimisers.OptimiserChoice = "soap"
     critic_learning_rate: optimisers.LearningRate = 1e-3
     normalise_values: rule.NormaliseValues = True
     normalise_advantages: rule.NormaliseAdvantages = True

@@ -17,6 +17,7 @@ from tether.networks.actor import Actor, Controller
 from tether.networks.critics import StateCritic
 from tether.networks.distribution import Distribution
 from tether.networks.torso import History, sequence_length
+from tether.settings import settled
 from tether.spaces import Observation
 
 
@@ -116,7 +117,7 @@ def study(state: State, rollout: Rollout, settings: Any, model: Model | None = N
         rollout.terminated[..., None],
         rollout.truncated[..., None],
         gamma=settings.gamma,
-        trace_decay=settings.gae_lambda,
+        trace_decay=settled(settings, actor.actions).gae_lambda,
     )
     target = value + advantage
     returns = state.returns.seeing(target) if settings.normalise_values and model is None else state.returns

@@ -46,11 +46,10 @@ class PPO:
 
     name: ClassVar[str] = "ppo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "loss")
-    usual_copies: ClassVar[int] = 16
-    usual_batch: ClassVar[int] = 2048
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=16, batch=2048)
 
     gamma: rule.Gamma = 0.99
-    gae_lambda: rule.GaeLambda = 0.95
+    gae_lambda: rule.GaeLambda = None
     rollout: rule.RolloutSteps = None
     epochs: Annotated[int, Setting("Passes over each batch", low=1, high=1000)] = 10
     minibatch: Annotated[int, Setting("Samples in each gradient step", low=1)] = 128

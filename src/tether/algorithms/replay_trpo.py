@@ -1,7 +1,7 @@
 """ReplayTRPO: a Q critic fitted from replay, and one bounded natural step up it for each short batch."""
 
 import dataclasses
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,7 +19,7 @@ from tether.maths.moments import typical_size
 from tether.networks.actor import Actor, Controller, spread_weight
 from tether.networks.critics import ReplayCritic
 from tether.networks.distribution import Distribution
-from tether.settings import Setting, record
+from tether.settings import Setting, record, settled
 from tether.spaces import Observation
 
 Critics = tuple[ReplayCritic, ...]
@@ -53,23 +53,28 @@ class ReplayTRPO:
 
     name: ClassVar[str] = "replay-trpo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
-    usual_copies: ClassVar[int] = 8
-    usual_batch: ClassVar[int] = 256
+    # With less noise at the start, it settles on the first gait that it finds.
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=256, spread=0.75)
 
     gamma: rule.Gamma = 0.99
     rollout: rule.RolloutSteps = None
     buffer_size: rule.BufferSize = 1_000_000
     random_steps: rule.RandomSteps = 2048
+    recency: Annotated[
+        float, Setting("Half of all samples come from the newest 2^-recency of the buffer; 1 is uniform", 1, 20)
+    ] = 3.0
     return_steps: rule.ReturnSteps = 3
     critics: Annotated[int, Setting("Critics; targets take the lowest of their rewards", low=1, high=16)] = 1
     critic_hidden: rule.CriticHidden = (128, 128)
     critic_steps: rule.CriticSteps = 16
     critic_batch: rule.CriticBatch = 256
     critic_optimiser: optimisers.OptimiserChoice = "soap"
-    critic_learning_rate: optimisers.LearningRate = 1e-3
+    critic_learning_rate: optimisers.LearningRate = 2e-3
     target_rate: rule.TargetRate = 0.3
     actor_batch: rule.ActorBatch = 512
-    actor_window: Annotated[int, Setting("The newest steps, from which the actor's are drawn", 1, 2 * 10**9)] = 20_000
+    actor_follows: Annotated[
+        Literal["target", "critic"], Setting("Whose Q the actor climbs; the target is an average of recent critics")
+    ] = "target"
     max_kl: trust_region.MaxKl = 0.05
     damping: trust_region.Damping = 0.1
     cg_iterations: trust_region.CgIterations = 10
@@ -105,7 +110,7 @@ class ReplayTRPO:
             ReplayCritic(rng, spaces, network, hidden=self.critic_hidden, signals=problem.signals, **shape)
             for _ in range(self.critics)
         )
-        first_spread = jnp.float32(network.initial_spread)
+        first_spread = jnp.float32(settled(network, actions).initial_spread)
         return off_policy.fresh_state(
             problem, self.buffer_size, controller, critics, self._optimiser.init(critics), first_spread
         )
@@ -138,7 +143,7 @@ class ReplayTRPO:
         """The targets of all this update's steps are computed at once, which is much faster than one by one."""
         place_key, noise_key = jax.random.split(key)
         buffer, normalise, actor = state.buffer, state.controller.normaliser, state.controller.actor
-        places = buffer.uniform(place_key, (self.critic_steps, self.critic_batch))
+        places = buffer.favouring_new(place_key, (self.critic_steps, self.critic_batch), self.recency)
         first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma)
         later = normalise(returns.next_observation)
         distribution = actor(later)
@@ -168,7 +173,8 @@ class ReplayTRPO:
         self, state: State, key: Array, objective: Objective, left: Array, started: Array
     ) -> tuple[Actor, trust_region.StepReport, Distribution]:
         place_key, noise_key = jax.random.split(key)
-        places = state.buffer.uniform(place_key, (self.actor_batch,), self.actor_window)
+        places = state.buffer.favouring_new(place_key, (self.actor_batch,), self.recency)
+        critics = state.target if self.actor_follows == "target" else state.critic
         observation = state.controller.normaliser(state.buffer.at(places).observation)
 
         def distribution_of(actor: Actor, stride: int) -> Distribution:
@@ -179,7 +185,7 @@ class ReplayTRPO:
         noise = jax.random.normal(noise_key, old.mean.shape)
 
         def expected(distribution: Distribution) -> Float[Array, "batch signal"]:
-            return _expected_q(state.critic, observation, distribution, noise).mean(0)
+            return _expected_q(critics, observation, distribution, noise).mean(0)
 
         # Each Q is measured by how much the action matters to it. So the weights of the penalty, the bonus and the
         # multipliers mean the same on every task, and do not fade as the returns grow.
@@ -188,7 +194,7 @@ class ReplayTRPO:
             slopes = jax.jacrev(lambda mean: expected(old._replace(mean=mean)).sum(0))(old.mean)
             weights = objective.weights / typical_size(jnp.moveaxis(slopes, 0, -1))
         else:
-            gaps = _q(state.critic, observation, None).mean(0) - centre[:, None]
+            gaps = _q(critics, observation, None).mean(0) - centre[:, None]
             weights = objective.weights / typical_size(jnp.where(old.legal[:, 0, :, None], gaps, 0))
 
         def surrogate_of(distribution: Distribution) -> Array:

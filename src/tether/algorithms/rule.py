@@ -20,15 +20,21 @@ class Problem(NamedTuple):
     rollout: int
 
 
+class Usual(NamedTuple):
+    """What a rule gets unless the user says otherwise."""
+
+    copies: int
+    batch: int  # steps, over all copies
+    spread: float | None = None  # in place of the network's own usual first spread
+
+
 class Rule(Protocol):
     """A frozen record of settings, with a pure `init` and `update`. A state has a `controller`, which acts."""
 
     name: ClassVar[str]
     # What a way of enforcing limits may act on here.
     enforceable: ClassVar[tuple[str, ...]]
-    # The copies, and the steps in a batch, that it gets unless the user says otherwise.
-    usual_copies: ClassVar[int]
-    usual_batch: ClassVar[int]
+    usual: ClassVar[Usual]
 
     @property
     def rollout(self) -> int | None: ...
@@ -42,7 +48,15 @@ class Rule(Protocol):
 
 
 Gamma = Annotated[float, Setting("Discount per step", low=0, high=1)]
-GaeLambda = Annotated[float, Setting("Lambda of generalised advantage estimation", low=0, high=1)]
+GaeLambda = Annotated[
+    float | None,
+    Setting(
+        "Lambda of generalised advantage estimation; none is 0.9 for Box actions, and else 0.95",
+        low=0,
+        high=1,
+        usual=lambda actions: 0.95 if actions.choices else 0.9,
+    ),
+]
 RolloutSteps = Annotated[
     int | None, Setting("Steps per copy in a batch; none picks it from the copies and the budget", low=1, high=10**8)
 ]

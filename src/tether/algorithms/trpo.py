@@ -19,11 +19,10 @@ class TRPO:
     name: ClassVar[str] = "trpo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "step")
     # Copies start together, so with many short rollouts a batch would see only one phase of the episode.
-    usual_copies: ClassVar[int] = 8
-    usual_batch: ClassVar[int] = 2048
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=2048)
 
     gamma: rule.Gamma = 0.99
-    gae_lambda: rule.GaeLambda = 0.9
+    gae_lambda: rule.GaeLambda = None
     rollout: rule.RolloutSteps = None
     max_kl: natural.MaxKl = None
     damping: trust_region.Damping = 0.1
@@ -34,9 +33,9 @@ class TRPO:
     search_shrink: trust_region.SearchShrink = 0.8
     search_gain: trust_region.SearchGain = 0.0
     entropy_weight: rule.EntropyWeight = 0.0
-    critic_epochs: natural.CriticEpochs = 10
-    critic_minibatch: natural.CriticMinibatch = 128
-    critic_optimiser: optimisers.OptimiserChoice = "adam"
+    critic_epochs: natural.CriticEpochs = 4
+    critic_minibatch: natural.CriticMinibatch = 256
+    critic_optimiser: optimisers.OptimiserChoice = "soap"
     critic_learning_rate: optimisers.LearningRate = 1e-3
     normalise_values: rule.NormaliseValues = True
     normalise_advantages: rule.NormaliseAdvantages = True

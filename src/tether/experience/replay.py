@@ -103,10 +103,13 @@ class Buffer(NamedTuple):
         rows, added = self.shape[0], len(rollout.age)
         return Buffer(PerCopy(store), (self.cursor + added) % rows, jnp.minimum(self.filled + added, rows))
 
-    def uniform(self, key: Array, shape: tuple[int, ...], newest: int | None = None) -> Places:
-        """Drawn from all steps, or from the `newest` only."""
-        span = jnp.clip(self.size, 1, newest)
-        return self._back(jax.random.randint(key, shape, 0, span))
+    def uniform(self, key: Array, shape: tuple[int, ...]) -> Places:
+        return self._back(jax.random.randint(key, shape, 0, jnp.maximum(self.size, 1)))
+
+    def favouring_new(self, key: Array, shape: tuple[int, ...], recency: float) -> Places:
+        """Drawn from all steps, but half of them from the newest 2^-recency of the buffer. A `recency` of 1 is even."""
+        ago = (jax.random.uniform(key, shape) ** recency * self.size).astype(int)
+        return self._back(jnp.minimum(ago, self.size - 1))
 
     def recent(self, count: int) -> Places:
         """The newest `count` steps. While there are fewer, they repeat."""

@@ -15,6 +15,7 @@ from tether.networks.layers import Dense, weights
 from tether.networks.network import Network
 from tether.networks.normaliser import Normaliser
 from tether.networks.torso import History, Torso
+from tether.settings import settled
 from tether.spaces import Actions, Observation, Spaces
 
 # The spread stays between these, so an entropy bonus cannot inflate it for ever, nor a precise task bring it to zero.
@@ -37,7 +38,9 @@ class Actor(eqx.Module):
         self.actions = spaces.actions
         self.torso = Torso(rng, spaces, network, for_critic=False)
         self.head = Dense(rng, self.torso.size, self.actions.noise_size, 0.01)
-        self.spread_weight = weights(np.ones(self.actions.continuous)) * spread_weight(network.initial_spread)
+        spread = settled(network, self.actions).initial_spread
+        assert spread
+        self.spread_weight = weights(np.ones(self.actions.continuous)) * spread_weight(spread)
 
     @property
     def spread(self) -> Array:

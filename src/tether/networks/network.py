@@ -6,7 +6,12 @@ import equinox as eqx
 
 from tether.errors import TetherError, nearest
 from tether.settings import Setting, record
-from tether.spaces import Spaces
+from tether.spaces import Actions, Spaces
+
+
+def _usual_spread(actions: Actions) -> float:
+    """The noise of all entries together is at most 1 long: a robot with many joints cannot stand under more."""
+    return round(min(0.6, max(0.1, max(1, actions.continuous) ** -0.5)), 2)
 
 
 @record
@@ -19,8 +24,15 @@ class Network:
     memory: Annotated[int | None, Setting("Size of a recurrent layer", low=1, high=4096)] = None
     unroll: Annotated[int, Setting("Most steps that a gradient travels back through memory", low=1, high=4096)] = 32
     initial_spread: Annotated[
-        float, Setting("First standard deviation of continuous actions, as a share of half their range", 0.01, 1.5)
-    ] = 0.6
+        float | None,
+        Setting(
+            "First standard deviation of continuous actions, as a share of half their range; "
+            "none is 1/√entries, from 0.1 to 0.6, or for ReplayTRPO 0.75",
+            low=0.01,
+            high=1.5,
+            usual=_usual_spread,
+        ),
+    ] = None
     normalise_observations: Annotated[bool, Setting("Standardise Box observations by running statistics")] = True
     critic_only: Annotated[tuple[str, ...], Setting("Keys of a Dict observation that only the critic sees")] = ()
     encoder: Annotated[

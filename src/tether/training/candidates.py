@@ -12,7 +12,9 @@ from tether.training.metrics import Standing
 
 # The best-looking policy at the aim is often one whose costs were lucky. So one is kept for each of these depths
 # inside the aim, in units of the aim's own distance from the limit. The first is shipped if none can be checked.
-_DEPTHS = (1.0, 0.0, 0.5, 1.5)
+_DEPTHS = (1.0, 0.0, 0.5, 1.5, 0.0, 3.0, 1.0)
+# One lucky dip would fill every place with the same policy. So all but the first take turns, each this share of a run.
+_TURN = 0.015
 
 
 class Candidate(NamedTuple):
@@ -29,7 +31,7 @@ def violation(costs: Any, bounds: Any, limits: Sequence[Limit]) -> float:
 
 
 def consider(
-    kept: list[Candidate], controller: Controller, standing: Standing, limits: Sequence[Limit], steps: int
+    kept: list[Candidate], controller: Controller, standing: Standing, limits: Sequence[Limit], steps: int, budget: int
 ) -> list[Candidate]:
     """One for each depth: the highest reward among those inside it, or else the least violation."""
     margins = np.array([limit.at_most for limit in limits]) - standing.aims
@@ -37,4 +39,8 @@ def consider(
     if math.isinf(overs[0]):
         return kept
     new = [Candidate(over, float(standing.reward), steps, controller) for over in overs]
-    return [min(pair, key=lambda x: (x.violation, -x.reward)) for pair in zip(new, kept or new, strict=True)]
+    open_places = 0, 1 + int(steps / budget / _TURN) % (len(_DEPTHS) - 1)
+    return [
+        min(fresh, old, key=lambda x: (x.violation, -x.reward)) if place in open_places else old
+        for place, (fresh, old) in enumerate(zip(new, kept or new, strict=True))
+    ]

@@ -142,7 +142,7 @@ class Trainer:
                 )
             if plan.limits:
                 self.candidates = candidates.consider(
-                    self.candidates, self.controller, result.standing, plan.limits, progress.steps
+                    self.candidates, self.controller, result.standing, plan.limits, progress.steps, budget
                 )
             self.controller = placement.copy(self.learner.rule.controller)
             now = time.perf_counter()

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from tether.algorithms.catalogue import RULES
-from tether.algorithms.natural import usual_max_kl
 from tether.algorithms.rule import Rule
-from tether.algorithms.trpo import TRPO
 from tether.envs.environment import Environment
 from tether.errors import TetherError
 from tether.limits.limit import Limit
@@ -16,7 +14,7 @@ from tether.limits.objective import WAYS, Way
 from tether.limits.steps import MOST_BENT_LIMITS
 from tether.networks.network import Network
 from tether.networks.torso import sequence_length
-from tether.settings import Setting, record
+from tether.settings import Setting, record, settled
 
 MOST_EPISODES = 10**7
 # A short run gets smaller batches, so that it has about this many updates, down to this many steps in each.
@@ -100,9 +98,9 @@ class Plan:
         )
 
     def resolved(self, environment: Environment) -> "Plan":
-        """With the number of copies and the rollout settled, so that at least one batch fits in the budget."""
+        """With every setting settled, and the copies and the rollout such that at least one batch fits in the budget."""
         options, algorithm, processes = self.options, self.algorithm, self.options.processes
-        copies = options.envs or processes * -(-min(algorithm.usual_copies, options.steps) // processes)
+        copies = options.envs or processes * -(-min(algorithm.usual.copies, options.steps) // processes)
         if environment.fixed_copies:
             copies = environment.fixed_copies * processes
             if options.envs not in (None, copies):
@@ -114,7 +112,7 @@ class Plan:
             raise TetherError(f"{environment.name} steps all its copies itself, so leave workers out.")
         if copies > options.steps:
             raise TetherError(f"steps is {options.steps}, less than one step for each of {copies} copies. Lower envs.")
-        batch = algorithm.usual_batch
+        batch = algorithm.usual.batch
         while batch > _SMALLEST_BATCH and batch * _WANTED_UPDATES > options.steps:
             batch //= 2
         usual = max(batch // copies, _SHORTEST_ROLLOUT)
@@ -128,11 +126,11 @@ class Plan:
                 f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unit}, so memory would "
                 f"hardly be trained. Use a multiple, such as {rollout // unit * unit}."
             )
-        if isinstance(algorithm, TRPO) and algorithm.max_kl is None:
-            algorithm = dataclasses.replace(algorithm, max_kl=usual_max_kl(environment.spaces.actions))
+        actions, spread = environment.spaces.actions, self.network.initial_spread or algorithm.usual.spread
         return dataclasses.replace(
             self,
-            algorithm=dataclasses.replace(algorithm, rollout=rollout),  # type: ignore[type-var]
+            algorithm=dataclasses.replace(settled(algorithm, actions), rollout=rollout),  # type: ignore[type-var]
+            network=settled(dataclasses.replace(self.network, initial_spread=spread), actions),
             options=dataclasses.replace(options, envs=copies),
         )
 
