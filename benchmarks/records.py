@@ -14,11 +14,13 @@ RESULTS = ROOT / "benchmarks" / "results"
 
 
 def circumstances():
-    commit = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)
+    def git(*words):
+        return subprocess.run(["git", *words], cwd=ROOT, capture_output=True, text=True).stdout.strip()
+
     versions = {name: importlib.metadata.version(name) for name in ("jax", "gymnasium", "mujoco", "envpool")}
     return {
         "date": datetime.date.today().isoformat(),
-        "commit": commit.stdout.strip(),
+        "commit": git("rev-parse", "--short", "HEAD") + "-dirty" * bool(git("status", "--porcelain", "src")),
         "versions": {"python": platform.python_version(), **versions},
         "cores": os.cpu_count(),
     }

@@ -1,5 +1,6 @@
 """One run of the score benchmark, on one core. Takes its settings as JSON, and prints its result as JSON."""
 
+import contextlib
 import json
 import os
 import sys
@@ -23,6 +24,13 @@ def curve(lines, name):
     return [float(f"{np.mean(part):.4g}") if part else None for part in parts]
 
 
+def resolved_settings(plan):
+    from tether.runs import config
+
+    with contextlib.closing(plan.environment()) as environment:
+        return config.to_table(plan.resolved(environment))
+
+
 def score(table):
     from benchmarks.tasks import Tabular
     from tether.runs import config
@@ -44,7 +52,7 @@ def score(table):
         "seconds": round(time.perf_counter() - start, 1),
         "evaluation_steps": run.evaluation_steps,
         "curves": {name: points for name in _WATCHED if any(points := curve(run.metrics, name))},
-        "settings": config.flat_settings(plan.algorithm) | (config.flat_settings(plan.enforce) if plan.enforce else {}),
+        "settings": resolved_settings(plan),
     }
     if problem:
         reward, *costs = problem.value_of(exact_chances(run.policy, problem.STATES)) / [problem.best, *problem.limits]
@@ -54,4 +62,5 @@ def score(table):
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, [int(sys.argv[2])])
-    print(json.dumps(score(json.loads(sys.argv[1]))))
+    asked = json.loads(sys.argv[1])
+    print(json.dumps({"asked": asked, **score(asked)}))

@@ -17,12 +17,33 @@ class Row:
     each: float | None = None
     settings: dict = field(default_factory=dict)
 
+    @property
+    def runs(self):
+        """The settings of each seed's run. They also identify its stored result."""
+        return [
+            {"env": self.env, "algo": self.algo, "steps": self.steps, "seed": seed, **self.settings}
+            for seed in self.seeds
+        ]
+
 
 _FIVE = (0, 1, 2, 3, 4)
-_POOL = {"simulator": "envpool"}
 _MANY = {"eval_episodes": 200}
-_SPEED_LIMIT = {"limits": {"cost": 25}, **_POOL}
+_SPEED_LIMIT = {"limits": {"cost": 25}}
 _WAYS = [("ppo", "lagrangian"), ("ppo", "pid"), ("ppo", "p3o"), ("trpo", "cpo"), ("trpo", "pcpo")]
+
+ROBOTS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4", "Ant-v4")
+# What each rule's geometric mean over the robots is held to. The first four are Tianshou's for the same rule.
+ROBOT_TARGETS = {"ppo": 3645, "trpo": 3165, "npg": 2505, "a2c": 1719, "replay-trpo": 4700}
+# ReplayTRPO with one thing changed at a time.
+ABLATIONS = {
+    "The defaults": {},
+    "Uniform replay": {"recency": 1},
+    "The actor climbs the newest critic": {"actor_follows": "critic"},
+    "Less noise at the start": {"initial_spread": 0.4},
+    "No penalty on saturation": {"saturation_penalty": 0},
+    "Adam for the critic": {"critic_optimiser": "adam"},
+    "One-step returns": {"return_steps": 1},
+}
 
 SUITES = {
     "classic": [
@@ -55,12 +76,13 @@ SUITES = {
         *(Row("CartPole-v1", "actor-critic", 200_000, mean=475, settings={"critic": kind}) for kind in "vq"),
         Row("Acrobot-v1", "replay-trpo", 100_000, mean=-100),
         Row("Pendulum-v1", "replay-trpo", 50_000, mean=-250),
-        Row("HalfCheetah-v4", "replay-trpo", 300_000, mean=5000, settings=_POOL),
-        *(
-            Row(f"{robot}-v4", "replay-trpo", 300_000, mean=2000, each=1000, settings=_POOL)
-            for robot in ("Hopper", "Walker2d", "Ant")
-        ),
+        Row("HalfCheetah-v4", "replay-trpo", 300_000, mean=5000),
+        *(Row(f"{robot}-v4", "replay-trpo", 300_000, mean=2000, each=1000) for robot in ("Hopper", "Walker2d", "Ant")),
     ],
+    "ablations": [
+        Row(robot, "replay-trpo", 300_000, settings=change) for change in ABLATIONS.values() for robot in ROBOTS[:2]
+    ],
+    "robots": [Row(robot, algo, 1_000_000) for algo in ROBOT_TARGETS for robot in ROBOTS],
     "processes": [
         Row("CartPole-v1", algo, 200_000, (0,), each=475, settings={"processes": 2})
         for algo in ("ppo", "trpo", "replay-trpo")

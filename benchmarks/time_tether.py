@@ -22,7 +22,7 @@ def _ppo():
 
 
 def _trpo():
-    return tether.TRPO(rollout=128, critic_epochs=10, critic_minibatch=128, cg_iterations=15)
+    return tether.TRPO(rollout=128, critic_epochs=10, critic_minibatch=128, critic_optimiser="adam", cg_iterations=15)
 
 
 def _gymnax():

@@ -1,0 +1,81 @@
+"""Writes the docs' tables of scores from the stored results. A row appears once all its seeds have been run."""
+
+import statistics
+
+from benchmarks import records
+from benchmarks.suites import ABLATIONS, ROBOT_TARGETS, ROBOTS, SUITES
+
+
+def _results(row):
+    found = [x for run in row.runs for x in records.read("scores") if x["asked"] == run]
+    return found if len(found) == len(row.seeds) else []
+
+
+def _figure(value):
+    return f"{value:.0f}" if abs(value) >= 50 else f"{value:.3g}"
+
+
+def _mean(found):
+    return statistics.mean(x["score"] for x in found)
+
+
+def _seeds(found):
+    return ", ".join(_figure(x["score"]) + (f" ({x['costs']})" if x["costs"] else "") for x in found)
+
+
+def _cell(found):
+    return f"**{_figure(_mean(found))}** ({_seeds(found)})" if found else "not run"
+
+
+def _by_row(rows):
+    lines, passed = [], True
+    for row in rows:
+        if not (found := _results(row)):
+            continue
+        targets = [("mean", row.mean, _mean(found)), ("each", row.each, min(x["score"] for x in found))]
+        targets = [(what, target, got >= target) for what, target, got in targets if target is not None]
+        good = all(met for *_, met in targets) and all(x["inside"] for x in found)
+        passed &= good
+        shown = {k: v for k, v in row.settings.items() if k not in ("eval_episodes", "limits")}
+        lines.append(
+            [
+                row.env.rpartition(":")[2],
+                " ".join([row.algo, *(f"{name}={value}" for name, value in shown.items())]),
+                f"{row.steps // 1000}k",
+                _seeds(found),
+                _figure(_mean(found)),
+                ", ".join(f"{what} ≥ {target}" for what, target, _ in targets) + ("" if good else " **missed**"),
+                f"{statistics.median(x['seconds'] for x in found):.0f}",
+            ]
+        )
+    return ["Task", "Rule", "Steps", "Each seed", "Mean", "Target", "Seconds"], lines, passed
+
+
+def _ablations(rows):
+    lines = []
+    for name, change in ABLATIONS.items():
+        found = [_results(row) for row in rows if row.settings == change]
+        shares = [x["curves"].get("saturated_share", [0])[-1] for each in found for x in each]
+        setting = "".join(f" (`{key}={value}`)" for key, value in change.items())
+        lines.append([name + setting, *map(_cell, found), f"{statistics.mean(shares):.0%}" if shares else ""])
+    return ["Change", *dict.fromkeys(row.env for row in rows), "Saturated at the end"], lines, True
+
+
+def _robots(rows):
+    lines, passed = [], True
+    for algo, target in ROBOT_TARGETS.items():
+        found, overall = [_results(row) for row in rows if row.algo == algo], ""
+        if all(found):
+            mean = statistics.geometric_mean(map(_mean, found))
+            overall = f"**{mean:.0f}**" + ("" if mean >= target else " **missed**")
+            passed &= mean >= target
+        lines.append([algo, *map(_cell, found), overall, target])
+    return ["Rule", *ROBOTS, "Geometric mean", "Target"], lines, passed
+
+
+def publish(suite):
+    """Says whether the whole suite has been run, and met all its targets."""
+    rows = SUITES[suite]
+    header, lines, passed = {"ablations": _ablations, "robots": _robots}.get(suite, _by_row)(rows)
+    records.publish(f"scores: {suite}", records.table(header, lines))
+    return passed and all(map(_results, rows))
