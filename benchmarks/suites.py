@@ -37,6 +37,7 @@ ROBOT_TARGETS = {"ppo": 3645, "trpo": 3165, "npg": 2505, "a2c": 1719, "replay-tr
 # ReplayTRPO with one thing changed at a time.
 ABLATIONS = {
     "The defaults": {},
+    "Half the critic's steps": {"critic_steps": 16},
     "Uniform replay": {"recency": 1},
     "The actor climbs the newest critic": {"actor_follows": "critic"},
     "Less noise at the start": {"initial_spread": 0.4},
@@ -80,7 +81,7 @@ SUITES = {
         *(Row(f"{robot}-v4", "replay-trpo", 300_000, mean=2000, each=1000) for robot in ("Hopper", "Walker2d", "Ant")),
     ],
     "ablations": [
-        Row(robot, "replay-trpo", 300_000, settings=change) for change in ABLATIONS.values() for robot in ROBOTS[:2]
+        Row(robot, "replay-trpo", 150_000, settings=change) for change in ABLATIONS.values() for robot in ROBOTS[:2]
     ],
     "robots": [Row(robot, algo, 1_000_000) for algo in ROBOT_TARGETS for robot in ROBOTS],
     "processes": [

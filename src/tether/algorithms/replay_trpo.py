@@ -66,11 +66,11 @@ class ReplayTRPO:
     return_steps: rule.ReturnSteps = 3
     critics: Annotated[int, Setting("Critics; targets take the lowest of their rewards", low=1, high=16)] = 1
     critic_hidden: rule.CriticHidden = (128, 128)
-    critic_steps: rule.CriticSteps = 16
+    critic_steps: rule.CriticSteps = 32
     critic_batch: rule.CriticBatch = 256
     critic_optimiser: optimisers.OptimiserChoice = "soap"
     critic_learning_rate: optimisers.LearningRate = 2e-3
-    target_rate: rule.TargetRate = 0.3
+    target_rate: rule.TargetRate = 0.5
     actor_batch: rule.ActorBatch = 512
     actor_follows: Annotated[
         Literal["target", "critic"], Setting("Whose Q the actor climbs; the target is an average of recent critics")

@@ -98,7 +98,7 @@ class Plan:
         )
 
     def resolved(self, environment: Environment) -> "Plan":
-        """With every setting settled, and the copies and the rollout such that at least one batch fits in the budget."""
+        """With every setting settled. The copies and the rollout let at least one batch fit in the budget."""
         options, algorithm, processes = self.options, self.algorithm, self.options.processes
         copies = options.envs or processes * -(-min(algorithm.usual.copies, options.steps) // processes)
         if environment.fixed_copies:
