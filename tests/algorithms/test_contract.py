@@ -18,6 +18,7 @@ from tether.algorithms.catalogue import RULES
 from tether.algorithms.rule import Problem
 from tether.envs.describe import describe
 from tether.limits.objective import Objective
+from tether.training.plan import Plan
 
 BRISK = {
     "a2c": {"learning_rate": 0.02, "critic_pace": 1},
@@ -111,6 +112,21 @@ def test_no_setting_is_accepted_and_ignored(name):
         vars(rule).update(vars(brisk(name)))
         trace(rule, env)
     assert set(settings.fields(RULES[name])) - read == {"rollout"}
+
+
+@pytest.mark.parametrize(
+    ("actions", "rule", "expected"),
+    [
+        (spaces.Box(-1, 1), tether.TRPO(), (0.01, 0.9, 0.6)),
+        (spaces.Box(-1, 1, (16,)), tether.TRPO(), (0.03, 0.9, 0.25)),
+        (spaces.Discrete(3), tether.TRPO(), (0.03, 0.95, 0.6)),
+        (spaces.Box(-1, 1, (16,)), tether.TRPO(max_kl=0.5, gae_lambda=0), (0.5, 0, 0.25)),
+    ],
+)
+def test_settings_left_to_depend_on_the_actions_are_settled_in_the_plan(actions, rule, expected):
+    plan = Plan(lambda: Anything(action_space=actions), rule)
+    plan = plan.resolved(plan.environment())
+    assert (plan.algorithm.max_kl, plan.algorithm.gae_lambda, plan.network.initial_spread) == expected
 
 
 @pytest.mark.parametrize("name", ["a2c", "ppo"])

@@ -184,6 +184,26 @@ def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position():
     ]
     drawn = buffer.uniform(jax.random.key(0), (24_000,))
     np.testing.assert_allclose(np.bincount(2 * drawn.row + drawn.copy), 1000, atol=130)
+    # The chance of being among the newest share x of the steps is x^(1/recency).
+    drawn = buffer.favouring_new(jax.random.key(0), (24_000,), 3.0)
+    ago = 2 * ((3 - drawn.row) % 12) + drawn.copy
+    np.testing.assert_allclose(np.bincount(ago).cumsum() / 24_000, (np.arange(1, 25) / 24) ** (1 / 3), atol=0.01)
+
+
+@pytest.mark.parametrize("follows", ["target", "critic"])
+def test_replay_trpos_actor_climbs_the_critic_that_it_is_told_to(follows):
+    rule = tether.ReplayTRPO(
+        rollout=8, random_steps=0, critic_hidden=(8,), critic_steps=1, target_rate=0.01, actor_follows=follows
+    )
+    learner, rollout = setting(Bandit, dataclasses.replace(rule, buffer_size=64))
+
+    def preferring(bias):
+        return eqx.tree_at(lambda critics: critics[0].head.bias, learner.rule.critic, np.float32(bias))
+
+    state = learner.rule._replace(target=preferring([1, 0]), critic=preferring([0, 1]))
+    actor = update(rule, learner, rollout, state=state)[0].controller.actor
+    chances = actor(Observation((np.zeros((1, 1), np.float32),))).chances[0, 0]
+    assert chances[int(follows == "critic")] > 0.6
 
 
 @pytest.mark.parametrize("kind", [tether.ActorCritic, tether.ReplayTRPO])

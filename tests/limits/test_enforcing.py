@@ -13,6 +13,8 @@ from benchmarks.tasks import Recall
 from tether.limits.multipliers import Control
 from tether.limits.objective import Objective
 from tether.spaces import Observation
+from tether.training import candidates
+from tether.training.metrics import Standing
 
 PPO, TRPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003), tether.TRPO(rollout=128, critic_epochs=2)
 WAYS = {
@@ -116,6 +118,15 @@ def test_limits_work_with_masks_and_memory(way):
         Recall, dataclasses.replace(rule, rollout=96), limits=limits, enforce=enforce, network=network, steps=12_000
     )
     assert run.metrics[0]["cost/last"] > 0.15 > 0.1 > np.mean([line["cost/last"] for line in run.metrics[-5:]])
+
+
+def test_one_lucky_update_does_not_fill_every_place_for_candidates():
+    kept, limits = [], [tether.Limit("cost", 25)]
+    for steps in range(1, 1001):
+        reward, cost = (9.0, 0.0) if steps == 700 else (steps / 1000, 15.0)
+        standing = Standing(reward, np.array([cost]), np.array([cost]), np.array([22.0]), np.zeros(1))
+        kept = candidates.consider(kept, None, standing, limits, steps, 1000)
+    assert kept[0].steps == 700 and len({candidate.steps for candidate in kept}) >= 6
 
 
 def test_before_an_episode_ends_the_cost_is_unknown_and_never_safe():

@@ -116,3 +116,21 @@ def test_with_memory_a_rollout_is_cut_into_long_sequences():
         assert trainer.plan.shape == (384, 5)
     with pytest.raises(tether.TetherError, match="a multiple, such as 384"):
         quick(Counter, tether.PPO(rollout=409), network=network, steps=10**6)
+
+
+@pytest.mark.parametrize("misled", [False, True])
+def test_a_run_whose_return_fell_ships_an_earlier_policy_that_plays_better(misled):
+    spoilt = [False]
+
+    def make():
+        return Anything(
+            action_space=spaces.Discrete(2), reward=lambda action: 0.5 * (1 - action) if spoilt[0] else action, length=1
+        )
+
+    def callback(line):
+        spoilt[0] = misled and 4 <= line["update"] < 20
+
+    rule = tether.TRPO(rollout=256, max_kl=0.1, critic_epochs=1, critic_optimiser="adam", schedule="constant")
+    run = quick(make, rule, steps=20 * 1024, eval_episodes=10, callback=callback)
+    assert run.metrics[-1]["return"] == pytest.approx(0.5 if misled else 1, abs=0.02)
+    assert run.evaluation.mean_return == 1 and (run.evaluation_steps > 10) == misled

@@ -116,8 +116,6 @@ class Objective(eqx.Module):
         return _HEDGING * jnp.minimum(1, 2 * self.weights[0]) if isinstance(self.way, Lagrangian | PID) else 0.0
 
     def seeing(self, rollout: Rollout) -> "Objective":
-        if self.way is None:
-            return self
         seen = dataclasses.replace(self, estimate=self.estimate.seeing(rollout))
         if not isinstance(self.way, Lagrangian | PID):
             return seen

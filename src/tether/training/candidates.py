@@ -1,4 +1,4 @@
-"""Keeps the few policies from a run under limits that looked best while they trained."""
+"""Keeps the few policies that looked best while they trained."""
 
 import math
 from collections.abc import Sequence
@@ -35,12 +35,14 @@ def consider(
 ) -> list[Candidate]:
     """One for each depth: the highest reward among those inside it, or else the least violation."""
     margins = np.array([limit.at_most for limit in limits]) - standing.aims
-    overs = [violation(standing.wary_costs, standing.aims - depth * margins, limits) for depth in _DEPTHS]
-    if math.isinf(overs[0]):
+
+    def at(place: int) -> Candidate:
+        over = violation(standing.wary_costs, standing.aims - _DEPTHS[place] * margins, limits)
+        return Candidate(over, float(standing.reward), steps, controller)
+
+    if math.isinf(at(0).violation):
         return kept
-    new = [Candidate(over, float(standing.reward), steps, controller) for over in overs]
-    open_places = 0, 1 + int(steps / budget / _TURN) % (len(_DEPTHS) - 1)
-    return [
-        min(fresh, old, key=lambda x: (x.violation, -x.reward)) if place in open_places else old
-        for place, (fresh, old) in enumerate(zip(new, kept or new, strict=True))
-    ]
+    kept = list(kept or map(at, range(len(_DEPTHS))))
+    for place in 0, 1 + int(steps / budget / _TURN) % (len(_DEPTHS) - 1):
+        kept[place] = min(at(place), kept[place], key=lambda x: (x.violation, -x.reward))
+    return kept

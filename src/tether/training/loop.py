@@ -140,7 +140,7 @@ class Trainer:
                     f"update {progress.updates + 1} made the weights NaN or infinite; the policy before it is kept. "
                     "Lower the learning rate, or look for huge rewards or observations."
                 )
-            if plan.limits:
+            if plan.limits or progress.recent:
                 self.candidates = candidates.consider(
                     self.candidates, self.controller, result.standing, plan.limits, progress.steps, budget
                 )

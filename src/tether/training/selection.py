@@ -40,6 +40,7 @@ class _Entry:
         """Its violation, and the chance that every verdict would be `met`, with costs `hope` standard errors lower."""
         totals, lengths, bounds = self.episodes.totals, self.episodes.lengths, np.array([x.at_most for x in limits])
         samples = np.array([samples_of(limit, totals[:, 1 + i], lengths) for i, limit in enumerate(limits)])
+        samples = samples.reshape(len(limits), len(lengths))
         spread = samples.std(1, ddof=1)
         own_error, verdict_error = spread / np.sqrt(len(lengths)), spread / np.sqrt(verdict_count)
         mean = samples.mean(1) - hope * own_error

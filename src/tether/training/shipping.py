@@ -11,6 +11,9 @@ from tether.training.loop import Trainer
 from tether.training.selection import Choice
 
 USUAL_EPISODES = 20
+# With no limits, the last policy is compared with earlier ones only if its return has fallen by this share of their
+# best, and only as far as this many steps pay for.
+_FALL, _MOST_SELECTION_STEPS = 0.03, 50_000
 
 
 class Shipped(NamedTuple):
@@ -21,9 +24,10 @@ class Shipped(NamedTuple):
 
 def unchecked(trainer: Trainer) -> Shipped:
     """The last policy; under limits, the best by its training costs, sampling as it did when they were measured."""
-    if trainer.candidates:
+    limited = bool(trainer.plan.limits)
+    if limited and trainer.candidates:
         return Shipped(Choice(trainer.candidates[0].controller, trainer.candidates[0].steps, True), None)
-    return Shipped(Choice(trainer.controller, trainer.progress.steps, bool(trainer.plan.limits)), None)
+    return Shipped(Choice(trainer.controller, trainer.progress.steps, limited), None)
 
 
 def ship(trainer: Trainer, stop: Callable[[], bool]) -> Shipped:
@@ -32,17 +36,29 @@ def ship(trainer: Trainer, stop: Callable[[], bool]) -> Shipped:
     if count == 0:
         return Shipped(choice, None)
     player = Player(trainer.batch, trainer.controller, options.seed, trainer.environment.cap, stop)
+    estimate = trainer.placement.get(trainer.learner.objective.estimate)
+    length, steps = float(estimate.length), selection.SELECTION_SHARE * options.steps
     if plan.limits:
-        length = float(trainer.placement.get(trainer.learner.objective.estimate.length))
         # Fixed before any verdict episode is played: looking first and playing on would spoil the confidence.
         count = count or selection.verdict_episodes(VERDICT_SHARE * options.steps, length)
-        if trainer.environment.fixed_copies != 1:
-            policies = {trainer.progress.steps: trainer.controller} | {
-                x.steps: x.controller for x in trainer.candidates
-            }
-            choices = [Choice(policies[steps], steps, sample) for steps in policies for sample in (False, True)]
-            episodes = selection.SELECTION_SHARE * options.steps / length
-            choice = selection.select(player, choices, plan.limits, episodes, count)
+        worthwhile = True
+    else:
+        count = count or USUAL_EPISODES
+        steps = min(selection.SELECTION_SHARE * trainer.progress.steps, _MOST_SELECTION_STEPS)
+        worthwhile = steps / length >= USUAL_EPISODES and _has_fallen(trainer, float(estimate.per_episode[0]))
+    if worthwhile and trainer.environment.fixed_copies != 1:
+        choice = selection.select(player, _choices(trainer), plan.limits, steps / length, count)
     spent = player.steps
-    played = player.play(choice.controller, count or USUAL_EPISODES, sample=choice.sample, stream=Stream.VERDICT)
+    played = player.play(choice.controller, count, sample=choice.sample, stream=Stream.VERDICT)
     return Shipped(choice, Evaluation.of(played, plan.limits, choice.sample), spent)
+
+
+def _has_fallen(trainer: Trainer, reward: float) -> bool:
+    return any(x.reward - reward > _FALL * abs(x.reward) for x in trainer.candidates)
+
+
+def _choices(trainer: Trainer) -> list[Choice]:
+    """The last policy first. Only under limits may sampling be the better way to act."""
+    policies = {trainer.progress.steps: trainer.controller} | {x.steps: x.controller for x in trainer.candidates}
+    ways = (False, True) if trainer.plan.limits else (False,)
+    return [Choice(controller, steps, sample) for steps, controller in policies.items() for sample in ways]
