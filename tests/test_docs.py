@@ -61,3 +61,10 @@ def test_links_lead_somewhere_and_every_public_name_is_described():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
     manual = "".join(page.read_text() for page in PAGES)
     assert all(getattr(tether, name) and name in manual for name in tether.__all__)
+
+
+def test_the_table_of_other_libraries_names_only_settings_that_exist():
+    declared = set(re.findall(r"^\| `(\w+)`", (ROOT / "docs/settings.md").read_text(), re.M))
+    table = (ROOT / "docs/other-libraries.md").read_text().partition("| Theirs |")[0]
+    named = set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|(.*?)\|", table, re.M))))
+    assert len(named) > 30 and named <= declared
