@@ -54,7 +54,7 @@ class ReplayTRPO:
     name: ClassVar[str] = "replay-trpo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
     # With less noise at the start, it settles on the first gait that it finds.
-    usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=256, spread=0.75)
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=256, spread=0.6)
 
     gamma: rule.Gamma = 0.99
     rollout: rule.RolloutSteps = None
@@ -69,8 +69,8 @@ class ReplayTRPO:
     critic_steps: rule.CriticSteps = 32
     critic_batch: rule.CriticBatch = 256
     critic_optimiser: optimisers.OptimiserChoice = "soap"
-    critic_learning_rate: optimisers.LearningRate = 2e-3
-    target_rate: rule.TargetRate = 0.5
+    critic_learning_rate: optimisers.LearningRate = 1e-3
+    target_rate: rule.TargetRate = 0.25
     actor_batch: rule.ActorBatch = 512
     actor_follows: Annotated[
         Literal["target", "critic"], Setting("Whose Q the actor climbs; the target is an average of recent critics")
