@@ -38,6 +38,7 @@ ROBOT_TARGETS = {"ppo": 3645, "trpo": 3165, "npg": 2505, "a2c": 1719, "replay-tr
 ABLATIONS = {
     "The defaults": {},
     "Half the critic's steps": {"critic_steps": 16},
+    "The slowest usual rates": {"critic_learning_rate": 0.001, "target_rate": 0.2},
     "Uniform replay": {"recency": 1},
     "The actor climbs the newest critic": {"actor_follows": "critic"},
     "Less noise at the start": {"initial_spread": 0.4},

@@ -30,8 +30,8 @@ class Setting:
     below: float | None = None
     # Recognises a Python object that may stand in for the value, such as an Optax optimiser.
     accepts: Callable[[Any], bool] | None = None
-    # What None stands for, given the environment's actions.
-    usual: Callable[[Any], Any] | None = None
+    # What None stands for, given the environment's actions and the record that the setting is in.
+    usual: Callable[[Any, Any], Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +148,7 @@ def values(settings: Any) -> dict[str, Any]:
 def settled(settings: T, actions: Any) -> T:
     """With a value for each setting that was left to depend on the actions."""
     usual = {
-        name: field.setting.usual(actions)
+        name: field.setting.usual(actions, settings)
         for name, field in fields(type(settings)).items()
         if field.setting.usual and getattr(settings, name) is None
     }

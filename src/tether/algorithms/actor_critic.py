@@ -65,7 +65,9 @@ class ActorCritic:
     ] = "expected"
     return_steps: rule.ReturnSteps = 5
     target: Annotated[Literal["soft", "copy", "none"], Setting("How the target network follows the critic")] = "soft"
-    target_rate: rule.TargetRate = 0.2
+    target_rate: Annotated[
+        float, Setting("Share of the way the target moves to the critic in an update", above=0, high=1)
+    ] = 0.2
     target_period: Annotated[int, Setting("Updates from one copy of the critic to the next", low=1, high=10**9)] = 10
     buffer_size: rule.BufferSize = 50_000
     learning_starts: Annotated[int, Setting("Steps in the buffer before learning starts", 0, 2 * 10**9)] = 1000

@@ -25,7 +25,7 @@ MaxKl = Annotated[
         above=0,
         high=10,
         # KL is summed over an action's entries, so a region that suits several is too wide for one.
-        usual=lambda actions: 0.03 if actions.choices else min(0.03, 0.01 * actions.continuous),
+        usual=lambda actions, _: 0.03 if actions.choices else min(0.03, 0.01 * actions.continuous),
     ),
 ]
 CriticMinibatch = Annotated[int | None, Setting("Samples in each step of the critic; none is the whole batch", low=1)]

@@ -20,10 +20,40 @@ from tether.networks.actor import Actor, Controller, spread_weight
 from tether.networks.critics import ReplayCritic
 from tether.networks.distribution import Distribution
 from tether.settings import Setting, record, settled
-from tether.spaces import Observation
+from tether.spaces import Actions, Observation
 
 Critics = tuple[ReplayCritic, ...]
 _SATURATED = 0.99
+
+
+# Both rates fall as the action gains entries. With many, the actor finds the errors of a hasty critic and climbs them.
+# With few, a slow critic lets the actor settle on its first gait before the worth of a better one has spread.
+def _usual_critic_rate(actions: Actions, settings: "ReplayTRPO") -> float | None:
+    return min(2e-3, max(1e-3, round(6e-3 / actions.size, 4))) if isinstance(settings.critic_optimiser, str) else None
+
+
+def _usual_target_rate(actions: Actions, _: "ReplayTRPO") -> float:
+    return min(0.6, max(0.2, round(1.8 / actions.size, 3)))
+
+
+CriticRate = Annotated[
+    float | None,
+    Setting(
+        "Learning rate at the start; none is 0.006 over the action's entries, from 0.001 to 0.002",
+        low=0,
+        high=100,
+        usual=_usual_critic_rate,
+    ),
+]
+TargetRate = Annotated[
+    float | None,
+    Setting(
+        "Share of the way the target moves in an update; none is 1.8 over the action's entries, from 0.2 to 0.6",
+        above=0,
+        high=1,
+        usual=_usual_target_rate,
+    ),
+]
 
 
 class Report(NamedTuple):
@@ -69,8 +99,8 @@ class ReplayTRPO:
     critic_steps: rule.CriticSteps = 32
     critic_batch: rule.CriticBatch = 256
     critic_optimiser: optimisers.OptimiserChoice = "soap"
-    critic_learning_rate: optimisers.LearningRate = 1e-3
-    target_rate: rule.TargetRate = 0.25
+    critic_learning_rate: CriticRate = None
+    target_rate: TargetRate = None
     actor_batch: rule.ActorBatch = 512
     actor_follows: Annotated[
         Literal["target", "critic"], Setting("Whose Q the actor climbs; the target is an average of recent critics")
@@ -91,9 +121,8 @@ class ReplayTRPO:
     def __post_init__(self) -> None:
         optimisers.refuse_unused_rate(self, "critic_")
 
-    @property
-    def _optimiser(self) -> optimisers.Optimiser:
-        return optimisers.Optimiser(self.critic_optimiser, self.critic_learning_rate, None)
+    def _optimiser(self, actions: Actions) -> optimisers.Optimiser:
+        return optimisers.Optimiser(self.critic_optimiser, settled(self, actions).critic_learning_rate or 0.0, None)
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
         off_policy.refuse_unsupported("ReplayTRPO", problem)
@@ -112,7 +141,7 @@ class ReplayTRPO:
         )
         first_spread = jnp.float32(settled(network, actions).initial_spread)
         return off_policy.fresh_state(
-            problem, self.buffer_size, controller, critics, self._optimiser.init(critics), first_spread
+            problem, self.buffer_size, controller, critics, self._optimiser(actions).init(critics), first_spread
         )
 
     def update(
@@ -163,10 +192,10 @@ class ReplayTRPO:
             return error, (error, q[..., 0].mean())
 
         batches = normalise(first.observation), first.action, targets
-        critics, optimiser, (error, q) = self._optimiser.descend(
+        critics, optimiser, (error, q) = self._optimiser(actor.actions).descend(
             state.critic, state.critic_optimiser, loss, batches, pace
         )
-        target = optax.incremental_update(critics, state.target, self.target_rate)
+        target = optax.incremental_update(critics, state.target, settled(self, actor.actions).target_rate)
         return state._replace(critic=critics, target=target, critic_optimiser=optimiser), error, q
 
     def _improve(

@@ -54,7 +54,7 @@ GaeLambda = Annotated[
         "Lambda of generalised advantage estimation; none is 0.9 for Box actions, and else 0.95",
         low=0,
         high=1,
-        usual=lambda actions: 0.95 if actions.choices else 0.9,
+        usual=lambda actions, _: 0.95 if actions.choices else 0.9,
     ),
 ]
 RolloutSteps = Annotated[
@@ -74,4 +74,3 @@ CriticSteps = Annotated[int, Setting("Gradient steps of the critic in an update"
 CriticBatch = Annotated[int, Setting("Replayed samples in each step of the critic", low=1, high=10**6)]
 CriticHidden = Annotated[tuple[int, ...], Setting("Sizes of the critic's hidden layers", low=1, high=8192)]
 ActorBatch = Annotated[int, Setting("Recent samples in each step of the actor", low=1, high=10**6)]
-TargetRate = Annotated[float, Setting("Share of the way the target moves to the critic in an update", above=0, high=1)]
