@@ -129,6 +129,22 @@ def test_settings_left_to_depend_on_the_actions_are_settled_in_the_plan(actions,
     assert (plan.algorithm.max_kl, plan.algorithm.gae_lambda, plan.network.initial_spread) == expected
 
 
+@pytest.mark.parametrize(
+    ("entries", "given", "expected"),
+    [
+        (1, {}, (0.002, 0.6)),
+        (6, {}, (0.001, 0.3)),
+        (17, {}, (0.001, 0.2)),
+        (1, {"critic_learning_rate": 0, "target_rate": 1}, (0, 1)),
+        (1, {"critic_optimiser": optax.sgd(0.1)}, (None, 0.6)),
+    ],
+)
+def test_replay_trpos_rates_fall_as_the_action_gains_entries(entries, given, expected):
+    plan = Plan(lambda: Anything(action_space=spaces.Box(-1, 1, (entries,))), tether.ReplayTRPO(**given))
+    rule = plan.resolved(plan.environment()).algorithm
+    assert (rule.critic_learning_rate, rule.target_rate) == expected
+
+
 @pytest.mark.parametrize("name", ["a2c", "ppo"])
 def test_any_optax_transformation_may_be_the_optimiser(name):
     rule = dataclasses.replace(RULES[name](rollout=16), optimiser=optax.set_to_zero())
