@@ -42,7 +42,7 @@ def consider(
 
     if math.isinf(at(0).violation):
         return kept
-    kept = list(kept or map(at, range(len(_DEPTHS))))
+    kept = [*kept, *map(at, range(len(kept), len(_DEPTHS)))]
     for place in 0, 1 + int(steps / budget / _TURN) % (len(_DEPTHS) - 1):
         kept[place] = min(at(place), kept[place], key=lambda x: (x.violation, -x.reward))
     return kept
