@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import sys
 
 import jax
 import numpy as np
@@ -33,7 +34,7 @@ BRISK = {
         "actor_batch": 64,
         "critic_steps": 8,
         "buffer_size": 2048,
-        "critic_learning_rate": 0.01,
+        "critic_learning_rate": 0.03,
     },
 }
 every_rule = pytest.mark.parametrize("name", RULES)
@@ -104,12 +105,15 @@ def test_no_setting_is_accepted_and_ignored(name):
 
     class Watched(RULES[name]):
         def __getattribute__(self, attribute):
-            read.add(attribute)
+            # Settling the defaults reads settings too, but is no use of them.
+            if sys._getframe(1).f_globals["__name__"] != settings.__name__:
+                read.add(attribute)
             return super().__getattribute__(attribute)
 
     for env in (Drift, Bandit)[: 1 + (name == "replay-trpo")]:
         rule = object.__new__(Watched)
-        vars(rule).update(vars(brisk(name)))
+        actions = describe(env.observation_space, env.action_space).actions
+        vars(rule).update(vars(settings.settled(brisk(name), actions)))
         trace(rule, env)
     assert set(settings.fields(RULES[name])) - read == {"rollout"}
 

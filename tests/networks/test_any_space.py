@@ -159,7 +159,7 @@ def test_a_cue_is_recalled_through_masks_and_forgotten_at_reset():
     network = tether.Network(hidden=(16,), memory=16)
     run = quick(
         Recall,
-        tether.TRPO(rollout=96, critic_epochs=2, max_kl=0.01, gae_lambda=0.95, damping=0.05),
+        tether.TRPO(rollout=96, critic_epochs=2, max_kl=0.01, gae_lambda=0.95, damping=0.005),
         steps=20_000,
         network=network,
         eval_episodes=40,
