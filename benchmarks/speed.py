@@ -24,7 +24,8 @@ ROUNDS, SECONDS = 3, 3
 # Each entry is one call of pip. PyTorch comes first, by its version, so that an index of CPU builds can serve it.
 VENVS = {
     "peers": [["torch==2.13.0"], ["stable-baselines3", "sb3-contrib", "sbx-rl", "gymnasium[mujoco]", "psutil"]],
-    "rejax": [["rejax", "psutil"]],
+    # rejax expects the five-value step that gymnax had before 1.0.
+    "rejax": [["rejax", "gymnax<1", "psutil"]],
     "gymnax": [["-e", ".", "gymnax>=1.1"]],
 }
 PEERS = {
