@@ -8,10 +8,10 @@ import time
 SECONDS, EPISODES, POINTS = 600, 10, 60
 # Tether's schedules need a budget. These take most of the time on the machine that the docs describe.
 BUDGETS = {
-    ("replay-trpo", "HalfCheetah-v4"): "2M",
-    ("replay-trpo", "Walker2d-v4"): "1500k",
-    ("ppo", "HalfCheetah-v4"): "8M",
-    ("ppo", "Walker2d-v4"): "3500k",
+    ("replay-trpo", "HalfCheetah-v4"): "1200k",
+    ("replay-trpo", "Walker2d-v4"): "900k",
+    ("ppo", "HalfCheetah-v4"): "3500k",
+    ("ppo", "Walker2d-v4"): "1500k",
 }
 
 
