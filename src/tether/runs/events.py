@@ -1,13 +1,14 @@
 """Writes metrics as TensorBoard events."""
 
 import contextlib
+import struct
 import time
 from pathlib import Path
 from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
+from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import text
 
 NAME = "events.out.tfevents.tether"
@@ -18,7 +19,7 @@ class Events:
     """One event per update, written in this thread so that a full disk is noticed. It starts the file afresh."""
 
     def __init__(self, run: Path) -> None:
-        self._writer = RecordWriter(str((run / NAME).absolute()))
+        self._file = (run / NAME).open("wb")
         self._write(Event(file_version="brain.Event:2"))
 
     def add(self, line: dict[str, Any]) -> None:
@@ -33,9 +34,12 @@ class Events:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._writer.close()
+            self._file.close()
 
     def _write(self, event: Any) -> None:
+        """tensorboardX's writer waits for the disk at each flush. Events need not: resuming writes them again."""
         event.wall_time = time.time()
-        self._writer.write(event.SerializeToString())
-        self._writer.flush()
+        body = event.SerializeToString()
+        for part in struct.pack("<Q", len(body)), body:
+            self._file.write(part + struct.pack("<I", masked_crc32c(part)))
+        self._file.flush()
