@@ -56,8 +56,9 @@ def _ablations(rows):
     for name, change in ABLATIONS.items():
         found = [_results(row) for row in rows if row.settings == change]
         shares = [x["curves"].get("saturated_share", [0])[-1] for each in found for x in each]
-        setting = "".join(f" (`{key}={value}`)" for key, value in change.items())
-        lines.append([name + setting, *map(_cell, found), f"{statistics.mean(shares):.0%}" if shares else ""])
+        setting = ", ".join(f"`{key}={value}`" for key, value in change.items())
+        label = f"{name} ({setting})" if change else name
+        lines.append([label, *map(_cell, found), f"{statistics.mean(shares):.0%}" if shares else ""])
     return ["Change", *dict.fromkeys(row.env for row in rows), "Saturated at the end"], lines, True
 
 
