@@ -190,6 +190,7 @@ def test_a_new_run_starts_from_a_saved_policy_under_new_limits(tmp_path):
 
 def test_every_metric_reaches_tensorboard(tmp_path):
     from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import RecordWriter
 
     line = quick(DRIFT, tether.TRPO(rollout=16, critic_epochs=1), out=tmp_path).metrics[-1]
     data, events = next(tmp_path.glob("events.*")).read_bytes(), []
@@ -197,6 +198,11 @@ def test_every_metric_reaches_tensorboard(tmp_path):
         size = int.from_bytes(data[:8], "little")
         events.append(Event.FromString(data[12 : 12 + size]))
         data = data[16 + size :]
+    reference = RecordWriter(str(tmp_path / "reference"))
+    for event in events:
+        reference.write(event.SerializeToString())
+    reference.close()
+    assert (tmp_path / "reference").read_bytes() == next(tmp_path.glob("events.*")).read_bytes()
     written = {value.tag: value.simple_value for value in events[-1].summary.value}
     assert [event.step for event in events[1:]] == [64, 128, 192, 256] and written["kl"] == line["kl"]
     assert {tag.split("/")[0] for tag in written} == set(line) - {"version", "update", "steps"}
