@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-slow lint learning speed scores gpu
 
-# Trains HalfCheetah-v5 for about a minute, and leaves a folder under runs/.
+# Trains HalfCheetah-v5 for a minute or two, and leaves a folder under runs/.
 demo: .venv/demo
 	$(BIN)/tether train HalfCheetah-v5 --algo replay-trpo --steps 150k
 
