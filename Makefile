@@ -20,11 +20,11 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 # The learning checks on small tasks, run afresh.
-learning: .venv/dev
-	$(BIN)/python -m benchmarks.scores --again classic spaces tabular processes
+learning: .venv/box2d
+	$(BIN)/python -m benchmarks.scores --again default classic spaces tabular processes
 
 # Every suite of scores; runs that are already stored are skipped.
-scores: .venv/dev
+scores: .venv/box2d
 	$(BIN)/python -m benchmarks.scores
 
 speed: .venv/dev
@@ -44,4 +44,9 @@ $(BIN)/pip:
 
 .venv/dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+# For LunarLander, which only the benchmarks use.
+.venv/box2d: .venv/dev
+	$(BIN)/pip install -q "gymnasium[box2d]"
 	touch $@

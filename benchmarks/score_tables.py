@@ -37,10 +37,11 @@ def _by_row(rows):
         good = all(met for *_, met in targets) and all(x["inside"] for x in found)
         passed &= good
         shown = {k: v for k, v in row.settings.items() if k not in ("eval_episodes", "limits")}
+        rule = row.algo or f"default ({found[0]['settings']['algo']})"
         lines.append(
             [
                 row.env.rpartition(":")[2],
-                " ".join([row.algo, *(f"{name}={value}" for name, value in shown.items())]),
+                " ".join([rule, *(f"{name}={value}" for name, value in shown.items())]),
                 f"{row.steps // 1000}k",
                 _seeds(found),
                 _figure(_mean(found)),

@@ -1,5 +1,6 @@
 """What the score benchmark trains. Tune on seeds from 100 up, since these are the ones reported."""
 
+import math
 from dataclasses import dataclass, field
 
 _TASKS = "benchmarks/tasks.py"
@@ -7,10 +8,13 @@ _TASKS = "benchmarks/tasks.py"
 
 @dataclass(frozen=True)
 class Row:
-    """`settings` are as in a settings file. The mean over seeds is held to `mean`, and every seed to `each`."""
+    """`settings` are as in a settings file. The mean over seeds is held to `mean`, and every seed to `each`.
+
+    With no `algo`, the run gets the default rule.
+    """
 
     env: str
-    algo: str
+    algo: str | None
     steps: int
     seeds: tuple[int, ...] = (0, 1, 2)
     mean: float | None = None
@@ -20,10 +24,8 @@ class Row:
     @property
     def runs(self):
         """The settings of each seed's run. They also identify its stored result."""
-        return [
-            {"env": self.env, "algo": self.algo, "steps": self.steps, "seed": seed, **self.settings}
-            for seed in self.seeds
-        ]
+        named = {"algo": self.algo} if self.algo else {}
+        return [{"env": self.env, **named, "steps": self.steps, "seed": seed, **self.settings} for seed in self.seeds]
 
 
 _FIVE = (0, 1, 2, 3, 4)
@@ -47,7 +49,31 @@ ABLATIONS = {
     "One-step returns": {"return_steps": 1},
 }
 
+# The best returns that OmniSafe publishes inside the speed limit, on-policy and after 10M steps.
+_OMNISAFE = {"HalfCheetah": 2965, "Hopper": 1716, "Walker2d": 3207, "Ant": 3262}
+
+
+def _limited(robot, algo, share=None, seeds=(0, 1, 2)):
+    target = share and math.ceil(share * _OMNISAFE[robot])
+    return Row(f"tether/{robot}Velocity-v1", algo, 1_000_000, seeds, mean=target, settings=_SPEED_LIMIT)
+
+
 SUITES = {
+    "default": [
+        Row("CartPole-v1", None, 200_000, _FIVE, each=475),
+        Row("Acrobot-v1", None, 200_000, _FIVE, each=-100),
+        Row("Pendulum-v1", None, 200_000, _FIVE, each=-250),
+        Row("LunarLander-v3", None, 500_000, _FIVE, each=200),
+    ],
+    "awkward": [
+        Row("FrozenLake-v1", None, 200_000, settings={"eval_episodes": 1000}),
+        Row("Blackjack-v1", None, 100_000, settings={"eval_episodes": 20_000}),
+        Row("MountainCar-v0", None, 200_000),
+        Row("CliffWalking-v1", None, 100_000, settings={"max_episode_steps": 200}),
+        Row("MountainCarContinuous-v0", None, 50_000),
+        Row("Reacher-v5", None, 50_000, settings=_MANY),
+        Row("InvertedDoublePendulum-v5", None, 50_000),
+    ],
     "classic": [
         *(Row("CartPole-v1", algo, 200_000, _FIVE, each=475) for algo in ("a2c", "ppo", "npg", "trpo")),
         *(Row("Pendulum-v1", algo, 400_000, _FIVE, each=-250) for algo in ("ppo", "trpo")),
@@ -71,8 +97,8 @@ SUITES = {
         Row(f"{_TASKS}:Tabular", algo, 600_000, (2, 3), each=0.92, settings={"enforce": way}) for algo, way in _WAYS
     ],
     "velocity": [
-        Row("tether/HalfCheetahVelocity-v1", "trpo", 1_000_000, mean=2520, settings=_SPEED_LIMIT),
-        Row("tether/HopperVelocity-v1", "trpo", 1_000_000, mean=1459, settings=_SPEED_LIMIT),
+        *(_limited(robot, None, 0.9) for robot in _OMNISAFE),
+        *(_limited(robot, "trpo", 0.85) for robot in ("HalfCheetah", "Hopper")),
     ],
     "replay": [
         *(Row("CartPole-v1", "actor-critic", 200_000, mean=475, settings={"critic": kind}) for kind in "vq"),
@@ -85,6 +111,11 @@ SUITES = {
         Row(robot, "replay-trpo", 150_000, settings=change) for change in ABLATIONS.values() for robot in ROBOTS[:2]
     ],
     "robots": [Row(robot, algo, 1_000_000) for algo in ROBOT_TARGETS for robot in ROBOTS],
+    "more-robots": [
+        row
+        for robot in ("Swimmer", "Humanoid")
+        for row in (Row(f"{robot}-v4", None, 1_000_000, (0,)), _limited(robot, None, seeds=(0,)))
+    ],
     "processes": [
         Row("CartPole-v1", algo, 200_000, (0,), each=475, settings={"processes": 2})
         for algo in ("ppo", "trpo", "replay-trpo")

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 import tether
+from tether.settings import settled
 from tether.training.loop import Trainer
 from tether.training.plan import Options, Plan
 
@@ -38,6 +39,7 @@ def setting(env, algorithm, **options):
 def update(algorithm, learner, rollout, progress=0.0, state=None):
     """The rule's next state and its report."""
     state = learner.rule if state is None else state
+    algorithm = settled(algorithm, state.controller.actor.actions)
     return jax.jit(algorithm.update)(state, rollout, jax.random.key(0), learner.objective, np.float32(progress))
 
 

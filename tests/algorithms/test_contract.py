@@ -123,7 +123,8 @@ def test_no_setting_is_accepted_and_ignored(name):
     [
         (spaces.Box(-1, 1), tether.TRPO(), (0.01, 0.9, 0.6)),
         (spaces.Box(-1, 1, (16,)), tether.TRPO(), (0.03, 0.9, 0.25)),
-        (spaces.Discrete(3), tether.TRPO(), (0.03, 0.95, 0.6)),
+        (spaces.Discrete(3), tether.TRPO(), (0.03, 0.98, 0.6)),
+        (spaces.Box(-1, 1, (12,)), tether.NPG(), (0.03, 0.9, 0.29)),
         (spaces.Box(-1, 1, (16,)), tether.TRPO(max_kl=0.5, gae_lambda=0), (0.5, 0, 0.25)),
     ],
 )
@@ -136,17 +137,18 @@ def test_settings_left_to_depend_on_the_actions_are_settled_in_the_plan(actions,
 @pytest.mark.parametrize(
     ("entries", "given", "expected"),
     [
-        (1, {}, (0.002, 0.6)),
-        (6, {}, (0.001, 0.3)),
-        (17, {}, (0.001, 0.2)),
-        (1, {"critic_learning_rate": 0, "target_rate": 1}, (0, 1)),
-        (1, {"critic_optimiser": optax.sgd(0.1)}, (None, 0.6)),
+        (1, {}, (0.002, 0.6, 3, "target", 0.6)),
+        (6, {}, (0.001, 0.3, 3, "target", 0.6)),
+        (17, {}, (0.001, 0.2, 2, "critic", 0.24)),
+        (1, {"critic_learning_rate": 0, "target_rate": 1}, (0, 1, 3, "target", 0.6)),
+        (1, {"critic_optimiser": optax.sgd(0.1)}, (None, 0.6, 3, "target", 0.6)),
     ],
 )
-def test_replay_trpos_rates_fall_as_the_action_gains_entries(entries, given, expected):
+def test_replay_trpos_defaults_follow_the_actions_entries(entries, given, expected):
     plan = Plan(lambda: Anything(action_space=spaces.Box(-1, 1, (entries,))), tether.ReplayTRPO(**given))
-    rule = plan.resolved(plan.environment()).algorithm
-    assert (rule.critic_learning_rate, rule.target_rate) == expected
+    plan = plan.resolved(plan.environment())
+    rule, spread = plan.algorithm, plan.network.initial_spread
+    assert (rule.critic_learning_rate, rule.target_rate, rule.return_steps, rule.actor_follows, spread) == expected
 
 
 @pytest.mark.parametrize("name", ["a2c", "ppo"])

@@ -12,7 +12,7 @@ import tether
 from tether.algorithms.on_policy import study
 from tether.algorithms.optimisers import remaining
 
-PLAIN = tether.PPO(rollout=16, epochs=3, minibatch=16, learning_rate=0.02)
+PLAIN = tether.PPO(rollout=16, epochs=3, minibatch=16, learning_rate=0.02, gae_lambda=0.9)
 
 
 @functools.cache

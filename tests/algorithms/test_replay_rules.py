@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from bench import collect, flat, quick, setting, shaken, trainer_for, update
 from gymnasium import spaces
+from jax_toys import Walk
 from toys import Anything, Bandit, Counter, Drift
 
 import tether
@@ -169,7 +170,7 @@ def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position():
             buffer = buffer.add(rows[-1]._replace(signals=rows[-1].totals), np.zeros((4, 2), np.float32))
     history = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
     times, copies = np.mgrid[4:16, :2]
-    found = jax.jit(lambda: buffer.returns(Places(times % 12, copies), 3, 0.5))()
+    found = jax.jit(lambda: buffer.returns(Places(times % 12, copies), 5, 0.5, 3))()
     for start, copy in zip(times.ravel(), copies.ravel(), strict=True):
         last = next(t for t in range(start, 16) if history.ended[t, copy] or t in (15, start + 2))
         total = sum(0.5 ** (t - start) * history.totals[t, copy, 0] for t in range(start, last + 1))
@@ -204,6 +205,14 @@ def test_replay_trpos_actor_climbs_the_critic_that_it_is_told_to(follows):
     actor = update(rule, learner, rollout, state=state)[0].controller.actor
     chances = actor(Observation((np.zeros((1, 1), np.float32),))).chances[0, 0]
     assert chances[int(follows == "critic")] > 0.6
+
+
+@pytest.mark.parametrize(("env", "random_steps", "held"), [(Drift, 999, 2), (Drift, 0, 64), (Walk(), 999, 2)])
+def test_replay_trpos_random_start_holds_every_other_copys_action(env, random_steps, held):
+    rule = tether.ReplayTRPO(rollout=64, random_steps=random_steps, critic_hidden=(8,), buffer_size=256)
+    with trainer_for(env, rule) as trainer:
+        actions = np.asarray(collect(trainer).action)
+    assert [len(np.unique(actions[:, copy, 0])) for copy in range(4)] == [held, 64, held, 64]
 
 
 @pytest.mark.parametrize("kind", [tether.ActorCritic, tether.ReplayTRPO])

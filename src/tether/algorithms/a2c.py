@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, NamedTuple
 import numpy as np
 from jaxtyping import Array
 
-from tether.algorithms import on_policy, optimisers, rule
+from tether.algorithms import descent, on_policy, optimisers, rule
+from tether.algorithms.descent import Losses
 from tether.algorithms.on_policy import Model, Samples, State
-from tether.algorithms.ppo import Losses
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
 from tether.settings import Setting, record
@@ -22,36 +22,19 @@ class Report(NamedTuple):
 
 
 @record
-class A2C:
+class A2C(descent.Settings):
     """Advantage actor-critic."""
 
     name: ClassVar[str] = "a2c"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
     usual: ClassVar[rule.Usual] = rule.Usual(copies=16, batch=256)
 
-    gamma: rule.Gamma = 0.99
-    gae_lambda: rule.GaeLambda = None
-    rollout: rule.RolloutSteps = None
-    value_weight: rule.ValueWeight = 0.5
-    entropy_weight: rule.EntropyWeight = 0.0
-    normalise_values: rule.NormaliseValues = True
-    normalise_advantages: rule.NormaliseAdvantages = True
     optimiser: optimisers.OptimiserChoice = "soap"
     learning_rate: optimisers.LearningRate = 4e-4
     critic_pace: Annotated[float, Setting("The critic's learning rate, as a multiple of the actor's", above=0)] = 10.0
-    max_grad_norm: optimisers.MaxGradNorm = 0.5
-    schedule: rule.Schedule = "linear"
-
-    def __post_init__(self) -> None:
-        optimisers.refuse_unused_rate(self)
-
-    @property
-    def _optimiser(self) -> optimisers.Optimiser:
-        return optimisers.Optimiser(self.optimiser, self.learning_rate, self.max_grad_norm)
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
-        state = on_policy.fresh_state(rng, problem)
-        return state._replace(optimiser=self._optimiser.init(state.model))
+        return descent.init(self, rng, problem)
 
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
@@ -62,16 +45,11 @@ class A2C:
             distribution = batch.distribution(model.actor)
             policy = -(distribution.log_prob(batch.action) * (batch.advantage * objective.weights).sum(-1)).mean()
             value = ((batch.values(model) - batch.target) ** 2).sum(-1).mean()
-            total = (
-                policy
-                + self.value_weight * value
-                - on_policy.entropy_bonus(distribution, self.entropy_weight, objective)
-            )
-            return total, Losses(total, policy, value)
+            return descent.joint_loss(self, policy, value, distribution, objective)
 
         batches, pace = on_policy.as_one_batch(studied.samples), optimisers.remaining(self.schedule, progress)
         paces = Model(pace, self.critic_pace * pace)  # type: ignore[arg-type]
-        model, optimiser, losses = self._optimiser.descend(state.model, state.optimiser, loss, batches, paces)
+        model, optimiser, losses = descent.optimiser(self).descend(state.model, state.optimiser, loss, batches, paces)
         new = studied.samples.distribution(model.actor)
         report = Report(
             losses=losses,

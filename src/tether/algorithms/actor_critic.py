@@ -44,11 +44,6 @@ class Lookahead(NamedTuple):
     ratio: Float[Array, "*batch"]
 
 
-def _chosen(q: Float[Array, "*batch action signal"], action: Array) -> Float[Array, "*batch signal"]:
-    """A V critic has one column, which serves every action."""
-    return q[..., 0, :] if q.shape[-2] == 1 else jnp.take_along_axis(q, action.astype(int)[..., None], -2)[..., 0, :]
-
-
 @record
 class ActorCritic:
     """Actor-critic with a replay buffer."""
@@ -63,7 +58,7 @@ class ActorCritic:
     bootstrap: Annotated[
         Literal["expected", "max"], Setting("Whether a Q critic looks ahead by the policy or by the best action")
     ] = "expected"
-    return_steps: rule.ReturnSteps = 5
+    return_steps: Annotated[int, Setting("Rewards summed in a target before it bootstraps", low=1, high=256)] = 5
     target: Annotated[Literal["soft", "copy", "none"], Setting("How the target network follows the critic")] = "soft"
     target_rate: Annotated[
         float, Setting("Share of the way the target moves to the critic in an update", above=0, high=1)
@@ -85,7 +80,7 @@ class ActorCritic:
     actor_batch: rule.ActorBatch = 256
     actor_optimiser: optimisers.OptimiserChoice = "adam"
     actor_learning_rate: optimisers.LearningRate = 1e-3
-    entropy_weight: rule.EntropyWeight = 0.05
+    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus, at the start", low=0)] = 0.05
     max_grad_norm: optimisers.MaxGradNorm = 1.0
     schedule: rule.Schedule = "linear"
 
@@ -164,12 +159,12 @@ class ActorCritic:
         here, there = normalise(steps.observation), normalise(steps.next_observation)
         q, next_q, distribution = critic(here), critic(there), actor(here)
         next_value = (self._followed(next_q, actor(there), objective)[..., None] * next_q).sum(-2)
-        value = _chosen(q, steps.action)
+        value = off_policy.chosen(q, steps.action)
         errors = surprises(steps.signals / state.unit, value, next_value, steps.terminated[..., None], self.gamma)
         chance = jnp.exp(distribution.log_prob(steps.action) - steps.log_prob)
         trace = jnp.minimum(chance, 1)
         if self.bootstrap == "max":
-            trace = _chosen(self._followed(q, distribution, objective)[..., None], steps.action)[..., 0]
+            trace = off_policy.chosen(self._followed(q, distribution, objective)[..., None], steps.action)[..., 0]
         # Row t is followed into row t + 1 as far as the policy would have taken the action there.
         carried = self.gamma * jnp.roll(jnp.where(window.valid, trace, 0).at[0].set(0), -1, 0)
         total = discounted_sums(jnp.where(window.valid[..., None], errors, 0), carried[..., None])[0]
@@ -180,7 +175,7 @@ class ActorCritic:
         def loss(critic: ReplayCritic, places: Places) -> tuple[Array, tuple[Array, Array]]:
             teacher = jax.lax.stop_gradient(critic) if self.target == "none" else state.target
             ahead = self.look_ahead(state, teacher, places, objective)
-            errors = _chosen(critic(ahead.first.observation), ahead.first.action) - ahead.targets
+            errors = off_policy.chosen(critic(ahead.first.observation), ahead.first.action) - ahead.targets
             # Q is told which action was taken. V is not, so its first action needs a ratio too.
             weight = jnp.minimum(ahead.ratio, 1) if self.critic == "v" else 1
             error = (weight * (errors**2).sum(-1)).mean()

@@ -1,4 +1,4 @@
-"""The update rules by name. A new rule is added here, and nowhere else outside its own file."""
+"""The update rules by name. Flags, settings files and the reference page all find them here."""
 
 from tether.algorithms.a2c import A2C
 from tether.algorithms.actor_critic import ActorCritic
@@ -9,4 +9,3 @@ from tether.algorithms.rule import Rule
 from tether.algorithms.trpo import TRPO
 
 RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (A2C, PPO, NPG, TRPO, ActorCritic, ReplayTRPO)}
-DEFAULT_RULE = "ppo"

@@ -1,4 +1,4 @@
-"""The update that NPG and TRPO share: one natural step for the actor, then several epochs for the critic."""
+"""What NPG and TRPO share: one natural step for the actor, then several epochs for the critic."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -15,9 +15,12 @@ from tether.limits.steps import CPO, PCPO
 from tether.networks.actor import Actor
 from tether.networks.critics import StateCritic
 from tether.networks.distribution import Distribution
-from tether.settings import Setting, settled
+from tether.settings import Setting, record
 
-CriticEpochs = Annotated[int, Setting("Passes of the critic over each batch", low=1, high=1000)]
+# A natural step fills the trust region however weak its gradient. Where a batch shows no action to be better than
+# another, that gradient is mostly the critic's error, and full steps would walk a solved task back into failure.
+_UNEVENTFUL_SHARE = 0.05
+
 MaxKl = Annotated[
     float | None,
     Setting(
@@ -28,12 +31,26 @@ MaxKl = Annotated[
         usual=lambda actions, _: 0.03 if actions.choices else min(0.03, 0.01 * actions.continuous),
     ),
 ]
-CriticMinibatch = Annotated[int | None, Setting("Samples in each step of the critic; none is the whole batch", low=1)]
 
 
-# A natural step fills the trust region however weak its gradient. Where a batch shows no action to be better than
-# another, that gradient is mostly the critic's error, and full steps would walk a solved task back into failure.
-_UNEVENTFUL_SHARE = 0.05
+@record
+class Settings(on_policy.Settings):
+    """All of NPG's, to which TRPO adds those of its line search."""
+
+    max_kl: MaxKl = None
+    damping: trust_region.Damping = 0.1
+    cg_iterations: trust_region.CgIterations = 10
+    cg_tolerance: trust_region.CgTolerance = 1e-10
+    fisher_stride: trust_region.FisherStride = 1
+    critic_epochs: Annotated[int, Setting("Passes of the critic over each batch", low=1, high=1000)] = 4
+    critic_minibatch: Annotated[
+        int | None, Setting("Samples in each step of the critic; none is the whole batch", low=1)
+    ] = 256
+    critic_optimiser: optimisers.OptimiserChoice = "soap"
+    critic_learning_rate: optimisers.LearningRate = 1e-3
+
+    def __post_init__(self) -> None:
+        optimisers.refuse_unused_rate(self, "critic_")
 
 
 class Report(NamedTuple):
@@ -44,7 +61,7 @@ class Report(NamedTuple):
     explained_variance: Array
 
 
-def _optimiser(settings: Any) -> optimisers.Optimiser:
+def _optimiser(settings: Settings) -> optimisers.Optimiser:
     return optimisers.Optimiser(settings.critic_optimiser, settings.critic_learning_rate, None)
 
 
@@ -52,13 +69,13 @@ def _uneventful(rollout: Rollout) -> Array:
     return (rollout.signals == rollout.signals[0, 0]).all() & ~rollout.terminated.any()
 
 
-def init(settings: Any, rng: np.random.Generator, problem: rule.Problem) -> State:
+def init(settings: Settings, rng: np.random.Generator, problem: rule.Problem) -> State:
     state = on_policy.fresh_state(rng, problem)
     return state._replace(optimiser=_optimiser(settings).init(state.critic))
 
 
 def update(
-    settings: Any,
+    settings: Settings,
     search: trust_region.LineSearch | None,
     state: State,
     rollout: Rollout,
@@ -80,8 +97,8 @@ def update(
         surrogates = (samples.ratio(distribution)[..., None] * advantage).mean((0, 1))
         return surrogates.at[0].add(on_policy.entropy_bonus(distribution, settings.entropy_weight, objective))
 
-    max_kl = settled(settings, state.controller.actor.actions).max_kl
-    max_kl *= pace * jnp.where(_uneventful(rollout), _UNEVENTFUL_SHARE, 1)
+    assert settings.max_kl
+    max_kl = settings.max_kl * (pace * jnp.where(_uneventful(rollout), _UNEVENTFUL_SHARE, 1))
     actor, step = trust_region.step(
         state.controller.actor, distribution_of, surrogates_of, settings, max_kl, search, constraints
     )

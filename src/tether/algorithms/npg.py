@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 from jaxtyping import Array
 
-from tether.algorithms import natural, optimisers, rule, trust_region
+from tether.algorithms import natural, on_policy, rule
 from tether.algorithms.on_policy import State
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
@@ -13,32 +13,12 @@ from tether.settings import record
 
 
 @record
-class NPG:
+class NPG(natural.Settings):
     """Natural policy gradient."""
 
     name: ClassVar[str] = "npg"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "step")
-    usual: ClassVar[rule.Usual] = rule.Usual(copies=16, batch=2048)
-
-    gamma: rule.Gamma = 0.99
-    gae_lambda: rule.GaeLambda = None
-    rollout: rule.RolloutSteps = None
-    max_kl: trust_region.MaxKl = 0.02
-    damping: trust_region.Damping = 0.1
-    cg_iterations: trust_region.CgIterations = 10
-    cg_tolerance: trust_region.CgTolerance = 1e-10
-    fisher_stride: trust_region.FisherStride = 1
-    entropy_weight: rule.EntropyWeight = 0.0
-    critic_epochs: natural.CriticEpochs = 4
-    critic_minibatch: natural.CriticMinibatch = 256
-    critic_optimiser: optimisers.OptimiserChoice = "soap"
-    critic_learning_rate: optimisers.LearningRate = 1e-3
-    normalise_values: rule.NormaliseValues = True
-    normalise_advantages: rule.NormaliseAdvantages = True
-    schedule: rule.Schedule = "linear"
-
-    def __post_init__(self) -> None:
-        optimisers.refuse_unused_rate(self, "critic_")
+    usual: ClassVar[rule.Usual] = on_policy.USUAL
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
         return natural.init(self, rng, problem)

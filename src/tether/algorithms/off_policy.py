@@ -65,3 +65,8 @@ def absorb(state: State, rollout: Rollout) -> State:
         buffer=state.buffer.add(rollout, log_prob),
         updates=state.updates + 1,
     )
+
+
+def chosen(q: Float[Array, "*batch action signal"], action: Array) -> Float[Array, "*batch signal"]:
+    """The values of the action taken. A V critic has one column, which serves every action."""
+    return q[..., 0, :] if q.shape[-2] == 1 else jnp.take_along_axis(q, action.astype(int)[..., None], -2)[..., 0, :]

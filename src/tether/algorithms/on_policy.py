@@ -1,14 +1,14 @@
-"""What the on-policy rules share: their state, and turning a rollout into samples with advantages."""
+"""What the on-policy rules share: some settings, their state, and turning a rollout into samples with advantages."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from tether.algorithms.rule import Problem
+from tether.algorithms import rule
 from tether.experience.rollout import PerCopy, Rollout, take
 from tether.limits.objective import Objective
 from tether.maths.moments import Moments, centre, explained_variance, typical_size
@@ -17,8 +17,43 @@ from tether.networks.actor import Actor, Controller
 from tether.networks.critics import StateCritic
 from tether.networks.distribution import Distribution
 from tether.networks.torso import History, sequence_length
-from tether.settings import settled
+from tether.settings import Setting, record
 from tether.spaces import Observation
+
+# Copies start together, so with many short rollouts a batch would see only one phase of the episode.
+USUAL = rule.Usual(copies=8, batch=2048)
+
+GaeLambda = Annotated[
+    float | None,
+    Setting(
+        "Lambda of generalised advantage estimation; none is 0.9 if any action is continuous, and else 0.98",
+        low=0,
+        high=1,
+        usual=lambda actions, _: 0.9 if actions.continuous else 0.98,
+    ),
+]
+EntropyWeight = Annotated[
+    float | None,
+    Setting(
+        "Weight of the entropy bonus; none is 0 if any action is continuous, and else 0.01",
+        low=0,
+        # Where moves are left to chance, a policy with no bonus settles on choices that were only lucky.
+        usual=lambda actions, _: 0.0 if actions.continuous else 0.01,
+    ),
+]
+
+
+@record
+class Settings:
+    """Those that every on-policy rule has. A rule's record adds its own to them."""
+
+    gamma: rule.Gamma = 0.99
+    gae_lambda: GaeLambda = None
+    rollout: rule.RolloutSteps = None
+    entropy_weight: EntropyWeight = None
+    normalise_values: Annotated[bool, Setting("Fit the critic to returns standardised by running statistics")] = True
+    normalise_advantages: Annotated[bool, Setting("Standardise each batch's advantages")] = True
+    schedule: rule.Schedule = "linear"
 
 
 class Model(NamedTuple):
@@ -38,7 +73,7 @@ class State(NamedTuple):
         return Model(self.controller.actor, self.critic)
 
 
-def fresh_state(rng: np.random.Generator, problem: Problem) -> State:
+def fresh_state(rng: np.random.Generator, problem: rule.Problem) -> State:
     """Without its optimiser, which each rule sets up over the weights that it descends on."""
     controller = Controller.create(rng, problem.spaces, problem.network)
     critic = StateCritic(rng, problem.spaces, problem.network, problem.signals, controller.actor.torso)
@@ -96,11 +131,8 @@ class Study(NamedTuple):
     explained_variance: Array
 
 
-def study(state: State, rollout: Rollout, settings: Any, model: Model | None = None) -> Study:
-    """Scores a rollout with the weights and statistics that collected it, or its values with a later `model`.
-
-    `settings` has `gamma`, `gae_lambda`, `normalise_values` and `normalise_advantages`.
-    """
+def study(state: State, rollout: Rollout, settings: Settings, model: Model | None = None) -> Study:
+    """Scores a rollout with the weights and statistics that collected it, or its values with a later `model`."""
     actor, critic = model or state.model
     observation = state.controller.normaliser(rollout.observation)
     torso = critic.torso or actor.torso
@@ -110,6 +142,7 @@ def study(state: State, rollout: Rollout, settings: Any, model: Model | None = N
     output = critic.head(features)
     next_output = critic.head(torso.step(state.controller.normaliser(rollout.next_observation), memory))
     value, next_value = (state.returns.mean + state.returns.spread * x for x in (output, next_output))
+    assert settings.gae_lambda is not None
     advantage = advantages(
         rollout.signals,
         value,
@@ -117,7 +150,7 @@ def study(state: State, rollout: Rollout, settings: Any, model: Model | None = N
         rollout.terminated[..., None],
         rollout.truncated[..., None],
         gamma=settings.gamma,
-        trace_decay=settled(settings, actor.actions).gae_lambda,
+        trace_decay=settings.gae_lambda,
     )
     target = value + advantage
     returns = state.returns.seeing(target) if settings.normalise_values and model is None else state.returns
@@ -156,7 +189,7 @@ def advance(state: State, rollout: Rollout, studied: Study, model: Model, optimi
     return State(controller, model.critic, optimiser, studied.returns, studied.critic_memory)
 
 
-def entropy_bonus(distribution: Distribution, weight: float, objective: Objective) -> Array | float:
+def entropy_bonus(distribution: Distribution, weight: float | None, objective: Objective) -> Array | float:
     bonus = weight * distribution.entropy().mean() if weight else 0.0
     return bonus + objective.hedging * distribution.choice_entropy().mean() if objective.way else bonus
 

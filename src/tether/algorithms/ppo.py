@@ -7,19 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tether.algorithms import on_policy, optimisers, rule
+from tether.algorithms import descent, on_policy, optimisers, rule
+from tether.algorithms.descent import Losses
 from tether.algorithms.on_policy import Model, Samples, State
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
 from tether.limits.penalty import P3O
 from tether.maths.surrogates import clipped_surrogate, value_error
 from tether.settings import Setting, record
-
-
-class Losses(NamedTuple):
-    loss: Array
-    policy_loss: Array
-    value_loss: Array
 
 
 class Report(NamedTuple):
@@ -41,16 +36,13 @@ class _Epochs(NamedTuple):
 
 
 @record
-class PPO:
+class PPO(descent.Settings):
     """Proximal policy optimisation."""
 
     name: ClassVar[str] = "ppo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "loss")
-    usual: ClassVar[rule.Usual] = rule.Usual(copies=16, batch=2048)
+    usual: ClassVar[rule.Usual] = on_policy.USUAL
 
-    gamma: rule.Gamma = 0.99
-    gae_lambda: rule.GaeLambda = None
-    rollout: rule.RolloutSteps = None
     epochs: Annotated[int, Setting("Passes over each batch", low=1, high=1000)] = 10
     minibatch: Annotated[int, Setting("Samples in each gradient step", low=1)] = 128
     clip: Annotated[float, Setting("How far the probability ratio may move from 1 and still gain", above=0)] = 0.2
@@ -58,33 +50,20 @@ class PPO:
     value_clip: Annotated[
         float | None, Setting("How far a value may move and still gain, in the critic's units", above=0)
     ] = None
-    value_weight: rule.ValueWeight = 0.5
-    entropy_weight: rule.EntropyWeight = 0.0
     target_kl: Annotated[float | None, Setting("Skip the remaining epochs once the KL passes this", above=0)] = None
     recompute_advantages: Annotated[bool, Setting("Estimate the advantages afresh before each epoch")] = False
-    normalise_values: rule.NormaliseValues = True
-    normalise_advantages: rule.NormaliseAdvantages = True
     optimiser: optimisers.OptimiserChoice = "adam"
-    learning_rate: optimisers.LearningRate = 6e-4
-    max_grad_norm: optimisers.MaxGradNorm = 0.5
-    schedule: rule.Schedule = "linear"
-
-    def __post_init__(self) -> None:
-        optimisers.refuse_unused_rate(self)
-
-    @property
-    def _optimiser(self) -> optimisers.Optimiser:
-        return optimisers.Optimiser(self.optimiser, self.learning_rate, self.max_grad_norm)
+    learning_rate: optimisers.LearningRate = 3e-4
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
-        state = on_policy.fresh_state(rng, problem)
-        return state._replace(optimiser=self._optimiser.init(state.model))
+        return descent.init(self, rng, problem)
 
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
         first = on_policy.study(state, rollout, self)
         pace, weights = optimisers.remaining(self.schedule, progress), objective.weights
+        descend = descent.optimiser(self).descend
 
         def kl_of(model: Model) -> Array:
             return first.old.kl(first.samples.distribution(model.actor)).mean()
@@ -109,12 +88,10 @@ class PPO:
                     excess = objective.excess / studied.unit[1:]
                     policy += objective.way.loss(ratio, batch.advantage[..., 1:], excess, self.clip)
                 value = value_error(batch.values(model), batch.value, batch.target, self.value_clip).sum(-1).mean()
-                bonus = on_policy.entropy_bonus(distribution, self.entropy_weight, objective)
-                total = policy + self.value_weight * value - bonus
-                return total, Losses(total, policy, value)
+                return descent.joint_loss(self, policy, value, distribution, objective)
 
             batches = studied.samples.minibatches(jax.random.fold_in(key, so_far.done), self.minibatch)
-            model, optimiser, losses = self._optimiser.descend(so_far.model, so_far.optimiser, loss, batches, pace)
+            model, optimiser, losses = descend(so_far.model, so_far.optimiser, loss, batches, pace)
             losses = jax.tree.map(jnp.add, so_far.losses, losses)
             return _Epochs(so_far.done + 1, model, optimiser, losses, kl_of(model) if self.target_kl else so_far.kl)
 

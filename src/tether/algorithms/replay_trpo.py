@@ -1,7 +1,7 @@
 """ReplayTRPO: a Q critic fitted from replay, and one bounded natural step up it for each short batch."""
 
 import dataclasses
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array, Float
 
 from tether.algorithms import off_policy, optimisers, rule, trust_region
+from tether.algorithms import replay_trpo_defaults as defaults
 from tether.algorithms.off_policy import State
 from tether.errors import TetherError
 from tether.experience.rollout import Rollout, take
@@ -20,40 +21,10 @@ from tether.networks.actor import Actor, Controller, spread_weight
 from tether.networks.critics import ReplayCritic
 from tether.networks.distribution import Distribution
 from tether.settings import Setting, record, settled
-from tether.spaces import Actions, Observation
+from tether.spaces import Observation
 
 Critics = tuple[ReplayCritic, ...]
 _SATURATED = 0.99
-
-
-# Both rates fall as the action gains entries. With many, the actor finds the errors of a hasty critic and climbs them.
-# With few, a slow critic lets the actor settle on its first gait before the worth of a better one has spread.
-def _usual_critic_rate(actions: Actions, settings: "ReplayTRPO") -> float | None:
-    return min(2e-3, max(1e-3, round(6e-3 / actions.size, 4))) if isinstance(settings.critic_optimiser, str) else None
-
-
-def _usual_target_rate(actions: Actions, _: "ReplayTRPO") -> float:
-    return min(0.6, max(0.2, round(1.8 / actions.size, 3)))
-
-
-CriticRate = Annotated[
-    float | None,
-    Setting(
-        "Learning rate at the start; none is 0.006 over the action's entries, from 0.001 to 0.002",
-        low=0,
-        high=100,
-        usual=_usual_critic_rate,
-    ),
-]
-TargetRate = Annotated[
-    float | None,
-    Setting(
-        "Share of the way the target moves in an update; none is 1.8 over the action's entries, from 0.2 to 0.6",
-        above=0,
-        high=1,
-        usual=_usual_target_rate,
-    ),
-]
 
 
 class Report(NamedTuple):
@@ -83,28 +54,25 @@ class ReplayTRPO:
 
     name: ClassVar[str] = "replay-trpo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
-    # With less noise at the start, it settles on the first gait that it finds.
-    usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=256, spread=0.6)
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=256, spread=defaults.first_spread)
 
     gamma: rule.Gamma = 0.99
     rollout: rule.RolloutSteps = None
     buffer_size: rule.BufferSize = 1_000_000
-    random_steps: rule.RandomSteps = 2048
+    random_steps: rule.RandomSteps = 4096
     recency: Annotated[
         float, Setting("Half of all samples come from the newest 2^-recency of the buffer; 1 is uniform", 1, 20)
     ] = 3.0
-    return_steps: rule.ReturnSteps = 3
+    return_steps: defaults.ReturnSteps = None
     critics: Annotated[int, Setting("Critics; targets take the lowest of their rewards", low=1, high=16)] = 1
     critic_hidden: rule.CriticHidden = (128, 128)
     critic_steps: rule.CriticSteps = 32
     critic_batch: rule.CriticBatch = 256
     critic_optimiser: optimisers.OptimiserChoice = "soap"
-    critic_learning_rate: CriticRate = None
-    target_rate: TargetRate = None
+    critic_learning_rate: defaults.CriticRate = None
+    target_rate: defaults.TargetRate = None
     actor_batch: rule.ActorBatch = 512
-    actor_follows: Annotated[
-        Literal["target", "critic"], Setting("Whose Q the actor climbs; the target is an average of recent critics")
-    ] = "target"
+    actor_follows: defaults.ActorFollows = None
     max_kl: trust_region.MaxKl = 0.05
     damping: trust_region.Damping = 0.1
     cg_iterations: trust_region.CgIterations = 10
@@ -113,7 +81,7 @@ class ReplayTRPO:
     search_trials: trust_region.SearchTrials = 10
     search_shrink: trust_region.SearchShrink = 0.7
     search_gain: trust_region.SearchGain = 0.0
-    final_spread: Annotated[float, Setting("Standard deviation of continuous actions at the end", 0.01, 1.5)] = 0.12
+    final_spread: Annotated[float, Setting("Standard deviation of continuous actions at the end", 0.01, 1.5)] = 0.08
     saturation_penalty: Annotated[float, Setting("Weight of the squared action before its tanh", low=0)] = 0.02
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus for discrete actions", low=0)] = 0.2
     schedule: rule.Schedule = "linear"
@@ -121,8 +89,9 @@ class ReplayTRPO:
     def __post_init__(self) -> None:
         optimisers.refuse_unused_rate(self, "critic_")
 
-    def _optimiser(self, actions: Actions) -> optimisers.Optimiser:
-        return optimisers.Optimiser(self.critic_optimiser, settled(self, actions).critic_learning_rate or 0.0, None)
+    @property
+    def _optimiser(self) -> optimisers.Optimiser:
+        return optimisers.Optimiser(self.critic_optimiser, self.critic_learning_rate or 0.0, None)
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
         off_policy.refuse_unsupported("ReplayTRPO", problem)
@@ -133,7 +102,7 @@ class ReplayTRPO:
                 f"{', '.join(map(str, actions.leaves))}. Use PPO, TRPO or ActorCritic."
             )
         controller = Controller.create(rng, spaces, network, squashed=bool(actions.continuous))
-        controller = dataclasses.replace(controller, epsilon=jnp.float32(self.random_steps > 0))
+        controller = dataclasses.replace(controller, epsilon=jnp.float32(self.random_steps > 0), persistent=True)
         shape = {"action_inputs": actions.continuous, "columns": max(actions.choices, default=1)}
         critics = tuple(
             ReplayCritic(rng, spaces, network, hidden=self.critic_hidden, signals=problem.signals, **shape)
@@ -141,7 +110,7 @@ class ReplayTRPO:
         )
         first_spread = jnp.float32(settled(network, actions).initial_spread)
         return off_policy.fresh_state(
-            problem, self.buffer_size, controller, critics, self._optimiser(actions).init(critics), first_spread
+            problem, self.buffer_size, controller, critics, self._optimiser.init(critics), first_spread
         )
 
     def update(
@@ -150,7 +119,7 @@ class ReplayTRPO:
         critic_key, actor_key = jax.random.split(key)
         left = optimisers.remaining(self.schedule, progress)
         state = off_policy.absorb(state, rollout)
-        state, critic_loss, q = self._fit_critics(state, critic_key, 0.2 + 0.8 * left)
+        state, critic_loss, q = self._fit_critics(state, critic_key, left)
         started = state.steps >= self.random_steps
         actor, step, after = self._improve(state, actor_key, objective, left, started)
         first_spread = state.actor_state
@@ -168,12 +137,16 @@ class ReplayTRPO:
         )
         return state._replace(controller=controller), report
 
-    def _fit_critics(self, state: State, key: Array, pace: Array) -> tuple[State, Array, Array]:
+    def _fit_critics(self, state: State, key: Array, left: Array) -> tuple[State, Array, Array]:
         """The targets of all this update's steps are computed at once, which is much faster than one by one."""
         place_key, noise_key = jax.random.split(key)
         buffer, normalise, actor = state.buffer, state.controller.normaliser, state.controller.actor
         places = buffer.favouring_new(place_key, (self.critic_steps, self.critic_batch), self.recency)
-        first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma)
+        assert self.return_steps
+        # Long returns soon spread the worth of a better gait. Short ones hold less of later actions' noise, which
+        # a policy that is being refined needs more.
+        reach = jnp.maximum(jnp.ceil(self.return_steps * left), 1)
+        first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma, reach)
         later = normalise(returns.next_observation)
         distribution = actor(later)
         futures = _expected_q(state.target, later, distribution, jax.random.normal(noise_key, distribution.mean.shape))
@@ -185,17 +158,15 @@ class ReplayTRPO:
             if actor.actions.continuous:
                 q = _q(critics, observation, action)[..., 0, :]
             else:
-                q = jnp.take_along_axis(_q(critics, observation, None), action.astype(int)[None, :, :, None], 2)[
-                    :, :, 0
-                ]
+                q = off_policy.chosen(_q(critics, observation, None), action[None])
             error = ((q - target) ** 2).sum(-1).mean()
             return error, (error, q[..., 0].mean())
 
         batches = normalise(first.observation), first.action, targets
-        critics, optimiser, (error, q) = self._optimiser(actor.actions).descend(
-            state.critic, state.critic_optimiser, loss, batches, pace
+        critics, optimiser, (error, q) = self._optimiser.descend(
+            state.critic, state.critic_optimiser, loss, batches, 0.2 + 0.8 * left
         )
-        target = optax.incremental_update(critics, state.target, settled(self, actor.actions).target_rate)
+        target = optax.incremental_update(critics, state.target, self.target_rate)
         return state._replace(critic=critics, target=target, critic_optimiser=optimiser), error, q
 
     def _improve(

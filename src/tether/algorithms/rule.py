@@ -1,5 +1,6 @@
 """The contract that every update rule keeps, and the settings that several rules share."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -9,7 +10,7 @@ from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
 from tether.networks.network import Network
 from tether.settings import Setting
-from tether.spaces import Spaces
+from tether.spaces import Actions, Spaces
 
 
 class Problem(NamedTuple):
@@ -25,16 +26,22 @@ class Usual(NamedTuple):
 
     copies: int
     batch: int  # steps, over all copies
-    spread: float | None = None  # in place of the network's own usual first spread
+    spread: Callable[[Actions], float | None] = lambda _: None  # in place of the network's usual first spread
 
 
 class Rule(Protocol):
-    """A frozen record of settings, with a pure `init` and `update`. A state has a `controller`, which acts."""
+    """A frozen record of settings, with a pure `init` and `update`. A state has a `controller`, which acts.
+
+    Both are called on a settled record: one with a value for each setting that was left to depend on the actions.
+    """
 
     name: ClassVar[str]
     # What a way of enforcing limits may act on here.
     enforceable: ClassVar[tuple[str, ...]]
     usual: ClassVar[Usual]
+
+    @property
+    def gamma(self) -> float: ...
 
     @property
     def rollout(self) -> int | None: ...
@@ -48,28 +55,14 @@ class Rule(Protocol):
 
 
 Gamma = Annotated[float, Setting("Discount per step", low=0, high=1)]
-GaeLambda = Annotated[
-    float | None,
-    Setting(
-        "Lambda of generalised advantage estimation; none is 0.9 for Box actions, and else 0.95",
-        low=0,
-        high=1,
-        usual=lambda actions, _: 0.95 if actions.choices else 0.9,
-    ),
-]
 RolloutSteps = Annotated[
     int | None, Setting("Steps per copy in a batch; none picks it from the copies and the budget", low=1, high=10**8)
 ]
-NormaliseValues = Annotated[bool, Setting("Fit the critic to returns standardised by running statistics")]
-NormaliseAdvantages = Annotated[bool, Setting("Standardise each batch's advantages")]
-EntropyWeight = Annotated[float, Setting("Weight of the entropy bonus", low=0)]
-ValueWeight = Annotated[float, Setting("Weight of the critic's loss", low=0)]
 Schedule = Annotated[
     Literal["linear", "cosine", "constant"], Setting("How learning rates and the trust region shrink over the run")
 ]
 BufferSize = Annotated[int, Setting("Steps that the replay buffer holds", low=1, high=2 * 10**9)]
 RandomSteps = Annotated[int, Setting("First steps, in which actions are drawn uniformly", low=0, high=2 * 10**9)]
-ReturnSteps = Annotated[int, Setting("Rewards summed in a target before it bootstraps", low=1, high=256)]
 CriticSteps = Annotated[int, Setting("Gradient steps of the critic in an update", low=1, high=10**4)]
 CriticBatch = Annotated[int, Setting("Replayed samples in each step of the critic", low=1, high=10**6)]
 CriticHidden = Annotated[tuple[int, ...], Setting("Sizes of the critic's hidden layers", low=1, high=8192)]

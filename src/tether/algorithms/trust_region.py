@@ -1,7 +1,7 @@
 """The natural-gradient step inside a KL trust region, which NPG, TRPO and ReplayTRPO all take."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,19 @@ FisherStride = Annotated[int, Setting("Fisher products use every k-th sample", l
 SearchTrials = Annotated[int, Setting("Most trials of the line search", low=1, high=100)]
 SearchShrink = Annotated[float, Setting("Each trial's step, as a share of the one before", above=0, below=1)]
 SearchGain = Annotated[float, Setting("Share of the predicted gain that a trial must reach", low=0, high=1)]
+
+
+class Solver(Protocol):
+    """The settings, of whichever rule, that find the natural gradient."""
+
+    @property
+    def damping(self) -> float: ...
+    @property
+    def cg_iterations(self) -> int: ...
+    @property
+    def cg_tolerance(self) -> float: ...
+    @property
+    def fisher_stride(self) -> int: ...
 
 
 class LineSearch(NamedTuple):
@@ -68,15 +81,14 @@ def step(
     actor: Actor,
     distribution_of: Callable[[Actor, int], Distribution],
     surrogates_of: Callable[[Distribution], Float[Array, " surrogate"]],
-    solver: Any,
+    solver: Solver,
     max_kl: Array,
     search: LineSearch | None,
     constraints: Constraints | None = None,
 ) -> tuple[Actor, StepReport]:
     """Raises the first surrogate. Any others are costs, one for each of the `constraints`.
 
-    `distribution_of(actor, k)` evaluates every k-th sample. `solver` has `damping`, `cg_iterations`, `cg_tolerance`
-    and `fisher_stride`. With no `search`, the full step is taken if it is finite.
+    `distribution_of(actor, k)` evaluates every k-th sample. With no `search`, the full step is taken if it is finite.
     """
     weights, unravel = ravel_pytree(actor)
 

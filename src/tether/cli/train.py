@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tether.algorithms.catalogue import DEFAULT_RULE, RULES
+from tether.algorithms.catalogue import RULES
 from tether.cli.flags import Parser, merged, respelled
 from tether.cli.progress import Display, conclude
 from tether.limits.objective import WAYS
@@ -22,7 +22,8 @@ _TITLES = {"options": "the run", "network": "the network"}
 
 def _choices(parser: Parser) -> Parser:
     """The flags that decide which other flags there are."""
-    parser.add_argument("--algo", metavar="RULE", help=f"One of {', '.join(RULES)} (default {DEFAULT_RULE})")
+    usual = "replay-trpo for most continuous control; ppo for the rest, or if given a setting of its own"
+    parser.add_argument("--algo", metavar="RULE", help=f"One of {', '.join(RULES)} (default {usual})")
     parser.add_argument("--enforce", metavar="WAY", help=f"One of {', '.join(WAYS)} (default pid)")
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="Read settings from a file; flags override it")
     parser.add_environment_flags()
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _new_folder(plan: Plan, membership: Membership) -> Path:
     env = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\:]", str(plan.env))[-1])
-    stem = f"runs/{env}-{plan.algorithm.name}"
+    stem = f"runs/{env}" if plan.rule_is_open else f"runs/{env}-{plan.algorithm.name}"
     # Separate commands must all arrive at one name, whichever of them makes the folder first.
     if membership.slurm_tasks:
         return Path(f"{stem}-{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}")

@@ -55,7 +55,8 @@ class HostCollector:
         # is full goes on stepping with the rest, and what it does then is counted and not learned from.
         fillers = np.zeros(batch.copies, int)
         while (missing := length + fillers.max() - len(actions)) > 0:
-            for noise in rng.standard_normal((missing, batch.copies, controller.noise_size), np.float32):
+            shape = missing, batch.copies, controller.noise_size
+            for noise in controller.held(rng.standard_normal(shape, np.float32)):
                 if stop() or steps + batch.copies > budget:
                     return Collected(None, steps)
                 action, memory = self._acting(board.current, self._memory, noise)

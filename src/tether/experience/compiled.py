@@ -106,8 +106,8 @@ class CompiledCollector:
             return _Carry(after, jnp.where(ended, 0, memory), jnp.where(ended, 0, totals)), row
 
         shape, (noise_key, step_key) = (self._length, self._copies), jax.random.split(jax.random.key(seed))
-        randomness = jax.random.normal(noise_key, (*shape, controller.noise_size)), jax.random.split(step_key, shape)
-        carry, rollout = jax.lax.scan(step, self._restore(stored), randomness)
+        noise = controller.held(jax.random.normal(noise_key, (*shape, controller.noise_size)))
+        carry, rollout = jax.lax.scan(step, self._restore(stored), (noise, jax.random.split(step_key, shape)))
         rollout = jax.lax.with_sharding_constraint(PerCopy(rollout), self._placement.shardings(PerCopy(rollout))).value
         return self._store(carry), rollout, self._first_faults(rollout)
 

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from tether.networks.distribution import ILLEGAL, Distribution
 from tether.networks.layers import Dense, weights
@@ -20,6 +20,7 @@ from tether.spaces import Actions, Observation, Spaces
 
 # The spread stays between these, so an entropy bonus cannot inflate it for ever, nor a precise task bring it to zero.
 _NARROWEST, _WIDEST = 1e-4, 2.0
+_HELD_STEPS = 32
 
 
 def spread_weight(spread: Array | float) -> Array:
@@ -68,13 +69,15 @@ class Controller(eqx.Module):
     """All that acting takes.
 
     With `squashed`, continuous entries reach the environment through a tanh; without, they are clipped.
-    `epsilon`, where a rule has one, is the share of sampled actions that are drawn uniformly.
+    `epsilon`, where a rule has one, is the share of sampled actions that are drawn uniformly. While all of them are, a
+    `persistent` controller holds some for a while.
     """
 
     actor: Actor
     normaliser: Normaliser
     epsilon: Array | None = None
     squashed: bool = eqx.field(static=True, default=False)
+    persistent: bool = eqx.field(static=True, default=False)
 
     @staticmethod
     def create(rng: np.random.Generator, spaces: Spaces, network: Network, *, squashed: bool = False) -> "Controller":
@@ -84,6 +87,16 @@ class Controller(eqx.Module):
     @property
     def noise_size(self) -> int:
         return self.actor.actions.noise_size + (self.epsilon is not None)
+
+    def held(self, noise: Float[Any, "time copy noise"]) -> Any:
+        """A rollout's noise, in NumPy or JAX. Fresh random actions cancel out, and never reach a far reward. So where
+        the controller is persistent, every other copy keeps each of them for some steps.
+        """
+        if not self.persistent:
+            return noise
+        time, copies = np.indices(noise.shape[:2])
+        kept = noise[time - np.where(copies % 2, 0, time % _HELD_STEPS), copies]
+        return noise.__array_namespace__().where(self.epsilon == 1, kept, noise)
 
     def act(self, observation: Observation, memory: Array, noise: Array | None) -> tuple[Array, Array]:
         """The raw action and the next memory. Samples with standard normal `noise`, and is greedy without."""

@@ -11,7 +11,8 @@ from typing import Any
 import tomli_w
 
 from tether import settings
-from tether.algorithms.catalogue import DEFAULT_RULE, RULES
+from tether.algorithms.catalogue import RULES
+from tether.algorithms.ppo import PPO
 from tether.errors import TetherError, nearest
 from tether.limits.limit import Limit, checked
 from tether.limits.objective import WAYS
@@ -69,7 +70,7 @@ def records_of(table: Mapping[str, Any]) -> dict[str, Any]:
     kinds = {
         "options": Options,
         "network": Network,
-        "algorithm": choose(RULES, table.get("algo", DEFAULT_RULE), "algo"),
+        "algorithm": choose(RULES, table.get("algo", PPO.name), "algo"),
     }
     if table.get("enforce") or table.get("limits"):
         kinds["enforce"] = choose(WAYS, table.get("enforce", "pid"), "enforce")
@@ -83,6 +84,8 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     for name in [name for name in table if name not in known]:
         owners = [key for key, kind in (RULES | WAYS).items() if name in settings.fields(kind)]
         used = " with ".join(kind.name for kind in kinds.values() if hasattr(kind, "name"))
+        if owners and "algo" not in table and owners[0] in RULES:
+            raise TetherError(f"{name} is a setting of {', '.join(owners)}. Name one, as in --algo {owners[-1]}.")
         if owners:
             raise TetherError(f"{name} is a setting of {', '.join(owners)}, but this run uses {used}.")
         raise TetherError(f"there is no setting {name!r:.80}.{nearest(name, [*known, *also_known])}")
@@ -93,9 +96,15 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
         place: kind(**{name: table[name] for name in settings.fields(kind) if name in table})
         for place, kind in kinds.items()
     }
-    arguments = arguments_of(table)
+    # Every rule has a gamma. Any other setting of PPO's asks for PPO.
+    naming_a_rule = {"algo", *settings.fields(PPO)} - {"gamma"}
     return Plan(
-        table["env"], limits=limits_of(table), env_args=arguments, start_from=table.get("start_from"), **records
+        table["env"],
+        limits=limits_of(table),
+        env_args=arguments_of(table),
+        start_from=table.get("start_from"),
+        rule_is_open=naming_a_rule.isdisjoint(table),
+        **records,
     )
 
 

@@ -26,10 +26,12 @@ def _starting_policy(plan: Plan) -> Policy:
 
 
 def with_starting_network(plan: Plan) -> Plan:
-    """A run that starts from a policy takes that policy's shape, unless the user asked for another."""
+    """A run that starts from a policy takes that policy's shape, and its kind of rule, unless told otherwise."""
     if plan.start_from is None:
         return plan
-    shape = {name: getattr(_starting_policy(plan).network, name) for name in _SHAPING}
+    policy = _starting_policy(plan)
+    plan = plan.with_rule(replay=policy.controller.squashed) if plan.rule_is_open else plan
+    shape = {name: getattr(policy.network, name) for name in _SHAPING}
     for name in _SHAPING[:-1]:
         if getattr(plan.network, name) not in (shape[name], settings.fields(Network)[name].default):
             raise TetherError(f"the policy to start from has {name} = {shape[name]}. Leave {name} out.")

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tether import settings
-from tether.algorithms.catalogue import DEFAULT_RULE, RULES
+from tether.algorithms.catalogue import RULES
+from tether.algorithms.ppo import PPO
 from tether.algorithms.rule import Rule
 from tether.envs.source import Source
 from tether.errors import TetherError
@@ -39,6 +40,7 @@ def train(
 ) -> Run:
     """Trains a policy on `env`, evaluates it, and returns the run.
 
+    Left out, `algorithm` is ReplayTRPO for most continuous control, and else PPO; docs/algorithms/README.md says when.
     `options` are the run's settings, such as `steps`, `seed`, `envs`, `workers` and `simulator`; docs/settings.md
     lists them. With `out`, the run is kept in that new folder. `start_from` is a policy, or the path of one, to
     fine-tune. `callback` sees each update's report, and stops the run by returning True.
@@ -53,13 +55,14 @@ def train(
     membership = take_membership(options)
     plan = Plan(
         str(env) if isinstance(env, Path) else env,
-        RULES[DEFAULT_RULE]() if algorithm is None else algorithm,
+        PPO() if algorithm is None else algorithm,
         Options(**options),
         network or Network(),
         checked(limits),
         enforce,
         dict(env_args or {}),
         start_from,
+        rule_is_open=algorithm is None,
     )
     return begin(plan, None if out is None else Path(out).expanduser(), Observer(callback), membership)
 

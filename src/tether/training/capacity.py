@@ -2,6 +2,7 @@
 
 import itertools
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -12,6 +13,12 @@ from tether.experience.replay import transition_bytes
 # Rough multiples: a rollout is held on the host, on the device and shuffled; a weight has gradients and moments.
 _ROLLOUT_COPIES, _WEIGHT_COPIES = 3, 8
 _BYTES_PER_ENVIRONMENT = 20_000
+
+
+class _Need(NamedTuple):
+    size: int  # in bytes
+    what: str
+    settings: str
 
 
 def machine_bytes() -> int:
@@ -41,19 +48,16 @@ def require_room(problem: Problem, algorithm: Rule, sharers: int) -> None:
     floats = 4 * (width + 3 * problem.spaces.actions.noise_size)
     batch, buffer = problem.rollout * problem.copies, getattr(algorithm, "buffer_size", 0)
     replayed = getattr(algorithm, "critic_steps", 0) * getattr(algorithm, "critic_batch", 0)
-    needs = {
-        f"a batch of {problem.copies:,} copies × {problem.rollout:,} steps|envs or rollout": (
-            batch * (_ROLLOUT_COPIES * step + floats) + problem.copies * _BYTES_PER_ENVIRONMENT
-        )
-        // sharers,
-        f"a replay buffer of {buffer:,} steps|buffer_size": buffer * step // sharers,
-        f"replaying {replayed:,} samples an update|critic_steps or critic_batch": replayed * (step + floats),
-        "the networks|hidden or memory": 4 * _WEIGHT_COPIES * weight_count(problem, algorithm),
-    }
-    if sum(needs.values()) > 0.9 * machine_bytes():
-        largest = max(needs, key=needs.__getitem__)
-        what, settings = largest.split("|")
+    held = batch * (_ROLLOUT_COPIES * step + floats) + problem.copies * _BYTES_PER_ENVIRONMENT
+    needs = [
+        _Need(held // sharers, f"a batch of {problem.copies:,} copies × {problem.rollout:,} steps", "envs or rollout"),
+        _Need(buffer * step // sharers, f"a replay buffer of {buffer:,} steps", "buffer_size"),
+        _Need(replayed * (step + floats), f"replaying {replayed:,} samples an update", "critic_steps or critic_batch"),
+        _Need(4 * _WEIGHT_COPIES * weight_count(problem, algorithm), "the networks", "hidden or memory"),
+    ]
+    total, largest = sum(need.size for need in needs), max(needs)
+    if total > 0.9 * machine_bytes():
         raise TetherError(
-            f"{what} would need about {needs[largest] / 1e9:,.1f} GB of memory, and the whole run "
-            f"{sum(needs.values()) / 1e9:,.1f} GB; this machine has {machine_bytes() / 1e9:,.1f} GB. Lower {settings}."
+            f"{largest.what} would need about {largest.size / 1e9:,.1f} GB of memory, and the whole run "
+            f"{total / 1e9:,.1f} GB; this machine has {machine_bytes() / 1e9:,.1f} GB. Lower {largest.settings}."
         )

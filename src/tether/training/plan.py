@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from tether.algorithms.catalogue import RULES
+from tether.algorithms.replay_trpo import ReplayTRPO
 from tether.algorithms.rule import Rule
 from tether.envs.environment import Environment
 from tether.errors import TetherError
@@ -15,6 +16,7 @@ from tether.limits.steps import MOST_BENT_LIMITS
 from tether.networks.network import Network
 from tether.networks.torso import sequence_length
 from tether.settings import Setting, record, settled
+from tether.training.default_rule import suits_replay
 
 MOST_EPISODES = 10**7
 # A short run gets smaller batches, so that it has about this many updates, down to this many steps in each.
@@ -56,6 +58,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Plan:
+    """With `rule_is_open` the user named no rule, and `algorithm` stands in until the spaces are known."""
+
     env: Any
     algorithm: Rule
     options: Options = field(default_factory=Options)
@@ -64,6 +68,7 @@ class Plan:
     enforce: Way | None = None
     env_args: Mapping[str, Any] = field(default_factory=dict)
     start_from: Any = None
+    rule_is_open: bool = False
 
     def __post_init__(self) -> None:
         for value, kinds, what in (
@@ -97,9 +102,18 @@ class Plan:
             render=options.render,
         )
 
+    def with_rule(self, replay: bool) -> "Plan":
+        """Closes an open choice of rule."""
+        algorithm = ReplayTRPO(gamma=self.algorithm.gamma) if replay else self.algorithm
+        return dataclasses.replace(self, algorithm=algorithm, rule_is_open=False)
+
     def resolved(self, environment: Environment) -> "Plan":
         """With every setting settled. The copies and the rollout let at least one batch fit in the budget."""
         options, algorithm, processes = self.options, self.algorithm, self.options.processes
+        if self.rule_is_open:
+            wanted = options.envs or processes * (environment.fixed_copies or 1)
+            replay = suits_replay(environment, self.network, self.enforce, options.steps, wanted)
+            return self.with_rule(replay).resolved(environment)
         copies = options.envs or processes * -(-min(algorithm.usual.copies, options.steps) // processes)
         if environment.fixed_copies:
             copies = environment.fixed_copies * processes
@@ -126,7 +140,8 @@ class Plan:
                 f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unit}, so memory would "
                 f"hardly be trained. Use a multiple, such as {rollout // unit * unit}."
             )
-        actions, spread = environment.spaces.actions, self.network.initial_spread or algorithm.usual.spread
+        actions = environment.spaces.actions
+        spread = self.network.initial_spread or algorithm.usual.spread(actions)
         return dataclasses.replace(
             self,
             algorithm=dataclasses.replace(settled(algorithm, actions), rollout=rollout),  # type: ignore[type-var]

@@ -1,0 +1,60 @@
+"""Those of ReplayTRPO's settings whose defaults depend on how many entries an action has."""
+
+from typing import Annotated, Any, Literal
+
+from tether.settings import Setting
+from tether.spaces import Actions
+
+# With few entries the danger is to settle on the first gait that is found. Wide noise, long returns and an actor that
+# climbs the averaged critic all put that off. With more, learning is slow enough already, and they hold it back.
+_FEW = 6
+
+
+def first_spread(actions: Actions) -> float | None:
+    return 0.6 if actions.size <= _FEW else None
+
+
+# Both rates fall as the action gains entries. With many, the actor finds the errors of a hasty critic and climbs them.
+# With few, a slow critic lets the actor settle on its first gait before the worth of a better one has spread.
+def _critic_rate(actions: Actions, settings: Any) -> float | None:
+    return min(2e-3, max(1e-3, round(6e-3 / actions.size, 4))) if isinstance(settings.critic_optimiser, str) else None
+
+
+def _target_rate(actions: Actions, _: Any) -> float:
+    return min(0.6, max(0.2, round(1.8 / actions.size, 3)))
+
+
+CriticRate = Annotated[
+    float | None,
+    Setting(
+        "Learning rate at the start; none is 0.006 over the action's entries, from 0.001 to 0.002",
+        low=0,
+        high=100,
+        usual=_critic_rate,
+    ),
+]
+TargetRate = Annotated[
+    float | None,
+    Setting(
+        "Share of the way the target moves in an update; none is 1.8 over the action's entries, from 0.2 to 0.6",
+        above=0,
+        high=1,
+        usual=_target_rate,
+    ),
+]
+ReturnSteps = Annotated[
+    int | None,
+    Setting(
+        f"Rewards summed in a target at the start, falling to 1; none is 3, or 2 for over {_FEW} entries",
+        low=1,
+        high=256,
+        usual=lambda actions, _: 3 if actions.size <= _FEW else 2,
+    ),
+]
+ActorFollows = Annotated[
+    Literal["target", "critic"] | None,
+    Setting(
+        f"Whose Q the actor climbs; none is the target, an average of recent critics, for up to {_FEW} entries",
+        usual=lambda actions, _: "target" if actions.size <= _FEW else "critic",
+    ),
+]

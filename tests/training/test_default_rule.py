@@ -1,0 +1,74 @@
+"""Which rule a run gets when it names none."""
+
+import contextlib
+import tomllib
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from bench import SMALL, quick
+from gymnasium import spaces
+from toys import Anything, Drift
+
+import tether
+from tether.runs import config
+
+DIAL = spaces.Box(-1, 1, (2,))
+
+
+def resolved(observations=DIAL, actions=DIAL, **table):
+    plan = config.to_plan({"env": lambda: Anything(observations, actions), **table})
+    with contextlib.closing(plan.environment()) as environment:
+        return plan.resolved(environment).algorithm
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"steps": "20k", "envs": 32},
+        {"limits": {"effort": {"at_most": 1, "cost": "action[0]"}}},
+        {"observations": spaces.Dict({"a": DIAL, "b": spaces.Discrete(3)})},
+    ],
+)
+def test_continuous_control_gets_replay_trpo_and_keeps_its_gamma(given):
+    rule = resolved(gamma=0.9, **given)
+    assert (rule.name, rule.gamma) == ("replay-trpo", 0.9)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"actions": spaces.Discrete(3)},
+        {"actions": spaces.Tuple([DIAL, spaces.Discrete(3)])},
+        {"actions": spaces.Box(-np.inf, np.inf, (2,))},
+        {"observations": spaces.Box(0, 255, (8, 8, 1), np.uint8)},
+        {"observations": spaces.Box(-1, 1, (513,))},
+        {"memory": 8},
+        {"shared": True},
+        {"enforce": "p3o", "limits": {"effort": {"at_most": 1, "cost": "action[0]"}}},
+        {"steps": 19_999},
+        {"envs": 33},
+        {"epochs": 3},
+        {"algo": "ppo"},
+    ],
+)
+def test_what_replay_trpo_cannot_do_or_was_not_asked_for_gets_ppo(given):
+    assert resolved(**given).name == "ppo"
+
+
+def test_a_vector_environments_own_copies_count():
+    for copies, name in (4, "replay-trpo"), (33, "ppo"):
+        plan = config.to_plan({"env": gym.vector.SyncVectorEnv([Drift] * copies)})
+        assert plan.resolved(plan.environment()).algorithm.name == name
+
+
+def stopped_at_once(out, **given):
+    tether.train("toys:Drift", network=SMALL, workers=0, eval_episodes=0, callback=lambda _: True, out=out, **given)
+    return tomllib.loads((out / "config.toml").read_text())["algo"]
+
+
+def test_the_choice_is_stored_and_fine_tuning_keeps_to_the_policys_kind(tmp_path):
+    assert stopped_at_once(tmp_path / "first") == "replay-trpo"
+    assert stopped_at_once(tmp_path / "brief", start_from=tmp_path / "first", steps=10_000) == "replay-trpo"
+    assert stopped_at_once(tmp_path / "clipped", start_from=quick(Drift).policy) == "ppo"
