@@ -23,19 +23,20 @@ from tether.spaces import Observation
 # Copies start together, so with many short rollouts a batch would see only one phase of the episode.
 USUAL = rule.Usual(copies=8, batch=2048)
 
-GaeLambda = Annotated[
-    float | None,
-    Setting(
-        "Lambda of generalised advantage estimation; none is 0.9 if any action is continuous, and else 0.98",
+
+def lambda_setting(if_continuous: float) -> Setting:
+    return Setting(
+        f"Lambda of generalised advantage estimation; none is {if_continuous} if any action is continuous, else 0.98",
         low=0,
         high=1,
-        usual=lambda actions, _: 0.9 if actions.continuous else 0.98,
-    ),
-]
+        usual=lambda actions, _: if_continuous if actions.continuous else 0.98,
+    )
+
+
 EntropyWeight = Annotated[
     float | None,
     Setting(
-        "Weight of the entropy bonus; none is 0 if any action is continuous, and else 0.01",
+        "Weight of the entropy bonus; none is 0 if any action is continuous, else 0.01",
         low=0,
         # Where moves are left to chance, a policy with no bonus settles on choices that were only lucky.
         usual=lambda actions, _: 0.0 if actions.continuous else 0.01,
@@ -48,7 +49,7 @@ class Settings:
     """Those that every on-policy rule has. A rule's record adds its own to them."""
 
     gamma: rule.Gamma = 0.99
-    gae_lambda: GaeLambda = None
+    gae_lambda: Annotated[float | None, lambda_setting(0.9)] = None
     rollout: rule.RolloutSteps = None
     entropy_weight: EntropyWeight = None
     normalise_values: Annotated[bool, Setting("Fit the critic to returns standardised by running statistics")] = True

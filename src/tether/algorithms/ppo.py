@@ -43,6 +43,7 @@ class PPO(descent.Settings):
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "loss")
     usual: ClassVar[rule.Usual] = on_policy.USUAL
 
+    gae_lambda: Annotated[float | None, on_policy.lambda_setting(0.95)] = None
     epochs: Annotated[int, Setting("Passes over each batch", low=1, high=1000)] = 10
     minibatch: Annotated[int, Setting("Samples in each gradient step", low=1)] = 128
     clip: Annotated[float, Setting("How far the probability ratio may move from 1 and still gain", above=0)] = 0.2
