@@ -199,7 +199,7 @@ def test_replay_trpos_actor_climbs_the_critic_that_it_is_told_to(follows):
     learner, rollout = setting(Bandit, dataclasses.replace(rule, buffer_size=64))
 
     def preferring(bias):
-        return eqx.tree_at(lambda critics: critics[0].head.bias, learner.rule.critic, np.float32(bias))
+        return eqx.tree_at(lambda critic: critic.head.bias, learner.rule.critic, np.float32(bias))
 
     state = learner.rule._replace(target=preferring([1, 0]), critic=preferring([0, 1]))
     actor = update(rule, learner, rollout, state=state)[0].controller.actor

@@ -105,7 +105,7 @@ def test_accepted_steps_stay_inside_max_kl_and_each_search_starts_from_the_full_
 
 
 def test_a_batch_in_which_nothing_happened_gets_a_small_trust_region():
-    run = quick(lambda: Counter(length=40), tether.NPG(rollout=16, critic_epochs=1, schedule="constant"))
+    run = quick(lambda: Counter(length=40), tether.NPG(rollout=16, max_kl=0.02, critic_epochs=1, schedule="constant"))
     assert [line["max_kl"] for line in run.metrics] == pytest.approx([0.001, 0.001, 0.02, 0.001])
 
 

@@ -17,7 +17,7 @@ from bench import flat, quick
 from toys import Drift
 
 import tether
-from tether.runs import checkpoint, config, folder
+from tether.runs import checkpoint, config, folder, metrics_log
 
 DRIFT = f"{toys.__file__}:Drift"
 LIMIT = [tether.Limit("cost", 8)]
@@ -30,7 +30,7 @@ def final_state(run):
 
 def assert_same_run(first, second):
     def lines(run):
-        return [{k: v for k, v in line.items() if "second" not in k} for line in folder.read_metrics(run)]
+        return [{k: v for k, v in line.items() if "second" not in k} for line in metrics_log.read(run)]
 
     one, other = ({k: v for k, v in final_state(run).items() if k != "position.actions"} for run in (first, second))
     np.testing.assert_equal(one, other)

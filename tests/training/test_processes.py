@@ -15,7 +15,7 @@ import toys
 from bench import quick
 
 import tether
-from tether.runs import checkpoint, folder
+from tether.runs import checkpoint, metrics_log
 
 TESTS = Path(toys.__file__).parent
 BRIEF = [f"{toys.__file__}:Drift", "--algo", "a2c", "--optimiser", "adam", "--hidden", 8, "--envs", 4, "--rollout", 16]
@@ -74,7 +74,7 @@ def test_when_a_process_dies_the_rest_stop_and_the_run_resumes_exactly(tmp_path)
     assert launcher.returncode == 1 and "died (signal 9)" in error and not any(x.is_running() for x in members)
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
     tether.resume(run, checkpoint_seconds=60)
-    assert [line["update"] for line in folder.read_metrics(run)] == list(range(1, 101))
+    assert [line["update"] for line in metrics_log.read(run)] == list(range(1, 101))
 
     # The unbroken run is started by separate commands, as on two machines.
     whole, meeting = tmp_path / "whole", ["--coordinator", f"127.0.0.1:{free_port()}", "--checkpoint-seconds", 60]

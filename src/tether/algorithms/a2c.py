@@ -7,7 +7,8 @@ from jaxtyping import Array
 
 from tether.algorithms import descent, on_policy, optimisers, rule
 from tether.algorithms.descent import Losses
-from tether.algorithms.on_policy import Model, Samples, State
+from tether.algorithms.on_policy import State
+from tether.algorithms.samples import Model, Samples
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
 from tether.settings import Setting, record
@@ -47,7 +48,7 @@ class A2C(descent.Settings):
             value = ((batch.values(model) - batch.target) ** 2).sum(-1).mean()
             return descent.joint_loss(self, policy, value, distribution, objective)
 
-        batches, pace = on_policy.as_one_batch(studied.samples), optimisers.remaining(self.schedule, progress)
+        batches, pace = studied.samples.as_one_batch(), optimisers.remaining(self.schedule, progress)
         paces = Model(pace, self.critic_pace * pace)  # type: ignore[arg-type]
         model, optimiser, losses = descent.optimiser(self).descend(state.model, state.optimiser, loss, batches, paces)
         new = studied.samples.distribution(model.actor)

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array
 
 from tether.algorithms import on_policy, optimisers, rule, trust_region
-from tether.algorithms.on_policy import Model, Samples, State
+from tether.algorithms.on_policy import State
+from tether.algorithms.samples import Model, Samples
 from tether.experience.rollout import Rollout, take
 from tether.limits.objective import Objective
 from tether.limits.steps import CPO, PCPO
@@ -110,7 +111,7 @@ def update(
 
     def epoch(carry: tuple[StateCritic, Any], key: Array) -> tuple[tuple[StateCritic, Any], Array]:
         size = settings.critic_minibatch
-        batches = samples.minibatches(key, size) if size else on_policy.as_one_batch(samples)
+        batches = samples.minibatches(key, size) if size else samples.as_one_batch()
         critic, optimiser, loss = _optimiser(settings).descend(*carry, value_loss, batches, pace)
         return (critic, optimiser), loss
 

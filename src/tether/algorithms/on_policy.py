@@ -6,10 +6,11 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from tether.algorithms import rule
-from tether.experience.rollout import PerCopy, Rollout, take
+from tether.algorithms.samples import Model, Samples
+from tether.experience.rollout import PerCopy, Rollout
 from tether.limits.objective import Objective
 from tether.maths.moments import Moments, centre, explained_variance, typical_size
 from tether.maths.returns import advantages
@@ -18,7 +19,6 @@ from tether.networks.critics import StateCritic
 from tether.networks.distribution import Distribution
 from tether.networks.torso import History, sequence_length
 from tether.settings import Setting, record
-from tether.spaces import Observation
 
 # Copies start together, so with many short rollouts a batch would see only one phase of the episode.
 USUAL = rule.Usual(copies=8, batch=2048)
@@ -57,11 +57,6 @@ class Settings:
     schedule: rule.Schedule = "linear"
 
 
-class Model(NamedTuple):
-    actor: Actor
-    critic: StateCritic
-
-
 class State(NamedTuple):
     controller: Controller
     critic: StateCritic
@@ -80,45 +75,6 @@ def fresh_state(rng: np.random.Generator, problem: rule.Problem) -> State:
     critic = StateCritic(rng, problem.spaces, problem.network, problem.signals, controller.actor.torso)
     memory = np.zeros((1, problem.copies, problem.network.memory or 0), np.float32)
     return State(controller, critic, None, Moments.of_nothing((problem.signals,)), PerCopy(memory))
-
-
-def _shuffled(key: Array, count: int) -> Array:
-    """The numbers below `count`, sorted by random high bits. On a CPU `jax.random.permutation` is many times slower."""
-    low = np.uint32((1 << count.bit_length()) - 1)
-    return (
-        jnp.sort(jax.random.bits(key, (count,)) & ~low | jnp.arange(count, dtype=np.uint32), stable=False) & low
-    ).astype(int)
-
-
-class Samples(NamedTuple):
-    """A rollout cut into short sequences, which are shuffled whole. Without memory each is one step long."""
-
-    observation: Observation  # normalised
-    starts: Bool[Array, "step sequence"]
-    actor_memory: Float[Array, "1 sequence size"]
-    critic_memory: Float[Array, "1 sequence size"]
-    action: Float[Array, "step sequence entry"]
-    log_prob: Float[Array, "step sequence"]
-    value: Float[Array, "step sequence signal"]  # this and `target` are in the critic's own units
-    target: Float[Array, "step sequence signal"]
-    advantage: Float[Array, "step sequence signal"]
-
-    def distribution(self, actor: Actor) -> Distribution:
-        return actor(self.observation, History(self.actor_memory[0], self.starts))
-
-    def values(self, model: Model) -> Float[Array, "step sequence signal"]:
-        torso = model.critic.torso or model.actor.torso
-        return model.critic.head(torso(self.observation, History(self.critic_memory[0], self.starts)))
-
-    def ratio(self, distribution: Distribution) -> Float[Array, "step sequence"]:
-        return jnp.exp(distribution.log_prob(self.action) - self.log_prob)
-
-    def minibatches(self, key: Array, size: int) -> "Samples":
-        """Shuffled, on a new first axis. All are the same size; the few samples left over sit this epoch out."""
-        steps, sequences = self.starts.shape
-        each = min(max(1, size // steps), sequences)
-        order = _shuffled(key, sequences)[: sequences // each * each].reshape(-1, each)
-        return jax.tree.map(lambda array: array[:, order].swapaxes(0, 1), self)
 
 
 class Study(NamedTuple):
@@ -193,10 +149,6 @@ def advance(state: State, rollout: Rollout, studied: Study, model: Model, optimi
 def entropy_bonus(distribution: Distribution, weight: float | None, objective: Objective) -> Array | float:
     bonus = weight * distribution.entropy().mean() if weight else 0.0
     return bonus + objective.hedging * distribution.choice_entropy().mean() if objective.way else bonus
-
-
-def as_one_batch(samples: Samples) -> Samples:
-    return take(samples, None)
 
 
 def mean_spread(actor: Actor) -> Array:

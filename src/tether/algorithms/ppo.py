@@ -9,7 +9,8 @@ from jaxtyping import Array
 
 from tether.algorithms import descent, on_policy, optimisers, rule
 from tether.algorithms.descent import Losses
-from tether.algorithms.on_policy import Model, Samples, State
+from tether.algorithms.on_policy import State
+from tether.algorithms.samples import Model, Samples
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
 from tether.limits.penalty import P3O

@@ -23,7 +23,6 @@ from tether.networks.distribution import Distribution
 from tether.settings import Setting, record, settled
 from tether.spaces import Observation
 
-Critics = tuple[ReplayCritic, ...]
 _SATURATED = 0.99
 
 
@@ -37,15 +36,17 @@ class Report(NamedTuple):
     buffer_fill: Array
 
 
-def _q(critics: Critics, observation: Observation, action: Array | None) -> Float[Array, "critic *batch column signal"]:
-    return jnp.stack([critic(observation, None if action is None else jnp.tanh(action)) for critic in critics])
+def _continuous_q(critic: ReplayCritic, observation: Observation, action: Array) -> Float[Array, "*batch signal"]:
+    return critic(observation, jnp.tanh(action))[..., 0, :]
 
 
-def _expected_q(critics: Critics, observation: Observation, distribution: Distribution, noise: Array) -> Array:
-    """`[critic, *batch, signal]`: through a sampled action if actions are continuous, and summed exactly if not."""
+def _expected_q(
+    critic: ReplayCritic, observation: Observation, distribution: Distribution, noise: Array
+) -> Float[Array, "*batch signal"]:
+    """Through a sampled action if actions are continuous, and summed exactly if not."""
     if distribution.mean.shape[-1]:
-        return _q(critics, observation, distribution.sample(noise))[..., 0, :]
-    return (_q(critics, observation, None) * distribution.chances[..., 0, :, None]).sum(-2)
+        return _continuous_q(critic, observation, distribution.sample(noise))
+    return (critic(observation) * distribution.chances[..., 0, :, None]).sum(-2)
 
 
 @record
@@ -64,7 +65,6 @@ class ReplayTRPO:
         float, Setting("Half of all samples come from the newest 2^-recency of the buffer; 1 is uniform", 1, 20)
     ] = 3.0
     return_steps: defaults.ReturnSteps = None
-    critics: Annotated[int, Setting("Critics; targets take the lowest of their rewards", low=1, high=16)] = 1
     critic_hidden: rule.CriticHidden = (128, 128)
     critic_steps: rule.CriticSteps = 32
     critic_batch: rule.CriticBatch = 256
@@ -104,13 +104,10 @@ class ReplayTRPO:
         controller = Controller.create(rng, spaces, network, squashed=bool(actions.continuous))
         controller = dataclasses.replace(controller, epsilon=jnp.float32(self.random_steps > 0), persistent=True)
         shape = {"action_inputs": actions.continuous, "columns": max(actions.choices, default=1)}
-        critics = tuple(
-            ReplayCritic(rng, spaces, network, hidden=self.critic_hidden, signals=problem.signals, **shape)
-            for _ in range(self.critics)
-        )
+        critic = ReplayCritic(rng, spaces, network, hidden=self.critic_hidden, signals=problem.signals, **shape)
         first_spread = jnp.float32(settled(network, actions).initial_spread)
         return off_policy.fresh_state(
-            problem, self.buffer_size, controller, critics, self._optimiser.init(critics), first_spread
+            problem, self.buffer_size, controller, critic, self._optimiser.init(critic), first_spread
         )
 
     def update(
@@ -119,9 +116,9 @@ class ReplayTRPO:
         critic_key, actor_key = jax.random.split(key)
         left = optimisers.remaining(self.schedule, progress)
         state = off_policy.absorb(state, rollout)
-        state, critic_loss, q = self._fit_critics(state, critic_key, left)
+        state, critic_loss, q = self._fit_critic(state, critic_key, left)
         started = state.steps >= self.random_steps
-        actor, step, after = self._improve(state, actor_key, objective, left, started)
+        actor, step, old = self._improve(state, actor_key, objective, left, started)
         first_spread = state.actor_state
         spread = self.final_spread + left * (first_spread - self.final_spread)
         actor = eqx.tree_at(lambda a: a.spread_weight, actor, jnp.full_like(actor.spread_weight, spread_weight(spread)))
@@ -130,14 +127,14 @@ class ReplayTRPO:
             step=step,
             critic_loss=critic_loss,
             q=q * state.unit[0],
-            entropy=after.entropy().mean(),
+            entropy=old.entropy().mean(),
             spread=actor.spread.mean(),
-            saturated_share=(jnp.abs(jnp.tanh(after.mean)) > _SATURATED).mean(),
+            saturated_share=(jnp.abs(jnp.tanh(old.mean)) > _SATURATED).mean(),
             buffer_fill=state.buffer.fill,
         )
         return state._replace(controller=controller), report
 
-    def _fit_critics(self, state: State, key: Array, left: Array) -> tuple[State, Array, Array]:
+    def _fit_critic(self, state: State, key: Array, left: Array) -> tuple[State, Array, Array]:
         """The targets of all this update's steps are computed at once, which is much faster than one by one."""
         place_key, noise_key = jax.random.split(key)
         buffer, normalise, actor = state.buffer, state.controller.normaliser, state.controller.actor
@@ -149,32 +146,31 @@ class ReplayTRPO:
         first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma, reach)
         later = normalise(returns.next_observation)
         distribution = actor(later)
-        futures = _expected_q(state.target, later, distribution, jax.random.normal(noise_key, distribution.mean.shape))
-        future = futures.mean(0).at[..., 0].set(futures[..., 0].min(0))
+        future = _expected_q(state.target, later, distribution, jax.random.normal(noise_key, distribution.mean.shape))
         targets = returns.signals / state.unit + returns.discount[..., None] * future
 
-        def loss(critics: Critics, batch: tuple[Observation, Array, Array]) -> tuple[Array, Any]:
+        def loss(critic: ReplayCritic, batch: tuple[Observation, Array, Array]) -> tuple[Array, Any]:
             observation, action, target = batch
             if actor.actions.continuous:
-                q = _q(critics, observation, action)[..., 0, :]
+                q = _continuous_q(critic, observation, action)
             else:
-                q = off_policy.chosen(_q(critics, observation, None), action[None])
+                q = off_policy.chosen(critic(observation), action)
             error = ((q - target) ** 2).sum(-1).mean()
             return error, (error, q[..., 0].mean())
 
         batches = normalise(first.observation), first.action, targets
-        critics, optimiser, (error, q) = self._optimiser.descend(
+        critic, optimiser, (error, q) = self._optimiser.descend(
             state.critic, state.critic_optimiser, loss, batches, 0.2 + 0.8 * left
         )
-        target = optax.incremental_update(critics, state.target, self.target_rate)
-        return state._replace(critic=critics, target=target, critic_optimiser=optimiser), error, q
+        target = optax.incremental_update(critic, state.target, self.target_rate)
+        return state._replace(critic=critic, target=target, critic_optimiser=optimiser), error, q
 
     def _improve(
         self, state: State, key: Array, objective: Objective, left: Array, started: Array
     ) -> tuple[Actor, trust_region.StepReport, Distribution]:
         place_key, noise_key = jax.random.split(key)
         places = state.buffer.favouring_new(place_key, (self.actor_batch,), self.recency)
-        critics = state.target if self.actor_follows == "target" else state.critic
+        critic = state.target if self.actor_follows == "target" else state.critic
         observation = state.controller.normaliser(state.buffer.at(places).observation)
 
         def distribution_of(actor: Actor, stride: int) -> Distribution:
@@ -185,7 +181,7 @@ class ReplayTRPO:
         noise = jax.random.normal(noise_key, old.mean.shape)
 
         def expected(distribution: Distribution) -> Float[Array, "batch signal"]:
-            return _expected_q(critics, observation, distribution, noise).mean(0)
+            return _expected_q(critic, observation, distribution, noise)
 
         # Each Q is measured by how much the action matters to it. So the weights of the penalty, the bonus and the
         # multipliers mean the same on every task, and do not fade as the returns grow.
@@ -194,7 +190,7 @@ class ReplayTRPO:
             slopes = jax.jacrev(lambda mean: expected(old._replace(mean=mean)).sum(0))(old.mean)
             weights = objective.weights / typical_size(jnp.moveaxis(slopes, 0, -1))
         else:
-            gaps = _q(critics, observation, None).mean(0) - centre[:, None]
+            gaps = critic(observation) - centre[:, None]
             weights = objective.weights / typical_size(jnp.where(old.legal[:, 0, :, None], gaps, 0))
 
         def surrogate_of(distribution: Distribution) -> Array:

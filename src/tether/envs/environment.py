@@ -14,7 +14,8 @@ from tether.envs.board import Board, Simulator
 from tether.envs.copies import Copies, close, mask_method, require_distinct, split_reset
 from tether.envs.costs import Cost, CostReader
 from tether.envs.describe import describe
-from tether.envs.jax_env import JaxEnv, JaxSimulator, is_jax_env
+from tether.envs.jax_env import JaxEnv, is_jax_env
+from tether.envs.jax_simulator import JaxSimulator
 from tether.envs.pool import Pool, best_workers, pack
 from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source

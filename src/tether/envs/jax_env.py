@@ -5,15 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from tether.compiling import Compiled
-from tether.envs.board import Board, arrays
 from tether.envs.costs import Cost, CostReader
 from tether.envs.describe import describe
 from tether.envs.expressions import Expression
-from tether.envs.seeds import derive
 from tether.errors import TetherError, users_fault
 from tether.spaces import Observation, nest
 
@@ -78,7 +74,7 @@ class JaxEnv:
             raise TetherError("a JAX environment's reset has no info, so give masks by a method action_masks(state).")
         terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
         ended, age = terminated | truncated, before.age + 1
-        state = jax.tree.map(lambda new, old: new if _is_key(old) else jnp.asarray(new, old.dtype), state, before.state)
+        state = jax.tree.map(lambda new, old: new if is_key(old) else jnp.asarray(new, old.dtype), state, before.state)
         after = Situation(state, self._observe(observation, state), jnp.where(ended, 0, age))
         reached = self._observe(info["final_observation"], state)
         if reached.mask is not None:
@@ -114,50 +110,10 @@ class JaxEnv:
         return Observation(tuple(parts), mask)
 
 
-def _is_key(array: Any) -> bool:
+def is_key(array: Any) -> bool:
     return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _strong(state: Any) -> Any:
     """With every number an array of a definite type, as a compiled loop needs."""
-    return jax.tree.map(lambda x: x if _is_key(x) else jnp.asarray(x).astype(jnp.asarray(x).dtype), state)
-
-
-class JaxSimulator:
-    """A JAX environment behind the board, one step at a time, for evaluation."""
-
-    replayable = False
-
-    def __init__(self, env: JaxEnv, board: Board, costs: CostReader) -> None:
-        self.board, self.costs = board, costs
-
-        def step(key: Array, situations: Situation, actions: tuple) -> tuple[Array, Situation, Transition]:
-            key, now = jax.random.split(key)
-            return key, *jax.vmap(env.step_decoded)(jax.random.split(now, board.copies), situations, actions)
-
-        def reset(seed: Array) -> tuple[Array, Situation]:
-            key, now = jax.random.split(jax.random.key(seed))
-            return key, jax.vmap(env.reset)(jax.random.split(now, board.copies))
-
-        self._step, self._reset = Compiled(step), Compiled(reset)
-
-    def reset(self) -> None:
-        self._key, self._situations = self._reset(np.int32(derive(self.board.seeds[0], self.board.episode[0])))
-        _copy(self._situations.observation, self.board.current)
-
-    def step(self) -> None:
-        board = self.board
-        actions = tuple(part.astype(jax.dtypes.canonicalize_dtype(part.dtype)) for part in board.actions)
-        self._key, self._situations, transition = self._step(self._key, self._situations, actions)
-        _copy(self._situations.observation, board.current)
-        _copy(transition.reached, board.reached)
-        board.signals[:], board.terminated[:], board.truncated[:] = transition[1:]
-        board.real[:] = True
-
-    def close(self) -> None:
-        """There is nothing to release."""
-
-
-def _copy(observation: Observation, into: Observation) -> None:
-    for target, array in zip(arrays(into), arrays(observation), strict=True):
-        target[...] = array
+    return jax.tree.map(lambda x: x if is_key(x) else jnp.asarray(x).astype(jnp.asarray(x).dtype), state)

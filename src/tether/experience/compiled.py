@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from tether.compiling import Compiled, numerics
-from tether.envs.jax_env import JaxEnv, Situation
+from tether.envs.jax_env import JaxEnv, Situation, is_key
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
 from tether.experience.collector import Collected
@@ -36,7 +36,7 @@ class CompiledCollector:
         self._memory_size = controller.actor.torso.memory_size
         with numerics():
             typed = jax.eval_shape(self._begin, np.int32(0))
-            self._keyed = [jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(typed)]
+            self._keyed = [is_key(x) for x in jax.tree.leaves(typed)]
             self._structure = jax.tree.structure(typed)
             self._stored = jax.eval_shape(lambda seed: self._store(self._begin(seed)), np.int32(0))
         self._roll = Compiled(self._rollout, out_shardings=(placement.shardings(self._stored), None, placement.whole))

@@ -45,12 +45,8 @@ def write_json(path: Path, content: Any) -> None:
         scratch.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-class NewerFormat(TetherError):
-    """Not damage: the file is from a later release."""
-
-
 def require_version(found: Any, newest: int, path: Path) -> None:
     if type(found) is not int or found < 1:
         raise TetherError(f"{path} has the format version {found!r:.40}, which is not one. It should be {newest}.")
     if found > newest:
-        raise NewerFormat(f"{path} is in format version {found}, and this Tether reads up to {newest}. Upgrade Tether.")
+        raise TetherError(f"{path} is in format version {found}, and this Tether reads up to {newest}. Upgrade Tether.")

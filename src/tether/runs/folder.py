@@ -1,4 +1,4 @@
-"""A run folder: claiming one, writing to it as the run goes, and reading it back."""
+"""A run folder: claiming and locking one, and its settings and summary."""
 
 import contextlib
 import json
@@ -11,13 +11,11 @@ from typing import Any
 import filelock
 
 from tether.errors import TetherError
-from tether.runs import config
-from tether.runs.events import Events
-from tether.runs.files import replacing, require_version, writing
-from tether.training import metrics
+from tether.runs import config, metrics_log
+from tether.runs.files import replacing, require_version
 from tether.training.plan import Plan
 
-METRICS, SUMMARY, LOCK = "metrics.jsonl", "summary.json", ".lock"
+SUMMARY, LOCK = "summary.json", ".lock"
 SUMMARY_VERSION = 1
 
 
@@ -72,7 +70,7 @@ def claimed(path: Path, plan: Plan) -> Iterator[None]:
             write_config(path, plan)
             yield
         finally:
-            if not (path / METRICS).exists():
+            if not (path / metrics_log.NAME).exists():
                 (path / config.NAME).unlink(missing_ok=True)
                 if made:
                     shutil.rmtree(path)
@@ -84,58 +82,6 @@ def claimed(path: Path, plan: Plan) -> Iterator[None]:
 def write_config(path: Path, plan: Plan) -> None:
     with replacing(path / config.NAME) as scratch:
         scratch.write_text(config.to_text(plan), encoding="utf-8")
-
-
-class MetricsLog:
-    """One line per update, and its TensorBoard events. Lines after update `kept` belong to steps that were lost."""
-
-    def __init__(self, run: Path, kept: int) -> None:
-        self._path = run / METRICS
-        with writing(self._path):
-            self._file = self._path.open("a+b", buffering=0)
-            self._file.truncate(sum(len(text) for text, line in _lines(self._path) if line["update"] <= kept))
-            self._events = Events(run)
-            self.last_kept: dict[str, Any] | None = None
-            for _, line in _lines(self._path):
-                self._events.add(line)
-                self.last_kept = line
-
-    def add(self, line: dict[str, Any]) -> None:
-        with writing(self._path):
-            text = json.dumps(line, allow_nan=False).encode() + b"\n"
-            while text:
-                text = text[self._file.write(text) :]
-            self._events.add(line)
-
-    def sync(self) -> None:
-        """A checkpoint must never be on the disk without the lines that led to it."""
-        with writing(self._path):
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
-        self._events.close()
-
-
-def _lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    """A last line that was cut short, by a kill or because it is being written, is left out."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for number, text in enumerate(file, 1):
-            if not text.endswith(b"\n"):
-                return
-            try:
-                line = json.loads(text)
-                version, _ = line["version"], line["update"]
-            except (ValueError, LookupError, TypeError, RecursionError):
-                raise TetherError(f"line {number} of {path} is damaged. Remove that line.") from None
-            require_version(version, metrics.VERSION, path)
-            yield text, line
-
-
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    return [line for _, line in _lines(run / METRICS)]
 
 
 def read_summary(run: Path) -> dict[str, Any] | None:

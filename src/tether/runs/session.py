@@ -12,7 +12,7 @@ import jax
 import tether
 from tether.errors import RunFailed, TetherError
 from tether.networks.policy import Policy
-from tether.runs import checkpoint, config, folder, policy_file, starts
+from tether.runs import checkpoint, config, folder, metrics_log, policy_file, starts
 from tether.runs.files import write_json
 from tether.runs.observer import Observer, Run, Start
 from tether.runs.signals import StopRequest
@@ -59,7 +59,7 @@ class _Session:
         self._out, self._rank = out, trainer.placement.rank
         # One process writes the files that all share.
         self._shared = out if self._rank == 0 else None
-        self._log: folder.MetricsLog | None = None
+        self._log: metrics_log.MetricsLog | None = None
         self._lines: list[dict[str, Any]] = []
         self._saved_update = self._resumed_at = -1
 
@@ -86,7 +86,7 @@ class _Session:
                     (self._shared / folder.SUMMARY).unlink(missing_ok=True)
                 folder.write_config(self._shared, plan)
             self._log = stack.enter_context(
-                contextlib.closing(folder.MetricsLog(self._shared, trainer.progress.updates))
+                contextlib.closing(metrics_log.MetricsLog(self._shared, trainer.progress.updates))
             )
         if self._out:
             checkpoint.prune(self._out, self._rank, trainer.progress.updates)
@@ -131,7 +131,7 @@ class _Session:
         spent = shipped.selection_steps + (shipped.evaluation.steps if shipped.evaluation else 0)
         if shipped.evaluation and shipped.evaluation.cut:
             self._observer.notice(shipped.evaluation.cut_notice)
-        lines = folder.read_metrics(self._shared) if self._shared else self._lines
+        lines = metrics_log.read(self._shared) if self._shared else self._lines
         return Run(policy, trainer.progress.steps, shipped.evaluation, spent, stopped, self._shared, lines)
 
     def _train(self, stop: StopRequest) -> str:

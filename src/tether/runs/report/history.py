@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tether.errors import TetherError
-from tether.runs import config, folder
+from tether.runs import config, folder, metrics_log
 
 _ENDINGS = {"target_return": "reached its target return", "callback": "stopped by its callback"}
 
@@ -32,7 +32,7 @@ class History:
         if not all(type(limit.get("at_most")) in (int, float) for limit in limits.values()):
             raise TetherError(f"a limit in {path / config.NAME} has no number. Give each one, as in at_most = 25.")
         try:
-            lines, summary = folder.read_metrics(path), folder.read_summary(path) or {}
+            lines, summary = metrics_log.read(path), folder.read_summary(path) or {}
         except OSError as error:
             raise TetherError(f"cannot read {error.filename}: {error.strerror}.") from error
         settings = _flat({name: value for name, value in table.items() if name != "version"} | {"limits": limits})

@@ -1,0 +1,50 @@
+"""Puts a JAX environment behind the board, one step at a time, for evaluation."""
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from tether.compiling import Compiled
+from tether.envs.board import Board, arrays
+from tether.envs.costs import CostReader
+from tether.envs.jax_env import JaxEnv, Situation, Transition
+from tether.envs.seeds import derive
+from tether.spaces import Observation
+
+
+class JaxSimulator:
+    replayable = False
+
+    def __init__(self, env: JaxEnv, board: Board, costs: CostReader) -> None:
+        self.board, self.costs = board, costs
+
+        def step(key: Array, situations: Situation, actions: tuple) -> tuple[Array, Situation, Transition]:
+            key, now = jax.random.split(key)
+            return key, *jax.vmap(env.step_decoded)(jax.random.split(now, board.copies), situations, actions)
+
+        def reset(seed: Array) -> tuple[Array, Situation]:
+            key, now = jax.random.split(jax.random.key(seed))
+            return key, jax.vmap(env.reset)(jax.random.split(now, board.copies))
+
+        self._step, self._reset = Compiled(step), Compiled(reset)
+
+    def reset(self) -> None:
+        self._key, self._situations = self._reset(np.int32(derive(self.board.seeds[0], self.board.episode[0])))
+        _copy(self._situations.observation, self.board.current)
+
+    def step(self) -> None:
+        board = self.board
+        actions = tuple(part.astype(jax.dtypes.canonicalize_dtype(part.dtype)) for part in board.actions)
+        self._key, self._situations, transition = self._step(self._key, self._situations, actions)
+        _copy(self._situations.observation, board.current)
+        _copy(transition.reached, board.reached)
+        board.signals[:], board.terminated[:], board.truncated[:] = transition[1:]
+        board.real[:] = True
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+
+def _copy(observation: Observation, into: Observation) -> None:
+    for target, array in zip(arrays(into), arrays(observation), strict=True):
+        target[...] = array
