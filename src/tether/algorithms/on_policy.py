@@ -33,17 +33,6 @@ def lambda_setting(if_continuous: float) -> Setting:
     )
 
 
-EntropyWeight = Annotated[
-    float | None,
-    Setting(
-        "Weight of the entropy bonus; none is 0 if any action is continuous, else 0.01",
-        low=0,
-        # Where moves are left to chance, a policy with no bonus settles on choices that were only lucky.
-        usual=lambda actions, _: 0.0 if actions.continuous else 0.01,
-    ),
-]
-
-
 @record
 class Settings:
     """Those that every on-policy rule has. A rule's record adds its own to them."""
@@ -51,7 +40,7 @@ class Settings:
     gamma: rule.Gamma = 0.99
     gae_lambda: Annotated[float | None, lambda_setting(0.9)] = None
     rollout: rule.RolloutSteps = None
-    entropy_weight: EntropyWeight = None
+    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus", low=0)] = 0.0
     normalise_values: Annotated[bool, Setting("Fit the critic to returns standardised by running statistics")] = True
     normalise_advantages: Annotated[bool, Setting("Standardise each batch's advantages")] = True
     schedule: rule.Schedule = "linear"
@@ -146,7 +135,7 @@ def advance(state: State, rollout: Rollout, studied: Study, model: Model, optimi
     return State(controller, model.critic, optimiser, studied.returns, studied.critic_memory)
 
 
-def entropy_bonus(distribution: Distribution, weight: float | None, objective: Objective) -> Array | float:
+def entropy_bonus(distribution: Distribution, weight: float, objective: Objective) -> Array | float:
     bonus = weight * distribution.entropy().mean() if weight else 0.0
     return bonus + objective.hedging * distribution.choice_entropy().mean() if objective.way else bonus
 

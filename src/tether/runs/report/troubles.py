@@ -61,7 +61,7 @@ def _solved(run: History) -> bool:
 
 
 def _more_exploration(run: History) -> str:
-    return "Raise --entropy-weight" if run.last("spread") is None else "Raise --initial-spread"
+    return "Raise --entropy-weight (try 0.01)" if run.last("spread") is None else "Raise --initial-spread"
 
 
 def _smaller_steps(run: History) -> str:
@@ -196,7 +196,7 @@ def _exploration(run: History) -> Iterator[Trouble]:
         return
     spreads, spread = run.known("spread"), _late(run, "spread", 0.1)
     entropies, entropy = run.known("entropy"), _late(run, "entropy", 0.75)
-    cure = f"{_smaller_steps(run)}, or raise --entropy-weight by 0.01 or so."
+    cure = f"{_smaller_steps(run)}, or raise --entropy-weight (try 0.01)."
     if len(spreads) and spread < min(0.02, spreads[0] / 10):
         seen = f"It fell from {number(spreads[0])} to {number(spread)}, so the policy has all but stopped exploring."
         yield Trouble("The spread collapsed", seen, cure)
