@@ -1,4 +1,4 @@
-"""Writes the docs' tables of scores from the stored results. A row appears once all its seeds have been run."""
+"""Writes the docs' tables of scores from the stored results. A row says how many seeds it still lacks."""
 
 import statistics
 
@@ -6,8 +6,12 @@ from benchmarks import records
 from benchmarks.suites import ABLATIONS, ROBOT_TARGETS, ROBOTS, SUITES
 
 
+def _so_far(row):
+    return [x for run in row.runs for x in records.read("scores") if x["asked"] == run]
+
+
 def _results(row):
-    found = [x for run in row.runs for x in records.read("scores") if x["asked"] == run]
+    found = _so_far(row)
     return found if len(found) == len(row.seeds) else []
 
 
@@ -30,7 +34,7 @@ def _cell(found):
 def _by_row(rows):
     lines, passed = [], True
     for row in rows:
-        if not (found := _results(row)):
+        if not (found := _so_far(row)):
             continue
         targets = [("mean", row.mean, _mean(found)), ("each", row.each, min(x["score"] for x in found))]
         targets = [(what, target, got >= target) for what, target, got in targets if target is not None]
@@ -43,7 +47,7 @@ def _by_row(rows):
                 row.env.rpartition(":")[2],
                 " ".join([rule, *(f"{name}={value}" for name, value in shown.items())]),
                 f"{row.steps // 1000}k",
-                _seeds(found),
+                _seeds(found) + (f"; {lacking} more not run" if (lacking := len(row.seeds) - len(found)) else ""),
                 _figure(_mean(found)),
                 ", ".join(f"{what} ≥ {target}" for what, target, _ in targets) + ("" if good else " **missed**"),
                 f"{statistics.median(x['seconds'] for x in found):.0f}",
