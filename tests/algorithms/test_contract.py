@@ -89,7 +89,8 @@ def test_it_takes_nested_observations_masks_and_a_limit_together(name):
     run = quick(make, brisk(name), steps=3000, limits=limits, enforce=tether.PID(kp=3, ki=1))
     assert max(line["multiplier/greed"] for line in run.metrics) > 1
     assert np.mean([line["episode_cost/greed"] for line in run.metrics[-5:]]) < 0.3
-    assert run.metrics[-1]["recent_return"] > 3
+    # Always taking 2, the best action inside the limit, earns 4; a coin toss between 0 and 2 earns 2.
+    assert tether.evaluate(run.policy, make, episodes=16, sample=False).mean_return > 3
 
 
 def trace(rule, env):
