@@ -7,7 +7,8 @@ from benchmarks.suites import ABLATIONS, ROBOT_TARGETS, ROBOTS, SUITES
 
 
 def _so_far(row):
-    return [x for run in row.runs for x in records.read("scores") if x["asked"] == run]
+    stored = records.read("scores")
+    return [x for run in row.runs for x in stored if x["asked"] == run]
 
 
 def _results(row):
