@@ -49,7 +49,9 @@ def exchanges(rule, machines):
     memory, action = np.zeros((*shape, 0), floats), np.zeros((*shape, 6), floats)
     rollout = Rollout(seen, memory, action, signals, flags, flags, seen, np.zeros(shape, np.int32), signals)
     learner = placement.put(trainer.fresh)
-    update = jax.jit(update_function(rule), out_shardings=(placement.shardings(learner), placement.whole))
+    update = jax.jit(
+        update_function(trainer.plan.algorithm), out_shardings=(placement.shardings(learner), placement.whole)
+    )
     text = update.lower(learner, placement.put_rollout(rollout), np.int32(0), floats(0)).compile().as_text()
     blocks = {found[2]: found[0] for found in re.finditer(r"^(ENTRY )?%([\w.-]+) .*?^\}", text, re.M | re.S)}
     return count(blocks, re.search(r"^ENTRY %([\w.-]+)", text, re.M)[1])

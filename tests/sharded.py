@@ -42,7 +42,9 @@ def differences(rule, way):
         placement = Placement(jax.devices("cpu")[:count])
         placed = placement.put_rollout(rollout)
         assert count == 1 or placed.action.addressable_shards[0].data.shape[1] == 4 // count
-        after = Compiled(update_function(rule))(placement.put(fresh), placed, np.int32(0), np.float32(0))[0]
+        after = Compiled(update_function(trainer.plan.algorithm))(
+            placement.put(fresh), placed, np.int32(0), np.float32(0)
+        )[0]
         moves.append(np.subtract(*(flat((x.rule.controller.actor, x.rule.critic)) for x in (after, fresh))))
     return [float(np.linalg.norm(move - moves[0]) / np.linalg.norm(moves[0])) for move in moves[1:]]
 
