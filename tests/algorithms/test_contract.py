@@ -140,7 +140,7 @@ def test_settings_left_to_depend_on_the_actions_are_settled_in_the_plan(actions,
     [
         (1, {}, (0.002, 0.6, 3, "target", 0.6)),
         (6, {}, (0.001, 0.3, 3, "target", 0.6)),
-        (17, {}, (0.001, 0.2, 2, "critic", 0.24)),
+        (17, {}, (0.001, 0.2, 1, "critic", 0.24)),
         (1, {"critic_learning_rate": 0, "target_rate": 1}, (0, 1, 3, "target", 0.6)),
         (1, {"critic_optimiser": optax.sgd(0.1)}, (None, 0.6, 3, "target", 0.6)),
     ],

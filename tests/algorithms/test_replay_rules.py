@@ -170,7 +170,7 @@ def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position():
             buffer = buffer.add(rows[-1]._replace(signals=rows[-1].totals), np.zeros((4, 2), np.float32))
     history = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
     times, copies = np.mgrid[4:16, :2]
-    found = jax.jit(lambda: buffer.returns(Places(times % 12, copies), 5, 0.5, 3))()
+    found = jax.jit(lambda: buffer.returns(Places(times % 12, copies), 3, 0.5))()
     for start, copy in zip(times.ravel(), copies.ravel(), strict=True):
         last = next(t for t in range(start, 16) if history.ended[t, copy] or t in (15, start + 2))
         total = sum(0.5 ** (t - start) * history.totals[t, copy, 0] for t in range(start, last + 1))

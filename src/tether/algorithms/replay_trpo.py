@@ -140,10 +140,7 @@ class ReplayTRPO:
         buffer, normalise, actor = state.buffer, state.controller.normaliser, state.controller.actor
         places = buffer.favouring_new(place_key, (self.critic_steps, self.critic_batch), self.recency)
         assert self.return_steps
-        # Long returns soon spread the worth of a better gait. Short ones hold less of later actions' noise, which
-        # a policy that is being refined needs more.
-        reach = jnp.maximum(jnp.ceil(self.return_steps * left), 1)
-        first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma, reach)
+        first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma)
         later = normalise(returns.next_observation)
         distribution = actor(later)
         future = _expected_q(state.target, later, distribution, jax.random.normal(noise_key, distribution.mean.shape))

@@ -45,10 +45,10 @@ TargetRate = Annotated[
 ReturnSteps = Annotated[
     int | None,
     Setting(
-        f"Rewards summed in a target at the start, falling to 1; none is 3, or 2 for over {_FEW} entries",
+        f"Rewards summed in a target; none is 3, or 1 for over {_FEW} entries",
         low=1,
         high=256,
-        usual=lambda actions, _: 3 if actions.size <= _FEW else 2,
+        usual=lambda actions, _: 3 if actions.size <= _FEW else 1,
     ),
 ]
 ActorFollows = Annotated[
