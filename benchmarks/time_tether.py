@@ -17,8 +17,8 @@ from benchmarks.stopwatch import Stopwatch
 CHEETAH = "HalfCheetah-v5"
 
 
-def _ppo():
-    return tether.PPO(rollout=128, epochs=10, minibatch=64)
+def _ppo(epochs=10, minibatch=64):
+    return tether.PPO(rollout=128, epochs=epochs, minibatch=minibatch, optimiser="adam")
 
 
 def _trpo():
@@ -41,14 +41,10 @@ TRAINING = {
     "trpo": lambda: (CHEETAH, _trpo(), {}),
     "trpo-limit": lambda: (CHEETAH, _trpo(), {"limits": [tether.Limit("speeding", 25, "x_velocity > 3.2")]}),
     "replay": lambda: (CHEETAH, tether.ReplayTRPO(), {"envs": None}),
-    "memory": lambda: (
-        tasks.blind_cartpole,
-        tether.PPO(rollout=128, epochs=10, minibatch=128),
-        {"network": tether.Network(memory=64, unroll=128)},
-    ),
+    "memory": lambda: (tasks.blind_cartpole, _ppo(minibatch=128), {"network": tether.Network(memory=64, unroll=128)}),
     "masks": lambda: ("Taxi-v4", _ppo(), {}),
-    "gymnax": lambda: (_gymnax(), tether.PPO(rollout=128, epochs=4, minibatch=512), {}),
-    **{f"waiting-ppo-{n}": lambda n=n: _waiting(tether.PPO(rollout=128), n) for n in (1, 4)},
+    "gymnax": lambda: (_gymnax(), _ppo(epochs=4, minibatch=512), {}),
+    **{f"waiting-ppo-{n}": lambda n=n: _waiting(_ppo(minibatch=128), n) for n in (1, 4)},
     **{f"waiting-trpo-{n}": lambda n=n: _waiting(tether.TRPO(rollout=128), n) for n in (1, 4)},
 }
 

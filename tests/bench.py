@@ -7,6 +7,7 @@ import numpy as np
 
 import tether
 from tether.settings import settled
+from tether.spaces import Spaces
 from tether.training.loop import Trainer
 from tether.training.plan import Options, Plan
 
@@ -39,7 +40,8 @@ def setting(env, algorithm, **options):
 def update(algorithm, learner, rollout, progress=0.0, state=None):
     """The rule's next state and its report."""
     state = learner.rule if state is None else state
-    algorithm = settled(algorithm, state.controller.actor.actions)
+    actor = state.controller.actor
+    algorithm = settled(algorithm, Spaces(actor.torso.encoder.leaves, actor.actions))
     return jax.jit(algorithm.update)(state, rollout, jax.random.key(0), learner.objective, np.float32(progress))
 
 

@@ -113,8 +113,8 @@ def test_no_setting_is_accepted_and_ignored(name):
 
     for env in (Drift, Bandit)[: 1 + (name == "replay-trpo")]:
         rule = object.__new__(Watched)
-        actions = describe(env.observation_space, env.action_space).actions
-        vars(rule).update(vars(settings.settled(brisk(name), actions)))
+        described = describe(env.observation_space, env.action_space)
+        vars(rule).update(vars(settings.settled(brisk(name), described)))
         trace(rule, env)
     assert set(settings.fields(RULES[name])) - read == {"rollout"}
 
@@ -133,6 +133,21 @@ def test_settings_left_to_depend_on_the_actions_are_settled_in_the_plan(actions,
     plan = Plan(lambda: Anything(action_space=actions), rule)
     plan = plan.resolved(plan.environment())
     assert (plan.algorithm.max_kl, plan.algorithm.gae_lambda, plan.network.initial_spread) == expected
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "given", "expected"),
+    [
+        (spaces.Box(-1, 1, (3,)), spaces.Discrete(3), {}, "soap"),
+        (spaces.Box(-1, 1, (3,)), spaces.Discrete(3), {"optimiser": "adam"}, "adam"),
+        (spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1), {"learning_rate": 0.01}, "adam"),
+        (spaces.Discrete(5), spaces.Discrete(3), {}, "adam"),
+        (spaces.Box(0, 255, (16, 16, 3), np.uint8), spaces.Discrete(3), {}, "adam"),
+    ],
+)
+def test_ppos_optimiser_follows_the_spaces(observations, actions, given, expected):
+    plan = Plan(lambda: Anything(observation_space=observations, action_space=actions), tether.PPO(**given))
+    assert plan.resolved(plan.environment()).algorithm.optimiser == expected
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ class Settings(on_policy.Settings):
     """A2C and PPO each give the optimiser and its rate their own defaults."""
 
     value_weight: Annotated[float, Setting("Weight of the critic's loss", low=0)] = 0.5
-    optimiser: optimisers.OptimiserChoice
+    optimiser: optimisers.Choice | None
     learning_rate: optimisers.LearningRate
     max_grad_norm: optimisers.MaxGradNorm = 0.5
 

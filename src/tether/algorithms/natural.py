@@ -29,7 +29,7 @@ MaxKl = Annotated[
         above=0,
         high=10,
         # KL is summed over an action's entries, so a region that suits several is too wide for one.
-        usual=lambda actions, _: 0.03 if actions.choices else min(0.03, 0.01 * actions.continuous),
+        usual=lambda spaces, _: 0.03 if spaces.actions.choices else min(0.03, 0.01 * spaces.actions.continuous),
     ),
 ]
 

@@ -29,7 +29,7 @@ def lambda_setting(if_continuous: float) -> Setting:
         f"Lambda of generalised advantage estimation; none is {if_continuous} if any action is continuous, else 0.98",
         low=0,
         high=1,
-        usual=lambda actions, _: if_continuous if actions.continuous else 0.98,
+        usual=lambda spaces, _: if_continuous if spaces.actions.continuous else 0.98,
     )
 
 

@@ -1,7 +1,7 @@
 """Gradient descent on a model, by a named optimiser or by any Optax transformation."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +22,15 @@ _NAMED: dict[str, Callable[[], optax.GradientTransformation]] = {
 # These treat every weight alike, so they can run on one flat array, which is much faster for small networks.
 _ELEMENTWISE = ("adam", "rmsprop", "sgd")
 
+Choice: TypeAlias = Literal["adam", "rmsprop", "sgd", "soap"] | optax.GradientTransformation
+
+
+def is_optax(choice: Any) -> bool:
+    return isinstance(choice, optax.GradientTransformation)
+
+
 OptimiserChoice = Annotated[
-    Literal["adam", "rmsprop", "sgd", "soap"] | optax.GradientTransformation,
-    Setting(
-        "The optimiser; from Python, any Optax transformation too",
-        accepts=lambda value: isinstance(value, optax.GradientTransformation),
-    ),
+    Choice, Setting("The optimiser; from Python, any Optax transformation too", accepts=is_optax)
 ]
 LearningRate = Annotated[float, Setting("Learning rate at the start", low=0, high=100)]
 MaxGradNorm = Annotated[float | None, Setting("Cap on the gradient's norm", above=0)]
@@ -42,7 +45,7 @@ def remaining(schedule: str, progress: Array) -> Array:
 
 def refuse_unused_rate(settings: Any, prefix: str = "") -> None:
     rate = f"{prefix}learning_rate"
-    if not isinstance(getattr(settings, f"{prefix}optimiser"), str) and (
+    if is_optax(getattr(settings, f"{prefix}optimiser")) and (
         getattr(settings, rate) != fields(type(settings))[rate].default
     ):
         raise TetherError(f"an Optax transformation brings its own learning rate, so leave {rate} out.")

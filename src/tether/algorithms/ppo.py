@@ -16,6 +16,24 @@ from tether.limits.objective import Objective
 from tether.limits.penalty import P3O
 from tether.maths.surrogates import clipped_surrogate, value_error
 from tether.settings import Setting, record
+from tether.spaces import Spaces
+
+
+def _usual_optimiser(spaces: Spaces, _: Any) -> str:
+    """SOAP makes more of a batch. Where each state has weights of its own, it also commits to that state's luck."""
+    vectors = all(leaf.kind == "box" for leaf in spaces.observation)
+    return "soap" if vectors and not spaces.actions.continuous else "adam"
+
+
+_OptimiserChoice = Annotated[
+    optimisers.Choice | None,
+    Setting(
+        "The optimiser; from Python, any Optax transformation too; "
+        "none is soap where actions are discrete and observations are vectors, else adam",
+        accepts=optimisers.is_optax,
+        usual=_usual_optimiser,
+    ),
+]
 
 
 class Report(NamedTuple):
@@ -54,7 +72,7 @@ class PPO(descent.Settings):
     ] = None
     target_kl: Annotated[float | None, Setting("Skip the remaining epochs once the KL passes this", above=0)] = None
     recompute_advantages: Annotated[bool, Setting("Estimate the advantages afresh before each epoch")] = False
-    optimiser: optimisers.OptimiserChoice = "adam"
+    optimiser: _OptimiserChoice = None
     learning_rate: optimisers.LearningRate = 3e-4
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:

@@ -105,7 +105,7 @@ class ReplayTRPO:
         controller = dataclasses.replace(controller, epsilon=jnp.float32(self.random_steps > 0), persistent=True)
         shape = {"action_inputs": actions.continuous, "columns": max(actions.choices, default=1)}
         critic = ReplayCritic(rng, spaces, network, hidden=self.critic_hidden, signals=problem.signals, **shape)
-        first_spread = jnp.float32(settled(network, actions).initial_spread)
+        first_spread = jnp.float32(settled(network, spaces).initial_spread)
         return off_policy.fresh_state(
             problem, self.buffer_size, controller, critic, self._optimiser.init(critic), first_spread
         )

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from tether.settings import Setting
-from tether.spaces import Actions
+from tether.spaces import Actions, Spaces
 
 # With few entries the danger is to settle on the first gait that is found. Wide noise, long returns and an actor that
 # climbs the averaged critic all put that off. With more, learning is slow enough already, and they hold it back.
@@ -16,12 +16,13 @@ def first_spread(actions: Actions) -> float | None:
 
 # Both rates fall as the action gains entries. With many, the actor finds the errors of a hasty critic and climbs them.
 # With few, a slow critic lets the actor settle on its first gait before the worth of a better one has spread.
-def _critic_rate(actions: Actions, settings: Any) -> float | None:
-    return min(2e-3, max(1e-3, round(6e-3 / actions.size, 4))) if isinstance(settings.critic_optimiser, str) else None
+def _critic_rate(spaces: Spaces, settings: Any) -> float | None:
+    rate = min(2e-3, max(1e-3, round(6e-3 / spaces.actions.size, 4)))
+    return rate if isinstance(settings.critic_optimiser, str) else None
 
 
-def _target_rate(actions: Actions, _: Any) -> float:
-    return min(0.6, max(0.2, round(1.8 / actions.size, 3)))
+def _target_rate(spaces: Spaces, _: Any) -> float:
+    return min(0.6, max(0.2, round(1.8 / spaces.actions.size, 3)))
 
 
 CriticRate = Annotated[
@@ -48,13 +49,13 @@ ReturnSteps = Annotated[
         f"Rewards summed in a target; none is 3, or 1 for over {_FEW} entries",
         low=1,
         high=256,
-        usual=lambda actions, _: 3 if actions.size <= _FEW else 1,
+        usual=lambda spaces, _: 3 if spaces.actions.size <= _FEW else 1,
     ),
 ]
 ActorFollows = Annotated[
     Literal["target", "critic"] | None,
     Setting(
         f"Whose Q the actor climbs; none is the target, an average of recent critics, for up to {_FEW} entries",
-        usual=lambda actions, _: "target" if actions.size <= _FEW else "critic",
+        usual=lambda spaces, _: "target" if spaces.actions.size <= _FEW else "critic",
     ),
 ]

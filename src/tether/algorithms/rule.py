@@ -32,7 +32,7 @@ class Usual(NamedTuple):
 class Rule(Protocol):
     """A frozen record of settings, with a pure `init` and `update`. A state has a `controller`, which acts.
 
-    Both are called on a settled record: one with a value for each setting that was left to depend on the actions.
+    Both are called on a settled record: one with a value for each setting that was left to depend on the spaces.
     """
 
     name: ClassVar[str]

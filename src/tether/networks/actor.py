@@ -39,7 +39,7 @@ class Actor(eqx.Module):
         self.actions = spaces.actions
         self.torso = Torso(rng, spaces, network, for_critic=False)
         self.head = Dense(rng, self.torso.size, self.actions.noise_size, 0.01)
-        spread = settled(network, self.actions).initial_spread
+        spread = settled(network, spaces).initial_spread
         assert spread
         self.spread_weight = weights(np.ones(self.actions.continuous)) * spread_weight(spread)
 

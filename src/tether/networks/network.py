@@ -6,12 +6,12 @@ import equinox as eqx
 
 from tether.errors import TetherError, nearest
 from tether.settings import Setting, record
-from tether.spaces import Actions, Spaces
+from tether.spaces import Spaces
 
 
-def _usual_spread(actions: Actions, _: "Network") -> float:
+def _usual_spread(spaces: Spaces, _: "Network") -> float:
     """The noise of all entries together is at most 1 long: a robot with many joints cannot stand under more."""
-    return round(min(0.6, max(0.1, max(1, actions.continuous) ** -0.5)), 2)
+    return round(min(0.6, max(0.1, max(1, spaces.actions.continuous) ** -0.5)), 2)
 
 
 @record

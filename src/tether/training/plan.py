@@ -140,12 +140,12 @@ class Plan:
                 f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unit}, so memory would "
                 f"hardly be trained. Use a multiple, such as {rollout // unit * unit}."
             )
-        actions = environment.spaces.actions
-        spread = self.network.initial_spread or algorithm.usual.spread(actions)
+        spaces = environment.spaces
+        spread = self.network.initial_spread or algorithm.usual.spread(spaces.actions)
         return dataclasses.replace(
             self,
-            algorithm=dataclasses.replace(settled(algorithm, actions), rollout=rollout),  # type: ignore[type-var]
-            network=settled(dataclasses.replace(self.network, initial_spread=spread), actions),
+            algorithm=dataclasses.replace(settled(algorithm, spaces), rollout=rollout),  # type: ignore[type-var]
+            network=settled(dataclasses.replace(self.network, initial_spread=spread), spaces),
             options=dataclasses.replace(options, envs=copies),
         )
 
