@@ -207,7 +207,9 @@ def test_replay_trpos_actor_climbs_the_critic_that_it_is_told_to(follows):
     assert chances[int(follows == "critic")] > 0.6
 
 
-@pytest.mark.parametrize(("env", "random_steps", "held"), [(Drift, 999, 2), (Drift, 0, 64), (Walk(), 999, 2)])
+@pytest.mark.parametrize(
+    ("env", "random_steps", "held"), [(Drift, 999, 2), (Drift, 0, 64), (Walk(), 999, 2), ("Hopper-v5", 999, 64)]
+)
 def test_replay_trpos_random_start_holds_every_other_copys_action(env, random_steps, held):
     rule = tether.ReplayTRPO(rollout=64, random_steps=random_steps, critic_hidden=(8,), buffer_size=256)
     with trainer_for(env, rule) as trainer:

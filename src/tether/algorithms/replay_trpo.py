@@ -102,7 +102,8 @@ class ReplayTRPO:
                 f"{', '.join(map(str, actions.leaves))}. Use PPO, TRPO or ActorCritic."
             )
         controller = Controller.create(rng, spaces, network, squashed=bool(actions.continuous))
-        controller = dataclasses.replace(controller, epsilon=jnp.float32(self.random_steps > 0), persistent=True)
+        epsilon, persistent = jnp.float32(self.random_steps > 0), defaults.holds_random_actions(actions)
+        controller = dataclasses.replace(controller, epsilon=epsilon, persistent=persistent)
         shape = {"action_inputs": actions.continuous, "columns": max(actions.choices, default=1)}
         critic = ReplayCritic(rng, spaces, network, hidden=self.critic_hidden, signals=problem.signals, **shape)
         first_spread = jnp.float32(settled(network, spaces).initial_spread)

@@ -14,6 +14,11 @@ def first_spread(actions: Actions) -> float | None:
     return 0.6 if actions.size <= _FEW else None
 
 
+def holds_random_actions(actions: Actions) -> bool:
+    """A held action carries a vehicle to a far reward. But it throws a jointed body onto its back."""
+    return actions.size <= 2
+
+
 # Both rates fall as the action gains entries. With many, the actor finds the errors of a hasty critic and climbs them.
 # With few, a slow critic lets the actor settle on its first gait before the worth of a better one has spread.
 def _critic_rate(spaces: Spaces, settings: Any) -> float | None:
