@@ -155,7 +155,7 @@ def test_ppos_optimiser_follows_the_spaces(observations, actions, given, expecte
     [
         (1, {}, (0.002, 0.6, 3, "target", 0.6)),
         (6, {}, (0.001, 0.3, 3, "target", 0.6)),
-        (17, {}, (0.001, 0.2, 1, "critic", 0.24)),
+        (17, {}, (0.001, 0.2, 1, "critic", 0.2)),
         (1, {"critic_learning_rate": 0, "target_rate": 1}, (0, 1, 3, "target", 0.6)),
         (1, {"critic_optimiser": optax.sgd(0.1)}, (None, 0.6, 3, "target", 0.6)),
     ],

@@ -10,8 +10,9 @@ from tether.spaces import Actions, Spaces
 _FEW = 6
 
 
-def first_spread(actions: Actions) -> float | None:
-    return 0.6 if actions.size <= _FEW else None
+def first_spread(actions: Actions) -> float:
+    """Wide noise on many joints topples a body, which then learns a slow and wary gait and keeps it."""
+    return 0.6 if actions.size <= _FEW else 0.2
 
 
 def holds_random_actions(actions: Actions) -> bool:

@@ -27,7 +27,7 @@ class Network:
         float | None,
         Setting(
             "First standard deviation of continuous actions, as a share of half their range; "
-            "none is 1/√entries, from 0.1 to 0.6, or for ReplayTRPO 0.6 up to 6 entries",
+            "none is 1/√entries, from 0.1 to 0.6, or for ReplayTRPO 0.6 up to 6 entries and 0.2 beyond",
             low=0.01,
             high=1.5,
             usual=_usual_spread,
