@@ -6,7 +6,7 @@ import sys
 import time
 
 SECONDS, EPISODES, POINTS = 600, 10, 60
-# Tether's schedules need a budget. These take most of the time on the machine that the docs describe.
+# Tether's schedules need a budget. These leave room for a slower machine than the one the docs describe.
 BUDGETS = {
     ("replay-trpo", "HalfCheetah-v4"): "1200k",
     ("replay-trpo", "Walker2d-v4"): "900k",
