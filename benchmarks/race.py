@@ -29,7 +29,8 @@ CONTENDERS = {
 def publish():
     results = records.read("race")
     tasks, rows = [task for task in TASKS if any(x["task"] == task for x in results)], []
-    figure, panels = plt.subplots(1, len(tasks), figsize=(2 + 4 * len(tasks), 3.6), squeeze=False, layout="tight")
+    size = 2 + 4 * len(tasks), 3.8
+    figure, panels = plt.subplots(1, len(tasks), figsize=size, squeeze=False, layout="constrained")
     for task, panel in zip(tasks, panels[0], strict=True):
         for number, (contender, name) in enumerate(CONTENDERS.items()):
             for x in [x for x in results if (x["contender"], x["task"]) == (contender, task)]:
@@ -38,7 +39,7 @@ def publish():
                 rows.append([task, name, f"{x['score']:.0f}", f"{x['steps']:,}", f"{x['seconds']:.0f}"])
         panel.set(title=task, xlabel="minutes on one core", ylabel="return while training", xlim=(0, SECONDS / 60))
         panel.grid(alpha=0.3)
-    panels[0, 0].legend()
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=len(CONTENDERS))
     figure.savefig(records.ROOT / "docs" / "race.png", dpi=110)
     records.publish("race", records.table(["Task", "Contender", "Final return", "Steps", "Seconds"], rows))
 
