@@ -47,7 +47,7 @@ def exchanges(rule, machines):
     seen = environment.spaces.blank(shape)
     flags, signals = np.zeros(shape, bool), np.zeros((*shape, 1), floats)
     memory, action = np.zeros((*shape, 0), floats), np.zeros((*shape, 6), floats)
-    rollout = Rollout(seen, memory, action, signals, flags, flags, seen, np.zeros(shape, np.int32), signals)
+    rollout = Rollout(seen, memory, action, signals, flags, flags, seen, np.zeros(shape, np.int32), signals, flags)
     learner = placement.put(trainer.fresh)
     update = jax.jit(
         update_function(trainer.plan.algorithm), out_shardings=(placement.shardings(learner), placement.whole)

@@ -1,10 +1,10 @@
 """How often a verdict says `met` when the true mean cost is just over the limit."""
 
 import numpy as np
+from tether.limits.verdict import judge
 
 import tether
 from benchmarks import records
-from tether.limits.verdict import judge
 
 # Each has a mean of 1.
 COSTS = {

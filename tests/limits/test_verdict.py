@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 from scipy import stats
+from tether.limits.verdict import judge
 
 import tether
 from benchmarks import verdicts
-from tether.limits.verdict import judge
 from tether.maths.confidence import upper_bound
 
 # The last two kinds are those on which the manual says that the bound stops holding.

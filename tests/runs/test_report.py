@@ -7,6 +7,7 @@ import matplotlib
 import numpy as np
 import pytest
 import tomli_w
+from tether.training.evaluation import Episodes, Evaluation
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
@@ -17,7 +18,6 @@ from tether.runs import config
 from tether.runs.report import charts, panels
 from tether.runs.report.history import History
 from tether.runs.report.troubles import diagnose
-from tether.training.evaluation import Episodes, Evaluation
 from tether.training.plan import Plan
 
 N = 100

@@ -40,7 +40,7 @@ class A2C(descent.Settings):
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
-        studied = on_policy.study(state, rollout, self)
+        studied = on_policy.study(state, rollout, self, objective)
 
         def loss(model: Model, batch: Samples) -> tuple[Array, Losses]:
             distribution = batch.distribution(model.actor)
@@ -59,4 +59,4 @@ class A2C(descent.Settings):
             kl=studied.old.kl(new).mean(),
             explained_variance=studied.explained_variance,
         )
-        return on_policy.advance(state, rollout, studied, model, optimiser), report
+        return on_policy.advance(state, rollout, studied, model, optimiser, objective, progress), report

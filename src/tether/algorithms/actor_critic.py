@@ -160,7 +160,8 @@ class ActorCritic:
         q, next_q, distribution = critic(here), critic(there), actor(here)
         next_value = (self._followed(next_q, actor(there), objective)[..., None] * next_q).sum(-2)
         value = off_policy.chosen(q, steps.action)
-        errors = surprises(steps.signals / state.unit, value, next_value, steps.terminated[..., None], self.gamma)
+        signals = (steps.signals - objective.baseline) / state.unit(objective.baseline)
+        errors = surprises(signals, value, next_value, steps.terminated[..., None], self.gamma)
         chance = jnp.exp(distribution.log_prob(steps.action) - steps.log_prob)
         trace = jnp.minimum(chance, 1)
         if self.bootstrap == "max":

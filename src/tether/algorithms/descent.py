@@ -18,7 +18,7 @@ class Settings(on_policy.Settings):
 
     value_weight: Annotated[float, Setting("Weight of the critic's loss", low=0)] = 0.5
     optimiser: optimisers.Choice | None
-    learning_rate: optimisers.LearningRate
+    learning_rate: optimisers.LearningRate | None
     max_grad_norm: optimisers.MaxGradNorm = 0.5
 
     def __post_init__(self) -> None:
@@ -32,7 +32,7 @@ class Losses(NamedTuple):
 
 
 def optimiser(settings: Settings) -> optimisers.Optimiser:
-    return optimisers.Optimiser(settings.optimiser, settings.learning_rate, settings.max_grad_norm)
+    return optimisers.Optimiser(settings.optimiser, settings.learning_rate or 0.0, settings.max_grad_norm)
 
 
 def init(settings: Settings, rng: np.random.Generator, problem: rule.Problem) -> State:

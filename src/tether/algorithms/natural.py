@@ -84,7 +84,7 @@ def update(
     objective: Objective,
     progress: Array,
 ) -> tuple[State, Report]:
-    studied = on_policy.study(state, rollout, settings)
+    studied = on_policy.study(state, rollout, settings, objective)
     samples, pace = studied.samples, optimisers.remaining(settings.schedule, progress)
     constraints, advantage = None, (samples.advantage * objective.weights).sum(-1, keepdims=True)
     if isinstance(objective.way, CPO | PCPO):
@@ -120,4 +120,4 @@ def update(
     report = Report(
         step, jnp.mean(losses), studied.old.entropy().mean(), on_policy.mean_spread(actor), studied.explained_variance
     )
-    return on_policy.advance(state, rollout, studied, Model(actor, critic), optimiser), report
+    return on_policy.advance(state, rollout, studied, Model(actor, critic), optimiser, objective, progress), report

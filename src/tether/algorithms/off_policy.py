@@ -15,6 +15,8 @@ from tether.networks.actor import Controller
 
 # Returns are predicted in units of this many typical signals, which keeps the critic's outputs within a few tens.
 _STEPS_PER_UNIT = 10
+# The log density of an action that was not sampled. It gives an importance ratio of zero.
+_CERTAIN = 1e4
 
 
 class State(NamedTuple):
@@ -27,10 +29,9 @@ class State(NamedTuple):
     buffer: Buffer
     updates: Array
 
-    @property
-    def unit(self) -> Float[Array, " signal"]:
+    def unit(self, baseline: Array) -> Float[Array, " signal"]:
         """The return that an output of 1 stands for."""
-        return _STEPS_PER_UNIT * self.signals.magnitude
+        return _STEPS_PER_UNIT * self.signals._replace(mean=self.signals.mean - baseline).magnitude
 
     @property
     def steps(self) -> Array:
@@ -59,6 +60,7 @@ def absorb(state: State, rollout: Rollout) -> State:
     assert controller.epsilon is not None
     distribution = controller.actor(controller.normaliser(rollout.observation))
     log_prob = distribution.log_prob_exploring(rollout.action, controller.epsilon, squashed=controller.squashed)
+    log_prob = jnp.where(rollout.greedy, _CERTAIN, log_prob)
     return state._replace(
         controller=dataclasses.replace(controller, normaliser=controller.normaliser.seeing(rollout.observation)),
         signals=state.signals.seeing(rollout.signals),

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Annotated, Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +13,9 @@ from tether.algorithms import rule
 from tether.algorithms.samples import Model, Samples
 from tether.experience.rollout import PerCopy, Rollout
 from tether.limits.objective import Objective
-from tether.maths.moments import Moments, centre, explained_variance, typical_size
+from tether.maths.moments import Moments, explained_variance, typical_size
 from tether.maths.returns import advantages
-from tether.networks.actor import Actor, Controller
+from tether.networks.actor import Actor, Controller, spread_weight
 from tether.networks.critics import StateCritic
 from tether.networks.distribution import Distribution
 from tether.networks.torso import History, sequence_length
@@ -22,6 +23,8 @@ from tether.settings import Setting, record
 
 # Copies start together, so with many short rollouts a batch would see only one phase of the episode.
 USUAL = rule.Usual(copies=8, batch=2048)
+# Where the greedy policy is steered to a limit, the spread is held under a cap that falls from one to the other.
+_FIRST_SPREAD, _LAST_SPREAD = 0.8, 0.05
 
 
 def lambda_setting(if_continuous: float) -> Setting:
@@ -77,7 +80,9 @@ class Study(NamedTuple):
     explained_variance: Array
 
 
-def study(state: State, rollout: Rollout, settings: Settings, model: Model | None = None) -> Study:
+def study(
+    state: State, rollout: Rollout, settings: Settings, objective: Objective, model: Model | None = None
+) -> Study:
     """Scores a rollout with the weights and statistics that collected it, or its values with a later `model`."""
     actor, critic = model or state.model
     observation = state.controller.normaliser(rollout.observation)
@@ -90,7 +95,7 @@ def study(state: State, rollout: Rollout, settings: Settings, model: Model | Non
     value, next_value = (state.returns.mean + state.returns.spread * x for x in (output, next_output))
     assert settings.gae_lambda is not None
     advantage = advantages(
-        rollout.signals,
+        rollout.signals - objective.baseline,
         value,
         next_value,
         rollout.terminated[..., None],
@@ -101,9 +106,15 @@ def study(state: State, rollout: Rollout, settings: Settings, model: Model | Non
     target = value + advantage
     returns = state.returns.seeing(target) if settings.normalise_values and model is None else state.returns
     unit = returns.spread
+    # An action that was not sampled says nothing of the policy's gradient. The rest stand in for it in every mean.
+    sampled = ~rollout.greedy[..., None]
+    share = jnp.maximum(sampled.mean(), 1 / sampled.size)
+    advantage *= sampled
     if settings.normalise_advantages:
-        advantage = centre(advantage)
-        unit *= typical_size(advantage / unit)
+        advantage = sampled * (advantage - advantage.mean((0, 1)) / share)
+        if objective.way:
+            advantage = _less_common_part(advantage, sampled)
+        unit = objective.sizes(unit * typical_size(advantage / unit) / jnp.sqrt(share))
 
     length = sequence_length(len(value), torso.unroll)
 
@@ -121,17 +132,38 @@ def study(state: State, rollout: Rollout, settings: Settings, model: Model | Non
         log_prob=jnp.zeros(()),
         value=cut(output),
         target=cut((target - returns.mean) / returns.spread),
-        advantage=cut(advantage / unit),
+        advantage=cut(advantage / unit / share),
     )
     old = samples.distribution(state.controller.actor)
     fit = explained_variance(value[..., 0], target[..., 0])
     return Study(samples._replace(log_prob=old.log_prob(samples.action)), unit, old, returns, PerCopy(memory[-1:]), fit)
 
 
-def advance(state: State, rollout: Rollout, studied: Study, model: Model, optimiser: Any) -> State:
+def _less_common_part(advantage: Float[Array, "time copy signal"], sampled: Array) -> Array:
+    """Takes out what the copies have in common at each step, as far as that is more than chance would give.
+
+    Where they keep time, much of an advantage only says how near an end is that the critic cannot see. No action caused
+    that, and it would swell one signal's size against another's.
+    """
+    count = sampled.sum(1, keepdims=True)
+    common = advantage.sum(1, keepdims=True) / jnp.maximum(count, 1)
+    within = (sampled * (advantage - common) ** 2).sum((0, 1)) / jnp.maximum(jnp.maximum(count - 1, 0).sum(), 1)
+    between = (count * common**2).mean((0, 1))
+    real = jnp.where((count > 1).all(), jnp.maximum(1 - within / (between + 1e-30), 0), 0)
+    return sampled * (advantage - real * common)
+
+
+def advance(
+    state: State, rollout: Rollout, studied: Study, model: Model, optimiser: Any, objective: Objective, progress: Array
+) -> State:
     """The next state. Only now does the normaliser see the rollout, so the first ratio of an update is 1."""
-    normaliser = state.controller.normaliser.seeing(rollout.observation)
-    controller = dataclasses.replace(state.controller, actor=model.actor, normaliser=normaliser)
+    actor, normaliser = model.actor, state.controller.normaliser.seeing(rollout.observation)
+    if objective.gauge.greedy:
+        # The gradient is that of the policy that explores. Where the greedy one must keep a limit, the two have to
+        # meet, and a spread that is learned shrinks too slowly for that in a short run.
+        cap = spread_weight(_LAST_SPREAD + (1 - progress) ** 2 * (_FIRST_SPREAD - _LAST_SPREAD))
+        actor = eqx.tree_at(lambda x: x.spread_weight, actor, jnp.minimum(actor.spread_weight, cap))
+    controller = dataclasses.replace(state.controller, actor=actor, normaliser=normaliser)
     return State(controller, model.critic, optimiser, studied.returns, studied.critic_memory)
 
 

@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017): several epochs on a clipped surrogate."""
 
+import dataclasses
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
@@ -36,6 +37,27 @@ _OptimiserChoice = Annotated[
 ]
 
 
+_USUAL_RATE, _MOST_RATE, _UNHURRIED_STEPS = 3e-4, 1e-3, 200_000
+_LearningRate = Annotated[
+    float | None,
+    Setting(
+        f"Learning rate at the start; none is {_USUAL_RATE:g}, or up to {_MOST_RATE:g} in a short run that steers the "
+        "greedy policy to a limit",
+        low=0,
+        high=100,
+        usual=lambda *_: _USUAL_RATE,
+    ),
+]
+
+
+def _hastened(settings: "PPO", steps: int) -> "PPO":
+    """Keeping a limit takes a sharp bend in the policy, which the usual rate does not make in a short run."""
+    if settings.learning_rate is not None or optimisers.is_optax(settings.optimiser):
+        return settings
+    rate = _USUAL_RATE * max(1, _UNHURRIED_STEPS / steps) ** 0.5
+    return dataclasses.replace(settings, learning_rate=min(round(rate, 5), _MOST_RATE))
+
+
 class Report(NamedTuple):
     losses: Losses
     entropy: Array
@@ -60,7 +82,7 @@ class PPO(descent.Settings):
 
     name: ClassVar[str] = "ppo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "loss")
-    usual: ClassVar[rule.Usual] = on_policy.USUAL
+    usual: ClassVar[rule.Usual] = on_policy.USUAL._replace(steering_greedily=_hastened)
 
     gae_lambda: Annotated[float | None, on_policy.lambda_setting(0.95)] = None
     epochs: Annotated[int, Setting("Passes over each batch", low=1, high=1000)] = 10
@@ -73,7 +95,12 @@ class PPO(descent.Settings):
     target_kl: Annotated[float | None, Setting("Skip the remaining epochs once the KL passes this", above=0)] = None
     recompute_advantages: Annotated[bool, Setting("Estimate the advantages afresh before each epoch")] = False
     optimiser: _OptimiserChoice = None
-    learning_rate: optimisers.LearningRate = 3e-4
+    learning_rate: _LearningRate = None
+
+    def __post_init__(self) -> None:
+        # Settled runs store the usual rate, even beside an Optax transformation.
+        if self.learning_rate != _USUAL_RATE:
+            super().__post_init__()
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
         return descent.init(self, rng, problem)
@@ -81,7 +108,7 @@ class PPO(descent.Settings):
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
-        first = on_policy.study(state, rollout, self)
+        first = on_policy.study(state, rollout, self, objective)
         pace, weights = optimisers.remaining(self.schedule, progress), objective.weights
         descend = descent.optimiser(self).descend
 
@@ -94,7 +121,7 @@ class PPO(descent.Settings):
         def epoch(so_far: _Epochs) -> _Epochs:
             studied = first
             if self.recompute_advantages:
-                again = on_policy.study(state._replace(returns=first.returns), rollout, self, so_far.model)
+                again = on_policy.study(state._replace(returns=first.returns), rollout, self, objective, so_far.model)
                 again = again._replace(samples=again.samples._replace(value=first.samples.value))
                 # Until the critic has been fitted to the new statistics, its values are in the old ones.
                 studied = jax.tree.map(lambda new, old: jnp.where(so_far.done > 0, new, old), again, first)
@@ -128,4 +155,4 @@ class PPO(descent.Settings):
             explained_variance=first.explained_variance,
             epochs=end.done,
         )
-        return on_policy.advance(state, rollout, first, end.model, end.optimiser), report
+        return on_policy.advance(state, rollout, first, end.model, end.optimiser, objective, progress), report

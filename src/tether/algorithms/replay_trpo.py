@@ -15,6 +15,7 @@ from tether.algorithms import replay_trpo_defaults as defaults
 from tether.algorithms.off_policy import State
 from tether.errors import TetherError
 from tether.experience.rollout import Rollout, take
+from tether.knobs import K
 from tether.limits.objective import Objective
 from tether.maths.moments import typical_size
 from tether.networks.actor import Actor, Controller, spread_weight
@@ -117,7 +118,7 @@ class ReplayTRPO:
         critic_key, actor_key = jax.random.split(key)
         left = optimisers.remaining(self.schedule, progress)
         state = off_policy.absorb(state, rollout)
-        state, critic_loss, q = self._fit_critic(state, critic_key, left)
+        state, critic_loss, q = self._fit_critic(state, critic_key, objective, left)
         started = state.steps >= self.random_steps
         actor, step, old = self._improve(state, actor_key, objective, left, started)
         first_spread = state.actor_state
@@ -127,7 +128,7 @@ class ReplayTRPO:
         report = Report(
             step=step,
             critic_loss=critic_loss,
-            q=q * state.unit[0],
+            q=q * state.unit(objective.baseline)[0],
             entropy=old.entropy().mean(),
             spread=actor.spread.mean(),
             saturated_share=(jnp.abs(jnp.tanh(old.mean)) > _SATURATED).mean(),
@@ -135,17 +136,24 @@ class ReplayTRPO:
         )
         return state._replace(controller=controller), report
 
-    def _fit_critic(self, state: State, key: Array, left: Array) -> tuple[State, Array, Array]:
+    def _fit_critic(self, state: State, key: Array, objective: Objective, left: Array) -> tuple[State, Array, Array]:
         """The targets of all this update's steps are computed at once, which is much faster than one by one."""
-        place_key, noise_key = jax.random.split(key)
+        (place_key, noise_key), baseline = jax.random.split(key), objective.baseline
         buffer, normalise, actor = state.buffer, state.controller.normaliser, state.controller.actor
         places = buffer.favouring_new(place_key, (self.critic_steps, self.critic_batch), self.recency)
         assert self.return_steps
-        first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma)
+        first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma, baseline)
         later = normalise(returns.next_observation)
         distribution = actor(later)
         future = _expected_q(state.target, later, distribution, jax.random.normal(noise_key, distribution.mean.shape))
-        targets = returns.signals / state.unit + returns.discount[..., None] * future
+        if K("CLIP", 0):
+            future = jnp.maximum(future, objective.gauge.least_returns)
+        targets = returns.signals / state.unit(baseline) + returns.discount[..., None] * future
+
+        if K("BAL", 0):
+            now = _continuous_q(state.critic, normalise(take(first.observation, np.s_[:4])), first.action[:4])
+            sizes = ((now - targets[:4]) ** 2).mean((0, 1))
+            balance = jnp.minimum(1, K("BAL", 0) * (sizes[0] + 1e-12) / (sizes + 1e-12)).at[0].set(1)
 
         def loss(critic: ReplayCritic, batch: tuple[Observation, Array, Array]) -> tuple[Array, Any]:
             observation, action, target = batch
@@ -153,7 +161,10 @@ class ReplayTRPO:
                 q = _continuous_q(critic, observation, action)
             else:
                 q = off_policy.chosen(critic(observation), action)
-            error = ((q - target) ** 2).sum(-1).mean()
+            errors = ((q - target) ** 2).mean(0)
+            error = errors.sum()
+            if K("BAL", 0):
+                return (errors * balance).sum(), (error, q[..., 0].mean())
             return error, (error, q[..., 0].mean())
 
         batches = normalise(first.observation), first.action, targets
@@ -179,14 +190,19 @@ class ReplayTRPO:
         noise = jax.random.normal(noise_key, old.mean.shape)
 
         def expected(distribution: Distribution) -> Float[Array, "batch signal"]:
-            return _expected_q(critic, observation, distribution, noise)
+            q = _expected_q(critic, observation, distribution, noise)
+            return jnp.maximum(q, objective.gauge.least_returns) if K("CLIP", 0) > 1 else q
 
         # Each Q is measured by how much the action matters to it. So the weights of the penalty, the bonus and the
         # multipliers mean the same on every task, and do not fade as the returns grow.
         centre = expected(old)
         if old.mean.shape[-1]:
             slopes = jax.jacrev(lambda mean: expected(old._replace(mean=mean)).sum(0))(old.mean)
-            weights = objective.weights / typical_size(jnp.moveaxis(slopes, 0, -1))
+            sizes = typical_size(jnp.moveaxis(slopes, 0, -1))
+            weights = objective.weights / jnp.maximum(sizes, K("KAPPA", 0) * sizes[0]).at[0].set(sizes[0])
+            if K("STD", 0):
+                unit = state.unit(objective.baseline)
+                weights = objective.weights * unit / objective.sizes(sizes * unit)
         else:
             gaps = critic(observation) - centre[:, None]
             weights = objective.weights / typical_size(jnp.where(old.legal[:, 0, :, None], gaps, 0))

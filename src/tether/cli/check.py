@@ -8,27 +8,48 @@ import numpy as np
 
 from tether.cli.flags import Parser, merged
 from tether.cli.main import FAILED
-from tether.envs.check import check
+from tether.envs.check import Findings, check
 from tether.envs.environment import Environment
+from tether.judging.episodes import STRETCH
+from tether.judging.independence import doubt
+from tether.judging.schedule import USUAL_STEPS, Schedule, described, on_events
+from tether.judging.verdict import Costs
+from tether.limits.limit import Limit
+from tether.runs import config
 from tether.settings import Setting, record
-from tether.training.evaluation import LONGEST_EPISODE
 
 
 @record
 class CheckOptions:
     episodes: Annotated[int, Setting("Episodes to play at random", low=1, high=10**6)] = 5
-    longest: Annotated[int, Setting("An episode longer than this counts as endless", 1, 10**9)] = LONGEST_EPISODE
+    longest: Annotated[int, Setting("An episode longer than this counts as endless", 1, 10**9)] = STRETCH
+
+
+def _spent(limit: Limit, column: int, found: Findings) -> str:
+    if limit.per == "step" and found.steps:
+        return f"a mean of {found.spent[column] / found.steps:.4g} per step"
+    if not found.costs:
+        return "not known, since no episode ended"
+    sums = np.array(found.costs)[:, column]
+    words = f"a mean of {sums.mean():.4g} per episode, from {sums.min():.4g} to {sums.max():.4g}"
+    broken = Costs(limit, sums, np.array(found.lengths)).broken.sum()
+    return f"{broken} of {len(sums)} episodes had {limit.breach}; {words}" if on_events([limit]) else words
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("check", "Play an environment at random, and report its faults. Exits with 1 if it has any.")
     parser.add_argument("env", metavar="ENV", help="A Gymnasium id, module:Id or file.py:Name")
-    parser.add_environment_flags(limits=False)
+    parser.add_environment_flags()
     parser.add_settings("the check", CheckOptions)
     table = merged({}, parser.read(arguments))
     options = CheckOptions(**{name: table[name] for name in ("episodes", "longest") if name in table})
-    with contextlib.closing(Environment(table["env"], table["env_args"])) as environment:
+    limits = config.limits_of(table)
+    costs = [limit.as_cost() for limit in limits]
+    with contextlib.closing(Environment(table["env"], table["env_args"], costs=costs)) as environment:
+        environment.check_costs()
         found = check(environment, options.episodes, options.longest)
+        if limits and "failure" not in found.faults and (why := doubt(environment, 2, None)):
+            found.faults["seed"] = f"no verdict can be given, since {why}"
 
     def span(values: list) -> str:
         return f"mean {np.mean(values):.4g}, from {min(values):.4g} to {max(values):.4g}" if values else "none seen"
@@ -44,6 +65,16 @@ def main(arguments: Sequence[str]) -> int:
     }
     lines = [f"{environment.name}, played at random for {found.steps:,} steps"]
     lines += [f"  {name:16}{text}" for name, text in rows.items()]
+    for column, limit in enumerate(limits):
+        lines += [
+            described(limit, Schedule.of(limits, None, USUAL_STEPS)),
+            f"  at random: {_spent(limit, column, found)}",
+        ]
+        if np.ndim(found.overlooked) and found.overlooked[column] and on_events([limit]):
+            found.faults[f"cost {limit.name}"] = (
+                f'the cost of "{limit.name}" misses the state that ends an episode, as `obs` is the state before a '
+                "step. Write it with next_obs."
+            )
     lines += [f"note: {note}" for note in found.notes]
     lines += [f"fault: {fault}" for fault in found.faults.values()] or ["no faults found"]
     print("\n".join(lines))

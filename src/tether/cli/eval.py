@@ -9,7 +9,7 @@ from tether import settings
 from tether.cli.flags import Parser, merged
 from tether.cli.main import NOT_MET
 from tether.errors import TetherError
-from tether.runs import config, folder, policy_file
+from tether.runs import config, policy_file
 from tether.runs.evaluate import EvaluationOptions, measure
 from tether.runs.train import announce_imports
 from tether.runs.video import film
@@ -39,9 +39,6 @@ def main(arguments: Sequence[str]) -> int:
     if "env" not in flags:
         announce_imports(table["env"], lambda message: print(message, file=sys.stderr, flush=True))
     limits = config.limits_of(table)
-    if limits and has_run and "episodes" not in table:
-        # As many as the run itself found that its verdict needed.
-        table["episodes"] = ((folder.read_summary(run) or {}).get("evaluation") or {}).get("episodes")
     options = EvaluationOptions(**{name: table[name] for name in settings.fields(EvaluationOptions) if name in table})
 
     if "video" in flags:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, get_origin
 
 from tether import settings
 from tether.errors import TetherError, nearest
+from tether.limits.notation import bound_of
 from tether.runs.config import limit_entries, subtable
 
 
@@ -50,15 +51,20 @@ class Parser(argparse.ArgumentParser):
             text = field.setting.help + (f" ({'; '.join(notes)})" if notes else "")
             group.add_argument(f"--{name.replace('_', '-')}", help=text.replace("%", "%%"), **how)
 
-    def add_environment_flags(self, *, limits: bool = True) -> None:
+    def add_environment_flags(
+        self,
+    ) -> None:
         self.add_argument("--env-arg", action="append", metavar="KEY=VALUE", help="An argument for the environment")
-        if limits:
-            self.add_argument(
-                "--limit", action="append", metavar="NAME=MOST", help="Bound a cost per episode, or as NAME=0.1/step"
-            )
-            self.add_argument(
-                "--cost", action="append", metavar="NAME=EXPR", help="Define a cost, as speeding=x_velocity>3.2"
-            )
+        self.add_argument(
+            "--limit",
+            action="append",
+            metavar="NAME=MOST",
+            help="Bound a cost's mean per episode. Or NAME=0.1/step, the floor NAME>=0.95, NAME=0 for never, "
+            "NAME=1%% for the chance of any cost, or NAME=25@5%% for that of passing 25",
+        )
+        self.add_argument(
+            "--cost", action="append", metavar="NAME=EXPR", help="Define a cost, as speeding=x_velocity>3.2"
+        )
 
 
 class _Joined(argparse.Action):
@@ -87,8 +93,11 @@ def _pairs(flag: str, given: Iterable[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for text in given:
         name, equals, value = (part.strip() for part in text.partition("="))
+        if flag == "limit" and name.endswith(("<", ">")) and value:
+            name, value = name[:-1].strip(), f"{name[-1]}={value}"
         if not (name and equals and value) or name[-1] in "<>!" or value[0] == "=":
-            raise TetherError(f"--{flag} takes NAME=VALUE, not {text!r:.80}.")
+            floor = ' or "NAME>=VALUE", in quotes, which keep it from the shell' if flag == "limit" else ""
+            raise TetherError(f"--{flag} takes NAME=VALUE{floor}, not {text!r:.80}.")
         if name in pairs:
             raise TetherError(f'--{flag} is given twice for "{name}". Give each a name of its own.')
         pairs[name] = value
@@ -107,13 +116,8 @@ def merged(table: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     flags, limits = dict(flags), limit_entries(table)
     arguments = {name: _literal(text) for name, text in _pairs("env-arg", flags.pop("env_arg", ())).items()}
     for name, text in _pairs("limit", flags.pop("limit", ())).items():
-        number, slash, per = (part.strip() for part in text.partition("/"))
-        try:
-            limits[name] = {**limits.get(name, {}), "at_most": float(number), **({"per": per} if slash else {})}
-        except ValueError:
-            raise TetherError(
-                f"--limit takes a number, as in {name}=25 or {name}=0.1/step, not {text!r:.60}."
-            ) from None
+        # A flag states the whole bound. Only the cost is kept from the table.
+        limits[name] = {key: x for key, x in limits.get(name, {}).items() if key == "cost"} | bound_of(name, text)
     for name, text in _pairs("cost", flags.pop("cost", ())).items():
         limits[name] = {**limits.get(name, {}), "cost": text}
     return {**table, **flags, "env_args": {**subtable(table, "env_args"), **arguments}, "limits": limits}

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tether.cli.main import INTERRUPTED
+from tether.limits.limit import Limit, percent
 from tether.runs.observer import Observer, Run, Start
 
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 5.0
@@ -23,7 +24,8 @@ class Display(Observer):
         super().__init__()
         self._live = Live(console=Console(stderr=True), auto_refresh=False) if sys.stderr.isatty() else None
         self._recent: deque[tuple[int, float]] = deque(maxlen=30)
-        self._shown_at = -float("inf")
+        self._shown_at = self._announced_at = -float("inf")
+        self._phase, self._rows = "", list[Any]()
         self._unshown: dict[str, Any] | None = None
 
     def started(self, start: Start) -> None:
@@ -35,6 +37,8 @@ class Display(Observer):
             f"{where} with {start.workers} worker{'s' * (start.workers != 1)}, updates on {start.device}"
             + (f"; from step {start.steps:,}" if start.steps else "")
         )
+        for line in start.about_limits:
+            self.announce(line)
         if self._live:
             self._live.start()
             self._live.update(Text("compiling..."), refresh=True)
@@ -46,9 +50,14 @@ class Display(Observer):
             self._show()
         return False
 
-    def evaluating(self) -> None:
-        self.close()
-        self.announce("choosing a policy and judging its limits..." if self._start.limits else "evaluating...")
+    def evaluating(self, progress: str) -> None:
+        self._show()
+        phase = progress.partition(":")[0]
+        if self._live:
+            self._live.update(Group(*self._rows, Text(progress)), refresh=True)
+        elif phase != self._phase or time.monotonic() - self._announced_at >= _LINE_SECONDS:
+            self._phase, self._announced_at = phase, time.monotonic()
+            self.announce(progress)
 
     def notice(self, message: str) -> None:
         self.announce(f"note: {message}")
@@ -56,6 +65,7 @@ class Display(Observer):
     def close(self) -> None:
         self._show()
         if self._live:
+            self._live.update(Group(*self._rows), refresh=True)
             self._live.stop()
 
     def _show(self) -> None:
@@ -69,18 +79,27 @@ class Display(Observer):
         status = (
             f"{line['steps']:,}/{budget:,}  {speed:,.0f} steps/s  {left} left  return {_figure(line['recent_return'])}"
         )
-        costs = [
-            f"{name} {_figure(line[f'cost/{name}'])} of {line[f'limit/{name}']:g}"
-            + (f" (multiplier {line[f'multiplier/{name}']:.2f})" if f"multiplier/{name}" in line else "")
-            for name in self._start.limits
-        ]
+        costs = [_standing(limit, line) for limit in self._start.limits]
         if not self._live:
             self.announce("  ".join([status, *costs]))
             return
         row = Table.grid(padding=(0, 2))
         width = max(8, min(40, self._live.console.width - len(status) - 3))
         row.add_row(ProgressBar(budget, line["steps"], width=width), Text(status))
-        self._live.update(Group(row, *map(Text, costs)), refresh=True)
+        self._rows = [row, *map(Text, costs)]
+        self._live.update(Group(*self._rows), refresh=True)
+
+
+def _standing(limit: Limit, line: dict[str, Any]) -> str:
+    cost, multiplier = line[f"cost/{limit.name}"], line.get(f"multiplier/{limit.name}")
+    if limit.chance is not None:
+        text = f"{'-' if cost is None else percent(round(cost, 4))} of {percent(limit.chance)}"
+    elif limit.sign < 0:
+        text = f"{_figure(cost)}, floor {limit.bound:g}"
+    else:
+        # A fading estimate never quite reaches 0.
+        text = f"{_figure(cost if limit.bound or cost is None else round(cost, 6) + 0.0)} of {limit.bound:g}"
+    return f"{limit.name} {text}" + ("" if multiplier is None else f" (multiplier {multiplier:.2f})")
 
 
 def _figure(value: float | None) -> str:

@@ -38,10 +38,12 @@ class Board:
         self.totals = carve((copies, self._signals), np.float64)  # the episode's sums, this step included
         self.seeds = carve((copies,), np.int64)  # each copy's own, for the stream of episodes being played
         self.episode = carve((copies,), np.int64)  # the batch sets it at a reset; the simulator counts on
+        self.judging = carve((1,), bool)  # asks for `overlooked`
         # Written by the simulator.
         self.reached = spaces.blank((copies,), carve)  # where the step led, even if the episode ended there
         self.current = spaces.blank((copies,), carve)  # what to act on next
         self.signals = carve((copies, self._signals), np.float64)
+        self.overlooked = carve((copies, self._signals), np.float64)  # where an episode ended; see `Cost.overlooked`
         self.terminated = carve((copies,), bool)
         self.truncated = carve((copies,), bool)
         self.real = carve((copies,), bool)  # false where the copy was skipped, or spent the step on a reset

@@ -9,9 +9,9 @@ import gymnasium as gym
 import numpy as np
 
 from tether.envs.batch import Batch
-from tether.envs.board import Board, arrays
-from tether.envs.copies import Copies, mask_method, split_reset, split_step
-from tether.envs.costs import CostReader
+from tether.envs.board import arrays
+from tether.envs.copies import mask_method, split_reset, split_step
+from tether.envs.costs import Attributes
 from tether.envs.environment import Environment, random_actions
 from tether.envs.seeds import Stream
 from tether.errors import RunFailed
@@ -28,6 +28,9 @@ class Findings:
     lengths: list[int] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
+    costs: list[np.ndarray] = field(default_factory=list)  # each episode's sums
+    spent: Any = 0.0  # each cost's sum over all steps
+    overlooked: Any = False  # for each cost, whether it missed a state that ended an episode
     info_keys: set[str] = field(default_factory=set)
     faults: dict[str, str] = field(default_factory=dict)  # by kind, so that each is told once
     notes: list[str] = field(default_factory=list)
@@ -38,6 +41,9 @@ class _Watched:
 
     def __init__(self, env: Any, findings: Findings) -> None:
         self.env, self.action_masks, self._findings = env, mask_method(env), findings
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(Attributes.of(self.env), name)
 
     def reset(self, *, seed: int) -> Any:
         observation, info = split_reset(self.env.reset(seed=seed))
@@ -72,8 +78,7 @@ class _Watched:
 def check(environment: Environment, episodes: int, longest: int) -> Findings:
     findings = Findings(environment.spaces)
     if environment.kind == "plain":
-        watched = _Watched(environment.made, findings)
-        batch = Batch(Copies([watched], Board(environment.spaces, 1, 1), CostReader(()), environment.cap, owned=False))
+        batch = environment.trial_batch(_Watched(environment.made, findings))
     else:
         batch = environment.open(environment.fixed_copies or 1)
     with contextlib.closing(batch):
@@ -95,6 +100,7 @@ def check(environment: Environment, episodes: int, longest: int) -> Findings:
 
 def _play(batch: Batch, findings: Findings, episodes: int, longest: int) -> None:
     rng, start = np.random.default_rng(0), time.perf_counter()
+    batch.board.judging[0] = True
     batch.reset(0, Stream.PROBE)
     while len(findings.lengths) < episodes:
         batch.step(random_actions(batch, rng))
@@ -102,9 +108,12 @@ def _play(batch: Batch, findings: Findings, episodes: int, longest: int) -> None
         findings.rewards += batch.board.signals[batch.board.real, 0].tolist()
         findings.lengths += batch.board.age[batch.ended].tolist()
         findings.returns += batch.totals[batch.ended, 0].tolist()
+        findings.costs += list(batch.totals[batch.ended, 1:])
+        findings.spent += batch.board.signals[:, 1:].sum(0)
+        findings.overlooked |= batch.board.overlooked[batch.ended, 1:].any(0)
         if (batch.board.age[~batch.ended] >= longest).any():
             findings.faults["endless"] = (
-                f"an episode had not ended after {longest:,} steps, and may never end. "
+                f"an episode had not ended after {longest:,} steps, and may never end (--longest plays on). "
                 "Return truncated=True at some length, or train with --max-episode-steps."
             )
             break

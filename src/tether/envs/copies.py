@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
 from tether.envs.board import Board
-from tether.envs.costs import CostReader, number
+from tether.envs.costs import Attributes, CostReader, Step, number
 from tether.errors import TetherError, users_fault
 from tether.spaces import Observation, Spaces, nest
 
@@ -76,6 +76,8 @@ class Copies:
         self._rows = slice(start, start + len(envs))
         self._masks = {index: mask_method(env) for index, env in self._envs.items()} if board.spaces.masked else {}
         self._acted_on: dict[int, Any] = {}
+        self._last_actions: dict[int, Any] = {}
+        self._attributes = {index: Attributes.of(env) for index, env in self._envs.items()}
 
     def reset(self) -> None:
         for index in self._envs:
@@ -100,7 +102,8 @@ class Copies:
                     board.terminated[index], board.truncated[index] = terminated, truncated or ages[index] == cap
                     ended.append(index)
                 if costs.costs:
-                    costs.read(board.signals[index], self._acted_on.get(index), action, info)
+                    flags = bool(terminated), bool(truncated or ages[index] == cap)
+                    self._read_costs(index, action, info, observation, float(rewards[index]), *flags)
                 self._write(reached, index, observation, info, last, terminated)
             except Exception as error:
                 raise users_fault(f"copy {index} failed at step {ages[index]} of an episode", error) from error
@@ -115,7 +118,16 @@ class Copies:
         for env in self._envs.values() if self._owned else ():
             close(env)
 
+    def _read_costs(self, index: int, action: Any, info: Mapping, reached: Any, *outcome: Any) -> None:
+        board, before = self.board, self._last_actions.get(index, action)
+        step = Step(self._acted_on.get(index), action, info, reached, before, *outcome, self._attributes[index])  # type: ignore[call-arg]
+        self._last_actions[index] = action
+        self.costs.read(board.signals[index], step)
+        if (step.terminated or step.truncated) and board.judging[0]:
+            self.costs.read_overlooked(board.overlooked[index], step, board.signals[index], board.spaces.actions)
+
     def _start_episode(self, index: int) -> None:
+        self._last_actions.pop(index, None)
         try:
             observation, info = split_reset(self._envs[index].reset(seed=self.board.episode_seed(index)))
             self._write(self.board.current, index, observation, info, last=False, dead=False)
@@ -126,7 +138,7 @@ class Copies:
         spaces = self.board.spaces
         for leaf, part in zip(spaces.observation, into.parts, strict=True):
             part[index] = leaf.pick(observation)
-        if self.costs.needs_observation:
+        if "obs" in self.costs.needs:
             self._acted_on[index] = (
                 observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
             )

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -19,13 +20,15 @@ from tether.envs.jax_simulator import JaxSimulator
 from tether.envs.pool import Pool, best_workers, pack
 from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source
-from tether.envs.vector import Vector, drifts, mask_source
+from tether.envs.vector import Vector, drifts, mask_source, shows_attributes
 from tether.envs.worker import Job
 from tether.errors import RunFailed, TetherError, users_fault
 from tether.spaces import Spaces
 
 _TIMED_STEPS, _TIMED_SECONDS = 20, 0.05
-# A cost that has not appeared in the info by then is taken to be mistyped.
+# With no time limit, an environment that has not ended an episode after this many steps is taken never to.
+LONGEST_EPISODE = 200_000
+# A key that has not appeared in the info after these episodes, or after one and these steps, is taken to be mistyped.
 _SEARCH_EPISODES, _SEARCH_STEPS = 5, 5000
 
 
@@ -92,15 +95,26 @@ class Environment:
         """Plays until each cost has been read once, so that a mistyped one is refused before training."""
         if not self.costs or self.kind == "jax":
             return
-        with contextlib.closing(self._trial_batch()) as batch:
+        if any("env" in cost.named for cost in self.costs) and not self._shows_attributes:
+            raise TetherError(
+                f"a cost cannot read env in {self.name}, which hides its copies or resets them within the step. "
+                "Put the value in its info, or give a class or a function that makes one copy."
+            )
+        with contextlib.closing(self.trial_batch()) as batch:
             reader, rng, episodes = batch.simulator.costs, np.random.default_rng(0), 0
             try:
                 batch.reset(0, Stream.PROBE)
-                for _ in range(_SEARCH_STEPS):
+                for steps in range(1, max(self.cap or LONGEST_EPISODE, _SEARCH_STEPS) + 1):
                     batch.step(random_actions(batch, rng))
                     episodes += batch.ended[0]
-                    if not reader.unseen or episodes == _SEARCH_EPISODES:
+                    if not reader.unseen or episodes == _SEARCH_EPISODES or (episodes and steps >= _SEARCH_STEPS):
                         break
+                    if steps == _SEARCH_STEPS:
+                        warnings.warn(
+                            f"{reader.unseen[0]!r} has not been in the info for {steps:,} steps, so the episode is "
+                            f"played to its end to look for it. So far it has: {', '.join(sorted(reader.keys))}.",
+                            stacklevel=2,
+                        )
             except RunFailed as error:
                 raise error.__cause__ if type(error.__cause__) is TetherError else error from None
         reader.require_all_seen(self.name)
@@ -113,7 +127,7 @@ class Environment:
             return 0
         try:
             pack(self._job(copies))
-            with contextlib.closing(self._trial_batch()) as batch:
+            with contextlib.closing(self.trial_batch()) as batch:
                 batch.reset(0, Stream.PROBE)
                 rng, seconds = np.random.default_rng(0), [0.0]
                 while len(seconds) <= _TIMED_STEPS and sum(seconds) < _TIMED_SECONDS:
@@ -160,9 +174,15 @@ class Environment:
             return JaxSimulator(self.jax, board, costs)
         return Vector(self.made, board, costs, self.cap)
 
-    def _trial_batch(self) -> Batch:
+    @property
+    def _shows_attributes(self) -> bool:
+        return self.kind == "plain" or (self.kind == "vector" and shows_attributes(self.made))
+
+    def trial_batch(self, env: Any = None) -> Batch:
+        """Of the spare copy that was made at first, or of `env`. Closing it leaves that copy open."""
         if self.kind == "plain":
-            return Batch(Copies([self.made], self._board(1), CostReader(self.costs), self.cap, owned=False))
+            env = self.made if env is None else env
+            return Batch(Copies([env], self._board(1), CostReader(self.costs), self.cap, owned=False))
         return self.open(self.fixed_copies or 1)
 
     def _board(self, copies: int) -> Board:

@@ -2,40 +2,62 @@
 
 import ast
 import functools
-import operator
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tether.envs.operations import FUNCTIONS, OPERATORS, Operation, join
 from tether.errors import TetherError, nearest
 
 LONGEST = 500
 DEEPEST = 32
+# What a cost may read besides obs, action and info.
+FURTHER = ("next_obs", "previous_action", "reward", "terminated", "truncated", "env")
 
-_Term = Callable[[Any, Any, Mapping, Any], Any]
-_OPERATORS: dict[type, Callable] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
+_GRAMMAR = (
+    f"Use info keys, obs, action, {', '.join(FURTHER)}.NAME, numbers, [i] and [i:j], + - * / % **, comparisons, "
+    f"and, or, not, and {', '.join(FUNCTIONS)}."
+)
+_INSTEAD: dict[type, str] = {
+    ast.BitAnd: "write `and` for &.",
+    ast.BitOr: "write `or` for |.",
+    ast.Invert: "write `not` for ~.",
+    ast.BitXor: "write ** for a power.",
+    ast.FloorDiv: "write / for //.",
+    ast.MatMult: "write sum(a * b) for a @ b.",
+    ast.IfExp: "write (c) * a + (not c) * b for `a if c else b`.",
+    ast.In: "write x == 1 or x == 2 for `x in (1, 2)`.",
+    ast.NotIn: "write x != 1 and x != 2 for `x not in (1, 2)`.",
+    ast.Is: "write == for `is`.",
+    ast.IsNot: "write != for `is not`.",
+    ast.GeneratorExp: "arithmetic works on whole arrays, as in sum(abs(action)).",
+    ast.ListComp: "arithmetic works on whole arrays, as in sum(abs(action)).",
 }
-_FUNCTIONS = {"abs": "abs", "min": "minimum", "max": "maximum", "hypot": "hypot"}
-_GRAMMAR = "Use info keys, obs[i], action[i], numbers, + - * / % **, comparisons, abs, min, max and hypot."
+_MISSPELLINGS = {
+    "&&": "write `and` for &&.",
+    r"\|\|": "write `or` for ||.",
+    "!(?!=)": "write `not` for !.",
+    "=>|=<|≥|≤": "write >= or <=.",
+    "(?<![<>=!])=(?!=)": "write == to compare.",
+    r"\b(AND|OR|NOT)\b": "write and, or and not in small letters.",
+}
+# The value of an info key that this step lacks.
+_ABSENT = object()
+
+
+class _Term(NamedTuple):
+    value: Callable[[Mapping[str, Any], Any], Any]  # of the step's inputs by name, and xp
+    constant: bool = False
 
 
 class Expression:
-    """A cost function `(obs, action, info)`. It computes with `xp`, so it can be traced by JAX too."""
+    """A cost function. It computes with `xp`, so it can be traced by JAX too.
+
+    On a step whose info lacks a key, each part that reads nothing but such keys and numbers is 0. So `quality < 0.9`
+    costs nothing until there is a quality, and `fuel + 10 * crash` is then the fuel.
+    """
 
     def __init__(self, text: str) -> None:
         if len(text) > LONGEST:
@@ -44,12 +66,25 @@ class Expression:
         try:
             tree = ast.parse(self.text, mode="eval")
         except (SyntaxError, ValueError) as error:
+            for pattern, cure in _MISSPELLINGS.items():
+                if found := re.search(pattern, self.text):
+                    self._refuse(found.start(), f"this is not allowed: {cure}")
             offset = getattr(error, "offset", None) or len(self.text) + 1
             self._refuse(offset - 1, f"it is not a whole expression. {_GRAMMAR}")
-        self._term = self._read(tree.body, 0)
+        self._inputs: set[str] = set()
+        self._keys: dict[str, ast.expr] = {}
+        self._term = self._number(tree.body, 0)
+        self.further = tuple(name for name in FURTHER if name in self._inputs)
+        self.keys, self.reads_obs = tuple(self._keys), "obs" in self._inputs
 
-    def __call__(self, observation: Any, action: Any, info: Mapping, xp: Any = np) -> Any:
-        return self._term(observation, action, info, xp)
+    def __call__(self, obs: Any, action: Any, info: Mapping, xp: Any = np, **further: Any) -> Any:
+        with np.errstate(all="ignore"):
+            value = self._term.value({"obs": obs, "action": action, "info": info, **further}, xp)
+        if value is _ABSENT:
+            return 0.0
+        if value.size != 1:
+            self._refuse(0, "this is not one number. Pick an entry, as in obs[0], or use sum, any, max or norm.")
+        return value.reshape(())[()]
 
     def __reduce__(self) -> tuple:
         return Expression, (self.text,)
@@ -57,82 +92,163 @@ class Expression:
     def __repr__(self) -> str:
         return repr(self.text)
 
-    def _refuse(self, column: int, why: str) -> NoReturn:
+    def refuse_key(self, key: str, known: Sequence[str]) -> NoReturn:
+        has = f"only: {', '.join(known)}" if known else "as the info is empty"
+        hint = nearest(key, [*known, "obs", "action", *FURTHER])
+        self._refuse(self._keys[key], f"there is no {key!r}, {has}.{hint} If it is rare, give it as 0 on other steps.")
+
+    def _refuse(self, at: ast.AST | int, why: str) -> NoReturn:
+        # The parser counts bytes.
+        column = at if isinstance(at, int) else len(self.text.encode()[: getattr(at, "col_offset", 0)].decode())
         raise TetherError(f"cannot use this cost:\n    {self.text}\n    {' ' * column}^\n{why[0].upper()}{why[1:]}")
+
+    def _number(self, node: ast.expr, depth: int) -> _Term:
+        """A term whose value is an array of floats."""
+        term = self._read(node, depth)
+        if not isinstance(node, ast.Name | ast.Subscript | ast.Attribute):
+            return term
+
+        def convert(inputs: Mapping[str, Any], xp: Any) -> Any:
+            value = term.value(inputs, xp)
+            if isinstance(value, float):
+                return np.float64(value)
+            if value is _ABSENT:
+                return value
+            try:
+                if not isinstance(value, Mapping | str | None) and (array := xp.asarray(value, float)).size:
+                    return array
+            except (TypeError, ValueError):
+                pass
+            self._refuse(node, f"this is not one number, nor an array of them, but {value!r:.60}. Pick an entry.")
+
+        return _Term(convert)
 
     def _read(self, node: ast.expr, depth: int) -> _Term:
         if depth > DEEPEST:
-            self._refuse(node.col_offset, f"it is nested more than {DEEPEST} deep.")
-        read = functools.partial(self._read, depth=depth + 1)
+            self._refuse(node, f"it is nested more than {DEEPEST} deep.")
+        number, apply = functools.partial(self._number, depth=depth + 1), functools.partial(self._apply, node)
         match node:
-            case ast.Constant(value=int() | float() as number) if abs(number) < 1e300:
-                constant = np.float64(number)
-                return lambda obs, action, info, xp: constant
-            case ast.Name() | ast.Subscript():
-                return self._lookup(node)
-            case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
-                sign, term = _OPERATORS[type(op)], read(operand)
-                return lambda *given: sign(term(*given))
-            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-                combine, first, second = _OPERATORS[type(op)], read(left), read(right)
-                return lambda *given: combine(first(*given), second(*given))
-            case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _OPERATORS for op in ops):
-                terms = [read(side) for side in (left, *rest)]
-                tests = [_OPERATORS[type(op)] for op in ops]
+            case ast.Constant(value=int() | float() as given) if abs(given) < 1e300:
+                constant = np.float64(given)
+                return _Term(lambda inputs, xp: constant, constant=True)
+            case ast.Name(id="obs" | "action" | "info" as name):
+                self._inputs.add(name)
+                return _Term(lambda inputs, xp: inputs[name])
+            case ast.Name(id=name) if name in FURTHER and name != "env":
+                self._inputs.add(name)
+                return _Term(lambda inputs, xp: inputs["info"][name] if name in inputs["info"] else inputs[name])
+            case ast.Name(id=key) | ast.Subscript(value=ast.Name(id="info"), slice=ast.Constant(value=str() as key)):
+                self._keys.setdefault(key, node)
+                return _Term(lambda inputs, xp: inputs["info"].get(key, _ABSENT))
+            case ast.Subscript():
+                return self._entry(node, self._read(node.value, depth + 1))
+            case ast.Attribute():
+                return self._attribute(node, depth)
+            case ast.List(elts=[_, *_] as items) | ast.Tuple(elts=[_, *_] as items) if depth:
+                return apply(join, list(map(number, items)))
+            case ast.UnaryOp(op=op, operand=operand):
+                return apply(self._operator(node, op), [number(operand)])
+            case ast.BinOp(left=left, op=op, right=right):
+                return apply(self._operator(node, op), [number(left), number(right)])
+            case ast.BoolOp(op=op, values=values):
+                return functools.reduce(lambda *pair: apply(OPERATORS[type(op)], pair), map(number, values))
+            case ast.Compare(left=left, ops=ops, comparators=rest):
+                tests, sides = [self._operator(node, op) for op in ops], [number(side) for side in (left, *rest)]
+                holds = [apply(test, sides[place : place + 2]) for place, test in enumerate(tests)]
+                return functools.reduce(lambda *pair: apply(OPERATORS[ast.Mult], pair), holds)
+            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in FUNCTIONS:
+                function = FUNCTIONS[name]
+                if not arguments or not (function.of_one if len(arguments) == 1 else function.of_two):
+                    takes = "one argument" if function.of_one else "two or more arguments"
+                    self._refuse(
+                        node, f"{name} takes {takes}, as in {name}({'[x, y]' if function.of_one else 'x, y'})."
+                    )
+                return apply(function.apply, list(map(number, arguments)))
+            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+                known = f"Write {name}(x), with no prefix or keywords." if name in FUNCTIONS else _GRAMMAR
+                self._refuse(node, f"this call is not allowed.{nearest(name, FUNCTIONS.keys() - {name})} {known}")
+        self._refuse(
+            node,
+            f"this is not allowed: {_INSTEAD[type(node)]}"
+            if type(node) in _INSTEAD
+            else f"this is not allowed. {_GRAMMAR}",
+        )
 
-                def compare(*given: Any) -> Any:
-                    sides = [term(*given) for term in terms]
-                    holds = 1.0
-                    for test, a, b in zip(tests, sides, sides[1:], strict=False):
-                        holds = test(a, b) * holds
-                    # A side that is not finite makes this NaN, which stops the run, and not 0, which would look safe.
-                    return holds + sum(0 * side for side in sides)
+    def _operator(self, node: ast.expr, op: ast.AST) -> Operation:
+        if type(op) not in OPERATORS:
+            self._refuse(node, f"this is not allowed: {_INSTEAD.get(type(op), _GRAMMAR)}")
+        return OPERATORS[type(op)]
 
-                return compare
-            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
-                if (len(arguments) != 1) if name == "abs" else (len(arguments) < 2):
-                    self._refuse(node.col_offset, "abs takes one argument; min, max and hypot take two or more.")
-                terms = [read(argument) for argument in arguments]
+    def _apply(self, node: ast.expr, operation: Operation, terms: Sequence[_Term]) -> _Term:
+        varying = sum(not term.constant for term in terms)
 
-                def call(*given: Any) -> Any:
-                    function, numbers = getattr(given[-1], _FUNCTIONS[name]), [term(*given) for term in terms]
-                    return function(*numbers) if name == "abs" else functools.reduce(function, numbers)
+        def value(inputs: Mapping[str, Any], xp: Any) -> Any:
+            values = [term.value(inputs, xp) for term in terms]
+            if absent := sum(x is _ABSENT for x in values):
+                if absent == varying:
+                    return _ABSENT
+                values = [np.float64(0) if x is _ABSENT else x for x in values]
+            try:
+                return operation(xp, *values)
+            except (TypeError, ValueError):
+                shapes = " and ".join(str(x.shape) for x in values)
+                self._refuse(node, f"arrays of shapes {shapes} do not fit together. Take slices of one length.")
 
-                return call
-        self._refuse(node.col_offset, f"this is not allowed. {_GRAMMAR}")
+        return _Term(value, constant=not varying)
 
-    def _lookup(self, node: ast.expr) -> _Term:
-        column, keys = node.col_offset, []
-        while isinstance(node, ast.Subscript):
-            match node.slice:
-                case ast.Constant(value=int() | str() as key):
-                    keys.append(key)
-                case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() as index)):
-                    keys.append(-index)
-                case _:
-                    self._refuse(node.slice.col_offset, "an index must be a whole number or a quoted key.")
-            node = node.value
-        if not isinstance(node, ast.Name):
-            self._refuse(column, f"this is not allowed. {_GRAMMAR}")
-        root = node.id if node.id in ("obs", "action", "info") else "info"
-        path = keys[::-1] if root == node.id else [node.id, *keys[::-1]]
+    def _attribute(self, node: ast.Attribute, depth: int) -> _Term:
+        root: ast.expr = node
+        while isinstance(root, ast.Attribute | ast.Subscript):
+            root = root.value
+        if not (isinstance(root, ast.Name) and root.id == "env"):
+            self._refuse(node, f'this is not allowed: only env has attributes. For a key, write ["{node.attr}"].')
+        if node.attr.startswith("_"):
+            self._refuse(node, f"this is not allowed: {node.attr} is private. Put its value in the step's info.")
+        self._inputs.add("env")
+        owner = _Term(lambda inputs, xp: inputs["env"]) if node.value is root else self._read(node.value, depth + 1)
 
-        def look_up(obs: Any, action: Any, info: Mapping, xp: Any) -> Any:
-            value = info if root == "info" else obs if root == "obs" else action
-            for key in path:
-                if isinstance(value, Mapping):
-                    if key not in value:
-                        has = [str(name) for name in value]
-                        self._refuse(column, f"there is no {key!r}, only: {', '.join(has)}.{nearest(str(key), has)}")
-                elif not isinstance(key, int) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
-                    self._refuse(column, f"this cannot be indexed by {key!r}.")
-                elif not -len(value) <= key < len(value):
-                    self._refuse(column, f"index {key} is out of range: there are {len(value)} entries.")
-                value = value[key]
-            if isinstance(value, float):
-                return np.float64(value)
-            if isinstance(value, Mapping | str | tuple | None) or getattr(value, "size", 1) != 1:
-                self._refuse(column, "this is not one number. Pick an entry, as in obs[0].")
-            return xp.asarray(value, float).reshape(())[()]
+        def value(inputs: Mapping[str, Any], xp: Any) -> Any:
+            holder = owner.value(inputs, xp)
+            try:
+                return getattr(holder, node.attr)
+            except AttributeError:
+                has = [name for name in dir(getattr(holder, "unwrapped", holder)) if not name.startswith("_")]
+                self._refuse(node, f"there is no attribute {node.attr!r}.{nearest(node.attr, has)}")
 
-        return look_up
+        return _Term(value)
+
+    def _index(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=int() | str() as key):
+                return key
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() as index)):
+                return -index
+            case ast.Slice(lower=lower, upper=upper, step=step):
+                return slice(*(part and self._index(part) for part in (lower, upper, step)))
+            case ast.Tuple(elts=axes):
+                return tuple(map(self._index, axes))
+        self._refuse(node, "an index must be a whole number, a slice such as 1:3, or a quoted key.")
+
+    def _entry(self, node: ast.Subscript, owner: _Term) -> _Term:
+        key = self._index(node.slice)
+
+        def value(inputs: Mapping[str, Any], xp: Any) -> Any:
+            holder = owner.value(inputs, xp)
+            if holder is _ABSENT:
+                return holder
+            if isinstance(holder, Mapping) and isinstance(key, int | str):
+                if key not in holder:
+                    has = [str(name) for name in holder]
+                    self._refuse(node, f"there is no {key!r}, only: {', '.join(has)}.{nearest(str(key), has)}")
+                return holder[key]
+            try:
+                # JAX would clamp an index that is out of range, so it is tried on NumPy first.
+                if xp is not np and hasattr(holder, "shape"):
+                    np.empty(holder.shape, bool)[key]
+                return holder[key]
+            except (LookupError, TypeError, ValueError):
+                if isinstance(key, int) and hasattr(holder, "__len__") and getattr(holder, "ndim", 1) != 0:
+                    self._refuse(node, f"index {key} is out of range: there are {len(holder)} entries.")
+                self._refuse(node, f"this cannot be indexed by {ast.unparse(node.slice)}.")
+
+        return _Term(value, owner.constant)

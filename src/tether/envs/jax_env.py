@@ -1,15 +1,14 @@
 """Environments written in JAX with gymnax's interface, as pure functions over a batch of copies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from tether.envs.costs import Cost, CostReader
+from tether.envs.costs import Cost, CostReader, Step, tried_actions
 from tether.envs.describe import describe
-from tether.envs.expressions import Expression
 from tether.errors import TetherError, users_fault
 from tether.spaces import Observation, nest
 
@@ -26,6 +25,7 @@ class Situation(NamedTuple):
     state: Any
     observation: Observation
     age: Array
+    last_action: Any  # None unless a cost reads it
 
 
 class Transition(NamedTuple):
@@ -33,6 +33,7 @@ class Transition(NamedTuple):
     signals: Array
     terminated: Array
     truncated: Array
+    overlooked: Array | None
 
 
 class JaxEnv:
@@ -44,6 +45,8 @@ class JaxEnv:
         self.signal_names = ["the reward", *(f"the cost {cost.name!r}" for cost in costs)]
         spaces = self._env.observation_space(self._params), self._env.action_space(self._params)
         self.spaces = describe(*spaces, has_mask=hasattr(self._env, "action_masks"))
+        if "env" in self._costs.needs:
+            raise TetherError(f"a cost cannot read env in a JAX environment such as {name}. Put the value in its info.")
         try:
             key, action = jax.random.key(0), jnp.zeros(self.spaces.actions.size)
             jax.eval_shape(lambda: self.step(key, self.reset(key), action))
@@ -54,15 +57,16 @@ class JaxEnv:
 
     def reset(self, key: Array) -> Situation:
         observation, state = self._env.reset(key, self._params)
-        return Situation(_strong(state), self._observe(observation, state), jnp.int32(0))
+        action = self._typed(self.spaces.actions.decode(jnp.zeros(self.spaces.actions.size)))
+        return Situation(_strong(state), self._observe(observation, state), jnp.int32(0), self._remembered(action))
 
     def step(self, key: Array, situation: Situation, raw: Array) -> tuple[Situation, Transition]:
         return self.step_decoded(key, situation, self.spaces.actions.decode(raw))
 
-    def step_decoded(self, key: Array, before: Situation, parts: Sequence[Array]) -> tuple[Situation, Transition]:
-        leaves = self.spaces.actions.leaves
-        typed = [x.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf, x in zip(leaves, parts, strict=True)]
-        action = nest(leaves, typed)
+    def step_decoded(
+        self, key: Array, before: Situation, parts: Sequence[Array], judging: bool = False
+    ) -> tuple[Situation, Transition]:
+        action = self._typed(parts)
         result = self._env.step(key, before.state, action, self._params)
         if len(result) != 6 or "final_observation" not in result[5]:
             raise TetherError(
@@ -75,7 +79,7 @@ class JaxEnv:
         terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
         ended, age = terminated | truncated, before.age + 1
         state = jax.tree.map(lambda new, old: new if is_key(old) else jnp.asarray(new, old.dtype), state, before.state)
-        after = Situation(state, self._observe(observation, state), jnp.where(ended, 0, age))
+        after = Situation(state, self._observe(observation, state), jnp.where(ended, 0, age), self._remembered(action))
         reached = self._observe(info["final_observation"], state)
         if reached.mask is not None:
             reached = reached._replace(mask=reached.mask | ended)
@@ -83,21 +87,29 @@ class JaxEnv:
             cut, fresh = (age == self._cap) & ~ended, self.reset(jax.random.fold_in(key, 1))
             after = jax.tree.map(lambda new, old: jax.lax.select(cut, new, old), fresh, after)
             truncated |= cut
-        signals = [reward, *self._read_costs(nest(self.spaces.observation, before.observation.parts), action, info)]
-        row = jnp.stack([jnp.asarray(signal, jnp.float32).reshape(()) for signal in signals])
-        return after, Transition(reached, row, terminated, truncated)
-
-    def _read_costs(self, observation: Any, action: Any, info: Mapping) -> list[Any]:
         self._costs.notice(info)
         self._costs.require_all_seen(self._name)
-        return [
-            info[name]
-            if function is None
-            else function(observation, action, info, jnp)
-            if isinstance(function, Expression)
-            else function(observation, action, info)
-            for name, function in self._costs.costs
-        ]
+        previous = jax.tree.map(
+            lambda old, new: jnp.where(before.age, old, new), before.last_action, self._remembered(action)
+        )
+        obs, next_obs = (nest(self.spaces.observation, seen.parts) for seen in (before.observation, reached))
+        step, costs = (
+            Step(obs, action, info, next_obs, previous, reward, terminated, truncated, None),
+            self._costs.costs,
+        )
+        signals, overlooked = _row([reward, *(cost.at(step, jnp) for cost in costs)]), None
+        if judging:
+            tried = tried_actions(self.spaces.actions)
+            overlooked = _row([0, *(cost.overlooked(step, signals[i], tried, jnp) for i, cost in enumerate(costs, 1))])
+        return after, Transition(reached, signals, terminated, truncated, overlooked)
+
+    def _typed(self, parts: Sequence[Array]) -> Any:
+        leaves = self.spaces.actions.leaves
+        typed = [x.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf, x in zip(leaves, parts, strict=True)]
+        return nest(leaves, typed)
+
+    def _remembered(self, action: Any) -> Any:
+        return action if "previous_action" in self._costs.needs else None
 
     def _observe(self, observation: Any, state: Any) -> Observation:
         parts = []
@@ -108,6 +120,10 @@ class JaxEnv:
             parts.append(jnp.asarray(part).astype(leaf.stored).reshape(leaf.shape))
         mask = jnp.asarray(self._env.action_masks(state), bool).ravel() if self.spaces.masked else None
         return Observation(tuple(parts), mask)
+
+
+def _row(numbers: Sequence[Any]) -> Array:
+    return jnp.stack([jnp.asarray(number, jnp.float32).reshape(()) for number in numbers])
 
 
 def is_key(array: Any) -> bool:

@@ -1,5 +1,7 @@
 """Puts a JAX environment behind the board, one step at a time, for evaluation."""
 
+import functools
+
 import jax
 import numpy as np
 from jaxtyping import Array
@@ -20,7 +22,8 @@ class JaxSimulator:
 
         def step(key: Array, situations: Situation, actions: tuple) -> tuple[Array, Situation, Transition]:
             key, now = jax.random.split(key)
-            return key, *jax.vmap(env.step_decoded)(jax.random.split(now, board.copies), situations, actions)
+            judged = functools.partial(env.step_decoded, judging=True)
+            return key, *jax.vmap(judged)(jax.random.split(now, board.copies), situations, actions)
 
         def reset(seed: Array) -> tuple[Array, Situation]:
             key, now = jax.random.split(jax.random.key(seed))
@@ -38,7 +41,7 @@ class JaxSimulator:
         self._key, self._situations, transition = self._step(self._key, self._situations, actions)
         _copy(self._situations.observation, board.current)
         _copy(transition.reached, board.reached)
-        board.signals[:], board.terminated[:], board.truncated[:] = transition[1:]
+        board.signals[:], board.terminated[:], board.truncated[:], board.overlooked[:] = transition[1:]
         board.real[:] = True
 
     def close(self) -> None:

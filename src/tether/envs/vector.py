@@ -1,6 +1,7 @@
 """Steps a ready vector environment, and hides its way of resetting."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from tether.envs.board import Board
 from tether.envs.copies import mask_method, refuse_late_mask, split_reset, split_step
-from tether.envs.costs import CostReader
+from tether.envs.costs import Attributes, CostReader, Step
 from tether.errors import TetherError, users_fault
 from tether.spaces import Observation, nest
 
@@ -69,8 +70,18 @@ def drifts(vector: Any) -> bool:
     return _mode(vector) == AutoresetMode.NEXT_STEP and not _resets_singly(vector)
 
 
+def shows_attributes(vector: Any) -> bool:
+    """Whether each copy's attributes can be read after its step, before any reset."""
+    return hasattr(vector.unwrapped, "get_attr") and _mode(vector) != AutoresetMode.SAME_STEP
+
+
+def _row(arrays: Sequence[np.ndarray], index: Any) -> list[Any]:
+    return [array[index] for array in arrays]
+
+
 class Vector:
     replayable = False
+    _last_actions: Sequence[np.ndarray] = ()
 
     def __init__(self, vector: Any, board: Board, costs: CostReader, cap: int | None) -> None:
         self.board, self.costs, self._vector, self._cap = board, costs, vector, cap
@@ -111,14 +122,9 @@ class Vector:
         if self._cap:
             board.truncated |= board.age == self._cap
         ended = board.terminated | board.truncated
-        for index in np.flatnonzero(board.real) if self.costs.costs else ():
-            before = action = None
-            if self.costs.needs_observation:
-                before = nest(spaces.observation, [part[index] for part in board.current.parts])
-                action = nest(spaces.actions.leaves, [array[index] for array in actions])
-            row = InfoRow(info["final_info"] if reset_already[index] else info, index)
-            self.costs.read(board.signals[index], before, action, row)
         self._write(board.reached, slice(None), observation, info, dead=board.terminated & ~reset_already)
+        if self.costs.costs:
+            self._read_costs(actions, info, reset_already)
         board.carry_over(slice(None))
         if not np.count_nonzero(ended):
             self._resetting[:] = False
@@ -136,6 +142,25 @@ class Vector:
                 board.current.mask[waiting] = True
         elif waiting.any():
             self._restart(waiting)
+
+    def _read_costs(self, actions: list[np.ndarray], info: Mapping, reset_already: np.ndarray) -> None:
+        board, spaces, before, self._last_actions = self.board, self.board.spaces, self._last_actions, actions
+        attribute = functools.cache(lambda name: self._vector.unwrapped.get_attr(name))
+        for index in np.flatnonzero(board.real):
+            obs = action = reached = previous = None
+            if self.costs.needs:
+                obs = nest(spaces.observation, _row(board.current.parts, index))
+                action = nest(spaces.actions.leaves, _row(actions, index))
+                reached = nest(spaces.observation, _row(board.reached.parts, index))
+                reached = info["final_obs"][index] if reset_already[index] else reached
+                previous = nest(spaces.actions.leaves, _row(before, index)) if board.age[index] > 1 else action
+            row = InfoRow(info["final_info"] if reset_already[index] else info, index)
+            env = Attributes(lambda name, index=index: attribute(name)[index])  # type: ignore[misc]
+            flags = bool(board.terminated[index]), bool(board.truncated[index])
+            step = Step(obs, action, row, reached, previous, board.signals[index, 0], *flags, env)
+            self.costs.read(board.signals[index], step)
+            if any(flags) and board.judging[0]:
+                self.costs.read_overlooked(board.overlooked[index], step, board.signals[index], spaces.actions)
 
     def _reset_all(self) -> tuple[Any, Mapping]:
         seeds = [self.board.episode_seed(index) for index in range(self.board.copies)]

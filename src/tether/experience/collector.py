@@ -9,12 +9,14 @@ from tether.envs.batch import Batch
 from tether.envs.board import Board, arrays
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
-from tether.experience.rollout import Rollout, take
+from tether.experience.rollout import Rollout, acts_greedily, take
 from tether.networks.acting import Acting
 from tether.networks.actor import Controller
 
 # Actions are kept, to replay the episodes in progress, for at most this many bytes. Older episodes restart instead.
 _LONGEST_LOG_BYTES = 32 << 20
+# A lone copy's episode may never end, so its turn does.
+_LONGEST_TURN = 1024
 
 
 class Collected(NamedTuple):
@@ -38,10 +40,15 @@ class Collector(Protocol):
 
 
 class HostCollector:
-    """For simulators outside JAX. Every action of a rollout comes from the weights that `collect` was given."""
+    """For simulators outside JAX. Every action of a rollout comes from the weights that `collect` was given.
 
-    def __init__(self, batch: Batch, controller: Controller, length: int, seed: int, rank: int, device: Any) -> None:
-        self._batch, self._length, self._seed, self._rank = batch, length, seed, rank
+    With `greedy`, the copies take turns at playing an episode greedily.
+    """
+
+    def __init__(
+        self, batch: Batch, controller: Controller, length: int, seed: int, rank: int, device: Any, greedy: bool
+    ) -> None:
+        self._batch, self._length, self._seed, self._rank, self._greedy = batch, length, seed, rank, greedy
         self._acting = Acting(controller, device)
         self._memory = np.zeros((batch.copies, controller.actor.torso.memory_size), np.float32)
         self._log: list[np.ndarray] = []
@@ -53,25 +60,37 @@ class HostCollector:
         records, actions, memories, steps = [board.raw.copy()], list[np.ndarray](), [], 0
         # Where a simulator spends steps on resets, a copy needs more than `length` of them to fill its rows. One that
         # is full goes on stepping with the rest, and what it does then is counted and not learned from.
-        fillers = np.zeros(batch.copies, int)
+        fillers, greedy = np.zeros(batch.copies, int), np.zeros(batch.copies, bool)
+        measuring, turns = self._greedy and controller.epsilon != 1, []
         while (missing := length + fillers.max() - len(actions)) > 0:
             shape = missing, batch.copies, controller.noise_size
             for noise in controller.held(rng.standard_normal(shape, np.float32)):
                 if stop() or steps + batch.copies > budget:
                     return Collected(None, steps)
+                if measuring:
+                    greedy = self._greedy_copies()
+                    noise[greedy] = 0
                 action, memory = self._acting(board.current, self._memory, noise)
                 batch.step(squash(action))
                 records.append(board.raw.copy())
                 actions.append(action)
+                turns.append(greedy)
                 memories.append(self._memory)
                 steps += batch.real_steps
                 if batch.real_steps < batch.copies:
                     fillers += ~board.real
                 if memory.size:
                     self._memory = np.where((batch.ended | ~board.real)[:, None], np.float32(0), memory)
-        rollout = _transitions(board.history(np.array(records)), np.array(actions), np.array(memories), length)
+        taken = np.array(actions), np.array(memories), np.array(turns)
+        rollout = _transitions(board.history(np.array(records)), *taken, length)
         self._uncommitted = squash(rollout.action)
         return Collected(rollout, steps)
+
+    def _greedy_copies(self) -> np.ndarray:
+        batch, board = self._batch, self._batch.board
+        if batch.copies > 1:
+            return acts_greedily(np.arange(batch.copies) + board.episode)
+        return acts_greedily(board.episode + board.age * ~batch.ended // _LONGEST_TURN)
 
     def commit(self) -> None:
         self._remember(self._uncommitted)
@@ -127,7 +146,7 @@ class HostCollector:
         return np.zeros((0, self._batch.copies, self._batch.spaces.actions.size), np.float32)
 
 
-def _transitions(history: Board, actions: np.ndarray, memories: np.ndarray, length: int) -> Rollout:
+def _transitions(history: Board, actions: np.ndarray, memories: np.ndarray, greedy: np.ndarray, length: int) -> Rollout:
     """Each copy's first `length` real transitions. `history` starts with the board as it was before the first."""
     after = np.s_[1:]
     rollout = Rollout(
@@ -140,6 +159,7 @@ def _transitions(history: Board, actions: np.ndarray, memories: np.ndarray, leng
         next_observation=take(history.reached, after),
         age=history.age[after].astype(np.int32),
         totals=history.totals[after].astype(np.float32),
+        greedy=greedy,  # type: ignore[arg-type]
     )
     if len(actions) == length:
         return rollout

@@ -13,7 +13,7 @@ from tether.envs.jax_env import JaxEnv, Situation, is_key
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
 from tether.experience.collector import Collected
-from tether.experience.rollout import PerCopy, Rollout, take
+from tether.experience.rollout import PerCopy, Rollout, acts_greedily, take
 from tether.networks.actor import Controller
 
 
@@ -26,14 +26,18 @@ class _Carry(NamedTuple):
 class CompiledCollector:
     """Its position is the environments' whole state, so a run resumes exactly.
 
-    `placement` moves trees between the host and the devices, and says how they are divided.
+    `placement` moves trees between the host and the devices, and says how they are divided. With `greedy`, some
+    copies act greedily.
     """
 
     _carry: PerCopy
 
-    def __init__(self, env: JaxEnv, controller: Controller, shape: tuple[int, int], seed: int, placement: Any) -> None:
+    def __init__(
+        self, env: JaxEnv, controller: Controller, shape: tuple[int, int], seed: int, placement: Any, greedy: bool
+    ) -> None:
         self._env, (self._length, self._copies), self._seed, self._placement = env, shape, seed, placement
         self._memory_size = controller.actor.torso.memory_size
+        self._greedy = acts_greedily(np.arange(self._copies)) & greedy
         with numerics():
             typed = jax.eval_shape(self._begin, np.int32(0))
             self._keyed = [is_key(x) for x in jax.tree.leaves(typed)]
@@ -86,10 +90,12 @@ class CompiledCollector:
         return jax.tree.unflatten(self._structure, [jax.random.wrap_key_data(x) if keyed else x for x, keyed in leaves])
 
     def _rollout(self, controller: Controller, stored: PerCopy, seed: Array) -> tuple[PerCopy, Rollout, Array]:
+        greedy = jnp.asarray(self._greedy) & (controller.epsilon is None or controller.epsilon != 1)
+
         def step(carry: _Carry, randomness: tuple[Array, Array]) -> tuple[_Carry, Rollout]:
             noise, keys = randomness
             before = carry.situation
-            action, memory = controller.act(before.observation, carry.memory, noise)
+            action, memory = controller.act(before.observation, carry.memory, noise * ~greedy[:, None])
             after, made = jax.vmap(self._env.step)(keys, before, controller.squash(action))
             totals, ended = carry.totals + made.signals, (made.terminated | made.truncated)[:, None]
             row = Rollout(
@@ -102,6 +108,7 @@ class CompiledCollector:
                 next_observation=made.reached,
                 age=before.age + 1,
                 totals=totals,
+                greedy=greedy,
             )
             return _Carry(after, jnp.where(ended, 0, memory), jnp.where(ended, 0, totals)), row
 

@@ -129,10 +129,10 @@ class Buffer(NamedTuple):
         follows = (age == age[0] + ahead) & (ahead <= (self.cursor - 1 - first.row) % self.shape[0])
         return Window(places, jnp.cumsum(~follows, 0) == 0)
 
-    def returns(self, first: Places, steps: int, gamma: float) -> Returns:
+    def returns(self, first: Places, steps: int, gamma: float, baseline: Array | float = 0.0) -> Returns:
         window = self.window(first, steps)
         ahead = jnp.arange(steps).reshape(-1, *[1] * first.row.ndim)
         weights, length = jnp.where(window.valid, gamma**ahead, 0), window.valid.sum(0)
         last = self.at(Places((first.row + length - 1) % self.shape[0], first.copy))
-        signals = (weights[..., None] * self.store.value.signals[tuple(window.places)]).sum(0)
+        signals = (weights[..., None] * (self.store.value.signals[tuple(window.places)] - baseline)).sum(0)
         return Returns(signals, jnp.where(last.terminated, 0, gamma**length), last.next_observation)

@@ -20,6 +20,7 @@ class Rollout(NamedTuple):
     next_observation: Observation
     age: Int[Array, "time copy"]  # the step's number in its episode, from 1
     totals: Float[Array, "time copy signal"]  # the episode's undiscounted sums, this step included
+    greedy: Bool[Array, "time copy"]  # the action was the policy's likeliest, and not a sample
 
     @property
     def ended(self) -> Bool[Array, "time copy"]:
@@ -28,6 +29,11 @@ class Rollout(NamedTuple):
     @property
     def starts(self) -> Bool[Array, "time copy"]:
         return self.age == 1
+
+
+def acts_greedily(turn: Any) -> Any:
+    """One turn in four shows what the greedy policy spends, and the rest explore. A copy's first turn is its number."""
+    return turn % 4 == 1
 
 
 class PerCopy(NamedTuple):

@@ -1,1 +1,1 @@
-"""What a limit is, the ways to enforce one, and the verdict."""
+"""What a limit is, how a cost stands against it in training, and the ways to enforce it."""

@@ -1,14 +1,18 @@
-"""A running estimate of what the current policy earns and spends in an episode."""
+"""Running estimates of what the current policy earns and spends. Here every limit is a ceiling."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from tether.experience.rollout import Rollout
 
 # How many finished episodes, and at least how many steps, the averages look back over.
 _EPISODES, _STEPS = 16, 1024
+
+
+def _blend(old: Array, new: Float[Array, "time copy signal"], share: Float[Array, "time copy"]) -> Array:
+    return old + (share[..., None] * (new - old)).sum((0, 1))
 
 
 class Estimate(NamedTuple):
@@ -18,39 +22,85 @@ class Estimate(NamedTuple):
 
     steps: Array  # this and `episodes` are counts that fade
     rate: Float[Array, " signal"]
+    step_variance: Float[Array, " signal"]
     episodes: Array
     finished_length: Array
     length: Array
     mean: Float[Array, " signal"]
     variance: Float[Array, " signal"]
+    broken: Float[Array, " limit"]  # the share of episodes
 
     @staticmethod
     def of_nothing(signals: int) -> "Estimate":
         zero, zeros = jnp.float32(0), jnp.zeros(signals, jnp.float32)
-        return Estimate(zero, zeros, zero, zero, zero + 1, zeros, zeros)
+        return Estimate(zero, zeros, zeros, zero, zero, zero + 1, zeros, zeros, zeros[1:])
 
     @property
     def known(self) -> Array:
         """Until an episode has ended, `length` is only how long they have lasted so far."""
         return self.episodes > 0
 
-    @property
-    def per_episode(self) -> Float[Array, " signal"]:
-        return self.rate * self.length
-
-    def seeing(self, rollout: Rollout) -> "Estimate":
-        ended, (time, copies) = rollout.ended, rollout.age.shape
-        count = ended.sum()
-        episodes = self.episodes * jnp.exp(-count / _EPISODES) + count
+    def seeing(
+        self, rollout: Rollout, counted: Bool[Array, "time copy"], broken: Bool[Array, "time copy limit"], due: Array
+    ) -> "Estimate":
+        """`due` is what each step adds to an episode's allowance. `variance` is that of the sum less the allowance."""
+        ended, (time, copies) = rollout.ended & counted, rollout.age.shape
+        episodes = self.episodes * jnp.exp(-ended.sum() / _EPISODES) + ended.sum()
         share = ended / jnp.maximum(episodes, 1)
-        kept = 1 - count / jnp.maximum(episodes, 1)
-        finished_length = kept * self.finished_length + (share * rollout.age).sum()
-        mean = kept * self.mean + (share[..., None] * rollout.totals).sum((0, 1))
-        variance = kept * (self.variance + (self.mean - mean) ** 2)
-        variance += (share[..., None] * (rollout.totals - mean) ** 2).sum((0, 1))
+        finished_length = self.finished_length + (share * (rollout.age - self.finished_length)).sum()
+        mean = _blend(self.mean, rollout.totals, share)
+        moved = self.mean - mean - due * (self.finished_length - finished_length)
+        apart = rollout.totals - mean - due * (rollout.age[..., None] - finished_length)
+        variance = _blend(self.variance + moved**2, apart**2, share)
         length = jnp.maximum(finished_length, rollout.age[-1].mean())
         # Copies start together, so a short batch sees one phase of the episode. Look back over half of one.
-        refreshed = jnp.minimum(2 * time / length, min(1, time * copies / _STEPS))
-        steps = self.steps * (1 - refreshed) + time * copies
-        rate = self.rate + time * copies / steps * (rollout.signals.mean((0, 1)) - self.rate)
-        return Estimate(steps, rate, episodes, finished_length, length, mean, variance)
+        refreshed = jnp.minimum(jnp.where(episodes > 0, 2 * time / length, 1), min(1, time * copies / _STEPS))
+        steps = self.steps * (1 - refreshed * counted.any()) + counted.sum()
+        step_share = counted / jnp.maximum(steps, 1)
+        rate = _blend(self.rate, rollout.signals, step_share)
+        step_variance = _blend(self.step_variance + (self.rate - rate) ** 2, (rollout.signals - rate) ** 2, step_share)
+        return Estimate(
+            steps,
+            rate,
+            step_variance,
+            episodes,
+            finished_length,
+            length,
+            mean,
+            variance,
+            _blend(self.broken, broken, share),
+        )
+
+
+class Extent(NamedTuple):
+    """The extremes of all that a run has seen. They tell what kind of cost each is, and where its zero really lies."""
+
+    lowest: Float[Array, " limit"]  # of any step
+    highest: Float[Array, " limit"]
+    lowest_last: Float[Array, " limit"]  # of an episode's last step
+    highest_sum: Float[Array, " limit"]
+    binary: Bool[Array, " limit"]  # every episode's sum was 0 or 1
+    shortest: Array  # of the episodes that terminated
+    longest: Array
+
+    @staticmethod
+    def of_nothing(limits: int) -> "Extent":
+        far = jnp.full(limits, jnp.inf, jnp.float32)
+        return Extent(far, -far, far, -far, jnp.ones(limits, bool), jnp.float32(jnp.inf), jnp.float32(0))
+
+    @property
+    def even(self) -> Array:
+        """Whether no policy seems able to end an episode early, so that a constant on every step changes nothing."""
+        return self.shortest >= self.longest
+
+    def seeing(self, rollout: Rollout) -> "Extent":
+        costs, sums, ended = rollout.signals[..., 1:], rollout.totals[..., 1:], rollout.ended[..., None]
+        return Extent(
+            jnp.minimum(self.lowest, costs.min((0, 1))),
+            jnp.maximum(self.highest, costs.max((0, 1))),
+            jnp.minimum(self.lowest_last, jnp.where(ended, costs, jnp.inf).min((0, 1))),
+            jnp.maximum(self.highest_sum, jnp.where(ended, sums, -jnp.inf).max((0, 1))),
+            self.binary & ((sums == 0) | (sums == 1)).all((0, 1)),
+            jnp.minimum(self.shortest, jnp.where(rollout.terminated, rollout.age, jnp.inf).min()),
+            jnp.maximum(self.longest, rollout.age.max()),
+        )

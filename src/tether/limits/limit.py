@@ -1,50 +1,104 @@
 """A limit, as the user states it."""
 
-import math
 import numbers
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from tether.envs.costs import Cost
-from tether.envs.expressions import Expression
 from tether.errors import TetherError
 
 MOST_LIMITS = 64
+# No number of episodes shows that something never happens. "Never" is shown by a chance under this.
+NEVER = 0.01
 
 
 @dataclass(frozen=True)
 class Limit:
-    """Bounds the expected undiscounted sum of a cost over an episode, or with `per="step"` its mean per step.
+    """Bounds a cost: the mean of its undiscounted sum over an episode, or with `per="step"` its mean per step.
 
-    `cost` is a function of the observation that was acted on, the action and the step's info, or an expression such
-    as `"x_velocity > 3.2"`. Without it, the cost is `info[name]`.
+    `at_most` is a ceiling, where 0 means never, and `at_least` is a floor. With `chance`, an episode's sum may break
+    that bound in at most this share of episodes; given alone, it is the share that may have any cost at all.
+
+    `cost` is an expression such as `"x_velocity > 3.2"`, or a function of the observation that was acted on, the action
+    and the step's info. A function may name `next_obs`, `previous_action`, `reward`, `terminated`, `truncated` and
+    `env` as further parameters. Without it, the cost is `info[name]`.
     """
 
     name: str
-    at_most: float
-    cost: Callable[[Any, Any, Any], Any] | str | None = None
+    at_most: float | None = None
+    cost: Callable[..., Any] | str | None = None
     per: Literal["episode", "step"] = "episode"
+    _: KW_ONLY
+    at_least: float | None = None
+    chance: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not 0 < len(self.name) <= 100:
             raise TetherError(f"a limit's name must be text of 1 to 100 characters, not {self.name!r:.60}.")
-        if isinstance(self.at_most, bool) or not isinstance(self.at_most, numbers.Real) or not abs(self.at_most) < 1e30:
-            raise TetherError(f'limit "{self.name}" must be a finite number, not {self.at_most!r:.60}.')
+        it = f'limit "{self.name}"'
+        given: dict[str, Any] = {key: value for key in ("at_most", "at_least", "chance") if (value := getattr(self, key)) is not None}
+        for key, value in given.items():
+            if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e30:
+                raise TetherError(f"{key} of {it} must be a finite number, not {value!r:.60}.")
+            object.__setattr__(self, key, float(value))
+        if not given:
+            raise TetherError(f"{it} bounds nothing. Give it at_most, at_least or chance.")
+        if "at_most" in given and "at_least" in given:
+            raise TetherError(f"{it} has both at_most and at_least. State two limits, with two names and one cost.")
         if self.per not in ("episode", "step"):
-            raise TetherError(f'limit "{self.name}" must be per "episode" or per "step", not {self.per!r:.60}.')
+            raise TetherError(f'{it} must be per "episode" or per "step", not {self.per!r:.60}.')
+        if self.chance is not None and not 0 <= self.chance < 1:
+            raise TetherError(f"the chance of {it} must be from 0 to under 1, as 0.05 for 5%, not {self.chance:g}.")
+        if self.chance is not None and self.per == "step":
+            raise TetherError(
+                f"the chance of {it} is a share of episodes, so it cannot be per step. For a share of steps, make "
+                "the cost a comparison, and limit it with at_most and per step."
+            )
         if not (self.cost is None or isinstance(self.cost, str) or callable(self.cost)):
-            raise TetherError(f'the cost of limit "{self.name}" must be a function (obs, action, info) or text.')
-        object.__setattr__(self, "at_most", float(self.at_most))
+            raise TetherError(f"the cost of {it} must be a function (obs, action, info) or text.")
         self.as_cost()
 
     def as_cost(self) -> Cost:
-        return Cost(self.name, Expression(self.cost) if isinstance(self.cost, str) else self.cost)
+        return Cost.of(self.name, self.cost, self.sign, only_positive=self.on_any_cost)
 
     @property
-    def scale(self) -> float:
-        """What an excess is measured against."""
-        return math.fabs(self.at_most) or 1.0
+    def on_any_cost(self) -> bool:
+        return self.at_most is None and self.at_least is None
+
+    @property
+    def bound(self) -> float:
+        return self.at_most or self.at_least or 0.0
+
+    @property
+    def sign(self) -> int:
+        """A floor is a ceiling on the negated cost."""
+        return 1 if self.at_least is None else -1
+
+    @property
+    def level(self) -> float:
+        """What the figures of training and of the verdict are held against: the chance, or else the bound."""
+        return self.bound if self.chance is None else self.chance
+
+    @property
+    def breach(self) -> str:
+        """What an episode does that counts against a chance."""
+        if self.sign > 0 and not self.bound:
+            return "any cost" if self.chance is None or self.on_any_cost else "a sum above 0"
+        return f"a sum {'above' if self.sign > 0 else 'below'} {self.bound:g}"
+
+    @property
+    def demand(self) -> str:
+        """The limit in words."""
+        if self.chance:
+            return f"{self.breach} in at most {percent(self.chance)} of episodes"
+        if self.chance is not None or self.at_most == 0:
+            return f"never {self.breach}"
+        return f"a mean of at {'most' if self.sign > 0 else 'least'} {self.bound:g} per {self.per}"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
 
 
 def checked(limits: Iterable[Limit] | Limit | None) -> tuple[Limit, ...]:

@@ -18,7 +18,7 @@ from tether.training.candidates import Candidate
 from tether.training.loop import Learner, Progress, Trainer
 
 FOLDER = "checkpoints"
-VERSION = 1
+VERSION = 2
 
 
 class Damaged(TetherError):
@@ -80,6 +80,12 @@ def prune(run: Path, rank: int, newest: int) -> None:
         scratch.unlink(missing_ok=True)
 
 
+def _from_version_1(arrays: dict[str, np.ndarray], like: Learner) -> dict[str, np.ndarray]:
+    """The estimate has moved into the gauge, whose other parts start afresh."""
+    moved = {name.replace(".objective.estimate.", ".objective.gauge.estimate."): x for name, x in arrays.items()}
+    return trees.named(like.objective.gauge, "learner.objective.gauge.") | moved
+
+
 def load(path: Path, like: Learner) -> Saved:
     try:
         with safe_open(path, "numpy") as opened:
@@ -91,6 +97,8 @@ def load(path: Path, like: Learner) -> Saved:
             raise ValueError("its checksum is wrong")
     except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
         raise Damaged(f"{path} is damaged ({error})") from error
+    if record["version"] == 1:
+        arrays = _from_version_1(arrays, like)
     try:
         learner = trees.filled(like, arrays, "learner.")
         controllers = trees.filled([like.rule.controller] * len(record["candidates"]), arrays, "candidates.")

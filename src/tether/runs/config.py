@@ -14,6 +14,7 @@ from tether import settings
 from tether.algorithms.catalogue import RULES
 from tether.algorithms.ppo import PPO
 from tether.errors import TetherError, nearest
+from tether.limits import notation
 from tether.limits.limit import Limit, checked
 from tether.limits.objective import WAYS
 from tether.networks.network import Network
@@ -27,7 +28,6 @@ LARGEST_BYTES = 1 << 20
 OBJECT = "<python object>"
 _LITERAL = "python_literal"
 _STRUCTURAL = ("version", "env", "algo", "enforce", "env_args", "limits", "start_from")
-_LIMIT_KEYS = ("at_most", "per", "cost")
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -108,20 +108,20 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     )
 
 
-def limit_entries(table: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    """A limit is a table, or just its number."""
-    return {k: v if isinstance(v, Mapping) else {"at_most": v} for k, v in subtable(table, "limits").items()}
+def limit_entries(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: notation.entry_of(name, given) for name, given in subtable(table, "limits").items()}
+
+
+def without_cost(name: str, entry: Mapping[str, Any]) -> Limit:
+    """A stored limit, whose cost may have been a function."""
+    return Limit(name, **{key: value for key, value in entry.items() if key != "cost"})
 
 
 def limits_of(table: Mapping[str, Any]) -> tuple[Limit, ...]:
     limits = []
     for name, entry in limit_entries(table).items():
-        settings.refuse_unknown(entry, _LIMIT_KEYS, f'limit "{name}"')
-        if "at_most" not in entry:
+        if entry.keys() <= {"per", "cost"}:
             raise TetherError(f'the cost "{name}" has no limit. Give one, as in --limit {name}=25.')
-        if isinstance(entry["at_most"], str):
-            with contextlib.suppress(ValueError):
-                entry = {**entry, "at_most": float(entry["at_most"])}
         limits.append(Limit(name, **entry))
     return checked(limits)
 
@@ -156,7 +156,7 @@ def _storable(value: Any) -> Any:
         return OBJECT
 
 
-def _storable_argument(value: Any) -> Any:
+def storable_argument(value: Any) -> Any:
     """None, tuples and the like, which TOML lacks, are kept as the text of a Python literal."""
     if _storable(value) is OBJECT:
         with contextlib.suppress(ValueError, SyntaxError):
@@ -195,10 +195,10 @@ def to_table(plan: Plan) -> dict[str, Any]:
     if plan.enforce:
         table |= {"enforce": plan.enforce.name, **flat_settings(plan.enforce)}
     limits = {
-        limit.name: {key: _storable(getattr(limit, key)) for key in _LIMIT_KEYS if getattr(limit, key) is not None}
+        limit.name: {key: _storable(getattr(limit, key)) for key in notation.KEYS if getattr(limit, key) is not None}
         for limit in plan.limits
     }
-    arguments = {name: _storable_argument(value) for name, value in plan.env_args.items()}
+    arguments = {name: storable_argument(value) for name, value in plan.env_args.items()}
     return table | {name: value for name, value in (("env_args", arguments), ("limits", limits)) if value}
 
 

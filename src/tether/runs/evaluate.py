@@ -1,6 +1,7 @@
 """`evaluate`, as users call it."""
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -12,14 +13,14 @@ from tether.envs.environment import Environment
 from tether.envs.pool import usable_cores
 from tether.envs.seeds import Stream
 from tether.errors import TetherError
+from tether.judging.episodes import Player, Reach
+from tether.judging.evaluation import Evaluation, examine
+from tether.judging.schedule import USUAL_STEPS, Schedule
 from tether.limits.limit import Limit, checked
-from tether.limits.verdict import FEWEST_EPISODES
 from tether.networks.policy import Policy
 from tether.runs.policy_file import load
 from tether.settings import Setting, record
-from tether.training.evaluation import Evaluation, Player
 from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, Simulator
-from tether.training.shipping import USUAL_EPISODES
 
 _MOST_COPIES = 16
 
@@ -29,7 +30,8 @@ class EvaluationOptions:
     """The settings of an evaluation."""
 
     episodes: Annotated[
-        int | None, Setting("Episodes to play; none is 20, or 100 under limits", low=1, high=MOST_EPISODES)
+        int | None,
+        Setting("Episodes to play; none is 20, or under limits as many as settle them", low=1, high=MOST_EPISODES),
     ] = None
     seed: Annotated[int, Setting("Seed of the episodes, none of which training has used", 0, 2**63 - 1)] = 0
     sample: Annotated[bool | None, Setting("Sample actions, or act greedily; none does as the policy does")] = None
@@ -63,7 +65,8 @@ def measure(
     policy = load(policy) if isinstance(policy, str | os.PathLike) else policy
     if not isinstance(policy, Policy):
         raise TetherError(f"evaluate takes a policy, such as run.policy or tether.load(folder), not {policy!r:.60}.")
-    count = options.episodes or (2 * FEWEST_EPISODES if limits else USUAL_EPISODES)
+    schedule = Schedule.of(limits, options.episodes, USUAL_STEPS)
+    count = schedule.stages[0]
     sample = policy.samples if options.sample is None else options.sample
     environment = Environment(
         env,
@@ -79,6 +82,8 @@ def measure(
         copies = environment.fixed_copies or (1 if options.render else min(count, _MOST_COPIES))
         batch, _ = environment.open_fastest(copies, count * (environment.cap or 1), usable_cores())
         with contextlib.closing(batch):
-            player = Player(batch, policy.controller, options.seed, environment.cap, lambda: False)
-            episodes = player.play(policy.controller, count, sample=sample, stream=Stream.EVALUATION)
-    return Evaluation.of(episodes, limits, sample)
+            player = Player(
+                batch, policy.controller, options.seed, None if environment.cap else Reach(), lambda _: False
+            )
+            play = functools.partial(player.play, policy.controller, stream=Stream.EVALUATION)
+            return examine(environment, player, play, limits, schedule, sample=sample)

@@ -36,8 +36,8 @@ class _Relay(Observer):
             self.send("reported", line)
         return self._speaks and self._line.recv()
 
-    def evaluating(self) -> None:
-        self.send("evaluating")
+    def evaluating(self, progress: str) -> None:
+        self.send("evaluating", progress)
 
     def notice(self, message: str) -> None:
         if self._speaks:

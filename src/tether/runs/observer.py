@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tether.errors import TetherError
+from tether.judging.evaluation import Evaluation
+from tether.limits.limit import Limit
 from tether.networks.policy import Policy
-from tether.training.evaluation import Evaluation
 
 
 class Start(NamedTuple):
@@ -26,7 +27,8 @@ class Start(NamedTuple):
     workers: int
     processes: int
     device: str
-    limits: tuple[str, ...]
+    limits: tuple[Limit, ...]  # without their costs
+    about_limits: list[str]
 
 
 class Observer:
@@ -45,8 +47,8 @@ class Observer:
         answer = self._callback and self._callback(dict(line))
         return isinstance(answer, bool | np.bool_) and bool(answer)
 
-    def evaluating(self) -> None:
-        """Training has ended."""
+    def evaluating(self, progress: str) -> None:
+        """Training has ended, and what follows it has got this far."""
 
     def announce(self, message: str) -> None:
         print(message, file=sys.stderr, flush=True)

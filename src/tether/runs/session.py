@@ -11,17 +11,18 @@ import jax
 
 import tether
 from tether.errors import RunFailed, TetherError
+from tether.judging import shipping
+from tether.judging.episodes import Stopped
+from tether.judging.shipping import Shipped
 from tether.networks.policy import Policy
 from tether.runs import checkpoint, config, folder, metrics_log, policy_file, starts
 from tether.runs.files import write_json
+from tether.runs.ledger import Ledger
 from tether.runs.observer import Observer, Run, Start
 from tether.runs.signals import StopRequest
-from tether.training import shipping
 from tether.training.cluster import Cluster
-from tether.training.evaluation import Stopped
 from tether.training.loop import Trainer
 from tether.training.plan import Plan
-from tether.training.shipping import Shipped
 
 
 class Task(NamedTuple):
@@ -62,9 +63,12 @@ class _Session:
         self._log: metrics_log.MetricsLog | None = None
         self._lines: list[dict[str, Any]] = []
         self._saved_update = self._resumed_at = -1
+        self._ledger = Ledger.of(trainer.plan, trainer.environment)
 
     def begin(self, resuming: bool, stack: contextlib.ExitStack) -> None:
         trainer, plan = self._trainer, self._plan
+        if resuming and self._shared:
+            self._ledger = self._ledger.carrying_on(self._shared)
         saved = starts.newest_checkpoint(trainer, self._out, self._observer) if resuming and self._out else None
         if saved:
             if saved.progress.steps > plan.options.steps:
@@ -81,13 +85,14 @@ class _Session:
                 "resets), so they start afresh. The run goes on, but not bit for bit as an unbroken one would."
             )
         if self._shared:
+            self._log = stack.enter_context(
+                contextlib.closing(metrics_log.MetricsLog(self._shared, trainer.progress.updates))
+            )
+            self._ledger.write(self._shared)
             if resuming:
                 if not saved:
                     (self._shared / folder.SUMMARY).unlink(missing_ok=True)
                 folder.write_config(self._shared, plan)
-            self._log = stack.enter_context(
-                contextlib.closing(metrics_log.MetricsLog(self._shared, trainer.progress.updates))
-            )
         if self._out:
             checkpoint.prune(self._out, self._rank, trainer.progress.updates)
         self._observer.started(
@@ -101,7 +106,8 @@ class _Session:
                 workers=trainer.workers,
                 processes=plan.options.processes,
                 device=str(trainer.placement),
-                limits=tuple(limit.name for limit in plan.limits),
+                limits=trainer.learner.objective.gauge.limits,
+                about_limits=shipping.announcement(plan, self._ledger.looks),
             )
         )
 
@@ -114,8 +120,11 @@ class _Session:
                 self._cluster.leave()
             shipped = shipping.unchecked(trainer)
             if stopped != "interrupted" and self._rank == 0:
-                self._observer.evaluating()
-                shipped = shipping.ship(trainer, stop)
+                shipped = shipping.ship(trainer, self._ledger.looks, stop, self._observer.evaluating)
+                if self._shared and shipped.evaluation and shipped.evaluation.verdicts:
+                    # Counted before it is shown, so that no verdict is seen for free.
+                    self._ledger.looks += 1
+                    self._ledger.write(self._shared)
         except (KeyboardInterrupt, Stopped):
             stopped, shipped = "interrupted", self._salvage()
         except Exception as error:

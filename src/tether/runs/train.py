@@ -1,5 +1,6 @@
 """`train` and `resume`, as users call them."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from tether.limits.limit import Limit, checked
 from tether.limits.objective import Way
 from tether.networks.network import Network
 from tether.runs import checkpoint, config, folder, launch, starts
+from tether.runs.ledger import ANOTHER
 from tether.runs.observer import Observer, Run
 from tether.runs.session import Task
 from tether.training.cluster import Membership
@@ -86,6 +88,14 @@ def resume(
     membership = take_membership(options)
     path = folder.require_run(run)
     stored, again = config.read(path / config.NAME), {"env": env, "start_from": start_from}
+    _require_same_environment(stored, env, env_args or {})
+    if (
+        algorithm is not None
+        and getattr(algorithm, "name", None) != (rule := config.records_of(stored)["algorithm"]).name
+    ):
+        raise TetherError(
+            f"the algorithm is not as this run had it: it is {algorithm!r:.40}, and was {rule.__name__}. {ANOTHER}"
+        )
     again = {name: value for name, value in again.items() if value is not None}
     again["env_args"] = {**config.subtable(stored, "env_args"), **(env_args or {})}
     for record in filter(None, (algorithm, network)):
@@ -97,6 +107,40 @@ def resume(
                     f"{name} cannot change in a run. For other settings, start a new one with start_from."
                 )
     return carry_on(path, options, Observer(callback), membership, again, checked(limits))
+
+
+def _require_same_environment(stored: Mapping[str, Any], env: Any, arguments: Mapping[str, Any]) -> None:
+    """As far as the settings tell. A file may have moved, and the run's ledger knows more of Python objects."""
+    if isinstance(env, str | Path) and stored.get("env") != config.OBJECT:
+        given, had = Source(str(env)).name, Source(stored.get("env")).name
+        if given != had:
+            raise TetherError(f"the environment is not as this run had it: it is {given}, and was {had}. {ANOTHER}")
+    kept = config.subtable(stored, "env_args")
+    for name, value in arguments.items():
+        if name not in kept or kept[name] not in (config.OBJECT, config.storable_argument(value)):
+            had = repr(config.arguments_of(stored)[name]) if name in kept else "not given"
+            raise TetherError(
+                f"{name} in env_args is not as this run had it: it is {value!r:.60}, and was {had:.60}. {ANOTHER}"
+            )
+
+
+def _again(limit: Limit, stored: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The run's own limit, with its function passed again."""
+    had = stored and config.without_cost(limit.name, stored)
+    if not stored or had != dataclasses.replace(limit, cost=None):
+        was = f"was {had.demand}" if had else "had no such limit"
+        raise TetherError(f'limit "{limit.name}" is not as this run had it: it is {limit.demand}, and {was}. {ANOTHER}')
+
+    def spelled(cost: Any) -> Any:
+        return config.OBJECT if callable(cost) else cost and "".join(cost.split()) if cost != config.OBJECT else cost
+
+    if spelled(limit.cost) != spelled(stored.get("cost")):
+        was = "a function" if stored.get("cost") == config.OBJECT else str(Limit(limit.name, **stored).as_cost())
+        raise TetherError(
+            f'the cost of limit "{limit.name}" is not as this run had it: it is {limit.as_cost()}, and was {was}. '
+            + ANOTHER
+        )
+    return {**stored, "cost": limit.cost}
 
 
 def begin(plan: Plan, out: Path | None, observer: Observer, membership: Membership) -> Run:
@@ -117,13 +161,8 @@ def carry_on(
     table = {**config.read(run / config.NAME), **options, **(again or {})}
     if table.get("start_from") == config.OBJECT and checkpoint.saved_updates(run, 0):
         del table["start_from"]
-    for limit in limits:
-        stored = table.get("limits", {}).get(limit.name)
-        if not stored or (stored["at_most"], stored["per"]) != (limit.at_most, limit.per):
-            raise TetherError(
-                f'limit "{limit.name}" is not as this run had it. For other limits, start a new run with start_from.'
-            )
-        stored["cost"] = limit.cost
+    entries = config.limit_entries(table)
+    table["limits"] = entries | {limit.name: _again(limit, entries.get(limit.name)) for limit in limits}
     plan = config.to_plan(table)
     announce_imports(plan.env, observer.announce)
     return launch.run(Task(plan, run, resuming=True), observer, membership)

@@ -1,12 +1,10 @@
 """Keeps the few policies that looked best while they trained."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tether.limits.limit import Limit
 from tether.networks.actor import Controller
 from tether.training.metrics import Standing
 
@@ -24,23 +22,17 @@ class Candidate(NamedTuple):
     controller: Controller
 
 
-def violation(costs: Any, bounds: Any, limits: Sequence[Limit]) -> float:
-    """The sum of the excesses, each as a share of its limit. An unknown cost is never safe."""
-    total = float((np.maximum(np.asarray(costs) - bounds, 0) / [limit.scale for limit in limits]).sum())
-    return math.inf if math.isnan(total) else total
-
-
 def consider(
-    kept: list[Candidate], controller: Controller, standing: Standing, limits: Sequence[Limit], steps: int, budget: int
+    kept: list[Candidate], controller: Controller, standing: Standing, steps: int, budget: int
 ) -> list[Candidate]:
     """One for each depth: the highest reward among those inside it, or else the least violation."""
-    margins = np.array([limit.at_most for limit in limits]) - standing.aims
 
     def at(place: int) -> Candidate:
-        over = violation(standing.wary_costs, standing.aims - _DEPTHS[place] * margins, limits)
+        over = float(np.maximum(standing.violations + _DEPTHS[place] * standing.margins, 0).sum())
         return Candidate(over, float(standing.reward), steps, controller)
 
-    if math.isinf(at(0).violation):
+    # An unknown cost is never safe.
+    if not math.isfinite(at(0).violation):
         return kept
     kept = [*kept, *map(at, range(len(kept), len(_DEPTHS)))]
     for place in 0, 1 + int(steps / budget / _TURN) % (len(_DEPTHS) - 1):

@@ -1,11 +1,11 @@
 """The one training loop: collect, update, yield."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +21,7 @@ from tether.errors import RunFailed
 from tether.experience.collector import Collector, HostCollector
 from tether.experience.compiled import CompiledCollector
 from tether.experience.rollout import Rollout
-from tether.limits.objective import VERDICT_SHARE, Objective
+from tether.limits.objective import Objective
 from tether.networks.actor import Controller
 from tether.training import candidates, capacity, metrics
 from tether.training.candidates import Candidate
@@ -60,7 +60,8 @@ class Progress:
 def update_function(algorithm: Rule) -> Callable[..., tuple[Learner, Result]]:
     def update(learner: Learner, rollout: Rollout, seed: Array, progress: Array) -> tuple[Learner, Result]:
         objective = learner.objective.seeing(rollout)
-        state, report = algorithm.update(learner.rule, rollout, jax.random.key(seed), objective, progress)
+        learned = rollout._replace(signals=objective.gauge.signals(rollout))
+        state, report = algorithm.update(learner.rule, learned, jax.random.key(seed), objective, progress)
         watched = jax.tree.leaves((state.controller, state.critic))
         finite = jnp.isfinite(sum(array.sum() for array in watched))
         return Learner(state, objective), Result(
@@ -84,7 +85,7 @@ class Trainer:
         self.placement = Placement(choose_devices(options.device, self._large or environment.kind == "jax", copies))
         with numerics(), jax.default_device(jax.local_devices(backend="cpu")[0]):
             state = plan.algorithm.init(np.random.default_rng(derive(options.seed, Stream.WEIGHTS)), problem)
-            objective = Objective.create(plan.limits, plan.enforce, int(VERDICT_SHARE * options.steps))
+            objective = Objective.create(plan.limits, plan.enforce, options.steps, plan.steers_greedy(environment))
         self.fresh = self.placement.blank(Learner(state, objective))
         self.controller: Controller = self.fresh.rule.controller
         self.progress, self.candidates = Progress(), list[Candidate]()
@@ -99,10 +100,12 @@ class Trainer:
         del self.fresh
         shardings = placement.shardings(self.learner), placement.whole
         self._update = Compiled(update_function(plan.algorithm), donate_argnums=0, out_shardings=shardings)
-        own, seed = copies // placement.processes, plan.options.seed
+        own, seed, greedy = copies // placement.processes, plan.options.seed, learner.objective.gauge.greedy
         self.collector: Collector
         if self.environment.kind == "jax":
-            self.collector = CompiledCollector(self.environment.jax, self.controller, plan.shape, seed, placement)
+            self.collector = CompiledCollector(
+                self.environment.jax, self.controller, plan.shape, seed, placement, greedy
+            )
         else:
             first, steps = placement.rank * own, (plan.options.steps - self.progress.steps) // placement.processes
             if plan.options.workers is None:
@@ -111,7 +114,7 @@ class Trainer:
                 self.workers = min(plan.options.workers, own - 1)
                 self._batch = self.environment.open(own, workers=self.workers, first_copy=first)
             device = placement.local_device if self._large else None
-            self.collector = HostCollector(self._batch, self.controller, rollout, seed, placement.rank, device)
+            self.collector = HostCollector(self._batch, self.controller, rollout, seed, placement.rank, device, greedy)
         return self.collector.start(position)
 
     def updates(self, stop: Callable[[], bool]) -> Iterator[dict[str, Any]]:
@@ -142,7 +145,7 @@ class Trainer:
                 )
             if plan.limits or progress.recent:
                 self.candidates = candidates.consider(
-                    self.candidates, self.controller, result.standing, plan.limits, progress.steps, budget
+                    self.candidates, self.controller, result.standing, progress.steps, budget
                 )
             self.controller = placement.copy(self.learner.rule.controller)
             now = time.perf_counter()
@@ -173,7 +176,7 @@ class Trainer:
         if line["recent_return"] < target:
             return False
         standing = metrics.Standing.of(self.placement.get(self.learner.objective))
-        return bool((standing.wary_costs <= standing.aims).all())
+        return bool((standing.violations <= 0).all())
 
     @property
     def batch(self) -> Batch:
@@ -184,8 +187,7 @@ class Trainer:
 
     def with_budget(self, learner: Learner) -> Learner:
         """A saved learner, aiming at the verdict that this run's budget pays for."""
-        steps = np.float32(int(VERDICT_SHARE * self.plan.options.steps))
-        return learner._replace(objective=dataclasses.replace(learner.objective, verdict_steps=steps))  # type: ignore[arg-type]
+        return eqx.tree_at(lambda x: x.objective.gauge.budget, learner, np.float32(self.plan.options.steps))
 
     def close(self) -> None:
         if self._batch:

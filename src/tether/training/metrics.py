@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -36,15 +35,16 @@ class Standing(NamedTuple):
 
     reward: Array
     costs: Float[Array, " limit"]
-    wary_costs: Float[Array, " limit"]
     aims: Float[Array, " limit"]
+    violations: Float[Array, " limit"]  # this and `margins` are free of units
+    margins: Float[Array, " limit"]
     multipliers: Float[Array, " limit"]
 
     @staticmethod
     def of(objective: Objective) -> "Standing":
-        costs = jnp.where(objective.known, objective.costs, jnp.nan)
-        wary = jnp.maximum(costs, objective.finished_costs)
-        return Standing(objective.estimate.per_episode[0], costs, wary, objective.aims, objective.control.multipliers)
+        estimate, reading = objective.gauge.estimate, objective.gauge.read()
+        figures = reading.costs, reading.aims, reading.wary_violations, reading.margins
+        return Standing(estimate.rate[0] * estimate.length, *figures, objective.control.multipliers)
 
 
 def recent_window(window: list[list[float]], tally: Tally) -> list[list[float]]:
@@ -82,7 +82,7 @@ def figures(
     }
     for index, limit in enumerate(limits):
         line[f"cost/{limit.name}"] = _plain(standing.costs[index])
-        line[f"limit/{limit.name}"] = limit.at_most
+        line[f"limit/{limit.name}"] = limit.level
         line[f"aim/{limit.name}"] = _plain(standing.aims[index])
         line[f"episode_cost/{limit.name}"] = _plain(tally.totals[1 + index] / episodes) if episodes else None
         if mixes:

@@ -44,6 +44,10 @@ class Options:
         int | None,
         Setting("Episodes of the final evaluation; none is 20, or enough for a verdict under limits", 0, MOST_EPISODES),
     ] = None
+    sample: Annotated[
+        bool | None,
+        Setting("Ship a policy that samples, or a greedy one; none is greedy unless sampling is clearly better"),
+    ] = None
     render: Annotated[bool, Setting("Show one copy, which slows the run to the display's pace")] = False
     checkpoint_seconds: Annotated[float, Setting("Time between checkpoints", low=0)] = 60.0
     device: Annotated[Literal["auto", "cpu", "gpu"], Setting("Where updates run; auto picks the faster")] = "auto"
@@ -140,14 +144,25 @@ class Plan:
                 f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unit}, so memory would "
                 f"hardly be trained. Use a multiple, such as {rollout // unit * unit}."
             )
-        spaces = environment.spaces
+        spaces, options = environment.spaces, dataclasses.replace(options, envs=copies)
+        if dataclasses.replace(self, options=options).steers_greedy(environment):
+            algorithm = algorithm.usual.steering_greedily(algorithm, options.steps)
         spread = self.network.initial_spread or algorithm.usual.spread(spaces.actions)
         return dataclasses.replace(
             self,
             algorithm=dataclasses.replace(settled(algorithm, spaces), rollout=rollout),  # type: ignore[type-var]
             network=settled(dataclasses.replace(self.network, initial_spread=spread), spaces),
-            options=dataclasses.replace(options, envs=copies),
+            options=options,
         )
+
+    def steers_greedy(self, environment: Environment) -> bool:
+        """Whether training holds the greedy policy to the limits, and not the one that explores.
+
+        Among discrete choices, the best policy under a limit is often a mixture, so there it must be asked for.
+        """
+        if not self.limits or (environment.kind == "jax" and self.options.envs == 1):
+            return False
+        return not (bool(environment.spaces.actions.choices) if self.options.sample is None else self.options.sample)
 
     @property
     def shape(self) -> tuple[int, int]:

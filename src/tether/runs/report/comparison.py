@@ -67,7 +67,7 @@ class Comparison:
         runs = [run for group in self.groups for run in group.runs]
         charts = self._charts("Return", "recent_return", runs, [])
         for name in dict.fromkeys(name for run in runs for name in run.limits):
-            bounds = sorted({run.limits[name]["at_most"] for run in runs if name in run.limits})
+            bounds = sorted({run.limits[name].level for run in runs if name in run.limits})
             levels = [level(f"limit {number(bound)}", bound) for bound in bounds]
             charts += self._charts(f"Cost: {name}", f"cost/{name}", runs, levels)
         page.write(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tether.errors import TetherError
+from tether.limits.limit import Limit
 from tether.runs import config, folder, metrics_log
 
 _ENDINGS = {"target_return": "reached its target return", "callback": "stopped by its callback"}
@@ -20,7 +21,7 @@ class History:
 
     path: Path
     settings: dict[str, Any]
-    limits: dict[str, Mapping[str, Any]]
+    limits: dict[str, Limit]  # without their costs
     lines: list[dict[str, Any]]
     summary: dict[str, Any]
 
@@ -28,14 +29,13 @@ class History:
     def read(given: str | os.PathLike) -> "History":
         path = folder.require_run(given)
         table = config.read(path / config.NAME)
-        limits = config.limit_entries(table)
-        if not all(type(limit.get("at_most")) in (int, float) for limit in limits.values()):
-            raise TetherError(f"a limit in {path / config.NAME} has no number. Give each one, as in at_most = 25.")
+        entries = config.limit_entries(table)
+        limits = {name: config.without_cost(name, entry) for name, entry in entries.items()}
         try:
             lines, summary = metrics_log.read(path), folder.read_summary(path) or {}
         except OSError as error:
             raise TetherError(f"cannot read {error.filename}: {error.strerror}.") from error
-        settings = _flat({name: value for name, value in table.items() if name != "version"} | {"limits": limits})
+        settings = _flat({name: value for name, value in table.items() if name != "version"} | {"limits": entries})
         return History(path, settings, limits, lines, summary)
 
     def series(self, name: str) -> np.ndarray:

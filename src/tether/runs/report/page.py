@@ -21,6 +21,7 @@ def write(template: str, out: Path, **content: Any) -> None:
     templates.filters.update(
         image=charts.image,
         number=wording.number,
+        cost=wording.cost,
         duration=wording.duration,
         setting=wording.setting,
         counted=wording.counted,

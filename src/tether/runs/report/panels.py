@@ -46,15 +46,16 @@ def results(run: History) -> list[Chart]:
     ]
     charts = [Chart("Return", "Of training episodes, in which the policy explores.", returns)]
     for name, limit in run.limits.items():
-        per = limit.get("per", "episode")
+        summed = limit.per == "episode" and limit.chance is None
         curves = [
             *_curve(run, f"cost/{name}", "estimate", ORANGE),
-            *(_curve(run, f"episode_cost/{name}", "each update", ORANGE, "faint") if per == "episode" else []),
-            level("limit", limit["at_most"]),
+            *(_curve(run, f"episode_cost/{name}", "each update", ORANGE, "faint") if summed else []),
+            level("floor" if limit.sign < 0 and limit.chance is None else "limit", limit.level),
             *_curve(run, f"aim/{name}", "aim", GREY, "dashed"),
             *_final(run, run.verdicts.get(name, {}).get("mean")),
         ]
-        charts.append(Chart(f"Cost: {name}", f"Per {per}. Training aims a little inside the limit.", curves))
+        unit = f"Per {limit.per}" if limit.chance is None else f"The share of episodes with {limit.breach}"
+        charts.append(Chart(f"Cost: {name}", f"{unit}. Training aims a little inside the limit.", curves))
     for name in run.limits:
         curves = _curve(run, f"multiplier/{name}", "multiplier", PURPLE)
         cap = run.settings.get("max_multiplier")

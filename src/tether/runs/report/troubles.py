@@ -5,12 +5,14 @@ Each check wants a lasting and plain sign, since a warning on a healthy run teac
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tether.judging.evaluation import WITHHELD
+from tether.limits.limit import Limit
 from tether.runs.report.history import History
-from tether.runs.report.wording import number
+from tether.runs.report.wording import cost, number
 
 # No trend is read from fewer updates than this.
 _FEWEST_UPDATES = 20
@@ -34,7 +36,10 @@ def diagnose(run: History) -> list[Trouble]:
     checks = (
         _failure,
         _verdicts,
+        _worse_than_untrained,
         _multipliers,
+        _idle_multipliers,
+        _noisy_actuator,
         _return_fell,
         _no_progress,
         _weak_evaluation,
@@ -77,23 +82,68 @@ def _failure(run: History) -> Iterator[Trouble]:
 
 def _verdicts(run: History) -> Iterator[Trouble]:
     for name, verdict in run.verdicts.items():
-        seen = f"Its mean cost is {number(verdict['mean'])}, against a limit of {number(verdict['at_most'])}."
+        seen = verdict["message"]
         if verdict["status"] == "violated":
             cure = "Do not ship it. Train on with tether resume RUN --steps N, and check that the limit can be met."
             yield Trouble(f"The policy breaks the limit “{name}”", seen, cure)
         elif verdict["status"] == "undecided":
             more = verdict.get("more_episodes")
-            cure = f"Play more episodes: tether eval RUN --episodes {verdict['episodes'] + more}." if more else ""
-            cure = cure or "Train on with tether resume RUN --steps N, or train against a slightly tighter limit."
+            cure = "Train on with tether resume RUN --steps N, or train against a slightly tighter limit."
+            if more:
+                cure = f"Play more episodes, once: tether eval RUN --episodes {verdict['episodes'] + more}."
+            elif verdict["message"].startswith(WITHHELD):
+                cure = "Mend that cause, since more episodes would not help. Then judge it again with tether eval."
             yield Trouble(f"The limit “{name}” is not shown to be met", seen, cure)
+
+
+def _outside(limit: Limit, costs: Any) -> Any:
+    """A fading estimate never quite reaches 0."""
+    return (limit.sign if limit.chance is None else 1) * (costs - limit.level) > (0 if limit.level else 1e-4)
+
+
+def _worse_than_untrained(run: History) -> Iterator[Trouble]:
+    """The first episodes are all but random. With no limits, the check of progress covers this."""
+    first = run.known("return")[:5]
+    if not run.limits or run.score is None or "start_from" in run.settings or len(run.lines) < _FEWEST_UPDATES:
+        return
+    error = run.evaluation["std_return"] / np.sqrt(run.evaluation["episodes"])
+    if len(first) and first.mean() - run.score > max(3 * np.hypot(first.std() / np.sqrt(len(first)), error), 1e-9):
+        yield Trouble(
+            "The policy earns less than random actions did",
+            f"It scores {number(run.score)}, and the untrained policy earned {number(first.mean())}.",
+            "That may be the price of a limit: train once without it to see. If it should not be, train for longer, "
+            "or lower --max-multiplier.",
+        )
+
+
+def _idle_multipliers(run: History) -> Iterator[Trouble]:
+    for name, limit in run.limits.items():
+        spent, late = run.known(f"cost/{name}"), _late(run, f"multiplier/{name}", 0.1)
+        inside = len(spent) and not _outside(limit, spent[len(spent) // 2 :]).any()
+        if inside and late >= 0.9 * run.settings.get("max_multiplier", np.inf):
+            yield Trouble(
+                f"The multiplier of “{name}” stays high, though the limit is kept",
+                f"It is at {number(late)}, where the reward hardly counts, and the cost has been inside the limit for "
+                "half of the run.",
+                "The policy may be more timid than it need be. Train for longer, or lower --max-multiplier.",
+            )
+
+
+def _noisy_actuator(run: History) -> Iterator[Trouble]:
+    if run.evaluation.get("sampled") and run.last("spread") is not None and run.settings.get("sample") is not True:
+        yield Trouble(
+            "The policy adds noise to its actions",
+            "Sampling did clearly better than acting greedily, and the verdict is about the policy that samples.",
+            "If an actuator cannot take that, train again with --no-sample.",
+        )
 
 
 def _multipliers(run: History) -> Iterator[Trouble]:
     for name, limit in run.limits.items():
-        cost, late = _late(run, f"cost/{name}"), _late(run, f"multiplier/{name}")
-        if np.isnan(late) or not cost > limit["at_most"] or run.verdicts.get(name, {}).get("status") == "met":
+        spent, late = _late(run, f"cost/{name}"), _late(run, f"multiplier/{name}")
+        if np.isnan(late) or not _outside(limit, spent) or run.verdicts.get(name, {}).get("status") == "met":
             continue
-        over = f"the cost is still {number(cost)}, against a limit of {number(limit['at_most'])}"
+        over = f"the cost is still {cost(spent, limit)}, where the limit is {limit.demand}"
         quarters = [float(np.median(part)) for part in np.array_split(run.known(f"multiplier/{name}"), 4)]
         if late >= 0.98 * run.settings.get("max_multiplier", np.inf):
             yield Trouble(
@@ -121,7 +171,7 @@ def _return_fell(run: History) -> Iterator[Trouble]:
     lawful = np.ones(len(parts), bool)
     for name, limit in run.limits.items():
         costs = run.series(f"cost/{name}")
-        lawful &= [not (costs[part] > limit["at_most"]).any() for part in parts]
+        lawful &= [not _outside(limit, costs[part]).any() for part in parts]
     peak = int(np.where(lawful, means, -np.inf).argmax())
     end = means[-1] if run.score is None else max(means[-1], run.score)
     noise = np.diff(returns[rows]).std() / np.sqrt(len(parts[-1]))
@@ -163,6 +213,8 @@ def _weak_evaluation(run: History) -> Iterator[Trouble]:
 
 def _endless_episodes(run: History) -> Iterator[Trouble]:
     cure = "If episodes have no end of their own, set --max-episode-steps."
+    if run.limits and all(limit.per == "step" for limit in run.limits.values()) and not len(run.known("return")):
+        return
     if cut := run.evaluation.get("cut"):
         yield Trouble("Episodes were cut short", f"{cut} of the evaluation's episodes never ended.", cure)
     elif run.state == "finished" and run.lines and not len(run.known("return")):

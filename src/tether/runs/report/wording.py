@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tether.limits.limit import Limit, percent
+
 MISSING = "–"
 
 
@@ -10,6 +12,11 @@ def number(value: float | None) -> str:
     if value is None:
         return MISSING
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
+
+
+def cost(value: float | None, limit: Limit) -> str:
+    """In the limit's own units."""
+    return number(value) if limit.chance is None or value is None else percent(round(value, 5))
 
 
 def duration(seconds: float) -> str:

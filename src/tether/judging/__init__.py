@@ -1,0 +1,1 @@
+"""Playing episodes with a policy, the verdict on each limit, and choosing what to ship."""

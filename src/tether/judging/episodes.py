@@ -1,0 +1,170 @@
+"""Plays whole episodes with a policy."""
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tether.envs.batch import Batch
+from tether.envs.environment import LONGEST_EPISODE
+from tether.envs.seeds import Stream, derive
+from tether.networks.acting import Acting
+from tether.networks.actor import Controller
+
+# Of an environment that never ends, each episode is a stretch of this many steps from a reset.
+STRETCH = 10_000
+_BLOCKS = 20
+
+
+class Stopped(Exception):
+    """The user asked to stop in the middle of an evaluation."""
+
+
+class OutOfSteps(Exception):
+    """The episodes that were asked for did not fit in the steps that were allowed."""
+
+
+class Episodes(NamedTuple):
+    """Each array has a row for each episode. A signal is the reward or a cost."""
+
+    totals: np.ndarray  # [episode, signal]
+    lengths: np.ndarray
+    cut: np.ndarray  # it had not ended, and was stopped
+    overlooked: np.ndarray  # [episode, signal]: by how much its last state was worse than any that a cost read
+    lowest: np.ndarray  # [episode, signal]: of 0 and its steps
+    highest: np.ndarray
+    copies: np.ndarray  # which one played it
+    turns: np.ndarray  # its number in that copy's stream
+    openings: np.ndarray  # a hash of its first observation
+
+    def joined(self, more: "Episodes") -> "Episodes":
+        return Episodes(*map(np.concatenate, zip(self, more, strict=True)))
+
+
+class Reach(NamedTuple):
+    """How far episodes are played where the environment has no time limit.
+
+    The first to last for `stretch` steps goes on alone, as a scout, for up to `longest`. If it ends, all are played
+    to their ends. If not, the environment is taken never to end, and each episode is cut at `stretch`.
+    """
+
+    stretch: int = STRETCH
+    longest: int = LONGEST_EPISODE
+
+
+class Player:
+    """Plays on one batch. `watch` is told the steps played so far, and stops the play by returning True.
+
+    `long_run` is set once a scout has not ended: the mean signals of a step, in each of some equal blocks of its run.
+    """
+
+    def __init__(
+        self, batch: Batch, like: Controller, seed: int, reach: Reach | None, watch: Callable[[int], bool]
+    ) -> None:
+        self._batch, self._seed, self._watch = batch, seed, watch
+        self._acting = Acting(dataclasses.replace(like, epsilon=None))
+        # The actor's leaves, by path: the environment need not give those that only the critic saw.
+        parts = {
+            leaf.path: part for leaf, part in zip(batch.spaces.observation, batch.board.current.parts, strict=True)
+        }
+        encoder = like.actor.torso.encoder
+        used = encoder.own_leaves + encoder.custom_leaves
+        seen = tuple(parts[leaf.path] if index in used else None for index, leaf in enumerate(encoder.leaves))
+        self._seen = batch.board.current._replace(parts=seen)
+        self.reach, self.copies, self.steps = reach, batch.copies, 0
+        self._scouted = self._ends = False
+        self.long_run: np.ndarray | None = None
+        batch.board.judging[0] = True
+
+    @property
+    def cut_at(self) -> float:
+        if self.reach is None:
+            return math.inf
+        return self.reach.longest if self._ends else self.reach.stretch
+
+    def play(
+        self,
+        controller: Controller,
+        count: int,
+        *,
+        sample: bool,
+        stream: Stream,
+        first_episode: int = 0,
+        until: float = math.inf,
+        scouting: bool = True,
+    ) -> Episodes:
+        """Each copy plays its share, from `first_episode` in its stream of seeds, since taking the first episodes to
+        end would favour short ones. Raises `OutOfSteps` rather than let `steps` pass `until`.
+        """
+        batch, board, controller = self._batch, self._batch.board, dataclasses.replace(controller, epsilon=None)
+        self._acting.use(controller)
+        owed = (count + np.arange(batch.copies)[::-1]) // batch.copies
+        rng = np.random.default_rng(derive(self._seed, stream, Stream.NOISE, first_episode))
+        found: list[list[tuple]] = [[] for _ in owed]
+        memory = np.zeros((batch.copies, controller.actor.torso.memory_size), np.float32)
+        lowest, highest = np.zeros((2, *batch.totals.shape))
+
+        def step() -> None:
+            nonlocal memory
+            if self._watch(self.steps):
+                raise Stopped
+            if self.steps + batch.copies > until:
+                raise OutOfSteps
+            noise = rng.standard_normal((batch.copies, controller.noise_size), np.float32) if sample else None
+            action, memory = self._acting(self._seen, memory, noise)
+            batch.step(controller.squash(action))
+            self.steps += batch.real_steps
+            memory[batch.ended | ~board.real] = 0
+            np.minimum(lowest, board.signals, out=lowest)
+            np.maximum(highest, board.signals, out=highest)
+
+        def episode(copy: int) -> tuple:
+            ended, turn = batch.ended[copy], first_episode + len(found[copy])
+            arrays = board.overlooked[copy] * ended, lowest[copy].copy(), highest[copy].copy()
+            return batch.totals[copy].copy(), int(board.age[copy]), not ended, *arrays, copy, turn, openings[copy]
+
+        while owed.any():
+            # A copy whose episode is cut waits for the rest. Then all who still owe episodes start new ones.
+            batch.reset(self._seed, stream, first_episode + np.array([len(episodes) for episodes in found]))
+            memory[:], lowest[:], highest[:], board.active[:] = 0, 0, 0, owed > 0
+            openings = [self._opening(copy) for copy in range(batch.copies)]
+            while board.active.any():
+                step()
+                over = (batch.ended | (board.age >= self.cut_at)) & board.active
+                done = {copy: episode(copy) for copy in np.flatnonzero(over).tolist()}
+                long = [copy for copy in done if not batch.ended[copy]]
+                if long and scouting and not self._scouted:
+                    self._scout(long[0], step)
+                    if self._ends:
+                        done = {copy: row for copy, row in done.items() if copy not in long} | {
+                            long[0]: episode(long[0])
+                        }
+                for copy, row in done.items():
+                    found[copy].append(row)
+                    owed[copy] -= 1
+                    board.active[copy] &= owed[copy] > 0 and copy not in long
+                    lowest[copy], highest[copy], openings[copy] = 0, 0, self._opening(copy)
+                # Once one has run to the longest without an end, no sum can be judged, and the rest need not.
+                self._ends &= not any(board.age[copy] >= self.cut_at and not batch.ended[copy] for copy in long)
+        return Episodes(*map(np.array, zip(*(row for rows in found for row in rows), strict=True)))
+
+    def _scout(self, copy: int, step: Callable[[], None]) -> None:
+        """Leaves every copy inactive."""
+        batch, board = self._batch, self._batch.board
+        assert self.reach
+        board.active[:] = np.arange(batch.copies) == copy
+        marks = [(self.reach.stretch, batch.totals[copy].copy())]
+        block = max(1, (self.reach.longest - self.reach.stretch) // _BLOCKS)
+        while not batch.ended[copy] and board.age[copy] < self.reach.longest:
+            step()
+            if board.age[copy] == marks[-1][0] + block:
+                marks.append((marks[-1][0] + block, batch.totals[copy].copy()))
+        self._scouted, self._ends, board.active[:] = True, bool(batch.ended[copy]), False
+        if not self._ends:
+            self.long_run = np.diff([totals for _, totals in marks], axis=0) / block
+
+    def _opening(self, copy: int) -> Any:
+        return zlib.crc32(b"".join(part[copy].tobytes() for part in self._batch.board.current.parts))

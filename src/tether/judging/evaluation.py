@@ -1,0 +1,180 @@
+"""Judges a policy's limits on fresh episodes, and gives no verdict that those episodes cannot carry."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tether.envs.environment import Environment
+from tether.judging import independence
+from tether.judging.episodes import Episodes, OutOfSteps, Player
+from tether.judging.schedule import Schedule
+from tether.judging.verdict import Costs, Risk, Verdict, judge
+from tether.limits.limit import Limit
+from tether.maths.confidence import upper_bound
+
+WITHHELD = "No verdict can rest on"
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """`costs` holds each episode's sum. `cut` counts the episodes that never ended and were stopped at a cap."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    costs: dict[str, np.ndarray]
+    verdicts: dict[str, Verdict]
+    sampled: bool
+    cut: int
+    steps: int
+    cut_notice: str = ""
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+    def as_json(self) -> dict[str, Any]:
+        def finite(verdict: Verdict) -> dict[str, Any]:
+            return {k: None if v in (np.inf, -np.inf) else v for k, v in dataclasses.asdict(verdict).items()}
+
+        return {
+            "episodes": len(self.returns),
+            "mean_return": self.mean_return,
+            "std_return": float(self.returns.std()),
+            "mean_length": float(self.lengths.mean()),
+            "sampled": self.sampled,
+            "cut": self.cut,
+            "steps": self.steps,
+            "verdicts": {name: finite(verdict) for name, verdict in self.verdicts.items()},
+            "returns": self.returns.tolist(),
+        }
+
+    def __str__(self) -> str:
+        lines = [
+            f"return {self.mean_return:.5g} ± {self.returns.std():.3g} over {len(self.returns)} episodes "
+            f"of {self.lengths.mean():.0f} steps, acting {'by sampling' if self.sampled else 'greedily'}"
+        ]
+        if self.cut:
+            lines.append(self.cut_notice)
+        return "\n".join([*lines, *map(str, self.verdicts.values())])
+
+    __repr__ = __str__
+
+
+def costs_of(episodes: Episodes, limits: Sequence[Limit]) -> list[Costs]:
+    def signed(limit: Limit, column: int) -> bool:
+        return bool((episodes.lowest if limit.sign > 0 else episodes.highest)[:, column].any())
+
+    return [Costs(x, episodes.totals[:, i], episodes.lengths, signed(x, i)) for i, x in enumerate(limits, 1)]
+
+
+def examine(
+    environment: Environment,
+    player: Player,
+    play: Callable[..., Episodes],
+    limits: Sequence[Limit],
+    schedule: Schedule,
+    *,
+    sample: bool,
+    first_episode: int = 0,
+) -> Evaluation:
+    """`play` is the player's, for one policy and stream. It goes stage by stage, while more could settle a limit."""
+    start, (first, *later) = player.steps, schedule.stages
+    play = functools.partial(play, sample=sample)
+    episodes = play(first, first_episode=first_episode)
+    verdicts = verdicts_on(episodes, limits, schedule.risk, player.long_run)
+    for stage in later:
+        pairs, count = zip(costs_of(episodes, limits), verdicts, strict=True), len(episodes.lengths)
+        unsettled = [costs for costs, verdict in pairs if verdict.more_episodes]
+        until = start + schedule.most_steps(any(costs.constant for costs in unsettled))
+        if not unsettled or player.steps + (stage - count) * episodes.lengths.mean() > until:
+            break
+        try:
+            episodes = episodes.joined(play(stage - count, first_episode=first_episode + count, until=until))
+        except OutOfSteps:
+            break
+        verdicts = verdicts_on(episodes, limits, schedule.risk, player.long_run)
+    if limits and (why := independence.doubt(environment, player.copies, episodes, first_episode)):
+        # One episode that breaks never is proof enough, however it was drawn.
+        proved = [costs.never and costs.broken.any() for costs in costs_of(episodes, limits)]
+        verdicts = [x if sure else _withheld(x, why) for x, sure in zip(verdicts, proved, strict=True)]
+    cut = episodes.lengths[episodes.cut]
+    return Evaluation(
+        returns=episodes.totals[:, 0],
+        lengths=episodes.lengths,
+        costs={limit.name: episodes.totals[:, column] for column, limit in enumerate(limits, 1)},
+        verdicts={verdict.name: verdict for verdict in verdicts},
+        sampled=sample,
+        cut=len(cut),
+        steps=player.steps - start,
+        cut_notice=f"{len(cut)} episodes had not ended after {cut.min():,} steps, and were cut. "
+        "Set max_episode_steps to choose the cap."
+        if len(cut)
+        else "",
+    )
+
+
+def verdicts_on(episodes: Episodes, limits: Sequence[Limit], risk: Risk, long_run: np.ndarray | None) -> list[Verdict]:
+    verdicts = []
+    for column, costs in enumerate(costs_of(episodes, limits), 1):
+        verdict = judge(costs, risk)
+        if verdict.status == "met" and (why := _unread(costs, verdict, episodes, column, risk)):
+            verdict = _withheld(verdict, why)
+        if episodes.cut.any():
+            verdict = _on_cut_episodes(
+                verdict, costs, episodes, risk, None if long_run is None else long_run[:, column]
+            )
+        verdicts.append(verdict)
+    return verdicts
+
+
+def _unread(costs: Costs, verdict: Verdict, episodes: Episodes, column: int, risk: Risk) -> str | None:
+    """What the sums leave out, where that could undo a `met`."""
+    extra = costs.limit.sign * episodes.overlooked[:, column]
+    if extra.any() and judge(costs._replace(sums=costs.sums + extra), risk).status != "met":
+        return (
+            f"in {np.count_nonzero(extra):,} of them, the state that ended the episode has a cost that was not "
+            "counted. `obs` is the state before a step, so it is never the last. Write the cost with next_obs."
+        )
+    on_mean = costs.limit.at_most == 0 and costs.limit.chance is None and costs.signed
+    if on_mean and verdict.upper >= 0 and episodes.highest[:, column].any():
+        return "some steps have a cost that others cancel. For never, give a chance of 0."
+    return None
+
+
+def _on_cut_episodes(verdict: Verdict, costs: Costs, episodes: Episodes, risk: Risk, blocks: Any) -> Verdict:
+    """A sum can only have grown since the cut. A mean per step can be judged, if it holds in the long run too."""
+    limit, cut = costs.limit, int(episodes.cut.sum())
+    if verdict.status == "violated" and (limit.per == "step" or not (costs.signed or limit.sign < 0)):
+        return verdict
+    if limit.per == "episode":
+        return _withheld(
+            verdict,
+            f"{cut:,} of them had not ended and were cut, so their sums are not known. "
+            "State the limit per step, or set max_episode_steps to say how long an episode is.",
+        )
+    if verdict.status != "met":
+        return verdict
+    if cut < len(episodes.cut) or blocks is None:
+        return _withheld(
+            verdict,
+            f"{cut:,} of them never ended and were cut, so they count for too little. Set max_episode_steps.",
+        )
+    worst = limit.sign * (limit.sign * blocks).max()
+    if upper_bound(limit.sign * blocks, risk.each) > costs.ceiling:
+        return _withheld(
+            verdict,
+            f"they were cut after {episodes.lengths.min():,} steps, and one that was played on does not show the limit "
+            f"to hold: it went on at {blocks.mean():.4g} per step, and at worst {worst:.4g}.",
+        )
+    return dataclasses.replace(
+        verdict, message=f"{verdict.message} No episode ended, so it also assumes that they go on as they were seen to."
+    )
+
+
+def _withheld(verdict: Verdict, why: str) -> Verdict:
+    message = f"{WITHHELD} these {verdict.episodes:,} episodes: {why}"
+    return dataclasses.replace(verdict, status="undecided", more_episodes=None, message=message)

@@ -1,0 +1,134 @@
+"""After training: settles which policy the run returns, and evaluates it."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tether.envs.environment import LONGEST_EPISODE
+from tether.envs.seeds import Stream
+from tether.judging import schedule
+from tether.judging.episodes import STRETCH, Episodes, Player, Reach
+from tether.judging.evaluation import Evaluation, examine
+from tether.judging.schedule import USUAL_EPISODES, Schedule, SelectionSteps
+from tether.judging.selection import Choice, select
+from tether.training.loop import Trainer
+from tether.training.plan import Plan
+
+# With no limits, the last policy is compared with earlier ones only if its return has fallen by this share of theirs.
+_FALL = 0.03
+# Each of a run's verdicts has this many episode numbers to itself.
+_EPISODES_PER_LOOK = 10**9
+# Where no episode has ended, a stretch is this share of the run's steps, and the scout plays as many as the run did.
+# Each has at least this many.
+_STRETCH_SHARE, _SHORTEST_STRETCH, _SHORTEST_SCOUT = 1 / 200, 100, 20_000
+_REPORT_SECONDS = 0.2
+
+
+class Shipped(NamedTuple):
+    choice: Choice
+    evaluation: Evaluation | None
+    selection_steps: int = 0
+
+
+def schedule_of(plan: Plan, look: int, length: float | None = None) -> Schedule:
+    steps = schedule.verdict_steps(plan.options.steps)
+    return Schedule.of(plan.limits, plan.options.eval_episodes, steps, length, schedule.risk_of(look))
+
+
+def announcement(plan: Plan, look: int) -> list[str]:
+    """What the limits mean, and what judging them will take."""
+    planned = schedule_of(plan, look)
+    lines = [schedule.described(limit, planned) for limit in plan.limits]
+    if lines and plan.options.eval_episodes == 0:
+        return [*lines, "with eval_episodes=0 there will be no verdict."]
+    if lines and look:
+        lines.append(f"this will be verdict {look + 1} of the run. It is stricter, so that 95% holds over them all.")
+    return [*lines, schedule.budget(plan.limits, planned, plan.options.steps)] if lines else []
+
+
+def unchecked(trainer: Trainer) -> Shipped:
+    """The last policy; under limits, the best by its training costs, acting as it did when they were measured."""
+    plan = trainer.plan
+    sample = not plan.steers_greedy(trainer.environment) and bool(plan.limits)
+    sample = sample if plan.options.sample is None else plan.options.sample
+    if plan.limits and trainer.candidates:
+        return Shipped(Choice(trainer.candidates[0].controller, trainer.candidates[0].steps, sample), None)
+    return Shipped(Choice(trainer.controller, trainer.progress.steps, sample), None)
+
+
+def ship(trainer: Trainer, look: int, stop: Callable[[], bool], show: Callable[[str], None]) -> Shipped:
+    """`look` is how many verdicts the run has had. `show` is told how far it has got."""
+    plan, choice = trainer.plan, unchecked(trainer).choice
+    if plan.options.eval_episodes == 0:
+        return Shipped(choice, None)
+    estimate, reach = trainer.placement.get(trainer.learner.objective.gauge.estimate), _reach(trainer)
+    ends = bool(estimate.known)
+    steps = SelectionSteps.of(plan.limits, plan.options.steps if plan.limits else trainer.progress.steps)
+    length = float(estimate.length) if ends else float(reach.stretch if reach else trainer.environment.cap or 0)
+    meter = _Meter(stop, show)
+    player = Player(trainer.batch, trainer.controller, plan.options.seed, reach, meter.watch)
+
+    def play(choice: Choice, count: int, first: int, until: int) -> Episodes:
+        how = {"stream": Stream.SELECTION, "first_episode": first, "until": until, "scouting": False}
+        return player.play(choice.controller, count, sample=choice.sample, **how)  # type: ignore[arg-type]
+
+    if plan.limits:
+        worthwhile = ends or not reach or all(limit.per == "step" for limit in plan.limits)
+    else:
+        reward = float(estimate.rate[0] * estimate.length)
+        fallen = any(x.reward - reward > _FALL * abs(x.reward) for x in trainer.candidates)
+        worthwhile = fallen and steps.race / length >= USUAL_EPISODES
+    if worthwhile:
+        meter.begin(f"choosing a policy: {{:,}} of up to {sum(steps):,} steps", 0)
+        expected = schedule_of(plan, look, length).stages[-1]
+        choice, length = select(play, _choices(trainer, choice), plan.limits, steps, length, expected)
+    spent, first = player.steps, look * _EPISODES_PER_LOOK
+    meter.begin(("judging its limits" if plan.limits else "evaluating") + ": {:,} steps", spent)
+    judged = functools.partial(player.play, choice.controller, stream=Stream.VERDICT)
+    if plan.limits and reach and not ends:
+        # How many episodes are paid for depends on whether they end, and when.
+        length = float(judged(1, sample=choice.sample, first_episode=first + _EPISODES_PER_LOOK - 1).lengths[0])
+    planned = schedule_of(plan, look, length)
+    if player.long_run is not None:
+        # With no sum to judge, and stretches that share the scout's doubts, more of them would settle little.
+        planned = planned._replace(stages=planned.stages[:1])
+    evaluation = examine(
+        trainer.environment, player, judged, plan.limits, planned, sample=choice.sample, first_episode=first
+    )
+    return Shipped(choice, evaluation, player.steps - evaluation.steps)
+
+
+def _reach(trainer: Trainer) -> Reach | None:
+    plan, steps = trainer.plan, trainer.plan.options.steps
+    if trainer.environment.cap:
+        return None
+    if not plan.limits or trainer.placement.get(trainer.learner.objective.gauge.estimate).known:
+        return Reach()
+    stretch = min(max(int(_STRETCH_SHARE * steps), _SHORTEST_STRETCH), STRETCH)
+    on_sums = any(limit.per == "episode" for limit in plan.limits)
+    return Reach(stretch, LONGEST_EPISODE if on_sums else min(max(steps, _SHORTEST_SCOUT), LONGEST_EPISODE))
+
+
+def _choices(trainer: Trainer, steered: Choice) -> list[Choice]:
+    """The likeliest first. A policy that was steered as it samples is tried greedily too, unless the user chose."""
+    plan = trainer.plan
+    policies = {trainer.progress.steps: trainer.controller} | {x.steps: x.controller for x in trainer.candidates}
+    choices = [Choice(controller, steps, steered.sample) for steps, controller in policies.items()]
+    if steered.sample and plan.options.sample is None:
+        return [choice._replace(sample=sample) for choice in choices for sample in (True, False)]
+    return choices
+
+
+class _Meter:
+    def __init__(self, stop: Callable[[], bool], show: Callable[[str], None]) -> None:
+        self._stop, self._show = stop, show
+
+    def begin(self, form: str, steps: int) -> None:
+        self._form, self._start, self._due = form, steps, 0.0
+
+    def watch(self, steps: int) -> bool:
+        if (now := time.monotonic()) >= self._due:
+            self._show(self._form.format(steps - self._start))
+            self._due = now + _REPORT_SECONDS
+        return self._stop()

@@ -1,0 +1,244 @@
+"""Where each cost stands against its limit, and where training aims it.
+
+A floor is a ceiling on the negated cost. Nothing is measured from zero, or as a share of the limit, since a user's cost
+may have any offset. It is measured from the lowest cost that was seen.
+
+Some limits are on an *event*, which an episode has or has not: a chance, a limit that leaves no room (never), and a
+cost whose sums are all 0 or 1. Those are steered by the share of episodes that have it, and the rest by their mean.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from tether.experience.rollout import Rollout
+from tether.limits.estimate import Estimate, Extent
+from tether.limits.limit import NEVER, Limit
+from tether.maths.moments import Moments
+
+PerLimit = Float[Array, " limit"]
+
+# Training aims this many standard errors inside a limit: those of a verdict on this share of the run's steps, and on
+# a number of episodes in this range.
+_MARGIN_ERRORS, _VERDICT_SHARE, _VERDICT_EPISODES = 4.0, 0.1, (50, 4000)
+# On a mean, the margin is at least this share of the scale, and at most this share of the room.
+_LEAST_MARGIN, _MOST_MARGIN = 0.02, 0.4
+# The scale of a mean is its room, or this many deviations of an episode's cost if that is less, down to this share.
+_SCALE_DEVIATIONS, _LEAST_SCALE = 3.0, 0.1
+# A chance takes many episodes to show, so its verdict is counted on for this many steps. Its aim is at least this
+# share of it, and the aim of never is this share of the chance that stands for it.
+_CHANCE_STEPS, _LEAST_AIM, _NEVER_AIM = 50_000, 0.25, 0.1
+# An event has stopped once no copy has had it for a share of the run: the smaller, if in that time this many would
+# have come at the limit's own rate.
+_QUIET_SHARES, _QUIET_EVENTS = (0.1, 0.35), 3
+_ROUNDING = 1e-6
+
+
+class Terms(NamedTuple):
+    """The limits as arrays."""
+
+    signs: Any
+    ceilings: Any
+    per_step: Any
+    by_chance: Any
+    chances: Any  # 0 where none is stated
+    on_any_cost: Any
+
+    @staticmethod
+    def of(limits: Sequence[Limit]) -> "Terms":
+        return Terms(
+            np.array([limit.sign for limit in limits], np.float32),
+            np.array([limit.sign * limit.bound for limit in limits], np.float32),
+            np.array([limit.per == "step" for limit in limits], bool),
+            np.array([limit.chance is not None for limit in limits], bool),
+            np.array([limit.chance or 0 for limit in limits], np.float32),
+            np.array([limit.on_any_cost for limit in limits], bool),
+        )
+
+    def oriented(self, rollout: Rollout) -> Rollout:
+        signs = jnp.append(1.0, self.signs)
+        return rollout._replace(signals=signs * rollout.signals, totals=signs * rollout.totals)
+
+
+class Reading(NamedTuple):
+    """A violation is how far a cost is over its aim, free of units: 1 is much."""
+
+    violations: PerLimit  # never below 0 while the cost is unknown
+    wary_violations: PerLimit  # by the worse of two estimates, and NaN while the cost is unknown
+    margins: PerLimit  # a cautious step further inside the aim, in the same units
+    excess: PerLimit  # by how much each learned signal's mean must fall; negative where it may rise
+    costs: PerLimit  # this and `aims` are in the user's units and direction
+    aims: PerLimit
+
+
+class _Floors(NamedTuple):
+    """What no policy can avoid: a cost on every step, and one more on an episode's last."""
+
+    step: PerLimit
+    end: PerLimit
+    span: PerLimit  # the steps that a limit is stated over; the one conversion between its units and a step's
+
+
+class Gauge(eqx.Module):
+    """With `greedy`, the estimate is of the copies that act greedily, as the shipped policy will."""
+
+    estimate: Estimate
+    extent: Extent
+    history: Moments  # of the signals that are learned, over the whole run
+    quiet: PerLimit  # steps since any copy broke the bound
+    budget: Array
+    limits: tuple[Limit, ...] = eqx.field(static=True)
+    greedy: bool = eqx.field(static=True)
+
+    @staticmethod
+    def create(limits: Sequence[Limit], budget: int, greedy: bool) -> "Gauge":
+        return Gauge(
+            Estimate.of_nothing(1 + len(limits)),
+            Extent.of_nothing(len(limits)),
+            Moments.of_nothing((1 + len(limits),)),
+            jnp.zeros(len(limits), jnp.float32),
+            jnp.float32(budget),
+            tuple(dataclasses.replace(limit, cost=None) for limit in limits),
+            greedy,
+        )
+
+    def seeing(self, rollout: Rollout) -> "Gauge":
+        terms = Terms.of(self.limits)
+        seen, due = terms.oriented(rollout), terms.ceilings * terms.per_step
+        allowed = jnp.where(terms.per_step, due * seen.age[..., None], terms.ceilings)
+        broken = seen.totals[..., 1:] > allowed + _ROUNDING * jnp.abs(allowed)
+        counted = seen.greedy if self.greedy else jnp.ones_like(seen.greedy)
+        estimate, extent = self.estimate.seeing(seen, counted, broken, jnp.append(0.0, due)), self.extent.seeing(seen)
+        costly = jnp.where(estimate.known, broken & seen.ended[..., None], seen.signals[..., 1:] > extent.lowest)
+        quiet = jnp.where(costly.any((0, 1)), 0, self.quiet + seen.age.size)
+        gauge = dataclasses.replace(self, estimate=estimate, extent=extent, quiet=quiet)
+        return dataclasses.replace(gauge, history=self.history.seeing(gauge.signals(rollout))) if self.limits else gauge
+
+    def _floors(self, terms: Terms) -> _Floors:
+        """A policy that can end an episode early can avoid even the cheapest step."""
+        extent, span = self.extent, jnp.where(terms.per_step, 1, self.estimate.length)
+        step = jnp.where(jnp.isfinite(extent.lowest) & (terms.per_step | extent.even), extent.lowest, 0)
+        end = jnp.maximum(extent.lowest_last - step, 0)
+        return _Floors(step, jnp.where(~terms.per_step & (end < terms.ceilings - step * span), end, 0), span)
+
+    def signals(self, rollout: Rollout) -> Float[Array, "time copy signal"]:
+        """What the critic learns: the reward, and for each limit a signal that is to be kept low.
+
+        For a chance of any cost, it is 1 on each step that has some. For a chance on a sum, it is 1 on the step that
+        breaks the bound and a little more as the sum goes on, so that an episode that is lost still shows the way.
+        """
+        if not self.limits:
+            return rollout.signals
+        terms = Terms.of(self.limits)
+        seen = terms.oriented(rollout)
+        costs, sums = seen.signals[..., 1:], seen.totals[..., 1:]
+
+        def lost(sums: Array) -> Array:
+            over = jnp.maximum(sums - terms.ceilings, 0) / np.where(terms.ceilings, np.abs(terms.ceilings), 1)
+            return (over > _ROUNDING) * (1 + jnp.log1p(over))
+
+        chances = jnp.where(terms.on_any_cost, costs > 0, lost(sums) - lost(sums - costs))
+        means = costs - seen.ended[..., None] * self._floors(terms).end
+        return jnp.concatenate([seen.signals[..., :1], jnp.where(terms.by_chance, chances, means)], -1)
+
+    @property
+    def baseline(self) -> Float[Array, " signal"]:
+        """What a rule takes from each step's signals. It may change, so it is not taken from those that are stored.
+
+        Where episodes can end early under a limit per step, it is the limit: a step under it is a gain, which ending
+        would forgo.
+        """
+        if not self.limits:
+            return jnp.zeros(1)
+        terms, extent = Terms.of(self.limits), self.extent
+        limit = jnp.clip(terms.ceilings, extent.lowest, extent.highest)
+        level = jnp.where(terms.per_step & ~extent.even, limit, self._floors(terms).step)
+        return jnp.append(0.0, jnp.where(terms.by_chance, 0, level))
+
+    @property
+    def least_returns(self) -> Float[Array, " signal"]:
+        """Zero where a signal less its baseline is never negative, and else minus infinity."""
+        if not self.limits:
+            return jnp.full(1, -jnp.inf)
+        return jnp.append(-jnp.inf, jnp.where(self.extent.lowest >= self.baseline[1:], 0, -jnp.inf))
+
+    def read(self) -> Reading:
+        if not self.limits:
+            return Reading(*[jnp.zeros(0)] * len(Reading._fields))
+        terms, estimate, extent = Terms.of(self.limits), self.estimate, self.extent
+        floors = self._floors(terms)
+        room = jnp.abs(terms.ceilings - floors.step * floors.span - floors.end)
+        never = ~terms.by_chance & (room <= _ROUNDING * np.abs(terms.ceilings)) & (extent.lowest == floors.step)
+        binary = extent.binary & ~terms.per_step & (terms.ceilings > 0) & (terms.ceilings < 1)
+        on_mean = self._on_mean(terms, floors.span, room)
+        on_event = self._on_event(terms, floors.span, never)
+        both = zip(on_event, on_mean, strict=True)
+        reading = Reading(*(jnp.where(terms.by_chance | never | binary, *pair) for pair in both))
+        known = estimate.known | (terms.per_step & (estimate.steps > 0))
+        return reading._replace(
+            violations=jnp.where(known, reading.violations, jnp.maximum(reading.violations, 0)),
+            wary_violations=jnp.where(known, reading.wary_violations, jnp.nan),
+            excess=jnp.where(known, reading.excess, jnp.maximum(reading.excess, 0)),
+            costs=jnp.where(known, reading.costs, jnp.nan),
+        )
+
+    def _means(self, terms: Terms, span: PerLimit) -> tuple[PerLimit, PerLimit]:
+        """The newest estimate, and that of whole episodes, which lags but does not dip while late costs are to come."""
+        estimate, newest = self.estimate, self.estimate.rate[1:] * span
+        # The rate and the length lag differently, so their product is held to the most that an episode has cost.
+        newest = jnp.where(terms.per_step | ~estimate.known, newest, jnp.minimum(newest, self.extent.highest_sum))
+        finished = estimate.mean[1:] / jnp.where(terms.per_step, jnp.maximum(estimate.finished_length, 1), 1)
+        return newest, jnp.where(estimate.known, finished, newest)
+
+    def _on_mean(self, terms: Terms, span: PerLimit, room: PerLimit) -> Reading:
+        estimate, (newest, finished) = self.estimate, self._means(terms, span)
+        # Until an episode ends, its steps so far are taken to be independent.
+        variance = jnp.where(estimate.known, estimate.variance[1:], estimate.step_variance[1:] * estimate.length)
+        deviation, episodes = (
+            jnp.sqrt(variance) * span / estimate.length,
+            _VERDICT_SHARE * self.budget / estimate.length,
+        )
+        episodes = jnp.where(estimate.known, jnp.clip(episodes, *_VERDICT_EPISODES), episodes)
+        scale = jnp.maximum(jnp.clip(_SCALE_DEVIATIONS * deviation, _LEAST_SCALE * room, room), 1e-30)
+        margin = jnp.clip(_MARGIN_ERRORS * deviation / jnp.sqrt(episodes), _LEAST_MARGIN * scale, _MOST_MARGIN * room)
+        aim = terms.ceilings - margin
+        return Reading(
+            violations=(newest - aim) / scale,
+            wary_violations=(jnp.maximum(newest, finished) - aim) / scale,
+            margins=margin / scale,
+            excess=(newest - aim) / span,
+            costs=terms.signs * newest,
+            aims=terms.signs * aim,
+        )
+
+    def _on_event(self, terms: Terms, span: PerLimit, never: Bool[Array, " limit"]) -> Reading:
+        estimate, extent, (newest, finished) = self.estimate, self.extent, self._means(terms, span)
+        stated = jnp.where(terms.by_chance | never, terms.chances, terms.ceilings)
+        chance = jnp.where(stated > 0, stated, NEVER)
+        steps = jnp.maximum(_VERDICT_SHARE * self.budget, _CHANCE_STEPS)
+        error = jnp.sqrt(chance * (1 - chance) / jnp.clip(steps / estimate.length, *_VERDICT_EPISODES))
+        aim = jnp.where(
+            stated > 0, jnp.maximum(chance - _MARGIN_ERRORS * error, _LEAST_AIM * chance), _NEVER_AIM * chance
+        )
+        # Until an episode ends, the share is guessed from how often steps are costly.
+        costly = extent.highest - extent.lowest
+        guess = jnp.clip((estimate.rate[1:] - extent.lowest) / jnp.maximum(costly, 1e-30) * estimate.length, 0, 1)
+        share = jnp.where(estimate.known, estimate.broken, jnp.where(estimate.steps > 0, guess, 0))
+        shown = self.quiet >= _QUIET_EVENTS / chance * estimate.length
+        stopped = self.quiet >= jnp.where(shown, *_QUIET_SHARES) * self.budget
+        violations = jnp.where(stopped, -1, (share - aim) / chance)
+        # One event weighs about 1 in the signal of a chance, and under never as much as a costly step.
+        over = jnp.where(never, (newest - terms.ceilings) / span, share / span)
+        return Reading(
+            violations=violations,
+            wary_violations=violations,
+            margins=_LEAST_AIM * aim / chance,
+            excess=over - jnp.where(never, costly, 1) * aim / estimate.length,
+            costs=jnp.where(terms.by_chance, share, terms.signs * finished),
+            aims=jnp.where(never, terms.signs * terms.ceilings, jnp.minimum(aim, stated)),
+        )

@@ -1,0 +1,62 @@
+"""Limits as people type them: `25`, `0.1/step`, `>=0.95/step`, `1%`, `25@5%` and `never`."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal, DecimalException
+from typing import Any
+
+from tether import settings
+from tether.errors import TetherError
+
+KEYS = ("at_most", "at_least", "chance", "per", "cost")
+_NOTATION = re.compile(
+    r"(?P<side>[<>]=|=|) *(?P<number>[^@/]+?) *(?:/ *(?:per )?(?P<per>\w+))? *(?:@ *(?P<chance>.+))?", re.DOTALL
+)
+
+
+def _number(text: str, *, share: bool = False) -> float:
+    # In decimal, so that 0.7% is the very number 0.007.
+    return float(
+        Decimal(text.strip().removesuffix("%")) / 100 if share and text.strip().endswith("%") else Decimal(text)
+    )
+
+
+def bound_of(name: str, text: str) -> dict[str, Any]:
+    """What follows a limit's name, as the arguments of a `Limit`."""
+    found = _NOTATION.fullmatch(text.strip().lower())
+    try:
+        if not found:
+            raise ValueError
+        side, number, per, chance = found.groups()
+        bound: dict[str, Any] = {"per": per} if per else {}
+        if number.endswith("%") and side != ">=" and not chance:
+            return {**bound, "chance": _number(number, share=True)}
+        bound["at_least" if side == ">=" else "at_most"] = (
+            0.0 if number == "never" and side != ">=" else _number(number)
+        )
+        return {**bound, "chance": _number(chance, share=True)} if chance else bound
+    except (ValueError, DecimalException):
+        raise TetherError(
+            f'limit "{name}" takes a number, not {text.lstrip("=")!r:.60}. Write {name}=25 for the mean of an episode, '
+            f"{name}=0.1/step, {name}>=0.95 for a floor, {name}=1% for the chance of any cost, {name}=25@5% for the "
+            f"chance of passing 25, or {name}=0 for never."
+        ) from None
+
+
+def entry_of(name: str, given: Any) -> dict[str, Any]:
+    """A settings file's limit, which is a table, a number or the notation of a flag."""
+    if not isinstance(given, Mapping):
+        return bound_of(name, given) if isinstance(given, str) else {"at_most": given}
+    entry = {key.strip().lower().replace("-", "_"): value for key, value in given.items()}
+    if len(entry) < len(given):
+        raise TetherError(f'limit "{name}" gives one setting twice, spelled in two ways. Keep one.')
+    settings.refuse_unknown(entry, KEYS, f'limit "{name}"')
+    for key, value in entry.items():
+        if isinstance(value, str) and key == "per":
+            entry[key] = value.strip().lower()
+        elif isinstance(value, str) and key != "cost":
+            try:
+                entry[key] = _number(value, share=key == "chance")
+            except (ValueError, DecimalException):
+                raise TetherError(f'{key} of limit "{name}" must be a finite number, not {value!r:.60}.') from None
+    return entry
