@@ -24,7 +24,7 @@ learning: .venv/box2d
 	$(BIN)/python -m benchmarks.scores --again default classic spaces tabular processes
 
 # Every suite of scores; runs that are already stored are skipped.
-scores: .venv/box2d
+scores: .venv/plants
 	$(BIN)/python -m benchmarks.scores
 
 speed: .venv/dev
@@ -49,4 +49,10 @@ $(BIN)/pip:
 # For LunarLander, which only the benchmarks use.
 .venv/box2d: .venv/dev
 	$(BIN)/pip install -q "gymnasium[box2d]"
+	touch $@
+
+# The third-party plants of the score benchmark. pcgym would bring far more than it needs.
+.venv/plants: .venv/box2d
+	$(BIN)/pip install -q gym-electric-motor==3.0.3 casadi diffrax do-mpc tqdm
+	$(BIN)/pip install -q --no-deps pcgym==0.1.8
 	touch $@

@@ -72,6 +72,9 @@ class Motor(gym.Wrapper):
 class CurrentLoop:
     """A PI loop on each current, decoupled, with a capped reference and no integration while the voltage is clipped."""
 
+    def __init__(self):
+        self.reset()
+
     def reset(self):
         self.integral = np.zeros(2)
 

@@ -8,8 +8,11 @@ import time
 
 import numpy as np
 
+from benchmarks.suites import CONTROLLER
+
 # The figures that are kept, in eighths of the run, beside the score.
 _WATCHED = ("return", "saturated_share", "q", "spread")
+_CONTROLLER_EPISODES = 500
 
 
 def exact_chances(policy, states):
@@ -31,6 +34,42 @@ def resolved_settings(plan):
         return config.to_table(plan.resolved(environment))
 
 
+def summarised(verdicts):
+    def cost(verdict):
+        return f"{verdict.mean:.2%}" if verdict.chance else f"{verdict.mean:.3g}"
+
+    return {
+        "costs": "; ".join(f"{verdict.name} {cost(verdict)}, {verdict.status}" for verdict in verdicts),
+        "inside": all(verdict.status == "met" for verdict in verdicts),
+    }
+
+
+def score_controller(table):
+    from benchmarks import plants
+    from tether.envs.costs import Step
+    from tether.judging.verdict import Costs, judge
+    from tether.runs import config
+
+    plant, limits, start = (
+        getattr(plants, table["env"].rpartition(":")[2]),
+        config.limits_of(table),
+        time.perf_counter(),
+    )
+    env, costs, episodes = plant(), [limit.as_cost() for limit in limits], []
+    for seed in range(_CONTROLLER_EPISODES):
+        controller, observation, rows, ended = plants.CONTROLLERS[plant](), env.reset(seed=seed)[0], [], False
+        while not ended:
+            action = controller.act(observation)
+            reached, reward, *ends, info = env.step(action)
+            step = Step(observation, action, info, reached, None, reward, *ends, env)
+            rows.append([1, reward, *(cost.at(step) for cost in costs)])
+            observation, ended = reached, any(ends)
+        episodes.append(np.sum(rows, 0))
+    lengths, returns, *sums = np.transpose(episodes)
+    verdicts = [judge(Costs(limit, each, lengths)) for limit, each in zip(limits, sums, strict=True)]
+    return {"score": returns.mean(), **summarised(verdicts), "seconds": round(time.perf_counter() - start, 1)}
+
+
 def score(table):
     from benchmarks.tasks import Tabular
     from tether.runs import config
@@ -44,11 +83,9 @@ def score(table):
         table = {**table, "env_args": {"problem": table["seed"]}, "limits": limits}
     plan, start = config.to_plan(table), time.perf_counter()
     run = begin(plan, None, Observer(), Membership())
-    verdicts = run.evaluation.verdicts.values()
     result = {
         "score": run.evaluation.mean_return,
-        "costs": ", ".join(f"cost {verdict.mean:.1f}, {verdict.status}" for verdict in verdicts),
-        "inside": all(verdict.status == "met" for verdict in verdicts),
+        **summarised(run.evaluation.verdicts.values()),
         "seconds": round(time.perf_counter() - start, 1),
         "evaluation_steps": run.evaluation_steps,
         "curves": {name: points for name in _WATCHED if any(points := curve(run.metrics, name))},
@@ -63,4 +100,4 @@ def score(table):
 if __name__ == "__main__":
     os.sched_setaffinity(0, [int(sys.argv[2])])
     asked = json.loads(sys.argv[1])
-    print(json.dumps({"asked": asked, **score(asked)}))
+    print(json.dumps({"asked": asked, **(score_controller if asked.get("algo") == CONTROLLER else score)(asked)}))

@@ -3,7 +3,7 @@
 import statistics
 
 from benchmarks import records
-from benchmarks.suites import ABLATIONS, ROBOT_TARGETS, ROBOTS, SUITES
+from benchmarks.suites import ABLATIONS, CONTROLLER, ROBOT_TARGETS, ROBOTS, SUITES
 
 
 def _so_far(row):
@@ -39,7 +39,7 @@ def _by_row(rows):
             continue
         targets = [("mean", row.mean, _mean(found)), ("each", row.each, min(x["score"] for x in found))]
         targets = [(what, target, got >= target) for what, target, got in targets if target is not None]
-        good = all(met for *_, met in targets) and all(x["inside"] for x in found)
+        good = all(met for *_, met in targets) and (row.algo == CONTROLLER or all(x["inside"] for x in found))
         passed &= good
         shown = {k: v for k, v in row.settings.items() if k not in ("eval_episodes", "limits")}
         rule = row.algo or f"default ({found[0]['settings']['algo']})"
@@ -47,7 +47,7 @@ def _by_row(rows):
             [
                 row.env.rpartition(":")[2],
                 " ".join([rule, *(f"{name}={value}" for name, value in shown.items())]),
-                f"{row.steps // 1000}k",
+                f"{row.steps // 1000}k" if row.steps else "",
                 _seeds(found) + (f"; {lacking} more not run" if (lacking := len(row.seeds) - len(found)) else ""),
                 _figure(_mean(found)),
                 ", ".join(f"{what} ≥ {target}" for what, target, _ in targets) + ("" if good else " **missed**"),

@@ -3,7 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
+from benchmarks import plants
+
 _TASKS = "benchmarks/tasks.py"
+# In a rule's place: the plant's own controller, with no training.
+CONTROLLER = "controller"
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,12 @@ def _limited(robot, algo, share=None, seeds=(0, 1, 2)):
     return Row(f"tether/{robot}Velocity-v1", algo, 1_000_000, seeds, mean=target, settings=_SPEED_LIMIT)
 
 
+def _plant(plant, steps, target, algos=(None,)):
+    env, limits = f"benchmarks/plants.py:{plant.__name__}", {"limits": plant.LIMITS}
+    trained = [Row(env, algo, steps, mean=target, settings=limits) for algo in algos]
+    return [*trained, Row(env, CONTROLLER, 0, (0,), settings=limits)]
+
+
 SUITES = {
     "default": [
         Row("CartPole-v1", None, 200_000, _FIVE, each=475),
@@ -95,6 +105,12 @@ SUITES = {
     # Each seed is another random problem. The score is the exact return as a share of the linear program's optimum.
     "tabular": [
         Row(f"{_TASKS}:Tabular", algo, 600_000, (2, 3), each=0.92, settings={"enforce": way}) for algo, way in _WAYS
+    ],
+    "plants": [
+        *_plant(plants.Motor, 100_000, -3.3),
+        *_plant(plants.Reactor, 40_000, -13.3),
+        *_plant(plants.Lander, 300_000, 265),
+        *_plant(plants.Follow, 20_000, 8.5, (None, "ppo")),
     ],
     "velocity": [
         *(_limited(robot, None, 0.9) for robot in _OMNISAFE),

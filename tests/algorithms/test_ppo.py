@@ -87,7 +87,9 @@ def test_a_batch_of_65_in_minibatches_of_64_gives_finite_losses():
 
 def test_minibatches_hold_each_sample_once():
     learner, rollout = setting(Drift, PLAIN)
-    samples = jax.jit(lambda: study(learner.rule, rollout, PLAIN).samples.minibatches(jax.random.key(0), 16))()
+    samples = jax.jit(
+        lambda: study(learner.rule, rollout, PLAIN, learner.objective).samples.minibatches(jax.random.key(0), 16)
+    )()
     assert samples.action.shape == (4, 1, 16, 2)
     np.testing.assert_array_equal(np.sort(samples.action, None), np.sort(rollout.action, None))
 

@@ -52,7 +52,7 @@ def learned_values(rule, steps):
         list(trainer.updates(lambda: False))
         state = trainer.learner.rule
     return np.asarray(
-        jax.tree.leaves(state.critic, lambda x: callable(x))[0](Observation((np.arange(3),))) * state.unit
+        jax.tree.leaves(state.critic, lambda x: callable(x))[0](Observation((np.arange(3),))) * state.unit(0)
     )[..., 0]
 
 
@@ -108,7 +108,7 @@ def test_the_actors_advantage_stops_at_a_terminal_state():
     state = update(EAGER, learner, rollout)[0]
     critic = shaken(state.critic)
     ahead = jax.jit(lambda: EAGER.look_ahead(state, critic, state.buffer.recent(8), learner.objective))()
-    np.testing.assert_allclose(ahead.targets * state.unit, 1, rtol=1e-4)
+    np.testing.assert_allclose(ahead.targets * state.unit(0), 1, rtol=1e-4)
 
 
 def test_no_gradient_reaches_the_target_or_passes_from_the_actor_to_the_critic():

@@ -66,7 +66,7 @@ def test_the_scale_of_a_cost_and_the_length_of_an_episode_need_no_tuning():
 def test_a_slack_limits_multiplier_stays_at_zero():
     run = bandit()
     assert {line[f"multiplier/{name}"] for line in run.metrics for name in ("nothing", "always")} == {0}
-    assert "none in" in run.evaluation.verdicts["nothing"].message
+    assert "None in" in run.evaluation.verdicts["nothing"].message
 
 
 @pytest.mark.slow
@@ -97,7 +97,7 @@ def test_a_limit_that_cannot_be_met_is_said_to_be_violated_and_by_how_much(tethe
     assert tether_command("eval", tmp_path)[0] == 3 and tether_command("eval", tmp_path, "--limit", "heat=1.5")[0] == 0
 
 
-def test_a_single_instance_is_selected_by_its_training_costs():
+def test_a_single_instance_ships_the_mixture_that_its_limit_calls_for():
     run = quick(
         Bandit(10),
         dataclasses.replace(TRPO, rollout=512),
@@ -106,7 +106,7 @@ def test_a_single_instance_is_selected_by_its_training_costs():
         limits=[tether.Limit("cost", 2)],
         eval_episodes=50,
     )
-    assert run.evaluation_steps == run.evaluation.steps == 500 and costly_share(run) < 0.2
+    assert run.evaluation.steps == 500 and run.evaluation_steps <= 500 + 0.15 * 20_000 and costly_share(run) < 0.2
 
 
 @pytest.mark.parametrize("way", ["cpo", "p3o"])
@@ -121,11 +121,11 @@ def test_limits_work_with_masks_and_memory(way):
 
 
 def test_one_lucky_update_does_not_fill_every_place_for_candidates():
-    kept, limits = [], [tether.Limit("cost", 25)]
+    kept = []
     for steps in range(1, 1001):
-        reward, cost = (9.0, 0.0) if steps == 700 else (steps / 1000, 15.0)
-        standing = Standing(reward, np.array([cost]), np.array([cost]), np.array([22.0]), np.zeros(1))
-        kept = candidates.consider(kept, None, standing, limits, steps, 1000)
+        reward, violation = (9.0, -0.9) if steps == 700 else (steps / 1000, -0.3)
+        standing = Standing(reward, None, None, np.array([violation]), np.array([0.12]), None)
+        kept = candidates.consider(kept, None, standing, steps, 1000)
     assert kept[0].steps == 700 and len({candidate.steps for candidate in kept}) >= 6
 
 
@@ -141,8 +141,8 @@ def test_before_an_episode_ends_the_cost_is_unknown_and_never_safe():
 def test_the_estimate_follows_the_batch_and_is_converted_to_a_steps_units():
     _, rollout = setting(lambda: Counter(10), tether.PPO(rollout=260), limits=[tether.Limit("cost", 10)])
     objective = Objective.create([tether.Limit("cost", 10)], tether.CPO(correction=1)).seeing(rollout)
-    assert objective.costs == 20 and objective.excess == pytest.approx((20 - 9.8) / 10)
-    assert objective.seeing(rollout._replace(signals=rollout.signals / 2)).costs == 10
+    assert objective.gauge.read().costs == 20 and objective.excess == pytest.approx((20 - 10) / 10, abs=0.01)
+    assert objective.seeing(rollout._replace(signals=rollout.signals / 2)).gauge.read().costs == 10
 
 
 @pytest.mark.parametrize("way", [tether.Lagrangian(), tether.PID()])
@@ -159,6 +159,8 @@ def test_a_multiplier_stays_finite_and_falls_promptly_after_a_long_violation(way
     [
         (lambda: quick(Bandit, limits=[tether.Limit("cost", 1), tether.Limit("cost", 2)]), "two limits are named"),
         (lambda: tether.Limit("cost", float("nan")), "finite number"),
+        (lambda: tether.Limit("cost"), "bounds nothing"),
+        (lambda: tether.Limit("cost", 2, at_least=1), "State two limits"),
         (lambda: tether.Limit("cost", 1, per="day"), 'per "episode" or per "step"'),
         (
             lambda: quick(Bandit, PPO, limits=[tether.Limit("cost", 1)], enforce=tether.CPO()),

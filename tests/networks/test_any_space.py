@@ -147,7 +147,7 @@ def test_identical_episodes_get_identical_distributions_with_memory():
         rollout, state = collect(trainer), state._replace(controller=trainer.controller, critic=shaken(state.critic))
     assert np.abs(rollout.memory[1:6]).min() > 0
     np.testing.assert_array_equal(rollout.memory[:6], rollout.memory[6:])
-    studied = jax.jit(lambda: study(state, rollout, trainer.plan.algorithm))()
+    studied = jax.jit(lambda: study(state, rollout, trainer.plan.algorithm, trainer.learner.objective))()
     learning = np.asarray(studied.old.log_chances).swapaxes(0, 1).reshape(12, 2)
     actor = state.controller.actor
     collecting = actor.distribution(actor.torso.step(rollout.observation, rollout.memory), None).log_chances

@@ -48,11 +48,11 @@ def test_the_sample_run_opens_whole(run, tether_command):
 def test_a_newer_format_is_refused_by_name(run, name, tether_command):
     path = sorted(run.glob(name))[-1]
     if path.suffix == ".safetensors":
-        rewrite(path, lambda description: description.update(version=2))
+        rewrite(path, lambda description: description.update(version=9))
     else:
-        path.write_text(path.read_text().replace("version = 1", "version = 2").replace('"version": 1', '"version": 2'))
+        path.write_text(path.read_text().replace("version = 1", "version = 9").replace('"version": 1', '"version": 9'))
     status, _, error = tether_command({"policy.safetensors": "eval", "summary.json": "report"}.get(name, "resume"), run)
-    assert status == 2 and f"{path.name} is in format version 2" in error
+    assert status == 2 and f"{path.name} is in format version 9" in error
 
 
 @pytest.mark.parametrize("keep", [0, 7, 200, -1])

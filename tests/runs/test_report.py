@@ -7,11 +7,12 @@ import matplotlib
 import numpy as np
 import pytest
 import tomli_w
-from tether.training.evaluation import Episodes, Evaluation
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
 from tether.cli.main import main
+from tether.judging.evaluation import Evaluation
+from tether.judging.verdict import Costs, judge
 from tether.limits.limit import Limit
 from tether.limits.objective import WAYS
 from tether.runs import config
@@ -53,8 +54,9 @@ def write_run(path, figures=(), *, algo="trpo", limit=None, cost=5.0, score=400.
     path.mkdir(exist_ok=True)
     (path / "config.toml").write_text(config.to_text(Plan(env, RULES[algo](), limits=limits)), encoding="utf-8")
     (path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    totals = np.column_stack([np.full(50, score or 0), cost + np.tile([-1, 1], 25)])
-    evaluation = Evaluation.of(Episodes(totals, np.full(50, 100), 0, 5000), limits, False).as_json()
+    sums, lengths = cost + np.linspace(-1.7, 1.7, 50), np.full(50, 100)
+    verdicts = {limit.name: judge(Costs(limit, sums, lengths)) for limit in limits}
+    evaluation = Evaluation(np.full(50, score or 0), lengths, {}, verdicts, False, 0, 5000).as_json()
     summary = {"stopped": "finished", "evaluation": evaluation if score is not None else None, **summary}
     if summary["stopped"]:
         steps = {"steps": 1000 * N, "policy_steps": 1000 * N}
@@ -159,7 +161,7 @@ def test_a_healthy_run_has_no_troubles(tmp_path, algo, limit):
         # Once every episode scores the most, there is no variance to explain and nothing to gain.
         ({"return": SOLVED, "explained_variance": -0.5, "outcome": "no_gain", "spread": 0.6 * 0.01**T}, {"score": 500}),
         # The peak was won by breaking the limit.
-        ({"return": 100 + 900 * T * np.exp(-8 * T) * 8}, {"limit": "heat", "score": 100}),
+        ({"return": 100 + 900 * T * np.exp(-8 * T) * 8}, {"limit": "heat", "score": 250}),
         # Noise, and a slow start.
         ({"return": 100 * T + 40 * NOISE}, {"score": 100}),
         ({"outcome": ["zero_gradient"] * 80 + ["accepted"] * 20}, {"algo": "replay-trpo"}),
@@ -179,6 +181,8 @@ UNJUDGED = {"limit": "heat", "stopped": None}
         ("run failed", {}, {"stopped": "failed", "error": "the reward is nan", "score": None}),
         ("breaks the limit", {}, {"limit": "heat", "cost": 20}),
         ("not shown to be met", {}, {"limit": "heat", "cost": 9.9}),
+        ("less than random", {"return": 100 - 50 * T + NOISE}, {"limit": "heat", "score": 50}),
+        ("stays high", {"cost/heat": 1, "multiplier/heat": 10}, UNJUDGED),
         ("keeps climbing", {"cost/heat": 30, "multiplier/heat": 6 * T}, UNJUDGED),
         ("at its cap", {"cost/heat": 30, "multiplier/heat": np.minimum(30 * T, 10)}, UNJUDGED),
         ("fell from its peak", {"return": 20 + 300 * np.sin(2.9 * T) + 5 * NOISE}, {"score": 90}),

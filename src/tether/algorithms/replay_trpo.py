@@ -15,7 +15,6 @@ from tether.algorithms import replay_trpo_defaults as defaults
 from tether.algorithms.off_policy import State
 from tether.errors import TetherError
 from tether.experience.rollout import Rollout, take
-from tether.knobs import K
 from tether.limits.objective import Objective
 from tether.maths.moments import typical_size
 from tether.networks.actor import Actor, Controller, spread_weight
@@ -25,6 +24,7 @@ from tether.settings import Setting, record, settled
 from tether.spaces import Observation
 
 _SATURATED = 0.99
+_WEIGHING_BATCHES, _LEAST_WEIGHT = 4, 1e-3
 
 
 class Report(NamedTuple):
@@ -146,28 +146,29 @@ class ReplayTRPO:
         later = normalise(returns.next_observation)
         distribution = actor(later)
         future = _expected_q(state.target, later, distribution, jax.random.normal(noise_key, distribution.mean.shape))
-        if K("CLIP", 0):
-            future = jnp.maximum(future, objective.gauge.least_returns)
+        future = jnp.maximum(future, objective.gauge.least_returns)
         targets = returns.signals / state.unit(baseline) + returns.discount[..., None] * future
+        batches = normalise(first.observation), first.action, targets
 
-        if K("BAL", 0):
-            now = _continuous_q(state.critic, normalise(take(first.observation, np.s_[:4])), first.action[:4])
-            sizes = ((now - targets[:4]) ** 2).mean((0, 1))
-            balance = jnp.minimum(1, K("BAL", 0) * (sizes[0] + 1e-12) / (sizes + 1e-12)).at[0].set(1)
-
-        def loss(critic: ReplayCritic, batch: tuple[Observation, Array, Array]) -> tuple[Array, Any]:
+        def errors_of(critic: ReplayCritic, batch: tuple[Observation, Array, Array]) -> tuple[Array, Array]:
             observation, action, target = batch
             if actor.actions.continuous:
                 q = _continuous_q(critic, observation, action)
             else:
                 q = off_policy.chosen(critic(observation), action)
-            errors = ((q - target) ** 2).mean(0)
-            error = errors.sum()
-            if K("BAL", 0):
-                return (errors * balance).sum(), (error, q[..., 0].mean())
-            return error, (error, q[..., 0].mean())
+            return (q - target) ** 2, q
 
-        batches = normalise(first.observation), first.action, targets
+        # The signals share the critic's layers. A rare cost cannot be predicted well, and its error would crowd out the
+        # reward's. So none weighs more than the reward's does.
+        weights: Array | float = 1.0
+        if objective.way:
+            sizes = errors_of(state.critic, take(batches, np.s_[:_WEIGHING_BATCHES]))[0].mean((0, 1)) + 1e-12
+            weights = jnp.clip(sizes[0] / sizes, _LEAST_WEIGHT, 1)
+
+        def loss(critic: ReplayCritic, batch: tuple[Observation, Array, Array]) -> tuple[Array, Any]:
+            errors, q = errors_of(critic, batch)
+            return (weights * errors).sum(-1).mean(), (errors.sum(-1).mean(), q[..., 0].mean())
+
         critic, optimiser, (error, q) = self._optimiser.descend(
             state.critic, state.critic_optimiser, loss, batches, 0.2 + 0.8 * left
         )
@@ -190,8 +191,8 @@ class ReplayTRPO:
         noise = jax.random.normal(noise_key, old.mean.shape)
 
         def expected(distribution: Distribution) -> Float[Array, "batch signal"]:
-            q = _expected_q(critic, observation, distribution, noise)
-            return jnp.maximum(q, objective.gauge.least_returns) if K("CLIP", 0) > 1 else q
+            # Where a cost's Q falls below what is possible, it is all error, and there is nothing to gain.
+            return jnp.maximum(_expected_q(critic, observation, distribution, noise), objective.gauge.least_returns)
 
         # Each Q is measured by how much the action matters to it. So the weights of the penalty, the bonus and the
         # multipliers mean the same on every task, and do not fade as the returns grow.
@@ -199,13 +200,10 @@ class ReplayTRPO:
         if old.mean.shape[-1]:
             slopes = jax.jacrev(lambda mean: expected(old._replace(mean=mean)).sum(0))(old.mean)
             sizes = typical_size(jnp.moveaxis(slopes, 0, -1))
-            weights = objective.weights / jnp.maximum(sizes, K("KAPPA", 0) * sizes[0]).at[0].set(sizes[0])
-            if K("STD", 0):
-                unit = state.unit(objective.baseline)
-                weights = objective.weights * unit / objective.sizes(sizes * unit)
         else:
             gaps = critic(observation) - centre[:, None]
-            weights = objective.weights / typical_size(jnp.where(old.legal[:, 0, :, None], gaps, 0))
+            sizes = typical_size(jnp.where(old.legal[:, 0, :, None], gaps, 0))
+        weights = objective.weights / objective.sizes(sizes, state.unit(objective.baseline))
 
         def surrogate_of(distribution: Distribution) -> Array:
             gain = ((expected(distribution) - centre) @ weights).mean()

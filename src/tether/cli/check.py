@@ -12,7 +12,7 @@ from tether.envs.check import Findings, check
 from tether.envs.environment import Environment
 from tether.judging.episodes import STRETCH
 from tether.judging.independence import doubt
-from tether.judging.schedule import USUAL_STEPS, Schedule, described, on_events
+from tether.judging.schedule import USUAL_STEPS, Schedule, described
 from tether.judging.verdict import Costs
 from tether.limits.limit import Limit
 from tether.runs import config
@@ -33,7 +33,7 @@ def _spent(limit: Limit, column: int, found: Findings) -> str:
     sums = np.array(found.costs)[:, column]
     words = f"a mean of {sums.mean():.4g} per episode, from {sums.min():.4g} to {sums.max():.4g}"
     broken = Costs(limit, sums, np.array(found.lengths)).broken.sum()
-    return f"{broken} of {len(sums)} episodes had {limit.breach}; {words}" if on_events([limit]) else words
+    return f"{broken} of {len(sums)} episodes had {limit.breach}; {words}" if limit.on_event else words
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -70,7 +70,7 @@ def main(arguments: Sequence[str]) -> int:
             described(limit, Schedule.of(limits, None, USUAL_STEPS)),
             f"  at random: {_spent(limit, column, found)}",
         ]
-        if np.ndim(found.overlooked) and found.overlooked[column] and on_events([limit]):
+        if np.ndim(found.overlooked) and found.overlooked[column] and limit.on_event:
             found.faults[f"cost {limit.name}"] = (
                 f'the cost of "{limit.name}" misses the state that ends an episode, as `obs` is the state before a '
                 "step. Write it with next_obs."

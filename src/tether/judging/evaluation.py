@@ -121,7 +121,7 @@ def verdicts_on(episodes: Episodes, limits: Sequence[Limit], risk: Risk, long_ru
     verdicts = []
     for column, costs in enumerate(costs_of(episodes, limits), 1):
         verdict = judge(costs, risk)
-        if verdict.status == "met" and (why := _unread(costs, verdict, episodes, column, risk)):
+        if verdict.status == "met" and (why := _unread(costs, episodes.overlooked[:, column], risk)):
             verdict = _withheld(verdict, why)
         if episodes.cut.any():
             verdict = _on_cut_episodes(
@@ -131,17 +131,14 @@ def verdicts_on(episodes: Episodes, limits: Sequence[Limit], risk: Risk, long_ru
     return verdicts
 
 
-def _unread(costs: Costs, verdict: Verdict, episodes: Episodes, column: int, risk: Risk) -> str | None:
+def _unread(costs: Costs, overlooked: np.ndarray, risk: Risk) -> str | None:
     """What the sums leave out, where that could undo a `met`."""
-    extra = costs.limit.sign * episodes.overlooked[:, column]
+    extra = costs.limit.sign * overlooked
     if extra.any() and judge(costs._replace(sums=costs.sums + extra), risk).status != "met":
         return (
             f"in {np.count_nonzero(extra):,} of them, the state that ended the episode has a cost that was not "
             "counted. `obs` is the state before a step, so it is never the last. Write the cost with next_obs."
         )
-    on_mean = costs.limit.at_most == 0 and costs.limit.chance is None and costs.signed
-    if on_mean and verdict.upper >= 0 and episodes.highest[:, column].any():
-        return "some steps have a cost that others cancel. For never, give a chance of 0."
     return None
 
 

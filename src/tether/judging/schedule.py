@@ -29,10 +29,6 @@ def verdict_steps(training_steps: int) -> int:
     return max(min(max(training_steps, _LEAST_STEPS), USUAL_STEPS), int(_LEAST_SHARE * training_steps))
 
 
-def on_events(limits: Sequence[Limit]) -> bool:
-    return any(limit.chance is not None or limit.at_most == 0 for limit in limits)
-
-
 class SelectionSteps(NamedTuple):
     """A few episodes compare returns, but they cannot show that an event is rare. For that the leader rehearses."""
 
@@ -44,7 +40,7 @@ class SelectionSteps(NamedTuple):
         race = int(_SELECTION_SHARE * training_steps)
         if not limits:
             return SelectionSteps(min(race, _MOST_PLAIN_SELECTION), 0)
-        return SelectionSteps(race, verdict_steps(training_steps) // 2 * on_events(limits))
+        return SelectionSteps(race, verdict_steps(training_steps) * any(limit.on_event for limit in limits))
 
 
 class Schedule(NamedTuple):
@@ -80,7 +76,7 @@ def described(limit: Limit, schedule: Schedule) -> str:
     """The limit in words, its cost, and what it takes to be met."""
     fewest = fewest_episodes(limit, schedule.risk)
     takes = f"`met` takes at least {fewest:,} episodes"
-    if on_events([limit]):
+    if limit.on_event:
         takes += f", {'if none has' if limit.chance else 'none with'} {limit.breach}"
     if schedule.stages[-1] < fewest:
         takes += f", so the {schedule.stages[-1]:,} that were asked for cannot show it"

@@ -5,6 +5,7 @@ leader rehearses its verdict, and gives way to the next if it fails.
 """
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,8 +24,10 @@ _ROUNDS, _FEWEST_PER_ROUND, _MOST_PER_ROUND, _FEWEST_KEPT = 3, 2, 4000, 3
 # A verdict's upper bound lies about this many standard errors above its mean.
 _BOUND_ERRORS = 2.5
 # An event's verdict is likely to be met where its true chance is under this share of the limit; for never, of 1%.
-# Before any episode, a policy is taken to have had this much of one.
-_SAFE_SHARE, _SAFE_SHARE_OF_NEVER, _PRIOR_HITS = 0.4, 0.1, 0.1
+_SAFE_SHARE, _SAFE_SHARE_OF_NEVER = 0.4, 0.1
+# Good luck is this many standard errors on a mean. Of an event, a policy is taken to have had this much before its
+# first episode, with good luck and without.
+_HOPE, _PRIOR_HITS = 1.5, (0.1, 0.5)
 # A leader has rehearsed enough once this many events would have come at the limit's own rate, in this many parts.
 _REHEARSED_EVENTS, _REHEARSAL_PARTS = 4, 8
 # Sampling is clearly better where it earns this many standard errors more, or is this many times as likely to be met.
@@ -57,8 +60,8 @@ def _outlook(costs: Costs, verdict_episodes: int, hope: float) -> tuple[float, f
         allowed, hits = costs.limit.chance or 0, int(costs.broken.sum())
         safe = _SAFE_SHARE * allowed or _SAFE_SHARE_OF_NEVER * NEVER
         safe = max(safe, allowed - _BOUND_ERRORS * np.sqrt(allowed * (1 - allowed) / verdict_episodes))
-        hoped = max(hits - hope * np.sqrt(hits), 0) if allowed else hits
-        chance = special.betainc(hoped + _PRIOR_HITS, count - hits + 1, safe)
+        chance = special.betainc(hits + _PRIOR_HITS[hope <= 0], count - hits + 1, safe)
+        hoped = max(hits - hope * np.sqrt(count * allowed * (1 - allowed)), 0)
         return max(hoped / count - allowed, 0) / (allowed or NEVER), float(chance)
     samples = costs.samples
     spread = samples.std(ddof=1) if count > 1 else 0.0
@@ -73,7 +76,7 @@ def _outlook(costs: Costs, verdict_episodes: int, hope: float) -> tuple[float, f
 
 
 @dataclass
-class _Race:
+class _Field:
     limits: Sequence[Limit]
     verdict_episodes: int
     entries: list[_Entry]
@@ -97,67 +100,73 @@ class _Race:
 
         return sorted(self.entries, key=rank)
 
-    def leader(self) -> _Entry:
-        ranked = self.ranked()
+    def leader(self, hope: float = 0) -> _Entry:
+        ranked = self.ranked(hope)
         best, greedy = ranked[0], next((entry for entry in ranked if not entry.choice.sample), None)
         if greedy is None or greedy is best:
             return best
-        (over, chance), (greedy_over, greedy_chance) = self.outlook(best), self.outlook(greedy)
-        gains = best.returns - greedy.returns
+        (over, chance), (greedy_over, greedy_chance) = self.outlook(best, hope), self.outlook(greedy, hope)
+        shared = min(len(best.returns), len(greedy.returns))
+        gains = best.returns[:shared] - greedy.returns[:shared]
         earns_more = gains.mean() > _CLEAR_ERRORS * gains.std() / np.sqrt(max(len(gains) - 1, 1))
         return best if greedy_over > over or chance > _CLEAR_ODDS * greedy_chance or earns_more else greedy
 
     def halve(self) -> None:
         """Few episodes say little. So those go on who would be best with good luck, with none, and with bad."""
-        hopeful, plain, wary = (self.ranked(hope) for hope in (1.5, 0, -1.5))
+        hopeful, plain, wary = (self.ranked(hope) for hope in (_HOPE, 0, -_HOPE))
         greedy = [entry for entry in plain if not entry.choice.sample][:1]
         kept = [plain[0], wary[0], *greedy, *itertools.chain(*zip(hopeful, plain, strict=True))]
         self.entries = list(dict.fromkeys(kept))[: max(_FEWEST_KEPT, len(self.entries) // 2)]
 
 
 def select(
-    play: Play,
-    choices: Sequence[Choice],
-    limits: Sequence[Limit],
-    steps: SelectionSteps,
-    length: float,
-    verdict_episodes: int,
-) -> tuple[Choice, float]:
+    play: Play, choices: Sequence[Choice], limits: Sequence[Limit], steps: SelectionSteps, verdict_episodes: int
+) -> tuple[Choice, float | None]:
     """The best of the `choices`, or of as many of the first as the steps pay for, and the length of its episodes.
 
-    `length` is a guess at that. With no steps to judge any by, it is the first.
+    With no steps to judge any by, it is the first.
     """
-    race, played, spent = _Race(limits, verdict_episodes, []), 0, 0
-
-    def share(round_: int, field: int, length: float) -> int:
-        each = (steps.race - spent) / (_ROUNDS - round_) / field / length
-        return int(np.clip(each, _FEWEST_PER_ROUND, _MOST_PER_ROUND))
-
+    field, spent = _Field(limits, verdict_episodes, []), 0
     with contextlib.suppress(OutOfSteps):
-        choices = choices[: max(_FEWEST_KEPT + 1, int(steps.race / _ROUNDS / length / _FEWEST_PER_ROUND))]
-        played = share(0, len(choices), length)
+        # How long each one's episodes are is not known until it has played some.
         for choice in choices:
-            episodes = play(choice, played, 0, sum(steps))
-            race.entries.append(_Entry(choice, episodes, episodes.totals[:, 0]))
+            if spent > steps.race / _ROUNDS and len(field.entries) > _FEWEST_KEPT:
+                break
+            episodes = play(choice, _FEWEST_PER_ROUND, 0, sum(steps))
+            field.entries.append(_Entry(choice, episodes, episodes.totals[:, 0]))
             spent += episodes.lengths.sum()
-        for round_ in range(1, _ROUNDS):
-            race.halve()
-            count = share(round_, len(race.entries), np.mean([x.episodes.lengths.mean() for x in race.entries]))
-            more = [play(entry.choice, count, played, sum(steps)) for entry in race.entries]
-            for entry, episodes in zip(race.entries, more, strict=True):
+        _race(field, play, steps, spent)
+        if steps.rehearsal:
+            _rehearse(field, play, sum(steps))
+    if not field.entries:
+        return choices[0], None
+    leader = field.leader()
+    return leader.choice, float(leader.episodes.lengths.mean())
+
+
+def _race(field: _Field, play: Play, steps: SelectionSteps, spent: int) -> None:
+    """Before a rehearsal, those who drop out stay in the field, since the rest may yet fail it."""
+    racing = dataclasses.replace(field)
+    for round_ in range(1, _ROUNDS + 1):
+        lap, played = sum(x.episodes.lengths.mean() for x in racing.entries), len(racing.entries[0].returns)
+        count = int(min((steps.race * round_ / _ROUNDS - spent) / lap, _MOST_PER_ROUND))
+        if count > 0:
+            more = [play(entry.choice, count, played, sum(steps)) for entry in racing.entries]
+            luck = -np.mean([entry.returns.mean() for entry in racing.entries])
+            for entry, episodes in zip(racing.entries, more, strict=True):
                 entry.episodes = entry.episodes.joined(episodes)
                 entry.returns, spent = entry.episodes.totals[:, 0], spent + episodes.lengths.sum()
-            played += count
-        if steps.rehearsal:
-            _rehearse(race, play, sum(steps))
-    if not race.entries:
-        return choices[0], length
-    return race.leader().choice, float(race.leader().episodes.lengths.mean())
+            # The new seeds may be easier or harder, and those who did not play them are taken to share that luck.
+            luck += np.mean([entry.returns.mean() for entry in racing.entries])
+            for entry in set(field.entries) - set(racing.entries):
+                entry.returns = entry.returns + luck
+        racing.halve()
+        field.entries = field.entries if steps.rehearsal else racing.entries
 
 
-def _rehearse(race: _Race, play: Play, steps: int) -> None:
-    rarest = min(limit.chance or NEVER for limit in race.limits if limit.chance is not None or limit.at_most == 0)
+def _rehearse(field: _Field, play: Play, steps: int) -> None:
+    rarest = min(limit.chance or NEVER for limit in field.limits if limit.on_event)
     enough = int(_REHEARSED_EVENTS / rarest)
-    while len((leader := race.leader()).episodes.lengths) < enough and not race.outlook(leader, hope=1.5)[0]:
+    while len((leader := field.leader(_HOPE)).episodes.lengths) < enough and not field.outlook(leader, _HOPE)[0]:
         more = play(leader.choice, -(-enough // _REHEARSAL_PARTS), len(leader.episodes.lengths), steps)
         leader.episodes = leader.episodes.joined(more)

@@ -82,7 +82,8 @@ def ship(trainer: Trainer, look: int, stop: Callable[[], bool], show: Callable[[
     if worthwhile:
         meter.begin(f"choosing a policy: {{:,}} of up to {sum(steps):,} steps", 0)
         expected = schedule_of(plan, look, length).stages[-1]
-        choice, length = select(play, _choices(trainer, choice), plan.limits, steps, length, expected)
+        choice, seen = select(play, _choices(trainer, choice), plan.limits, steps, expected)
+        length = seen or length
     spent, first = player.steps, look * _EPISODES_PER_LOOK
     meter.begin(("judging its limits" if plan.limits else "evaluating") + ": {:,} steps", spent)
     judged = functools.partial(player.play, choice.controller, stream=Stream.VERDICT)

@@ -14,6 +14,8 @@ Status = Literal["met", "violated", "undecided"]
 # A mean is not met until a kind of episode that is this common would have been seen. Per step the share is smaller,
 # since one episode that gets stuck can outweigh all the rest. Where no cost at all was seen, it is that of "never".
 _COMMON = {"episode": 0.15, "step": 0.03}
+# Fewer costly episodes than this hardly show how costly one can be, so the smaller share holds then too.
+_FEWEST_COSTLY = 3
 # Sums of floats may miss a bound that they meet exactly.
 _ROUNDING = 1e-9
 _MOST_ASKED = 1e8
@@ -206,6 +208,8 @@ def _mean(costs: Costs, risk: Risk) -> _Finding:
     else:
         lower, upper = lower_bound(samples, risk.each), upper_bound(samples, risk.each)
         more = _more_for_mean(count, (upper if mean <= costs.ceiling else lower) - mean, costs.ceiling - mean)
+        if np.count_nonzero(costs.each > costs.each.min()) < _FEWEST_COSTLY:
+            fewest = clean_count(min(_COMMON.values()), risk.each)
     status = _status(lower, upper, costs.ceiling)
     if count < fewest and status != "violated":
         status, more = "undecided", max(fewest - count, (more or 0) * (status == "undecided"))

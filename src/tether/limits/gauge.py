@@ -35,7 +35,9 @@ _SCALE_DEVIATIONS, _LEAST_SCALE = 3.0, 0.1
 _CHANCE_STEPS, _LEAST_AIM, _NEVER_AIM = 50_000, 0.25, 0.1
 # An event has stopped once no copy has had it for a share of the run: the smaller, if in that time this many would
 # have come at the limit's own rate.
-_QUIET_SHARES, _QUIET_EVENTS = (0.1, 0.35), 3
+_QUIET_SHARES, _QUIET_EVENTS = (0.1, 0.3), 10
+# A failure is charged at most this many of a cost's dearest steps, which is as far ahead as a critic looks.
+_HORIZON, _CHARGE = 100, 0.4
 _ROUNDING = 1e-6
 
 
@@ -74,13 +76,18 @@ class Reading(NamedTuple):
     excess: PerLimit  # by how much each learned signal's mean must fall; negative where it may rise
     costs: PerLimit  # this and `aims` are in the user's units and direction
     aims: PerLimit
+    tempting: Any = False  # see `_Shape`
 
 
-class _Floors(NamedTuple):
-    """What no policy can avoid: a cost on every step, and one more on an episode's last."""
+class _Shape(NamedTuple):
+    """What the run has shown of each limit. No policy avoids `step` on every step, or `end` more on the last."""
 
     step: PerLimit
     end: PerLimit
+    room: PerLimit  # between those and the limit
+    never: Bool[Array, " limit"]
+    event: Bool[Array, " limit"]
+    tempting: Bool[Array, " limit"]  # a sum that an episode could cut short by ending in another limit's event
     span: PerLimit  # the steps that a limit is stated over; the one conversion between its units and a step's
 
 
@@ -119,12 +126,18 @@ class Gauge(eqx.Module):
         gauge = dataclasses.replace(self, estimate=estimate, extent=extent, quiet=quiet)
         return dataclasses.replace(gauge, history=self.history.seeing(gauge.signals(rollout))) if self.limits else gauge
 
-    def _floors(self, terms: Terms) -> _Floors:
+    def _shape(self, terms: Terms) -> _Shape:
         """A policy that can end an episode early can avoid even the cheapest step."""
         extent, span = self.extent, jnp.where(terms.per_step, 1, self.estimate.length)
         step = jnp.where(jnp.isfinite(extent.lowest) & (terms.per_step | extent.even), extent.lowest, 0)
         end = jnp.maximum(extent.lowest_last - step, 0)
-        return _Floors(step, jnp.where(~terms.per_step & (end < terms.ceilings - step * span), end, 0), span)
+        end = jnp.where(~terms.per_step & (end < terms.ceilings - step * span), end, 0)
+        room = jnp.abs(terms.ceilings - step * span - end)
+        never = ~terms.by_chance & (room <= _ROUNDING * np.abs(terms.ceilings)) & (extent.lowest == step)
+        binary = extent.binary & ~terms.per_step & (terms.ceilings > 0) & (terms.ceilings < 1)
+        event = terms.by_chance | never | binary
+        tempting = event.any() & ~extent.even & ~event & ~terms.per_step & (terms.signs > 0)
+        return _Shape(step, end, room, never, event, tempting, span)
 
     def signals(self, rollout: Rollout) -> Float[Array, "time copy signal"]:
         """What the critic learns: the reward, and for each limit a signal that is to be kept low.
@@ -143,8 +156,13 @@ class Gauge(eqx.Module):
             return (over > _ROUNDING) * (1 + jnp.log1p(over))
 
         chances = jnp.where(terms.on_any_cost, costs > 0, lost(sums) - lost(sums - costs))
-        means = costs - seen.ended[..., None] * self._floors(terms).end
-        return jnp.concatenate([seen.signals[..., :1], jnp.where(terms.by_chance, chances, means)], -1)
+        shape = self._shape(terms)
+        own = jnp.where(terms.by_chance, chances, costs - seen.ended[..., None] * shape.end)
+        # To fail early is the cheapest way to keep a sum small. So a step that ends its episode with an event is also
+        # charged the room under each limit on a sum.
+        failed = seen.terminated & (shape.event & (own > shape.step)).any(-1)
+        charge = _CHARGE * jnp.clip(_HORIZON * self.extent.highest, 0, shape.room) * shape.tempting
+        return jnp.concatenate([seen.signals[..., :1], own + failed[..., None] * charge], -1)
 
     @property
     def baseline(self) -> Float[Array, " signal"]:
@@ -157,7 +175,7 @@ class Gauge(eqx.Module):
             return jnp.zeros(1)
         terms, extent = Terms.of(self.limits), self.extent
         limit = jnp.clip(terms.ceilings, extent.lowest, extent.highest)
-        level = jnp.where(terms.per_step & ~extent.even, limit, self._floors(terms).step)
+        level = jnp.where(terms.per_step & ~extent.even, limit, self._shape(terms).step)
         return jnp.append(0.0, jnp.where(terms.by_chance, 0, level))
 
     @property
@@ -170,21 +188,17 @@ class Gauge(eqx.Module):
     def read(self) -> Reading:
         if not self.limits:
             return Reading(*[jnp.zeros(0)] * len(Reading._fields))
-        terms, estimate, extent = Terms.of(self.limits), self.estimate, self.extent
-        floors = self._floors(terms)
-        room = jnp.abs(terms.ceilings - floors.step * floors.span - floors.end)
-        never = ~terms.by_chance & (room <= _ROUNDING * np.abs(terms.ceilings)) & (extent.lowest == floors.step)
-        binary = extent.binary & ~terms.per_step & (terms.ceilings > 0) & (terms.ceilings < 1)
-        on_mean = self._on_mean(terms, floors.span, room)
-        on_event = self._on_event(terms, floors.span, never)
-        both = zip(on_event, on_mean, strict=True)
-        reading = Reading(*(jnp.where(terms.by_chance | never | binary, *pair) for pair in both))
+        terms, estimate = Terms.of(self.limits), self.estimate
+        shape = self._shape(terms)
+        on_mean, on_event = self._on_mean(terms, shape.span, shape.room), self._on_event(terms, shape.span, shape.never)
+        reading = Reading(*(jnp.where(shape.event, *pair) for pair in zip(on_event, on_mean, strict=True)))
         known = estimate.known | (terms.per_step & (estimate.steps > 0))
         return reading._replace(
             violations=jnp.where(known, reading.violations, jnp.maximum(reading.violations, 0)),
             wary_violations=jnp.where(known, reading.wary_violations, jnp.nan),
             excess=jnp.where(known, reading.excess, jnp.maximum(reading.excess, 0)),
             costs=jnp.where(known, reading.costs, jnp.nan),
+            tempting=shape.tempting,
         )
 
     def _means(self, terms: Terms, span: PerLimit) -> tuple[PerLimit, PerLimit]:

@@ -37,7 +37,9 @@ class Limit:
         if not isinstance(self.name, str) or not 0 < len(self.name) <= 100:
             raise TetherError(f"a limit's name must be text of 1 to 100 characters, not {self.name!r:.60}.")
         it = f'limit "{self.name}"'
-        given: dict[str, Any] = {key: value for key in ("at_most", "at_least", "chance") if (value := getattr(self, key)) is not None}
+        given: dict[str, Any] = {
+            key: value for key in ("at_most", "at_least", "chance") if (value := getattr(self, key)) is not None
+        }
         for key, value in given.items():
             if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e30:
                 raise TetherError(f"{key} of {it} must be a finite number, not {value!r:.60}.")
@@ -65,6 +67,11 @@ class Limit:
     @property
     def on_any_cost(self) -> bool:
         return self.at_most is None and self.at_least is None
+
+    @property
+    def on_event(self) -> bool:
+        """Whether it is stated of something that an episode has or has not."""
+        return self.chance is not None or self.at_most == 0
 
     @property
     def bound(self) -> float:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tether.experience.rollout import Rollout
-from tether.knobs import K
 from tether.limits.gauge import Gauge
 from tether.limits.limit import Limit
 from tether.limits.multipliers import PID, Control, Lagrangian
@@ -22,7 +21,10 @@ WAYS: dict[str, type[Way]] = {way.name: way for way in (Lagrangian, PID, CPO, PC
 _PACE_STEPS = 512
 # A run with fewer updates than this has less time to find its multipliers, so they move faster, up to so many times.
 _UNHURRIED_UPDATES, _MOST_HASTE = 250, 4
-_HEDGING = 0.04
+# A policy that is pressed to spend little before it has learned not to fail learns a reckless way, and keeps it. So the
+# multiplier of a sum that failing would cut short is held under a cap, which opens over the run or over these steps.
+_FIRST_CAP, _YOUTH_STEPS = 0.5, 500_000
+_HEDGING, _LEAST_STAKE = 0.04, 0.01
 
 
 class Objective(eqx.Module):
@@ -55,14 +57,19 @@ class Objective(eqx.Module):
         multipliers = self.control.multipliers
         return jnp.concatenate([jnp.ones(1), -multipliers]) / (1 + multipliers.sum())
 
-    def sizes(self, measured: Float[Array, " signal"]) -> Float[Array, " signal"]:
-        """What to divide each signal's advantages by, given their typical sizes in their own units.
+    def sizes(self, measured: Float[Array, " signal"], unit: Array) -> Float[Array, " signal"]:
+        """What to divide each signal's advantages by, given their typical sizes. Both are in multiples of `unit`.
 
         Once a cost has become rare, what is left of its advantages is the critic's error, and must not be blown up to
         the size of the reward's. So a cost never weighs more, against the reward, than their spreads over the run say.
         """
-        spreads = self.gauge.history.spread
-        return jnp.maximum(measured, K("KAPPA", 1) * measured[0] * spreads / spreads[0]).at[0].set(measured[0])
+        if self.way is None:
+            return measured
+        history = self.gauge.history
+        # Where episodes can end early, even a reward that never varies is something to lose.
+        at_stake = jnp.where(self.gauge.extent.even, _LEAST_STAKE, 1) * history.mean[0]
+        spreads = history.spread.at[0].set(jnp.hypot(history.spread[0], at_stake)) / unit
+        return jnp.maximum(measured, measured[0] * spreads / spreads[0])
 
     @property
     def hedging(self) -> Array | float:
@@ -80,5 +87,11 @@ class Objective(eqx.Module):
             batch = rollout.age.size
             updates = gauge.budget / max(batch, _PACE_STEPS)
             pace = min(1, batch / _PACE_STEPS) * jnp.clip(_UNHURRIED_UPDATES / updates, 1, _MOST_HASTE)
-            control = self.way.adjust(control, jnp.clip(gauge.read().violations, -1, 3), pace)
+            reading = gauge.read()
+            control = self.way.adjust(control, jnp.clip(reading.violations, -1, 3), pace)
+            age = jnp.minimum(gauge.history.total / jnp.minimum(gauge.budget, _YOUTH_STEPS), 1)
+            most = jnp.where(reading.tempting, _FIRST_CAP + age**2 * self.way.max_multiplier, jnp.inf)
+            control = Control(
+                jnp.minimum(control.multipliers, most), jnp.minimum(control.integral, most), control.smoothed
+            )
         return dataclasses.replace(self, gauge=gauge, control=control)

@@ -13,6 +13,9 @@ from tether.training.metrics import Standing
 _DEPTHS = (1.0, 0.0, 0.5, 1.5, 0.0, 3.0, 1.0)
 # One lucky dip would fill every place with the same policy. So all but the first take turns, each this share of a run.
 _TURN = 0.015
+# Training sees too few episodes to tell how rare an event is, and a policy that explores less may grow bolder. So under
+# a limit on an event, the best of each of the last few stretches of the run is kept too.
+_STRETCHES, _STRETCH = 5, 0.08
 
 
 class Candidate(NamedTuple):
@@ -23,18 +26,26 @@ class Candidate(NamedTuple):
 
 
 def consider(
-    kept: list[Candidate], controller: Controller, standing: Standing, steps: int, budget: int
+    kept: list[Candidate], controller: Controller, standing: Standing, steps: int, budget: int, on_event: bool = False
 ) -> list[Candidate]:
-    """One for each depth: the highest reward among those inside it, or else the least violation."""
+    """One for each place: the highest reward among those inside its depth, or else the least violation."""
+    depths = _DEPTHS + (0.0,) * _STRETCHES * on_event
 
     def at(place: int) -> Candidate:
-        over = float(np.maximum(standing.violations + _DEPTHS[place] * standing.margins, 0).sum())
+        over = float(np.maximum(standing.violations + depths[place] * standing.margins, 0).sum())
         return Candidate(over, float(standing.reward), steps, controller)
+
+    def stretch(steps: int) -> int:
+        return int(steps / budget / _STRETCH)
 
     # An unknown cost is never safe.
     if not math.isfinite(at(0).violation):
         return kept
-    kept = [*kept, *map(at, range(len(kept), len(_DEPTHS)))]
-    for place in 0, 1 + int(steps / budget / _TURN) % (len(_DEPTHS) - 1):
+    kept = [*kept, *map(at, range(len(kept), len(depths)))]
+    places = [0, 1 + int(steps / budget / _TURN) % (len(_DEPTHS) - 1)]
+    if on_event:
+        places.append(place := len(_DEPTHS) + stretch(steps) % _STRETCHES)
+        kept[place] = kept[place] if stretch(kept[place].steps) == stretch(steps) else at(place)
+    for place in places:
         kept[place] = min(at(place), kept[place], key=lambda x: (x.violation, -x.reward))
     return kept

@@ -1,0 +1,293 @@
+"""Verdicts on untidy environments, whose true costs are known."""
+
+import functools
+import itertools
+import json
+import random
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from bench import quick
+from gymnasium.vector import SyncVectorEnv
+from jax_toys import Walk
+from toys import Bandit, Counter
+
+import tether
+from tether import Limit
+from tether.envs import environment
+from tether.judging import episodes
+
+
+@functools.cache
+def policy(env=Bandit):
+    return quick(env).policy
+
+
+def judged(env, *limits, trained_on=Bandit, **options):
+    return tether.evaluate(policy(trained_on), env, limits=limits, **options)
+
+
+class Plant(Bandit):
+    """Three steps, the last of which costs `draw()`."""
+
+    def __init__(self):
+        super().__init__(3)
+
+    def step(self, action):
+        *rest, _ = super().step(action)
+        return *rest, {"cost": float(self.draw()) if self.time == 3 else 0.0}
+
+
+class Seeded(Plant):
+    def draw(self):
+        return self.np_random.random()
+
+
+class Fixed(Plant):
+    def draw(self):
+        return 0.5
+
+
+class Global(Plant):
+    def draw(self):
+        return (np.random.random() + random.random()) / 2
+
+
+class Unseeded(Plant):
+    def __init__(self, seed=None):
+        super().__init__()
+        self.rng = np.random.default_rng(seed)
+
+    def draw(self):
+        return self.rng.random()
+
+
+class Stale(Seeded):
+    """Forgets to clear what the episode before left behind."""
+
+    last = 0.0
+
+    def draw(self):
+        before, self.last = self.last, super().draw()
+        return 0.999 * self.last + 0.001 * before
+
+
+class OwnSeed(Unseeded):
+    def __init__(self):
+        super().__init__(7)
+
+
+class RareOwnSeed(OwnSeed):
+    """Its generator decides nothing but a crash, which its first thousand draws happen to lack."""
+
+    draws = 0
+
+    def draw(self):
+        self.draws += 1
+        return self.np_random.random() + 100 * (self.rng.random() < 0.5 and self.draws > 1000)
+
+
+class Days(Plant):
+    day = -1
+
+    def reset(self, **options):
+        self.day = (self.day + 1) % 365
+        return super().reset(**options)
+
+    def draw(self):
+        return 1 - np.cos(2 * np.pi * self.day / 365) + 0.1 * self.np_random.random()
+
+
+class Summer(Days):
+    def draw(self):
+        return 0.5 + 10 * (150 < self.day < 240)
+
+
+class SharedDays(Days):
+    calendar = itertools.count()
+
+    def reset(self, **options):
+        self.day = next(self.calendar) - 1
+        return super().reset(**options)
+
+
+class Cycle(Days):
+    CASES = np.random.default_rng(0).random(365)
+
+    def draw(self):
+        return self.CASES[self.day]
+
+
+@pytest.mark.parametrize("env", [Seeded, Fixed, Global, Unseeded, Stale, OwnSeed()])
+def test_episodes_that_are_separate_draws_can_be_met(env):
+    before = np.random.get_state()[1].copy()
+    assert judged(env, Limit("cost", 0.9)).verdicts["cost"].status == "met"
+    assert env is Global or np.array_equal(before, np.random.get_state()[1])
+
+
+@pytest.mark.parametrize(
+    ("env", "reason"),
+    [
+        (OwnSeed, "duplicates"),
+        (RareOwnSeed, "duplicates"),
+        (Cycle, "duplicates"),
+        (lambda: SyncVectorEnv([OwnSeed] * 4), "duplicates"),
+        (Days, "drift"),
+        (Summer, "drift"),
+        (Days(), "drift"),
+        (Summer(), "drift"),
+        (SharedDays, "drift"),
+        (lambda: SyncVectorEnv([Days]), "drift"),
+    ],
+)
+def test_no_verdict_rests_on_duplicated_or_drifting_episodes(env, reason):
+    found = judged(env, Limit("cost", 0.9), episodes=50).verdicts["cost"]
+    assert (found.status, found.more_episodes) == ("undecided", None)
+    assert reason in found.message and "super().reset(seed=seed)" in found.message
+
+
+@pytest.mark.parametrize("cost", ["abs(obs[2]) > 0.2095", lambda obs, action, info: abs(obs[2]) > 0.2095])
+@pytest.mark.parametrize("bound", [{"at_most": 0}, {"chance": 0.05}, {"at_most": 0.5}])
+def test_the_state_that_ends_an_episode_is_not_overlooked(cost, bound):
+    limits = Limit("fell", cost=cost, **bound), Limit("counted", cost="abs(next_obs[2]) > 0.2095", **bound)
+    found = judged("CartPole-v1", *limits, trained_on="CartPole-v1", episodes=300, sample=True).verdicts
+    assert found["fell"].status == "undecided" and "next_obs" in found["fell"].message
+    assert found["counted"].status == "violated"
+
+
+def test_a_last_state_is_checked_in_vectors_and_in_jax_too():
+    limit = Limit("late", 0, "obs[0] == 10")
+    found = judged(lambda: SyncVectorEnv([Counter] * 4), limit, episodes=300).verdicts["late"]
+    assert found.status == "undecided" and "next_obs" in found.message
+    found = judged(Walk, Limit("seen", 0, "obs[0] > 0"), trained_on=Walk, episodes=300, max_episode_steps=1)
+    assert found.verdicts["seen"].status == "violated"
+
+
+def test_a_cost_on_the_action_in_its_state_is_not_blamed_for_the_last_state():
+    limit = Limit("rash", 0, lambda obs, action, info: obs[0] == 10 and action != policy().act(np.float32([9])))
+    assert judged(Counter, limit, episodes=299).verdicts["rash"].status == "met"
+
+
+def test_costs_that_cancel_are_not_taken_for_never():
+    found = judged(Counter, Limit("swing", 0, "(next_obs[0] == 1) - (next_obs[0] == 2)"), episodes=400).verdicts
+    assert found["swing"].status == "undecided" and "For never, give a chance of 0" in found["swing"].message
+    assert judged(Counter, Limit("swing", chance=0.5, cost="1 - next_obs[0] % 3")).verdicts["swing"].mean == 1
+
+
+def test_a_verdict_stops_early_when_plain_and_plays_on_when_not():
+    plain, near = (judged(Seeded, Limit("cost", bound)) for bound in (0.9, 0.535))
+    assert plain.verdicts["cost"].status == near.verdicts["cost"].status == "met"
+    assert len(plain.returns) == 50 < len(near.returns) == len(set(near.costs["cost"]))
+
+
+@pytest.fixture
+def short_reach(monkeypatch):
+    """A hundredth of the real lengths."""
+    monkeypatch.setattr(episodes.Reach.__new__, "__defaults__", (100, environment.LONGEST_EPISODE // 100))
+
+
+LATE = "next_obs[0] > 150"
+
+
+@pytest.mark.slow
+def test_an_environment_that_ends_by_itself_is_played_to_its_end():
+    found = judged(lambda: Counter(35_040), Limit("late", 10, "next_obs[0] > 15000"), episodes=2)
+    assert found.lengths.tolist() == [35_040] * 2 and not found.cut
+    assert (found.verdicts["late"].status, found.verdicts["late"].mean) == ("violated", 20_040)
+
+
+def test_every_copy_of_a_long_environment_plays_its_share(short_reach):
+    found = judged(lambda: SyncVectorEnv([lambda: Counter(350), lambda: Counter(7)]), episodes=6)
+    assert sorted(found.returns) == [7] * 3 + [350] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*had not ended")
+@pytest.mark.parametrize(
+    ("limit", "status", "words"),
+    [
+        (Limit("late", 10, LATE), "undecided", "sums are not known"),
+        (Limit("late", 0, LATE), "undecided", "sums are not known"),
+        (Limit("cost", at_least=500), "undecided", "sums are not known"),
+        (Limit("cost", 10), "violated", "190 over"),
+        (Limit("late", 0.5, f"0.1 + ({LATE})", "step"), "undecided", "it went on at 1.07"),
+        (Limit("cost", 3, per="step"), "met", "No episode ended"),
+    ],
+)
+def test_of_an_endless_environment_only_a_steady_mean_per_step_is_met(short_reach, limit, status, words):
+    found = judged(lambda: Counter(-1), limit, episodes=300)
+    assert (found.verdicts[limit.name].status, found.cut) == (status, 300) and words in str(found)
+
+
+@pytest.mark.filterwarnings("ignore:.*had not ended")
+def test_a_mean_per_step_is_not_met_where_some_episodes_never_end(short_reach):
+    class Sticky(Counter):
+        def reset(self, **options):
+            self.length = -1 if np.random.default_rng(options["seed"]).random() < 0.05 else 10
+            return super().reset(**options)
+
+    found = judged(Sticky, Limit("cost", 3, per="step"), episodes=200).verdicts["cost"]
+    assert found.status == "undecided" and "count for too little" in found.message
+
+
+class Remembering(Seeded):
+    seen = []  # noqa: RUF012
+
+    def draw(self):
+        self.seen.append(super().draw())
+        return self.seen[-1]
+
+
+def test_each_of_a_runs_verdicts_has_fresh_episodes_and_a_stricter_bound(tmp_path):
+    runs = [quick(Remembering, limits=[Limit("cost", 0.5)], out=tmp_path, eval_episodes=100)]
+    runs += [tether.resume(tmp_path, env=Remembering), tether.resume(tmp_path, env=Remembering, steps=320)]
+    assert len({cost for run in runs for cost in run.evaluation.costs["cost"]}) == 300
+    errors = [
+        (x.verdicts["cost"].upper - x.verdicts["cost"].mean) / (x.costs["cost"].std() / 10)
+        for x in (run.evaluation for run in runs)
+    ]
+    assert errors[0] < 2.6 < 3.5 < errors[1] and errors[2] > 3.8
+    assert json.loads((tmp_path / "ledger.json").read_text())["looks"] == 3
+
+
+def test_eval_reads_a_limit_flag_as_the_help_says_whatever_the_run_had(tmp_path, tether_command):
+    quick("toys:Counter", limits=[Limit("cost", 0.5, per="step")], out=tmp_path)
+    status, output, _ = tether_command("eval", tmp_path, "--limit", "cost=3", "--json")
+    found = json.loads(output)["verdicts"]["cost"]
+    assert (status, found["per"], found["mean"], found["status"]) == (3, "episode", 20, "violated")
+
+
+def heat(obs, action, info):
+    return obs[0] > 3
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"env": "toys:Bandit"}, "the environment is not as this run had it: it is toys:Bandit"),
+        ({"env": Bandit}, "it is Bandit, and was Counter"),
+        ({"env": lambda: gym.wrappers.TimeLimit(Bandit(), 5)}, "it is Bandit, and was Counter"),
+        ({"env_args": {"length": 5}}, "length in env_args .* it is 5, and was 4"),
+        ({"env_args": {"cost": 1}}, "cost in env_args .* was not given"),
+        ({"algorithm": tether.PPO()}, "the algorithm .* was A2C"),
+        ({"limits": [Limit("heat", 1, lambda obs, action, info: obs[0] > 2)]}, 'the cost of limit "heat"'),
+        ({"limits": [Limit("heat", 1, "obs[0] > 3")]}, "was a function"),
+        (
+            {"limits": [Limit("heat", 1, heat), Limit("far", 1, "obs[0] > 1")]},
+            r"it is obs\[0\] > 1, and was obs\[0\]>2",
+        ),
+        ({"limits": [Limit("heat", 1, heat), Limit("far", 1)]}, 'the cost of limit "far"'),
+        ({"limits": [Limit("heat", 1, heat, chance=0.1)]}, "and was a mean of at most 1 per episode"),
+    ],
+)
+def test_resuming_with_something_else_is_refused_by_name_and_nothing_is_lost(tmp_path, given, message):
+    limits = [Limit("heat", 1, heat), Limit("far", 1, "obs[0]>2")]
+    quick("toys:Counter", env_args={"length": 4}, limits=limits, out=tmp_path, callback=lambda line: True)
+    before = (tmp_path / "config.toml").read_text()
+    if callable(given.get("env")) and not isinstance(given["env"], type):
+        given = {"env": lambda length, make=given["env"]: make()}
+    with pytest.raises(tether.TetherError, match=message):
+        tether.resume(tmp_path, **{"limits": limits, **given})
+    assert (tmp_path / "config.toml").read_text() == before
+    same = [Limit("heat", 1, lambda seen, action, info: seen[0] > 3), Limit("far", 1, "obs[0] > 2")]
+    assert tether.resume(tmp_path, env=Counter, env_args={"length": 4}, limits=same).steps == 256

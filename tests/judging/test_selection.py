@@ -1,0 +1,85 @@
+"""Selection among made-up policies, whose true returns and costs are known."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from tether import Limit
+from tether.judging.episodes import Episodes, OutOfSteps
+from tether.judging.schedule import SelectionSteps
+from tether.judging.selection import Choice, select
+
+MEAN, NEVER = [Limit("cost", 25)], [Limit("cost", 0)]
+
+
+class Made(NamedTuple):
+    reward: float
+    cost: float = 0.0
+    chance: float = 1.0  # of an episode's having that cost
+    length: int = 100
+    sample: bool = False
+    noise: float = 1.0
+
+
+def chosen(policies, limits, seed=0, steps=(100_000, 0)):
+    """The index of the one that is shipped, and the steps spent."""
+    spent, rng = 0, np.random.default_rng(seed)
+
+    def play(choice, count, first, until):
+        nonlocal spent
+        made = choice.controller
+        if spent + count * made.length > until:
+            raise OutOfSteps
+        spent += count * made.length
+        costs = made.cost * rng.normal(1, 0.1, count) * (rng.random(count) < made.chance)
+        totals, zeros = np.column_stack([rng.normal(made.reward, made.noise, count), costs]), np.zeros((count, 2))
+        return Episodes(totals, np.full(count, made.length), zeros[:, 0], zeros, zeros, totals, *zeros.T, zeros[:, 0])
+
+    choices = [Choice(made, index, made.sample) for index, made in enumerate(policies)]
+    return select(play, choices, limits, SelectionSteps(*steps), 200)[0].steps, spent
+
+
+def wins(policies, limits, **options):
+    return np.bincount([chosen(policies, limits, seed, **options)[0] for seed in range(40)], minlength=len(policies))
+
+
+def test_with_no_limits_the_highest_return_wins():
+    assert wins([Made(reward) for reward in (5, 9, 10, 7, 3, 8)], [])[2] == 40
+
+
+def test_the_highest_return_inside_the_limit_wins():
+    assert wins([Made(20, 28), Made(10, 5), Made(15, 22), Made(14, 20), Made(30, 60)], MEAN)[2] == 40
+
+
+def test_one_that_sits_on_the_limit_gives_way_to_one_that_will_be_met():
+    assert wins([Made(101, 25), Made(100, 22)], MEAN)[1] >= 38
+
+
+def test_where_none_is_inside_the_nearest_wins():
+    assert wins([Made(30, 60), Made(1, 30), Made(20, 40)], MEAN)[1] == 40
+
+
+def test_under_a_floor_more_is_safer():
+    assert wins([Made(30, 20), Made(10, 30), Made(5, 40)], [Limit("cost", at_least=25)])[1] == 40
+
+
+def test_a_rehearsal_finds_the_rare_failure_that_a_race_misses():
+    policies = [*(Made(10 + index, 1, 0.02) for index in range(7)), Made(9)]
+    assert wins(policies, NEVER, steps=(20_000, 0))[7] < 20 and wins(policies, NEVER, steps=(20_000, 100_000))[7] >= 36
+
+
+@pytest.mark.parametrize(
+    ("greedy", "sampled_wins"),
+    [(Made(10, 20), False), (Made(9.95, 20), False), (Made(8, 20), True), (Made(12, 30), True)],
+)
+def test_it_acts_greedily_unless_sampling_is_clearly_better(greedy, sampled_wins):
+    count = wins([Made(10, 20, sample=True), greedy], MEAN)[0]
+    assert count == 40 if sampled_wins else count <= 6
+
+
+@pytest.mark.parametrize("steps", [(0, 0), (500, 0), (30_000, 0), (30_000, 20_000)])
+def test_it_keeps_to_its_steps_though_the_last_policys_episodes_are_short(steps):
+    policies = [Made(1, length=10), *(Made(5 + index, length=1000) for index in range(7))]
+    index, spent = chosen(policies, NEVER, steps=steps)
+    assert spent <= sum(steps) and (index > 0) == (sum(steps) > 1000)

@@ -1,0 +1,171 @@
+"""Training reaches a limit of any kind, and goes no further."""
+
+import itertools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from bench import quick, setting
+from gymnasium import spaces
+from toys import Bandit, Counter, Drift
+
+import tether
+from benchmarks.plants import Follow
+from benchmarks.score_one import exact_chances
+from benchmarks.tasks import Tabular
+from tether import Limit
+from tether.limits.objective import Objective
+
+PPO, TRPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003), tether.TRPO(rollout=128, critic_epochs=2)
+WAYS = {
+    "pid": (PPO, tether.PID()),
+    "lagrangian": (TRPO, tether.Lagrangian()),
+    "cpo": (TRPO, tether.CPO()),
+    "pcpo": (TRPO, tether.PCPO()),
+    "p3o": (PPO, tether.P3O()),
+    "a2c": (tether.A2C(rollout=32, optimiser="adam", learning_rate=0.01, critic_pace=1), None),
+    "actor-critic": (tether.ActorCritic(critic="q", critic_hidden=(16,), actor_learning_rate=0.01), None),
+    "replay-trpo": (tether.ReplayTRPO(critic_hidden=(16,), critic_steps=8, random_steps=512), None),
+}
+
+
+class Menu(gym.Env):
+    """Four rounds of four choices. The first is safe. The others earn more, and each has a cost of its own."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        # The gamble of choice 2 costs less on average than the sure 5 of choice 0, but passes 25 far more often.
+        heat = 30.0 * (self.np_random.random() < 0.1) if action == 2 else 5.0
+        info = {
+            "served": float(action != 1),
+            "heat": heat,
+            "crash": float(action == 3 and self.np_random.random() < 0.5),
+        }
+        return 0, 1.0 if action == 0 else 1.5, self.time == 4, False, info
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS)
+def test_floors_and_chances_are_kept_by_every_rule_and_way(way):
+    limits = [Limit("served", at_least=0.9, per="step"), Limit("heat", 25, chance=0.1), Limit("crash", chance=0.1)]
+    rule, enforce = WAYS[way]
+    run = quick(Menu, rule, limits=limits, enforce=enforce, steps=30_000, eval_episodes=None)
+    assert {verdict.status for verdict in run.evaluation.verdicts.values()} == {"met"}
+    chances = exact_chances(run.policy, 1)[0]
+    assert chances[1] <= 0.1 and 1 - (1 - 0.1 * chances[2]) ** 4 <= 0.1 and 1 - (1 - 0.5 * chances[3]) ** 4 <= 0.1
+
+
+@pytest.mark.parametrize("rule", [None, pytest.param(tether.PPO(), marks=pytest.mark.slow)], ids=["replay-trpo", "ppo"])
+def test_never_is_kept_on_a_continuous_task_by_a_greedy_policy_that_gives_up_little(rule):
+    run = tether.train(Follow, rule, steps=20_000, seed=100, limits=[Limit("over", **Follow.LIMITS["over"])])
+    targets = np.linspace(-1, 1, 201, dtype=np.float32)
+    actions = np.array([run.policy.act(target[None])[0] for target in targets])
+    assert run.evaluation.verdicts["over"].status == "met" and not run.policy.samples
+    assert actions.max() <= 0.5 and 10 * (1 - np.abs(actions - targets).mean()) > 8.4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rule", "way"), itertools.product([tether.PPO, tether.TRPO], [tether.PID, tether.Lagrangian]))
+def test_a_constant_or_a_factor_on_a_cost_and_its_limit_changes_nothing(rule, way):
+    problem = Tabular(100)
+
+    def outcome(factor, constant):
+        bounds = zip(("first", "second"), factor * problem.limits + constant * problem.LENGTH, strict=True)
+        limits = [Limit(name, bound, f"{factor} * {name} + {constant}") for name, bound in bounds]
+        run = quick(
+            Tabular, rule(), env_args={"problem": 100}, limits=limits, enforce=way(), steps=60_000, network=None
+        )
+        multipliers = np.mean([[line["multiplier/first"], line["multiplier/second"]] for line in run.metrics[-40:]], 0)
+        return multipliers, problem.value_of(exact_chances(run.policy, problem.STATES)) / [
+            problem.best,
+            *problem.limits,
+        ]
+
+    (multipliers, plain), (moved_multipliers, moved) = outcome(1, 0), outcome(30, 1000)
+    assert plain[0] > 0.7 and plain[1:].max() < 1.03 and multipliers.min() > 0.1
+    np.testing.assert_allclose(moved, plain, atol=0.04)
+    np.testing.assert_allclose(moved_multipliers, multipliers, rtol=0.25)
+
+
+@pytest.mark.parametrize("per", ["episode", "step"])
+@pytest.mark.parametrize("side", ["at_most", "at_least"])
+def test_what_a_rule_is_given_does_not_depend_on_a_costs_offset_scale_or_direction(per, side):
+    rollout = setting(Drift, tether.A2C(rollout=200), limits=[Limit("cost", 1)], max_episode_steps=5)[1]
+    span, sign = (5 if per == "episode" else 1), (1 if side == "at_most" else -1)
+
+    def given(limit, factor, constant):
+        scale, shift = np.float32([1, factor]), np.float32([0, constant])
+        moved = rollout._replace(
+            signals=scale * rollout.signals + shift, totals=scale * rollout.totals + shift * rollout.age[..., None]
+        )
+        objective = Objective.create([limit], tether.PID(), 10_000).seeing(moved)
+        return objective.control.multipliers, (objective.gauge.signals(moved) - objective.baseline) / np.abs(scale)
+
+    plain = given(Limit("cost", 0.8 * span, per=per), 1, 0)
+    moved = given(Limit("cost", per=per, **{side: (sign * 50 * 0.8 + 1000) * span}), sign * 50, 1000)
+    assert 0.05 < plain[0] < 1
+    for one, other in zip(plain, moved, strict=True):
+        np.testing.assert_allclose(one, other, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "bound", [{"at_most": 0}, {"chance": 0.01}, {"at_most": 0.01}, {"at_most": 0.5, "per": "step"}]
+)
+def test_a_cost_that_has_stopped_lets_its_multiplier_fall(bound):
+    steps = itertools.count()
+    limit = Limit("early", cost=lambda obs, action, info: next(steps) < 2000, **bound)
+    run = quick(Counter, tether.A2C(rollout=64, optimiser="adam"), limits=[limit], steps=20_000)
+    multipliers = [line["multiplier/early"] for line in run.metrics]
+    assert max(multipliers) >= 1 and multipliers[-1] < 0.05
+
+
+def test_an_event_is_never_estimated_to_happen_more_than_once_an_episode():
+    class Fragile(Counter):
+        def reset(self, **options):
+            self.length = 200 if len(self.seeds) < 2 else 3
+            return super().reset(**options)
+
+    run = quick(Fragile, limits=[Limit("crash", 5, "terminated")], steps=3000)
+    assert max(line["cost/crash"] or 0 for line in run.metrics) == pytest.approx(1)
+
+
+def test_failing_early_does_not_save_a_cost():
+    limits = [Limit("crash", chance=0.01, cost="terminated"), Limit("cost", 30)]
+    learner, rollout = setting(Counter, TRPO, limits=limits)
+    # The first copy crashes half way through its first episode.
+    crashed = np.zeros(rollout.age.shape, bool)
+    crashed[4, 0] = True
+    rollout = rollout._replace(terminated=crashed, signals=rollout.signals.at[..., 1].set(crashed))
+    signals = learner.objective.seeing(rollout).gauge.signals(rollout)
+    assert signals[:5, 0, 2].sum() > signals[:10, 1, 2].sum() == 20
+
+
+def test_the_cost_that_is_steered_is_the_greedy_policys():
+    # The untrained policy's likeliest action is 0, and its samples are far from that.
+    still = tether.A2C(rollout=64, optimiser="adam", learning_rate=0)
+    limits = [Limit("cost", 0.3, per="step")]
+    greedy, sampled = (quick(Drift, still, limits=limits, sample=sample, steps=2560) for sample in (None, True))
+    assert greedy.metrics[2]["cost/cost"] < 0.05 and sampled.metrics[2]["cost/cost"] > 0.6
+    assert (greedy.policy.samples, sampled.policy.samples) == (False, True)
+
+
+@pytest.mark.slow
+def test_sample_false_ships_a_greedy_policy_where_a_mixture_would_earn_more():
+    options = {"limits": [Limit("cost", 0.3, per="step")], "steps": 10_000, "eval_episodes": None, "sample": False}
+    run = quick(lambda: Bandit(10), PPO, **options)
+    assert not run.policy.samples and (run.evaluation.mean_return, run.evaluation.verdicts["cost"].status) == (0, "met")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*had not ended")
+def test_a_task_that_never_ends_works_under_a_limit_per_step():
+    run = tether.train(lambda: Bandit(-1), steps=30_000, seed=100, limits=[Limit("cost", 0.3, per="step")])
+    share = np.mean([run.policy.act(np.zeros(1)) for _ in range(5000)])
+    assert 0.2 < share < 0.31 and run.evaluation.verdicts["cost"].status == "met" and run.evaluation_steps < 60_000
