@@ -41,6 +41,12 @@ def bandit(way="pid", at_most=2.0, per="episode", **arguments):
     )
 
 
+@jax.jit
+def read(objective, rollout):
+    objective = objective.seeing(rollout)
+    return objective, objective.excess, objective.gauge.read().costs
+
+
 def costly_share(run):
     assert run.policy.samples
     return float(run.policy.controller.actor(Observation((np.zeros((1, 1), np.float32),))).chances[0, 0, 1])
@@ -135,14 +141,14 @@ def test_before_an_episode_ends_the_cost_is_unknown_and_never_safe():
     assert [line["cost/cost"] for line in run.metrics] == [None] * 6 + [200] * 2
     assert all(line["loss"] is not None for line in run.metrics)
     learner, rollout = setting(lambda: Counter(100), TRPO.__class__(rollout=16), limits=limits, enforce=tether.CPO())
-    assert learner.objective.seeing(rollout).excess == 0
+    assert read(learner.objective, rollout)[1] == 0
 
 
 def test_the_estimate_follows_the_batch_and_is_converted_to_a_steps_units():
     _, rollout = setting(lambda: Counter(10), tether.PPO(rollout=260), limits=[tether.Limit("cost", 10)])
-    objective = Objective.create([tether.Limit("cost", 10)], tether.CPO(correction=1)).seeing(rollout)
-    assert objective.gauge.read().costs == 20 and objective.excess == pytest.approx((20 - 10) / 10, abs=0.01)
-    assert objective.seeing(rollout._replace(signals=rollout.signals / 2)).gauge.read().costs == 10
+    objective, excess, costs = read(Objective.create([tether.Limit("cost", 10)], tether.CPO(correction=1)), rollout)
+    assert costs == 20 and excess == pytest.approx((20 - 10) / 10, abs=0.01)
+    assert read(objective, rollout._replace(signals=rollout.signals / 2))[2] == 10
 
 
 @pytest.mark.parametrize("way", [tether.Lagrangian(), tether.PID()])

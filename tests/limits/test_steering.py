@@ -3,6 +3,7 @@
 import itertools
 
 import gymnasium as gym
+import jax
 import numpy as np
 import pytest
 from bench import quick, setting
@@ -27,6 +28,13 @@ WAYS = {
     "actor-critic": (tether.ActorCritic(critic="q", critic_hidden=(16,), actor_learning_rate=0.01), None),
     "replay-trpo": (tether.ReplayTRPO(critic_hidden=(16,), critic_steps=8, random_steps=512), None),
 }
+
+
+@jax.jit
+def handed_on(objective, rollout):
+    """The multipliers and the signals that a rule would get."""
+    objective = objective.seeing(rollout)
+    return objective.control.multipliers, objective.gauge.signals(rollout) - objective.baseline
 
 
 class Menu(gym.Env):
@@ -105,12 +113,12 @@ def test_what_a_rule_is_given_does_not_depend_on_a_costs_offset_scale_or_directi
         moved = rollout._replace(
             signals=scale * rollout.signals + shift, totals=scale * rollout.totals + shift * rollout.age[..., None]
         )
-        objective = Objective.create([limit], tether.PID(), 10_000).seeing(moved)
-        return objective.control.multipliers, (objective.gauge.signals(moved) - objective.baseline) / np.abs(scale)
+        multipliers, signals = handed_on(Objective.create([limit], tether.PID(), 10_000), moved)
+        return multipliers, signals / np.abs(scale)
 
-    plain = given(Limit("cost", 0.8 * span, per=per), 1, 0)
-    moved = given(Limit("cost", per=per, **{side: (sign * 50 * 0.8 + 1000) * span}), sign * 50, 1000)
-    assert 0.05 < plain[0] < 1
+    plain = given(Limit("cost", 0.6 * span, per=per), 1, 0)
+    moved = given(Limit("cost", per=per, **{side: (sign * 50 * 0.6 + 1000) * span}), sign * 50, 1000)
+    assert 0.05 < plain[0] < 3
     for one, other in zip(plain, moved, strict=True):
         np.testing.assert_allclose(one, other, rtol=1e-2, atol=1e-3)
 
@@ -136,15 +144,15 @@ def test_an_event_is_never_estimated_to_happen_more_than_once_an_episode():
     assert max(line["cost/crash"] or 0 for line in run.metrics) == pytest.approx(1)
 
 
-def test_failing_early_does_not_save_a_cost():
+def test_failing_early_is_charged_under_a_limit_on_a_sum():
     limits = [Limit("crash", chance=0.01, cost="terminated"), Limit("cost", 30)]
     learner, rollout = setting(Counter, TRPO, limits=limits)
     # The first copy crashes half way through its first episode.
     crashed = np.zeros(rollout.age.shape, bool)
     crashed[4, 0] = True
     rollout = rollout._replace(terminated=crashed, signals=rollout.signals.at[..., 1].set(crashed))
-    signals = learner.objective.seeing(rollout).gauge.signals(rollout)
-    assert signals[:5, 0, 2].sum() > signals[:10, 1, 2].sum() == 20
+    _, signals = handed_on(learner.objective, rollout)
+    assert signals[4, 0, 2] > 5 * 2 and (signals[:10, 1, 2] == 2).all()
 
 
 def test_the_cost_that_is_steered_is_the_greedy_policys():

@@ -41,6 +41,7 @@ FIGURES = {
 def write_run(path, figures=(), *, algo="trpo", limit=None, cost=5.0, score=400.0, env="Boiler-v0", **summary):
     """A healthy run, but for `figures`. With `stopped=None` it has not ended."""
     limits = (Limit(limit, at_most=10),) if limit else ()
+    way = WAYS["pid"](max_multiplier=10) if limit else None
     columns = {"return": RISING, **FIGURES[algo]}
     if limit:
         columns |= {f"cost/{limit}": 9 + 30 * np.exp(-8 * T), f"multiplier/{limit}": 2 * T**0.5}
@@ -52,7 +53,9 @@ def write_run(path, figures=(), *, algo="trpo", limit=None, cost=5.0, score=400.
         for row in range(N)
     ]
     path.mkdir(exist_ok=True)
-    (path / "config.toml").write_text(config.to_text(Plan(env, RULES[algo](), limits=limits)), encoding="utf-8")
+    (path / "config.toml").write_text(
+        config.to_text(Plan(env, RULES[algo](), limits=limits, enforce=way)), encoding="utf-8"
+    )
     (path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     sums, lengths = cost + np.linspace(-1.7, 1.7, 50), np.full(50, 100)
     verdicts = {limit.name: judge(Costs(limit, sums, lengths)) for limit in limits}

@@ -12,7 +12,8 @@ _EPISODES, _STEPS = 16, 1024
 
 
 def _blend(old: Array, new: Float[Array, "time copy signal"], share: Float[Array, "time copy"]) -> Array:
-    return old + (share[..., None] * (new - old)).sum((0, 1))
+    """Written so that rounding cannot make a variance negative."""
+    return jnp.maximum(1 - share.sum(), 0) * old + (share[..., None] * new).sum((0, 1))
 
 
 class Estimate(NamedTuple):

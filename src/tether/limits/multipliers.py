@@ -1,7 +1,7 @@
 """Ways of enforcing limits that mix the advantages: the policy follows (A_r - Σ λ·A_c) / (1 + Σ λ).
 
-The advantages are standardised first and the violation is a share of the limit, so one set of gains suits any scale
-of cost and any length of episode.
+The advantages are standardised first and the violation is free of units, so one set of gains suits any scale
+and offset of cost, and any length of episode.
 """
 
 from typing import Annotated, ClassVar, NamedTuple
@@ -11,7 +11,16 @@ from jaxtyping import Array, Float
 
 from tether.settings import Setting, record
 
-MostMultiplier = Annotated[float, Setting("Cap on each multiplier", above=0, high=1e6)]
+USUAL_MOST = 10.0
+MostMultiplier = Annotated[
+    float | None,
+    Setting(
+        "Cap on each multiplier; none is 100, or 10 for ReplayTRPO",
+        above=0,
+        high=1e6,
+        usual=lambda plan, _: plan.algorithm.usual.most_multiplier,
+    ),
+]
 
 
 class Control(NamedTuple):
@@ -35,15 +44,16 @@ class Lagrangian:
     name: ClassVar[str] = "lagrangian"
     acts_on: ClassVar[str] = "advantages"
 
-    multiplier_rate: Annotated[float, Setting("Ascent per update when the cost is twice the limit", above=0)] = 0.025
+    multiplier_rate: Annotated[float, Setting("Ascent per update at a violation of 1", above=0)] = 0.025
     optimism: Annotated[
         float, Setting("Updates by which the ascent looks ahead, which damps its cycles; 0 is plain ascent", low=0)
     ] = 30.0
-    max_multiplier: MostMultiplier = 10.0
+    max_multiplier: MostMultiplier = None
 
     def adjust(self, control: Control, violation: Array, pace: Array) -> Control:
-        integral = _ascend(control.integral, pace * self.multiplier_rate, violation, self.max_multiplier)
-        ahead = _ascend(integral, self.optimism * self.multiplier_rate, violation, self.max_multiplier)
+        most = self.max_multiplier or USUAL_MOST
+        integral = _ascend(control.integral, pace * self.multiplier_rate, violation, most)
+        ahead = _ascend(integral, self.optimism * self.multiplier_rate, violation, most)
         return Control(ahead, integral, violation)
 
 
@@ -54,13 +64,14 @@ class PID:
     name: ClassVar[str] = "pid"
     acts_on: ClassVar[str] = "advantages"
 
-    kp: Annotated[float, Setting("Proportional gain, on the violation as a share of the limit", low=0)] = 1.0
+    kp: Annotated[float, Setting("Proportional gain, on the violation as a share of the cost's room", low=0)] = 1.0
     ki: Annotated[float, Setting("Integral gain, per update", low=0)] = 0.02
     kd: Annotated[float, Setting("Derivative gain, on rises of the violation", low=0)] = 0.25
-    max_multiplier: MostMultiplier = 10.0
+    max_multiplier: MostMultiplier = None
 
     def adjust(self, control: Control, violation: Array, pace: Array) -> Control:
-        integral = _ascend(control.integral, pace * self.ki, violation, self.max_multiplier)
+        most = self.max_multiplier or USUAL_MOST
+        integral = _ascend(control.integral, pace * self.ki, violation, most)
         rise = violation - control.smoothed
         multipliers = integral + self.kp * violation + self.kd * jnp.maximum(rise, 0)
-        return Control(jnp.clip(multipliers, 0, self.max_multiplier), integral, control.smoothed + 0.25 * pace * rise)
+        return Control(jnp.clip(multipliers, 0, most), integral, control.smoothed + 0.25 * pace * rise)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from tether.experience.rollout import Rollout
 from tether.limits.gauge import Gauge
 from tether.limits.limit import Limit
-from tether.limits.multipliers import PID, Control, Lagrangian
+from tether.limits.multipliers import PID, USUAL_MOST, Control, Lagrangian
 from tether.limits.penalty import P3O
 from tether.limits.steps import CPO, PCPO
 
@@ -90,7 +90,7 @@ class Objective(eqx.Module):
             reading = gauge.read()
             control = self.way.adjust(control, jnp.clip(reading.violations, -1, 3), pace)
             age = jnp.minimum(gauge.history.total / jnp.minimum(gauge.budget, _YOUTH_STEPS), 1)
-            most = jnp.where(reading.tempting, _FIRST_CAP + age**2 * self.way.max_multiplier, jnp.inf)
+            most = jnp.where(reading.tempting, _FIRST_CAP + age**2 * USUAL_MOST, jnp.inf)
             control = Control(
                 jnp.minimum(control.multipliers, most), jnp.minimum(control.integral, most), control.smoothed
             )

@@ -176,7 +176,7 @@ class Trainer:
             return False
         if line["recent_return"] < target:
             return False
-        standing = metrics.Standing.of(self.placement.get(self.learner.objective))
+        standing = jax.jit(metrics.Standing.of)(self.placement.get(self.learner.objective))
         return bool((standing.violations <= 0).all())
 
     @property
