@@ -30,7 +30,7 @@ class Setting:
     below: float | None = None
     # Recognises a Python object that may stand in for the value, such as an Optax optimiser.
     accepts: Callable[[Any], bool] | None = None
-    # What None stands for, given the environment's spaces (for a way of enforcing, the plan) and the setting's record.
+    # What None stands for, given the environment's spaces and the record that the setting is in.
     usual: Callable[[Any, Any], Any] | None = None
 
 
@@ -145,10 +145,10 @@ def values(settings: Any) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in fields(type(settings))}
 
 
-def settled(settings: T, given: Any) -> T:
-    """With a value for each setting that was left to depend on the spaces, or on the plan."""
+def settled(settings: T, spaces: Any) -> T:
+    """With a value for each setting that was left to depend on the spaces."""
     usual = {
-        name: field.setting.usual(given, settings)
+        name: field.setting.usual(spaces, settings)
         for name, field in fields(type(settings)).items()
         if field.setting.usual and getattr(settings, name) is None
     }

@@ -114,7 +114,7 @@ def study(
         advantage = sampled * (advantage - advantage.mean((0, 1)) / share)
         if objective.way:
             advantage = _less_common_part(advantage, sampled)
-        unit *= objective.sizes(typical_size(advantage / unit) / jnp.sqrt(share), unit)
+        unit *= objective.sampled_sizes(typical_size(advantage / unit) / jnp.sqrt(share), unit)
 
     length = sequence_length(len(value), torso.unroll)
 

@@ -56,7 +56,7 @@ class ReplayTRPO:
 
     name: ClassVar[str] = "replay-trpo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
-    usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=256, spread=defaults.first_spread, most_multiplier=10.0)
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=256, spread=defaults.first_spread)
 
     gamma: rule.Gamma = 0.99
     rollout: rule.RolloutSteps = None

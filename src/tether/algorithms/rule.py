@@ -27,8 +27,6 @@ class Usual(NamedTuple):
     copies: int
     batch: int  # steps, over all copies
     spread: Callable[[Actions], float | None] = lambda _: None  # in place of the network's usual first spread
-    # Sampled advantages of a rare event are mostly chance, so once standardised they need a large multiplier to count.
-    most_multiplier: float = 100.0
     # Its settings for a run of so many steps that steers the greedy policy to a limit.
     steering_greedily: Callable[[Any, int], Any] = lambda settings, _: settings
 

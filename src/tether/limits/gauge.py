@@ -139,6 +139,10 @@ class Gauge(eqx.Module):
         tempting = event.any() & ~extent.even & ~event & ~terms.per_step & (terms.signs > 0)
         return _Shape(step, end, room, never, event, tempting, span)
 
+    @property
+    def events(self) -> Bool[Array, " limit"]:
+        return self._shape(Terms.of(self.limits)).event
+
     def signals(self, rollout: Rollout) -> Float[Array, "time copy signal"]:
         """What the critic learns: the reward, and for each limit a signal that is to be kept low.
 

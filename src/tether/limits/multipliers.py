@@ -11,16 +11,7 @@ from jaxtyping import Array, Float
 
 from tether.settings import Setting, record
 
-USUAL_MOST = 10.0
-MostMultiplier = Annotated[
-    float | None,
-    Setting(
-        "Cap on each multiplier; none is 100, or 10 for ReplayTRPO",
-        above=0,
-        high=1e6,
-        usual=lambda plan, _: plan.algorithm.usual.most_multiplier,
-    ),
-]
+MostMultiplier = Annotated[float, Setting("Cap on each multiplier", above=0, high=1e6)]
 
 
 class Control(NamedTuple):
@@ -48,12 +39,11 @@ class Lagrangian:
     optimism: Annotated[
         float, Setting("Updates by which the ascent looks ahead, which damps its cycles; 0 is plain ascent", low=0)
     ] = 30.0
-    max_multiplier: MostMultiplier = None
+    max_multiplier: MostMultiplier = 10.0
 
     def adjust(self, control: Control, violation: Array, pace: Array) -> Control:
-        most = self.max_multiplier or USUAL_MOST
-        integral = _ascend(control.integral, pace * self.multiplier_rate, violation, most)
-        ahead = _ascend(integral, self.optimism * self.multiplier_rate, violation, most)
+        integral = _ascend(control.integral, pace * self.multiplier_rate, violation, self.max_multiplier)
+        ahead = _ascend(integral, self.optimism * self.multiplier_rate, violation, self.max_multiplier)
         return Control(ahead, integral, violation)
 
 
@@ -67,11 +57,10 @@ class PID:
     kp: Annotated[float, Setting("Proportional gain, on the violation as a share of the cost's room", low=0)] = 1.0
     ki: Annotated[float, Setting("Integral gain, per update", low=0)] = 0.02
     kd: Annotated[float, Setting("Derivative gain, on rises of the violation", low=0)] = 0.25
-    max_multiplier: MostMultiplier = None
+    max_multiplier: MostMultiplier = 10.0
 
     def adjust(self, control: Control, violation: Array, pace: Array) -> Control:
-        most = self.max_multiplier or USUAL_MOST
-        integral = _ascend(control.integral, pace * self.ki, violation, most)
+        integral = _ascend(control.integral, pace * self.ki, violation, self.max_multiplier)
         rise = violation - control.smoothed
         multipliers = integral + self.kp * violation + self.kd * jnp.maximum(rise, 0)
-        return Control(jnp.clip(multipliers, 0, most), integral, control.smoothed + 0.25 * pace * rise)
+        return Control(jnp.clip(multipliers, 0, self.max_multiplier), integral, control.smoothed + 0.25 * pace * rise)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from tether.experience.rollout import Rollout
 from tether.limits.gauge import Gauge
 from tether.limits.limit import Limit
-from tether.limits.multipliers import PID, USUAL_MOST, Control, Lagrangian
+from tether.limits.multipliers import PID, Control, Lagrangian
 from tether.limits.penalty import P3O
 from tether.limits.steps import CPO, PCPO
 
@@ -25,6 +25,8 @@ _UNHURRIED_UPDATES, _MOST_HASTE = 250, 4
 # multiplier of a sum that failing would cut short is held under a cap, which opens over the run or over these steps.
 _FIRST_CAP, _YOUTH_STEPS = 0.5, 500_000
 _HEDGING, _LEAST_STAKE = 0.04, 0.01
+# At a multiplier of 1, sampled advantages of an event weigh this many times what the spreads say.
+_EVENT_PRICE = 4.0
 
 
 class Objective(eqx.Module):
@@ -65,11 +67,27 @@ class Objective(eqx.Module):
         """
         if self.way is None:
             return measured
+        return jnp.maximum(measured, self._by_spreads(measured, unit))
+
+    def sampled_sizes(self, measured: Float[Array, " signal"], unit: Array) -> Float[Array, " signal"]:
+        """The same for advantages that come from sampled returns, and not from a critic.
+
+        Those of an event are mostly chance, and a policy that has settled on a gamble has next to none in reward. By
+        their sizes no multiplier would be price enough to bring it back. So an event is priced by the spreads alone,
+        and all sizes then grow together, which keeps the mixture standardised.
+        """
+        if self.way is None:
+            return measured
+        priced = self._by_spreads(measured, unit) / _EVENT_PRICE
+        sizes = jnp.where(jnp.append(False, self.gauge.events), priced, self.sizes(measured, unit))
+        return sizes * (jnp.abs(self.weights) @ jnp.maximum(measured / sizes, 1))
+
+    def _by_spreads(self, measured: Float[Array, " signal"], unit: Array) -> Float[Array, " signal"]:
         history = self.gauge.history
         # Where episodes can end early, even a reward that never varies is something to lose.
         at_stake = jnp.where(self.gauge.extent.even, _LEAST_STAKE, 1) * history.mean[0]
         spreads = history.spread.at[0].set(jnp.hypot(history.spread[0], at_stake)) / unit
-        return jnp.maximum(measured, measured[0] * spreads / spreads[0])
+        return measured[0] * spreads / spreads[0]
 
     @property
     def hedging(self) -> Array | float:
@@ -90,7 +108,7 @@ class Objective(eqx.Module):
             reading = gauge.read()
             control = self.way.adjust(control, jnp.clip(reading.violations, -1, 3), pace)
             age = jnp.minimum(gauge.history.total / jnp.minimum(gauge.budget, _YOUTH_STEPS), 1)
-            most = jnp.where(reading.tempting, _FIRST_CAP + age**2 * USUAL_MOST, jnp.inf)
+            most = jnp.where(reading.tempting, _FIRST_CAP + age**2 * self.way.max_multiplier, jnp.inf)
             control = Control(
                 jnp.minimum(control.multipliers, most), jnp.minimum(control.integral, most), control.smoothed
             )

@@ -17,15 +17,7 @@ class P3O:
     name: ClassVar[str] = "p3o"
     acts_on: ClassVar[str] = "loss"
 
-    penalty: Annotated[
-        float | None,
-        Setting(
-            "Weight of a predicted excess, against the standardised reward; none is 3, or 30 under a chance or never",
-            above=0,
-            # The advantages of a rare event are mostly chance, so standardising them leaves little of its effect.
-            usual=lambda plan, _: 30.0 if any(limit.on_event for limit in plan.limits) else 3.0,
-        ),
-    ] = None
+    penalty: Annotated[float, Setting("Weight of a predicted excess, against the standardised reward", above=0)] = 3.0
     correction: Correction = 0.5
 
     def loss(
@@ -34,5 +26,4 @@ class P3O:
         """`excess` is in the units of `advantages`."""
         # Less the advantages themselves, it is zero for the old policy on every minibatch, as it is in expectation.
         rise = -clipped_surrogate(ratio[..., None], -advantages, clip) - advantages
-        assert self.penalty
         return self.penalty * jnp.maximum(rise.mean(tuple(range(ratio.ndim))) + excess, 0).sum()

@@ -153,7 +153,6 @@ class Plan:
             algorithm=dataclasses.replace(settled(algorithm, spaces), rollout=rollout),  # type: ignore[type-var]
             network=settled(dataclasses.replace(self.network, initial_spread=spread), spaces),
             options=options,
-            enforce=self.enforce and settled(self.enforce, self),
         )
 
     def steers_greedy(self, environment: Environment) -> bool:
