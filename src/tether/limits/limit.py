@@ -41,7 +41,7 @@ class Limit:
             key: value for key in ("at_most", "at_least", "chance") if (value := getattr(self, key)) is not None
         }
         for key, value in given.items():
-            if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e30:
+            if isinstance(value, bool) or not isinstance(value, numbers.Real) or not -1e30 < given[key] < 1e30:
                 raise TetherError(f"{key} of {it} must be a finite number, not {value!r:.60}.")
             object.__setattr__(self, key, float(value))
         if not given:
