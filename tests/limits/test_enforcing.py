@@ -135,6 +135,14 @@ def test_one_lucky_update_does_not_fill_every_place_for_candidates():
     assert kept[0].steps == 700 and len({candidate.steps for candidate in kept}) >= 6
 
 
+def test_late_policies_stay_candidates_though_only_early_ones_were_deep_inside():
+    kept = []
+    for steps in range(1, 1001):
+        standing = Standing(steps, None, None, np.array([-1.0 if steps < 100 else 0.0]), np.array([0.12]), None)
+        kept = candidates.consider(kept, None, standing, steps, 1000)
+    assert {candidate.steps // 80 for candidate in kept} >= {1, 8, 9, 10, 11, 12}
+
+
 def test_before_an_episode_ends_the_cost_is_unknown_and_never_safe():
     limits = [tether.Limit("cost", 1000)]
     run = quick(lambda: Counter(100), limits=limits, steps=512)

@@ -13,8 +13,8 @@ from tether.training.metrics import Standing
 _DEPTHS = (1.0, 0.0, 0.5, 1.5, 0.0, 3.0, 1.0)
 # One lucky dip would fill every place with the same policy. So all but the first take turns, each this share of a run.
 _TURN = 0.015
-# Training sees too few episodes to tell how rare an event is, and a policy that explores less may grow bolder. So under
-# a limit on an event, the best of each of the last few stretches of the run is kept too.
+# A policy that is steered to its aim is seldom deep inside it, so those places may go to early and poor ones. And
+# training sees too few episodes to tell which late one is inside. So the best of each late stretch is kept too.
 _STRETCHES, _STRETCH = 5, 0.08
 
 
@@ -26,10 +26,11 @@ class Candidate(NamedTuple):
 
 
 def consider(
-    kept: list[Candidate], controller: Controller, standing: Standing, steps: int, budget: int, on_event: bool = False
+    kept: list[Candidate], controller: Controller, standing: Standing, steps: int, budget: int
 ) -> list[Candidate]:
     """One for each place: the highest reward among those inside its depth, or else the least violation."""
-    depths = _DEPTHS + (0.0,) * _STRETCHES * on_event
+    limited = len(standing.violations) > 0
+    depths = _DEPTHS + _DEPTHS[:1] * _STRETCHES * limited
 
     def at(place: int) -> Candidate:
         over = float(np.maximum(standing.violations + depths[place] * standing.margins, 0).sum())
@@ -43,7 +44,7 @@ def consider(
         return kept
     kept = [*kept, *map(at, range(len(kept), len(depths)))]
     places = [0, 1 + int(steps / budget / _TURN) % (len(_DEPTHS) - 1)]
-    if on_event:
+    if limited:
         places.append(place := len(_DEPTHS) + stretch(steps) % _STRETCHES)
         kept[place] = kept[place] if stretch(kept[place].steps) == stretch(steps) else at(place)
     for place in places:

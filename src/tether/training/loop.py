@@ -121,7 +121,6 @@ class Trainer:
         """Yields each update's metrics, until the budget has no room for a batch or `stop` says so."""
         plan, placement, progress = self.plan, self.placement, self.progress
         budget, batch = plan.options.steps, plan.shape[0] * plan.shape[1]
-        on_event = any(limit.on_event for limit in plan.limits)
         started = time.perf_counter() - progress.seconds
         while progress.steps + batch <= budget:
             room = (budget - progress.steps) // placement.processes
@@ -146,7 +145,7 @@ class Trainer:
                 )
             if plan.limits or progress.recent:
                 self.candidates = candidates.consider(
-                    self.candidates, self.controller, result.standing, progress.steps, budget, on_event
+                    self.candidates, self.controller, result.standing, progress.steps, budget
                 )
             self.controller = placement.copy(self.learner.rule.controller)
             now = time.perf_counter()

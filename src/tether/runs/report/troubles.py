@@ -37,6 +37,7 @@ def diagnose(run: History) -> list[Trouble]:
         _failure,
         _verdicts,
         _worse_than_untrained,
+        _early_policy,
         _multipliers,
         _idle_multipliers,
         _noisy_actuator,
@@ -113,6 +114,20 @@ def _worse_than_untrained(run: History) -> Iterator[Trouble]:
             f"It scores {number(run.score)}, and the untrained policy earned {number(first.mean())}.",
             "That may be the price of a limit: train once without it to see. If it should not be, train for longer, "
             "or lower --max-multiplier.",
+        )
+
+
+def _early_policy(run: History) -> Iterator[Trouble]:
+    kept, late = run.summary.get("policy_steps"), _late(run, "return", 0.1)
+    if not run.limits or run.score is None or kept is None or np.isnan(late) or kept > run.summary["steps"] / 2:
+        return
+    error = run.evaluation["std_return"] / np.sqrt(run.evaluation["episodes"])
+    if late - run.score > max(0.3 * np.ptp(run.known("return")), 0.1 * abs(late), 4 * error):
+        yield Trouble(
+            "An early policy was kept",
+            f"It is that of step {kept:,}, and scores {number(run.score)}. Training ended near {number(late)}, but no "
+            "later candidate was safely inside the limits.",
+            "Train on with tether resume RUN --steps N, or train against a slightly tighter limit.",
         )
 
 
