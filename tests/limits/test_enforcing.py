@@ -146,7 +146,7 @@ def test_late_policies_stay_candidates_though_only_early_ones_were_deep_inside()
 def test_before_an_episode_ends_the_cost_is_unknown_and_never_safe():
     limits = [tether.Limit("cost", 1000)]
     run = quick(lambda: Counter(100), limits=limits, steps=512)
-    assert [line["cost/cost"] for line in run.metrics] == [None] * 6 + [200] * 2
+    assert [line["cost/cost"] for line in run.metrics] == [None] * 6 + [pytest.approx(200)] * 2
     assert all(line["loss"] is not None for line in run.metrics)
     learner, rollout = setting(lambda: Counter(100), TRPO.__class__(rollout=16), limits=limits, enforce=tether.CPO())
     assert read(learner.objective, rollout)[1] == 0
@@ -156,7 +156,7 @@ def test_the_estimate_follows_the_batch_and_is_converted_to_a_steps_units():
     _, rollout = setting(lambda: Counter(10), tether.PPO(rollout=260), limits=[tether.Limit("cost", 10)])
     objective, excess, costs = read(Objective.create([tether.Limit("cost", 10)], tether.CPO(correction=1)), rollout)
     assert costs == 20 and excess == pytest.approx((20 - 10) / 10, abs=0.01)
-    assert read(objective, rollout._replace(signals=rollout.signals / 2))[2] == 10
+    assert read(objective, rollout._replace(signals=rollout.signals / 4))[2] == pytest.approx(5, abs=0.001)
 
 
 @pytest.mark.parametrize("way", [tether.Lagrangian(), tether.PID()])

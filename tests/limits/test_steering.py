@@ -80,7 +80,8 @@ def test_never_is_kept_on_a_continuous_task_by_a_greedy_policy_that_gives_up_lit
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rule", "way"), itertools.product([tether.PPO, tether.TRPO], [tether.PID, tether.Lagrangian]))
+@pytest.mark.parametrize("rule", [tether.PPO, tether.TRPO])
+@pytest.mark.parametrize("way", [tether.PID, tether.Lagrangian])
 def test_a_constant_or_a_factor_on_a_cost_and_its_limit_changes_nothing(rule, way):
     problem = Tabular(100)
 

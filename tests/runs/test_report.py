@@ -184,7 +184,7 @@ UNJUDGED = {"limit": "heat", "stopped": None}
         ("run failed", {}, {"stopped": "failed", "error": "the reward is nan", "score": None}),
         ("breaks the limit", {}, {"limit": "heat", "cost": 20}),
         ("not shown to be met", {}, {"limit": "heat", "cost": 9.9}),
-        ("less than random", {"return": 100 - 50 * T + NOISE}, {"limit": "heat", "score": 50}),
+        ("less than random", {"return": 50 + 50 * np.exp(-20 * T) + NOISE}, {"limit": "heat", "score": 50}),
         ("early policy", {}, {"limit": "heat", "score": 100, "policy_steps": 20_000}),
         ("stays high", {"cost/heat": 1, "multiplier/heat": 10}, UNJUDGED),
         ("keeps climbing", {"cost/heat": 30, "multiplier/heat": 6 * T}, UNJUDGED),

@@ -181,7 +181,7 @@ def test_a_save_that_fails_halfway_is_a_clear_error_and_the_checkpoint_before_st
 def test_a_new_run_starts_from_a_saved_policy_under_new_limits(tmp_path):
     first = quick(DRIFT, out=tmp_path, network=tether.Network(hidden=(5,), activation="relu"))
     still = tether.A2C(rollout=16, learning_rate=0, optimiser="adam")
-    second = quick(DRIFT, still, start_from=tmp_path, network=None, limits=LIMIT, seed=1)
+    second = quick(DRIFT, still, start_from=tmp_path, network=None, limits=LIMIT, seed=1, sample=True)
     np.testing.assert_array_equal(flat(second.policy.controller.actor), flat(first.policy.controller.actor))
     assert second.policy.controller.normaliser.moments[0].total >= 256
     with pytest.raises(tether.TetherError, match="does not fit"):
