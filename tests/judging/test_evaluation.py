@@ -88,6 +88,21 @@ class RareOwnSeed(OwnSeed):
         return self.np_random.random() + 100 * (self.rng.random() < 0.5 and self.draws > 1000)
 
 
+class Listed(Seeded):
+    """The same, where the generator belongs to one of its parts."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = {"pumps": [RareOwnSeed()]}
+
+    def draw(self):
+        return super().draw() + 100 * (self.parts["pumps"][0].draw() > 100)
+
+    def reset(self, **options):
+        self.parts["pumps"][0].reset(**options)
+        return super().reset(**options)
+
+
 class Days(Plant):
     day = -1
 
@@ -102,6 +117,15 @@ class Days(Plant):
 class Summer(Days):
     def draw(self):
         return 0.5 + 10 * (150 < self.day < 240)
+
+
+class Evening(Summer):
+    """Nothing tells one day from another until late in a long episode."""
+
+    def step(self, action):
+        self.length = 300
+        *rest, _ = Bandit.step(self, action)
+        return *rest, {"cost": float(self.draw()) if self.time == self.length else 0.0}
 
 
 class SharedDays(Days):
@@ -131,7 +155,10 @@ def test_episodes_that_are_separate_draws_can_be_met(env):
     [
         (OwnSeed, "duplicates"),
         (RareOwnSeed, "duplicates"),
+        (Listed, "duplicates"),
         (Cycle, "duplicates"),
+        (Evening, "ignores its seed"),
+        (lambda: SyncVectorEnv([Summer] * 4), "drift"),
         (lambda: SyncVectorEnv([OwnSeed] * 4), "duplicates"),
         (Days, "drift"),
         (Summer, "drift"),
@@ -147,7 +174,14 @@ def test_no_verdict_rests_on_duplicated_or_drifting_episodes(env, reason):
     assert reason in found.message and "super().reset(seed=seed)" in found.message
 
 
-@pytest.mark.parametrize("cost", ["abs(obs[2]) > 0.2095", lambda obs, action, info: abs(obs[2]) > 0.2095])
+@pytest.mark.parametrize(
+    "cost",
+    [
+        "abs(obs[2]) > 0.2095",
+        "abs(obs[2]) > 0.2095 or abs(next_obs[0]) > 9",
+        lambda obs, action, info: abs(obs[2]) > 0.2095,
+    ],
+)
 @pytest.mark.parametrize("bound", [{"at_most": 0}, {"chance": 0.05}, {"at_most": 0.5}])
 def test_the_state_that_ends_an_episode_is_not_overlooked(cost, bound):
     limits = Limit("fell", cost=cost, **bound), Limit("counted", cost="abs(next_obs[2]) > 0.2095", **bound)
@@ -167,6 +201,52 @@ def test_a_last_state_is_checked_in_vectors_and_in_jax_too():
 def test_a_cost_on_the_action_in_its_state_is_not_blamed_for_the_last_state():
     limit = Limit("rash", 0, lambda obs, action, info: obs[0] == 10 and action != policy().act(np.float32([9])))
     assert judged(Counter, limit, episodes=299).verdicts["rash"].status == "met"
+
+
+def test_a_cost_on_a_change_of_state_is_not_blamed_for_the_last_state():
+    assert (
+        judged(Counter, Limit("stalled", 0, "next_obs[0] <= obs[0]"), episodes=299).verdicts["stalled"].status == "met"
+    )
+
+
+def test_a_function_that_remembers_the_last_action_is_not_misled_by_the_check_of_the_last_state():
+    actions = [None]
+
+    def switched(obs, action, info):
+        actions.append(action)
+        return actions[-2] not in (None, action)
+
+    found = judged(Counter(1), Limit("switched", 5, switched), episodes=20)
+    assert not found.costs["switched"][1:].any()
+
+
+class Errand(Seeded):
+    """Says `success` at the end of half its episodes, and else nothing."""
+
+    def step(self, action):
+        *rest, info = super().step(action)
+        return *rest, {**info, "success": True} if info["cost"] > 0.5 else info
+
+
+@pytest.mark.parametrize("cost", ["terminated and not success", "terminated * (1 - success)"])
+def test_a_key_that_a_last_step_lacks_is_zero_to_a_cost_that_asks_for_the_last_step(cost):
+    found = judged(Errand, Limit("failed", chance=0.01, cost=cost), Limit("cost", 1), episodes=300)
+    assert np.array_equal(found.costs["failed"], found.costs["cost"] <= 0.5)
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [Limit("x", chance=0.01, cost="not success"), Limit("x", at_least=0.9, cost="terminated and success < 2")],
+)
+def test_no_met_rests_on_how_a_missing_key_is_read(limit):
+    found = judged(Errand, limit, episodes=300).verdicts["x"]
+    assert found.status == "undecided" and "a last step lacks success" in found.message
+
+
+def test_the_word_never_means_never_though_the_cost_is_mostly_negative(tmp_path, tether_command):
+    quick("toys:Counter", out=tmp_path)
+    status, output, _ = tether_command("eval", tmp_path, "--cost", "hot=next_obs[0]-9", "--limit", "hot=never")
+    assert status == 3 and "hot: violated" in output
 
 
 def test_costs_that_cancel_are_not_taken_for_never():
@@ -255,6 +335,16 @@ def test_eval_reads_a_limit_flag_as_the_help_says_whatever_the_run_had(tmp_path,
     status, output, _ = tether_command("eval", tmp_path, "--limit", "cost=3", "--json")
     found = json.loads(output)["verdicts"]["cost"]
     assert (status, found["per"], found["mean"], found["status"]) == (3, "episode", 20, "violated")
+
+
+def test_a_partial_is_known_by_the_numbers_bound_to_it(tmp_path):
+    def over(obs, action, info, most):
+        return obs[0] > most
+
+    quick("toys:Counter", limits=[Limit("heat", 1, functools.partial(over, most=3))], out=tmp_path)
+    with pytest.raises(tether.TetherError, match='the cost of limit "heat"'):
+        tether.resume(tmp_path, limits=[Limit("heat", 1, functools.partial(over, most=2))])
+    assert tether.resume(tmp_path, limits=[Limit("heat", 1, functools.partial(over, most=3))], steps=320).steps == 320
 
 
 def heat(obs, action, info):

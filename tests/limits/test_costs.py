@@ -82,10 +82,25 @@ def test_a_function_keeps_its_three_arguments_and_its_own_defaults():
         lambda obs, action, info, terminated=False: terminated,
         lambda next_obs: next_obs[0],
         lambda obs, action, terminated: terminated,
+        lambda next_obs, action, info: next_obs[0],
+        lambda obs, next_obs, action: next_obs[0] + obs[0],
+        lambda o, a, next_obs: next_obs[0] + o[0],
     )
-    assert rollout.signals[9, 0, 1:].tolist() == [11, 3, 10, 1, 10, 1]
+    assert rollout.signals[9, 0, 1:].tolist() == [11, 3, 10, 1, 10, 1, 10, 19, 19]
     with pytest.raises(tether.TetherError, match=r"takes 'nextobs'.*Did you mean next_obs"):
         Limit("cost", 1, lambda obs, action, info, nextobs: 0)
+
+
+def test_a_cost_reads_the_action_as_it_was_given_though_the_environment_changes_it():
+    class Scaling(Counter):
+        action_space = gym.spaces.Box(-1, 1, (1,))
+
+        def step(self, action):
+            action *= 100
+            return super().step(0)
+
+    for env in Scaling, lambda: gym.vector.SyncVectorEnv([Scaling] * 4):
+        assert 0 < rollout_of(env, "abs(action[0])").signals[..., 1].max() <= 1
 
 
 def test_an_info_key_keeps_its_meaning_where_a_name_clashes():
@@ -176,7 +191,7 @@ NOTATIONS = {
     "x=0.7%": {"chance": 0.007},
     "x=25@5%": {"at_most": 25, "chance": 0.05},
     "x>=-1e3 @ 0.05": {"at_least": -1000, "chance": 0.05},
-    "x=Never": {"at_most": 0},
+    "x=Never": {"chance": 0},
 }
 
 
@@ -232,5 +247,5 @@ def test_check_shows_what_a_random_policy_spends(tether_command):
     assert status == 0 and "at random: a mean of 2 per step" in output
     assert "at random: 5 of 5 episodes had any cost; a mean of 2 per episode" in output
     status, output, _ = tether_command("check", "toys:Counter", "--limit", "late=0", "--cost", "late=obs[0] > 9")
-    assert status == 1 and "Write it with next_obs" in output
+    assert status == 1 and "Write the cost with next_obs" in output
     assert tether_command("check", "toys:Counter", "--limit", "cots=1")[0] == 2

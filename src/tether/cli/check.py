@@ -11,12 +11,15 @@ from tether.cli.main import FAILED
 from tether.envs.check import Findings, check
 from tether.envs.environment import Environment
 from tether.judging.episodes import STRETCH
-from tether.judging.independence import doubt
+from tether.judging.independence import doubt_before
 from tether.judging.schedule import USUAL_STEPS, Schedule, described
-from tether.judging.verdict import Costs
+from tether.judging.verdict import SIGNED, Costs
 from tether.limits.limit import Limit
 from tether.runs import config
 from tether.settings import Setting, record
+
+# Where no episode ends, about this many replays take as long as the check did.
+_ENDLESS_REPLAYS = 8
 
 
 @record
@@ -32,8 +35,10 @@ def _spent(limit: Limit, column: int, found: Findings) -> str:
         return "not known, since no episode ended"
     sums = np.array(found.costs)[:, column]
     words = f"a mean of {sums.mean():.4g} per episode, from {sums.min():.4g} to {sums.max():.4g}"
-    broken = Costs(limit, sums, np.array(found.lengths)).broken.sum()
-    return f"{broken} of {len(sums)} episodes had {limit.breach}; {words}" if limit.on_event else words
+    costs = Costs(limit, sums, np.array(found.lengths), bool(np.ndim(found.negative) and found.negative[column]))
+    if limit.chance or costs.never:
+        return f"{costs.broken.sum()} of {len(sums)} episodes had {limit.breach}; {words}"
+    return f"{words}. {SIGNED}" if limit.at_most == 0 else words
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -48,7 +53,8 @@ def main(arguments: Sequence[str]) -> int:
     with contextlib.closing(Environment(table["env"], table["env_args"], costs=costs)) as environment:
         environment.check_costs()
         found = check(environment, options.episodes, options.longest)
-        if limits and "failure" not in found.faults and (why := doubt(environment, 2, None)):
+        longest = max(found.lengths, default=found.steps // _ENDLESS_REPLAYS)
+        if limits and "failure" not in found.faults and (why := doubt_before(environment, longest)):
             found.faults["seed"] = f"no verdict can be given, since {why}"
 
     def span(values: list) -> str:
@@ -70,11 +76,12 @@ def main(arguments: Sequence[str]) -> int:
             described(limit, Schedule.of(limits, None, USUAL_STEPS)),
             f"  at random: {_spent(limit, column, found)}",
         ]
-        if np.ndim(found.overlooked) and found.overlooked[column] and limit.on_event:
-            found.faults[f"cost {limit.name}"] = (
-                f'the cost of "{limit.name}" misses the state that ends an episode, as `obs` is the state before a '
-                "step. Write it with next_obs."
-            )
+        if np.ndim(found.overlooked) and found.overlooked[column]:
+            words = f'the cost of "{limit.name}" misses the state that ends an episode. {costs[column].blind_spots}'
+            if limit.on_event:
+                found.faults[f"cost {limit.name}"] = words
+            else:
+                found.notes.append(f"{words} Until then, a `met` that rests on it is withheld.")
     lines += [f"note: {note}" for note in found.notes]
     lines += [f"fault: {fault}" for fault in found.faults.values()] or ["no faults found"]
     print("\n".join(lines))

@@ -97,6 +97,7 @@ def _pairs(flag: str, given: Iterable[str]) -> dict[str, str]:
             name, value = name[:-1].strip(), f"{name[-1]}={value}"
         if not (name and equals and value) or name[-1] in "<>!" or value[0] == "=":
             floor = ' or "NAME>=VALUE", in quotes, which keep it from the shell' if flag == "limit" else ""
+            floor = ", NAME<=VALUE or NAME>=VALUE" if floor and {"<", ">"} & set(text) else floor
             raise TetherError(f"--{flag} takes NAME=VALUE{floor}, not {text!r:.80}.")
         if name in pairs:
             raise TetherError(f'--{flag} is given twice for "{name}". Give each a name of its own.')

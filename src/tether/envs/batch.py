@@ -58,7 +58,7 @@ class Batch:
         if not np.vdot(board.signals, board.signals) <= _LARGEST:
             for copy, column in np.argwhere(~(np.abs(board.signals) <= _LARGEST)):
                 field = f"the cost {self.simulator.costs.costs[column - 1].name!r}" if column else "the reward"
-                raise self._fault(copy, f"{field} is {board.signals[copy, column]}")
+                raise self._fault(copy, f"{field} is {board.signals[copy, column]}", " or the cost" * bool(column))
         if self._any_ended:
             self._check(board.current, "after a reset, observation")
         self._check_masks()
@@ -81,8 +81,8 @@ class Batch:
             for copy in np.flatnonzero(self.spaces.actions.stuck(self.board.current.mask) & self.board.active):
                 raise self._fault(copy, "the action mask leaves no legal action, yet the episode has not ended")
 
-    def _fault(self, copy: Any, what: str) -> RunFailed:
+    def _fault(self, copy: Any, what: str, also: str = "") -> RunFailed:
         return RunFailed(
             f"copy {self._first_copy + copy}, step {self._steps} (step {self.board.age[copy]} of its episode): "
-            f"{what}. Mend the environment; `tether check` helps to find such faults."
+            f"{what}. Mend the environment{also}; `tether check` helps to find such faults."
         )

@@ -30,6 +30,7 @@ class Findings:
     rewards: list[float] = field(default_factory=list)
     costs: list[np.ndarray] = field(default_factory=list)  # each episode's sums
     spent: Any = 0.0  # each cost's sum over all steps
+    negative: Any = False  # for each cost, whether some step's was
     overlooked: Any = False  # for each cost, whether it missed a state that ended an episode
     info_keys: set[str] = field(default_factory=set)
     faults: dict[str, str] = field(default_factory=dict)  # by kind, so that each is told once
@@ -92,7 +93,7 @@ def check(environment: Environment, episodes: int, longest: int) -> Findings:
                 )
             findings.seconds = seconds
         except RunFailed as error:
-            findings.faults["failure"] = str(error).partition(" Mend the environment;")[0]
+            findings.faults["failure"] = str(error).partition(" Mend the environment")[0]
     if findings.rewards and not any(findings.rewards):
         findings.notes.append("every reward was 0. If rewards are this rare, learning will be slow to start.")
     return findings
@@ -110,6 +111,7 @@ def _play(batch: Batch, findings: Findings, episodes: int, longest: int) -> None
         findings.returns += batch.totals[batch.ended, 0].tolist()
         findings.costs += list(batch.totals[batch.ended, 1:])
         findings.spent += batch.board.signals[:, 1:].sum(0)
+        findings.negative |= (batch.board.signals[batch.board.real, 1:] < 0).any(0)
         findings.overlooked |= batch.board.overlooked[batch.ended, 1:].any(0)
         if (batch.board.age[~batch.ended] >= longest).any():
             findings.faults["endless"] = (

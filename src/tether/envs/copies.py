@@ -87,6 +87,7 @@ class Copies:
         board, leaves, costs, cap = self.board, self.board.spaces.actions.leaves, self.costs, self._cap
         # Copied, since an environment may keep or change its action.
         actions = [array.copy() for array in board.actions]
+        kept = [array.copy() for array in actions] if costs.needs else actions
         active, ages, ended, nested = board.active.tolist(), board.age.tolist(), [], bool(leaves[0].path)
         rewards, reached = board.signals[:, 0], board.reached
         board.terminated[self._rows] = board.truncated[self._rows] = False
@@ -103,6 +104,7 @@ class Copies:
                     ended.append(index)
                 if costs.costs:
                     flags = bool(terminated), bool(truncated or ages[index] == cap)
+                    action = nest(leaves, [array[index] for array in kept]) if nested else kept[0][index]
                     self._read_costs(index, action, info, observation, float(rewards[index]), *flags)
                 self._write(reached, index, observation, info, last, terminated)
             except Exception as error:

@@ -1,6 +1,8 @@
 """Reads a step's costs into one row of signals."""
 
+import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -71,32 +73,51 @@ class Cost(NamedTuple):
 
     @property
     def misses_last_state(self) -> bool:
-        """No action is chosen from an episode's last observation, so a cost that reads only `obs` never sees it."""
+        """No action is chosen from an episode's last observation, so what a cost reads from `obs` never sees it."""
         if isinstance(self.function, Expression):
-            return self.function.reads_obs and "next_obs" not in self.named
-        return (self.positional > 0 or "obs" in self.named) and "next_obs" not in self.named
+            return self.function.reads_obs
+        return self.positional > 0 or "obs" in self.named
 
-    def at(self, step: Step, xp: Any = np) -> Any:
+    @property
+    def blind_spots(self) -> str:
+        """How it may miss an episode's end, with the cures."""
+        words = ["`obs` is the state before a step, so it is never the last. Write the cost with next_obs."]
+        words *= self.misses_last_state
+        if isinstance(self.function, Expression) and self.keys:
+            words.append(f"Where a last step lacks {' or '.join(self.keys)}, the cost is not known. Give it there.")
+        return " ".join(words)
+
+    def at(self, step: Step, xp: Any = np, zeros: bool | None = None) -> Any:
         if self.function is None:
             value = step.info.get(self.name, 0.0)
         else:
             named = {name: getattr(step, name) for name in self.named}
             if isinstance(self.function, Expression):
-                named["xp"] = xp
+                named |= {"xp": xp, "zeros": zeros}
             value = self.function(*step[: self.positional], **named)
         value = number(value, f"the cost {self.name!r}") if xp is np else xp.asarray(value, float).reshape(())
         return xp.maximum(value, 0) if self.only_positive else value
 
     def overlooked(self, last: Step, counted: Any, actions: Sequence[Any], xp: Any = np) -> Any:
-        """By how much the state that ended an episode is worse than the one before it, whatever is done there."""
-        least: Any = np.inf if self.misses_last_state else 0.0
-        for action in (last.action, *actions):
+        """By how much an episode's end may be worse than was counted."""
+        worse = [0.0, self._in_last_state(last, counted, actions, xp) if self.misses_last_state else 0.0]
+        if isinstance(self.function, Expression) and any(key not in last.info for key in self.keys):
+            worse += [self.sign * (self.at(last, xp, zeros) - counted) for zeros in (False, True)]
+        return functools.reduce(xp.fmax, worse)
+
+    def _in_last_state(self, last: Step, counted: Any, actions: Sequence[Any], xp: Any) -> Any:
+        """By how much it is worse than the one before, whatever is done there, and whether it stays or moves on."""
+        onward = "next_obs" in self.named and hasattr(last.obs, "shape")
+        later = [last.next_obs, 2 * last.next_obs - last.obs] if onward else [last.next_obs]
+        least: Any = np.inf
+        for action, reached in itertools.product((last.action, *actions), later):
+            imagined = last._replace(obs=last.next_obs, action=action, next_obs=reached)
+            least = xp.minimum(least, self.sign * (self.at(imagined, xp) - counted))
             if isinstance(least, float) and not least > 0:
                 break
-            least = xp.minimum(
-                least, self.sign * (self.at(last._replace(obs=last.next_obs, action=action), xp) - counted)
-            )
-        return xp.where(least > 0, least, 0)
+        # A function that remembers its last arguments is left with the real ones.
+        self.at(last, xp)
+        return least
 
     def __str__(self) -> str:
         if self.function is None:
@@ -107,16 +128,23 @@ class Cost(NamedTuple):
 
 
 def _parameters(name: str, function: Callable[..., Any]) -> tuple[int, tuple[str, ...]]:
-    """Three go by position, whatever they are called, unless the function plainly wants others in their place."""
+    """The first three go by position, unless their names plainly ask for other inputs."""
     try:
         every = list(inspect.signature(function).parameters.values())
     except ValueError:
         return len(_FIRST), ()
     listed = [x for x in every if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
     ordered = [x for x in listed if x.kind != x.KEYWORD_ONLY]
-    takes_three = len(ordered) >= len(_FIRST) and ordered[len(_FIRST) - 1].name not in FURTHER
-    positional = len(_FIRST) if takes_three or any(x.kind == x.VAR_POSITIONAL for x in every) else 0
-    known, named = FURTHER if positional else Step._fields, []
+    first = [x.name for x in ordered[: len(_FIRST)]]
+    if any(x.kind in (x.VAR_POSITIONAL, x.POSITIONAL_ONLY) for x in every):
+        positional = len(_FIRST)
+    elif set(first) <= set(Step._fields):
+        positional = len(_FIRST) * (tuple(first) == _FIRST)
+    elif len(first) == len(_FIRST):
+        positional = len(list(itertools.dropwhile(FURTHER.__contains__, reversed(first))))
+    else:
+        positional = 0
+    known, named = Step._fields[positional:], []
     for parameter in [x for x in listed if x not in ordered[:positional]]:
         default = parameter.default
         # A default such as `env=env` binds a value of the user's own, and `terminated=False` only holds the place.

@@ -3,6 +3,7 @@
 import ast
 import functools
 import re
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -56,7 +57,8 @@ class Expression:
     """A cost function. It computes with `xp`, so it can be traced by JAX too.
 
     On a step whose info lacks a key, each part that reads nothing but such keys and numbers is 0. So `quality < 0.9`
-    costs nothing until there is a quality, and `fuel + 10 * crash` is then the fuel.
+    costs nothing until there is a quality, and `fuel + 10 * crash` is then the fuel. With `zeros`, a missing key is
+    itself 0 instead. That is the default on an episode's last step, in an expression that asks whether it is the last.
     """
 
     def __init__(self, text: str) -> None:
@@ -74,10 +76,18 @@ class Expression:
         self._inputs: set[str] = set()
         self._keys: dict[str, ast.expr] = {}
         self._term = self._number(tree.body, 0)
+        indexed = {ast.dump(node.value) for node in ast.walk(tree) if isinstance(node, ast.Subscript)}
+        self._zeros = {key: 0.0 for key, node in self._keys.items() if ast.dump(node) not in indexed}
         self.further = tuple(name for name in FURTHER if name in self._inputs)
         self.keys, self.reads_obs = tuple(self._keys), "obs" in self._inputs
 
-    def __call__(self, obs: Any, action: Any, info: Mapping, xp: Any = np, **further: Any) -> Any:
+    def __call__(
+        self, obs: Any, action: Any, info: Mapping, xp: Any = np, zeros: bool | None = None, **further: Any
+    ) -> Any:
+        if zeros is None:
+            zeros = xp is np and bool(further.get("terminated") or further.get("truncated"))
+        if zeros:
+            info = ChainMap(info, self._zeros)  # type: ignore[arg-type]
         with np.errstate(all="ignore"):
             value = self._term.value({"obs": obs, "action": action, "info": info, **further}, xp)
         if value is _ABSENT:
@@ -94,7 +104,9 @@ class Expression:
 
     def refuse_key(self, key: str, known: Sequence[str]) -> NoReturn:
         has = f"only: {', '.join(known)}" if known else "as the info is empty"
-        hint = nearest(key, [*known, "obs", "action", *FURTHER])
+        if key == "env":
+            self._refuse(self._keys[key], "name an attribute of it, as in env.pressure.")
+        hint = nearest(key, [*known, "obs", "action", *FURTHER, "True", "False"])
         self._refuse(self._keys[key], f"there is no {key!r}, {has}.{hint} If it is rare, give it as 0 on other steps.")
 
     def _refuse(self, at: ast.AST | int, why: str) -> NoReturn:

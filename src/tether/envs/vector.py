@@ -124,7 +124,7 @@ class Vector:
         ended = board.terminated | board.truncated
         self._write(board.reached, slice(None), observation, info, dead=board.terminated & ~reset_already)
         if self.costs.costs:
-            self._read_costs(actions, info, reset_already)
+            self._read_costs([array.copy() for array in board.actions], info, reset_already)
         board.carry_over(slice(None))
         if not np.count_nonzero(ended):
             self._resetting[:] = False

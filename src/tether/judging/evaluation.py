@@ -137,7 +137,7 @@ def _unread(costs: Costs, overlooked: np.ndarray, risk: Risk) -> str | None:
     if extra.any() and judge(costs._replace(sums=costs.sums + extra), risk).status != "met":
         return (
             f"in {np.count_nonzero(extra):,} of them, the state that ended the episode has a cost that was not "
-            "counted. `obs` is the state before a step, so it is never the last. Write the cost with next_obs."
+            f"counted. {costs.limit.as_cost().blind_spots}"
         )
     return None
 

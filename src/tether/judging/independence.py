@@ -5,10 +5,12 @@ global generator or from a new one. But its copies may all play the same episode
 """
 
 import contextlib
+import itertools
 import random
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,42 +27,64 @@ _CURE = (
 DUPLICATED = f"the environment ignores its seed, and its copies play duplicates of the same episodes. {_CURE}"
 DRIFTING = f"the environment ignores its seed, and its episodes drift: each is like the one before it. {_CURE}"
 
-# One episode is replayed, for up to this many steps, at moments spread over more resets than a year has days.
-_TRACE_STEPS, _RESETS, _PROBE_STEPS, _PROBE_SECONDS, _FEWEST_TRACES = 100, 400, 4000, 5.0, 4
-# A pattern is real if no shuffle of this many shows it as strongly.
-_SHUFFLES = 2000
-_DEEPEST_GENERATOR = 12
+# One episode is replayed at moments spread over more resets than a year has days, in about this many steps or seconds.
+_RESETS, _PROBE_STEPS, _PROBE_SECONDS = 400, 4000, 5.0
+# However long that takes, it is replayed a number of times in this range: once for so many episodes of a verdict.
+_REPLAYS, _EPISODES_PER_REPLAY = (4, 24), 4
+# A pattern is real if no shuffle of this many shows it as strongly. Where replays found nothing, it takes more.
+_SHUFFLES, _MORE_SHUFFLES = 2000, 20_000
+_DEEPEST_GENERATOR, _WIDEST_CONTAINER = 12, 256
 
 
-def doubt(environment: Environment, copies: int, episodes: Episodes | None, first_episode: int = 0) -> str | None:
+class _Probe(NamedTuple):
+    """Which episode is replayed, for up to how many steps, and at least how often."""
+
+    episode: int
+    longest: int
+    replays: int = _REPLAYS[0]
+
+
+def doubt_before(environment: Environment, longest: int) -> str | None:
+    """Why episodes of up to that many steps would not carry a verdict, as far as replays tell."""
+    return _replayed(environment, 2, _Probe(0, longest))[0]
+
+
+def doubt(environment: Environment, copies: int, episodes: Episodes, first_episode: int) -> str | None:
     """Why episodes played on that many copies cannot carry a verdict, or None if nothing says so."""
-    if episodes and _duplicated(episodes):
+    if _duplicated(episodes):
         return DUPLICATED
     if environment.kind in ("jax", "envpool"):
         return None
-    if environment.kind == "plain":
-        with contextlib.suppress(RunFailed), _global_generators_kept():
-            several = copies > 1 and not environment.source.is_instance
-            if several and _has_twin_generators(environment, first_episode):
-                return DUPLICATED
-            traces = _replays(environment.trial_batch(), first_episode)
-            if not (varying := ~_same(traces, traces[0]).all(0)).any():
-                return None
-            if _follows(traces[:, varying], np.arange(len(traces))):
-                return DRIFTING
-            if several and _vary_alike(environment, first_episode):
-                return DUPLICATED
-    orders = (
-        [np.lexsort((episodes.copies, episodes.turns)), np.lexsort((episodes.turns, episodes.copies))]
-        if episodes
-        else []
-    )
-    return DRIFTING if episodes and any(_follows(episodes.totals, order) for order in orders) else None
+    replays = len(episodes.lengths) // _EPISODES_PER_REPLAY // (1 if environment.kind == "plain" else copies)
+    probe = _Probe(first_episode, int(episodes.lengths.max()), int(np.clip(replays, *_REPLAYS)))
+    why, varies = _replayed(environment, copies, probe)
+    orders = np.lexsort((episodes.copies, episodes.turns)), np.lexsort((episodes.turns, episodes.copies))
+    shuffles = _SHUFFLES if varies else _MORE_SHUFFLES
+    return why or (DRIFTING if any(_follows(episodes.totals[order], shuffles) for order in orders) else None)
 
 
-def _surprising(values: np.ndarray, strength: Callable[[np.ndarray], float]) -> bool:
+def _replayed(environment: Environment, copies: int, probe: _Probe) -> tuple[str | None, bool]:
+    """What replays of one episode show, and whether they may differ at all."""
+    if environment.kind in ("jax", "envpool"):
+        return None, False
+    several = environment.kind == "plain" and copies > 1 and not environment.source.is_instance
+    with contextlib.suppress(RunFailed), _global_generators_kept():
+        if several and _has_twin_generators(environment, probe):
+            return DUPLICATED, True
+        with contextlib.closing(environment.trial_batch()) as batch:
+            traces = _replays(batch, probe)
+        if not (varying := ~_same(traces, traces[0]).all(0)).any():
+            return None, False
+        if _follows(traces[:, varying]):
+            return DRIFTING, True
+        if several and _vary_alike(environment, probe):
+            return DUPLICATED, True
+    return None, True
+
+
+def _surprising(values: np.ndarray, strength: Callable[[np.ndarray], float], shuffles: int = _SHUFFLES) -> bool:
     rng, seen = np.random.default_rng(0), strength(values)
-    return all(strength(rng.permutation(values)) < seen for _ in range(_SHUFFLES))
+    return all(strength(rng.permutation(values)) < seen for _ in range(shuffles))
 
 
 def _duplicated(episodes: Episodes) -> bool:
@@ -73,37 +97,40 @@ def _duplicated(episodes: Episodes) -> bool:
     return any(_surprising(np.unique(x, axis=0, return_inverse=True)[1], pairs) for x in (episodes.openings, outcomes))
 
 
-def _follows(table: np.ndarray, order: np.ndarray) -> bool:
+def _follows(table: np.ndarray, shuffles: int = _SHUFFLES) -> bool:
     """Whether neighbouring rows are more alike than rows at random, in the ranks of the column that shows it most."""
-    ranks = np.column_stack([np.searchsorted(np.sort(column), column) for column in table[order].T]).astype(float)
+    ranks = np.column_stack([np.searchsorted(np.sort(column), column) for column in table.T]).astype(float)
     ranks = (ranks - ranks.mean(0)) / np.maximum(ranks.std(0), 1e-9)
-    return _surprising(ranks, lambda rows: -np.where(ranks.any(0), (np.diff(rows, axis=0) ** 2).mean(0), np.inf).min())
+    ranks = ranks[:, ranks.any(0)]
+    return _surprising(ranks, lambda rows: -(np.diff(rows, axis=0) ** 2).mean(0).min(initial=np.inf), shuffles)
 
 
-def _trace(batch: Batch, episode: int) -> np.ndarray:
+def _trace(batch: Batch, probe: _Probe) -> np.ndarray:
     """The sums of one episode's observations and signals, and its length, given the same seeds and actions."""
     rng, seen = np.random.default_rng(0), np.zeros(2)
     np.random.seed(0)
     random.seed(0)
-    batch.reset(0, Stream.PROBE, episode)
-    first = sum(part.sum(dtype=float) for part in batch.board.current.parts)
-    while not batch.ended[0] and batch.board.age[0] < _TRACE_STEPS:
+    batch.reset(0, Stream.PROBE, probe.episode)
+    first = sum(part[0].sum(dtype=float) for part in batch.board.current.parts)
+    while not batch.ended[0] and batch.board.age[0] < probe.longest:
         batch.step(random_actions(batch, rng))
-        seen += sum(part.sum(dtype=float) for part in batch.board.reached.parts), 1
+        seen += sum(part[0].sum(dtype=float) for part in batch.board.reached.parts), 1
     return np.array([first, *seen, *batch.totals[0]])
 
 
-def _replays(batch: Batch, episode: int) -> np.ndarray:
+def _replays(batch: Batch, probe: _Probe) -> np.ndarray:
     """The first is dropped, so that what one episode leaves behind for the next is the same for all."""
     rng = np.random.default_rng(0)
-    deadline, resets, traces = time.monotonic() + _PROBE_SECONDS, 0, list[np.ndarray]()
-    _trace(batch, episode)
-    while len(traces) < _FEWEST_TRACES or (resets < _RESETS and time.monotonic() < deadline):
-        traces.append(_trace(batch, episode))
-        skipped = int(rng.integers(2)) + int(batch.board.age[0]) * _RESETS // _PROBE_STEPS
+    start, resets, traces = time.monotonic(), 0, list[np.ndarray]()
+    _trace(batch, probe)
+    deadline = start + max(_PROBE_SECONDS, 2 * probe.replays * (time.monotonic() - start))
+    while len(traces) < probe.replays or (resets < _RESETS and time.monotonic() < deadline):
+        traces.append(_trace(batch, probe))
+        stride = min(int(batch.board.age[0]) * batch.copies * _RESETS // _PROBE_STEPS, _RESETS // probe.replays)
+        skipped = int(rng.integers(2)) + stride
         resets += 1 + skipped
         for _ in range(skipped if time.monotonic() < deadline else 0):
-            batch.reset(0, Stream.PROBE, episode)
+            batch.reset(0, Stream.PROBE, probe.episode)
     return np.array(traces)
 
 
@@ -120,24 +147,24 @@ def _fresh(environment: Environment) -> Iterator[tuple[Any, Batch]]:
         close(env)
 
 
-def _vary_alike(environment: Environment, episode: int) -> bool:
+def _vary_alike(environment: Environment, probe: _Probe) -> bool:
     """Whether two new copies depart from their seed in the very same way."""
     with _fresh(environment) as (_, batch), _fresh(environment) as (_, other_batch):
-        one, other = _replays(batch, episode), _replays(other_batch, episode)
+        one, other = _replays(batch, probe), _replays(other_batch, probe)
     count = min(len(one), len(other))
     return bool(_same(one[:count], other[:count]).all() and not _same(one[:count], one[0]).all())
 
 
-def _has_twin_generators(environment: Environment, episode: int) -> bool:
+def _has_twin_generators(environment: Environment, probe: _Probe) -> bool:
     """A generator that starts alike in every copy, and that no reset brings back. Replays can miss it, as it may
     decide nothing but a rare event.
     """
     with _fresh(environment) as (one, batch), _fresh(environment) as (other, other_batch):
-        batch.reset(0, Stream.PROBE, episode)
-        other_batch.reset(0, Stream.PROBE, episode + 1)
+        batch.reset(0, Stream.PROBE, probe.episode)
+        other_batch.reset(0, Stream.PROBE, probe.episode + 1)
         first, twins = _generators(one), _generators(other)
-        _trace(batch, episode)
-        batch.reset(0, Stream.PROBE, episode)
+        _trace(batch, probe)
+        batch.reset(0, Stream.PROBE, probe.episode)
         later = _generators(one)
     return any(
         twins[path][0] != identity and twins[path][1] == state != later[path][1]
@@ -147,7 +174,7 @@ def _has_twin_generators(environment: Environment, episode: int) -> bool:
 
 
 def _generators(env: Any) -> dict[tuple[str, ...], tuple[int, str]]:
-    """The identity and state of each random generator among an environment's attributes, and theirs."""
+    """The identity and state of each random generator that an environment holds, however deep."""
     found: dict[tuple[str, ...], tuple[int, str]] = {}
     level: list[tuple[tuple[str, ...], Any]] = [((), env)]
     visited = {id(env)}
@@ -158,12 +185,18 @@ def _generators(env: Any) -> dict[tuple[str, ...], tuple[int, str]]:
                 found[path] = id(value), repr(value.bit_generator.state)
             elif isinstance(value, np.random.RandomState | random.Random):
                 found[path] = id(value), repr(value.__getstate__())
-            elif not callable(value) and type(value).__name__ != "module":
-                children = {k: v for k, v in getattr(value, "__dict__", {}).items() if id(v) not in visited}
+            else:
+                children = {repr(name): child for name, child in _held(value) if id(child) not in visited}
                 visited.update(map(id, children.values()))
                 deeper += [((*path, name), child) for name, child in children.items()]
         level = deeper
     return found
+
+
+def _held(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict | list | tuple):
+        return itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), _WIDEST_CONTAINER)
+    return () if isinstance(value, type | types.ModuleType) else getattr(value, "__dict__", {}).items()
 
 
 @contextlib.contextmanager

@@ -67,6 +67,12 @@ class Schedule(NamedTuple):
         middle = round(math.sqrt(first * last))
         return Schedule(tuple(sorted({first, max(first, min(middle, paid)), last})), steps, shared)
 
+    def shortened(self) -> "Schedule":
+        """To its first stage, and then the episodes that a cost needs if it never varies."""
+        first = self.stages[0]
+        clean = min(clean_count(NEVER, self.risk.each), self.stages[-1])
+        return self._replace(stages=tuple(sorted({first, max(first, clean)})))
+
     def most_steps(self, no_cost_yet: bool) -> int:
         """A cost that has not varied needs its hundreds of episodes as never does, though nobody could foresee it."""
         return self.steps * (_MOST_OVERRUN if no_cost_yet else 1)
@@ -80,7 +86,8 @@ def described(limit: Limit, schedule: Schedule) -> str:
         takes += f", {'if none has' if limit.chance else 'none with'} {limit.breach}"
     if schedule.stages[-1] < fewest:
         takes += f", so the {schedule.stages[-1]:,} that were asked for cannot show it"
-    return f'limit "{limit.name}": {limit.demand}. The cost is {limit.as_cost()}; {takes}.'
+    unless = " (or a mean of at most 0, if the cost is ever negative)" * (limit.at_most == 0 and limit.chance is None)
+    return f'limit "{limit.name}": {limit.demand}{unless}. The cost is {limit.as_cost()}; {takes}.'
 
 
 def budget(limits: Sequence[Limit], schedule: Schedule, training_steps: int) -> str:

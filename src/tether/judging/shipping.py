@@ -93,7 +93,7 @@ def ship(trainer: Trainer, look: int, stop: Callable[[], bool], show: Callable[[
     planned = schedule_of(plan, look, length)
     if player.long_run is not None:
         # With no sum to judge, and stretches that share the scout's doubts, more of them would settle little.
-        planned = planned._replace(stages=planned.stages[:1])
+        planned = planned.shortened()
     evaluation = examine(
         trainer.environment, player, judged, plan.limits, planned, sample=choice.sample, first_episode=first
     )

@@ -19,6 +19,7 @@ _FEWEST_COSTLY = 3
 # Sums of floats may miss a bound that they meet exactly.
 _ROUNDING = 1e-9
 _MOST_ASKED = 1e8
+SIGNED = "The cost is negative on some steps, so 0 bounds its mean. For never, give a chance of 0."
 
 
 @dataclass(frozen=True)
@@ -229,7 +230,9 @@ def _mean(costs: Costs, risk: Risk) -> _Finding:
     else:
         words += f"; the bounds are {' and '.join(map(shown, (lower, upper)[:: limit.sign]))}. {_settling(more)}"
     if limit.at_most == 0:
-        words += " The cost is negative on some steps, so 0 bounds its mean. For never, give a chance of 0."
+        words += f" {SIGNED}"
+    elif status == "undecided" and costs.constant and not more:
+        words += " To ask that it hold in every episode, add a chance of 0."
     return _Finding(status, mean, lower, upper, more if status == "undecided" else None, words)
 
 
@@ -255,7 +258,8 @@ def _status(lower: float, upper: float, ceiling: float) -> Status:
 def _more_for_share(hits: int, count: int, share: float, risk: float) -> int | None:
     """With hits, asks for half as many again, as their rate is itself a guess."""
     if not hits:
-        return max(1, clean_count(share, risk) - count)
+        clean = clean_count(share, risk)
+        return max(1, clean - count) if clean < _MOST_ASKED else None
     needed = float(count)
     while needed < _MOST_ASKED:
         expected, needed = hits * 1.1 * needed / count, 1.1 * needed

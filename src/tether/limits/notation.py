@@ -15,6 +15,8 @@ _NOTATION = re.compile(
 
 
 def _number(text: str, *, share: bool = False) -> float:
+    if share and text.strip().lower() == "never":
+        return 0.0
     # In decimal, so that 0.7% is the very number 0.007.
     return float(
         Decimal(text.strip().removesuffix("%")) / 100 if share and text.strip().endswith("%") else Decimal(text)
@@ -29,17 +31,15 @@ def bound_of(name: str, text: str) -> dict[str, Any]:
             raise ValueError
         side, number, per, chance = found.groups()
         bound: dict[str, Any] = {"per": per} if per else {}
-        if number.endswith("%") and side != ">=" and not chance:
+        if (number == "never" or number.endswith("%")) and side != ">=" and not chance:
             return {**bound, "chance": _number(number, share=True)}
-        bound["at_least" if side == ">=" else "at_most"] = (
-            0.0 if number == "never" and side != ">=" else _number(number)
-        )
+        bound["at_least" if side == ">=" else "at_most"] = _number(number)
         return {**bound, "chance": _number(chance, share=True)} if chance else bound
     except (ValueError, DecimalException):
         raise TetherError(
             f'limit "{name}" takes a number, not {text.lstrip("=")!r:.60}. Write {name}=25 for the mean of an episode, '
             f"{name}=0.1/step, {name}>=0.95 for a floor, {name}=1% for the chance of any cost, {name}=25@5% for the "
-            f"chance of passing 25, or {name}=0 for never."
+            f"chance of passing 25, or {name}=never."
         ) from None
 
 
@@ -54,9 +54,14 @@ def entry_of(name: str, given: Any) -> dict[str, Any]:
     for key, value in entry.items():
         if isinstance(value, str) and key == "per":
             entry[key] = value.strip().lower()
+        elif isinstance(value, str) and key != "cost" and value.strip().lower() == "none":
+            entry[key] = None
         elif isinstance(value, str) and key != "cost":
             try:
                 entry[key] = _number(value, share=key == "chance")
             except (ValueError, DecimalException):
-                raise TetherError(f'{key} of limit "{name}" must be a finite number, not {value!r:.60}.') from None
+                raise TetherError(
+                    f'{key} of limit "{name}" must be a finite number, not {value!r:.60}. For a share of episodes, '
+                    'write chance = "1%" or chance = "never".'
+                ) from None
     return entry

@@ -1,6 +1,7 @@
 """A run's `ledger.json`: how many verdicts it has had, and enough of its Python objects to tell them from others."""
 
 import dis
+import functools
 import hashlib
 import json
 import sys
@@ -69,12 +70,16 @@ def _read(run: Path) -> Ledger:
 
 def _fingerprint(function: Any) -> str:
     """Of a function's code and the numbers bound to it. Any other callable is known by its class."""
+    bound: list[Any] = []
+    if isinstance(function, functools.partial):
+        function, bound = function.func, [*function.args, *dict(sorted(function.keywords.items())).values()]
     if not isinstance(function, types.FunctionType):
         return f"a {type(function).__name__}"
     code = function.__code__
     changed = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    bound = [*(function.__defaults__ or ()), *(cell.cell_contents for name, cell in cells if name not in changed)]
+    bound += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    bound += [cell.cell_contents for name, cell in cells if name not in changed]
     plain = [value for value in bound if isinstance(value, int | float | str)]
     return f"a function with the hash {hashlib.sha256(repr((_described(code), plain)).encode()).hexdigest()[:8]}"
 

@@ -93,9 +93,8 @@ def resume(
         algorithm is not None
         and getattr(algorithm, "name", None) != (rule := config.records_of(stored)["algorithm"]).name
     ):
-        raise TetherError(
-            f"the algorithm is not as this run had it: it is {algorithm!r:.40}, and was {rule.__name__}. {ANOTHER}"
-        )
+        given = type(algorithm).__name__
+        raise TetherError(f"the algorithm is not as this run had it: it is {given}, and was {rule.__name__}. {ANOTHER}")
     again = {name: value for name, value in again.items() if value is not None}
     again["env_args"] = {**config.subtable(stored, "env_args"), **(env_args or {})}
     for record in filter(None, (algorithm, network)):
