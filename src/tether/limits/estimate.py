@@ -53,7 +53,9 @@ class Estimate(NamedTuple):
         moved = self.mean - mean - due * (self.finished_length - finished_length)
         apart = rollout.totals - mean - due * (rollout.age[..., None] - finished_length)
         variance = _blend(self.variance + moved**2, apart**2, share)
-        length = jnp.maximum(finished_length, rollout.age[-1].mean())
+        # Episodes in progress are the first to show that they have grown longer, unless they are not counted.
+        age, own_age = rollout.age[-1].mean(), (counted * rollout.age)[-1].sum() / jnp.maximum(counted[-1].sum(), 1)
+        length = jnp.maximum(finished_length, jnp.where(episodes > 0, jnp.minimum(age, own_age), age))
         # Copies start together, so a short batch sees one phase of the episode. Look back over half of one.
         refreshed = jnp.minimum(jnp.where(episodes > 0, 2 * time / length, 1), min(1, time * copies / _STEPS))
         steps = self.steps * (1 - refreshed * counted.any()) + counted.sum()
