@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tether.experience.rollout import Rollout
-from tether.limits.gauge import Gauge
+from tether.limits.gauge import Gauge, Reading
 from tether.limits.limit import Limit
 from tether.limits.multipliers import PID, Control, Lagrangian
 from tether.limits.penalty import P3O
@@ -21,11 +21,12 @@ WAYS: dict[str, type[Way]] = {way.name: way for way in (Lagrangian, PID, CPO, PC
 _PACE_STEPS = 512
 # A run with fewer updates than this has less time to find its multipliers, so they move faster, up to so many times.
 _UNHURRIED_UPDATES, _MOST_HASTE = 250, 4
-# A policy that is pressed to spend little before it has learned not to fail learns a reckless way, and keeps it. So the
-# multiplier of a sum that failing would cut short is held under a cap, which opens over the run or over these steps.
-_FIRST_CAP, _YOUTH_STEPS = 0.5, 500_000
+# Where episodes can end early, some multipliers are held under a cap, which opens over the run or over these steps.
+# That of a sum opens only this far while an event is over its aim.
+_FIRST_CAP, _YOUTH_STEPS, _WHILE_FAILING = 0.1, 500_000, 0.08
 _HEDGING, _LEAST_STAKE = 0.04, 0.01
-# At a multiplier of 1, sampled advantages of an event weigh this many times what the spreads say.
+# At a multiplier of 1, sampled advantages of an event weigh this many times what the spreads say. Not where the greedy
+# policy is steered: there the samples have events that it has not, and would push it further inside than it need be.
 _EVENT_PRICE = 4.0
 
 
@@ -78,7 +79,7 @@ class Objective(eqx.Module):
         """
         if self.way is None:
             return measured
-        priced = self._by_spreads(measured, unit) / _EVENT_PRICE
+        priced = self._by_spreads(measured, unit) / (1 if self.gauge.greedy else _EVENT_PRICE)
         sizes = jnp.where(jnp.append(False, self.gauge.events), priced, self.sizes(measured, unit))
         return sizes * (jnp.abs(self.weights) @ jnp.maximum(measured / sizes, 1))
 
@@ -107,9 +108,23 @@ class Objective(eqx.Module):
             pace = min(1, batch / _PACE_STEPS) * jnp.clip(_UNHURRIED_UPDATES / updates, 1, _MOST_HASTE)
             reading = gauge.read()
             control = self.way.adjust(control, jnp.clip(reading.violations, -1, 3), pace)
-            age = jnp.minimum(gauge.history.total / jnp.minimum(gauge.budget, _YOUTH_STEPS), 1)
-            most = jnp.where(reading.tempting, _FIRST_CAP + age**2 * self.way.max_multiplier, jnp.inf)
+            most = _caps(gauge, reading, self.way.max_multiplier)
             control = Control(
                 jnp.minimum(control.multipliers, most), jnp.minimum(control.integral, most), control.smoothed
             )
         return dataclasses.replace(self, gauge=gauge, control=control)
+
+
+def _caps(gauge: Gauge, reading: Reading, most: float) -> Float[Array, " limit"]:
+    """How high each multiplier may be by now.
+
+    A policy that is pressed not to fail before it has learned its task learns to do nothing. So an event's cap opens
+    late, unless most episodes go on having it. One that is pressed to spend little while it still fails learns a
+    reckless way, and keeps it. So the cap of a sum that failing would cut short also waits for the events, unless the
+    sum is far over its limit.
+    """
+    age = jnp.minimum(gauge.history.total / jnp.minimum(gauge.budget, _YOUTH_STEPS), 1)
+    failing = (gauge.events & (reading.violations > 0)).any()
+    event = _FIRST_CAP + most * (age * jnp.maximum(age, gauge.estimate.broken)) ** 2
+    total = _FIRST_CAP * jnp.maximum(reading.violations, 1) ** 2 + most * age**4 * jnp.where(failing, _WHILE_FAILING, 1)
+    return jnp.where(reading.tempting, total, jnp.where(gauge.events & ~gauge.extent.even, event, jnp.inf))
