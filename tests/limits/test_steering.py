@@ -15,7 +15,9 @@ from benchmarks.plants import Follow
 from benchmarks.score_one import exact_chances
 from benchmarks.tasks import Tabular
 from tether import Limit
+from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
+from tether.training.metrics import Standing
 
 PPO, TRPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003), tether.TRPO(rollout=128, critic_epochs=2)
 WAYS = {
@@ -154,6 +156,39 @@ def test_failing_early_is_charged_under_a_limit_on_a_sum():
     rollout = rollout._replace(terminated=crashed, signals=rollout.signals.at[..., 1].set(crashed))
     _, signals = handed_on(learner.objective, rollout)
     assert signals[4, 0, 2] > 5 * 2 and (signals[:10, 1, 2] == 2).all()
+
+
+def episodes_of(lengths, crashes=(), greedy=()):
+    """Each copy plays episodes of its own length, and earns 1 and burns 1 a step. Some end each in a crash."""
+    age, copies = np.arange(200)[:, None] % np.array(lengths) + 1, np.arange(len(lengths))
+    ended = age == lengths
+    crash, marked = ended & np.isin(copies, crashes), np.broadcast_to(np.isin(copies, greedy), age.shape)
+    signals, totals = (np.stack([x, crash, x], -1).astype(np.float32) for x in (np.ones_like(age), age))
+    return Rollout(None, None, None, signals, ended, np.zeros_like(ended), None, age, totals, marked)
+
+
+def multipliers_over_a_run(rollout, fuel):
+    limits, rollout = [Limit("crash", chance=0.01), Limit("fuel", fuel)], jax.device_put(rollout)
+    objective = Objective.create(limits, tether.PID(), 300 * rollout.age.size)
+    return np.array(jax.lax.scan(lambda x, _: (x.seeing(rollout), x.control.multipliers), objective, length=300)[1])
+
+
+def test_an_event_is_pressed_late_only_where_doing_nothing_could_avoid_it():
+    even, uneven = (multipliers_over_a_run(episodes_of([20, 20, 20, x], [0]), 100)[:, 0] for x in (20, 25))
+    always = multipliers_over_a_run(episodes_of([20, 20, 20, 25], [0, 1, 2, 3]), 100)[:, 0]
+    assert uneven[100] < 0.3 < 1 < always[100] < even[100] and uneven[-1] > 9
+
+
+def test_a_sum_that_failing_would_cut_short_waits_for_the_events_unless_it_is_far_over():
+    failing, sound = (episodes_of([20, 20, 20, 25], crashes) for crashes in ([0], []))
+    near, far = (multipliers_over_a_run(failing, fuel)[:, 1] for fuel in (19.5, 5))
+    assert near[60] < 0.6 < far[60] and 2 * near[-1] < multipliers_over_a_run(sound, 19.5)[-1, 1]
+
+
+def test_a_greedy_policy_that_falls_early_is_not_credited_with_the_explorers_long_episodes():
+    objective = Objective.create([Limit("crash", chance=0.5), Limit("fuel", 100)], tether.PID(), 10_000, greedy=True)
+    standing = Standing.of(objective.seeing(jax.device_put(episodes_of([5, 200, 200, 200], greedy=[0]))))
+    assert (standing.reward, standing.costs[1]) == pytest.approx((5, 5))
 
 
 def test_the_cost_that_is_steered_is_the_greedy_policys():
