@@ -161,3 +161,8 @@ def test_the_further_episodes_asked_for_usually_settle_it():
             more = rng.normal(costs.mean(), costs.std(), min(found.more_episodes, 10**5))
             settled.append(verdict(np.append(costs, more), 1.08).status != "undecided")
     assert np.mean(settled) > 0.6
+
+
+def test_figures_can_be_told_from_their_limit_however_large_the_offset():
+    message = verdict(101_325 + np.linspace(0, 0.75, 200), 101_325.5).message
+    assert "a limit of 101325.5;" in message and "Worst episode 101325.75;" in message

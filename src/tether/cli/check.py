@@ -30,11 +30,11 @@ class CheckOptions:
 
 def _spent(limit: Limit, column: int, found: Findings) -> str:
     if limit.per == "step" and found.steps:
-        return f"a mean of {found.spent[column] / found.steps:.4g} per step"
+        return f"a mean of {limit.shown(found.spent[column] / found.steps)} per step"
     if not found.costs:
         return "not known, since no episode ended"
     sums = np.array(found.costs)[:, column]
-    words = f"a mean of {sums.mean():.4g} per episode, from {sums.min():.4g} to {sums.max():.4g}"
+    words = "a mean of {} per episode, from {} to {}".format(*map(limit.shown, (sums.mean(), sums.min(), sums.max())))
     costs = Costs(limit, sums, np.array(found.lengths), bool(np.ndim(found.negative) and found.negative[column]))
     if limit.chance or costs.never:
         return f"{costs.broken.sum()} of {len(sums)} episodes had {limit.breach}; {words}"

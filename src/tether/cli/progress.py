@@ -94,11 +94,10 @@ def _standing(limit: Limit, line: dict[str, Any]) -> str:
     cost, multiplier = line[f"cost/{limit.name}"], line.get(f"multiplier/{limit.name}")
     if limit.chance is not None:
         text = f"{'-' if cost is None else percent(round(cost, 4))} of {percent(limit.chance)}"
-    elif limit.sign < 0:
-        text = f"{_figure(cost)}, floor {limit.bound:g}"
     else:
         # A fading estimate never quite reaches 0.
-        text = f"{_figure(cost if limit.bound or cost is None else round(cost, 6) + 0.0)} of {limit.bound:g}"
+        text = "-" if cost is None else limit.shown(cost if limit.bound else round(cost, 6))
+        text += f"{' of' if limit.sign > 0 else ', floor'} {limit.bound:.12g}"
     return f"{limit.name} {text}" + ("" if multiplier is None else f" (multiplier {multiplier:.2f})")
 
 

@@ -130,7 +130,7 @@ def judge(costs: Costs, risk: Risk = Risk()) -> Verdict:  # noqa: B008
         mean, lower, upper = 0 - mean, 0 - upper, 0 - lower
     worst = float(limit.sign * each.max()) + 0.0
     if not costs.constant and not limit.on_any_cost:
-        words += f" Worst episode {worst:.4g}"
+        words += f" Worst episode {limit.shown(worst)}"
         side = "over" if limit.sign > 0 else "under"
         words += f"; {costs.broken.mean():.0%} of episodes {side} the limit." if find is _mean else "."
     return Verdict(
@@ -205,7 +205,7 @@ def _mean(costs: Costs, risk: Risk) -> _Finding:
             enough = clean_count(NEVER, risk.each)
             upper, more = (mean, None) if count >= enough else (upper, min(more or enough, enough - count))
         if hits:
-            assumption = f"no episode is worse than {limit.sign * (usual + size) + 0.0:.4g}"
+            assumption = f"no episode is worse than {limit.shown(limit.sign * (usual + size))}"
     else:
         lower, upper = lower_bound(samples, risk.each), upper_bound(samples, risk.each)
         more = _more_for_mean(count, (upper if mean <= costs.ceiling else lower) - mean, costs.ceiling - mean)
@@ -216,11 +216,11 @@ def _mean(costs: Costs, risk: Risk) -> _Finding:
         status, more = "undecided", max(fewest - count, (more or 0) * (status == "undecided"))
 
     def shown(value: float) -> str:
-        return f"{limit.sign * value + 0.0:.{_digits(limit.bound, upper - mean)}g}"
+        return limit.shown(limit.sign * value, upper - mean)
 
     good, bad, past = ("at most", "at least", "over") if limit.sign > 0 else ("at least", "at most", "short")
     words = f"Mean {shown(mean)} per {limit.per} over {_episodes(count)}, "
-    words += f"against a {'limit' if limit.sign > 0 else 'floor'} of {limit.bound:g}"
+    words += f"against a {'limit' if limit.sign > 0 else 'floor'} of {limit.bound:.12g}"
     if status == "met":
         words += f"; {good} {shown(upper)} with 95% confidence, assuming that {assumption}."
     elif status == "violated":
@@ -276,11 +276,6 @@ def _more_for_mean(count: int, reach: float, gap: float) -> int | None:
 
 def _rounded(count: float) -> int:
     return int(float(f"{math.ceil(count):.2g}"))
-
-
-def _digits(bound: float, reach: float) -> int:
-    """Enough to tell a bound from its mean, however large their offset."""
-    return min(9, max(4, 2 + round(math.log10(abs(bound) / reach)))) if bound and 0 < reach < math.inf else 4
 
 
 def _settling(more: int | None) -> str:

@@ -1,5 +1,6 @@
 """A limit, as the user states it."""
 
+import math
 import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -92,7 +93,7 @@ class Limit:
         """What an episode does that counts against a chance."""
         if self.sign > 0 and not self.bound:
             return "any cost" if self.chance is None or self.on_any_cost else "a sum above 0"
-        return f"a sum {'above' if self.sign > 0 else 'below'} {self.bound:g}"
+        return f"a sum {'above' if self.sign > 0 else 'below'} {self.bound:.12g}"
 
     @property
     def demand(self) -> str:
@@ -101,7 +102,13 @@ class Limit:
             return f"{self.breach} in at most {percent(self.chance)} of episodes"
         if self.chance is not None or self.at_most == 0:
             return f"never {self.breach}"
-        return f"a mean of at {'most' if self.sign > 0 else 'least'} {self.bound:g} per {self.per}"
+        return f"a mean of at {'most' if self.sign > 0 else 'least'} {self.bound:.12g} per {self.per}"
+
+    def shown(self, cost: float, reach: float | None = None) -> str:
+        """With digits enough to show a difference of `reach`, or its own from the bound, however large their offset."""
+        reach = abs(cost - self.bound) if reach is None else reach
+        fine = round(math.log10(abs(self.bound)) - math.log10(reach)) if self.bound and 0 < reach < math.inf else 0
+        return f"{cost + 0.0:.{min(9, max(4, 2 + fine, len(f'{abs(cost):.0f}')))}g}"
 
 
 def percent(share: float) -> str:

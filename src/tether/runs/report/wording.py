@@ -16,7 +16,9 @@ def number(value: float | None) -> str:
 
 def cost(value: float | None, limit: Limit) -> str:
     """In the limit's own units."""
-    return number(value) if limit.chance is None or value is None else percent(round(value, 5))
+    if value is None:
+        return MISSING
+    return limit.shown(value) if limit.chance is None else percent(round(value, 5))
 
 
 def duration(seconds: float) -> str:
