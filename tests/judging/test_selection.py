@@ -83,3 +83,17 @@ def test_it_keeps_to_its_steps_though_the_last_policys_episodes_are_short(steps)
     policies = [Made(1, length=10), *(Made(5 + index, length=1000) for index in range(7))]
     index, spent = chosen(policies, NEVER, steps=steps)
     assert spent <= sum(steps) and (index > 0) == (sum(steps) > 1000)
+
+
+def test_policies_that_act_alike_do_not_crowd_out_the_best():
+    # Twelve are one policy, which is over the limit but has a lucky start. The best has an unlucky one.
+    def play(choice, count, first, until):
+        reward, early, late = choice.controller
+        turns = first + np.arange(count)
+        totals = np.column_stack([np.full(count, reward), np.where(turns < 30, early, late) + 10 * np.sin(turns)])
+        zeros = np.zeros_like(totals)
+        return Episodes(totals, np.full(count, 100), zeros[:, 0], zeros, zeros, totals, *zeros.T, zeros[:, 0])
+
+    policies = [*[(9, 20, 30)] * 12, (5, 10, 10), (10, 27, 20)]
+    choices = [Choice(policy, index, False) for index, policy in enumerate(policies)]
+    assert select(play, choices, MEAN, SelectionSteps(100_000, 0), 200)[0].steps == 13

@@ -52,6 +52,12 @@ class _Entry:
     episodes: Episodes
     returns: np.ndarray
 
+    @property
+    def conduct(self) -> object:
+        """Equal for policies that act alike, as many do once they are greedy. Episodes that never vary show nothing."""
+        totals = self.episodes.totals
+        return (self.choice.sample, totals.tobytes()) if np.ptp(totals, axis=0).any() else self
+
 
 def _outlook(costs: Costs, verdict_episodes: int, hope: float) -> tuple[float, float]:
     """How far outside its limit a cost is, and the chance of `met`, were it `hope` standard errors lower."""
@@ -112,11 +118,17 @@ class _Field:
         return best if greedy_over > over or chance > _CLEAR_ODDS * greedy_chance or earns_more else greedy
 
     def halve(self) -> None:
-        """Few episodes say little. So those go on who would be best with good luck, with none, and with bad."""
+        """Few episodes say little. So those go on who would be best with good luck, with none, and with bad.
+
+        Those that act alike take one place, or a lucky start would let them crowd out all the rest.
+        """
         hopeful, plain, wary = (self.ranked(hope) for hope in (_HOPE, 0, -_HOPE))
         greedy = [entry for entry in plain if not entry.choice.sample][:1]
         kept = [plain[0], wary[0], *greedy, *itertools.chain(*zip(hopeful, plain, strict=True))]
-        self.entries = list(dict.fromkeys(kept))[: max(_FEWEST_KEPT, len(self.entries) // 2)]
+        distinct: dict[object, _Entry] = {}
+        for entry in kept:
+            distinct.setdefault(entry.conduct, entry)
+        self.entries = list(distinct.values())[: max(_FEWEST_KEPT, len(self.entries) // 2)]
 
 
 def select(
