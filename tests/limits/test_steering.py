@@ -191,6 +191,16 @@ def test_a_greedy_policy_that_falls_early_is_not_credited_with_the_explorers_lon
     assert (standing.reward, standing.costs[1]) == pytest.approx((5, 5))
 
 
+@pytest.mark.parametrize(
+    "floor", [{"at_least": 0.5, "per": "step"}, {"at_least": 500}, {"at_least": 500, "chance": 0.1}]
+)
+@pytest.mark.parametrize("greedy", [(), (0,)])
+def test_a_floor_is_not_pressed_before_anything_is_known_of_it(floor, greedy):
+    # Every episode will burn 1,000, but none has ended, and perhaps no step has been measured.
+    objective = Objective.create([Limit("crash", 5), Limit("fuel", **floor)], tether.PID(), 10_000, greedy=True)
+    assert not objective.seeing(jax.device_put(episodes_of([1000] * 4, greedy=greedy))).control.multipliers.any()
+
+
 def test_the_cost_that_is_steered_is_the_greedy_policys():
     # The untrained policy's likeliest action is 0, and its samples are far from that.
     still = tether.A2C(rollout=64, optimiser="adam", learning_rate=0)

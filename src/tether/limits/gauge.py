@@ -197,10 +197,12 @@ class Gauge(eqx.Module):
         on_mean, on_event = self._on_mean(terms, shape.span, shape.room), self._on_event(terms, shape.span, shape.never)
         reading = Reading(*(jnp.where(shape.event, *pair) for pair in zip(on_event, on_mean, strict=True)))
         known = estimate.known | (terms.per_step & (estimate.steps > 0))
+        # Before then, a sum so far shows a violation only if it cannot fall again. Short of a floor, it shows nothing.
+        telling = (estimate.steps > 0) & (self.extent.lowest >= 0)
         return reading._replace(
-            violations=jnp.where(known, reading.violations, jnp.maximum(reading.violations, 0)),
+            violations=jnp.where(known, reading.violations, jnp.where(telling, jnp.maximum(reading.violations, 0), 0)),
             wary_violations=jnp.where(known, reading.wary_violations, jnp.nan),
-            excess=jnp.where(known, reading.excess, jnp.maximum(reading.excess, 0)),
+            excess=jnp.where(known, reading.excess, jnp.where(telling, jnp.maximum(reading.excess, 0), 0)),
             costs=jnp.where(known, reading.costs, jnp.nan),
             tempting=shape.tempting,
         )
