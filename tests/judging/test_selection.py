@@ -85,15 +85,27 @@ def test_it_keeps_to_its_steps_though_the_last_policys_episodes_are_short(steps)
     assert spent <= sum(steps) and (index > 0) == (sum(steps) > 1000)
 
 
-def test_policies_that_act_alike_do_not_crowd_out_the_best():
-    # Twelve are one policy, which is over the limit but has a lucky start. The best has an unlucky one.
+def chosen_on_shared_seeds(policies, first_episodes):
+    """A policy is its reward, its mean cost on the first episodes, and that on the rest."""
+
     def play(choice, count, first, until):
-        reward, early, late = choice.controller
-        turns = first + np.arange(count)
-        totals = np.column_stack([np.full(count, reward), np.where(turns < 30, early, late) + 10 * np.sin(turns)])
-        zeros = np.zeros_like(totals)
+        nonlocal spent
+        if (spent := spent + 100 * count) > until:
+            raise OutOfSteps
+        (reward, early, late), turns = choice.controller, first + np.arange(count)
+        costs = np.where(turns < first_episodes, early, late) + 10 * np.sin(turns)
+        totals, zeros = np.column_stack([np.full(count, reward), costs]), np.zeros((count, 2))
         return Episodes(totals, np.full(count, 100), zeros[:, 0], zeros, zeros, totals, *zeros.T, zeros[:, 0])
 
-    policies = [*[(9, 20, 30)] * 12, (5, 10, 10), (10, 27, 20)]
-    choices = [Choice(policy, index, False) for index, policy in enumerate(policies)]
-    assert select(play, choices, MEAN, SelectionSteps(100_000, 0), 200)[0].steps == 13
+    spent, choices = 0, [Choice(policy, index, False) for index, policy in enumerate(policies)]
+    return select(play, choices, MEAN, SelectionSteps(100_000, 0), 2000)[0].steps
+
+
+def test_policies_that_act_alike_do_not_crowd_out_the_best():
+    # Twelve are one policy, which is over the limit but has a lucky start. The best has an unlucky one.
+    assert chosen_on_shared_seeds([*[(9, 20, 30)] * 12, (5, 10, 10), (10, 27, 20)], 20) == 13
+
+
+@pytest.mark.parametrize(("truly", "winner"), [(22, 0), (26, 1)])
+def test_one_that_may_have_been_unlucky_plays_on(truly, winner):
+    assert chosen_on_shared_seeds([(10, 25.1, truly), (5, 10, 10), (4, 5, 5)], 330) == winner

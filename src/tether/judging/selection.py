@@ -1,7 +1,8 @@
 """Chooses the policy to ship, and its way of acting, on episodes that play no part in its verdict.
 
 The candidates race on the same seeds, and the field is halved after each round. Then, under a limit on an event, the
-leader rehearses its verdict, and gives way to the next if it fails.
+leader rehearses its verdict, and gives way to the next if it fails. Under others, one that may have been unlucky plays
+on, until it leads or no luck could make it.
 """
 
 import contextlib
@@ -30,6 +31,8 @@ _SAFE_SHARE, _SAFE_SHARE_OF_NEVER = 0.4, 0.1
 _HOPE, _PRIOR_HITS = 1.5, (0.1, 0.5)
 # A leader has rehearsed enough once this many events would have come at the limit's own rate, in this many parts.
 _REHEARSED_EVENTS, _REHEARSAL_PARTS = 4, 8
+# Where there is no rehearsal, this share of the race's steps is kept for appeals, which allow for this much bad luck.
+_APPEAL_SHARE, _APPEAL_HOPE = 1 / 3, 3.0
 # Sampling is clearly better where it earns this many standard errors more, or is this many times as likely to be met.
 _CLEAR_ERRORS, _CLEAR_ODDS = 2.0, 2.0
 
@@ -150,6 +153,8 @@ def select(
         _race(field, play, steps, spent)
         if steps.rehearsal:
             _rehearse(field, play, sum(steps))
+        else:
+            _appeal(field, play, steps.race)
     if not field.entries:
         return choices[0], None
     leader = field.leader()
@@ -158,10 +163,10 @@ def select(
 
 def _race(field: _Field, play: Play, steps: SelectionSteps, spent: int) -> None:
     """Before a rehearsal, those who drop out stay in the field, since the rest may yet fail it."""
-    racing = dataclasses.replace(field)
+    racing, planned = dataclasses.replace(field), steps.race * (1 if steps.rehearsal else 1 - _APPEAL_SHARE)
     for round_ in range(1, _ROUNDS + 1):
         lap, played = sum(x.episodes.lengths.mean() for x in racing.entries), len(racing.entries[0].returns)
-        count = int(min((steps.race * round_ / _ROUNDS - spent) / lap, _MOST_PER_ROUND))
+        count = int(min((planned * round_ / _ROUNDS - spent) / lap, _MOST_PER_ROUND))
         if count > 0:
             more = [play(entry.choice, count, played, sum(steps)) for entry in racing.entries]
             luck = -np.mean([entry.returns.mean() for entry in racing.entries])
@@ -182,3 +187,10 @@ def _rehearse(field: _Field, play: Play, steps: int) -> None:
     while len((leader := field.leader(_HOPE)).episodes.lengths) < enough and not field.outlook(leader, _HOPE)[0]:
         more = play(leader.choice, -(-enough // _REHEARSAL_PARTS), len(leader.episodes.lengths), steps)
         leader.episodes = leader.episodes.joined(more)
+
+
+def _appeal(field: _Field, play: Play, steps: int) -> None:
+    """All raced on the same seeds, so costly ones put every policy that is near a limit over it at once."""
+    while (hopeful := field.leader(_APPEAL_HOPE)) is not field.leader():
+        played = len(hopeful.episodes.lengths)
+        hopeful.episodes = hopeful.episodes.joined(play(hopeful.choice, played // 4 + 1, played, steps))
