@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from tether import Limit
 from tether.judging.episodes import Episodes, OutOfSteps
@@ -75,7 +76,8 @@ def test_a_rehearsal_finds_the_rare_failure_that_a_race_misses():
 )
 def test_it_acts_greedily_unless_sampling_is_clearly_better(greedy, sampled_wins):
     count = wins([Made(10, 20, sample=True), greedy], MEAN)[0]
-    assert count == 40 if sampled_wins else count <= 6
+    # A gain of 0.05 in 333 episodes passes two standard errors 9% of the time.
+    assert count == 40 if sampled_wins else count <= stats.binom.ppf(0.99, 40, 0.09)
 
 
 @pytest.mark.parametrize("steps", [(0, 0), (500, 0), (30_000, 0), (30_000, 20_000)])
