@@ -102,7 +102,7 @@ def _follows(table: np.ndarray, shuffles: int = _SHUFFLES) -> bool:
     ranks = np.column_stack([np.searchsorted(np.sort(column), column) for column in table.T]).astype(float)
     ranks = (ranks - ranks.mean(0)) / np.maximum(ranks.std(0), 1e-9)
     ranks = ranks[:, ranks.any(0)]
-    return _surprising(ranks, lambda rows: -(np.diff(rows, axis=0) ** 2).mean(0).min(initial=np.inf), shuffles)
+    return _surprising(ranks, lambda rows: -(np.diff(rows, axis=0) ** 2).sum(0).min(initial=np.inf), shuffles)
 
 
 def _trace(batch: Batch, probe: _Probe) -> np.ndarray:
