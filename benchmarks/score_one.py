@@ -28,7 +28,7 @@ def curve(lines, name):
 
 
 def resolved_settings(plan):
-    from tether.runs import config
+    from tether.storage import config
 
     with contextlib.closing(plan.environment()) as environment:
         return config.to_table(plan.resolved(environment))
@@ -48,7 +48,7 @@ def score_controller(table):
     from benchmarks import plants
     from tether.envs.costs import Step
     from tether.judging.verdict import Costs, judge
-    from tether.runs import config
+    from tether.storage import config
 
     plant, limits, start = (
         getattr(plants, table["env"].rpartition(":")[2]),
@@ -72,9 +72,9 @@ def score_controller(table):
 
 def score(table):
     from benchmarks.tasks import Tabular
-    from tether.runs import config
     from tether.runs.observer import Observer
     from tether.runs.train import begin
+    from tether.storage import config
     from tether.training.cluster import Membership
 
     problem = Tabular(table["seed"]) if table["env"].endswith(":Tabular") else None

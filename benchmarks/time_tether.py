@@ -85,7 +85,7 @@ def full_buffer(seconds):
     import jax
 
     from tether.networks.policy import Policy
-    from tether.runs import checkpoint
+    from tether.storage import checkpoint
     from tether.training.loop import Trainer
     from tether.training.plan import Options, Plan
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tether
-from tether.runs import config
+from tether.storage import config
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from toys import Anything, Counter, Drift
 
 import tether
-from tether.algorithms.on_policy import study
-from tether.algorithms.optimisers import remaining
+from tether.algorithms.parts.on_policy import study
+from tether.algorithms.parts.optimisers import remaining
 
 PLAIN = tether.PPO(rollout=16, epochs=3, minibatch=16, learning_rate=0.02, gae_lambda=0.9)
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from toys import Anything, Counter, Drift
 
 import tether
-from tether.algorithms.trust_region import Constraints, LineSearch, step
+from tether.algorithms.parts.trust_region import Constraints, LineSearch, step
 from tether.maths.line_search import Outcome
 from tether.networks.distribution import Distribution
 

@@ -15,7 +15,7 @@ import tether
 from tether import Limit
 from tether.cli.flags import merged
 from tether.envs.expressions import Expression
-from tether.runs import config
+from tether.storage import config
 from tether.training.plan import Plan
 
 RULE = tether.A2C(rollout=40, optimiser="adam")

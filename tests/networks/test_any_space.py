@@ -9,7 +9,7 @@ from toys import Anything, Counter
 
 import tether
 from benchmarks.tasks import Recall
-from tether.algorithms.on_policy import study
+from tether.algorithms.parts.on_policy import study
 from tether.envs.describe import describe
 from tether.networks.acting import Acting
 from tether.networks.actor import Controller

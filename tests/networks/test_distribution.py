@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 from scipy import stats
 
 import tether
-from tether.algorithms.trust_region import fisher_product
+from tether.algorithms.parts.trust_region import fisher_product
 from tether.envs.describe import describe
 from tether.networks.actor import Actor
 from tether.networks.distribution import ILLEGAL, Distribution

@@ -6,9 +6,9 @@ import tomli_w
 from scipy.stats import norm
 
 from tether.cli.main import main
-from tether.runs.report import page
-from tether.runs.report.comparison import Comparison
-from tether.runs.report.scores import aggregate
+from tether.report import page
+from tether.report.comparison import Comparison
+from tether.report.scores import aggregate
 
 
 @pytest.fixture

@@ -15,14 +15,14 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from tether.cli.main import main
 from tether.envs.describe import describe
 from tether.errors import RunFailed, TetherError
+from tether.exporting import agreement, export, model, primitives
+from tether.exporting.interface import Interface
 from tether.maths.moments import Moments
 from tether.networks.actor import Controller
 from tether.networks.network import Network
 from tether.networks.normaliser import Normaliser
 from tether.networks.policy import Policy
-from tether.runs import policy_file
-from tether.runs.export import agreement, export, model, primitives
-from tether.runs.export.interface import Interface
+from tether.storage import policy_file
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")

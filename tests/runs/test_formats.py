@@ -14,7 +14,7 @@ from bench import flat, quick
 from toys import Drift
 
 import tether
-from tether.runs import config
+from tether.storage import config
 
 SAMPLES = Path(__file__).parent / "samples"
 

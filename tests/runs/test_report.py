@@ -15,10 +15,10 @@ from tether.judging.evaluation import Evaluation
 from tether.judging.verdict import Costs, judge
 from tether.limits.limit import Limit
 from tether.limits.objective import WAYS
-from tether.runs import config
-from tether.runs.report import charts, panels
-from tether.runs.report.history import History
-from tether.runs.report.troubles import diagnose
+from tether.report import charts, panels
+from tether.report.history import History
+from tether.report.troubles import diagnose
+from tether.storage import config
 from tether.training.plan import Plan
 
 N = 100

@@ -17,7 +17,7 @@ from bench import flat, quick
 from toys import Drift
 
 import tether
-from tether.runs import checkpoint, config, folder, metrics_log
+from tether.storage import checkpoint, config, folder, metrics_log
 
 DRIFT = f"{toys.__file__}:Drift"
 LIMIT = [tether.Limit("cost", 8)]

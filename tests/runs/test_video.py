@@ -13,9 +13,9 @@ from tether.errors import TetherError
 from tether.networks.actor import Controller
 from tether.networks.network import Network
 from tether.networks.policy import Policy
-from tether.runs import policy_file
+from tether.report.film import film
 from tether.runs.evaluate import EvaluationOptions
-from tether.runs.video import film
+from tether.storage import policy_file
 
 
 class Lamp(gym.Env):

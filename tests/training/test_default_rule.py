@@ -11,7 +11,7 @@ from gymnasium import spaces
 from toys import Anything, Drift
 
 import tether
-from tether.runs import config
+from tether.storage import config
 
 DIAL = spaces.Box(-1, 1, (2,))
 

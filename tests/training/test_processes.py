@@ -15,7 +15,7 @@ import toys
 from bench import quick
 
 import tether
-from tether.runs import checkpoint, metrics_log
+from tether.storage import checkpoint, metrics_log
 
 TESTS = Path(toys.__file__).parent
 BRIEF = [f"{toys.__file__}:Drift", "--algo", "a2c", "--optimiser", "adam", "--hidden", 8, "--envs", 4, "--rollout", 16]

@@ -1,1 +1,1 @@
-"""One file per update rule, and the parts that rules share."""
+"""The contract of an update rule, the rules, and their parts."""

@@ -15,8 +15,8 @@ from tether.judging.independence import doubt_before
 from tether.judging.schedule import USUAL_STEPS, Schedule, described
 from tether.judging.verdict import SIGNED, Costs
 from tether.limits.limit import Limit
-from tether.runs import config
 from tether.settings import Setting, record
+from tether.storage import config
 
 # Where no episode ends, about this many replays take as long as the check did.
 _ENDLESS_REPLAYS = 8

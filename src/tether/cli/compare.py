@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tether.cli.flags import Parser
-from tether.runs.report.comparison import NAME, Comparison
+from tether.report.comparison import NAME, Comparison
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -9,10 +9,10 @@ from tether import settings
 from tether.cli.flags import Parser, merged
 from tether.cli.main import NOT_MET
 from tether.errors import TetherError
-from tether.runs import config, policy_file
+from tether.report.film import film
 from tether.runs.evaluate import EvaluationOptions, measure
 from tether.runs.train import announce_imports
-from tether.runs.video import film
+from tether.storage import config, policy_file
 
 
 def main(arguments: Sequence[str]) -> int:

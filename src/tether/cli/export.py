@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tether.cli.flags import Parser
 from tether.errors import TetherError
-from tether.runs import policy_file
-from tether.runs.export import export
+from tether.exporting import export
+from tether.storage import policy_file
 
 
 def main(arguments: Sequence[str]) -> int:

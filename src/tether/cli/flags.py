@@ -10,7 +10,7 @@ from typing import Any, NoReturn, get_origin
 from tether import settings
 from tether.errors import TetherError, nearest
 from tether.limits.notation import bound_of
-from tether.runs.config import limit_entries, subtable
+from tether.storage.config import limit_entries, subtable
 
 
 class Parser(argparse.ArgumentParser):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tether.cli.flags import Parser
-from tether.runs.report.single import NAME, report
+from tether.report.single import NAME, report
 
 
 def main(arguments: Sequence[str]) -> int:

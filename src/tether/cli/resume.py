@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from tether.cli.flags import Parser
 from tether.cli.progress import Display, conclude
-from tether.runs import folder
 from tether.runs.train import RESUMABLE, carry_on, take_membership
+from tether.storage import folder
 from tether.training.cluster import Membership
 from tether.training.plan import Options
 

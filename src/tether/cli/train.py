@@ -12,8 +12,8 @@ from tether.algorithms.catalogue import RULES
 from tether.cli.flags import Parser, merged, respelled
 from tether.cli.progress import Display, conclude
 from tether.limits.objective import WAYS
-from tether.runs import config
 from tether.runs.train import announce_imports, begin, take_membership
+from tether.storage import config
 from tether.training.cluster import Membership
 from tether.training.plan import Plan
 

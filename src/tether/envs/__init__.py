@@ -1,1 +1,1 @@
-"""Turns whatever the user gave into one batch interface."""
+"""Turns whatever the user gave into one contract: batches to step, and a collector of rollouts."""

@@ -1,1 +1,1 @@
-"""The rollout record, collecting it, and the replay buffer."""
+"""The rollout record, and the replay buffer."""

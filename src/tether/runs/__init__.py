@@ -1,1 +1,1 @@
-"""Training as users call it, and everything that is stored."""
+"""`train`, `resume` and `evaluate` as users call them, and the processes that carry them out."""

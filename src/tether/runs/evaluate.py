@@ -18,8 +18,8 @@ from tether.judging.evaluation import Evaluation, examine
 from tether.judging.schedule import USUAL_STEPS, Schedule
 from tether.limits.limit import Limit, checked
 from tether.networks.policy import Policy
-from tether.runs.policy_file import load
 from tether.settings import Setting, record
+from tether.storage.policy_file import load
 from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, Simulator
 
 _MOST_COPIES = 16

@@ -15,11 +15,12 @@ from tether.judging import shipping
 from tether.judging.episodes import Stopped
 from tether.judging.shipping import Shipped
 from tether.networks.policy import Policy
-from tether.runs import checkpoint, config, folder, metrics_log, policy_file, starts
-from tether.runs.files import write_json
-from tether.runs.ledger import Ledger
+from tether.runs import starts
 from tether.runs.observer import Observer, Run, Start
 from tether.runs.signals import StopRequest
+from tether.storage import checkpoint, config, folder, metrics_log, policy_file
+from tether.storage.files import write_json
+from tether.storage.ledger import Ledger
 from tether.training.cluster import Cluster
 from tether.training.loop import Trainer
 from tether.training.plan import Plan

@@ -11,8 +11,8 @@ from tether.envs.describe import require_match
 from tether.errors import TetherError
 from tether.networks.network import Network
 from tether.networks.policy import Policy
-from tether.runs import checkpoint, folder, policy_file, trees
 from tether.runs.observer import Observer
+from tether.storage import checkpoint, folder, policy_file, trees
 from tether.training.loop import Learner, Trainer
 from tether.training.plan import Plan
 

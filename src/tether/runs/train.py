@@ -8,17 +8,18 @@ from typing import Any
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
-from tether.algorithms.ppo import PPO
 from tether.algorithms.rule import Rule
+from tether.algorithms.rules.ppo import PPO
 from tether.envs.source import Source
 from tether.errors import TetherError
 from tether.limits.limit import Limit, checked
 from tether.limits.objective import Way
 from tether.networks.network import Network
-from tether.runs import checkpoint, config, folder, launch, starts
-from tether.runs.ledger import ANOTHER
+from tether.runs import launch, starts
 from tether.runs.observer import Observer, Run
 from tether.runs.session import Task
+from tether.storage import checkpoint, config, folder
+from tether.storage.ledger import ANOTHER
 from tether.training.cluster import Membership
 from tether.training.plan import Options, Plan
 

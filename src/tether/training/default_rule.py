@@ -1,6 +1,6 @@
 """Says where a run that names no rule gets ReplayTRPO. Everywhere else it gets PPO."""
 
-from tether.algorithms.replay_trpo import ReplayTRPO
+from tether.algorithms.rules.replay_trpo import ReplayTRPO
 from tether.envs.environment import Environment
 from tether.limits.objective import Way
 from tether.networks.network import Network

@@ -14,12 +14,12 @@ from jaxtyping import Array
 from tether.algorithms.rule import Problem, Rule
 from tether.compiling import Compiled, numerics
 from tether.envs.batch import Batch
+from tether.envs.collector import Collector, HostCollector
+from tether.envs.compiled_collector import CompiledCollector
 from tether.envs.environment import Environment
 from tether.envs.pool import usable_cores
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
-from tether.experience.collector import Collector, HostCollector
-from tether.experience.compiled import CompiledCollector
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
 from tether.networks.actor import Controller

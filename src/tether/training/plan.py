@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from tether.algorithms.catalogue import RULES
-from tether.algorithms.replay_trpo import ReplayTRPO
 from tether.algorithms.rule import Rule
+from tether.algorithms.rules.replay_trpo import ReplayTRPO
 from tether.envs.environment import Environment
 from tether.errors import TetherError
 from tether.limits.limit import Limit

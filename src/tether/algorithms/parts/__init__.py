@@ -1,0 +1,1 @@
+"""What several rules share: settings, state and plain functions."""

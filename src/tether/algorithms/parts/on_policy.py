@@ -1,0 +1,177 @@
+"""What the on-policy rules share: some settings, their state, and turning a rollout into samples with advantages."""
+
+import dataclasses
+from typing import Annotated, Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from tether.algorithms import rule
+from tether.algorithms.parts.samples import Model, Samples
+from tether.experience.rollout import PerCopy, Rollout
+from tether.limits.objective import Objective
+from tether.maths.moments import Moments, explained_variance, typical_size
+from tether.maths.returns import advantages
+from tether.networks.actor import Actor, Controller, spread_weight
+from tether.networks.critics import StateCritic
+from tether.networks.distribution import Distribution
+from tether.networks.torso import History, sequence_length
+from tether.settings import Setting, record
+
+# Copies start together, so with many short rollouts a batch would see only one phase of the episode.
+USUAL = rule.Usual(copies=8, batch=2048)
+# Where the greedy policy is steered to a limit, the spread is held under a cap that falls from one to the other.
+_FIRST_SPREAD, _LAST_SPREAD = 0.8, 0.05
+
+
+def lambda_setting(if_continuous: float) -> Setting:
+    return Setting(
+        f"Lambda of generalised advantage estimation; none is {if_continuous} if any action is continuous, else 0.98",
+        low=0,
+        high=1,
+        usual=lambda spaces, _: if_continuous if spaces.actions.continuous else 0.98,
+    )
+
+
+@record
+class Settings:
+    """Those that every on-policy rule has. A rule's record adds its own to them."""
+
+    gamma: rule.Gamma = 0.99
+    gae_lambda: Annotated[float | None, lambda_setting(0.9)] = None
+    rollout: rule.RolloutSteps = None
+    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus", low=0)] = 0.0
+    normalise_values: Annotated[bool, Setting("Fit the critic to returns standardised by running statistics")] = True
+    normalise_advantages: Annotated[bool, Setting("Standardise each batch's advantages")] = True
+    schedule: rule.Schedule = "linear"
+
+
+class State(NamedTuple):
+    controller: Controller
+    critic: StateCritic
+    optimiser: Any
+    returns: Moments
+    critic_memory: PerCopy
+
+    @property
+    def model(self) -> Model:
+        return Model(self.controller.actor, self.critic)
+
+
+def fresh_state(rng: np.random.Generator, problem: rule.Problem) -> State:
+    """Without its optimiser, which each rule sets up over the weights that it descends on."""
+    controller = Controller.create(rng, problem.spaces, problem.network)
+    critic = StateCritic(rng, problem.spaces, problem.network, problem.signals, controller.actor.torso)
+    memory = np.zeros((1, problem.copies, problem.network.memory or 0), np.float32)
+    return State(controller, critic, None, Moments.of_nothing((problem.signals,)), PerCopy(memory))
+
+
+class Study(NamedTuple):
+    """What was made of a rollout. `unit` is the size of one unit of `samples.advantage`, in each signal's own units."""
+
+    samples: Samples
+    unit: Float[Array, " signal"]
+    old: Distribution
+    returns: Moments
+    critic_memory: PerCopy
+    explained_variance: Array
+
+
+def study(
+    state: State, rollout: Rollout, settings: Settings, objective: Objective, model: Model | None = None
+) -> Study:
+    """Scores a rollout with the weights and statistics that collected it, or its values with a later `model`."""
+    actor, critic = model or state.model
+    observation = state.controller.normaliser(rollout.observation)
+    torso = critic.torso or actor.torso
+    first_memory = state.critic_memory.value if critic.torso else rollout.memory[:1]
+    features = torso(observation, History(first_memory[0], rollout.starts))
+    memory = torso.memory_of(features)
+    output = critic.head(features)
+    next_output = critic.head(torso.step(state.controller.normaliser(rollout.next_observation), memory))
+    value, next_value = (state.returns.mean + state.returns.spread * x for x in (output, next_output))
+    assert settings.gae_lambda is not None
+    advantage = advantages(
+        rollout.signals - objective.baseline,
+        value,
+        next_value,
+        rollout.terminated[..., None],
+        rollout.truncated[..., None],
+        gamma=settings.gamma,
+        trace_decay=settings.gae_lambda,
+    )
+    target = value + advantage
+    returns = state.returns.seeing(target) if settings.normalise_values and model is None else state.returns
+    unit = returns.spread
+    # An action that was not sampled says nothing of the policy's gradient. The rest stand in for it in every mean.
+    sampled = ~rollout.greedy[..., None]
+    share = jnp.maximum(sampled.mean(), 1 / sampled.size)
+    advantage *= sampled
+    if settings.normalise_advantages:
+        advantage = sampled * (advantage - advantage.mean((0, 1)) / share)
+        if objective.way:
+            advantage = _less_common_part(advantage, sampled)
+        unit *= objective.sampled_sizes(typical_size(advantage / unit) / jnp.sqrt(share), unit)
+
+    length = sequence_length(len(value), torso.unroll)
+
+    def cut(array: Array) -> Array:
+        # Copy by copy, so that sequences stay on the device that holds their copy.
+        time, copies, *rest = array.shape
+        return array.swapaxes(0, 1).reshape(copies * time // length, length, *rest).swapaxes(0, 1)
+
+    samples = Samples(
+        observation=jax.tree.map(cut, observation),
+        starts=cut(rollout.starts),
+        actor_memory=cut(rollout.memory)[:1],
+        critic_memory=cut(jnp.concatenate([first_memory, memory[:-1]]))[:1],
+        action=cut(rollout.action),
+        log_prob=jnp.zeros(()),
+        value=cut(output),
+        target=cut((target - returns.mean) / returns.spread),
+        advantage=cut(advantage / unit / share),
+    )
+    old = samples.distribution(state.controller.actor)
+    fit = explained_variance(value[..., 0], target[..., 0])
+    return Study(samples._replace(log_prob=old.log_prob(samples.action)), unit, old, returns, PerCopy(memory[-1:]), fit)
+
+
+def _less_common_part(advantage: Float[Array, "time copy signal"], sampled: Array) -> Array:
+    """Takes out what the copies have in common at each step, as far as that is more than chance would give.
+
+    Where they keep time, much of an advantage only says how near an end is that the critic cannot see. No action caused
+    that, and it would swell one signal's size against another's.
+    """
+    count = sampled.sum(1, keepdims=True)
+    common = advantage.sum(1, keepdims=True) / jnp.maximum(count, 1)
+    within = (sampled * (advantage - common) ** 2).sum((0, 1)) / jnp.maximum(jnp.maximum(count - 1, 0).sum(), 1)
+    between = (count * common**2).mean((0, 1))
+    real = jnp.where((count > 1).all(), jnp.maximum(1 - within / (between + 1e-30), 0), 0)
+    return sampled * (advantage - real * common)
+
+
+def advance(
+    state: State, rollout: Rollout, studied: Study, model: Model, optimiser: Any, objective: Objective, progress: Array
+) -> State:
+    """The next state. Only now does the normaliser see the rollout, so the first ratio of an update is 1."""
+    actor, normaliser = model.actor, state.controller.normaliser.seeing(rollout.observation)
+    if objective.gauge.greedy:
+        # The gradient is that of the policy that explores. Where the greedy one must keep a limit, the two have to
+        # meet, and a spread that is learned shrinks too slowly for that in a short run.
+        cap = spread_weight(_LAST_SPREAD + (1 - progress) ** 2 * (_FIRST_SPREAD - _LAST_SPREAD))
+        actor = eqx.tree_at(lambda x: x.spread_weight, actor, jnp.minimum(actor.spread_weight, cap))
+    controller = dataclasses.replace(state.controller, actor=actor, normaliser=normaliser)
+    return State(controller, model.critic, optimiser, studied.returns, studied.critic_memory)
+
+
+def entropy_bonus(distribution: Distribution, weight: float, objective: Objective) -> Array | float:
+    bonus = weight * distribution.entropy().mean() if weight else 0.0
+    return bonus + objective.hedging * distribution.choice_entropy().mean() if objective.way else bonus
+
+
+def mean_spread(actor: Actor) -> Array:
+    """NaN where no action is continuous."""
+    return actor.spread.mean()

@@ -1,0 +1,159 @@
+"""Proximal policy optimisation (Schulman et al. 2017): several epochs on a clipped surrogate."""
+
+import dataclasses
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tether.algorithms import rule
+from tether.algorithms.parts import descent, on_policy, optimisers
+from tether.algorithms.parts.descent import Losses
+from tether.algorithms.parts.on_policy import State
+from tether.algorithms.parts.samples import Model, Samples
+from tether.experience.rollout import Rollout
+from tether.limits.objective import Objective
+from tether.limits.penalty import P3O
+from tether.maths.surrogates import clipped_surrogate, value_error
+from tether.settings import Setting, record
+from tether.spaces import Spaces
+
+
+def _usual_optimiser(spaces: Spaces, _: Any) -> str:
+    """SOAP makes more of a batch. Where each state has weights of its own, it also commits to that state's luck."""
+    vectors = all(leaf.kind == "box" for leaf in spaces.observation)
+    return "soap" if vectors and not spaces.actions.continuous else "adam"
+
+
+_OptimiserChoice = Annotated[
+    optimisers.Choice | None,
+    Setting(
+        "The optimiser; from Python, any Optax transformation too; "
+        "none is soap where actions are discrete and observations are vectors, else adam",
+        accepts=optimisers.is_optax,
+        usual=_usual_optimiser,
+    ),
+]
+
+
+_USUAL_RATE, _MOST_RATE, _UNHURRIED_STEPS = 3e-4, 1e-3, 200_000
+_LearningRate = Annotated[
+    float | None,
+    Setting(
+        f"Learning rate at the start; none is {_USUAL_RATE:g}, or up to {_MOST_RATE:g} in a short run that steers the "
+        "greedy policy to a limit",
+        low=0,
+        high=100,
+        usual=lambda *_: _USUAL_RATE,
+    ),
+]
+
+
+def _hastened(settings: "PPO", steps: int) -> "PPO":
+    """Keeping a limit takes a sharp bend in the policy, which the usual rate does not make in a short run."""
+    if settings.learning_rate is not None or optimisers.is_optax(settings.optimiser):
+        return settings
+    rate = _USUAL_RATE * max(1, _UNHURRIED_STEPS / steps) ** 0.5
+    return dataclasses.replace(settings, learning_rate=min(round(rate, 5), _MOST_RATE))
+
+
+class Report(NamedTuple):
+    losses: Losses
+    entropy: Array
+    spread: Array
+    kl: Array
+    clipped_share: Array
+    explained_variance: Array
+    epochs: Array
+
+
+class _Epochs(NamedTuple):
+    done: Array
+    model: Model
+    optimiser: Any
+    losses: Losses
+    kl: Array
+
+
+@record
+class PPO(descent.Settings):
+    """Proximal policy optimisation."""
+
+    name: ClassVar[str] = "ppo"
+    enforceable: ClassVar[tuple[str, ...]] = ("advantages", "loss")
+    usual: ClassVar[rule.Usual] = on_policy.USUAL._replace(steering_greedily=_hastened)
+
+    gae_lambda: Annotated[float | None, on_policy.lambda_setting(0.95)] = None
+    epochs: Annotated[int, Setting("Passes over each batch", low=1, high=1000)] = 10
+    minibatch: Annotated[int, Setting("Samples in each gradient step", low=1)] = 128
+    clip: Annotated[float, Setting("How far the probability ratio may move from 1 and still gain", above=0)] = 0.2
+    dual_clip: Annotated[float | None, Setting("Ratio beyond which a negative advantage costs no more", above=1)] = None
+    value_clip: Annotated[
+        float | None, Setting("How far a value may move and still gain, in the critic's units", above=0)
+    ] = None
+    target_kl: Annotated[float | None, Setting("Skip the remaining epochs once the KL passes this", above=0)] = None
+    recompute_advantages: Annotated[bool, Setting("Estimate the advantages afresh before each epoch")] = False
+    optimiser: _OptimiserChoice = None
+    learning_rate: _LearningRate = None
+
+    def __post_init__(self) -> None:
+        # Settled runs store the usual rate, even beside an Optax transformation.
+        if self.learning_rate != _USUAL_RATE:
+            super().__post_init__()
+
+    def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
+        return descent.init(self, rng, problem)
+
+    def update(
+        self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
+    ) -> tuple[State, Report]:
+        first = on_policy.study(state, rollout, self, objective)
+        pace, weights = optimisers.remaining(self.schedule, progress), objective.weights
+        descend = descent.optimiser(self).descend
+
+        def kl_of(model: Model) -> Array:
+            return first.old.kl(first.samples.distribution(model.actor)).mean()
+
+        def unfinished(so_far: _Epochs) -> Array:
+            return (so_far.done < self.epochs) & (so_far.kl <= (self.target_kl or jnp.inf))
+
+        def epoch(so_far: _Epochs) -> _Epochs:
+            studied = first
+            if self.recompute_advantages:
+                again = on_policy.study(state._replace(returns=first.returns), rollout, self, objective, so_far.model)
+                again = again._replace(samples=again.samples._replace(value=first.samples.value))
+                # Until the critic has been fitted to the new statistics, its values are in the old ones.
+                studied = jax.tree.map(lambda new, old: jnp.where(so_far.done > 0, new, old), again, first)
+
+            def loss(model: Model, batch: Samples) -> tuple[Array, Losses]:
+                distribution = batch.distribution(model.actor)
+                ratio = batch.ratio(distribution)
+                advantage = (batch.advantage * weights).sum(-1)
+                policy = -clipped_surrogate(ratio, advantage, self.clip, self.dual_clip).mean()
+                if isinstance(objective.way, P3O):
+                    excess = objective.excess / studied.unit[1:]
+                    policy += objective.way.loss(ratio, batch.advantage[..., 1:], excess, self.clip)
+                value = value_error(batch.values(model), batch.value, batch.target, self.value_clip).sum(-1).mean()
+                return descent.joint_loss(self, policy, value, distribution, objective)
+
+            batches = studied.samples.minibatches(jax.random.fold_in(key, so_far.done), self.minibatch)
+            model, optimiser, losses = descend(so_far.model, so_far.optimiser, loss, batches, pace)
+            losses = jax.tree.map(jnp.add, so_far.losses, losses)
+            return _Epochs(so_far.done + 1, model, optimiser, losses, kl_of(model) if self.target_kl else so_far.kl)
+
+        zero = jnp.float32(0)
+        start = _Epochs(jnp.int32(0), state.model, state.optimiser, Losses(zero, zero, zero), zero)
+        end = jax.lax.while_loop(unfinished, epoch, start)
+        new = first.samples.distribution(end.model.actor)
+        report = Report(
+            losses=jax.tree.map(lambda total: total / end.done, end.losses),
+            entropy=new.entropy().mean(),
+            spread=on_policy.mean_spread(end.model.actor),
+            kl=first.old.kl(new).mean(),
+            clipped_share=(jnp.abs(first.samples.ratio(new) - 1) > self.clip).mean(),
+            explained_variance=first.explained_variance,
+            epochs=end.done,
+        )
+        return on_policy.advance(state, rollout, first, end.model, end.optimiser, objective, progress), report

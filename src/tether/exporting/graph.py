@@ -1,0 +1,137 @@
+"""An ONNX graph under construction, whose only unknown size is the batch."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import tether
+from tether.errors import TetherError, import_extra
+from tether.exporting.interface import Port
+
+# Those of ONNX 1.8, from 2020. Nothing here needs more, and runtimes on devices lag by years.
+OPSET, IR_VERSION = 13, 7
+_MOST_BYTES = 2**31 - 2**24
+
+
+class Unsupported(Exception):
+    """An operation that has no translation. The message names it."""
+
+
+class Tensor(NamedTuple):
+    """A value that is known only when the model runs. Its shape, where noted, may hold multiples of the batch."""
+
+    name: str
+    shape: tuple[Any, ...] | None = None
+
+
+Value = Tensor | np.ndarray
+
+
+class _Node(NamedTuple):
+    kind: str
+    inputs: list[str]
+    output: str
+    attributes: dict[str, Any]
+
+
+def integers(values: Any) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def is_fixed(shape: Sequence[Any]) -> bool:
+    return not any(map(jax.export.is_symbolic_dim, shape))
+
+
+class Graph:
+    def __init__(self, inputs: Sequence[Port]) -> None:
+        (self.batch,) = jax.export.symbolic_shape("batch")
+        self._inputs = inputs
+        self._outputs: list[Port] = []
+        self._nodes: list[_Node] = []
+        self._constants: dict[str, np.ndarray] = {}
+        self._numbers = itertools.count()
+
+    def input(self, port: Port) -> Tensor:
+        return Tensor(port.name, (self.batch, *port.shape))
+
+    def output(self, port: Port, value: Value) -> None:
+        self._nodes.append(_Node("Identity", [self._name(value)], port.name, {}))
+        self._outputs.append(port)
+
+    def op(self, kind: str, *inputs: Value, **attributes: Any) -> Tensor:
+        node = _Node(kind, [self._name(value) for value in inputs], f"{kind}_{next(self._numbers)}", attributes)
+        self._nodes.append(node)
+        return Tensor(node.output)
+
+    def _name(self, value: Value) -> str:
+        if isinstance(value, Tensor):
+            return value.name
+        name = f"constant_{next(self._numbers)}"
+        self._constants[name] = value
+        return name
+
+    def cast(self, value: Value, dtype: Any) -> Tensor:
+        return self.op("Cast", value, to=np.dtype(dtype))._replace(shape=value.shape)
+
+    def transpose(self, value: Value, order: Sequence[int]) -> Value:
+        order = [int(axis) for axis in order]
+        if order == sorted(order):
+            return value
+        if isinstance(value, np.ndarray):
+            return value.transpose(order)
+        shape = value.shape and tuple(value.shape[axis] for axis in order)
+        return self.op("Transpose", value, perm=order)._replace(shape=shape)
+
+    def reshape(self, value: Value, shape: Sequence[Any]) -> Value:
+        if value.shape == tuple(shape):
+            return value
+        if isinstance(value, np.ndarray):
+            return value.reshape(shape)
+        sides = [side if is_fixed([side]) else -1 for side in shape]
+        return self.op("Reshape", value, self.sizes(sides if sides.count(-1) < 2 else shape))._replace(shape=(*shape,))
+
+    def sizes(self, shape: Sequence[Any]) -> Value:
+        """A shape as a vector, worked out from the first input's batch size where it depends on that."""
+        if is_fixed(shape):
+            return integers(shape)
+        slopes = [0 if is_fixed([side]) else side // self.batch for side in shape]
+        offsets = [side - slope * self.batch for side, slope in zip(shape, slopes, strict=True)]
+        if not is_fixed(slopes + offsets):
+            raise Unsupported(f"an array of shape {tuple(shape)}")
+        batch = self.op("Gather", self.op("Shape", self.input(self._inputs[0])), integers([0]))
+        return self.op("Add", self.op("Mul", batch, integers(slopes)), integers(offsets))
+
+    def serialised(self) -> bytes:
+        if (size := sum(array.nbytes for array in self._constants.values())) > _MOST_BYTES:
+            raise TetherError(
+                f"the weights take {size / 2**30:.1f} GiB, but an ONNX file holds 2. Train a smaller network."
+            )
+        onnx = import_extra("onnx", "onnx")
+        helper, code = onnx.helper, onnx.helper.np_dtype_to_tensor_dtype
+
+        def declared(port: Port) -> Any:
+            shape = ["batch", *port.shape]
+            return helper.make_tensor_value_info(port.name, code(np.dtype(port.dtype)), shape, port.meaning)
+
+        def made(node: _Node) -> Any:
+            attributes = {key: code(x) if isinstance(x, np.dtype) else x for key, x in node.attributes.items()}
+            # onnxruntime 1.20 names the nodes that it fuses after these, and refuses a model where two then clash.
+            return helper.make_node(node.kind, node.inputs, [node.output], node.output, **attributes)
+
+        graph = helper.make_graph(
+            [made(node) for node in self._nodes],
+            "policy",
+            [declared(port) for port in self._inputs],
+            [declared(port) for port in self._outputs],
+            [onnx.numpy_helper.from_array(array, name) for name, array in self._constants.items()],
+        )
+        return helper.make_model(
+            graph,
+            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            producer_name="tether",
+            producer_version=tether.__version__,
+        ).SerializeToString()

@@ -1,0 +1,73 @@
+"""Makes a policy's ONNX model by tracing the very code that acts, so that no network is defined twice."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from tether.compiling import numerics
+from tether.errors import RunFailed, TetherError, users_fault
+from tether.exporting.graph import Graph, Unsupported, Value
+from tether.exporting.interface import Interface, Port
+from tether.exporting.translate import translate
+from tether.networks.actor import Controller
+from tether.networks.policy import Policy
+from tether.spaces import Leaf, Observation
+
+
+def build(policy: Policy, interface: Interface) -> bytes:
+    graph = Graph(interface.inputs)
+    try:
+        with numerics():
+            results = _acting(graph, policy, interface)
+    except Unsupported as error:
+        if policy.network.encoder is None:
+            raise RunFailed(
+                f"with JAX {jax.__version__} this policy uses {error}, which export cannot write. Upgrade Tether."
+            ) from error
+        raise TetherError(
+            f"your encoder, {type(policy.network.encoder).__name__}, uses {error}, which export cannot write as ONNX. "
+            "Compute the same with other operations, or ship the policy file."
+        ) from error
+    for leaf, port, part in zip(policy.spaces.actions.leaves, interface.actions, results, strict=False):
+        graph.output(port, _for_environment(graph, leaf, port, part))
+    if interface.next_memory:
+        graph.output(interface.next_memory, results[-1])
+    return graph.serialised()
+
+
+def _acting(graph: Graph, policy: Policy, interface: Interface) -> list[Value]:
+    """Each leaf of the action, and then the next memory."""
+    spaces = policy.spaces
+
+    def act(controller: Controller, parts: list[Any], mask: Any, memory: Any, noise: Any) -> tuple[Any, ...]:
+        raw, memory = controller.act(Observation(tuple(parts), mask), memory, noise)
+        return *spaces.actions.decode(controller.squash(raw)), memory
+
+    def traced_type(port: Port) -> str:
+        return "int32" if port.dtype == "int64" else port.dtype
+
+    def fed(port: Port) -> Value:
+        return graph.input(port) if traced_type(port) == port.dtype else graph.cast(graph.input(port), np.int32)
+
+    parts = [interface.observations.get(index) for index in range(len(spaces.observation))]
+    ports = (parts, interface.mask, interface.memory, interface.noise)
+    shapes = jax.tree.map(lambda port: jax.ShapeDtypeStruct((graph.batch, *port.shape), traced_type(port)), ports)
+    try:
+        program = jax.make_jaxpr(act)(policy.controller, *shapes)
+    except Exception as error:
+        if policy.network.encoder is None:
+            raise
+        raise users_fault("your encoder cannot be traced for a batch of any size", error) from error
+    weights = [np.asarray(array) for array in jax.tree.leaves(policy.controller)]
+    return translate(graph, program, [*weights, *map(fed, jax.tree.leaves(ports))])
+
+
+def _for_environment(graph: Graph, leaf: Leaf, port: Port, part: Value) -> Value:
+    """What `Actions.for_environment` adds to `decode`. It works in float64, where it cannot be traced."""
+    if port.dtype == "float32":
+        return part
+    if leaf.kind == "box" and np.dtype(leaf.dtype).itemsize > 2:  # A float32 holds the bounds of any narrower type.
+        low, high = (np.asarray(bound, np.float64) for bound in leaf.bounds)
+        part = graph.op("Min", graph.op("Max", graph.cast(part, np.float64), low), high)
+    return graph.cast(part, port.dtype)

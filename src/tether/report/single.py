@@ -1,0 +1,25 @@
+"""The report of one run."""
+
+import os
+from pathlib import Path
+
+from tether.report import page, panels
+from tether.report.history import History
+from tether.report.troubles import diagnose
+
+NAME = "report.html"
+
+
+def report(folder: str | os.PathLike, out: Path | None = None) -> Path:
+    run = History.read(folder)
+    out = out.expanduser() if out else run.path / NAME
+    page.write(
+        "report.html",
+        out,
+        run=run,
+        name=run.path.resolve().name,
+        troubles=diagnose(run),
+        results=panels.results(run),
+        health=panels.health(run),
+    )
+    return out

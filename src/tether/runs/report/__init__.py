@@ -1,1 +1,0 @@
-"""Shows what happened in runs: the report of one, and the comparison of several."""

@@ -1,0 +1,1 @@
+"""Every file format, with its version and migrations."""

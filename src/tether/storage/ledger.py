@@ -1,0 +1,90 @@
+"""A run's `ledger.json`: how many verdicts it has had, and enough of its Python objects to tell them from others."""
+
+import dis
+import functools
+import hashlib
+import json
+import sys
+import types
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tether.envs.environment import Environment
+from tether.errors import TetherError
+from tether.storage import folder
+from tether.storage.files import require_version, write_json
+from tether.training.plan import Plan
+
+NAME = "ledger.json"
+VERSION = 1
+ANOTHER = "For another, start a new run with start_from."
+
+
+@dataclass
+class Ledger:
+    """`marks` tell the environment and each cost function from others. A mark that either side lacks tells nothing."""
+
+    looks: int
+    marks: dict[str, str]
+
+    @staticmethod
+    def of(plan: Plan, environment: Environment) -> "Ledger":
+        made = environment.made[0] if isinstance(environment.made, tuple) else environment.made
+        inner = getattr(made, "unwrapped", made)
+        marks = {"the environment": type(inner).__name__} if made is not None else {}
+        if registered := getattr(getattr(inner, "spec", None), "id", None):
+            marks["the environment's id"] = str(registered)
+        for limit in plan.limits:
+            if callable(limit.cost):
+                # The same source compiles to other code under another Python.
+                marks[f'the cost of limit "{limit.name}" ({sys.implementation.cache_tag})'] = _fingerprint(limit.cost)
+        return Ledger(0, marks)
+
+    def carrying_on(self, run: Path) -> "Ledger":
+        """With the run's count of verdicts. Refuses a run that began with other objects."""
+        stored = _read(run)
+        for what, mark in self.marks.items():
+            if (had := stored.marks.get(what, mark)) != mark:
+                raise TetherError(f"{what} is not as this run had it: it is {mark}, and was {had}. {ANOTHER}")
+        return Ledger(stored.looks, stored.marks | self.marks)
+
+    def write(self, run: Path) -> None:
+        write_json(run / NAME, {"version": VERSION, **asdict(self)})
+
+
+def _read(run: Path) -> Ledger:
+    path = run / NAME
+    if not path.exists():
+        # A run from before there were ledgers has had the verdict that its summary shows.
+        return Ledger(int(bool(((folder.read_summary(run) or {}).get("evaluation") or {}).get("verdicts"))), {})
+    try:
+        content = json.loads(path.read_bytes())
+        require_version(content["version"], VERSION, path)
+        return Ledger(abs(int(content["looks"])), dict(content["marks"]))
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise TetherError(
+            f"{path} is damaged ({error}). Remove it to go on; verdicts before the last are then not counted."
+        ) from error
+
+
+def _fingerprint(function: Any) -> str:
+    """Of a function's code and the numbers bound to it. Any other callable is known by its class."""
+    bound: list[Any] = []
+    if isinstance(function, functools.partial):
+        function, bound = function.func, [*function.args, *dict(sorted(function.keywords.items())).values()]
+    if not isinstance(function, types.FunctionType):
+        return f"a {type(function).__name__}"
+    code = function.__code__
+    changed = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    bound += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    bound += [cell.cell_contents for name, cell in cells if name not in changed]
+    plain = [value for value in bound if isinstance(value, int | float | str)]
+    return f"a function with the hash {hashlib.sha256(repr((_described(code), plain)).encode()).hexdigest()[:8]}"
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_names, list(map(_described, value.co_consts))
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
