@@ -1,6 +1,7 @@
 """Counts what an update exchanges between machines, from the program compiled for that many virtual devices."""
 
 import contextlib
+import functools
 import math
 import re
 
@@ -9,10 +10,12 @@ import numpy as np
 
 import tether
 from benchmarks import records
-from tether.experience.rollout import Rollout
-from tether.training.loop import Trainer, update_function
-from tether.training.placement import Placement
+from tether.experience.placement import Placement
+from tether.experience.rollout import PerCopy
 from tether.training.plan import Options, Plan
+from tether.training.setup import set_up
+from tether.training.state import first_state
+from tether.training.step import update
 
 MACHINES = (2, 8, 64)
 LATENCY_SECONDS, BYTES_PER_SECOND = 1e-4, 10e9 / 8
@@ -41,18 +44,12 @@ def exchanges(rule, machines):
     plan = Plan("HalfCheetah-v5", rule, Options(envs=16 * machines, steps="1B", device="cpu"))
     environment = plan.environment()
     with contextlib.closing(environment):
-        trainer = Trainer(plan.resolved(environment), environment)
+        setup = set_up(plan.resolved(environment), environment)
     placement = Placement(jax.devices("cpu")[:machines])
-    shape, floats = (rule.rollout, 16 * machines), np.float32
-    seen = environment.spaces.blank(shape)
-    flags, signals = np.zeros(shape, bool), np.zeros((*shape, 1), floats)
-    memory, action = np.zeros((*shape, 0), floats), np.zeros((*shape, 6), floats)
-    rollout = Rollout(seen, memory, action, signals, flags, flags, seen, np.zeros(shape, np.int32), signals, flags)
-    learner = placement.put(trainer.fresh)
-    update = jax.jit(
-        update_function(trainer.plan.algorithm), out_shardings=(placement.shardings(learner), placement.whole)
-    )
-    text = update.lower(learner, placement.put_rollout(rollout), np.int32(0), floats(0)).compile().as_text()
+    learner, rollout = placement.put(first_state(setup).learner), placement.described(PerCopy(setup.rollout)).value
+    shardings = placement.shardings(learner), placement.whole, placement.whole
+    jitted = jax.jit(functools.partial(update, setup.plan.algorithm), out_shardings=shardings)
+    text = jitted.lower(learner, rollout, np.int32(0), np.float32(0)).compile().as_text()
     blocks = {found[2]: found[0] for found in re.finditer(r"^(ENTRY )?%([\w.-]+) .*?^\}", text, re.M | re.S)}
     return count(blocks, re.search(r"^ENTRY %([\w.-]+)", text, re.M)[1])
 

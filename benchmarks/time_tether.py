@@ -65,10 +65,10 @@ def training(case, seconds):
 
 def simulator(kind, seconds):
     """Sixteen copies on both cores with random actions: no policy, no checks and no learning."""
-    from tether.envs.environment import Environment
+    from tether.envs.catalogue import adapt
 
     watch, actions = Stopwatch(seconds), np.random.default_rng(0).normal(0, 0.6, (128, 16, 6)).astype(np.float32)
-    with contextlib.closing(Environment(CHEETAH, simulator=kind).open(16, workers=1)) as batch:
+    with contextlib.closing(adapt(CHEETAH, simulator=kind).open(16, workers=1)) as batch:
         steps = 0
         while not watch.mark(steps):
             if steps % (16 * 128 * 8) == 0:
@@ -86,28 +86,33 @@ def full_buffer(seconds):
 
     from tether.networks.policy import Policy
     from tether.storage import checkpoint
-    from tether.training.loop import Trainer
     from tether.training.plan import Options, Plan
+    from tether.training.setup import set_up
+    from tether.training.state import first_state
+    from tether.training.step import compile_step, on_devices, open_collector
 
     plan = Plan(CHEETAH, tether.ReplayTRPO(), Options(steps="100M"))
     environment = plan.environment()
-    with contextlib.closing(Trainer(plan.resolved(environment), environment)) as trainer:
-        trainer.start(trainer.fresh)
-        updates, watch = trainer.updates(lambda: False), Stopwatch(seconds)
+    setup = set_up(plan.resolved(environment), environment)
+    state = on_devices(setup, first_state(setup))
+    with contextlib.closing(open_collector(setup, state)) as collector:
+        state = state._replace(position=collector.go_to(None)[0])
+        step, watch = compile_step(setup, collector, state), Stopwatch(seconds)
         for _ in range(16):
-            next(updates)
-        buffer = trainer.learner.rule.buffer
+            state, _ = step(state, lambda: False)
+        buffer = state.learner.rule.buffer
         rows = np.arange(buffer.shape[0]) % int(buffer.filled)
         buffer = buffer._replace(store=jax.tree.map(lambda x: x[rows], buffer.store), filled=np.int32(len(rows)))
-        trainer.learner = trainer.learner._replace(rule=trainer.learner.rule._replace(buffer=jax.device_put(buffer)))
-        del buffer
-        while not watch.mark(next(updates)["steps"]):
-            pass
+        rule = state.learner.rule._replace(buffer=jax.device_put(buffer))
+        state = state._replace(learner=state.learner._replace(rule=rule))
+        del buffer, rule
+        while not watch.mark(state.progress.steps):
+            state, _ = step(state, lambda: False)
         with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
             start = time.perf_counter()
-            checkpoint.save(trainer, Path(folder))
+            checkpoint.save(state, setup.placement, Path(folder))
             saving = time.perf_counter() - start
-    policy, observation = Policy(trainer.controller, environment.spaces, plan.network), np.ones(17)
+    policy, observation = Policy(state.controller, environment.spaces, plan.network), np.ones(17)
     policy.act(observation)
     start = time.perf_counter()
     for _ in range(5000):

@@ -5,7 +5,7 @@ from pathlib import Path
 from tether import settings
 from tether.algorithms.catalogue import RULES
 from tether.cli.flags import shown
-from tether.limits.objective import WAYS
+from tether.limits.catalogue import WAYS
 from tether.networks.network import Network
 from tether.runs.evaluate import EvaluationOptions
 from tether.training.cluster import Membership

@@ -2,39 +2,60 @@
 
 import contextlib
 
+import equinox as eqx
 import jax
 import numpy as np
 
 import tether
 from tether.settings import settled
 from tether.spaces import Spaces
-from tether.training.loop import Trainer
 from tether.training.plan import Options, Plan
+from tether.training.setup import set_up
+from tether.training.state import first_state
+from tether.training.step import compile_step, on_devices, open_collector
 
 SMALL = tether.Network(hidden=(8,))
 
 
+class Bench:
+    def __init__(self, setup):
+        self.setup, state = setup, on_devices(setup, first_state(setup))
+        self.collector = open_collector(setup, state)
+        self.state = state._replace(position=self.collector.go_to(None)[0])
+
+    def change(self, where, value):
+        """Part of the actor, both where it acts and where it learns."""
+        for explorer in (lambda state: state.explorer), (lambda state: state.learner.rule.explorer):
+            placed = jax.device_put(jax.tree.map(np.array, value))
+            self.state = eqx.tree_at(lambda x, of=explorer: where(of(x).controller.actor), self.state, placed)
+
+    def collect(self, update=0):
+        state = self.state
+        rollout, _, position = self.collector.collect(state.explorer, state.position, update, 10**9, lambda: False)
+        self.state = state._replace(position=position)
+        return rollout
+
+    def updates(self):
+        step = compile_step(self.setup, self.collector, self.state)
+        while (stepped := step(self.state, lambda: False))[1]:
+            self.state = stepped[0]
+            yield stepped[1]
+
+
 @contextlib.contextmanager
-def trainer_for(env, algorithm, *, network=SMALL, limits=(), enforce=None, **options):
+def on_bench(env, algorithm, *, network=SMALL, limits=(), enforce=None, **options):
     options = Options(**{"envs": 4, "workers": 0, "steps": 10**6, **options})
     plan = Plan(env, algorithm, options, network, tuple(limits), enforce)
-    environment = plan.environment()
-    with (
-        contextlib.closing(environment),
-        contextlib.closing(Trainer(plan.resolved(environment), environment)) as trainer,
-    ):
-        trainer.start(trainer.fresh)
-        yield trainer
-
-
-def collect(trainer, update=0):
-    return trainer.collector.collect(trainer.controller, update, 10**9, lambda: False).rollout
+    with contextlib.closing(plan.environment()) as environment:
+        bench = Bench(set_up(plan.resolved(environment), environment))
+        with contextlib.closing(bench.collector):
+            yield bench
 
 
 def setting(env, algorithm, **options):
     """A fresh learner, and a rollout that it collected."""
-    with trainer_for(env, algorithm, **options) as trainer:
-        return trainer.learner, jax.device_put(collect(trainer))
+    with on_bench(env, algorithm, **options) as bench:
+        return bench.state.learner, jax.device_put(bench.collect())
 
 
 def update(algorithm, learner, rollout, progress=0.0, state=None):

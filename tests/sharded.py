@@ -1,5 +1,6 @@
 """Run as a script, since JAX fixes its devices at the start: prints how far updates on 2 and 4 are from those on 1."""
 
+import functools
 import json
 
 import jax
@@ -7,13 +8,13 @@ import jax
 jax.config.update("jax_num_cpu_devices", 4)
 
 import numpy as np  # noqa: E402
-from bench import collect, flat, trainer_for  # noqa: E402
+from bench import flat, on_bench  # noqa: E402
 from toys import Drift  # noqa: E402
 
 import tether  # noqa: E402
 from tether.compiling import Compiled  # noqa: E402
-from tether.training.loop import update_function  # noqa: E402
-from tether.training.placement import Placement  # noqa: E402
+from tether.experience.placement import Placement  # noqa: E402
+from tether.training.step import update  # noqa: E402
 
 REPLAY = {
     "rollout": 16,
@@ -35,14 +36,14 @@ CASES = {
 
 
 def differences(rule, way):
-    with trainer_for(Drift, rule, limits=[tether.Limit("cost", 8)], enforce=way) as trainer:
-        fresh, rollout = trainer.placement.copy(trainer.learner), collect(trainer)
+    with on_bench(Drift, rule, limits=[tether.Limit("cost", 8)], enforce=way) as bench:
+        fresh, rollout = jax.device_get(bench.state.learner), bench.collect()
     moves = []
     for count in (1, 2, 4):
         placement = Placement(jax.devices("cpu")[:count])
         placed = placement.put_rollout(rollout)
         assert count == 1 or placed.action.addressable_shards[0].data.shape[1] == 4 // count
-        after = Compiled(update_function(trainer.plan.algorithm))(
+        after = Compiled(functools.partial(update, bench.setup.plan.algorithm))(
             placement.put(fresh), placed, np.int32(0), np.float32(0)
         )[0]
         moves.append(np.subtract(*(flat((x.rule.controller.actor, x.rule.critic)) for x in (after, fresh))))

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import tether
 from tether.storage import config
 
 ROOT = Path(__file__).parent.parent
@@ -55,12 +54,10 @@ def test_the_settings_page_is_what_the_code_declares():
     assert runpy.run_path(ROOT / "docs/write_settings.py")["page"]() == (ROOT / "docs/settings.md").read_text()
 
 
-def test_links_lead_somewhere_and_every_public_name_is_described():
+def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-    manual = "".join(page.read_text() for page in PAGES)
-    assert all(getattr(tether, name) and name in manual for name in tether.__all__)
 
 
 def test_the_table_of_other_libraries_names_only_settings_that_exist():

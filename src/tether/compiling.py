@@ -47,8 +47,11 @@ class Compiled:
         self._jitted = jax.jit(function, **jit_options)
         self._executable: Any = None
 
+    def prepare(self, *arguments: Any) -> Any:
+        """Compiles it now, for arguments that may be only described, and gives JAX's executable."""
+        with numerics(), _cache():
+            self._executable = self._jitted.lower(*arguments).compile()
+        return self._executable
+
     def __call__(self, *arguments: Any) -> Any:
-        if self._executable is None:
-            with numerics(), _cache():
-                self._executable = self._jitted.lower(*arguments).compile()
-        return self._executable(*arguments)
+        return (self._executable or self.prepare(*arguments))(*arguments)

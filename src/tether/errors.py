@@ -1,8 +1,9 @@
 """The errors that users see, and the phrases they share."""
 
+import contextlib
 import difflib
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -42,3 +43,14 @@ def users_fault(where: str, error: Exception) -> TetherError:
     ours = Path(__file__).parent
     trace.stack[:] = [frame for frame in trace.stack if ours not in Path(frame.filename).parents]
     return RunFailed(f"{where}: {type(error).__name__}: {error}\n\n{''.join(trace.format()).rstrip()}")
+
+
+@contextlib.contextmanager
+def users_code(where: str) -> Iterator[None]:
+    """Our own refusals pass as they are."""
+    try:
+        yield
+    except TetherError:
+        raise
+    except Exception as error:
+        raise users_fault(where, error) from error

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import operator
 import re
 import types
 from collections.abc import Callable, Iterable, Mapping
@@ -32,6 +33,8 @@ class Setting:
     accepts: Callable[[Any], bool] | None = None
     # What None stands for, given the environment's spaces and the record that the setting is in.
     usual: Callable[[Any, Any], Any] | None = None
+    # The part of a run's memory that grows with it, so that a run that would not fit can say what to lower.
+    sizes: Literal["weights", "state", "update"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,14 +91,9 @@ class Field:
             return value
         if kind not in (int, float) or isinstance(value, bool):
             raise TypeError
-        number, setting = _count(value) if kind is int else float(value), self.setting
-        if (
-            not math.isfinite(number)
-            or (setting.low is not None and number < setting.low)
-            or (setting.high is not None and number > setting.high)
-            or (setting.above is not None and number <= setting.above)
-            or (setting.below is not None and number >= setting.below)
-        ):
+        number, it = _count(value) if kind is int else float(value), self.setting
+        bounds = {operator.ge: it.low, operator.le: it.high, operator.gt: it.above, operator.lt: it.below}
+        if not math.isfinite(number) or not all(x is None or holds(number, x) for holds, x in bounds.items()):
             raise ValueError
         return number
 
@@ -143,6 +141,11 @@ def fields(record_type: Any) -> dict[str, Field]:
 
 def values(settings: Any) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in fields(type(settings))}
+
+
+def picked(record_type: type[T], table: Mapping[str, Any]) -> T:
+    """A record from those of the table's entries that are its settings."""
+    return record_type(**{name: table[name] for name in fields(record_type) if name in table})
 
 
 def settled(settings: T, spaces: Any) -> T:

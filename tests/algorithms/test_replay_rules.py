@@ -6,7 +6,7 @@ import gymnasium as gym
 import jax
 import numpy as np
 import pytest
-from bench import collect, flat, quick, setting, shaken, trainer_for, update
+from bench import flat, on_bench, quick, setting, shaken, update
 from gymnasium import spaces
 from jax_toys import Walk
 from toys import Anything, Bandit, Counter, Drift
@@ -44,13 +44,11 @@ def dynamic_programming(follow):
 
 def learned_values(rule, steps):
     """With the actor held at `POLICY`."""
-    with trainer_for(Chain, rule, steps=steps, max_episode_steps=4) as trainer:
-        head = jax.tree.map(np.zeros_like, trainer.controller.actor.head)
-        head = eqx.tree_at(lambda layer: layer.bias, head, np.log(POLICY, dtype=np.float32))
-        trainer.controller = eqx.tree_at(lambda c: c.actor.head, trainer.controller, head)
-        trainer.learner = eqx.tree_at(lambda x: x.rule.controller.actor.head, trainer.learner, jax.device_put(head))
-        list(trainer.updates(lambda: False))
-        state = trainer.learner.rule
+    with on_bench(Chain, rule, steps=steps, max_episode_steps=4) as bench:
+        head = jax.tree.map(np.zeros_like, bench.state.controller.actor.head)
+        bench.change(lambda actor: actor.head, eqx.tree_at(lambda x: x.bias, head, np.log(POLICY, dtype=np.float32)))
+        list(bench.updates())
+        state = bench.state.learner.rule
     return np.asarray(
         jax.tree.leaves(state.critic, lambda x: callable(x))[0](Observation((np.arange(3),))) * state.unit(0)
     )[..., 0]
@@ -130,13 +128,11 @@ def test_no_gradient_reaches_the_target_or_passes_from_the_actor_to_the_critic()
 
 def test_the_buffer_keeps_the_chance_with_which_each_action_was_really_chosen():
     rule = dataclasses.replace(EAGER, random_steps=32, epsilon=0.5, final_epsilon=0.5, learning_starts=200, rollout=8)
-    with trainer_for(lambda: Anything(action_space=spaces.Discrete(3), mask=lambda env: [1, 1, 0]), rule) as trainer:
-        trainer.learner = eqx.tree_at(
-            lambda x: x.rule.controller.actor.head.bias, trainer.learner, jax.device_put(np.float32([30, 0, 60]))
-        )
-        updates = trainer.updates(lambda: False)
+    with on_bench(lambda: Anything(action_space=spaces.Discrete(3), mask=lambda env: [1, 1, 0]), rule) as bench:
+        bench.change(lambda actor: actor.head.bias, np.float32([30, 0, 60]))
+        updates = bench.updates()
         lines = [next(updates) for _ in range(7)]
-        stored = jax.device_get(trainer.learner.rule.buffer.store.value)
+        stored = jax.device_get(bench.state.learner.rule.buffer.store.value)
     chances, actions = np.exp(stored.log_prob), stored.action[..., 0]
     np.testing.assert_allclose(chances[:8], 0.5, rtol=1e-5)
     np.testing.assert_allclose(chances[8:56], np.where(actions[8:56] == 0, 0.75, 0.25), rtol=1e-5)
@@ -163,10 +159,10 @@ def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position():
 
     rule = dataclasses.replace(EAGER, rollout=4, buffer_size=24)
     endings = iter([("terminated", 1), ("terminated", 5), ("truncated", 7)])
-    with trainer_for(lambda: Counter(*next(endings)[::-1]), rule, envs=2) as trainer:
-        buffer, rows = trainer.learner.rule.buffer, []
+    with on_bench(lambda: Counter(*next(endings)[::-1]), rule, envs=2) as bench:
+        buffer, rows = bench.state.learner.rule.buffer, []
         for number in range(4):
-            rows.append(collect(trainer, number))
+            rows.append(bench.collect(number))
             buffer = buffer.add(rows[-1]._replace(signals=rows[-1].totals), np.zeros((4, 2), np.float32))
     history = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
     times, copies = np.mgrid[4:16, :2]
@@ -212,17 +208,19 @@ def test_replay_trpos_actor_climbs_the_critic_that_it_is_told_to(follows):
 )
 def test_replay_trpos_random_start_holds_every_other_copys_action(env, random_steps, held):
     rule = tether.ReplayTRPO(rollout=64, random_steps=random_steps, critic_hidden=(8,), buffer_size=256)
-    with trainer_for(env, rule) as trainer:
-        actions = np.asarray(collect(trainer).action)
+    with on_bench(env, rule) as bench:
+        actions = np.asarray(bench.collect().action)
     assert [len(np.unique(actions[:, copy, 0])) for copy in range(4)] == [held, 64, held, 64]
 
 
 @pytest.mark.parametrize("kind", [tether.ActorCritic, tether.ReplayTRPO])
-def test_an_update_never_copies_the_buffer(kind):
+def test_an_update_never_copies_the_buffer(kind, monkeypatch):
+    seen = []
+    monkeypatch.setattr("tether.training.step.require_working_room", lambda _, x: seen.append(x.memory_analysis()))
     rule = kind(rollout=8, buffer_size=4_000_000, critic_hidden=(8,), critic_steps=2, critic_batch=8, actor_batch=8)
-    with trainer_for(Drift, rule) as trainer:
-        next(trainer.updates(lambda: False))
-        memory = trainer._update._executable.memory_analysis()
+    with on_bench(Drift, rule) as bench:
+        list(itertools.islice(bench.updates(), 1))
+    (memory,) = seen
     assert memory.alias_size_in_bytes > 100e6 and memory.temp_size_in_bytes < 1e6
 
 
@@ -240,6 +238,8 @@ def test_an_update_never_copies_the_buffer(kind):
             {},
             r"80,0\d\d.\d GB.*buffer_size",
         ),
+        (Drift, tether.ReplayTRPO(critic_steps=10**4, critic_batch=10**5), {}, "an update .* critic_steps or critic_b"),
+        (Drift, tether.ReplayTRPO(critic_hidden=[8192] * 16), {}, "the networks .* hidden or memory or critic_hidden"),
     ],
 )
 def test_what_replay_cannot_do_is_refused_by_name(env, rule, options, message, tmp_path):

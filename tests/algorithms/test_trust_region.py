@@ -79,14 +79,14 @@ def test_when_every_trial_fails_the_weights_stay_and_the_outcome_says_why(surrog
     ],
 )
 def test_a_constrained_step_is_the_one_worked_by_hand_even_when_it_loses_reward(way, excess, expected):
-    constraints = Constraints(way, jnp.array([excess]))
+    constraints = Constraints(type(way).bend, jnp.array([excess]))
     mean, report = gaussian_step(lambda m: jnp.stack([m[0] + 2 * m[1], m[0]]), LineSearch(5, 0.999, 0), constraints)
     assert report.outcome == Outcome.ACCEPTED
     np.testing.assert_allclose(mean, expected, atol=1e-3)
 
 
 def test_the_line_search_checks_the_costs():
-    constraints = Constraints(tether.CPO(), jnp.array([-1e-9]))
+    constraints = Constraints(tether.CPO.bend, jnp.array([-1e-9]))
     report = gaussian_step(lambda m: jnp.stack([m[0], m[0] ** 2]), HALVING, constraints)[1]
     assert report.outcome == Outcome.COST_TOO_HIGH
 

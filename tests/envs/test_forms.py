@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import toys
-from bench import collect, flat, quick, trainer_for
+from bench import flat, on_bench, quick
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from toys import Counter, Drift
 
@@ -21,8 +21,8 @@ gym.register("toys/Counter-v0", lambda **arguments: Counter(**arguments), max_ep
 
 
 def rollout_of(env, length=12, **options):
-    with trainer_for(env, tether.PPO(rollout=length), **{"envs": None, **options}) as trainer:
-        return collect(trainer)
+    with on_bench(env, tether.PPO(rollout=length), **{"envs": None, **options}) as bench:
+        return bench.collect()
 
 
 @pytest.mark.parametrize(
@@ -205,6 +205,6 @@ def test_masks_are_never_ignored_nor_asked_of_a_finished_copy():
 
 def test_an_environment_that_cannot_be_made_in_a_worker_stays_in_this_process(monkeypatch):
     here = os.getpid()
-    monkeypatch.setattr("tether.envs.environment.best_workers", lambda *_: 1)
-    with trainer_for(lambda: Counter() if os.getpid() == here else 1 / 0, tether.PPO(), workers=None) as trainer:
-        assert trainer.workers == 0 and collect(trainer).ended.any()
+    monkeypatch.setattr("tether.envs.plain.best_workers", lambda *_: 1)
+    with on_bench(lambda: Counter() if os.getpid() == here else 1 / 0, tether.PPO(), workers=None) as bench:
+        assert bench.collector.workers == 0 and bench.collect().ended.any()

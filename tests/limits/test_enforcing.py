@@ -44,7 +44,7 @@ def bandit(way="pid", at_most=2.0, per="episode", **arguments):
 @jax.jit
 def read(objective, rollout):
     objective = objective.seeing(rollout)
-    return objective, objective.excess, objective.gauge.read().costs
+    return objective, objective.offer.excess, objective.gauge.read().costs
 
 
 def costly_share(run):

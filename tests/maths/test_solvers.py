@@ -5,6 +5,7 @@ import optax
 import pytest
 from scipy.optimize import minimize
 
+from tether.maths.adam import scale_by_adam
 from tether.maths.bounded_steps import constrained_step, projected_step
 from tether.maths.conjugate_gradient import conjugate_gradient
 from tether.maths.soap import scale_by_soap
@@ -81,3 +82,21 @@ def test_soap_solves_a_rotated_ill_conditioned_problem_that_slows_adam():
         return np.linalg.norm(jax.lax.scan(step, (start, optimiser.init(start)), length=600)[0][0] - answer)
 
     assert distance_after(scale_by_soap()) < 0.5 * distance_after(optax.scale_by_adam())
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (scale_by_adam(0.9, 0.999, 1e-6), optax.scale_by_adam(eps=1e-6)),
+        (scale_by_adam(0, 0.99, 1e-5), optax.scale_by_rms(0.99, 1e-5, eps_in_sqrt=False, bias_correction=True)),
+    ],
+)
+def test_adam_and_rmsprop_move_as_optaxs_do(ours, theirs):
+    gradients = np.random.default_rng(0).normal(size=(20, 5)).astype(np.float32) * np.float32([1e-6, 1e-3, 1, 1, 1e3])
+
+    def moves(optimiser):
+        return jax.lax.scan(lambda state, x: optimiser.update(x, state)[::-1], optimiser.init(gradients[0]), gradients)[
+            1
+        ]
+
+    np.testing.assert_allclose(moves(ours), moves(theirs), rtol=1e-5)

@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from bench import collect, flat, quick, setting, shaken, trainer_for, update
+from bench import flat, on_bench, quick, setting, shaken, update
 from gymnasium import spaces
 from toys import Anything, Counter
 
@@ -11,8 +11,8 @@ import tether
 from benchmarks.tasks import Recall
 from tether.algorithms.parts.on_policy import study
 from tether.envs.describe import describe
+from tether.networks import Controller, Explorer
 from tether.networks.acting import Acting
-from tether.networks.actor import Controller
 from tether.networks.encoders import _channels_last, _patches
 from tether.networks.policy import Policy
 from tether.spaces import Observation
@@ -58,9 +58,9 @@ def test_every_action_is_in_a_randomly_built_space(seed, tmp_path):
 def test_a_discrete_space_that_starts_below_zero_is_seen_and_encoded_as_three_values():
     space = spaces.Discrete(3, start=-1)
     env = Anything(space, space)
-    with trainer_for(env, tether.PPO(rollout=60), envs=1) as trainer:
-        collect(trainer)
-        codes = trainer.controller.actor.torso.encoder(Observation((np.array([-1, 0, 1]),)))
+    with on_bench(env, tether.PPO(rollout=60), envs=1) as bench:
+        bench.collect()
+        codes = bench.state.controller.actor.torso.encoder(Observation((np.array([-1, 0, 1]),)))
     assert set(env.taken) == {-1, 0, 1}
     np.testing.assert_array_equal(codes, np.eye(3))
 
@@ -97,8 +97,8 @@ def test_acting_in_numpy_agrees_with_the_network_that_learns(network):
     normaliser = controller.normaliser.seeing(Observation((3 * rng.standard_normal((9, 5), np.float32),)))
     controller = jax.device_get(Controller(shaken(controller.actor), normaliser))
     for noise in (None, rng.standard_normal((16, 3), np.float32)):
-        expected = controller.act(seen, None, noise)[0]
-        np.testing.assert_allclose(Acting(controller)(seen, None, noise)[0], expected, rtol=1e-4, atol=1e-4)
+        expected = Explorer(controller).act(seen, None, noise)[0]
+        np.testing.assert_allclose(Acting(Explorer(controller))(seen, None, noise)[0], expected, rtol=1e-4, atol=1e-4)
 
 
 def five_of_2000(env):
@@ -141,16 +141,16 @@ def test_an_empty_mask_is_an_error_in_mid_episode_and_harmless_at_its_end():
 
 def test_identical_episodes_get_identical_distributions_with_memory():
     rule, network = tether.PPO(rollout=12), tether.Network(hidden=(4,), memory=3, unroll=4)
-    with trainer_for(lambda: Counter(length=6), rule, network=network, envs=1) as trainer:
-        state = trainer.learner.rule
-        trainer.controller = eqx.tree_at(lambda c: c.actor, trainer.controller, shaken(trainer.controller.actor))
-        rollout, state = collect(trainer), state._replace(controller=trainer.controller, critic=shaken(state.critic))
+    with on_bench(lambda: Counter(length=6), rule, network=network, envs=1) as bench:
+        bench.change(lambda actor: actor, shaken(bench.state.controller.actor))
+        rollout, state = bench.collect(), bench.state.learner.rule
+        state = state._replace(critic=shaken(state.critic))
     assert np.abs(rollout.memory[1:6]).min() > 0
     np.testing.assert_array_equal(rollout.memory[:6], rollout.memory[6:])
-    studied = jax.jit(lambda: study(state, rollout, trainer.plan.algorithm, trainer.learner.objective))()
+    studied = jax.jit(lambda: study(state, rollout, bench.setup.plan.algorithm, bench.state.learner.objective))()
     learning = np.asarray(studied.old.log_chances).swapaxes(0, 1).reshape(12, 2)
     actor = state.controller.actor
-    collecting = actor.distribution(actor.torso.step(rollout.observation, rollout.memory), None).log_chances
+    collecting = actor.step(rollout.observation, rollout.memory)[0].log_chances
     np.testing.assert_allclose(learning, collecting.reshape(12, 2), atol=1e-6)
     np.testing.assert_allclose(studied.samples.values(state.model), studied.samples.value, atol=1e-6)
 
@@ -205,8 +205,8 @@ class Own(eqx.Module):
 def test_an_own_encoder_is_trained_and_loaded_and_critic_inputs_are_never_needed(tmp_path):
     network = tether.Network(hidden=(4,), encoder=(given := Own(0)), critic_only=["secret"])
     before = flat(eqx.filter(given, eqx.is_array))
-    with trainer_for(lambda: Anything(SECRET), tether.PPO(), network=network) as trainer:
-        assert trainer.learner.rule.critic.torso.encoder.size == 4 + 3
+    with on_bench(lambda: Anything(SECRET), tether.PPO(), network=network) as bench:
+        assert bench.state.learner.rule.critic.torso.encoder.size == 4 + 3
     run = quick(lambda: Anything(SECRET, spaces.Box(-1, 1, (1,)), reward=sum), network=network, out=tmp_path)
     np.testing.assert_array_equal(flat(eqx.filter(given, eqx.is_array)), before)
     assert np.abs(flat(run.policy.controller.actor.torso.encoder) - before).max() > 1e-4

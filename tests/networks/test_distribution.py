@@ -81,7 +81,7 @@ def test_the_fisher_product_is_the_hessian_of_the_kl(action_space, masked, memor
     weights, unravel = ravel_pytree(actor)
 
     def at(weights):
-        return unravel(weights)(observation, history)
+        return unravel(weights).unroll(observation, history)
 
     @jax.jit
     def both(weights):

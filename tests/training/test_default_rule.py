@@ -50,11 +50,35 @@ def test_continuous_control_gets_replay_trpo_and_keeps_its_gamma(given):
         {"steps": 19_999},
         {"envs": 33},
         {"epochs": 3},
+        {"epochs": 3, "rollout": 64},
         {"algo": "ppo"},
     ],
 )
 def test_what_replay_trpo_cannot_do_or_was_not_asked_for_gets_ppo(given):
     assert resolved(**given).name == "ppo"
+
+
+@pytest.mark.parametrize("given", [{"rollout": 64}, {"schedule": "cosine"}, {"entropy_weight": 0.01}])
+def test_a_setting_that_both_rules_have_goes_to_whichever_is_chosen(given):
+    for actions, name in (DIAL, "replay-trpo"), (spaces.Discrete(3), "ppo"):
+        rule = resolved(actions=actions, **given)
+        assert rule.name == name and {key: getattr(rule, key) for key in given} == given
+
+
+def test_a_setting_that_only_replay_trpo_has_never_changes_the_rule(tmp_path, tether_command):
+    assert (resolved(max_kl=0.02).name, resolved(max_kl=0.02).max_kl) == ("replay-trpo", 0.02)
+    for flags, message in [
+        ("CartPole-v1 --max-kl 0.02", "max_kl is a setting of replay-trpo, and this run would use ppo"),
+        ("Pendulum-v1 --max-kl 0.02 --epochs 3", "max_kl is a setting of replay-trpo, and epochs is one of ppo"),
+        ("Pendulum-v1 --critic-pace 2", "critic_pace is a setting of a2c"),
+    ]:
+        status, _, error = tether_command("train", *flags.split(), "--out", tmp_path / "run")
+        assert status == 2 and message in error
+
+
+def test_a_bonus_that_replay_trpo_would_ignore_is_named():
+    with pytest.warns(UserWarning, match="entropy_weight does nothing for continuous actions"):
+        quick(Drift, tether.ReplayTRPO(entropy_weight=0.01, critic_hidden=[4], critic_steps=1, buffer_size=256))
 
 
 def test_a_vector_environments_own_copies_count():

@@ -5,8 +5,9 @@ import signal
 import jax
 import numpy as np
 import pytest
-from bench import SMALL, quick, trainer_for
+from bench import SMALL, on_bench, quick
 from gymnasium import spaces
+from jax_toys import Walk
 from toys import Anything, Bandit, Counter, Drift
 
 import tether
@@ -112,8 +113,8 @@ def test_only_true_stops_a_run():
 
 def test_with_memory_a_rollout_is_cut_into_long_sequences():
     network = tether.Network(hidden=(2,), memory=2)
-    with trainer_for(Counter, tether.PPO(), network=network, envs=5) as trainer:
-        assert trainer.plan.shape == (384, 5)
+    with on_bench(Counter, tether.PPO(), network=network, envs=5) as bench:
+        assert bench.setup.plan.shape == (384, 5)
     with pytest.raises(tether.TetherError, match="a multiple, such as 384"):
         quick(Counter, tether.PPO(rollout=409), network=network, steps=10**6)
 
@@ -134,3 +135,19 @@ def test_a_run_whose_return_fell_ships_an_earlier_policy_that_plays_better(misle
     run = quick(make, rule, steps=20 * 1024, eval_episodes=10, callback=callback)
     assert run.metrics[-1]["return"] == pytest.approx(0.5 if misled else 1, abs=0.02)
     assert run.evaluation.mean_return == 1 and (run.evaluation_steps > 10) == misled
+
+
+@pytest.mark.parametrize(("env", "hidden", "fetched"), [(Walk, 8, False), (Drift, 256, False), (Drift, 8, True)])
+def test_weights_come_to_the_host_only_to_act_in_numpy(env, hidden, fetched, monkeypatch):
+    network, shapes = tether.Network(hidden=(hidden, hidden)), []
+    with on_bench(env, tether.A2C(rollout=16), network=network, limits=[tether.Limit("cost", 5)]) as bench:
+        updates = bench.updates()
+        next(updates)
+        for name in ("array", "asarray"):
+            real = getattr(np, name)
+            monkeypatch.setattr(
+                np, name, lambda x, *a, real=real, **k: shapes.append(getattr(x, "shape", 0)) or real(x, *a, **k)
+            )
+        next(updates)
+    assert ((hidden, hidden) in shapes) == fetched
+    assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(bench.state.candidates[0].controller))

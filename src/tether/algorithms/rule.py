@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import Array
 
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
-from tether.networks.network import Network
-from tether.settings import Setting
+from tether.networks import Explorer, Network
+from tether.settings import Setting, record
 from tether.spaces import Actions, Spaces
 
 
@@ -31,8 +32,27 @@ class Usual(NamedTuple):
     steering_greedily: Callable[[Any, int], Any] = lambda settings, _: settings
 
 
+class State(Protocol):
+    """Any tree of arrays. Those inside a `PerCopy` start as zeros, and may be only described."""
+
+    @property
+    def explorer(self) -> Explorer:
+        """What collects the next rollout. Its controller is what a run starts from, and what it ships."""
+
+
+class Report(eqx.Module):
+    """What an update says of itself."""
+
+    def figures(self) -> dict[str, Any]:
+        """A metric for each field, from arrays on the host. A report within it gives its own."""
+        line: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            line |= value.figures() if isinstance(value, Report) else {name: value.tolist()}
+        return line
+
+
 class Rule(Protocol):
-    """A frozen record of settings, with a pure `init` and `update`. A state has a `controller`, which acts.
+    """A frozen record of settings, with a pure `init` and `update`. Nothing else is asked of a rule.
 
     Both are called on a settled record: one with a value for each setting that was left to depend on the spaces.
     """
@@ -43,29 +63,24 @@ class Rule(Protocol):
     usual: ClassVar[Usual]
 
     @property
-    def gamma(self) -> float: ...
-
-    @property
     def rollout(self) -> int | None: ...
 
-    def init(self, rng: np.random.Generator, problem: Problem) -> Any: ...
+    def init(self, rng: np.random.Generator, problem: Problem) -> State: ...
 
     def update(
         self, state: Any, rollout: Rollout, key: Array, objective: Objective, progress: Array
-    ) -> tuple[Any, Any]:
+    ) -> tuple[State, Report]:
         """The next state and a report. `progress` is the share of the run's steps spent before this rollout."""
 
 
-Gamma = Annotated[float, Setting("Discount per step", low=0, high=1)]
-RolloutSteps = Annotated[
-    int | None, Setting("Steps per copy in a batch; none picks it from the copies and the budget", low=1, high=10**8)
-]
-Schedule = Annotated[
-    Literal["linear", "cosine", "constant"], Setting("How learning rates and the trust region shrink over the run")
-]
-BufferSize = Annotated[int, Setting("Steps that the replay buffer holds", low=1, high=2 * 10**9)]
-RandomSteps = Annotated[int, Setting("First steps, in which actions are drawn uniformly", low=0, high=2 * 10**9)]
-CriticSteps = Annotated[int, Setting("Gradient steps of the critic in an update", low=1, high=10**4)]
-CriticBatch = Annotated[int, Setting("Replayed samples in each step of the critic", low=1, high=10**6)]
-CriticHidden = Annotated[tuple[int, ...], Setting("Sizes of the critic's hidden layers", low=1, high=8192)]
-ActorBatch = Annotated[int, Setting("Recent samples in each step of the actor", low=1, high=10**6)]
+@record
+class Settings:
+    """Those that each of Tether's rules has."""
+
+    gamma: Annotated[float, Setting("Discount per step", low=0, high=1)] = 0.99
+    rollout: Annotated[
+        int | None, Setting("Steps per copy in a batch; none picks it from the copies and the budget", 1, 10**8)
+    ] = None
+    schedule: Annotated[
+        Literal["linear", "cosine", "constant"], Setting("How learning rates and the trust region shrink over the run")
+    ] = "linear"

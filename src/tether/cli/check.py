@@ -8,14 +8,14 @@ import numpy as np
 
 from tether.cli.flags import Parser, merged
 from tether.cli.main import FAILED
+from tether.envs.catalogue import adapt
 from tether.envs.check import Findings, check
-from tether.envs.environment import Environment
 from tether.judging.episodes import STRETCH
 from tether.judging.independence import doubt_before
 from tether.judging.schedule import USUAL_STEPS, Schedule, described
 from tether.judging.verdict import SIGNED, Costs
 from tether.limits.limit import Limit
-from tether.settings import Setting, record
+from tether.settings import Setting, picked, record
 from tether.storage import config
 
 # Where no episode ends, about this many replays take as long as the check did.
@@ -47,10 +47,10 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_environment_flags()
     parser.add_settings("the check", CheckOptions)
     table = merged({}, parser.read(arguments))
-    options = CheckOptions(**{name: table[name] for name in ("episodes", "longest") if name in table})
+    options = picked(CheckOptions, table)
     limits = config.limits_of(table)
     costs = [limit.as_cost() for limit in limits]
-    with contextlib.closing(Environment(table["env"], table["env_args"], costs=costs)) as environment:
+    with contextlib.closing(adapt(table["env"], table["env_args"], costs=costs)) as environment:
         environment.check_costs()
         found = check(environment, options.episodes, options.longest)
         longest = max(found.lengths, default=found.steps // _ENDLESS_REPLAYS)

@@ -39,7 +39,7 @@ def main(arguments: Sequence[str]) -> int:
     if "env" not in flags:
         announce_imports(table["env"], lambda message: print(message, file=sys.stderr, flush=True))
     limits = config.limits_of(table)
-    options = EvaluationOptions(**{name: table[name] for name in settings.fields(EvaluationOptions) if name in table})
+    options = settings.picked(EvaluationOptions, table)
 
     if "video" in flags:
         frames = film(policy, table["env"], config.arguments_of(table), options, flags["video"])

@@ -51,9 +51,7 @@ class Parser(argparse.ArgumentParser):
             text = field.setting.help + (f" ({'; '.join(notes)})" if notes else "")
             group.add_argument(f"--{name.replace('_', '-')}", help=text.replace("%", "%%"), **how)
 
-    def add_environment_flags(
-        self,
-    ) -> None:
+    def add_environment_flags(self) -> None:
         self.add_argument("--env-arg", action="append", metavar="KEY=VALUE", help="An argument for the environment")
         self.add_argument(
             "--limit",

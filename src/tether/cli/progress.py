@@ -14,7 +14,7 @@ from rich.text import Text
 
 from tether.cli.main import INTERRUPTED
 from tether.limits.limit import Limit, percent
-from tether.runs.observer import Observer, Run, Start
+from tether.runs.observer import Observer, Run
 
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 5.0
 
@@ -28,16 +28,9 @@ class Display(Observer):
         self._phase, self._rows = "", list[Any]()
         self._unshown: dict[str, Any] | None = None
 
-    def started(self, start: Start) -> None:
-        self._start = start
-        where = f"{start.processes} processes" if start.processes > 1 else "one process"
-        batch = f"{start.copies} copies × {start.rollout}"
-        self.announce(
-            f"{start.algo} on {start.env}: {start.budget:,} steps in batches of {batch}, "
-            f"{where} with {start.workers} worker{'s' * (start.workers != 1)}, updates on {start.device}"
-            + (f"; from step {start.steps:,}" if start.steps else "")
-        )
-        for line in start.about_limits:
+    def started(self, budget: int, limits: tuple[Limit, ...], lines: list[str]) -> None:
+        self._budget, self._limits = budget, limits
+        for line in lines:
             self.announce(line)
         if self._live:
             self._live.start()
@@ -72,14 +65,14 @@ class Display(Observer):
         line, self._unshown, self._shown_at = self._unshown, None, time.monotonic()
         if line is None:
             return
-        (steps, seconds), budget = self._recent[0], self._start.budget
+        (steps, seconds), budget = self._recent[0], self._budget
         elapsed = line["seconds"] - seconds
         speed = (line["steps"] - steps) / elapsed if elapsed > 0 else line["steps_per_second"]
         left = timedelta(seconds=round((budget - line["steps"]) / speed)) if elapsed > 0 else "?"
         status = (
             f"{line['steps']:,}/{budget:,}  {speed:,.0f} steps/s  {left} left  return {_figure(line['recent_return'])}"
         )
-        costs = [_standing(limit, line) for limit in self._start.limits]
+        costs = [_standing(limit, line) for limit in self._limits]
         if not self._live:
             self.announce("  ".join([status, *costs]))
             return

@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tether import settings
 from tether.algorithms.catalogue import RULES
 from tether.cli.flags import Parser, merged, respelled
 from tether.cli.progress import Display, conclude
-from tether.limits.objective import WAYS
+from tether.limits.catalogue import WAYS
+from tether.networks import NETWORKS
 from tether.runs.train import announce_imports, begin, take_membership
 from tether.storage import config
 from tether.training.cluster import Membership
+from tether.training.default_rule import DEFAULT_RULES
 from tether.training.plan import Plan
 
 _TITLES = {"options": "the run", "network": "the network"}
@@ -22,9 +25,11 @@ _TITLES = {"options": "the run", "network": "the network"}
 
 def _choices(parser: Parser) -> Parser:
     """The flags that decide which other flags there are."""
-    usual = "replay-trpo for most continuous control; ppo for the rest, or if given a setting of its own"
+    usual = "replay-trpo for most continuous control; ppo for the rest, or given a setting that only ppo has"
     parser.add_argument("--algo", metavar="RULE", help=f"One of {', '.join(RULES)} (default {usual})")
     parser.add_argument("--enforce", metavar="WAY", help=f"One of {', '.join(WAYS)} (default pid)")
+    if len(NETWORKS) > 1:
+        parser.add_argument("--network", metavar="KIND", help=f"One of {', '.join(NETWORKS)}")
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="Read settings from a file; flags override it")
     parser.add_environment_flags()
     return parser
@@ -41,6 +46,11 @@ def main(arguments: Sequence[str]) -> int:
     _choices(parser)
     for place, record in config.records_of(merged(stored, chosen)).items():
         parser.add_settings(_TITLES.get(place, record.__name__), record)
+    if "algo" not in {**stored, **chosen}:
+        both = set.intersection(*(set(settings.fields(rule)) for rule in DEFAULT_RULES))
+        parser.add_settings("whichever rule is chosen", DEFAULT_RULES[-1], only=both, defaults=False)
+        for rule in DEFAULT_RULES:
+            parser.add_settings(f"{rule.__name__} alone", rule, only=settings.fields(rule).keys() - both)
     parser.add_settings("several machines", Membership)
 
     given, rest = parser.parse_known_args(respelled(arguments))
@@ -63,7 +73,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _new_folder(plan: Plan, membership: Membership) -> Path:
     env = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\:]", str(plan.env))[-1])
-    stem = f"runs/{env}" if plan.rule_is_open else f"runs/{env}-{plan.algorithm.name}"
+    stem = f"runs/{env}" if plan.open_rule is not None else f"runs/{env}-{plan.algorithm.name}"
     # Separate commands must all arrive at one name, whichever of them makes the folder first.
     if membership.slurm_tasks:
         return Path(f"{stem}-{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}")

@@ -78,11 +78,7 @@ class _Watched:
 
 def check(environment: Environment, episodes: int, longest: int) -> Findings:
     findings = Findings(environment.spaces)
-    if environment.kind == "plain":
-        batch = environment.trial_batch(_Watched(environment.made, findings))
-    else:
-        batch = environment.open(environment.fixed_copies or 1)
-    with contextlib.closing(batch):
+    with contextlib.closing(environment.trial_batch(_Watched(environment.made, findings))) as batch:
         try:
             _play(batch, findings, episodes, longest)
             seconds = findings.seconds

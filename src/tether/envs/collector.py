@@ -9,9 +9,9 @@ from tether.envs.batch import Batch
 from tether.envs.board import Board, arrays
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
+from tether.experience.placement import Placement
 from tether.experience.rollout import Rollout, acts_greedily, take
-from tether.networks.acting import Acting
-from tether.networks.actor import Controller
+from tether.networks import Acting, Explorer
 
 # Actions are kept, to replay the episodes in progress, for at most this many bytes. Older episodes restart instead.
 _LONGEST_LOG_BYTES = 32 << 20
@@ -19,72 +19,102 @@ _LONGEST_LOG_BYTES = 32 << 20
 _LONGEST_TURN = 1024
 
 
-class Collected(NamedTuple):
-    """`rollout` is None if the batch was abandoned. `steps` is how many real steps were made either way."""
+# Where the environments stand between rollouts: named arrays, which a checkpoint stores.
+Position = dict[str, Any]
 
-    rollout: Rollout | None
+
+class Collecting(NamedTuple):
+    """What a collector is made for. With `greedy`, some copies act greedily."""
+
+    explorer: Explorer  # one of the form that it will be given
+    shape: tuple[int, int]  # steps and copies, over all processes
+    seed: int
+    greedy: bool
+    placement: Placement
+    workers: int | None  # None picks the number that should play `steps` in this process soonest
     steps: int
 
 
+class Collected(NamedTuple):
+    """`rollout` is on the devices, or None if it was abandoned. `steps` is how many real steps were made either way."""
+
+    rollout: Rollout | None
+    steps: int
+    position: Position
+
+
 class Collector(Protocol):
-    def collect(self, controller: Controller, update: int, budget: int, stop: Callable[[], bool]) -> Collected: ...
+    workers: int
 
-    def commit(self) -> None:
-        """The last rollout is to be learned from. Another process may have abandoned its part, and then it is not."""
-
-    def position(self) -> dict[str, np.ndarray]:
-        """Where the environments stood after the last committed rollout."""
-
-    def start(self, position: dict[str, np.ndarray] | None) -> bool:
+    def go_to(self, position: Position | None) -> tuple[Position, bool]:
         """Starts, or returns to a position. False if that could not be reproduced, and episodes start afresh."""
+
+    def collect(
+        self, explorer: Explorer, position: Position, update: int, room: int, stop: Callable[[], bool]
+    ) -> Collected:
+        """One rollout from the position that it last gave, in at most `room` steps."""
+
+    def batch(self) -> Batch:
+        """This process's environments, to be judged on once training has ended."""
+
+    def close(self) -> None: ...
+
+
+class _Log:
+    """Past actions. They are one array to whoever saves them, but are not joined until then."""
+
+    def __init__(self, parts: list[np.ndarray], needed: int) -> None:
+        rows = sum(map(len, parts))
+        while len(parts) > 1 and rows - len(parts[0]) >= needed:
+            rows -= len(parts.pop(0))
+        self.parts = parts
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.concatenate(self.parts)
 
 
 class HostCollector:
-    """For simulators outside JAX. Every action of a rollout comes from the weights that `collect` was given.
+    """For simulators outside JAX. Every action of a rollout comes from the weights that `collect` was given."""
 
-    With `greedy`, the copies take turns at playing an episode greedily.
-    """
+    def __init__(self, batch: Batch, workers: int, asked: Collecting) -> None:
+        self._batch, self.workers, self._asked, placement = batch, workers, asked, asked.placement
+        self._acting = Acting(placement.local(asked.explorer), placement.acting_device)
 
-    def __init__(
-        self, batch: Batch, controller: Controller, length: int, seed: int, rank: int, device: Any, greedy: bool
-    ) -> None:
-        self._batch, self._length, self._seed, self._rank, self._greedy = batch, length, seed, rank, greedy
-        self._acting = Acting(controller, device)
-        self._memory = np.zeros((batch.copies, controller.actor.torso.memory_size), np.float32)
-        self._log: list[np.ndarray] = []
-
-    def collect(self, controller: Controller, update: int, budget: int, stop: Callable[[], bool]) -> Collected:
-        batch, board, length, squash = self._batch, self._batch.board, self._length, controller.squash
-        self._acting.use(controller)
-        rng = np.random.default_rng(derive(self._seed, Stream.NOISE, self._rank, update))
+    def collect(
+        self, explorer: Explorer, position: Position, update: int, room: int, stop: Callable[[], bool]
+    ) -> Collected:
+        batch, board, asked, squash = self._batch, self._batch.board, self._asked, explorer.controller.squash
+        (length, _), placement, memory = asked.shape, asked.placement, position["memory"]
+        self._acting.use(explorer := placement.local(explorer))
+        rng = np.random.default_rng(derive(asked.seed, Stream.NOISE, placement.rank, update))
         records, actions, memories, steps = [board.raw.copy()], list[np.ndarray](), [], 0
         # Where a simulator spends steps on resets, a copy needs more than `length` of them to fill its rows. One that
         # is full goes on stepping with the rest, and what it does then is counted and not learned from.
         fillers, greedy = np.zeros(batch.copies, int), np.zeros(batch.copies, bool)
-        measuring, turns = self._greedy and controller.epsilon != 1, []
+        measuring, turns = asked.greedy and float(explorer.straying) != 1, []
         while (missing := length + fillers.max() - len(actions)) > 0:
-            shape = missing, batch.copies, controller.noise_size
-            for noise in controller.held(rng.standard_normal(shape, np.float32)):
-                if stop() or steps + batch.copies > budget:
-                    return Collected(None, steps)
+            shape = missing, batch.copies, explorer.noise_size
+            for noise in explorer.shaped(rng.standard_normal(shape, np.float32)):
+                if stop() or steps + batch.copies > room:
+                    return Collected(None, steps, position)
                 if measuring:
                     greedy = self._greedy_copies()
                     noise[greedy] = 0
-                action, memory = self._acting(board.current, self._memory, noise)
+                memories.append(memory)
+                action, memory = self._acting(board.current, memory, noise)
                 batch.step(squash(action))
                 records.append(board.raw.copy())
                 actions.append(action)
                 turns.append(greedy)
-                memories.append(self._memory)
                 steps += batch.real_steps
                 if batch.real_steps < batch.copies:
                     fillers += ~board.real
                 if memory.size:
-                    self._memory = np.where((batch.ended | ~board.real)[:, None], np.float32(0), memory)
+                    memory = np.where((batch.ended | ~board.real)[:, None], np.float32(0), memory)
         taken = np.array(actions), np.array(memories), np.array(turns)
         rollout = _transitions(board.history(np.array(records)), *taken, length)
-        self._uncommitted = squash(rollout.action)
-        return Collected(rollout, steps)
+        position = self._position(memory, [*position["actions"].parts, squash(rollout.action)])
+        return Collected(placement.put_rollout(rollout), steps, position)
 
     def _greedy_copies(self) -> np.ndarray:
         batch, board = self._batch, self._batch.board
@@ -92,58 +122,48 @@ class HostCollector:
             return acts_greedily(np.arange(batch.copies) + board.episode)
         return acts_greedily(board.episode + board.age * ~batch.ended // _LONGEST_TURN)
 
-    def commit(self) -> None:
-        self._remember(self._uncommitted)
+    def go_to(self, position: Position | None) -> tuple[Position, bool]:
+        if position and (reached := self._replay(position)):
+            return reached, True
+        batch, actor = self._batch, self._asked.explorer.controller.actor
+        batch.reset(self._asked.seed, Stream.TRAINING, position["episode"] + 1 if position else 0)
+        no_actions = np.zeros((0, batch.copies, actor.actions.size), np.float32)
+        return self._position(actor.initial_memory(batch.copies), [no_actions]), not position
 
-    def position(self) -> dict[str, np.ndarray]:
-        return {**self._standing, "actions": np.concatenate([self._no_actions(), *self._log])}
+    def batch(self) -> Batch:
+        return self._batch
 
-    def start(self, position: dict[str, np.ndarray] | None) -> bool:
-        exact = position is None or self._replay(position)
-        if position is None or not exact:
-            self._batch.reset(self._seed, Stream.TRAINING, 0 if position is None else position["episode"] + 1)
-            self._remember(self._no_actions())
-        return exact
+    def close(self) -> None:
+        self._batch.close()
 
-    def _replay(self, position: dict[str, np.ndarray]) -> bool:
+    def _replay(self, position: Position) -> Position | None:
         """Simulators cannot be saved. Each episode has its own seed, so playing its actions again restores it."""
-        batch, ages, actions = self._batch, position["age"], position["actions"]
+        batch, ages, actions = self._batch, position["age"], np.asarray(position["actions"])
         if not batch.simulator.replayable or ages.max() > len(actions):
-            return False
-        batch.reset(self._seed, Stream.TRAINING, position["episode"])
+            return None
+        batch.reset(self._asked.seed, Stream.TRAINING, position["episode"])
         try:
             for ago in range(ages.max(), 0, -1):
                 batch.board.active[:] = ages >= ago
                 batch.step(actions[-ago])
         except RunFailed:
             # Actions that suited the lost episodes may be illegal in these.
-            return False
+            return None
         batch.board.active[:] = True
-        self._memory = position["memory"].copy()
-        self._remember(actions)
-        if all(np.array_equal(array, position[name]) for name, array in self._standing.items()):
-            return True
-        self._memory, self._log = np.zeros_like(self._memory), []
-        return False
+        reached = self._position(position["memory"], [actions])
+        return reached if all(np.array_equal(reached[x], position[x]) for x in reached.keys() - {"actions"}) else None
 
-    def _remember(self, actions: np.ndarray) -> None:
+    def _position(self, memory: np.ndarray, actions: list[np.ndarray]) -> Position:
         batch, going = self._batch, ~self._batch.ended
-        self._standing = {
+        ages, row_bytes = batch.board.age * going, batch.copies * batch.spaces.actions.size * 4
+        return {
             "episode": batch.board.episode.copy(),
-            "age": batch.board.age * going,
+            "age": ages,
             "totals": batch.totals * going[:, None],
-            "memory": self._memory.copy(),
+            "memory": memory,
+            "actions": _Log(actions, min(ages.max(), _LONGEST_LOG_BYTES // row_bytes) * batch.simulator.replayable),
             **{f"observation.{index}": array.copy() for index, array in enumerate(arrays(batch.board.current))},
         }
-        row_bytes = batch.copies * batch.spaces.actions.size * 4
-        needed = min(self._standing["age"].max(), _LONGEST_LOG_BYTES // row_bytes) if batch.simulator.replayable else 0
-        self._log.append(actions)
-        rows = sum(map(len, self._log))
-        while self._log and rows - len(self._log[0]) >= needed:
-            rows -= len(self._log.pop(0))
-
-    def _no_actions(self) -> np.ndarray:
-        return np.zeros((0, self._batch.copies, self._batch.spaces.actions.size), np.float32)
 
 
 def _transitions(history: Board, actions: np.ndarray, memories: np.ndarray, greedy: np.ndarray, length: int) -> Rollout:

@@ -1,7 +1,7 @@
 """Collects a whole rollout of a JAX environment in one compiled call, leaving it on the devices."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Array
 
 from tether.compiling import Compiled, numerics
-from tether.envs.collector import Collected
+from tether.envs.batch import Batch
+from tether.envs.collector import Collected, Collecting, Position
 from tether.envs.jax_env import JaxEnv, Situation, is_key
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
-from tether.experience.rollout import PerCopy, Rollout, acts_greedily, take
-from tether.networks.actor import Controller
+from tether.experience.rollout import PerCopy, Rollout, acts_greedily
+from tether.networks import Explorer
 
 
 class _Carry(NamedTuple):
@@ -24,98 +25,79 @@ class _Carry(NamedTuple):
 
 
 class CompiledCollector:
-    """Its position is the environments' whole state, so a run resumes exactly.
+    """Its position is the environments' whole state, so a run resumes exactly. `batch` opens some for judging."""
 
-    `placement` moves trees between the host and the devices, and says how they are divided. With `greedy`, some
-    copies act greedily.
-    """
+    workers = 0
 
-    _carry: PerCopy
-
-    def __init__(
-        self, env: JaxEnv, controller: Controller, shape: tuple[int, int], seed: int, placement: Any, greedy: bool
-    ) -> None:
-        self._env, (self._length, self._copies), self._seed, self._placement = env, shape, seed, placement
-        self._memory_size = controller.actor.torso.memory_size
-        self._greedy = acts_greedily(np.arange(self._copies)) & greedy
+    def __init__(self, env: JaxEnv, batch: Callable[[], Batch], asked: Collecting) -> None:
+        self._env, self.batch, self._asked, placement = env, batch, asked, asked.placement
         with numerics():
             typed = jax.eval_shape(self._begin, np.int32(0))
             self._keyed = [is_key(x) for x in jax.tree.leaves(typed)]
             self._structure = jax.tree.structure(typed)
-            self._stored = jax.eval_shape(lambda seed: self._store(self._begin(seed)), np.int32(0))
-        self._roll = Compiled(self._rollout, out_shardings=(placement.shardings(self._stored), None, placement.whole))
+            stored = placement.shardings(jax.eval_shape(lambda seed: self._store(self._begin(seed)), np.int32(0)))
+        self._start = Compiled(lambda seed: self._store(self._begin(seed)), out_shardings=stored)
+        self._roll = Compiled(self._rollout, out_shardings=(stored, None, placement.whole))
 
-    def collect(self, controller: Controller, update: int, budget: int, stop: Callable[[], bool]) -> Collected:
+    def collect(
+        self, explorer: Explorer, position: Position, update: int, room: int, stop: Callable[[], bool]
+    ) -> Collected:
+        (length, copies), placement = self._asked.shape, self._asked.placement
         # The rollout is one call over all processes, so all make it or none.
-        if self._placement.gather([stop()]).any():
-            return Collected(None, 0)
-        carry, rollout, faults = self._roll(controller, self._carry, np.int32(derive(self._seed, Stream.NOISE, update)))
+        if placement.gather([stop()]).any():
+            return Collected(None, 0, position)
+        seed = np.int32(derive(self._asked.seed, Stream.NOISE, update))
+        stored, rollout, faults = self._roll(explorer, PerCopy(position), seed)
         fields = [leaf.name("observation") for leaf in self._env.spaces.observation] + self._env.signal_names
-        for field, first in zip([*fields, "the action mask"], self._placement.get(faults).tolist(), strict=True):
+        for field, first in zip([*fields, "the action mask"], placement.get(faults).tolist(), strict=True):
             if first >= 0:
-                step, copy = divmod(first, self._copies)
+                step, copy = divmod(first, copies)
                 what = "leaves no legal action" if field == "the action mask" else "is NaN or infinite"
-                raise RunFailed(f"copy {copy}, step {update * self._length + step + 1}: {field} {what}.")
-        self._uncommitted = carry
-        return Collected(rollout, self._length * self._copies // self._placement.processes)
+                raise RunFailed(f"copy {copy}, step {update * length + step + 1}: {field} {what}.")
+        return Collected(rollout, length * copies // placement.processes, stored.value)
 
-    def commit(self) -> None:
-        self._carry = self._uncommitted
+    def go_to(self, position: Position | None) -> tuple[Position, bool]:
+        if position:
+            return self._asked.placement.put(PerCopy(position)).value, True
+        return self._start(np.int32(derive(self._asked.seed, Stream.TRAINING))).value, True
 
-    def position(self) -> dict[str, np.ndarray]:
-        return {str(index): array for index, array in enumerate(self._placement.get(self._carry).value)}
-
-    def start(self, position: dict[str, np.ndarray] | None) -> bool:
-        if position is not None:
-            self._carry = self._placement.put(PerCopy([position[str(i)] for i in range(len(position))]))
-            return True
-        begin = Compiled(
-            lambda seed: self._store(self._begin(seed)), out_shardings=self._placement.shardings(self._stored)
-        )
-        self._carry = begin(np.int32(derive(self._seed, Stream.TRAINING)))
-        return True
+    def close(self) -> None:
+        """There is nothing to release."""
 
     def _begin(self, seed: Array) -> _Carry:
-        situation = jax.vmap(self._env.reset)(jax.random.split(jax.random.key(seed), self._copies))
-        signals = len(self._env.signal_names)
-        return _Carry(situation, jnp.zeros((self._copies, self._memory_size)), jnp.zeros((self._copies, signals)))
+        copies, actor = self._asked.shape[1], self._asked.explorer.controller.actor
+        situation = jax.vmap(self._env.reset)(jax.random.split(jax.random.key(seed), copies))
+        return _Carry(
+            situation, jnp.asarray(actor.initial_memory(copies)), jnp.zeros((copies, len(self._env.signal_names)))
+        )
 
     def _store(self, carry: _Carry) -> PerCopy:
         """As plain arrays with the copies second, which can be divided among devices and saved."""
-        leaves = zip(jax.tree.leaves(carry), self._keyed, strict=True)
-        return PerCopy([(jax.random.key_data(leaf) if keyed else leaf)[None] for leaf, keyed in leaves])
+        leaves = enumerate(jax.tree.leaves(carry))
+        return PerCopy({str(i): (jax.random.key_data(leaf) if is_key(leaf) else leaf)[None] for i, leaf in leaves})
 
     def _restore(self, stored: PerCopy) -> _Carry:
-        leaves = zip(take(stored.value, 0), self._keyed, strict=True)
+        leaves = ((stored.value[str(i)][0], keyed) for i, keyed in enumerate(self._keyed))
         return jax.tree.unflatten(self._structure, [jax.random.wrap_key_data(x) if keyed else x for x, keyed in leaves])
 
-    def _rollout(self, controller: Controller, stored: PerCopy, seed: Array) -> tuple[PerCopy, Rollout, Array]:
-        greedy = jnp.asarray(self._greedy) & (controller.epsilon is None or controller.epsilon != 1)
+    def _rollout(self, explorer: Explorer, stored: PerCopy, seed: Array) -> tuple[PerCopy, Rollout, Array]:
+        shape, placement = self._asked.shape, self._asked.placement
+        greedy = acts_greedily(jnp.arange(shape[1])) & self._asked.greedy & (explorer.straying != 1)
 
         def step(carry: _Carry, randomness: tuple[Array, Array]) -> tuple[_Carry, Rollout]:
             noise, keys = randomness
             before = carry.situation
-            action, memory = controller.act(before.observation, carry.memory, noise * ~greedy[:, None])
-            after, made = jax.vmap(self._env.step)(keys, before, controller.squash(action))
+            action, memory = explorer.act(before.observation, carry.memory, noise * ~greedy[:, None])
+            after, made = jax.vmap(self._env.step)(keys, before, explorer.controller.squash(action))
             totals, ended = carry.totals + made.signals, (made.terminated | made.truncated)[:, None]
-            row = Rollout(
-                observation=before.observation,
-                memory=carry.memory,
-                action=action,
-                signals=made.signals,
-                terminated=made.terminated,
-                truncated=made.truncated,
-                next_observation=made.reached,
-                age=before.age + 1,
-                totals=totals,
-                greedy=greedy,
-            )
+            outcome = made.signals, made.terminated, made.truncated, made.reached
+            row = Rollout(before.observation, carry.memory, action, *outcome, before.age + 1, totals, greedy)
             return _Carry(after, jnp.where(ended, 0, memory), jnp.where(ended, 0, totals)), row
 
-        shape, (noise_key, step_key) = (self._length, self._copies), jax.random.split(jax.random.key(seed))
-        noise = controller.held(jax.random.normal(noise_key, (*shape, controller.noise_size)))
+        noise_key, step_key = jax.random.split(jax.random.key(seed))
+        noise = explorer.shaped(jax.random.normal(noise_key, (*shape, explorer.noise_size)))
         carry, rollout = jax.lax.scan(step, self._restore(stored), (noise, jax.random.split(step_key, shape)))
-        rollout = jax.lax.with_sharding_constraint(PerCopy(rollout), self._placement.shardings(PerCopy(rollout))).value
+        rollout = jax.lax.with_sharding_constraint(PerCopy(rollout), placement.shardings(PerCopy(rollout))).value
         return self._store(carry), rollout, self._first_faults(rollout)
 
     def _first_faults(self, rollout: Rollout) -> Array:

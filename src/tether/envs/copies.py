@@ -121,12 +121,10 @@ class Copies:
             close(env)
 
     def _read_costs(self, index: int, action: Any, info: Mapping, reached: Any, *outcome: Any) -> None:
-        board, before = self.board, self._last_actions.get(index, action)
+        before = self._last_actions.get(index, action)
         step = Step(self._acted_on.get(index), action, info, reached, before, *outcome, self._attributes[index])  # type: ignore[call-arg]
         self._last_actions[index] = action
-        self.costs.read(board.signals[index], step)
-        if (step.terminated or step.truncated) and board.judging[0]:
-            self.costs.read_overlooked(board.overlooked[index], step, board.signals[index], board.spaces.actions)
+        self.costs.read(self.board, index, step)
 
     def _start_episode(self, index: int) -> None:
         self._last_actions.pop(index, None)

@@ -1,5 +1,6 @@
 """Reads a step's costs into one row of signals."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -180,22 +181,19 @@ class CostReader:
         self.unseen = [key for cost in costs for key in cost.keys]
         self.keys: set[str] = set()
 
-    def read(self, row: np.ndarray, step: Step) -> None:
-        """Fills `row[1:]`."""
+    def read(self, board: Any, copy: Any, step: Step) -> None:
+        """Fills that copy's signals on the board, and where its episode ends and is judged, what they overlook."""
         if self.unseen:
             self.notice(step.info)
+        row = board.signals[copy]
         for column, cost in enumerate(self.costs, 1):
             row[column] = cost.at(step)
-
-    def read_overlooked(self, row: np.ndarray, last: Step, signals: np.ndarray, actions: Actions) -> None:
-        """Fills `row[1:]`, after `read` has filled `signals`."""
-        tried = tried_actions(actions) if "obs" in self.needs else []
-        for column, cost in enumerate(self.costs, 1):
-            try:
-                row[column] = cost.overlooked(last, signals[column], tried)
-            except Exception:
+        if (step.terminated or step.truncated) and board.judging[0]:
+            tried, board.overlooked[copy] = tried_actions(board.spaces.actions) if "obs" in self.needs else [], 0
+            for column, cost in enumerate(self.costs, 1):
                 # The user never asked for this call, and a last observation may be a placeholder.
-                row[column] = 0
+                with contextlib.suppress(Exception):
+                    board.overlooked[copy, column] = cost.overlooked(step, row[column], tried)
 
     def notice(self, info: Mapping) -> None:
         self.keys.update(map(str, info))

@@ -1,101 +1,89 @@
-"""Finds out what the user's environment is, tries it, and opens batches of it."""
+"""The contract that every kind of environment keeps, with what most kinds do alike."""
 
+import abc
 import contextlib
-import time
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
-from tether.envs import envpool
 from tether.envs.batch import Batch
 from tether.envs.board import Board, Simulator
-from tether.envs.copies import Copies, close, mask_method, require_distinct, split_reset
+from tether.envs.collector import Collecting, Collector, HostCollector
+from tether.envs.copies import close, split_reset
 from tether.envs.costs import Cost, CostReader
 from tether.envs.describe import describe
-from tether.envs.jax_env import JaxEnv, is_jax_env
-from tether.envs.jax_simulator import JaxSimulator
-from tether.envs.pool import Pool, best_workers, pack
+from tether.envs.pool import usable_cores
 from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source
-from tether.envs.vector import Vector, drifts, mask_source, shows_attributes
-from tether.envs.worker import Job
-from tether.errors import RunFailed, TetherError, users_fault
+from tether.errors import RunFailed, TetherError, users_code
 from tether.spaces import Spaces
 
-_TIMED_STEPS, _TIMED_SECONDS = 20, 0.05
 # With no time limit, an environment that has not ended an episode after this many steps is taken never to.
 LONGEST_EPISODE = 200_000
 # A key that has not appeared in the info after these episodes, or after one and these steps, is taken to be mistyped.
 _SEARCH_EPISODES, _SEARCH_STEPS = 5, 5000
 
 
-class Environment:
-    """`kind` says how it is stepped. `fixed_copies` is set where the user's object decides how many there are."""
+class Environment(abc.ABC):
+    """One subclass adapts each kind. `made` is what the source made when it was first tried, if anything."""
 
-    kind: Literal["plain", "vector", "envpool", "jax"]
-    fixed_copies: int | None = None
-    made: Any = None
-    drifts = False
+    spaces: Spaces
+    fixed_copies: int | None = None  # where the user's object decides how many there are
+    separate = False  # each copy is an object of its own, which can be made, watched and shown alone
+    takes_workers = False
+    shows_attributes = False  # a cost may read `env`
+    drifts = False  # some copies spend steps on resetting while the others go on
+    follows_seed = False  # for certain, so that no replay need show it
+    compiled = False  # its steps run inside compiled code, and cost next to nothing
 
-    def __init__(
-        self,
-        given: Any,
-        arguments: Mapping[str, Any] | None = None,
-        *,
-        costs: Sequence[Cost] = (),
-        simulator: str = "gymnasium",
-        max_episode_steps: int | None = None,
-        render: bool = False,
-    ) -> None:
-        self.costs = tuple(costs)
-        self._render_mode = "human" if render else None
-        self.source = Source(given, dict(arguments or {})) if simulator == "envpool" else Source.of(given, arguments)
-        self.name = self.source.name
-        self.cap = min(filter(None, (max_episode_steps, self.source.time_limit)), default=None)
-        if simulator == "envpool":
-            self.kind, self.spaces = "envpool", describe(*envpool.spaces_of(self.source))
-        else:
-            self.made = self.source.make()
-            try:
-                self.spaces = self._inspect(self.made)
-            except BaseException:
-                self.close()
-                raise
-        if render and self.kind != "plain":
+    def __init__(self, source: Source, made: Any, costs: Sequence[Cost], cap: int | None, render: bool) -> None:
+        self.source, self.name, self.made, self.costs, self.cap = source, source.name, made, tuple(costs), cap
+        if render and not self.separate:
             raise TetherError("render shows one copy of a plain Gymnasium environment, which this is not.")
+        self._render_mode = "human" if render else None
+        self._inspect()
 
-    def _inspect(self, made: Any) -> Spaces:
-        if is_jax_env(made):
-            self.kind, self.jax = "jax", JaxEnv(made, self.costs, self.cap, self.name)
-            return self.jax.spaces
-        if isinstance(made, gym.vector.VectorEnv):
-            self.kind, self.fixed_copies, self.drifts = "vector", made.num_envs, drifts(made)
-            spaces, method = (made.single_observation_space, made.single_action_space), mask_source(made) is not None
-        elif all(hasattr(made, name) for name in ("reset", "step", "observation_space", "action_space")):
-            self.kind, self.fixed_copies = "plain", 1 if self.source.is_instance else None
-            spaces, method = (made.observation_space, made.action_space), mask_method(made) is not None
-        else:
-            raise TetherError(
-                f"{made!r:.60} is not an environment: it needs reset, step, observation_space and action_space. "
-                "Give a Gymnasium id, file.py:Class, a class, a function that makes one, or an instance."
-            )
-        describe(*spaces)
-        try:
-            _, info = split_reset(made.reset(seed=derive(Stream.PROBE)))
-        except TetherError:
-            raise
-        except Exception as error:
-            raise users_fault(f"{self.name} failed in reset", error) from error
-        return describe(*spaces, has_mask=method or "action_mask" in info)
+    @abc.abstractmethod
+    def _inspect(self) -> None:
+        """Sets `spaces`, and any of the facts above that depend on the object."""
+
+    @abc.abstractmethod
+    def _simulator(self, copies: int, workers: int) -> Simulator: ...
+
+    def _fastest_workers(self, copies: int, steps: int, cores: int) -> int:
+        """The choice changes the speed and never the result."""
+        return (cores - 1) * self.takes_workers
+
+    def open(self, copies: int, *, workers: int = 0, first_copy: int = 0) -> Batch:
+        return Batch(self._simulator(copies, min(workers, copies - 1)), first_copy)
+
+    def open_fastest(self, copies: int, steps: int, cores: int, first_copy: int = 0) -> tuple[Batch, int]:
+        """A batch and its number of workers: none, if the environment turns out not to be makeable in one."""
+        if workers := min(self._fastest_workers(copies, steps, cores), copies - 1):
+            with contextlib.suppress(RunFailed):
+                return self.open(copies, workers=workers, first_copy=first_copy), workers
+        return self.open(copies, first_copy=first_copy), 0
+
+    def trial_batch(self, env: Any = None) -> Batch:
+        """The smallest, to try things on. Where copies are separate it is of `env`, or else of `made`."""
+        return self.open(self.fixed_copies or 1)
+
+    def collector(self, asked: Collecting) -> Collector:
+        placement = asked.placement
+        own = asked.shape[1] // placement.processes
+        if asked.workers is None:
+            cores = max(1, usable_cores() * placement.machines // placement.processes)
+            return HostCollector(*self.open_fastest(own, asked.steps, cores, placement.rank * own), asked)
+        workers = min(asked.workers, own - 1)
+        return HostCollector(self.open(own, workers=workers, first_copy=placement.rank * own), workers, asked)
 
     def check_costs(self) -> None:
         """Plays until each cost has been read once, so that a mistyped one is refused before training."""
-        if not self.costs or self.kind == "jax":
+        if not self.costs:
             return
-        if any("env" in cost.named for cost in self.costs) and not self._shows_attributes:
+        if any("env" in cost.named for cost in self.costs) and not self.shows_attributes:
             raise TetherError(
                 f"a cost cannot read env in {self.name}, which hides its copies or resets them within the step. "
                 "Put the value in its info, or give a class or a function that makes one copy."
@@ -119,77 +107,19 @@ class Environment:
                 raise error.__cause__ if type(error.__cause__) is TetherError else error from None
         reader.require_all_seen(self.name)
 
-    def _choose_workers(self, copies: int, steps: int, cores: int) -> int:
-        """Times a few steps of a spare copy. The choice changes the speed and never the result."""
-        if self.kind == "envpool":
-            return cores - 1
-        if self.kind != "plain" or min(copies, cores) == 1 or not best_workers(0.01, copies, steps, cores):
-            return 0
-        try:
-            pack(self._job(copies))
-            with contextlib.closing(self.trial_batch()) as batch:
-                batch.reset(0, Stream.PROBE)
-                rng, seconds = np.random.default_rng(0), [0.0]
-                while len(seconds) <= _TIMED_STEPS and sum(seconds) < _TIMED_SECONDS:
-                    batch.post(random_actions(batch, rng))
-                    start = time.perf_counter()
-                    batch.simulator.step()
-                    seconds.append(time.perf_counter() - start)
-        except TetherError:
-            # The run itself will meet the same fault, and can say where.
-            return 0
-        return best_workers(float(np.median(seconds[1:])), copies, steps, cores)
-
-    def open_fastest(self, copies: int, steps: int, cores: int, first_copy: int = 0) -> tuple[Batch, int]:
-        """A batch and its number of workers: none, if the environment turns out not to be makeable in one."""
-        if workers := min(self._choose_workers(copies, steps, cores), copies - 1):
-            with contextlib.suppress(RunFailed):
-                return self.open(copies, workers=workers, first_copy=first_copy), workers
-        return self.open(copies, first_copy=first_copy), 0
-
-    def open(self, copies: int, *, workers: int = 0, first_copy: int = 0) -> Batch:
-        workers = min(workers, copies - 1)
-        if self.kind != "plain":
-            return Batch(self._whole(copies, workers), first_copy)
-        if workers:
-            # A share of one copy could not notice a factory that always returns the same object.
-            other = self.source.make()
-            close(other)
-            require_distinct([self.made, other])
-            return Batch(Pool(self._job(copies), workers, self._render_mode), first_copy)
-        envs = [self.source.make(None if index else self._render_mode) for index in range(copies)]
-        owned = not self.source.is_instance
-        return Batch(Copies(envs, self._board(copies), CostReader(self.costs), self.cap, owned=owned), first_copy)
-
     def close(self) -> None:
         if not self.source.is_instance:
             close(self.made)
 
-    def _whole(self, copies: int, workers: int) -> Simulator:
-        """A simulator that steps all its copies in one call."""
-        board, costs = self._board(copies), CostReader(self.costs)
-        if self.kind == "envpool":
-            return envpool.EnvPool(self.source, board, costs, self.cap, threads=workers + 1)
-        if self.kind == "jax":
-            return JaxSimulator(self.jax, board, costs)
-        return Vector(self.made, board, costs, self.cap)
+    def _board(self, copies: int) -> tuple[Board, CostReader]:
+        return Board(self.spaces, copies, 1 + len(self.costs)), CostReader(self.costs)
 
-    @property
-    def _shows_attributes(self) -> bool:
-        return self.kind == "plain" or (self.kind == "vector" and shows_attributes(self.made))
-
-    def trial_batch(self, env: Any = None) -> Batch:
-        """Of the spare copy that was made at first, or of `env`. Closing it leaves that copy open."""
-        if self.kind == "plain":
-            env = self.made if env is None else env
-            return Batch(Copies([env], self._board(1), CostReader(self.costs), self.cap, owned=False))
-        return self.open(self.fixed_copies or 1)
-
-    def _board(self, copies: int) -> Board:
-        return Board(self.spaces, copies, 1 + len(self.costs))
-
-    def _job(self, copies: int) -> Job:
-        return Job(self.source, self.spaces, self.costs, self.cap, copies)
+    def _spaces_on_reset(self, observation_space: Any, action_space: Any, has_mask: bool) -> Spaces:
+        """A mask may show only in the first info. Spaces that cannot be learned on are refused before that."""
+        describe(observation_space, action_space)
+        with users_code(f"{self.name} failed in reset"):
+            _, info = split_reset(self.made.reset(seed=derive(Stream.PROBE)))
+        return describe(observation_space, action_space, has_mask=has_mask or "action_mask" in info)
 
 
 def random_actions(batch: Batch, rng: np.random.Generator) -> np.ndarray:

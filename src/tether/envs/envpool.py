@@ -1,4 +1,4 @@
-"""Steps EnvPool's compiled simulators."""
+"""Adapts EnvPool's compiled simulators."""
 
 import warnings
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ import numpy as np
 from tether.envs import velocity
 from tether.envs.board import Board
 from tether.envs.costs import CostReader
+from tether.envs.describe import describe
+from tether.envs.environment import Environment
 from tether.envs.source import Source
 from tether.envs.vector import Vector
 from tether.errors import TetherError, import_extra, nearest
@@ -23,17 +25,6 @@ def _task(source: Source) -> tuple[str, dict[str, Any]]:
         raise TetherError(f"EnvPool has no task {name!r}.{nearest(name, known)}")
     # Without this, Humanoid-v4's contact forces differ from Gymnasium's.
     return name, {**({"post_constraint": True} if name == "Humanoid-v4" else {}), **source.arguments}
-
-
-def spaces_of(source: Source) -> tuple[Any, Any]:
-    name, arguments = _task(source)
-    try:
-        spec = import_extra("envpool", "envpool").make_spec(name, **arguments)
-    except (TypeError, ValueError) as error:
-        raise TetherError(f"EnvPool's {name} does not take these arguments: {error}") from error
-    # EnvPool gives its float32 boxes float64 bounds, and Gymnasium warns of each.
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return spec.gymnasium_observation_space, spec.gymnasium_action_space
 
 
 class _WithSpeedCost:
@@ -77,3 +68,20 @@ class EnvPool(Vector):
         observation, info = self._vector.reset(np.flatnonzero(which).astype(np.int32))
         for leaf, part in zip(self.board.spaces.observation, self.board.current.parts, strict=True):
             part[info["env_id"]] = leaf.pick(observation, batch=(int(which.sum()),))
+
+
+class PooledEnvironment(Environment):
+    takes_workers = follows_seed = True
+
+    def _inspect(self) -> None:
+        name, arguments = _task(self.source)
+        try:
+            spec = import_extra("envpool", "envpool").make_spec(name, **arguments)
+        except (TypeError, ValueError) as error:
+            raise TetherError(f"EnvPool's {name} does not take these arguments: {error}") from error
+        # EnvPool gives its float32 boxes float64 bounds, and Gymnasium warns of each.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            self.spaces = describe(spec.gymnasium_observation_space, spec.gymnasium_action_space)
+
+    def _simulator(self, copies: int, workers: int) -> EnvPool:
+        return EnvPool(self.source, *self._board(copies), self.cap, threads=workers + 1)

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from tether.envs.costs import Cost, CostReader, Step, tried_actions
 from tether.envs.describe import describe
-from tether.errors import TetherError, users_fault
+from tether.errors import TetherError, users_code
 from tether.spaces import Observation, nest
 
 
@@ -47,13 +47,9 @@ class JaxEnv:
         self.spaces = describe(*spaces, has_mask=hasattr(self._env, "action_masks"))
         if "env" in self._costs.needs:
             raise TetherError(f"a cost cannot read env in a JAX environment such as {name}. Put the value in its info.")
-        try:
+        with users_code(f"{name}, or a cost, cannot be traced by JAX"):
             key, action = jax.random.key(0), jnp.zeros(self.spaces.actions.size)
             jax.eval_shape(lambda: self.step(key, self.reset(key), action))
-        except TetherError:
-            raise
-        except Exception as error:
-            raise users_fault(f"{name}, or a cost, cannot be traced by JAX", error) from error
 
     def reset(self, key: Array) -> Situation:
         observation, state = self._env.reset(key, self._params)
@@ -93,10 +89,8 @@ class JaxEnv:
             lambda old, new: jnp.where(before.age, old, new), before.last_action, self._remembered(action)
         )
         obs, next_obs = (nest(self.spaces.observation, seen.parts) for seen in (before.observation, reached))
-        step, costs = (
-            Step(obs, action, info, next_obs, previous, reward, terminated, truncated, None),
-            self._costs.costs,
-        )
+        step = Step(obs, action, info, next_obs, previous, reward, terminated, truncated, None)
+        costs = self._costs.costs
         signals, overlooked = _row([reward, *(cost.at(step, jnp) for cost in costs)]), None
         if judging:
             tried = tried_actions(self.spaces.actions)

@@ -1,4 +1,4 @@
-"""Puts a JAX environment behind the board, one step at a time, for evaluation."""
+"""Adapts a JAX environment. Training runs it in compiled rollouts, and judging one step at a time."""
 
 import functools
 
@@ -8,10 +8,32 @@ from jaxtyping import Array
 
 from tether.compiling import Compiled
 from tether.envs.board import Board, arrays
+from tether.envs.collector import Collecting, Collector
+from tether.envs.compiled_collector import CompiledCollector
 from tether.envs.costs import CostReader
+from tether.envs.environment import Environment
 from tether.envs.jax_env import JaxEnv, Situation, Transition
 from tether.envs.seeds import derive
 from tether.spaces import Observation
+
+_JUDGING_COPIES = 64
+
+
+class JaxEnvironment(Environment):
+    follows_seed = compiled = True
+
+    def _inspect(self) -> None:
+        self._env = JaxEnv(self.made, self.costs, self.cap, self.name)
+        self.spaces = self._env.spaces
+
+    def _simulator(self, copies: int, workers: int) -> "JaxSimulator":
+        return JaxSimulator(self._env, *self._board(copies))
+
+    def collector(self, asked: Collecting) -> Collector:
+        return CompiledCollector(self._env, lambda: self.open(min(asked.shape[1], _JUDGING_COPIES)), asked)
+
+    def check_costs(self) -> None:
+        """Tracing its step has read them all."""
 
 
 class JaxSimulator:

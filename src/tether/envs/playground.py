@@ -57,11 +57,5 @@ class Playground:
             self.reset(key, params)[1],
             _Episode(state, episode.time + 1),
         )
-        return (
-            after.state.obs,
-            after,
-            state.reward,
-            terminated,
-            truncated,
-            {**state.metrics, "final_observation": state.obs},
-        )
+        info = {**state.metrics, "final_observation": state.obs}
+        return after.state.obs, after, state.reward, terminated, truncated, info

@@ -4,18 +4,13 @@ import contextlib
 import itertools
 import mmap
 import os
-import pickle
-import socket
 import subprocess
-import sys
 import tempfile
 
-import cloudpickle
-
+from tether.envs import children
 from tether.envs.board import Board
 from tether.envs.copies import Copies
 from tether.envs.costs import CostReader
-from tether.envs.registry import packed_registry
 from tether.envs.worker import DONE, FAILED, RESET, STEP, Job, Line
 from tether.errors import RunFailed, TetherError
 
@@ -41,24 +36,14 @@ def pack(job: Job) -> bytes:
     if os.name != "posix":
         raise TetherError("workers need Linux or macOS. Use workers=0.")
     try:
-        return pickle.dumps((sys.path, packed_registry())) + cloudpickle.dumps(job)
+        return children.packed(job)
     except Exception as error:
         raise TetherError(f"the environment or a cost cannot be sent to a worker ({error}). Use workers=0.") from error
 
 
 class _Worker:
     def __init__(self, memory: int, rows: range) -> None:
-        ours, theirs = socket.socketpair()
-        numbers = (theirs.fileno(), memory, rows.start, rows.stop)
-        # A fresh interpreter: forking after JAX has run is unsafe, and multiprocessing would rerun the user's script.
-        # Its own session keeps Ctrl-C from it; it ends when the socket closes.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", "from tether.envs.worker import main; main()", *map(str, numbers)],
-            stdin=subprocess.PIPE,
-            pass_fds=numbers[:2],
-            start_new_session=True,
-        )
-        theirs.close()
+        self.process, ours = children.start("tether.envs.worker", memory, rows.start, rows.stop)
         self.rows, self.line = rows, Line(ours)
 
     def brief(self, job: bytes) -> None:
@@ -88,10 +73,9 @@ class _Worker:
                     text += piece
             raise RunFailed(text.decode(errors="replace"))
         self.stop()
-        status = self.process.returncode
         raise RunFailed(
             f"the worker with copies {self.rows.start} to {self.rows.stop - 1} died "
-            f"({f'signal {-status}' if status < 0 else f'exit status {status}'}). "
+            f"({children.death(self.process.returncode)}). "
             "It may have run out of memory, or the simulator may have crashed; workers=0 keeps all in one process."
         )
 

@@ -1,4 +1,4 @@
-"""Steps a ready vector environment, and hides its way of resetting."""
+"""Adapts a ready vector environment, and hides its way of resetting."""
 
 import copy
 import functools
@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from tether.envs.board import Board
 from tether.envs.copies import mask_method, refuse_late_mask, split_reset, split_step
 from tether.envs.costs import Attributes, CostReader, Step
+from tether.envs.environment import Environment
 from tether.errors import TetherError, users_fault
 from tether.spaces import Observation, nest
 
@@ -37,7 +38,7 @@ class InfoRow(Mapping):
         return sum(1 for _ in self)
 
 
-def mask_source(vector: Any) -> Callable[[np.ndarray], Sequence] | None:
+def _mask_source(vector: Any) -> Callable[[np.ndarray], Sequence] | None:
     """What calls the environment's `action_masks` methods: for the copies that it is told, where it can choose."""
     layer = vector
     while not hasattr(layer, "action_masks") and layer is not layer.unwrapped:
@@ -65,14 +66,9 @@ def _resets_singly(vector: Any) -> bool:
     return plain or _mode(vector) == AutoresetMode.DISABLED
 
 
-def drifts(vector: Any) -> bool:
+def _drifts(vector: Any) -> bool:
     """Whether some copies spend steps on resetting while the others go on."""
     return _mode(vector) == AutoresetMode.NEXT_STEP and not _resets_singly(vector)
-
-
-def shows_attributes(vector: Any) -> bool:
-    """Whether each copy's attributes can be read after its step, before any reset."""
-    return hasattr(vector.unwrapped, "get_attr") and _mode(vector) != AutoresetMode.SAME_STEP
 
 
 def _row(arrays: Sequence[np.ndarray], index: Any) -> list[Any]:
@@ -85,10 +81,10 @@ class Vector:
 
     def __init__(self, vector: Any, board: Board, costs: CostReader, cap: int | None) -> None:
         self.board, self.costs, self._vector, self._cap = board, costs, vector, cap
-        self._same_step, self._ragged = _mode(vector) == AutoresetMode.SAME_STEP, drifts(vector)
+        self._same_step, self._ragged = _mode(vector) == AutoresetMode.SAME_STEP, _drifts(vector)
         if cap and not _resets_singly(vector):
             raise TetherError("this vector environment cannot reset one copy, so set the time limit where you make it.")
-        self._resetting, self._masks = np.zeros(board.copies, bool), mask_source(vector)
+        self._resetting, self._masks = np.zeros(board.copies, bool), _mask_source(vector)
         self._keep_infos_whole(vector.unwrapped)
 
     def reset(self) -> None:
@@ -157,10 +153,9 @@ class Vector:
             row = InfoRow(info["final_info"] if reset_already[index] else info, index)
             env = Attributes(lambda name, index=index: attribute(name)[index])  # type: ignore[misc]
             flags = bool(board.terminated[index]), bool(board.truncated[index])
-            step = Step(obs, action, row, reached, previous, board.signals[index, 0], *flags, env)
-            self.costs.read(board.signals[index], step)
-            if any(flags) and board.judging[0]:
-                self.costs.read_overlooked(board.overlooked[index], step, board.signals[index], spaces.actions)
+            self.costs.read(
+                board, index, Step(obs, action, row, reached, previous, board.signals[index, 0], *flags, env)
+            )
 
     def _reset_all(self) -> tuple[Any, Mapping]:
         seeds = [self.board.episode_seed(index) for index in range(self.board.copies)]
@@ -203,3 +198,14 @@ class Vector:
             return add_info(infos, {k: copy.deepcopy(v) if k == "final_obs" else v for k, v in info.items()}, index)
 
         base._add_info = add_whole
+
+
+class VectorEnvironment(Environment):
+    def _inspect(self) -> None:
+        made, masks = self.made, _mask_source(self.made) is not None
+        self.fixed_copies, self.drifts = made.num_envs, _drifts(made)
+        self.shows_attributes = hasattr(made.unwrapped, "get_attr") and _mode(made) != AutoresetMode.SAME_STEP
+        self.spaces = self._spaces_on_reset(made.single_observation_space, made.single_action_space, masks)
+
+    def _simulator(self, copies: int, workers: int) -> Vector:
+        return Vector(self.made, *self._board(copies), self.cap)

@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import pickle
 import select
 import socket
 import sys
@@ -11,9 +10,9 @@ import time
 from typing import NamedTuple
 
 from tether.envs.board import Board
+from tether.envs.children import unpacked
 from tether.envs.copies import Copies
 from tether.envs.costs import Cost, CostReader
-from tether.envs.registry import adopt_registry
 from tether.envs.source import Source
 from tether.errors import users_fault
 from tether.spaces import Spaces
@@ -48,10 +47,7 @@ class Line:
 
 
 def serve(line: Line, memory: int, start: int, stop: int) -> None:
-    # The pipe is from the process that started this one. The path comes first, so that the job's classes import.
-    sys.path[:], registry = pickle.load(sys.stdin.buffer)
-    adopt_registry(registry)
-    job: Job = pickle.load(sys.stdin.buffer)
+    job: Job = unpacked(sys.stdin.buffer)
     board = Board(job.spaces, job.copies, 1 + len(job.costs), lambda size: mmap.mmap(memory, size))
     envs = [job.source.make() for _ in range(start, stop)]
     with contextlib.closing(Copies(envs, board, CostReader(job.costs), job.cap, start)) as copies:
@@ -64,8 +60,7 @@ def serve(line: Line, memory: int, start: int, stop: int) -> None:
             (copies.step if command == STEP else copies.reset)()
 
 
-def main() -> None:
-    descriptor, *rest = map(int, sys.argv[1:])
+def main(descriptor: int, *rest: int) -> None:
     end = socket.socket(fileno=descriptor)
     end.set_inheritable(False)
     try:

@@ -1,1 +1,1 @@
-"""The rollout record, and the replay buffer."""
+"""The rollout record, the replay buffer, and the devices that they lie on."""

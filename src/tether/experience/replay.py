@@ -19,6 +19,11 @@ class Transitions(NamedTuple):
     next_observation: Observation
     age: Int[Array, "*batch"]
 
+    @staticmethod
+    def of(rollout: Rollout, log_prob: Any) -> "Transitions":
+        kept = {name: array for name, array in rollout._asdict().items() if name in Transitions._fields}
+        return Transitions(**kept, log_prob=log_prob)
+
 
 class Places(NamedTuple):
     row: Int[Array, "*batch"]
@@ -45,10 +50,6 @@ def rows_for(capacity: int, copies: int, rollout: int) -> int:
     return max(1, capacity // (copies * rollout)) * rollout
 
 
-def transition_bytes(spaces: Spaces, signals: int) -> int:
-    return 2 * spaces.observation_bytes + 4 * (spaces.actions.size + signals + 2) + 1
-
-
 class Buffer(NamedTuple):
     """Inside a compiled update whose state is donated, `add` writes in place."""
 
@@ -59,20 +60,8 @@ class Buffer(NamedTuple):
     @staticmethod
     def create(spaces: Spaces, signals: int, rows: int, copies: int) -> "Buffer":
         """The store is only described. Whoever places the state on devices allocates each one's share."""
-        shape = (rows, copies)
-
-        def described(*more: int, dtype: Any = jnp.float32) -> Any:
-            return jax.ShapeDtypeStruct(shape + more, dtype)
-
-        store = Transitions(
-            observation=spaces.blank(shape, jax.ShapeDtypeStruct),
-            action=described(spaces.actions.size),
-            log_prob=described(),
-            signals=described(signals),
-            terminated=described(dtype=bool),
-            next_observation=spaces.blank(shape, jax.ShapeDtypeStruct),
-            age=described(dtype=jnp.int32),
-        )
+        shape = rows, copies
+        store = Transitions.of(Rollout.described(spaces, signals, 0, shape), jax.ShapeDtypeStruct(shape, jnp.float32))
         return Buffer(PerCopy(store), jnp.int32(0), jnp.int32(0))
 
     @property
@@ -88,15 +77,7 @@ class Buffer(NamedTuple):
         return self.filled / self.shape[0]
 
     def add(self, rollout: Rollout, log_prob: Array) -> "Buffer":
-        new = Transitions(
-            rollout.observation,
-            rollout.action,
-            log_prob,
-            rollout.signals,
-            rollout.terminated,
-            rollout.next_observation,
-            rollout.age,
-        )
+        new = Transitions.of(rollout, log_prob)
         store = jax.tree.map(
             lambda old, rows: jax.lax.dynamic_update_slice_in_dim(old, rows, self.cursor, 0), self.store.value, new
         )

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tether.spaces import Observation
+from tether.spaces import Observation, Spaces
 
 
 class Rollout(NamedTuple):
@@ -21,6 +22,17 @@ class Rollout(NamedTuple):
     age: Int[Array, "time copy"]  # the step's number in its episode, from 1
     totals: Float[Array, "time copy signal"]  # the episode's undiscounted sums, this step included
     greedy: Bool[Array, "time copy"]  # the action was the policy's likeliest, and not a sample
+
+    @staticmethod
+    def described(spaces: Spaces, signals: int, memory: int, shape: tuple[int, int]) -> "Rollout":
+        """The shapes and types alone, of so many steps and copies."""
+
+        def array(*more: int, dtype: Any = np.float32) -> Any:
+            return jax.ShapeDtypeStruct(shape + more, dtype)
+
+        seen, sums, flags = spaces.blank(shape, jax.ShapeDtypeStruct), array(signals), array(dtype=bool)
+        action, age = array(spaces.actions.size), array(dtype=np.int32)
+        return Rollout(seen, array(memory), action, sums, flags, flags, seen, age, sums, flags)
 
     @property
     def ended(self) -> Bool[Array, "time copy"]:
@@ -40,6 +52,11 @@ class PerCopy(NamedTuple):
     """Marks state whose arrays have the copies on their second axis, as a rollout's do, and are divided likewise."""
 
     value: Any
+
+
+def shared_arrays(tree: Any) -> list[Any]:
+    """Those that are in no `PerCopy`."""
+    return [x for x in jax.tree.leaves(tree, lambda node: isinstance(node, PerCopy)) if not isinstance(x, PerCopy)]
 
 
 def take(tree: Any, index: Any) -> Any:

@@ -4,10 +4,8 @@ import os
 from pathlib import Path
 
 from tether.errors import TetherError, import_extra
-from tether.exporting.agreement import require_agreement
 from tether.exporting.interface import Interface
-from tether.exporting.model import build
-from tether.networks.policy import Policy
+from tether.networks import Policy
 from tether.storage.files import replacing, writing
 
 
@@ -23,6 +21,9 @@ def export(policy: Policy, path: str | os.PathLike) -> Interface:
         raise TetherError(f"{file} is a folder. Name the file to write, such as {file / 'policy.onnx'}.")
     for module in ("onnx", "onnxruntime"):
         import_extra(module, "onnx")
+    from tether.exporting.agreement import require_agreement
+    from tether.exporting.model import build
+
     interface = Interface.of(policy)
     model = build(policy, interface)
     require_agreement(policy, interface, model)

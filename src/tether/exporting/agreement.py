@@ -1,17 +1,20 @@
 """Plays made-up episodes through a policy and through its ONNX model, and refuses a model that acts otherwise."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
+import onnx
+import onnxruntime as runtime
 
 from tether.compiling import numerics
-from tether.errors import RunFailed, import_extra
+from tether.errors import RunFailed
 from tether.exporting.interface import Interface, Port
 from tether.maths.moments import Moments
-from tether.networks.policy import Policy
+from tether.networks import Explorer, Policy
 from tether.spaces import Actions, Leaf, Observation, nest
 
 TOLERANCE = 1e-4
@@ -44,7 +47,6 @@ def require_agreement(policy: Policy, interface: Interface, model: bytes) -> Non
 
 
 def _runner(model: bytes, interface: Interface) -> Callable[[Arrays], Arrays]:
-    onnx, runtime = import_extra("onnx", "onnx"), import_extra("onnxruntime", "onnx")
     options, names = runtime.SessionOptions(), [port.name for port in interface.outputs]
     options.intra_op_num_threads, options.log_severity_level = 1, 4
 
@@ -162,11 +164,11 @@ def _tipped(policy: Policy, interface: Interface, step: _Step, action: Any) -> t
         else:
             choices.append(((found - leaf.low)[:, None] == np.arange(max(actions.choices))).ravel())
     lean = (TOLERANCE * np.concatenate(boxes + choices)).astype(np.float32)
-    controller = eqx.tree_at(lambda x: x.actor.head.bias, policy.controller, replace_fn=lambda bias: bias + lean)
+    controller = dataclasses.replace(policy.controller, actor=policy.controller.actor.leaning(lean))
     memory, noise = (step.fed[port.name] if port else None for port in (interface.memory, interface.noise))
     with numerics():
-        raw, _ = _act(controller, _seen(policy, interface, step), memory, noise)
+        raw, _ = _act(Explorer(controller), _seen(policy, interface, step), memory, noise)
     return actions.for_environment(controller.squash(np.asarray(raw)))
 
 
-_act = eqx.filter_jit(lambda controller, *arguments: controller.act(*arguments))
+_act: Any = eqx.filter_jit(Explorer.act)

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import onnx
+from onnx import helper
 
 import tether
-from tether.errors import TetherError, import_extra
+from tether.errors import TetherError
 from tether.exporting.interface import Port
 
 # Those of ONNX 1.8, from 2020. Nothing here needs more, and runtimes on devices lag by years.
@@ -30,15 +32,12 @@ class Tensor(NamedTuple):
 Value = Tensor | np.ndarray
 
 
-class _Node(NamedTuple):
-    kind: str
-    inputs: list[str]
-    output: str
-    attributes: dict[str, Any]
-
-
 def integers(values: Any) -> np.ndarray:
     return np.array(values, np.int64)
+
+
+def _type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 def is_fixed(shape: Sequence[Any]) -> bool:
@@ -50,7 +49,7 @@ class Graph:
         (self.batch,) = jax.export.symbolic_shape("batch")
         self._inputs = inputs
         self._outputs: list[Port] = []
-        self._nodes: list[_Node] = []
+        self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, np.ndarray] = {}
         self._numbers = itertools.count()
 
@@ -58,13 +57,14 @@ class Graph:
         return Tensor(port.name, (self.batch, *port.shape))
 
     def output(self, port: Port, value: Value) -> None:
-        self._nodes.append(_Node("Identity", [self._name(value)], port.name, {}))
+        self._nodes.append(helper.make_node("Identity", [self._name(value)], [port.name], port.name))
         self._outputs.append(port)
 
     def op(self, kind: str, *inputs: Value, **attributes: Any) -> Tensor:
-        node = _Node(kind, [self._name(value) for value in inputs], f"{kind}_{next(self._numbers)}", attributes)
-        self._nodes.append(node)
-        return Tensor(node.output)
+        names, output = [self._name(value) for value in inputs], f"{kind}_{next(self._numbers)}"
+        # onnxruntime 1.20 names the nodes that it fuses after these, and refuses a model where two then clash.
+        self._nodes.append(helper.make_node(kind, names, [output], output, **attributes))
+        return Tensor(output)
 
     def _name(self, value: Value) -> str:
         if isinstance(value, Tensor):
@@ -74,7 +74,7 @@ class Graph:
         return name
 
     def cast(self, value: Value, dtype: Any) -> Tensor:
-        return self.op("Cast", value, to=np.dtype(dtype))._replace(shape=value.shape)
+        return self.op("Cast", value, to=_type(dtype))._replace(shape=value.shape)
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
         order = [int(axis) for axis in order]
@@ -109,29 +109,14 @@ class Graph:
             raise TetherError(
                 f"the weights take {size / 2**30:.1f} GiB, but an ONNX file holds 2. Train a smaller network."
             )
-        onnx = import_extra("onnx", "onnx")
-        helper, code = onnx.helper, onnx.helper.np_dtype_to_tensor_dtype
-
-        def declared(port: Port) -> Any:
-            shape = ["batch", *port.shape]
-            return helper.make_tensor_value_info(port.name, code(np.dtype(port.dtype)), shape, port.meaning)
-
-        def made(node: _Node) -> Any:
-            attributes = {key: code(x) if isinstance(x, np.dtype) else x for key, x in node.attributes.items()}
-            # onnxruntime 1.20 names the nodes that it fuses after these, and refuses a model where two then clash.
-            return helper.make_node(node.kind, node.inputs, [node.output], node.output, **attributes)
-
-        graph = helper.make_graph(
-            [made(node) for node in self._nodes],
-            "policy",
-            [declared(port) for port in self._inputs],
-            [declared(port) for port in self._outputs],
-            [onnx.numpy_helper.from_array(array, name) for name, array in self._constants.items()],
+        inputs, outputs = (
+            [helper.make_tensor_value_info(x.name, _type(x.dtype), ["batch", *x.shape], x.meaning) for x in ports]
+            for ports in (self._inputs, self._outputs)
         )
-        return helper.make_model(
-            graph,
-            ir_version=IR_VERSION,
-            opset_imports=[helper.make_opsetid("", OPSET)],
-            producer_name="tether",
-            producer_version=tether.__version__,
-        ).SerializeToString()
+        weights = [onnx.numpy_helper.from_array(array, name) for name, array in self._constants.items()]
+        graph, opsets = (
+            helper.make_graph(self._nodes, "policy", inputs, outputs, weights),
+            [helper.make_opsetid("", OPSET)],
+        )
+        producer: dict[str, Any] = {"producer_name": "tether", "producer_version": tether.__version__}
+        return helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets, **producer).SerializeToString()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tether.networks.policy import Policy
+from tether.networks import Policy
 from tether.spaces import Leaf
 
 
@@ -30,10 +30,10 @@ class Interface:
 
     @staticmethod
     def of(policy: Policy) -> "Interface":
-        spaces, controller = policy.spaces, policy.controller
+        spaces = policy.spaces
         visible = policy.network.actor_leaves(spaces)
         seen, actions = [spaces.observation[index] for index in visible], spaces.actions
-        memory_size = controller.actor.torso.memory_size
+        memory_size = policy.memory.size
 
         def vector(name: str, dtype: str, size: int, meaning: str) -> Port | None:
             return Port(name, dtype, (size,), meaning) if size else None
@@ -44,7 +44,7 @@ class Interface:
             _ports("action", actions.leaves, [leaf.dtype for leaf in actions.leaves], "ready for the environment"),
             vector("mask", "bool", sum(actions.choices) * spaces.masked, "true for each legal value"),
             vector("memory", "float32", memory_size, "zeros at the start of an episode, then next_memory"),
-            vector("noise", "float32", controller.noise_size * policy.samples, "standard normal, new at each step"),
+            vector("noise", "float32", actions.noise_size * policy.samples, "standard normal, new at each step"),
             vector("next_memory", "float32", memory_size, "the memory to give at the next step"),
         )
 

@@ -10,8 +10,7 @@ from tether.errors import RunFailed, TetherError, users_fault
 from tether.exporting.graph import Graph, Unsupported, Value
 from tether.exporting.interface import Interface, Port
 from tether.exporting.translate import translate
-from tether.networks.actor import Controller
-from tether.networks.policy import Policy
+from tether.networks import Controller, Explorer, Policy
 from tether.spaces import Leaf, Observation
 
 
@@ -41,7 +40,7 @@ def _acting(graph: Graph, policy: Policy, interface: Interface) -> list[Value]:
     spaces = policy.spaces
 
     def act(controller: Controller, parts: list[Any], mask: Any, memory: Any, noise: Any) -> tuple[Any, ...]:
-        raw, memory = controller.act(Observation(tuple(parts), mask), memory, noise)
+        raw, memory = Explorer(controller).act(Observation(tuple(parts), mask), memory, noise)
         return *spaces.actions.decode(controller.squash(raw)), memory
 
     def traced_type(port: Port) -> str:

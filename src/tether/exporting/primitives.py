@@ -239,17 +239,11 @@ def _power(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
 
 
 _CAPITALISED = "abs add ceil cos div erf exp floor log max min mul neg pow sign sin sqrt sub tanh"
-_RENAMED = {
-    "eq": "Equal",
-    "ge": "GreaterOrEqual",
-    "gt": "Greater",
-    "le": "LessOrEqual",
-    "logistic": "Sigmoid",
-    "lt": "Less",
-}
+_COMPARISONS = {"eq": "Equal", "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "lt": "Less"}
+
 RULES: dict[str, Rule] = {
     **{name: _same(name.title()) for name in _CAPITALISED.split()},
-    **{name: _same(kind) for name, kind in _RENAMED.items()},
+    **{name: _same(kind) for name, kind in _COMPARISONS.items()},
     **{name: _logical(name.title()) for name in ("and", "not", "or", "xor")},
     **dict.fromkeys(("copy", "name", "stop_gradient"), lambda graph, eqn, x: x),
     "argmax": _reduce("ArgMax"),
@@ -267,6 +261,7 @@ RULES: dict[str, Rule] = {
     "integer_pow": _power,
     "is_finite": lambda graph, eqn, x: graph.op("Less", graph.op("Abs", x), np.array(np.inf, dtype_of(eqn.invars[0]))),
     "log1p": lambda graph, eqn, x: graph.op("Log", graph.op("Add", x, _number(eqn, 1))),
+    "logistic": _same("Sigmoid"),
     "ne": lambda graph, eqn, x, y: graph.op("Not", graph.op("Equal", x, y)),
     "pad": _pad,
     "reduce_and": _reduce("ReduceMin"),

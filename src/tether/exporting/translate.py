@@ -10,14 +10,8 @@ from tether.exporting.graph import Graph, Tensor, Unsupported, Value, is_fixed
 from tether.exporting.primitives import RULES, dtype_of, shape_of
 
 # Primitives that only call another program, and the parameter that holds it.
-_CALLS = {
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-}
+_CALLS = dict.fromkeys(("checkpoint", "jit", "remat2"), "jaxpr")
+_CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 
 
 def translate(graph: Graph, program: Any, inputs: Sequence[Value]) -> list[Value]:

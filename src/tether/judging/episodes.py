@@ -1,6 +1,5 @@
 """Plays whole episodes with a policy."""
 
-import dataclasses
 import math
 import zlib
 from collections.abc import Callable
@@ -11,8 +10,7 @@ import numpy as np
 from tether.envs.batch import Batch
 from tether.envs.environment import LONGEST_EPISODE
 from tether.envs.seeds import Stream, derive
-from tether.networks.acting import Acting
-from tether.networks.actor import Controller
+from tether.networks import Acting, Controller, Explorer
 
 # Of an environment that never ends, each episode is a stretch of this many steps from a reset.
 STRETCH = 10_000
@@ -56,24 +54,19 @@ class Reach(NamedTuple):
 
 
 class Player:
-    """Plays on one batch. `watch` is told the steps played so far, and stops the play by returning True.
+    """Plays on one batch.
 
     `long_run` is set once a scout has not ended: the mean signals of a step, in each of some equal blocks of its run.
     """
 
-    def __init__(
-        self, batch: Batch, like: Controller, seed: int, reach: Reach | None, watch: Callable[[int], bool]
-    ) -> None:
-        self._batch, self._seed, self._watch = batch, seed, watch
-        self._acting = Acting(dataclasses.replace(like, epsilon=None))
+    def __init__(self, batch: Batch, like: Controller, seed: int, reach: Reach | None) -> None:
+        self._batch, self._seed = batch, seed
+        self._acting = Acting(Explorer(like))
         # The actor's leaves, by path: the environment need not give those that only the critic saw.
         parts = {
             leaf.path: part for leaf, part in zip(batch.spaces.observation, batch.board.current.parts, strict=True)
         }
-        encoder = like.actor.torso.encoder
-        used = encoder.own_leaves + encoder.custom_leaves
-        seen = tuple(parts[leaf.path] if index in used else None for index, leaf in enumerate(encoder.leaves))
-        self._seen = batch.board.current._replace(parts=seen)
+        self._seen = batch.board.current._replace(parts=tuple(leaf and parts[leaf.path] for leaf in like.actor.sees))
         self.reach, self.copies, self.steps = reach, batch.copies, 0
         self._scouted = self._ends = False
         self.long_run: np.ndarray | None = None
@@ -95,25 +88,27 @@ class Player:
         first_episode: int = 0,
         until: float = math.inf,
         scouting: bool = True,
+        watch: Callable[[int], bool] = lambda _: False,
     ) -> Episodes:
         """Each copy plays its share, from `first_episode` in its stream of seeds, since taking the first episodes to
-        end would favour short ones. Raises `OutOfSteps` rather than let `steps` pass `until`.
+        end would favour short ones. Raises `OutOfSteps` rather than let `steps` pass `until`. `watch` is told
+        `steps`, and stops the play by returning True.
         """
-        batch, board, controller = self._batch, self._batch.board, dataclasses.replace(controller, epsilon=None)
-        self._acting.use(controller)
+        batch, board = self._batch, self._batch.board
+        self._acting.use(Explorer(controller))
         owed = (count + np.arange(batch.copies)[::-1]) // batch.copies
         rng = np.random.default_rng(derive(self._seed, stream, Stream.NOISE, first_episode))
         found: list[list[tuple]] = [[] for _ in owed]
-        memory = np.zeros((batch.copies, controller.actor.torso.memory_size), np.float32)
+        memory = controller.actor.initial_memory(batch.copies)
         lowest, highest = np.zeros((2, *batch.totals.shape))
 
         def step() -> None:
             nonlocal memory
-            if self._watch(self.steps):
+            if watch(self.steps):
                 raise Stopped
             if self.steps + batch.copies > until:
                 raise OutOfSteps
-            noise = rng.standard_normal((batch.copies, controller.noise_size), np.float32) if sample else None
+            noise = rng.standard_normal((batch.copies, batch.spaces.actions.noise_size), np.float32) if sample else None
             action, memory = self._acting(self._seen, memory, noise)
             batch.step(controller.squash(action))
             self.steps += batch.real_steps

@@ -53,9 +53,9 @@ def doubt(environment: Environment, copies: int, episodes: Episodes, first_episo
     """Why episodes played on that many copies cannot carry a verdict, or None if nothing says so."""
     if _duplicated(episodes):
         return DUPLICATED
-    if environment.kind in ("jax", "envpool"):
+    if environment.follows_seed:
         return None
-    replays = len(episodes.lengths) // _EPISODES_PER_REPLAY // (1 if environment.kind == "plain" else copies)
+    replays = len(episodes.lengths) // _EPISODES_PER_REPLAY // (1 if environment.separate else copies)
     probe = _Probe(first_episode, int(episodes.lengths.max()), int(np.clip(replays, *_REPLAYS)))
     why, varies = _replayed(environment, copies, probe)
     orders = np.lexsort((episodes.copies, episodes.turns)), np.lexsort((episodes.turns, episodes.copies))
@@ -65,9 +65,9 @@ def doubt(environment: Environment, copies: int, episodes: Episodes, first_episo
 
 def _replayed(environment: Environment, copies: int, probe: _Probe) -> tuple[str | None, bool]:
     """What replays of one episode show, and whether they may differ at all."""
-    if environment.kind in ("jax", "envpool"):
+    if environment.follows_seed:
         return None, False
-    several = environment.kind == "plain" and copies > 1 and not environment.source.is_instance
+    several = environment.separate and copies > 1 and not environment.source.is_instance
     with contextlib.suppress(RunFailed), _global_generators_kept():
         if several and _has_twin_generators(environment, probe):
             return DUPLICATED, True

@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
+
+from tether.envs.collector import Collector
 from tether.envs.environment import LONGEST_EPISODE
 from tether.envs.seeds import Stream
 from tether.judging import schedule
@@ -12,8 +15,9 @@ from tether.judging.episodes import STRETCH, Episodes, Player, Reach
 from tether.judging.evaluation import Evaluation, examine
 from tether.judging.schedule import USUAL_EPISODES, Schedule, SelectionSteps
 from tether.judging.selection import Choice, select
-from tether.training.loop import Trainer
 from tether.training.plan import Plan
+from tether.training.setup import Setup
+from tether.training.state import State
 
 # With no limits, the last policy is compared with earlier ones only if its return has fallen by this share of theirs.
 _FALL = 0.03
@@ -29,6 +33,10 @@ class Shipped(NamedTuple):
     choice: Choice
     evaluation: Evaluation | None
     selection_steps: int = 0
+
+    @property
+    def steps(self) -> int:
+        return self.selection_steps + (self.evaluation.steps if self.evaluation else 0)
 
 
 def schedule_of(plan: Plan, look: int, length: float | None = None) -> Schedule:
@@ -47,46 +55,49 @@ def announcement(plan: Plan, look: int) -> list[str]:
     return [*lines, schedule.budget(plan.limits, planned, plan.options.steps)] if lines else []
 
 
-def unchecked(trainer: Trainer) -> Shipped:
+def unchecked(setup: Setup, state: State) -> Shipped:
     """The last policy; under limits, the best by its training costs, acting as it did when they were measured."""
-    plan = trainer.plan
-    sample = not plan.steers_greedy(trainer.environment) and bool(plan.limits)
+    plan = setup.plan
+    sample = not plan.steers_greedy(setup.environment) and bool(plan.limits)
     sample = sample if plan.options.sample is None else plan.options.sample
-    if plan.limits and trainer.candidates:
-        return Shipped(Choice(trainer.candidates[0].controller, trainer.candidates[0].steps, sample), None)
-    return Shipped(Choice(trainer.controller, trainer.progress.steps, sample), None)
+    if plan.limits and state.candidates:
+        return Shipped(Choice(state.candidates[0].controller, state.candidates[0].steps, sample), None)
+    return Shipped(Choice(state.controller, state.progress.steps, sample), None)
 
 
-def ship(trainer: Trainer, look: int, stop: Callable[[], bool], show: Callable[[str], None]) -> Shipped:
+def ship(
+    setup: Setup, state: State, collector: Collector, look: int, stop: Callable[[], bool], show: Callable[[str], None]
+) -> Shipped:
     """`look` is how many verdicts the run has had. `show` is told how far it has got."""
-    plan, choice = trainer.plan, unchecked(trainer).choice
+    plan, environment, choice = setup.plan, setup.environment, unchecked(setup, state).choice
     if plan.options.eval_episodes == 0:
         return Shipped(choice, None)
-    estimate, reach = trainer.placement.get(trainer.learner.objective.gauge.estimate), _reach(trainer)
+    estimate = jax.device_get(state.learner.objective.gauge.estimate)
     ends = bool(estimate.known)
-    steps = SelectionSteps.of(plan.limits, plan.options.steps if plan.limits else trainer.progress.steps)
-    length = float(estimate.length) if ends else float(reach.stretch if reach else trainer.environment.cap or 0)
-    meter = _Meter(stop, show)
-    player = Player(trainer.batch, trainer.controller, plan.options.seed, reach, meter.watch)
+    reach = None if environment.cap else _reach(plan, ends)
+    steps = SelectionSteps.of(plan.limits, plan.options.steps if plan.limits else state.progress.steps)
+    length = float(estimate.length) if ends else float(reach.stretch if reach else environment.cap or 0)
+    player = Player(collector.batch(), choice.controller, plan.options.seed, reach)
+
+    choosing = _watch(f"choosing a policy: {{:,}} of up to {sum(steps):,} steps", 0, stop, show)
 
     def play(choice: Choice, count: int, first: int, until: int) -> Episodes:
-        how = {"stream": Stream.SELECTION, "first_episode": first, "until": until, "scouting": False}
+        how = {"stream": Stream.SELECTION, "first_episode": first, "until": until, "scouting": False, "watch": choosing}
         return player.play(choice.controller, count, sample=choice.sample, **how)  # type: ignore[arg-type]
 
     if plan.limits:
         worthwhile = ends or not reach or all(limit.per == "step" for limit in plan.limits)
     else:
         reward = float(estimate.rate[0] * estimate.length)
-        fallen = any(x.reward - reward > _FALL * abs(x.reward) for x in trainer.candidates)
+        fallen = any(x.reward - reward > _FALL * abs(x.reward) for x in state.candidates)
         worthwhile = fallen and steps.race / length >= USUAL_EPISODES
     if worthwhile:
-        meter.begin(f"choosing a policy: {{:,}} of up to {sum(steps):,} steps", 0)
         expected = schedule_of(plan, look, length).stages[-1]
-        choice, seen = select(play, _choices(trainer, choice), plan.limits, steps, expected)
+        choice, seen = select(play, _choices(plan, state, choice), plan.limits, steps, expected)
         length = seen or length
     spent, first = player.steps, look * _EPISODES_PER_LOOK
-    meter.begin(("judging its limits" if plan.limits else "evaluating") + ": {:,} steps", spent)
-    judged = functools.partial(player.play, choice.controller, stream=Stream.VERDICT)
+    watch = _watch(("judging its limits" if plan.limits else "evaluating") + ": {:,} steps", spent, stop, show)
+    judged = functools.partial(player.play, choice.controller, stream=Stream.VERDICT, watch=watch)
     if plan.limits and reach and not ends:
         # How many episodes are paid for depends on whether they end, and when.
         length = float(judged(1, sample=choice.sample, first_episode=first + _EPISODES_PER_LOOK - 1).lengths[0])
@@ -94,42 +105,36 @@ def ship(trainer: Trainer, look: int, stop: Callable[[], bool], show: Callable[[
     if player.long_run is not None:
         # With no sum to judge, and stretches that share the scout's doubts, more of them would settle little.
         planned = planned.shortened()
-    evaluation = examine(
-        trainer.environment, player, judged, plan.limits, planned, sample=choice.sample, first_episode=first
-    )
+    evaluation = examine(environment, player, judged, plan.limits, planned, sample=choice.sample, first_episode=first)
     return Shipped(choice, evaluation, player.steps - evaluation.steps)
 
 
-def _reach(trainer: Trainer) -> Reach | None:
-    plan, steps = trainer.plan, trainer.plan.options.steps
-    if trainer.environment.cap:
-        return None
-    if not plan.limits or trainer.placement.get(trainer.learner.objective.gauge.estimate).known:
+def _reach(plan: Plan, ends: bool) -> Reach:
+    steps = plan.options.steps
+    if ends or not plan.limits:
         return Reach()
     stretch = min(max(int(_STRETCH_SHARE * steps), _SHORTEST_STRETCH), STRETCH)
     on_sums = any(limit.per == "episode" for limit in plan.limits)
     return Reach(stretch, LONGEST_EPISODE if on_sums else min(max(steps, _SHORTEST_SCOUT), LONGEST_EPISODE))
 
 
-def _choices(trainer: Trainer, steered: Choice) -> list[Choice]:
+def _choices(plan: Plan, state: State, steered: Choice) -> list[Choice]:
     """The likeliest first. A policy that was steered as it samples is tried greedily too, unless the user chose."""
-    plan = trainer.plan
-    policies = {trainer.progress.steps: trainer.controller} | {x.steps: x.controller for x in trainer.candidates}
+    policies = {state.progress.steps: state.controller} | {x.steps: x.controller for x in state.candidates}
     choices = [Choice(controller, steps, steered.sample) for steps, controller in policies.items()]
     if steered.sample and plan.options.sample is None:
         return [choice._replace(sample=sample) for choice in choices for sample in (True, False)]
     return choices
 
 
-class _Meter:
-    def __init__(self, stop: Callable[[], bool], show: Callable[[str], None]) -> None:
-        self._stop, self._show = stop, show
+def _watch(form: str, start: int, stop: Callable[[], bool], show: Callable[[str], None]) -> Callable[[int], bool]:
+    due = 0.0
 
-    def begin(self, form: str, steps: int) -> None:
-        self._form, self._start, self._due = form, steps, 0.0
+    def watch(steps: int) -> bool:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            show(form.format(steps - start))
+            due = now + _REPORT_SECONDS
+        return stop()
 
-    def watch(self, steps: int) -> bool:
-        if (now := time.monotonic()) >= self._due:
-            self._show(self._form.format(steps - self._start))
-            self._due = now + _REPORT_SECONDS
-        return self._stop()
+    return watch

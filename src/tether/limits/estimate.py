@@ -62,17 +62,8 @@ class Estimate(NamedTuple):
         step_share = counted / jnp.maximum(steps, 1)
         rate = _blend(self.rate, rollout.signals, step_share)
         step_variance = _blend(self.step_variance + (self.rate - rate) ** 2, (rollout.signals - rate) ** 2, step_share)
-        return Estimate(
-            steps,
-            rate,
-            step_variance,
-            episodes,
-            finished_length,
-            length,
-            mean,
-            variance,
-            _blend(self.broken, broken, share),
-        )
+        breaches = _blend(self.broken, broken, share)
+        return Estimate(steps, rate, step_variance, episodes, finished_length, length, mean, variance, breaches)
 
 
 class Extent(NamedTuple):

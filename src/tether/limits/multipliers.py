@@ -4,12 +4,24 @@ The advantages are standardised first and the violation is free of units, so one
 and offset of cost, and any length of episode.
 """
 
+import abc
 from typing import Annotated, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from tether.limits.gauge import Gauge, Reading
+from tether.limits.way import Offer
 from tether.settings import Setting, record
+
+# A multiplier's gains are per update of at least this many steps; smaller updates take their share.
+_PACE_STEPS = 512
+# A run with fewer updates than this has less time to find its multipliers, so they move faster, up to so many times.
+_UNHURRIED_UPDATES, _MOST_HASTE = 250, 4
+# Where episodes can end early, some multipliers are held under a cap, which opens over the run or over these steps.
+# That of a sum opens only this far while an event is over its aim.
+_FIRST_CAP, _YOUTH_STEPS, _WHILE_FAILING = 0.1, 500_000, 0.08
+_HEDGING = 0.04
 
 MostMultiplier = Annotated[float, Setting("Cap on each multiplier", above=0, high=1e6)]
 
@@ -28,12 +40,53 @@ def _ascend(multipliers: Array, rate: Array | float, violation: Array, most: flo
     return jnp.clip(jnp.expm1(jnp.log1p(multipliers) + step), 0, most)
 
 
+def _caps(gauge: Gauge, reading: Reading, most: float) -> Float[Array, " limit"]:
+    """How high each multiplier may be by now.
+
+    A policy that is pressed not to fail before it has learned its task learns to do nothing. So an event's cap opens
+    late, unless most episodes go on having it. One that is pressed to spend little while it still fails learns a
+    reckless way, and keeps it. So the cap of a sum that failing would cut short also waits for the events, unless the
+    sum is far over its limit.
+    """
+    age = jnp.minimum(gauge.history.total / jnp.minimum(gauge.budget, _YOUTH_STEPS), 1)
+    failing = (gauge.events & (reading.violations > 0)).any()
+    event = _FIRST_CAP + most * (age * jnp.maximum(age, gauge.estimate.broken)) ** 2
+    total = _FIRST_CAP * jnp.maximum(reading.violations, 1) ** 2 + most * age**4 * jnp.where(failing, _WHILE_FAILING, 1)
+    return jnp.where(reading.tempting, total, jnp.where(gauge.events & ~gauge.extent.even, event, jnp.inf))
+
+
+class _Multiplying(abc.ABC):
+    """A way of this kind says only how it `adjust`s its multipliers."""
+
+    acts_on: ClassVar[str] = "advantages"
+    max_multiplier: MostMultiplier
+
+    @abc.abstractmethod
+    def adjust(self, control: Control, violation: Array, pace: Array) -> Control: ...
+
+    def init(self, limits: int) -> Control:
+        return Control(*jnp.zeros((3, limits), jnp.float32))
+
+    def update(self, state: Control, gauge: Gauge, steps: int) -> Control:
+        updates, reading = gauge.budget / max(steps, _PACE_STEPS), gauge.read()
+        pace = min(1, steps / _PACE_STEPS) * jnp.clip(_UNHURRIED_UPDATES / updates, 1, _MOST_HASTE)
+        multipliers, integral, smoothed = self.adjust(state, jnp.clip(reading.violations, -1, 3), pace)
+        most = _caps(gauge, reading, self.max_multiplier)
+        return Control(jnp.minimum(multipliers, most), jnp.minimum(integral, most), smoothed)
+
+    def offer(self, state: Control, gauge: Gauge) -> Offer:
+        """Under limits the best policy mixes choices whose mixed advantages tie. With no bonus for that, a multiplier
+        drives it from one pure choice to another, each harder to leave than the last. The bonus fades with the reward's
+        weight, or under large multipliers it would drown the reward.
+        """
+        return Offer(state.multipliers, _HEDGING * jnp.minimum(1, 2 / (1 + state.multipliers.sum())))
+
+
 @record
-class Lagrangian:
+class Lagrangian(_Multiplying):
     """Ascends one multiplier per limit."""
 
     name: ClassVar[str] = "lagrangian"
-    acts_on: ClassVar[str] = "advantages"
 
     multiplier_rate: Annotated[float, Setting("Ascent per update at a violation of 1", above=0)] = 0.025
     optimism: Annotated[
@@ -48,11 +101,10 @@ class Lagrangian:
 
 
 @record
-class PID:
+class PID(_Multiplying):
     """Sets each multiplier by a controller on the violation (Stooke et al. 2020)."""
 
     name: ClassVar[str] = "pid"
-    acts_on: ClassVar[str] = "advantages"
 
     kp: Annotated[float, Setting("Proportional gain, on the violation as a share of the cost's room", low=0)] = 1.0
     ki: Annotated[float, Setting("Integral gain, per update", low=0)] = 0.02

@@ -1,1 +1,11 @@
-"""Encoders, memory, action distributions, the actor and the critics."""
+"""Encoders, memory, distributions, the actor and the critics. The other layers use only the names here."""
+
+from tether.networks.acting import Acting
+from tether.networks.actor import Actor
+from tether.networks.controller import Controller, EpsilonExplorer, Explorer
+from tether.networks.critics import ReplayCritic, StateCritic
+from tether.networks.distribution import Distribution
+from tether.networks.layers import ShapesOnly
+from tether.networks.network import NETWORKS, Network
+from tether.networks.policy import Policy
+from tether.networks.torso import History, sequence_length

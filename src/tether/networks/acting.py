@@ -7,39 +7,39 @@ import jax
 import numpy as np
 
 from tether.compiling import Compiled
-from tether.networks.actor import Controller
+from tether.networks.controller import Explorer
 from tether.networks.normaliser import MOST_DEVIATIONS
 from tether.spaces import Observation
 
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}
 # Beyond this many weights the arithmetic outweighs a compiled call's overhead.
 _MOST_PLAIN_WEIGHTS = 30_000
 
 
 class Acting:
-    """`Controller.act` for one batch size.
+    """`Explorer.act` for one batch size. The weights go only to where it acts.
 
-    A compiled call costs about 100 µs between steps of a simulator, more than a small network's arithmetic. So the
-    commonest controller, dense layers from one vector to continuous actions, is run in NumPy instead.
+    A compiled call costs about 100 µs between steps of a simulator, more than a small network's arithmetic. So a small
+    actor that can be run in NumPy is.
     """
 
-    def __init__(self, controller: Controller, device: Any = None) -> None:
-        structure = jax.tree.structure(controller)
+    def __init__(self, like: Explorer, device: Any = None) -> None:
+        structure, actor = jax.tree.structure(like), like.controller.actor
         self._device = device or jax.local_devices(backend="cpu")[0]
-        self._remembers, self._is_plain = controller.actor.torso.memory_size > 0, _is_plain(controller)
+        self._remembers = actor.initial_memory().size > 0
+        small = sum(array.size for array in jax.tree.leaves(actor)) <= _MOST_PLAIN_WEIGHTS
+        self._in_numpy = small and jax.tree.map(np.asarray, actor).in_numpy() is not None
 
         def act(weights: list, parts: tuple, mask: Any, memory: Any, noise: Any) -> Any:
             action, memory = jax.tree.unflatten(structure, weights).act(Observation(parts, mask), memory, noise)
             return (action, memory) if self._remembers else action
 
         self._greedy, self._sampled = Compiled(act), Compiled(act)
-        self.use(controller)
+        self.use(like)
 
-    def use(self, controller: Controller) -> None:
-        """`controller` holds NumPy arrays."""
-        self._plain = _plain(controller) if self._is_plain and not controller.epsilon else None
+    def use(self, explorer: Explorer) -> None:
+        self._plain = _plain(jax.tree.map(np.asarray, explorer)) if self._in_numpy else None
         if not self._plain:
-            self._weights = jax.device_put(jax.tree.leaves(controller), self._device)
+            self._weights = jax.device_put(jax.tree.leaves(explorer), self._device)
 
     def __call__(
         self, seen: Observation, memory: np.ndarray, noise: np.ndarray | None
@@ -53,32 +53,11 @@ class Acting:
         return np.asarray(action), np.array(remembered)
 
 
-def _is_plain(controller: Controller) -> bool:
-    actor, torso = controller.actor, controller.actor.torso
-    return (
-        [(leaf.kind, len(leaf.shape)) for leaf in torso.encoder.leaves] == [("box", 1)]
-        and not (torso.encoder.custom or torso.recurrent or actor.actions.choices)
-        and torso.stack.activation in _ACTIVATIONS
-        and sum(array.size for array in jax.tree.leaves(actor)) <= _MOST_PLAIN_WEIGHTS
-    )
-
-
-def _plain(controller: Controller) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
-    actor, (moments,) = controller.actor, controller.normaliser.moments
-    layers = [(layer.weight, layer.bias) for layer in actor.torso.stack.layers]
-    activation, spread, head = (
-        _ACTIVATIONS[actor.torso.stack.activation],
-        actor.spread,
-        (actor.head.weight, actor.head.bias),
-    )
-    deviation, most = moments and moments.spread, np.float32(MOST_DEVIATIONS)
-
-    def act(x: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
-        if moments:
-            x = np.minimum(np.maximum((x - moments.mean) / deviation, -most), most)
-        for weight, bias in layers:
-            x = activation(x.dot(weight) + bias)
-        mean = x.dot(head[0]) + head[1]
-        return mean if noise is None else mean + spread * noise[..., -len(spread) :]
-
-    return act
+def _plain(explorer: Explorer) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray] | None:
+    act, moments = explorer.controller.actor.in_numpy(), explorer.controller.normaliser.moments[0]
+    if explorer.straying or not act:
+        return None
+    if not moments:
+        return act
+    mean, spread, most = moments.mean, moments.spread, np.float32(MOST_DEVIATIONS)
+    return lambda x, noise: act(np.minimum(np.maximum((x - mean) / spread, -most), most), noise)

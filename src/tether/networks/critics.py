@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from tether.networks.actor import Actor
 from tether.networks.encoders import Encoder
 from tether.networks.layers import Dense, Stack
 from tether.networks.network import Network
-from tether.networks.torso import Torso
+from tether.networks.torso import History, Torso
 from tether.spaces import Observation, Spaces
 
 
@@ -18,17 +19,29 @@ class StateCritic(eqx.Module):
     torso: Torso | None
     head: Dense
 
-    def __init__(self, rng: np.random.Generator, spaces: Spaces, network: Network, signals: int, shared: Torso) -> None:
-        self.torso = None if network.shared else Torso(rng, spaces, network, for_critic=True)
+    def __init__(self, rng: np.random.Generator, spaces: Spaces, network: Network, signals: int, actor: Actor) -> None:
+        self.torso = None if network.shared else network.torso(rng, network.encoding(rng, spaces, for_critic=True))
         # It starts at zero, so the first advantages hold rewards alone, whatever their scale.
-        self.head = Dense(rng, (self.torso or shared).size, signals, 0.0)
+        self.head = Dense(rng, (self.torso or actor.torso).size, signals, 0.0)
+
+    def step(self, actor: Actor, observation: Observation, memory: Array) -> Float[Array, "*batch signal"]:
+        return self.head((self.torso or actor.torso).step(observation, memory)[0])
+
+    def unroll(self, actor: Actor, observation: Observation, history: History) -> tuple[Array, Array]:
+        """The values and the memory after each step."""
+        features, memory = (self.torso or actor.torso).unroll(observation, history)
+        return self.head(features), memory
+
+    def memory(self, own: Array, actors: Array) -> Array:
+        """Whichever of the two it goes on from."""
+        return own if self.torso else actors
 
 
 class ReplayCritic(eqx.Module):
     """A critic with layer norm, which keeps bootstrapped values from running away.
 
-    It takes `action_inputs` continuous actions beside the observation, and gives `columns` values of each signal:
-    one for V or for Q of that action, or one for each discrete action.
+    It is V, or if it is `of_actions` Q. Q takes continuous actions beside the observation, and has a column for each
+    discrete one.
     """
 
     encoder: Encoder
@@ -41,13 +54,14 @@ class ReplayCritic(eqx.Module):
         rng: np.random.Generator,
         spaces: Spaces,
         network: Network,
-        *,
         hidden: tuple[int, ...],
         signals: int,
-        action_inputs: int = 0,
-        columns: int = 1,
+        of_actions: bool,
     ) -> None:
-        self.encoder = Encoder(rng, spaces, network, for_critic=True)
+        action_inputs, columns = (
+            (spaces.actions.continuous, max(spaces.actions.choices, default=1)) if of_actions else (0, 1)
+        )
+        self.encoder = network.encoding(rng, spaces, for_critic=True)
         self.stack = Stack(rng, (self.encoder.size + action_inputs, *hidden), "relu", layer_norm=True)
         self.head = Dense(rng, self.stack.size, columns * signals, 0.0)
         self.columns = columns

@@ -11,8 +11,7 @@ from jaxtyping import Array
 
 from tether.errors import TetherError, users_fault
 from tether.networks.layers import Dense
-from tether.networks.network import Network
-from tether.spaces import Leaf, Observation, Spaces, nest
+from tether.spaces import Leaf, Observation, nest
 
 
 def _as_floats(leaf: Leaf, part: Array) -> Array:
@@ -114,15 +113,17 @@ class Encoder(eqx.Module):
     own_leaves: tuple[int, ...] = eqx.field(static=True)
     size: int = eqx.field(static=True)
 
-    def __init__(self, rng: np.random.Generator, spaces: Spaces, network: Network, *, for_critic: bool) -> None:
-        self.leaves, visible = spaces.observation, network.actor_leaves(spaces)
-        self.custom, self.custom_leaves, size = None, (), 0
-        if network.encoder is not None:
-            trained, rest = eqx.partition(network.encoder, eqx.is_inexact_array)
+    def __init__(
+        self, rng: np.random.Generator, leaves: tuple[Leaf, ...], visible: tuple[int, ...], module: Any, whole: bool
+    ) -> None:
+        """If `whole`, it also takes the leaves that are not `visible` to the actor."""
+        self.leaves, self.custom, self.custom_leaves, size = leaves, None, (), 0
+        if module is not None:
+            trained, rest = eqx.partition(module, eqx.is_inexact_array)
             trained = jax.tree.map(lambda array: jnp.array(array, jnp.float32), trained)
             self.custom = _Custom(trained, _Fixed(rest), tuple(self.leaves[index] for index in visible))
             self.custom_leaves, size = visible, self.custom.output_size()
-        seen = range(len(self.leaves)) if for_critic else visible
+        seen = range(len(self.leaves)) if whole else visible
         self.own_leaves = tuple(index for index in seen if index not in self.custom_leaves)
         own = [self.leaves[index] for index in self.own_leaves]
         self.convolutions = tuple(Convolutions(rng, leaf.shape) if leaf.kind == "image" else None for leaf in own)

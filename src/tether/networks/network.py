@@ -1,12 +1,22 @@
-"""The settings that shape the networks."""
+"""The settings that shape the networks. Another kind of network is a subclass with its own `name` and `torso`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import equinox as eqx
+import numpy as np
 
 from tether.errors import TetherError, nearest
+from tether.networks.encoders import Encoder
+from tether.networks.layered import Layered
+from tether.networks.layers import Recurrent, Stack
+from tether.networks.torso import Torso
 from tether.settings import Setting, record
 from tether.spaces import Spaces
+
+_SPREAD = (
+    "First standard deviation of continuous actions, as a share of half their range; "
+    "none is 1/√entries, from 0.1 to 0.6, or for ReplayTRPO 0.6 up to 6 entries and 0.2 beyond"
+)
 
 
 def _usual_spread(spaces: Spaces, _: "Network") -> float:
@@ -18,21 +28,14 @@ def _usual_spread(spaces: Spaces, _: "Network") -> float:
 class Network:
     """The shape of the actor and the critic."""
 
-    hidden: Annotated[tuple[int, ...], Setting("Sizes of the hidden layers", low=1, high=8192)] = (64, 64)
+    name: ClassVar[str] = "layered"
+
+    hidden: Annotated[tuple[int, ...], Setting("Sizes of the hidden layers", 1, 8192, sizes="weights")] = (64, 64)
     activation: Annotated[Literal["tanh", "relu", "elu", "silu"], Setting("Activation of the hidden layers")] = "tanh"
     shared: Annotated[bool, Setting("The critic reads the actor's hidden layers and has none of its own")] = False
-    memory: Annotated[int | None, Setting("Size of a recurrent layer", low=1, high=4096)] = None
+    memory: Annotated[int | None, Setting("Size of a recurrent layer", 1, 4096, sizes="weights")] = None
     unroll: Annotated[int, Setting("Most steps that a gradient travels back through memory", low=1, high=4096)] = 32
-    initial_spread: Annotated[
-        float | None,
-        Setting(
-            "First standard deviation of continuous actions, as a share of half their range; "
-            "none is 1/√entries, from 0.1 to 0.6, or for ReplayTRPO 0.6 up to 6 entries and 0.2 beyond",
-            low=0.01,
-            high=1.5,
-            usual=_usual_spread,
-        ),
-    ] = None
+    initial_spread: Annotated[float | None, Setting(_SPREAD, low=0.01, high=1.5, usual=_usual_spread)] = None
     normalise_observations: Annotated[bool, Setting("Standardise Box observations by running statistics")] = True
     critic_only: Annotated[tuple[str, ...], Setting("Keys of a Dict observation that only the critic sees")] = ()
     encoder: Annotated[
@@ -43,6 +46,15 @@ class Network:
     def __post_init__(self) -> None:
         if self.shared and self.critic_only:
             raise TetherError("critic_only needs a critic with layers of its own. Turn shared off.")
+
+    def torso(self, rng: np.random.Generator, encoder: Encoder) -> Torso:
+        """The hidden part of the actor or of an on-policy critic. It has memory if, and only if, `memory` is set."""
+        stack, memory = Stack(rng, (encoder.size, *self.hidden), self.activation, layer_norm=False), self.memory or 0
+        recurrent = Recurrent(rng, stack.size, memory) if memory else None
+        return Layered(stack.size + memory, memory, encoder, stack, recurrent)
+
+    def encoding(self, rng: np.random.Generator, spaces: Spaces, *, for_critic: bool) -> Encoder:
+        return Encoder(rng, spaces.observation, self.actor_leaves(spaces), self.encoder, whole=for_critic)
 
     def actor_leaves(self, spaces: Spaces) -> tuple[int, ...]:
         """Which leaves of the observation the actor sees."""
@@ -56,3 +68,6 @@ class Network:
         if not seen:
             raise TetherError("critic_only names every key of the observation. Leave the actor something to see.")
         return seen
+
+
+NETWORKS: dict[str, type[Network]] = {network.name: network for network in (Network,)}

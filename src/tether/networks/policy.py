@@ -1,6 +1,5 @@
 """A trained policy as users hold it."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,40 +7,34 @@ import numpy as np
 
 from tether.errors import TetherError
 from tether.networks.acting import Acting
-from tether.networks.actor import Controller
+from tether.networks.controller import Controller, Explorer
 from tether.networks.network import Network
-from tether.spaces import Observation, Spaces, nest
+from tether.spaces import Leaf, Observation, Spaces, nest
 
 
 class Policy:
     """Chooses actions for one environment. Its public names are `act`, `reset` and `samples`."""
 
     def __init__(self, controller: Controller, spaces: Spaces, network: Network, samples: bool = False) -> None:
-        self.controller = dataclasses.replace(jax.device_get(controller), epsilon=None)
+        self.controller = jax.device_get(controller)
         self.spaces, self.network, self.samples = spaces, network, samples
-        self._visible = network.actor_leaves(spaces)
-        self._acting = Acting(self.controller)
+        self._acting = Acting(Explorer(self.controller))
         self._rng = np.random.default_rng()
         self.reset()
 
     def reset(self, seed: int | None = None) -> None:
         """Clears the memory: call it at the start of each episode. `seed` makes sampled actions repeatable."""
-        self.memory = np.zeros(self.controller.actor.torso.memory_size, np.float32)
+        self.memory = self.controller.actor.initial_memory()
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
     def act(self, observation: Any, *, mask: Any = None, sample: bool | None = None) -> Any:
         """An action that is ready for `env.step`. Left out, `sample` is `self.samples`."""
-        parts: list[Any] = [None] * len(self.spaces.observation)
-        for index in self._visible:
-            leaf = self.spaces.observation[index]
-            parts[index] = leaf.pick(observation).astype(leaf.stored, copy=False)
-            if leaf.faults(parts[index]) is not None:
-                raise TetherError(f"{leaf.name('observation')} is not finite, or not one of its space's values.")
-        sampling = self.samples if sample is None else sample
-        noise = self._rng.standard_normal(self.controller.noise_size, np.float32) if sampling else None
-        raw, self.memory = self._acting(Observation(tuple(parts), self._legal(mask)), self.memory, noise)
+        parts = tuple(leaf and _part(leaf, observation) for leaf in self.controller.actor.sees)
         actions = self.spaces.actions
+        sampling = self.samples if sample is None else sample
+        noise = self._rng.standard_normal(actions.noise_size, np.float32) if sampling else None
+        raw, self.memory = self._acting(Observation(parts, self._legal(mask)), self.memory, noise)
         return nest(actions.leaves, [part[()] for part in actions.for_environment(self.controller.squash(raw))])
 
     def _legal(self, mask: Any) -> np.ndarray | None:
@@ -65,3 +58,10 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"<Policy, {'sampled' if self.samples else 'greedy'}, hidden {self.network.hidden}>"
+
+
+def _part(leaf: Leaf, observation: Any) -> np.ndarray:
+    part = leaf.pick(observation).astype(leaf.stored, copy=False)
+    if leaf.faults(part) is not None:
+        raise TetherError(f"{leaf.name('observation')} is not finite, or not one of its space's values.")
+    return part

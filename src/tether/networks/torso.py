@@ -1,16 +1,16 @@
-"""The hidden part of a network: encoder, dense layers and memory."""
+"""The contract of a network's hidden part, which is all that one kind of network does otherwise than another."""
 
+import abc
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from tether.networks.encoders import Encoder
-from tether.networks.layers import Recurrent, Stack
-from tether.networks.network import Network
-from tether.spaces import Observation, Spaces
+from tether.spaces import Observation
 
 
 def sequence_length(rollout: int, unroll: int) -> int:
@@ -19,43 +19,34 @@ def sequence_length(rollout: int, unroll: int) -> int:
 
 
 class History(NamedTuple):
-    """What a sequence needs besides its observations. Without a recurrent layer, the memory has size 0."""
+    """What a sequence needs besides its observations."""
 
     memory: Float[Array, "batch size"]
     starts: Bool[Array, "time batch"]
 
 
 class Torso(eqx.Module):
-    encoder: Encoder
-    stack: Stack
-    recurrent: Recurrent | None
+    """Turns observations into `size` features. Its memory is one vector, zero at the start of an episode.
+
+    A kind must give `step`. It may give the other two methods, for speed.
+    """
+
+    size: int = eqx.field(static=True)
     memory_size: int = eqx.field(static=True)
-    unroll: int = eqx.field(static=True)
 
-    def __init__(self, rng: np.random.Generator, spaces: Spaces, network: Network, *, for_critic: bool) -> None:
-        self.encoder = Encoder(rng, spaces, network, for_critic=for_critic)
-        self.stack = Stack(rng, (self.encoder.size, *network.hidden), network.activation, layer_norm=False)
-        self.memory_size, self.unroll = (network.memory, network.unroll) if network.memory else (0, 1)
-        self.recurrent = Recurrent(rng, self.stack.size, network.memory) if network.memory else None
+    @abc.abstractmethod
+    def step(self, observation: Observation, memory: Array) -> tuple[Array, Array]:
+        """The features and the next memory, for any leading axes."""
 
-    @property
-    def size(self) -> int:
-        return self.stack.size + self.memory_size
+    def unroll(self, observation: Observation, history: History) -> tuple[Array, Array]:
+        """The features and the memory after each step of a `[time, batch]` sequence."""
 
-    def __call__(self, observation: Observation, history: History | None = None) -> Array:
-        """Features of a `[time, batch]` sequence. The memory after each step is their last `memory_size` entries."""
-        present = self.stack(self.encoder(observation))
-        if self.recurrent is None:
-            return present
-        assert history is not None
-        return jnp.concatenate([present, self.recurrent.unroll(history.memory, present, history.starts)], -1)
+        def advance(memory: Array, row: tuple[Observation, Array]) -> tuple[Array, tuple[Array, Array]]:
+            features, memory = self.step(row[0], jnp.where(row[1][:, None], 0, memory))
+            return memory, (features, memory)
 
-    def step(self, observation: Observation, memory: Array) -> Array:
-        """Features one step on from `memory`, for any leading axes."""
-        present = self.stack(self.encoder(observation))
-        if self.recurrent is None:
-            return present
-        return jnp.concatenate([present, self.recurrent.step(memory, present)], -1)
+        return jax.lax.scan(advance, history.memory, (observation, history.starts))[1]
 
-    def memory_of(self, features: Array) -> Array:
-        return features[..., self.stack.size :]
+    def in_numpy(self) -> Callable[[np.ndarray], np.ndarray] | None:
+        """From an observation that is one vector to the features, where it has no memory and NumPy can do that."""
+        return None

@@ -70,15 +70,8 @@ class Comparison:
             bounds = sorted({run.limits[name].level for run in runs if name in run.limits})
             levels = [level(f"limit {number(bound)}", bound) for bound in bounds]
             charts += self._charts(f"Cost: {name}", f"cost/{name}", runs, levels)
-        page.write(
-            "comparison.html",
-            out.expanduser(),
-            comparison=self,
-            runs=runs,
-            envs=list(dict.fromkeys(run.env for run in runs)),
-            charts=charts,
-            colour=_colour,
-        )
+        content = {"comparison": self, "runs": runs, "envs": list(dict.fromkeys(run.env for run in runs))}
+        page.write("comparison.html", out.expanduser(), charts=charts, colour=_colour, **content)
 
     def _charts(self, title: str, figure: str, runs: list[History], levels: list[Curve]) -> list[Chart]:
         longest = max(run.last("seconds") or 0 for run in runs)

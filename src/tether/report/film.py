@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tether.envs.catalogue import adapt
 from tether.envs.describe import require_match
 from tether.envs.environment import Environment
-from tether.errors import RunFailed, TetherError, import_extra, install_hint, users_fault
-from tether.networks.policy import Policy
+from tether.errors import RunFailed, TetherError, import_extra, install_hint, users_code, users_fault
+from tether.networks import Policy
 from tether.runs.evaluate import EvaluationOptions, measure
 from tether.storage.files import replacing, require_writable
 
@@ -51,7 +52,7 @@ def film(policy: Policy, env: Any, env_args: Mapping[str, Any], options: Evaluat
     form, can_draw = _FORMATS[path.suffix.lower()], _prepare_drawing()
     with contextlib.ExitStack() as stack:
         # Always Gymnasium's own environment, as EnvPool's cannot draw.
-        environment = Environment(env, env_args, max_episode_steps=options.max_episode_steps)
+        environment = adapt(env, env_args, max_episode_steps=options.max_episode_steps)
         stack.callback(environment.close)
         require_match(policy.spaces, environment.spaces, environment.name, policy.network.critic_only)
         if _is_mujoco(environment.made) and not can_draw:
@@ -89,7 +90,7 @@ def _is_mujoco(env: Any) -> bool:
 def _drawing_copy(environment: Environment, stack: contextlib.ExitStack) -> Any:
     """A copy that has been reset, and whose `render` should give images."""
     made: Any = environment.made
-    if environment.kind != "plain":
+    if not environment.separate:
         raise TetherError(f"a film shows one copy of a plain Gymnasium environment, which {environment.name} is not.")
     if getattr(made, "render_mode", None) == "rgb_array":
         return made
@@ -104,10 +105,8 @@ def _drawing_copy(environment: Environment, stack: contextlib.ExitStack) -> Any:
         raise TetherError(f"{environment.name} cannot be filmed: {error} {_RENDER_CURE}") from error
     if hasattr(copy, "close"):
         stack.callback(copy.close)
-    try:
+    with users_code(f"{environment.name} failed in reset"):
         copy.reset(seed=0)
-    except Exception as error:
-        raise users_fault(f"{environment.name} failed in reset", error) from error
     return copy
 
 

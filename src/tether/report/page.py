@@ -18,14 +18,8 @@ def write(template: str, out: Path, **content: Any) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("tether.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters.update(
-        image=charts.image,
-        number=wording.number,
-        cost=wording.cost,
-        duration=wording.duration,
-        setting=wording.setting,
-        counted=wording.counted,
-    )
+    filters = charts.image, wording.number, wording.cost, wording.duration, wording.setting, wording.counted
+    templates.filters |= {function.__name__: function for function in filters}
     text = templates.get_template(template).render(content)
     with replacing(out) as scratch:
         # A folder's name need not be valid Unicode.

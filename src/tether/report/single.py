@@ -13,13 +13,6 @@ NAME = "report.html"
 def report(folder: str | os.PathLike, out: Path | None = None) -> Path:
     run = History.read(folder)
     out = out.expanduser() if out else run.path / NAME
-    page.write(
-        "report.html",
-        out,
-        run=run,
-        name=run.path.resolve().name,
-        troubles=diagnose(run),
-        results=panels.results(run),
-        health=panels.health(run),
-    )
+    charts = {"results": panels.results(run), "health": panels.health(run)}
+    page.write("report.html", out, run=run, name=run.path.resolve().name, troubles=diagnose(run), **charts)
     return out

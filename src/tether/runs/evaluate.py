@@ -5,11 +5,11 @@ import functools
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Never
 
 from tether import settings
+from tether.envs.catalogue import adapt
 from tether.envs.describe import require_match
-from tether.envs.environment import Environment
 from tether.envs.pool import usable_cores
 from tether.envs.seeds import Stream
 from tether.errors import TetherError
@@ -17,7 +17,7 @@ from tether.judging.episodes import Player, Reach
 from tether.judging.evaluation import Evaluation, examine
 from tether.judging.schedule import USUAL_STEPS, Schedule
 from tether.limits.limit import Limit, checked
-from tether.networks.policy import Policy
+from tether.networks import Policy
 from tether.settings import Setting, record
 from tether.storage.policy_file import load
 from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, Simulator
@@ -46,14 +46,18 @@ def evaluate(
     *,
     limits: Iterable[Limit] | None = None,
     env_args: Mapping[str, Any] | None = None,
-    **options: Any,
+    episodes: int | None = None,
+    seed: int = EvaluationOptions.seed,
+    sample: bool | None = None,
+    simulator: Simulator = EvaluationOptions.simulator,
+    max_episode_steps: int | None = None,
+    render: bool = False,
+    **unknown: Never,
 ) -> Evaluation:
-    """Plays fresh episodes, and gives their returns and a verdict on each limit.
-
-    `options` are `episodes`, `seed`, `sample`, `simulator`, `max_episode_steps` and `render`.
-    """
-    settings.refuse_unknown(options, [*settings.fields(EvaluationOptions), "limits", "env_args"], "evaluate")
-    evaluation = measure(policy, env, checked(limits), env_args, EvaluationOptions(**options))
+    """Plays fresh episodes, and gives their returns and a verdict on each limit. docs/settings.md has the settings."""
+    given = dict(locals())
+    settings.refuse_unknown(unknown, list(given)[:-1], "evaluate")
+    evaluation = measure(policy, env, checked(limits), env_args, settings.picked(EvaluationOptions, given))
     if evaluation.cut:
         warnings.warn(evaluation.cut_notice, stacklevel=2)
     return evaluation
@@ -68,22 +72,14 @@ def measure(
     schedule = Schedule.of(limits, options.episodes, USUAL_STEPS)
     count = schedule.stages[0]
     sample = policy.samples if options.sample is None else options.sample
-    environment = Environment(
-        env,
-        env_args,
-        costs=[limit.as_cost() for limit in limits],
-        simulator=options.simulator,
-        max_episode_steps=options.max_episode_steps,
-        render=options.render,
-    )
+    costs = [limit.as_cost() for limit in limits]
+    environment = adapt(env, env_args, costs, options.simulator, options.max_episode_steps, options.render)
     with contextlib.closing(environment):
         require_match(policy.spaces, environment.spaces, environment.name, policy.network.critic_only)
         environment.check_costs()
         copies = environment.fixed_copies or (1 if options.render else min(count, _MOST_COPIES))
         batch, _ = environment.open_fastest(copies, count * (environment.cap or 1), usable_cores())
         with contextlib.closing(batch):
-            player = Player(
-                batch, policy.controller, options.seed, None if environment.cap else Reach(), lambda _: False
-            )
+            player = Player(batch, policy.controller, options.seed, None if environment.cap else Reach())
             play = functools.partial(player.play, policy.controller, stream=Stream.EVALUATION)
             return examine(environment, player, play, limits, schedule, sample=sample)

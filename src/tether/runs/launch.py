@@ -5,17 +5,12 @@ import dataclasses
 import os
 import pickle
 import signal
-import socket
-import subprocess
-import sys
 import tempfile
 import time
 from multiprocessing import connection
 from typing import Any
 
-import cloudpickle
-
-from tether.envs.registry import packed_registry
+from tether.envs import children
 from tether.errors import RunFailed, TetherError
 from tether.runs.observer import Observer, Run
 from tether.runs.session import Task, execute
@@ -58,25 +53,16 @@ class _Member:
         on_gpu = task.plan.options.device == "gpu"
         self._device = membership.rank if local and on_gpu else None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        ours, theirs = socket.socketpair()
-        descriptors = theirs.fileno(), self._log.fileno()
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from tether.runs.member import main; main{descriptors}"],
-            stdin=subprocess.PIPE,
-            pass_fds=descriptors,
-            start_new_session=True,
-            env={**os.environ, "JAX_PLATFORMS": "cpu"} if local and not on_gpu else None,
-        )
-        theirs.close()
+        env = {**os.environ, "JAX_PLATFORMS": "cpu"} if local and not on_gpu else None
+        self.process, ours = children.start("tether.runs.member", self._log.fileno(), env=env)
         self.line = connection.Connection(ours.detach())
 
     def brief(self, task: Task, speaks: bool) -> None:
         try:
-            packed = cloudpickle.dumps((task, self.membership, speaks, self._device))
+            packed = children.packed((task, self.membership, speaks, self._device))
         except Exception as error:
             raise TetherError(f"the environment or a cost cannot be sent to another process ({error}).") from error
         with contextlib.suppress(OSError):
-            self.line.send((sys.path, packed_registry()))
             self.line.send_bytes(packed)
 
     def listen(self, observer: Observer) -> None:
@@ -132,11 +118,8 @@ def _cause(members: list[_Member], join_seconds: float) -> Exception:
             return member.content[0]
     for member in members:
         if member.ending == "died":
-            status = member.process.returncode
-            how = f"signal {-status}" if status < 0 else f"exit status {status}"
-            return RunFailed(
-                f"the process of rank {member.membership.own_rank} died ({how}), so the run stopped. {kept}"
-            )
+            rank, how = member.membership.own_rank, children.death(member.process.returncode)
+            return RunFailed(f"the process of rank {rank} died ({how}), so the run stopped. {kept}")
     if not members[0].joined:
         place = members[0].membership.coordinator or "the coordinator"
         return RunFailed(

@@ -1,7 +1,7 @@
 """A child process that is one member of a run. It tells the process that started it all that happens."""
 
+import io
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -10,9 +10,9 @@ from typing import Any
 
 import cloudpickle
 
-from tether.envs.registry import adopt_registry
+from tether.envs.children import unpacked
 from tether.errors import TetherError, users_fault
-from tether.runs.observer import Observer, Start
+from tether.runs.observer import Observer
 from tether.runs.session import execute
 from tether.training.cluster import Cluster
 
@@ -21,27 +21,27 @@ _PEER_WORDS = ("gloo", "nccl", "coordination", "barrier")
 
 
 class _Relay(Observer):
+    """Only one member speaks for the run."""
+
     def __init__(self, line: Connection, speaks: bool) -> None:
         self._line, self._speaks = line, speaks
 
     def send(self, kind: str, *content: Any) -> None:
-        self._line.send_bytes(cloudpickle.dumps((kind, content)))
+        if self._speaks or kind not in vars(Observer):
+            self._line.send_bytes(cloudpickle.dumps((kind, content)))
 
-    def started(self, start: Start) -> None:
-        if self._speaks:
-            self.send("started", start)
+    def started(self, *content: Any) -> None:  # type: ignore[override]
+        self.send("started", *content)
 
     def reported(self, line: dict[str, Any]) -> bool:
-        if self._speaks:
-            self.send("reported", line)
+        self.send("reported", line)
         return self._speaks and self._line.recv()
 
     def evaluating(self, progress: str) -> None:
         self.send("evaluating", progress)
 
     def notice(self, message: str) -> None:
-        if self._speaks:
-            self.send("notice", message)
+        self.send("notice", message)
 
 
 def _end_with_parent() -> None:
@@ -61,9 +61,7 @@ def main(descriptor: int, log: int) -> None:
     line = Connection(descriptor)
     relay = _Relay(line, speaks=False)
     try:
-        sys.path[:], registry = line.recv()
-        adopt_registry(registry)
-        task, membership, speaks, device = pickle.loads(line.recv_bytes())
+        task, membership, speaks, device = unpacked(io.BytesIO(line.recv_bytes()))
         relay = _Relay(line, speaks)
         cluster = Cluster(membership, task.plan.options.processes, device)
         relay.send("joined")

@@ -5,30 +5,14 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tether.errors import TetherError
 from tether.judging.evaluation import Evaluation
 from tether.limits.limit import Limit
-from tether.networks.policy import Policy
-
-
-class Start(NamedTuple):
-    """How a run was set up."""
-
-    env: str
-    algo: str
-    steps: int
-    budget: int
-    copies: int
-    rollout: int
-    workers: int
-    processes: int
-    device: str
-    limits: tuple[Limit, ...]  # without their costs
-    about_limits: list[str]
+from tether.networks import Policy
 
 
 class Observer:
@@ -39,8 +23,8 @@ class Observer:
             raise TetherError("callback must be a function that takes each report, and returns True to stop the run.")
         self._callback = callback
 
-    def started(self, start: Start) -> None:
-        """Training is about to begin."""
+    def started(self, budget: int, limits: tuple[Limit, ...], lines: list[str]) -> None:
+        """Training is about to begin. The `lines` say how it was set up, and the limits come without their costs."""
 
     def reported(self, line: dict[str, Any]) -> bool:
         """True stops the run."""

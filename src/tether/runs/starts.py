@@ -3,21 +3,18 @@
 import dataclasses
 from pathlib import Path
 
-import jax
-import numpy as np
-
 from tether import settings
 from tether.envs.describe import require_match
 from tether.errors import TetherError
-from tether.networks.network import Network
-from tether.networks.policy import Policy
+from tether.networks import Network, Policy
 from tether.runs.observer import Observer
-from tether.storage import checkpoint, folder, policy_file, trees
-from tether.training.loop import Learner, Trainer
+from tether.storage import checkpoint, folder, policy_file
 from tether.training.plan import Plan
+from tether.training.setup import Setup
+from tether.training.state import State, first_state, with_budget
 
-# The network's settings that shape an actor.
-_SHAPING = ("hidden", "activation", "memory", "normalise_observations", "critic_only", "encoder")
+# The network's settings that do not shape an actor.
+_FREE = ("shared", "unroll", "initial_spread")
 
 
 def _starting_policy(plan: Plan) -> Policy:
@@ -30,48 +27,42 @@ def with_starting_network(plan: Plan) -> Plan:
     if plan.start_from is None:
         return plan
     policy = _starting_policy(plan)
-    plan = plan.with_rule(replay=policy.controller.squashed) if plan.rule_is_open else plan
-    shape = {name: getattr(policy.network, name) for name in _SHAPING}
-    for name in _SHAPING[:-1]:
-        if getattr(plan.network, name) not in (shape[name], settings.fields(Network)[name].default):
-            raise TetherError(f"the policy to start from has {name} = {shape[name]}. Leave {name} out.")
+    plan = plan.with_rule(replay=policy.controller.squashed)
+    if plan.network.name not in (policy.network.name, Network.name):
+        raise TetherError(f"the policy to start from has a {policy.network.name} network. Leave network out.")
+    for name, field in settings.fields(type(plan.network)).items():
+        had = getattr(policy.network, name)
+        if name not in _FREE and not field.python_only and getattr(plan.network, name) not in (had, field.default):
+            raise TetherError(f"the policy to start from has {name} = {had}. Leave {name} out.")
+    network = dataclasses.replace(policy.network, **{name: getattr(plan.network, name) for name in _FREE})
     given = (
         plan.start_from if isinstance(plan.start_from, Policy) else str(Path(plan.start_from).expanduser().absolute())
     )
-    return dataclasses.replace(plan, network=dataclasses.replace(plan.network, **shape), start_from=given)
+    return dataclasses.replace(plan, network=network, start_from=given)
 
 
-def first_learner(trainer: Trainer) -> Learner:
-    """Fresh, or with the actor and normaliser of the policy that the run starts from."""
-    learner, environment = trainer.fresh, trainer.environment
-    if trainer.plan.start_from is None:
-        return learner
-    policy, fresh = _starting_policy(trainer.plan), learner.rule.controller
+def fresh_state(setup: Setup) -> State:
+    if setup.plan.start_from is None:
+        return first_state(setup)
+    policy, environment = _starting_policy(setup.plan), setup.environment
     require_match(dataclasses.replace(policy.spaces, masked=False), environment.spaces, environment.name)
-    if policy.controller.squashed != fresh.squashed:
-        raise TetherError(
-            "ReplayTRPO squashes continuous actions and the other rules clip them, "
-            "so neither can start from the other's policy. Use a rule of the same kind."
-        )
-    controller = trees.filled(dataclasses.replace(fresh, epsilon=None), trees.named(policy.controller))
-    controller = dataclasses.replace(jax.tree.map(np.array, controller), epsilon=fresh.epsilon)
-    return learner._replace(rule=learner.rule._replace(controller=controller))
+    return first_state(setup, policy.controller)
 
 
-def newest_checkpoint(trainer: Trainer, run: Path, observer: Observer) -> checkpoint.Saved | None:
+def saved_state(setup: Setup, run: Path, observer: Observer) -> State | None:
     """The newest that every process can read. None if the run was cut short before its first."""
-    gather, damage = trainer.placement.gather, []
-    updates = checkpoint.saved_updates(run, trainer.placement.rank)
+    gather, rank, damage, like = setup.placement.gather, setup.placement.rank, [], first_state(setup)
+    updates = checkpoint.saved_updates(run, rank)
     while (update := int(gather(updates[:1] or [-1]).min())) >= 0:
         saved = None
         try:
-            saved = checkpoint.load(checkpoint.path_of(run, update, trainer.placement.rank), trainer.fresh)
+            saved = checkpoint.load(checkpoint.path_of(run, update, rank), like)
         except checkpoint.Damaged as error:
             damage.append(str(error))
-        if gather([saved is not None]).all():
+        if gather([saved is not None]).all() and saved:
             if damage:
                 observer.notice(f"{'; '.join(damage)}. Going on from the checkpoint before, at update {update}.")
-            return saved
+            return with_budget(saved, setup.plan.options.steps)
         updates = [older for older in updates if older < update]
     summary = folder.read_summary(run)
     if gather([len(damage)]).any() or (summary and summary["stopped"] not in ("failed", "interrupted")):

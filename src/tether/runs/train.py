@@ -4,28 +4,41 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Never, TypedDict, Unpack
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
 from tether.algorithms.rule import Rule
-from tether.algorithms.rules.ppo import PPO
 from tether.envs.source import Source
 from tether.errors import TetherError
 from tether.limits.limit import Limit, checked
-from tether.limits.objective import Way
-from tether.networks.network import Network
+from tether.limits.way import Way
+from tether.networks import Network, Policy
 from tether.runs import launch, starts
 from tether.runs.observer import Observer, Run
 from tether.runs.session import Task
 from tether.storage import checkpoint, config, folder
 from tether.storage.ledger import ANOTHER
 from tether.training.cluster import Membership
-from tether.training.plan import Options, Plan
+from tether.training.default_rule import DEFAULT_RULES, default_rule
+from tether.training.plan import Options, Plan, Simulator
 
 Callback = Callable[[dict[str, Any]], Any]
-# What may differ when a run is resumed: these change where and for how long it runs, never what an update does.
-RESUMABLE = ("steps", "workers", "checkpoint_seconds", "eval_episodes", "device", "render", "target_return")
+
+
+class Resumable(TypedDict, total=False):
+    """What may differ when a run is resumed: these change where and for how long it runs, never what an update does."""
+
+    steps: int | str
+    workers: int | None
+    checkpoint_seconds: float
+    eval_episodes: int | None
+    device: Literal["auto", "cpu", "gpu"]
+    render: bool
+    target_return: float | None
+
+
+RESUMABLE = tuple(Resumable.__annotations__)
 
 
 def train(
@@ -37,37 +50,52 @@ def train(
     enforce: Way | None = None,
     network: Network | None = None,
     env_args: Mapping[str, Any] | None = None,
-    start_from: Any = None,
+    start_from: Policy | str | os.PathLike | None = None,
     callback: Callback | None = None,
-    **options: Any,
+    steps: int | str = Options.steps,
+    seed: int = Options.seed,
+    envs: int | None = None,
+    workers: int | None = None,
+    simulator: Simulator = Options.simulator,
+    max_episode_steps: int | None = None,
+    target_return: float | None = None,
+    eval_episodes: int | None = None,
+    sample: bool | None = None,
+    render: bool = False,
+    checkpoint_seconds: float = Options.checkpoint_seconds,
+    device: Literal["auto", "cpu", "gpu"] = Options.device,
+    processes: int = Options.processes,
+    coordinator: str | None = None,
+    rank: int | None = None,
+    join_seconds: int = Membership.join_seconds,
+    **unknown: Never,
 ) -> Run:
     """Trains a policy on `env`, evaluates it, and returns the run.
 
     Left out, `algorithm` is ReplayTRPO for most continuous control, and else PPO; docs/algorithms/README.md says when.
-    `options` are the run's settings, such as `steps`, `seed`, `envs`, `workers` and `simulator`; docs/settings.md
-    lists them. With `out`, the run is kept in that new folder. `start_from` is a policy, or the path of one, to
-    fine-tune. `callback` sees each update's report, and stops the run by returning True.
+    docs/settings.md explains each setting. With `out`, the run is kept in that new folder. `start_from` is a policy, or
+    the path of one, to fine-tune. `callback` sees each update's report, and stops the run by returning True.
     """
-    known = [*settings.fields(Options), *settings.fields(Membership), "out", "limits", "enforce", "network", "callback"]
-    for name in options:
-        if name not in known and (
-            owners := [r.__name__ for r in (*RULES.values(), Network) if name in settings.fields(r)]
-        ):
-            raise TetherError(f"{name} is not a setting of train. Give it as tether.{owners[0]}({name}=...).")
-    settings.refuse_unknown(options, [*known, "env_args", "start_from"], "train")
-    membership = take_membership(options)
+    given = dict(locals())
+    for name in unknown:
+        if owners := [r.__name__ for r in (*DEFAULT_RULES, *RULES.values(), Network) if name in settings.fields(r)]:
+            ways = " or ".join(f"tether.{owner}({name}=...)" for owner in list(dict.fromkeys(owners))[:2])
+            raise TetherError(f"{name} is not a setting of train. Give it as {ways}.")
+    settings.refuse_unknown(unknown, list(given)[:-1], "train")
     plan = Plan(
         str(env) if isinstance(env, Path) else env,
-        PPO() if algorithm is None else algorithm,
-        Options(**options),
+        default_rule({}, None) if algorithm is None else algorithm,
+        settings.picked(Options, given),
         network or Network(),
         checked(limits),
         enforce,
         dict(env_args or {}),
         start_from,
-        rule_is_open=algorithm is None,
+        open_rule={} if algorithm is None else None,
     )
-    return begin(plan, None if out is None else Path(out).expanduser(), Observer(callback), membership)
+    return begin(
+        plan, None if out is None else Path(out).expanduser(), Observer(callback), settings.picked(Membership, given)
+    )
 
 
 def resume(
@@ -78,16 +106,18 @@ def resume(
     limits: Iterable[Limit] | None = None,
     network: Network | None = None,
     env_args: Mapping[str, Any] | None = None,
-    start_from: Any = None,
+    start_from: Policy | str | os.PathLike | None = None,
     callback: Callback | None = None,
-    **options: Any,
+    coordinator: str | None = None,
+    rank: int | None = None,
+    join_seconds: int = Membership.join_seconds,
+    **options: Unpack[Resumable],
 ) -> Run:
     """Carries on the run in a folder from its newest checkpoint. A larger `steps` extends it.
 
     Whatever was a Python object (the environment, a cost, an encoder, an Optax optimiser) must be passed again.
     """
-    membership = take_membership(options)
-    path = folder.require_run(run)
+    membership, path = settings.picked(Membership, locals()), folder.require_run(run)
     stored, again = config.read(path / config.NAME), {"env": env, "start_from": start_from}
     _require_same_environment(stored, env, env_args or {})
     if (

@@ -1,35 +1,27 @@
 """Checkpoints: all of a run's state in safetensors, with its counters and a checksum in the metadata."""
 
-import dataclasses
 import json
 import re
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
+import optax
 import safetensors.numpy
-from safetensors import SafetensorError, safe_open
 
 from tether.errors import TetherError
-from tether.storage import trees
-from tether.storage.files import replacing, require_version
+from tether.experience.placement import Placement
+from tether.storage import migrations, trees
+from tether.storage.files import read_arrays, replacing, trusting
 from tether.training.candidates import Candidate
-from tether.training.loop import Learner, Progress, Trainer
+from tether.training.state import Progress, State
 
 FOLDER = "checkpoints"
-VERSION = 2
+VERSION = 3
 
 
 class Damaged(TetherError):
     """A checkpoint that cannot be trusted."""
-
-
-class Saved(NamedTuple):
-    learner: Learner
-    position: dict[str, np.ndarray]
-    progress: Progress
-    candidates: list[Candidate]
 
 
 def path_of(run: Path, update: int, rank: int) -> Path:
@@ -50,20 +42,16 @@ def _checksum(arrays: dict[str, np.ndarray], record: str) -> str:
     return str(total)
 
 
-def save(trainer: Trainer, run: Path) -> None:
+def save(state: State, placement: Placement, run: Path) -> None:
     arrays = {
-        **trees.named(trainer.placement.get(trainer.learner), "learner."),
-        **trees.named(trainer.collector.position(), "position."),
-        **trees.named([candidate.controller for candidate in trainer.candidates], "candidates."),
+        **trees.named(placement.get(state.learner), "learner."),
+        **trees.named(placement.get(state.position), "position."),
+        **trees.named([candidate.controller for candidate in state.candidates], "candidates."),
     }
-    record = json.dumps(
-        {
-            "version": VERSION,
-            "progress": dataclasses.asdict(trainer.progress),
-            "candidates": [{**x._asdict(), "controller": None} for x in trainer.candidates],
-        }
-    )
-    path = path_of(run, trainer.progress.updates, trainer.placement.rank)
+    kept = [{**candidate._asdict(), "controller": None} for candidate in state.candidates]
+    counters = {"progress": state.progress._asdict(), "candidates": kept}
+    record = json.dumps({"version": VERSION, "optax": optax.__version__, **counters})
+    path = path_of(run, state.progress.updates, placement.rank)
     with replacing(path) as scratch:
         path.parent.mkdir(parents=True, exist_ok=True)
         safetensors.numpy.save_file(arrays, scratch, {"tether": record, "checksum": _checksum(arrays, record)})
@@ -80,28 +68,18 @@ def prune(run: Path, rank: int, newest: int) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def _from_version_1(arrays: dict[str, np.ndarray], like: Learner) -> dict[str, np.ndarray]:
-    """The estimate has moved into the gauge, whose other parts start afresh."""
-    moved = {name.replace(".objective.estimate.", ".objective.gauge.estimate."): x for name, x in arrays.items()}
-    return trees.named(like.objective.gauge, "learner.objective.gauge.") | moved
-
-
-def load(path: Path, like: Learner) -> Saved:
-    try:
-        with safe_open(path, "numpy") as opened:
-            metadata = opened.metadata() or {}
-            record: dict[str, Any] = json.loads(metadata["tether"])
-            require_version(record["version"], VERSION, path)
-            arrays = opened.get_tensors()
+def load(path: Path, like: State) -> State:
+    """As `like`, which is a fresh state on the host."""
+    with trusting(f"{path} is damaged ({{why}})", Damaged):
+        arrays, record, metadata = read_arrays(path, VERSION)
         if _checksum(arrays, metadata["tether"]) != metadata["checksum"]:
             raise ValueError("its checksum is wrong")
-    except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
-        raise Damaged(f"{path} is damaged ({error})") from error
-    if record["version"] == 1:
-        arrays = _from_version_1(arrays, like)
+    arrays = migrations.checkpoint_arrays(arrays, record["version"], like.learner)
+    if record.get("optax") != optax.__version__:
+        arrays = migrations.across_optax(arrays, like.learner)
     try:
-        learner = trees.filled(like, arrays, "learner.")
-        controllers = trees.filled([like.rule.controller] * len(record["candidates"]), arrays, "candidates.")
+        learner = trees.filled(like.learner, arrays, "learner.")
+        controllers = trees.filled([like.controller] * len(record["candidates"]), arrays, "candidates.")
     except ValueError as error:
         raise TetherError(
             f"{path} does not fit this run: {error}. Resume with the environment and settings that it started with."
@@ -109,4 +87,4 @@ def load(path: Path, like: Learner) -> Saved:
     pairs = zip(record["candidates"], controllers, strict=True)
     position = {name.removeprefix("position."): x for name, x in arrays.items() if name.startswith("position.")}
     candidates = [Candidate(**{**fields, "controller": controller}) for fields, controller in pairs]
-    return Saved(learner, position, Progress(**record["progress"]), candidates)
+    return State(learner, learner.rule.explorer, position, candidates, Progress(**record["progress"]))

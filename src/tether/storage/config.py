@@ -12,13 +12,13 @@ import tomli_w
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
-from tether.algorithms.rules.ppo import PPO
 from tether.errors import TetherError, nearest
 from tether.limits import notation
+from tether.limits.catalogue import WAYS
 from tether.limits.limit import Limit, checked
-from tether.limits.objective import WAYS
-from tether.networks.network import Network
+from tether.networks import NETWORKS, Network
 from tether.storage.files import require_version
+from tether.training.default_rule import DEFAULT_RULES, default_rule
 from tether.training.plan import Options, Plan
 
 NAME = "config.toml"
@@ -27,7 +27,7 @@ LARGEST_BYTES = 1 << 20
 # Stands for something that was a Python object, and must be passed again.
 OBJECT = "<python object>"
 _LITERAL = "python_literal"
-_STRUCTURAL = ("version", "env", "algo", "enforce", "env_args", "limits", "start_from")
+_STRUCTURAL = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from")
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -66,12 +66,10 @@ def choose(kinds: Mapping[str, Any], name: Any, what: str) -> Any:
 
 
 def records_of(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The kinds of record that a table's flat settings belong to, by their place in a plan."""
-    kinds = {
-        "options": Options,
-        "network": Network,
-        "algorithm": choose(RULES, table.get("algo", PPO.name), "algo"),
-    }
+    """The kinds of record that a table's flat settings belong to, by their place in a plan. An open rule has none."""
+    kinds = {"options": Options, "network": choose(NETWORKS, table.get("network", Network.name), "network")}
+    if "algo" in table:
+        kinds["algorithm"] = choose(RULES, table["algo"], "algo")
     if table.get("enforce") or table.get("limits"):
         kinds["enforce"] = choose(WAYS, table.get("enforce", "pid"), "enforce")
     return kinds
@@ -80,11 +78,14 @@ def records_of(table: Mapping[str, Any]) -> dict[str, Any]:
 def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     """`also_known` are names that are no settings, but may be what a mistyped one was meant to be."""
     kinds = records_of(table)
-    known = [*_STRUCTURAL, *(name for kind in kinds.values() for name in settings.fields(kind))]
+    undecided = [name for rule in DEFAULT_RULES if "algo" not in table for name in settings.fields(rule)]
+    known = [*_STRUCTURAL, *undecided, *(name for kind in kinds.values() for name in settings.fields(kind))]
     for name in [name for name in table if name not in known]:
-        owners = [key for key, kind in (RULES | WAYS).items() if name in settings.fields(kind)]
-        used = " with ".join(kind.name for kind in kinds.values() if hasattr(kind, "name"))
-        if owners and "algo" not in table and owners[0] in RULES:
+        owners = [key for key, kind in (RULES | WAYS | NETWORKS).items() if name in settings.fields(kind)]
+        used = (
+            " with ".join(kinds[place].name for place in ("algorithm", "enforce") if place in kinds) or "none of those"
+        )
+        if owners and undecided and owners[0] in RULES:
             raise TetherError(f"{name} is a setting of {', '.join(owners)}. Name one, as in --algo {owners[-1]}.")
         if owners:
             raise TetherError(f"{name} is a setting of {', '.join(owners)}, but this run uses {used}.")
@@ -92,20 +93,12 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     refuse_objects(table, "Pass them again from Python, as in tether.resume(folder, env=..., limits=[...]).")
     if "env" not in table:
         raise TetherError("name an environment, as in: tether train CartPole-v1")
-    records = {
-        place: kind(**{name: table[name] for name in settings.fields(kind) if name in table})
-        for place, kind in kinds.items()
-    }
-    # Every rule has a gamma. Any other setting of PPO's asks for PPO.
-    naming_a_rule = {"algo", *settings.fields(PPO)} - {"gamma"}
-    return Plan(
-        table["env"],
-        limits=limits_of(table),
-        env_args=arguments_of(table),
-        start_from=table.get("start_from"),
-        rule_is_open=naming_a_rule.isdisjoint(table),
-        **records,
-    )
+    records = {place: settings.picked(kind, table) for place, kind in kinds.items()}
+    given = {name: table[name] for name in undecided if name in table}
+    if undecided:
+        records |= {"algorithm": default_rule(given, None), "open_rule": given}
+    records |= {"limits": limits_of(table), "env_args": arguments_of(table), "start_from": table.get("start_from")}
+    return Plan(table["env"], **records)
 
 
 def limit_entries(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -188,6 +181,8 @@ def flat_settings(record: Any) -> dict[str, Any]:
 
 def to_table(plan: Plan) -> dict[str, Any]:
     table = {"version": VERSION, "env": _storable(plan.env), "algo": plan.algorithm.name}
+    if plan.network.name != Network.name:
+        table["network"] = plan.network.name
     if plan.start_from is not None:
         table["start_from"] = _storable(plan.start_from)
     for record in (plan.options, plan.algorithm, plan.network):

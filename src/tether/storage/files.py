@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from tether.errors import RunFailed, TetherError
 
@@ -50,3 +50,25 @@ def require_version(found: Any, newest: int, path: Path) -> None:
         raise TetherError(f"{path} has the format version {found!r:.40}, which is not one. It should be {newest}.")
     if found > newest:
         raise TetherError(f"{path} is in format version {found}, and this Tether reads up to {newest}. Upgrade Tether.")
+
+
+@contextlib.contextmanager
+def trusting(complaint: str, error_type: type[TetherError] = TetherError) -> Iterator[None]:
+    """Around the reading of stored data, which may be anything. The `complaint` has a {why}."""
+    try:
+        yield
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:
+        raise error_type(complaint.replace("{why}", f"{type(error).__name__}: {error}")) from error
+
+
+def parsed(text: bytes | str, newest: int, path: Path) -> dict[str, Any]:
+    content = json.loads(text)
+    require_version(content["version"], newest, path)
+    return content
+
+
+def read_arrays(path: Path, newest: int) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
+    """The arrays of a safetensors file, our description of them, and all its metadata."""
+    with safe_open(path, "numpy") as opened:
+        description = parsed((opened.metadata() or {})["tether"], newest, path)
+        return opened.get_tensors(), description, opened.metadata()

@@ -1,7 +1,6 @@
 """A run folder: claiming and locking one, and its settings and summary."""
 
 import contextlib
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import filelock
 
 from tether.errors import TetherError
 from tether.storage import config, metrics_log
-from tether.storage.files import replacing, require_version
+from tether.storage.files import parsed, replacing, trusting
 from tether.training.plan import Plan
 
 SUMMARY, LOCK = "summary.json", ".lock"
@@ -89,10 +88,5 @@ def read_summary(run: Path) -> dict[str, Any] | None:
     path = run / SUMMARY
     if not path.exists():
         return None
-    try:
-        summary = json.loads(path.read_bytes())
-        version = summary["version"]
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise TetherError(f"{path} is damaged ({error}). `tether resume {run}` writes it again.") from error
-    require_version(version, SUMMARY_VERSION, path)
-    return summary
+    with trusting(f"{path} is damaged ({{why}}). `tether resume {run}` writes it again."):
+        return parsed(path.read_bytes(), SUMMARY_VERSION, path)

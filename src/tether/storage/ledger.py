@@ -3,7 +3,6 @@
 import dis
 import functools
 import hashlib
-import json
 import sys
 import types
 from dataclasses import asdict, dataclass
@@ -13,7 +12,7 @@ from typing import Any
 from tether.envs.environment import Environment
 from tether.errors import TetherError
 from tether.storage import folder
-from tether.storage.files import require_version, write_json
+from tether.storage.files import parsed, trusting, write_json
 from tether.training.plan import Plan
 
 NAME = "ledger.json"
@@ -58,14 +57,9 @@ def _read(run: Path) -> Ledger:
     if not path.exists():
         # A run from before there were ledgers has had the verdict that its summary shows.
         return Ledger(int(bool(((folder.read_summary(run) or {}).get("evaluation") or {}).get("verdicts"))), {})
-    try:
-        content = json.loads(path.read_bytes())
-        require_version(content["version"], VERSION, path)
+    with trusting(f"{path} is damaged ({{why}}). Remove it to go on; verdicts before the last are then not counted."):
+        content = parsed(path.read_bytes(), VERSION, path)
         return Ledger(abs(int(content["looks"])), dict(content["marks"]))
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise TetherError(
-            f"{path} is damaged ({error}). Remove it to go on; verdicts before the last are then not counted."
-        ) from error
 
 
 def _fingerprint(function: Any) -> str:

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tether.errors import TetherError
 from tether.storage.events import Events
-from tether.storage.files import require_version, writing
+from tether.storage.files import parsed, trusting, writing
 from tether.training import metrics
 
 NAME = "metrics.jsonl"
@@ -23,10 +22,8 @@ class MetricsLog:
             self._file = self._path.open("a+b", buffering=0)
             self._file.truncate(sum(len(text) for text, line in _lines(self._path) if line["update"] <= kept))
             self._events = Events(run)
-            self.last_kept: dict[str, Any] | None = None
             for _, line in _lines(self._path):
                 self._events.add(line)
-                self.last_kept = line
 
     def add(self, line: dict[str, Any]) -> None:
         with writing(self._path):
@@ -53,12 +50,9 @@ def _lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
         for number, text in enumerate(file, 1):
             if not text.endswith(b"\n"):
                 return
-            try:
-                line = json.loads(text)
-                version, _ = line["version"], line["update"]
-            except (ValueError, LookupError, TypeError, RecursionError):
-                raise TetherError(f"line {number} of {path} is damaged. Remove that line.") from None
-            require_version(version, metrics.VERSION, path)
+            with trusting(f"line {number} of {path} is damaged. Remove that line."):
+                line = parsed(text, metrics.VERSION, path)
+                int(line["update"])
             yield text, line
 
 

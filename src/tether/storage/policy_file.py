@@ -10,19 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError, safe_open
 
 from tether import settings
 from tether.compiling import numerics
 from tether.envs.describe import DEEPEST, MOST_LEAVES
 from tether.errors import TetherError
-from tether.networks.actor import Controller
-from tether.networks.layers import ShapesOnly
-from tether.networks.network import Network
-from tether.networks.policy import Policy
+from tether.networks import NETWORKS, Controller, Network, Policy, ShapesOnly
 from tether.spaces import Actions, Leaf, Spaces
 from tether.storage import trees
-from tether.storage.files import replacing, require_version
+from tether.storage.files import read_arrays, replacing, trusting
 
 NAME = "policy.safetensors"
 VERSION = 1
@@ -37,6 +33,7 @@ def save(policy: Policy, path: Path) -> None:
         "action": [dataclasses.asdict(leaf) for leaf in spaces.actions.leaves],
         "masked": spaces.masked,
         "network": {**settings.values(network), "encoder": None},
+        "network_kind": network.name,
         "own_encoder": None if network.encoder is None else type(network.encoder).__name__,
         "squashed": policy.controller.squashed,
         "samples": policy.samples,
@@ -51,15 +48,10 @@ def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
     file = file / NAME if file.is_dir() else file
     if not file.is_file():
         raise TetherError(f"there is no policy at {file}. Give a run folder, or the {NAME} in one.")
-    try:
-        with safe_open(file, "numpy") as opened:
-            description = json.loads((opened.metadata() or {})["tether"])
-            require_version(description["version"], VERSION, file)
-            arrays = opened.get_tensors()
+    cause = "was trained with another encoder" if encoder is not None else "is not a Tether policy"
+    with trusting(f"{file} is cut short, damaged or {cause} ({{why}})."):
+        arrays, description, _ = read_arrays(file, VERSION)
         return _rebuild(description, arrays, encoder)
-    except (SafetensorError, OSError, ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:
-        cause = "was trained with another encoder" if encoder is not None else "is not a Tether policy"
-        raise TetherError(f"{file} is cut short, damaged or {cause} ({type(error).__name__}: {error}).") from error
 
 
 def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder: Any) -> Policy:
@@ -73,7 +65,7 @@ def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder
         raise TetherError("this policy was trained without an encoder of your own. Leave encoder out.")
     observation, action = _leaves(description["observation"]), _leaves(description["action"])
     spaces = Spaces(observation, Actions(action), bool(description["masked"]))
-    network = Network(**{**description["network"], "encoder": encoder})
+    network = NETWORKS[description.get("network_kind", Network.name)](**{**description["network"], "encoder": encoder})
     # Only shapes are made, so a file that claims a huge network costs nothing until its arrays are found to be there.
     with numerics():
         template = jax.eval_shape(

@@ -7,19 +7,19 @@ import jax
 import numpy as np
 
 
-def _name(prefix: str, path: tuple) -> str:
+def name_of(path: tuple, prefix: str) -> str:
     return prefix + jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def named(tree: Any, prefix: str = "") -> dict[str, np.ndarray]:
-    return {_name(prefix, path): np.asarray(leaf, order="C") for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {name_of(path, prefix): np.asarray(leaf, order="C") for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def filled(template: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any:
     """Raises ValueError if an array is missing, or differs in shape or type."""
 
     def fill(path: tuple, like: Any) -> np.ndarray:
-        name = _name(prefix, path)
+        name = name_of(path, prefix)
         if name not in arrays:
             raise ValueError(f"it has no array {name}")
         found = arrays[name]

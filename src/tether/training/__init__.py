@@ -1,1 +1,1 @@
-"""The one loop, evaluation, and several devices and processes."""
+"""A run's plan, its state and its step, and the processes that share it."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tether.networks.actor import Controller
+from tether.networks import Controller
 from tether.training.metrics import Standing
 
 # The best-looking policy at the aim is often one whose costs were lucky. So one is kept for each of these depths

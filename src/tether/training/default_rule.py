@@ -1,10 +1,18 @@
-"""Says where a run that names no rule gets ReplayTRPO. Everywhere else it gets PPO."""
+"""The rule of a run that names none: ReplayTRPO where that suits, and else PPO."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from tether import settings
+from tether.algorithms.rule import Rule
+from tether.algorithms.rules.ppo import PPO
 from tether.algorithms.rules.replay_trpo import ReplayTRPO
 from tether.envs.environment import Environment
-from tether.limits.objective import Way
-from tether.networks.network import Network
+from tether.errors import TetherError
+from tether.limits.way import Way
+from tether.networks import Network
 
+DEFAULT_RULES: tuple[type[Rule], ...] = ReplayTRPO, PPO
 # A shorter run would spend too much of its budget on the random start.
 _FEWEST_STEPS = 20_000
 # With more copies its batches grow, and each step gets less of the critic's work.
@@ -23,7 +31,16 @@ def suits_replay(environment: Environment, network: Network, enforce: Way | None
         and all(leaf.kind != "image" for leaf in spaces.observation)
         and not (network.memory or network.shared)
         and (enforce is None or enforce.acts_on in ReplayTRPO.enforceable)
-        and environment.kind != "jax"
+        and not environment.compiled
         and steps >= _FEWEST_STEPS
         and copies <= _MOST_COPIES
     )
+
+
+def default_rule(given: Mapping[str, Any], replay: bool | None) -> Rule:
+    """With the `given` settings. One that ReplayTRPO lacks makes it PPO. Until `replay` is known, a stand-in."""
+    only_replay, only_ppo = ([x for x in given if x not in settings.fields(rule)] for rule in (PPO, ReplayTRPO))
+    if only_replay and (only_ppo or replay is False):
+        why = f"{only_ppo[0]} is one of ppo" if only_ppo else "this run would use ppo"
+        raise TetherError(f"{only_replay[0]} is a setting of replay-trpo, and {why}. Name a rule with --algo.")
+    return ReplayTRPO(**given) if only_replay or (replay and not only_ppo) else PPO(**given)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float
 
+from tether.algorithms.rule import Report
 from tether.experience.rollout import Rollout
 from tether.limits.limit import Limit
 from tether.limits.objective import Objective
-from tether.maths.line_search import Outcome
 
 VERSION = 1
 # The recent return is the mean over the newest updates that hold at least this many episodes.
@@ -38,13 +38,13 @@ class Standing(NamedTuple):
     aims: Float[Array, " limit"]
     violations: Float[Array, " limit"]  # this and `margins` are free of units
     margins: Float[Array, " limit"]
-    multipliers: Float[Array, " limit"]
+    multipliers: Float[Array, " limit"] | None
 
     @staticmethod
     def of(objective: Objective) -> "Standing":
         estimate, reading = objective.gauge.estimate, objective.gauge.read()
         figures = reading.costs, reading.aims, reading.wary_violations, reading.margins
-        return Standing(estimate.rate[0] * estimate.length, *figures, objective.control.multipliers)
+        return Standing(estimate.rate[0] * estimate.length, *figures, objective.offer.multipliers)
 
 
 def recent_window(window: list[list[float]], tally: Tally) -> list[list[float]]:
@@ -57,21 +57,14 @@ def recent_window(window: list[list[float]], tally: Tally) -> list[list[float]]:
 
 def _plain(value: Any) -> Any:
     """JSON has no NaN, so a figure that does not exist is None."""
-    if isinstance(value, np.ndarray) and value.ndim:
+    if isinstance(value, list):
         return [_plain(item) for item in value]
     number = value.item() if isinstance(value, np.ndarray | np.generic) else value
-    return number if math.isfinite(number) else None
-
-
-def _flatten(report: Any) -> dict[str, Any]:
-    line: dict[str, Any] = {}
-    for name, value in report._asdict().items():
-        line |= _flatten(value) if isinstance(value, tuple) else {name: _plain(value)}
-    return line
+    return None if isinstance(number, float) and not math.isfinite(number) else number
 
 
 def figures(
-    report: Any, tally: Tally, window: list[list[float]], standing: Standing, limits: Sequence[Limit], mixes: bool
+    report: Report, tally: Tally, window: list[list[float]], standing: Standing, limits: Sequence[Limit]
 ) -> dict[str, Any]:
     episodes, recent = int(tally.episodes), sum(count for count, _ in window)
     line: dict[str, Any] = {
@@ -85,12 +78,6 @@ def figures(
         line[f"limit/{limit.name}"] = limit.level
         line[f"aim/{limit.name}"] = _plain(standing.aims[index])
         line[f"episode_cost/{limit.name}"] = _plain(tally.totals[1 + index] / episodes) if episodes else None
-        if mixes:
+        if standing.multipliers is not None:
             line[f"multiplier/{limit.name}"] = _plain(standing.multipliers[index])
-    line |= _flatten(report)
-    if "outcome" in line:
-        line["outcome"] = str(Outcome(line["outcome"]))
-        tried = line["accepted_trial"] + 1 or len(line["trial_kls"])
-        line["trial_gains"], line["trial_kls"] = line["trial_gains"][:tried], line["trial_kls"][:tried]
-        line["accepted_trial"] = line["accepted_trial"] if line["accepted_trial"] >= 0 else None
-    return line
+    return line | {name: _plain(value) for name, value in report.figures().items()}

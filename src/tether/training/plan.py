@@ -3,27 +3,26 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from tether.algorithms.catalogue import RULES
 from tether.algorithms.rule import Rule
-from tether.algorithms.rules.replay_trpo import ReplayTRPO
+from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
 from tether.errors import TetherError
+from tether.limits.catalogue import WAYS
 from tether.limits.limit import Limit
-from tether.limits.objective import WAYS, Way
-from tether.limits.steps import MOST_BENT_LIMITS
-from tether.networks.network import Network
-from tether.networks.torso import sequence_length
+from tether.limits.way import Way
+from tether.networks import NETWORKS, Network, sequence_length
 from tether.settings import Setting, record, settled
-from tether.training.default_rule import suits_replay
+from tether.training.default_rule import default_rule, suits_replay
 
 MOST_EPISODES = 10**7
 # A short run gets smaller batches, so that it has about this many updates, down to this many steps in each.
 _WANTED_UPDATES, _SMALLEST_BATCH = 64, 512
 _SHORTEST_ROLLOUT = 8
 
-Simulator = Annotated[Literal["gymnasium", "envpool"], Setting("What runs the environment")]
+Simulator: TypeAlias = Annotated[Literal["gymnasium", "envpool"], Setting("What runs the environment")]
 MaxEpisodeSteps = Annotated[int | None, Setting("Truncate episodes at this length", 1, 2**31 - 1)]
 
 
@@ -62,7 +61,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Plan:
-    """With `rule_is_open` the user named no rule, and `algorithm` stands in until the spaces are known."""
+    """Where the user named no rule, `open_rule` has the settings for it, and `algorithm` only stands in."""
 
     env: Any
     algorithm: Rule
@@ -72,12 +71,12 @@ class Plan:
     enforce: Way | None = None
     env_args: Mapping[str, Any] = field(default_factory=dict)
     start_from: Any = None
-    rule_is_open: bool = False
+    open_rule: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for value, kinds, what in (
             (self.algorithm, RULES.values(), "the algorithm"),
-            (self.network, [Network], "network"),
+            (self.network, NETWORKS.values(), "network"),
             (self.enforce or WAYS["pid"](), WAYS.values(), "enforce"),
         ):
             if type(value) not in kinds:
@@ -92,29 +91,21 @@ class Plan:
             raise TetherError(f"{way} does not work with {rule}. Use it with {partners}, or use PID or Lagrangian.")
         if not self.limits:
             raise TetherError(f"{way} has no limit to enforce. State one, as in --limit cost=25.")
-        if self.enforce.acts_on == "step" and len(self.limits) > MOST_BENT_LIMITS:
-            raise TetherError(f"{way} takes at most {MOST_BENT_LIMITS} limits. Use PID or Lagrangian for more.")
 
     def environment(self) -> Environment:
-        options = self.options
-        return Environment(
-            self.env,
-            self.env_args,
-            costs=[limit.as_cost() for limit in self.limits],
-            simulator=options.simulator,
-            max_episode_steps=options.max_episode_steps,
-            render=options.render,
-        )
+        options, costs = self.options, [limit.as_cost() for limit in self.limits]
+        return adapt(self.env, self.env_args, costs, options.simulator, options.max_episode_steps, options.render)
 
     def with_rule(self, replay: bool) -> "Plan":
         """Closes an open choice of rule."""
-        algorithm = ReplayTRPO(gamma=self.algorithm.gamma) if replay else self.algorithm
-        return dataclasses.replace(self, algorithm=algorithm, rule_is_open=False)
+        if self.open_rule is None:
+            return self
+        return dataclasses.replace(self, algorithm=default_rule(self.open_rule, replay), open_rule=None)
 
     def resolved(self, environment: Environment) -> "Plan":
         """With every setting settled. The copies and the rollout let at least one batch fit in the budget."""
         options, algorithm, processes = self.options, self.algorithm, self.options.processes
-        if self.rule_is_open:
+        if self.open_rule is not None:
             wanted = options.envs or processes * (environment.fixed_copies or 1)
             replay = suits_replay(environment, self.network, self.enforce, options.steps, wanted)
             return self.with_rule(replay).resolved(environment)
@@ -126,7 +117,7 @@ class Plan:
                     f"envs is {options.envs}, but {environment.name} is already made, with {environment.fixed_copies}. "
                     "Leave envs out, or give a class or a function that makes one copy."
                 )
-        if options.workers and environment.kind in ("vector", "jax"):
+        if options.workers and not environment.takes_workers:
             raise TetherError(f"{environment.name} steps all its copies itself, so leave workers out.")
         if copies > options.steps:
             raise TetherError(f"steps is {options.steps}, less than one step for each of {copies} copies. Lower envs.")
@@ -148,19 +139,16 @@ class Plan:
         if dataclasses.replace(self, options=options).steers_greedy(environment):
             algorithm = algorithm.usual.steering_greedily(algorithm, options.steps)
         spread = self.network.initial_spread or algorithm.usual.spread(spaces.actions)
-        return dataclasses.replace(
-            self,
-            algorithm=dataclasses.replace(settled(algorithm, spaces), rollout=rollout),  # type: ignore[type-var]
-            network=settled(dataclasses.replace(self.network, initial_spread=spread), spaces),
-            options=options,
-        )
+        algorithm = dataclasses.replace(settled(algorithm, spaces), rollout=rollout)  # type: ignore[type-var]
+        network = settled(dataclasses.replace(self.network, initial_spread=spread), spaces)
+        return dataclasses.replace(self, algorithm=algorithm, network=network, options=options)
 
     def steers_greedy(self, environment: Environment) -> bool:
         """Whether training holds the greedy policy to the limits, and not the one that explores.
 
         Among discrete choices, the best policy under a limit is often a mixture, so there it must be asked for.
         """
-        if not self.limits or (environment.kind == "jax" and self.options.envs == 1):
+        if not self.limits or (environment.compiled and self.options.envs == 1):
             return False
         return not (bool(environment.spaces.actions.choices) if self.options.sample is None else self.options.sample)
 

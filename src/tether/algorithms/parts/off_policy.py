@@ -1,7 +1,7 @@
-"""What the replay rules share: their state, and taking a rollout into it."""
+"""What the replay rules share: some settings, their state, and taking a rollout into it."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -11,16 +11,24 @@ from tether.errors import TetherError
 from tether.experience.replay import Buffer, rows_for
 from tether.experience.rollout import Rollout
 from tether.maths.moments import Moments
-from tether.networks.actor import Controller
+from tether.networks import Controller, EpsilonExplorer
+from tether.settings import Setting
 
 # Returns are predicted in units of this many typical signals, which keeps the critic's outputs within a few tens.
 _STEPS_PER_UNIT = 10
 # The log density of an action that was not sampled. It gives an importance ratio of zero.
 _CERTAIN = 1e4
 
+BufferSize = Annotated[int, Setting("Steps that the replay buffer holds", 1, 2 * 10**9, sizes="state")]
+RandomSteps = Annotated[int, Setting("First steps, in which actions are drawn uniformly", low=0, high=2 * 10**9)]
+CriticSteps = Annotated[int, Setting("Gradient steps of the critic in an update", 1, 10**4, sizes="update")]
+CriticBatch = Annotated[int, Setting("Replayed samples in each step of the critic", 1, 10**6, sizes="update")]
+CriticHidden = Annotated[tuple[int, ...], Setting("Sizes of the critic's hidden layers", 1, 8192, sizes="weights")]
+ActorBatch = Annotated[int, Setting("Recent samples in each step of the actor", 1, 10**6, sizes="update")]
+
 
 class State(NamedTuple):
-    controller: Controller
+    explorer: EpsilonExplorer
     critic: Any
     target: Any
     critic_optimiser: Any
@@ -28,6 +36,15 @@ class State(NamedTuple):
     signals: Moments
     buffer: Buffer
     updates: Array
+
+    @property
+    def controller(self) -> Controller:
+        return self.explorer.controller
+
+    def acting(self, epsilon: Array, **parts: Any) -> "State":
+        """With another epsilon, and other `parts` of its controller."""
+        controller = dataclasses.replace(self.controller, **parts)
+        return self._replace(explorer=dataclasses.replace(self.explorer, controller=controller, epsilon=epsilon))
 
     def unit(self, baseline: Array) -> Float[Array, " signal"]:
         """The return that an output of 1 stands for."""
@@ -46,27 +63,20 @@ def refuse_unsupported(name: str, problem: Problem) -> None:
 
 
 def fresh_state(
-    problem: Problem, capacity: int, controller: Controller, critic: Any, critic_optimiser: Any, actor_state: Any
+    problem: Problem, capacity: int, explorer: EpsilonExplorer, critic: Any, critic_optimiser: Any, actor_state: Any
 ) -> State:
     rows = rows_for(capacity, problem.copies, problem.rollout)
     buffer = Buffer.create(problem.spaces, problem.signals, rows, problem.copies)
     signals = Moments.of_nothing((problem.signals,))
-    return State(controller, critic, critic, critic_optimiser, actor_state, signals, buffer, jnp.int32(0))
+    return State(explorer, critic, critic, critic_optimiser, actor_state, signals, buffer, jnp.int32(0))
 
 
 def absorb(state: State, rollout: Rollout) -> State:
     """Stores a rollout with the probabilities that chose it, and only then lets the statistics move."""
-    controller = state.controller
-    assert controller.epsilon is not None
-    distribution = controller.actor(controller.normaliser(rollout.observation))
-    log_prob = distribution.log_prob_exploring(rollout.action, controller.epsilon, squashed=controller.squashed)
-    log_prob = jnp.where(rollout.greedy, _CERTAIN, log_prob)
-    return state._replace(
-        controller=dataclasses.replace(controller, normaliser=controller.normaliser.seeing(rollout.observation)),
-        signals=state.signals.seeing(rollout.signals),
-        buffer=state.buffer.add(rollout, log_prob),
-        updates=state.updates + 1,
-    )
+    log_prob = jnp.where(rollout.greedy, _CERTAIN, state.explorer.log_prob(rollout.observation, rollout.action))
+    state = state.acting(state.explorer.epsilon, normaliser=state.controller.normaliser.seeing(rollout.observation))
+    signals, buffer = state.signals.seeing(rollout.signals), state.buffer.add(rollout, log_prob)
+    return state._replace(signals=signals, buffer=buffer, updates=state.updates + 1)
 
 
 def chosen(q: Float[Array, "*batch action signal"], action: Array) -> Float[Array, "*batch signal"]:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Annotated, Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +14,7 @@ from tether.experience.rollout import PerCopy, Rollout
 from tether.limits.objective import Objective
 from tether.maths.moments import Moments, explained_variance, typical_size
 from tether.maths.returns import advantages
-from tether.networks.actor import Actor, Controller, spread_weight
-from tether.networks.critics import StateCritic
-from tether.networks.distribution import Distribution
-from tether.networks.torso import History, sequence_length
+from tether.networks import Controller, Distribution, Explorer, History, StateCritic, sequence_length
 from tether.settings import Setting, record
 
 # Copies start together, so with many short rollouts a batch would see only one phase of the episode.
@@ -28,25 +24,18 @@ _FIRST_SPREAD, _LAST_SPREAD = 0.8, 0.05
 
 
 def lambda_setting(if_continuous: float) -> Setting:
-    return Setting(
-        f"Lambda of generalised advantage estimation; none is {if_continuous} if any action is continuous, else 0.98",
-        low=0,
-        high=1,
-        usual=lambda spaces, _: if_continuous if spaces.actions.continuous else 0.98,
-    )
+    words = f"Lambda of the advantage estimates; none is {if_continuous} if any action is continuous, else 0.98"
+    return Setting(words, 0, 1, usual=lambda spaces, _: if_continuous if spaces.actions.continuous else 0.98)
 
 
 @record
-class Settings:
+class Settings(rule.Settings):
     """Those that every on-policy rule has. A rule's record adds its own to them."""
 
-    gamma: rule.Gamma = 0.99
     gae_lambda: Annotated[float | None, lambda_setting(0.9)] = None
-    rollout: rule.RolloutSteps = None
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus", low=0)] = 0.0
     normalise_values: Annotated[bool, Setting("Fit the critic to returns standardised by running statistics")] = True
     normalise_advantages: Annotated[bool, Setting("Standardise each batch's advantages")] = True
-    schedule: rule.Schedule = "linear"
 
 
 class State(NamedTuple):
@@ -57,6 +46,10 @@ class State(NamedTuple):
     critic_memory: PerCopy
 
     @property
+    def explorer(self) -> Explorer:
+        return Explorer(self.controller)
+
+    @property
     def model(self) -> Model:
         return Model(self.controller.actor, self.critic)
 
@@ -64,8 +57,8 @@ class State(NamedTuple):
 def fresh_state(rng: np.random.Generator, problem: rule.Problem) -> State:
     """Without its optimiser, which each rule sets up over the weights that it descends on."""
     controller = Controller.create(rng, problem.spaces, problem.network)
-    critic = StateCritic(rng, problem.spaces, problem.network, problem.signals, controller.actor.torso)
-    memory = np.zeros((1, problem.copies, problem.network.memory or 0), np.float32)
+    critic = StateCritic(rng, problem.spaces, problem.network, problem.signals, controller.actor)
+    memory = controller.actor.initial_memory(1, problem.copies)
     return State(controller, critic, None, Moments.of_nothing((problem.signals,)), PerCopy(memory))
 
 
@@ -86,23 +79,13 @@ def study(
     """Scores a rollout with the weights and statistics that collected it, or its values with a later `model`."""
     actor, critic = model or state.model
     observation = state.controller.normaliser(rollout.observation)
-    torso = critic.torso or actor.torso
-    first_memory = state.critic_memory.value if critic.torso else rollout.memory[:1]
-    features = torso(observation, History(first_memory[0], rollout.starts))
-    memory = torso.memory_of(features)
-    output = critic.head(features)
-    next_output = critic.head(torso.step(state.controller.normaliser(rollout.next_observation), memory))
+    first_memory = critic.memory(state.critic_memory.value, rollout.memory[:1])
+    output, memory = critic.unroll(actor, observation, History(first_memory[0], rollout.starts))
+    next_output = critic.step(actor, state.controller.normaliser(rollout.next_observation), memory)
     value, next_value = (state.returns.mean + state.returns.spread * x for x in (output, next_output))
     assert settings.gae_lambda is not None
-    advantage = advantages(
-        rollout.signals - objective.baseline,
-        value,
-        next_value,
-        rollout.terminated[..., None],
-        rollout.truncated[..., None],
-        gamma=settings.gamma,
-        trace_decay=settings.gae_lambda,
-    )
+    signals, ends = rollout.signals - objective.baseline, (rollout.terminated[..., None], rollout.truncated[..., None])
+    advantage = advantages(signals, value, next_value, *ends, gamma=settings.gamma, trace_decay=settings.gae_lambda)
     target = value + advantage
     returns = state.returns.seeing(target) if settings.normalise_values and model is None else state.returns
     unit = returns.spread
@@ -112,11 +95,11 @@ def study(
     advantage *= sampled
     if settings.normalise_advantages:
         advantage = sampled * (advantage - advantage.mean((0, 1)) / share)
-        if objective.way:
+        if objective.limited:
             advantage = _less_common_part(advantage, sampled)
         unit *= objective.sampled_sizes(typical_size(advantage / unit) / jnp.sqrt(share), unit)
 
-    length = sequence_length(len(value), torso.unroll)
+    length = sequence_length(len(value), actor.longest_sequence)
 
     def cut(array: Array) -> Array:
         # Copy by copy, so that sequences stay on the device that holds their copy.
@@ -161,17 +144,11 @@ def advance(
     if objective.gauge.greedy:
         # The gradient is that of the policy that explores. Where the greedy one must keep a limit, the two have to
         # meet, and a spread that is learned shrinks too slowly for that in a short run.
-        cap = spread_weight(_LAST_SPREAD + (1 - progress) ** 2 * (_FIRST_SPREAD - _LAST_SPREAD))
-        actor = eqx.tree_at(lambda x: x.spread_weight, actor, jnp.minimum(actor.spread_weight, cap))
+        actor = actor.with_spread(_LAST_SPREAD + (1 - progress) ** 2 * (_FIRST_SPREAD - _LAST_SPREAD), jnp.minimum)
     controller = dataclasses.replace(state.controller, actor=actor, normaliser=normaliser)
     return State(controller, model.critic, optimiser, studied.returns, studied.critic_memory)
 
 
 def entropy_bonus(distribution: Distribution, weight: float, objective: Objective) -> Array | float:
     bonus = weight * distribution.entropy().mean() if weight else 0.0
-    return bonus + objective.hedging * distribution.choice_entropy().mean() if objective.way else bonus
-
-
-def mean_spread(actor: Actor) -> Array:
-    """NaN where no action is continuous."""
-    return actor.spread.mean()
+    return bonus + objective.offer.hedging * distribution.choice_entropy().mean() if objective.limited else bonus

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -10,14 +11,15 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from tether.errors import TetherError
+from tether.maths.adam import scale_by_adam
 from tether.maths.soap import scale_by_soap
 from tether.settings import Setting, fields
 
-_NAMED: dict[str, Callable[[], optax.GradientTransformation]] = {
-    "adam": lambda: optax.scale_by_adam(eps=1e-6),
-    "rmsprop": lambda: optax.scale_by_rms(decay=0.99, eps=1e-5, eps_in_sqrt=False, bias_correction=True),
-    "sgd": optax.identity,
-    "soap": scale_by_soap,
+_NAMED = {
+    "adam": scale_by_adam(0.9, 0.999, 1e-6),
+    "rmsprop": scale_by_adam(0, 0.99, 1e-5),
+    "sgd": optax.identity(),
+    "soap": scale_by_soap(),
 }
 # These treat every weight alike, so they can run on one flat array, which is much faster for small networks.
 _ELEMENTWISE = ("adam", "rmsprop", "sgd")
@@ -51,36 +53,47 @@ def refuse_unused_rate(settings: Any, prefix: str = "") -> None:
         raise TetherError(f"an Optax transformation brings its own learning rate, so leave {rate} out.")
 
 
+class Foreign(eqx.Module):
+    """The state of a user's transformation. Its arrays are known by their order, and never by the names inside it."""
+
+    arrays: list[Array]
+    structure: Any = eqx.field(static=True)
+
+    @property
+    def value(self) -> optax.OptState:
+        return jax.tree.unflatten(self.structure, self.arrays)
+
+
 class Optimiser(NamedTuple):
     choice: Any
     learning_rate: float
     max_grad_norm: float | None
 
-    def _transformation(self) -> optax.GradientTransformation:
-        cap = [optax.clip_by_global_norm(self.max_grad_norm)] if self.max_grad_norm else []
-        if isinstance(self.choice, str):
-            return optax.chain(*cap, _NAMED[self.choice](), optax.scale(-self.learning_rate))
-        return optax.chain(*cap, self.choice)
+    def _change(self, gradient: Any, state: Any, weights: Any) -> tuple[Any, Any]:
+        if self.max_grad_norm:
+            gradient, _ = optax.clip_by_global_norm(self.max_grad_norm).update(gradient, optax.EmptyState())
+        if is_optax(self.choice):
+            change, state = self.choice.update(gradient, state.value, weights)
+            return change, Foreign(*jax.tree.flatten(state))
+        change, state = _NAMED[self.choice].update(gradient, state, weights)
+        return jax.tree.map(lambda array: -self.learning_rate * array, change), state
 
     def _pack(self, model: Any) -> tuple[Any, Callable[[Any], Any]]:
         return ravel_pytree(model) if self.choice in _ELEMENTWISE else (model, lambda same: same)
 
     def init(self, model: Any) -> optax.OptState:
-        return self._transformation().init(self._pack(model)[0])
+        if is_optax(self.choice):
+            return Foreign(*jax.tree.flatten(self.choice.init(model)))
+        return _NAMED[self.choice].init(self._pack(model)[0])
 
     def descend(
-        self,
-        model: Any,
-        state: optax.OptState,
-        loss: Callable[[Any, Any], tuple[Array, Any]],
-        batches: Any,
-        pace: Any,
-    ) -> tuple[Any, optax.OptState, Any]:
+        self, model: Any, state: Any, loss: Callable[[Any, Any], tuple[Array, Any]], batches: Any, pace: Any
+    ) -> tuple[Any, Any, Any]:
         """One step on each row of `batches`. Also gives the mean of the loss's second result.
 
         `pace` scales the steps. It is one number, or a tuple like the model with one for each of its parts.
         """
-        transformation, (weights, unpack) = self._transformation(), self._pack(model)
+        weights, unpack = self._pack(model)
         paces, _ = self._pack(
             jax.tree.map(lambda p, part: jax.tree.map(lambda w: jnp.full_like(w, p), part), pace, model)
         )
@@ -88,7 +101,7 @@ class Optimiser(NamedTuple):
         def step(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], Any]:
             weights, state = carry
             gradient, extra = jax.grad(lambda w: loss(unpack(w), batch), has_aux=True)(weights)
-            change, state = transformation.update(gradient, state, weights)
+            change, state = self._change(gradient, state, weights)
             return (jax.tree.map(lambda w, p, c: w + p * c, weights, paces, change), state), extra
 
         (weights, state), extras = jax.lax.scan(step, (weights, state), batches)

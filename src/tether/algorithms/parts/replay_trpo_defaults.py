@@ -1,6 +1,6 @@
 """Those of ReplayTRPO's settings whose defaults depend on how many entries an action has."""
 
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from tether.settings import Setting
 from tether.spaces import Actions, Spaces
@@ -31,37 +31,22 @@ def _target_rate(spaces: Spaces, _: Any) -> float:
     return min(0.6, max(0.2, round(1.8 / spaces.actions.size, 3)))
 
 
-CriticRate = Annotated[
-    float | None,
-    Setting(
-        "Learning rate at the start; none is 0.006 over the action's entries, from 0.001 to 0.002",
-        low=0,
-        high=100,
-        usual=_critic_rate,
-    ),
-]
-TargetRate = Annotated[
-    float | None,
-    Setting(
-        "Share of the way the target moves in an update; none is 1.8 over the action's entries, from 0.2 to 0.6",
-        above=0,
-        high=1,
-        usual=_target_rate,
-    ),
-]
-ReturnSteps = Annotated[
-    int | None,
-    Setting(
-        f"Rewards summed in a target; none is 3, or 1 for over {_FEW} entries",
-        low=1,
-        high=256,
-        usual=lambda spaces, _: 3 if spaces.actions.size <= _FEW else 1,
-    ),
-]
-ActorFollows = Annotated[
-    Literal["target", "critic"] | None,
-    Setting(
-        f"Whose Q the actor climbs; none is the target, an average of recent critics, for up to {_FEW} entries",
-        usual=lambda spaces, _: "target" if spaces.actions.size <= _FEW else "critic",
-    ),
-]
+CRITIC_RATE = Setting(
+    "Learning rate at the start; none is 0.006 / entries, from 0.001 to 0.002", 0, 100, usual=_critic_rate
+)
+TARGET_RATE = Setting(
+    "Share of the way the target moves in an update; none is 1.8 / entries, from 0.2 to 0.6",
+    above=0,
+    high=1,
+    usual=_target_rate,
+)
+RETURN_STEPS = Setting(
+    f"Rewards summed in a target; none is 3, or 1 for over {_FEW} entries",
+    1,
+    256,
+    usual=lambda spaces, _: 3 if spaces.actions.size <= _FEW else 1,
+)
+ACTOR_FOLLOWS = Setting(
+    f"Whose Q the actor climbs; none is the target, an average of recent critics, for up to {_FEW} entries",
+    usual=lambda spaces, _: "target" if spaces.actions.size <= _FEW else "critic",
+)

@@ -8,10 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from tether.experience.rollout import take
-from tether.networks.actor import Actor
-from tether.networks.critics import StateCritic
-from tether.networks.distribution import Distribution
-from tether.networks.torso import History
+from tether.networks import Actor, Distribution, History, StateCritic
 from tether.spaces import Observation
 
 
@@ -42,11 +39,10 @@ class Samples(NamedTuple):
     advantage: Float[Array, "step sequence signal"]
 
     def distribution(self, actor: Actor) -> Distribution:
-        return actor(self.observation, History(self.actor_memory[0], self.starts))
+        return actor.unroll(self.observation, History(self.actor_memory[0], self.starts))
 
     def values(self, model: Model) -> Float[Array, "step sequence signal"]:
-        torso = model.critic.torso or model.actor.torso
-        return model.critic.head(torso(self.observation, History(self.critic_memory[0], self.starts)))
+        return model.critic.unroll(model.actor, self.observation, History(self.critic_memory[0], self.starts))[0]
 
     def ratio(self, distribution: Distribution) -> Float[Array, "step sequence"]:
         return jnp.exp(distribution.log_prob(self.action) - self.log_prob)

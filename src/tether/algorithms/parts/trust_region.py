@@ -1,41 +1,33 @@
 """The natural-gradient step inside a KL trust region, which NPG, TRPO and ReplayTRPO all take."""
 
+import functools
 from collections.abc import Callable
-from typing import Annotated, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from tether.limits.steps import CPO, PCPO
+from tether.algorithms.rule import Report
 from tether.maths.conjugate_gradient import conjugate_gradient
 from tether.maths.line_search import Outcome, Trial, backtrack
-from tether.networks.actor import Actor
-from tether.networks.distribution import Distribution
-from tether.settings import Setting
+from tether.networks import Actor, Distribution
+from tether.settings import Setting, record
 
-MaxKl = Annotated[float, Setting("The trust region: most mean KL in one step", above=0, high=10)]
-Damping = Annotated[float, Setting("Added to the Fisher matrix's diagonal", low=0)]
-CgIterations = Annotated[int, Setting("Most iterations of conjugate gradient", low=1, high=10**4)]
-CgTolerance = Annotated[float, Setting("Squared relative residual at which conjugate gradient stops", low=0, below=1)]
-FisherStride = Annotated[int, Setting("Fisher products use every k-th sample", low=1)]
 SearchTrials = Annotated[int, Setting("Most trials of the line search", low=1, high=100)]
 SearchShrink = Annotated[float, Setting("Each trial's step, as a share of the one before", above=0, below=1)]
 SearchGain = Annotated[float, Setting("Share of the predicted gain that a trial must reach", low=0, high=1)]
 
 
-class Solver(Protocol):
-    """The settings, of whichever rule, that find the natural gradient."""
+@record
+class Solver:
+    """The settings that find the natural gradient."""
 
-    @property
-    def damping(self) -> float: ...
-    @property
-    def cg_iterations(self) -> int: ...
-    @property
-    def cg_tolerance(self) -> float: ...
-    @property
-    def fisher_stride(self) -> int: ...
+    damping: Annotated[float, Setting("Added to the Fisher matrix's diagonal", low=0)] = 0.1
+    cg_iterations: Annotated[int, Setting("Most iterations of conjugate gradient", low=1, high=10**4)] = 10
+    cg_tolerance: Annotated[float, Setting("Squared relative residual at which it stops", low=0, below=1)] = 1e-10
+    fisher_stride: Annotated[int, Setting("Fisher products use every k-th sample", low=1)] = 1
 
 
 class LineSearch(NamedTuple):
@@ -47,11 +39,11 @@ class LineSearch(NamedTuple):
 class Constraints(NamedTuple):
     """The step is to keep each cost surrogate's rise plus its `excess` at or below zero."""
 
-    way: CPO | PCPO
+    bend: Callable[[Array, Array, Array], Array]
     excess: Float[Array, " limit"]
 
 
-class StepReport(NamedTuple):
+class StepReport(Report):
     outcome: Array
     surrogate_before: Array
     surrogate_after: Array
@@ -67,6 +59,15 @@ class StepReport(NamedTuple):
     accepted_trial: Array
     trial_gains: Array
     trial_kls: Array
+
+    def figures(self) -> dict[str, Any]:
+        line, accepted = super().figures(), int(self.accepted_trial)
+        tried = {name: line[name][: accepted + 1 or None] for name in ("trial_gains", "trial_kls")}
+        return (
+            line
+            | tried
+            | {"outcome": str(Outcome(line["outcome"])), "accepted_trial": accepted if accepted >= 0 else None}
+        )
 
 
 def fisher_product(distribution_at: Callable[[Array], Distribution], weights: Array) -> Callable[[Array], Array]:
@@ -100,14 +101,12 @@ def step(
     gradients, (before, old) = jax.jacrev(surrogates_at, has_aux=True)(weights)
     fisher = fisher_product(lambda w: distribution_of(unravel(w), solver.fisher_stride), weights)
 
-    def solve(gradient: Array) -> tuple[Array, Array]:
-        return conjugate_gradient(
-            lambda v: fisher(v) + solver.damping * v,
-            gradient,
-            iterations=solver.cg_iterations,
-            tolerance=solver.cg_tolerance,
-        )
+    def damped(vector: Array) -> Array:
+        return fisher(vector) + solver.damping * vector
 
+    solve = functools.partial(
+        conjugate_gradient, damped, iterations=solver.cg_iterations, tolerance=solver.cg_tolerance
+    )
     directions, bent = jax.lax.map(solve, gradients)
     curvatures = (directions * bent).sum(-1)
     scales = jnp.where(curvatures > 0, jnp.sqrt(2 * max_kl / curvatures), 0)
@@ -115,7 +114,7 @@ def step(
     if constraints:
         basis = _orthonormal(scales[:, None] * directions, scales[:, None] * bent / (2 * max_kl))
         slopes = gradients @ basis.T
-        full = constraints.way.bend(slopes[0], slopes[1:], constraints.excess) @ basis
+        full = constraints.bend(slopes[0], slopes[1:], constraints.excess) @ basis
     predicted = gradients[0] @ full
 
     def attempt(fraction: Array) -> Trial:

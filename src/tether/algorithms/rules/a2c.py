@@ -1,13 +1,12 @@
 """Advantage actor-critic (Mnih et al. 2016): one unclipped gradient step on each whole batch."""
 
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, ClassVar
 
-import numpy as np
 from jaxtyping import Array
 
 from tether.algorithms import rule
-from tether.algorithms.parts import descent, on_policy, optimisers
-from tether.algorithms.parts.descent import Losses
+from tether.algorithms.parts import on_policy, optimisers
+from tether.algorithms.parts.descent import Descent, Losses
 from tether.algorithms.parts.on_policy import State
 from tether.algorithms.parts.samples import Model, Samples
 from tether.experience.rollout import Rollout
@@ -15,7 +14,7 @@ from tether.limits.objective import Objective
 from tether.settings import Setting, record
 
 
-class Report(NamedTuple):
+class Report(rule.Report):
     losses: Losses
     entropy: Array
     spread: Array
@@ -24,7 +23,7 @@ class Report(NamedTuple):
 
 
 @record
-class A2C(descent.Settings):
+class A2C(Descent):
     """Advantage actor-critic."""
 
     name: ClassVar[str] = "a2c"
@@ -35,9 +34,6 @@ class A2C(descent.Settings):
     learning_rate: optimisers.LearningRate = 4e-4
     critic_pace: Annotated[float, Setting("The critic's learning rate, as a multiple of the actor's", above=0)] = 10.0
 
-    def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
-        return descent.init(self, rng, problem)
-
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
@@ -47,16 +43,16 @@ class A2C(descent.Settings):
             distribution = batch.distribution(model.actor)
             policy = -(distribution.log_prob(batch.action) * (batch.advantage * objective.weights).sum(-1)).mean()
             value = ((batch.values(model) - batch.target) ** 2).sum(-1).mean()
-            return descent.joint_loss(self, policy, value, distribution, objective)
+            return self.joint_loss(policy, value, distribution, objective)
 
         batches, pace = studied.samples.as_one_batch(), optimisers.remaining(self.schedule, progress)
         paces = Model(pace, self.critic_pace * pace)  # type: ignore[arg-type]
-        model, optimiser, losses = descent.optimiser(self).descend(state.model, state.optimiser, loss, batches, paces)
+        model, optimiser, losses = self.descent.descend(state.model, state.optimiser, loss, batches, paces)
         new = studied.samples.distribution(model.actor)
         report = Report(
             losses=losses,
             entropy=new.entropy().mean(),
-            spread=on_policy.mean_spread(model.actor),
+            spread=model.actor.spread.mean(),
             kl=studied.old.kl(new).mean(),
             explained_variance=studied.explained_variance,
         )

@@ -1,6 +1,5 @@
 """Actor-critic with replay: a critic learns from uniform samples, and the actor from the most recent ones."""
 
-import dataclasses
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import jax
@@ -18,14 +17,12 @@ from tether.experience.rollout import Rollout, take
 from tether.limits.objective import Objective
 from tether.maths.moments import centre, typical_size
 from tether.maths.returns import discounted_sums, surprises
-from tether.networks.actor import Actor, Controller
-from tether.networks.critics import ReplayCritic
-from tether.networks.distribution import Distribution
+from tether.networks import Actor, Controller, Distribution, EpsilonExplorer, ReplayCritic
 from tether.settings import Setting, record
 from tether.spaces import Observation
 
 
-class Report(NamedTuple):
+class Report(rule.Report):
     """The losses and the ratio are NaN in an update where that network sat still."""
 
     actor_loss: Array
@@ -46,15 +43,13 @@ class Lookahead(NamedTuple):
 
 
 @record
-class ActorCritic:
+class ActorCritic(rule.Settings):
     """Actor-critic with a replay buffer."""
 
     name: ClassVar[str] = "actor-critic"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
     usual: ClassVar[rule.Usual] = rule.Usual(copies=16, batch=128)
 
-    gamma: rule.Gamma = 0.99
-    rollout: rule.RolloutSteps = None
     critic: Annotated[Literal["v", "q"], Setting("Value of states, or of each Discrete action in them")] = "v"
     bootstrap: Annotated[
         Literal["expected", "max"], Setting("Whether a Q critic looks ahead by the policy or by the best action")
@@ -65,25 +60,24 @@ class ActorCritic:
         float, Setting("Share of the way the target moves to the critic in an update", above=0, high=1)
     ] = 0.2
     target_period: Annotated[int, Setting("Updates from one copy of the critic to the next", low=1, high=10**9)] = 10
-    buffer_size: rule.BufferSize = 50_000
+    buffer_size: off_policy.BufferSize = 50_000
     learning_starts: Annotated[int, Setting("Steps in the buffer before learning starts", 0, 2 * 10**9)] = 1000
-    random_steps: rule.RandomSteps = 0
+    random_steps: off_policy.RandomSteps = 0
     epsilon: Annotated[float, Setting("Share of actions drawn uniformly, at the start", low=0, high=1)] = 0.05
     final_epsilon: Annotated[float, Setting("That share at the end of its fall", low=0, high=1)] = 0.0
     epsilon_span: Annotated[float, Setting("Share of the run over which epsilon falls", above=0, high=1)] = 0.5
-    critic_hidden: rule.CriticHidden = (64, 64)
+    critic_hidden: off_policy.CriticHidden = (64, 64)
     critic_period: Annotated[int, Setting("The critic learns in every n-th update", low=1, high=10**9)] = 1
-    critic_steps: rule.CriticSteps = 4
-    critic_batch: rule.CriticBatch = 128
+    critic_steps: off_policy.CriticSteps = 4
+    critic_batch: off_policy.CriticBatch = 128
     critic_optimiser: optimisers.OptimiserChoice = "adam"
     critic_learning_rate: optimisers.LearningRate = 1e-3
     actor_period: Annotated[int, Setting("The actor learns in every n-th update", low=1, high=10**9)] = 1
-    actor_batch: rule.ActorBatch = 256
+    actor_batch: off_policy.ActorBatch = 256
     actor_optimiser: optimisers.OptimiserChoice = "adam"
     actor_learning_rate: optimisers.LearningRate = 1e-3
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus, at the start", low=0)] = 0.05
     max_grad_norm: optimisers.MaxGradNorm = 1.0
-    schedule: rule.Schedule = "linear"
 
     def __post_init__(self) -> None:
         optimisers.refuse_unused_rate(self, "critic_")
@@ -109,17 +103,15 @@ class ActorCritic:
                 f"ActorCritic's Q critic takes one Discrete action, not {', '.join(map(str, actions.leaves))}. "
                 'Use critic="v".'
             )
-        controller = Controller.create(rng, spaces, network)
-        controller = dataclasses.replace(controller, epsilon=self._epsilon(jnp.float32(0), jnp.float32(0)))
-        columns = actions.choices[0] if self.critic == "q" else 1
-        critic = ReplayCritic(rng, spaces, network, hidden=self.critic_hidden, signals=problem.signals, columns=columns)
-        states = self._critic_optimiser.init(critic), self._actor_optimiser.init(controller.actor)
-        return off_policy.fresh_state(problem, self.buffer_size, controller, critic, *states)
+        explorer = EpsilonExplorer(Controller.create(rng, spaces, network), self._epsilon(*jnp.zeros(2)))
+        critic = ReplayCritic(rng, spaces, network, self.critic_hidden, problem.signals, of_actions=self.critic == "q")
+        states = self._critic_optimiser.init(critic), self._actor_optimiser.init(explorer.controller.actor)
+        return off_policy.fresh_state(problem, self.buffer_size, explorer, critic, *states)
 
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
-        epsilon, pace = state.controller.epsilon, optimisers.remaining(self.schedule, progress)
+        epsilon, pace = state.explorer.epsilon, optimisers.remaining(self.schedule, progress)
         state = off_policy.absorb(state, rollout)
         ready, idle = state.steps >= self.learning_starts, jnp.float32(jnp.nan)
         critic, critic_optimiser, (critic_loss, ratio) = jax.lax.cond(
@@ -135,9 +127,10 @@ class ActorCritic:
             lambda: self._improve(state, objective, pace),
             lambda: (state.controller.actor, state.actor_state, (idle, idle)),
         )
-        controller = dataclasses.replace(state.controller, actor=actor, epsilon=self._epsilon(state.steps, progress))
-        report = Report(actor_loss, critic_loss, ratio, entropy, epsilon, state.buffer.fill)  # type: ignore[arg-type]
-        return state._replace(controller=controller, actor_state=actor_optimiser), report
+        report = Report(actor_loss, critic_loss, ratio, entropy, epsilon, state.buffer.fill)
+        return state.acting(self._epsilon(state.steps, progress), actor=actor)._replace(
+            actor_state=actor_optimiser
+        ), report
 
     def _epsilon(self, steps: Array, progress: Array) -> Array:
         fallen = jnp.minimum(progress / self.epsilon_span, 1)

@@ -5,17 +5,15 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from tether.algorithms import rule
-from tether.algorithms.parts import descent, on_policy, optimisers
-from tether.algorithms.parts.descent import Losses
+from tether.algorithms.parts import on_policy, optimisers
+from tether.algorithms.parts.descent import Descent, Losses
 from tether.algorithms.parts.on_policy import State
 from tether.algorithms.parts.samples import Model, Samples
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
-from tether.limits.penalty import P3O
 from tether.maths.surrogates import clipped_surrogate, value_error
 from tether.settings import Setting, record
 from tether.spaces import Spaces
@@ -27,28 +25,15 @@ def _usual_optimiser(spaces: Spaces, _: Any) -> str:
     return "soap" if vectors and not spaces.actions.continuous else "adam"
 
 
-_OptimiserChoice = Annotated[
-    optimisers.Choice | None,
-    Setting(
-        "The optimiser; from Python, any Optax transformation too; "
-        "none is soap where actions are discrete and observations are vectors, else adam",
-        accepts=optimisers.is_optax,
-        usual=_usual_optimiser,
-    ),
-]
-
-
+_OPTIMISER = Setting(
+    "The optimiser; from Python, any Optax transformation too; "
+    "none is soap where actions are discrete and observations are vectors, else adam",
+    accepts=optimisers.is_optax,
+    usual=_usual_optimiser,
+)
 _USUAL_RATE, _MOST_RATE, _UNHURRIED_STEPS = 3e-4, 1e-3, 200_000
-_LearningRate = Annotated[
-    float | None,
-    Setting(
-        f"Learning rate at the start; none is {_USUAL_RATE:g}, or up to {_MOST_RATE:g} in a short run that steers the "
-        "greedy policy to a limit",
-        low=0,
-        high=100,
-        usual=lambda *_: _USUAL_RATE,
-    ),
-]
+_RATE = f"none is {_USUAL_RATE:g}, or up to {_MOST_RATE:g} in a short run that steers the greedy policy to a limit"
+_LEARNING_RATE = Setting(f"Learning rate at the start; {_RATE}", low=0, high=100, usual=lambda *_: _USUAL_RATE)
 
 
 def _hastened(settings: "PPO", steps: int) -> "PPO":
@@ -59,7 +44,7 @@ def _hastened(settings: "PPO", steps: int) -> "PPO":
     return dataclasses.replace(settings, learning_rate=min(round(rate, 5), _MOST_RATE))
 
 
-class Report(NamedTuple):
+class Report(rule.Report):
     losses: Losses
     entropy: Array
     spread: Array
@@ -78,7 +63,7 @@ class _Epochs(NamedTuple):
 
 
 @record
-class PPO(descent.Settings):
+class PPO(Descent):
     """Proximal policy optimisation."""
 
     name: ClassVar[str] = "ppo"
@@ -95,23 +80,19 @@ class PPO(descent.Settings):
     ] = None
     target_kl: Annotated[float | None, Setting("Skip the remaining epochs once the KL passes this", above=0)] = None
     recompute_advantages: Annotated[bool, Setting("Estimate the advantages afresh before each epoch")] = False
-    optimiser: _OptimiserChoice = None
-    learning_rate: _LearningRate = None
+    optimiser: Annotated[optimisers.Choice | None, _OPTIMISER] = None
+    learning_rate: Annotated[float | None, _LEARNING_RATE] = None
 
     def __post_init__(self) -> None:
         # Settled runs store the usual rate, even beside an Optax transformation.
         if self.learning_rate != _USUAL_RATE:
             super().__post_init__()
 
-    def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
-        return descent.init(self, rng, problem)
-
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
         first = on_policy.study(state, rollout, self, objective)
-        pace, weights = optimisers.remaining(self.schedule, progress), objective.weights
-        descend = descent.optimiser(self).descend
+        pace, weights, offer = optimisers.remaining(self.schedule, progress), objective.weights, objective.offer
 
         def kl_of(model: Model) -> Array:
             return first.old.kl(first.samples.distribution(model.actor)).mean()
@@ -132,14 +113,13 @@ class PPO(descent.Settings):
                 ratio = batch.ratio(distribution)
                 advantage = (batch.advantage * weights).sum(-1)
                 policy = -clipped_surrogate(ratio, advantage, self.clip, self.dual_clip).mean()
-                if isinstance(objective.way, P3O):
-                    excess = objective.excess / studied.unit[1:]
-                    policy += objective.way.loss(ratio, batch.advantage[..., 1:], excess, self.clip)
+                if offer.penalty:
+                    policy += offer.penalty(ratio, batch.advantage[..., 1:], offer.excess / studied.unit[1:], self.clip)
                 value = value_error(batch.values(model), batch.value, batch.target, self.value_clip).sum(-1).mean()
-                return descent.joint_loss(self, policy, value, distribution, objective)
+                return self.joint_loss(policy, value, distribution, objective)
 
             batches = studied.samples.minibatches(jax.random.fold_in(key, so_far.done), self.minibatch)
-            model, optimiser, losses = descend(so_far.model, so_far.optimiser, loss, batches, pace)
+            model, optimiser, losses = self.descent.descend(so_far.model, so_far.optimiser, loss, batches, pace)
             losses = jax.tree.map(jnp.add, so_far.losses, losses)
             return _Epochs(so_far.done + 1, model, optimiser, losses, kl_of(model) if self.target_kl else so_far.kl)
 
@@ -150,7 +130,7 @@ class PPO(descent.Settings):
         report = Report(
             losses=jax.tree.map(lambda total: total / end.done, end.losses),
             entropy=new.entropy().mean(),
-            spread=on_policy.mean_spread(end.model.actor),
+            spread=end.model.actor.spread.mean(),
             kl=first.old.kl(new).mean(),
             clipped_share=(jnp.abs(first.samples.ratio(new) - 1) > self.clip).mean(),
             explained_variance=first.explained_variance,

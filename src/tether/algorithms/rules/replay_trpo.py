@@ -1,9 +1,8 @@
 """ReplayTRPO: a Q critic fitted from replay, and one bounded natural step up it for each short batch."""
 
-import dataclasses
-from typing import Annotated, Any, ClassVar, NamedTuple
+import warnings
+from typing import Annotated, Any, ClassVar, Literal
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,17 +17,16 @@ from tether.errors import TetherError
 from tether.experience.rollout import Rollout, take
 from tether.limits.objective import Objective
 from tether.maths.moments import typical_size
-from tether.networks.actor import Actor, Controller, spread_weight
-from tether.networks.critics import ReplayCritic
-from tether.networks.distribution import Distribution
+from tether.networks import Actor, Controller, Distribution, EpsilonExplorer, ReplayCritic
 from tether.settings import Setting, record, settled
 from tether.spaces import Observation
 
 _SATURATED = 0.99
+_NO_BONUS = "entropy_weight does nothing for continuous actions in ReplayTRPO. Set final_spread, or name PPO."
 _WEIGHING_BATCHES, _LEAST_WEIGHT = 4, 1e-3
 
 
-class Report(NamedTuple):
+class Report(rule.Report):
     step: trust_region.StepReport
     critic_loss: Array
     q: Array
@@ -52,41 +50,34 @@ def _expected_q(
 
 
 @record
-class ReplayTRPO:
+class ReplayTRPO(trust_region.Solver, rule.Settings):
     """A replayed critic, moved by the bounded step of TRPO."""
 
     name: ClassVar[str] = "replay-trpo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
     usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=256, spread=defaults.first_spread)
 
-    gamma: rule.Gamma = 0.99
-    rollout: rule.RolloutSteps = None
-    buffer_size: rule.BufferSize = 1_000_000
-    random_steps: rule.RandomSteps = 4096
+    buffer_size: off_policy.BufferSize = 1_000_000
+    random_steps: off_policy.RandomSteps = 4096
     recency: Annotated[
         float, Setting("Half of all samples come from the newest 2^-recency of the buffer; 1 is uniform", 1, 20)
     ] = 3.0
-    return_steps: defaults.ReturnSteps = None
-    critic_hidden: rule.CriticHidden = (128, 128)
-    critic_steps: rule.CriticSteps = 32
-    critic_batch: rule.CriticBatch = 256
+    return_steps: Annotated[int | None, defaults.RETURN_STEPS] = None
+    critic_hidden: off_policy.CriticHidden = (128, 128)
+    critic_steps: off_policy.CriticSteps = 32
+    critic_batch: off_policy.CriticBatch = 256
     critic_optimiser: optimisers.OptimiserChoice = "soap"
-    critic_learning_rate: defaults.CriticRate = None
-    target_rate: defaults.TargetRate = None
-    actor_batch: rule.ActorBatch = 512
-    actor_follows: defaults.ActorFollows = None
-    max_kl: trust_region.MaxKl = 0.05
-    damping: trust_region.Damping = 0.1
-    cg_iterations: trust_region.CgIterations = 10
-    cg_tolerance: trust_region.CgTolerance = 1e-10
-    fisher_stride: trust_region.FisherStride = 1
+    critic_learning_rate: Annotated[float | None, defaults.CRITIC_RATE] = None
+    target_rate: Annotated[float | None, defaults.TARGET_RATE] = None
+    actor_batch: off_policy.ActorBatch = 512
+    actor_follows: Annotated[Literal["target", "critic"] | None, defaults.ACTOR_FOLLOWS] = None
+    max_kl: Annotated[float, Setting("The trust region: most mean KL in one step", above=0, high=10)] = 0.05
     search_trials: trust_region.SearchTrials = 10
     search_shrink: trust_region.SearchShrink = 0.7
     search_gain: trust_region.SearchGain = 0.0
     final_spread: Annotated[float, Setting("Standard deviation of continuous actions at the end", 0.01, 1.5)] = 0.08
     saturation_penalty: Annotated[float, Setting("Weight of the squared action before its tanh", low=0)] = 0.02
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus for discrete actions", low=0)] = 0.2
-    schedule: rule.Schedule = "linear"
 
     def __post_init__(self) -> None:
         optimisers.refuse_unused_rate(self, "critic_")
@@ -103,14 +94,16 @@ class ReplayTRPO:
                 "ReplayTRPO's critic takes bounded Box actions or one Discrete action, not "
                 f"{', '.join(map(str, actions.leaves))}. Use PPO, TRPO or ActorCritic."
             )
+        if actions.continuous and self.entropy_weight != ReplayTRPO.entropy_weight:
+            warnings.warn(_NO_BONUS, stacklevel=1)
         controller = Controller.create(rng, spaces, network, squashed=bool(actions.continuous))
-        epsilon, persistent = jnp.float32(self.random_steps > 0), defaults.holds_random_actions(actions)
-        controller = dataclasses.replace(controller, epsilon=epsilon, persistent=persistent)
-        shape = {"action_inputs": actions.continuous, "columns": max(actions.choices, default=1)}
-        critic = ReplayCritic(rng, spaces, network, hidden=self.critic_hidden, signals=problem.signals, **shape)
+        explorer = EpsilonExplorer(
+            controller, jnp.float32(self.random_steps > 0), defaults.holds_random_actions(actions)
+        )
+        critic = ReplayCritic(rng, spaces, network, self.critic_hidden, problem.signals, of_actions=True)
         first_spread = jnp.float32(settled(network, spaces).initial_spread)
         return off_policy.fresh_state(
-            problem, self.buffer_size, controller, critic, self._optimiser.init(critic), first_spread
+            problem, self.buffer_size, explorer, critic, self._optimiser.init(critic), first_spread
         )
 
     def update(
@@ -123,9 +116,7 @@ class ReplayTRPO:
         started = state.steps >= self.random_steps
         actor, step, old = self._improve(state, actor_key, objective, left, started)
         first_spread = state.actor_state
-        spread = self.final_spread + left * (first_spread - self.final_spread)
-        actor = eqx.tree_at(lambda a: a.spread_weight, actor, jnp.full_like(actor.spread_weight, spread_weight(spread)))
-        controller = dataclasses.replace(state.controller, actor=actor, epsilon=jnp.float32(~started))
+        actor = actor.with_spread(self.final_spread + left * (first_spread - self.final_spread))
         report = Report(
             step=step,
             critic_loss=critic_loss,
@@ -135,7 +126,7 @@ class ReplayTRPO:
             saturated_share=(jnp.abs(jnp.tanh(old.mean)) > _SATURATED).mean(),
             buffer_fill=state.buffer.fill,
         )
-        return state._replace(controller=controller), report
+        return state.acting(jnp.float32(~started), actor=actor), report
 
     def _fit_critic(self, state: State, key: Array, objective: Objective, left: Array) -> tuple[State, Array, Array]:
         """The targets of all this update's steps are computed at once, which is much faster than one by one."""
@@ -162,7 +153,7 @@ class ReplayTRPO:
         # The signals share the critic's layers. A rare cost cannot be predicted well, and its error would crowd out the
         # reward's. So none weighs more than the reward's does.
         weights: Array | float = 1.0
-        if objective.way:
+        if objective.limited:
             sizes = errors_of(state.critic, take(batches, np.s_[:_WEIGHING_BATCHES]))[0].mean((0, 1)) + 1e-12
             weights = jnp.clip(sizes[0] / sizes, _LEAST_WEIGHT, 1)
 

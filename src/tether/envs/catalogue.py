@@ -1,0 +1,39 @@
+"""Decides, once, what kind of environment the user gave."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+
+from tether.envs.copies import close
+from tether.envs.costs import Cost
+from tether.envs.environment import Environment
+from tether.envs.envpool import PooledEnvironment
+from tether.envs.jax_env import is_jax_env
+from tether.envs.jax_simulator import JaxEnvironment
+from tether.envs.plain import PlainEnvironment
+from tether.envs.source import Source
+from tether.envs.vector import VectorEnvironment
+
+
+def adapt(
+    given: Any,
+    arguments: Mapping[str, Any] | None = None,
+    costs: Sequence[Cost] = (),
+    simulator: str = "gymnasium",
+    max_episode_steps: int | None = None,
+    render: bool = False,
+) -> Environment:
+    if simulator == "envpool":
+        return PooledEnvironment(Source(given, dict(arguments or {})), None, costs, max_episode_steps, render)
+    source = Source.of(given, arguments)
+    cap, made = min(filter(None, (max_episode_steps, source.time_limit)), default=None), source.make()
+    kind = (
+        JaxEnvironment if is_jax_env(made) else VectorEnvironment if isinstance(made, VectorEnv) else PlainEnvironment
+    )
+    try:
+        return kind(source, made, costs, cap, render)
+    except BaseException:
+        if not source.is_instance:
+            close(made)
+        raise

@@ -1,0 +1,111 @@
+"""Where arrays live: each copy's data on one device of one process, and the weights on all of them.
+
+The update is written for the whole batch. Given these placements, the compiler adds the exchanges between devices.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from tether.errors import TetherError
+from tether.experience.rollout import PerCopy
+
+
+def choose_devices(wanted: str, heavy: bool, copies: int) -> list[Any]:
+    """`heavy` says that the work is large enough for a GPU to win. Uses as many devices as the copies divide among."""
+    has_gpu = jax.default_backend() == "gpu"
+    if wanted == "gpu" and not has_gpu:
+        raise TetherError('device is "gpu", but JAX has none. With an NVIDIA card, install the extra tether-rl[cuda].')
+    devices = jax.devices("gpu" if wanted == "gpu" or (wanted == "auto" and has_gpu and heavy) else "cpu")
+    ranks = sorted({device.process_index for device in devices})
+    local = [[device for device in devices if device.process_index == rank] for rank in ranks]
+    each = max(n for n in range(1, min(map(len, local)) + 1) if copies % (n * len(ranks)) == 0)
+    return [device for own in local for device in own[:each]]
+
+
+class Placement:
+    """The processes lie on so many `machines`. A `large` policy acts on its device, and others on the CPU."""
+
+    def __init__(self, devices: Sequence[Any], machines: int = 1, large: bool = False) -> None:
+        self.devices, self.machines = list(devices), machines
+        self.processes = len({device.process_index for device in devices})
+        self.rank = jax.process_index() if self.processes > 1 else 0
+        self.local_device = next(d for d in devices if d.process_index == jax.process_index())
+        self.acting_device = self.local_device if large else None
+        self.whole: Any = jax.sharding.SingleDeviceSharding(self.local_device)
+        self.divided: Any = self.whole
+        if len(devices) > 1:
+            mesh = Mesh(np.array(devices), ("copy",))
+            self.whole, self.divided = (
+                NamedSharding(mesh, PartitionSpec()),
+                NamedSharding(mesh, PartitionSpec(None, "copy")),
+            )
+
+    def __str__(self) -> str:
+        return f"{len(self.devices)} × {self.local_device.device_kind}".removeprefix("1 × ")
+
+    def shardings(self, tree: Any) -> Any:
+        def of(node: Any) -> Any:
+            if not isinstance(node, PerCopy):
+                return self.whole
+            return jax.tree.map(lambda array: self.divided if array.size else self.whole, node)
+
+        return jax.tree.map(of, tree, is_leaf=lambda node: isinstance(node, PerCopy))
+
+    def blank(self, tree: Any) -> Any:
+        """This process's part of a fresh state, in which per-copy arrays are zero and may be only described."""
+
+        def local(array: Any, sharding: Any) -> np.ndarray:
+            if sharding is self.whole and not isinstance(array, jax.ShapeDtypeStruct):
+                return np.array(array)
+            shape = array.shape
+            shape = shape if sharding is self.whole else (shape[0], shape[1] // self.processes, *shape[2:])
+            return np.zeros(shape, array.dtype)
+
+        return jax.tree.map(local, tree, self.shardings(tree))
+
+    def described(self, tree: Any) -> Any:
+        return jax.tree.map(
+            lambda x, on: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on), tree, self.shardings(tree)
+        )
+
+    def put(self, tree: Any) -> Any:
+        """Device arrays from this process's part of each. The inverse of `get`."""
+        if self.processes == 1:
+            return jax.device_put(tree, self.shardings(tree))
+        return jax.tree.map(jax.make_array_from_process_local_data, self.shardings(tree), tree)
+
+    def put_rollout(self, rollout: Any) -> Any:
+        """On one device the compiled call takes NumPy arrays as they are, which is quicker."""
+        if len(self.devices) == 1:
+            return rollout
+        memory = rollout.memory
+        if not memory.size:
+            rollout = rollout._replace(memory=np.zeros((len(memory), memory.shape[1] * self.processes, 0), np.float32))
+        return self.put(PerCopy(rollout)).value
+
+    def get(self, tree: Any) -> Any:
+        """This process's part of each array. On one CPU device these are views, good until the next update."""
+
+        def local(array: Any) -> np.ndarray:
+            if len(self.devices) == 1 or not isinstance(array, jax.Array):
+                return np.asarray(array)
+            if array.is_fully_replicated:
+                return np.asarray(array.addressable_data(0))
+            shards = sorted(array.addressable_shards, key=lambda shard: shard.index[1].start)
+            return np.concatenate([shard.data for shard in shards], axis=1)
+
+        return jax.tree.map(local, tree)
+
+    def local(self, tree: Any) -> Any:
+        """Arrays that every device has whole, as they lie on one of this process's. Nothing is moved."""
+        return tree if len(self.devices) == 1 else jax.tree.map(lambda array: array.addressable_data(0), tree)
+
+    def gather(self, numbers: Sequence[int]) -> np.ndarray:
+        """`[process, number]`, the same in every process. For decisions that all must make alike."""
+        own = np.array(numbers, np.int32)
+        return own[None] if self.processes == 1 else np.asarray(multihost_utils.process_allgather(own))

@@ -1,0 +1,102 @@
+"""What acts: the controller that is shipped, and the explorers that wrap it in training."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from tether.networks.actor import Actor
+from tether.networks.distribution import Distribution
+from tether.networks.network import Network
+from tether.networks.normaliser import Normaliser
+from tether.spaces import Observation, Spaces
+
+_HELD_STEPS = 32
+
+
+class Controller(eqx.Module):
+    """With `squashed`, continuous entries reach the environment through a tanh; without, they are clipped."""
+
+    actor: Actor
+    normaliser: Normaliser
+    squashed: bool = eqx.field(static=True, default=False)
+
+    @staticmethod
+    def create(rng: np.random.Generator, spaces: Spaces, network: Network, *, squashed: bool = False) -> "Controller":
+        normaliser = Normaliser.create(spaces, network.normalise_observations)
+        return Controller(Actor(rng, spaces, network), normaliser, squashed)
+
+    @property
+    def squash(self) -> Callable[[Any], Any]:
+        """From raw actions to what `Actions.decode` takes, in NumPy or JAX.
+
+        It is a plain function because looking up a module's method costs more than acting does.
+        """
+        return (lambda action: action.__array_namespace__().tanh(action)) if self.squashed else lambda action: action
+
+
+class Explorer(eqx.Module):
+    """Draws a controller's actions from its own distribution. A subclass that `draw`s otherwise says how often."""
+
+    controller: Controller
+
+    @property
+    def noise_size(self) -> int:
+        return self.controller.actor.actions.noise_size
+
+    @property
+    def straying(self) -> Any:
+        """The share of its actions that do not come from the controller's distribution."""
+        return 0
+
+    def shaped(self, noise: Float[Any, "time copy noise"]) -> Any:
+        """A rollout's noise, from independent standard normal numbers in NumPy or JAX."""
+        return noise
+
+    def draw(self, distribution: Distribution, noise: Array) -> Array:
+        return distribution.sample(noise)
+
+    def act(self, observation: Observation, memory: Array | None, noise: Array | None) -> tuple[Array, Array]:
+        """The raw action and the next memory. It is greedy without `noise`."""
+        distribution, memory = self.controller.actor.step(self.controller.normaliser(observation), memory)
+        return distribution.mode() if noise is None else self.draw(distribution, noise), memory
+
+
+class EpsilonExplorer(Explorer):
+    """Draws a share `epsilon` of actions uniformly."""
+
+    epsilon: Array
+    persistent: bool = eqx.field(static=True, default=False)
+
+    @property
+    def noise_size(self) -> int:
+        return 1 + super().noise_size
+
+    @property
+    def straying(self) -> Any:
+        return self.epsilon
+
+    def shaped(self, noise: Float[Any, "time copy noise"]) -> Any:
+        """Fresh random actions cancel out, and never reach a far reward. So while all are random, every other copy of
+        a `persistent` explorer keeps each for some steps.
+        """
+        if not self.persistent:
+            return noise
+        time, copies = np.indices(noise.shape[:2])
+        kept = noise[time - np.where(copies % 2, 0, time % _HELD_STEPS), copies]
+        xp = noise.__array_namespace__()
+        return xp.where(xp.asarray(self.epsilon) == 1, kept, noise)
+
+    def draw(self, distribution: Distribution, noise: Array) -> Array:
+        coin, noise = 0.5 + 0.5 * jax.lax.erf(noise[..., :1] / math.sqrt(2)), noise[..., 1:]
+        uniform = distribution.sample_uniform(noise, squashed=self.controller.squashed)
+        return jnp.where((coin < self.epsilon) | (self.epsilon == 1), uniform, distribution.sample(noise))
+
+    def log_prob(self, observation: Observation, action: Array) -> Array:
+        distribution = self.controller.actor(self.controller.normaliser(observation))
+        return distribution.log_prob_exploring(action, self.epsilon, squashed=self.controller.squashed)

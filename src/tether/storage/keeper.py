@@ -1,0 +1,96 @@
+"""Keeps a run in its folder as it goes."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import tether
+from tether.judging.shipping import Shipped, unchecked
+from tether.networks import Policy
+from tether.storage import checkpoint, folder, metrics_log, policy_file
+from tether.storage.files import write_json
+from tether.storage.ledger import Ledger
+from tether.training.setup import Setup
+from tether.training.state import State
+
+
+class Keeper:
+    """With no folder it keeps only the metrics. Each process saves its own checkpoints, and the first all else.
+
+    `resumed_at` is the update of the checkpoint that the run goes on from, or -1.
+    """
+
+    def __init__(self, out: Path | None, setup: Setup, ledger: Ledger, resumed_at: int) -> None:
+        self._out, self._setup, self._ledger, placement = out, setup, ledger, setup.placement
+        self.folder = out if placement.rank == 0 else None
+        self._saved_update = self._resumed_at = resumed_at
+        self._lines: list[dict[str, Any]] = []
+        self._log = metrics_log.MetricsLog(self.folder, resumed_at) if self.folder else None
+        if self.folder:
+            ledger.write(self.folder)
+            folder.write_config(self.folder, setup.plan)
+            if resumed_at < 0:
+                (self.folder / folder.SUMMARY).unlink(missing_ok=True)
+        if out:
+            checkpoint.prune(out, placement.rank, max(resumed_at, 0))
+
+    def add(self, line: dict[str, Any]) -> None:
+        if self.folder and line["update"] == self._resumed_at + 1:
+            (self.folder / folder.SUMMARY).unlink(missing_ok=True)
+        (self._log.add if self._log else self._lines.append)(line)
+
+    def lines(self) -> list[dict[str, Any]]:
+        return metrics_log.read(self.folder) if self.folder else self._lines
+
+    def save(self, state: State) -> None:
+        """A checkpoint, and the policy that would be shipped unchecked."""
+        if not self._out or self._saved_update == state.progress.updates:
+            return
+        if self._log:
+            self._log.sync()
+        self.ship(state, unchecked(self._setup, state))
+        checkpoint.save(state, self._setup.placement, self._out)
+        self._saved_update = state.progress.updates
+        # Older checkpoints go only when every process has this one.
+        self._setup.placement.gather([0])
+        checkpoint.prune(self._out, self._setup.placement.rank, self._saved_update)
+
+    def count_verdict(self) -> None:
+        if self.folder:
+            self._ledger.looks += 1
+            self._ledger.write(self.folder)
+
+    def ship(self, state: State, shipped: Shipped, **ending: Any) -> Policy:
+        """Saves the policy, and given how the run ended, its summary.
+
+        A resumed run that has learned nothing new keeps its evaluated policy, unless it has evaluated another.
+        """
+        (plan, environment, *_, placement), choice, evaluation = self._setup, shipped.choice, shipped.evaluation
+        policy = Policy(choice.controller, environment.spaces, plan.network, choice.sample)
+        unchanged = not evaluation and state.progress.updates == self._resumed_at
+        if not self.folder or (unchanged and (folder.read_summary(self.folder) or {}).get("evaluation")):
+            return policy
+        policy_file.save(policy, self.folder / policy_file.NAME)
+        summary = {
+            "version": folder.SUMMARY_VERSION,
+            **ending,
+            "env": environment.name,
+            "algo": plan.algorithm.name,
+            "steps": state.progress.steps,
+            "updates": state.progress.updates,
+            "seconds": round(state.progress.seconds, 2),
+            "policy_steps": choice.steps,
+            "selection_steps": shipped.selection_steps,
+            "evaluation_steps": shipped.steps,
+            "device": str(placement),
+            "versions": {"tether": tether.__version__, "jax": jax.__version__},
+            "evaluation": evaluation and evaluation.as_json(),
+        }
+        if ending:
+            write_json(self.folder / folder.SUMMARY, summary)
+        return policy
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()

@@ -1,0 +1,72 @@
+"""Brings the arrays of older checkpoints to today's names."""
+
+import re
+import warnings
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from tether.algorithms.parts.optimisers import Foreign
+from tether.storage import trees
+from tether.training.state import Learner
+
+Arrays = dict[str, np.ndarray]
+
+# Up to version 2, an optimiser's arrays were named by their place in a chain of Optax's, and by its fields.
+_CHAINED = re.compile(r"(learner\.rule\.(?:optimiser|critic_optimiser|actor_state)\.)[01]\.(.*)")
+_OPTAX_FIELDS = {"count": "steps", "mu": "momentum", "nu": "power"}
+
+
+def checkpoint_arrays(arrays: Arrays, version: int, like: Learner) -> Arrays:
+    for migrate in (_from_version_1, _from_version_2)[version - 1 :]:
+        arrays = migrate(arrays, like)
+    return arrays
+
+
+def _from_version_1(arrays: Arrays, like: Learner) -> Arrays:
+    """The estimate has moved into the gauge, whose other parts start afresh."""
+    moved = {name.replace(".objective.estimate.", ".objective.gauge.estimate."): x for name, x in arrays.items()}
+    return trees.named(like.objective.gauge, "learner.objective.gauge.") | moved
+
+
+def _from_version_2(arrays: Arrays, like: Learner) -> Arrays:
+    """Optimisers have names of our own, and a replay rule's controller has moved into its explorer."""
+    places = {
+        prefix + name: f"{prefix}arrays.{place}"
+        for prefix, foreign in _foreign(like)
+        for place, name in enumerate(trees.named(foreign.value))
+    }
+    explores = "learner.rule.controller.epsilon" in arrays
+
+    def renamed(name: str) -> str:
+        if chained := _CHAINED.fullmatch(name):
+            prefix, rest = chained.groups()
+            return places.get(prefix + rest) or prefix + _OPTAX_FIELDS.get(rest, rest)
+        if explores:
+            name = name.replace(".rule.controller.epsilon", ".rule.explorer.epsilon")
+            return name.replace(".rule.controller.", ".rule.explorer.controller.")
+        return name
+
+    return {renamed(name): array for name, array in arrays.items()}
+
+
+def across_optax(arrays: Arrays, like: Learner) -> Arrays:
+    """A user's own transformation may have another state in another Optax. It then starts afresh."""
+    for prefix, foreign in _foreign(like):
+        fresh = trees.named(foreign, prefix)
+        found = {name: array for name, array in arrays.items() if name.startswith(prefix)}
+        if {name: (x.shape, x.dtype) for name, x in found.items()} != {k: (x.shape, x.dtype) for k, x in fresh.items()}:
+            warnings.warn(
+                "the checkpoint's state of your Optax optimiser does not fit the one given, in this version of Optax. "
+                "The optimiser starts afresh, and all else goes on.",
+                stacklevel=1,
+            )
+            arrays = arrays | fresh
+    return arrays
+
+
+def _foreign(learner: Learner) -> Iterator[tuple[str, Foreign]]:
+    for path, node in jax.tree.leaves_with_path(learner, lambda node: isinstance(node, Foreign)):
+        if isinstance(node, Foreign):
+            yield trees.name_of(path, "learner.") + ".", node

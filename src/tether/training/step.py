@@ -1,0 +1,116 @@
+"""The one step of every run: collect a rollout, and update on it."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tether.algorithms.rule import Report, Rule
+from tether.compiling import Compiled
+from tether.envs.collector import Collecting, Collector
+from tether.envs.seeds import Stream, derive
+from tether.errors import RunFailed
+from tether.experience.rollout import PerCopy, Rollout, shared_arrays
+from tether.networks import Explorer
+from tether.training import candidates, metrics
+from tether.training.setup import Setup, require_working_room
+from tether.training.state import Learner, Progress, State
+
+# Gives the next state and its metrics. There are none if the budget has no room for a batch, or `stop` said so.
+Step = Callable[[State, Callable[[], bool]], tuple[State, dict[str, Any] | None]]
+
+
+class Result(NamedTuple):
+    report: Report
+    tally: metrics.Tally
+    standing: metrics.Standing
+    sound: Array
+
+
+def update(
+    rule: Rule, learner: Learner, rollout: Rollout, seed: Array, progress: Array
+) -> tuple[Learner, Explorer, Result]:
+    objective = learner.objective.seeing(rollout)
+    learned = rollout._replace(signals=objective.gauge.signals(rollout))
+    state, report = rule.update(learner.rule, learned, jax.random.key(seed), objective, progress)
+    # An infinity may have a meaning in a rule's own state, but not in what acts.
+    sound = jnp.isfinite(sum(array.sum() for array in jax.tree.leaves(state.explorer)))
+    sound &= ~jnp.stack([jnp.isnan(array).any() for array in shared_arrays(state)]).any()
+    result = Result(report, metrics.Tally.of(rollout), metrics.Standing.of(objective), sound)
+    return Learner(state, objective), state.explorer, result
+
+
+def on_devices(setup: Setup, state: State) -> State:
+    put = setup.placement.put
+    return state._replace(learner=put(state.learner), explorer=put(jax.tree.map(np.array, state.explorer)))
+
+
+def open_collector(setup: Setup, state: State) -> Collector:
+    (plan, environment, _, _, placement), options = setup, setup.plan.options
+    steps, greedy = (options.steps - state.progress.steps) // placement.processes, plan.steers_greedy(environment)
+    asked = Collecting(state.explorer, plan.shape, options.seed, greedy, placement, options.workers, steps)
+    return environment.collector(asked)
+
+
+def compile_step(setup: Setup, collector: Collector, first: State) -> Step:
+    """For states like `first`, which is on the devices. Its clock starts now."""
+    plan, placement, started = setup.plan, setup.placement, time.perf_counter() - first.progress.seconds
+    budget, batch = plan.options.steps, setup.rollout.age.size
+    shardings = placement.shardings(first.learner), placement.whole, placement.whole
+    compiled = Compiled(functools.partial(update, plan.algorithm), donate_argnums=0, out_shardings=shardings)
+    like = placement.described(PerCopy(setup.rollout)).value
+    require_working_room(plan, compiled.prepare(first.learner, like, np.int32(0), np.float32(0)))
+
+    def step(state: State, stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
+        done = state.progress
+        if done.steps + batch > budget:
+            return state, None
+        assert state.position
+        room = (budget - done.steps) // placement.processes
+        rollout, steps, position = collector.collect(state.explorer, state.position, done.updates, room, stop)
+        steps, abandoned = placement.gather([steps, rollout is None]).sum(0).tolist()
+        if abandoned:
+            # Steps before a stop will be played again on resuming. Steps at the budget's end are spent.
+            spent = 0 if placement.gather([stop()]).any() else steps
+            return state._replace(progress=done._replace(steps=done.steps + spent)), None
+
+        collected, seed = time.perf_counter(), np.int32(derive(plan.options.seed, Stream.UPDATES, done.updates))
+        learner, explorer, result = compiled(state.learner, rollout, seed, np.float32(done.steps / budget))
+        report, tally, standing, sound = placement.get(result)
+        if not sound:
+            raise RunFailed(
+                f"update {done.updates + 1} made the weights NaN or infinite; the policy before it is kept. "
+                "Lower the learning rate, or look for huge rewards or observations."
+            )
+        kept = state.candidates
+        if plan.limits or done.recent:
+            kept = candidates.consider(kept, placement.local(state.explorer.controller), standing, done.steps, budget)
+
+        now = time.perf_counter()
+        recent = metrics.recent_window(done.recent, tally)
+        progress = Progress(done.updates + 1, done.steps + steps, now - started, recent)
+        line = {
+            "version": metrics.VERSION,
+            "update": progress.updates,
+            "steps": progress.steps,
+            "seconds": round(progress.seconds, 4),
+            "steps_per_second": round(steps / (progress.seconds - done.seconds), 1),
+            "update_seconds": round(now - collected, 5),
+            **metrics.figures(report, tally, recent, standing, plan.limits),
+        }
+        return State(learner, explorer, position, kept, progress), line
+
+    return step
+
+
+def reached_target(setup: Setup, state: State) -> bool:
+    """Only over enough episodes, and only inside the limits."""
+    target, (episodes, total) = setup.plan.options.target_return, np.reshape(state.progress.recent, (-1, 2)).sum(0)
+    if target is None or episodes < metrics.RECENT_EPISODES or total / episodes < target:
+        return False
+    return bool((jax.jit(metrics.Standing.of)(setup.placement.get(state.learner.objective)).violations <= 0).all())

@@ -1,0 +1,181 @@
+"""A rule, a way of enforcing and a network, written wholly here, need no more than a line in a catalogue."""
+
+from typing import Annotated, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from bench import flat, quick
+from gymnasium import spaces
+from jax_toys import Walk
+from toys import Anything, Drift
+
+import tether
+from tether.algorithms import rule
+from tether.algorithms.catalogue import RULES
+from tether.limits.catalogue import WAYS
+from tether.limits.way import Offer
+from tether.networks import NETWORKS, Controller, Explorer, History
+from tether.networks.encoders import Encoder
+from tether.networks.layers import Dense
+from tether.networks.torso import Torso
+from tether.settings import Setting, record
+
+
+class Weights(NamedTuple):
+    explorer: Explorer
+
+
+class Gain(rule.Report):
+    gain: jax.Array
+
+
+@record
+class Myopic:
+    """REINFORCE on each step's own signals. It has no critic, optimiser or discount."""
+
+    name: ClassVar[str] = "myopic"
+    enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=4, batch=64)
+
+    rollout: Annotated[int | None, Setting("Steps per copy", low=1)] = None
+    stride: Annotated[float, Setting("Size of a step", above=0)] = 1.0
+
+    def init(self, rng, problem):
+        return Weights(Explorer(Controller.create(rng, problem.spaces, problem.network)))
+
+    def update(self, state, rollout, key, objective, progress):
+        controller, mixed = state.explorer.controller, rollout.signals @ objective.weights
+
+        def gain(actor):
+            distribution = actor.unroll(rollout.observation, History(rollout.memory[0], rollout.starts))
+            return (distribution.log_prob(rollout.action) * (mixed - mixed.mean())).mean()
+
+        value, slope = jax.value_and_grad(gain)(controller.actor)
+        actor = jax.tree.map(lambda weight, x: weight + self.stride * x, controller.actor, slope)
+        return Weights(Explorer(Controller(actor, controller.normaliser))), Gain(value)
+
+
+@record
+class Ratchet:
+    """Raises a multiplier by a notch whenever its cost is over its aim, and never lowers it."""
+
+    name: ClassVar[str] = "ratchet"
+    acts_on: ClassVar[str] = "advantages"
+
+    notch: Annotated[float, Setting("Rise of a multiplier", above=0)] = 0.5
+
+    def init(self, limits):
+        return {"clicks": jnp.zeros(limits, jnp.int32)}
+
+    def update(self, state, gauge, steps):
+        return {"clicks": state["clicks"] + (gauge.read().violations > 0)}
+
+    def offer(self, state, gauge):
+        return Offer(multipliers=self.notch * state["clicks"])
+
+
+class Leaky(Torso):
+    encoder: Encoder
+    layer: Dense
+    kept: jax.Array
+
+    def step(self, observation, memory):
+        present = jnp.tanh(self.layer(self.encoder(observation)))
+        memory = jax.nn.sigmoid(self.kept) * memory + jnp.concatenate([present, present], -1)
+        return memory, memory
+
+
+@record
+class Traces(tether.Network):
+    """Keeps two fading sums of each feature, so its memory is not the size that `memory` says."""
+
+    name: ClassVar[str] = "traces"
+
+    first_keep: Annotated[float, Setting("Logit of the share of a sum that is kept")] = 2.0
+
+    def torso(self, rng, encoder):
+        kept = jnp.repeat(jnp.float32([self.first_keep, -1]), self.memory)
+        return Leaky(2 * self.memory, 2 * self.memory, encoder, Dense(rng, encoder.size, self.memory, 1.0), kept)
+
+
+@pytest.fixture(autouse=True)
+def catalogues(monkeypatch):
+    for catalogue, kind in (RULES, Myopic), (WAYS, Ratchet), (NETWORKS, Traces):
+        monkeypatch.setitem(catalogue, kind.name, kind)
+
+
+LIMITS = [tether.Limit("cost", 4)]
+PPO = tether.PPO(rollout=16, epochs=2)
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "given"),
+    [
+        (Drift, Myopic(stride=0.1), {}),
+        (Drift, PPO, {"limits": LIMITS, "enforce": Ratchet(notch=0.25)}),
+        (Drift, PPO, {"network": Traces(memory=3, first_keep=1)}),
+        (Walk, Myopic(stride=0.1), {"limits": LIMITS, "enforce": Ratchet(), "network": Traces(memory=3, unroll=8)}),
+    ],
+    ids=["rule", "way", "network", "all three in JAX"],
+)
+def test_it_resumes_from_a_checkpoint_as_if_unbroken(env, algorithm, given, tmp_path):
+    env = f"{env.__module__}:{env.__name__}"
+    whole = quick(env, algorithm, steps=512, eval_episodes=4, **given)
+    quick(env, algorithm, steps=512, out=tmp_path, callback=lambda line: line["update"] == 3, **given)
+    resumed = tether.resume(tmp_path, eval_episodes=4)
+
+    def untimed(run):
+        return [{name: x for name, x in line.items() if "second" not in name} for line in run.metrics]
+
+    assert untimed(resumed) == untimed(whole) and len(whole.metrics) > 3
+    np.testing.assert_array_equal(flat(tether.load(tmp_path).controller), flat(whole.policy.controller))
+    np.testing.assert_array_equal(resumed.evaluation.returns, whole.evaluation.returns)
+
+
+def test_the_rule_and_the_way_learn_and_have_flags_and_a_report(tmp_path, tether_command):
+    flags = [
+        "toys:Bandit",
+        "--algo",
+        "myopic",
+        "--stride",
+        "2",
+        "--steps",
+        "4k",
+        "--workers",
+        "0",
+        "--eval-episodes",
+        "8",
+        "--no-sample",
+    ]
+    assert tether_command("train", *flags, "--out", tmp_path / "free")[0] == 0
+    limited = ["--limit", "cost=0.2", "--enforce", "ratchet", "--notch", "3"]
+    assert tether_command("train", *flags, *limited, "--out", tmp_path / "held")[0] == 0
+    assert [tether.load(tmp_path / name).act([0]) for name in ("free", "held")] == [1, 0]
+    assert tether_command("report", tmp_path / "held")[0] == 0
+
+
+class Recall(Anything):
+    """Shows a cue at first, and pays at the end for naming it."""
+
+    def reset(self, *, seed=None, options=None):
+        self.cue = super().reset(seed=seed)[0]
+        return self.cue, {}
+
+    def step(self, action):
+        ended = super().step(action)[2]
+        return 2, float(ended and action == self.cue % 2), ended, False, {}
+
+
+def test_the_network_remembers_and_is_exported_and_fine_tuned(tmp_path):
+    def env():
+        return Recall(spaces.Discrete(3), length=3)
+
+    algorithm = tether.PPO(rollout=24, epochs=4, learning_rate=0.02)
+    run = quick(env, algorithm, network=Traces(memory=4, unroll=6), steps=6000, eval_episodes=40, out=tmp_path / "run")
+    # Without memory the best is 2 in 3.
+    assert run.evaluation.mean_return == 1
+    assert tether.export(tether.load(run.folder), tmp_path / "policy.onnx").memory.shape == (8,)
+    tuned = quick(env, tether.A2C(learning_rate=0), network=None, start_from=run.folder, eval_episodes=40)
+    assert tuned.evaluation.mean_return == 1
