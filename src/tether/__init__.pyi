@@ -10,12 +10,12 @@ from .exporting import export as export
 from .exporting.interface import Interface as Interface
 from .judging.evaluation import Evaluation as Evaluation
 from .judging.verdict import Verdict as Verdict
+from .limits.corrections import CPO as CPO
+from .limits.corrections import P3O as P3O
+from .limits.corrections import PCPO as PCPO
 from .limits.limit import Limit as Limit
 from .limits.multipliers import PID as PID
 from .limits.multipliers import Lagrangian as Lagrangian
-from .limits.penalty import P3O as P3O
-from .limits.steps import CPO as CPO
-from .limits.steps import PCPO as PCPO
 from .networks.network import Network as Network
 from .networks.policy import Policy as Policy
 from .runs.evaluate import evaluate as evaluate

@@ -108,13 +108,6 @@ def nest(leaves: Sequence[Leaf], arrays: Sequence[Any], depth: int = 0) -> Any:
     return children if leaves[0].nesting[depth] == "d" else tuple(children.values())
 
 
-class _Scaling(NamedTuple):
-    centre: np.ndarray
-    reach: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-
 @dataclass(frozen=True)
 class Actions:
     """An action space, and how it maps to raw actions.
@@ -147,7 +140,7 @@ class Actions:
         return all(abs(bound) < _FAR for leaf in self.leaves for bound in leaf.low + leaf.high)
 
     @cached_property
-    def _layout(self) -> list[tuple[Leaf, slice, _Scaling]]:
+    def _layout(self) -> list[tuple[Leaf, slice, np.ndarray]]:
         layout, cursors = [], {"box": 0, "choice": self.continuous}
         for leaf in self.leaves:
             start = cursors[leaf.kind]
@@ -159,13 +152,13 @@ class Actions:
         """Raw actions as one array per leaf, inside the bounds. Takes NumPy and JAX arrays alike."""
         xp = raw.__array_namespace__()
         parts = []
-        for leaf, entries, scaling in self._layout:
+        for leaf, entries, (centre, reach, low, high) in self._layout:
             if leaf.kind == "choice":
                 part = raw[..., entries].astype(np.int32) + np.array(leaf.low, np.int32)
             else:
-                part = scaling.centre + scaling.reach * raw[..., entries]
+                part = centre + reach * raw[..., entries]
                 part = part if leaf.dtype.startswith("float") else xp.round(part)
-                part = xp.minimum(xp.maximum(part, scaling.low), scaling.high)
+                part = xp.minimum(xp.maximum(part, low), high)
             parts.append(part.reshape(raw.shape[:-1] + leaf.shape))
         return tuple(parts)
 
@@ -219,14 +212,15 @@ def _flatten(mask: Any) -> np.ndarray:
     return np.asarray(mask, bool).ravel()
 
 
-def _scaling(leaf: Leaf) -> _Scaling:
+def _scaling(leaf: Leaf) -> np.ndarray:
+    """Each entry's centre, reach and bounds."""
     low, high = np.clip(leaf.low, -_FAR, _FAR), np.clip(leaf.high, -_FAR, _FAR)
     both = (low > -_FAR) & (high < _FAR)
     # With one bound, start from zero if that is allowed and not on the edge, else just inside.
     centre = np.where(both, (low + high) / 2, np.clip(0, low + 1, high - 1))
     # Rounding gives each end of an integer range half the width of the rest, unless the range is widened.
     reach = np.where(both, (high - low) / 2 + (0 if leaf.dtype.startswith("float") else 0.5), 1)
-    return _Scaling(*(array.astype(np.float32) for array in (centre, reach, low, high)))
+    return np.array([centre, reach, low, high], np.float32)
 
 
 @dataclass(frozen=True)
@@ -239,9 +233,8 @@ class Spaces:
 
     def blank(self, batch: tuple[int, ...], allocate: Any = np.zeros) -> Observation:
         parts = tuple(allocate(batch + leaf.shape, leaf.stored) for leaf in self.observation)
-        return Observation(
-            parts, allocate((*batch, sum(self.actions.choices)), np.dtype(bool)) if self.masked else None
-        )
+        mask = allocate((*batch, sum(self.actions.choices)), np.dtype(bool)) if self.masked else None
+        return Observation(parts, mask)
 
     @property
     def observation_bytes(self) -> int:

@@ -72,10 +72,8 @@ def main(arguments: Sequence[str]) -> int:
     lines = [f"{environment.name}, played at random for {found.steps:,} steps"]
     lines += [f"  {name:16}{text}" for name, text in rows.items()]
     for column, limit in enumerate(limits):
-        lines += [
-            described(limit, Schedule.of(limits, None, USUAL_STEPS)),
-            f"  at random: {_spent(limit, column, found)}",
-        ]
+        lines.append(described(limit, Schedule.of(limits, None, USUAL_STEPS)))
+        lines.append(f"  at random: {_spent(limit, column, found)}")
         if np.ndim(found.overlooked) and found.overlooked[column]:
             words = f'the cost of "{limit.name}" misses the state that ends an episode. {costs[column].blind_spots}'
             if limit.on_event:

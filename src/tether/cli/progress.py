@@ -69,9 +69,8 @@ class Display(Observer):
         elapsed = line["seconds"] - seconds
         speed = (line["steps"] - steps) / elapsed if elapsed > 0 else line["steps_per_second"]
         left = timedelta(seconds=round((budget - line["steps"]) / speed)) if elapsed > 0 else "?"
-        status = (
-            f"{line['steps']:,}/{budget:,}  {speed:,.0f} steps/s  {left} left  return {_figure(line['recent_return'])}"
-        )
+        status = f"{line['steps']:,}/{budget:,}  {speed:,.0f} steps/s  {left} left"
+        status += f"  return {_figure(line['recent_return'])}"
         costs = [_standing(limit, line) for limit in self._limits]
         if not self._live:
             self.announce("  ".join([status, *costs]))
@@ -108,7 +107,6 @@ def conclude(run: Run) -> int:
         if any(verdict.status == "violated" for verdict in run.evaluation.verdicts.values()):
             print("No policy that was found met the limits. This one came nearest.")
     if run.folder:
-        print(
-            f"saved in {run.folder}" + (f"; carry on with: tether resume {run.folder}" * (run.stopped == "interrupted"))
-        )
+        onward = f"; carry on with: tether resume {run.folder}" * (run.stopped == "interrupted")
+        print(f"saved in {run.folder}{onward}")
     return INTERRUPTED if run.stopped == "interrupted" else 0

@@ -61,9 +61,8 @@ def main(arguments: Sequence[str]) -> int:
         parser.error(f"unknown argument {rest[0]}")
     flags.pop("config", None)
     out, membership = flags.pop("out", None), take_membership(flags)
-    plan = config.to_plan(
-        {**merged(stored, flags), **unknown}, also_known=("out", "config", "limit", "cost", "env_arg")
-    )
+    table = {**merged(stored, flags), **unknown}
+    plan = config.to_plan(table, also_known=("out", "config", "limit", "cost", "env_arg"))
     with contextlib.closing(Display()) as display:
         if "env" not in flags:
             announce_imports(plan.env, display.announce)

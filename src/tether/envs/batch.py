@@ -18,9 +18,9 @@ class Batch:
     `first_copy` is the number of its first copy among those of all processes.
     """
 
-    def __init__(self, simulator: Simulator, first_copy: int = 0) -> None:
+    def __init__(self, simulator: Simulator, first_copy: int = 0, workers: int = 0) -> None:
         self.simulator, self.board, self._first_copy = simulator, simulator.board, first_copy
-        self.spaces, self.copies = self.board.spaces, self.board.copies
+        self.spaces, self.copies, self.workers = self.board.spaces, self.board.copies, workers
         self.totals, self.ended = self.board.totals, np.zeros(self.copies, bool)
         self.real_steps, self._steps, self._any_ended = 0, 0, False
 

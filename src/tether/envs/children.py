@@ -41,9 +41,7 @@ def _registry() -> list[bytes]:
         entry = spec.entry_point
         if not str(entry).startswith(("gymnasium.", "envpool.", "tether.")):
             with contextlib.suppress(Exception):
-                own: Any = (
-                    load_env_creator(entry) if isinstance(entry, str) and entry.startswith("__main__:") else entry
-                )
+                own: Any = load_env_creator(str(entry)) if str(entry).startswith("__main__:") else entry
                 entries.append(cloudpickle.dumps(dataclasses.replace(spec, entry_point=own)))
     return entries
 

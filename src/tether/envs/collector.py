@@ -18,7 +18,6 @@ _LONGEST_LOG_BYTES = 32 << 20
 # A lone copy's episode may never end, so its turn does.
 _LONGEST_TURN = 1024
 
-
 # Where the environments stand between rollouts: named arrays, which a checkpoint stores.
 Position = dict[str, Any]
 
@@ -76,8 +75,8 @@ class _Log:
 class HostCollector:
     """For simulators outside JAX. Every action of a rollout comes from the weights that `collect` was given."""
 
-    def __init__(self, batch: Batch, workers: int, asked: Collecting) -> None:
-        self._batch, self.workers, self._asked, placement = batch, workers, asked, asked.placement
+    def __init__(self, batch: Batch, asked: Collecting) -> None:
+        self._batch, self.workers, self._asked, placement = batch, batch.workers, asked, asked.placement
         self._acting = Acting(placement.local(asked.explorer), placement.acting_device)
 
     def collect(

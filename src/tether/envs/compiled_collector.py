@@ -67,9 +67,8 @@ class CompiledCollector:
     def _begin(self, seed: Array) -> _Carry:
         copies, actor = self._asked.shape[1], self._asked.explorer.controller.actor
         situation = jax.vmap(self._env.reset)(jax.random.split(jax.random.key(seed), copies))
-        return _Carry(
-            situation, jnp.asarray(actor.initial_memory(copies)), jnp.zeros((copies, len(self._env.signal_names)))
-        )
+        totals = jnp.zeros((copies, len(self._env.signal_names)))
+        return _Carry(situation, jnp.asarray(actor.initial_memory(copies)), totals)
 
     def _store(self, carry: _Carry) -> PerCopy:
         """As plain arrays with the copies second, which can be divided among devices and saved."""
@@ -81,14 +80,14 @@ class CompiledCollector:
         return jax.tree.unflatten(self._structure, [jax.random.wrap_key_data(x) if keyed else x for x, keyed in leaves])
 
     def _rollout(self, explorer: Explorer, stored: PerCopy, seed: Array) -> tuple[PerCopy, Rollout, Array]:
-        shape, placement = self._asked.shape, self._asked.placement
+        shape, placement, decode = self._asked.shape, self._asked.placement, self._env.spaces.actions.decode
         greedy = acts_greedily(jnp.arange(shape[1])) & self._asked.greedy & (explorer.straying != 1)
 
         def step(carry: _Carry, randomness: tuple[Array, Array]) -> tuple[_Carry, Rollout]:
             noise, keys = randomness
             before = carry.situation
             action, memory = explorer.act(before.observation, carry.memory, noise * ~greedy[:, None])
-            after, made = jax.vmap(self._env.step)(keys, before, explorer.controller.squash(action))
+            after, made = jax.vmap(self._env.step)(keys, before, decode(explorer.controller.squash(action)))
             totals, ended = carry.totals + made.signals, (made.terminated | made.truncated)[:, None]
             outcome = made.signals, made.terminated, made.truncated, made.reached
             row = Rollout(before.observation, carry.memory, action, *outcome, before.age + 1, totals, greedy)

@@ -139,9 +139,7 @@ class Copies:
         for leaf, part in zip(spaces.observation, into.parts, strict=True):
             part[index] = leaf.pick(observation)
         if "obs" in self.costs.needs:
-            self._acted_on[index] = (
-                observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
-            )
+            self._acted_on[index] = (np.copy if type(observation) is np.ndarray else copy.deepcopy)(observation)
         if spaces.masked:
             mask, method = info.get("action_mask"), self._masks[index]
             if mask is None and method and not dead:

@@ -56,28 +56,24 @@ class Environment(abc.ABC):
         """The choice changes the speed and never the result."""
         return (cores - 1) * self.takes_workers
 
-    def open(self, copies: int, *, workers: int = 0, first_copy: int = 0) -> Batch:
-        return Batch(self._simulator(copies, min(workers, copies - 1)), first_copy)
-
-    def open_fastest(self, copies: int, steps: int, cores: int, first_copy: int = 0) -> tuple[Batch, int]:
-        """A batch and its number of workers: none, if the environment turns out not to be makeable in one."""
-        if workers := min(self._fastest_workers(copies, steps, cores), copies - 1):
-            with contextlib.suppress(RunFailed):
-                return self.open(copies, workers=workers, first_copy=first_copy), workers
-        return self.open(copies, first_copy=first_copy), 0
+    def open(self, copies: int, workers: int | None = 0, first_copy: int = 0, steps: int = 0, cores: int = 1) -> Batch:
+        """With `workers` None, it has as many as should play `steps` soonest, or none if it cannot be made in one."""
+        count = min(self._fastest_workers(copies, steps, cores) if workers is None else workers, copies - 1)
+        try:
+            return Batch(self._simulator(copies, count), first_copy, count)
+        except RunFailed:
+            if workers is None and count:
+                return self.open(copies, 0, first_copy)
+            raise
 
     def trial_batch(self, env: Any = None) -> Batch:
         """The smallest, to try things on. Where copies are separate it is of `env`, or else of `made`."""
         return self.open(self.fixed_copies or 1)
 
     def collector(self, asked: Collecting) -> Collector:
-        placement = asked.placement
-        own = asked.shape[1] // placement.processes
-        if asked.workers is None:
-            cores = max(1, usable_cores() * placement.machines // placement.processes)
-            return HostCollector(*self.open_fastest(own, asked.steps, cores, placement.rank * own), asked)
-        workers = min(asked.workers, own - 1)
-        return HostCollector(self.open(own, workers=workers, first_copy=placement.rank * own), workers, asked)
+        placement, own = asked.placement, asked.shape[1] // asked.placement.processes
+        cores = max(1, usable_cores() * placement.machines // placement.processes)
+        return HostCollector(self.open(own, asked.workers, placement.rank * own, asked.steps, cores), asked)
 
     def check_costs(self) -> None:
         """Plays until each cost has been read once, so that a mistyped one is refused before training."""

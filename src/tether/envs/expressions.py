@@ -179,12 +179,8 @@ class Expression:
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
                 known = f"Write {name}(x), with no prefix or keywords." if name in FUNCTIONS else _GRAMMAR
                 self._refuse(node, f"this call is not allowed.{nearest(name, FUNCTIONS.keys() - {name})} {known}")
-        self._refuse(
-            node,
-            f"this is not allowed: {_INSTEAD[type(node)]}"
-            if type(node) in _INSTEAD
-            else f"this is not allowed. {_GRAMMAR}",
-        )
+        cure = f": {_INSTEAD[type(node)]}" if type(node) in _INSTEAD else f". {_GRAMMAR}"
+        self._refuse(node, f"this is not allowed{cure}")
 
     def _operator(self, node: ast.expr, op: ast.AST) -> Operation:
         if type(op) not in OPERATORS:

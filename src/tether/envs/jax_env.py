@@ -48,7 +48,7 @@ class JaxEnv:
         if "env" in self._costs.needs:
             raise TetherError(f"a cost cannot read env in a JAX environment such as {name}. Put the value in its info.")
         with users_code(f"{name}, or a cost, cannot be traced by JAX"):
-            key, action = jax.random.key(0), jnp.zeros(self.spaces.actions.size)
+            key, action = jax.random.key(0), self.spaces.actions.decode(jnp.zeros(self.spaces.actions.size))
             jax.eval_shape(lambda: self.step(key, self.reset(key), action))
 
     def reset(self, key: Array) -> Situation:
@@ -56,10 +56,7 @@ class JaxEnv:
         action = self._typed(self.spaces.actions.decode(jnp.zeros(self.spaces.actions.size)))
         return Situation(_strong(state), self._observe(observation, state), jnp.int32(0), self._remembered(action))
 
-    def step(self, key: Array, situation: Situation, raw: Array) -> tuple[Situation, Transition]:
-        return self.step_decoded(key, situation, self.spaces.actions.decode(raw))
-
-    def step_decoded(
+    def step(
         self, key: Array, before: Situation, parts: Sequence[Array], judging: bool = False
     ) -> tuple[Situation, Transition]:
         action = self._typed(parts)

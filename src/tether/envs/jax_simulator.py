@@ -44,7 +44,7 @@ class JaxSimulator:
 
         def step(key: Array, situations: Situation, actions: tuple) -> tuple[Array, Situation, Transition]:
             key, now = jax.random.split(key)
-            judged = functools.partial(env.step_decoded, judging=True)
+            judged = functools.partial(env.step, judging=True)
             return key, *jax.vmap(judged)(jax.random.split(now, board.copies), situations, actions)
 
         def reset(seed: Array) -> tuple[Array, Situation]:

@@ -40,10 +40,8 @@ class Placement:
         self.divided: Any = self.whole
         if len(devices) > 1:
             mesh = Mesh(np.array(devices), ("copy",))
-            self.whole, self.divided = (
-                NamedSharding(mesh, PartitionSpec()),
-                NamedSharding(mesh, PartitionSpec(None, "copy")),
-            )
+            self.whole = NamedSharding(mesh, PartitionSpec())
+            self.divided = NamedSharding(mesh, PartitionSpec(None, "copy"))
 
     def __str__(self) -> str:
         return f"{len(self.devices)} × {self.local_device.device_kind}".removeprefix("1 × ")
@@ -69,9 +67,8 @@ class Placement:
         return jax.tree.map(local, tree, self.shardings(tree))
 
     def described(self, tree: Any) -> Any:
-        return jax.tree.map(
-            lambda x, on: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on), tree, self.shardings(tree)
-        )
+        shardings = self.shardings(tree)
+        return jax.tree.map(lambda x, on: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on), tree, shardings)
 
     def put(self, tree: Any) -> Any:
         """Device arrays from this process's part of each. The inverse of `get`."""

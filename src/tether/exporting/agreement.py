@@ -78,9 +78,8 @@ def _episodes(
         if interface.memory:
             fed[interface.memory.name] = memory
         if interface.noise:  # The numbers that the policy draws after `reset(seed)`.
-            fed[interface.noise.name] = np.stack(
-                [x.standard_normal(interface.noise.shape, np.float32) for x in streams]
-            )
+            draws = [stream.standard_normal(interface.noise.shape, np.float32) for stream in streams]
+            fed[interface.noise.name] = np.stack(draws)
         found = run(fed)
         for port in interface.outputs:
             if (shape := found[port.name].shape) != (batch, *port.shape):

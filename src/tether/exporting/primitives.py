@@ -197,15 +197,9 @@ def _convolve(graph: Graph, eqn: JaxprEqn, x: Value, kernel: Value) -> Value:
     params, layout = eqn.params, eqn.params["dimension_numbers"]
     if params["batch_group_count"] != 1 or set(params["lhs_dilation"]) != {1}:
         raise Unsupported("a transposed convolution")
-    convolved = graph.op(
-        "Conv",
-        graph.transpose(x, layout.lhs_spec),
-        graph.transpose(kernel, layout.rhs_spec),
-        strides=params["window_strides"],
-        pads=_pads(params["padding"]),
-        dilations=params["rhs_dilation"],
-        group=params["feature_group_count"],
-    )
+    sides = graph.transpose(x, layout.lhs_spec), graph.transpose(kernel, layout.rhs_spec)
+    how = {"strides": params["window_strides"], "pads": _pads(params["padding"]), "dilations": params["rhs_dilation"]}
+    convolved = graph.op("Conv", *sides, group=params["feature_group_count"], **how)
     return graph.transpose(convolved, np.argsort(layout.out_spec).tolist())
 
 
@@ -240,14 +234,15 @@ def _power(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
 
 _CAPITALISED = "abs add ceil cos div erf exp floor log max min mul neg pow sign sin sqrt sub tanh"
 _COMPARISONS = {"eq": "Equal", "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "lt": "Less"}
+_REDUCTIONS = {"and": "Min", "max": "Max", "min": "Min", "or": "Max", "prod": "Prod", "sum": "Sum"}
 
 RULES: dict[str, Rule] = {
     **{name: _same(name.title()) for name in _CAPITALISED.split()},
     **{name: _same(kind) for name, kind in _COMPARISONS.items()},
     **{name: _logical(name.title()) for name in ("and", "not", "or", "xor")},
+    **{f"reduce_{name}": _reduce(f"Reduce{kind}") for name, kind in _REDUCTIONS.items()},
+    **{f"arg{name}": _reduce(f"Arg{name.title()}") for name in ("max", "min")},
     **dict.fromkeys(("copy", "name", "stop_gradient"), lambda graph, eqn, x: x),
-    "argmax": _reduce("ArgMax"),
-    "argmin": _reduce("ArgMin"),
     "broadcast_in_dim": _broadcast,
     "clamp": lambda graph, eqn, low, x, high: graph.op("Min", graph.op("Max", x, low), high),
     "concatenate": _concatenate,
@@ -264,12 +259,6 @@ RULES: dict[str, Rule] = {
     "logistic": _same("Sigmoid"),
     "ne": lambda graph, eqn, x, y: graph.op("Not", graph.op("Equal", x, y)),
     "pad": _pad,
-    "reduce_and": _reduce("ReduceMin"),
-    "reduce_max": _reduce("ReduceMax"),
-    "reduce_min": _reduce("ReduceMin"),
-    "reduce_or": _reduce("ReduceMax"),
-    "reduce_prod": _reduce("ReduceProd"),
-    "reduce_sum": _reduce("ReduceSum"),
     "reduce_window_max": _pool,
     "reduce_window_sum": _pool,
     "reshape": _reshape,

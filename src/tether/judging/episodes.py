@@ -63,9 +63,7 @@ class Player:
         self._batch, self._seed = batch, seed
         self._acting = Acting(Explorer(like))
         # The actor's leaves, by path: the environment need not give those that only the critic saw.
-        parts = {
-            leaf.path: part for leaf, part in zip(batch.spaces.observation, batch.board.current.parts, strict=True)
-        }
+        parts = dict(zip((leaf.path for leaf in batch.spaces.observation), batch.board.current.parts, strict=True))
         self._seen = batch.board.current._replace(parts=tuple(leaf and parts[leaf.path] for leaf in like.actor.sees))
         self.reach, self.copies, self.steps = reach, batch.copies, 0
         self._scouted = self._ends = False
@@ -134,9 +132,8 @@ class Player:
                 if long and scouting and not self._scouted:
                     self._scout(long[0], step)
                     if self._ends:
-                        done = {copy: row for copy, row in done.items() if copy not in long} | {
-                            long[0]: episode(long[0])
-                        }
+                        done = {copy: row for copy, row in done.items() if copy not in long}
+                        done[long[0]] = episode(long[0])
                 for copy, row in done.items():
                     found[copy].append(row)
                     owed[copy] -= 1

@@ -17,6 +17,7 @@ from tether.limits.limit import Limit
 from tether.maths.confidence import upper_bound
 
 WITHHELD = "No verdict can rest on"
+_CUT = "{} episodes had not ended after {:,} steps, and were cut. Set max_episode_steps to choose the cap."
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,10 +111,7 @@ def examine(
         sampled=sample,
         cut=len(cut),
         steps=player.steps - start,
-        cut_notice=f"{len(cut)} episodes had not ended after {cut.min():,} steps, and were cut. "
-        "Set max_episode_steps to choose the cap."
-        if len(cut)
-        else "",
+        cut_notice=_CUT.format(len(cut), cut.min()) if len(cut) else "",
     )
 
 

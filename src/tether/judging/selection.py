@@ -76,11 +76,8 @@ def _outlook(costs: Costs, verdict_episodes: int, hope: float) -> tuple[float, f
     spread = samples.std(ddof=1) if count > 1 else 0.0
     own_error, verdict_error = spread / np.sqrt(count), spread / np.sqrt(verdict_episodes)
     room = costs.ceiling - samples.mean() + hope * own_error
-    chance = (
-        special.ndtr((room - _BOUND_ERRORS * verdict_error) / np.hypot(own_error, verdict_error))
-        if spread
-        else room >= 0
-    )
+    error = np.hypot(own_error, verdict_error)
+    chance = special.ndtr((room - _BOUND_ERRORS * verdict_error) / error) if spread else room >= 0
     return max(-room, 0) / (abs(costs.ceiling) or 1), float(chance)
 
 

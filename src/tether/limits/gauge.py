@@ -104,15 +104,9 @@ class Gauge(eqx.Module):
 
     @staticmethod
     def create(limits: Sequence[Limit], budget: int, greedy: bool) -> "Gauge":
-        return Gauge(
-            Estimate.of_nothing(1 + len(limits)),
-            Extent.of_nothing(len(limits)),
-            Moments.of_nothing((1 + len(limits),)),
-            jnp.zeros(len(limits), jnp.float32),
-            jnp.float32(budget),
-            tuple(dataclasses.replace(limit, cost=None) for limit in limits),
-            greedy,
-        )
+        count, stated = len(limits), tuple(dataclasses.replace(limit, cost=None) for limit in limits)
+        nothing = Estimate.of_nothing(1 + count), Extent.of_nothing(count), Moments.of_nothing((1 + count,))
+        return Gauge(*nothing, jnp.zeros(count, jnp.float32), jnp.float32(budget), stated, greedy)
 
     def seeing(self, rollout: Rollout) -> "Gauge":
         terms = Terms.of(self.limits)
@@ -219,10 +213,8 @@ class Gauge(eqx.Module):
         estimate, (newest, finished) = self.estimate, self._means(terms, span)
         # Until an episode ends, its steps so far are taken to be independent.
         variance = jnp.where(estimate.known, estimate.variance[1:], estimate.step_variance[1:] * estimate.length)
-        deviation, episodes = (
-            jnp.sqrt(variance) * span / estimate.length,
-            _VERDICT_SHARE * self.budget / estimate.length,
-        )
+        deviation = jnp.sqrt(variance) * span / estimate.length
+        episodes = _VERDICT_SHARE * self.budget / estimate.length
         episodes = jnp.where(estimate.known, jnp.clip(episodes, *_VERDICT_EPISODES), episodes)
         scale = jnp.maximum(jnp.clip(_SCALE_DEVIATIONS * deviation, _LEAST_SCALE * room, room), 1e-30)
         margin = jnp.clip(_MARGIN_ERRORS * deviation / jnp.sqrt(episodes), _LEAST_MARGIN * scale, _MOST_MARGIN * room)

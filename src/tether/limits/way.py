@@ -1,12 +1,11 @@
 """The contract that every way of enforcing limits keeps."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from jaxtyping import Array, Float
 
 from tether.limits.gauge import Gauge
-from tether.settings import Setting, record
 
 
 class Offer(NamedTuple):
@@ -36,16 +35,3 @@ class Way(Protocol):
         """The next state, once the gauge has seen a rollout of that many steps."""
 
     def offer(self, state: Any, gauge: Gauge) -> Offer: ...
-
-
-@record
-class Correcting:
-    """For a way that keeps no state, and closes part of each cost's gap in every update."""
-
-    correction: Annotated[
-        float, Setting("Share of the gap between a cost and its aim that one update may close", above=0, high=1)
-    ] = 0.5
-
-    def init(self, limits: int) -> None: ...
-
-    def update(self, state: None, gauge: Gauge, steps: int) -> None: ...

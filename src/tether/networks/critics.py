@@ -1,5 +1,7 @@
 """Networks that predict returns, with one output for each signal."""
 
+from collections.abc import Sequence
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from tether.networks.encoders import Encoder
 from tether.networks.layers import Dense, Stack
 from tether.networks.network import Network
 from tether.networks.torso import History, Torso
-from tether.spaces import Observation, Spaces
+from tether.spaces import Actions, Observation, Spaces
 
 
 class StateCritic(eqx.Module):
@@ -40,8 +42,7 @@ class StateCritic(eqx.Module):
 class ReplayCritic(eqx.Module):
     """A critic with layer norm, which keeps bootstrapped values from running away.
 
-    It is V, or if it is `of_actions` Q. Q takes continuous actions beside the observation, and has a column for each
-    discrete one.
+    It takes continuous `actions` beside the observation, and has a column for each discrete one. With none it is V.
     """
 
     encoder: Encoder
@@ -50,21 +51,11 @@ class ReplayCritic(eqx.Module):
     columns: int = eqx.field(static=True)
 
     def __init__(
-        self,
-        rng: np.random.Generator,
-        spaces: Spaces,
-        network: Network,
-        hidden: tuple[int, ...],
-        signals: int,
-        of_actions: bool,
+        self, rng: np.random.Generator, encoder: Encoder, hidden: Sequence[int], signals: int, actions: Actions
     ) -> None:
-        action_inputs, columns = (
-            (spaces.actions.continuous, max(spaces.actions.choices, default=1)) if of_actions else (0, 1)
-        )
-        self.encoder = network.encoding(rng, spaces, for_critic=True)
-        self.stack = Stack(rng, (self.encoder.size + action_inputs, *hidden), "relu", layer_norm=True)
-        self.head = Dense(rng, self.stack.size, columns * signals, 0.0)
-        self.columns = columns
+        self.encoder, self.columns = encoder, max(actions.choices, default=1)
+        self.stack = Stack(rng, (encoder.size + actions.continuous, *hidden), "relu", layer_norm=True)
+        self.head = Dense(rng, self.stack.size, self.columns * signals, 0.0)
 
     def __call__(self, observation: Observation, action: Array | None = None) -> Float[Array, "*batch column signal"]:
         features = self.encoder(observation)

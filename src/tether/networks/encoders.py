@@ -44,9 +44,8 @@ def _patches(images: Array, stride: int) -> Array:
     count, height, width, channels = images.shape
     rows, columns, edge = math.ceil(height / stride), math.ceil(width / stride), stride // 2
     margins = [(edge, (cells + 1) * stride - side - edge) for cells, side in ((rows, height), (columns, width))]
-    blocks = jnp.pad(images, [(0, 0), *margins, (0, 0)]).reshape(
-        count, rows + 1, stride, columns + 1, stride * channels
-    )
+    padded = jnp.pad(images, [(0, 0), *margins, (0, 0)])
+    blocks = padded.reshape(count, rows + 1, stride, columns + 1, stride * channels)
     blocks = blocks.transpose(0, 1, 3, 2, 4).reshape(count, rows + 1, columns + 1, stride * stride * channels)
     return jnp.concatenate([blocks[:, i : i + rows, j : j + columns] for i in (0, 1) for j in (0, 1)], -1)
 

@@ -1,7 +1,8 @@
 """Layers that take any leading axes. Weights are drawn with NumPy, so making a network compiles nothing."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,12 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "tanh": jnp.tanh,
-    "relu": lambda x: jnp.maximum(x, 0),
-    "elu": jax.nn.elu,
-    "silu": jax.nn.silu,
-}
+_ACTIVATIONS: Any = {"tanh": jnp.tanh, "relu": lambda x: jnp.maximum(x, 0), "elu": jax.nn.elu, "silu": jax.nn.silu}
 
 
 class ShapesOnly(np.random.Generator):
@@ -94,12 +90,7 @@ class Recurrent(eqx.Module):
     def step(self, memory: Float[Array, "*batch size"], x: Float[Array, "*batch inputs"]) -> Array:
         return self._advance(memory, self.from_input(x))
 
-    def unroll(
-        self,
-        memory: Float[Array, "batch size"],
-        x: Float[Array, "time batch inputs"],
-        starts: Bool[Array, "time batch"],
-    ) -> Float[Array, "time batch size"]:
+    def unroll(self, memory: Array, x: Float[Array, "time batch inputs"], starts: Bool[Array, "time batch"]) -> Array:
         def advance(memory: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
             driven, start = row
             memory = self._advance(jnp.where(start[:, None], 0, memory), driven)

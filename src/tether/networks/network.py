@@ -13,6 +13,7 @@ from tether.networks.torso import Torso
 from tether.settings import Setting, record
 from tether.spaces import Spaces
 
+_ENCODER = "Your own module, from one observation to a vector"
 _SPREAD = (
     "First standard deviation of continuous actions, as a share of half their range; "
     "none is 1/√entries, from 0.1 to 0.6, or for ReplayTRPO 0.6 up to 6 entries and 0.2 beyond"
@@ -30,18 +31,15 @@ class Network:
 
     name: ClassVar[str] = "layered"
 
-    hidden: Annotated[tuple[int, ...], Setting("Sizes of the hidden layers", 1, 8192, sizes="weights")] = (64, 64)
+    hidden: Annotated[tuple[int, ...] | list[int], Setting("Hidden layers' sizes", 1, 8192, sizes="weights")] = (64, 64)
     activation: Annotated[Literal["tanh", "relu", "elu", "silu"], Setting("Activation of the hidden layers")] = "tanh"
     shared: Annotated[bool, Setting("The critic reads the actor's hidden layers and has none of its own")] = False
     memory: Annotated[int | None, Setting("Size of a recurrent layer", 1, 4096, sizes="weights")] = None
     unroll: Annotated[int, Setting("Most steps that a gradient travels back through memory", low=1, high=4096)] = 32
     initial_spread: Annotated[float | None, Setting(_SPREAD, low=0.01, high=1.5, usual=_usual_spread)] = None
     normalise_observations: Annotated[bool, Setting("Standardise Box observations by running statistics")] = True
-    critic_only: Annotated[tuple[str, ...], Setting("Keys of a Dict observation that only the critic sees")] = ()
-    encoder: Annotated[
-        object | None,
-        Setting("Your own module, from one observation to a vector", accepts=lambda x: isinstance(x, eqx.Module)),
-    ] = None
+    critic_only: Annotated[tuple[str, ...] | list[str], Setting("Observation keys that only the critic sees")] = ()
+    encoder: Annotated[object | None, Setting(_ENCODER, accepts=lambda x: isinstance(x, eqx.Module))] = None
 
     def __post_init__(self) -> None:
         if self.shared and self.critic_only:

@@ -33,25 +33,10 @@ class Trouble(NamedTuple):
 
 def diagnose(run: History) -> list[Trouble]:
     """The gravest come first."""
-    checks = (
-        _failure,
-        _verdicts,
-        _worse_than_untrained,
-        _early_policy,
-        _multipliers,
-        _idle_multipliers,
-        _noisy_actuator,
-        _return_fell,
-        _no_progress,
-        _weak_evaluation,
-        _endless_episodes,
-        _rejected_steps,
-        _large_steps,
-        _exploration,
-        _saturation,
-        _critic,
-    )
-    return [trouble for check in checks for trouble in check(run)]
+    shipping = _failure, _verdicts, _worse_than_untrained, _early_policy, _multipliers, _idle_multipliers
+    learning = _noisy_actuator, _return_fell, _no_progress, _weak_evaluation, _endless_episodes
+    updating = _rejected_steps, _large_steps, _exploration, _saturation, _critic
+    return [trouble for check in (*shipping, *learning, *updating) for trouble in check(run)]
 
 
 def _late(run: History, figure: str, share: float = 0.25) -> float:

@@ -78,8 +78,8 @@ def measure(
         require_match(policy.spaces, environment.spaces, environment.name, policy.network.critic_only)
         environment.check_costs()
         copies = environment.fixed_copies or (1 if options.render else min(count, _MOST_COPIES))
-        batch, _ = environment.open_fastest(copies, count * (environment.cap or 1), usable_cores())
-        with contextlib.closing(batch):
+        steps = count * (environment.cap or 1)
+        with contextlib.closing(environment.open(copies, None, steps=steps, cores=usable_cores())) as batch:
             player = Player(batch, policy.controller, options.seed, None if environment.cap else Reach())
             play = functools.partial(player.play, policy.controller, stream=Stream.EVALUATION)
             return examine(environment, player, play, limits, schedule, sample=sample)

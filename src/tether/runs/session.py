@@ -58,12 +58,11 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
                 "the episodes in progress could not be played again (the environment ignores its seed, or runs its own "
                 "resets), so they start afresh. The run goes on, but not bit for bit as an unbroken one would."
             )
+        stop = signals.enter_context(StopRequest())
         lines = [_headline(setup, collector.workers, state.progress.steps), *shipping.announcement(plan, ledger.looks)]
         observer.started(plan.options.steps, state.learner.objective.gauge.limits, lines)
         step, state = compile_step(setup, collector, state), state._replace(position=position)
         keeper = stack.enter_context(contextlib.closing(Keeper(task.out, setup, ledger, resumed_at)))
-
-        stop = signals.enter_context(StopRequest())
         return _Session(setup, collector, step, keeper, observer, cluster).run(state, ledger.looks, stop)
 
 

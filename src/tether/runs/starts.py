@@ -35,9 +35,7 @@ def with_starting_network(plan: Plan) -> Plan:
         if name not in _FREE and not field.python_only and getattr(plan.network, name) not in (had, field.default):
             raise TetherError(f"the policy to start from has {name} = {had}. Leave {name} out.")
     network = dataclasses.replace(policy.network, **{name: getattr(plan.network, name) for name in _FREE})
-    given = (
-        plan.start_from if isinstance(plan.start_from, Policy) else str(Path(plan.start_from).expanduser().absolute())
-    )
+    given = policy if policy is plan.start_from else str(Path(plan.start_from).expanduser().absolute())
     return dataclasses.replace(plan, network=network, start_from=given)
 
 

@@ -18,7 +18,7 @@ from tether.runs import launch, starts
 from tether.runs.observer import Observer, Run
 from tether.runs.session import Task
 from tether.storage import checkpoint, config, folder
-from tether.storage.ledger import ANOTHER
+from tether.storage.ledger import ANOTHER, changed
 from tether.training.cluster import Membership
 from tether.training.default_rule import DEFAULT_RULES, default_rule
 from tether.training.plan import Options, Plan, Simulator
@@ -93,9 +93,8 @@ def train(
         start_from,
         open_rule={} if algorithm is None else None,
     )
-    return begin(
-        plan, None if out is None else Path(out).expanduser(), Observer(callback), settings.picked(Membership, given)
-    )
+    path = None if out is None else Path(out).expanduser()
+    return begin(plan, path, Observer(callback), settings.picked(Membership, given))
 
 
 def resume(
@@ -120,12 +119,9 @@ def resume(
     membership, path = settings.picked(Membership, locals()), folder.require_run(run)
     stored, again = config.read(path / config.NAME), {"env": env, "start_from": start_from}
     _require_same_environment(stored, env, env_args or {})
-    if (
-        algorithm is not None
-        and getattr(algorithm, "name", None) != (rule := config.records_of(stored)["algorithm"]).name
-    ):
-        given = type(algorithm).__name__
-        raise TetherError(f"the algorithm is not as this run had it: it is {given}, and was {rule.__name__}. {ANOTHER}")
+    rule = config.records_of(stored).get("algorithm")
+    if rule and algorithm is not None and getattr(algorithm, "name", None) != rule.name:
+        raise changed("the algorithm", type(algorithm).__name__, f"was {rule.__name__}")
     again = {name: value for name, value in again.items() if value is not None}
     again["env_args"] = {**config.subtable(stored, "env_args"), **(env_args or {})}
     for record in filter(None, (algorithm, network)):
@@ -133,10 +129,8 @@ def resume(
             if value == config.OBJECT:
                 again[name] = getattr(record, name)
             elif value != stored.get(name) and getattr(record, name) != settings.fields(type(record))[name].default:
-                raise TetherError(
-                    f"{name} cannot change in a run. For other settings, start a new one with start_from."
-                )
-    return carry_on(path, options, Observer(callback), membership, again, checked(limits))
+                raise TetherError(f"{name} cannot change in a run. {ANOTHER}")
+    return carry_on(path, options, Observer(callback), membership, limits=checked(limits), **again)
 
 
 def _require_same_environment(stored: Mapping[str, Any], env: Any, arguments: Mapping[str, Any]) -> None:
@@ -144,14 +138,12 @@ def _require_same_environment(stored: Mapping[str, Any], env: Any, arguments: Ma
     if isinstance(env, str | Path) and stored.get("env") != config.OBJECT:
         given, had = Source(str(env)).name, Source(stored.get("env")).name
         if given != had:
-            raise TetherError(f"the environment is not as this run had it: it is {given}, and was {had}. {ANOTHER}")
+            raise changed("the environment", given, f"was {had}")
     kept = config.subtable(stored, "env_args")
     for name, value in arguments.items():
         if name not in kept or kept[name] not in (config.OBJECT, config.storable_argument(value)):
             had = repr(config.arguments_of(stored)[name]) if name in kept else "not given"
-            raise TetherError(
-                f"{name} in env_args is not as this run had it: it is {value!r:.60}, and was {had:.60}. {ANOTHER}"
-            )
+            raise changed(f"{name} in env_args", f"{value!r:.60}", f"was {had:.60}")
 
 
 def _again(limit: Limit, stored: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -159,17 +151,14 @@ def _again(limit: Limit, stored: Mapping[str, Any] | None) -> dict[str, Any]:
     had = stored and config.without_cost(limit.name, stored)
     if not stored or had != dataclasses.replace(limit, cost=None):
         was = f"was {had.demand}" if had else "had no such limit"
-        raise TetherError(f'limit "{limit.name}" is not as this run had it: it is {limit.demand}, and {was}. {ANOTHER}')
+        raise changed(f'limit "{limit.name}"', limit.demand, was)
 
     def spelled(cost: Any) -> Any:
         return config.OBJECT if callable(cost) else cost and "".join(cost.split()) if cost != config.OBJECT else cost
 
     if spelled(limit.cost) != spelled(stored.get("cost")):
         was = "a function" if stored.get("cost") == config.OBJECT else str(Limit(limit.name, **stored).as_cost())
-        raise TetherError(
-            f'the cost of limit "{limit.name}" is not as this run had it: it is {limit.as_cost()}, and was {was}. '
-            + ANOTHER
-        )
+        raise changed(f'the cost of limit "{limit.name}"', limit.as_cost(), f"was {was}")
     return {**stored, "cost": limit.cost}
 
 
@@ -179,16 +168,11 @@ def begin(plan: Plan, out: Path | None, observer: Observer, membership: Membersh
     return launch.run(Task(starts.with_starting_network(plan), out), observer, membership)
 
 
-def carry_on(
-    run: Path,
-    options: Mapping[str, Any],
-    observer: Observer,
-    membership: Membership,
-    again: Mapping[str, Any] | None = None,
-    limits: tuple[Limit, ...] = (),
-) -> Run:
+def carry_on(run: Path, options: Mapping[str, Any], observer: Observer, membership: Membership, **again: Any) -> Run:
+    """`again` has the Python objects that the run's settings could not hold."""
     settings.refuse_unknown(options, RESUMABLE, "resume")
-    table = {**config.read(run / config.NAME), **options, **(again or {})}
+    limits = again.pop("limits", ())
+    table = {**config.read(run / config.NAME), **options, **again}
     if table.get("start_from") == config.OBJECT and checkpoint.saved_updates(run, 0):
         del table["start_from"]
     entries = config.limit_entries(table)

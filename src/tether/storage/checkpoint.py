@@ -77,13 +77,10 @@ def load(path: Path, like: State) -> State:
     arrays = migrations.checkpoint_arrays(arrays, record["version"], like.learner)
     if record.get("optax") != optax.__version__:
         arrays = migrations.across_optax(arrays, like.learner)
-    try:
+    cure = "Resume with the environment and settings that it started with."
+    with trusting(f"{path} does not fit this run: {{why}}. {cure}"):
         learner = trees.filled(like.learner, arrays, "learner.")
         controllers = trees.filled([like.controller] * len(record["candidates"]), arrays, "candidates.")
-    except ValueError as error:
-        raise TetherError(
-            f"{path} does not fit this run: {error}. Resume with the environment and settings that it started with."
-        ) from error
     pairs = zip(record["candidates"], controllers, strict=True)
     position = {name.removeprefix("position."): x for name, x in arrays.items() if name.startswith("position.")}
     candidates = [Candidate(**{**fields, "controller": controller}) for fields, controller in pairs]

@@ -58,7 +58,9 @@ def trusting(complaint: str, error_type: type[TetherError] = TetherError) -> Ite
     try:
         yield
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:
-        raise error_type(complaint.replace("{why}", f"{type(error).__name__}: {error}")) from error
+        raise error_type(
+            complaint.replace("{why}", str(error) if type(error) is ValueError else repr(error))
+        ) from error
 
 
 def parsed(text: bytes | str, newest: int, path: Path) -> dict[str, Any]:

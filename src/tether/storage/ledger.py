@@ -20,6 +20,10 @@ VERSION = 1
 ANOTHER = "For another, start a new run with start_from."
 
 
+def changed(what: str, now: Any, before: str) -> TetherError:
+    return TetherError(f"{what} is not as this run had it: it is {now}, and {before}. {ANOTHER}")
+
+
 @dataclass
 class Ledger:
     """`marks` tell the environment and each cost function from others. A mark that either side lacks tells nothing."""
@@ -45,7 +49,7 @@ class Ledger:
         stored = _read(run)
         for what, mark in self.marks.items():
             if (had := stored.marks.get(what, mark)) != mark:
-                raise TetherError(f"{what} is not as this run had it: it is {mark}, and was {had}. {ANOTHER}")
+                raise changed(what, mark, f"was {had}")
         return Ledger(stored.looks, stored.marks | self.marks)
 
     def write(self, run: Path) -> None:

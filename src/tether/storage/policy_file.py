@@ -68,9 +68,8 @@ def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder
     network = NETWORKS[description.get("network_kind", Network.name)](**{**description["network"], "encoder": encoder})
     # Only shapes are made, so a file that claims a huge network costs nothing until its arrays are found to be there.
     with numerics():
-        template = jax.eval_shape(
-            lambda: Controller.create(ShapesOnly(), spaces, network, squashed=bool(description["squashed"]))
-        )
+        squashed = bool(description["squashed"])
+        template = jax.eval_shape(lambda: Controller.create(ShapesOnly(), spaces, network, squashed=squashed))
     controller = trees.filled(template, arrays)
     if len(jax.tree.leaves(controller)) != len(arrays) or not all(np.isfinite(x).all() for x in arrays.values()):
         raise ValueError("it has arrays that do not belong, or that are not finite")
@@ -78,10 +77,10 @@ def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder
 
 
 def _leaves(described: list[dict[str, Any]]) -> tuple[Leaf, ...]:
-    fields: list[dict[str, Any]] = [
-        {k: tuple(v) if isinstance(v, list) else v for k, v in x.items()} for x in described
-    ]
-    leaves = tuple(Leaf(**each) for each in fields)
+    def frozen(value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
+
+    leaves = tuple(Leaf(**{name: frozen(value) for name, value in leaf.items()}) for leaf in described)
     if not 0 < len(leaves) <= MOST_LEAVES:
         raise ValueError(f"a space has {len(leaves)} parts")
     for leaf in leaves:

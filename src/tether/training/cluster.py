@@ -24,9 +24,7 @@ _SLURM = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID",
 class Membership:
     """Where this command stands in a run that spans several. It is not stored with the run."""
 
-    coordinator: Annotated[str | None, Setting("HOST:PORT of rank 0, for a run across machines; off ignores SLURM")] = (
-        None
-    )
+    coordinator: Annotated[str | None, Setting("HOST:PORT of rank 0, across machines; off ignores SLURM")] = None
     rank: Annotated[int | None, Setting("This command's number among the processes, from 0", 0, 4095)] = None
     join_seconds: Annotated[int, Setting("How long to wait for the other processes", 1, 86_400)] = 300
 

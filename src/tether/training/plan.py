@@ -33,9 +33,7 @@ class Options:
     steps: Annotated[int, Setting("Training steps, never exceeded: 200000, 200k, 1M or 1e6", 1, 10**13)] = 1_000_000
     seed: Annotated[int, Setting("Seed of the weights, the actions and every episode", 0, 2**63 - 1)] = 0
     envs: Annotated[int | None, Setting("Copies of the environment, over all processes", 1, 2**20)] = None
-    workers: Annotated[
-        int | None, Setting("Extra processes that step copies; none picks the fastest number", 0, 1024)
-    ] = None
+    workers: Annotated[int | None, Setting("Extra processes that step copies; none picks the fastest", 0, 1024)] = None
     simulator: Simulator = "gymnasium"
     max_episode_steps: MaxEpisodeSteps = None
     target_return: Annotated[float | None, Setting("Stop once the recent mean return reaches this")] = None

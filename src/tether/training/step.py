@@ -3,20 +3,19 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tether.algorithms.rule import Report, Rule
+from tether.algorithms.rule import Rule
 from tether.compiling import Compiled
 from tether.envs.collector import Collecting, Collector
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
 from tether.experience.rollout import PerCopy, Rollout, shared_arrays
-from tether.networks import Explorer
 from tether.training import candidates, metrics
 from tether.training.setup import Setup, require_working_room
 from tether.training.state import Learner, Progress, State
@@ -25,24 +24,16 @@ from tether.training.state import Learner, Progress, State
 Step = Callable[[State, Callable[[], bool]], tuple[State, dict[str, Any] | None]]
 
 
-class Result(NamedTuple):
-    report: Report
-    tally: metrics.Tally
-    standing: metrics.Standing
-    sound: Array
-
-
-def update(
-    rule: Rule, learner: Learner, rollout: Rollout, seed: Array, progress: Array
-) -> tuple[Learner, Explorer, Result]:
+def update(rule: Rule, learner: Learner, rollout: Rollout, seed: Array, progress: Array) -> tuple[Learner, Any, Any]:
+    """The next learner, a copy of its explorer, and the few numbers that the host needs."""
     objective = learner.objective.seeing(rollout)
     learned = rollout._replace(signals=objective.gauge.signals(rollout))
     state, report = rule.update(learner.rule, learned, jax.random.key(seed), objective, progress)
     # An infinity may have a meaning in a rule's own state, but not in what acts.
     sound = jnp.isfinite(sum(array.sum() for array in jax.tree.leaves(state.explorer)))
     sound &= ~jnp.stack([jnp.isnan(array).any() for array in shared_arrays(state)]).any()
-    result = Result(report, metrics.Tally.of(rollout), metrics.Standing.of(objective), sound)
-    return Learner(state, objective), state.explorer, result
+    figures = report, metrics.Tally.of(rollout), metrics.Standing.of(objective), sound
+    return Learner(state, objective), state.explorer, figures
 
 
 def on_devices(setup: Setup, state: State) -> State:
@@ -80,8 +71,8 @@ def compile_step(setup: Setup, collector: Collector, first: State) -> Step:
             return state._replace(progress=done._replace(steps=done.steps + spent)), None
 
         collected, seed = time.perf_counter(), np.int32(derive(plan.options.seed, Stream.UPDATES, done.updates))
-        learner, explorer, result = compiled(state.learner, rollout, seed, np.float32(done.steps / budget))
-        report, tally, standing, sound = placement.get(result)
+        learner, explorer, figures = compiled(state.learner, rollout, seed, np.float32(done.steps / budget))
+        report, tally, standing, sound = placement.get(figures)
         if not sound:
             raise RunFailed(
                 f"update {done.updates + 1} made the weights NaN or infinite; the policy before it is kept. "

@@ -9,7 +9,7 @@ from tether.algorithms import rule
 from tether.algorithms.parts import on_policy, optimisers
 from tether.algorithms.parts.on_policy import State
 from tether.limits.objective import Objective
-from tether.networks import Distribution
+from tether.networks import Actor, Distribution
 from tether.settings import Setting, record
 
 
@@ -17,6 +17,20 @@ class Losses(rule.Report):
     loss: Array
     policy_loss: Array
     value_loss: Array
+
+
+class Report(rule.Report):
+    losses: Losses
+    entropy: Array
+    spread: Array
+    kl: Array
+    explained_variance: Array
+
+    @staticmethod
+    def of(losses: Losses, studied: on_policy.Study, actor: Actor) -> "Report":
+        new = studied.samples.distribution(actor)
+        kl = studied.old.kl(new).mean()
+        return Report(losses, new.entropy().mean(), actor.spread.mean(), kl, studied.explained_variance)
 
 
 @record
@@ -33,7 +47,7 @@ class Descent(on_policy.Settings):
 
     @property
     def descent(self) -> optimisers.Optimiser:
-        return optimisers.Optimiser(self.optimiser, self.learning_rate or 0.0, self.max_grad_norm)
+        return optimisers.Optimiser.of(self, max_grad_norm=self.max_grad_norm)
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
         state = on_policy.fresh_state(rng, problem)

@@ -23,7 +23,7 @@ BufferSize = Annotated[int, Setting("Steps that the replay buffer holds", 1, 2 *
 RandomSteps = Annotated[int, Setting("First steps, in which actions are drawn uniformly", low=0, high=2 * 10**9)]
 CriticSteps = Annotated[int, Setting("Gradient steps of the critic in an update", 1, 10**4, sizes="update")]
 CriticBatch = Annotated[int, Setting("Replayed samples in each step of the critic", 1, 10**6, sizes="update")]
-CriticHidden = Annotated[tuple[int, ...], Setting("Sizes of the critic's hidden layers", 1, 8192, sizes="weights")]
+CriticHidden = Annotated[tuple[int, ...] | list[int], Setting("Sizes of the critic's layers", 1, 8192, sizes="weights")]
 ActorBatch = Annotated[int, Setting("Recent samples in each step of the actor", 1, 10**6, sizes="update")]
 
 

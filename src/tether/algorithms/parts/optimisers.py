@@ -46,10 +46,8 @@ def remaining(schedule: str, progress: Array) -> Array:
 
 
 def refuse_unused_rate(settings: Any, prefix: str = "") -> None:
-    rate = f"{prefix}learning_rate"
-    if is_optax(getattr(settings, f"{prefix}optimiser")) and (
-        getattr(settings, rate) != fields(type(settings))[rate].default
-    ):
+    given, rate = Optimiser.of(settings, prefix), f"{prefix}learning_rate"
+    if is_optax(given.choice) and given.learning_rate != fields(type(settings))[rate].default:
         raise TetherError(f"an Optax transformation brings its own learning rate, so leave {rate} out.")
 
 
@@ -68,6 +66,12 @@ class Optimiser(NamedTuple):
     choice: Any
     learning_rate: float
     max_grad_norm: float | None
+
+    @staticmethod
+    def of(settings: Any, prefix: str = "", max_grad_norm: float | None = None) -> "Optimiser":
+        """From a rule's settings `optimiser` and `learning_rate`, with the prefix."""
+        choice, rate = (getattr(settings, prefix + name) for name in ("optimiser", "learning_rate"))
+        return Optimiser(choice, rate, max_grad_norm)
 
     def _change(self, gradient: Any, state: Any, weights: Any) -> tuple[Any, Any]:
         if self.max_grad_norm:
@@ -94,9 +98,8 @@ class Optimiser(NamedTuple):
         `pace` scales the steps. It is one number, or a tuple like the model with one for each of its parts.
         """
         weights, unpack = self._pack(model)
-        paces, _ = self._pack(
-            jax.tree.map(lambda p, part: jax.tree.map(lambda w: jnp.full_like(w, p), part), pace, model)
-        )
+        paces = jax.tree.map(lambda p, part: jax.tree.map(lambda w: jnp.full_like(w, p), part), pace, model)
+        paces, _ = self._pack(paces)
 
         def step(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], Any]:
             weights, state = carry

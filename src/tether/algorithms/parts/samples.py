@@ -20,9 +20,8 @@ class Model(NamedTuple):
 def _shuffled(key: Array, count: int) -> Array:
     """The numbers below `count`, sorted by random high bits. On a CPU `jax.random.permutation` is many times slower."""
     low = np.uint32((1 << count.bit_length()) - 1)
-    return (
-        jnp.sort(jax.random.bits(key, (count,)) & ~low | jnp.arange(count, dtype=np.uint32), stable=False) & low
-    ).astype(int)
+    tagged = jax.random.bits(key, (count,)) & ~low | jnp.arange(count, dtype=np.uint32)
+    return (jnp.sort(tagged, stable=False) & low).astype(int)
 
 
 class Samples(NamedTuple):

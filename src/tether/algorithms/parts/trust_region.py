@@ -63,11 +63,8 @@ class StepReport(Report):
     def figures(self) -> dict[str, Any]:
         line, accepted = super().figures(), int(self.accepted_trial)
         tried = {name: line[name][: accepted + 1 or None] for name in ("trial_gains", "trial_kls")}
-        return (
-            line
-            | tried
-            | {"outcome": str(Outcome(line["outcome"])), "accepted_trial": accepted if accepted >= 0 else None}
-        )
+        line |= {"outcome": str(Outcome(line["outcome"])), "accepted_trial": accepted if accepted >= 0 else None}
+        return line | tried
 
 
 def fisher_product(distribution_at: Callable[[Array], Distribution], weights: Array) -> Callable[[Array], Array]:

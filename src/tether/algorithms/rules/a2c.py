@@ -6,20 +6,12 @@ from jaxtyping import Array
 
 from tether.algorithms import rule
 from tether.algorithms.parts import on_policy, optimisers
-from tether.algorithms.parts.descent import Descent, Losses
+from tether.algorithms.parts.descent import Descent, Losses, Report
 from tether.algorithms.parts.on_policy import State
 from tether.algorithms.parts.samples import Model, Samples
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
 from tether.settings import Setting, record
-
-
-class Report(rule.Report):
-    losses: Losses
-    entropy: Array
-    spread: Array
-    kl: Array
-    explained_variance: Array
 
 
 @record
@@ -48,12 +40,5 @@ class A2C(Descent):
         batches, pace = studied.samples.as_one_batch(), optimisers.remaining(self.schedule, progress)
         paces = Model(pace, self.critic_pace * pace)  # type: ignore[arg-type]
         model, optimiser, losses = self.descent.descend(state.model, state.optimiser, loss, batches, paces)
-        new = studied.samples.distribution(model.actor)
-        report = Report(
-            losses=losses,
-            entropy=new.entropy().mean(),
-            spread=model.actor.spread.mean(),
-            kl=studied.old.kl(new).mean(),
-            explained_variance=studied.explained_variance,
-        )
+        report = Report.of(losses, studied, model.actor)
         return on_policy.advance(state, rollout, studied, model, optimiser, objective, progress), report

@@ -19,7 +19,7 @@ from tether.maths.moments import centre, typical_size
 from tether.maths.returns import discounted_sums, surprises
 from tether.networks import Actor, Controller, Distribution, EpsilonExplorer, ReplayCritic
 from tether.settings import Setting, record
-from tether.spaces import Observation
+from tether.spaces import Actions, Observation
 
 
 class Report(rule.Report):
@@ -87,13 +87,8 @@ class ActorCritic(rule.Settings):
         if self.learning_starts > self.buffer_size:
             raise TetherError("learning_starts is more than buffer_size, so learning would never start.")
 
-    @property
-    def _critic_optimiser(self) -> optimisers.Optimiser:
-        return optimisers.Optimiser(self.critic_optimiser, self.critic_learning_rate, self.max_grad_norm)
-
-    @property
-    def _actor_optimiser(self) -> optimisers.Optimiser:
-        return optimisers.Optimiser(self.actor_optimiser, self.actor_learning_rate, self.max_grad_norm)
+    def _optimiser(self, whose: str) -> optimisers.Optimiser:
+        return optimisers.Optimiser.of(self, f"{whose}_", self.max_grad_norm)
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
         off_policy.refuse_unsupported("ActorCritic", problem)
@@ -104,8 +99,9 @@ class ActorCritic(rule.Settings):
                 'Use critic="v".'
             )
         explorer = EpsilonExplorer(Controller.create(rng, spaces, network), self._epsilon(*jnp.zeros(2)))
-        critic = ReplayCritic(rng, spaces, network, self.critic_hidden, problem.signals, of_actions=self.critic == "q")
-        states = self._critic_optimiser.init(critic), self._actor_optimiser.init(explorer.controller.actor)
+        encoder, valued = network.encoding(rng, spaces, for_critic=True), actions if self.critic == "q" else Actions(())
+        critic = ReplayCritic(rng, encoder, self.critic_hidden, problem.signals, valued)
+        states = self._optimiser("critic").init(critic), self._optimiser("actor").init(explorer.controller.actor)
         return off_policy.fresh_state(problem, self.buffer_size, explorer, critic, *states)
 
     def update(
@@ -177,7 +173,7 @@ class ActorCritic(rule.Settings):
             return error, (error, ahead.ratio.mean())
 
         places = state.buffer.uniform(key, (self.critic_steps, self.critic_batch))
-        return self._critic_optimiser.descend(state.critic, state.critic_optimiser, loss, places, pace)
+        return self._optimiser("critic").descend(state.critic, state.critic_optimiser, loss, places, pace)
 
     def _improve(self, state: State, objective: Objective, pace: Array) -> tuple[Any, Any, Any]:
         ahead = self.look_ahead(state, state.critic, state.buffer.recent(self.actor_batch), objective)
@@ -200,4 +196,4 @@ class ActorCritic(rule.Settings):
             total = -gain.mean() - self.entropy_weight * pace * entropy
             return total, (total, entropy)
 
-        return self._actor_optimiser.descend(state.controller.actor, state.actor_state, loss, jnp.zeros(1), pace)
+        return self._optimiser("actor").descend(state.controller.actor, state.actor_state, loss, jnp.zeros(1), pace)

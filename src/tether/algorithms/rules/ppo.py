@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tether.algorithms import rule
-from tether.algorithms.parts import on_policy, optimisers
+from tether.algorithms.parts import descent, on_policy, optimisers
 from tether.algorithms.parts.descent import Descent, Losses
 from tether.algorithms.parts.on_policy import State
 from tether.algorithms.parts.samples import Model, Samples
@@ -45,12 +45,8 @@ def _hastened(settings: "PPO", steps: int) -> "PPO":
 
 
 class Report(rule.Report):
-    losses: Losses
-    entropy: Array
-    spread: Array
-    kl: Array
+    shared: descent.Report
     clipped_share: Array
-    explained_variance: Array
     epochs: Array
 
 
@@ -126,14 +122,7 @@ class PPO(Descent):
         zero = jnp.float32(0)
         start = _Epochs(jnp.int32(0), state.model, state.optimiser, Losses(zero, zero, zero), zero)
         end = jax.lax.while_loop(unfinished, epoch, start)
-        new = first.samples.distribution(end.model.actor)
-        report = Report(
-            losses=jax.tree.map(lambda total: total / end.done, end.losses),
-            entropy=new.entropy().mean(),
-            spread=end.model.actor.spread.mean(),
-            kl=first.old.kl(new).mean(),
-            clipped_share=(jnp.abs(first.samples.ratio(new) - 1) > self.clip).mean(),
-            explained_variance=first.explained_variance,
-            epochs=end.done,
-        )
+        losses, actor = jax.tree.map(lambda total: total / end.done, end.losses), end.model.actor
+        clipped = jnp.abs(first.samples.ratio(first.samples.distribution(actor)) - 1) > self.clip
+        report = Report(descent.Report.of(losses, first, actor), clipped.mean(), end.done)
         return on_policy.advance(state, rollout, first, end.model, end.optimiser, objective, progress), report

@@ -13,6 +13,7 @@ from tether.algorithms import rule
 from tether.algorithms.parts import off_policy, optimisers, trust_region
 from tether.algorithms.parts import replay_trpo_defaults as defaults
 from tether.algorithms.parts.off_policy import State
+from tether.algorithms.parts.optimisers import Optimiser
 from tether.errors import TetherError
 from tether.experience.rollout import Rollout, take
 from tether.limits.objective import Objective
@@ -82,10 +83,6 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
     def __post_init__(self) -> None:
         optimisers.refuse_unused_rate(self, "critic_")
 
-    @property
-    def _optimiser(self) -> optimisers.Optimiser:
-        return optimisers.Optimiser(self.critic_optimiser, self.critic_learning_rate or 0.0, None)
-
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
         off_policy.refuse_unsupported("ReplayTRPO", problem)
         spaces, network, actions = problem.spaces, problem.network, problem.spaces.actions
@@ -97,14 +94,13 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         if actions.continuous and self.entropy_weight != ReplayTRPO.entropy_weight:
             warnings.warn(_NO_BONUS, stacklevel=1)
         controller = Controller.create(rng, spaces, network, squashed=bool(actions.continuous))
-        explorer = EpsilonExplorer(
-            controller, jnp.float32(self.random_steps > 0), defaults.holds_random_actions(actions)
-        )
-        critic = ReplayCritic(rng, spaces, network, self.critic_hidden, problem.signals, of_actions=True)
+        epsilon = jnp.float32(self.random_steps > 0)
+        explorer = EpsilonExplorer(controller, epsilon, defaults.holds_random_actions(actions))
+        encoder = network.encoding(rng, spaces, for_critic=True)
+        critic = ReplayCritic(rng, encoder, self.critic_hidden, problem.signals, actions)
         first_spread = jnp.float32(settled(network, spaces).initial_spread)
-        return off_policy.fresh_state(
-            problem, self.buffer_size, explorer, critic, self._optimiser.init(critic), first_spread
-        )
+        optimiser = Optimiser.of(self, "critic_").init(critic)
+        return off_policy.fresh_state(problem, self.buffer_size, explorer, critic, optimiser, first_spread)
 
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
@@ -161,9 +157,8 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
             errors, q = errors_of(critic, batch)
             return (weights * errors).sum(-1).mean(), (errors.sum(-1).mean(), q[..., 0].mean())
 
-        critic, optimiser, (error, q) = self._optimiser.descend(
-            state.critic, state.critic_optimiser, loss, batches, 0.2 + 0.8 * left
-        )
+        descend, pace = Optimiser.of(self, "critic_").descend, 0.2 + 0.8 * left
+        critic, optimiser, (error, q) = descend(state.critic, state.critic_optimiser, loss, batches, pace)
         target = optax.incremental_update(critic, state.target, self.target_rate)
         return state._replace(critic=critic, target=target, critic_optimiser=optimiser), error, q
 
@@ -206,7 +201,5 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
             return (started * gain)[None]
 
         search = trust_region.LineSearch(self.search_trials, self.search_shrink, self.search_gain)
-        actor, step = trust_region.step(
-            state.controller.actor, distribution_of, surrogate_of, self, self.max_kl * left, search
-        )
-        return actor, step, old
+        actor, max_kl = state.controller.actor, self.max_kl * left
+        return *trust_region.step(actor, distribution_of, surrogate_of, self, max_kl, search), old

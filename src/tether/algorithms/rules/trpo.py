@@ -10,6 +10,7 @@ from jaxtyping import Array
 from tether.algorithms import rule
 from tether.algorithms.parts import on_policy, optimisers, trust_region
 from tether.algorithms.parts.on_policy import State
+from tether.algorithms.parts.optimisers import Optimiser
 from tether.algorithms.parts.samples import Model, Samples
 from tether.experience.rollout import Rollout, take
 from tether.limits.objective import Objective
@@ -63,13 +64,9 @@ class Natural(trust_region.Solver, on_policy.Settings):
     def search(self) -> trust_region.LineSearch | None:
         return None
 
-    @property
-    def _optimiser(self) -> optimisers.Optimiser:
-        return optimisers.Optimiser(self.critic_optimiser, self.critic_learning_rate, None)
-
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
         state = on_policy.fresh_state(rng, problem)
-        return state._replace(optimiser=self._optimiser.init(state.critic))
+        return state._replace(optimiser=Optimiser.of(self, "critic_").init(state.critic))
 
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
@@ -102,14 +99,13 @@ class Natural(trust_region.Solver, on_policy.Settings):
         def epoch(carry: tuple[StateCritic, Any], key: Array) -> tuple[tuple[StateCritic, Any], Array]:
             size = self.critic_minibatch
             batches = samples.minibatches(key, size) if size else samples.as_one_batch()
-            critic, optimiser, loss = self._optimiser.descend(*carry, value_loss, batches, pace)
+            critic, optimiser, loss = Optimiser.of(self, "critic_").descend(*carry, value_loss, batches, pace)
             return (critic, optimiser), loss
 
         keys = jax.random.split(key, self.critic_epochs)
         (critic, optimiser), losses = jax.lax.scan(epoch, (state.critic, state.optimiser), keys)
-        report = Report(
-            step, jnp.mean(losses), studied.old.entropy().mean(), actor.spread.mean(), studied.explained_variance
-        )
+        entropy = studied.old.entropy().mean()
+        report = Report(step, jnp.mean(losses), entropy, actor.spread.mean(), studied.explained_variance)
         return on_policy.advance(state, rollout, studied, Model(actor, critic), optimiser, objective, progress), report
 
 
