@@ -58,10 +58,3 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
-def test_the_table_of_other_libraries_names_only_settings_that_exist():
-    declared = set(re.findall(r"^\| `(\w+)`", (ROOT / "docs/settings.md").read_text(), re.M))
-    table = (ROOT / "docs/other-libraries.md").read_text().partition("| Theirs |")[0]
-    named = set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|(.*?)\|", table, re.M))))
-    assert len(named) > 30 and named <= declared

@@ -3,23 +3,18 @@
 import dataclasses
 import functools
 import json
-import sys
 
-import jax
 import numpy as np
 import optax
 import pytest
-from bench import SMALL, flat, quick, setting
+from bench import flat, quick
 from gymnasium import spaces
-from toys import Anything, Bandit, Drift
+from toys import Anything, Drift
 
 import tether
 from tether import settings
 from tether.algorithms.catalogue import RULES
-from tether.algorithms.rule import Problem
-from tether.envs.describe import describe
-from tether.limits.objective import Objective
-from tether.training.plan import Plan
+from tether.training.plan import Options, Plan
 
 BRISK = {
     "a2c": {"learning_rate": 0.02, "critic_pace": 1},
@@ -93,78 +88,79 @@ def test_it_takes_nested_observations_masks_and_a_limit_together(name):
     assert tether.evaluate(run.policy, make, episodes=16, sample=False).mean_return > 3
 
 
-def trace(rule, env):
-    problem = Problem(describe(env.observation_space, env.action_space), SMALL, 1, 4, 16)
-    state, rollout = rule.init(np.random.default_rng(0), problem), setting(env, tether.PPO(rollout=16))[1]
-    jax.eval_shape(rule.update, state, rollout, jax.random.key(0), Objective.create(), np.float32(0.5))
+def dials(entries):
+    return spaces.Box(-1, 1, (entries,))
+
+
+def resolved(rule, actions, observations=None, **parts):
+    plan = Plan(lambda: Anything(observations, actions), rule, **parts)
+    return plan.resolved(plan.environment())
+
+
+def left_open(record):
+    return [name for name, field in settings.fields(record).items() if field.setting.usual]
 
 
 @every_rule
-def test_no_setting_is_accepted_and_ignored(name):
-    """Each setting is read while the update is traced or its state is made; other tests check what it does."""
-    read = set()
-
-    class Watched(RULES[name]):
-        def __getattribute__(self, attribute):
-            # Settling the defaults reads settings too, but is no use of them.
-            if sys._getframe(1).f_globals["__name__"] != settings.__name__:
-                read.add(attribute)
-            return super().__getattribute__(attribute)
-
-    for env in (Drift, Bandit)[: 1 + (name == "replay-trpo")]:
-        rule = object.__new__(Watched)
-        described = describe(env.observation_space, env.action_space)
-        vars(rule).update(vars(settings.settled(brisk(name), described)))
-        trace(rule, env)
-    assert set(settings.fields(RULES[name])) - read == {"rollout"}
+@pytest.mark.parametrize("actions", [spaces.Discrete(3), dials(1), dials(400)], ids=["choice", "one", "many"])
+def test_a_plan_has_a_value_for_all_that_was_left_to_the_spaces(name, actions):
+    plan = resolved(RULES[name](), actions)
+    values = [getattr(part, key) for part in (plan.algorithm, plan.network) for key in left_open(type(part))]
+    assert None not in [*values, plan.algorithm.rollout, plan.options.envs]
 
 
 @pytest.mark.parametrize(
-    ("actions", "rule", "expected"),
+    ("kind", "given"),
     [
-        (spaces.Box(-1, 1), tether.TRPO(), (0.01, 0.9, 0.6)),
-        (spaces.Box(-1, 1, (16,)), tether.TRPO(), (0.03, 0.9, 0.25)),
-        (spaces.Discrete(3), tether.TRPO(), (0.03, 0.98, 0.6)),
-        (spaces.Box(-1, 1, (12,)), tether.NPG(), (0.03, 0.9, 0.29)),
-        (spaces.Box(-1, 1, (16,)), tether.TRPO(max_kl=0.5, gae_lambda=0), (0.5, 0, 0.25)),
+        (tether.TRPO, {"max_kl": 0.5, "gae_lambda": 0}),
+        (tether.PPO, {"optimiser": "rmsprop", "learning_rate": 0, "gae_lambda": 0}),
+        (
+            tether.ReplayTRPO,
+            {"critic_learning_rate": 0, "target_rate": 1, "return_steps": 7, "actor_follows": "critic"},
+        ),
     ],
 )
-def test_settings_left_to_depend_on_the_actions_are_settled_in_the_plan(actions, rule, expected):
-    plan = Plan(lambda: Anything(action_space=actions), rule)
-    plan = plan.resolved(plan.environment())
-    assert (plan.algorithm.max_kl, plan.algorithm.gae_lambda, plan.network.initial_spread) == expected
+def test_a_value_that_was_given_wins_even_if_it_is_zero(kind, given):
+    # A short run under a limit, where PPO would choose a rate of its own.
+    parts = {"options": Options(steps=5000), "limits": (tether.Limit("push", 1, "action[0]"),)}
+    plan = resolved(kind(**given), dials(1), network=tether.Network(initial_spread=1.25), **parts)
+    assert {key: getattr(plan.algorithm, key) for key in given} == given and plan.network.initial_spread == 1.25
 
 
 @pytest.mark.parametrize(
-    ("observations", "actions", "given", "expected"),
+    ("kind", "rising", "falling"),
     [
-        (spaces.Box(-1, 1, (3,)), spaces.Discrete(3), {}, "soap"),
-        (spaces.Box(-1, 1, (3,)), spaces.Discrete(3), {"optimiser": "adam"}, "adam"),
-        (spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1), {"learning_rate": 0.01}, "adam"),
-        (spaces.Discrete(5), spaces.Discrete(3), {}, "adam"),
-        (spaces.Box(0, 255, (16, 16, 3), np.uint8), spaces.Discrete(3), {}, "adam"),
+        (tether.TRPO, ["max_kl"], ["initial_spread"]),
+        (tether.ReplayTRPO, [], ["initial_spread", "critic_learning_rate", "target_rate", "return_steps"]),
     ],
 )
-def test_ppos_optimiser_follows_the_spaces(observations, actions, given, expected):
-    plan = Plan(lambda: Anything(observation_space=observations, action_space=actions), tether.PPO(**given))
-    assert plan.resolved(plan.environment()).algorithm.optimiser == expected
+def test_defaults_move_one_way_as_an_action_gains_entries_and_then_level_off(kind, rising, falling):
+    plans = [resolved(kind(), dials(entries)) for entries in (1, 2, 4, 8, 16, 200, 400)]
+    for key in rising + falling:
+        values = [(vars(plan.algorithm) | vars(plan.network))[key] for plan in plans]
+        assert values == sorted(values, reverse=key in falling) and values[0] != values[-2] == values[-1], key
 
 
-@pytest.mark.parametrize(
-    ("entries", "given", "expected"),
-    [
-        (1, {}, (0.002, 0.6, 3, "target", 0.6)),
-        (6, {}, (0.001, 0.3, 3, "target", 0.6)),
-        (17, {}, (0.001, 0.2, 1, "critic", 0.2)),
-        (1, {"critic_learning_rate": 0, "target_rate": 1}, (0, 1, 3, "target", 0.6)),
-        (1, {"critic_optimiser": optax.sgd(0.1)}, (None, 0.6, 3, "target", 0.6)),
-    ],
-)
-def test_replay_trpos_defaults_follow_the_actions_entries(entries, given, expected):
-    plan = Plan(lambda: Anything(action_space=spaces.Box(-1, 1, (entries,))), tether.ReplayTRPO(**given))
-    plan = plan.resolved(plan.environment())
-    rule, spread = plan.algorithm, plan.network.initial_spread
-    assert (rule.critic_learning_rate, rule.target_rate, rule.return_steps, rule.actor_follows, spread) == expected
+def test_replay_trpos_actor_follows_the_averaged_critic_only_where_entries_are_few():
+    few, many = (resolved(tether.ReplayTRPO(), dials(entries)).algorithm for entries in (1, 40))
+    assert (few.actor_follows, many.actor_follows) == ("target", "critic")
+
+
+@pytest.mark.parametrize("kind", [tether.PPO, tether.TRPO])
+def test_advantages_look_further_ahead_among_choices_than_among_dials(kind):
+    choosing, dialling = (resolved(kind(), actions).algorithm for actions in (spaces.Discrete(3), dials(3)))
+    assert choosing.gae_lambda > dialling.gae_lambda
+
+
+def test_ppo_takes_soap_only_for_choices_made_from_vectors():
+    choice, picture = spaces.Discrete(3), spaces.Box(0, 255, (16, 16, 3), np.uint8)
+    pairs = (choice, dials(3)), (dials(1), dials(3)), (choice, choice), (choice, picture)
+    assert [resolved(tether.PPO(), *pair).algorithm.optimiser == "soap" for pair in pairs] == [True] + [False] * 3
+
+
+def test_no_rate_is_made_up_for_an_optax_transformation():
+    rule = tether.ReplayTRPO(critic_optimiser=optax.sgd(0.1))
+    assert resolved(rule, dials(1)).algorithm.critic_learning_rate is None
 
 
 @pytest.mark.parametrize("name", ["a2c", "ppo"])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from bench import flat, quick, setting, shaken, update
 from gymnasium import spaces
+from scipy.special import softmax
 from toys import Anything, Counter, Drift
 
 import tether
@@ -21,21 +22,80 @@ def outcome(**changes):
     return update(rule, learner, rollout, progress=0.25)
 
 
+COIN = tether.PPO(
+    rollout=16,
+    epochs=5,
+    minibatch=64,
+    gamma=0,
+    clip=0.3,
+    value_weight=0.4,
+    optimiser="sgd",
+    learning_rate=0.4,
+    schedule="constant",
+    max_grad_norm=None,
+    normalise_values=False,
+    normalise_advantages=False,
+)
+
+
+@functools.cache
+def tosses():
+    """One state and no hidden layer, so all there is to learn is two logits and a value. Heads usually pays more."""
+    learner, rollout = setting(lambda: Anything(spaces.Box(0, 0, (1,))), COIN, network=tether.Network(hidden=()))
+    rewards = 2 * rollout.action - 2 + 2 * np.random.default_rng(0).standard_normal(rollout.action.shape, np.float32)
+    return learner, rollout._replace(signals=rewards)
+
+
+def by_hand(rule, actions, rewards):
+    """The two logits and the value after whole-batch epochs, by gradients worked out on paper."""
+    centre, unit = (rewards.mean(), rewards.std()) if rule.normalise_values else (0, 1)
+    targets, weights, power = (rewards - centre) / unit, np.zeros(3), 0
+    for epoch in range(1, rule.epochs + 1):
+        chances, value = softmax(weights[:2]), weights[2]
+        advantages = rewards / unit - rule.recompute_advantages * value
+        if rule.normalise_advantages:
+            advantages = (advantages - advantages.mean()) / advantages.std()
+        # A sample pulls only where its term is not flat.
+        ratios = chances[actions] / 0.5
+        floored = (ratios < 1 - rule.clip) | (ratios > (rule.dual_clip or np.inf))
+        pulls = np.where(advantages > 0, ratios < 1 + rule.clip, ~floored) * ratios * advantages
+        by_logits = pulls @ (np.eye(2)[actions] - chances) / len(actions)
+        by_logits -= rule.entropy_weight * chances * (np.log(chances) - chances @ np.log(chances))
+        reach = rule.value_clip or np.inf
+        counted = abs(targets - value) >= abs(targets - np.clip(value, -reach, reach))
+        slope = np.append(by_logits, rule.value_weight * 2 * (counted * (targets - value)).mean())
+        slope *= min(1, (rule.max_grad_norm or np.inf) / np.linalg.norm(slope))
+        if rule.optimiser == "rmsprop":
+            power = 0.99 * power + 0.01 * slope**2
+            slope /= np.sqrt(power / (1 - 0.99**epoch))
+        weights += rule.learning_rate * slope
+    return weights
+
+
 @pytest.mark.parametrize(
     "change",
     [
-        {"dual_clip": 1.01},
-        {"value_clip": 0.01},
-        {"recompute_advantages": True},
-        {"max_grad_norm": None},
-        {"normalise_advantages": False},
-        {"normalise_values": False},
+        {"dual_clip": 1.1},
+        {"value_clip": 0.4, "entropy_weight": 0.5},
+        {"recompute_advantages": True, "clip": 0.1},
+        {"max_grad_norm": 0.5},
+        {"normalise_advantages": True},
+        {"normalise_values": True},
         {"optimiser": "rmsprop"},
     ],
     ids=str,
 )
-def test_an_option_changes_the_update(change):
-    assert np.abs(flat(outcome(**change)[0].model) - flat(outcome()[0].model)).max() > 1e-3
+def test_epochs_on_a_coin_end_where_those_worked_by_hand_do(change):
+    rule, (learner, rollout) = dataclasses.replace(COIN, **change), tosses()
+    data = np.ravel(rollout.action).astype(int), np.ravel(rollout.signals).astype(float)
+    expected = by_hand(rule, *data)
+    for name in change:
+        without = by_hand(dataclasses.replace(rule, **{name: getattr(COIN, name)}), *data)
+        assert np.abs(expected - without).max() > 0.01, f"these tosses do not bring {name} into play"
+    state = update(
+        rule, learner, rollout, state=learner.rule._replace(optimiser=rule.descent.init(learner.rule.model))
+    )[0]
+    np.testing.assert_allclose(flat((state.controller.actor.head.bias, state.critic.head.bias)), expected, atol=1e-4)
 
 
 def test_a_large_kl_skips_the_remaining_epochs():

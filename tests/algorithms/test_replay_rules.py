@@ -203,6 +203,38 @@ def test_replay_trpos_actor_climbs_the_critic_that_it_is_told_to(follows):
     assert chances[int(follows == "critic")] > 0.6
 
 
+@pytest.mark.parametrize("continuous", [True, False])
+def test_replay_trpos_update_on_a_flat_critic_is_the_one_worked_by_hand(continuous):
+    chosen = {"saturation_penalty": 0.3, "final_spread": 0.1} if continuous else {"entropy_weight": 0.7}
+    small = {"rollout": 8, "buffer_size": 64, "critic_hidden": (8,), "critic_steps": 1, "critic_optimiser": "sgd"}
+    rule = tether.ReplayTRPO(random_steps=0, critic_learning_rate=0, target_rate=0.25, max_kl=0.04, **small, **chosen)
+    actions = spaces.Box(-1, 1, (2,)) if continuous else spaces.Discrete(2)
+    network = tether.Network(hidden=(), initial_spread=0.5)
+    learner, rollout = setting(lambda: Anything(spaces.Box(0, 0, (1,)), actions), rule, network=network)
+    state = eqx.tree_at(lambda x: x.explorer.controller.actor.head.bias, learner.rule, np.float32([0.6, -0.8]))
+    level = jax.tree.map(np.zeros_like, state.critic)
+    state = state._replace(critic=level, target=shaken(level))
+    after, report = update(dataclasses.replace(rule, actor_follows="critic"), learner, rollout, 0.75, state)
+    # A quarter of the run is left.
+    np.testing.assert_allclose(flat(after.target), 0.75 * flat(state.target), rtol=1e-5)
+    assert report.step.max_kl == pytest.approx(0.01)
+    if continuous:
+        # Only the penalty pulls, and the mean is 1 long.
+        assert (report.step.gradient_norm, report.spread) == pytest.approx((2 * 0.3, 0.2), rel=1e-4)
+    else:
+        # Only the bonus pulls. A coin's entropy has a slope of p (1 - p) times the gap between its logits, by each.
+        p = 1 / (1 + np.exp(-1.4))
+        assert report.step.gradient_norm == pytest.approx(0.7 / 4 * p * (1 - p) * 1.4 * 2**0.5, rel=1e-4)
+
+
+def test_epsilon_falls_evenly_over_its_span_and_the_actor_learns_in_its_own_period():
+    rule = dataclasses.replace(EAGER, epsilon=0.9, final_epsilon=0.1, epsilon_span=0.4, actor_period=3)
+    lines = quick(Bandit, rule, steps=320).metrics
+    # Each line has the epsilon that collected its batch, which the update before it set.
+    assert [line["epsilon"] for line in lines] == pytest.approx([0.9, 0.9, 0.7, 0.5, 0.3] + [0.1] * 5, abs=1e-6)
+    assert [line["update"] for line in lines if line["actor_loss"] is not None] == [3, 6, 9]
+
+
 @pytest.mark.parametrize(
     ("env", "random_steps", "held"), [(Drift, 999, 2), (Drift, 0, 64), (Walk(), 999, 2), ("Hopper-v5", 999, 64)]
 )

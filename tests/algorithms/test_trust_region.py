@@ -20,7 +20,7 @@ SPREADS = np.float32([1, 0.5])
 HALVING, GENTLE = LineSearch(10, 0.5, 0.5), LineSearch(15, 0.8, 0)
 
 
-def gaussian_step(surrogates, search, constraints=None, bend=lambda mean: mean, max_kl=0.02):
+def gaussian_step(surrogates, search, constraints=None, bend=lambda mean: mean, max_kl=0.02, **solving):
     """The weights are a Gaussian's mean, so the Fisher matrix is diag(1, 4) and the KL is exactly quadratic."""
 
     def distribution_of(mean, stride):
@@ -29,7 +29,8 @@ def gaussian_step(surrogates, search, constraints=None, bend=lambda mean: mean, 
     def surrogates_of(distribution):
         return jnp.atleast_1d(surrogates(distribution.mean[0]))
 
-    return jax.jit(lambda: step(jnp.zeros(2), distribution_of, surrogates_of, SOLVER, max_kl, search, constraints))()
+    solver = SimpleNamespace(**vars(SOLVER) | solving)
+    return jax.jit(lambda: step(jnp.zeros(2), distribution_of, surrogates_of, solver, max_kl, search, constraints))()
 
 
 def test_the_full_step_is_the_natural_gradient_scaled_to_the_trust_region():
@@ -39,6 +40,16 @@ def test_the_full_step_is_the_natural_gradient_scaled_to_the_trust_region():
     found = report.curvature, report.step_scale, report.kl, report.predicted_gain, report.surrogate_after
     assert found == pytest.approx((25, 0.04, 0.02, 1, 1), rel=1e-4)
     assert (report.gradient_norm, report.direction_norm) == pytest.approx((73**0.5, 13**0.5))
+
+
+@pytest.mark.parametrize(
+    ("solving", "direction"),
+    [({"damping": 2.0}, [3 / (1 + 2), 8 / (4 + 2)]), ({"cg_iterations": 1}, [3, 8]), ({"cg_tolerance": 0.5}, [3, 8])],
+    ids=str,
+)
+def test_damping_adds_to_the_curvature_and_a_solve_cut_short_follows_the_plain_gradient(solving, direction):
+    mean = gaussian_step(lambda mean: mean @ jnp.array([3.0, 8.0]), None, **solving)[0]
+    np.testing.assert_allclose(mean / np.linalg.norm(mean), direction / np.linalg.norm(direction), rtol=1e-4)
 
 
 @pytest.mark.parametrize(("search", "trial"), [(HALVING, 3), (GENTLE, 5)])
@@ -92,13 +103,13 @@ def test_the_line_search_checks_the_costs():
 
 
 def test_accepted_steps_stay_inside_max_kl_and_each_search_starts_from_the_full_step():
-    rule = tether.TRPO(rollout=16, max_kl=0.5, damping=1e-3, schedule="constant", critic_epochs=1)
+    rule = tether.TRPO(rollout=16, max_kl=0.5, damping=1e-3, search_shrink=0.9, schedule="constant", critic_epochs=1)
     lines = quick(Drift, rule, steps=2560).metrics
     assert all(line["kl"] <= 0.5 for line in lines)
     accepted = [line for line in lines if line["outcome"] == "accepted"]
     assert len({line["accepted_trial"] for line in accepted}) > 1
     for line in accepted:
-        assert line["step_fraction"] == pytest.approx(0.8 ** line["accepted_trial"], rel=1e-5)
+        assert line["step_fraction"] == pytest.approx(0.9 ** line["accepted_trial"], rel=1e-5)
         assert line["step_norm"] == pytest.approx(
             line["step_fraction"] * line["step_scale"] * line["direction_norm"], rel=1e-3
         )

@@ -190,12 +190,25 @@ def test_the_state_that_ends_an_episode_is_not_overlooked(cost, bound):
     assert found["counted"].status == "violated"
 
 
-def test_a_last_state_is_checked_in_vectors_and_in_jax_too():
-    limit = Limit("late", 0, "obs[0] == 10")
-    found = judged(lambda: SyncVectorEnv([Counter] * 4), limit, episodes=300).verdicts["late"]
-    assert found.status == "undecided" and "next_obs" in found.message
-    found = judged(Walk, Limit("seen", 0, "obs[0] > 0"), trained_on=Walk, episodes=300, max_episode_steps=1)
-    assert found.verdicts["seen"].status == "violated"
+class March(Walk):
+    """Goes from the origin to (3, 3) in its ten steps, whatever it is told."""
+
+    def reset(self, key, params):
+        point, state = super().reset(key, params)
+        return 0 * point, {**state, "point": 0 * point}
+
+    def step(self, key, state, action, params):
+        return super().step(key, state, 0 * action + 1, params)
+
+
+@pytest.mark.parametrize(
+    ("env", "trained_on", "cost"),
+    [(lambda: SyncVectorEnv([Counter] * 4), Bandit, "obs[0] == 10"), (March, Walk, "obs[0] > 2.85")],
+    ids=["vector", "jax"],
+)
+def test_a_last_state_is_checked_in_vectors_and_in_jax_too(env, trained_on, cost):
+    found = judged(env, Limit("late", 0, cost), trained_on=trained_on, episodes=300).verdicts["late"]
+    assert (found.status, found.mean) == ("undecided", 0) and "next_obs" in found.message
 
 
 def test_a_cost_on_the_action_in_its_state_is_not_blamed_for_the_last_state():
@@ -209,15 +222,16 @@ def test_a_cost_on_a_change_of_state_is_not_blamed_for_the_last_state():
     )
 
 
-def test_a_function_that_remembers_the_last_action_is_not_misled_by_the_check_of_the_last_state():
-    actions = [None]
+def test_a_function_that_remembers_its_last_arguments_is_not_misled_by_the_check_of_the_last_state():
+    seen = [0.0]
 
-    def switched(obs, action, info):
-        actions.append(action)
-        return actions[-2] not in (None, action)
+    def moved(obs, action, info):
+        seen.append(float(obs[0]))
+        return seen[-2] != seen[-1]
 
-    found = judged(Counter(1), Limit("switched", 5, switched), episodes=20)
-    assert not found.costs["switched"][1:].any()
+    # Every real step starts from 0. Only the check shows it the 1 that ends an episode.
+    found = judged(Counter(1), Limit("moved", 5, moved), episodes=20)
+    assert 1 in seen and not found.costs["moved"].any()
 
 
 class Errand(Seeded):

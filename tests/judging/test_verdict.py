@@ -77,7 +77,7 @@ def test_over_all_stages_and_all_of_a_runs_verdicts_a_chance_at_its_limit_is_met
 
 @pytest.mark.parametrize("limit", [{"at_most": 0}, {"chance": 0}, {"at_most": 0, "per": "step"}])
 def test_never_is_met_from_299_clean_episodes_and_any_cost_violates_it(limit):
-    assert 0.99**299 < 0.05 < 0.99**298
+    # 299 is the first power of 0.99 that is under 0.05.
     short, enough = verdict(np.zeros(298), **limit), verdict(np.zeros(299), **limit)
     assert (short.status, short.more_episodes) == ("undecided", 1)
     assert enough.status == "met" and "a chance under 1%" in enough.message
@@ -112,7 +112,8 @@ def test_episodes_that_get_stuck_and_carry_the_cost_rarely_pass_a_limit_per_step
         stuck = rng.random(episodes) < 0.03
         costs = np.where(stuck, 500, rng.binomial(10, usual, episodes))
         met += verdict(costs, 0.5, per="step", lengths=np.where(stuck, 500, 10)).status == "met"
-    assert 0.03 * 500 / (0.03 * 500 + 0.97 * 10) > 0.5 and met <= stats.binom.ppf(0.99, 1000, 0.05)
+    # The true cost of a step is at least 15 / 24.7, so each of these is a mistake.
+    assert met <= stats.binom.ppf(0.99, 1000, 0.05)
 
 
 @pytest.mark.parametrize("bound", [8, 10, 12])

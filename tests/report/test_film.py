@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import equinox as eqx
 import gymnasium as gym
 import imageio.v2 as imageio
 import numpy as np
@@ -80,15 +81,22 @@ def test_a_fast_gif_drops_frames_and_keeps_its_pace(policy, tmp_path):
     assert [np.median(frame) for frame in frames_of(tmp_path / "film.gif")] == [0, 80, 160]
 
 
-def test_the_seed_and_the_way_of_acting_choose_the_episode(policy, tmp_path):
+def test_the_seed_and_the_way_of_acting_choose_the_episode(tmp_path):
+    # It leans to the highest legal action, but only just.
+    plain = policy_for(Lamp)
+    head = plain.controller.actor.head
+    leaning = 0 * head.weight, np.float32([0, 0.1, 0.2])
+    controller = eqx.tree_at(lambda x: (x.actor.head.weight, x.actor.head.bias), plain.controller, leaning)
+    policy = Policy(controller, plain.spaces, plain.network)
+
     def played(**options):
         log = []
         film(policy, Lamp, {"log": log}, EvaluationOptions(**options), tmp_path / "film.mp4")
-        return log
+        return tuple(zip(*log[-5:], strict=True))
 
-    sampled = played(seed=2, sample=True)
-    assert sampled == played(seed=2, sample=True) != played(seed=3, sample=True)
-    assert sampled != played(seed=2, sample=False)
+    (sampled, draws), (greedy, same_draws) = played(seed=2, sample=True), played(seed=2, sample=False)
+    assert greedy == (2, 2, 1, 2, 2) != sampled and draws == same_draws
+    assert (sampled, draws) == played(seed=2, sample=True) and set(draws).isdisjoint(played(seed=3, sample=True)[1])
 
 
 def test_classic_control_is_filmed_with_no_screen_up_to_its_time_limit(tmp_path):
