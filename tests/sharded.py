@@ -37,7 +37,7 @@ CASES = {
 
 def differences(rule, way):
     with on_bench(Drift, rule, limits=[tether.Limit("cost", 8)], enforce=way) as bench:
-        fresh, rollout = jax.device_get(bench.state.learner), bench.collect()
+        fresh, rollout = jax.device_get((bench.state.learner, bench.collect()))
     moves = []
     for count in (1, 2, 4):
         placement = Placement(jax.devices("cpu")[:count])

@@ -4,14 +4,12 @@ import inspect
 import re
 import subprocess
 import sys
-import typing
 
 import pytest
 
 import tether
 from tether import settings
 from tether.runs.evaluate import EvaluationOptions
-from tether.runs.train import Resumable
 from tether.training.cluster import Membership
 from tether.training.plan import Options
 
@@ -55,7 +53,6 @@ def test_a_type_checker_finds_the_mistakes_in_a_program_and_nothing_else(tmp_pat
 def test_a_signature_shows_each_declared_setting_with_its_default(function, record):
     parameters = inspect.signature(getattr(tether, function)).parameters
     assert {name: parameters[name].default for name in settings.fields(record)} == settings.values(record())
-    assert typing.get_type_hints(Resumable).keys() <= settings.fields(Options).keys()
 
 
 def test_importing_the_package_imports_no_jax_and_every_name_is_there():

@@ -3,17 +3,22 @@
 import dataclasses
 import functools
 import json
+import sys
 
+import jax
 import numpy as np
 import optax
 import pytest
-from bench import flat, quick
+from bench import SMALL, flat, quick, setting
 from gymnasium import spaces
-from toys import Anything, Drift
+from toys import Anything, Bandit, Drift
 
 import tether
 from tether import settings
 from tether.algorithms.catalogue import RULES
+from tether.algorithms.rule import Problem
+from tether.envs.describe import describe
+from tether.limits.objective import Objective
 from tether.training.plan import Options, Plan
 
 BRISK = {
@@ -170,3 +175,29 @@ def test_any_optax_transformation_may_be_the_optimiser(name):
     assert max(line["kl"] for line in still.metrics) < 1e-10
     with pytest.raises(tether.TetherError, match="leave learning_rate out"):
         RULES[name](optimiser=optax.sgd(0.1), learning_rate=0.5)
+
+
+def trace(rule, env):
+    problem = Problem(describe(env.observation_space, env.action_space), SMALL, 1, 4, 16)
+    state, rollout = rule.init(np.random.default_rng(0), problem), setting(env, tether.PPO(rollout=16))[1]
+    jax.eval_shape(rule.update, state, rollout, jax.random.key(0), Objective.create(), np.float32(0.5))
+
+
+@every_rule
+def test_no_setting_is_accepted_and_ignored(name):
+    """Each setting is read while the update is traced or its state is made; other tests check what it does."""
+    read = set()
+
+    class Watched(RULES[name]):
+        def __getattribute__(self, attribute):
+            # Settling the defaults reads settings too, but is no use of them.
+            if sys._getframe(1).f_globals["__name__"] != settings.__name__:
+                read.add(attribute)
+            return super().__getattribute__(attribute)
+
+    for env in (Drift, Bandit)[: 1 + (name == "replay-trpo")]:
+        rule = object.__new__(Watched)
+        described = describe(env.observation_space, env.action_space)
+        vars(rule).update(vars(settings.settled(brisk(name), described)))
+        trace(rule, env)
+    assert set(settings.fields(RULES[name])) - read == {"rollout"}

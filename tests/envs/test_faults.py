@@ -125,7 +125,7 @@ def test_a_malformed_expression_points_at_its_fault(text, column):
 
 @pytest.mark.parametrize("text", ["1+" * 300 + "1", "-" * 400 + "1", "(" * 240 + "1" + ")" * 240, "", "1\0"])
 def test_an_oversized_or_empty_expression_is_refused(text):
-    with pytest.raises(tether.TetherError, match="cost"):
+    with pytest.raises(tether.TetherError, match=r"may have 500 characters|nested more than|not a whole expression"):
         tether.Limit("cost", 1, text)
 
 

@@ -161,7 +161,7 @@ def test_each_velocity_task_is_registered(robot, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env = gym.make(f"tether/{robot}Velocity-v1")
     env.reset(seed=0)
-    assert env.step(0 * env.action_space.sample())[4]["cost"] in (0, 1) and env.spec.max_episode_steps == 1000
+    assert env.step(0 * env.action_space.sample())[4]["cost"] == 0 and env.spec.max_episode_steps == 1000
 
 
 def test_a_vector_keeps_final_observations_whole_numbers_and_entries_of_its_own():
@@ -180,7 +180,8 @@ def test_a_vector_keeps_final_observations_whole_numbers_and_entries_of_its_own(
 
 
 def test_a_drifting_vector_gets_a_batch_that_fits_a_small_budget():
-    assert quick(gym.make_vec("CartPole-v1", 4), tether.A2C(rollout=64, optimiser="adam")).metrics
+    run = quick(gym.make_vec("CartPole-v1", 4), tether.A2C(rollout=64, optimiser="adam"))
+    assert 128 <= run.metrics[0]["steps"] <= run.steps <= 256
 
 
 def test_masks_are_never_ignored_nor_asked_of_a_finished_copy():
