@@ -17,6 +17,10 @@ def numerics() -> Iterator[None]:
         yield
 
 
+def host_device() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
 @contextlib.contextmanager
 def _cache() -> Iterator[None]:
     if jax.config.values["jax_compilation_cache_dir"]:

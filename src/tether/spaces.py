@@ -12,6 +12,9 @@ from tether.errors import TetherError
 
 # A bound beyond this stands for "no bound", as when a Box is given the largest float.
 _FAR = 1e18
+# A deviation within this share of the mean is float32's rounding, and one under this size is float64's.
+_ROUNDING, _DUST = 2.4e-7, 1e-12
+MASK_KEYS = ("action_mask", "action_masks")
 
 
 class Observation(NamedTuple):
@@ -93,6 +96,17 @@ class Leaf:
     def __str__(self) -> str:
         span = f" in [{min(self.low):g}, {max(self.high):g}]" if self.low else ""
         return f"{self.name('')} {self.kind}{self.shape or ''}{span}".strip()
+
+
+def channel_axis(shape: tuple[int, ...]) -> int | None:
+    """Of an image, or of a stack of colour frames. A grey one has none."""
+    if len(shape) == 3:
+        return 0 if shape[0] < shape[2] else 2
+    return None if len(shape) == 2 else 3 if shape[3] <= shape[1] else 1
+
+
+def has_varied(mean: Any, variance: Any) -> Any:
+    return variance > (_ROUNDING * mean) ** 2 + _DUST**2
 
 
 def nest(leaves: Sequence[Leaf], arrays: Sequence[Any], depth: int = 0) -> Any:
@@ -230,6 +244,21 @@ class Spaces:
     observation: tuple[Leaf, ...]
     actions: Actions
     masked: bool = False
+
+    @cached_property
+    def mask_leaves(self) -> tuple[int, ...]:
+        """Those of the observation that are an action mask, by their key and their size."""
+        found = [index for index, leaf in enumerate(self.observation) if leaf.key in MASK_KEYS]
+        return tuple(found) * (sum(self.observation[index].size for index in found) == sum(self.actions.choices))
+
+    def legal(self, seen: Observation) -> Any:
+        """The mask that comes beside an observation and the one within it, together; None if there is neither."""
+        pairs = [(seen.parts[index], self.observation[index]) for index in self.mask_leaves]
+        if not pairs or any(part is None for part, _ in pairs):
+            return seen.mask
+        flat = [part.reshape(*part.shape[: part.ndim - len(leaf.shape)], leaf.size) > 0 for part, leaf in pairs]
+        within = flat[0].__array_namespace__().concatenate(flat, -1)
+        return within if seen.mask is None else within & seen.mask
 
     def blank(self, batch: tuple[int, ...], allocate: Any = np.zeros) -> Observation:
         parts = tuple(allocate(batch + leaf.shape, leaf.stored) for leaf in self.observation)

@@ -1,5 +1,6 @@
 """An exported model acts in onnxruntime as its policy does, and export writes no model that does not."""
 
+import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -20,7 +21,6 @@ from tether.exporting.interface import Interface
 from tether.maths.moments import Moments
 from tether.networks import Controller
 from tether.networks.network import Network
-from tether.networks.normaliser import Normaliser
 from tether.networks.policy import Policy
 from tether.storage import policy_file
 
@@ -48,7 +48,9 @@ def make(observations=VECTOR, actions=TORQUES, *, masked=False, samples=False, s
         draws = rng.uniform(0.5, 2, (2, *moments.mean.shape)).astype(np.float32)
         return Moments(np.float32(100), np.asarray(draws[0]), np.asarray(draws[1]))
 
-    normaliser = Normaliser(tuple(moments and statistics(moments) for moments in controller.normaliser.moments))
+    normaliser = dataclasses.replace(
+        controller.normaliser, moments=tuple(x and statistics(x) for x in controller.normaliser.moments)
+    )
     controller = Controller(jax.tree.map(shaken, controller.actor), normaliser, squashed=squashed)
     return Policy(controller, spaces, network, samples)
 

@@ -32,6 +32,8 @@ def main(arguments: Sequence[str]) -> int:
     # Another environment keeps the run's limits, but not its arguments or simulator. A window needs Gymnasium's.
     kept = ["limits", "max_episode_steps"] + ["env", "env_args"] * ("env" not in flags)
     kept += ["simulator"] * ("env" not in flags and not flags.get("render"))
+    # A run of one copy may be of a simulator that can have no more.
+    kept += ["replace_failed", *["envs"] * (stored.get("envs") == 1)] * ("env" not in flags)
     table = merged({name: stored[name] for name in kept if name in stored}, flags)
     config.refuse_objects(table, "Name them with --env file.py:Name and --cost NAME=EXPR, or use tether.evaluate.")
     if "env" not in table:

@@ -26,8 +26,8 @@ def adapt(
 ) -> Environment:
     if simulator == "envpool":
         return PooledEnvironment(Source(given, dict(arguments or {})), None, costs, max_episode_steps, render)
-    source = Source.of(given, arguments)
-    cap, made = min(filter(None, (max_episode_steps, source.time_limit)), default=None), source.make()
+    source = Source.of(given, arguments, max_episode_steps)
+    cap, made = source.cap, source.make()
     kind = (
         JaxEnvironment if is_jax_env(made) else VectorEnvironment if isinstance(made, VectorEnv) else PlainEnvironment
     )

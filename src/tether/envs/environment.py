@@ -14,10 +14,10 @@ from tether.envs.collector import Collecting, Collector, HostCollector
 from tether.envs.copies import close, split_reset
 from tether.envs.costs import Cost, CostReader
 from tether.envs.describe import describe
-from tether.envs.pool import usable_cores
 from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source
 from tether.errors import RunFailed, TetherError, users_code
+from tether.machine import own_cores
 from tether.spaces import Spaces
 
 # With no time limit, an environment that has not ended an episode after this many steps is taken never to.
@@ -31,6 +31,7 @@ class Environment(abc.ABC):
 
     spaces: Spaces
     fixed_copies: int | None = None  # where the user's object decides how many there are
+    critic_only: tuple[str, ...] = ()  # keys of its observation that it means for a critic alone
     separate = False  # each copy is an object of its own, which can be made, watched and shown alone
     takes_workers = False
     shows_attributes = False  # a cost may read `env`
@@ -72,7 +73,7 @@ class Environment(abc.ABC):
 
     def collector(self, asked: Collecting) -> Collector:
         placement, own = asked.placement, asked.shape[1] // asked.placement.processes
-        cores = max(1, usable_cores() * placement.machines // placement.processes)
+        cores = own_cores(placement.processes, placement.machines)
         return HostCollector(self.open(own, asked.workers, placement.rank * own, asked.steps, cores), asked)
 
     def check_costs(self) -> None:

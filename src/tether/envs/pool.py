@@ -18,10 +18,6 @@ from tether.errors import RunFailed, TetherError
 _START_SECONDS, _HANDOVER_SECONDS = 1.5, 60e-6
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def best_workers(step_seconds: float, copies: int, steps: int, cores: int) -> int:
     """The number of workers that should finish `steps` soonest."""
 

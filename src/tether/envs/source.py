@@ -30,9 +30,10 @@ class Source:
     given: Any
     arguments: Mapping[str, Any] = field(default_factory=dict)
     spec: EnvSpec | None = None
+    asked_cap: int | None = None
 
     @staticmethod
-    def of(given: Any, arguments: Mapping[str, Any] | None = None) -> "Source":
+    def of(given: Any, arguments: Mapping[str, Any] | None = None, cap: int | None = None) -> "Source":
         if isinstance(given, Path):
             given = str(given)
         if isinstance(given, str) and given.endswith(".py"):
@@ -48,7 +49,7 @@ class Source:
             # Another process has another `__main__`, so it is sent the class itself.
             creator: Any = load_env_creator(str(source.spec.entry_point))
             source = replace(source, spec=replace(source.spec, entry_point=creator))
-        return source
+        return replace(source, asked_cap=cap)
 
     @property
     def is_instance(self) -> bool:
@@ -68,6 +69,11 @@ class Source:
     @property
     def time_limit(self) -> int | None:
         return self.arguments.get("max_episode_steps", self.spec.max_episode_steps) if self.spec else None
+
+    @property
+    def cap(self) -> int | None:
+        """The length at which whoever steps it truncates an episode."""
+        return min(filter(None, (self.asked_cap, self.time_limit)), default=None)
 
     def make(self, render_mode: str | None = None) -> Any:
         if self.is_instance:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -73,8 +74,12 @@ def _episodes(
         for index, port in interface.observations.items():
             leaf, moments = policy.spaces.observation[index], policy.controller.normaliser.moments[index]
             fed[port.name] = _observations(rng, leaf, moments, batch, stray).astype(port.dtype)
+        masks = _masks(rng, policy.spaces.actions, batch) if policy.spaces.actions.choices else np.zeros((batch, 0))
         if interface.mask:
-            fed[interface.mask.name] = _masks(rng, policy.spaces.actions, batch)
+            fed[interface.mask.name] = masks
+        for port in filter(None, map(interface.observations.get, policy.spaces.mask_leaves)):
+            own, masks = np.split(masks, [math.prod(port.shape)], 1)
+            fed[port.name] = own.reshape(batch, *port.shape).astype(port.dtype)
         if interface.memory:
             fed[interface.memory.name] = memory
         if interface.noise:  # The numbers that the policy draws after `reset(seed)`.

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from tether.compiling import Compiled
+from tether.compiling import Compiled, host_device
 from tether.networks.controller import Explorer
-from tether.networks.normaliser import MOST_DEVIATIONS
+from tether.networks.normaliser import MOST_DEVIATIONS, scale
 from tether.spaces import Observation
 
 # Beyond this many weights the arithmetic outweighs a compiled call's overhead.
@@ -24,7 +24,7 @@ class Acting:
 
     def __init__(self, like: Explorer, device: Any = None) -> None:
         structure, actor = jax.tree.structure(like), like.controller.actor
-        self._device = device or jax.local_devices(backend="cpu")[0]
+        self._device = device or host_device()
         self._remembers = actor.initial_memory().size > 0
         small = sum(array.size for array in jax.tree.leaves(actor)) <= _MOST_PLAIN_WEIGHTS
         self._in_numpy = small and jax.tree.map(np.asarray, actor).in_numpy() is not None
@@ -59,5 +59,5 @@ def _plain(explorer: Explorer) -> Callable[[np.ndarray, np.ndarray | None], np.n
         return None
     if not moments:
         return act
-    mean, spread, most = moments.mean, moments.spread, np.float32(MOST_DEVIATIONS)
-    return lambda x, noise: act(np.minimum(np.maximum((x - mean) / spread, -most), most), noise)
+    mean, factor, most = moments.mean, scale(moments).astype(np.float32), np.float32(MOST_DEVIATIONS)
+    return lambda x, noise: act(np.minimum(np.maximum((x - mean) * factor, -most), most), noise)

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from tether.errors import TetherError, users_fault
 from tether.networks.layers import Dense
-from tether.spaces import Leaf, Observation, nest
+from tether.spaces import Leaf, Observation, channel_axis, nest
 
 
 def _as_floats(leaf: Leaf, part: Array) -> Array:
@@ -28,12 +28,12 @@ def _as_floats(leaf: Leaf, part: Array) -> Array:
 
 def _channels_last(images: Any) -> Any:
     """`[n, height, width, channels]` from grey images, either order of channels, or a stack of colour frames."""
-    if images.ndim == 3:
+    if (axis := channel_axis(images.shape[1:])) is None:
         return images[..., None]
+    images = images.transpose(*(other for other in range(images.ndim) if other != 1 + axis), 1 + axis)
     if images.ndim == 5:
-        frames = images if images.shape[4] <= images.shape[2] else images.transpose(0, 1, 3, 4, 2)
-        return frames.transpose(0, 2, 3, 1, 4).reshape(frames.shape[0], *frames.shape[2:4], -1)
-    return images.transpose(0, 2, 3, 1) if images.shape[1] < images.shape[3] else images
+        return images.transpose(0, 2, 3, 1, 4).reshape(images.shape[0], *images.shape[2:4], -1)
+    return images
 
 
 def _patches(images: Array, stride: int) -> Array:

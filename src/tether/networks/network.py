@@ -16,7 +16,7 @@ from tether.spaces import Spaces
 _ENCODER = "Your own module, from one observation to a vector"
 _SPREAD = (
     "First standard deviation of continuous actions, as a share of half their range; "
-    "none is 1/√entries, from 0.1 to 0.6, or for ReplayTRPO 0.6 up to 6 entries and 0.2 beyond"
+    "none is 1/sqrt(entries), from 0.1 to 0.6, or for ReplayTRPO 0.6 up to 6 entries and 0.2 beyond"
 )
 
 
@@ -37,7 +37,7 @@ class Network:
     memory: Annotated[int | None, Setting("Size of a recurrent layer", 1, 4096, sizes="weights")] = None
     unroll: Annotated[int, Setting("Most steps that a gradient travels back through memory", low=1, high=4096)] = 32
     initial_spread: Annotated[float | None, Setting(_SPREAD, low=0.01, high=1.5, usual=_usual_spread)] = None
-    normalise_observations: Annotated[bool, Setting("Standardise Box observations by running statistics")] = True
+    normalise_observations: Annotated[bool, Setting("Scale observations by what they have been so far")] = True
     critic_only: Annotated[tuple[str, ...] | list[str], Setting("Observation keys that only the critic sees")] = ()
     encoder: Annotated[object | None, Setting(_ENCODER, accepts=lambda x: isinstance(x, eqx.Module))] = None
 

@@ -34,7 +34,10 @@ class Policy:
         actions = self.spaces.actions
         sampling = self.samples if sample is None else sample
         noise = self._rng.standard_normal(actions.noise_size, np.float32) if sampling else None
-        raw, self.memory = self._acting(Observation(parts, self._legal(mask)), self.memory, noise)
+        seen = Observation(parts, self._legal(mask))
+        if actions.choices and actions.stuck(self.spaces.legal(seen)):
+            raise TetherError("the action mask leaves no legal action.")
+        raw, self.memory = self._acting(seen, self.memory, noise)
         return nest(actions.leaves, [part[()] for part in actions.for_environment(self.controller.squash(raw))])
 
     def _legal(self, mask: Any) -> np.ndarray | None:
@@ -44,13 +47,10 @@ class Policy:
                 raise TetherError("this policy's actions are continuous, so it takes no mask.")
             return None
         if mask is None:
-            if self.spaces.masked:
+            if self.spaces.masked and not self.spaces.mask_leaves:
                 raise TetherError('this policy was trained with action masks. Pass mask=, as in info["action_mask"].')
             return np.ones(sum(actions.choices), bool)
-        legal = actions.flatten_mask(mask)
-        if actions.stuck(legal):
-            raise TetherError("the action mask leaves no legal action.")
-        return legal
+        return actions.flatten_mask(mask)
 
     def __reduce__(self) -> tuple:
         """Compiled code cannot be copied or sent to another process, so it is made again."""

@@ -10,17 +10,17 @@ from typing import Annotated, Any, Never
 from tether import settings
 from tether.envs.catalogue import adapt
 from tether.envs.describe import require_match
-from tether.envs.pool import usable_cores
 from tether.envs.seeds import Stream
 from tether.errors import TetherError
 from tether.judging.episodes import Player, Reach
 from tether.judging.evaluation import Evaluation, examine
 from tether.judging.schedule import USUAL_STEPS, Schedule
 from tether.limits.limit import Limit, checked
+from tether.machine import usable_cores
 from tether.networks import Policy
 from tether.settings import Setting, record
 from tether.storage.policy_file import load
-from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, Simulator
+from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, ReplaceFailed, Simulator
 
 _MOST_COPIES = 16
 
@@ -35,6 +35,8 @@ class EvaluationOptions:
     ] = None
     seed: Annotated[int, Setting("Seed of the episodes, none of which training has used", 0, 2**63 - 1)] = 0
     sample: Annotated[bool | None, Setting("Sample actions, or act greedily; none does as the policy does")] = None
+    envs: Annotated[int | None, Setting("Copies of the environment; none is up to 16", 1, 2**20)] = None
+    replace_failed: ReplaceFailed = False
     simulator: Simulator = "gymnasium"
     max_episode_steps: MaxEpisodeSteps = None
     render: Annotated[bool, Setting("Show the episodes")] = False
@@ -49,6 +51,8 @@ def evaluate(
     episodes: int | None = None,
     seed: int = EvaluationOptions.seed,
     sample: bool | None = None,
+    envs: int | None = None,
+    replace_failed: bool = False,
     simulator: Simulator = EvaluationOptions.simulator,
     max_episode_steps: int | None = None,
     render: bool = False,

@@ -31,6 +31,7 @@ class Resumable(TypedDict, total=False):
 
     steps: int | str
     workers: int | None
+    replace_failed: bool
     checkpoint_seconds: float
     eval_episodes: int | None
     device: Literal["auto", "cpu", "gpu"]
@@ -56,6 +57,7 @@ def train(
     seed: int = Options.seed,
     envs: int | None = None,
     workers: int | None = None,
+    replace_failed: bool = False,
     simulator: Simulator = Options.simulator,
     max_episode_steps: int | None = None,
     target_return: float | None = None,

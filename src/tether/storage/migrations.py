@@ -1,4 +1,4 @@
-"""Brings the arrays of older checkpoints to today's names."""
+"""Brings the arrays of older checkpoints and policy files to today's names."""
 
 import re
 import warnings
@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from tether.algorithms.parts.optimisers import Foreign
+from tether.networks import Controller, Span
+from tether.spaces import has_varied
 from tether.storage import trees
 from tether.training.state import Learner
 
@@ -31,7 +33,7 @@ def _from_version_1(arrays: Arrays, like: Learner) -> Arrays:
 
 
 def _from_version_2(arrays: Arrays, like: Learner) -> Arrays:
-    """Optimisers have names of our own, and a replay rule's controller has moved into its explorer."""
+    """Optimisers have names of our own, a replay rule's controller is in its explorer, and policies changed."""
     places = {
         prefix + name: f"{prefix}arrays.{place}"
         for prefix, foreign in _foreign(like)
@@ -48,7 +50,22 @@ def _from_version_2(arrays: Arrays, like: Learner) -> Arrays:
             return name.replace(".rule.controller.", ".rule.explorer.controller.")
         return name
 
-    return {renamed(name): array for name, array in arrays.items()}
+    arrays = {renamed(name): array for name, array in arrays.items()}
+    for prefix in {name.partition("actor.head.")[0] for name in arrays if name.endswith("actor.head.bias")}:
+        arrays = policy_arrays(arrays, 1, like.rule.explorer.controller, prefix)
+    return arrays
+
+
+def policy_arrays(arrays: Arrays, version: int, like: Controller, prefix: str = "") -> Arrays:
+    """Version 1 kept no spans, and added a floor to each variance as it used it. One that never varied gets none."""
+    if version > 1:
+        return arrays
+    normaliser, arrays = like.normaliser, dict(arrays)
+    spans = [span and Span.declared(x) for x, span in zip(normaliser.spaces.observation, normaliser.spans, strict=True)]
+    for name in [name for name in arrays if re.fullmatch(rf"{re.escape(prefix)}normaliser\.moments\.\d+\.mean", name)]:
+        mean, variance = arrays[name], arrays[name := name.removesuffix("mean") + "variance"]
+        arrays[name] = np.where(has_varied(mean, variance), variance + (1e-5 * mean) ** 2 + 1e-12, variance)
+    return arrays | trees.named(spans, f"{prefix}normaliser.spans.")
 
 
 def across_optax(arrays: Arrays, like: Learner) -> Arrays:

@@ -17,11 +17,11 @@ from tether.envs.describe import DEEPEST, MOST_LEAVES
 from tether.errors import TetherError
 from tether.networks import NETWORKS, Controller, Network, Policy, ShapesOnly
 from tether.spaces import Actions, Leaf, Spaces
-from tether.storage import trees
+from tether.storage import migrations, trees
 from tether.storage.files import read_arrays, replacing, trusting
 
 NAME = "policy.safetensors"
-VERSION = 1
+VERSION = 2
 _MOST_ENTRIES = 10**8
 
 
@@ -70,6 +70,7 @@ def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder
     with numerics():
         squashed = bool(description["squashed"])
         template = jax.eval_shape(lambda: Controller.create(ShapesOnly(), spaces, network, squashed=squashed))
+    arrays = migrations.policy_arrays(arrays, description["version"], template)
     controller = trees.filled(template, arrays)
     if len(jax.tree.leaves(controller)) != len(arrays) or not all(np.isfinite(x).all() for x in arrays.values()):
         raise ValueError("it has arrays that do not belong, or that are not finite")

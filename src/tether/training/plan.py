@@ -23,6 +23,7 @@ _WANTED_UPDATES, _SMALLEST_BATCH = 64, 512
 _SHORTEST_ROLLOUT = 8
 
 Simulator: TypeAlias = Annotated[Literal["gymnasium", "envpool"], Setting("What runs the environment")]
+ReplaceFailed = Annotated[bool, Setting("Replace a copy whose simulator fails, count that, and go on")]
 MaxEpisodeSteps = Annotated[int | None, Setting("Truncate episodes at this length", 1, 2**31 - 1)]
 
 
@@ -34,6 +35,7 @@ class Options:
     seed: Annotated[int, Setting("Seed of the weights, the actions and every episode", 0, 2**63 - 1)] = 0
     envs: Annotated[int | None, Setting("Copies of the environment, over all processes", 1, 2**20)] = None
     workers: Annotated[int | None, Setting("Extra processes that step copies; none picks the fastest", 0, 1024)] = None
+    replace_failed: ReplaceFailed = False
     simulator: Simulator = "gymnasium"
     max_episode_steps: MaxEpisodeSteps = None
     target_return: Annotated[float | None, Setting("Stop once the recent mean return reaches this")] = None

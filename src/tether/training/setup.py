@@ -1,11 +1,9 @@
 """Sets a run up from its shapes alone: chooses its devices, and refuses it if it would not fit in memory."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import psutil
 
 from tether import settings
 from tether.algorithms.rule import Problem
@@ -14,6 +12,7 @@ from tether.envs.environment import Environment
 from tether.errors import TetherError
 from tether.experience.placement import Placement, choose_devices
 from tether.experience.rollout import Rollout, shared_arrays
+from tether.machine import machine_bytes
 from tether.networks import ShapesOnly
 from tether.training.plan import Plan
 
@@ -21,13 +20,6 @@ from tether.training.plan import Plan
 _COPIES, _BYTES_PER_ENVIRONMENT = 3, 20_000
 # From about this many bytes of weights and optimisers, or with images, a GPU repays its transfers.
 _LARGE_BYTES = 8_000_000
-
-
-def machine_bytes() -> int:
-    """The machine's memory, or its container's share."""
-    group = Path("/sys/fs/cgroup/memory.max")
-    allowed = group.read_text().strip() if group.exists() else ""
-    return min(psutil.virtual_memory().total, int(allowed) if allowed.isdigit() else 2**63)
 
 
 class Setup(NamedTuple):

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from tether.compiling import numerics
+from tether.compiling import host_device, numerics
 from tether.envs.collector import Position
 from tether.envs.seeds import Stream, derive
 from tether.errors import TetherError
@@ -52,7 +52,7 @@ class State(NamedTuple):
 def first_state(setup: Setup, start: Controller | None = None) -> State:
     """This process's part of it, on the host. It has fresh weights, or the actor and normaliser of `start`."""
     plan, environment, problem, _, placement = setup
-    with numerics(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with numerics(), jax.default_device(host_device()):
         rng = np.random.default_rng(derive(plan.options.seed, Stream.WEIGHTS))
         rule = plan.algorithm.init(rng, problem)
         objective = Objective.create(plan.limits, plan.enforce, plan.options.steps, plan.steers_greedy(environment))
