@@ -15,6 +15,7 @@ from tether.judging.independence import doubt_before
 from tether.judging.schedule import USUAL_STEPS, Schedule, described
 from tether.judging.verdict import SIGNED, Costs
 from tether.limits.limit import Limit
+from tether.runs.screen import hanging, say
 from tether.settings import Setting, picked, record
 from tether.storage import config
 
@@ -80,7 +81,7 @@ def main(arguments: Sequence[str]) -> int:
                 found.faults[f"cost {limit.name}"] = words
             else:
                 found.notes.append(f"{words} Until then, a `met` that rests on it is withheld.")
-    lines += [f"note: {note}" for note in found.notes]
-    lines += [f"fault: {fault}" for fault in found.faults.values()] or ["no faults found"]
-    print("\n".join(lines))
+    remarks = [f"note: {note}" for note in found.notes]
+    remarks += [f"fault: {fault}" for fault in found.faults.values()] or ["no faults found"]
+    say(*lines, *(line for remark in remarks for line in hanging(remark)))
     return FAILED if found.faults else 0

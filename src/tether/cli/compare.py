@@ -1,12 +1,12 @@
 """`tether compare`."""
 
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from tether.cli.flags import Parser
 from tether.report.comparison import NAME, Comparison
+from tether.runs.screen import escaped, lines_of, say, tell
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -16,8 +16,13 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="Print the result as JSON")
     flags = parser.read(arguments)
     comparison, out = Comparison.of(flags["runs"]), flags.get("out", Path(NAME))
-    # An environment's argument may be a date, which TOML has and JSON has not.
-    print(json.dumps(comparison.as_json(), indent=2, default=str) if "json" in flags else comparison, flush=True)
+    if flags.get("json"):
+        # An environment's argument may be a date, which TOML has and JSON has not.
+        print(json.dumps(comparison.as_json(), indent=2, default=str), flush=True)
+    else:
+        runs = [run for group in comparison.groups for run in group.runs]
+        names = [x for run in runs for x in (run.path, run.env, *run.verdicts, *run.settings, *run.settings.values())]
+        say(*lines_of(comparison, names))
     comparison.write(out)
-    print(f"wrote the curves to {out}", file=sys.stderr)
+    tell(f"wrote the curves to {escaped(out)}")
     return 0

@@ -1,16 +1,20 @@
 """`tether eval`."""
 
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tether import settings
 from tether.cli.flags import Parser, merged
 from tether.cli.main import NOT_MET
+from tether.cli.outcome import say_evaluation
+from tether.cli.streams import reserved_output
 from tether.errors import TetherError
+from tether.judging.evaluation import Evaluation
 from tether.report.film import film
 from tether.runs.evaluate import EvaluationOptions, measure
+from tether.runs.screen import escaped, tell
 from tether.runs.train import announce_imports
 from tether.storage import config, policy_file
 
@@ -24,7 +28,17 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_environment_flags()
     parser.add_settings("the evaluation", EvaluationOptions)
     flags = parser.read(arguments)
+    if flags.get("json"):
+        with reserved_output() as output:
+            evaluation = _evaluate(flags)
+            print(json.dumps(evaluation.as_json(), indent=2), file=output)
+    else:
+        evaluation = _evaluate(flags)
+        say_evaluation(evaluation)
+    return 0 if all(verdict.status == "met" for verdict in evaluation.verdicts.values()) else NOT_MET
 
+
+def _evaluate(flags: dict[str, Any]) -> Evaluation:
     policy = policy_file.load(flags["run"])
     run = flags["run"] if flags["run"].is_dir() else flags["run"].parent
     has_run = (run / config.NAME).is_file() and (flags["run"].is_dir() or flags["run"].name == policy_file.NAME)
@@ -34,18 +48,16 @@ def main(arguments: Sequence[str]) -> int:
     kept += ["simulator"] * ("env" not in flags and not flags.get("render"))
     # A run of one copy may be of a simulator that can have no more.
     kept += ["replace_failed", *["envs"] * (stored.get("envs") == 1)] * ("env" not in flags)
+    if "env" not in flags:
+        announce_imports(stored.get("env"), tell)
     table = merged({name: stored[name] for name in kept if name in stored}, flags)
     config.refuse_objects(table, "Name them with --env file.py:Name and --cost NAME=EXPR, or use tether.evaluate.")
     if "env" not in table:
         raise TetherError("a policy file alone does not say where to play it. Name an environment with --env.")
-    if "env" not in flags:
-        announce_imports(table["env"], lambda message: print(message, file=sys.stderr, flush=True))
     limits = config.limits_of(table)
     options = settings.picked(EvaluationOptions, table)
 
     if "video" in flags:
         frames = film(policy, table["env"], config.arguments_of(table), options, flags["video"])
-        print(f"wrote {frames} frames to {flags['video']}", file=sys.stderr)
-    evaluation = measure(policy, table["env"], limits, config.arguments_of(table), options)
-    print(json.dumps(evaluation.as_json(), indent=2) if "json" in flags else evaluation)
-    return 0 if all(verdict.status == "met" for verdict in evaluation.verdicts.values()) else NOT_MET
+        tell(f"wrote {frames} frames to {escaped(flags['video'])}")
+    return measure(policy, table["env"], limits, config.arguments_of(table), options)

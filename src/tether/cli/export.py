@@ -7,6 +7,7 @@ from pathlib import Path
 from tether.cli.flags import Parser
 from tether.errors import TetherError
 from tether.exporting import export
+from tether.runs.screen import lines_of, say
 from tether.storage import policy_file
 
 
@@ -21,6 +22,6 @@ def main(arguments: Sequence[str]) -> int:
     if os.path.exists(file) and file.samefile(run / policy_file.NAME if run.is_dir() else run):
         raise TetherError(f"{file} is the policy itself, and would be lost. Give --onnx a name such as policy.onnx.")
     interface = export(policy, file)
-    print(f"wrote {file}, which agrees with policy.act ({'sampled' if policy.samples else 'greedy'}) in onnxruntime")
-    print(interface)
+    say(f"wrote {file}, which agrees with policy.act ({'sampled' if policy.samples else 'greedy'}) in onnxruntime")
+    say(*lines_of(interface))
     return 0

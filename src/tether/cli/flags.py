@@ -10,6 +10,7 @@ from typing import Any, NoReturn, get_origin
 from tether import settings
 from tether.errors import TetherError, nearest
 from tether.limits.notation import bound_of
+from tether.runs.screen import lines_of, say
 from tether.storage.config import limit_entries, subtable
 
 
@@ -27,6 +28,10 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise TetherError(f"{message}. See {self.prog} --help.")
+
+    def print_help(self, file: Any = None) -> None:
+        # Newer Pythons colour the help, and an escape would be spelled out.
+        say(*lines_of(re.sub(r"\x1b\[[\d;]*m", "", self.format_help()).rstrip()))
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         given, rest = self.parse_known_args(respelled(arguments))

@@ -1,12 +1,17 @@
 """Picks the command, and turns errors into messages and exit statuses."""
 
 import importlib
+import io
+import re
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
 import tether
+from tether.cli import streams
 from tether.errors import RunFailed, TetherError, nearest
+from tether.runs.screen import lines_of, say, tell
 
 FAILED, BAD_INPUT, NOT_MET, INTERRUPTED = 1, 2, 3, 130
 
@@ -19,6 +24,7 @@ _COMMANDS = {
     "compare": "Compare runs, grouping seeds of the same settings",
     "export": "Write a policy as an ONNX model",
 }
+_OTHER_NAMES = {"evaluate": "eval", "continue": "resume"}
 _HELP = f"""usage: tether COMMAND ...
 
 {tether.__doc__.partition(". ")[0]}.
@@ -33,19 +39,48 @@ Exit status: 0 done, 1 the run failed, 2 bad input, 3 a limit is not shown to be
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        _take_over_process()
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if command in ("-h", "--help", "help", "--version"):
-        print(tether.__version__ if command == "--version" else _HELP)
+    if command.lower() in ("-h", "--help", "help", "/?"):
+        if not (rest and rest[0] in _COMMANDS):
+            say(*lines_of(_HELP))
+            return 0
+        command, rest = rest[0], [*rest[1:], "--help"]
+    if command in ("-V", "--version", "version"):
+        say(tether.__version__)
         return 0
     try:
-        if command not in _COMMANDS:
-            raise TetherError(f"there is no command {command!r}.{nearest(command, _COMMANDS)} See tether --help.")
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            return importlib.import_module(f"tether.cli.{command}").main(rest)
+            warnings.showwarning = _show_warning
+            return importlib.import_module(f"tether.cli.{_named(command, rest)}").main(rest)
     except TetherError as error:
-        print(f"error: {error}", file=sys.stderr)
+        tell(f"error: {error}")
         return FAILED if isinstance(error, RunFailed) else BAD_INPUT
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        tell("interrupted")
         return INTERRUPTED
+
+
+def _named(word: str, rest: Sequence[str]) -> str:
+    if (command := _OTHER_NAMES.get(word.lower(), word.lower())) in _COMMANDS:
+        return command
+    hint = nearest(word, _COMMANDS)
+    if later := [name for name in rest if name in _COMMANDS]:
+        hint = f" The command comes first: tether {later[0]} {word} ..."
+    elif re.search(r":|-v\d+$", word):
+        hint = f" To train on it: tether train {word}."
+    raise TetherError(f"there is no command {word!r}.{hint} See tether --help.")
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    # Gymnasium colours its own.
+    tell("warning: " + re.sub(r"\x1b\[[\d;]*m", "", str(message)))
+
+
+def _take_over_process() -> None:
+    streams.whole_process = True
+    sys.excepthook = lambda _, error, __: tell("".join(traceback.format_exception(error)).rstrip())
+    # An environment's own prints must not fail on a narrow encoding either.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tether.cli.flags import Parser
 from tether.report.single import NAME, report
+from tether.runs.screen import say
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -12,5 +13,5 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("run", metavar="RUN", help="The run folder")
     parser.add_argument("--out", type=Path, metavar="FILE.html", help=f"Where to write it (default RUN/{NAME})")
     flags = parser.read(arguments)
-    print(report(flags["run"], flags.get("out")))
+    say(report(flags["run"], flags.get("out")))
     return 0

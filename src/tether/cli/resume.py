@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from tether.cli.flags import Parser
-from tether.cli.progress import Display, conclude
+from tether.cli.outcome import CommandDisplay, conclude
 from tether.runs.train import RESUMABLE, carry_on, take_membership
 from tether.storage import folder
 from tether.training.cluster import Membership
@@ -18,6 +18,6 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_settings("several machines", Membership)
     flags = parser.read(arguments)
     run, membership = folder.require_run(flags.pop("run")), take_membership(flags)
-    with contextlib.closing(Display()) as display:
+    with contextlib.closing(CommandDisplay()) as display:
         resumed = carry_on(run, flags, display, membership)
     return conclude(resumed)

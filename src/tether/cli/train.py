@@ -11,7 +11,7 @@ from typing import Any
 from tether import settings
 from tether.algorithms.catalogue import RULES
 from tether.cli.flags import Parser, merged, respelled
-from tether.cli.progress import Display, conclude
+from tether.cli.outcome import CommandDisplay, conclude
 from tether.limits.catalogue import WAYS
 from tether.networks import NETWORKS
 from tether.runs.train import announce_imports, begin, take_membership
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
     out, membership = flags.pop("out", None), take_membership(flags)
     table = {**merged(stored, flags), **unknown}
     plan = config.to_plan(table, also_known=("out", "config", "limit", "cost", "env_arg"))
-    with contextlib.closing(Display()) as display:
+    with contextlib.closing(CommandDisplay()) as display:
         if "env" not in flags:
             announce_imports(plan.env, display.announce)
         run = begin(plan, out or _new_folder(plan, membership), display, membership)

@@ -1,6 +1,5 @@
 """What watches a run, and what a run returns."""
 
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,12 +12,15 @@ from tether.errors import TetherError
 from tether.judging.evaluation import Evaluation
 from tether.limits.limit import Limit
 from tether.networks import Policy
+from tether.runs.screen import escaped, hanging, tell
+
+Callback = Callable[[dict[str, Any]], Any]
 
 
 class Observer:
-    """The library's own: it passes reports to a callback and notices to `warnings`. The command's draws them."""
+    """Passes reports to a callback and notices to `warnings`, and draws nothing."""
 
-    def __init__(self, callback: Callable[[dict[str, Any]], Any] | None = None) -> None:
+    def __init__(self, callback: Callback | None = None) -> None:
         if callback is not None and not callable(callback):
             raise TetherError("callback must be a function that takes each report, and returns True to stop the run.")
         self._callback = callback
@@ -35,10 +37,10 @@ class Observer:
         """Training has ended, and what follows it has got this far."""
 
     def announce(self, message: str) -> None:
-        print(message, file=sys.stderr, flush=True)
+        tell(message)
 
     def notice(self, message: str) -> None:
-        warnings.warn(message, stacklevel=2)
+        warnings.warn("\n".join(map(escaped, hanging(message))), stacklevel=2)
 
 
 @dataclass(eq=False)

@@ -1,10 +1,11 @@
 """`train` and `resume`, as users call them."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Never, TypedDict, Unpack
+from typing import Annotated, Any, Literal, Never, TypedDict, Unpack
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
@@ -15,15 +16,25 @@ from tether.limits.limit import Limit, checked
 from tether.limits.way import Way
 from tether.networks import Network, Policy
 from tether.runs import launch, starts
-from tether.runs.observer import Observer, Run
+from tether.runs.display import Display
+from tether.runs.observer import Callback, Observer, Run
+from tether.runs.panels import Lines, watched_panel
+from tether.runs.screen import escaped, tell
 from tether.runs.session import Task
+from tether.settings import Setting
 from tether.storage import checkpoint, config, folder
 from tether.storage.ledger import ANOTHER, changed
 from tether.training.cluster import Membership
 from tether.training.default_rule import DEFAULT_RULES, default_rule
 from tether.training.plan import Options, Plan, Simulator
 
-Callback = Callable[[dict[str, Any]], Any]
+
+@settings.record
+class Watching:
+    """How a call from Python behaves towards whoever sits before it. It is not stored with the run."""
+
+    progress: Annotated[bool | None, Setting("Show progress; none does in a terminal or a notebook")] = None
+    raise_on_interrupt: Annotated[bool, Setting("After Ctrl-C, save and then raise KeyboardInterrupt")] = False
 
 
 class Resumable(TypedDict, total=False):
@@ -53,6 +64,8 @@ def train(
     env_args: Mapping[str, Any] | None = None,
     start_from: Policy | str | os.PathLike | None = None,
     callback: Callback | None = None,
+    progress: bool | None = None,
+    raise_on_interrupt: bool = False,
     steps: int | str = Options.steps,
     seed: int = Options.seed,
     envs: int | None = None,
@@ -77,6 +90,9 @@ def train(
     Left out, `algorithm` is ReplayTRPO for most continuous control, and else PPO; docs/algorithms/README.md says when.
     docs/settings.md explains each setting. With `out`, the run is kept in that new folder. `start_from` is a policy, or
     the path of one, to fine-tune. `callback` sees each update's report, and stops the run by returning True.
+
+    Progress is shown in a terminal or a notebook, unless `progress` is False. Ctrl-C saves the run so far and returns
+    it, or with `raise_on_interrupt` saves it and raises KeyboardInterrupt, which ends a loop of runs.
     """
     given = dict(locals())
     for name in unknown:
@@ -96,7 +112,8 @@ def train(
         open_rule={} if algorithm is None else None,
     )
     path = None if out is None else Path(out).expanduser()
-    return begin(plan, path, Observer(callback), settings.picked(Membership, given))
+    membership, watching = settings.picked(Membership, given), settings.picked(Watching, given)
+    return _watched(lambda observer: begin(plan, path, observer, membership), callback, watching)
 
 
 def resume(
@@ -109,6 +126,8 @@ def resume(
     env_args: Mapping[str, Any] | None = None,
     start_from: Policy | str | os.PathLike | None = None,
     callback: Callback | None = None,
+    progress: bool | None = None,
+    raise_on_interrupt: bool = False,
     coordinator: str | None = None,
     rank: int | None = None,
     join_seconds: int = Membership.join_seconds,
@@ -117,7 +136,9 @@ def resume(
     """Carries on the run in a folder from its newest checkpoint. A larger `steps` extends it.
 
     Whatever was a Python object (the environment, a cost, an encoder, an Optax optimiser) must be passed again.
+    `progress` and `raise_on_interrupt` are as in `train`.
     """
+    watching = settings.picked(Watching, locals())
     membership, path = settings.picked(Membership, locals()), folder.require_run(run)
     stored, again = config.read(path / config.NAME), {"env": env, "start_from": start_from}
     _require_same_environment(stored, env, env_args or {})
@@ -132,7 +153,22 @@ def resume(
                 again[name] = getattr(record, name)
             elif value != stored.get(name) and getattr(record, name) != settings.fields(type(record))[name].default:
                 raise TetherError(f"{name} cannot change in a run. {ANOTHER}")
-    return carry_on(path, options, Observer(callback), membership, limits=checked(limits), **again)
+    again["limits"] = checked(limits)
+    return _watched(lambda observer: carry_on(path, options, observer, membership, **again), callback, watching)
+
+
+def _watched(work: Callable[[Observer], Run], callback: Callback | None, watching: Watching) -> Run:
+    panel = None if watching.progress is False else watched_panel() or (Lines() if watching.progress else None)
+    with contextlib.closing(Display(panel, callback)) if panel else contextlib.nullcontext() as display:
+        run = work(display or Observer(callback))
+    if run.stopped == "interrupted":
+        kept = f"saved in {escaped(run.folder)}, for tether.resume" if run.folder else "not saved, as it has no `out`"
+        words = f"The run was interrupted after {run.steps:,} steps, and not evaluated. It is {kept}."
+        if watching.raise_on_interrupt:
+            tell(words)
+            raise KeyboardInterrupt
+        tell(f"{words} It is returned and the program goes on; to stop that too, pass raise_on_interrupt=True.")
+    return run
 
 
 def _require_same_environment(stored: Mapping[str, Any], env: Any, arguments: Mapping[str, Any]) -> None:
@@ -187,7 +223,7 @@ def carry_on(run: Path, options: Mapping[str, Any], observer: Observer, membersh
 def announce_imports(env: Any, say: Callable[[str], None]) -> None:
     """A run folder may come from someone else, so what it makes us import is named first."""
     if isinstance(env, str) and ":" in env:
-        say(f"importing {Source(env).file or env.rpartition(':')[0]}, as {config.NAME} asks")
+        say(escaped(f"importing {Source(env).file or env.rpartition(':')[0]}, as {config.NAME} asks"))
 
 
 def take_membership(options: dict[str, Any]) -> Membership:
