@@ -1,6 +1,7 @@
 """What editors and type checkers see of the package."""
 
 import inspect
+import itertools
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import tether
 from tether import settings
 from tether.runs.evaluate import EvaluationOptions
+from tether.runs.train import Watching
 from tether.training.cluster import Membership
 from tether.training.plan import Options
 
@@ -48,7 +50,11 @@ def test_a_type_checker_finds_the_mistakes_in_a_program_and_nothing_else(tmp_pat
 
 @pytest.mark.parametrize(
     ("function", "record"),
-    [("train", Options), ("train", Membership), ("resume", Membership), ("evaluate", EvaluationOptions)],
+    [
+        ("train", Options),
+        ("evaluate", EvaluationOptions),
+        *itertools.product(["train", "resume"], [Membership, Watching]),
+    ],
 )
 def test_a_signature_shows_each_declared_setting_with_its_default(function, record):
     parameters = inspect.signature(getattr(tether, function)).parameters

@@ -8,16 +8,14 @@ import operator
 import re
 import types
 from collections.abc import Callable, Iterable, Mapping
-from decimal import Decimal, DecimalException
 from typing import Any, Literal, TypeVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
+from tether import spelling
 from tether.errors import TetherError, nearest
 
 T = TypeVar("T")
 
 _MOST_ITEMS = 16
-_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
-_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,37 +63,50 @@ class Field:
 
     def read(self, value: Any) -> Any:
         """The checked value, from Python, TOML or the text of a flag."""
-        if self.optional and (value is None or (isinstance(value, str) and value.strip().lower() == "none")):
+        if self.optional and (
+            value is None or (isinstance(value, str) and spelling.unquoted(value).lower() in spelling.NOTHING)
+        ):
             return None
         if self.setting.accepts and self.setting.accepts(value):
             return value
         try:
             return self._convert(self.kind, value)
-        except (ValueError, TypeError, KeyError, OverflowError, DecimalException):
+        except spelling.Ambiguous as error:
+            raise TetherError(f"{self.name}: {error}") from None
+        except (ValueError, TypeError, KeyError, ArithmeticError):
             hint = nearest(str(value), get_args(self.kind)) if get_origin(self.kind) is Literal else ""
             raise TetherError(f"{self.name} must be {self.allowed}, not {value!r:.80}.{hint}") from None
 
     def _convert(self, kind: Any, value: Any) -> Any:
         if get_origin(kind) is Literal:
-            return {plain(choice): choice for choice in get_args(kind)}[plain(str(value))]
+            return {plain(choice): choice for choice in get_args(kind)}[plain(spelling.unquoted(str(value)))]
         if get_origin(kind) is tuple:
             if isinstance(value, str):
-                value = re.findall(r"[^,\s()\[\]]+", value)
+                value = spelling.sizes(value, self.setting.high) if kind == tuple[int, ...] else spelling.items(value)
             items = list(value) if isinstance(value, Iterable) else [value]
             if len(items) > _MOST_ITEMS:
                 raise ValueError
             return tuple(self._convert(get_args(kind)[0], item) for item in items)
         if kind is bool:
-            return _TRUTHS[str(value).strip().lower()]
+            return spelling.TRUTHS[spelling.unquoted(str(value)).lower()]
         if kind is str and isinstance(value, str):
             return value
         if kind not in (int, float) or isinstance(value, bool):
             raise TypeError
-        number, it = _count(value) if kind is int else float(value), self.setting
+        number, it = self._number(kind, value), self.setting
         bounds = {operator.ge: it.low, operator.le: it.high, operator.gt: it.above, operator.lt: it.below}
         if not math.isfinite(number) or not all(x is None or holds(number, x) for holds, x in bounds.items()):
             raise ValueError
         return number
+
+    def _number(self, kind: type, value: Any) -> float:
+        if kind is int:
+            return int(value) if isinstance(value, numbers.Integral) else spelling.count(str(value))
+        if not isinstance(value, str):
+            return float(value)
+        if (self.setting.high or self.setting.below or math.inf) >= 1000:
+            spelling.doubt_point(self.name, value)
+        return float(spelling.number(value))
 
 
 _KINDS = {
@@ -112,20 +123,6 @@ _KINDS = {
 def plain(name: str) -> str:
     """A name without its case and punctuation, so that `ReplayTRPO` is `replay-trpo`."""
     return re.sub(r"[-_\s]", "", name.lower())
-
-
-def _count(value: Any) -> int:
-    """A whole number from `200000`, `200k`, `1.5M`, `1e6` or `1,000,000`."""
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    text = str(value).strip().lower()
-    if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
-        text = text.replace(",", "")
-    suffix = text[-1:] if text[-1:] in _SUFFIXES else ""
-    number = Decimal(text.removesuffix(suffix)) * _SUFFIXES[suffix]
-    if number.adjusted() > 30 or number != number.to_integral_value():
-        raise ValueError
-    return int(number)
 
 
 def fields(record_type: Any) -> dict[str, Field]:

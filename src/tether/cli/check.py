@@ -44,7 +44,7 @@ def _spent(limit: Limit, column: int, found: Findings) -> str:
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("check", "Play an environment at random, and report its faults. Exits with 1 if it has any.")
-    parser.add_argument("env", metavar="ENV", help="A Gymnasium id, module:Id or file.py:Name")
+    parser.add_subject("env", "A Gymnasium id, module:Id or file.py:Name")
     parser.add_environment_flags()
     parser.add_settings("the check", CheckOptions)
     table = merged({}, parser.read(arguments))

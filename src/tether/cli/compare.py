@@ -11,11 +11,11 @@ from tether.runs.screen import escaped, lines_of, say, tell
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("compare", "Group seeds of the same settings, print each group's score, and draw their curves.")
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="Run folders")
+    parser.add_subject("run", "Run folders", several=True)
     parser.add_argument("--out", type=Path, metavar="FILE.html", help=f"Where to write the curves (default {NAME})")
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON")
+    parser.add_switch("--json", "Print the result as JSON")
     flags = parser.read(arguments)
-    comparison, out = Comparison.of(flags["runs"]), flags.get("out", Path(NAME))
+    comparison, out = Comparison.of(flags["run"]), flags.get("out", Path(NAME))
     if flags.get("json"):
         # An environment's argument may be a date, which TOML has and JSON has not.
         print(json.dumps(comparison.as_json(), indent=2, default=str), flush=True)

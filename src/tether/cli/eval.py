@@ -21,13 +21,13 @@ from tether.storage import config, policy_file
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("eval", "Play a saved policy on fresh episodes. Exits with 3 unless every limit is met.")
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, or a policy file")
+    parser.add_subject("run", "A run folder, or a policy file")
     parser.add_argument("--env", metavar="ENV", help="Play this environment, and not the run's own")
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON")
+    parser.add_switch("--json", "Print the result as JSON")
     parser.add_argument("--video", type=Path, metavar="FILE", help="Also film one episode, as .mp4 or .gif")
     parser.add_environment_flags()
     parser.add_settings("the evaluation", EvaluationOptions)
-    flags = parser.read(arguments)
+    flags = parser.read(arguments, _explain)
     if flags.get("json"):
         with reserved_output() as output:
             evaluation = _evaluate(flags)
@@ -38,10 +38,18 @@ def main(arguments: Sequence[str]) -> int:
     return 0 if all(verdict.status == "met" for verdict in evaluation.verdicts.values()) else NOT_MET
 
 
+def _explain(name: str) -> None:
+    if name == "steps":
+        raise TetherError(
+            "eval plays whole episodes. Say how many with --episodes, or cap them with --max-episode-steps."
+        )
+
+
 def _evaluate(flags: dict[str, Any]) -> Evaluation:
-    policy = policy_file.load(flags["run"])
-    run = flags["run"] if flags["run"].is_dir() else flags["run"].parent
-    has_run = (run / config.NAME).is_file() and (flags["run"].is_dir() or flags["run"].name == policy_file.NAME)
+    path = Path(flags["run"]).expanduser()
+    policy = policy_file.load(path)
+    run = path if path.is_dir() else path.parent
+    has_run = (run / config.NAME).is_file() and (path.is_dir() or path.name == policy_file.NAME)
     stored = config.read(run / config.NAME) if has_run else {}
     # Another environment keeps the run's limits, but not its arguments or simulator. A window needs Gymnasium's.
     kept = ["limits", "max_episode_steps"] + ["env", "env_args"] * ("env" not in flags)

@@ -13,11 +13,13 @@ from tether.storage import policy_file
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("export", "Write a policy as an ONNX model, from raw observations to actions for the environment.")
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, or a policy file")
-    parser.add_argument("--onnx", type=Path, metavar="FILE", required=True, help="The model file to write")
+    parser.add_subject("run", "A run folder, or a policy file")
+    parser.add_argument("--onnx", type=Path, metavar="FILE", help="The model file to write")
     flags = parser.read(arguments)
+    if "onnx" not in flags:
+        parser.error("name the model file to write, as in --onnx policy.onnx")
 
-    run, file = flags["run"].expanduser(), flags["onnx"].expanduser()
+    run, file = Path(flags["run"]).expanduser(), flags["onnx"].expanduser()
     policy = policy_file.load(run)
     if os.path.exists(file) and file.samefile(run / policy_file.NAME if run.is_dir() else run):
         raise TetherError(f"{file} is the policy itself, and would be lost. Give --onnx a name such as policy.onnx.")

@@ -1,17 +1,25 @@
 """Makes flags from declared settings, and reads those that take NAME=VALUE."""
 
 import argparse
-import ast
-import contextlib
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NoReturn, get_origin
 
 from tether import settings
+from tether.cli.env_args import argument
+from tether.cli.words import Switch, ends_with_environment, respelled, why_too_many
 from tether.errors import TetherError, nearest
 from tether.limits.notation import bound_of
 from tether.runs.screen import lines_of, say
+from tether.spelling import unquoted
 from tether.storage.config import limit_entries, subtable
+
+_ELSEWHERE = {
+    "--resume": "To carry on a run: tether resume RUN",
+    "--json": "eval and compare have it, and a run's summary.json holds its result",
+    "--video": "To film a policy: tether eval RUN --video FILE.mp4",
+    "--onnx": "To export a policy: tether export RUN --onnx FILE",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,20 +32,55 @@ class Parser(argparse.ArgumentParser):
             add_help=add_help,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
+            formatter_class=_Formatter,
         )
 
     def error(self, message: str) -> NoReturn:
-        raise TetherError(f"{message}. See {self.prog} --help.")
+        raise TetherError(f"{message.removesuffix('.')}{'.' * (message[-1] != '?')} See {self.prog} --help.")
 
     def print_help(self, file: Any = None) -> None:
         # Newer Pythons colour the help, and an escape would be spelled out.
         say(*lines_of(re.sub(r"\x1b\[[\d;]*m", "", self.format_help()).rstrip()))
 
-    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
-        given, rest = self.parse_known_args(respelled(arguments))
-        for word in rest:
-            self.error(f"unknown argument {word}.{nearest(word, self._option_string_actions)}".rstrip("."))
-        return vars(given)
+    def add_subject(self, name: str, text: str, *, several: bool = False, required: bool = True) -> None:
+        """What the command works on. It may stand anywhere, or follow a flag of its name."""
+        self._subject, self._several, self._missing = (
+            name,
+            several,
+            f"{name.upper()} is missing ({text[0].lower()}{text[1:]})" * required,
+        )
+        self.add_argument(name, nargs="*" if several else "?", metavar=name.upper(), help=text)
+        self.add_argument(f"--{name}", dest="flagged", action="append", help=argparse.SUPPRESS)
+
+    def add_switch(self, flag: str, text: str) -> None:
+        self.add_argument(flag, action=Switch, help=text)
+
+    def known(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+        """The flags that it has, and the other words."""
+        given, rest = self.parse_known_args(respelled(arguments, self._option_string_actions))
+        return vars(given), rest
+
+    def read(self, arguments: Sequence[str], explain: Callable[[str], None] = lambda name: None) -> dict[str, Any]:
+        """`explain` may raise a better error for a setting that this command has no flag for."""
+        flags, rest = self.known(arguments)
+        for flag in (word.partition("=")[0] for word in rest if re.match(r"[-–—]+[A-Za-z]", word)):
+            if flag in _ELSEWHERE:
+                self.error(f"unknown argument {flag}. {_ELSEWHERE[flag]}")
+            explain(flag.lstrip("-–—").replace("-", "_"))
+            self.error(f"unknown argument {flag}.{nearest(flag, self._option_string_actions)}")
+        first = flags.pop(self._subject, [])
+        subjects = [*flags.pop("flagged", []), *(first if isinstance(first, list) else [first])]
+        subjects += [word for word in rest if word != "--"]
+        for name in [action.dest for action in self._actions if isinstance(action, _Listed) and action.dest in flags]:
+            # A list takes every word up to the next flag, the environment's name among them.
+            if not subjects and ends_with_environment(flags[name]):
+                subjects.append(flags[name].pop())
+            flags[name] = " ".join(flags[name])
+        if len(subjects) > 1 and not self._several:
+            self.error(why_too_many(self._subject, subjects, arguments, self._option_string_actions))
+        if not subjects and self._missing:
+            self.error(self._missing)
+        return flags | ({self._subject: subjects if self._several else subjects[0]} if subjects else {})
 
     def add_settings(
         self, title: str, record: type, only: Collection[str] | None = None, defaults: bool = True
@@ -49,12 +92,14 @@ class Parser(argparse.ArgumentParser):
             notes = [] if field.kind in (bool, str) else [field.allowed]
             notes += [f"default {shown(field.default)}"] if defaults else []
             how: dict[str, Any] = {"metavar": "N" if field.kind in (int, tuple[int, ...]) else "X"}
+            names = [f"--{name.replace('_', '-')}"]
             if field.kind is bool:
-                how = {"action": argparse.BooleanOptionalAction}
+                how = {"action": Switch, "const": field.optional}
+                names.append(f"--no-{names[0][2:]}")
             elif get_origin(field.kind) is tuple:
-                how |= {"nargs": "*", "action": _Joined}
+                how |= {"nargs": "*", "action": _Listed}
             text = field.setting.help + (f" ({'; '.join(notes)})" if notes else "")
-            group.add_argument(f"--{name.replace('_', '-')}", help=text.replace("%", "%%"), **how)
+            group.add_argument(*names, help=text.replace("%", "%%"), **how)
 
     def add_environment_flags(self) -> None:
         self.add_argument("--env-arg", action="append", metavar="KEY=VALUE", help="An argument for the environment")
@@ -70,20 +115,24 @@ class Parser(argparse.ArgumentParser):
         )
 
 
-class _Joined(argparse.Action):
+class _Listed(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        setattr(namespace, self.dest, ",".join(values))
+        setattr(namespace, self.dest, list(values))
 
 
-def respelled(arguments: Sequence[str]) -> list[str]:
-    """`--max_kl` is `--max-kl`, and `-1e3` is a value, which argparse would take for a flag."""
-    words: list[str] = []
-    for word in arguments:
-        if re.fullmatch(r"-[\d.]\S*", word) and words and re.fullmatch(r"--[\w-]+", words[-1]):
-            words[-1] += f"={word}"
-        else:
-            words.append(re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word))
-    return words
+class _Formatter(argparse.HelpFormatter):
+    """Shows the usual way to type a switch and a subject, though others are taken."""
+
+    def _format_args(self, action: argparse.Action, default_metavar: str) -> str:
+        if not action.option_strings:
+            return f"{action.metavar}{' ...' * (action.nargs == '*')}"
+        return "" if isinstance(action, Switch) else super()._format_args(action, default_metavar)
+
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        return super()._format_action_invocation(action).replace(" ,", ",").rstrip()
+
+    def _format_usage(self, *arguments: Any, **named: Any) -> str:
+        return super()._format_usage(*arguments, **named).replace(" ]", "]")
 
 
 def shown(value: Any) -> str:
@@ -95,7 +144,7 @@ def shown(value: Any) -> str:
 def _pairs(flag: str, given: Iterable[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for text in given:
-        name, equals, value = (part.strip() for part in text.partition("="))
+        name, equals, value = (part.strip() for part in unquoted(text).partition("="))
         if flag == "limit" and name.endswith(("<", ">")) and value:
             name, value = name[:-1].strip(), f"{name[-1]}={value}"
         if not (name and equals and value) or name[-1] in "<>!" or value[0] == "=":
@@ -108,20 +157,14 @@ def _pairs(flag: str, given: Iterable[str]) -> dict[str, str]:
     return pairs
 
 
-def _literal(text: str) -> Any:
-    """A number, truth value, list or table where it reads as one, and else the text itself."""
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(text.title() if text in ("true", "false", "none") else text)
-    return text
-
-
 def merged(table: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """A table of settings with flags laid over it. Environment arguments and limits are merged name by name."""
     flags, limits = dict(flags), limit_entries(table)
-    arguments = {name: _literal(text) for name, text in _pairs("env-arg", flags.pop("env_arg", ())).items()}
+    env, pairs = flags.get("env", table.get("env")), _pairs("env-arg", flags.pop("env_arg", ()))
+    arguments = {name: argument(name, text, env) for name, text in pairs.items()}
     for name, text in _pairs("limit", flags.pop("limit", ())).items():
         # A flag states the whole bound. Only the cost is kept from the table.
         limits[name] = {key: x for key, x in limits.get(name, {}).items() if key == "cost"} | bound_of(name, text)
     for name, text in _pairs("cost", flags.pop("cost", ())).items():
-        limits[name] = {**limits.get(name, {}), "cost": text}
+        limits[name] = {**limits.get(name, {}), "cost": unquoted(text)}
     return {**table, **flags, "env_args": {**subtable(table, "env_args"), **arguments}, "limits": limits}

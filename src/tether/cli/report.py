@@ -10,7 +10,7 @@ from tether.runs.screen import say
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("report", "Write a run's report as one HTML file, and print its path. The run may be unfinished.")
-    parser.add_argument("run", metavar="RUN", help="The run folder")
+    parser.add_subject("run", "The run folder")
     parser.add_argument("--out", type=Path, metavar="FILE.html", help=f"Where to write it (default RUN/{NAME})")
     flags = parser.read(arguments)
     say(report(flags["run"], flags.get("out")))

@@ -3,20 +3,36 @@
 import contextlib
 from collections.abc import Sequence
 
+from tether import settings
+from tether.algorithms.catalogue import RULES
 from tether.cli.flags import Parser
 from tether.cli.outcome import CommandDisplay, conclude
+from tether.errors import TetherError
+from tether.limits.catalogue import WAYS
+from tether.networks import NETWORKS
 from tether.runs.train import RESUMABLE, carry_on, take_membership
 from tether.storage import folder
 from tether.training.cluster import Membership
 from tether.training.plan import Options
 
+_FIXED = ("env", "algo", "enforce", "limit", "limits", "cost", "env_arg", "env_args", "config", "out")
+
+
+def _explain(name: str) -> None:
+    name, records = name.removeprefix("no_"), (Options, *RULES.values(), *WAYS.values(), *NETWORKS.values())
+    if name in _FIXED or any(name in settings.fields(record) for record in records):
+        raise TetherError(
+            f"{name} cannot change in a run, and resume reads it from the run's folder. Leave it out, or begin a new "
+            "run from this one's policy: tether train ENV --start-from RUN ..."
+        )
+
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("resume", "Carry on a run from its newest checkpoint. A larger --steps extends it.")
-    parser.add_argument("run", metavar="RUN", help="The run folder")
+    parser.add_subject("run", "The run folder")
     parser.add_settings("what may change", Options, only=RESUMABLE, defaults=False)
     parser.add_settings("several machines", Membership)
-    flags = parser.read(arguments)
+    flags = parser.read(arguments, _explain)
     run, membership = folder.require_run(flags.pop("run")), take_membership(flags)
     with contextlib.closing(CommandDisplay()) as display:
         resumed = carry_on(run, flags, display, membership)

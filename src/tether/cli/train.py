@@ -4,14 +4,17 @@ import contextlib
 import itertools
 import os
 import re
+import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
-from tether.cli.flags import Parser, merged, respelled
+from tether.cli.flags import Parser, merged
 from tether.cli.outcome import CommandDisplay, conclude
+from tether.cli.words import ENV_NAME
+from tether.errors import TetherError
 from tether.limits.catalogue import WAYS
 from tether.networks import NETWORKS
 from tether.runs.train import announce_imports, begin, take_membership
@@ -21,6 +24,7 @@ from tether.training.default_rule import DEFAULT_RULES
 from tether.training.plan import Plan
 
 _TITLES = {"options": "the run", "network": "the network"}
+_NO_SETTINGS = ("out", "config", "limit", "cost", "env_arg", *settings.fields(Membership))
 
 
 def _choices(parser: Parser) -> Parser:
@@ -36,11 +40,13 @@ def _choices(parser: Parser) -> Parser:
 
 
 def main(arguments: Sequence[str]) -> int:
-    chosen = vars(_choices(Parser("train", "", add_help=False)).parse_known_args(respelled(arguments))[0])
-    stored = config.read(chosen["config"]) if "config" in chosen else {}
+    chosen = _choices(Parser("train", "", add_help=False)).known(arguments)[0]
+    # Reading these may import the environment, which is not to happen before that is announced.
+    chosen.pop("env_arg", None)
+    stored = _read(chosen.pop("config").expanduser()) if "config" in chosen else {}
     parser = Parser("train", "Train a policy. With --algo or --enforce, --help lists that one's settings.")
     parser.usage = "tether train ENV [--algo RULE] [--steps 1M] [--out DIR] [--limit NAME=MOST] [any setting below]"
-    parser.add_argument("env", nargs="?", metavar="ENV", help="A Gymnasium id, module:Id or file.py:Name")
+    parser.add_subject("env", "A Gymnasium id, module:Id or file.py:Name", required=False)
     parser.add_argument("--out", type=Path, metavar="DIR", help="A new folder for the run (default: one under runs/)")
     parser.add_argument("--start-from", metavar="RUN", help="Start from the policy of a run folder or a policy file")
     _choices(parser)
@@ -53,21 +59,39 @@ def main(arguments: Sequence[str]) -> int:
             parser.add_settings(f"{rule.__name__} alone", rule, only=settings.fields(rule).keys() - both)
     parser.add_settings("several machines", Membership)
 
-    given, rest = parser.parse_known_args(respelled(arguments))
-    flags: dict[str, Any] = vars(given)
-    # The table's own check knows which rule an unknown setting belongs to, and what is spelled like it.
-    unknown = {word[2:].partition("=")[0].replace("-", "_"): None for word in rest if word.startswith("--")}
-    if rest and not unknown:
-        parser.error(f"unknown argument {rest[0]}")
+    def explain(name: str) -> None:
+        # The table's own check knows which rule an unknown setting belongs to, and what is spelled like it.
+        if name not in ("version", "network"):
+            config.to_plan({**merged(stored, chosen), "env": "", name: None}, also_known=_NO_SETTINGS)
+
+    flags = parser.read(arguments, explain)
     flags.pop("config", None)
     out, membership = flags.pop("out", None), take_membership(flags)
-    table = {**merged(stored, flags), **unknown}
-    plan = config.to_plan(table, also_known=("out", "config", "limit", "cost", "env_arg"))
     with contextlib.closing(CommandDisplay()) as display:
-        if "env" not in flags:
-            announce_imports(plan.env, display.announce)
-        run = begin(plan, out or _new_folder(plan, membership), display, membership)
+        if "env" in flags:
+            _refuse_files(flags["env"])
+        else:
+            announce_imports(stored.get("env"), display.announce)
+        plan = config.to_plan(merged(stored, flags))
+        run = begin(plan, out.expanduser() if out else _new_folder(plan, membership), display, membership)
     return conclude(run)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """TOML reads `steps = 100.000` as 100.0, so a setting that is written so is passed on as its text."""
+    table = config.read(path)
+    if path.is_file():
+        for key, typed in tomllib.loads(path.read_text("utf-8-sig"), parse_float=str).items():
+            if isinstance(table.get(name := key.strip().lower().replace("-", "_")), float):
+                table[name] = typed
+    return table
+
+
+def _refuse_files(env: str) -> None:
+    if env.endswith(".toml"):
+        raise TetherError(f"{env} is a settings file, not an environment. Write --config {env}.")
+    if os.path.isfile(os.path.join(env, config.NAME)) and not ENV_NAME.fullmatch(env):
+        raise TetherError(f"{env} is a run, not an environment. Use tether resume {env}, or --start-from {env}.")
 
 
 def _new_folder(plan: Plan, membership: Membership) -> Path:

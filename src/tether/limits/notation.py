@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from decimal import Decimal, DecimalException
 from typing import Any
 
-from tether import settings
+from tether import settings, spelling
 from tether.errors import TetherError
 
 KEYS = ("at_most", "at_least", "chance", "per", "cost")
@@ -14,30 +13,40 @@ _NOTATION = re.compile(
 )
 
 
-def _number(text: str, *, share: bool = False) -> float:
-    if share and text.strip().lower() == "never":
+def _number(name: str, text: str, *, share: bool = False) -> float:
+    text = spelling.unquoted(text)
+    if share and text.lower() == "never":
         return 0.0
-    # In decimal, so that 0.7% is the very number 0.007.
-    return float(
-        Decimal(text.strip().removesuffix("%")) / 100 if share and text.strip().endswith("%") else Decimal(text)
-    )
+    if share and text.endswith("%"):
+        # In decimal, so that 0.7% is the very number 0.007.
+        return float(spelling.number(text[:-1]) / 100)
+    value = float(spelling.number(text))
+    if re.fullmatch(r"-?[1-9]\d*,\d+", text):
+        raise spelling.Ambiguous(f"{text} is ambiguous. Write {value:.12g} for one number, or two limits for a band.")
+    spelling.doubt_point(f'limit "{name}"', text)
+    return value
 
 
 def bound_of(name: str, text: str) -> dict[str, Any]:
     """What follows a limit's name, as the arguments of a `Limit`."""
-    found = _NOTATION.fullmatch(text.strip().lower())
+    found = _NOTATION.fullmatch(spelling.unquoted(text).lower())
     try:
         if not found:
             raise ValueError
         side, number, per, chance = found.groups()
         bound: dict[str, Any] = {"per": per} if per else {}
         if (number == "never" or number.endswith("%")) and side != ">=" and not chance:
-            return {**bound, "chance": _number(number, share=True)}
-        bound["at_least" if side == ">=" else "at_most"] = _number(number)
-        return {**bound, "chance": _number(chance, share=True)} if chance else bound
-    except (ValueError, DecimalException):
+            return {**bound, "chance": _number(name, number, share=True)}
+        bound["at_least" if side == ">=" else "at_most"] = _number(name, number)
+        return {**bound, "chance": _number(name, chance, share=True)} if chance else bound
+    except (ValueError, ArithmeticError) as error:
+        cause = f'limit "{name}" takes a number, not {text.lstrip("=")!r:.60}.'
+        if isinstance(error, spelling.Ambiguous):
+            cause = f'limit "{name}": {error}'
+        elif re.search(r"[,; ] *[A-Za-z]\w*[<>]?=", text):
+            cause += " Give each limit a --limit of its own."
         raise TetherError(
-            f'limit "{name}" takes a number, not {text.lstrip("=")!r:.60}. Write {name}=25 for the mean of an episode, '
+            f"{cause} Write {name}=25 for the mean of an episode, "
             f"{name}=0.1/step, {name}>=0.95 for a floor, {name}=1% for the chance of any cost, {name}=25@5% for the "
             f"chance of passing 25, or {name}=never."
         ) from None
@@ -54,12 +63,14 @@ def entry_of(name: str, given: Any) -> dict[str, Any]:
     for key, value in entry.items():
         if isinstance(value, str) and key == "per":
             entry[key] = value.strip().lower()
-        elif isinstance(value, str) and key != "cost" and value.strip().lower() == "none":
+        elif isinstance(value, str) and key != "cost" and value.strip().lower() in spelling.NOTHING:
             entry[key] = None
         elif isinstance(value, str) and key != "cost":
             try:
-                entry[key] = _number(value, share=key == "chance")
-            except (ValueError, DecimalException):
+                entry[key] = _number(name, value, share=key == "chance")
+            except spelling.Ambiguous as error:
+                raise TetherError(f'{key} of limit "{name}": {error}') from None
+            except (ValueError, ArithmeticError):
                 raise TetherError(
                     f'{key} of limit "{name}" must be a finite number, not {value!r:.60}. For a share of episodes, '
                     'write chance = "1%" or chance = "never".'

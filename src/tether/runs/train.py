@@ -16,6 +16,7 @@ from tether.limits.limit import Limit, checked
 from tether.limits.way import Way
 from tether.networks import Network, Policy
 from tether.runs import launch, starts
+from tether.runs.arguments import check_words
 from tether.runs.display import Display
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.panels import Lines, watched_panel
@@ -203,6 +204,7 @@ def _again(limit: Limit, stored: Mapping[str, Any] | None) -> dict[str, Any]:
 def begin(plan: Plan, out: Path | None, observer: Observer, membership: Membership) -> Run:
     if out and not membership.own_rank:
         folder.require_free(out)
+    check_words(plan.env, plan.env_args)
     return launch.run(Task(starts.with_starting_network(plan), out), observer, membership)
 
 
