@@ -22,6 +22,7 @@ def loop(name, steps, **options):
     def callback(line):
         if line["update"] == 2:
             print("under way", flush=True)
+            print("[/data]" * (name == "shown"), end="", file=sys.stderr, flush=True)
 
     limits, rule = [tether.Limit("<b>\\x1b[2J", 25, "reward")], tether.A2C(rollout=16, optimiser="adam")
     for seed, budget in enumerate(steps):
@@ -78,7 +79,7 @@ def test_a_terminal_gets_a_bar_and_a_file_keeps_what_is_printed(encoding, bar, t
     os.close(screen)
     text = shown.decode(encoding)
     assert text.startswith("|") and bar in text and "256/256" in text and r"<b>\x1b[2J 10 of 25" in text
-    assert "\x1b[2J" not in text
+    assert "\x1b[2J" not in text and "[/data]" in text
 
 
 @pytest.mark.slow

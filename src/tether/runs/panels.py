@@ -119,7 +119,8 @@ def watched_panel() -> Lines | None:
         return Cell(ipython)
     if not _is_terminal(sys.stderr):
         return None
-    console = Console(stderr=True)
+    # A program's own prints pass through it, and one such as [/data] is no markup.
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     # Runs in several threads would draw over one another.
     alone = threading.current_thread() is threading.main_thread()
     return Bar(console) if console.is_interactive and alone else Lines()
