@@ -82,6 +82,8 @@ def test_render_shows_one_copy(tether_command, tmp_path):
     ],
 )
 def test_bad_input_is_named_and_leaves_no_folder(arguments, message, tether_command, tmp_path, monkeypatch):
+    if "envpool" in arguments:
+        pytest.importorskip("envpool")
     monkeypatch.chdir(tmp_path)
     status, output, error = tether_command("train", *arguments.split())
     assert (status, output) == (2, "") and message in error and not list(tmp_path.iterdir())
