@@ -31,7 +31,7 @@ class Bench:
 
     def collect(self, update=0):
         state = self.state
-        rollout, _, position = self.collector.collect(state.explorer, state.position, update, 10**9, lambda: False)
+        rollout, _, position, _ = self.collector.collect(state.explorer, state.position, update, 10**9, lambda: False)
         self.state = state._replace(position=position)
         return rollout
 

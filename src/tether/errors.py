@@ -35,14 +35,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise TetherError(f"this needs {module}, which cannot be imported ({error}). {install_hint(extra)}") from error
 
 
-def users_fault(where: str, error: Exception) -> TetherError:
+def is_ours(frame: traceback.FrameSummary) -> bool:
+    return Path(__file__).parent in Path(frame.filename).parents
+
+
+def users_fault(where: str, error: Exception, cure: str = "") -> TetherError:
     """An exception from the user's own code, with their frames and none of ours."""
     if isinstance(error, TetherError):
         return RunFailed(f"{where}: {error}")
     trace = traceback.TracebackException.from_exception(error)
-    ours = Path(__file__).parent
-    trace.stack[:] = [frame for frame in trace.stack if ours not in Path(frame.filename).parents]
-    return RunFailed(f"{where}: {type(error).__name__}: {error}\n\n{''.join(trace.format()).rstrip()}")
+    trace.stack[:] = [frame for frame in trace.stack if not is_ours(frame)]
+    return RunFailed(f"{where}: {type(error).__name__}: {error}\n\n{''.join(trace.format()).rstrip()}{cure}")
 
 
 @contextlib.contextmanager

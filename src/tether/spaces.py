@@ -1,5 +1,6 @@
 """Observation and action spaces as plain data: what environments, networks and policy files agree on."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,15 @@ class Leaf:
     def name(self, root: str) -> str:
         return root + "".join(f"[{key!r}]" for key in self.path)
 
+    def pick_last(self, value: Any, terminal: bool) -> np.ndarray:
+        """From an episode's last observation. A terminal one may be a placeholder, such as None."""
+        try:
+            return self.pick(value)
+        except TetherError:
+            if not terminal:
+                raise
+            return np.zeros(self.shape, self.stored)
+
     def pick(self, value: Any, root: str = "observation", batch: tuple[int, ...] = ()) -> np.ndarray:
         """This leaf's array out of a whole value."""
         try:
@@ -77,11 +87,22 @@ class Leaf:
         except (KeyError, IndexError, TypeError, ValueError):
             raise TetherError(f"{self.name(root)} is missing, or is not an array.") from None
         if array.shape != batch + self.shape or array.dtype.kind not in "biuf":
-            raise TetherError(
-                f"{self.name(root)} should be numbers of shape {batch + self.shape}, "
-                f"but is {array.dtype} of shape {array.shape}."
-            )
+            array = self._tidied(array, root, batch + self.shape)
+        if self.stored.kind != "f" and (array.dtype.kind == "f" or array.itemsize > self.stored.itemsize == 1):
+            with np.errstate(invalid="ignore"):
+                if (spoilt := array != array.astype(self.stored)).any():
+                    raise TetherError(f"{self.name(root)} has {array[spoilt][0]}, which {self.dtype} cannot hold.")
         return array
+
+    def _tidied(self, array: np.ndarray, root: str, shape: tuple[int, ...]) -> np.ndarray:
+        """A row of a table holds its numbers as objects, and a side of 1 more or less changes no meaning."""
+        with contextlib.suppress(ValueError):
+            array = np.array(array.tolist()) if array.dtype == object else array
+        if array.dtype.kind not in "biuf" or array.squeeze().shape != tuple(side for side in shape if side != 1):
+            raise TetherError(
+                f"{self.name(root)} should be numbers of shape {shape}, but is {array.dtype} of shape {array.shape}."
+            )
+        return array.reshape(shape)
 
     def faults(self, rows: np.ndarray) -> np.ndarray | None:
         """Which entries nothing can be learned from; None when all are sound."""
@@ -152,6 +173,12 @@ class Actions:
     @cached_property
     def bounded(self) -> bool:
         return all(abs(bound) < _FAR for leaf in self.leaves for bound in leaf.low + leaf.high)
+
+    @cached_property
+    def ranges(self) -> np.ndarray:
+        """The lower and the upper bounds of the continuous entries."""
+        pairs = [pair for leaf in self.leaves if leaf.kind == "box" for pair in zip(leaf.low, leaf.high, strict=True)]
+        return np.clip(np.reshape(pairs, (-1, 2)).T, -_FAR, _FAR)
 
     @cached_property
     def _layout(self) -> list[tuple[Leaf, slice, np.ndarray]]:

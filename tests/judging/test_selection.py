@@ -35,7 +35,9 @@ def chosen(policies, limits, seed=0, steps=(100_000, 0)):
         spent += count * made.length
         costs = made.cost * rng.normal(1, 0.1, count) * (rng.random(count) < made.chance)
         totals, zeros = np.column_stack([rng.normal(made.reward, made.noise, count), costs]), np.zeros((count, 2))
-        return Episodes(totals, np.full(count, made.length), zeros[:, 0], zeros, zeros, totals, *zeros.T, zeros[:, 0])
+        return Episodes(
+            totals, np.full(count, made.length), zeros[:, 0], zeros, zeros, totals, *zeros.T, zeros[:, 0], zeros
+        )
 
     choices = [Choice(made, index, made.sample) for index, made in enumerate(policies)]
     return select(play, choices, limits, SelectionSteps(*steps), 200)[0].steps, spent
@@ -97,7 +99,7 @@ def chosen_on_shared_seeds(policies, first_episodes):
         (reward, early, late), turns = choice.controller, first + np.arange(count)
         costs = np.where(turns < first_episodes, early, late) + 10 * np.sin(turns)
         totals, zeros = np.column_stack([np.full(count, reward), costs]), np.zeros((count, 2))
-        return Episodes(totals, np.full(count, 100), zeros[:, 0], zeros, zeros, totals, *zeros.T, zeros[:, 0])
+        return Episodes(totals, np.full(count, 100), zeros[:, 0], zeros, zeros, totals, *zeros.T, zeros[:, 0], zeros)
 
     spent, choices = 0, [Choice(policy, index, False) for index, policy in enumerate(policies)]
     return select(play, choices, MEAN, SelectionSteps(100_000, 0), 2000)[0].steps

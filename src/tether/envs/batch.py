@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tether.envs.board import Simulator
+from tether.envs.board import Simulator, whereabouts
 from tether.envs.seeds import Stream, derive
+from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed
 from tether.spaces import Observation
 
@@ -18,19 +19,21 @@ class Batch:
     `first_copy` is the number of its first copy among those of all processes.
     """
 
-    def __init__(self, simulator: Simulator, first_copy: int = 0, workers: int = 0) -> None:
+    def __init__(self, simulator: Simulator, watchdog: Watchdog, first_copy: int = 0, workers: int = 0) -> None:
         self.simulator, self.board, self._first_copy = simulator, simulator.board, first_copy
         self.spaces, self.copies, self.workers = self.board.spaces, self.board.copies, workers
         self.totals, self.ended = self.board.totals, np.zeros(self.copies, bool)
+        self._watchdog = watchdog
         self.real_steps, self._steps, self._any_ended = 0, 0, False
 
-    def reset(self, seed: int, stream: Stream, episodes: np.ndarray | int = 0) -> None:
-        """Starts the given episode of each copy's stream."""
+    def reset(self, seed: int, stream: Stream, episodes: np.ndarray | int = 0, active: Any = True) -> None:
+        """Starts the given episode of each copy's stream. Separate copies that are not `active` are left alone."""
         board = self.board
         board.seeds[:] = [derive(seed, stream, self._first_copy + copy) for copy in range(self.copies)]
-        board.episode[:], board.age[:], board.active[:] = episodes, 0, True
+        board.episode[:], board.age[:], board.attempt[:], board.active[:] = episodes, 0, 0, active
         self.totals[:], self.ended[:], self._steps = 0, False, 0
-        self.simulator.reset()
+        self._watchdog.run(self.simulator.reset, self.whereabouts)
+        board.lost[:] = False
         self._check(board.current, "the first observation")
         self._check_masks()
 
@@ -47,12 +50,13 @@ class Batch:
             board.age[self.ended], self.totals[self.ended] = 0, 0
         board.age += 1
         self._steps += 1
-        self.simulator.step()
+        self._watchdog.run(self.simulator.step, self.whereabouts)
         self.ended, self.real_steps = board.terminated | board.truncated, int(np.count_nonzero(board.real))
         if self.real_steps < self.copies:
             board.age -= ~board.real
             board.signals[~board.real] = 0
             self.ended &= board.real
+            board.age[board.lost], self.totals[board.lost], board.lost[:] = 0, 0, False
         self._any_ended = bool(np.count_nonzero(self.ended))
         self._check(board.reached, "observation")
         if not np.vdot(board.signals, board.signals) <= _LARGEST:
@@ -63,6 +67,14 @@ class Batch:
             self._check(board.current, "after a reset, observation")
         self._check_masks()
         self.totals += board.signals
+
+    def outcome(self, copy: int) -> np.ndarray:
+        """Its last step as one row: the reward, whether the episode ended, and the observation."""
+        parts = [part[copy].ravel() for part in self.board.reached.parts]
+        return np.concatenate([[self.board.signals[copy, 0], self.ended[copy]], *parts])
+
+    def whereabouts(self) -> str:
+        return whereabouts(self.simulator, self._first_copy)
 
     def close(self) -> None:
         self.simulator.close()
@@ -77,8 +89,10 @@ class Batch:
                     raise self._fault(copy, f"{leaf.name(root)}{entry or ''} is {part[copy, *entry]}{outside}")
 
     def _check_masks(self) -> None:
-        if self.spaces.masked:
-            for copy in np.flatnonzero(self.spaces.actions.stuck(self.board.current.mask) & self.board.active):
+        if (mask := self.spaces.legal(self.board.current)) is not None:
+            # A copy that is about to spend a step on its reset still shows its last observation.
+            due = self.board.active & ~(self.ended & self.simulator.lingers)
+            for copy in np.flatnonzero(self.spaces.actions.stuck(mask) & due):
                 raise self._fault(copy, "the action mask leaves no legal action, yet the episode has not ended")
 
     def _fault(self, copy: Any, what: str, also: str = "") -> RunFailed:
@@ -86,3 +100,12 @@ class Batch:
             f"copy {self._first_copy + copy}, step {self._steps} (step {self.board.age[copy]} of its episode): "
             f"{what}. Mend the environment{also}; `tether check` helps to find such faults."
         )
+
+
+def random_actions(batch: Batch, rng: np.random.Generator) -> np.ndarray:
+    """A legal raw action for each copy, drawn uniformly."""
+    actions, mask = batch.spaces.actions, batch.spaces.legal(batch.board.current)
+    scores = rng.random((batch.copies, sum(actions.choices))) + (0 if mask is None else mask)
+    choices = np.split(scores, np.cumsum(actions.choices), axis=1)[:-1]
+    columns = [rng.uniform(-1, 1, (batch.copies, actions.continuous)), *(c.argmax(1, keepdims=True) for c in choices)]
+    return np.hstack(columns).astype(np.float32)

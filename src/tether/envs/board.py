@@ -8,7 +8,10 @@ import numpy as np
 
 from tether.envs.costs import CostReader
 from tether.envs.seeds import derive
+from tether.errors import RunFailed
 from tether.spaces import Observation, Spaces
+
+_MOST_ATTEMPTS = 100
 
 
 class Board:
@@ -39,6 +42,7 @@ class Board:
         self.seeds = carve((copies,), np.int64)  # each copy's own, for the stream of episodes being played
         self.episode = carve((copies,), np.int64)  # the batch sets it at a reset; the simulator counts on
         self.judging = carve((1,), bool)  # asks for `overlooked`
+        self.attempt = carve((copies,), np.int64)  # how often this episode was lost; the batch clears it at a reset
         # Written by the simulator.
         self.reached = spaces.blank((copies,), carve)  # where the step led, even if the episode ended there
         self.current = spaces.blank((copies,), carve)  # what to act on next
@@ -47,6 +51,8 @@ class Board:
         self.terminated = carve((copies,), bool)
         self.truncated = carve((copies,), bool)
         self.real = carve((copies,), bool)  # false where the copy was skipped, or spent the step on a reset
+        self.lost = carve((copies,), bool)  # the copy failed in this step, and has begun another episode
+        self.failures = carve((copies, 2), np.int64)  # all so far: those that were made good, and those that were not
         return used
 
     def history(self, records: np.ndarray) -> "Board":
@@ -54,7 +60,30 @@ class Board:
         return Board(self.spaces, self.copies, self._signals, lambda size: records)
 
     def episode_seed(self, copy: int) -> int:
-        return derive(self.seeds[copy], self.episode[copy])
+        seed = derive(self.seeds[copy], self.episode[copy])
+        return derive(seed, self.attempt[copy]) if self.attempt[copy] else seed
+
+    def lose(self, copy: int) -> None:
+        """Gives up a copy's step, and with it the episode."""
+        self.lost[copy], self.real[copy], self.terminated[copy], self.truncated[copy] = True, False, False, False
+        self.count_loss(copy)
+
+    def count_loss(self, copy: int) -> None:
+        """The next episode has the number of the one that was lost, and another seed."""
+        self.attempt[copy] += 1
+        self.failures[copy, 1] += 1
+        if self.attempt[copy] > _MOST_ATTEMPTS:
+            raise RunFailed(f"copy {copy} failed in over {_MOST_ATTEMPTS} episodes running. Mend the environment.")
+
+    def drop_placeholders(self, ended: Any) -> None:
+        """Nothing is learned from a terminal observation, so it may be anything. A clock may also pass its last value
+        as it truncates the episode.
+        """
+        for leaf, part in zip(self.spaces.observation, self.reached.parts, strict=True):
+            if leaf.kind == "choice":
+                part[ended] = np.clip(part[ended], *leaf.bounds)
+            elif leaf.faults(part[ended]) is not None:
+                part[ended] = np.where(self.terminated[ended].reshape(-1, *[1] * len(leaf.shape)), 0, part[ended])
 
     def carry_over(self, rows: Any) -> None:
         for current, reached in zip(arrays(self.current), arrays(self.reached), strict=True):
@@ -72,7 +101,20 @@ class Simulator(Protocol):
     costs: CostReader
     # Whether an episode's seed and actions are enough to play it again.
     replayable: bool
+    # Whether a copy stays at its last observation for a step, before its next episode starts.
+    lingers: bool
+
+    @property
+    def busy(self) -> str | int:
+        """The copy that it is stepping just now, or words for what it waits on."""
 
     def reset(self) -> None: ...
     def step(self) -> None: ...
     def close(self) -> None: ...
+
+
+def whereabouts(simulator: Simulator, first_copy: int = 0) -> str:
+    busy = simulator.busy
+    if isinstance(busy, str):
+        return busy
+    return f"copy {first_copy + busy}, at step {simulator.board.age[busy]} of its episode,"

@@ -1,14 +1,16 @@
 """Decides, once, what kind of environment the user gave."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from tether.envs.copies import close
+from tether.envs.calls import close
 from tether.envs.costs import Cost
-from tether.envs.environment import Environment
+from tether.envs.environment import Asked, Environment
 from tether.envs.envpool import PooledEnvironment
+from tether.envs.foreign import as_gymnasium
 from tether.envs.jax_env import is_jax_env
 from tether.envs.jax_simulator import JaxEnvironment
 from tether.envs.plain import PlainEnvironment
@@ -23,16 +25,19 @@ def adapt(
     simulator: str = "gymnasium",
     max_episode_steps: int | None = None,
     render: bool = False,
+    replace_failed: bool = False,
 ) -> Environment:
+    asked = Asked(render, replace_failed)
     if simulator == "envpool":
-        return PooledEnvironment(Source(given, dict(arguments or {})), None, costs, max_episode_steps, render)
+        return PooledEnvironment(Source(given, dict(arguments or {})), None, costs, max_episode_steps, asked)
     source = Source.of(given, arguments, max_episode_steps)
-    cap, made = source.cap, source.make()
+    start = time.monotonic()
+    cap, made = source.cap, as_gymnasium(source.make())
     kind = (
         JaxEnvironment if is_jax_env(made) else VectorEnvironment if isinstance(made, VectorEnv) else PlainEnvironment
     )
     try:
-        return kind(source, made, costs, cap, render)
+        return kind(source, made, costs, cap, asked._replace(making_seconds=time.monotonic() - start))
     except BaseException:
         if not source.is_instance:
             close(made)

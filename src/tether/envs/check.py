@@ -8,11 +8,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from tether.envs.batch import Batch
+from tether.envs.batch import Batch, random_actions
 from tether.envs.board import arrays
-from tether.envs.copies import mask_method, split_reset, split_step
+from tether.envs.calls import mask_method, split_reset, split_step
+from tether.envs.copies import CURE
 from tether.envs.costs import Attributes
-from tether.envs.environment import Environment, random_actions
+from tether.envs.environment import Environment
 from tether.envs.seeds import Stream
 from tether.errors import RunFailed
 from tether.spaces import Spaces
@@ -55,9 +56,10 @@ class _Watched:
         start = time.perf_counter()
         result = self.env.step(action)
         self._findings.seconds += time.perf_counter() - start
-        observation, *_, info = result = split_step(result)
+        observation, _, terminated, _, info = result = split_step(result)
         self._findings.info_keys.update(map(str, info))
-        self._look(observation, self.env.observation_space, "observation")
+        if not terminated:
+            self._look(observation, self.env.observation_space, "observation")
         return result
 
     def _look(self, value: Any, space: Any, name: str) -> None:
@@ -67,17 +69,26 @@ class _Watched:
                 with contextlib.suppress(LookupError, TypeError):
                     self._look(value[key], child, f"{name}[{key!r}]")
         elif isinstance(space, gym.spaces.Box) and np.shape(value) == space.shape:
-            array = np.asarray(value).astype(np.result_type(space.dtype, np.float32))
-            for entry in np.argwhere(np.atleast_1d((array < space.low) | (array > space.high)))[:1].tolist():
-                found, low, high = (np.atleast_1d(x)[*entry] for x in (array, space.low, space.high))
-                self._findings.faults.setdefault(
-                    name,
-                    f"{name}{entry} is {found:g}, outside its space's [{low:g}, {high:g}]. Widen the Box, or clip.",
-                )
+            with contextlib.suppress(ValueError, TypeError):
+                self._compare(np.asarray(value).astype(np.result_type(space.dtype, np.float32)), space, name)
+
+    def _compare(self, array: np.ndarray, space: Any, name: str) -> None:
+        for entry in np.argwhere(np.atleast_1d((array < space.low) | (array > space.high)))[:1].tolist():
+            # In full, since it may be outside by no more than rounding.
+            found, low, high = (
+                str(np.atleast_1d(x)[*entry]).removesuffix(".0") for x in (array, space.low, space.high)
+            )
+            words = f"{name}{entry} is {found}, outside its space's [{low}, {high}]. Widen the Box, or clip."
+            self._findings.faults.setdefault(name, words)
 
 
 def check(environment: Environment, episodes: int, longest: int) -> Findings:
     findings = Findings(environment.spaces)
+    for weight, words in [*environment.settle_copies(None), *environment.concerns()]:
+        if weight == "note":
+            findings.notes.append(words)
+        else:
+            findings.faults[words] = words
     with contextlib.closing(environment.trial_batch(_Watched(environment.made, findings))) as batch:
         try:
             _play(batch, findings, episodes, longest)
@@ -89,7 +100,7 @@ def check(environment: Environment, episodes: int, longest: int) -> Findings:
                 )
             findings.seconds = seconds
         except RunFailed as error:
-            findings.faults["failure"] = str(error).partition(" Mend the environment")[0]
+            findings.faults["failure"] = str(error).removesuffix(CURE).partition(" Mend the environment")[0]
     if findings.rewards and not any(findings.rewards):
         findings.notes.append("every reward was 0. If rewards are this rare, learning will be slow to start.")
     return findings

@@ -40,6 +40,7 @@ class Collected(NamedTuple):
     rollout: Rollout | None
     steps: int
     position: Position
+    failures: int = 0
 
 
 class Collector(Protocol):
@@ -89,6 +90,7 @@ class HostCollector:
         records, actions, memories, steps = [board.raw.copy()], list[np.ndarray](), [], 0
         # Where a simulator spends steps on resets, a copy needs more than `length` of them to fill its rows. One that
         # is full goes on stepping with the rest, and what it does then is counted and not learned from.
+        failed = board.failures.sum()
         fillers, greedy = np.zeros(batch.copies, int), np.zeros(batch.copies, bool)
         measuring, turns = asked.greedy and float(explorer.straying) != 1, []
         while (missing := length + fillers.max() - len(actions)) > 0:
@@ -112,8 +114,8 @@ class HostCollector:
                     memory = np.where((batch.ended | ~board.real)[:, None], np.float32(0), memory)
         taken = np.array(actions), np.array(memories), np.array(turns)
         rollout = _transitions(board.history(np.array(records)), *taken, length)
-        position = self._position(memory, [*position["actions"].parts, squash(rollout.action)])
-        return Collected(placement.put_rollout(rollout), steps, position)
+        position = self._position(memory, [*position["actions"].parts, squash(taken[0])])
+        return Collected(placement.put_rollout(rollout), steps, position, int(board.failures.sum() - failed))
 
     def _greedy_copies(self) -> np.ndarray:
         batch, board = self._batch, self._batch.board
@@ -150,7 +152,11 @@ class HostCollector:
             return None
         batch.board.active[:] = True
         reached = self._position(position["memory"], [actions])
-        return reached if all(np.array_equal(reached[x], position[x]) for x in reached.keys() - {"actions"}) else None
+        return (
+            reached
+            if all(np.array_equal(reached[x], position.get(x, ())) for x in reached.keys() - {"actions"})
+            else None
+        )
 
     def _position(self, memory: np.ndarray, actions: list[np.ndarray]) -> Position:
         batch, going = self._batch, ~self._batch.ended

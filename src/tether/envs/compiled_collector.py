@@ -101,7 +101,7 @@ class CompiledCollector:
 
     def _first_faults(self, rollout: Rollout) -> Array:
         """For each field, the flat index of the first step and copy at which it is unusable, or -1."""
-        mask, choices = rollout.observation.mask, np.cumsum(self._env.spaces.actions.choices)[:-1]
+        mask, choices = self._env.spaces.legal(rollout.observation), np.cumsum(self._env.spaces.actions.choices)[:-1]
         pairs = zip(rollout.observation.parts, rollout.next_observation.parts, strict=True)
         sound = [jnp.isfinite(before) & jnp.isfinite(after) for before, after in pairs]
         sound += list(jnp.moveaxis(jnp.isfinite(rollout.signals), -1, 0))

@@ -1,79 +1,38 @@
 """Steps plain Gymnasium environments one after another: all of a batch, or one process's share."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from multiprocessing import connection
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv
 
 from tether.envs.board import Board
+from tether.envs.calls import close, mask_method, refuse_late_mask, require_distinct, split_reset, split_step
 from tether.envs.costs import Attributes, CostReader, Step, number
+from tether.envs.recovery import Lost, Recovering
 from tether.errors import TetherError, users_fault
-from tether.spaces import Observation, Spaces, nest
+from tether.spaces import Observation, nest
 
-
-def split_reset(result: Any) -> tuple[Any, Mapping]:
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-        raise TetherError("reset must return (observation, info). Older Gym environments return the observation alone.")
-    return result
-
-
-def split_step(result: Any) -> tuple[Any, Any, Any, Any, Mapping]:
-    """The five values of Gymnasium's `step`. Of six, the third is a cost, and moves to `info["cost"]`."""
-    count = len(result) if isinstance(result, (tuple, list)) else 1
-    if count == 5:
-        return result
-    if count == 6:
-        observation, reward, cost, terminated, truncated, info = result
-        return observation, reward, terminated, truncated, {**info, "cost": cost}
-    old = ", as older Gym environments do" if count == 4 else ""
-    raise TetherError(f"step returned {count} values{old}. Return (observation, reward, terminated, truncated, info).")
-
-
-def mask_method(env: Any) -> Callable[[], Any] | None:
-    if hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr("action_masks"):
-        return env.get_wrapper_attr("action_masks")
-    return getattr(env, "action_masks", None)
-
-
-def refuse_late_mask(spaces: Spaces, info: Mapping) -> None:
-    """For an environment that gave no mask at first. To ignore one now would send it illegal actions."""
-    if "action_mask" in info and spaces.actions.choices:
-        raise TetherError('step gives info["action_mask"], but reset does not. Give it from both.')
-
-
-def require_distinct(envs: Sequence[Any]) -> None:
-    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
-        raise TetherError(
-            "the factory returns the same environment every time, so its copies would trample each other. "
-            "Make a new one on each call, or pass the instance itself."
-        )
-
-
-def close(env: Any) -> None:
-    """A Gymnasium vector with a dead worker would hang or fail in closing, so its other workers are just ended."""
-    processes = env.unwrapped.processes if isinstance(getattr(env, "unwrapped", None), AsyncVectorEnv) else []
-    if processes and connection.wait([process.sentinel for process in processes], timeout=0.1):
-        for process in processes:
-            process.kill()
-            process.join()
-        env.unwrapped.closed = True
-    elif hasattr(env, "close"):
-        env.close()
+CURE = (
+    "\n\nIf the simulator fails only now and then, --replace-failed (replace_failed=True) replaces a copy that fails, "
+    "and goes on. A run that has a folder carries on with: tether resume RUN --replace-failed"
+)
 
 
 class Copies:
-    replayable = True
+    """They are numbered from `start`. The first `borrowed` of them are someone else's to close."""
+
+    replayable, lingers = True, False
 
     def __init__(
-        self, envs: Sequence[Any], board: Board, costs: CostReader, cap: int | None, start: int = 0, owned: bool = True
+        self, envs: Sequence[Any], board: Board, costs: CostReader, cap: int | None, start: int = 0, borrowed: int = 1
     ) -> None:
         require_distinct(envs)
-        self.board, self.costs, self._cap, self._owned = board, costs, cap, owned
+        self.board, self.costs, self._cap, self._owned = board, costs, cap, envs[borrowed:]
+        self.busy: str | int = start
         self._envs = dict(enumerate(envs, start))
         self._rows = slice(start, start + len(envs))
+        self._recovering = {index: env for index, env in self._envs.items() if isinstance(env, Recovering)}
         self._masks = {index: mask_method(env) for index, env in self._envs.items()} if board.spaces.masked else {}
         self._acted_on: dict[int, Any] = {}
         self._last_actions: dict[int, Any] = {}
@@ -81,7 +40,9 @@ class Copies:
 
     def reset(self) -> None:
         for index in self._envs:
-            self._start_episode(index)
+            if self.board.active[index]:
+                self._start_episode(index)
+        self._count_recoveries()
 
     def step(self) -> None:
         board, leaves, costs, cap = self.board, self.board.spaces.actions.leaves, self.costs, self._cap
@@ -91,12 +52,14 @@ class Copies:
         active, ages, ended, nested = board.active.tolist(), board.age.tolist(), [], bool(leaves[0].path)
         rewards, reached = board.signals[:, 0], board.reached
         board.terminated[self._rows] = board.truncated[self._rows] = False
+        board.real[self._rows] = board.active[self._rows]
         for index, env in self._envs.items():
             if not active[index]:
                 continue
+            self.busy, result = index, None
             try:
-                action = nest(leaves, [array[index] for array in actions]) if nested else actions[0][index]
-                observation, reward, terminated, truncated, info = split_step(env.step(action))
+                result = env.step(nest(leaves, [array[index] for array in actions]) if nested else actions[0][index])
+                observation, reward, terminated, truncated, info = split_step(result)
                 rewards[index] = number(reward, "the reward")
                 last = terminated or truncated or ages[index] == cap
                 if last:
@@ -107,18 +70,29 @@ class Copies:
                     action = nest(leaves, [array[index] for array in kept]) if nested else kept[0][index]
                     self._read_costs(index, action, info, observation, float(rewards[index]), *flags)
                 self._write(reached, index, observation, info, last, terminated)
+            except Lost:
+                board.lose(index)
+                ended.append(index)
             except Exception as error:
-                raise users_fault(f"copy {index} failed at step {ages[index]} of an episode", error) from error
-        rows = self._rows
-        board.real[rows] = board.active[rows]
-        board.carry_over(rows if all(active) else [index for index in self._envs if active[index]])
+                where = f"copy {index} failed at step {ages[index]} of an episode"
+                raise users_fault(where, error, CURE * (result is None)) from error
+        if ended:
+            board.drop_placeholders(ended)
+        board.carry_over(self._rows if all(active) else [index for index in self._envs if active[index]])
         for index in ended:
-            board.episode[index] += 1
+            if not board.lost[index]:
+                board.episode[index], board.attempt[index] = board.episode[index] + 1, 0
             self._start_episode(index)
+        self._count_recoveries()
 
     def close(self) -> None:
-        for env in self._envs.values() if self._owned else ():
+        for env in self._owned:
             close(env)
+
+    def _count_recoveries(self) -> None:
+        for index, env in self._recovering.items():
+            self.board.failures[index, 0] += env.recoveries
+            env.recoveries = 0
 
     def _read_costs(self, index: int, action: Any, info: Mapping, reached: Any, *outcome: Any) -> None:
         before = self._last_actions.get(index, action)
@@ -128,16 +102,20 @@ class Copies:
 
     def _start_episode(self, index: int) -> None:
         self._last_actions.pop(index, None)
+        self.busy, board = index, self.board
         try:
-            observation, info = split_reset(self._envs[index].reset(seed=self.board.episode_seed(index)))
-            self._write(self.board.current, index, observation, info, last=False, dead=False)
+            observation, info = split_reset(self._envs[index].reset(seed=board.episode_seed(index)))
+            self._write(board.current, index, observation, info, last=False, dead=False)
+        except Lost:
+            board.count_loss(index)
+            self._start_episode(index)
         except Exception as error:
-            raise users_fault(f"copy {index} failed in reset", error) from error
+            raise users_fault(f"copy {index} failed in reset", error, CURE) from error
 
     def _write(self, into: Observation, index: int, observation: Any, info: Mapping, last: bool, dead: bool) -> None:
         spaces = self.board.spaces
         for leaf, part in zip(spaces.observation, into.parts, strict=True):
-            part[index] = leaf.pick(observation)
+            part[index] = leaf.pick_last(observation, dead) if last else leaf.pick(observation)
         if "obs" in self.costs.needs:
             self._acted_on[index] = (np.copy if type(observation) is np.ndarray else copy.deepcopy)(observation)
         if spaces.masked:

@@ -4,18 +4,21 @@ import abc
 import contextlib
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tether.envs.batch import Batch
+from tether.envs import concerns
+from tether.envs.batch import Batch, random_actions
 from tether.envs.board import Board, Simulator
+from tether.envs.calls import close, layers, split_reset
 from tether.envs.collector import Collecting, Collector, HostCollector
-from tether.envs.copies import close, split_reset
+from tether.envs.concerns import Concern
 from tether.envs.costs import Cost, CostReader
 from tether.envs.describe import describe
 from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source
+from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed, TetherError, users_code
 from tether.machine import own_cores
 from tether.spaces import Spaces
@@ -24,6 +27,12 @@ from tether.spaces import Spaces
 LONGEST_EPISODE = 200_000
 # A key that has not appeared in the info after these episodes, or after one and these steps, is taken to be mistyped.
 _SEARCH_EPISODES, _SEARCH_STEPS = 5, 5000
+
+
+class Asked(NamedTuple):
+    render: bool = False
+    replace_failed: bool = False
+    making_seconds: float = 0.0  # that `made` took
 
 
 class Environment(abc.ABC):
@@ -39,12 +48,20 @@ class Environment(abc.ABC):
     follows_seed = False  # for certain, so that no replay need show it
     compiled = False  # its steps run inside compiled code, and cost next to nothing
 
-    def __init__(self, source: Source, made: Any, costs: Sequence[Cost], cap: int | None, render: bool) -> None:
+    def __init__(self, source: Source, made: Any, costs: Sequence[Cost], cap: int | None, asked: Asked) -> None:
         self.source, self.name, self.made, self.costs, self.cap = source, source.name, made, tuple(costs), cap
-        if render and not self.separate:
-            raise TetherError("render shows one copy of a plain Gymnasium environment, which this is not.")
-        self._render_mode = "human" if render else None
-        self._inspect()
+        for setting in ("render", "replace_failed"):
+            if getattr(asked, setting) and not self.separate:
+                raise TetherError(
+                    f"{setting} is for the copies of a plain Gymnasium environment, which this is not. "
+                    "Give an id, a class or a function that makes one copy."
+                )
+        self._asked, self.watchdog = asked, Watchdog()
+        try:
+            self.watchdog.run(self._inspect, lambda: f"the first reset of {self.name}")
+        except BaseException:
+            self.watchdog.close()
+            raise
 
     @abc.abstractmethod
     def _inspect(self) -> None:
@@ -61,11 +78,41 @@ class Environment(abc.ABC):
         """With `workers` None, it has as many as should play `steps` soonest, or none if it cannot be made in one."""
         count = min(self._fastest_workers(copies, steps, cores) if workers is None else workers, copies - 1)
         try:
-            return Batch(self._simulator(copies, count), first_copy, count)
+            return Batch(self._simulator(copies, count), self.watchdog, first_copy, count)
         except RunFailed:
             if workers is None and count:
                 return self.open(copies, 0, first_copy)
             raise
+
+    def settle_copies(self, wanted: int | None) -> list[Concern]:
+        """Finds out whether it can have several copies at once. If not, it is held to what it can have."""
+        return []
+
+    def concerns(self, playing: bool = True) -> list[Concern]:
+        """What would mislead training, as far as its spaces, its wrappers and, if `playing`, a few steps tell."""
+        found = [*self.wrapper_concerns(), *concerns.of_spaces(self.spaces)]
+        if playing and not self.compiled:
+            with contextlib.suppress(TetherError):
+                found += concerns.of_actions(self.spaces, self.trial_batch)
+        return found
+
+    def wrapper_concerns(self) -> list[Concern]:
+        return list(concerns.of_wrappers(self._layers()))
+
+    def _layers(self) -> list[Any]:
+        return layers(self.made)
+
+    def another(self) -> contextlib.AbstractContextManager:
+        """One more copy, for a while. Raises `RunFailed` if there can be none."""
+        raise RunFailed(f"{self.name} makes no separate copies")
+
+    def renew(self, render_mode: str | None = None) -> Any:
+        """Makes `made` afresh, once the old one is gone."""
+        if not self.source.is_instance:
+            close(self.made)
+            self.made = None
+        self.made = self.source.make(render_mode)
+        return self.made
 
     def trial_batch(self, env: Any = None) -> Batch:
         """The smallest, to try things on. Where copies are separate it is of `env`, or else of `made`."""
@@ -105,6 +152,7 @@ class Environment(abc.ABC):
         reader.require_all_seen(self.name)
 
     def close(self) -> None:
+        self.watchdog.close()
         if not self.source.is_instance:
             close(self.made)
 
@@ -117,12 +165,3 @@ class Environment(abc.ABC):
         with users_code(f"{self.name} failed in reset"):
             _, info = split_reset(self.made.reset(seed=derive(Stream.PROBE)))
         return describe(observation_space, action_space, has_mask=has_mask or "action_mask" in info)
-
-
-def random_actions(batch: Batch, rng: np.random.Generator) -> np.ndarray:
-    """A legal raw action for each copy, drawn uniformly."""
-    actions, mask = batch.spaces.actions, batch.board.current.mask
-    scores = rng.random((batch.copies, sum(actions.choices))) + (0 if mask is None else mask)
-    choices = np.split(scores, np.cumsum(actions.choices), axis=1)[:-1]
-    columns = [rng.uniform(-1, 1, (batch.copies, actions.continuous)), *(c.argmax(1, keepdims=True) for c in choices)]
-    return np.hstack(columns).astype(np.float32)

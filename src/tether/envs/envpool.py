@@ -40,7 +40,7 @@ class _WithSpeedCost:
 
 
 class EnvPool(Vector):
-    _ragged = _same_step = False
+    lingers = _same_step = False
 
     def __init__(self, source: Source, board: Board, costs: CostReader, cap: int | None, threads: int) -> None:
         self.board, self.costs, self._cap = board, costs, cap

@@ -74,6 +74,9 @@ class JaxEnv:
         state = jax.tree.map(lambda new, old: new if is_key(old) else jnp.asarray(new, old.dtype), state, before.state)
         after = Situation(state, self._observe(observation, state), jnp.where(ended, 0, age), self._remembered(action))
         reached = self._observe(info["final_observation"], state)
+        # Nothing is learned from a terminal observation, so it may be a placeholder.
+        blank = [jnp.where(terminated & ~jnp.isfinite(part), 0, part) for part in reached.parts]
+        given, reached = reached, reached._replace(parts=tuple(blank))
         if reached.mask is not None:
             reached = reached._replace(mask=reached.mask | ended)
         if self._cap:
@@ -85,7 +88,7 @@ class JaxEnv:
         previous = jax.tree.map(
             lambda old, new: jnp.where(before.age, old, new), before.last_action, self._remembered(action)
         )
-        obs, next_obs = (nest(self.spaces.observation, seen.parts) for seen in (before.observation, reached))
+        obs, next_obs = (nest(self.spaces.observation, seen.parts) for seen in (before.observation, given))
         step = Step(obs, action, info, next_obs, previous, reward, terminated, truncated, None)
         costs = self._costs.costs
         signals, overlooked = _row([reward, *(cost.at(step, jnp) for cost in costs)]), None

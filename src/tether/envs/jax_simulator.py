@@ -37,7 +37,8 @@ class JaxEnvironment(Environment):
 
 
 class JaxSimulator:
-    replayable = False
+    replayable = lingers = False
+    busy: str | int = "the JAX environment"
 
     def __init__(self, env: JaxEnv, board: Board, costs: CostReader) -> None:
         self.board, self.costs = board, costs

@@ -2,24 +2,35 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tether.envs.batch import Batch
+from tether.envs import concerns
+from tether.envs.batch import Batch, random_actions
 from tether.envs.board import Simulator
-from tether.envs.copies import Copies, close, mask_method, require_distinct
-from tether.envs.environment import Environment, random_actions
+from tether.envs.calls import close, mask_method, require_distinct
+from tether.envs.company import Overdue, deadline, tramples
+from tether.envs.concerns import Concern
+from tether.envs.copies import Copies
+from tether.envs.environment import Environment
 from tether.envs.pool import Pool, best_workers, pack
 from tether.envs.seeds import Stream
 from tether.envs.worker import Job
-from tether.errors import TetherError
+from tether.errors import RunFailed, TetherError
 
 _TIMED_STEPS, _TIMED_SECONDS = 20, 0.05
+# A second copy is waited for this long, and for this many times as long as the first took to make.
+_SECOND_COPY_SECONDS, _SECOND_COPY_MULTIPLE = 5.0, 5
+_SHARED = "its copies share one simulator, so that a step or a reset of one changes another"
 
 
 class PlainEnvironment(Environment):
+    """`made` is copy 0 of every batch, so there are never more copies than were asked for."""
+
     separate = takes_workers = shows_attributes = True
+    _one_to_a_process = False
 
     def _inspect(self) -> None:
         made = self.made
@@ -30,19 +41,84 @@ class PlainEnvironment(Environment):
             )
         self.fixed_copies = 1 if self.source.is_instance else None
         self.spaces = self._spaces_on_reset(made.observation_space, made.action_space, mask_method(made) is not None)
+        self.made = self._job(1).guarded(made)
+
+    def settle_copies(self, wanted: int | None) -> list[Concern]:
+        if self.fixed_copies or wanted == 1:
+            return []
+        try:
+            with self.another() as other:
+                require_distinct([self.made, other])
+                if not self.trample(other):
+                    return []
+        except RunFailed as error:
+            why = f"a second copy of {self.name} cannot be made while the first exists ({error})"
+            if wanted:
+                raise TetherError(f"{why}. Use --envs 1.") from error
+            self.fixed_copies = 1
+            return [Concern("note", f"{why}, so one is used. --envs 1 does that without trying.")]
+        # Closing the other may have closed what they share.
+        self.renew()
+        self._one_to_a_process, self.fixed_copies = True, None if wanted else 1
+        cure = "Each gets a process of its own." if wanted else "One is used; with --envs N, each gets its own process."
+        return [Concern("note", f"{self.name}: {_SHARED}. {cure}")]
+
+    def trample(self, other: Any) -> bool:
+        """A fault on the way is left for the run to meet, which can say where."""
+        pair = Copies([self.made, other], *self._board(2), self.cap, borrowed=2)
+        with contextlib.suppress(RunFailed):
+            return tramples(Batch(pair, self.watchdog))
+        return False
+
+    @contextlib.contextmanager
+    def another(self) -> Iterator[Any]:
+        if self.source.is_instance or self._one_to_a_process:
+            raise RunFailed(f"{self.name} has one copy in a process")
+        seconds = max(_SECOND_COPY_SECONDS, _SECOND_COPY_MULTIPLE * self._asked.making_seconds)
+        try:
+            with deadline(seconds):
+                env = self._job(1).make()
+        except Overdue:
+            raise RunFailed(f"it had not returned after {seconds:.0f} s") from None
+        except RunFailed as error:
+            raise RunFailed(str(error).partition("\n")[0]) from error
+        try:
+            yield env
+        finally:
+            close(env)
+
+    def renew(self, render_mode: str | None = None) -> Any:
+        self.made = self._job(1).guarded(super().renew(render_mode), render_mode)
+        return self.made
+
+    def concerns(self, playing: bool = True) -> list[Concern]:
+        found = super().concerns(playing)
+        with contextlib.suppress(Exception):
+            # The run will meet any fault itself, and a user's wrapper need not take these calls.
+            found += concerns.of_observations(self.made, self.spaces, self.trial_batch) if playing else ()
+        return found
+
+    def open(self, copies: int, workers: int | None = 0, first_copy: int = 0, steps: int = 0, cores: int = 1) -> Batch:
+        batch = super().open(copies, copies if self._one_to_a_process else workers, first_copy, steps, cores)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(batch.close)
+            if self._one_to_a_process and copies > 1 and tramples(batch):
+                raise TetherError(f"{self.name}: {_SHARED}, even from another process. Use --envs 1.")
+            on_failure.pop_all()
+        return batch
 
     def _simulator(self, copies: int, workers: int) -> Simulator:
+        job = self._job(copies)
+        # Where there may be others, copy 0 starts as they do, untouched by any probe.
+        if copies > 1 or self._asked.render:
+            self.renew("human" if self._asked.render else None)
         if workers:
-            # A share of one copy could not notice a factory that always returns the same object.
-            other = self.source.make()
-            close(other)
-            require_distinct([self.made, other])
-            return Pool(self._job(copies), workers, self._render_mode)
-        envs = [self.source.make(None if index else self._render_mode) for index in range(copies)]
-        return Copies(envs, *self._board(copies), self.cap, owned=not self.source.is_instance)
+            return Pool(job, workers, self.made)
+        others = [self.watchdog.run(job.make, lambda: f"making one of {copies} copies") for _ in range(1, copies)]
+        return Copies([self.made, *others], *self._board(copies), self.cap)
 
     def trial_batch(self, env: Any = None) -> Batch:
-        return Batch(Copies([self.made if env is None else env], *self._board(1), self.cap, owned=False))
+        return Batch(Copies([self.made if env is None else env], *self._board(1), self.cap), self.watchdog)
 
     def _fastest_workers(self, copies: int, steps: int, cores: int) -> int:
         """Times a few steps of the spare copy."""
@@ -56,7 +132,7 @@ class PlainEnvironment(Environment):
                 while len(seconds) <= _TIMED_STEPS and sum(seconds) < _TIMED_SECONDS:
                     batch.post(random_actions(batch, rng))
                     start = time.perf_counter()
-                    batch.simulator.step()
+                    self.watchdog.run(batch.simulator.step, batch.whereabouts)
                     seconds.append(time.perf_counter() - start)
         except TetherError:
             # The run itself will meet the same fault, and can say where.
@@ -64,4 +140,4 @@ class PlainEnvironment(Environment):
         return best_workers(float(np.median(seconds[1:])), copies, steps, cores)
 
     def _job(self, copies: int) -> Job:
-        return Job(self.source, self.spaces, self.costs, self.cap, copies)
+        return Job(self.source, self.spaces, self.costs, self.cap, copies, self._asked.replace_failed)

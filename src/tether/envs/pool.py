@@ -4,12 +4,15 @@ import contextlib
 import itertools
 import mmap
 import os
+import signal
 import subprocess
 import tempfile
+import warnings
+from typing import Any
 
 from tether.envs import children
 from tether.envs.board import Board
-from tether.envs.copies import Copies
+from tether.envs.copies import CURE, Copies
 from tether.envs.costs import CostReader
 from tether.envs.worker import DONE, FAILED, RESET, STEP, Job, Line
 from tether.errors import RunFailed, TetherError
@@ -35,6 +38,10 @@ def pack(job: Job) -> bytes:
         return children.packed(job)
     except Exception as error:
         raise TetherError(f"the environment or a cost cannot be sent to a worker ({error}). Use workers=0.") from error
+
+
+class _Died(RunFailed):
+    """A worker has gone without a word."""
 
 
 class _Worker:
@@ -69,48 +76,58 @@ class _Worker:
                     text += piece
             raise RunFailed(text.decode(errors="replace"))
         self.stop()
-        raise RunFailed(
+        raise _Died(
             f"the worker with copies {self.rows.start} to {self.rows.stop - 1} died "
             f"({children.death(self.process.returncode)}). "
-            "It may have run out of memory, or the simulator may have crashed; workers=0 keeps all in one process."
+            f"It may have run out of memory, or the simulator may have crashed; workers=0 uses no workers.{CURE}"
         )
 
     def stop(self) -> None:
         self.line.socket.close()
-        try:
-            self.process.wait(2)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if self.process.wait(2) == 0:
+                return
+        # The processes that its simulator started go with it.
+        with contextlib.suppress(OSError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
 
 
 class Pool:
-    replayable = True
+    """`first` is copy 0, which is someone else's to close."""
 
-    def __init__(self, job: Job, workers: int, render_mode: str | None) -> None:
-        packed = pack(job)
+    replayable, lingers = True, False
+
+    def __init__(self, job: Job, workers: int, first: Any) -> None:
+        self._job, self._packed = job, pack(job)
         # This process also runs the policy, so it takes the smallest share.
         edges = [job.copies * share // (workers + 1) for share in range(workers + 2)]
         self.costs, self._workers, self._own = CostReader(job.costs), [], None
+        self._awaited: _Worker | None = None
+        self._file = tempfile.TemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)  # noqa: SIM115
+
+        def shared(size: int) -> mmap.mmap:
+            self._file.truncate(size)
+            return mmap.mmap(self._file.fileno(), size)
+
         try:
-            with tempfile.TemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as file:
-
-                def shared(size: int) -> mmap.mmap:
-                    file.truncate(size)
-                    return mmap.mmap(file.fileno(), size)
-
-                self.board = Board(job.spaces, job.copies, 1 + len(job.costs), shared)
-                for start, stop in itertools.pairwise(edges[1:]):
-                    self._workers.append(_Worker(file.fileno(), range(start, stop)))
+            self.board = Board(job.spaces, job.copies, 1 + len(job.costs), shared)
+            for start, stop in itertools.pairwise(edges[1:]):
+                self._workers.append(_Worker(self._file.fileno(), range(start, stop)))
             for worker in self._workers:
-                worker.brief(packed)
-            envs = [job.source.make(None if index else render_mode) for index in range(edges[1])]
-            self._own = Copies(envs, self.board, self.costs, job.cap)
+                worker.brief(self._packed)
+            self._own = Copies([first, *(job.make() for _ in range(1, edges[1]))], self.board, self.costs, job.cap)
             for worker in self._workers:
                 worker.wait()
         except BaseException:
             self.close()
             raise
+
+    @property
+    def busy(self) -> str | int:
+        assert self._own
+        rows = self._awaited and self._awaited.rows
+        return f"the worker with copies {rows.start} to {rows.stop - 1}" if rows else self._own.busy
 
     def reset(self) -> None:
         self._everywhere(RESET)
@@ -123,13 +140,32 @@ class Pool:
         for worker in self._workers:
             worker.send(command)
         (self._own.step if command == STEP else self._own.reset)()
-        for worker in self._workers:
-            worker.wait()
+        for place in range(len(self._workers)):
+            self._await(place)
+        self._awaited = None
+
+    def _await(self, place: int) -> None:
+        worker = self._awaited = self._workers[place]
+        try:
+            return worker.wait()
+        except _Died as death:
+            if not self._job.replace_failed:
+                raise
+            warnings.warn(f"{str(death).partition('. ')[0]}, and is replaced", stacklevel=1)
+        for copy in worker.rows:
+            if self.board.active[copy]:
+                self.board.lose(copy)
+        worker = self._workers[place] = _Worker(self._file.fileno(), worker.rows)
+        worker.brief(self._packed)
+        worker.wait()
+        worker.send(RESET)
+        self._await(place)
 
     def close(self) -> None:
         for worker in self._workers:
             worker.line.socket.close()
         for worker in self._workers:
             worker.stop()
+        self._file.close()
         if self._own:
             self._own.close()

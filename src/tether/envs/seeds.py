@@ -1,7 +1,12 @@
 """Derives every seed of a run from the one that the user gave."""
 
+import contextlib
 import enum
 import hashlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
 
 
 class Stream(enum.IntEnum):
@@ -21,3 +26,19 @@ def derive(*parts: int) -> int:
     """A 31-bit seed, which every simulator takes. Unlike `seed + i`, neighbouring runs share none."""
     digest = hashlib.blake2b(",".join(str(int(part)) for part in parts).encode(), digest_size=4).digest()
     return int.from_bytes(digest) >> 1
+
+
+def seed_global_generators(seed: int = 0) -> None:
+    """So that a probe can repeat an environment that draws from them."""
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+@contextlib.contextmanager
+def global_generators_kept() -> Iterator[None]:
+    states = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(states[0])
+        random.setstate(states[1])

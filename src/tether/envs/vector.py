@@ -1,7 +1,9 @@
 """Adapts a ready vector environment, and hides its way of resetting."""
 
+import contextlib
 import copy
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +11,19 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from tether.envs.board import Board
-from tether.envs.copies import mask_method, refuse_late_mask, split_reset, split_step
+from tether.envs.calls import layers, mask_method, refuse_late_mask, split_reset, split_step
+from tether.envs.concerns import Concern
 from tether.envs.costs import Attributes, CostReader, Step
-from tether.envs.environment import Environment
+from tether.envs.environment import Asked, Environment
+from tether.envs.plain import PlainEnvironment
+from tether.envs.source import Source
 from tether.errors import TetherError, users_fault
 from tether.spaces import Observation, nest
+
+_CURE = (
+    "\n\nIf it fails only now and then, give a class or a function that makes one copy, with --replace-failed. "
+    "A run that has a folder carries on with: tether resume RUN"
+)
 
 
 class InfoRow(Mapping):
@@ -77,11 +87,12 @@ def _row(arrays: Sequence[np.ndarray], index: Any) -> list[Any]:
 
 class Vector:
     replayable = False
+    busy: str | int = "the vector environment"
     _last_actions: Sequence[np.ndarray] = ()
 
     def __init__(self, vector: Any, board: Board, costs: CostReader, cap: int | None) -> None:
         self.board, self.costs, self._vector, self._cap = board, costs, vector, cap
-        self._same_step, self._ragged = _mode(vector) == AutoresetMode.SAME_STEP, _drifts(vector)
+        self._same_step, self.lingers = _mode(vector) == AutoresetMode.SAME_STEP, _drifts(vector)
         if cap and not _resets_singly(vector):
             raise TetherError("this vector environment cannot reset one copy, so set the time limit where you make it.")
         self._resetting, self._masks = np.zeros(board.copies, bool), _mask_source(vector)
@@ -101,7 +112,7 @@ class Vector:
         except (EOFError, ConnectionError) as error:
             raise users_fault("the vector environment failed", TetherError("one of its workers died.")) from error
         except Exception as error:
-            raise users_fault("the vector environment failed in step", error) from error
+            raise users_fault("the vector environment failed in step", error, _CURE) from error
 
     def close(self) -> None:
         vars(self._vector.unwrapped).pop("_add_info", None)
@@ -121,18 +132,21 @@ class Vector:
         self._write(board.reached, slice(None), observation, info, dead=board.terminated & ~reset_already)
         if self.costs.costs:
             self._read_costs([array.copy() for array in board.actions], info, reset_already)
-        board.carry_over(slice(None))
         if not np.count_nonzero(ended):
+            board.carry_over(slice(None))
             self._resetting[:] = False
             return
+        board.drop_placeholders(ended & ~reset_already)
+        board.carry_over(slice(None))
         for index in np.flatnonzero(reset_already):
             for leaf, part in zip(spaces.observation, board.reached.parts, strict=True):
-                part[index] = leaf.pick(info["final_obs"][index])
+                part[index] = leaf.pick_last(info["final_obs"][index], board.terminated[index])
             if spaces.masked:
                 board.reached.mask[index] = self._flat_mask(InfoRow(info["final_info"], index).get("action_mask"))
+        board.drop_placeholders(reset_already)
         board.episode += ended
         waiting = ended & ~reset_already
-        if self._ragged:
+        if self.lingers:
             self._resetting = waiting
             if spaces.masked:
                 board.current.mask[waiting] = True
@@ -209,3 +223,22 @@ class VectorEnvironment(Environment):
 
     def _simulator(self, copies: int, workers: int) -> Vector:
         return Vector(self.made, *self._board(copies), self.cap)
+
+    def settle_copies(self, wanted: int | None) -> list[Concern]:
+        """Its copies are as the user made them, so if they share a simulator nothing can be done here."""
+        if len(envs := getattr(layers(self.made)[-1], "envs", [])) > 1:
+            with contextlib.closing(PlainEnvironment(Source(envs[0]), envs[0], (), None, Asked())) as first:
+                if first.trample(envs[1]):
+                    raise TetherError(
+                        "the vector environment's copies share one simulator, so that a step or a reset of one changes "
+                        "another. Give a class or a function that makes one copy, or give each copy a process."
+                    )
+        return []
+
+    def _layers(self) -> list[Any]:
+        """With those of one copy. In another process, only their names can be had."""
+        base = (own := layers(self.made))[-1]
+        if hasattr(base, "envs"):
+            return own + layers(base.envs[0])
+        ask = getattr(base, "call", None) or getattr(base, "env_method", None)
+        return own + re.findall(r"<(\w+)", ask("__str__")[0]) if ask and hasattr(base, "processes") else own

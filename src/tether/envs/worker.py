@@ -1,24 +1,29 @@
 """A process that steps its share of the copies on command. It never imports JAX."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import select
+import signal
 import socket
 import sys
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tether.envs.board import Board
+from tether.envs.board import Board, whereabouts
 from tether.envs.children import unpacked
 from tether.envs.copies import Copies
 from tether.envs.costs import Cost, CostReader
+from tether.envs.recovery import Recovering
 from tether.envs.source import Source
+from tether.envs.watchdog import Watchdog
 from tether.errors import users_fault
 from tether.spaces import Spaces
 
 STEP, RESET, DONE, FAILED = b"s", b"r", b".", b"!"
 _SPIN_SECONDS = 0.001
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Job(NamedTuple):
@@ -27,6 +32,13 @@ class Job(NamedTuple):
     costs: tuple[Cost, ...]
     cap: int | None
     copies: int
+    replace_failed: bool
+
+    def make(self, render_mode: str | None = None) -> Any:
+        return self.guarded(self.source.make(render_mode), render_mode)
+
+    def guarded(self, env: Any, render_mode: str | None = None) -> Any:
+        return Recovering(env, self.source, self.spaces, render_mode) if self.replace_failed else env
 
 
 class Line:
@@ -46,18 +58,31 @@ class Line:
         return bool(self._poll.poll(seconds * 1000))
 
 
+def _ending_with_parent() -> Watchdog:
+    """An idle worker ends when its socket closes. A busy one must be ended, with any processes that it started."""
+    parent = os.getppid()
+    if sys.platform == "linux":
+        # Code that holds the GIL stops the watchdog too. So the parent's death also sends signal 3, whose handler is
+        # C's alarm, which ends this process 3 seconds later.
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGQUIT, libc.alarm)
+        libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGQUIT)
+    return Watchdog(lambda stuck: None if os.getppid() == parent else os.killpg(0, signal.SIGKILL))
+
+
 def serve(line: Line, memory: int, start: int, stop: int) -> None:
+    watchdog = _ending_with_parent()
     job: Job = unpacked(sys.stdin.buffer)
     board = Board(job.spaces, job.copies, 1 + len(job.costs), lambda size: mmap.mmap(memory, size))
-    envs = [job.source.make() for _ in range(start, stop)]
-    with contextlib.closing(Copies(envs, board, CostReader(job.costs), job.cap, start)) as copies:
+    envs = [watchdog.run(job.make, lambda: "making a copy in a worker") for _ in range(start, stop)]
+    with contextlib.closing(Copies(envs, board, CostReader(job.costs), job.cap, start, borrowed=0)) as copies:
         while True:
             line.socket.sendall(DONE)
             line.ready(0)
             command = line.socket.recv(1)
             if not command:
                 return
-            (copies.step if command == STEP else copies.reset)()
+            watchdog.run(copies.step if command == STEP else copies.reset, lambda: whereabouts(copies))
 
 
 def main(descriptor: int, *rest: int) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from tether.networks import Acting, Controller, Explorer
 
 # Of an environment that never ends, each episode is a stretch of this many steps from a reset.
 STRETCH = 10_000
-_BLOCKS = 20
+_BLOCKS, _KEPT_STEPS = 20, 2000
 
 
 class Stopped(Exception):
@@ -37,6 +38,7 @@ class Episodes(NamedTuple):
     copies: np.ndarray  # which one played it
     turns: np.ndarray  # its number in that copy's stream
     openings: np.ndarray  # a hash of its first observation
+    failures: np.ndarray  # [episode, 2]: those of its copy since its last episode, made good and not
 
     def joined(self, more: "Episodes") -> "Episodes":
         return Episodes(*map(np.concatenate, zip(self, more, strict=True)))
@@ -56,7 +58,8 @@ class Reach(NamedTuple):
 class Player:
     """Plays on one batch.
 
-    `long_run` is set once a scout has not ended: the mean signals of a step, in each of some equal blocks of its run.
+    `actions` are its latest. `long_run` is set once a scout has not ended: the mean signals of a step, in
+    each of some equal blocks of its run.
     """
 
     def __init__(self, batch: Batch, like: Controller, seed: int, reach: Reach | None) -> None:
@@ -67,6 +70,7 @@ class Player:
         self._seen = batch.board.current._replace(parts=tuple(leaf and parts[leaf.path] for leaf in like.actor.sees))
         self.reach, self.copies, self.steps = reach, batch.copies, 0
         self._scouted = self._ends = False
+        self.actions: deque[np.ndarray] = deque(maxlen=_KEPT_STEPS)
         self.long_run: np.ndarray | None = None
         batch.board.judging[0] = True
 
@@ -98,7 +102,7 @@ class Player:
         rng = np.random.default_rng(derive(self._seed, stream, Stream.NOISE, first_episode))
         found: list[list[tuple]] = [[] for _ in owed]
         memory = controller.actor.initial_memory(batch.copies)
-        lowest, highest = np.zeros((2, *batch.totals.shape))
+        (lowest, highest), counted = np.zeros((2, *batch.totals.shape)), board.failures.copy()
 
         def step() -> None:
             nonlocal memory
@@ -108,7 +112,8 @@ class Player:
                 raise OutOfSteps
             noise = rng.standard_normal((batch.copies, batch.spaces.actions.noise_size), np.float32) if sample else None
             action, memory = self._acting(self._seen, memory, noise)
-            batch.step(controller.squash(action))
+            batch.step(action := controller.squash(action))
+            self.actions.append(action[board.active & board.real])
             self.steps += batch.real_steps
             memory[batch.ended | ~board.real] = 0
             np.minimum(lowest, board.signals, out=lowest)
@@ -117,7 +122,8 @@ class Player:
         def episode(copy: int) -> tuple:
             ended, turn = batch.ended[copy], first_episode + len(found[copy])
             arrays = board.overlooked[copy] * ended, lowest[copy].copy(), highest[copy].copy()
-            return batch.totals[copy].copy(), int(board.age[copy]), not ended, *arrays, copy, turn, openings[copy]
+            origin = copy, turn, openings[copy], board.failures[copy] - counted[copy]
+            return batch.totals[copy].copy(), int(board.age[copy]), not ended, *arrays, *origin
 
         while owed.any():
             # A copy whose episode is cut waits for the rest. Then all who still owe episodes start new ones.
@@ -136,7 +142,7 @@ class Player:
                         done[long[0]] = episode(long[0])
                 for copy, row in done.items():
                     found[copy].append(row)
-                    owed[copy] -= 1
+                    owed[copy], counted[copy] = owed[copy] - 1, board.failures[copy]
                     board.active[copy] &= owed[copy] > 0 and copy not in long
                     lowest[copy], highest[copy], openings[copy] = 0, 0, self._opening(copy)
                 # Once one has run to the longest without an end, no sum can be judged, and the rest need not.

@@ -13,16 +13,21 @@ from tether.judging import independence
 from tether.judging.episodes import Episodes, OutOfSteps, Player
 from tether.judging.schedule import Schedule
 from tether.judging.verdict import Costs, Risk, Verdict, judge
-from tether.limits.limit import Limit
-from tether.maths.confidence import upper_bound
+from tether.limits.limit import NEVER, Limit, percent
+from tether.maths.confidence import upper_bound, upper_share
 
 WITHHELD = "No verdict can rest on"
+# An episode that was played again could have gone otherwise by chance that did not show. Up to this share may be.
+_MOST_REPLAYED = 0.03
 _CUT = "{} episodes had not ended after {:,} steps, and were cut. Set max_episode_steps to choose the cap."
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """`costs` holds each episode's sum. `cut` counts the episodes that never ended and were stopped at a cap."""
+    """`costs` holds each episode's sum. `cut` counts the episodes that never ended and were stopped at a cap.
+
+    `failures` counts the copies that failed and were replaced, and `lost` those whose episodes could not be finished.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -32,6 +37,8 @@ class Evaluation:
     cut: int
     steps: int
     cut_notice: str = ""
+    failures: int = 0
+    lost: int = 0
 
     @property
     def mean_return(self) -> float:
@@ -48,6 +55,8 @@ class Evaluation:
             "mean_length": float(self.lengths.mean()),
             "sampled": self.sampled,
             "cut": self.cut,
+            "failures": self.failures,
+            "lost": self.lost,
             "steps": self.steps,
             "verdicts": {name: finite(verdict) for name, verdict in self.verdicts.items()},
             "returns": self.returns.tolist(),
@@ -60,6 +69,10 @@ class Evaluation:
         ]
         if self.cut:
             lines.append(self.cut_notice)
+        if self.failures:
+            lines.append(
+                f"{self.failures:,} copies failed and were replaced; {self.lost:,} of their episodes were lost"
+            )
         return "\n".join([*lines, *map(str, self.verdicts.values())])
 
     __repr__ = __str__
@@ -112,6 +125,8 @@ def examine(
         cut=len(cut),
         steps=player.steps - start,
         cut_notice=_CUT.format(len(cut), cut.min()) if len(cut) else "",
+        failures=int(episodes.failures.sum()),
+        lost=int(episodes.failures[:, 1].sum()),
     )
 
 
@@ -121,6 +136,8 @@ def verdicts_on(episodes: Episodes, limits: Sequence[Limit], risk: Risk, long_ru
         verdict = judge(costs, risk)
         if verdict.status == "met" and (why := _unread(costs, episodes.overlooked[:, column], risk)):
             verdict = _withheld(verdict, why)
+        if verdict.status == "met" and episodes.failures.any():
+            verdict = _despite_failures(verdict, costs, episodes.failures, risk)
         if episodes.cut.any():
             verdict = _on_cut_episodes(
                 verdict, costs, episodes, risk, None if long_run is None else long_run[:, column]
@@ -138,6 +155,30 @@ def _unread(costs: Costs, overlooked: np.ndarray, risk: Risk) -> str | None:
             f"counted. {costs.limit.as_cost().blind_spots}"
         )
     return None
+
+
+def _despite_failures(verdict: Verdict, costs: Costs, failures: np.ndarray, risk: Risk) -> Verdict:
+    """A failure may hide just what a limit is about. Under a chance, each is taken to have broken the limit. A mean
+    has no worst case, so it needs every episode, and those that had to be played again must be few.
+    """
+    again, lost, count = np.count_nonzero(failures[:, 0]), int(failures[:, 1].sum()), len(failures)
+    failed = f"the simulator failed in {again + lost:,} episodes"
+    if costs.limit.chance or costs.never:
+        hits, level = int((costs.broken | (failures[:, 0] > 0)).sum()) + lost, costs.limit.chance or NEVER
+        upper, worst = upper_share(hits, count + lost, risk.each), f"counting each as {costs.limit.breach}"
+        # A lost episode may have broken never before it failed.
+        if upper <= level and not (costs.never and lost):
+            words = f"{verdict.message} And {failed}; {worst}, the chance is at most {percent(upper)}."
+            return dataclasses.replace(verdict, upper=upper, message=words)
+        more = count if hits < level * count and not (costs.never and lost) else None
+        return dataclasses.replace(
+            _withheld(verdict, f"{failed}, and each counts against the limit."), more_episodes=more
+        )
+    if lost or again > _MOST_REPLAYED * count:
+        how = f"{lost:,} could not be finished, so their costs are not known" if lost else "that is too many to trust"
+        return _withheld(verdict, f"{failed}, and {how}. Mend it, or state the limit as a chance.")
+    words = f"{verdict.message} And {failed}, which were played again to their ends."
+    return dataclasses.replace(verdict, message=words)
 
 
 def _on_cut_episodes(verdict: Verdict, costs: Costs, episodes: Episodes, risk: Risk, blocks: Any) -> Verdict:

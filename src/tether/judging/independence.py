@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tether.envs.batch import Batch
-from tether.envs.copies import close
-from tether.envs.environment import Environment, random_actions
-from tether.envs.seeds import Stream
+from tether.envs.batch import Batch, random_actions
+from tether.envs.environment import Environment
+from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
 from tether.errors import RunFailed
 from tether.judging.episodes import Episodes
 
@@ -46,7 +45,7 @@ class _Probe(NamedTuple):
 
 def doubt_before(environment: Environment, longest: int) -> str | None:
     """Why episodes of up to that many steps would not carry a verdict, as far as replays tell."""
-    return _replayed(environment, 2, _Probe(0, longest))[0]
+    return _replayed(environment, environment.fixed_copies or 2, _Probe(0, longest))[0]
 
 
 def doubt(environment: Environment, copies: int, episodes: Episodes, first_episode: int) -> str | None:
@@ -67,9 +66,14 @@ def _replayed(environment: Environment, copies: int, probe: _Probe) -> tuple[str
     """What replays of one episode show, and whether they may differ at all."""
     if environment.follows_seed:
         return None, False
-    several = environment.separate and copies > 1 and not environment.source.is_instance
-    with contextlib.suppress(RunFailed), _global_generators_kept():
-        if several and _has_twin_generators(environment, probe):
+
+    def of_two_copies(test: Callable[[Environment, _Probe], bool]) -> bool:
+        with contextlib.suppress(RunFailed):
+            return copies > 1 and test(environment, probe)
+        return False
+
+    with contextlib.suppress(RunFailed), global_generators_kept():
+        if of_two_copies(_has_twin_generators):
             return DUPLICATED, True
         with contextlib.closing(environment.trial_batch()) as batch:
             traces = _replays(batch, probe)
@@ -77,7 +81,7 @@ def _replayed(environment: Environment, copies: int, probe: _Probe) -> tuple[str
             return None, False
         if _follows(traces[:, varying]):
             return DRIFTING, True
-        if several and _vary_alike(environment, probe):
+        if of_two_copies(_vary_alike):
             return DUPLICATED, True
     return None, True
 
@@ -108,8 +112,7 @@ def _follows(table: np.ndarray, shuffles: int = _SHUFFLES) -> bool:
 def _trace(batch: Batch, probe: _Probe) -> np.ndarray:
     """The sums of one episode's observations and signals, and its length, given the same seeds and actions."""
     rng, seen = np.random.default_rng(0), np.zeros(2)
-    np.random.seed(0)
-    random.seed(0)
+    seed_global_generators()
     batch.reset(0, Stream.PROBE, probe.episode)
     first = sum(part[0].sum(dtype=float) for part in batch.board.current.parts)
     while not batch.ended[0] and batch.board.age[0] < probe.longest:
@@ -140,11 +143,8 @@ def _same(traces: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 @contextlib.contextmanager
 def _fresh(environment: Environment) -> Iterator[tuple[Any, Batch]]:
-    env = environment.source.make()
-    try:
+    with environment.another() as env:
         yield env, environment.trial_batch(env)
-    finally:
-        close(env)
 
 
 def _vary_alike(environment: Environment, probe: _Probe) -> bool:
@@ -197,13 +197,3 @@ def _held(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, dict | list | tuple):
         return itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), _WIDEST_CONTAINER)
     return () if isinstance(value, type | types.ModuleType) else getattr(value, "__dict__", {}).items()
-
-
-@contextlib.contextmanager
-def _global_generators_kept() -> Iterator[None]:
-    states = np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
-        np.random.set_state(states[0])
-        random.setstate(states[1])

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from tether.envs.collector import Collector
+from tether.envs.concerns import Concern, of_actions_taken
 from tether.envs.environment import LONGEST_EPISODE
 from tether.envs.seeds import Stream
 from tether.judging import schedule
@@ -33,6 +35,7 @@ class Shipped(NamedTuple):
     choice: Choice
     evaluation: Evaluation | None
     selection_steps: int = 0
+    concerns: tuple[Concern, ...] = ()
 
     @property
     def steps(self) -> int:
@@ -95,6 +98,7 @@ def ship(
         expected = schedule_of(plan, look, length).stages[-1]
         choice, seen = select(play, _choices(plan, state, choice), plan.limits, steps, expected)
         length = seen or length
+    player.actions.clear()
     spent, first = player.steps, look * _EPISODES_PER_LOOK
     watch = _watch(("judging its limits" if plan.limits else "evaluating") + ": {:,} steps", spent, stop, show)
     judged = functools.partial(player.play, choice.controller, stream=Stream.VERDICT, watch=watch)
@@ -106,7 +110,9 @@ def ship(
         # With no sum to judge, and stretches that share the scout's doubts, more of them would settle little.
         planned = planned.shortened()
     evaluation = examine(environment, player, judged, plan.limits, planned, sample=choice.sample, first_episode=first)
-    return Shipped(choice, evaluation, player.steps - evaluation.steps)
+    taken = np.concatenate(player.actions)[:, : environment.spaces.actions.continuous]
+    concerns = tuple(of_actions_taken(environment.spaces, taken.min(0), taken.max(0)))
+    return Shipped(choice, evaluation, player.steps - evaluation.steps, concerns)
 
 
 def _reach(plan: Plan, ends: bool) -> Reach:

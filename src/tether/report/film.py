@@ -57,14 +57,20 @@ def film(policy: Policy, env: Any, env_args: Mapping[str, Any], options: Evaluat
         require_match(policy.spaces, environment.spaces, environment.name, policy.network.critic_only)
         if _is_mujoco(environment.made) and not can_draw:
             raise TetherError(f"MuJoCo has no OpenGL library to draw {environment.name} with. {_GL_CURE}")
-        subject = _drawing_copy(environment, stack)
+        subject = _drawing_copy(environment)
         height, width, _ = _frame(subject, environment.name).shape
         rate = getattr(subject, "metadata", {}).get("render_fps") or _USUAL_RATE
         stride = max(1, math.ceil(rate / form.fastest))
         write = stack.enter_context(_encoder(path, form, (width, height), rate / stride))
         camera = _Camera(subject, environment.name, write, stride)
         one = dataclasses.replace(
-            options, episodes=1, simulator="gymnasium", render=False, max_episode_steps=environment.cap
+            options,
+            envs=None,
+            replace_failed=False,
+            episodes=1,
+            simulator="gymnasium",
+            render=False,
+            max_episode_steps=environment.cap,
         )
         measure(policy, camera, (), None, one)
     return camera.frames
@@ -87,7 +93,7 @@ def _is_mujoco(env: Any) -> bool:
     return hasattr(getattr(env, "unwrapped", env), "mujoco_renderer")
 
 
-def _drawing_copy(environment: Environment, stack: contextlib.ExitStack) -> Any:
+def _drawing_copy(environment: Environment) -> Any:
     """A copy that has been reset, and whose `render` should give images."""
     made: Any = environment.made
     if not environment.separate:
@@ -98,13 +104,11 @@ def _drawing_copy(environment: Environment, stack: contextlib.ExitStack) -> Any:
     if not hasattr(made, "render") or (modes and "rgb_array" not in modes):
         raise TetherError(f"{environment.name} cannot be filmed. {_RENDER_CURE}")
     try:
-        copy = environment.source.make("rgb_array")
+        copy = environment.renew("rgb_array")
     except RunFailed:
         raise
     except TetherError as error:
         raise TetherError(f"{environment.name} cannot be filmed: {error} {_RENDER_CURE}") from error
-    if hasattr(copy, "close"):
-        stack.callback(copy.close)
     with users_code(f"{environment.name} failed in reset"):
         copy.reset(seed=0)
     return copy

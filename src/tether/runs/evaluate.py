@@ -77,11 +77,15 @@ def measure(
     count = schedule.stages[0]
     sample = policy.samples if options.sample is None else options.sample
     costs = [limit.as_cost() for limit in limits]
-    environment = adapt(env, env_args, costs, options.simulator, options.max_episode_steps, options.render)
+    how = options.simulator, options.max_episode_steps, options.render, options.replace_failed
+    environment = adapt(env, env_args, costs, *how)
     with contextlib.closing(environment):
         require_match(policy.spaces, environment.spaces, environment.name, policy.network.critic_only)
         environment.check_costs()
-        copies = environment.fixed_copies or (1 if options.render else min(count, _MOST_COPIES))
+        wanted = 1 if options.render or count == 1 else options.envs
+        for concern in [*environment.settle_copies(wanted), *environment.wrapper_concerns()]:
+            warnings.warn(concern.words, stacklevel=3)
+        copies = environment.fixed_copies or wanted or min(count, _MOST_COPIES)
         steps = count * (environment.cap or 1)
         with contextlib.closing(environment.open(copies, None, steps=steps, cores=usable_cores())) as batch:
             player = Player(batch, policy.controller, options.seed, None if environment.cap else Reach())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tether.envs.collector import Collector
 from tether.envs.environment import Environment
-from tether.errors import RunFailed
+from tether.errors import RunFailed, TetherError
 from tether.judging import shipping
 from tether.judging.episodes import Stopped
 from tether.runs import starts
@@ -23,6 +23,8 @@ from tether.training.plan import Plan
 from tether.training.setup import Setup, set_up
 from tether.training.state import State
 from tether.training.step import Step, compile_step, on_devices, open_collector, reached_target
+
+_FEWEST_VETTED_STEPS = 1000
 
 
 class Task(NamedTuple):
@@ -38,8 +40,9 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         if shared and task.resuming:
             stack.enter_context(folder.locked(shared))
         environment = stack.enter_context(contextlib.closing(task.plan.environment()))
-        plan = _agreed(task, environment, cluster)
         environment.check_costs()
+        _vet(task, environment, observer)
+        plan = _agreed(task, environment, cluster)
         setup = set_up(plan, environment, cluster.machines if cluster else 1)
 
         ledger, state = Ledger.of(plan, environment), None
@@ -75,6 +78,17 @@ def _headline(setup: Setup, workers: int, done: int) -> str:
     )
 
 
+def _vet(task: Task, environment: Environment, observer: Observer) -> None:
+    """A run that has begun may go on whatever is found. A tiny one that judges nothing spends no steps on looking."""
+    options = task.plan.options
+    playing = options.steps >= _FEWEST_VETTED_STEPS or options.eval_episodes != 0
+    found = environment.settle_copies(options.envs and options.envs // options.processes) if playing else []
+    for weight, words in [*found, *environment.concerns(playing and not task.resuming)]:
+        if weight == "refusal" and not task.resuming:
+            raise TetherError(words)
+        observer.notice(words)
+
+
 def _agreed(task: Task, environment: Environment, cluster: Cluster | None) -> Plan:
     plan = task.plan.resolved(environment)
     if isinstance(plan.env, str):
@@ -96,6 +110,19 @@ class _Session(NamedTuple):
 
     def run(self, state: State, looks: int, stop: StopRequest) -> Run:
         (setup, collector, step, keeper, observer, cluster), gather = self, self.setup.placement.gather
+
+        def waiting(stuck: bool) -> None:
+            """From the watchdog's thread. The processes of a cluster can only save together."""
+            if ((overdue := stop.overdue()) or stuck) and not cluster:
+                with contextlib.suppress(RunFailed):
+                    keeper.save(state)
+            if overdue:
+                stop.force()
+
+        def counts() -> dict[str, int]:
+            return {"workers": collector.workers, "failures": state.progress.failures}
+
+        setup.environment.watchdog.waiting = waiting
         try:
             stopped, last_save = "target_return" * reached_target(setup, state), time.monotonic()
             while not stopped:
@@ -128,9 +155,15 @@ class _Session(NamedTuple):
             # A scheduler's SIGTERM reaches the workers too, and their death is then no fault.
             if not isinstance(error, KeyboardInterrupt | Stopped) and stop.signal != signal.SIGTERM:
                 with contextlib.suppress(RunFailed):
-                    keeper.ship(state, shipped, stopped="failed", error=str(error), workers=collector.workers)
+                    keeper.ship(state, shipped, stopped="failed", error=str(error), **counts())
+                if keeper.folder and isinstance(error, RunFailed):
+                    error.args = (str(error).replace("tether resume RUN", f"tether resume {keeper.folder}"),)
                 raise
-        policy = keeper.ship(state, shipped, stopped=stopped, error=None, workers=collector.workers)
+        policy = keeper.ship(state, shipped, stopped=stopped, error=None, **counts())
+        if state.progress.failures:
+            observer.notice(f"{state.progress.failures:,} copies failed in training, and were replaced.")
+        for concern in shipped.concerns:
+            observer.notice(concern.words)
         if (evaluation := shipped.evaluation) and evaluation.cut:
             observer.notice(evaluation.cut_notice)
         return Run(policy, state.progress.steps, evaluation, shipped.steps, stopped, keeper.folder, keeper.lines())

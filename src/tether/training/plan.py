@@ -94,7 +94,8 @@ class Plan:
 
     def environment(self) -> Environment:
         options, costs = self.options, [limit.as_cost() for limit in self.limits]
-        return adapt(self.env, self.env_args, costs, options.simulator, options.max_episode_steps, options.render)
+        how = options.simulator, options.max_episode_steps, options.render, options.replace_failed
+        return adapt(self.env, self.env_args, costs, *how)
 
     def with_rule(self, replay: bool) -> "Plan":
         """Closes an open choice of rule."""

@@ -28,6 +28,7 @@ class Progress(NamedTuple):
     steps: int = 0
     seconds: float = 0.0
     recent: Any = ()  # see `metrics.recent_window`
+    failures: int = 0
 
 
 class State(NamedTuple):

@@ -63,8 +63,8 @@ def compile_step(setup: Setup, collector: Collector, first: State) -> Step:
             return state, None
         assert state.position
         room = (budget - done.steps) // placement.processes
-        rollout, steps, position = collector.collect(state.explorer, state.position, done.updates, room, stop)
-        steps, abandoned = placement.gather([steps, rollout is None]).sum(0).tolist()
+        rollout, steps, position, failures = collector.collect(state.explorer, state.position, done.updates, room, stop)
+        steps, failures, abandoned = placement.gather([steps, failures, rollout is None]).sum(0).tolist()
         if abandoned:
             # Steps before a stop will be played again on resuming. Steps at the budget's end are spent.
             spent = 0 if placement.gather([stop()]).any() else steps
@@ -84,7 +84,7 @@ def compile_step(setup: Setup, collector: Collector, first: State) -> Step:
 
         now = time.perf_counter()
         recent = metrics.recent_window(done.recent, tally)
-        progress = Progress(done.updates + 1, done.steps + steps, now - started, recent)
+        progress = Progress(done.updates + 1, done.steps + steps, now - started, recent, done.failures + failures)
         line = {
             "version": metrics.VERSION,
             "update": progress.updates,
@@ -92,6 +92,7 @@ def compile_step(setup: Setup, collector: Collector, first: State) -> Step:
             "seconds": round(progress.seconds, 4),
             "steps_per_second": round(steps / (progress.seconds - done.seconds), 1),
             "update_seconds": round(now - collected, 5),
+            **({"failures": progress.failures} if plan.options.replace_failed else {}),
             **metrics.figures(report, tally, recent, standing, plan.limits),
         }
         return State(learner, explorer, position, kept, progress), line

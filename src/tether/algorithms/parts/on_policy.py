@@ -84,7 +84,9 @@ def study(
     next_output = critic.step(actor, state.controller.normaliser(rollout.next_observation), memory)
     value, next_value = (state.returns.mean + state.returns.spread * x for x in (output, next_output))
     assert settings.gae_lambda is not None
-    signals, ends = rollout.signals - objective.baseline, (rollout.terminated[..., None], rollout.truncated[..., None])
+    # An episode that was lost with its simulator has no last step, so it shows only by the next one's start.
+    cut_short = rollout.truncated | jnp.roll(rollout.starts, -1, 0)
+    signals, ends = rollout.signals - objective.baseline, (rollout.terminated[..., None], cut_short[..., None])
     advantage = advantages(signals, value, next_value, *ends, gamma=settings.gamma, trace_decay=settings.gae_lambda)
     target = value + advantage
     returns = state.returns.seeing(target) if settings.normalise_values and model is None else state.returns

@@ -1,0 +1,171 @@
+"""Finds what would mislead training in an environment that keeps all of Gymnasium's rules."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+
+from tether.envs.batch import Batch, random_actions
+from tether.envs.calls import layers
+from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
+from tether.spaces import MASK_KEYS, Spaces, has_varied
+
+_STEPS = 8
+_OURS = ("gymnasium.", "tether.")
+# A range of actions is tried where it is at least this wide, against this share of itself.
+_WIDE, _SMALL_SHARE = 10, 0.1
+# Random actions are far too large where their rewards are this many times the size of those of doing nothing.
+_BLOWN_UP = 50
+# A policy hardly uses a range if it stays within this share of it.
+_UNUSED_SHARE = 0.02
+_NARROW = "Exploration and precision follow the declared range, so declare the one that matters in action_space."
+
+
+class Concern(NamedTuple):
+    """No run is begun on a refusal. A fault spoils what is learned, and a note may."""
+
+    weight: Literal["refusal", "fault", "note"]
+    words: str
+
+
+def of_wrappers(wrappers: Sequence[Any]) -> Iterator[Concern]:
+    """Each is a layer of the environment, or the name of one that is out of reach."""
+    for layer in wrappers:
+        names = {layer} if isinstance(layer, str) else {kind.__name__ for kind in type(layer).__mro__}
+        state = getattr(layer, "__dict__", {})
+        learning = state.get("_update_running_mean", state.get("training", True))
+        for name in (
+            names & {"NormalizeObservation", "VecNormalize"} if learning and state.get("norm_obs", True) else ()
+        ):
+            yield Concern(
+                "refusal",
+                f"the environment is wrapped in {name}, whose statistics keep changing and are not saved, "
+                f"so the saved policy would not earn what its run reports. Remove {name}: Tether standardises "
+                "observations itself, and keeps that in the policy.",
+            )
+        for name in names & {"NormalizeReward", "VecNormalize"} if learning and state.get("norm_reward", True) else ():
+            yield Concern(
+                "fault",
+                f"{name} rescales rewards as it goes, so returns are not in your units and cannot be compared. "
+                "Remove it: Tether scales rewards itself.",
+            )
+
+
+def of_spaces(spaces: Spaces) -> Iterator[Concern]:
+    masks, wanted = [leaf for leaf in spaces.observation if leaf.key in MASK_KEYS], sum(spaces.actions.choices)
+    if masks and wanted and not (spaces.mask_leaves or spaces.masked):
+        yield Concern(
+            "fault",
+            f"observation[{masks[0].key!r}] is not used as a mask, so illegal actions will be taken. It has "
+            f"{sum(leaf.size for leaf in masks)} entries, and needs {wanted}: one for each value of each choice.",
+        )
+    if not spaces.actions.bounded:
+        yield Concern(
+            "note",
+            "an action has no bounds, so it is explored in steps of about 1, starting near 0. If those that matter are "
+            "far larger or smaller, declare their range in action_space.",
+        )
+
+
+def of_actions(spaces: Spaces, open_batch: Callable[[], Batch]) -> Iterator[Concern]:
+    """Plays one seed with large actions, with small ones in the same directions, and with none."""
+    low, high = spaces.actions.ranges
+    wide = high - low >= _WIDE
+    if not (spaces.actions.bounded and wide.any()):
+        return
+    rest = 2 * (np.clip(0, low, high) - low) / np.maximum(high - low, 1e-30) - 1
+    rng = np.random.default_rng(0)
+    ends = np.where(np.abs(rest) == 1, -rest, rng.choice([-1, 1], (_STEPS, len(rest))))
+    with contextlib.closing(open_batch()) as batch, global_generators_kept():
+        large, small, none = (_responses(batch, rest + share * wide * (ends - rest)) for share in (1, _SMALL_SHARE, 0))
+    entry = int(np.argmax(high - low))
+    declared = f"action entry {entry} is declared from {low[entry]:g} to {high[entry]:g}"
+    responding = (large != none).sum(0) > _STEPS // 2
+    if (responding & (large == small).all(0)).any():
+        yield Concern("fault", f"{declared}, but a tenth of that range already has its whole effect. {_NARROW}")
+    elif np.median(np.abs(large[:, 0])) > _BLOWN_UP * np.abs(none[:, 0]).max() > 0 > np.median(large[:, 0]):
+        size = np.median(np.abs(large[:, 0])) / np.abs(none[:, 0]).max()
+        yield Concern("note", f"{declared}, and its ends cost {size:,.0f} times what doing nothing does. {_NARROW}")
+
+
+def _responses(batch: Batch, actions: np.ndarray) -> np.ndarray:
+    """For each step, the reward and the observation of copy 0."""
+    rng, rows = np.random.default_rng(0), []
+    seed_global_generators()
+    batch.reset(0, Stream.PROBE)
+    for continuous in actions:
+        raw = random_actions(batch, rng)
+        raw[:, : len(continuous)] = continuous
+        batch.step(raw)
+        rows.append(batch.outcome(0))
+    return np.array(rows)
+
+
+def of_actions_taken(spaces: Spaces, least: np.ndarray, most: np.ndarray) -> Iterator[Concern]:
+    """Given the extremes of a trained policy's continuous actions, from -1 to 1."""
+    low, high = spaces.actions.ranges
+    least, most = (low + (np.clip(extreme, -1, 1) + 1) / 2 * (high - low) for extreme in (least, most))
+    # To stay at the far end of a range is to use all of it.
+    furthest = np.maximum(np.abs(least), np.abs(most)) > (1 - _UNUSED_SHARE) * np.maximum(np.abs(low), np.abs(high))
+    unused = (most - least < _UNUSED_SHARE * (high - low)) & ~furthest & (high - low >= _WIDE)
+    for entry in np.flatnonzero(unused & spaces.actions.bounded)[:1]:
+        yield Concern(
+            "note",
+            f"the policy kept action entry {entry} between {least[entry]:.4g} and {most[entry]:.4g}, though it is "
+            f"declared from {low[entry]:g} to {high[entry]:g}. {_NARROW}",
+        )
+
+
+class _Recorder:
+    """Keeps an environment's observations as it gave them, before they become float32."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, self.seen = env, list[Any]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, action: Any) -> Any:
+        result = self._env.step(action)
+        self.seen += [copy.deepcopy(result[0])] * (not result[-3])
+        return result
+
+
+def of_observations(env: Any, spaces: Spaces, open_batch: Callable[[Any], Batch]) -> Iterator[Concern]:
+    """For one copy of a plain environment. Looks at what it shows in a few steps, and at resets before and after."""
+    recorder, rng, stack = _Recorder(env), np.random.default_rng(0), layers(env)
+    own = [pair for pair in itertools.pairwise(stack) if not type(pair[0]).__module__.startswith(_OURS)]
+
+    def opening(layer: Any) -> Any:
+        seed_global_generators()
+        return copy.deepcopy(layer.reset(seed=0)[0])
+
+    with contextlib.closing(open_batch(recorder)) as batch, global_generators_kept():
+        before = [list(map(opening, pair)) for pair in own]
+        batch.reset(0, Stream.PROBE)
+        for _ in range(_STEPS):
+            batch.step(random_actions(batch, rng))
+        after = [list(map(opening, pair)) for pair in own]
+    for (wrapper, _), then, now in zip(own, before, after, strict=True):
+        if data_equivalence(then[1], now[1]) and not data_equivalence(then[0], now[0]):
+            yield Concern(
+                "fault",
+                f"the wrapper {type(wrapper).__name__} gives other observations for the same seed. If it learns "
+                "statistics, the saved policy will lack them: remove it, as Tether standardises observations itself. "
+                "If it adds noise, draw that from self.np_random.",
+            )
+    for leaf in (leaf for leaf in spaces.observation if leaf.kind == "box" and recorder.seen):
+        values = np.array([leaf.pick(seen).ravel() for seen in recorder.seen], float)
+        mean, spread = values.mean(0), values.std(0)
+        for entry in np.flatnonzero(
+            ~has_varied(mean, spread**2) & (spread > 1e-13 * np.abs(mean)) & (np.abs(mean) > 1e3)
+        )[:1]:
+            yield Concern(
+                "fault",
+                f"{leaf.name('observation')}[{entry}] varies by {spread[entry]:.2g} around {mean[entry]:.6g}, which is "
+                "lost in the 7 digits that networks keep, so the policy cannot see it. Subtract the offset.",
+            )

@@ -1,0 +1,111 @@
+"""Replaces a copy whose simulator fails, and brings the new one to where the old one stood."""
+
+import contextlib
+import copy
+import math
+import warnings
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tether.envs.calls import close, mask_method, split_reset, split_step
+from tether.envs.costs import Attributes, number
+from tether.envs.source import Source
+from tether.errors import TetherError, users_fault
+from tether.spaces import Spaces
+
+# A longer episode is not kept for playing again.
+_MOST_ACTIONS = 200_000
+
+
+class Lost(Exception):
+    """The episode cannot go on. The copy is new, and needs a reset."""
+
+
+class Recovering:
+    """Stands in for one copy. It fails by raising an exception, or by giving a number that is not finite.
+
+    A new copy then plays the episode's seed and actions. If it sees all that the old one saw, and gets past the step
+    that failed, nothing is lost. `recoveries` counts those, until whoever steps it takes them.
+    """
+
+    _warned = False
+
+    def __init__(self, env: Any, source: Source, spaces: Spaces, render_mode: str | None = None) -> None:
+        self.env, self._source, self._spaces, self._render_mode = env, source, spaces, render_mode
+        self.recoveries = 0
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(Attributes.of(self.env), name)
+
+    def action_masks(self) -> Any:
+        return (method := mask_method(self.env)) and method()
+
+    def reset(self, *, seed: int) -> Any:
+        self._seed, self._actions, self._seen = seed, list[Any](), 0
+        return self._attempt(self._start, lambda: True)
+
+    def step(self, action: Any) -> Any:
+        kept = copy.deepcopy(action)
+        result = self._attempt(lambda: self._advance(copy.deepcopy(kept)), self._replays)
+        if len(self._actions) < _MOST_ACTIONS:
+            self._actions.append(kept)
+        return result
+
+    def close(self) -> None:
+        close(self.env)
+
+    def _attempt(self, call: Callable[[], Any], restored: Callable[[], bool]) -> Any:
+        for again in (False, True):
+            try:
+                if again and not restored():
+                    break
+                result = call()
+                self.recoveries += again
+                return result
+            except TetherError:
+                raise
+            except Exception as error:
+                self._replace(error)
+        raise Lost
+
+    def _replace(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned, line = True, str(users_fault("a copy failed, and is replaced", error)).partition("\n")[0]
+            warnings.warn(line, stacklevel=1)
+        if not self._source.is_instance:
+            with contextlib.suppress(Exception):
+                self.close()
+            # Whatever the old one holds must be free before the new one asks for it.
+            self.env = error.__traceback__ = None
+            self.env = self._source.make(self._render_mode)
+
+    def _replays(self) -> bool:
+        seen = self._seen
+        self._start()
+        return not any(any(self._advance(copy.deepcopy(x))[2:4]) for x in self._actions) and self._seen == seen
+
+    def _start(self) -> Any:
+        result, self._seen = split_reset(self.env.reset(seed=self._seed)), 0
+        self._note(result[0], 0.0)
+        return result
+
+    def _advance(self, action: Any) -> Any:
+        observation, reward, terminated, _, _ = result = split_step(self.env.step(action))
+        if not math.isfinite(reward := number(reward, "the reward")):
+            raise FloatingPointError(f"the reward is {reward}")
+        if not terminated:
+            self._note(observation, reward)
+        return result
+
+    def _note(self, observation: Any, reward: float) -> None:
+        parts = [leaf.pick(observation) for leaf in self._spaces.observation]
+        if not all(np.isfinite(part).all() for part in parts):
+            raise FloatingPointError("the observation is not finite")
+        self._seen = zlib.crc32(b"".join(part.tobytes() for part in (*parts, np.float64(reward))), self._seen)
