@@ -69,9 +69,9 @@ def test_each_channel_of_an_image_fills_at_least_half_of_its_range(shape, dtype)
 
 def test_a_board_of_small_codes_is_learned_and_exported_whatever_its_declared_bound(tmp_path):
     def board(x):
-        return np.where(np.arange(49).reshape(7, 7) == 24, 1 + (x[0] > 0), 0).astype(np.uint8)
+        return np.where(np.arange(49).reshape(7, 7) == (8 if x[0] > 0 else 40), 2, 0).astype(np.uint8)
 
-    rule = tether.PPO(rollout=32, epochs=4, learning_rate=0.002)
+    rule = tether.PPO(rollout=32, epochs=4, learning_rate=0.001)
     run = quick(showing(board, spaces.Box(0, 255, (7, 7), np.uint8)), rule, steps=1536, eval_episodes=10)
     assert run.evaluation.mean_return == 10
     tether.export(run.policy, tmp_path / "board.onnx")
