@@ -89,10 +89,7 @@ def test_an_environments_argument_has_the_value_and_type_that_was_meant(text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("free=off", "write false. For text, write \"free='off'\""),
         ("free=[yes,no]", "write true"),
-        ("free=007", "write 7"),
-        ("free=1,5", 'Write 1.5 for one number, or "free=[1, 5]"'),
         ("free=1,024", "1024 or 1.024"),
         ("free=[1,024]", "not a list"),
         ("free=[a.csv,b.csv]", "not a list"),
@@ -109,6 +106,15 @@ def test_an_argument_with_two_readings_is_refused_with_how_to_write_each(text, m
     with pytest.raises(tether.TetherError) as caught:
         argument(text)
     assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "value", "message"),
+    [("off", "off", "write false"), ("007", "007", "write 7"), ("1,5", (1, 5), "Write 1.5"), ("a,b=c", "a,b=c", "own")],
+)
+def test_one_that_a_working_command_may_hold_is_read_as_python_would_with_a_warning(text, value, message):
+    with pytest.warns(UserWarning, match=message):
+        assert argument(f"free={text}") == value
 
 
 def test_a_word_in_quotes_does_not_switch_an_argument_on(tether_command, tmp_path):

@@ -26,6 +26,8 @@ def test_one_instance_is_enough_for_every_command(waits, tmp_path, tether_comman
     assert status == 0 and "second copy" not in error
     status, out, _ = tether_command("check", "untidy:Locked", "--env-arg", f"waits={waits}", "--limit", "cost=9")
     assert status == 0 and "a second copy of untidy:Locked cannot be made" in out
+    status, out, _ = tether_command("check", "untidy:Locked", "--envs", 1, "--limit", "cost=9")
+    assert status == 0 and "second copy" not in out
 
     with pytest.warns(UserWarning, match="so one is used"):
         assert len(tether.evaluate(run.policy, Locked, env_args=arguments).returns) == 20

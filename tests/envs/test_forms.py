@@ -15,6 +15,7 @@ from toys import Counter, Drift
 
 import tether
 from benchmarks.tasks import Recall
+from tether.envs.seeds import Stream, derive
 
 COST = [tether.Limit("cost", 100)]
 gym.register("toys/Counter-v0", lambda **arguments: Counter(**arguments), max_episode_steps=4)
@@ -114,7 +115,8 @@ def test_every_copy_of_every_seed_and_evaluation_has_a_stream_of_its_own():
     for seed in (0, 1):
         run = quick(make, seed=seed, eval_episodes=4)
         tether.evaluate(run.policy, make, episodes=4, seed=seed)
-    seeds = [seed for env in made if len(env.seeds) > 1 for seed in env.seeds]
+    probes = {derive(Stream.PROBE), *(derive(derive(0, Stream.PROBE, copy), 0) for copy in (0, 1))}
+    seeds = [seed for env in made for seed in env.seeds if seed not in probes]
     assert len(seeds) > 60 and len(set(seeds)) == len(seeds)
 
 

@@ -27,6 +27,7 @@ _ENDLESS_REPLAYS = 8
 class CheckOptions:
     episodes: Annotated[int, Setting("Episodes to play at random", low=1, high=10**6)] = 5
     longest: Annotated[int, Setting("An episode longer than this counts as endless", 1, 10**9)] = STRETCH
+    envs: Annotated[int | None, Setting("Copies that a run would have; with 1, no second is tried", 1, 2**20)] = None
 
 
 def _spent(limit: Limit, column: int, found: Findings) -> str:
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str]) -> int:
     costs = [limit.as_cost() for limit in limits]
     with contextlib.closing(adapt(table["env"], table["env_args"], costs=costs)) as environment:
         environment.check_costs()
-        found = check(environment, options.episodes, options.longest)
+        found = check(environment, options.episodes, options.longest, options.envs)
         longest = max(found.lengths, default=found.steps // _ENDLESS_REPLAYS)
         if limits and "failure" not in found.faults and (why := doubt_before(environment, longest)):
             found.faults["seed"] = f"no verdict can be given, since {why}"

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import math
 import re
+import warnings
 from typing import Any
 
 from tether import spelling
@@ -14,13 +15,20 @@ from tether.spelling import NOTHING, TRUTHS, Ambiguous
 _WORDS = {"true": True, "false": False, "inf": math.inf, "infinity": math.inf, "nan": math.nan} | dict.fromkeys(NOTHING)
 # These mean the same to any environment, which then need not be imported.
 _PLAIN = re.compile(r"-?(0|[1-9]\d*)(\.\d*[1-9])?|true|false", re.I)
+# Commands that work may hold these, meaning text or a pair. So they keep that reading, with a warning.
+_AS_PYTHON = re.compile(r"[a-z]+|0\d+|-?\d+,(0|[1-9]\d*)|[^\d\[({].*=.*", re.I)
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def argument(name: str, text: str, env: Any) -> Any:
+    kind = None if _PLAIN.fullmatch(text) else kind_of(env, name)
     try:
-        return _value(name, text, None if _PLAIN.fullmatch(text) else kind_of(env, name))
+        return _value(name, text, kind)
     except Ambiguous as error:
+        if kind is None and _AS_PYTHON.fullmatch(text):
+            value = _literal_or(text, text)
+            warnings.warn(f"--env-arg {name}: {error} It is read as {value!r}.", stacklevel=1)
+            return value
         raise TetherError(f"--env-arg {name}: {error}") from None
 
 

@@ -82,9 +82,9 @@ class _Watched:
             self._findings.faults.setdefault(name, words)
 
 
-def check(environment: Environment, episodes: int, longest: int) -> Findings:
+def check(environment: Environment, episodes: int, longest: int, copies: int | None = None) -> Findings:
     findings = Findings(environment.spaces)
-    for weight, words in [*environment.settle_copies(None), *environment.concerns()]:
+    for weight, words in [*environment.settle_copies(copies), *environment.concerns()]:
         if weight == "note":
             findings.notes.append(words)
         else:

@@ -84,7 +84,7 @@ class Environment(abc.ABC):
                 return self.open(copies, 0, first_copy)
             raise
 
-    def settle_copies(self, wanted: int | None) -> list[Concern]:
+    def settle_copies(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Finds out whether it can have several copies at once. If not, it is held to what it can have."""
         return []
 

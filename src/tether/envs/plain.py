@@ -43,13 +43,14 @@ class PlainEnvironment(Environment):
         self.spaces = self._spaces_on_reset(made.observation_space, made.action_space, mask_method(made) is not None)
         self.made = self._job(1).guarded(made)
 
-    def settle_copies(self, wanted: int | None) -> list[Concern]:
+    def settle_copies(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         if self.fixed_copies or wanted == 1:
+            self.fixed_copies = 1
             return []
         try:
             with self.another() as other:
                 require_distinct([self.made, other])
-                if not self.trample(other):
+                if not (playing and self.trample(other)):
                     return []
         except RunFailed as error:
             why = f"a second copy of {self.name} cannot be made while the first exists ({error})"
@@ -77,7 +78,7 @@ class PlainEnvironment(Environment):
         seconds = max(_SECOND_COPY_SECONDS, _SECOND_COPY_MULTIPLE * self._asked.making_seconds)
         try:
             with deadline(seconds):
-                env = self._job(1).make()
+                env = self.watchdog.run(self._job(1).make, lambda: "making a second copy, which --envs 1 avoids,")
         except Overdue:
             raise RunFailed(f"it had not returned after {seconds:.0f} s") from None
         except RunFailed as error:

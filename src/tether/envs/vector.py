@@ -224,9 +224,9 @@ class VectorEnvironment(Environment):
     def _simulator(self, copies: int, workers: int) -> Vector:
         return Vector(self.made, *self._board(copies), self.cap)
 
-    def settle_copies(self, wanted: int | None) -> list[Concern]:
+    def settle_copies(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Its copies are as the user made them, so if they share a simulator nothing can be done here."""
-        if len(envs := getattr(layers(self.made)[-1], "envs", [])) > 1:
+        if playing and len(envs := getattr(layers(self.made)[-1], "envs", [])) > 1:
             with contextlib.closing(PlainEnvironment(Source(envs[0]), envs[0], (), None, Asked())) as first:
                 if first.trample(envs[1]):
                     raise TetherError(

@@ -18,6 +18,7 @@ from tether.judging.schedule import USUAL_STEPS, Schedule
 from tether.limits.limit import Limit, checked
 from tether.machine import usable_cores
 from tether.networks import Policy
+from tether.runs.arguments import check_words
 from tether.settings import Setting, record
 from tether.storage.policy_file import load
 from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, ReplaceFailed, Simulator
@@ -61,6 +62,7 @@ def evaluate(
     """Plays fresh episodes, and gives their returns and a verdict on each limit. docs/settings.md has the settings."""
     given = dict(locals())
     settings.refuse_unknown(unknown, list(given)[:-1], "evaluate")
+    check_words(env, env_args or {})
     evaluation = measure(policy, env, checked(limits), env_args, settings.picked(EvaluationOptions, given))
     if evaluation.cut:
         warnings.warn(evaluation.cut_notice, stacklevel=2)

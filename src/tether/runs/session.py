@@ -82,7 +82,7 @@ def _vet(task: Task, environment: Environment, observer: Observer) -> None:
     """A run that has begun may go on whatever is found. A tiny one that judges nothing spends no steps on looking."""
     options = task.plan.options
     playing = options.steps >= _FEWEST_VETTED_STEPS or options.eval_episodes != 0
-    found = environment.settle_copies(options.envs and options.envs // options.processes) if playing else []
+    found = environment.settle_copies(options.envs and options.envs // options.processes, playing)
     for weight, words in [*found, *environment.concerns(playing and not task.resuming)]:
         if weight == "refusal" and not task.resuming:
             raise TetherError(words)
@@ -143,6 +143,8 @@ class _Session(NamedTuple):
             shipped = shipping.unchecked(setup, state)
             if stopped != "interrupted" and setup.placement.rank == 0:
                 shipped = shipping.ship(setup, state, collector, looks, stop, observer.evaluating)
+                if stop():
+                    raise Stopped
                 if shipped.evaluation and shipped.evaluation.verdicts:
                     # Counted before it is shown, so that no verdict is seen for free.
                     keeper.count_verdict()
