@@ -1,6 +1,6 @@
 """Reads Gymnasium's and gymnax's spaces into Tether's plain description, and refuses what cannot be learned on."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,14 +59,20 @@ def _leaves(space: Any, root: str, path: tuple, nesting: str) -> Iterator[Leaf]:
         start = np.asarray(getattr(space, "start", 0), np.int64)
         yield Leaf("choice", shape, dtype, flat(start), flat(start + np.asarray(count, np.int64) - 1), path, nesting)
     elif root == "action":
+        if not are_bounds(flat(space.low), flat(space.high)):
+            raise TetherError(f"{name} has a bound that is NaN, or a low one above its high one. Mend the space.")
         yield Leaf("box", shape, dtype, flat(space.low), flat(space.high), path, nesting)
-    elif _is_image(shape, dtype, low := float(np.min(space.low)), high := float(np.max(space.high))):
+    elif is_image(shape, dtype, low := float(np.min(space.low)), high := float(np.max(space.high))):
         yield Leaf("image", shape, dtype, (low,), (high,), path, nesting)
     else:
         yield Leaf("box", shape, dtype, path=path, nesting=nesting)
 
 
-def _is_image(shape: tuple[int, ...], dtype: str, low: float, high: float) -> bool:
+def are_bounds(low: Sequence[float], high: Sequence[float]) -> bool:
+    return all(a <= b and a < np.inf and b > -np.inf for a, b in zip(low, high, strict=True))
+
+
+def is_image(shape: tuple[int, ...], dtype: str, low: float, high: float) -> bool:
     """Bytes with 2 to 4 axes, or 3 axes of anything else in [0, 255], with two sides that are not tiny."""
     plausible = 2 <= len(shape) <= 4 if dtype == "uint8" else len(shape) == 3 and low >= 0 and high <= 255
     return plausible and low < high and sorted(shape)[-2] >= _SMALLEST_IMAGE
@@ -82,8 +88,13 @@ def require_match(policy: Spaces, found: Spaces, name: str, ignored: Collection[
     def needed(spaces: Spaces) -> tuple[Leaf, ...]:
         return tuple(leaf for leaf in spaces.observation if leaf.key not in ignored)
 
+    def bounds(leaf: Leaf) -> list:
+        """A policy works in float32, so to it 0.4 is the same bound in either precision."""
+        with np.errstate(over="ignore"):
+            return np.array([leaf.low, leaf.high], float if leaf.kind == "choice" else np.float32).tolist()
+
     def form(leaves: tuple[Leaf, ...]) -> list:
-        return [(leaf.kind, leaf.shape, leaf.path, leaf.low, leaf.high) for leaf in leaves]
+        return [(leaf.kind, leaf.shape, leaf.path, bounds(leaf)) for leaf in leaves]
 
     for what, trained, given in (
         ("observations", needed(policy), needed(found)),

@@ -1,5 +1,7 @@
 """Adapts EnvPool's compiled simulators."""
 
+import dataclasses
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +13,25 @@ from tether.envs.board import Board
 from tether.envs.costs import CostReader
 from tether.envs.describe import describe
 from tether.envs.environment import Environment
-from tether.envs.source import Source
+from tether.envs.source import Source, episode_limit
 from tether.envs.vector import Vector
-from tether.errors import TetherError, import_extra, nearest
+from tether.errors import RunFailed, TetherError, import_extra, nearest
+
+# Gymnasium's names for parts of the reward, and EnvPool's for the same.
+_RENAMED = {
+    "HalfCheetah-v5": {"reward_forward": "reward_run"},
+    "Swimmer-v5": {"reward_forward": "reward_fwd"},
+    "Humanoid-v5": {
+        "reward_forward": "reward_linvel",
+        "reward_ctrl": "reward_quadctrl",
+        "reward_survive": "reward_alive",
+        "reward_contact": "reward_impact",
+    },
+    "Ant-v4": {"forward_reward": "reward_forward"},
+    "Swimmer-v4": {"forward_reward": "reward_fwd"},
+    "Humanoid-v4": {"forward_reward": "reward_linvel"},
+}
+_NO_LIMIT = 2**31 - 1
 
 
 def _task(source: Source) -> tuple[str, dict[str, Any]]:
@@ -27,16 +45,17 @@ def _task(source: Source) -> tuple[str, dict[str, Any]]:
     return name, {**({"post_constraint": True} if name == "Humanoid-v4" else {}), **source.arguments}
 
 
-class _WithSpeedCost:
-    """A pool that adds a velocity task's `info["cost"]`."""
+class _WithGymnasiumsInfo:
+    """A pool whose info also has Gymnasium's names, and a velocity task's `cost`."""
 
-    def __init__(self, pool: Any, task: velocity.Task) -> None:
-        self._pool, self._task = pool, task
+    def __init__(self, pool: Any, name: str, task: velocity.Task | None) -> None:
+        self._pool, self._renamed, self._task = pool, _RENAMED.get(name, {}), task
         self.reset, self.close = pool.reset, pool.close
 
     def step(self, actions: Any) -> tuple:
         *rest, info = self._pool.step(actions)
-        return *rest, {**info, "cost": self._task.cost(info)}
+        info |= {theirs: info[ours] for theirs, ours in self._renamed.items() if ours in info}
+        return *rest, {**info, "cost": self._task.cost(info)} if self._task else info
 
 
 class EnvPool(Vector):
@@ -59,8 +78,7 @@ class EnvPool(Vector):
         pool = import_extra("envpool", "envpool").make_gymnasium(
             name, num_envs=len(seeds), num_threads=self._threads, seed=seeds, **arguments
         )
-        task = velocity.TASKS.get(self._source.given)
-        self._vector = _WithSpeedCost(pool, task) if task else pool
+        self._vector = _WithGymnasiumsInfo(pool, name, velocity.TASKS.get(self._source.given))
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             return pool.reset()
 
@@ -74,6 +92,14 @@ class PooledEnvironment(Environment):
     takes_workers = follows_seed = True
 
     def _inspect(self) -> None:
+        arguments = dict(self.source.arguments)
+        if arguments.get("max_episode_steps") is not None or self.cap:
+            # The pool's own limit gives way, and `cap` truncates.
+            self.cap = min(filter(None, (self.cap, episode_limit(arguments, None))), default=None)
+            arguments["max_episode_steps"] = _NO_LIMIT
+        else:
+            arguments.pop("max_episode_steps", None)
+        self.source = dataclasses.replace(self.source, arguments=arguments)
         name, arguments = _task(self.source)
         try:
             spec = import_extra("envpool", "envpool").make_spec(name, **arguments)
@@ -82,6 +108,17 @@ class PooledEnvironment(Environment):
         # EnvPool gives its float32 boxes float64 bounds, and Gymnasium warns of each.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             self.spaces = describe(spec.gymnasium_observation_space, spec.gymnasium_action_space)
+
+    def check_costs(self) -> None:
+        try:
+            super().check_costs()
+        except TetherError as error:
+            if isinstance(error, RunFailed) or not re.search(r"needs info\[|There is no '", str(error)):
+                raise
+            raise TetherError(
+                f"{error}\nEnvPool's info lacks some of the keys that Gymnasium's has. "
+                'For one of those, use simulator="gymnasium".'
+            ) from error
 
     def _simulator(self, copies: int, workers: int) -> EnvPool:
         return EnvPool(self.source, *self._board(copies), self.cap, threads=workers + 1)

@@ -12,6 +12,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tether.errors import TetherError
+from tether.experience import sparing
+from tether.experience.replay import Buffer, is_buffer
 from tether.experience.rollout import PerCopy
 
 
@@ -71,10 +73,24 @@ class Placement:
         return jax.tree.map(lambda x, on: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on), tree, shardings)
 
     def put(self, tree: Any) -> Any:
-        """Device arrays from this process's part of each. The inverse of `get`."""
+        """Device arrays from this process's part of each."""
+        return jax.tree.map(lambda x: (self._put_buffer if is_buffer(x) else self._put)(x), tree, is_leaf=is_buffer)
+
+    def _put(self, tree: Any) -> Any:
         if self.processes == 1:
             return jax.device_put(tree, self.shardings(tree))
         return jax.tree.map(jax.make_array_from_process_local_data, self.shardings(tree), tree)
+
+    def _put_buffer(self, buffer: Buffer) -> Buffer:
+        own = [device for device in self.devices if device.process_index == jax.process_index()]
+
+        def store(array: np.ndarray) -> jax.Array:
+            shares = zip(np.split(array, len(own), axis=1), own, strict=True)
+            parts = [sparing.put(share, int(buffer.filled), device) for share, device in shares]
+            shape = len(array), array.shape[1] * self.processes, *array.shape[2:]
+            return jax.make_array_from_single_device_arrays(shape, self.divided, parts)
+
+        return Buffer(jax.tree.map(store, buffer.store), *self._put((buffer.cursor, buffer.filled)))
 
     def put_rollout(self, rollout: Any) -> Any:
         """On one device the compiled call takes NumPy arrays as they are, which is quicker."""
@@ -83,20 +99,28 @@ class Placement:
         memory = rollout.memory
         if not memory.size:
             rollout = rollout._replace(memory=np.zeros((len(memory), memory.shape[1] * self.processes, 0), np.float32))
-        return self.put(PerCopy(rollout)).value
+        return self._put(PerCopy(rollout)).value
 
     def get(self, tree: Any) -> Any:
-        """This process's part of each array. On one CPU device these are views, good until the next update."""
+        """This process's part of each array, and of a buffer only the filled rows.
 
-        def local(array: Any) -> np.ndarray:
-            if len(self.devices) == 1 or not isinstance(array, jax.Array):
-                return np.asarray(array)
-            if array.is_fully_replicated:
-                return np.asarray(array.addressable_data(0))
+        On one CPU device these are views, good until the next update.
+        """
+
+        def joined(array: jax.Array, rows: int) -> np.ndarray:
             shards = sorted(array.addressable_shards, key=lambda shard: shard.index[1].start)
-            return np.concatenate([shard.data for shard in shards], axis=1)
+            parts = [sparing.get(shard.data, rows) for shard in shards]
+            return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
 
-        return jax.tree.map(local, tree)
+        def local(node: Any) -> Any:
+            if is_buffer(node):
+                cursor, filled = local(node.cursor), local(node.filled)
+                return Buffer(jax.tree.map(lambda array: joined(array, int(filled)), node.store), cursor, filled)
+            if len(self.devices) == 1 or not isinstance(node, jax.Array):
+                return np.asarray(node)
+            return np.asarray(node.addressable_data(0)) if node.is_fully_replicated else joined(node, len(node))
+
+        return jax.tree.map(local, tree, is_leaf=is_buffer)
 
     def local(self, tree: Any) -> Any:
         """Arrays that every device has whole, as they lie on one of this process's. Nothing is moved."""

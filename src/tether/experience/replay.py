@@ -51,7 +51,10 @@ def rows_for(capacity: int, copies: int, rollout: int) -> int:
 
 
 class Buffer(NamedTuple):
-    """Inside a compiled update whose state is donated, `add` writes in place."""
+    """Inside a compiled update whose state is donated, `add` writes in place.
+
+    Rows beyond the `filled` ones may hold anything, NaN included, so no `Places` lie there.
+    """
 
     store: PerCopy
     cursor: Array
@@ -105,7 +108,7 @@ class Buffer(NamedTuple):
 
     def window(self, first: Places, steps: int) -> Window:
         ahead = jnp.arange(steps).reshape(-1, *[1] * first.row.ndim)
-        places = Places((first.row + ahead) % self.shape[0], first.copy[None])
+        places = Places(jnp.minimum((first.row + ahead) % self.shape[0], self.filled - 1), first.copy[None])
         age = self.store.value.age[tuple(places)]
         follows = (age == age[0] + ahead) & (ahead <= (self.cursor - 1 - first.row) % self.shape[0])
         return Window(places, jnp.cumsum(~follows, 0) == 0)
@@ -117,3 +120,7 @@ class Buffer(NamedTuple):
         last = self.at(Places((first.row + length - 1) % self.shape[0], first.copy))
         signals = (weights[..., None] * (self.store.value.signals[tuple(window.places)] - baseline)).sum(0)
         return Returns(signals, jnp.where(last.terminated, 0, gamma**length), last.next_observation)
+
+
+def is_buffer(node: Any) -> bool:
+    return isinstance(node, Buffer)

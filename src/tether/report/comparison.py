@@ -26,7 +26,7 @@ class Comparison:
     def of(folders: Iterable[str | os.PathLike]) -> "Comparison":
         """A folder that is named twice counts once."""
         distinct = {Path(folder).expanduser().resolve(): folder for folder in folders}
-        return Comparison(grouped([History.read(folder) for folder in distinct.values()]))
+        return Comparison(grouped([History.read(folder, scores_only=True) for folder in distinct.values()]))
 
     @property
     def caution(self) -> str | None:

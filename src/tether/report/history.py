@@ -1,6 +1,9 @@
 """What a run folder says about its run, whether or not that has ended."""
 
+import hashlib
+import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from tether import settings as declared
 from tether.errors import TetherError
+from tether.limits.catalogue import WAYS
 from tether.limits.limit import Limit
 from tether.storage import config, folder, metrics_log
+from tether.training.plan import Options
 
+# A table with more entries than this or deeper, and a value of more characters, is data and not settings.
+_MOST_ENTRIES, _DEEPEST, _LONGEST = 32, 4, 500
+# Beyond this a figure can be neither squared nor drawn.
+HUGE = 1e100
 _ENDINGS = {"target_return": "reached its target return", "callback": "stopped by its callback"}
 
 
@@ -26,22 +36,24 @@ class History:
     summary: dict[str, Any]
 
     @staticmethod
-    def read(given: str | os.PathLike) -> "History":
+    def read(given: str | os.PathLike, scores_only: bool = False) -> "History":
         path = folder.require_run(given)
         table = config.read(path / config.NAME)
         entries = config.limit_entries(table)
         limits = {name: config.without_cost(name, entry) for name, entry in entries.items()}
-        try:
-            lines, summary = metrics_log.read(path), folder.read_summary(path) or {}
-        except OSError as error:
-            raise TetherError(f"cannot read {error.filename}: {error.strerror}.") from error
+        lines, summary = metrics_log.read(path), folder.read_summary(path, scores_only) or {}
+        # The settings that are reckoned with, and not only shown.
+        numbers = declared.fields(Options)["seed"], declared.fields(WAYS["pid"])["max_multiplier"]
+        table |= {field.name: field.read(table[field.name]) for field in numbers if field.name in table}
         settings = _flat({name: value for name, value in table.items() if name != "version"} | {"limits": entries})
         return History(path, settings, limits, lines, summary)
 
     def series(self, name: str) -> np.ndarray:
         """A figure at each update; NaN where the update has none."""
-        values = (line.get(name) for line in self.lines)
-        return np.array([value if type(value) in (int, float) else np.nan for value in values], float)
+        values: Any = (line.get(name) for line in self.lines)
+        return np.array(
+            [value if type(value) in (int, float) and abs(value) < HUGE else np.nan for value in values], float
+        )
 
     def known(self, name: str) -> np.ndarray:
         """A figure at the updates that have it."""
@@ -75,8 +87,23 @@ class History:
         return _ENDINGS.get(stopped, stopped)
 
 
-def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flat(table: Mapping[str, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in table.items():
-        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+        if isinstance(value, Mapping) and (not depth or (depth < _DEEPEST and len(value) <= _MOST_ENTRIES)):
+            flat |= _flat(value, f"{prefix}{name}.", depth + 1)
+        else:
+            flat[prefix + name] = _shown(value)
     return flat
+
+
+def _shown(value: Any) -> Any:
+    """Data is known by its start and a checksum. That, and what JSON has no number for, becomes text."""
+    try:
+        text = json.dumps(value, default=str, sort_keys=True, ensure_ascii=False)
+    except RecursionError:
+        raise TetherError("a setting is nested too deeply to be shown. Flatten it.") from None
+    if len(text) > _LONGEST:
+        digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
+        return f"{text[:60]}… ({len(text):,} characters, hash {digest})"
+    return text if not isinstance(value, str) and re.search("NaN|Infinity", text) else value

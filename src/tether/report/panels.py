@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tether.report.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, Chart, Curve, level
-from tether.report.history import History
+from tether.report.history import HUGE, History
 
 _ACCEPTANCE_WINDOW = 20
 
@@ -90,7 +90,7 @@ def _curve(run: History, figure: str, label: str, colour: str = BLUE, style: Any
 def _final(run: History, value: float | None) -> list[Curve]:
     """The evaluation, at the step whose policy the run kept."""
     steps = run.summary.get("policy_steps")
-    if value is None or steps is None:
+    if value is None or steps is None or abs(value) > HUGE:
         return []
     return [Curve("final evaluation", np.array([steps], float), np.array([value], float), GREEN, "dot")]
 

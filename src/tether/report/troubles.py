@@ -13,6 +13,7 @@ from tether.judging.evaluation import WITHHELD
 from tether.limits.limit import Limit
 from tether.report.history import History
 from tether.report.wording import cost, number
+from tether.storage import metrics_log
 
 # No trend is read from fewer updates than this.
 _FEWEST_UPDATES = 20
@@ -33,7 +34,7 @@ class Trouble(NamedTuple):
 
 def diagnose(run: History) -> list[Trouble]:
     """The gravest come first."""
-    shipping = _failure, _verdicts, _worse_than_untrained, _early_policy, _multipliers, _idle_multipliers
+    shipping = _failure, _gaps, _verdicts, _worse_than_untrained, _early_policy, _multipliers, _idle_multipliers
     learning = _noisy_actuator, _return_fell, _no_progress, _weak_evaluation, _endless_episodes
     updating = _rejected_steps, _large_steps, _exploration, _saturation, _critic
     return [trouble for check in (*shipping, *learning, *updating) for trouble in check(run)]
@@ -64,6 +65,13 @@ def _failure(run: History) -> Iterator[Trouble]:
     if run.state == "failed":
         cure = "Mend the cause, then carry on from the last checkpoint with tether resume."
         yield Trouble("The run failed", "It stopped with the error below.", cure, run.summary.get("error") or "")
+
+
+def _gaps(run: History) -> Iterator[Trouble]:
+    updates = max(run.summary.get("updates") or 0, run.lines[-1]["update"] if run.lines else 0)
+    if gaps := metrics_log.gaps(run.lines, updates):
+        seen = f"{metrics_log.NAME} has no line for {gaps}, so the charts pass over that part of the run."
+        yield Trouble("Metrics are missing", seen, "Put the file back from a copy. The policy is not affected.")
 
 
 def _verdicts(run: History) -> Iterator[Trouble]:
@@ -222,7 +230,7 @@ def _endless_episodes(run: History) -> Iterator[Trouble]:
 
 
 def _rejected_steps(run: History) -> Iterator[Trouble]:
-    outcomes = [line["outcome"] for line in run.lines if line.get("outcome")]
+    outcomes = [str(line["outcome"]) for line in run.lines if line.get("outcome")]
     late = outcomes[len(outcomes) // 2 :]
     # A zero gradient is no rejection: the rule is warming up, or has nothing to learn from.
     rejected = Counter(outcome for outcome in late if outcome in _REJECTIONS)

@@ -1,6 +1,7 @@
 """Where a run's weights come from: fresh, a saved policy, or its own newest checkpoint."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 from tether import settings
@@ -8,7 +9,7 @@ from tether.envs.describe import require_match
 from tether.errors import TetherError
 from tether.networks import Network, Policy
 from tether.runs.observer import Observer
-from tether.storage import checkpoint, folder, policy_file
+from tether.storage import checkpoint, folder, metrics_log, policy_file
 from tether.training.plan import Plan
 from tether.training.setup import Setup
 from tether.training.state import State, first_state, with_budget
@@ -19,6 +20,8 @@ _FREE = ("shared", "unroll", "initial_spread")
 
 def _starting_policy(plan: Plan) -> Policy:
     given = plan.start_from
+    if not isinstance(given, Policy | str | os.PathLike):
+        raise TetherError(f"start_from must be a policy, or the path of a run or a policy file, not {given!r:.60}.")
     return given if isinstance(given, Policy) else policy_file.load(given, encoder=plan.network.encoder)
 
 
@@ -60,6 +63,11 @@ def saved_state(setup: Setup, run: Path, observer: Observer) -> State | None:
         if gather([saved is not None]).all() and saved:
             if damage:
                 observer.notice(f"{'; '.join(damage)}. Going on from the checkpoint before, at update {update}.")
+            if rank == 0 and (gaps := metrics_log.gaps(metrics_log.read(run), update)):
+                observer.notice(
+                    f"{run / metrics_log.NAME} is cut short or lacks lines: the metrics of {gaps} are missing. "
+                    "The checkpoint is whole, so the run goes on, with that gap in its metrics and its report."
+                )
             return with_budget(saved, setup.plan.options.steps)
         updates = [older for older in updates if older < update]
     summary = folder.read_summary(run)

@@ -1,20 +1,22 @@
 """Checkpoints: all of a run's state in safetensors, with its counters and a checksum in the metadata."""
 
+import contextlib
 import json
 import re
-import zlib
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import safetensors.numpy
 
 from tether.errors import TetherError
 from tether.experience.placement import Placement
+from tether.experience.replay import is_buffer
 from tether.storage import migrations, trees
-from tether.storage.files import read_arrays, replacing, trusting
+from tether.storage.files import checksum, read_arrays, remove, replacing, trusting, writing
 from tether.training.candidates import Candidate
-from tether.training.state import Progress, State
+from tether.training.state import Learner, Progress, State
 
 FOLDER = "checkpoints"
 VERSION = 3
@@ -35,13 +37,6 @@ def saved_updates(run: Path, rank: int) -> list[int]:
     return sorted((int(name[1]) for name in names if name), reverse=True)
 
 
-def _checksum(arrays: dict[str, np.ndarray], record: str) -> str:
-    total = zlib.crc32(record.encode())
-    for name in sorted(arrays):
-        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, total)
-    return str(total)
-
-
 def save(state: State, placement: Placement, run: Path) -> None:
     arrays = {
         **trees.named(placement.get(state.learner), "learner."),
@@ -52,36 +47,63 @@ def save(state: State, placement: Placement, run: Path) -> None:
     counters = {"progress": state.progress._asdict(), "candidates": kept}
     record = json.dumps({"version": VERSION, "optax": optax.__version__, **counters})
     path = path_of(run, state.progress.updates, placement.rank)
-    with replacing(path) as scratch:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        safetensors.numpy.save_file(arrays, scratch, {"tether": record, "checksum": _checksum(arrays, record)})
+    with replacing(path) as scratch:
+        safetensors.numpy.save_file(arrays, scratch, {"tether": record, "checksum": checksum(arrays, record)})
 
 
 def prune(run: Path, rank: int, newest: int) -> None:
     """Keeps `newest` and the one before, to fall back on. Any later ones are from a course since abandoned."""
     updates = saved_updates(run, rank)
-    kept = [update for update in updates if update <= newest][:2]
-    for update in set(updates) - set(kept):
-        path_of(run, update, rank).unlink(missing_ok=True)
+    older = [update for update in updates if update <= newest][2:]
+    for update in updates:
+        if update > newest:
+            remove(path_of(run, update, rank))
     # No process is saving now, so any scratch file is from one that was killed.
-    for scratch in (run / FOLDER).glob(".*"):
-        scratch.unlink(missing_ok=True)
+    for path in [*(path_of(run, update, rank) for update in older), *(run / FOLDER).glob(".*")]:
+        # On Windows, one that another program has open stays until the next time.
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def load(path: Path, like: State) -> State:
     """As `like`, which is a fresh state on the host."""
     with trusting(f"{path} is damaged ({{why}})", Damaged):
         arrays, record, metadata = read_arrays(path, VERSION)
-        if _checksum(arrays, metadata["tether"]) != metadata["checksum"]:
+        # An older one's checksum is without the arrays' forms.
+        if not any(checksum(arrays, metadata["tether"], forms) == metadata["checksum"] for forms in (True, False)):
             raise ValueError("its checksum is wrong")
-    arrays = migrations.checkpoint_arrays(arrays, record["version"], like.learner)
-    if record.get("optax") != optax.__version__:
-        arrays = migrations.across_optax(arrays, like.learner)
+        migrations.require_position(arrays, record["version"])
+        progress = Progress(**record["progress"])
+        if not path.name.startswith(f"{progress.updates:09d}-"):
+            raise ValueError(f"it is that of update {progress.updates}")
     cure = "Resume with the environment and settings that it started with."
     with trusting(f"{path} does not fit this run: {{why}}. {cure}"):
+        arrays = migrations.checkpoint_arrays(arrays, record["version"], like.learner)
+        if record.get("optax") != optax.__version__:
+            arrays = migrations.across_optax(arrays, like.learner)
+        _pad_buffers(arrays, like.learner)
         learner = trees.filled(like.learner, arrays, "learner.")
         controllers = trees.filled([like.controller] * len(record["candidates"]), arrays, "candidates.")
-    pairs = zip(record["candidates"], controllers, strict=True)
-    position = {name.removeprefix("position."): x for name, x in arrays.items() if name.startswith("position.")}
-    candidates = [Candidate(**{**fields, "controller": controller}) for fields, controller in pairs]
-    return State(learner, learner.rule.explorer, position, candidates, Progress(**record["progress"]))
+        pairs = zip(record["candidates"], controllers, strict=True)
+        candidates = [Candidate(**{**fields, "controller": controller}) for fields, controller in pairs]
+        position = {name.removeprefix("position."): x for name, x in arrays.items() if name.startswith("position.")}
+    return State(learner, learner.rule.explorer, position, candidates, progress)
+
+
+def _pad_buffers(arrays: dict[str, np.ndarray], like: Learner) -> None:
+    """Gives each buffer's arrays their full length. The zeros take no memory while nothing writes them."""
+    for path, buffer in jax.tree.leaves_with_path(like, is_buffer):
+        if not is_buffer(buffer):
+            continue
+        prefix, rows = trees.name_of(path, "learner."), buffer.shape[0]
+        filled, cursor = int(arrays[f"{prefix}.filled"]), int(arrays[f"{prefix}.cursor"])
+        # Up to version 2 the empty rows were stored too.
+        for name in trees.named(buffer.store, f"{prefix}.store."):
+            stored = arrays[name]
+            if filled > rows or len(stored) not in (filled, rows) or (filled < rows and cursor != filled):
+                raise ValueError(f"its buffer had another size than {rows:,} rows")
+            if filled < rows:
+                arrays[name] = np.zeros((rows, *stored.shape[1:]), stored.dtype)
+                arrays[name][:filled] = stored[:filled]

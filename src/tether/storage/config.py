@@ -1,7 +1,6 @@
 """A plan as a table of settings: what `config.toml` holds, and what flags amount to."""
 
-import ast
-import contextlib
+import math
 import re
 import tomllib
 from collections.abc import Mapping
@@ -12,21 +11,22 @@ import tomli_w
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
+from tether.envs.source import Stored
 from tether.errors import TetherError, nearest
 from tether.limits import notation
 from tether.limits.catalogue import WAYS
 from tether.limits.limit import Limit, checked
 from tether.networks import NETWORKS, Network
-from tether.storage.files import require_version
+from tether.storage import literals, migrations, projects
+from tether.storage.files import is_text, require_version
+from tether.storage.literals import OBJECT
 from tether.training.default_rule import DEFAULT_RULES, default_rule
 from tether.training.plan import Options, Plan
 
 NAME = "config.toml"
-VERSION = 1
-LARGEST_BYTES = 1 << 20
-# Stands for something that was a Python object, and must be passed again.
-OBJECT = "<python object>"
-_LITERAL = "python_literal"
+VERSION = 2
+# A file that opens with its version, as a run's own does, may be the larger: an environment's arguments may be data.
+LARGEST_BYTES, LARGEST_VERSIONED_BYTES = 1 << 20, 1 << 30
 _STRUCTURAL = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from")
 
 
@@ -34,10 +34,19 @@ def read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_BYTES + 1)
-        if len(content) > LARGEST_BYTES:
-            raise TetherError(f"{path} is larger than {LARGEST_BYTES:,} bytes, so it is not a settings file.")
+            if len(content) > LARGEST_BYTES:
+                if (
+                    not re.match(rb"(\xef\xbb\xbf)?version *=", content)
+                    or path.stat().st_size > LARGEST_VERSIONED_BYTES
+                ):
+                    raise TetherError(
+                        f"{path} is larger than {LARGEST_BYTES:,} bytes, so it is not taken for a settings file. "
+                        f"One of up to {LARGEST_VERSIONED_BYTES:,} must start with the line: version = {VERSION}"
+                    )
+                content += file.read(LARGEST_VERSIONED_BYTES)
         text = content.decode("utf-8-sig")
-        table = tomllib.loads(text)
+        # Lists that hold NaN are equal only if it is the same object in each.
+        table = tomllib.loads(text, parse_float=lambda number: math.nan if "nan" in number else float(number))
     except OSError as error:
         raise TetherError(f"cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -55,7 +64,15 @@ def read(path: Path) -> dict[str, Any]:
     spelled = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
     if len(spelled) < len(table):
         raise TetherError(f"{path} gives one setting twice, spelled in two ways. Keep one.")
-    return spelled
+    for name in spelled.keys() & {"env", "start_from"}:
+        spelled[name] = literals.restored(spelled[name])
+        if not isinstance(spelled[name], str) or "\0" in spelled[name]:
+            raise TetherError(f"{name} in {path} must be a name or a path in quotes, not {spelled[name]!r:.60}.")
+    project = {name: literals.restored(value) for name, value in subtable(spelled, "project").items()}
+    spelled.pop("project", None)
+    if "env" in spelled:
+        spelled["env"] = projects.found(spelled["env"], project, path.parent)
+    return migrations.settings(spelled) if table.get("version") == 1 else spelled
 
 
 def choose(kinds: Mapping[str, Any], name: Any, what: str) -> Any:
@@ -130,45 +147,25 @@ def refuse_objects(table: Mapping[str, Any], cure: str) -> None:
         raise TetherError(f"this run was given Python objects, which no file can hold: {', '.join(objects)}. {cure}")
 
 
-def _python_objects(table: Mapping[str, Any], prefix: str = "") -> list[str]:
+def _python_objects(table: Mapping[str, Any]) -> list[str]:
     """The dotted names of the entries that stand for Python objects."""
-    found = []
-    for name, value in table.items():
-        if isinstance(value, Mapping):
-            found += _python_objects(value, f"{prefix}{name}.")
-        elif isinstance(value, str) and value == OBJECT:
-            found.append(prefix + name)
-    return found
+    entries = {**table, **{f"env_args.{name}": value for name, value in subtable(table, "env_args").items()}}
+    for name, limit in subtable(table, "limits").items():
+        entries[f"limits.{name}.cost"] = limit.get("cost") if isinstance(limit, Mapping) else None
+    return [name for name, value in entries.items() if isinstance(value, str) and value == OBJECT]
 
 
 def _storable(value: Any) -> Any:
     """The value if TOML gives it back as it is."""
-    try:
-        return value if tomllib.loads(tomli_w.dumps({"value": value}))["value"] == value else OBJECT
-    except (TypeError, ValueError):
-        return OBJECT
+    return stored if not isinstance(stored := literals.stored(value), dict) else OBJECT
 
 
 def storable_argument(value: Any) -> Any:
-    """None, tuples and the like, which TOML lacks, are kept as the text of a Python literal."""
-    if _storable(value) is OBJECT:
-        with contextlib.suppress(ValueError, SyntaxError):
-            if ast.literal_eval(repr(value)) == value:
-                return {_LITERAL: repr(value)}
-    return _storable(value)
-
-
-def _argument(stored: Any) -> Any:
-    if not (isinstance(stored, dict) and list(stored) == [_LITERAL]):
-        return stored
-    try:
-        return ast.literal_eval(stored[_LITERAL])
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise TetherError(f"{stored[_LITERAL]!r:.60} in env_args is not a Python literal.") from None
+    return literals.stored(value)
 
 
 def arguments_of(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _argument(value) for name, value in subtable(table, "env_args").items()}
+    return {name: literals.restored(value) for name, value in subtable(table, "env_args").items()}
 
 
 def flat_settings(record: Any) -> dict[str, Any]:
@@ -180,11 +177,16 @@ def flat_settings(record: Any) -> dict[str, Any]:
 
 
 def to_table(plan: Plan) -> dict[str, Any]:
-    table = {"version": VERSION, "env": _storable(plan.env), "algo": plan.algorithm.name}
+    def text(given: Any) -> Any:
+        return literals.stored(given) if isinstance(given, str) else OBJECT
+
+    # A run keeps the meaning that its cap had when it began.
+    old = isinstance(plan.env, Stored) and plan.env.only_shortens(plan.options.max_episode_steps)
+    table = {"version": 1 if old else VERSION, "env": text(plan.env), "algo": plan.algorithm.name}
     if plan.network.name != Network.name:
         table["network"] = plan.network.name
     if plan.start_from is not None:
-        table["start_from"] = _storable(plan.start_from)
+        table["start_from"] = text(plan.start_from)
     for record in (plan.options, plan.algorithm, plan.network):
         table |= flat_settings(record)
     if plan.enforce:
@@ -194,8 +196,21 @@ def to_table(plan: Plan) -> dict[str, Any]:
         for limit in plan.limits
     }
     arguments = {name: storable_argument(value) for name, value in plan.env_args.items()}
-    return table | {name: value for name, value in (("env_args", arguments), ("limits", limits)) if value}
+    return table | {name: value for name, value in (("limits", limits), ("env_args", arguments)) if value}
 
 
-def to_text(plan: Plan) -> str:
-    return tomli_w.dumps(to_table(plan))
+def to_text(plan: Plan, run: Path | None = None) -> str:
+    """Given the `run` folder, it also says where the environment's project is from there."""
+    table = to_table(plan)
+    for name in [*table.get("limits", ()), *table.get("env_args", ())]:
+        if not is_text(name):
+            raise TetherError(f"the name {name!r:.60} is not valid text, so {NAME} cannot hold it. Choose another.")
+    if run and (project := projects.described(plan.env, run)):
+        table["project"] = {name: literals.stored(value) for name, value in project.items()}
+    text = tomli_w.dumps(table)
+    if len(text.encode()) > LARGEST_VERSIONED_BYTES:
+        raise TetherError(
+            f"env_args would make {NAME} larger than {LARGEST_VERSIONED_BYTES:,} bytes. "
+            "Put the data in a file, and give the environment its path."
+        )
+    return text

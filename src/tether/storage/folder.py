@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import filelock
 
 from tether.errors import TetherError
 from tether.storage import config, metrics_log
-from tether.storage.files import parsed, replacing, trusting
+from tether.storage.files import is_count, is_number, is_text, parsed, remove, replacing, require_entries, trusting
 from tether.training.plan import Plan
 
 SUMMARY, LOCK = "summary.json", ".lock"
@@ -63,30 +63,70 @@ def claimed(path: Path, plan: Plan) -> Iterator[None]:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise TetherError(f"cannot write to {path}: {error.strerror}. Choose another folder.") from error
-    with locked(path):
-        require_free(path)
-        try:
-            write_config(path, plan)
-            yield
-        finally:
-            if not (path / metrics_log.NAME).exists():
-                (path / config.NAME).unlink(missing_ok=True)
-                if made:
-                    shutil.rmtree(path)
-                with contextlib.suppress(OSError):
-                    for folder in made[1:]:
-                        folder.rmdir()
+    unused = False
+    try:
+        with locked(path):
+            require_free(path)
+            try:
+                write_config(path, plan)
+                yield
+            finally:
+                if unused := not (path / metrics_log.NAME).exists():
+                    remove(path / config.NAME)
+    finally:
+        # Windows removes the lock's file only once it is closed.
+        if unused and made:
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                for folder in made[1:]:
+                    folder.rmdir()
 
 
 def write_config(path: Path, plan: Plan) -> None:
+    text = config.to_text(plan, path)
     with replacing(path / config.NAME) as scratch:
-        scratch.write_text(config.to_text(plan), encoding="utf-8")
+        scratch.write_bytes(text.encode())
 
 
-def read_summary(run: Path) -> dict[str, Any] | None:
-    """None while the run has not ended."""
+def read_summary(run: Path, scores_only: bool = False) -> dict[str, Any] | None:
+    """None while the run has not ended. With `scores_only`, no more is checked than a comparison reads."""
     path = run / SUMMARY
     if not path.exists():
         return None
-    with trusting(f"{path} is damaged ({{why}}). `tether resume {run}` writes it again."):
-        return parsed(path.read_bytes(), SUMMARY_VERSION, path)
+    with trusting(f"{path} is damaged ({{why}}). Remove it, and `tether resume {run}` writes it again."):
+        summary = parsed(path.read_bytes(), SUMMARY_VERSION, path)
+        _require_scores(summary)
+        if not scores_only:
+            _require_details(summary)
+        return summary
+
+
+def _maybe(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: value is None or test(value)
+
+
+def _is_string(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(is_text, value))
+
+
+def _require_scores(summary: dict[str, Any]) -> None:
+    require_entries(summary, stopped=is_text, env=_maybe(_is_string), evaluation=_maybe(_is_table))
+    if (evaluation := summary.get("evaluation")) is not None:
+        require_entries(evaluation, mean_return=is_number, verdicts=_is_table)
+        for verdict in evaluation["verdicts"].values():
+            require_entries(verdict, status=("met", "undecided", "violated").__contains__)
+
+
+def _require_details(summary: dict[str, Any]) -> None:
+    count = _maybe(is_count)
+    require_entries(summary, error=_maybe(_is_string), versions=_maybe(_is_table))
+    require_entries(summary, steps=is_count, updates=count, policy_steps=count)
+    if evaluation := summary.get("evaluation"):
+        require_entries(evaluation, std_return=is_number, cut=count, episodes=lambda x: is_count(x) and x > 0)
+        for verdict in evaluation["verdicts"].values():
+            require_entries(verdict, message=is_text, episodes=is_count, more_episodes=count)
+            require_entries({"mean": verdict["mean"]}, mean=_maybe(is_number))

@@ -1,5 +1,7 @@
 """Keeps a run in its folder as it goes."""
 
+import threading
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import tether
 from tether.judging.shipping import Shipped, unchecked
 from tether.networks import Policy
 from tether.storage import checkpoint, folder, metrics_log, policy_file
-from tether.storage.files import write_json
+from tether.storage.files import InUse, remove, write_json
 from tether.storage.ledger import Ledger
 from tether.training.setup import Setup
 from tether.training.state import State
@@ -25,31 +27,39 @@ class Keeper:
         self._out, self._setup, self._ledger, placement = out, setup, ledger, setup.placement
         self.folder = out if placement.rank == 0 else None
         self._saved_update = self._resumed_at = resumed_at
+        self._saving = threading.RLock()
         self._lines: list[dict[str, Any]] = []
         self._log = metrics_log.MetricsLog(self.folder, resumed_at) if self.folder else None
         if self.folder:
             ledger.write(self.folder)
             folder.write_config(self.folder, setup.plan)
             if resumed_at < 0:
-                (self.folder / folder.SUMMARY).unlink(missing_ok=True)
+                remove(self.folder / folder.SUMMARY)
         if out:
             checkpoint.prune(out, placement.rank, max(resumed_at, 0))
 
     def add(self, line: dict[str, Any]) -> None:
         if self.folder and line["update"] == self._resumed_at + 1:
-            (self.folder / folder.SUMMARY).unlink(missing_ok=True)
+            remove(self.folder / folder.SUMMARY)
         (self._log.add if self._log else self._lines.append)(line)
 
     def lines(self) -> list[dict[str, Any]]:
         return metrics_log.read(self.folder) if self.folder else self._lines
 
     def save(self, state: State) -> None:
-        """A checkpoint, and the policy that would be shipped unchecked."""
+        """A checkpoint, and the policy that would be shipped unchecked. Any thread may ask for it."""
+        with self._saving:
+            self._save(state)
+
+    def _save(self, state: State) -> None:
         if not self._out or self._saved_update == state.progress.updates:
             return
         if self._log:
             self._log.sync()
-        self.ship(state, unchecked(self._setup, state))
+        try:
+            self.ship(state, unchecked(self._setup, state))
+        except InUse as error:
+            warnings.warn(f"{error} The run goes on, and tries again at its next checkpoint.", stacklevel=1)
         checkpoint.save(state, self._setup.placement, self._out)
         self._saved_update = state.progress.updates
         # Older checkpoints go only when every process has this one.

@@ -12,11 +12,12 @@ from typing import Any
 from tether.envs.environment import Environment
 from tether.errors import TetherError
 from tether.storage import folder
-from tether.storage.files import parsed, trusting, write_json
+from tether.storage.files import is_count, is_text, parsed, require_entries, trusting, write_json
 from tether.training.plan import Plan
 
 NAME = "ledger.json"
 VERSION = 1
+_MOST_LOOKS = 10**6
 ANOTHER = "For another, start a new run with start_from."
 
 
@@ -63,7 +64,12 @@ def _read(run: Path) -> Ledger:
         return Ledger(int(bool(((folder.read_summary(run) or {}).get("evaluation") or {}).get("verdicts"))), {})
     with trusting(f"{path} is damaged ({{why}}). Remove it to go on; verdicts before the last are then not counted."):
         content = parsed(path.read_bytes(), VERSION, path)
-        return Ledger(abs(int(content["looks"])), dict(content["marks"]))
+        require_entries(
+            content,
+            looks=lambda looks: is_count(looks) and looks <= _MOST_LOOKS,
+            marks=lambda marks: isinstance(marks, dict) and all(map(is_text, marks.values())),
+        )
+        return Ledger(content["looks"], content["marks"])
 
 
 def _fingerprint(function: Any) -> str:

@@ -1,13 +1,15 @@
-"""Brings the arrays of older checkpoints and policy files to today's names."""
+"""Brings older settings to today's meanings, and the arrays of older checkpoints and policies to today's names."""
 
 import re
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from tether.algorithms.parts.optimisers import Foreign
+from tether.envs.source import Stored, registered_limit, shortened
 from tether.networks import Controller, Span
 from tether.spaces import has_varied
 from tether.storage import trees
@@ -20,10 +22,40 @@ _CHAINED = re.compile(r"(learner\.rule\.(?:optimiser|critic_optimiser|actor_stat
 _OPTAX_FIELDS = {"count": "steps", "mu": "momentum", "nu": "power"}
 
 
+def settings(table: dict[str, Any]) -> dict[str, Any]:
+    """In version 1, `max_episode_steps` could only shorten a registered time limit. As an argument of a registered
+    environment, None lifted that limit, and -1 lifted the setting's too.
+    """
+    env, cap, arguments = table.get("env"), table.get("max_episode_steps"), table.get("env_args", {})
+    if not isinstance(env, str) or not isinstance(arguments, dict):
+        return table
+    if (argument := arguments.get("max_episode_steps")) == {"python_literal": "None"}:
+        # To any other environment it is an argument like the rest.
+        if registered_limit(env):
+            return table | {"env_args": arguments | {"max_episode_steps": -1}}
+    elif argument == -1 and registered_limit(env):
+        return table | {"max_episode_steps": "none"}
+    elif argument is None and type(cap) is int:
+        if ":" not in env:
+            return table | {"max_episode_steps": shortened(cap, registered_limit(env))}
+        # Its limit is not known until it is imported.
+        return table | {"env": Stored.of(env, getattr(env, "folder", None), cap)}
+    return table
+
+
 def checkpoint_arrays(arrays: Arrays, version: int, like: Learner) -> Arrays:
     for migrate in (_from_version_1, _from_version_2)[version - 1 :]:
         arrays = migrate(arrays, like)
     return arrays
+
+
+def require_position(arrays: Arrays, version: int) -> None:
+    """Up to version 2 the checksum left out the arrays' names. Only the position's are not checked by filling."""
+    names = {name.removeprefix("position.") for name in arrays if not name.startswith(("learner.", "candidates."))}
+    fixed = {"episode", "age", "totals", "memory", "actions"}
+    on_host = fixed | {f"observation.{index}" for index in range(max(1, len(names) - len(fixed)))}
+    if version < 3 and names not in (on_host, set(map(str, range(len(names))))):
+        raise ValueError("its arrays' names are wrong")
 
 
 def _from_version_1(arrays: Arrays, like: Learner) -> Arrays:

@@ -1,6 +1,5 @@
 """The policy file: weights in safetensors, and beside them plain JSON that says how to use them."""
 
-import dataclasses
 import json
 import math
 import os
@@ -13,33 +12,35 @@ import safetensors.numpy
 
 from tether import settings
 from tether.compiling import numerics
-from tether.envs.describe import DEEPEST, MOST_LEAVES
 from tether.errors import TetherError
-from tether.networks import NETWORKS, Controller, Network, Policy, ShapesOnly
-from tether.spaces import Actions, Leaf, Spaces
-from tether.storage import migrations, trees
-from tether.storage.files import read_arrays, replacing, trusting
+from tether.networks import NETWORKS, Controller, Network, Policy, ShapesOnly, Span
+from tether.spaces import Actions, Spaces
+from tether.storage import leaves, migrations, trees
+from tether.storage.files import checksum, read_arrays, replacing, require_entries, trusting
 
 NAME = "policy.safetensors"
 VERSION = 2
-_MOST_ENTRIES = 10**8
+# Convolutions have fewer weights than their image has entries, but never by this much.
+_PIXELS_PER_WEIGHT = 1000
 
 
 def save(policy: Policy, path: Path) -> None:
     spaces, network = policy.spaces, policy.network
     description = {
         "version": VERSION,
-        "observation": [dataclasses.asdict(leaf) for leaf in spaces.observation],
-        "action": [dataclasses.asdict(leaf) for leaf in spaces.actions.leaves],
-        "masked": spaces.masked,
+        "observation": leaves.described(spaces.observation),
+        "action": leaves.described(spaces.actions.leaves),
+        "masked": bool(spaces.masked),
         "network": {**settings.values(network), "encoder": None},
         "network_kind": network.name,
         "own_encoder": None if network.encoder is None else type(network.encoder).__name__,
         "squashed": policy.controller.squashed,
-        "samples": policy.samples,
+        "samples": bool(policy.samples),
     }
+    arrays = trees.named(policy.controller)
+    text = json.dumps({**description, "checksum": checksum(arrays, json.dumps(description))}, allow_nan=False)
     with replacing(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(trees.named(policy.controller), {"tether": json.dumps(description)}))
+        scratch.write_bytes(safetensors.numpy.save(arrays, {"tether": text}))
 
 
 def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
@@ -51,7 +52,10 @@ def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
     cause = "was trained with another encoder" if encoder is not None else "is not a Tether policy"
     with trusting(f"{file} is cut short, damaged or {cause} ({{why}})."):
         arrays, description, _ = read_arrays(file, VERSION)
-        return _rebuild(description, arrays, encoder)
+        policy, had = _rebuild(description, arrays, encoder), description.pop("checksum", None)
+        if had is not None and had != checksum(arrays, json.dumps(description)):
+            raise ValueError('its checksum is wrong; if you changed it on purpose, remove the entry "checksum"')
+        return policy
 
 
 def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder: Any) -> Policy:
@@ -63,39 +67,40 @@ def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder
         )
     if encoder is not None and not wanted:
         raise TetherError("this policy was trained without an encoder of your own. Leave encoder out.")
-    observation, action = _leaves(description["observation"]), _leaves(description["action"])
-    spaces = Spaces(observation, Actions(action), bool(description["masked"]))
+    require_entries(description, **dict.fromkeys(("masked", "squashed", "samples"), lambda flag: type(flag) is bool))
+    observation, action = (leaves.read(description[root], root) for root in ("observation", "action"))
+    spaces = Spaces(observation, Actions(action), description["masked"])
     network = NETWORKS[description.get("network_kind", Network.name)](**{**description["network"], "encoder": encoder})
+    _require_backing(spaces, network, sum(array.size for array in arrays.values()))
     # Only shapes are made, so a file that claims a huge network costs nothing until its arrays are found to be there.
     with numerics():
-        squashed = bool(description["squashed"])
+        squashed = description["squashed"]
         template = jax.eval_shape(lambda: Controller.create(ShapesOnly(), spaces, network, squashed=squashed))
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} is not finite")
+        if name.startswith("normaliser.") and name.endswith((".variance", ".total")) and (array < 0).any():
+            raise ValueError(f"{name} is negative")
     arrays = migrations.policy_arrays(arrays, description["version"], template)
     controller = trees.filled(template, arrays)
-    if len(jax.tree.leaves(controller)) != len(arrays) or not all(np.isfinite(x).all() for x in arrays.values()):
-        raise ValueError("it has arrays that do not belong, or that are not finite")
-    return Policy(controller, spaces, network, samples=bool(description["samples"]))
+    if len(jax.tree.leaves(controller)) != len(arrays):
+        raise ValueError("it has arrays that do not belong")
+    for leaf, span in zip(observation, controller.normaliser.spans, strict=True):
+        # Until anything is seen, a span is the declared one inside out.
+        if span and (span.low > span.high).any() and not np.array_equal(span[::-1], Span.declared(leaf)):
+            raise ValueError(f"the span of {leaf.name('observation')} is reversed")
+    return Policy(controller, spaces, network, samples=description["samples"])
 
 
-def _leaves(described: list[dict[str, Any]]) -> tuple[Leaf, ...]:
-    def frozen(value: Any) -> Any:
-        return tuple(value) if isinstance(value, list) else value
-
-    leaves = tuple(Leaf(**{name: frozen(value) for name, value in leaf.items()}) for leaf in described)
-    if not 0 < len(leaves) <= MOST_LEAVES:
-        raise ValueError(f"a space has {len(leaves)} parts")
-    for leaf in leaves:
-        if not all(type(side) is int and side > 0 for side in leaf.shape) or math.prod(leaf.shape) > _MOST_ENTRIES:
-            raise ValueError(f"a space claims the shape {leaf.shape}")
-        if leaf.kind == "choice" and not 0 < min(leaf.choices) <= sum(leaf.choices) <= _MOST_ENTRIES:
-            raise ValueError(f"a space claims {max(leaf.choices)} values")
-        if (
-            leaf.kind not in ("box", "image", "choice")
-            or np.dtype(leaf.dtype).kind not in "biuf"
-            or not len(leaf.nesting) == len(leaf.path) <= DEEPEST
-            or not len(leaf.low)
-            == len(leaf.high)
-            in {"box": (0, leaf.size), "image": (1,), "choice": (leaf.size,)}[leaf.kind]
-        ):
-            raise ValueError("a space is described wrongly")
-    return leaves
+def _require_backing(spaces: Spaces, network: Network, entries: int) -> None:
+    """Even shapes cost memory, for biases and statistics. So no space may be wider than the file's arrays allow."""
+    seen = network.actor_leaves(spaces) if network.encoder is None else ()
+    for index, leaf in enumerate(spaces.observation):
+        if leaf.kind == "image":
+            width = math.ceil(leaf.size / _PIXELS_PER_WEIGHT) * (index in seen)
+        else:
+            width = leaf.size * (network.normalise_observations or (index in seen and type(network) is Network))
+        if width > entries:
+            raise ValueError(f"it claims observations of shape {leaf.shape}, but holds only {entries:,} numbers")
+    if spaces.actions.noise_size > entries:
+        raise ValueError(f"it claims {spaces.actions.noise_size:,} outputs, but holds only {entries:,} numbers")

@@ -1,0 +1,176 @@
+"""An environment that is named by its file or its module, in projects as people lay them out."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import gymnasium as gym
+import pytest
+from bench import quick
+
+import tether
+from tether.envs import source
+from tether.envs.source import Source
+
+BOILER = """
+import pickle
+import gymnasium as gym
+import numpy as np
+{top}
+
+class Boiler(gym.Env):
+    observation_space, action_space = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {{}}
+
+    def step(self, action):
+        {step}
+        assert type(pickle.loads(pickle.dumps(Boiler()))) is Boiler
+        return np.zeros(1, np.float32), HEAT, True, False, {{}}
+
+{bottom}
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_imports(tmp_path, monkeypatch):
+    registry = dict(gym.registry)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(source, "_PROJECTS", source._Projects())
+    monkeypatch.chdir(tmp_path)
+    yield
+    gym.registry.clear()
+    gym.registry.update(registry)
+    for name, module in list(sys.modules.items()):
+        if str(tmp_path) in str(getattr(module, "__spec__", "")):
+            del sys.modules[name]
+
+
+def project(folder, heat=3, file="boiler.py", top="", step="from physics import HEAT", bottom="", **others):
+    file = folder / file
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(BOILER.format(top=top, step=step, bottom=bottom))
+    for name, text in {"physics": f"HEAT = {heat}", **others}.items():
+        (file.parent / f"{name}.py").write_text(textwrap.dedent(text))
+    return file
+
+
+def earns(env):
+    env = Source.of(env).make() if isinstance(env, str) else env
+    env.reset()
+    return env.step(0)[1]
+
+
+REGISTER = 'gym.register("Boiler-v0", entry_point={})'
+ARGPARSE = (
+    "import argparse; p = argparse.ArgumentParser(); p.add_argument('--seed', default=3); HEAT = p.parse_args().seed"
+)
+LAYOUTS = {
+    "lazy sibling": {},
+    "package": {
+        "file": "plant/envs/boiler.py",
+        "step": "from .physics import HEAT",
+        "__init__": "from . import boiler",
+    },
+    "no __init__": {"file": "plant/envs/boiler.py", "step": "from ..envs.physics import HEAT"},
+    "absolute": {"file": "plant/envs/boiler.py", "step": "from plant.envs.physics import HEAT"},
+    "sibling in a package": {
+        "file": "plant/boiler.py",
+        "__init__": "",
+        "physics": "from boiler import Boiler; HEAT = 3",
+    },
+    "imported back": {"bottom": "SIZE = []; SIZE.append(3)", "physics": "import boiler; HEAT = boiler.SIZE[0]"},
+    "a library's name": {"file": "random.py"},
+    "a library's package": {"file": "json/boiler.py", "step": "from .physics import HEAT"},
+    "no module's name": {"file": "boiler-1.2.py"},
+    "argparse": {"top": ARGPARSE, "step": "pass"},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_file_finds_what_it_would_under_plain_python(layout, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["tether", "train", "--steps", "9"])
+    assert earns(f"{project(tmp_path / 'a', **LAYOUTS[layout])}:Boiler") == 3
+    assert sys.argv == ["tether", "train", "--steps", "9"] and sys.modules["json"] is json
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("a/boiler.py:Boiler-v0", {"bottom": REGISTER.format('"boiler:Boiler"')}),
+        ("a/plant/envs/boiler.py:Boiler-v0", {**LAYOUTS["package"], "bottom": REGISTER.format("Boiler")}),
+        ("boiler:Boiler", {"file": "../boiler.py"}),
+    ],
+)
+def test_workers_find_it_too(name, layout, tmp_path, capfd):
+    project(tmp_path / "a", **layout)
+    assert {line["return"] for line in quick(name, workers=1).metrics} == {3}
+    assert not capfd.readouterr().err
+
+
+def test_the_commands_arguments_are_not_the_files(tmp_path):
+    project(tmp_path, top=ARGPARSE.replace("parse_args()", "parse_known_args()[0]"), step="pass")
+    flags = "--algo a2c --optimiser adam --hidden 8 --steps 64 --envs 4 --rollout 16 --eval-episodes 0 --seed 7 --out r"
+    subprocess.run([sys.executable, "-m", "tether", "train", "boiler.py:Boiler", *flags.split()], check=True)
+    assert json.loads((tmp_path / "r/metrics.jsonl").read_text())["return"] == 3
+
+
+def test_a_file_that_ends_the_program_is_named(tmp_path):
+    with pytest.raises(tether.TetherError, match=r"importing .*boiler\.py ended the program"):
+        Source.of(f"{project(tmp_path, top='raise SystemExit(2)')}:Boiler")
+
+
+@pytest.mark.parametrize("name", ["boiler.py:Boiler", "boiler.py:Boiler-v0", "boiler:Boiler", "boiler:Boiler-v0"])
+def test_two_projects_with_the_same_names_each_use_their_own(name, tmp_path, monkeypatch):
+    guarded, envs = 'if "Boiler-v0" not in gym.registry: ' + REGISTER.format("Boiler"), {}
+    for heat in (1, 2):
+        project(tmp_path / str(heat), heat, bottom=guarded)
+    for heat in (1, 2, 1):
+        monkeypatch.chdir(tmp_path / str(heat))
+        envs[heat] = Source.of(name).make()
+    assert [earns(envs[heat]) for heat in (2, 1, 2, 1)] == [2, 1, 2, 1]
+
+
+def test_the_programs_own_modules_are_neither_used_nor_lost(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(project(tmp_path / "mine", 1).parent)
+    import boiler
+
+    mine = Source.of(boiler.Boiler).make()
+    assert [earns(mine), earns(f"{project(tmp_path / 'other', 2)}:Boiler"), earns(mine)] == [1, 2, 1]
+    assert sys.modules["boiler"] is boiler and type(Source.of("mine/boiler.py:Boiler").make()) is boiler.Boiler
+
+
+def test_a_file_that_was_edited_is_read_again(tmp_path):
+    assert [earns(f"{project(tmp_path, step=f'HEAT = {heat}')}:Boiler") for heat in (1, 2)] == [1, 2]
+
+
+@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+@pytest.mark.parametrize(("name", "old"), [("envs/boiler.py", False), ("envs/boiler.py", True), ("envs.boiler", False)])
+def test_a_project_that_is_moved_or_copied_uses_its_own_files(carry, name, old, tmp_path, monkeypatch, tether_command):
+    project(tmp_path / "first", 1, "envs/boiler.py", step="from .physics import HEAT")
+    monkeypatch.chdir(tmp_path / "first")
+    settings = quick(f"{name}:Boiler", out="runs/a").folder / "config.toml"
+    if old:
+        settings.write_text(re.sub(r"(?s)\[project].*", "", settings.read_text()).replace("version = 2", "version = 1"))
+    monkeypatch.chdir(tmp_path)
+    carry(tmp_path / "first", tmp_path / "second")
+    (tmp_path / "second/envs/physics.py").write_text("HEAT = 20")
+    run = tmp_path / "second/runs/a"
+    assert json.loads(tether_command("eval", run, "--json")[1])["mean_return"] == 20
+    assert tether_command("train", "--config", run / "config.toml", "--out", "again")[0] == 0
+    assert tether.resume("again").metrics[-1]["return"] == 20
+    assert tether.resume(run, steps=320).metrics[-1]["return"] == 20
+
+
+def test_a_run_that_is_moved_alone_or_given_another_file_is_followed(tmp_path, tether_command):
+    first, other = project(tmp_path / "first", 1), project(tmp_path / "other", 2)
+    run = shutil.move(quick(f"{first}:Boiler", out="first/runs/a").folder, tmp_path / "a")
+    assert json.loads(tether_command("eval", run, "--json")[1])["mean_return"] == 1
+    settings = shutil.move(run, tmp_path / "first/runs/a") / "config.toml"
+    settings.write_text(settings.read_text().replace(str(first), str(other), 1))
+    assert json.loads(tether_command("eval", settings.parent, "--json")[1])["mean_return"] == 2
