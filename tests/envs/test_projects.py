@@ -84,6 +84,12 @@ LAYOUTS = {
         "__init__": "",
         "physics": "from boiler import Boiler; HEAT = 3",
     },
+    "script in a package": {"file": "plant/boiler.py", "__init__": "1 / 0", "../physics": "HEAT = 0"},
+    "registered in a package": {
+        "file": "plant/boiler.py",
+        "step": "from .physics import HEAT",
+        "physics": "from boiler import Boiler; HEAT = 3",
+    },
     "imported back": {"bottom": "SIZE = []; SIZE.append(3)", "physics": "import boiler; HEAT = boiler.SIZE[0]"},
     "a library's name": {"file": "random.py"},
     "a library's package": {"file": "json/boiler.py", "step": "from .physics import HEAT"},

@@ -15,7 +15,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib.machinery import PathFinder
+from importlib.machinery import PathFinder, all_suffixes
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -288,7 +288,7 @@ def _importing(what: str) -> Iterator[None]:
 def holds(folder: Path, module: str) -> bool:
     """Whether a module of this dotted name lies in a folder."""
     path = os.path.join(folder, *module.split("."))
-    return os.path.isfile(f"{path}.py") or os.path.isfile(os.path.join(path, "__init__.py"))
+    return any(map(os.path.isfile, [os.path.join(path, "__init__.py"), *(path + end for end in all_suffixes())]))
 
 
 class _Project(NamedTuple):
@@ -300,15 +300,21 @@ class _Project(NamedTuple):
 
 @functools.cache
 def _project_of(file: Path, modified: float) -> _Project:
-    """Its root is above every package that the file is in, by their `__init__.py` or by how it imports from them."""
-    depth = 0
+    """Its root is above every package that the file is in, by their `__init__.py` or by how it imports from them.
+
+    But a file that imports those beside it by their names alone is a script, wherever it lies.
+    """
+    depth, names = 0, []
     with contextlib.suppress(SyntaxError, ValueError, OSError):
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.ImportFrom) and node.level:
                 depth = max(depth, node.level)
             elif isinstance(node, ast.Import | ast.ImportFrom):
-                names = [f"{node.module}.{x.name}" if isinstance(node, ast.ImportFrom) else x.name for x in node.names]
-                depth = max(depth, *(_depth_of_package(file, name) for name in names))
+                names += [f"{node.module}.{x.name}" if isinstance(node, ast.ImportFrom) else x.name for x in node.names]
+    depth = max([depth, *(_depth_of_package(file, name) for name in names)])
+    tops = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+    if not depth and any(holds(file.parent, top) for top in tops):
+        return _Project(str(file.parent))
     depth = min(depth, len(file.parents) - 1)
     while depth < len(file.parents) - 1 and (file.parents[depth] / "__init__.py").is_file():
         depth += 1
