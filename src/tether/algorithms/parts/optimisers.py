@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
+from tether.algorithms.parts.transformations import Foreign, Loss, is_optax
 from tether.errors import TetherError
 from tether.maths.adam import scale_by_adam
 from tether.maths.soap import scale_by_soap
@@ -24,12 +24,7 @@ _NAMED = {
 # These treat every weight alike, so they can run on one flat array, which is much faster for small networks.
 _ELEMENTWISE = ("adam", "rmsprop", "sgd")
 
-Choice: TypeAlias = Literal["adam", "rmsprop", "sgd", "soap"] | optax.GradientTransformation
-
-
-def is_optax(choice: Any) -> bool:
-    return isinstance(choice, optax.GradientTransformation)
-
+Choice: TypeAlias = Literal["adam", "rmsprop", "sgd", "soap"] | optax.GradientTransformation | optax.MultiSteps
 
 OptimiserChoice = Annotated[
     Choice, Setting("The optimiser; from Python, any Optax transformation too", accepts=is_optax)
@@ -51,34 +46,23 @@ def refuse_unused_rate(settings: Any, prefix: str = "") -> None:
         raise TetherError(f"an Optax transformation brings its own learning rate, so leave {rate} out.")
 
 
-class Foreign(eqx.Module):
-    """The state of a user's transformation. Its arrays are known by their order, and never by the names inside it."""
-
-    arrays: list[Array]
-    structure: Any = eqx.field(static=True)
-
-    @property
-    def value(self) -> optax.OptState:
-        return jax.tree.unflatten(self.structure, self.arrays)
-
-
 class Optimiser(NamedTuple):
     choice: Any
     learning_rate: float
     max_grad_norm: float | None
+    prefix: str = ""
 
     @staticmethod
     def of(settings: Any, prefix: str = "", max_grad_norm: float | None = None) -> "Optimiser":
         """From a rule's settings `optimiser` and `learning_rate`, with the prefix."""
         choice, rate = (getattr(settings, prefix + name) for name in ("optimiser", "learning_rate"))
-        return Optimiser(choice, rate, max_grad_norm)
+        return Optimiser(choice, rate, max_grad_norm, prefix)
 
-    def _change(self, gradient: Any, state: Any, weights: Any) -> tuple[Any, Any]:
+    def _change(self, gradient: Any, state: Any, weights: Any, loss: Loss) -> tuple[Any, Any]:
         if self.max_grad_norm:
             gradient, _ = optax.clip_by_global_norm(self.max_grad_norm).update(gradient, optax.EmptyState())
         if is_optax(self.choice):
-            change, state = self.choice.update(gradient, state.value, weights)
-            return change, Foreign(*jax.tree.flatten(state))
+            return state.stepped(self.choice, gradient, weights, loss)
         change, state = _NAMED[self.choice].update(gradient, state, weights)
         return jax.tree.map(lambda array: -self.learning_rate * array, change), state
 
@@ -87,7 +71,7 @@ class Optimiser(NamedTuple):
 
     def init(self, model: Any) -> optax.OptState:
         if is_optax(self.choice):
-            return Foreign(*jax.tree.flatten(self.choice.init(model)))
+            return Foreign.start(self.choice, model, f"{self.prefix}optimiser", signed=self.prefix != "critic_")
         return _NAMED[self.choice].init(self._pack(model)[0])
 
     def descend(
@@ -103,8 +87,9 @@ class Optimiser(NamedTuple):
 
         def step(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], Any]:
             weights, state = carry
-            gradient, extra = jax.grad(lambda w: loss(unpack(w), batch), has_aux=True)(weights)
-            change, state = self._change(gradient, state, weights)
+            (value, extra), gradient = jax.value_and_grad(lambda w: loss(unpack(w), batch), has_aux=True)(weights)
+            seen = Loss(value, gradient, lambda w: loss(unpack(w), batch)[0])
+            change, state = self._change(gradient, state, weights, seen)
             return (jax.tree.map(lambda w, p, c: w + p * c, weights, paces, change), state), extra
 
         (weights, state), extras = jax.lax.scan(step, (weights, state), batches)
