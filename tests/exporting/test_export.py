@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from tether.cli.main import main
 from tether.envs.describe import describe
 from tether.errors import RunFailed, TetherError
-from tether.exporting import agreement, export, model, primitives
+from tether.exporting import export
 from tether.exporting.interface import Interface
 from tether.maths.moments import Moments
 from tether.networks import Controller
@@ -26,6 +26,8 @@ from tether.storage import policy_file
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
+
+from tether.exporting import agreement, model, primitives  # noqa: E402
 
 VECTOR, TORQUES = Box(-3, 3, (4,)), Box(-2, 2, (2,))
 
@@ -206,7 +208,8 @@ class Seeing(eqx.Module):
         tokens = jnp.stack([pooled, self.embedding(seen["id"].argmax()), self.norm(x), jnp.pad(x[::-2], 1)])
         first, *_ = self.attention(tokens, tokens, tokens)
         rest = [jax.nn.softplus(x), jax.nn.leaky_relu(x) ** 3 / 99, jnp.sin(x)[np.array([2, 0])], (x > 0).any()[None]]
-        return jnp.concatenate([first, tokens.ravel(), *rest])
+        tiled = jnp.tile(x.reshape(2, 2), (2, 1, 3)).ravel()
+        return jnp.concatenate([first, tokens.ravel(), tiled, *rest])
 
 
 class Sorting(eqx.Module):

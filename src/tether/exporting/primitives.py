@@ -271,6 +271,7 @@ RULES: dict[str, Rule] = {
     "square": lambda graph, eqn, x: graph.op("Mul", x, x),
     "squeeze": _reshape,
     "stack": _stack,
+    "tile": lambda graph, eqn, x: graph.op("Tile", x, graph.sizes(eqn.params["reps"])),
     "transpose": lambda graph, eqn, x: graph.transpose(x, eqn.params["permutation"]),
     "unstack": _unstack,
 }

@@ -11,7 +11,7 @@ from tether.exporting.primitives import RULES, dtype_of, shape_of
 
 # Primitives that only call another program, and the parameter that holds it.
 _CALLS = dict.fromkeys(("checkpoint", "jit", "remat2"), "jaxpr")
-_CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
+_CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr"), "call_jaxpr")
 
 
 def translate(graph: Graph, program: Any, inputs: Sequence[Value]) -> list[Value]:
