@@ -13,6 +13,7 @@ from tether.envs.compiled_collector import CompiledCollector
 from tether.envs.costs import CostReader
 from tether.envs.environment import Environment
 from tether.envs.jax_env import JaxEnv, Situation, Transition
+from tether.envs.playground import Playground
 from tether.envs.seeds import derive
 from tether.spaces import Observation
 
@@ -25,6 +26,8 @@ class JaxEnvironment(Environment):
     def _inspect(self) -> None:
         self._env = JaxEnv(self.made, self.costs, self.cap, self.name)
         self.spaces = self._env.spaces
+        if isinstance(self.made, Playground):
+            self.critic_only = self.made.critic_only
 
     def _simulator(self, copies: int, workers: int) -> "JaxSimulator":
         return JaxSimulator(self._env, *self._board(copies))

@@ -11,6 +11,8 @@ from jaxtyping import Array
 
 from tether.errors import TetherError, import_extra, nearest
 
+_PRIVILEGED = "privileged_state"
+
 
 class _Episode(NamedTuple):
     state: Any
@@ -33,12 +35,16 @@ class Playground:
         # The Warp backend keeps one pool of contacts for all copies, so a single copy cannot be reset.
         self._env = registry.load(name, config, {"impl": "jax", **overrides})
         self._length = overrides.get("episode_length", config.episode_length)
+        self._repeat = overrides.get("action_repeat", getattr(config, "action_repeat", 1))
+        self._size = self._env.observation_size
+        # A real robot cannot sense this.
+        self.critic_only = (_PRIVILEGED,) if isinstance(self._size, Mapping) and _PRIVILEGED in self._size else ()
 
     def observation_space(self, params: None) -> gym.Space:
         def box(size: Any) -> gym.Space:
             return gym.spaces.Box(-np.inf, np.inf, tuple(np.atleast_1d(size)))
 
-        size = self._env.observation_size
+        size = self._size
         return gym.spaces.Dict({key: box(x) for key, x in size.items()}) if isinstance(size, Mapping) else box(size)
 
     def action_space(self, params: None) -> gym.Space:
@@ -49,13 +55,30 @@ class Playground:
         return state.obs, _Episode(state, jnp.int32(0))
 
     def step(self, key: Array, episode: _Episode, action: Array, params: None) -> tuple:
-        state = self._env.step(episode.state, action)
-        terminated, truncated = state.done > 0, episode.time + 1 >= self._length
+        state, rewards = jax.lax.scan(lambda state, _: self._advance(state, action), episode.state, length=self._repeat)
+        time = episode.time + self._repeat
+        terminated, truncated = state.done > 0, time >= self._length
         # A true reset, not a stored first state: a verdict needs episodes that are independent.
         after = jax.tree.map(
             lambda fresh, going: jnp.where(terminated | truncated, fresh, going),
             self.reset(key, params)[1],
-            _Episode(state, episode.time + 1),
+            _Episode(state, time),
         )
         info = {**state.metrics, "final_observation": state.obs}
-        return after.state.obs, after, state.reward, terminated, truncated, info
+        return after.state.obs, after, rewards.sum(), terminated, truncated, info
+
+    def _advance(self, before: Any, action: Array) -> tuple[Any, Array]:
+        """One of the task's own steps, unless it has ended, and its reward."""
+        # A task writes into the dictionaries of the state that it is given, so it gets a copy.
+        state = self._env.step(jax.tree.map(lambda same: same, before), action)
+        ended = state.done > 0
+
+        def sound(new: Array, old: Any) -> Array:
+            """A task ends its episode when the physics turns NaN. Any other NaN is a fault, and is left to be found."""
+            return jnp.where(ended & ~jnp.isfinite(new), old, new)
+
+        obs, metrics = jax.tree.map(sound, (state.obs, state.metrics), (before.obs, before.metrics))
+        state = state.replace(obs=obs, metrics=metrics, reward=sound(state.reward, 0))
+        over = before.done > 0
+        state = jax.tree.map(lambda old, new: jnp.where(over, old, new).astype(jnp.result_type(old)), before, state)
+        return state, jnp.where(over, 0, state.reward)

@@ -1,6 +1,7 @@
 """Everything that defines a run, checked as a whole."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
@@ -72,6 +73,7 @@ class Plan:
     env_args: Mapping[str, Any] = field(default_factory=dict)
     start_from: Any = None
     open_rule: Mapping[str, Any] | None = None
+    stored: bool = False  # it is that of a run that has begun
 
     def __post_init__(self) -> None:
         for value, kinds, what in (
@@ -141,8 +143,21 @@ class Plan:
             algorithm = algorithm.usual.steering_greedily(algorithm, options.steps)
         spread = self.network.initial_spread or algorithm.usual.spread(spaces.actions)
         algorithm = dataclasses.replace(settled(algorithm, spaces), rollout=rollout)  # type: ignore[type-var]
-        network = settled(dataclasses.replace(self.network, initial_spread=spread), spaces)
+        network = settled(dataclasses.replace(self._network_for(environment), initial_spread=spread), spaces)
         return dataclasses.replace(self, algorithm=algorithm, network=network, options=options)
+
+    def _network_for(self, environment: Environment) -> Network:
+        """Hides from a new actor what the environment means for a critic, unless the user has chosen what to hide."""
+        if not environment.critic_only or self.network.critic_only or self.stored or self.start_from is not None:
+            return self.network
+        if self.network.shared:
+            warnings.warn(
+                f"{environment.name} means {', '.join(environment.critic_only)} for a critic alone, but with shared "
+                "layers the policy needs it too. Turn shared off for a policy that acts without it.",
+                stacklevel=2,
+            )
+            return self.network
+        return dataclasses.replace(self.network, critic_only=environment.critic_only)
 
     def steers_greedy(self, environment: Environment) -> bool:
         """Whether training holds the greedy policy to the limits, and not the one that explores.
