@@ -2,12 +2,22 @@
 
 import contextlib
 import os
+import re
+import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
+
+from tether.errors import TetherError
+
+_MOST_CACHE_BYTES = 2**30
+# How JAX names an entry of its cache, and how it says that it cannot read one.
+_ENTRY = re.compile(r"(.+)-[0-9a-f]{64}-cache")
+_UNREADABLE = "Error reading persistent compilation cache entry for '(.*?)'"
 
 
 @contextlib.contextmanager
@@ -18,16 +28,57 @@ def numerics() -> Iterator[None]:
 
 
 def host_device() -> Any:
-    return jax.local_devices(backend="cpu")[0]
+    """The CPU, or the default device where JAX_PLATFORMS leaves the CPU out."""
+    try:
+        default = jax.local_devices()[0]
+    except (RuntimeError, AssertionError) as error:
+        raise TetherError(
+            f"JAX cannot start with JAX_PLATFORMS={jax.config.values['jax_platforms'] or ''} ({error!r:.300}). "
+            "Set it to cpu, or with an NVIDIA card install the extra tether-rl[cuda]."
+        ) from error
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return default
+
+
+def _cached(build: Callable[[], Any]) -> Any:
+    """A cache that the user has given JAX is theirs to keep."""
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return build()
+    folder = Path(os.environ.get("TETHER_CACHE") or platformdirs.user_cache_dir("tether"))
+    most = jax.config.values["jax_compilation_cache_max_size"]
+    try:
+        with _cache_in(folder), warnings.catch_warnings():
+            warnings.filterwarnings("error", _UNREADABLE)
+            return build()
+    except UserWarning as warning:
+        if not (unreadable := re.match(_UNREADABLE, str(warning))):
+            raise
+        # JAX never writes over an entry that was cut short, and says only which function it was for.
+        _prune(folder, 0, unreadable[1])
+        with _cache_in(folder):
+            return build()
+    finally:
+        _prune(folder, _MOST_CACHE_BYTES if most < 0 else most)
+
+
+def _prune(folder: Path, most_bytes: int, function: str = "") -> None:
+    """Removes the entries used longest ago. JAX's own cap fails on any entry that was written without it."""
+    with contextlib.suppress(OSError):
+        names = (name for name in os.listdir(folder) if name.startswith(function) and _ENTRY.fullmatch(name))
+        entries = {name: os.stat(os.path.join(folder, name)) for name in names}
+        for name in sorted(entries, key=lambda name: -max(entries[name].st_atime, entries[name].st_mtime)):
+            most_bytes -= max(1, entries[name].st_size)
+            if most_bytes < 0:
+                (folder / name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def _cache() -> Iterator[None]:
-    if jax.config.values["jax_compilation_cache_dir"]:
-        yield
-        return
+def _cache_in(folder: Path) -> Iterator[None]:
     ours = {
-        "jax_compilation_cache_dir": os.environ.get("TETHER_CACHE") or platformdirs.user_cache_dir("tether"),
+        "jax_compilation_cache_dir": str(folder),
+        "jax_compilation_cache_max_size": -1,
         "jax_persistent_cache_min_compile_time_secs": 0.1,
     }
     theirs = {name: jax.config.values[name] for name in ours}
@@ -53,8 +104,8 @@ class Compiled:
 
     def prepare(self, *arguments: Any) -> Any:
         """Compiles it now, for arguments that may be only described, and gives JAX's executable."""
-        with numerics(), _cache():
-            self._executable = self._jitted.lower(*arguments).compile()
+        with numerics():
+            self._executable = _cached(lambda: self._jitted.lower(*arguments).compile())
         return self._executable
 
     def __call__(self, *arguments: Any) -> Any:

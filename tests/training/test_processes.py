@@ -16,9 +16,15 @@ from bench import quick
 
 import tether
 from tether.storage import checkpoint, metrics_log
+from tether.training import slurm
+from tether.training.cluster import Membership
 
 TESTS = Path(toys.__file__).parent
 BRIEF = [f"{toys.__file__}:Drift", "--algo", "a2c", "--optimiser", "adam", "--hidden", 8, "--envs", 4, "--rollout", 16]
+# The second task of `srun -n 2`, as SLURM 22.05 describes it.
+TASK = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NODELIST": "localhost", "NTASKS": 2, "STEP_NUM_TASKS": 2, "PROCID": 1}
+TASK = {f"SLURM_{name}": str(value) for name, value in {**TASK, "LOCALID": 1}.items()}
+COUNT_TASKS = f"'{sys.executable}' -c 'from tether.training import slurm; exit(slurm.tasks())'; exit $?"
 
 
 def command(*arguments, **environment):
@@ -84,13 +90,55 @@ def test_when_a_process_dies_the_rest_stop_and_the_run_resumes_exactly(tmp_path)
     assert (whole / "policy.safetensors").read_bytes() == (run / "policy.safetensors").read_bytes()
 
 
-def test_under_slurm_no_flags_are_needed_and_settings_that_differ_are_named(tmp_path):
-    port = free_port()
-    slurm = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
-    slurm |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
-    commands = [
-        command("train", *BRIEF, "--seed", n, "--out", tmp_path / "run", SLURM_PROCID=str(n), **slurm) for n in (0, 1)
-    ]
+@pytest.fixture
+def as_task(monkeypatch):
+    def enter(**changes):
+        monkeypatch.setattr(os, "environ", TASK | {name: str(value) for name, value in changes.items()})
+
+    return enter
+
+
+def test_the_shell_of_an_allocation_runs_alone(as_task):
+    as_task(SLURM_NTASKS=4)
+    assert (Membership().slurm_tasks, Membership().own_rank) == (2, 1)
+    as_task(SLURM_NTASKS=4, SLURM_STEP_NUM_TASKS=1, SLURM_STEP_ID=4294967290, SLURM_PROCID=0)
+    assert Membership().slurm_tasks == 0
+
+
+def test_a_batch_script_submitted_from_a_step_runs_alone(tmp_path):
+    script = tmp_path / "slurm_script"
+    script.write_text(f"SLURM_TASK_PID=$$ {COUNT_TASKS}")
+    assert subprocess.run(["sh", script], env=os.environ | TASK).returncode == 0
+
+
+@pytest.mark.parametrize(("typed", "tasks"), [(True, 0), (False, 2)])
+def test_a_command_typed_into_a_steps_terminal_runs_alone(typed, tasks):
+    login = "import os, sys; os.login_tty(0); os.execvp('sh', sys.argv[1:])"
+    with contextlib.ExitStack() as stack:
+        _, terminal = (stack.enter_context(open(end, "rb", 0)) for end in os.openpty())
+        words = [sys.executable, "-c", login, "sh", *["-m"] * typed, "-c", COUNT_TASKS]
+        assert (
+            subprocess.run(words, stdin=terminal, env=os.environ | TASK | {"SLURM_PTY_PORT": "1"}).returncode == tasks
+        )
+
+
+def test_the_steps_of_neighbouring_jobs_each_have_a_port(as_task):
+    ports = {as_task(SLURM_JOB_ID=job, SLURM_STEP_ID=step) or slurm.port() for job in range(20) for step in range(100)}
+    assert len(ports) == 2000 and max(ports) < 65536
+
+
+@pytest.mark.parametrize(("seen", "device"), [("0", 0), ("3", 0), ("GPU-8a", 0), ("2,3", 1), ("", 1)])
+def test_a_task_takes_one_of_the_gpus_that_it_sees(seen, device, as_task):
+    as_task(CUDA_VISIBLE_DEVICES=seen)
+    assert slurm.device() == device
+
+
+@pytest.mark.parametrize("machines", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_under_slurm_no_flags_are_needed_and_settings_that_differ_are_named(machines, tmp_path):
+    port, flags = free_port(), ["train", *BRIEF, "--out", tmp_path / "run"]
+    step = TASK | {"SLURM_STEP_NUM_NODES": str(machines)}
+    step |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    commands = [command(*flags, "--seed", n, **step | {"SLURM_PROCID": str(n)}) for n in (0, 1)]
     for each in commands:
         assert "seed is 0 on rank 0 and 1 on rank 1" in each.communicate()[1] and each.returncode == 2
     assert not (tmp_path / "run").exists()

@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tether.compiling import host_device
 from tether.errors import TetherError
 from tether.experience import sparing
 from tether.experience.replay import Buffer, is_buffer
@@ -19,10 +20,14 @@ from tether.experience.rollout import PerCopy
 
 def choose_devices(wanted: str, heavy: bool, copies: int) -> list[Any]:
     """`heavy` says that the work is large enough for a GPU to win. Uses as many devices as the copies divide among."""
-    has_gpu = jax.default_backend() == "gpu"
+    host, has_gpu = host_device(), jax.default_backend() == "gpu"
+    if wanted == "cpu" and host.platform != "cpu":
+        raise TetherError(
+            'device is "cpu", but JAX_PLATFORMS leaves the CPU out. Add it, as in JAX_PLATFORMS=cuda,cpu.'
+        )
     if wanted == "gpu" and not has_gpu:
         raise TetherError('device is "gpu", but JAX has none. With an NVIDIA card, install the extra tether-rl[cuda].')
-    devices = jax.devices("gpu" if wanted == "gpu" or (wanted == "auto" and has_gpu and heavy) else "cpu")
+    devices = jax.devices("gpu" if wanted == "gpu" or (wanted == "auto" and has_gpu and heavy) else host.client)
     ranks = sorted({device.process_index for device in devices})
     local = [[device for device in devices if device.process_index == rank] for rank in ranks]
     each = max(n for n in range(1, min(map(len, local)) + 1) if copies % (n * len(ranks)) == 0)

@@ -15,19 +15,24 @@ from tether.errors import RunFailed, TetherError
 from tether.runs.observer import Observer, Run
 from tether.runs.session import Task, execute
 from tether.runs.signals import StopRequest
-from tether.training.cluster import Membership, local_memberships, require_free_port
+from tether.training import slurm
+from tether.training.cluster import Membership, local_memberships, require_free_port, slurm_membership
 
 # Once one member has failed, the rest have this long to save their policy and end.
 _GRACE_SECONDS = 8
+_ALL_RANKS = "Start one command for each rank, with the same --coordinator and --processes."
+_ALL_TASKS = "Every task of the srun must run this command. To train in this one alone, pass --coordinator off."
 
 
 def run(task: Task, observer: Observer, membership: Membership) -> Run:
+    task = task._replace(plan=dataclasses.replace(task.plan, stored=task.resuming))
     options, tasks = task.plan.options, membership.slurm_tasks
     if tasks:
         if options.processes not in (1, tasks) or (task.resuming and options.processes != tasks):
             raise TetherError(f"processes is {options.processes}, but srun started {tasks} tasks. Make them agree.")
         options = dataclasses.replace(options, processes=tasks)
         task = task._replace(plan=dataclasses.replace(task.plan, options=options))
+        membership = slurm_membership(membership)
     if membership.own_rank >= options.processes:
         raise TetherError(f"rank is {membership.rank}, but processes is {options.processes}. Ranks count from 0.")
     if options.processes == 1:
@@ -37,29 +42,29 @@ def run(task: Task, observer: Observer, membership: Membership) -> Run:
     require_free_port(membership)
     local = not tasks and membership.rank is None
     memberships = local_memberships(options.processes, membership) if local else [membership]
+    # Processes on one machine use a GPU each if told to, and else share its cores.
+    on_gpu = options.device == "gpu"
+    env = {**os.environ, "JAX_PLATFORMS": "cpu"} if local and not on_gpu else None
     with StopRequest() as stop, contextlib.ExitStack() as stack:
-        members = [stack.enter_context(contextlib.closing(_Member(task, each, local))) for each in memberships]
+        members = [stack.enter_context(contextlib.closing(_Member(task, each, env))) for each in memberships]
         for member in members:
-            member.brief(task, speaks=member is members[0])
+            device = slurm.device() if tasks else member.membership.rank if local and on_gpu else None
+            member.brief(task, device, speaks=member is members[0])
         return _watch(members, observer, stop, membership.join_seconds)
 
 
 class _Member:
-    def __init__(self, task: Task, membership: Membership, local: bool) -> None:
+    def __init__(self, task: Task, membership: Membership, env: dict[str, str] | None) -> None:
         self.membership, self.joined, self.ending = membership, False, ""
         self.content: Any = ()
         self.processes = task.plan.options.processes
-        # Processes on one machine use a GPU each if told to, and else share its cores.
-        on_gpu = task.plan.options.device == "gpu"
-        self._device = membership.rank if local and on_gpu else None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        env = {**os.environ, "JAX_PLATFORMS": "cpu"} if local and not on_gpu else None
         self.process, ours = children.start("tether.runs.member", self._log.fileno(), env=env)
         self.line = connection.Connection(ours.detach())
 
-    def brief(self, task: Task, speaks: bool) -> None:
+    def brief(self, task: Task, device: int | None, speaks: bool) -> None:
         try:
-            packed = children.packed((task, self.membership, speaks, self._device))
+            packed = children.packed((task, self.membership, speaks, device))
         except Exception as error:
             raise TetherError(f"the environment or a cost cannot be sent to another process ({error}).") from error
         with contextlib.suppress(OSError):
@@ -121,9 +126,9 @@ def _cause(members: list[_Member], join_seconds: float) -> Exception:
             rank, how = member.membership.own_rank, children.death(member.process.returncode)
             return RunFailed(f"the process of rank {rank} died ({how}), so the run stopped. {kept}")
     if not members[0].joined:
-        place = members[0].membership.coordinator or "the coordinator"
-        return RunFailed(
-            f"not all {members[0].processes} processes arrived at {place} "
-            f"within {join_seconds} s. Start one command for each rank, with the same --coordinator and --processes."
+        place, cure = (
+            members[0].membership.coordinator or "the coordinator",
+            _ALL_TASKS if slurm.tasks() else _ALL_RANKS,
         )
+        return RunFailed(f"not all {members[0].processes} processes arrived at {place} within {join_seconds} s. {cure}")
     return RunFailed(f"another process of the run died or failed, so this one stopped; its output says why. {kept}")

@@ -1,6 +1,7 @@
 """Joins processes into one run, on JAX's distributed runtime."""
 
 import dataclasses
+import functools
 import json
 import os
 import socket
@@ -11,13 +12,14 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from tether.errors import TetherError
+from tether.errors import RunFailed, TetherError
+from tether.machine import Claim, share_cores
 from tether.settings import Setting, record
+from tether.training import slurm
 
 LOOPBACK = "127.0.0.1"
 # A peer that is silent for this long is taken to be dead.
 _HEARTBEAT_SECONDS = 20
-_SLURM = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
 
 
 @record
@@ -39,12 +41,11 @@ class Membership:
     @property
     def slurm_tasks(self) -> int:
         """How many tasks `srun` started with this one; 0 if SLURM has no say."""
-        inside = self.coordinator is None and all(name in os.environ for name in _SLURM)
-        return int(os.environ["SLURM_NTASKS"]) if inside and int(os.environ["SLURM_NTASKS"]) > 1 else 0
+        return slurm.tasks() if self.coordinator is None else 0
 
     @property
     def own_rank(self) -> int:
-        return int(os.environ["SLURM_PROCID"]) if self.slurm_tasks else self.rank or 0
+        return slurm.rank() if self.slurm_tasks else self.rank or 0
 
 
 def local_memberships(processes: int, like: Membership) -> list[Membership]:
@@ -53,16 +54,22 @@ def local_memberships(processes: int, like: Membership) -> list[Membership]:
     return [dataclasses.replace(like, coordinator=address, rank=rank) for rank in range(processes)]
 
 
+def slurm_membership(like: Membership) -> Membership:
+    """A step on one machine meets on loopback. For one on several, JAX finds the first in SLURM's list."""
+    if not slurm.on_one_machine():
+        return like
+    return dataclasses.replace(like, coordinator=f"{LOOPBACK}:{slurm.port()}", rank=slurm.rank())
+
+
 def require_free_port(membership: Membership) -> None:
     """The runtime shares a busy port without a word, so the port is tried first."""
-    if membership.rank == 0 and membership.coordinator:
-        host, _, port = membership.coordinator.rpartition(":")
+    if membership.own_rank == 0 and (membership.slurm_tasks or membership.rank is not None):
+        host, _, port = (membership.coordinator or f":{slurm.port()}").rpartition(":")
         try:
             socket.create_server((LOOPBACK if _is_loopback(host) else "", int(port))).close()
         except OSError as error:
-            raise TetherError(
-                f"cannot listen on port {port}: it is in use or not allowed ({error}). Choose another."
-            ) from error
+            cure = "Set JAX_COORDINATOR_PORT to another." if slurm.tasks() else "Choose another."
+            raise TetherError(f"cannot listen on port {port}: it is in use or not allowed ({error}). {cure}") from error
 
 
 def _is_loopback(host: str) -> bool:
@@ -75,6 +82,8 @@ class Cluster:
     def __init__(self, membership: Membership, processes: int, own_device: int | None = None) -> None:
         address, self.rank = membership.coordinator, membership.own_rank
         private = address is not None and _is_loopback(address.rpartition(":")[0])
+        if not address:
+            os.environ["JAX_COORDINATOR_PORT"] = str(slurm.port())
         # JAX would otherwise take SIGTERM for itself.
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(
@@ -89,7 +98,9 @@ class Cluster:
         )
         if private:
             _keep_exchanges_on_loopback()
-        self.machines = len(set(self._share(socket.gethostname())))
+        claims = [Claim(*claim) for claim in self._share(Claim.own())]
+        self.machines = len({claim.host for claim in claims})
+        share_cores(claims)
 
     def agree(self, table: Mapping[str, Any]) -> None:
         tables = self._share(table)
@@ -116,11 +127,15 @@ class Cluster:
 
 def _keep_exchanges_on_loopback() -> None:
     """Gloo listens on the machine's own address, and JAX has no public option to say otherwise."""
-    from jax._src import distributed, xla_bridge
-    from jax._src.lib import _jax
+    try:
+        from jax._src import distributed, xla_bridge
+        from jax._src.lib import _jax
 
-    def client() -> Any:
         gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=LOOPBACK)
-        return xla_bridge.make_cpu_client(collectives=gloo)
-
-    xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
+        client = functools.partial(xla_bridge.make_cpu_client, collectives=gloo)
+        xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise RunFailed(
+            f"with JAX {jax.__version__}, processes cannot be kept to loopback ({error}). "
+            "Upgrade Tether, or use workers in place of processes."
+        ) from error
