@@ -143,6 +143,12 @@ class Cycle(Days):
         return self.CASES[self.day]
 
 
+def ahead(env, episodes):
+    for _ in range(episodes):
+        env.reset()
+    return env
+
+
 @pytest.mark.parametrize("env", [Seeded, Fixed, Global, Unseeded, Stale, OwnSeed()])
 def test_episodes_that_are_separate_draws_can_be_met(env):
     before = np.random.get_state()[1].copy()
@@ -160,6 +166,7 @@ def test_episodes_that_are_separate_draws_can_be_met(env):
         (Evening, "ignores its seed"),
         (lambda: SyncVectorEnv([Summer] * 4), "drift"),
         (lambda: SyncVectorEnv([OwnSeed] * 4), "duplicates"),
+        (lambda: SyncVectorEnv([Cycle, lambda: ahead(Cycle(), 3)]), "duplicates"),
         (Days, "drift"),
         (Summer, "drift"),
         (Days(), "drift"),

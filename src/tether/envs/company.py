@@ -41,29 +41,35 @@ def deadline(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, before or signal.SIG_DFL)
 
 
-def tramples(batch: Batch) -> bool:
-    """Whether what copy 0 does depends on whether copy 1 is in use. To share only a global generator is harmless."""
-    own, other = np.arange(batch.copies) == np.array([[0], [1]])
+def tramples(batch: Batch, in_step: bool = False) -> bool:
+    """Whether what copy 0 does depends on what the last one does. To share only a global generator is harmless.
+
+    The other is first left alone. Copies that can only move `in_step` are given other seeds and actions instead.
+    """
+    own = np.arange(batch.copies) == 0
+    turns: list[Any] = [True] if in_step else [own, own[::-1]]
 
     def trace(company: bool) -> np.ndarray:
-        rngs, rows = [np.random.default_rng(seed) for seed in (0, 1)], []
+        (rng, other), rows, movers = map(np.random.default_rng, (0, 1 + company)), [], turns[: 1 + company]
         seed_global_generators()
-        batch.reset(0, Stream.PROBE, active=own)
-        if company:
-            batch.reset(0, Stream.PROBE, active=other)
+        for who in movers:
+            batch.reset(0, Stream.PROBE, company * ~own, active=who)
         for step in range(_STEPS):
-            for who, rng in list(zip((own, other), rngs, strict=True))[company::-1]:
+            actions = np.where(own[:, None], random_actions(batch, rng), random_actions(batch, other))
+            for who in reversed(movers):
                 seed_global_generators(1 + step)
                 batch.board.active[:] = who
-                batch.step(random_actions(batch, rng))
+                batch.step(actions)
             rows.append(batch.outcome(0))
-        return np.array(rows)
+            if batch.ended[0]:
+                break
+        return np.pad(rows, [(0, _STEPS - len(rows)), (0, 0)])
 
     def follows_the_other(episode: int) -> bool:
-        batch.reset(0, Stream.PROBE, episode, active=own)
-        batch.reset(0, Stream.PROBE, episode, active=other)
-        starts = np.hstack([part[:2].reshape(2, -1) for part in batch.board.current.parts]).astype(float)
-        batch.board.active[:] = own
+        for who in turns:
+            batch.reset(0, Stream.PROBE, episode, active=who)
+        starts = np.hstack([part[[0, -1]].reshape(2, -1) for part in batch.board.current.parts]).astype(float)
+        batch.board.active[:] = turns[0]
         batch.step(random_actions(batch, np.random.default_rng(episode)))
         from_own, from_other = np.abs(starts - batch.outcome(0)[2:]).sum(1)
         return from_other < from_own

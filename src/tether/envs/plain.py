@@ -50,7 +50,7 @@ class PlainEnvironment(Environment):
         try:
             with self.another() as other:
                 require_distinct([self.made, other])
-                if not (playing and self.trample(other)):
+                if not (playing and self._trample(other)):
                     return []
         except RunFailed as error:
             why = f"a second copy of {self.name} cannot be made while the first exists ({error})"
@@ -64,7 +64,7 @@ class PlainEnvironment(Environment):
         cure = "Each gets a process of its own." if wanted else "One is used; with --envs N, each gets its own process."
         return [Concern("note", f"{self.name}: {_SHARED}. {cure}")]
 
-    def trample(self, other: Any) -> bool:
+    def _trample(self, other: Any) -> bool:
         """A fault on the way is left for the run to meet, which can say where."""
         pair = Copies([self.made, other], *self._board(2), self.cap, borrowed=2)
         with contextlib.suppress(RunFailed):
@@ -100,13 +100,11 @@ class PlainEnvironment(Environment):
         return found
 
     def open(self, copies: int, workers: int | None = 0, first_copy: int = 0, steps: int = 0, cores: int = 1) -> Batch:
-        batch = super().open(copies, copies if self._one_to_a_process else workers, first_copy, steps, cores)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(batch.close)
-            if self._one_to_a_process and copies > 1 and tramples(batch):
-                raise TetherError(f"{self.name}: {_SHARED}, even from another process. Use --envs 1.")
-            on_failure.pop_all()
-        return batch
+        if self._one_to_a_process and copies > 1:
+            with contextlib.closing(super().open(2, 1)) as pair:
+                if tramples(pair):
+                    raise TetherError(f"{self.name}: {_SHARED}, even from another process. Use --envs 1.")
+        return super().open(copies, copies if self._one_to_a_process else workers, first_copy, steps, cores)
 
     def _simulator(self, copies: int, workers: int) -> Simulator:
         job = self._job(copies)

@@ -12,12 +12,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from tether.envs.board import Board
 from tether.envs.calls import layers, mask_method, refuse_late_mask, split_reset, split_step
+from tether.envs.company import tramples
 from tether.envs.concerns import Concern
 from tether.envs.costs import Attributes, CostReader, Step
-from tether.envs.environment import Asked, Environment
-from tether.envs.plain import PlainEnvironment
-from tether.envs.source import Source
-from tether.errors import TetherError, users_fault
+from tether.envs.environment import Environment
+from tether.errors import RunFailed, TetherError, users_fault
 from tether.spaces import Observation, nest
 
 _CURE = (
@@ -226,9 +225,9 @@ class VectorEnvironment(Environment):
 
     def settle_copies(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Its copies are as the user made them, so if they share a simulator nothing can be done here."""
-        if playing and len(envs := getattr(layers(self.made)[-1], "envs", [])) > 1:
-            with contextlib.closing(PlainEnvironment(Source(envs[0]), envs[0], (), None, Asked())) as first:
-                if first.trample(envs[1]):
+        if playing and len(getattr(layers(self.made)[-1], "envs", ())) > 1:
+            with contextlib.suppress(RunFailed), contextlib.closing(self.trial_batch()) as batch:
+                if tramples(batch, in_step=True):
                     raise TetherError(
                         "the vector environment's copies share one simulator, so that a step or a reset of one changes "
                         "another. Give a class or a function that makes one copy, or give each copy a process."

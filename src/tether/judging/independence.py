@@ -5,6 +5,7 @@ global generator or from a new one. But its copies may all play the same episode
 """
 
 import contextlib
+import functools
 import itertools
 import random
 import time
@@ -92,13 +93,18 @@ def _surprising(values: np.ndarray, strength: Callable[[np.ndarray], float], shu
 
 
 def _duplicated(episodes: Episodes) -> bool:
-    """Whether episodes are more often alike at the same turn of two copies than at different turns."""
+    """Whether episodes are alike at the same turn of two copies more often than by chance. Where one copy is some
+    turns ahead of another, they are instead alike within a copy less often.
+    """
 
-    def pairs(kinds: np.ndarray) -> float:
-        return (np.unique(episodes.turns * len(kinds) + kinds, return_counts=True)[1] ** 2).sum()
+    def pairs(groups: np.ndarray, sign: int, kinds: np.ndarray) -> float:
+        return sign * (np.unique(groups * len(kinds) + kinds, return_counts=True)[1] ** 2).sum()
 
-    outcomes = np.column_stack([episodes.totals, episodes.lengths])
-    return any(_surprising(np.unique(x, axis=0, return_inverse=True)[1], pairs) for x in (episodes.openings, outcomes))
+    return any(
+        _surprising(np.unique(table, axis=0, return_inverse=True)[1], functools.partial(pairs, groups, sign))
+        for table in (episodes.openings, np.column_stack([episodes.totals, episodes.lengths]))
+        for groups, sign in ((episodes.turns, 1), (episodes.copies, -1))
+    )
 
 
 def _follows(table: np.ndarray, shuffles: int = _SHUFFLES) -> bool:
