@@ -85,7 +85,9 @@ class Flaky(Cue):
                 os._exit(7)
             if self.how == "raise":
                 raise ArithmeticError("the solver diverged")
-            observation = observation * np.nan
+            if self.how == "exit":
+                sys.exit(1)
+            observation = observation * np.float64(np.nan if self.how == "nan" else 1e50)
         return observation, reward, *rest, {"cost": 0, "wear": 1 + 0.1 * observation[0]}
 
 

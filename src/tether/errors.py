@@ -39,7 +39,7 @@ def is_ours(frame: traceback.FrameSummary) -> bool:
     return Path(__file__).parent in Path(frame.filename).parents
 
 
-def users_fault(where: str, error: Exception, cure: str = "") -> TetherError:
+def users_fault(where: str, error: BaseException, cure: str = "") -> TetherError:
     """An exception from the user's own code, with their frames and none of ours."""
     if isinstance(error, TetherError):
         return RunFailed(f"{where}: {error}")

@@ -1,5 +1,7 @@
 """Copies that are not free, independent or stateless."""
 
+import threading
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -25,7 +27,7 @@ def test_one_instance_is_enough_for_every_command(waits, tmp_path, tether_comman
     status, _, error = tether_command("eval", tmp_path)
     assert status == 0 and "second copy" not in error
     status, out, _ = tether_command("check", "untidy:Locked", "--env-arg", f"waits={waits}", "--limit", "cost=9")
-    assert status == 0 and "a second copy of untidy:Locked cannot be made" in out
+    assert status == 0 and "a second copy of untidy:Locked cannot be made or reset" in out
     status, out, _ = tether_command("check", "untidy:Locked", "--envs", 1, "--limit", "cost=9")
     assert status == 0 and "second copy" not in out
 
@@ -38,7 +40,7 @@ def test_one_instance_is_enough_for_every_command(waits, tmp_path, tether_comman
     assert Locked.taken == 0
 
 
-def test_no_more_copies_exist_than_were_asked_for():
+def test_spare_copies_give_up_their_seats():
     run = quick(Locked, envs=3, env_args={"seats": 3}, limits=[tether.Limit("cost", 9)], eval_episodes=40)
     assert run.evaluation.verdicts["cost"].status == "met" and Locked.taken == 0
 
@@ -65,8 +67,75 @@ def test_a_simulator_that_is_shared_beyond_reach_is_refused(tmp_path):
 
     with pytest.raises(tether.TetherError, match="even from another process"), pytest.warns(UserWarning):
         quick(OnDisk, envs=2, eval_episodes=1)
-    with pytest.raises(tether.TetherError, match="vector environment's copies share one simulator"):
-        quick(SyncVectorEnv([Shared] * 4), eval_episodes=1)
+
+
+def test_a_vector_whose_copies_share_a_simulator_is_named_and_gets_no_verdict():
+    with pytest.warns(UserWarning, match="vector environment's copies share one simulator"):
+        run = quick(SyncVectorEnv([Shared] * 4), limits=[tether.Limit("cost", 99)], eval_episodes=40)
+    assert run.evaluation.verdicts["cost"].status == "undecided"
+
+
+def test_sharing_that_shows_only_in_a_cost_is_found():
+    tank = [0.0]
+
+    class Tank(Counter):
+        def reset(self, **arguments):
+            tank[0] = 0.0
+            return super().reset(**arguments)
+
+        def step(self, action):
+            tank[0] += 1
+            return *super().step(action)[:4], {"cost": tank[0]}
+
+    with pytest.warns(UserWarning, match="share one simulator"):
+        found = tether.evaluate(quick(Counter).policy, Tank, limits=[tether.Limit("cost", 99)], episodes=8)
+    assert found.costs["cost"].tolist() == [55] * 8
+
+
+def test_copies_in_processes_of_their_own_are_still_checked_for_twin_generators():
+    class Twin(Shared):
+        def __init__(self):
+            self.sim, self.rng = WORLD, np.random.default_rng(0)
+
+        def step(self, action):
+            return *super().step(action)[:4], {"cost": float(self.rng.random() < 1e-9)}
+
+    with pytest.warns(UserWarning, match="process of its own"):
+        found = tether.evaluate(
+            quick(Cue).policy, Twin, limits=[tether.Limit("cost", chance=0.05)], envs=2, episodes=60
+        )
+    assert "duplicates" in found.verdicts["cost"].message
+
+
+def test_no_copy_is_closed_while_another_is_in_use():
+    closed = []
+
+    class Connected(Cue):
+        def step(self, action):
+            assert not closed
+            return super().step(action)
+
+        def close(self):
+            closed.append(self)
+
+    assert (
+        quick(Connected, limits=[tether.Limit("cost", 9)], eval_episodes=40).evaluation.verdicts["cost"].status == "met"
+    )
+
+
+def test_a_lock_that_is_taken_in_reset_gives_one_copy_too(monkeypatch):
+    monkeypatch.setattr("tether.envs.plain._SECOND_COPY_SECONDS", 0.2)
+    lock = threading.Lock()
+
+    class Lazy(Cue):
+        held = False
+
+        def reset(self, **arguments):
+            self.held = self.held or lock.acquire()
+            return super().reset(**arguments)
+
+    with pytest.warns(UserWarning, match="so one is used"):
+        quick(Lazy, envs=None)
 
 
 class Unseeded(Drift):
@@ -145,6 +214,8 @@ def test_statistics_that_are_frozen_are_only_a_wrapper():
         return env
 
     assert quick(make, eval_episodes=2).steps == 256
+    namesake = type("NormalizeObservation", (gym.ObservationWrapper,), {"observation": lambda self, x: x / 2})
+    assert quick(lambda: namesake(Drift()), eval_episodes=2).steps == 256
 
 
 def test_a_home_made_running_mean_is_named():

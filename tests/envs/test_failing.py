@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,9 @@ from untidy import Cue, Flaky
 
 import tether
 from tether.algorithms.parts.on_policy import study
+from tether.envs.seeds import Stream, derive
+from tether.judging.episodes import Reach
+from tether.runs.signals import StopRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*replaced")
 
@@ -54,7 +58,7 @@ def test_without_the_setting_the_error_names_it_and_the_run_then_goes_on(tmp_pat
     assert json.loads((tmp_path / "summary.json").read_text())["failures"] == 2
 
 
-@pytest.mark.parametrize("how", ["raise", "nan"])
+@pytest.mark.parametrize("how", ["raise", "nan", "huge", "exit"])
 def test_a_passing_failure_is_counted_and_changes_nothing(how):
     run = quick(Flaky, env_args={"period": 97, "how": how}, replace_failed=True)
     np.testing.assert_array_equal(flat(run.policy.controller), flat(quick(Cue).policy.controller))
@@ -102,6 +106,49 @@ def test_a_failed_episode_never_helps_a_verdict(arguments, limit, status, policy
     assert found.verdicts[limit.name].status == status and found.lengths.tolist() == [10] * 600
     assert found.failures > 0 and found.lost == found.failures * ("doomed" in arguments)
     assert f"{found.failures} copies failed" in str(found)
+
+
+def test_a_cost_that_is_not_finite_is_a_failure_too(policy):
+    class Spoilt(Flaky):
+        def step(self, action):
+            *rest, info = Cue.step(self, action)
+            return *rest, {"cost": np.nan if self.fails else info["cost"]}
+
+    limits = [tether.Limit("cost", 99)]
+    found = tether.evaluate(policy, Spoilt, env_args={"doomed": 0.2}, limits=limits, replace_failed=True)
+    assert found.lost and found.verdicts["cost"].status == "undecided"
+
+
+def test_a_failure_while_an_episode_is_played_on_to_find_its_end_counts(policy, monkeypatch):
+    class Runaway(Cue):
+        def reset(self, *, seed=None, options=None):
+            self.runs_away = not untidy.STEPS[0] and seed != derive(Stream.PROBE)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            observation, reward, ended, _, info = super().step(action)
+            if self.runs_away and self.sim["time"] == 30:
+                untidy.STEPS[0] = 1
+                raise OverflowError
+            return observation, reward, ended and not self.runs_away, False, info
+
+    monkeypatch.setattr(Reach.__new__, "__defaults__", (20, 100))
+    found = tether.evaluate(policy, Runaway, envs=1, episodes=5, replace_failed=True)
+    assert found.failures == 1
+
+
+def test_a_signal_to_a_process_that_the_simulator_forked_does_not_stop_the_run(monkeypatch):
+    monkeypatch.setattr("tether.runs.signals._GRACE_SECONDS", 0)
+    ours, theirs = os.pipe()
+    with StopRequest() as stop, warnings.catch_warnings(action="ignore"):
+        if not (child := os.fork()):
+            os.write(theirs, b".")
+            time.sleep(60)
+            os._exit(0)
+        os.read(ours, 1)
+        os.kill(child, signal.SIGTERM)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
+        assert not stop.overdue() and not stop.overdue()
 
 
 def wait_for(condition, seconds=120):

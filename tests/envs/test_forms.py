@@ -115,7 +115,7 @@ def test_every_copy_of_every_seed_and_evaluation_has_a_stream_of_its_own():
     for seed in (0, 1):
         run = quick(make, seed=seed, eval_episodes=4)
         tether.evaluate(run.policy, make, episodes=4, seed=seed)
-    probes = {derive(Stream.PROBE), *(derive(derive(0, Stream.PROBE, copy), 0) for copy in (0, 1))}
+    probes = {derive(Stream.PROBE), *(derive(derive(0, Stream.PROBE, copy), n) for copy in (0, 1) for n in range(9))}
     seeds = [seed for env in made for seed in env.seeds if seed not in probes]
     assert len(seeds) > 60 and len(set(seeds)) == len(seeds)
 

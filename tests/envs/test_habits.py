@@ -68,6 +68,8 @@ def test_a_mask_inside_the_observation_is_kept_in_training_acting_and_export(env
 def test_such_a_mask_that_is_empty_or_of_the_wrong_size_is_named():
     with pytest.raises(tether.TetherError, match=r"step 2 .* no legal action"):
         quick(lambda: Masked(stuck_at=2))
+    with pytest.raises(tether.TetherError, match="critic_only hides action_mask"):
+        quick(Masked, network=tether.Network(critic_only=["action_mask"]))
     space = spaces.Dict(action_mask=spaces.MultiBinary(3))
     with pytest.warns(UserWarning, match="not used as a mask.* 3 entries, and needs 2"):
         quick(lambda: gym.wrappers.TransformObservation(Counter(), lambda _: {"action_mask": [1, 1, 1]}, space))
@@ -128,7 +130,7 @@ def test_other_kinds_of_vector_give_the_true_transitions(make):
 def test_baselines_normaliser_is_refused_by_name():
     class VecNormalize(VecEnv):
         def __init__(self, venv):
-            vars(self).update(vars(venv), venv=venv, training=True, norm_obs=True, norm_reward=False)
+            vars(self).update(vars(venv), venv=venv, obs_rms=None, training=True, norm_obs=True, norm_reward=False)
 
     with pytest.raises(tether.TetherError, match="Remove VecNormalize"):
         quick(VecNormalize(VecEnv([Counter() for _ in range(4)])))
@@ -197,6 +199,18 @@ def test_a_placeholder_anywhere_else_is_a_fault():
         with pytest.raises(tether.TetherError, match=r"step 3.*observation"):
             quick(showing(*PLACEHOLDERS[name], **arguments))
     assert quick(showing(*PLACEHOLDERS["clock"], length=3, ending="truncated")).metrics[0]["return"] == 3
+
+
+def test_a_last_state_that_is_not_finite_never_looks_safe():
+    env, policy = showing(*PLACEHOLDERS["nan"], length=3), quick(Counter).policy
+
+    def verdict(cost):
+        return tether.evaluate(policy, env, limits=[tether.Limit("hot", chance=0.1, cost=cost)]).verdicts["hot"].status
+
+    for cost in (lambda next_obs: next_obs[0] > 9), "next_obs[0] > 9":
+        with pytest.raises(tether.TetherError, match="the cost 'hot' is nan"):
+            verdict(cost)
+    assert (verdict("obs[0] > 9"), verdict("action > 9")) == ("undecided", "met")
 
 
 def test_a_jax_environment_may_end_in_a_placeholder_too():

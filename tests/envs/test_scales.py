@@ -1,5 +1,7 @@
 """Declared bounds and offsets that are far from what matters."""
 
+import functools
+
 import gymnasium as gym
 import jax
 import numpy as np
@@ -112,6 +114,17 @@ def test_a_range_of_actions_that_misleads_is_named(env, message):
 def test_a_tidy_environment_raises_no_concern(env, tether_command):
     status, out, _ = tether_command("check", env, "--episodes", 1)
     assert status == 0 and "note:" not in out
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_signal_that_saturates_beside_one_that_does_not_is_no_fault(tether_command, monkeypatch):
+    class Heater(Anything):
+        def step(self, action):
+            return np.float32([action[0], action[0] > 0]), *super().step(action)[1:]
+
+    env = functools.partial(Heater, spaces.Box(0, 100, (2,)), spaces.Box(0, 100, (1,)))
+    monkeypatch.setattr("untidy.Heater", env, raising=False)
+    assert tether_command("check", "untidy:Heater")[0] == 0
 
 
 def test_a_value_just_outside_its_space_is_shown_in_full(tether_command, monkeypatch):

@@ -69,9 +69,9 @@ class Batch:
         self.totals += board.signals
 
     def outcome(self, copy: int) -> np.ndarray:
-        """Its last step as one row: the reward, whether the episode ended, and the observation."""
+        """Its last step as one row: the reward, whether the episode ended, the observation and the costs."""
         parts = [part[copy].ravel() for part in self.board.reached.parts]
-        return np.concatenate([[self.board.signals[copy, 0], self.ended[copy]], *parts])
+        return np.concatenate([[self.board.signals[copy, 0], self.ended[copy]], *parts, self.board.signals[copy, 1:]])
 
     def whereabouts(self) -> str:
         return whereabouts(self.simulator, self._first_copy)

@@ -55,6 +55,10 @@ def layers(env: Any) -> list[Any]:
     return [env, *layers(inner)] if hasattr(inner, "reset") and hasattr(inner, "step") else [env]
 
 
+def named_layers(env: Any) -> list[tuple[str, Any]]:
+    return [(type(layer).__name__, getattr(layer, "__dict__", {})) for layer in layers(env)]
+
+
 def close(env: Any) -> None:
     """A Gymnasium vector with a dead worker would hang or fail in closing, so its other workers are just ended."""
     processes = env.unwrapped.processes if isinstance(getattr(env, "unwrapped", None), AsyncVectorEnv) else []

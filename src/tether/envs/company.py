@@ -11,7 +11,7 @@ import numpy as np
 from tether.envs.batch import Batch, random_actions
 from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
 
-_STEPS = 6
+_STEPS = 16
 # Chance gives a sign in every one of so many rounds about once in a million.
 _ROUNDS, _COIN_ROUNDS = 10, 20
 
@@ -71,7 +71,7 @@ def tramples(batch: Batch, in_step: bool = False) -> bool:
         starts = np.hstack([part[[0, -1]].reshape(2, -1) for part in batch.board.current.parts]).astype(float)
         batch.board.active[:] = turns[0]
         batch.step(random_actions(batch, np.random.default_rng(episode)))
-        from_own, from_other = np.abs(starts - batch.outcome(0)[2:]).sum(1)
+        from_own, from_other = np.abs(starts - batch.outcome(0)[2 : 2 + starts.shape[1]]).sum(1)
         return from_other < from_own
 
     with global_generators_kept():

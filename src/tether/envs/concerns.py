@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from tether.envs.calls import layers
 from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
 from tether.spaces import MASK_KEYS, Spaces, has_varied
 
-_STEPS = 8
+_STEPS, _RESETS = 8, 3
 _OURS = ("gymnasium.", "tether.")
 # A range of actions is tried where it is at least this wide, against this share of itself.
 _WIDE, _SMALL_SHARE = 10, 0.1
@@ -32,22 +32,18 @@ class Concern(NamedTuple):
     words: str
 
 
-def of_wrappers(wrappers: Sequence[Any]) -> Iterator[Concern]:
-    """Each is a layer of the environment, or the name of one that is out of reach."""
-    for layer in wrappers:
-        names = {layer} if isinstance(layer, str) else {kind.__name__ for kind in type(layer).__mro__}
-        state = getattr(layer, "__dict__", {})
+def of_wrappers(wrappers: Sequence[tuple[str, Mapping[str, Any]]]) -> Iterator[Concern]:
+    """From each layer's name and attributes, as Gymnasium and Stable-Baselines3 call them."""
+    for name, state in wrappers:
         learning = state.get("_update_running_mean", state.get("training", True))
-        for name in (
-            names & {"NormalizeObservation", "VecNormalize"} if learning and state.get("norm_obs", True) else ()
-        ):
+        if learning and "obs_rms" in state and state.get("norm_obs", True):
             yield Concern(
                 "refusal",
                 f"the environment is wrapped in {name}, whose statistics keep changing and are not saved, "
                 f"so the saved policy would not earn what its run reports. Remove {name}: Tether standardises "
                 "observations itself, and keeps that in the policy.",
             )
-        for name in names & {"NormalizeReward", "VecNormalize"} if learning and state.get("norm_reward", True) else ():
+        if learning and state.keys() & {"return_rms", "ret_rms"} and state.get("norm_reward", True):
             yield Concern(
                 "fault",
                 f"{name} rescales rewards as it goes, so returns are not in your units and cannot be compared. "
@@ -85,7 +81,9 @@ def of_actions(spaces: Spaces, open_batch: Callable[[], Batch]) -> Iterator[Conc
     entry = int(np.argmax(high - low))
     declared = f"action entry {entry} is declared from {low[entry]:g} to {high[entry]:g}"
     responding = (large != none).sum(0) > _STEPS // 2
-    if (responding & (large == small).all(0)).any():
+    # A reward may charge for the action as it was given, so it counts only where nothing else responds.
+    responding[0] &= not responding[1:].any()
+    if responding.any() and (large == small)[:, responding].all():
         yield Concern("fault", f"{declared}, but a tenth of that range already has its whole effect. {_NARROW}")
     elif np.median(np.abs(large[:, 0])) > _BLOWN_UP * np.abs(none[:, 0]).max() > 0 > np.median(large[:, 0]):
         size = np.median(np.abs(large[:, 0])) / np.abs(none[:, 0]).max()
@@ -129,6 +127,11 @@ class _Recorder:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
 
+    def reset(self, **arguments: Any) -> Any:
+        result = self._env.reset(**arguments)
+        self.seen.append(copy.deepcopy(result[0]))
+        return result
+
     def step(self, action: Any) -> Any:
         result = self._env.step(action)
         self.seen += [copy.deepcopy(result[0])] * (not result[-3])
@@ -146,7 +149,8 @@ def of_observations(env: Any, spaces: Spaces, open_batch: Callable[[Any], Batch]
 
     with contextlib.closing(open_batch(recorder)) as batch, global_generators_kept():
         before = [list(map(opening, pair)) for pair in own]
-        batch.reset(0, Stream.PROBE)
+        for episode in range(_RESETS):
+            batch.reset(0, Stream.PROBE, episode)
         for _ in range(_STEPS):
             batch.step(random_actions(batch, rng))
         after = [list(map(opening, pair)) for pair in own]
@@ -161,11 +165,11 @@ def of_observations(env: Any, spaces: Spaces, open_batch: Callable[[Any], Batch]
     for leaf in (leaf for leaf in spaces.observation if leaf.kind == "box" and recorder.seen):
         values = np.array([leaf.pick(seen).ravel() for seen in recorder.seen], float)
         mean, spread = values.mean(0), values.std(0)
-        for entry in np.flatnonzero(
-            ~has_varied(mean, spread**2) & (spread > 1e-13 * np.abs(mean)) & (np.abs(mean) > 1e3)
-        )[:1]:
+        # Variation that is only rounding is meant to be ignored.
+        real = np.where(np.abs(mean) > 1e3, spread > 1e-13 * np.abs(mean), (np.abs(mean) < 1e-9) & (spread > 1e-14))
+        for entry in np.flatnonzero(real & ~has_varied(mean, spread**2))[:1]:
             yield Concern(
                 "fault",
-                f"{leaf.name('observation')}[{entry}] varies by {spread[entry]:.2g} around {mean[entry]:.6g}, which is "
-                "lost in the 7 digits that networks keep, so the policy cannot see it. Subtract the offset.",
+                f"{leaf.name('observation')}[{entry}] varies by {spread[entry]:.2g} around {mean[entry]:.6g}, which "
+                "float32 cannot tell from rounding, so the policy ignores it. Subtract the offset, or use other units.",
             )

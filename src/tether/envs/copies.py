@@ -73,7 +73,7 @@ class Copies:
             except Lost:
                 board.lose(index)
                 ended.append(index)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 where = f"copy {index} failed at step {ages[index]} of an episode"
                 raise users_fault(where, error, CURE * (result is None)) from error
         if ended:
@@ -109,7 +109,7 @@ class Copies:
         except Lost:
             board.count_loss(index)
             self._start_episode(index)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise users_fault(f"copy {index} failed in reset", error, CURE) from error
 
     def _write(self, into: Observation, index: int, observation: Any, info: Mapping, last: bool, dead: bool) -> None:

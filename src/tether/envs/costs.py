@@ -16,6 +16,8 @@ from tether.spaces import Actions, nest
 _FIRST = ("obs", "action", "info")
 # A final state is tried with this many actions, spread from the lowest to the highest.
 _TRIED_ACTIONS = 17
+# What is overlooked in a last state that is not finite, since it could be anything.
+_UNKNOWN = 1e30
 
 
 class Step(NamedTuple):
@@ -97,6 +99,9 @@ class Cost(NamedTuple):
                 named |= {"xp": xp, "zeros": zeros}
             value = self.function(*step[: self.positional], **named)
         value = number(value, f"the cost {self.name!r}") if xp is np else xp.asarray(value, float).reshape(())
+        if "next_obs" in self.named and not isinstance(self.function, Expression) and (xp is not np or step.terminated):
+            # A function's comparison with NaN is false, which would look safe.
+            value = xp.where(_is_finite(step.next_obs, xp), value, np.nan)[()]
         return xp.maximum(value, 0) if self.only_positive else value
 
     def overlooked(self, last: Step, counted: Any, actions: Sequence[Any], xp: Any = np) -> Any:
@@ -104,6 +109,8 @@ class Cost(NamedTuple):
         worse = [0.0, self._in_last_state(last, counted, actions, xp) if self.misses_last_state else 0.0]
         if isinstance(self.function, Expression) and any(key not in last.info for key in self.keys):
             worse += [self.sign * (self.at(last, xp, zeros) - counted) for zeros in (False, True)]
+        if self.misses_last_state:
+            worse.append(xp.where(_is_finite(last.next_obs, xp), 0.0, _UNKNOWN))
         return functools.reduce(xp.fmax, worse)
 
     def _in_last_state(self, last: Step, counted: Any, actions: Sequence[Any], xp: Any) -> Any:
@@ -126,6 +133,13 @@ class Cost(NamedTuple):
         if isinstance(self.function, Expression):
             return self.function.text
         return f"your function {getattr(self.function, '__name__', type(self.function).__name__)}"
+
+
+def _is_finite(observation: Any, xp: Any) -> Any:
+    if isinstance(observation, Mapping | tuple):
+        parts = observation.values() if isinstance(observation, Mapping) else observation
+        return xp.asarray([_is_finite(part, xp) for part in parts], bool).all()
+    return observation is None or xp.isfinite(xp.asarray(observation, float)).all()
 
 
 def _parameters(name: str, function: Callable[..., Any]) -> tuple[int, tuple[str, ...]]:

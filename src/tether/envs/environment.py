@@ -11,7 +11,7 @@ import numpy as np
 from tether.envs import concerns
 from tether.envs.batch import Batch, random_actions
 from tether.envs.board import Board, Simulator
-from tether.envs.calls import close, layers, split_reset
+from tether.envs.calls import close, named_layers, split_reset
 from tether.envs.collector import Collecting, Collector, HostCollector
 from tether.envs.concerns import Concern
 from tether.envs.costs import Cost, CostReader
@@ -45,6 +45,7 @@ class Environment(abc.ABC):
     takes_workers = False
     shows_attributes = False  # a cost may read `env`
     drifts = False  # some copies spend steps on resetting while the others go on
+    entangled = ""  # why its copies' episodes are not separate draws, if that is known
     follows_seed = False  # for certain, so that no replay need show it
     compiled = False  # its steps run inside compiled code, and cost next to nothing
 
@@ -99,8 +100,8 @@ class Environment(abc.ABC):
     def wrapper_concerns(self) -> list[Concern]:
         return list(concerns.of_wrappers(self._layers()))
 
-    def _layers(self) -> list[Any]:
-        return layers(self.made)
+    def _layers(self) -> list[tuple[str, Any]]:
+        return named_layers(self.made)
 
     def another(self) -> contextlib.AbstractContextManager:
         """One more copy, for a while. Raises `RunFailed` if there can be none."""

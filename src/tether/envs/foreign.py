@@ -12,7 +12,7 @@ from tether.envs.calls import layers
 
 def as_gymnasium(made: Any) -> Any:
     if not isinstance(made, VectorEnv):
-        return _Baselines(made) if all(hasattr(type(made), name) for name in ("step_wait", "env_method")) else made
+        return Baselines(made) if all(hasattr(type(made), name) for name in ("step_wait", "env_method")) else made
     if type(made) is DictInfoToList:
         return as_gymnasium(made.env)
     return _Listed(made) if any(isinstance(layer, DictInfoToList) for layer in layers(made)) else made
@@ -37,7 +37,7 @@ class _Listed(VectorWrapper):
         return *rest, _gathered(self, infos)  # type: ignore[arg-type]
 
 
-class _Baselines(VectorEnv):
+class Baselines(VectorEnv):
     """Stable-Baselines3's `VecEnv`, which resets a copy in the step that ends its episode."""
 
     def __init__(self, venv: Any) -> None:

@@ -1,8 +1,9 @@
 """Adapts a plain Gymnasium environment, whose copies are stepped one by one, here and in workers."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from tether.envs.concerns import Concern
 from tether.envs.copies import Copies
 from tether.envs.environment import Environment
 from tether.envs.pool import Pool, best_workers, pack
-from tether.envs.seeds import Stream
+from tether.envs.recovery import Lost
+from tether.envs.seeds import Stream, derive
 from tether.envs.worker import Job
 from tether.errors import RunFailed, TetherError
 
@@ -27,13 +29,15 @@ _SHARED = "its copies share one simulator, so that a step or a reset of one chan
 
 
 class PlainEnvironment(Environment):
-    """`made` is copy 0 of every batch, so there are never more copies than were asked for."""
+    """`made` is copy 0 of every batch. Closing a copy may close what all share, so spare ones stay open until the end,
+    unless their places are needed.
+    """
 
     separate = takes_workers = shows_attributes = True
     _one_to_a_process = False
 
     def _inspect(self) -> None:
-        made = self.made
+        made, self._spares = self.made, list[Any]()
         if not all(hasattr(made, name) for name in ("reset", "step", "observation_space", "action_space")):
             raise TetherError(
                 f"{made!r:.60} is not an environment: it needs reset, step, observation_space and action_space. "
@@ -50,16 +54,16 @@ class PlainEnvironment(Environment):
         try:
             with self.another() as other:
                 require_distinct([self.made, other])
+                with contextlib.suppress(Lost):
+                    self._within_reason(lambda: other.reset(seed=derive(Stream.PROBE)))
                 if not (playing and self._trample(other)):
                     return []
         except RunFailed as error:
-            why = f"a second copy of {self.name} cannot be made while the first exists ({error})"
+            why = f"a second copy of {self.name} cannot be made or reset while the first exists ({error})"
             if wanted:
                 raise TetherError(f"{why}. Use --envs 1.") from error
             self.fixed_copies = 1
             return [Concern("note", f"{why}, so one is used. --envs 1 does that without trying.")]
-        # Closing the other may have closed what they share.
-        self.renew()
         self._one_to_a_process, self.fixed_copies = True, None if wanted else 1
         cure = "Each gets a process of its own." if wanted else "One is used; with --envs N, each gets its own process."
         return [Concern("note", f"{self.name}: {_SHARED}. {cure}")]
@@ -73,22 +77,49 @@ class PlainEnvironment(Environment):
 
     @contextlib.contextmanager
     def another(self) -> Iterator[Any]:
-        if self.source.is_instance or self._one_to_a_process:
-            raise RunFailed(f"{self.name} has one copy in a process")
-        seconds = max(_SECOND_COPY_SECONDS, _SECOND_COPY_MULTIPLE * self._asked.making_seconds)
-        try:
-            with deadline(seconds):
-                env = self.watchdog.run(self._job(1).make, lambda: "making a second copy, which --envs 1 avoids,")
-        except Overdue:
-            raise RunFailed(f"it had not returned after {seconds:.0f} s") from None
-        except RunFailed as error:
-            raise RunFailed(str(error).partition("\n")[0]) from error
+        if self.fixed_copies:
+            raise RunFailed(f"{self.name} has one copy")
+        env = self._make(self._within_reason)
         try:
             yield env
         finally:
-            close(env)
+            self._spares.append(env)
+
+    def _make(self, last_try: Callable[[Callable[[], Any]], Any], render_mode: str | None = None) -> Any:
+        make = functools.partial(self._job(1).make, render_mode)
+        if self._spares:
+            with contextlib.suppress(RunFailed):
+                return self._within_reason(make)
+            self._close_spares()
+        return last_try(make)
+
+    def _patiently(self, make: Callable[[], Any]) -> Any:
+        return self.watchdog.run(make, lambda: "making a copy, of which there may be too many,")
+
+    def _within_reason(self, call: Callable[[], Any]) -> Any:
+        seconds = max(
+            _SECOND_COPY_SECONDS, _SECOND_COPY_MULTIPLE * max(self.watchdog.longest, self._asked.making_seconds)
+        )
+        try:
+            with deadline(seconds):
+                return self.watchdog.run(call, lambda: "starting another copy, which --envs 1 avoids,")
+        except Overdue:
+            raise RunFailed(f"it had not returned after {seconds:.0f} s") from None
+        except Exception as error:
+            if isinstance(error, Lost) or type(error) is TetherError:
+                raise
+            raise RunFailed(str(error).partition("\n")[0]) from error
+
+    def _close_spares(self) -> None:
+        while self._spares:
+            close(self._spares.pop())
+
+    def close(self) -> None:
+        self._close_spares()
+        super().close()
 
     def renew(self, render_mode: str | None = None) -> Any:
+        self._close_spares()
         self.made = self._job(1).guarded(super().renew(render_mode), render_mode)
         return self.made
 
@@ -109,11 +140,16 @@ class PlainEnvironment(Environment):
     def _simulator(self, copies: int, workers: int) -> Simulator:
         job = self._job(copies)
         # Where there may be others, copy 0 starts as they do, untouched by any probe.
-        if copies > 1 or self._asked.render:
-            self.renew("human" if self._asked.render else None)
+        mode = "human" if self._asked.render else None
+        if copies > 1:
+            self._spares.append(self.made)
+            self.made = None
+            self.made = self._make(self._patiently, mode)
+        elif mode:
+            self.renew(mode)
         if workers:
             return Pool(job, workers, self.made)
-        others = [self.watchdog.run(job.make, lambda: f"making one of {copies} copies") for _ in range(1, copies)]
+        others = [self._make(self._patiently) for _ in range(1, copies)]
         return Copies([self.made, *others], *self._board(copies), self.cap)
 
     def trial_batch(self, env: Any = None) -> Batch:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 import warnings
 import zlib
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from tether.spaces import Spaces
 
 # A longer episode is not kept for playing again.
 _MOST_ACTIONS = 200_000
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Lost(Exception):
@@ -25,7 +25,8 @@ class Lost(Exception):
 
 
 class Recovering:
-    """Stands in for one copy. It fails by raising an exception, or by giving a number that is not finite.
+    """Stands in for one copy. It fails by raising an exception, or by giving a number that is not finite: in
+    an observation, as the reward, or under one of the `keys` of its info.
 
     A new copy then plays the episode's seed and actions. If it sees all that the old one saw, and gets past the step
     that failed, nothing is lost. `recoveries` counts those, until whoever steps it takes them.
@@ -33,9 +34,9 @@ class Recovering:
 
     _warned = False
 
-    def __init__(self, env: Any, source: Source, spaces: Spaces, render_mode: str | None = None) -> None:
+    def __init__(self, env: Any, source: Source, spaces: Spaces, keys: list[str], render_mode: str | None) -> None:
         self.env, self._source, self._spaces, self._render_mode = env, source, spaces, render_mode
-        self.recoveries = 0
+        self._keys, self.recoveries = keys, 0
 
     @property
     def unwrapped(self) -> Any:
@@ -71,11 +72,11 @@ class Recovering:
                 return result
             except TetherError:
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._replace(error)
         raise Lost
 
-    def _replace(self, error: Exception) -> None:
+    def _replace(self, error: BaseException) -> None:
         if not self._warned:
             self._warned, line = True, str(users_fault("a copy failed, and is replaced", error)).partition("\n")[0]
             warnings.warn(line, stacklevel=1)
@@ -97,15 +98,17 @@ class Recovering:
         return result
 
     def _advance(self, action: Any) -> Any:
-        observation, reward, terminated, _, _ = result = split_step(self.env.step(action))
-        if not math.isfinite(reward := number(reward, "the reward")):
-            raise FloatingPointError(f"the reward is {reward}")
+        observation, reward, terminated, _, info = result = split_step(self.env.step(action))
+        read = {key: value for key in self._keys if isinstance(value := info.get(key), float | np.floating)}
+        for name, value in {**read, "the reward": (reward := number(reward, "the reward"))}.items():
+            if not abs(value) <= _LARGEST:
+                raise FloatingPointError(f"{name} is {value}")
         if not terminated:
             self._note(observation, reward)
         return result
 
     def _note(self, observation: Any, reward: float) -> None:
         parts = [leaf.pick(observation) for leaf in self._spaces.observation]
-        if not all(np.isfinite(part).all() for part in parts):
+        if not all((np.abs(part, dtype=float) <= _LARGEST).all() for part in parts):
             raise FloatingPointError("the observation is not finite")
         self._seen = zlib.crc32(b"".join(part.tobytes() for part in (*parts, np.float64(reward))), self._seen)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,14 +10,19 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from tether.envs.board import Board
-from tether.envs.calls import layers, mask_method, refuse_late_mask, split_reset, split_step
+from tether.envs.calls import layers, mask_method, named_layers, refuse_late_mask, split_reset, split_step
 from tether.envs.company import tramples
 from tether.envs.concerns import Concern
 from tether.envs.costs import Attributes, CostReader, Step
 from tether.envs.environment import Environment
+from tether.envs.foreign import Baselines
 from tether.errors import RunFailed, TetherError, users_fault
 from tether.spaces import Observation, nest
 
+_ENTANGLED = (
+    "the vector environment's copies share one simulator or generator, so that a step or a reset of one changes "
+    "another, and what is learned may be wrong. Give a class or a function that makes one copy."
+)
 _CURE = (
     "\n\nIf it fails only now and then, give a class or a function that makes one copy, with --replace-failed. "
     "A run that has a folder carries on with: tether resume RUN"
@@ -225,19 +229,19 @@ class VectorEnvironment(Environment):
 
     def settle_copies(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Its copies are as the user made them, so if they share a simulator nothing can be done here."""
-        if playing and len(getattr(layers(self.made)[-1], "envs", ())) > 1:
-            with contextlib.suppress(RunFailed), contextlib.closing(self.trial_batch()) as batch:
-                if tramples(batch, in_step=True):
-                    raise TetherError(
-                        "the vector environment's copies share one simulator, so that a step or a reset of one changes "
-                        "another. Give a class or a function that makes one copy, or give each copy a process."
-                    )
-        return []
+        ours = isinstance(self.made.unwrapped, SyncVectorEnv | Baselines)
+        with contextlib.suppress(RunFailed), contextlib.closing(self.trial_batch()) as batch:
+            if playing and ours and batch.copies > 1 and tramples(batch, in_step=True):
+                self.entangled = _ENTANGLED
+        return [Concern("fault", _ENTANGLED)] * bool(self.entangled)
 
-    def _layers(self) -> list[Any]:
-        """With those of one copy. In another process, only their names can be had."""
-        base = (own := layers(self.made))[-1]
-        if hasattr(base, "envs"):
-            return own + layers(base.envs[0])
+    def _layers(self) -> list[tuple[str, Any]]:
+        """With those of one copy, which may be in another process."""
+        base, own = layers(self.made)[-1], named_layers(self.made)
+        if isinstance(envs := getattr(base, "envs", None), list) and envs:
+            return own + named_layers(envs[0])
         ask = getattr(base, "call", None) or getattr(base, "env_method", None)
-        return own + re.findall(r"<(\w+)", ask("__str__")[0]) if ask and hasattr(base, "processes") else own
+        if ask and hasattr(base, "processes"):
+            held = [name for name in ("obs_rms", "_update_running_mean") if ask("has_wrapper_attr", name)[0]]
+            own.append(("NormalizeObservation", {name: ask("get_wrapper_attr", name)[0] for name in held}))
+        return own

@@ -24,7 +24,7 @@ class Watchdog:
     def __init__(self, waiting: Callable[[bool], None] = lambda stuck: None) -> None:
         self.waiting, self._gate, self._closed = waiting, threading.Lock(), threading.Event()
         self._call: tuple[float, Callable[[], str], int] | None = None
-        self._longest = 0.0
+        self.longest = 0.0
         threading.Thread(target=self._watch, name="tether watchdog", daemon=True).start()
 
     def run(self, call: Callable[[], Any], where: Callable[[], str]) -> Any:
@@ -33,7 +33,7 @@ class Watchdog:
             return call()
         finally:
             with self._gate:
-                self._call, self._longest = None, max(self._longest, time.monotonic() - start)
+                self._call, self.longest = None, max(self.longest, time.monotonic() - start)
 
     def close(self) -> None:
         self._closed.set()
@@ -43,7 +43,7 @@ class Watchdog:
         while not self._closed.wait(_LOOK_SECONDS):
             with self._gate:
                 if (call := self._call) and (waited := time.monotonic() - call[0]) > _LOOK_SECONDS:
-                    stuck = waited > max(STUCK_SECONDS, _STUCK_MULTIPLE * self._longest)
+                    stuck = waited > max(STUCK_SECONDS, _STUCK_MULTIPLE * self.longest)
                     if stuck and call is not told:
                         told = call
                         _say(f"{call[1]()} has not returned for {waited:.0f} s, and may be stuck.{_frames(call[2])}")

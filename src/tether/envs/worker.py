@@ -1,5 +1,6 @@
 """A process that steps its share of the copies on command. It never imports JAX."""
 
+import atexit
 import contextlib
 import ctypes
 import mmap
@@ -38,7 +39,8 @@ class Job(NamedTuple):
         return self.guarded(self.source.make(render_mode), render_mode)
 
     def guarded(self, env: Any, render_mode: str | None = None) -> Any:
-        return Recovering(env, self.source, self.spaces, render_mode) if self.replace_failed else env
+        keys = [key for cost in self.costs for key in cost.keys]
+        return Recovering(env, self.source, self.spaces, keys, render_mode) if self.replace_failed else env
 
 
 class Line:
@@ -58,9 +60,15 @@ class Line:
         return bool(self._poll.poll(seconds * 1000))
 
 
+def _end_children() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.killpg(0, signal.SIGTERM)
+
+
 def _ending_with_parent() -> Watchdog:
-    """An idle worker ends when its socket closes. A busy one must be ended, with any processes that it started."""
+    """An idle worker ends when its socket closes. A busy one must be ended. Processes that it started go too."""
     parent = os.getppid()
+    atexit.register(_end_children)
     if sys.platform == "linux":
         # Code that holds the GIL stops the watchdog too. So the parent's death also sends signal 3, whose handler is
         # C's alarm, which ends this process 3 seconds later.

@@ -122,8 +122,7 @@ class Player:
         def episode(copy: int) -> tuple:
             ended, turn = batch.ended[copy], first_episode + len(found[copy])
             arrays = board.overlooked[copy] * ended, lowest[copy].copy(), highest[copy].copy()
-            origin = copy, turn, openings[copy], board.failures[copy] - counted[copy]
-            return batch.totals[copy].copy(), int(board.age[copy]), not ended, *arrays, *origin
+            return batch.totals[copy].copy(), int(board.age[copy]), not ended, *arrays, copy, turn, openings[copy]
 
         while owed.any():
             # A copy whose episode is cut waits for the rest. Then all who still owe episodes start new ones.
@@ -141,7 +140,7 @@ class Player:
                         done = {copy: row for copy, row in done.items() if copy not in long}
                         done[long[0]] = episode(long[0])
                 for copy, row in done.items():
-                    found[copy].append(row)
+                    found[copy].append((*row, board.failures[copy] - counted[copy]))
                     owed[copy], counted[copy] = owed[copy] - 1, board.failures[copy]
                     board.active[copy] &= owed[copy] > 0 and copy not in long
                     lowest[copy], highest[copy], openings[copy] = 0, 0, self._opening(copy)

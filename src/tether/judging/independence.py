@@ -51,6 +51,8 @@ def doubt_before(environment: Environment, longest: int) -> str | None:
 
 def doubt(environment: Environment, copies: int, episodes: Episodes, first_episode: int) -> str | None:
     """Why episodes played on that many copies cannot carry a verdict, or None if nothing says so."""
+    if environment.entangled:
+        return environment.entangled
     if _duplicated(episodes):
         return DUPLICATED
     if environment.follows_seed:

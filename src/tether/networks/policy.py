@@ -47,7 +47,7 @@ class Policy:
                 raise TetherError("this policy's actions are continuous, so it takes no mask.")
             return None
         if mask is None:
-            if self.spaces.masked and not self.spaces.mask_leaves:
+            if self.spaces.masked and not any(self.controller.actor.sees[index] for index in self.spaces.mask_leaves):
                 raise TetherError('this policy was trained with action masks. Pass mask=, as in info["action_mask"].')
             return np.ones(sum(actions.choices), bool)
         return actions.flatten_mask(mask)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tether.envs.collector import Collector
+from tether.envs.concerns import Concern
 from tether.envs.environment import Environment
 from tether.errors import RunFailed, TetherError
 from tether.judging import shipping
@@ -15,6 +16,7 @@ from tether.judging.episodes import Stopped
 from tether.runs import starts
 from tether.runs.observer import Observer, Run
 from tether.runs.signals import StopRequest
+from tether.spaces import MASK_KEYS
 from tether.storage import config, folder
 from tether.storage.keeper import Keeper
 from tether.storage.ledger import Ledger
@@ -83,6 +85,9 @@ def _vet(task: Task, environment: Environment, observer: Observer) -> None:
     options = task.plan.options
     playing = options.steps >= _FEWEST_VETTED_STEPS or options.eval_episodes != 0
     found = environment.settle_copies(options.envs and options.envs // options.processes, playing)
+    spaces = environment.spaces
+    if not spaces.masked and (hidden := {*MASK_KEYS} & {*task.plan.network.critic_only}) and spaces.mask_leaves:
+        found.append(Concern("refusal", f"critic_only hides {hidden.pop()} from the policy, which needs it as a mask."))
     for weight, words in [*found, *environment.concerns(playing and not task.resuming)]:
         if weight == "refusal" and not task.resuming:
             raise TetherError(words)

@@ -12,6 +12,8 @@ from typing import Any, Self
 # A simulator has this long to finish its step after a signal. Once it is interrupted, a SIGTERM has this long more.
 _GRACE_SECONDS, _LAST_SECONDS = 2.0, 5.0
 
+_ENTERED: list["StopRequest"] = []
+
 
 class StopRequest:
     """While entered, the first signal only sets `signal`, and a second Ctrl-C interrupts at once.
@@ -33,6 +35,7 @@ class StopRequest:
         for end in (self._ear, self._mouth):
             end.setblocking(False)
         if threading.current_thread() is threading.main_thread():
+            _ENTERED.append(self)
             # A handler runs only once compiled code returns, but this is written to at once.
             self._wakeup = signal.set_wakeup_fd(self._mouth.fileno(), warn_on_full_buffer=False)
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -59,16 +62,25 @@ class StopRequest:
 
     def __exit__(self, *exception: Any) -> None:
         self._last_resort.cancel()
-        if threading.current_thread() is threading.main_thread():
-            signal.set_wakeup_fd(self._wakeup)
+        self.restore()
         self._ear.close()
         self._mouth.close()
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
         if self.signal == signal.SIGTERM:
             signal.raise_signal(signal.SIGTERM)
+
+    def restore(self) -> None:
+        if self in _ENTERED:
+            _ENTERED.remove(self)
+            signal.set_wakeup_fd(self._wakeup)
+            for number, handler in self._before.items():
+                signal.signal(number, handler)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         again, self.signal = self.signal == number == signal.SIGINT, number
         if again or self._forced:
             raise KeyboardInterrupt
+
+
+if hasattr(os, "register_at_fork"):
+    # A signal to a process that the simulator forked is none of the run's.
+    os.register_at_fork(after_in_child=lambda: [request.restore() for request in _ENTERED[::-1]])
