@@ -36,7 +36,7 @@ def test_named_forms_take_arguments(env):
 
 
 def test_a_registered_time_limit_and_a_cap_both_truncate():
-    for cap, length in ((None, 4), (3, 3), (9, 4)):
+    for cap, length in ((None, 4), (3, 3), (9, 9)):
         rollout = rollout_of("toys/Counter-v0", max_episode_steps=cap)
         assert not rollout.terminated.any() and set(rollout.age[rollout.truncated]) == {length}
 

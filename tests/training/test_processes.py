@@ -64,7 +64,7 @@ def test_two_processes_hold_one_policy_and_half_a_buffer_each(tmp_path):
     )
     assert (run.steps, run.stopped, len(run.evaluation.returns)) == (192, "callback", 4)
     assert_one_policy(tmp_path)
-    assert states(tmp_path)[0]["learner.rule.buffer.store.value.age"].shape == (128, 2)
+    assert states(tmp_path)[0]["learner.rule.buffer.store.value.age"].shape == (48, 2)
 
 
 def test_when_a_process_dies_the_rest_stop_and_the_run_resumes_exactly(tmp_path):

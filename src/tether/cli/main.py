@@ -42,6 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         _take_over_process()
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:
+        # A module of the user's that reads the command line must not find ours there.
+        del sys.argv[1:]
     if command.lower() in ("-h", "--help", "help", "/?"):
         if not (rest and rest[0] in _COMMANDS):
             say(*lines_of(_HELP))

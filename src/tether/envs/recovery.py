@@ -99,7 +99,7 @@ class Recovering:
 
     def _advance(self, action: Any) -> Any:
         observation, reward, terminated, _, info = result = split_step(self.env.step(action))
-        read = {key: value for key in self._keys if isinstance(value := info.get(key), float | np.floating)}
+        read: dict = {key: value for key in self._keys if isinstance(value := info.get(key), float | np.floating)}
         for name, value in {**read, "the reward": (reward := number(reward, "the reward"))}.items():
             if not abs(value) <= _LARGEST:
                 raise FloatingPointError(f"{name} is {value}")

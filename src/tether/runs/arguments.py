@@ -19,7 +19,7 @@ def kind_of(env: Any, name: str) -> type | None:
     """By the argument's annotation, or else by its default. Any sequence is `tuple`. This imports the environment."""
     try:
         source = Source.of(env)
-        maker: Any = source.spec.entry_point if source.spec else env if callable(env) else source._named_factory()
+        maker: Any = source.spec.entry_point if source.spec else env if callable(env) else source.named_factory()
         parameter = inspect.signature(load_env_creator(maker) if isinstance(maker, str) else maker).parameters.get(name)
     except Exception:
         # If that is a fault, making the environment will meet it too, and name it.

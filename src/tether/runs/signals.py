@@ -81,6 +81,11 @@ class StopRequest:
             raise KeyboardInterrupt
 
 
+def _after_fork() -> None:
+    """A signal to a process that the simulator forked is none of the run's."""
+    while _ENTERED:
+        _ENTERED[-1].restore()
+
+
 if hasattr(os, "register_at_fork"):
-    # A signal to a process that the simulator forked is none of the run's.
-    os.register_at_fork(after_in_child=lambda: [request.restore() for request in _ENTERED[::-1]])
+    os.register_at_fork(after_in_child=_after_fork)

@@ -7,7 +7,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from tether.envs.source import Source, Stored, holds
+from tether.envs.importing import holds
+from tether.envs.source import Source, Stored
 
 # A project is no further above its runs than this.
 _FURTHEST = 4
