@@ -1,17 +1,34 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := -q -n 2 --dist worksteal -m "not slow"
+# The newest Python, and the newest that onnxruntime and EnvPool are built for.
+NEWEST := 3.15
+NEWEST_WITH_EXTRAS := 3.14
 
-.PHONY: demo test test-slow lint learning speed scores gpu
+.PHONY: demo test test-slow test-lowest test-newest lint learning speed scores gpu
 
 # Trains HalfCheetah-v5 for a minute or two, and leaves a folder under runs/.
 demo: .venv/demo
 	$(BIN)/tether train HalfCheetah-v5 --algo replay-trpo --steps 150k
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest $(QUICK)
 
 test-slow: .venv/dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
+
+# The quick tests on the lowest versions that pyproject.toml allows.
+test-lowest: $(BIN)/uv
+	$(BIN)/uv venv -q --clear -p $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install -q -p .venv-lowest --resolution lowest-direct -e ".[mujoco,envpool,onnx,video,test]"
+	.venv-lowest/bin/pytest $(QUICK)
+
+# The quick tests on the newest Python and JAX, and those that need an extra one Python back. Needs micromamba.
+test-newest: $(BIN)/uv .venv-$(NEWEST)/bin/python .venv-$(NEWEST_WITH_EXTRAS)/bin/python
+	$(BIN)/uv pip install -q -p .venv-$(NEWEST)/bin/python -U -e ".[mujoco,video,test]"
+	PYTHONPATH=.ci .venv-$(NEWEST)/bin/pytest $(QUICK) -p missing_extras
+	$(BIN)/uv pip install -q -p .venv-$(NEWEST_WITH_EXTRAS)/bin/python -U -e ".[mujoco,envpool,onnx,video,test]"
+	.venv-$(NEWEST_WITH_EXTRAS)/bin/pytest $(QUICK) -k "export or envpool"
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -37,6 +54,12 @@ gpu: .venv/dev
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install -q uv
+
+.venv-%/bin/python:
+	micromamba create -q -y -p "$(CURDIR)/.venv-$*" --override-channels -c conda-forge python=$*
 
 .venv/demo: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[mujoco]"
