@@ -25,7 +25,7 @@ test-lowest: $(BIN)/uv
 
 # The quick tests on the newest Python and JAX, and those that need an extra one Python back. Needs micromamba.
 test-newest: $(BIN)/uv .venv-$(NEWEST)/bin/python .venv-$(NEWEST_WITH_EXTRAS)/bin/python
-	$(BIN)/uv pip install -q -p .venv-$(NEWEST)/bin/python -U -e ".[mujoco,video,test]"
+	$(BIN)/uv pip install -q -p .venv-$(NEWEST)/bin/python -U -e ".[mujoco,video,test]" onnx
 	PYTHONPATH=.ci .venv-$(NEWEST)/bin/pytest $(QUICK) -p missing_extras
 	$(BIN)/uv pip install -q -p .venv-$(NEWEST_WITH_EXTRAS)/bin/python -U -e ".[mujoco,envpool,onnx,video,test]"
 	.venv-$(NEWEST_WITH_EXTRAS)/bin/pytest $(QUICK) -k "export or envpool"
