@@ -26,10 +26,10 @@ def workers_alive():
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 @pytest.mark.parametrize("field", ["observation", "reward", "cost"])
 def test_a_value_that_is_not_finite_names_the_copy_step_and_field(field, value, tmp_path):
-    # The first one made is only inspected, so the fourth is copy 2.
+    # The first two made are only inspected, so the fifth is copy 2.
     count = itertools.count()
     with pytest.raises(RunFailed, match=rf"copy 2, step 7 .*{field}.* is {value}"):
-        quick(lambda: Faulty(field if next(count) == 3 else None, value=value), SHORT, limits=COST, out=tmp_path)
+        quick(lambda: Faulty(field if next(count) == 4 else None, value=value), SHORT, limits=COST, out=tmp_path)
     sound = quick(Faulty, SHORT, limits=COST, callback=lambda line: True)
     np.testing.assert_array_equal(flat(tether.load(tmp_path).controller), flat(sound.policy.controller))
     assert json.loads((tmp_path / "summary.json").read_text())["stopped"] == "failed"

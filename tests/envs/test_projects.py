@@ -12,7 +12,7 @@ import pytest
 from bench import quick
 
 import tether
-from tether.envs import source
+from tether.envs import importing, source
 from tether.envs.source import Source
 
 BOILER = """
@@ -41,7 +41,8 @@ class Boiler(gym.Env):
 def own_imports(tmp_path, monkeypatch):
     registry = dict(gym.registry)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(source, "_PROJECTS", source._Projects())
+    monkeypatch.setattr(importing, "PROJECTS", projects := importing._Projects())
+    monkeypatch.setattr(source, "PROJECTS", projects)
     monkeypatch.chdir(tmp_path)
     yield
     gym.registry.clear()
