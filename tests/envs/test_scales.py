@@ -110,7 +110,10 @@ def test_a_range_of_actions_that_misleads_is_named(env, message):
     assert any(message in str(warning.message) for warning in said)
 
 
-@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1", "Taxi-v4", "Hopper-v5", "toys:Drift"])
+TAXI = max(name for name in gym.registry if name.startswith("Taxi-"))
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1", TAXI, "Hopper-v5", "toys:Drift"])
 def test_a_tidy_environment_raises_no_concern(env, tether_command):
     status, out, _ = tether_command("check", env, "--episodes", 1)
     assert status == 0 and "note:" not in out
