@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import tether
-from tether.settings import settled
+from tether.settings import Sizes, settled
 from tether.spaces import Spaces
 from tether.training.plan import Options, Plan
 from tether.training.setup import set_up
@@ -62,7 +62,7 @@ def update(algorithm, learner, rollout, progress=0.0, state=None):
     """The rule's next state and its report."""
     state = learner.rule if state is None else state
     actor = state.controller.actor
-    algorithm = settled(algorithm, Spaces(actor.torso.encoder.leaves, actor.actions))
+    algorithm = settled(algorithm, Sizes(Spaces(actor.torso.encoder.leaves, actor.actions), batch=rollout.age.size))
     return jax.jit(algorithm.update)(state, rollout, jax.random.key(0), learner.objective, np.float32(progress))
 
 

@@ -3,6 +3,7 @@ from .algorithms.rules.actor_critic import ActorCritic as ActorCritic
 from .algorithms.rules.npg import NPG as NPG
 from .algorithms.rules.ppo import PPO as PPO
 from .algorithms.rules.replay_trpo import ReplayTRPO as ReplayTRPO
+from .algorithms.rules.sac import SAC as SAC
 from .algorithms.rules.trpo import TRPO as TRPO
 from .envs.playground import Playground as Playground
 from .errors import TetherError as TetherError

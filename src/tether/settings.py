@@ -8,7 +8,7 @@ import operator
 import re
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, TypeVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
 from tether import spelling
 from tether.errors import TetherError, nearest
@@ -16,6 +16,14 @@ from tether.errors import TetherError, nearest
 T = TypeVar("T")
 
 _MOST_ITEMS = 16
+
+
+class Sizes(NamedTuple):
+    """What a default may depend on. A network's depend on the spaces alone."""
+
+    spaces: Any
+    steps: int = 1_000_000
+    batch: int = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +37,8 @@ class Setting:
     below: float | None = None
     # Recognises a Python object that may stand in for the value, such as an Optax optimiser.
     accepts: Callable[[Any], bool] | None = None
-    # What None stands for, given the environment's spaces and the record that the setting is in.
-    usual: Callable[[Any, Any], Any] | None = None
+    # What None stands for, given the run's sizes and the record that the setting is in.
+    usual: Callable[[Sizes, Any], Any] | None = None
     # The part of a run's memory that grows with it, so that a run that would not fit can say what to lower.
     sizes: Literal["weights", "state", "update"] | None = None
 
@@ -145,10 +153,10 @@ def picked(record_type: type[T], table: Mapping[str, Any]) -> T:
     return record_type(**{name: table[name] for name in fields(record_type) if name in table})
 
 
-def settled(settings: T, spaces: Any) -> T:
-    """With a value for each setting that was left to depend on the spaces."""
+def settled(settings: T, sizes: Sizes) -> T:
+    """With a value for each setting that was left to depend on the sizes."""
     usual = {
-        name: field.setting.usual(spaces, settings)
+        name: field.setting.usual(sizes, settings)
         for name, field in fields(type(settings)).items()
         if field.setting.usual and getattr(settings, name) is None
     }

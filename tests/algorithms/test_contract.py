@@ -35,6 +35,16 @@ BRISK = {
         "critic_steps": 8,
         "buffer_size": 2048,
         "critic_learning_rate": 0.03,
+        "rounds": 1,
+    },
+    "sac": {
+        "random_steps": 64,
+        "critic_hidden": [16],
+        "critic_batch": 32,
+        "replay_ratio": 0.5,
+        "buffer_size": 2048,
+        "critic_learning_rate": 0.01,
+        "actor_learning_rate": 0.01,
     },
 }
 every_rule = pytest.mark.parametrize("name", RULES)
@@ -134,10 +144,7 @@ def test_a_value_that_was_given_wins_even_if_it_is_zero(kind, given):
 
 @pytest.mark.parametrize(
     ("kind", "rising", "falling"),
-    [
-        (tether.TRPO, ["max_kl"], ["initial_spread"]),
-        (tether.ReplayTRPO, [], ["initial_spread", "critic_learning_rate", "target_rate", "return_steps"]),
-    ],
+    [(tether.TRPO, ["max_kl"], ["initial_spread"]), (tether.ReplayTRPO, [], ["initial_spread"])],
 )
 def test_defaults_move_one_way_as_an_action_gains_entries_and_then_level_off(kind, rising, falling):
     plans = [resolved(kind(), dials(entries)) for entries in (1, 2, 4, 8, 16, 200, 400)]
@@ -146,9 +153,14 @@ def test_defaults_move_one_way_as_an_action_gains_entries_and_then_level_off(kin
         assert values == sorted(values, reverse=key in falling) and values[0] != values[-2] == values[-1], key
 
 
-def test_replay_trpos_actor_follows_the_averaged_critic_only_where_entries_are_few():
-    few, many = (resolved(tether.ReplayTRPO(), dials(entries)).algorithm for entries in (1, 40))
-    assert (few.actor_follows, many.actor_follows) == ("target", "critic")
+def test_a_small_budget_buys_more_work_from_each_step_and_a_large_batch_no_less():
+    def work(steps, **options):
+        plan = resolved(tether.ReplayTRPO(), dials(2), options=Options(steps=steps, **options))
+        assert plan.algorithm.random_steps <= steps / 10
+        return plan.algorithm.rounds / (plan.algorithm.rollout * plan.options.envs)
+
+    assert [128 * work(steps) for steps in (1000, 15_625, 125_000, 10**6, 8 * 10**6)] == [10, 4, 2, 1, 0.5]
+    assert work(10**6, envs=512) == work(10**6)
 
 
 @pytest.mark.parametrize("kind", [tether.PPO, tether.TRPO])
@@ -198,6 +210,6 @@ def test_no_setting_is_accepted_and_ignored(name):
     for env in (Drift, Bandit)[: 1 + (name == "replay-trpo")]:
         rule = object.__new__(Watched)
         described = describe(env.observation_space, env.action_space)
-        vars(rule).update(vars(settings.settled(brisk(name), described)))
+        vars(rule).update(vars(settings.settled(brisk(name), settings.Sizes(described))))
         trace(rule, env)
     assert set(settings.fields(RULES[name])) - read == {"rollout"}

@@ -12,7 +12,9 @@ from jax_toys import Walk
 from toys import Anything, Bandit, Counter, Drift
 
 import tether
+from tether.algorithms.parts import q_critics
 from tether.limits.multipliers import Control
+from tether.networks import EpsilonExplorer
 from tether.spaces import Observation
 
 REWARDS, NEXT, GAMMA = np.array([[0, 1.0], [2, 0], [-1, 3]]), np.array([[1, 2], [0, 2], [1, -1]]), 0.7
@@ -49,9 +51,7 @@ def learned_values(rule, steps):
         bench.change(lambda actor: actor.head, eqx.tree_at(lambda x: x.bias, head, np.log(POLICY, dtype=np.float32)))
         list(bench.updates())
         state = bench.state.learner.rule
-    return np.asarray(
-        jax.tree.leaves(state.critic, lambda x: callable(x))[0](Observation((np.arange(3),))) * state.unit(0)
-    )[..., 0]
+    return np.asarray(q_critics.Panel(state.critic, 0)(Observation((np.arange(3),))) * state.unit(0))[..., 0]
 
 
 STILL = {
@@ -93,8 +93,9 @@ def test_the_v_critic_corrects_for_exploration_as_far_as_truncated_ratios_do():
     np.testing.assert_allclose(learned_values(rule, 16_000)[:, 0], expected, atol=0.15)
 
 
-def test_replay_trpos_critic_converges_to_dynamic_programming():
-    rule = tether.ReplayTRPO(random_steps=10**6, return_steps=1, actor_batch=8, buffer_size=20_000, **STILL)
+@pytest.mark.parametrize("kind", [{}, {"critics": 1, "weigh_errors": False}], ids=["usual", "plain"])
+def test_replay_trpos_critics_converge_to_dynamic_programming(kind):
+    rule = tether.ReplayTRPO(random_steps=10**6, actor_batch=8, buffer_size=20_000, **STILL, **kind)
     np.testing.assert_allclose(learned_values(rule, 12_000), dynamic_programming(lambda q: q @ POLICY), atol=0.1)
 
 
@@ -195,7 +196,7 @@ def test_replay_trpos_actor_climbs_the_critic_that_it_is_told_to(follows):
     learner, rollout = setting(Bandit, dataclasses.replace(rule, buffer_size=64))
 
     def preferring(bias):
-        return eqx.tree_at(lambda critic: critic.head.bias, learner.rule.critic, np.float32(bias))
+        return tuple(eqx.tree_at(lambda x: x.head.bias, critic, np.float32(bias)) for critic in learner.rule.critic)
 
     state = learner.rule._replace(target=preferring([1, 0]), critic=preferring([0, 1]))
     actor = update(rule, learner, rollout, state=state)[0].controller.actor
@@ -236,7 +237,8 @@ def test_epsilon_falls_evenly_over_its_span_and_the_actor_learns_in_its_own_peri
 
 
 @pytest.mark.parametrize(
-    ("env", "random_steps", "held"), [(Drift, 999, 2), (Drift, 0, 64), (Walk(), 999, 2), ("Hopper-v5", 999, 64)]
+    ("env", "random_steps", "held"),
+    [(Drift, 999, 4), (Drift, 0, 64), (Walk(), 999, 4), ("Hopper-v5", 999, 10), ("Walker2d-v5", 999, 64)],
 )
 def test_replay_trpos_random_start_holds_every_other_copys_action(env, random_steps, held):
     rule = tether.ReplayTRPO(rollout=64, random_steps=random_steps, critic_hidden=(8,), buffer_size=256)
@@ -245,11 +247,23 @@ def test_replay_trpos_random_start_holds_every_other_copys_action(env, random_st
     assert [len(np.unique(actions[:, copy, 0])) for copy in range(4)] == [held, 64, held, 64]
 
 
-@pytest.mark.parametrize("kind", [tether.ActorCritic, tether.ReplayTRPO])
-def test_an_update_never_copies_the_buffer(kind, monkeypatch):
+@pytest.mark.parametrize("array", [np.asarray, jax.numpy.asarray])
+def test_exploring_noise_is_standard_normal_and_correlated_within_each_stretch(array):
+    explorer = EpsilonExplorer(None, np.float32(0), held_steps=4, correlation=0.3)
+    # It is linear, so what it makes of the identity is a root of its covariance.
+    root, stretch = explorer.shaped(array(np.eye(11, dtype=np.float32)[:, None]))[:, 0], np.arange(11) // 8
+    assert root.dtype == np.float32
+    np.testing.assert_allclose(root @ root.T, 0.7 * np.eye(11) + 0.3 * (stretch == stretch[:, None]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "own"),
+    [(tether.ActorCritic, {"actor_batch": 8}), (tether.ReplayTRPO, {"actor_batch": 8, "rounds": 3}), (tether.SAC, {})],
+)
+def test_an_update_never_copies_the_buffer(kind, own, monkeypatch):
     seen = []
     monkeypatch.setattr("tether.training.step.require_working_room", lambda _, x: seen.append(x.memory_analysis()))
-    rule = kind(rollout=8, buffer_size=4_000_000, critic_hidden=(8,), critic_steps=2, critic_batch=8, actor_batch=8)
+    rule = kind(rollout=8, buffer_size=4_000_000, critic_hidden=(8,), critic_steps=2, critic_batch=8, **own)
     with on_bench(Drift, rule) as bench:
         list(itertools.islice(bench.updates(), 1))
     (memory,) = seen
@@ -261,6 +275,8 @@ def test_an_update_never_copies_the_buffer(kind, monkeypatch):
     [
         (Bandit, tether.ActorCritic(), {"network": tether.Network(memory=4)}, "ActorCritic .* memory"),
         (Bandit, tether.ReplayTRPO(), {"network": tether.Network(memory=4)}, "ReplayTRPO .* memory"),
+        (Bandit, tether.SAC(), {"network": tether.Network(memory=4)}, "SAC .* memory"),
+        (lambda: Anything(action_space=spaces.Box(0, np.inf)), tether.SAC(), {}, "SAC's critic takes bounded Box"),
         (Drift, tether.ActorCritic(critic="q"), {}, "Q critic takes one Discrete action"),
         (lambda: Anything(action_space=spaces.MultiBinary(2)), tether.ReplayTRPO(), {}, "or one Discrete action"),
         (lambda: Anything(action_space=spaces.Box(0, np.inf)), tether.ReplayTRPO(), {}, "bounded Box"),
@@ -271,7 +287,12 @@ def test_an_update_never_copies_the_buffer(kind, monkeypatch):
             r"80,0\d\d.\d GB.*buffer_size",
         ),
         (Drift, tether.ReplayTRPO(critic_steps=10**4, critic_batch=10**5), {}, "an update .* critic_steps or critic_b"),
-        (Drift, tether.ReplayTRPO(critic_hidden=[8192] * 16), {}, "the networks .* hidden or memory or critic_hidden"),
+        (
+            Drift,
+            tether.ReplayTRPO(critic_hidden=[8192] * 16),
+            {},
+            "the networks .* hidden or memory or critics or critic_h",
+        ),
     ],
 )
 def test_what_replay_cannot_do_is_refused_by_name(env, rule, options, message, tmp_path):

@@ -36,11 +36,13 @@ def pixels(*shape):
     return Box(0, 255, shape, np.uint8)
 
 
-def make(observations=VECTOR, actions=TORQUES, *, masked=False, samples=False, squashed=False, **settings):
+def make(
+    observations=VECTOR, actions=TORQUES, *, masked=False, samples=False, squashed=False, varying=False, **settings
+):
     """A policy with random weights and statistics."""
     rng, spaces = np.random.default_rng(0), describe(observations, actions, has_mask=masked)
     network = Network(**{"hidden": (8,), **settings})
-    controller = jax.device_get(Controller.create(rng, spaces, network, squashed=squashed))
+    controller = jax.device_get(Controller.create(rng, spaces, network, squashed=squashed, varying=varying))
 
     def shaken(array):
         size = 1 / np.sqrt(array.shape[0]) if array.ndim == 2 else 0.1
@@ -138,6 +140,7 @@ CASES = {
     "tanh": (VECTOR, TORQUES, {}),
     "relu, unnormalised": (VECTOR, Discrete(3, start=-1), {"activation": "relu", "normalise_observations": False}),
     "elu, squashed": (VECTOR, Box(0, 5, (3,)), {"activation": "elu", "squashed": True, "samples": True}),
+    "a varying spread": (VECTOR, TORQUES, {"squashed": True, "varying": True, "samples": True}),
     "silu, masked": (Discrete(5, start=2), Discrete(6), {"activation": "silu", "masked": True, "samples": True}),
     "no hidden layer, memory": (VECTOR, MultiDiscrete([3, 3]), {"hidden": (), "memory": 4}),
     "every space": (EVERY_OBSERVATION, EVERY_ACTION, {}),

@@ -26,7 +26,7 @@ SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("samples/*/*
 
 def test_the_samples_cover_the_rules_and_ways_of_the_first_release():
     tables = [tomllib.loads((run / "config.toml").read_text()) for run in SAMPLES if run.parent.name == "version-1"]
-    assert {table["algo"] for table in tables} == RULES.keys()
+    assert {table["algo"] for table in tables} == RULES.keys() - {"sac"}
     assert {table["enforce"] for table in tables if "enforce" in table} == WAYS.keys()
 
 

@@ -26,7 +26,7 @@ def resolved(observations=DIAL, actions=DIAL, **table):
     "given",
     [
         {},
-        {"steps": "20k", "envs": 32},
+        {"steps": "2k", "envs": 32},
         {"limits": {"effort": {"at_most": 1, "cost": "action[0]"}}},
         {"observations": spaces.Dict({"a": DIAL, "b": spaces.Discrete(3)})},
     ],
@@ -47,7 +47,7 @@ def test_continuous_control_gets_replay_trpo_and_keeps_its_gamma(given):
         {"memory": 8},
         {"shared": True},
         {"enforce": "p3o", "limits": {"effort": {"at_most": 1, "cost": "action[0]"}}},
-        {"steps": 19_999},
+        {"steps": 1999},
         {"envs": 33},
         {"epochs": 3},
         {"epochs": 3, "rollout": 64},
@@ -94,5 +94,5 @@ def stopped_at_once(out, **given):
 
 def test_the_choice_is_stored_and_fine_tuning_keeps_to_the_policys_kind(tmp_path):
     assert stopped_at_once(tmp_path / "first") == "replay-trpo"
-    assert stopped_at_once(tmp_path / "brief", start_from=tmp_path / "first", steps=10_000) == "replay-trpo"
+    assert stopped_at_once(tmp_path / "brief", start_from=tmp_path / "first", steps=1000) == "replay-trpo"
     assert stopped_at_once(tmp_path / "clipped", start_from=quick(Drift).policy) == "ppo"

@@ -11,7 +11,7 @@ from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
 from tether.networks import Explorer, Network
 from tether.settings import Setting, record
-from tether.spaces import Actions, Spaces
+from tether.spaces import Spaces
 
 
 class Problem(NamedTuple):
@@ -27,7 +27,7 @@ class Usual(NamedTuple):
 
     copies: int
     batch: int  # steps, over all copies
-    spread: Callable[[Actions], float | None] = lambda _: None  # in place of the network's usual first spread
+    smallest_batch: int = 512  # that a short run halves it down to
     # Its settings for a run of so many steps that steers the greedy policy to a limit.
     steering_greedily: Callable[[Any, int], Any] = lambda settings, _: settings
 
@@ -54,7 +54,7 @@ class Report(eqx.Module):
 class Rule(Protocol):
     """A frozen record of settings, with a pure `init` and `update`. Nothing else is asked of a rule.
 
-    Both are called on a settled record: one with a value for each setting that was left to depend on the spaces.
+    Both are called on a settled record: one with a value for each setting that was left to depend on the sizes.
     """
 
     name: ClassVar[str]

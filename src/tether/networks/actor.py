@@ -13,7 +13,7 @@ from tether.networks.distribution import ILLEGAL, Distribution
 from tether.networks.layers import Dense, weights
 from tether.networks.network import Network
 from tether.networks.torso import History, Torso
-from tether.settings import settled
+from tether.settings import Sizes, settled
 from tether.spaces import Actions, Leaf, Observation, Spaces
 
 # The spread stays between these, so an entropy bonus cannot inflate it for ever, nor a precise task bring it to zero.
@@ -26,30 +26,40 @@ def _spread_weight(spread: Array | float) -> Array:
     return jnp.log(share / (1 - share))
 
 
+def _spread(weight: Any) -> Any:
+    """In NumPy or JAX."""
+    xp = weight.__array_namespace__()
+    return _NARROWEST + _WIDEST / (1 + xp.exp(-xp.maximum(weight, -30)))
+
+
 class Actor(eqx.Module):
-    """`sees` has the observation's leaves, with None for those that only a critic sees."""
+    """`sees` has the observation's leaves, with None for those that only a critic sees.
+
+    Where the spread is `varying` with the observation, `spread_head` adds to its weight.
+    """
 
     torso: Torso
     head: Dense
     spread_weight: Array
+    spread_head: Dense | None
     sees: tuple[Leaf | None, ...] = eqx.field(static=True)
     actions: Actions = eqx.field(static=True)
     longest_sequence: int = eqx.field(static=True)
 
-    def __init__(self, rng: np.random.Generator, spaces: Spaces, network: Network) -> None:
+    def __init__(self, rng: np.random.Generator, spaces: Spaces, network: Network, *, varying: bool = False) -> None:
         visible = network.actor_leaves(spaces)
         self.sees = tuple(leaf if index in visible else None for index, leaf in enumerate(spaces.observation))
         self.actions, self.longest_sequence = spaces.actions, network.unroll if network.memory else 1
         self.torso = network.torso(rng, network.encoding(rng, spaces, for_critic=False))
         self.head = Dense(rng, self.torso.size, self.actions.noise_size, 0.01)
-        spread = settled(network, spaces).initial_spread
+        spread = settled(network, Sizes(spaces)).initial_spread
         assert spread
         self.spread_weight = weights(np.ones(self.actions.continuous)) * _spread_weight(spread)
+        self.spread_head = Dense(rng, self.torso.size, self.actions.continuous, 0.0) if varying else None
 
     @property
     def spread(self) -> Array:
-        xp = self.spread_weight.__array_namespace__()
-        return _NARROWEST + _WIDEST / (1 + xp.exp(-xp.maximum(self.spread_weight, -30)))
+        return _spread(self.spread_weight)
 
     def with_spread(self, spread: Array | float, combine: Callable[..., Array] = jnp.full_like) -> "Actor":
         """Sets it, or with `jnp.minimum` caps it."""
@@ -81,11 +91,21 @@ class Actor(eqx.Module):
         plain = [leaf and (leaf.kind, len(leaf.shape)) for leaf in self.sees] == [("box", 1)]
         if not plain or self.actions.choices or not (features := self.torso.in_numpy()):
             return None
-        weight, bias, spread = self.head.weight, self.head.bias, self.spread
+        weight, bias, spread, base, varies = (
+            self.head.weight,
+            self.head.bias,
+            self.spread,
+            self.spread_weight,
+            self.spread_head,
+        )
 
         def act(x: np.ndarray, noise: np.ndarray | None) -> Any:
-            mean = features(x).dot(weight) + bias
-            return mean if noise is None else mean + spread * noise[..., -len(spread) :]
+            hidden = features(x)
+            mean = hidden.dot(weight) + bias
+            if noise is None:
+                return mean
+            wide = spread if varies is None else _spread(base + hidden.dot(varies.weight) + varies.bias)
+            return mean + wide * noise[..., -len(spread) :]
 
         return act
 
@@ -100,4 +120,5 @@ class Actor(eqx.Module):
                 places = (real.cumsum() - 1).reshape(real.shape)
                 legal = mask.reshape(logits.shape) if real.all() else mask[..., places] & real
             logits = jax.nn.log_softmax(jnp.where(legal, logits, ILLEGAL))
-        return Distribution(mean, jnp.broadcast_to(jnp.log(self.spread), mean.shape), logits)
+        spread = _spread(self.spread_weight + self.spread_head(features)) if self.spread_head else self.spread
+        return Distribution(mean, jnp.broadcast_to(jnp.log(spread), mean.shape), logits)

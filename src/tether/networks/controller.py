@@ -16,7 +16,7 @@ from tether.networks.network import Network
 from tether.networks.normaliser import Normaliser
 from tether.spaces import Observation, Spaces
 
-_HELD_STEPS = 32
+_STRETCH = 8
 
 
 class Controller(eqx.Module):
@@ -27,9 +27,11 @@ class Controller(eqx.Module):
     squashed: bool = eqx.field(static=True, default=False)
 
     @staticmethod
-    def create(rng: np.random.Generator, spaces: Spaces, network: Network, *, squashed: bool = False) -> "Controller":
+    def create(
+        rng: np.random.Generator, spaces: Spaces, network: Network, *, squashed: bool = False, varying: bool = False
+    ) -> "Controller":
         normaliser = Normaliser.create(spaces, network.normalise_observations)
-        return Controller(Actor(rng, spaces, network), normaliser, squashed)
+        return Controller(Actor(rng, spaces, network, varying=varying), normaliser, squashed)
 
     @property
     def squash(self) -> Callable[[Any], Any]:
@@ -67,11 +69,22 @@ class Explorer(eqx.Module):
         return distribution.mode() if noise is None else self.draw(distribution, noise), memory
 
 
+def _correlated(noise: Float[Any, "time copy noise"], correlation: float) -> Any:
+    """Each stretch's mean grows and the rest shrinks, so that every number is still standard normal."""
+    time = np.arange(len(noise))
+    peers = (time - time % _STRETCH)[:, None] + np.arange(_STRETCH)
+    real = (peers < len(noise)).astype(np.float32)[..., None, None]
+    count = real.sum(1)
+    mean = (noise[np.minimum(peers, len(noise) - 1)] * real).sum(1) / count
+    return math.sqrt(1 - correlation) * (noise - mean) + np.sqrt(1 + (count - 1) * correlation) * mean
+
+
 class EpsilonExplorer(Explorer):
     """Draws a share `epsilon` of actions uniformly."""
 
     epsilon: Array
-    persistent: bool = eqx.field(static=True, default=False)
+    held_steps: int = eqx.field(static=True, default=1)
+    correlation: float = eqx.field(static=True, default=0)
 
     @property
     def noise_size(self) -> int:
@@ -82,15 +95,15 @@ class EpsilonExplorer(Explorer):
         return self.epsilon
 
     def shaped(self, noise: Float[Any, "time copy noise"]) -> Any:
-        """Fresh random actions cancel out, and never reach a far reward. So while all are random, every other copy of
-        a `persistent` explorer keeps each for some steps.
+        """Fresh noise cancels out, and never reaches a far reward. So it has a `correlation` within each stretch of
+        steps, and while all actions are random, every other copy keeps each for `held_steps`.
         """
-        if not self.persistent:
+        if self.held_steps == 1 and not self.correlation:
             return noise
         time, copies = np.indices(noise.shape[:2])
-        kept = noise[time - np.where(copies % 2, 0, time % _HELD_STEPS), copies]
+        kept = noise[time - np.where(copies % 2, 0, time % self.held_steps), copies]
         xp = noise.__array_namespace__()
-        return xp.where(xp.asarray(self.epsilon) == 1, kept, noise)
+        return xp.where(xp.asarray(self.epsilon) == 1, kept, _correlated(noise, self.correlation))
 
     def draw(self, distribution: Distribution, noise: Array) -> Array:
         coin, noise = 0.5 + 0.5 * jax.lax.erf(noise[..., :1] / math.sqrt(2)), noise[..., 1:]

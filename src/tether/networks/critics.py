@@ -43,21 +43,36 @@ class ReplayCritic(eqx.Module):
     """A critic with layer norm, which keeps bootstrapped values from running away.
 
     It takes continuous `actions` beside the observation, and has a column for each discrete one. With none it is V.
+    One that `doubts` also forecasts the logarithm of its own squared error.
     """
 
     encoder: Encoder
     stack: Stack
     head: Dense
+    doubt: Dense | None
     columns: int = eqx.field(static=True)
+    takes_action: bool = eqx.field(static=True)
 
     def __init__(
-        self, rng: np.random.Generator, encoder: Encoder, hidden: Sequence[int], signals: int, actions: Actions
+        self,
+        rng: np.random.Generator,
+        encoder: Encoder,
+        hidden: Sequence[int],
+        signals: int,
+        actions: Actions,
+        *,
+        doubts: bool = False,
     ) -> None:
-        self.encoder, self.columns = encoder, max(actions.choices, default=1)
+        self.encoder, self.columns, self.takes_action = encoder, max(actions.choices, default=1), actions.continuous > 0
         self.stack = Stack(rng, (encoder.size + actions.continuous, *hidden), "relu", layer_norm=True)
         self.head = Dense(rng, self.stack.size, self.columns * signals, 0.0)
+        self.doubt = Dense(rng, self.stack.size, self.columns * signals, 0.0) if doubts else None
 
     def __call__(self, observation: Observation, action: Array | None = None) -> Float[Array, "*batch column signal"]:
+        return self.with_doubt(observation, action)[0]
+
+    def with_doubt(self, observation: Observation, action: Array | None) -> tuple[Array, Array | None]:
         features = self.encoder(observation)
-        features = features if action is None else jnp.concatenate([features, action], -1)
-        return self.head(self.stack(features)).reshape(*features.shape[:-1], self.columns, -1)
+        features = self.stack(features if action is None else jnp.concatenate([features, action], -1))
+        shape = *features.shape[:-1], self.columns, -1
+        return self.head(features).reshape(shape), self.doubt(features).reshape(shape) if self.doubt else None

@@ -10,19 +10,19 @@ from tether.networks.encoders import Encoder
 from tether.networks.layered import Layered
 from tether.networks.layers import Recurrent, Stack
 from tether.networks.torso import Torso
-from tether.settings import Setting, record
+from tether.settings import Setting, Sizes, record
 from tether.spaces import Spaces
 
 _ENCODER = "Your own module, from one observation to a vector"
 _SPREAD = (
     "First standard deviation of continuous actions, as a share of half their range; "
-    "none is 1/sqrt(entries), from 0.1 to 0.6, or for ReplayTRPO 0.6 up to 6 entries and 0.2 beyond"
+    "none is 1/sqrt(entries), from 0.1 to 0.6"
 )
 
 
-def _usual_spread(spaces: Spaces, _: "Network") -> float:
+def _usual_spread(sizes: Sizes, _: "Network") -> float:
     """The noise of all entries together is at most 1 long: a robot with many joints cannot stand under more."""
-    return round(min(0.6, max(0.1, max(1, spaces.actions.continuous) ** -0.5)), 2)
+    return round(min(0.6, max(0.1, max(1, sizes.spaces.actions.continuous) ** -0.5)), 2)
 
 
 @record

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from tether.algorithms.parts.optimisers import Foreign
+from tether.algorithms.rules.replay_trpo import ReplayTRPO
 from tether.envs.source import Stored, registered_limit, shortened
 from tether.networks import Controller, Span
+from tether.settings import fields
 from tether.spaces import has_varied
 from tether.storage import trees
 from tether.training.state import Learner
@@ -20,9 +22,16 @@ Arrays = dict[str, np.ndarray]
 # Up to version 2, an optimiser's arrays were named by their place in a chain of Optax's, and by its fields.
 _CHAINED = re.compile(r"(learner\.rule\.(?:optimiser|critic_optimiser|actor_state)\.)[01]\.(.*)")
 _OPTAX_FIELDS = {"count": "steps", "mu": "momentum", "nu": "power"}
+_FIRST_REPLAY_TRPO = {"rounds": 1, "critics": 1, "weigh_errors": False, "noise_correlation": 0}
 
 
 def settings(table: dict[str, Any]) -> dict[str, Any]:
+    """From version 1. A table that gives all else of ReplayTRPO is that of a run, and gets the learner that it had."""
+    whole = fields(ReplayTRPO).keys() - _FIRST_REPLAY_TRPO.keys() <= table.keys()
+    return _with_cap((_FIRST_REPLAY_TRPO if whole else {}) | table)
+
+
+def _with_cap(table: dict[str, Any]) -> dict[str, Any]:
     """In version 1, `max_episode_steps` could only shorten a registered time limit. As an argument of a registered
     environment, None lifted that limit, and -1 lifted the setting's too.
     """

@@ -74,8 +74,8 @@ def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder
     _require_backing(spaces, network, sum(array.size for array in arrays.values()))
     # Only shapes are made, so a file that claims a huge network costs nothing until its arrays are found to be there.
     with numerics():
-        squashed = description["squashed"]
-        template = jax.eval_shape(lambda: Controller.create(ShapesOnly(), spaces, network, squashed=squashed))
+        kind = {"squashed": description["squashed"], "varying": "actor.spread_head.bias" in arrays}
+        template = jax.eval_shape(lambda: Controller.create(ShapesOnly(), spaces, network, **kind))
     for name, array in arrays.items():
         if not np.isfinite(array).all():
             raise ValueError(f"{name} is not finite")

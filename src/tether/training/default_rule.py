@@ -13,9 +13,9 @@ from tether.limits.way import Way
 from tether.networks import Network
 
 DEFAULT_RULES: tuple[type[Rule], ...] = ReplayTRPO, PPO
-# A shorter run would spend too much of its budget on the random start.
-_FEWEST_STEPS = 20_000
-# With more copies its batches grow, and each step gets less of the critic's work.
+# A shorter run only tries the plumbing, and PPO compiles sooner.
+_FEWEST_STEPS = 2000
+# More copies say that steps are cheap, and then the critics would take all the time.
 _MOST_COPIES = 32
 # A full buffer of larger observations would pass 4 GB.
 _MOST_OBSERVATION_BYTES = 2048

@@ -15,12 +15,12 @@ from tether.limits.catalogue import WAYS
 from tether.limits.limit import Limit
 from tether.limits.way import Way
 from tether.networks import NETWORKS, Network, sequence_length
-from tether.settings import Setting, record, settled
+from tether.settings import Setting, Sizes, record, settled
 from tether.training.default_rule import default_rule, suits_replay
 
 MOST_EPISODES = 10**7
-# A short run gets smaller batches, so that it has about this many updates, down to this many steps in each.
-_WANTED_UPDATES, _SMALLEST_BATCH = 64, 512
+# A short run gets smaller batches, so that it has about this many updates.
+_WANTED_UPDATES = 64
 _SHORTEST_ROLLOUT = 8
 
 Simulator: TypeAlias = Annotated[Literal["gymnasium", "envpool"], Setting("What runs the environment")]
@@ -125,7 +125,7 @@ class Plan:
         if copies > options.steps:
             raise TetherError(f"steps is {options.steps}, less than one step for each of {copies} copies. Lower envs.")
         batch = algorithm.usual.batch
-        while batch > _SMALLEST_BATCH and batch * _WANTED_UPDATES > options.steps:
+        while batch > algorithm.usual.smallest_batch and batch * _WANTED_UPDATES > options.steps:
             batch //= 2
         usual = max(batch // copies, _SHORTEST_ROLLOUT)
         # Where copies drift apart, a batch may take up to twice its own steps.
@@ -138,12 +138,14 @@ class Plan:
                 f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unit}, so memory would "
                 f"hardly be trained. Use a multiple, such as {rollout // unit * unit}."
             )
-        spaces, options = environment.spaces, dataclasses.replace(options, envs=copies)
+        sizes, options = (
+            Sizes(environment.spaces, options.steps, rollout * copies),
+            dataclasses.replace(options, envs=copies),
+        )
         if dataclasses.replace(self, options=options).steers_greedy(environment):
             algorithm = algorithm.usual.steering_greedily(algorithm, options.steps)
-        spread = self.network.initial_spread or algorithm.usual.spread(spaces.actions)
-        algorithm = dataclasses.replace(settled(algorithm, spaces), rollout=rollout)  # type: ignore[type-var]
-        network = settled(dataclasses.replace(self._network_for(environment), initial_spread=spread), spaces)
+        algorithm = dataclasses.replace(settled(algorithm, sizes), rollout=rollout)  # type: ignore[type-var]
+        network = settled(self._network_for(environment), sizes)
         return dataclasses.replace(self, algorithm=algorithm, network=network, options=options)
 
     def _network_for(self, environment: Environment) -> Network:

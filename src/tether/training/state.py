@@ -60,9 +60,13 @@ def first_state(setup: Setup, start: Controller | None = None) -> State:
     if start:
         if start.squashed != rule.explorer.controller.squashed:
             raise TetherError(
-                "ReplayTRPO squashes continuous actions and the other rules clip them, "
+                "ReplayTRPO and SAC squash continuous actions and the other rules clip them, "
                 "so neither can start from the other's policy. Use a rule of the same kind."
             )
+        # Whether the spread varies is the rule's choice.
+        own = rule.explorer.controller.actor.spread_head
+        kept = own and (start.actor.spread_head or own)
+        start = eqx.tree_at(lambda x: x.actor.spread_head, start, kept, is_leaf=lambda x: x is None)
         rule = eqx.tree_at(lambda x: jax.tree.leaves(x.explorer.controller), rule, jax.tree.leaves(start))
     learner = placement.blank(Learner(rule, objective))
     return State(learner, learner.rule.explorer, None, [], Progress())

@@ -1,8 +1,10 @@
 """What the replay rules share: some settings, their state, and taking a rollout into it."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -11,16 +13,28 @@ from tether.errors import TetherError
 from tether.experience.replay import Buffer, rows_for
 from tether.experience.rollout import Rollout
 from tether.maths.moments import Moments
-from tether.networks import Controller, EpsilonExplorer
+from tether.networks import Controller, Distribution, EpsilonExplorer
 from tether.settings import Setting
 
 # Returns are predicted in units of this many typical signals, which keeps the critic's outputs within a few tens.
 _STEPS_PER_UNIT = 10
 # The log density of an action that was not sampled. It gives an importance ratio of zero.
 _CERTAIN = 1e4
+_SATURATED = 0.99
+# Folding in a small number gives the same key as splitting does.
+_NEXT_KEY = 2**16
 
 BufferSize = Annotated[int, Setting("Steps that the replay buffer holds", 1, 2 * 10**9, sizes="state")]
 RandomSteps = Annotated[int, Setting("First steps, in which actions are drawn uniformly", low=0, high=2 * 10**9)]
+RandomStart = Annotated[
+    int | None,
+    Setting(
+        "First steps, in which actions are drawn uniformly; none is a tenth of the run, up to 4,096",
+        0,
+        2 * 10**9,
+        usual=lambda sizes, _: min(4096, sizes.steps // 10),
+    ),
+]
 CriticSteps = Annotated[int, Setting("Gradient steps of the critic in an update", 1, 10**4, sizes="update")]
 CriticBatch = Annotated[int, Setting("Replayed samples in each step of the critic", 1, 10**6, sizes="update")]
 CriticHidden = Annotated[tuple[int, ...] | list[int], Setting("Sizes of the critic's layers", 1, 8192, sizes="weights")]
@@ -62,6 +76,14 @@ def refuse_unsupported(name: str, problem: Problem) -> None:
         raise TetherError(f"{name} has a critic of its own, so it cannot use shared networks. Turn shared off.")
 
 
+def starting_at_random(controller: Controller, random_steps: int | None, correlation: float = 0) -> EpsilonExplorer:
+    """A held action carries a vehicle to a far reward, but throws a jointed body onto its back. So the more entries an
+    action has, the shorter a random one is held.
+    """
+    held_steps = int(min(32, max(1, 64 / controller.actor.actions.size**2)))
+    return EpsilonExplorer(controller, jnp.float32(bool(random_steps)), held_steps, correlation)
+
+
 def fresh_state(
     problem: Problem, capacity: int, explorer: EpsilonExplorer, critic: Any, critic_optimiser: Any, actor_state: Any
 ) -> State:
@@ -77,6 +99,23 @@ def absorb(state: State, rollout: Rollout) -> State:
     state = state.acting(state.explorer.epsilon, normaliser=state.controller.normaliser.seeing(rollout.observation))
     signals, buffer = state.signals.seeing(rollout.signals), state.buffer.add(rollout, log_prob)
     return state._replace(signals=signals, buffer=buffer, updates=state.updates + 1)
+
+
+def repeated(
+    once: Callable[[State, Array], tuple[State, Any]], state: State, key: Array, times: int
+) -> tuple[State, Any]:
+    """With each time's report. The buffer is only read, so it stays out of the loop's state, and is never copied."""
+
+    def step(carry: tuple[Any, Array], _: None) -> tuple[tuple[Any, Array], Any]:
+        after, report = once(carry[0]._replace(buffer=state.buffer), carry[1])
+        return (after._replace(buffer=None), jax.random.fold_in(carry[1], _NEXT_KEY)), report  # type: ignore[arg-type]
+
+    (last, _), reports = jax.lax.scan(step, (state._replace(buffer=None), key), length=times)  # type: ignore[arg-type]
+    return last._replace(buffer=state.buffer), reports
+
+
+def saturated_share(distribution: Distribution) -> Array:
+    return (jnp.abs(jnp.tanh(distribution.mean)) > _SATURATED).mean()
 
 
 def chosen(q: Float[Array, "*batch action signal"], action: Array) -> Float[Array, "*batch signal"]:

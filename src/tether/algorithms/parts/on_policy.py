@@ -25,7 +25,7 @@ _FIRST_SPREAD, _LAST_SPREAD = 0.8, 0.05
 
 def lambda_setting(if_continuous: float) -> Setting:
     words = f"Lambda of the advantage estimates; none is {if_continuous} if any action is continuous, else 0.98"
-    return Setting(words, 0, 1, usual=lambda spaces, _: if_continuous if spaces.actions.continuous else 0.98)
+    return Setting(words, 0, 1, usual=lambda sizes, _: if_continuous if sizes.spaces.actions.continuous else 0.98)
 
 
 @record

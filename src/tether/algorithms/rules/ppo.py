@@ -15,14 +15,13 @@ from tether.algorithms.parts.samples import Model, Samples
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
 from tether.maths.surrogates import clipped_surrogate, value_error
-from tether.settings import Setting, record
-from tether.spaces import Spaces
+from tether.settings import Setting, Sizes, record
 
 
-def _usual_optimiser(spaces: Spaces, _: Any) -> str:
+def _usual_optimiser(sizes: Sizes, _: Any) -> str:
     """SOAP makes more of a batch. Where each state has weights of its own, it also commits to that state's luck."""
-    vectors = all(leaf.kind == "box" for leaf in spaces.observation)
-    return "soap" if vectors and not spaces.actions.continuous else "adam"
+    vectors = all(leaf.kind == "box" for leaf in sizes.spaces.observation)
+    return "soap" if vectors and not sizes.spaces.actions.continuous else "adam"
 
 
 _OPTIMISER = Setting(

@@ -1,4 +1,4 @@
-"""ReplayTRPO: a Q critic fitted from replay, and one bounded natural step up it for each short batch."""
+"""ReplayTRPO: Q critics fitted from replay, and a bounded natural step up them after each few dozen of their steps."""
 
 import warnings
 from typing import Annotated, Any, ClassVar, Literal
@@ -7,24 +7,46 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from tether.algorithms import rule
-from tether.algorithms.parts import off_policy, optimisers, trust_region
-from tether.algorithms.parts import replay_trpo_defaults as defaults
+from tether.algorithms.parts import off_policy, optimisers, q_critics, trust_region
 from tether.algorithms.parts.off_policy import State
 from tether.algorithms.parts.optimisers import Optimiser
-from tether.errors import TetherError
 from tether.experience.rollout import Rollout, take
 from tether.limits.objective import Objective
-from tether.maths.moments import typical_size
-from tether.networks import Actor, Controller, Distribution, EpsilonExplorer, ReplayCritic
-from tether.settings import Setting, record, settled
-from tether.spaces import Observation
+from tether.networks import Actor, Controller, Distribution
+from tether.settings import Setting, Sizes, record, settled
 
-_SATURATED = 0.99
 _NO_BONUS = "entropy_weight does nothing for continuous actions in ReplayTRPO. Set final_spread, or name PPO."
-_WEIGHING_BATCHES, _LEAST_WEIGHT = 4, 1e-3
+# Of the targets; the actor climbs the mean. With the lowest critic for both, whatever is untried looks bad, and a
+# lander hovers for ever.
+_WARINESS = 0.5
+
+
+def _usual_rounds(sizes: Sizes, _: Any) -> int:
+    """A small budget means a slow simulator, so each of its steps is worth more work."""
+    return max(1, round(sizes.batch / 128 * (1e6 / sizes.steps) ** (1 / 3)))
+
+
+_ROUNDS = Setting(
+    "Times in an update that the critics are fitted and the actor steps; "
+    "none is one for every 128 steps in a run of 1M, and twice as many in a run an eighth as long",
+    1,
+    10**6,
+    usual=_usual_rounds,
+)
+_CRITIC_RATE = Setting(
+    "Learning rate at the start; none is 0.001",
+    0,
+    100,
+    usual=lambda _, settings: 1e-3 if isinstance(settings.critic_optimiser, str) else None,
+)
+_TARGET_RATE = Setting(
+    "Share of the way the targets move in a round; none is 0.75", above=0, high=1, usual=lambda *_: 0.75
+)
+_RETURN_STEPS = Setting("Rewards summed in a target; none is 1", 1, 256, usual=lambda *_: 1)
+_ACTOR_FOLLOWS = Setting("Whose Q the actor climbs; none is the critic", usual=lambda *_: "critic")
 
 
 class Report(rule.Report):
@@ -37,46 +59,39 @@ class Report(rule.Report):
     buffer_fill: Array
 
 
-def _continuous_q(critic: ReplayCritic, observation: Observation, action: Array) -> Float[Array, "*batch signal"]:
-    return critic(observation, jnp.tanh(action))[..., 0, :]
-
-
-def _expected_q(
-    critic: ReplayCritic, observation: Observation, distribution: Distribution, noise: Array
-) -> Float[Array, "*batch signal"]:
-    """Through a sampled action if actions are continuous, and summed exactly if not."""
-    if distribution.mean.shape[-1]:
-        return _continuous_q(critic, observation, distribution.sample(noise))
-    return (critic(observation) * distribution.chances[..., 0, :, None]).sum(-2)
-
-
 @record
 class ReplayTRPO(trust_region.Solver, rule.Settings):
     """A replayed critic, moved by the bounded step of TRPO."""
 
     name: ClassVar[str] = "replay-trpo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
-    usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=256, spread=defaults.first_spread)
+    usual: ClassVar[rule.Usual] = rule.Usual(copies=8, batch=256, smallest_batch=64)
 
     buffer_size: off_policy.BufferSize = 1_000_000
-    random_steps: off_policy.RandomSteps = 4096
+    random_steps: off_policy.RandomStart = None
+    rounds: Annotated[int | None, _ROUNDS] = None
     recency: Annotated[
         float, Setting("Half of all samples come from the newest 2^-recency of the buffer; 1 is uniform", 1, 20)
     ] = 3.0
-    return_steps: Annotated[int | None, defaults.RETURN_STEPS] = None
+    return_steps: Annotated[int | None, _RETURN_STEPS] = None
+    critics: q_critics.Count = 2
+    weigh_errors: Annotated[bool, Setting("A critic forecasts its own errors, and weighs each by that")] = True
     critic_hidden: off_policy.CriticHidden = (128, 128)
-    critic_steps: off_policy.CriticSteps = 32
-    critic_batch: off_policy.CriticBatch = 256
-    critic_optimiser: optimisers.OptimiserChoice = "soap"
-    critic_learning_rate: Annotated[float | None, defaults.CRITIC_RATE] = None
-    target_rate: Annotated[float | None, defaults.TARGET_RATE] = None
+    critic_steps: Annotated[int, Setting("Gradient steps of the critics in a round", 1, 10**4, sizes="update")] = 32
+    critic_batch: off_policy.CriticBatch = 128
+    critic_optimiser: optimisers.OptimiserChoice = "adam"
+    critic_learning_rate: Annotated[float | None, _CRITIC_RATE] = None
+    target_rate: Annotated[float | None, _TARGET_RATE] = None
     actor_batch: off_policy.ActorBatch = 512
-    actor_follows: Annotated[Literal["target", "critic"] | None, defaults.ACTOR_FOLLOWS] = None
+    actor_follows: Annotated[Literal["target", "critic"] | None, _ACTOR_FOLLOWS] = None
     max_kl: Annotated[float, Setting("The trust region: most mean KL in one step", above=0, high=10)] = 0.05
     search_trials: trust_region.SearchTrials = 10
     search_shrink: trust_region.SearchShrink = 0.7
     search_gain: trust_region.SearchGain = 0.0
-    final_spread: Annotated[float, Setting("Standard deviation of continuous actions at the end", 0.01, 1.5)] = 0.08
+    final_spread: Annotated[float, Setting("Standard deviation of continuous actions at the end", 0.01, 1.5)] = 0.1
+    noise_correlation: Annotated[
+        float, Setting("Between the exploring noise of steps in the same stretch of 8", low=0, high=1)
+    ] = 0.5
     saturation_penalty: Annotated[float, Setting("Weight of the squared action before its tanh", low=0)] = 0.02
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus for discrete actions", low=0)] = 0.2
 
@@ -84,48 +99,46 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         optimisers.refuse_unused_rate(self, "critic_")
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
-        off_policy.refuse_unsupported("ReplayTRPO", problem)
-        spaces, network, actions = problem.spaces, problem.network, problem.spaces.actions
-        if (actions.choices and actions.size > 1) or not actions.bounded:
-            raise TetherError(
-                "ReplayTRPO's critic takes bounded Box actions or one Discrete action, not "
-                f"{', '.join(map(str, actions.leaves))}. Use PPO, TRPO or ActorCritic."
-            )
-        if actions.continuous and self.entropy_weight != ReplayTRPO.entropy_weight:
+        spaces, network = problem.spaces, problem.network
+        critics = q_critics.create(
+            "ReplayTRPO", rng, problem, self.critic_hidden, self.critics, doubts=self.weigh_errors
+        )
+        if spaces.actions.continuous and self.entropy_weight != ReplayTRPO.entropy_weight:
             warnings.warn(_NO_BONUS, stacklevel=1)
-        controller = Controller.create(rng, spaces, network, squashed=bool(actions.continuous))
-        epsilon = jnp.float32(self.random_steps > 0)
-        explorer = EpsilonExplorer(controller, epsilon, defaults.holds_random_actions(actions))
-        encoder = network.encoding(rng, spaces, for_critic=True)
-        critic = ReplayCritic(rng, encoder, self.critic_hidden, problem.signals, actions)
-        first_spread = jnp.float32(settled(network, spaces).initial_spread)
-        optimiser = Optimiser.of(self, "critic_").init(critic)
-        return off_policy.fresh_state(problem, self.buffer_size, explorer, critic, optimiser, first_spread)
+        controller = Controller.create(rng, spaces, network, squashed=bool(spaces.actions.continuous))
+        explorer = off_policy.starting_at_random(controller, self.random_steps, self.noise_correlation)
+        first_spread = jnp.float32(settled(network, Sizes(spaces)).initial_spread)
+        optimiser = Optimiser.of(self, "critic_").init(critics)
+        return off_policy.fresh_state(problem, self.buffer_size, explorer, critics, optimiser, first_spread)
 
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
-        critic_key, actor_key = jax.random.split(key)
-        left = optimisers.remaining(self.schedule, progress)
-        state = off_policy.absorb(state, rollout)
-        state, critic_loss, q = self._fit_critic(state, critic_key, objective, left)
-        started = state.steps >= self.random_steps
-        actor, step, old = self._improve(state, actor_key, objective, left, started)
-        first_spread = state.actor_state
-        actor = actor.with_spread(self.final_spread + left * (first_spread - self.final_spread))
-        report = Report(
-            step=step,
-            critic_loss=critic_loss,
-            q=q * state.unit(objective.baseline)[0],
-            entropy=old.entropy().mean(),
-            spread=actor.spread.mean(),
-            saturated_share=(jnp.abs(jnp.tanh(old.mean)) > _SATURATED).mean(),
-            buffer_fill=state.buffer.fill,
-        )
-        return state.acting(jnp.float32(~started), actor=actor), report
+        state, left = off_policy.absorb(state, rollout), optimisers.remaining(self.schedule, progress)
+        assert self.rounds and self.random_steps is not None
+        started, first_spread = state.steps >= self.random_steps, state.actor_state
 
-    def _fit_critic(self, state: State, key: Array, objective: Objective, left: Array) -> tuple[State, Array, Array]:
-        """The targets of all this update's steps are computed at once, which is much faster than one by one."""
+        def once(state: State, key: Array) -> tuple[State, Report]:
+            critic_key, actor_key = jax.random.split(key)
+            state, critic_loss, q = self._fit_critics(state, critic_key, objective, left)
+            actor, step, old = self._improve(state, actor_key, objective, left, started)
+            actor = actor.with_spread(self.final_spread + left * (first_spread - self.final_spread))
+            report = Report(
+                step=step,
+                critic_loss=critic_loss,
+                q=q * state.unit(objective.baseline)[0],
+                entropy=old.entropy().mean(),
+                spread=actor.spread.mean(),
+                saturated_share=off_policy.saturated_share(old),
+                buffer_fill=state.buffer.fill,
+            )
+            return state.acting(jnp.float32(~started), actor=actor), report
+
+        state, reports = off_policy.repeated(once, state, key, self.rounds)
+        return state, take(reports, -1)
+
+    def _fit_critics(self, state: State, key: Array, objective: Objective, left: Array) -> tuple[State, Array, Array]:
+        """The targets of all this round's steps are computed at once, which is much faster than one by one."""
         (place_key, noise_key), baseline = jax.random.split(key), objective.baseline
         buffer, normalise, actor = state.buffer, state.controller.normaliser, state.controller.actor
         places = buffer.favouring_new(place_key, (self.critic_steps, self.critic_batch), self.recency)
@@ -133,41 +146,24 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma, baseline)
         later = normalise(returns.next_observation)
         distribution = actor(later)
-        future = _expected_q(state.target, later, distribution, jax.random.normal(noise_key, distribution.mean.shape))
-        future = jnp.maximum(future, objective.gauge.least_returns)
+        noise = jax.random.normal(noise_key, distribution.mean.shape)
+        future = q_critics.Panel(state.target, _WARINESS, objective.gauge.least_returns).expected(
+            later, distribution, noise
+        )
         targets = returns.signals / state.unit(baseline) + returns.discount[..., None] * future
-        batches = normalise(first.observation), first.action, targets
-
-        def errors_of(critic: ReplayCritic, batch: tuple[Observation, Array, Array]) -> tuple[Array, Array]:
-            observation, action, target = batch
-            if actor.actions.continuous:
-                q = _continuous_q(critic, observation, action)
-            else:
-                q = off_policy.chosen(critic(observation), action)
-            return (q - target) ** 2, q
-
-        # The signals share the critic's layers. A rare cost cannot be predicted well, and its error would crowd out the
-        # reward's. So none weighs more than the reward's does.
-        weights: Array | float = 1.0
-        if objective.limited:
-            sizes = errors_of(state.critic, take(batches, np.s_[:_WEIGHING_BATCHES]))[0].mean((0, 1)) + 1e-12
-            weights = jnp.clip(sizes[0] / sizes, _LEAST_WEIGHT, 1)
-
-        def loss(critic: ReplayCritic, batch: tuple[Observation, Array, Array]) -> tuple[Array, Any]:
-            errors, q = errors_of(critic, batch)
-            return (weights * errors).sum(-1).mean(), (errors.sum(-1).mean(), q[..., 0].mean())
-
+        batches = q_critics.Batch(normalise(first.observation), first.action, targets)
         descend, pace = Optimiser.of(self, "critic_").descend, 0.2 + 0.8 * left
-        critic, optimiser, (error, q) = descend(state.critic, state.critic_optimiser, loss, batches, pace)
-        target = optax.incremental_update(critic, state.target, self.target_rate)
-        return state._replace(critic=critic, target=target, critic_optimiser=optimiser), error, q
+        critics, optimiser, (error, q) = descend(state.critic, state.critic_optimiser, q_critics.loss, batches, pace)
+        target = optax.incremental_update(critics, state.target, self.target_rate)
+        return state._replace(critic=critics, target=target, critic_optimiser=optimiser), error, q
 
     def _improve(
         self, state: State, key: Array, objective: Objective, left: Array, started: Array
     ) -> tuple[Actor, trust_region.StepReport, Distribution]:
         place_key, noise_key = jax.random.split(key)
         places = state.buffer.favouring_new(place_key, (self.actor_batch,), self.recency)
-        critic = state.target if self.actor_follows == "target" else state.critic
+        critics = state.target if self.actor_follows == "target" else state.critic
+        panel = q_critics.Panel(critics, 0, objective.gauge.least_returns)
         observation = state.controller.normaliser(state.buffer.at(places).observation)
 
         def distribution_of(actor: Actor, stride: int) -> Distribution:
@@ -176,24 +172,14 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
 
         old = distribution_of(state.controller.actor, 1)
         noise = jax.random.normal(noise_key, old.mean.shape)
-
-        def expected(distribution: Distribution) -> Float[Array, "batch signal"]:
-            # Where a cost's Q falls below what is possible, it is all error, and there is nothing to gain.
-            return jnp.maximum(_expected_q(critic, observation, distribution, noise), objective.gauge.least_returns)
-
+        centre = panel.expected(observation, old, noise)
         # Each Q is measured by how much the action matters to it. So the weights of the penalty, the bonus and the
         # multipliers mean the same on every task, and do not fade as the returns grow.
-        centre = expected(old)
-        if old.mean.shape[-1]:
-            slopes = jax.jacrev(lambda mean: expected(old._replace(mean=mean)).sum(0))(old.mean)
-            sizes = typical_size(jnp.moveaxis(slopes, 0, -1))
-        else:
-            gaps = critic(observation) - centre[:, None]
-            sizes = typical_size(jnp.where(old.legal[:, 0, :, None], gaps, 0))
-        weights = objective.weights / objective.sizes(sizes, state.unit(objective.baseline))
+        leverage = panel.leverage(observation, old, noise)
+        weights = objective.weights / objective.sizes(leverage, state.unit(objective.baseline))
 
         def surrogate_of(distribution: Distribution) -> Array:
-            gain = ((expected(distribution) - centre) @ weights).mean()
+            gain = ((panel.expected(observation, distribution, noise) - centre) @ weights).mean()
             if distribution.mean.shape[-1]:
                 gain -= self.saturation_penalty * (distribution.mean**2).sum(-1).mean()
             else:

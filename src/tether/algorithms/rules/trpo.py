@@ -26,7 +26,7 @@ _MAX_KL = Setting(
     above=0,
     high=10,
     # KL is summed over an action's entries, so a region that suits several is too wide for one.
-    usual=lambda spaces, _: 0.03 if spaces.actions.choices else min(0.03, 0.01 * spaces.actions.continuous),
+    usual=lambda x, _: 0.03 if x.spaces.actions.choices else min(0.03, 0.01 * x.spaces.actions.continuous),
 )
 
 

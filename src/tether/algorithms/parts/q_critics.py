@@ -1,0 +1,117 @@
+"""The Q critics of SAC and ReplayTRPO: what they say together, and how they are fitted."""
+
+import functools
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from tether.algorithms.parts import off_policy
+from tether.algorithms.rule import Problem
+from tether.errors import TetherError
+from tether.maths.moments import typical_size
+from tether.networks import Distribution, ReplayCritic
+from tether.settings import Setting
+from tether.spaces import Observation
+
+Critics = ReplayCritic | tuple[ReplayCritic, ...]
+Count = Annotated[int, Setting("Q critics, each a check on the others' errors", 1, 16, sizes="weights")]
+
+# No sample weighs more than one whose doubt is this share of the mean would weigh with no floor.
+_LEAST_DOUBT = 0.1
+# How much predicting the doubt counts against predicting the value, and how hard one surprise may pull on it.
+_DOUBT_WEIGHT, _MOST_SURPRISE = 0.1, 100
+_LOG_DOUBT_RANGE = -20, 10
+
+
+class Batch(NamedTuple):
+    """With observations that are normalised, and actions before their tanh."""
+
+    observation: Observation
+    action: Array
+    target: Float[Array, "*batch signal"]
+
+
+def create(name: str, rng: np.random.Generator, problem: Problem, hidden: Any, count: int, *, doubts: bool) -> Critics:
+    off_policy.refuse_unsupported(name, problem)
+    spaces, actions = problem.spaces, problem.spaces.actions
+    if (actions.choices and actions.size > 1) or not actions.bounded:
+        raise TetherError(
+            f"{name}'s critic takes bounded Box actions or one Discrete action, not "
+            f"{', '.join(map(str, actions.leaves))}. Use PPO, TRPO or ActorCritic."
+        )
+    encoders = (problem.network.encoding(rng, spaces, for_critic=True) for _ in range(count))
+    critics = tuple(ReplayCritic(rng, x, hidden, problem.signals, actions, doubts=doubts) for x in encoders)
+    # A lone critic is stored under the names that every format has given it.
+    return critics if count > 1 else critics[0]
+
+
+def _each(critics: Critics) -> tuple[ReplayCritic, ...]:
+    return critics if isinstance(critics, tuple) else (critics,)
+
+
+class Panel(NamedTuple):
+    """Critics that answer together. An actor seeks out what is overrated, so their reward lies `wariness` of the way
+    from their mean to their lowest.
+
+    A cost is their mean. The highest would compound into a danger that is not there.
+    """
+
+    critics: Critics
+    wariness: float
+    least: Float[Array, " signal"] | float = -jnp.inf  # below what is possible, a Q is all error
+
+    def __call__(self, observation: Observation, action: Array | None = None) -> Float[Array, "*batch column signal"]:
+        values = [critic(observation, action) for critic in _each(self.critics)]
+        mean = functools.reduce(jnp.add, values) / len(values)
+        wariness = self.wariness * (np.arange(mean.shape[-1]) == 0)
+        return mean + wariness * (functools.reduce(jnp.minimum, values) - mean) if self.wariness else mean
+
+    def expected(self, observation: Observation, policy: Distribution, noise: Array) -> Float[Array, "*batch signal"]:
+        """Through a sampled action if actions are continuous, and summed exactly if not."""
+        if policy.mean.shape[-1]:
+            q = self(observation, jnp.tanh(policy.sample(noise)))[..., 0, :]
+        else:
+            q = (self(observation) * policy.chances[..., 0, :, None]).sum(-2)
+        return jnp.maximum(q, self.least)
+
+    def leverage(self, observation: Observation, policy: Distribution, noise: Array) -> Float[Array, " signal"]:
+        """How much the action matters to each Q: the size of its gradient, or of its gaps between actions."""
+        if policy.mean.shape[-1]:
+            slopes = jax.jacrev(lambda x: self.expected(observation, policy._replace(mean=x), noise).sum(0))(
+                policy.mean
+            )
+            return typical_size(jnp.moveaxis(slopes, 0, -1))
+        gaps = self(observation) - self.expected(observation, policy, noise)[:, None]
+        return typical_size(jnp.where(policy.legal[:, 0, :, None], gaps, 0))
+
+
+def loss(critics: Critics, batch: Batch) -> tuple[Array, tuple[Array, Array]]:
+    """Also gives the squared error and the mean prediction of the reward."""
+
+    def of(critic: ReplayCritic) -> tuple[Array, Array, Array]:
+        outputs = critic.with_doubt(batch.observation, jnp.tanh(batch.action) if critic.takes_action else None)
+        q, log_doubt = jax.tree.map(lambda output: off_policy.chosen(output, batch.action), outputs)
+        errors = (q - batch.target) ** 2
+        each = errors if log_doubt is None else weighed(errors, log_doubt)
+        return each.sum(-1).mean(), errors.sum(-1).mean(), q[..., 0].mean()
+
+    losses, errors, qs = map(jnp.stack, zip(*map(of, _each(critics)), strict=True))
+    return losses.sum(), (errors.mean(), qs.mean())
+
+
+def weighed(errors: Float[Array, "batch signal"], log_doubt: Float[Array, "batch signal"]) -> Array:
+    """Each squared error over the doubt, which is the critic's own forecast of it, and the loss of that forecast.
+
+    A few steps, such as those before a fall, have errors thousands of times the rest, and would take all of a small
+    network. A weight depends on the state and action and not on the outcome, so the best Q is still the mean.
+    """
+    doubt = jax.lax.stop_gradient(jnp.exp(jnp.clip(log_doubt, *_LOG_DOUBT_RANGE)))
+    floor = _LEAST_DOUBT * doubt.mean(0)
+    # A cost that has become rare has almost no error, which must not be blown up to the size of the reward's.
+    floor = floor.at[1:].add(doubt[:, 0].mean())
+    # The slope of a Gaussian's negative log likelihood by its log variance. Below the floor there is nothing to learn.
+    surprise = jnp.minimum((jax.lax.stop_gradient(errors) + 0.01 * floor) / doubt, _MOST_SURPRISE)
+    return errors / (doubt + floor) + _DOUBT_WEIGHT * log_doubt * (1 - surprise)
