@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from benchmarks.suites import CONTROLLER
+from benchmarks.suites import CONTROLLER, RANDOM
 
 # The figures that are kept, in eighths of the run, beside the score.
 _WATCHED = ("return", "saturated_share", "q", "spread")
@@ -70,6 +70,16 @@ def score_controller(table):
     return {"score": returns.mean(), **summarised(verdicts), "seconds": round(time.perf_counter() - start, 1)}
 
 
+def score_random(table):
+    from tether.envs.check import check
+    from tether.storage import config
+
+    start, untrained = time.perf_counter(), {key: table[key] for key in table.keys() - {"algo", "steps"}}
+    with contextlib.closing(config.to_plan(untrained).environment()) as environment:
+        returns = check(environment, table["eval_episodes"], longest=10**6).returns
+    return {"score": np.mean(returns), **summarised([]), "seconds": round(time.perf_counter() - start, 1)}
+
+
 def score(table):
     from benchmarks.tasks import Tabular
     from tether.runs.observer import Observer
@@ -100,4 +110,5 @@ def score(table):
 if __name__ == "__main__":
     os.sched_setaffinity(0, [int(sys.argv[2])])
     asked = json.loads(sys.argv[1])
-    print(json.dumps({"asked": asked, **(score_controller if asked.get("algo") == CONTROLLER else score)(asked)}))
+    scorer = {CONTROLLER: score_controller, RANDOM: score_random}.get(asked.get("algo"), score)
+    print(json.dumps({"asked": asked, **scorer(asked)}))

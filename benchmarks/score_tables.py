@@ -2,8 +2,13 @@
 
 import statistics
 
+from scipy.stats import trim_mean
+
 from benchmarks import records
-from benchmarks.suites import ABLATIONS, CONTROLLER, ROBOT_TARGETS, ROBOTS, SUITES
+from benchmarks.suites import ABLATED, ABLATIONS, COMPARED, CONTROLLER, RANDOM, ROBOT_TARGETS, ROBOTS, SUITES, WIDE
+
+# The most by which the default may trail SAC on a task that was set aside.
+_MOST_BEHIND = 0.1
 
 
 def _so_far(row):
@@ -57,15 +62,37 @@ def _by_row(rows):
     return ["Task", "Rule", "Steps", "Each seed", "Mean", "Target", "Seconds"], lines, passed
 
 
-def _ablations(rows):
+def _ablations(_):
     lines = []
     for name, change in ABLATIONS.items():
-        found = [_results(row) for row in rows if row.settings == change]
-        shares = [x["curves"].get("saturated_share", [0])[-1] for each in found for x in each]
+        found = [_results(task.row(None, **change)) for task in ABLATED]
         setting = ", ".join(f"`{key}={value}`" for key, value in change.items())
-        label = f"{name} ({setting})" if change else name
-        lines.append([label, *map(_cell, found), f"{statistics.mean(shares):.0%}" if shares else ""])
-    return ["Change", *dict.fromkeys(row.env for row in rows), "Saturated at the end"], lines, True
+        if any(found):
+            lines.append([f"{name} ({setting})" if change else name, *map(_cell, found)])
+    return ["Change", *(f"{task.env}, {task.steps // 1000}k" for task in ABLATED)], lines, True
+
+
+def _wide(suite):
+    """Each run is scored from random to the best known. The interquartile mean is over all of a rule's runs."""
+    lines, scores = [], {algo: [] for algo in COMPARED}
+    for task in WIDE[suite]:
+        random, *found = (_results(task.row(algo)) for algo in (RANDOM, *COMPARED))
+        if not (random and all(found)):
+            continue
+        low, high = _mean(random), max(task.best, *(x["score"] for each in found for x in each))
+        cells = []
+        for algo, each in zip(COMPARED, found, strict=True):
+            scores[algo].append([(x["score"] - low) / (high - low) for x in each])
+            cells.append(f"**{statistics.mean(scores[algo][-1]):.2f}** ({_seeds(each)})")
+        name = task.env.rpartition(":")[2]
+        lines.append([name, task.kind, f"{task.steps // 1000}k", _figure(low), _figure(high), *cells])
+    means = [[statistics.mean(task) for task in scores[algo]] for algo in COMPARED]
+    if lines:
+        middle = [trim_mean([x for task in scores[algo] for x in task], 0.25) for algo in COMPARED]
+        for name, figures in ("Interquartile mean", middle), ("Worst task", map(min, means)):
+            lines.append([name, *[""] * 4, *(f"**{figure:.2f}**" for figure in figures)])
+    passed = suite != "set-aside" or all(ours >= sacs - _MOST_BEHIND for ours, sacs in zip(*means, strict=True))
+    return ["Task", "Kind", "Steps", "Random", "Best known", "The default", "SAC"], lines, passed
 
 
 def _robots(rows):
@@ -83,6 +110,7 @@ def _robots(rows):
 def publish(suite):
     """Says whether the whole suite has been run, and met all its targets."""
     rows = SUITES[suite]
-    header, lines, passed = {"ablations": _ablations, "robots": _robots}.get(suite, _by_row)(rows)
+    tables = {"ablations": _ablations, "robots": _robots} | dict.fromkeys(WIDE, lambda _: _wide(suite))
+    header, lines, passed = tables.get(suite, _by_row)(rows)
     records.publish(f"scores: {suite}", records.table(header, lines))
     return passed and all(map(_results, rows))

@@ -79,7 +79,7 @@ GROUPS = {
     ],
     "sharing": [Ratio("ppo-beside", "ppo-one-core")],
     "spaces": [Ratio("memory", "sb3-memory", 3), Ratio("masks", "sb3-masks", 3)],
-    "replay": [Ratio("replay", "sbx-sac", 20), Ratio("replay-full", "replay", 0.85)],
+    "replay": [Ratio("replay", "sbx-sac", 10), Ratio("replay-full", "replay", 0.85)],
     "processes": [Ratio("waiting-trpo-4", "waiting-trpo-1", 3), Ratio("waiting-ppo-4", "waiting-ppo-1")],
     "jax": [Ratio("gymnax", "rejax", 1), Ratio("gymnax", "sb3-cartpole", 15)],
 }

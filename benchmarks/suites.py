@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass, field
 
-from benchmarks import plants
+from benchmarks import plants, workshop
 
 _TASKS = "benchmarks/tasks.py"
 # In a rule's place: the plant's own controller, with no training.
 CONTROLLER = "controller"
+# Likewise: actions drawn uniformly.
+RANDOM = "random"
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,65 @@ _WAYS = [("ppo", "lagrangian"), ("ppo", "pid"), ("ppo", "p3o"), ("trpo", "cpo"),
 
 ROBOTS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4", "Ant-v4")
 # What each rule's geometric mean over the robots is held to. The first four are Tianshou's for the same rule.
-ROBOT_TARGETS = {"ppo": 3645, "trpo": 3165, "npg": 2505, "a2c": 1719, "replay-trpo": 4700}
-# ReplayTRPO with one thing changed at a time.
+ROBOT_TARGETS = {"ppo": 3645, "trpo": 3165, "npg": 2505, "a2c": 1719, "replay-trpo": 6000}
+
+
+@dataclass(frozen=True)
+class Task:
+    """One of the wide suite. It scores 0 at random, and 1 at the best known return: `best`, or any stored run above."""
+
+    kind: str
+    env: str
+    steps: int
+    episodes: int
+    best: float = -math.inf
+    settings: dict = field(default_factory=dict)
+
+    def row(self, algo, **changes):
+        settings = {"eval_episodes": self.episodes, **self.settings, **changes}
+        if algo == RANDOM:
+            return Row(self.env, algo, 0, (0,), settings=settings)
+        return Row(self.env, algo, self.steps, settings=settings)
+
+
+_PLANTS, _WORKSHOP, _ENVPOOL = "benchmarks/plants.py:", "benchmarks/workshop.py:", {"simulator": "envpool"}
+# The robots' best returns are FlashSAC's after 1M steps, the plants' their controllers', and Reacher's is Gymnasium's
+# mark for solved. Those of the warehouse and the battery are optimal, and DeepMind's tasks pay at most 1,000.
+TUNED_ON = [
+    Task("A gait", "HalfCheetah-v4", 100_000, 20, 14_465),
+    Task("A gait that can fall", "Hopper-v4", 100_000, 20, 4064),
+    Task("A gait with many joints", "Ant-v4", 100_000, 20, 7590),
+    Task("Precise reaching", "Reacher-v4", 50_000, 300, -3.75),
+    Task("A sparse goal", "MountainCarContinuous-v0", 30_000, 20),
+    Task("Fast tracking", _PLANTS + "Motor", 30_000, 100, -2.11),
+    Task("Process control", _PLANTS + "Reactor", 10_000, 50),
+    Task("Landing", _PLANTS + "Lander", 100_000, 100, 283),
+    Task("Inventory", _WORKSHOP + "Stock", 30_000, 300, workshop.Stock.best()),
+    Task("Noise", _WORKSHOP + "Gusts", 20_000, 300),
+]
+# Never tune on these.
+SET_ASIDE = [
+    Task("A gait", "WalkerWalk-v1", 100_000, 20, 1000, _ENVPOOL),
+    Task("Pushing an object", "Pusher-v4", 100_000, 100),
+    Task("A sparse goal", "BallInCupCatch-v1", 50_000, 20, 1000, _ENVPOOL),
+    Task("Slow process control", _WORKSHOP + "Tanks", 30_000, 300),
+    Task("Long episodes of trade", _WORKSHOP + "Battery", 50_000, 50, workshop.Battery.best()),
+]
+WIDE = {"wide": TUNED_ON, "set-aside": SET_ASIDE}
+# The rules that the wide suite compares. None is the default.
+COMPARED = None, "sac"
+# The default with one thing changed at a time, and the tasks on which each is tried.
 ABLATIONS = {
     "The defaults": {},
-    "Half the critic's steps": {"critic_steps": 16},
-    "The slowest usual rates": {"critic_learning_rate": 0.001, "target_rate": 0.2},
+    "One critic": {"critics": 1},
+    "Plain squared errors": {"weigh_errors": False},
+    "One round an update": {"rounds": 1},
+    "Fresh noise at each step": {"noise_correlation": 0},
     "Uniform replay": {"recency": 1},
-    "The actor climbs the newest critic": {"actor_follows": "critic"},
-    "Less noise at the start": {"initial_spread": 0.4},
+    "Three-step returns": {"return_steps": 3},
     "No penalty on saturation": {"saturation_penalty": 0},
-    "Adam for the critic": {"critic_optimiser": "adam"},
-    "One-step returns": {"return_steps": 1},
 }
+ABLATED = [task for task in TUNED_ON if task.env in ("Hopper-v4", "Ant-v4", "Reacher-v4")]
 
 # The best returns that OmniSafe publishes inside the speed limit, on-policy and after 10M steps.
 _OMNISAFE = {"HalfCheetah": 2965, "Hopper": 1716, "Walker2d": 3207, "Ant": 3262}
@@ -123,9 +171,15 @@ SUITES = {
         Row("HalfCheetah-v4", "replay-trpo", 300_000, mean=5000),
         *(Row(f"{robot}-v4", "replay-trpo", 300_000, mean=2000, each=1000) for robot in ("Hopper", "Walker2d", "Ant")),
     ],
-    "ablations": [
-        Row(robot, "replay-trpo", 150_000, settings=change) for change in ABLATIONS.values() for robot in ROBOTS[:2]
+    **{name: [task.row(algo) for task in tasks for algo in (RANDOM, *COMPARED)] for name, tasks in WIDE.items()},
+    "ablations": [task.row(None, **change) for change in ABLATIONS.values() for task in ABLATED],
+    "frugal": [
+        Row("Reacher-v4", None, 100_000, mean=-4.0, settings={"eval_episodes": 300}),
+        Row(_PLANTS + "Motor", None, 100_000, mean=-2.3, settings=_MANY),
+        Row(_PLANTS + "Lander", None, 300_000, mean=280, settings=_MANY),
+        *(Row(_PLANTS + plant, None, 10_000, settings=_MANY) for plant in ("Motor", "Reactor")),
     ],
+    "sac": [Row(robot, "sac", 300_000) for robot in ROBOTS],
     "robots": [Row(robot, algo, 1_000_000) for algo in ROBOT_TARGETS for robot in ROBOTS],
     "more-robots": [
         row

@@ -40,7 +40,8 @@ TRAINING = {
     "ppo-envpool": lambda: (CHEETAH, _ppo(), {"simulator": "envpool"}),
     "trpo": lambda: (CHEETAH, _trpo(), {}),
     "trpo-limit": lambda: (CHEETAH, _trpo(), {"limits": [tether.Limit("speeding", 25, "x_velocity > 3.2")]}),
-    "replay": lambda: (CHEETAH, tether.ReplayTRPO(), {"envs": None}),
+    # Its work for each step depends on the budget.
+    "replay": lambda: (CHEETAH, tether.ReplayTRPO(), {"envs": None, "steps": "1M"}),
     "memory": lambda: (tasks.blind_cartpole, _ppo(minibatch=128), {"network": tether.Network(memory=64, unroll=128)}),
     "masks": lambda: ("Taxi-v4", _ppo(), {}),
     "gymnax": lambda: (_gymnax(), _ppo(epochs=4, minibatch=512), {}),
@@ -91,7 +92,7 @@ def full_buffer(seconds):
     from tether.training.state import first_state
     from tether.training.step import compile_step, on_devices, open_collector
 
-    plan = Plan(CHEETAH, tether.ReplayTRPO(), Options(steps="100M"))
+    plan = Plan(CHEETAH, tether.ReplayTRPO(), Options(steps="1M"))
     environment = plan.environment()
     setup = set_up(plan.resolved(environment), environment)
     state = on_devices(setup, first_state(setup))
