@@ -48,7 +48,7 @@ class Stock(_Timed):
         def cost(level, days):
             return poisson.expect(lambda demand: np.maximum(level - demand, 9 * (demand - level)), (days * cls.DEMAND,))
 
-        first = [cost((2 + day) * cls.DEMAND, day) for day in range(1, cls.DAYS + 1)]
+        first = [cost((2 + min(day, cls.DAYS - 1)) * cls.DEMAND, day) for day in range(1, cls.DAYS + 1)]
         return -sum(first) - (cls.LENGTH - cls.DAYS) * cost(poisson.ppf(0.9, cls.DAYS * cls.DEMAND), cls.DAYS)
 
 

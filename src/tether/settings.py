@@ -24,6 +24,7 @@ class Sizes(NamedTuple):
     spaces: Any
     steps: int = 1_000_000
     batch: int = 256
+    steers_sampling: bool = False  # training holds the policy that samples to a limit
 
 
 @dataclasses.dataclass(frozen=True)

@@ -177,7 +177,14 @@ def test_ppo_takes_soap_only_for_choices_made_from_vectors():
 
 def test_no_rate_is_made_up_for_an_optax_transformation():
     rule = tether.ReplayTRPO(critic_optimiser=optax.sgd(0.1))
-    assert resolved(rule, dials(1)).algorithm.critic_learning_rate is None
+    settled = resolved(rule, dials(1)).algorithm
+    assert settled.critic_learning_rate is None and settled.weigh_errors is False
+
+
+@pytest.mark.parametrize(("sample", "correlated"), [(None, True), (True, False)])
+def test_a_policy_that_samples_is_steered_with_the_fresh_noise_that_it_ships_with(sample, correlated):
+    parts = {"options": Options(sample=sample), "limits": (tether.Limit("push", 1, "action[0]"),)}
+    assert bool(resolved(tether.ReplayTRPO(), dials(1), **parts).algorithm.noise_correlation) == correlated
 
 
 @pytest.mark.parametrize("name", ["a2c", "ppo"])

@@ -67,6 +67,18 @@ def test_a_critic_too_small_for_all_states_serves_those_that_can_be_predicted():
     assert misses[0] == pytest.approx(least_squares, rel=0.1) and misses[1] < misses[0] / 2
 
 
+def test_a_long_wait_for_the_first_reward_does_not_freeze_the_critic():
+    rng = np.random.default_rng(0)
+    states, optimiser = rng.integers(3, size=(2000, 32)), Optimiser("adam", 0.01, None)
+    critic = made(spaces.Discrete(3), hidden=(8,))
+    descend, state = jax.jit(lambda *x: optimiser.descend(*x[:2], q_critics.loss, x[2], 1)), optimiser.init(critic)
+    for pay in 0, 1:
+        targets = np.float32(pay * (states == 2))[..., None]
+        batches = q_critics.Batch(Observation((states,)), np.zeros_like(targets), targets)
+        critic, state, _ = descend(critic, state, batches)
+    np.testing.assert_allclose(critic(Observation((np.arange(3),)))[:, 0, 0], [0, 0, 1], atol=0.05)
+
+
 def test_a_cost_with_no_error_left_weighs_no_more_than_the_reward():
     log_doubt = jnp.log(jnp.array([[0.01, 1e-9]] * 4))
     reward, cost = jax.grad(lambda errors: q_critics.weighed(errors, log_doubt).sum())(jnp.zeros((4, 2)))[0].tolist()

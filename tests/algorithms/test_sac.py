@@ -32,10 +32,13 @@ def test_the_entropy_is_that_of_the_squashed_density(mean, spread):
 
 
 class Levers(gym.Env):
-    """One state, for ever."""
+    """One state, for ever, in which three levers of twelve may be pulled."""
 
     PAY = np.array([1.0, 0.6, 0.0])
-    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(3)
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(12)
+
+    def action_masks(self):
+        return np.arange(12) < 3
 
     def reset(self, *, seed=None, options=None):
         return 0, {}
@@ -45,16 +48,23 @@ class Levers(gym.Env):
 
 
 def test_among_choices_it_settles_on_the_softmax_and_the_soft_values_at_the_entropy_asked_for():
-    with on_bench(Levers, tether.SAC(gamma=0.5, target_entropy=0.8, **BRISK), steps=6000, max_episode_steps=9) as bench:
+    with on_bench(
+        Levers, tether.SAC(gamma=0.5, target_entropy=0.8 / np.log(3), **BRISK), steps=6000, max_episode_steps=9
+    ) as bench:
         temperature = np.mean([line["temperature"] for line in list(bench.updates())[-10:]])
-        state, here = bench.state.learner.rule, Observation((np.arange(1),))
+        state, here = bench.state.learner.rule, Observation((np.arange(1),), np.arange(12)[None] < 3)
     best = special.softmax(Levers.PAY / temperature)
     assert stats.entropy(best) == pytest.approx(0.8, abs=0.03)
-    np.testing.assert_allclose(state.controller.actor(here).chances[0, 0], best, atol=0.02)
+    np.testing.assert_allclose(state.controller.actor(here).chances[0, 0, :3], best, atol=0.02)
     # The soft value solves V = T log Σ exp((r + γV) / T).
     value = temperature * special.logsumexp(Levers.PAY / temperature) / (1 - 0.5)
-    q = q_critics.Panel(state.critic, 1)(here)[0, :, 0] * state.unit(0)
+    q = q_critics.Panel(state.critic, 1)(here)[0, :3, 0] * state.unit(0)
     np.testing.assert_allclose(q, Levers.PAY + 0.5 * value, atol=0.04)
+
+
+def test_a_share_of_entropy_that_no_choice_has_is_refused():
+    with pytest.raises(tether.TetherError, match="a share between 0 and 1, not -1"):
+        quick(Levers, tether.SAC(target_entropy=-1))
 
 
 class Bowls(gym.Env):

@@ -24,6 +24,7 @@ _POLICY = (
     _Panel("importance_ratio", "Importance ratio", "Near 1 while replayed actions resemble the policy's."),
     _Panel("spread", "Spread", "Standard deviation of continuous actions, as a share of half their range."),
     _Panel("entropy", "Entropy", "How varied the actions are. It falls as the policy makes up its mind."),
+    _Panel("temperature", "Temperature", "The price of entropy, in units of reward.", "log"),
     _Panel("epsilon", "Random actions", "The share of actions drawn uniformly.", "share"),
     _Panel("saturated_share", "Saturated actions", "Mean actions that are pressed against a bound.", "share"),
 )

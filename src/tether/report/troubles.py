@@ -53,6 +53,8 @@ def _solved(run: History) -> bool:
 
 
 def _more_exploration(run: History) -> str:
+    if "target_entropy" in run.settings:
+        return "Raise --target-entropy"
     return "Raise --entropy-weight (try 0.01)" if run.last("spread") is None else "Raise --initial-spread"
 
 
@@ -251,8 +253,8 @@ def _large_steps(run: History) -> Iterator[Trouble]:
 
 
 def _exploration(run: History) -> Iterator[Trouble]:
-    # A rule with a final spread follows a schedule that the user chose.
-    if _solved(run) or "final_spread" in run.settings:
+    # With either of these, a rule explores as much as the user chose.
+    if _solved(run) or run.settings.keys() & {"final_spread", "target_entropy"}:
         return
     spreads, spread = run.known("spread"), _late(run, "spread", 0.1)
     entropies, entropy = run.known("entropy"), _late(run, "entropy", 0.75)
@@ -270,10 +272,11 @@ def _exploration(run: History) -> Iterator[Trouble]:
 
 def _saturation(run: History) -> Iterator[Trouble]:
     if (share := _late(run, "saturated_share")) > 0.6 and not _solved(run):
+        flag = "--target-entropy" if "target_entropy" in run.settings else "--saturation-penalty"
         yield Trouble(
             "Actions are stuck at their bounds",
             f"{share:.0%} of mean actions are at a bound, where the gradient cannot bring them back.",
-            "Unless the task wants all-or-nothing actions, raise --saturation-penalty or widen the action space.",
+            f"Unless the task wants all-or-nothing actions, raise {flag} or widen the action space.",
         )
 
 

@@ -138,11 +138,10 @@ class Plan:
                 f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unit}, so memory would "
                 f"hardly be trained. Use a multiple, such as {rollout // unit * unit}."
             )
-        sizes, options = (
-            Sizes(environment.spaces, options.steps, rollout * copies),
-            dataclasses.replace(options, envs=copies),
-        )
-        if dataclasses.replace(self, options=options).steers_greedy(environment):
+        options = dataclasses.replace(options, envs=copies)
+        greedy = dataclasses.replace(self, options=options).steers_greedy(environment)
+        sizes = Sizes(environment.spaces, options.steps, rollout * copies, bool(self.limits) and not greedy)
+        if greedy:
             algorithm = algorithm.usual.steering_greedily(algorithm, options.steps)
         algorithm = dataclasses.replace(settled(algorithm, sizes), rollout=rollout)  # type: ignore[type-var]
         network = settled(self._network_for(environment), sizes)

@@ -19,11 +19,14 @@ from tether.spaces import Observation
 Critics = ReplayCritic | tuple[ReplayCritic, ...]
 Count = Annotated[int, Setting("Q critics, each a check on the others' errors", 1, 16, sizes="weights")]
 
-# No sample weighs more than one whose doubt is this share of the mean would weigh with no floor.
+# Added to each doubt, as a share of their mean, so that no sample takes over.
 _LEAST_DOUBT = 0.1
+# While every reward has been the same there is no error at all. The first that differs must not swamp the optimiser's
+# averages, so the floor is also at least this share of the batch's error, and never zero.
+_SHOCK_SHARE, _LEAST_FLOOR = 1e-4, 1e-8
 # How much predicting the doubt counts against predicting the value, and how hard one surprise may pull on it.
 _DOUBT_WEIGHT, _MOST_SURPRISE = 0.1, 100
-_LOG_DOUBT_RANGE = -20, 10
+_LOG_DOUBT_RANGE = -25, 10
 
 
 class Batch(NamedTuple):
@@ -46,6 +49,11 @@ def create(name: str, rng: np.random.Generator, problem: Problem, hidden: Any, c
     critics = tuple(ReplayCritic(rng, x, hidden, problem.signals, actions, doubts=doubts) for x in encoders)
     # A lone critic is stored under the names that every format has given it.
     return critics if count > 1 else critics[0]
+
+
+def may_weigh(optimiser: Any) -> bool:
+    """The size of weighed errors changes as a critic learns, which only an optimiser that scales its steps ignores."""
+    return optimiser in ("adam", "rmsprop", "soap")
 
 
 def _each(critics: Critics) -> tuple[ReplayCritic, ...]:
@@ -103,15 +111,16 @@ def loss(critics: Critics, batch: Batch) -> tuple[Array, tuple[Array, Array]]:
 
 
 def weighed(errors: Float[Array, "batch signal"], log_doubt: Float[Array, "batch signal"]) -> Array:
-    """Each squared error over the doubt, which is the critic's own forecast of it, and the loss of that forecast.
+    """Each squared error over the doubt, which is the critic's own forecast of it, and a pull on that forecast.
 
     A few steps, such as those before a fall, have errors thousands of times the rest, and would take all of a small
     network. A weight depends on the state and action and not on the outcome, so the best Q is still the mean.
     """
-    doubt = jax.lax.stop_gradient(jnp.exp(jnp.clip(log_doubt, *_LOG_DOUBT_RANGE)))
-    floor = _LEAST_DOUBT * doubt.mean(0)
+    fixed = jax.lax.stop_gradient
+    doubt = fixed(jnp.exp(jnp.clip(log_doubt, *_LOG_DOUBT_RANGE)))
+    floor = jnp.maximum(_LEAST_DOUBT * doubt.mean(0), _SHOCK_SHARE * fixed(errors).mean(0)) + _LEAST_FLOOR
     # A cost that has become rare has almost no error, which must not be blown up to the size of the reward's.
     floor = floor.at[1:].add(doubt[:, 0].mean())
     # The slope of a Gaussian's negative log likelihood by its log variance. Below the floor there is nothing to learn.
-    surprise = jnp.minimum((jax.lax.stop_gradient(errors) + 0.01 * floor) / doubt, _MOST_SURPRISE)
-    return errors / (doubt + floor) + _DOUBT_WEIGHT * log_doubt * (1 - surprise)
+    slope = 1 - jnp.minimum((fixed(errors) + 0.01 * floor) / doubt, _MOST_SURPRISE)
+    return errors / (doubt + floor) + _DOUBT_WEIGHT * slope * (log_doubt - fixed(log_doubt))

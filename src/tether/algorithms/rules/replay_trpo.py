@@ -45,6 +45,17 @@ _CRITIC_RATE = Setting(
 _TARGET_RATE = Setting(
     "Share of the way the targets move in a round; none is 0.75", above=0, high=1, usual=lambda *_: 0.75
 )
+_WEIGH_ERRORS = Setting(
+    "A critic forecasts its own errors, and weighs each by that; none is true unless its optimiser is sgd or your own",
+    usual=lambda _, settings: q_critics.may_weigh(settings.critic_optimiser),
+)
+_NOISE_CORRELATION = Setting(
+    "Between the exploring noise of steps in one stretch of 8; "
+    "none is 0.5, or 0 for a choice and where a policy that samples is steered to a limit",
+    low=0,
+    high=1,
+    usual=lambda sizes, _: 0.0 if sizes.spaces.actions.choices or sizes.steers_sampling else 0.5,
+)
 _RETURN_STEPS = Setting("Rewards summed in a target; none is 1", 1, 256, usual=lambda *_: 1)
 _ACTOR_FOLLOWS = Setting("Whose Q the actor climbs; none is the critic", usual=lambda *_: "critic")
 
@@ -75,7 +86,7 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
     ] = 3.0
     return_steps: Annotated[int | None, _RETURN_STEPS] = None
     critics: q_critics.Count = 2
-    weigh_errors: Annotated[bool, Setting("A critic forecasts its own errors, and weighs each by that")] = True
+    weigh_errors: Annotated[bool | None, _WEIGH_ERRORS] = None
     critic_hidden: off_policy.CriticHidden = (128, 128)
     critic_steps: Annotated[int, Setting("Gradient steps of the critics in a round", 1, 10**4, sizes="update")] = 32
     critic_batch: off_policy.CriticBatch = 128
@@ -89,9 +100,7 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
     search_shrink: trust_region.SearchShrink = 0.7
     search_gain: trust_region.SearchGain = 0.0
     final_spread: Annotated[float, Setting("Standard deviation of continuous actions at the end", 0.01, 1.5)] = 0.1
-    noise_correlation: Annotated[
-        float, Setting("Between the exploring noise of steps in the same stretch of 8", low=0, high=1)
-    ] = 0.5
+    noise_correlation: Annotated[float | None, _NOISE_CORRELATION] = None
     saturation_penalty: Annotated[float, Setting("Weight of the squared action before its tanh", low=0)] = 0.02
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus for discrete actions", low=0)] = 0.2
 
@@ -101,12 +110,12 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
         spaces, network = problem.spaces, problem.network
         critics = q_critics.create(
-            "ReplayTRPO", rng, problem, self.critic_hidden, self.critics, doubts=self.weigh_errors
+            "ReplayTRPO", rng, problem, self.critic_hidden, self.critics, doubts=bool(self.weigh_errors)
         )
         if spaces.actions.continuous and self.entropy_weight != ReplayTRPO.entropy_weight:
             warnings.warn(_NO_BONUS, stacklevel=1)
         controller = Controller.create(rng, spaces, network, squashed=bool(spaces.actions.continuous))
-        explorer = off_policy.starting_at_random(controller, self.random_steps, self.noise_correlation)
+        explorer = off_policy.starting_at_random(controller, self.random_steps, self.noise_correlation or 0)
         first_spread = jnp.float32(settled(network, Sizes(spaces)).initial_spread)
         optimiser = Optimiser.of(self, "critic_").init(critics)
         return off_policy.fresh_state(problem, self.buffer_size, explorer, critics, optimiser, first_spread)

@@ -13,6 +13,7 @@ from tether.algorithms import rule
 from tether.algorithms.parts import off_policy, optimisers, q_critics
 from tether.algorithms.parts.off_policy import State
 from tether.algorithms.parts.optimisers import Optimiser
+from tether.errors import TetherError
 from tether.experience.rollout import Rollout, take
 from tether.limits.objective import Objective
 from tether.networks import Actor, Controller, Distribution
@@ -23,10 +24,9 @@ _FIRST_TEMPERATURE = 0.02
 # Where the target cannot be reached, the temperature stops at these.
 _LOG_TEMPERATURE_RANGE = math.log(1e-6), math.log(10)
 _TARGET_ENTROPY = Setting(
-    "Entropy to hold the policy at; none is -1 for each continuous entry, or a quarter of the most for a choice",
-    usual=lambda sizes, _: round(
-        sum(math.log(count) / 4 for count in sizes.spaces.actions.choices) - sizes.spaces.actions.continuous, 3
-    ),
+    "Entropy to hold the policy at, for a choice as a share of the most that the legal actions allow; "
+    "none is -1 for each continuous entry, or 0.25",
+    usual=lambda sizes, _: -float(sizes.spaces.actions.continuous) or 0.25,
 )
 
 
@@ -93,8 +93,10 @@ class SAC(rule.Settings):
             optimisers.refuse_unused_rate(self, prefix)
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
-        critics = q_critics.create("SAC", rng, problem, self.critic_hidden, self.critics, doubts=True)
-        continuous = bool(problem.spaces.actions.continuous)
+        doubts, continuous = q_critics.may_weigh(self.critic_optimiser), bool(problem.spaces.actions.continuous)
+        critics = q_critics.create("SAC", rng, problem, self.critic_hidden, self.critics, doubts=doubts)
+        if not continuous and not 0 < (self.target_entropy or 0) < 1:
+            raise TetherError(f"for a choice, target_entropy is a share between 0 and 1, not {self.target_entropy}.")
         controller = Controller.create(rng, problem.spaces, problem.network, squashed=continuous, varying=continuous)
         tuned = Tuned(controller.actor, jnp.float32(math.log(_FIRST_TEMPERATURE)))
         actor_state = ActorState(tuned.log_temperature, Optimiser.of(self, "actor_").init(tuned))
@@ -155,7 +157,8 @@ class SAC(rule.Settings):
             noise = jax.random.normal(noise_key, distribution.mean.shape)
             gain = (_lowest(critics, objective).expected(observation, distribution, noise) @ weights).mean()
             found, fixed = entropy(distribution, noise).mean(), jax.lax.stop_gradient
-            excess = tuned.log_temperature * fixed(found - jnp.float32(self.target_entropy))
+            most = 1 if distribution.mean.shape[-1] else jnp.log(distribution.legal.sum(-1)).mean()
+            excess = tuned.log_temperature * fixed(found - most * jnp.float32(self.target_entropy))
             figures = found, jnp.exp(distribution.log_spread).mean(), off_policy.saturated_share(distribution)
             return excess - gain - fixed(jnp.exp(tuned.log_temperature)) * found, figures
 
