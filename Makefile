@@ -9,7 +9,7 @@ NEWEST_WITH_EXTRAS := 3.14
 
 # Trains HalfCheetah-v5 for a minute or two, and leaves a folder under runs/.
 demo: .venv/demo
-	$(BIN)/tether train HalfCheetah-v5 --algo replay-trpo --steps 150k
+	$(BIN)/tether train HalfCheetah-v5 --algo replay-trpo --steps 100k
 
 test: .venv/dev
 	$(BIN)/pytest $(QUICK)
