@@ -31,7 +31,8 @@ CASES = {
     "trpo": (tether.TRPO(rollout=16, critic_epochs=1), None),
     "cpo": (tether.TRPO(rollout=16, critic_epochs=1), tether.CPO()),
     "actor-critic": (tether.ActorCritic(learning_starts=0, **REPLAY), None),
-    "replay-trpo": (tether.ReplayTRPO(random_steps=0, **REPLAY), None),
+    "replay-trpo": (tether.ReplayTRPO(random_steps=0, rounds=2, **REPLAY), None),
+    "sac": (tether.SAC(random_steps=0, rollout=16, critic_hidden=[8], replay_ratio=0.06, buffer_size=256), None),
 }
 
 

@@ -29,6 +29,7 @@ WAYS = {
     "a2c": (tether.A2C(rollout=32, optimiser="adam", learning_rate=0.01, critic_pace=1), None),
     "actor-critic": (tether.ActorCritic(critic="q", critic_hidden=(16,), actor_learning_rate=0.01), None),
     "replay-trpo": (tether.ReplayTRPO(critic_hidden=(16,), critic_steps=8, random_steps=512), None),
+    "sac": (tether.SAC(critic_hidden=(16,), replay_ratio=0.25, random_steps=512), None),
 }
 
 

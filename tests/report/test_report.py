@@ -35,6 +35,7 @@ FIGURES = {
     "trpo": {**ON_POLICY, **STEP},
     "actor-critic": {"critic_loss": [None, 0.3] * (N // 2), "entropy": 0.5, "epsilon": 0.05, "buffer_fill": T},
     "replay-trpo": {**STEP, "critic_loss": 0.1, "q": 9 * T, "spread": 0.6 - 0.48 * T, "saturated_share": 0.1},
+    "sac": {"critic_loss": 0.1, "q": 9 * T, "spread": 0.6 * 0.02**T, "temperature": 0.1, "saturated_share": 0.1},
 }
 
 
@@ -136,6 +137,7 @@ def test_a_run_with_no_metrics_still_shows_its_settings(tmp_path):
         ("trpo", "Steps accepted", "Replay buffer"),
         ("actor-critic", "Critic's loss", "KL divergence"),
         ("replay-trpo", "Saturated actions", "Explained variance"),
+        ("sac", "Temperature", "KL divergence"),
     ],
 )
 def test_each_rule_gets_the_charts_of_its_own_figures(tmp_path, algo, shown, hidden):

@@ -53,7 +53,7 @@ def assert_one_policy(run):
 def test_an_update_on_1_2_and_4_devices_agrees():
     done = subprocess.run([sys.executable, TESTS / "sharded.py"], stdout=subprocess.PIPE, text=True, check=True)
     differences = json.loads(done.stdout)
-    assert len(differences) == 7 and max(map(max, differences.values())) < 2e-3, differences
+    assert len(differences) == 8 and max(map(max, differences.values())) < 2e-3, differences
 
 
 def test_two_processes_hold_one_policy_and_half_a_buffer_each(tmp_path):
