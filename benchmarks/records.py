@@ -42,6 +42,8 @@ def drop(name, unwanted):
 
 
 def table(header, rows):
+    if not rows:
+        return "No result is stored."
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 

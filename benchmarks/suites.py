@@ -80,7 +80,7 @@ TUNED_ON = [
 # Never tune on these.
 SET_ASIDE = [
     Task("A gait", "WalkerWalk-v1", 100_000, 20, 1000, _ENVPOOL),
-    Task("Pushing an object", "Pusher-v4", 100_000, 100),
+    Task("Pushing an object", "Pusher-v5", 100_000, 100),
     Task("A sparse goal", "BallInCupCatch-v1", 50_000, 20, 1000, _ENVPOOL),
     Task("Slow process control", _WORKSHOP + "Tanks", 30_000, 300),
     Task("Long episodes of trade", _WORKSHOP + "Battery", 50_000, 50, workshop.Battery.best()),
@@ -177,7 +177,8 @@ SUITES = {
         Row("Reacher-v4", None, 100_000, mean=-4.0, settings={"eval_episodes": 300}),
         Row(_PLANTS + "Motor", None, 100_000, mean=-2.3, settings=_MANY),
         Row(_PLANTS + "Lander", None, 300_000, mean=280, settings=_MANY),
-        *(Row(_PLANTS + plant, None, 10_000, settings=_MANY) for plant in ("Motor", "Reactor")),
+        Row(_PLANTS + "Motor", None, 10_000, mean=-5.46, settings=_MANY),
+        Row(_PLANTS + "Reactor", None, 10_000, mean=-10.7, settings=_MANY),
     ],
     "sac": [Row(robot, "sac", 300_000) for robot in ROBOTS],
     "robots": [Row(robot, algo, 1_000_000) for algo in ROBOT_TARGETS for robot in ROBOTS],
