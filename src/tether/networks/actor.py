@@ -91,13 +91,8 @@ class Actor(eqx.Module):
         plain = [leaf and (leaf.kind, len(leaf.shape)) for leaf in self.sees] == [("box", 1)]
         if not plain or self.actions.choices or not (features := self.torso.in_numpy()):
             return None
-        weight, bias, spread, base, varies = (
-            self.head.weight,
-            self.head.bias,
-            self.spread,
-            self.spread_weight,
-            self.spread_head,
-        )
+        weight, bias, spread = self.head.weight, self.head.bias, self.spread
+        base, varies = self.spread_weight, self.spread_head
 
         def act(x: np.ndarray, noise: np.ndarray | None) -> Any:
             hidden = features(x)

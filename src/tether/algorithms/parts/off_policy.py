@@ -114,6 +114,11 @@ def repeated(
     return last._replace(buffer=state.buffer), reports
 
 
+def pace(left: Array) -> Array:
+    """Learning rates fall with the schedule only to a fifth, since a critic's targets move to the end."""
+    return 0.2 + 0.8 * left
+
+
 def saturated_share(distribution: Distribution) -> Array:
     return (jnp.abs(jnp.tanh(distribution.mean)) > _SATURATED).mean()
 

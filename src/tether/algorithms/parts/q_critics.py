@@ -113,8 +113,8 @@ def loss(critics: Critics, batch: Batch) -> tuple[Array, tuple[Array, Array]]:
 def weighed(errors: Float[Array, "batch signal"], log_doubt: Float[Array, "batch signal"]) -> Array:
     """Each squared error over the doubt, which is the critic's own forecast of it, and a pull on that forecast.
 
-    A few steps, such as those before a fall, have errors thousands of times the rest, and would take all of a small
-    network. A weight depends on the state and action and not on the outcome, so the best Q is still the mean.
+    A few steps, such as those before a fall, have errors far above the rest, and would take all of a small
+    network. Short of a shock, a weight does not depend on the outcome, so the best Q is still the mean.
     """
     fixed = jax.lax.stop_gradient
     doubt = fixed(jnp.exp(jnp.clip(log_doubt, *_LOG_DOUBT_RANGE)))

@@ -20,7 +20,7 @@ from tether.settings import Setting, Sizes, record, settled
 
 _NO_BONUS = "entropy_weight does nothing for continuous actions in ReplayTRPO. Set final_spread, or name PPO."
 # Of the targets; the actor climbs the mean. With the lowest critic for both, whatever is untried looks bad, and a
-# lander hovers for ever.
+# lander may hover for ever.
 _WARINESS = 0.5
 
 
@@ -161,7 +161,7 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         )
         targets = returns.signals / state.unit(baseline) + returns.discount[..., None] * future
         batches = q_critics.Batch(normalise(first.observation), first.action, targets)
-        descend, pace = Optimiser.of(self, "critic_").descend, 0.2 + 0.8 * left
+        descend, pace = Optimiser.of(self, "critic_").descend, off_policy.pace(left)
         critics, optimiser, (error, q) = descend(state.critic, state.critic_optimiser, q_critics.loss, batches, pace)
         target = optax.incremental_update(critics, state.target, self.target_rate)
         return state._replace(critic=critics, target=target, critic_optimiser=optimiser), error, q

@@ -109,7 +109,7 @@ class SAC(rule.Settings):
     ) -> tuple[State, Report]:
         state, (first_key, key) = off_policy.absorb(state, rollout), jax.random.split(key)
         assert self.random_steps is not None
-        started, pace = state.steps >= self.random_steps, 0.2 + 0.8 * optimisers.remaining(self.schedule, progress)
+        started, pace = state.steps >= self.random_steps, off_policy.pace(optimisers.remaining(self.schedule, progress))
         weights = self._weights(state, first_key, objective)
 
         def once(state: State, key: Array) -> tuple[State, Report]:
