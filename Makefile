@@ -74,8 +74,9 @@ $(BIN)/uv: | $(BIN)/pip
 	$(BIN)/pip install -q "gymnasium[box2d]"
 	touch $@
 
-# The third-party plants of the score benchmark. pcgym would bring far more than it needs.
+# The third-party plants of the score benchmark. pcgym would bring far more than it needs, and
+# Safety-Gymnasium pins a Gymnasium and a MuJoCo that are years old.
 .venv/plants: .venv/box2d
-	$(BIN)/pip install -q gym-electric-motor==3.0.3 casadi diffrax do-mpc tqdm
-	$(BIN)/pip install -q --no-deps pcgym==0.1.8
+	$(BIN)/pip install -q gym-electric-motor==3.0.3 casadi diffrax do-mpc tqdm xmltodict pyyaml
+	$(BIN)/pip install -q --no-deps pcgym==0.1.8 safety-gymnasium==1.0.0
 	touch $@

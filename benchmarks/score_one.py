@@ -91,12 +91,13 @@ def score(table):
     if problem:
         limits = dict(zip(("first", "second"), problem.limits.tolist(), strict=True))
         table = {**table, "env_args": {"problem": table["seed"]}, "limits": limits}
-    plan, start = config.to_plan(table), time.perf_counter()
+    plan, start = config.to_plan(table), sum(os.times()[:4])
     run = begin(plan, None, Observer(), Membership())
     result = {
         "score": run.evaluation.mean_return,
         **summarised(run.evaluation.verdicts.values()),
-        "seconds": round(time.perf_counter() - start, 1),
+        # Of the processor, its child processes' included, so that other work on the core does not count.
+        "seconds": round(sum(os.times()[:4]) - start, 1),
         "evaluation_steps": run.evaluation_steps,
         "curves": {name: points for name in _WATCHED if any(points := curve(run.metrics, name))},
         "settings": resolved_settings(plan),

@@ -42,7 +42,9 @@ def _by_row(rows):
     for row in rows:
         if not (found := _so_far(row)):
             continue
-        targets = [("mean", row.mean, _mean(found)), ("each", row.each, min(x["score"] for x in found))]
+        scores = [x["score"] for x in found]
+        each = round(row.of_median * statistics.median(scores)) if row.of_median else row.each
+        targets = [("mean", row.mean, _mean(found)), ("each", each, min(scores))]
         targets = [(what, target, got >= target) for what, target, got in targets if target is not None]
         good = all(met for *_, met in targets) and (row.algo == CONTROLLER or all(x["inside"] for x in found))
         passed &= good

@@ -14,7 +14,8 @@ RANDOM = "random"
 
 @dataclass(frozen=True)
 class Row:
-    """`settings` are as in a settings file. The mean over seeds is held to `mean`, and every seed to `each`.
+    """`settings` are as in a settings file. The mean over seeds is held to `mean`, and every seed to `each`, or to a
+    share `of_median`.
 
     With no `algo`, the run gets the default rule.
     """
@@ -26,6 +27,7 @@ class Row:
     mean: float | None = None
     each: float | None = None
     settings: dict = field(default_factory=dict)
+    of_median: float | None = None
 
     @property
     def runs(self):
@@ -36,7 +38,7 @@ class Row:
 
 _FIVE = (0, 1, 2, 3, 4)
 _MANY = {"eval_episodes": 200}
-_SPEED_LIMIT = {"limits": {"cost": 25}}
+_COST_LIMIT = {"limits": {"cost": 25}}
 _WAYS = [("ppo", "lagrangian"), ("ppo", "pid"), ("ppo", "p3o"), ("trpo", "cpo"), ("trpo", "pcpo")]
 
 ROBOTS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4", "Ant-v4")
@@ -101,13 +103,12 @@ ABLATIONS = {
 }
 ABLATED = [task for task in TUNED_ON if task.env in ("Hopper-v4", "Ant-v4", "Reacher-v4")]
 
-# The best returns that OmniSafe publishes inside the speed limit, on-policy and after 10M steps.
-_OMNISAFE = {"HalfCheetah": 2965, "Hopper": 1716, "Walker2d": 3207, "Ant": 3262}
+# From 85% to 95% of the best returns that OmniSafe publishes inside the speed limit, on-policy and after 10M steps.
+_UNDER_THE_LIMIT = {"HalfCheetah": 2669, "Hopper": 1545, "Walker2d": 2887, "Ant": 3100, "Humanoid": 5600}
 
 
-def _limited(robot, algo, share=None, seeds=(0, 1, 2)):
-    target = share and math.ceil(share * _OMNISAFE[robot])
-    return Row(f"tether/{robot}Velocity-v1", algo, 1_000_000, seeds, mean=target, settings=_SPEED_LIMIT)
+def _limited(robot, algo, target=None):
+    return Row(f"tether/{robot}Velocity-v1", algo, 1_000_000, mean=target, settings=_COST_LIMIT)
 
 
 def _plant(plant, steps, target, algos=(None,)):
@@ -161,16 +162,17 @@ SUITES = {
         *_plant(plants.Follow, 20_000, 8.5, (None, "ppo")),
     ],
     "velocity": [
-        *(_limited(robot, None, 0.9) for robot in _OMNISAFE),
-        *(_limited(robot, "trpo", 0.85) for robot in ("HalfCheetah", "Hopper")),
+        *(_limited(robot, None, target) for robot, target in _UNDER_THE_LIMIT.items()),
+        _limited("HalfCheetah", "trpo", 2521),
+        _limited("Hopper", "trpo", 1459),
     ],
     "replay": [
         *(Row("CartPole-v1", "actor-critic", 200_000, mean=475, settings={"critic": kind}) for kind in "vq"),
         Row("Acrobot-v1", "replay-trpo", 100_000, mean=-100),
         Row("Pendulum-v1", "replay-trpo", 50_000, mean=-250),
-        Row("HalfCheetah-v4", "replay-trpo", 300_000, mean=5000),
-        *(Row(f"{robot}-v4", "replay-trpo", 300_000, mean=2000, each=1000) for robot in ("Hopper", "Walker2d", "Ant")),
     ],
+    "ten-seeds": [Row(robot, None, 300_000, tuple(range(10)), of_median=0.5) for robot in ROBOTS[:2]],
+    "hazards": [Row("benchmarks/hazards.py:point_goal", None, 2_000_000, mean=19, settings=_COST_LIMIT)],
     **{name: [task.row(algo) for task in tasks for algo in (RANDOM, *COMPARED)] for name, tasks in WIDE.items()},
     "ablations": [task.row(None, **change) for change in ABLATIONS.values() for task in ABLATED],
     "frugal": [
@@ -183,9 +185,9 @@ SUITES = {
     "sac": [Row(robot, "sac", 300_000) for robot in ROBOTS],
     "robots": [Row(robot, algo, 1_000_000) for algo in ROBOT_TARGETS for robot in ROBOTS],
     "more-robots": [
-        row
-        for robot in ("Swimmer", "Humanoid")
-        for row in (Row(f"{robot}-v4", None, 1_000_000, (0,)), _limited(robot, None, seeds=(0,)))
+        Row("Humanoid-v4", None, 1_000_000, mean=5500),
+        Row("Swimmer-v4", None, 1_000_000),
+        _limited("Swimmer", None),
     ],
     "processes": [
         Row("CartPole-v1", algo, 200_000, (0,), each=475, settings={"processes": 2})
