@@ -169,3 +169,22 @@ def test_an_entropy_bonus_cannot_widen_the_spread_without_bound():
     rule = tether.PPO(rollout=4, entropy_weight=1, learning_rate=0.3, schedule="constant")
     run = quick(lambda: Anything(action_space=spaces.Box(-1, 1, (2,))), rule, steps=1600)
     assert 1.9 < run.metrics[-1]["spread"] < 2.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", [tether.PPO(), tether.TRPO()], ids=lambda rule: rule.name)
+def test_a_policy_that_has_learned_to_shun_the_cliff_still_finds_the_goal(rule):
+    # The shortest way takes 13 steps, and the safest 17.
+    run = tether.train("CliffWalking-v1", rule, steps=100_000, max_episode_steps=200, seed=7, workers=0)
+    assert run.evaluation.mean_return >= -17
+
+
+@pytest.mark.parametrize(
+    ("reward", "length", "restless"),
+    [(lambda _: -1, 99, True), (lambda _: 1, 99, False), (lambda _: -1, 5, False), (lambda x: -x, 99, False)],
+    ids=["stuck", "earning", "arriving", "still learning"],
+)
+def test_choices_are_mixed_only_where_nothing_is_earned_reached_or_left_to_avoid(reward, length, restless):
+    learner, rollout = setting(lambda: Anything(reward=reward, length=length), PLAIN)
+    mixing = jax.jit(lambda: study(learner.rule, rollout, PLAIN, learner.objective).mixing)()
+    assert mixing > 1 if restless else mixing < 1e-4

@@ -7,8 +7,7 @@ from jaxtyping import Array
 
 from tether.algorithms import rule
 from tether.algorithms.parts import on_policy, optimisers
-from tether.algorithms.parts.on_policy import State
-from tether.limits.objective import Objective
+from tether.algorithms.parts.on_policy import State, Study
 from tether.networks import Actor, Distribution
 from tether.settings import Setting, record
 
@@ -27,7 +26,7 @@ class Report(rule.Report):
     explained_variance: Array
 
     @staticmethod
-    def of(losses: Losses, studied: on_policy.Study, actor: Actor) -> "Report":
+    def of(losses: Losses, studied: Study, actor: Actor) -> "Report":
         new = studied.samples.distribution(actor)
         kl = studied.old.kl(new).mean()
         return Report(losses, new.entropy().mean(), actor.spread.mean(), kl, studied.explained_variance)
@@ -53,6 +52,6 @@ class Descent(on_policy.Settings):
         state = on_policy.fresh_state(rng, problem)
         return state._replace(optimiser=self.descent.init(state.model))
 
-    def joint_loss(self, policy: Array, value: Array, new: Distribution, objective: Objective) -> tuple[Array, Losses]:
-        total = policy + self.value_weight * value - on_policy.entropy_bonus(new, self.entropy_weight, objective)
+    def joint_loss(self, policy: Array, value: Array, new: Distribution, studied: Study) -> tuple[Array, Losses]:
+        total = policy + self.value_weight * value - on_policy.entropy_bonus(new, self.entropy_weight, studied)
         return total, Losses(total, policy, value)

@@ -21,6 +21,8 @@ from tether.settings import Setting, record
 USUAL = rule.Usual(copies=8, batch=2048)
 # Where the greedy policy is steered to a limit, the spread is held under a cap that falls from one to the other.
 _FIRST_SPREAD, _LAST_SPREAD = 0.8, 0.05
+# The bonus for mixing choices where nothing happens. It is gone by the time a few times this share of steps differ.
+_RESTLESS_BONUS, _RESTLESS_SHARE = 2.0, 0.02
 
 
 def lambda_setting(if_continuous: float) -> Setting:
@@ -71,6 +73,7 @@ class Study(NamedTuple):
     returns: Moments
     critic_memory: PerCopy
     explained_variance: Array
+    mixing: Array | float  # the weight of a bonus for the entropy of choices
 
 
 def study(
@@ -121,7 +124,18 @@ def study(
     )
     old = samples.distribution(state.controller.actor)
     fit = explained_variance(value[..., 0], target[..., 0])
-    return Study(samples._replace(log_prob=old.log_prob(samples.action)), unit, old, returns, PerCopy(memory[-1:]), fit)
+    samples = samples._replace(log_prob=old.log_prob(samples.action))
+    mixing = objective.offer.hedging if objective.limited else _restlessness(rollout)
+    return Study(samples, unit, old, returns, PerCopy(memory[-1:]), fit, mixing)
+
+
+def _restlessness(rollout: Rollout) -> Array:
+    """A policy that has learned to avoid every penalty, and still earns nothing and arrives nowhere, has only the
+    critic's errors left to climb. They would fix it in one corner for good.
+    """
+    reward = rollout.signals[..., 0]
+    stuck = (reward.max() <= 0) & ~rollout.terminated.any()
+    return stuck * _RESTLESS_BONUS * jnp.exp(-(reward < reward.max()).mean() / _RESTLESS_SHARE)
 
 
 def _less_common_part(advantage: Float[Array, "time copy signal"], sampled: Array) -> Array:
@@ -151,6 +165,6 @@ def advance(
     return State(controller, model.critic, optimiser, studied.returns, studied.critic_memory)
 
 
-def entropy_bonus(distribution: Distribution, weight: float, objective: Objective) -> Array | float:
+def entropy_bonus(distribution: Distribution, weight: float, studied: Study) -> Array | float:
     bonus = weight * distribution.entropy().mean() if weight else 0.0
-    return bonus + objective.offer.hedging * distribution.choice_entropy().mean() if objective.limited else bonus
+    return bonus + studied.mixing * distribution.choice_entropy().mean() if distribution.legal.size else bonus

@@ -35,7 +35,7 @@ class A2C(Descent):
             distribution = batch.distribution(model.actor)
             policy = -(distribution.log_prob(batch.action) * (batch.advantage * objective.weights).sum(-1)).mean()
             value = ((batch.values(model) - batch.target) ** 2).sum(-1).mean()
-            return self.joint_loss(policy, value, distribution, objective)
+            return self.joint_loss(policy, value, distribution, studied)
 
         batches, pace = studied.samples.as_one_batch(), optimisers.remaining(self.schedule, progress)
         paces = Model(pace, self.critic_pace * pace)  # type: ignore[arg-type]

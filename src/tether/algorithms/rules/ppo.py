@@ -111,7 +111,7 @@ class PPO(Descent):
                 if offer.penalty:
                     policy += offer.penalty(ratio, batch.advantage[..., 1:], offer.excess / studied.unit[1:], self.clip)
                 value = value_error(batch.values(model), batch.value, batch.target, self.value_clip).sum(-1).mean()
-                return self.joint_loss(policy, value, distribution, objective)
+                return self.joint_loss(policy, value, distribution, first)
 
             batches = studied.samples.minibatches(jax.random.fold_in(key, so_far.done), self.minibatch)
             model, optimiser, losses = self.descent.descend(so_far.model, so_far.optimiser, loss, batches, pace)

@@ -83,7 +83,7 @@ class Natural(trust_region.Solver, on_policy.Settings):
 
         def surrogates_of(distribution: Distribution) -> Array:
             surrogates = (samples.ratio(distribution)[..., None] * advantage).mean((0, 1))
-            return surrogates.at[0].add(on_policy.entropy_bonus(distribution, self.entropy_weight, objective))
+            return surrogates.at[0].add(on_policy.entropy_bonus(distribution, self.entropy_weight, studied))
 
         assert self.max_kl
         max_kl = self.max_kl * (pace * jnp.where(_uneventful(rollout), _UNEVENTFUL_SHARE, 1))
