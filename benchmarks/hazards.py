@@ -1,4 +1,4 @@
-"""Safety-Gymnasium 1.0.0's PointGoal1, on today's Gymnasium and MuJoCo: reach one goal after another, between hazards."""
+"""Safety-Gymnasium 1.0.0's PointGoal1, on today's Gymnasium and MuJoCo: reach goal after goal, between hazards."""
 
 import importlib
 import importlib.util

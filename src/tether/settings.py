@@ -19,12 +19,13 @@ _MOST_ITEMS = 16
 
 
 class Sizes(NamedTuple):
-    """What a default may depend on. A network's depend on the spaces alone."""
+    """What a default may depend on."""
 
     spaces: Any
     steps: int = 1_000_000
     batch: int = 256
     steers_sampling: bool = False  # training holds the policy that samples to a limit
+    started: bool = False  # from a policy, a controller or logs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Leaf:
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.reshape(self.low, self.shape), np.reshape(self.high, self.shape)
+        return np.resize(self.low or -np.inf, self.shape), np.resize(self.high or np.inf, self.shape)
 
     @property
     def key(self) -> str | None:
@@ -114,6 +114,14 @@ class Leaf:
             return None
         return None if sound.all() else ~sound
 
+    def outside(self, rows: np.ndarray) -> np.ndarray:
+        """Which entries are no value of its space, beyond what float32 rounds."""
+        (low, high), rows = self.bounds, np.asarray(rows, float)
+        whole = (rows == np.round(rows)) | self.dtype.startswith("float")
+        slack = _ROUNDING * np.abs(rows) * (self.kind != "choice")
+        with np.errstate(invalid="ignore", over="ignore"):
+            return ~(np.isfinite(rows.astype(np.float32)) & whole & (rows + slack >= low) & (rows - slack <= high))
+
     def __str__(self) -> str:
         span = f" in [{min(self.low):g}, {max(self.high):g}]" if self.low else ""
         return f"{self.name('')} {self.kind}{self.shape or ''}{span}".strip()
@@ -141,6 +149,22 @@ def nest(leaves: Sequence[Leaf], arrays: Sequence[Any], depth: int = 0) -> Any:
         key: nest([leaves[i] for i in group], [arrays[i] for i in group], depth + 1) for key, group in groups.items()
     }
     return children if leaves[0].nesting[depth] == "d" else tuple(children.values())
+
+
+def port_names(root: str, leaves: Sequence[Leaf]) -> list[str]:
+    """For a model's inputs or a table's columns. The root keeps users' keys clear of every other name, and leaves that
+    still read alike are numbered.
+    """
+    paths = [".".join(map(str, (root, *leaf.path))) for leaf in leaves]
+    wanted = ["".join(letter if letter.isprintable() else "_" for letter in path) for path in paths]
+    names: list[str] = []
+    for plain in wanted:
+        name, number = plain, 1
+        while name in names or (number > 1 and name in wanted):
+            number += 1
+            name = f"{plain}_{number}"
+        names.append(name)
+    return names
 
 
 @dataclass(frozen=True)
@@ -202,6 +226,20 @@ class Actions:
                 part = xp.minimum(xp.maximum(part, low), high)
             parts.append(part.reshape(raw.shape[:-1] + leaf.shape))
         return tuple(parts)
+
+    def encode(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """The raw actions that `decode` turns into these."""
+        batch = parts[0].shape[: parts[0].ndim - len(self.leaves[0].shape)]
+        raw = np.zeros((*batch, self.size), np.float32)
+        for (leaf, entries, (centre, reach, low, _)), part in zip(self._layout, parts, strict=True):
+            flat = part.reshape(*batch, leaf.size).astype(float)
+            raw[..., entries] = flat - low if leaf.kind == "choice" else (flat - centre) / np.where(reach, reach, 1)
+        return raw
+
+    def allowed(self, parts: Sequence[np.ndarray], masks: np.ndarray) -> Any:
+        """Whether each action is legal under its flat mask."""
+        chosen = self.encode(parts)[..., self.continuous :].astype(int)
+        return np.take_along_axis(masks, self._mask_starts + chosen, -1).all(-1)
 
     @cached_property
     def _is_unit_vector(self) -> bool:

@@ -8,20 +8,26 @@ from typing import Any
 from tether import settings
 from tether.cli.flags import Parser, merged
 from tether.cli.main import NOT_MET
-from tether.cli.outcome import say_evaluation
+from tether.cli.outcome import say_comparison, say_evaluation
 from tether.cli.streams import reserved_output
 from tether.errors import TetherError
 from tether.judging.evaluation import Evaluation
+from tether.networks import Policy
 from tether.report.film import film
+from tether.runs.controllers import opened
 from tether.runs.evaluate import EvaluationOptions, measure
 from tether.runs.screen import escaped, tell
 from tether.runs.train import announce_imports
 from tether.storage import config, policy_file
+from tether.storage.folder import require_run
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("eval", "Play a saved policy on fresh episodes. Exits with 3 unless every limit is met.")
-    parser.add_subject("run", "A run folder, or a policy file")
+    parser = Parser("eval", "Play a policy or a controller on fresh episodes. Exits with 3 unless every limit is met.")
+    parser.add_subject("run", "A run folder, or a policy file", required=False)
+    parser.add_argument("--controller", metavar="X", help="Play this in the policy's place: file.py:Name or FILE.onnx")
+    parser.add_argument("--against", metavar="X", help="Compare with a controller or another run, on the same seeds")
+    parser.add_argument("--record", type=Path, metavar="FILE", help="Write the steps as a .csv or .npz, for --logs")
     parser.add_argument("--env", metavar="ENV", help="Play this environment, and not the run's own")
     parser.add_switch("--json", "Print the result as JSON")
     parser.add_argument("--video", type=Path, metavar="FILE", help="Also film one episode, as .mp4 or .gif")
@@ -35,6 +41,7 @@ def main(arguments: Sequence[str]) -> int:
     else:
         evaluation = _evaluate(flags)
         say_evaluation(evaluation)
+        say_comparison(evaluation)
     return 0 if all(verdict.status == "met" for verdict in evaluation.verdicts.values()) else NOT_MET
 
 
@@ -46,10 +53,15 @@ def _explain(name: str) -> None:
 
 
 def _evaluate(flags: dict[str, Any]) -> Evaluation:
-    path = Path(flags["run"]).expanduser()
-    policy = policy_file.load(path)
+    if not {"run", "controller"} & flags.keys():
+        raise TetherError(
+            "RUN is missing (a run folder, or a policy file). Or give --controller. See tether eval --help."
+        )
+    controller, path = opened(flags.get("controller") or flags["run"]), Path(flags.get("run", "")).expanduser()
+    if "controller" in flags and "run" in flags:
+        require_run(path)
     run = path if path.is_dir() else path.parent
-    has_run = (run / config.NAME).is_file() and (path.is_dir() or path.name == policy_file.NAME)
+    has_run = "run" in flags and (run / config.NAME).is_file() and (path.is_dir() or path.name == policy_file.NAME)
     stored = config.read(run / config.NAME) if has_run else {}
     # Another environment keeps the run's limits, but not its arguments or simulator. A window needs Gymnasium's.
     kept = ["limits", "max_episode_steps"] + ["env", "env_args"] * ("env" not in flags)
@@ -61,11 +73,16 @@ def _evaluate(flags: dict[str, Any]) -> Evaluation:
     table = merged({name: stored[name] for name in kept if name in stored}, flags)
     config.refuse_objects(table, "Name them with --env file.py:Name and --cost NAME=EXPR, or use tether.evaluate.")
     if "env" not in table:
-        raise TetherError("a policy file alone does not say where to play it. Name an environment with --env.")
+        what = "a policy file" if isinstance(controller, Policy) else "a controller"
+        raise TetherError(f"{what} alone does not say where to play it. Name an environment with --env.")
     limits = config.limits_of(table)
     options = settings.picked(EvaluationOptions, table)
 
     if "video" in flags:
-        frames = film(policy, table["env"], config.arguments_of(table), options, flags["video"])
+        frames = film(controller, table["env"], config.arguments_of(table), options, flags["video"])
         tell(f"wrote {frames} frames to {escaped(flags['video'])}")
-    return measure(policy, table["env"], limits, config.arguments_of(table), options)
+    extras = flags.get("against"), flags.get("record")
+    evaluation = measure(controller, table["env"], limits, config.arguments_of(table), options, *extras)
+    if "record" in flags:
+        tell(f"wrote {len(evaluation.returns):,} episodes to {escaped(flags['record'])}")
+    return evaluation

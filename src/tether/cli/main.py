@@ -17,7 +17,7 @@ FAILED, BAD_INPUT, NOT_MET, INTERRUPTED = 1, 2, 3, 130
 
 _COMMANDS = {
     "train": "Train a policy on an environment",
-    "eval": "Play a saved policy, and judge its limits",
+    "eval": "Play a policy or a controller, judge its limits, and compare it with another",
     "resume": "Carry on a run from its checkpoint, or extend it",
     "check": "Try an environment, and report its faults",
     "report": "Write a run's report as one HTML file",

@@ -21,14 +21,21 @@ class CommandDisplay(Display):
 
 
 def say_evaluation(evaluation: Evaluation) -> None:
-    say(*lines_of(dataclasses.replace(evaluation, verdicts={})), *evaluation.verdicts.values())
+    say(*lines_of(dataclasses.replace(evaluation, verdicts={}, against=None)), *evaluation.verdicts.values())
+
+
+def say_comparison(evaluation: Evaluation | None) -> None:
+    if evaluation and evaluation.against:
+        say(*lines_of(evaluation.against, [evaluation.against.name, *evaluation.against.costs]))
 
 
 def conclude(run: Run) -> int:
     """Prints the result, and gives the exit status."""
     reasons = {"target_return": ", stopping at the target return", "interrupted": ", until interrupted"}
     spent = f"; evaluation took {run.evaluation_steps:,} more" if run.evaluation_steps else ""
+    say_comparison(run.evaluation)
     say(f"trained for {run.steps:,} steps{reasons.get(run.stopped, '')}{spent}")
+    say(*(f"in training, {name}: {overspent}" for name, overspent in run.overspent.items()))
     if run.evaluation:
         say_evaluation(run.evaluation)
         if any(verdict.status == "violated" for verdict in run.evaluation.verdicts.values()):

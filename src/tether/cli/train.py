@@ -48,7 +48,8 @@ def main(arguments: Sequence[str]) -> int:
     parser.usage = "tether train ENV [--algo RULE] [--steps 1M] [--out DIR] [--limit NAME=MOST] [any setting below]"
     parser.add_subject("env", "A Gymnasium id, module:Id or file.py:Name", required=False)
     parser.add_argument("--out", type=Path, metavar="DIR", help="A new folder for the run (default: one under runs/)")
-    parser.add_argument("--start-from", metavar="RUN", help="Start from the policy of a run folder or a policy file")
+    parser.add_argument("--start-from", metavar="X", help="Start from a run, a policy, file.py:Name or FILE.onnx")
+    parser.add_argument("--logs", metavar="FILE", help="Learn from logged steps: .csv, .npz or a Minari dataset")
     _choices(parser)
     for place, record in config.records_of(merged(stored, chosen)).items():
         parser.add_settings(_TITLES.get(place, record.__name__), record)
@@ -70,8 +71,8 @@ def main(arguments: Sequence[str]) -> int:
     with contextlib.closing(CommandDisplay()) as display:
         if "env" in flags:
             _refuse_files(flags["env"])
-        else:
-            announce_imports(stored.get("env"), display.announce)
+        unnamed = {name: stored.get(name) for name in ("env", "start_from") if name not in flags}
+        announce_imports(unnamed.get("env"), display.announce, unnamed.get("start_from"))
         plan = config.to_plan(merged(stored, flags))
         run = begin(plan, out.expanduser() if out else _new_folder(plan, membership), display, membership)
     return conclude(run)

@@ -37,12 +37,13 @@ class Batch:
         self._check(board.current, "the first observation")
         self._check_masks()
 
-    def post(self, actions: np.ndarray) -> None:
-        for shared, part in zip(self.board.actions, self.spaces.actions.for_environment(actions), strict=True):
+    def post(self, actions: np.ndarray | tuple) -> None:
+        parts = actions if isinstance(actions, tuple) else self.spaces.actions.for_environment(actions)
+        for shared, part in zip(self.board.actions, parts, strict=True):
             shared[...] = part
 
-    def step(self, actions: np.ndarray) -> None:
-        """Takes what `Actions.decode` does. Where `board.real` is then false, that copy made no transition."""
+    def step(self, actions: np.ndarray | tuple) -> None:
+        """Takes what `Actions.decode` takes or gives. Where `board.real` is then false, a copy made no transition."""
         board = self.board
         self.post(actions)
         # This runs between all steps, with caches left cold by the simulator, so each NumPy call that is saved shows.

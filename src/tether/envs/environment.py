@@ -2,6 +2,9 @@
 
 import abc
 import contextlib
+import dataclasses
+import functools
+import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,7 +24,7 @@ from tether.envs.source import Source
 from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed, TetherError, users_code
 from tether.machine import own_cores
-from tether.spaces import Spaces
+from tether.spaces import Leaf, Spaces
 
 # With no time limit, an environment that has not ended an episode after this many steps is taken never to.
 LONGEST_EPISODE = 200_000
@@ -102,6 +105,15 @@ class Environment(abc.ABC):
 
     def _layers(self) -> list[tuple[str, Any]]:
         return named_layers(self.made)
+
+    def declared(self, leaf: Leaf) -> Leaf | None:
+        """A `box` leaf of the observation with the bounds that its space declares, where those can be seen."""
+        with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+            space = getattr(self.made, "single_observation_space", None) or self.made.observation_space
+            space = functools.reduce(operator.getitem, leaf.path, space)
+            low, high = (tuple(np.broadcast_to(x, leaf.shape).ravel().tolist()) for x in (space.low, space.high))
+            return dataclasses.replace(leaf, low=low, high=high) if leaf.kind == "box" else None
+        return None
 
     def another(self) -> contextlib.AbstractContextManager:
         """One more copy, for a while. Raises `RunFailed` if there can be none."""

@@ -20,6 +20,8 @@ class Stream(enum.IntEnum):
     WEIGHTS = 5
     UPDATES = 6
     NOISE = 7
+    IMITATION = 8
+    LESSONS = 9
 
 
 def derive(*parts: int) -> int:

@@ -3,9 +3,11 @@
 The update is written for the whole batch. Given these placements, the compiler adds the exchanges between devices.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+import cloudpickle
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
@@ -16,6 +18,8 @@ from tether.errors import TetherError
 from tether.experience import sparing
 from tether.experience.replay import Buffer, is_buffer
 from tether.experience.rollout import PerCopy
+
+T = TypeVar("T")
 
 
 def choose_devices(wanted: str, heavy: bool, copies: int) -> list[Any]:
@@ -130,6 +134,16 @@ class Placement:
     def local(self, tree: Any) -> Any:
         """Arrays that every device has whole, as they lie on one of this process's. Nothing is moved."""
         return tree if len(self.devices) == 1 else jax.tree.map(lambda array: array.addressable_data(0), tree)
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Only the first process does the work, and all get its result."""
+        if self.processes == 1:
+            return work()
+        packed = np.frombuffer(cloudpickle.dumps(work()) if self.rank == 0 else b"", np.uint8)
+        size = int(self.gather([len(packed)])[0, 0])
+        return pickle.loads(
+            np.asarray(multihost_utils.broadcast_one_to_all(np.resize(packed, size)), np.uint8).tobytes()
+        )
 
     def gather(self, numbers: Sequence[int]) -> np.ndarray:
         """`[process, number]`, the same in every process. For decisions that all must make alike."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tether.networks import Policy
-from tether.spaces import Leaf
+from tether.spaces import Leaf, port_names
 
 
 @dataclass(frozen=True)
@@ -72,19 +72,5 @@ class Interface:
 def _ports(root: str, leaves: Sequence[Leaf], dtypes: Sequence[str], note: str) -> tuple[Port, ...]:
     return tuple(
         Port(name, "int64" if leaf.kind == "choice" else dtype, leaf.shape, f"{leaf.name(root)}, {note}")
-        for name, leaf, dtype in zip(_names(root, leaves), leaves, dtypes, strict=True)
+        for name, leaf, dtype in zip(port_names(root, leaves), leaves, dtypes, strict=True)
     )
-
-
-def _names(root: str, leaves: Sequence[Leaf]) -> list[str]:
-    """The root keeps users' keys clear of every other name. Leaves that still read alike are numbered."""
-    paths = [".".join(map(str, (root, *leaf.path))) for leaf in leaves]
-    wanted = ["".join(letter if letter.isprintable() else "_" for letter in path) for path in paths]
-    names: list[str] = []
-    for plain in wanted:
-        name, number = plain, 1
-        while name in names or (number > 1 and name in wanted):
-            number += 1
-            name = f"{plain}_{number}"
-        names.append(name)
-    return names

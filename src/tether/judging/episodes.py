@@ -1,4 +1,4 @@
-"""Plays whole episodes with a policy."""
+"""Plays whole episodes with any controller."""
 
 import math
 import zlib
@@ -11,7 +11,10 @@ import numpy as np
 from tether.envs.batch import Batch
 from tether.envs.environment import LONGEST_EPISODE
 from tether.envs.seeds import Stream, derive
-from tether.networks import Acting, Controller, Explorer
+from tether.judging.external import External
+from tether.judging.pilots import ExternalPilot, Networks, Pilot
+from tether.judging.tape import Tape
+from tether.networks import Controller
 
 # Of an environment that never ends, each episode is a stretch of this many steps from a reset.
 STRETCH = 10_000
@@ -62,15 +65,11 @@ class Player:
     each of some equal blocks of its run.
     """
 
-    def __init__(self, batch: Batch, like: Controller, seed: int, reach: Reach | None) -> None:
-        self._batch, self._seed = batch, seed
-        self._acting = Acting(Explorer(like))
-        # The actor's leaves, by path: the environment need not give those that only the critic saw.
-        parts = dict(zip((leaf.path for leaf in batch.spaces.observation), batch.board.current.parts, strict=True))
-        self._seen = batch.board.current._replace(parts=tuple(leaf and parts[leaf.path] for leaf in like.actor.sees))
+    def __init__(self, batch: Batch, seed: int, reach: Reach | None) -> None:
+        self._batch, self._seed, self._networks = batch, seed, Networks(batch)
         self.reach, self.copies, self.steps = reach, batch.copies, 0
         self._scouted = self._ends = False
-        self.actions: deque[np.ndarray] = deque(maxlen=_KEPT_STEPS)
+        self.actions: deque[list[np.ndarray]] = deque(maxlen=_KEPT_STEPS)
         self.long_run: np.ndarray | None = None
         batch.board.judging[0] = True
 
@@ -80,9 +79,14 @@ class Player:
             return math.inf
         return self.reach.longest if self._ends else self.reach.stretch
 
+    def pilot(self, controller: Controller | External | Pilot) -> Pilot:
+        if isinstance(controller, Controller):
+            return self._networks.pilot(controller)
+        return ExternalPilot(self._batch, controller) if isinstance(controller, External) else controller
+
     def play(
         self,
-        controller: Controller,
+        controller: Controller | External | Pilot,
         count: int,
         *,
         sample: bool,
@@ -91,31 +95,32 @@ class Player:
         until: float = math.inf,
         scouting: bool = True,
         watch: Callable[[int], bool] = lambda _: False,
+        tape: Tape | None = None,
     ) -> Episodes:
         """Each copy plays its share, from `first_episode` in its stream of seeds, since taking the first episodes to
         end would favour short ones. Raises `OutOfSteps` rather than let `steps` pass `until`. `watch` is told
         `steps`, and stops the play by returning True.
         """
         batch, board = self._batch, self._batch.board
-        self._acting.use(Explorer(controller))
+        pilot = self.pilot(controller)
         owed = (count + np.arange(batch.copies)[::-1]) // batch.copies
         rng = np.random.default_rng(derive(self._seed, stream, Stream.NOISE, first_episode))
         found: list[list[tuple]] = [[] for _ in owed]
-        memory = controller.actor.initial_memory(batch.copies)
         (lowest, highest), counted = np.zeros((2, *batch.totals.shape)), board.failures.copy()
 
         def step() -> None:
-            nonlocal memory
             if watch(self.steps):
                 raise Stopped
             if self.steps + batch.copies > until:
                 raise OutOfSteps
-            noise = rng.standard_normal((batch.copies, batch.spaces.actions.noise_size), np.float32) if sample else None
-            action, memory = self._acting(self._seen, memory, noise)
-            batch.step(action := controller.squash(action))
-            self.actions.append(action[board.active & board.real])
+            if tape is not None:
+                tape.before(batch)
+            batch.step(actions := pilot.act(rng if sample else None))
+            if tape is not None:
+                tape.after(batch)
+            self.actions.append([part[board.active & board.real] for part in actions])
             self.steps += batch.real_steps
-            memory[batch.ended | ~board.real] = 0
+            pilot.begin(batch.ended | ~board.real)
             np.minimum(lowest, board.signals, out=lowest)
             np.maximum(highest, board.signals, out=highest)
 
@@ -126,8 +131,12 @@ class Player:
 
         while owed.any():
             # A copy whose episode is cut waits for the rest. Then all who still owe episodes start new ones.
-            batch.reset(self._seed, stream, first_episode + np.array([len(episodes) for episodes in found]))
-            memory[:], lowest[:], highest[:], board.active[:] = 0, 0, 0, owed > 0
+            due, turns = owed > 0, first_episode + np.array([len(episodes) for episodes in found])
+            if pilot.alone:
+                due, turns = np.arange(batch.copies) == due.argmax(), turns[due.argmax()]
+            batch.reset(self._seed, stream, turns, due if pilot.alone else True)
+            lowest[:], highest[:], board.active[:] = 0, 0, due
+            pilot.begin(np.s_[:])
             openings = [self._opening(copy) for copy in range(batch.copies)]
             while board.active.any():
                 step()

@@ -2,24 +2,30 @@
 
 import dataclasses
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tether.envs.environment import Environment
 from tether.judging import independence
+from tether.judging.comparison import Comparison, compare, finite
 from tether.judging.episodes import Episodes, OutOfSteps, Player
+from tether.judging.external import External
 from tether.judging.schedule import Schedule
+from tether.judging.tape import Tape
 from tether.judging.verdict import Costs, Risk, Verdict, judge
 from tether.limits.limit import NEVER, Limit, percent
 from tether.maths.confidence import upper_bound, upper_share
+from tether.networks import Controller
 
 WITHHELD = "No verdict can rest on"
 # An episode that was played again could have gone otherwise by chance that did not show. Up to this share may be.
 _MOST_REPLAYED = 0.03
 _CUT = "{} episodes had not ended after {:,} steps, and were cut. Set max_episode_steps to choose the cap."
+_UNRESET = " Or the controller carries state from one episode to the next: give it a method reset that clears that."
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,15 +45,14 @@ class Evaluation:
     cut_notice: str = ""
     failures: int = 0
     lost: int = 0
+    against: Comparison | None = None
+    controller: str | None = None  # its name, if it is not one of Tether's policies
 
     @property
     def mean_return(self) -> float:
         return float(self.returns.mean())
 
     def as_json(self) -> dict[str, Any]:
-        def finite(verdict: Verdict) -> dict[str, Any]:
-            return {k: None if v in (np.inf, -np.inf) else v for k, v in dataclasses.asdict(verdict).items()}
-
         return {
             "episodes": len(self.returns),
             "mean_return": self.mean_return,
@@ -58,14 +63,16 @@ class Evaluation:
             "failures": self.failures,
             "lost": self.lost,
             "steps": self.steps,
-            "verdicts": {name: finite(verdict) for name, verdict in self.verdicts.items()},
+            "verdicts": {name: finite(dataclasses.asdict(verdict)) for name, verdict in self.verdicts.items()},
+            "against": self.against and self.against.as_json(),
             "returns": self.returns.tolist(),
         }
 
     def __str__(self) -> str:
+        how = "acting by sampling" if self.sampled else "acting greedily"
         lines = [
             f"return {self.mean_return:.5g} ± {self.returns.std():.3g} over {len(self.returns)} episodes "
-            f"of {self.lengths.mean():.0f} steps, acting {'by sampling' if self.sampled else 'greedily'}"
+            f"of {self.lengths.mean():.0f} steps, {f'by {self.controller}' if self.controller else how}"
         ]
         if self.cut:
             lines.append(self.cut_notice)
@@ -73,7 +80,7 @@ class Evaluation:
             lines.append(
                 f"{self.failures:,} copies failed and were replaced; {self.lost:,} of their episodes were lost"
             )
-        return "\n".join([*lines, *map(str, self.verdicts.values())])
+        return "\n".join(map(str, [*filter(None, [self.against]), *lines, *self.verdicts.values()]))
 
     __repr__ = __str__
 
@@ -85,19 +92,70 @@ def costs_of(episodes: Episodes, limits: Sequence[Limit]) -> list[Costs]:
     return [Costs(x, episodes.totals[:, i], episodes.lengths, signed(x, i)) for i, x in enumerate(limits, 1)]
 
 
+class Entrant(NamedTuple):
+    """A controller, and the way in which it is to act."""
+
+    controller: Controller | External
+    sample: bool
+    name: str = ""
+
+
 def examine(
     environment: Environment,
     player: Player,
     play: Callable[..., Episodes],
     limits: Sequence[Limit],
     schedule: Schedule,
+    entrant: Entrant,
     *,
-    sample: bool,
+    rival: Entrant | None = None,
     first_episode: int = 0,
+    tape: Tape | None = None,
 ) -> Evaluation:
-    """`play` is the player's, for one policy and stream. It goes stage by stage, while more could settle a limit."""
+    """`play` is the player's, for one stream. A `rival` plays the episodes of the first stage too."""
+
+    def played(by: Entrant, schedule: Schedule, tape: Tape | None) -> tuple[Episodes, list[Verdict]]:
+        own = functools.partial(play, by.controller, sample=by.sample, tape=tape)
+        return _in_stages(player, own, limits, schedule, first_episode)
+
+    def trusted(episodes: Episodes, verdicts: list[Verdict]) -> dict[str, Verdict]:
+        # One episode that breaks never is proof enough, however it was drawn.
+        proved = [not doubt or (costs.never and costs.broken.any()) for costs in costs_of(episodes, limits)]
+        return {x.name: x if sure else _withheld(x, str(doubt)) for x, sure in zip(verdicts, proved, strict=True)}
+
+    start, against = player.steps, None
+    episodes, found = played(entrant, schedule, tape)
+    actions, player.actions = player.actions, deque(maxlen=0)
+    others = rival and played(rival, schedule._replace(stages=schedule.stages[:1]), None)
+    player.actions = actions
+    doubt = independence.doubt(environment, player.copies, episodes, first_episode) if limits or rival else None
+    if doubt == independence.DRIFTING and isinstance(entrant.controller, External):
+        doubt += _UNRESET
+    verdicts, cut = trusted(episodes, found), episodes.lengths[episodes.cut]
+    if rival and others:
+        both = (episodes, others[0]), (verdicts, trusted(*others))
+        against = compare(rival.name, limits, *both, schedule.risk.whole, doubt)
+    return Evaluation(
+        returns=episodes.totals[:, 0],
+        lengths=episodes.lengths,
+        costs={limit.name: episodes.totals[:, column] for column, limit in enumerate(limits, 1)},
+        verdicts=verdicts,
+        sampled=entrant.sample,
+        cut=len(cut),
+        steps=player.steps - start,
+        cut_notice=_CUT.format(len(cut), cut.min()) if len(cut) else "",
+        failures=int(episodes.failures.sum()),
+        lost=int(episodes.failures[:, 1].sum()),
+        against=against,
+        controller=entrant.controller.name if isinstance(entrant.controller, External) else None,
+    )
+
+
+def _in_stages(
+    player: Player, play: Callable[..., Episodes], limits: Sequence[Limit], schedule: Schedule, first_episode: int
+) -> tuple[Episodes, list[Verdict]]:
+    """It goes on while more episodes could settle a limit."""
     start, (first, *later) = player.steps, schedule.stages
-    play = functools.partial(play, sample=sample)
     episodes = play(first, first_episode=first_episode)
     verdicts = verdicts_on(episodes, limits, schedule.risk, player.long_run)
     for stage in later:
@@ -111,23 +169,7 @@ def examine(
         except OutOfSteps:
             break
         verdicts = verdicts_on(episodes, limits, schedule.risk, player.long_run)
-    if limits and (why := independence.doubt(environment, player.copies, episodes, first_episode)):
-        # One episode that breaks never is proof enough, however it was drawn.
-        proved = [costs.never and costs.broken.any() for costs in costs_of(episodes, limits)]
-        verdicts = [x if sure else _withheld(x, why) for x, sure in zip(verdicts, proved, strict=True)]
-    cut = episodes.lengths[episodes.cut]
-    return Evaluation(
-        returns=episodes.totals[:, 0],
-        lengths=episodes.lengths,
-        costs={limit.name: episodes.totals[:, column] for column, limit in enumerate(limits, 1)},
-        verdicts={verdict.name: verdict for verdict in verdicts},
-        sampled=sample,
-        cut=len(cut),
-        steps=player.steps - start,
-        cut_notice=_CUT.format(len(cut), cut.min()) if len(cut) else "",
-        failures=int(episodes.failures.sum()),
-        lost=int(episodes.failures[:, 1].sum()),
-    )
+    return episodes, verdicts
 
 
 def verdicts_on(episodes: Episodes, limits: Sequence[Limit], risk: Risk, long_run: np.ndarray | None) -> list[Verdict]:

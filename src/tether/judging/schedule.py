@@ -8,7 +8,8 @@ from tether.judging.verdict import Risk, fewest_episodes
 from tether.limits.limit import NEVER, Limit
 from tether.maths.confidence import RISK, clean_count
 
-USUAL_EPISODES = 20
+# With no limits, an evaluation has this many episodes, and a comparison the second number.
+USUAL_EPISODES, COMPARED_EPISODES = 20, 50
 # A verdict starts with at least this many episodes, and plays on in stages, to at most this many.
 _FIRST_EPISODES, _STAGES, _MOST_EPISODES = 50, 3, 10_000
 # It plays on within as many steps as training took, but no fewer and no more than these, unless that is under this
@@ -41,6 +42,10 @@ class SelectionSteps(NamedTuple):
         if not limits:
             return SelectionSteps(min(race, _MOST_PLAIN_SELECTION), 0)
         return SelectionSteps(race, verdict_steps(training_steps) * any(limit.on_event for limit in limits))
+
+    def at_least(self, race: int, training_steps: int) -> "SelectionSteps":
+        """But no more than a verdict may take."""
+        return self._replace(race=max(self.race, min(race, verdict_steps(training_steps))))
 
 
 class Schedule(NamedTuple):

@@ -14,11 +14,13 @@ from tether.envs.environment import LONGEST_EPISODE
 from tether.envs.seeds import Stream
 from tether.judging import schedule
 from tether.judging.episodes import STRETCH, Episodes, Player, Reach
-from tether.judging.evaluation import Evaluation, examine
-from tether.judging.schedule import USUAL_EPISODES, Schedule, SelectionSteps
+from tether.judging.evaluation import Entrant, Evaluation, examine
+from tether.judging.schedule import COMPARED_EPISODES, USUAL_EPISODES, Schedule, SelectionSteps
 from tether.judging.selection import Choice, select
+from tether.training.metrics import recent_return
 from tether.training.plan import Plan
 from tether.training.setup import Setup
+from tether.training.start import Start
 from tether.training.state import State
 
 # With no limits, the last policy is compared with earlier ones only if its return has fallen by this share of theirs.
@@ -29,6 +31,8 @@ _EPISODES_PER_LOOK = 10**9
 # Each has at least this many.
 _STRETCH_SHARE, _SHORTEST_STRETCH, _SHORTEST_SCOUT = 1 / 200, 100, 20_000
 _REPORT_SECONDS = 0.2
+# Where the first policy is a candidate, the race has about this many episodes however short the run was.
+_FEWEST_RACED = 100
 
 
 class Shipped(NamedTuple):
@@ -44,7 +48,8 @@ class Shipped(NamedTuple):
 
 def schedule_of(plan: Plan, look: int, length: float | None = None) -> Schedule:
     steps = schedule.verdict_steps(plan.options.steps)
-    return Schedule.of(plan.limits, plan.options.eval_episodes, steps, length, schedule.risk_of(look))
+    episodes = plan.options.eval_episodes or (COMPARED_EPISODES if plan.started and not plan.limits else None)
+    return Schedule.of(plan.limits, episodes, steps, length, schedule.risk_of(look))
 
 
 def announcement(plan: Plan, look: int) -> list[str]:
@@ -59,19 +64,34 @@ def announcement(plan: Plan, look: int) -> list[str]:
 
 
 def unchecked(setup: Setup, state: State) -> Shipped:
-    """The last policy; under limits, the best by its training costs, acting as it did when they were measured."""
+    """The last policy, or the first if that earned more in training. Under limits, it is the best by its training
+    costs, acting as it did when they were measured.
+    """
     plan = setup.plan
     sample = not plan.steers_greedy(setup.environment) and bool(plan.limits)
     sample = sample if plan.options.sample is None else plan.options.sample
     if plan.limits and state.candidates:
         return Shipped(Choice(state.candidates[0].controller, state.candidates[0].steps, sample), None)
+    start, earned = state.start, recent_return(state.progress.recent)
+    if start and start.earned is not None and earned is not None and earned < start.earned:
+        return Shipped(_first(plan, start), None)
     return Shipped(Choice(state.controller, state.progress.steps, sample), None)
 
 
+def _first(plan: Plan, start: Start) -> Choice:
+    return Choice(start.controller, 0, start.sample if plan.options.sample is None else plan.options.sample)
+
+
 def ship(
-    setup: Setup, state: State, collector: Collector, look: int, stop: Callable[[], bool], show: Callable[[str], None]
+    setup: Setup,
+    state: State,
+    collector: Collector,
+    rival: Entrant | None,
+    look: int,
+    stop: Callable[[], bool],
+    show: Callable[[str], None],
 ) -> Shipped:
-    """`look` is how many verdicts the run has had. `show` is told how far it has got."""
+    """It is compared with a `rival`. `look` is how many verdicts the run has had. `show` is told the progress."""
     plan, environment, choice = setup.plan, setup.environment, unchecked(setup, state).choice
     if plan.options.eval_episodes == 0:
         return Shipped(choice, None)
@@ -80,7 +100,9 @@ def ship(
     reach = None if environment.cap else _reach(plan, ends)
     steps = SelectionSteps.of(plan.limits, plan.options.steps if plan.limits else state.progress.steps)
     length = float(estimate.length) if ends else float(reach.stretch if reach else environment.cap or 0)
-    player = Player(collector.batch(), choice.controller, plan.options.seed, reach)
+    if state.start:
+        steps = steps.at_least(int(_FEWEST_RACED * length), plan.options.steps)
+    player = Player(collector.batch(), plan.options.seed, reach)
 
     choosing = _watch(f"choosing a policy: {{:,}} of up to {sum(steps):,} steps", 0, stop, show)
 
@@ -93,7 +115,7 @@ def ship(
     else:
         reward = float(estimate.rate[0] * estimate.length)
         fallen = any(x.reward - reward > _FALL * abs(x.reward) for x in state.candidates)
-        worthwhile = fallen and steps.race / length >= USUAL_EPISODES
+        worthwhile = bool(state.start) or (fallen and steps.race / length >= USUAL_EPISODES)
     if worthwhile:
         expected = schedule_of(plan, look, length).stages[-1]
         choice, seen = select(play, _choices(plan, state, choice), plan.limits, steps, expected)
@@ -101,16 +123,20 @@ def ship(
     player.actions.clear()
     spent, first = player.steps, look * _EPISODES_PER_LOOK
     watch = _watch(("judging its limits" if plan.limits else "evaluating") + ": {:,} steps", spent, stop, show)
-    judged = functools.partial(player.play, choice.controller, stream=Stream.VERDICT, watch=watch)
+    judged = functools.partial(player.play, stream=Stream.VERDICT, watch=watch)
     if plan.limits and reach and not ends:
         # How many episodes are paid for depends on whether they end, and when.
-        length = float(judged(1, sample=choice.sample, first_episode=first + _EPISODES_PER_LOOK - 1).lengths[0])
+        last = first + _EPISODES_PER_LOOK - 1
+        length = float(judged(choice.controller, 1, sample=choice.sample, first_episode=last).lengths[0])
     planned = schedule_of(plan, look, length)
     if player.long_run is not None:
         # With no sum to judge, and stretches that share the scout's doubts, more of them would settle little.
         planned = planned.shortened()
-    evaluation = examine(environment, player, judged, plan.limits, planned, sample=choice.sample, first_episode=first)
-    taken = np.concatenate(player.actions)[:, : environment.spaces.actions.continuous]
+    entrant, actions = Entrant(choice.controller, choice.sample), environment.spaces.actions
+    evaluation = examine(environment, player, judged, plan.limits, planned, entrant, rival=rival, first_episode=first)
+    taken = actions.encode([np.concatenate(part) for part in zip(*player.actions, strict=True)])[
+        :, : actions.continuous
+    ]
     concerns = tuple(of_actions_taken(environment.spaces, taken.min(0), taken.max(0)))
     return Shipped(choice, evaluation, player.steps - evaluation.steps, concerns)
 
@@ -127,10 +153,11 @@ def _reach(plan: Plan, ends: bool) -> Reach:
 def _choices(plan: Plan, state: State, steered: Choice) -> list[Choice]:
     """The likeliest first. A policy that was steered as it samples is tried greedily too, unless the user chose."""
     policies = {state.progress.steps: state.controller} | {x.steps: x.controller for x in state.candidates}
-    choices = [Choice(controller, steps, steered.sample) for steps, controller in policies.items()]
-    if steered.sample and plan.options.sample is None:
-        return [choice._replace(sample=sample) for choice in choices for sample in (True, False)]
-    return choices
+    sample = steered.sample if plan.limits else bool(plan.options.sample)
+    choices = [Choice(controller, steps, sample) for steps, controller in policies.items()]
+    if sample and plan.options.sample is None:
+        choices = [choice._replace(sample=sample) for choice in choices for sample in (True, False)]
+    return [choices[0], _first(plan, state.start), *choices[1:]] if state.start else choices
 
 
 def _watch(form: str, start: int, stop: Callable[[], bool], show: Callable[[str], None]) -> Callable[[int], bool]:

@@ -1,4 +1,4 @@
-"""Films one episode of a policy."""
+"""Films one episode of a policy or a controller."""
 
 import contextlib
 import ctypes.util
@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tether.envs.catalogue import adapt
-from tether.envs.describe import require_match
 from tether.envs.environment import Environment
 from tether.errors import RunFailed, TetherError, import_extra, install_hint, users_code, users_fault
+from tether.judging.external import External
 from tether.networks import Policy
+from tether.runs.controllers import entered
 from tether.runs.evaluate import EvaluationOptions, measure
 from tether.storage.files import replacing, require_writable
 
@@ -43,7 +44,9 @@ _GL_CURE = (
 _RENDER_CURE = 'It needs to take render_mode="rgb_array", and then to return an RGB image from render().'
 
 
-def film(policy: Policy, env: Any, env_args: Mapping[str, Any], options: EvaluationOptions, path: Path) -> int:
+def film(
+    controller: Policy | External, env: Any, env_args: Mapping[str, Any], options: EvaluationOptions, path: Path
+) -> int:
     """Writes the episode that an evaluation of one episode would play, and gives the number of frames."""
     path = path.expanduser()
     if path.suffix.lower() not in _FORMATS:
@@ -54,7 +57,7 @@ def film(policy: Policy, env: Any, env_args: Mapping[str, Any], options: Evaluat
         # Always Gymnasium's own environment, as EnvPool's cannot draw.
         environment = adapt(env, env_args, max_episode_steps=options.max_episode_steps)
         stack.callback(environment.close)
-        require_match(policy.spaces, environment.spaces, environment.name, policy.network.critic_only)
+        entered(controller, environment, options.sample)
         if _is_mujoco(environment.made) and not can_draw:
             raise TetherError(f"MuJoCo has no OpenGL library to draw {environment.name} with. {_GL_CURE}")
         subject = _drawing_copy(environment)
@@ -72,7 +75,7 @@ def film(policy: Policy, env: Any, env_args: Mapping[str, Any], options: Evaluat
             render=False,
             max_episode_steps=environment.cap,
         )
-        measure(policy, camera, (), None, one)
+        measure(controller, camera, (), None, one)
     return camera.frames
 
 

@@ -14,7 +14,7 @@ from tether.storage import config
 # Besides the seed, these change how a run is carried out or watched, and not what it learns.
 _IGNORED = ("seed", "workers", "checkpoint_seconds", "render", "device", "eval_episodes", "replace_failed")
 # Any other setting is missing from a run only because its rule, or way of enforcing limits, has no such setting.
-_OPTIONAL = ("env_args.", "limits.", "start_from", "enforce")
+_OPTIONAL = ("env_args.", "limits.", "start_from", "logs", "enforce")
 _SETTINGS_IN_LABEL = 3
 
 

@@ -82,6 +82,11 @@ class History:
         return self.evaluation.get("verdicts", {})
 
     @property
+    def started(self) -> bool:
+        """From something that the user had, and not from fresh weights."""
+        return bool({"start_from", "logs"} & self.settings.keys()) or any("stride" in line for line in self.lines[:1])
+
+    @property
     def state(self) -> str:
         stopped = self.summary.get("stopped", "unfinished")
         return _ENDINGS.get(stopped, stopped)

@@ -20,6 +20,9 @@ class _Panel(NamedTuple):
 
 _POLICY = (
     _Panel("step_fraction", "Share of the full step", "What the line search kept of the step it proposed.", "share"),
+    _Panel(
+        "stride", "Stride", "The share of each update that is taken: none at first, and less near a limit.", "share"
+    ),
     _Panel("clipped_share", "Samples clipped", "Their probability ratio left the clip range.", "share"),
     _Panel("importance_ratio", "Importance ratio", "Near 1 while replayed actions resemble the policy's."),
     _Panel("spread", "Spread", "Standard deviation of continuous actions, as a share of half their range."),

@@ -100,7 +100,7 @@ def _outside(limit: Limit, costs: Any) -> Any:
 def _worse_than_untrained(run: History) -> Iterator[Trouble]:
     """The first episodes are all but random. With no limits, the check of progress covers this."""
     first = run.known("return")[:5]
-    if not run.limits or run.score is None or "start_from" in run.settings or len(run.lines) < _FEWEST_UPDATES:
+    if not run.limits or run.score is None or run.started or len(run.lines) < _FEWEST_UPDATES:
         return
     error = run.evaluation["std_return"] / np.sqrt(run.evaluation["episodes"])
     if len(first) and first.mean() - run.score > max(3 * np.hypot(first.std() / np.sqrt(len(first)), error), 1e-9):
@@ -196,7 +196,7 @@ def _return_fell(run: History) -> Iterator[Trouble]:
 def _no_progress(run: History) -> Iterator[Trouble]:
     returns = run.known("return")
     # Under limits, or from a trained policy, a level return may be a success.
-    if len(returns) < _FEWEST_UPDATES or run.limits or "start_from" in run.settings or run.state != "finished":
+    if len(returns) < _FEWEST_UPDATES or run.limits or run.started or run.state != "finished":
         return
     first, late = returns[:5], returns[-(len(returns) // 4) :]
     margin = 2 * late.std() * np.sqrt(1 / len(first) + 1 / len(late))

@@ -9,30 +9,30 @@ from typing import Annotated, Any, Never
 
 from tether import settings
 from tether.envs.catalogue import adapt
-from tether.envs.describe import require_match
 from tether.envs.seeds import Stream
-from tether.errors import TetherError
 from tether.judging.episodes import Player, Reach
 from tether.judging.evaluation import Evaluation, examine
-from tether.judging.schedule import USUAL_STEPS, Schedule
+from tether.judging.external import External
+from tether.judging.schedule import COMPARED_EPISODES, USUAL_STEPS, Schedule
+from tether.judging.tape import Tape
 from tether.limits.limit import Limit, checked
 from tether.machine import usable_cores
-from tether.networks import Policy
 from tether.runs.arguments import check_words
-from tether.settings import Setting, record
-from tether.storage.policy_file import load
+from tether.runs.controllers import entered, opened
+from tether.settings import Setting
+from tether.storage import logs_out
 from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, ReplaceFailed, Simulator
 
 _MOST_COPIES = 16
 
 
-@record
+@settings.record
 class EvaluationOptions:
     """The settings of an evaluation."""
 
     episodes: Annotated[
         int | None,
-        Setting("Episodes to play; none is 20, or under limits as many as settle them", low=1, high=MOST_EPISODES),
+        Setting("Episodes to play; none is 20, 50 to compare, or as many as settle the limits", 1, MOST_EPISODES),
     ] = None
     seed: Annotated[int, Setting("Seed of the episodes, none of which training has used", 0, 2**63 - 1)] = 0
     sample: Annotated[bool | None, Setting("Sample actions, or act greedily; none does as the policy does")] = None
@@ -44,9 +44,11 @@ class EvaluationOptions:
 
 
 def evaluate(
-    policy: Policy | str | os.PathLike,
+    policy: Any,
     env: Any,
     *,
+    against: Any = None,
+    record: str | os.PathLike | None = None,
     limits: Iterable[Limit] | None = None,
     env_args: Mapping[str, Any] | None = None,
     episodes: int | None = None,
@@ -59,37 +61,52 @@ def evaluate(
     render: bool = False,
     **unknown: Never,
 ) -> Evaluation:
-    """Plays fresh episodes, and gives their returns and a verdict on each limit. docs/settings.md has the settings."""
+    """Plays fresh episodes, and gives their returns and a verdict on each limit. docs/settings.md has the settings.
+
+    `policy` is a policy or its path, a function, an object with `act` or `predict`, or an ONNX file. Another of those,
+    `against`, plays the same seeds, and the two are compared. `record` is a .csv or .npz file to write the steps to.
+    """
     given = dict(locals())
     settings.refuse_unknown(unknown, list(given)[:-1], "evaluate")
     check_words(env, env_args or {})
-    evaluation = measure(policy, env, checked(limits), env_args, settings.picked(EvaluationOptions, given))
+    options = settings.picked(EvaluationOptions, given)
+    evaluation = measure(policy, env, checked(limits), env_args, options, against, record)
     if evaluation.cut:
         warnings.warn(evaluation.cut_notice, stacklevel=2)
     return evaluation
 
 
 def measure(
-    policy: Any, env: Any, limits: tuple[Limit, ...], env_args: Mapping[str, Any] | None, options: EvaluationOptions
+    given: Any,
+    env: Any,
+    limits: tuple[Limit, ...],
+    env_args: Mapping[str, Any] | None,
+    options: EvaluationOptions,
+    against: Any = None,
+    record: str | os.PathLike | None = None,
 ) -> Evaluation:
-    policy = load(policy) if isinstance(policy, str | os.PathLike) else policy
-    if not isinstance(policy, Policy):
-        raise TetherError(f"evaluate takes a policy, such as run.policy or tether.load(folder), not {policy!r:.60}.")
-    schedule = Schedule.of(limits, options.episodes, USUAL_STEPS)
-    count = schedule.stages[0]
-    sample = policy.samples if options.sample is None else options.sample
-    costs = [limit.as_cost() for limit in limits]
+    path = None if record is None else logs_out.checked(record)
+    controllers = [opened(given), *([] if against is None else [opened(against)])]
+    episodes = options.episodes or (COMPARED_EPISODES if against is not None and not limits else None)
+    schedule = Schedule.of(limits, episodes, USUAL_STEPS)
+    count, costs = schedule.stages[0], [limit.as_cost() for limit in limits]
     how = options.simulator, options.max_episode_steps, options.render, options.replace_failed
     environment = adapt(env, env_args, costs, *how)
     with contextlib.closing(environment):
-        require_match(policy.spaces, environment.spaces, environment.name, policy.network.critic_only)
+        entrant = entered(controllers[0], environment, options.sample)
+        rival = entered(controllers[1], environment) if controllers[1:] else None
         environment.check_costs()
         wanted = 1 if options.render or count == 1 else options.envs
         for concern in [*environment.settle_copies(wanted), *environment.wrapper_concerns()]:
             warnings.warn(concern.words, stacklevel=3)
         copies = environment.fixed_copies or wanted or min(count, _MOST_COPIES)
-        steps = count * (environment.cap or 1)
-        with contextlib.closing(environment.open(copies, None, steps=steps, cores=usable_cores())) as batch:
-            player = Player(batch, policy.controller, options.seed, None if environment.cap else Reach())
-            play = functools.partial(player.play, policy.controller, stream=Stream.EVALUATION)
-            return examine(environment, player, play, limits, schedule, sample=sample)
+        # A worker is no use to a controller that plays one episode at a time.
+        workers = 0 if all(isinstance(x, External) for x in controllers) else None
+        steps, tape = count * (environment.cap or 1), Tape() if path else None
+        with contextlib.closing(environment.open(copies, workers, steps=steps, cores=usable_cores())) as batch:
+            player = Player(batch, options.seed, None if environment.cap else Reach())
+            play = functools.partial(player.play, stream=Stream.EVALUATION)
+            evaluation = examine(environment, player, play, limits, schedule, entrant, rival=rival, tape=tape)
+    if path and tape:
+        logs_out.write(path, tape.steps(), environment.spaces, [limit.name for limit in limits])
+    return evaluation

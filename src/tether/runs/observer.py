@@ -11,8 +11,10 @@ import numpy as np
 from tether.errors import TetherError
 from tether.judging.evaluation import Evaluation
 from tether.limits.limit import Limit
+from tether.limits.spending import Overspent
 from tether.networks import Policy
 from tether.runs.screen import escaped, hanging, tell
+from tether.training.start import Imitation
 
 Callback = Callable[[dict[str, Any]], Any]
 
@@ -54,3 +56,5 @@ class Run:
     stopped: str
     folder: Path | None
     metrics: list[dict[str, Any]] = field(repr=False)
+    overspent: dict[str, Overspent] = field(default_factory=dict)
+    imitation: Imitation | None = None

@@ -20,11 +20,12 @@ from tether.spaces import MASK_KEYS
 from tether.storage import config, folder
 from tether.storage.keeper import Keeper
 from tether.storage.ledger import Ledger
+from tether.training import lessons
 from tether.training.cluster import Cluster
 from tether.training.plan import Plan
 from tether.training.setup import Setup, set_up
 from tether.training.state import State
-from tether.training.step import Step, compile_step, on_devices, open_collector, reached_target
+from tether.training.step import Step, compile_step, compile_update, on_devices, open_collector, reached_target
 
 _FEWEST_VETTED_STEPS = 1000
 
@@ -52,7 +53,10 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
             ledger = ledger.carrying_on(shared) if shared else ledger
             state = starts.saved_state(setup, task.out, observer)
         resumed_at = state.progress.updates if state else -1
-        state = on_devices(setup, state or starts.fresh_state(setup))
+        state, rows = (state, None) if state else starts.fresh_state(setup, observer)
+        state, update = on_devices(setup, state), None
+        if rows:
+            state = lessons.study(setup, update := compile_update(setup, state), state, rows)
         if shared and not task.resuming:
             stack.enter_context(folder.claimed(shared, plan))
 
@@ -65,8 +69,9 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
             )
         stop = signals.enter_context(StopRequest())
         lines = [_headline(setup, collector.workers, state.progress.steps), *shipping.announcement(plan, ledger.looks)]
+        lines += [str(state.start.imitation)] if state.start and state.start.imitation else []
         observer.started(plan.options.steps, state.learner.objective.gauge.limits, lines)
-        step, state = compile_step(setup, collector, state), state._replace(position=position)
+        step, state = compile_step(setup, collector, state, update), state._replace(position=position)
         keeper = stack.enter_context(contextlib.closing(Keeper(task.out, setup, ledger, resumed_at)))
         return _Session(setup, collector, step, keeper, observer, cluster).run(state, ledger.looks, stop)
 
@@ -101,6 +106,7 @@ def _agreed(task: Task, environment: Environment, cluster: Cluster | None) -> Pl
     if cluster:
         # These may differ between machines; the spaces stand in for the environment.
         own = {"env": repr(environment.spaces), "workers": 0, "render": 0, "start_from": plan.start_from is None}
+        own["logs"] = plan.logs is None
         cluster.agree({**config.to_table(plan), **own, "out": task.out is not None, "resume": task.resuming})
     return plan
 
@@ -147,7 +153,8 @@ class _Session(NamedTuple):
                 cluster.leave()
             shipped = shipping.unchecked(setup, state)
             if stopped != "interrupted" and setup.placement.rank == 0:
-                shipped = shipping.ship(setup, state, collector, looks, stop, observer.evaluating)
+                rival = starts.rival(setup, state, observer) if setup.plan.options.eval_episodes != 0 else None
+                shipped = shipping.ship(setup, state, collector, rival, looks, stop, observer.evaluating)
                 if stop():
                     raise Stopped
                 if shipped.evaluation and shipped.evaluation.verdicts:
@@ -173,4 +180,5 @@ class _Session(NamedTuple):
             observer.notice(concern.words)
         if (evaluation := shipped.evaluation) and evaluation.cut:
             observer.notice(evaluation.cut_notice)
-        return Run(policy, state.progress.steps, evaluation, shipped.steps, stopped, keeper.folder, keeper.lines())
+        counted = state.progress.steps, evaluation, shipped.steps, stopped, keeper.folder, keeper.lines()
+        return Run(policy, *counted, state.progress.overspent(setup.plan.limits), state.start and state.start.imitation)

@@ -1,35 +1,51 @@
-"""Where a run's weights come from: fresh, a saved policy, or its own newest checkpoint."""
+"""Where a run's weights come from: fresh, a policy, an imitation, or its own newest checkpoint."""
 
 import dataclasses
-import os
+import time
 from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
 
 from tether import settings
 from tether.envs.describe import require_match
 from tether.errors import TetherError
-from tether.networks import Network, Policy
+from tether.experience.rollout import Rollout, take
+from tether.judging.evaluation import Entrant
+from tether.limits import spending
+from tether.networks import Controller, Network, Policy
+from tether.runs import apprenticeship, controllers
 from tether.runs.observer import Observer
-from tether.storage import checkpoint, folder, metrics_log, policy_file
+from tether.storage import checkpoint, folder, logs, logs_files, metrics_log
+from tether.training import lessons
 from tether.training.plan import Plan
 from tether.training.setup import Setup
-from tether.training.state import State, first_state, with_budget
+from tether.training.start import Imitation
+from tether.training.state import Progress, State, first_state, started, with_budget
 
 # The network's settings that do not shape an actor.
 _FREE = ("shared", "unroll", "initial_spread")
 
 
-def _starting_policy(plan: Plan) -> Policy:
-    given = plan.start_from
-    if not isinstance(given, Policy | str | os.PathLike):
-        raise TetherError(f"start_from must be a policy, or the path of a run or a policy file, not {given!r:.60}.")
-    return given if isinstance(given, Policy) else policy_file.load(given, encoder=plan.network.encoder)
+class _Beginning(NamedTuple):
+    """`rows` are the steps that the rule learns from before it collects any."""
+
+    controller: Controller
+    sample: bool
+    imitation: Imitation | None
+    rows: Rollout | None
+    progress: Progress
 
 
 def with_starting_network(plan: Plan) -> Plan:
     """A run that starts from a policy takes that policy's shape, and its kind of rule, unless told otherwise."""
-    if plan.start_from is None:
+    given = None if plan.start_from is None else controllers.opened(plan.start_from, plan.network.encoder)
+    plan = dataclasses.replace(
+        plan, start_from=controllers.anchored(plan.start_from), logs=logs_files.anchored(plan.logs)
+    )
+    if not isinstance(policy := given, Policy):
         return plan
-    policy = _starting_policy(plan)
     plan = plan.with_rule(replay=policy.controller.squashed)
     if plan.network.name not in (policy.network.name, Network.name):
         raise TetherError(f"the policy to start from has a {policy.network.name} network. Leave network out.")
@@ -38,16 +54,79 @@ def with_starting_network(plan: Plan) -> Plan:
         if name not in _FREE and not field.python_only and getattr(plan.network, name) not in (had, field.default):
             raise TetherError(f"the policy to start from has {name} = {had}. Leave {name} out.")
     network = dataclasses.replace(policy.network, **{name: getattr(plan.network, name) for name in _FREE})
-    given = policy if policy is plan.start_from else str(Path(plan.start_from).expanduser().absolute())
-    return dataclasses.replace(plan, network=network, start_from=given)
+    return dataclasses.replace(plan, network=network, keeps_actor=True)
 
 
-def fresh_state(setup: Setup) -> State:
-    if setup.plan.start_from is None:
-        return first_state(setup)
-    policy, environment = _starting_policy(setup.plan), setup.environment
-    require_match(dataclasses.replace(policy.spaces, masked=False), environment.spaces, environment.name)
-    return first_state(setup, policy.controller)
+def fresh_state(setup: Setup, observer: Observer) -> tuple[State, Rollout | None]:
+    """Also gives the steps that its rule is to learn from first."""
+    state = first_state(setup)
+    if not setup.plan.started:
+        return state, None
+    beginning = setup.placement.from_first(lambda: _begin(setup, state.controller, observer))
+    state = started(setup, state, beginning.controller, beginning.sample, beginning.imitation)
+    return state._replace(progress=beginning.progress), beginning.rows
+
+
+def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
+    (plan, environment, *_), clock, played = setup, time.perf_counter(), None
+    log = None if plan.logs is None else logs.read(plan.logs, environment, plan.options.steps)
+    given = None if plan.start_from is None else controllers.opened(plan.start_from, plan.network.encoder)
+    if isinstance(given, Policy):
+        require_match(dataclasses.replace(given.spaces, masked=False), environment.spaces, environment.name)
+    # Squashed actions and clipped ones need other weights, so a policy of the other kind is imitated too.
+    if isinstance(given, Policy) and given.controller.squashed == fresh.squashed:
+        controller, sample, imitation = given.controller, given.samples, None
+    elif given is not None:
+        controller, imitation, played = apprenticeship.from_controller(setup, _teacher(setup), fresh)
+        sample = False
+    else:
+        assert log
+        (controller, imitation, _), sample = apprenticeship.from_log(setup, log.steps, fresh), False
+    if imitation and imitation.stateful and not plan.network.memory:
+        observer.notice(
+            f"{imitation.teacher} has state that the observation lacks, such as an integral, so a policy without "
+            "memory copies it only in part. If that matters, give the policy memory (--memory 32, or "
+            "network=tether.Network(memory=32)), or put that state in the observation."
+        )
+    parts = [_logged_rows(setup, log, fresh.squashed, observer)] if log else []
+    progress = Progress(steps=imitation.steps if imitation else 0)
+    if played:
+        parts.append(rows := lessons.as_rows(played, np.ones_like(played.terminated), setup, fresh.squashed))
+        spent = spending.tallied(plan.limits, rows.totals, rows.age, rows.ended, whole=True)
+        progress = progress._replace(spent=spending.added(spent))
+    joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts) if parts else None
+    progress = progress._replace(seconds=time.perf_counter() - clock)
+    return _Beginning(controller, sample, imitation, joined if joined and len(joined.age) else None, progress)
+
+
+def _logged_rows(setup: Setup, log: logs.Log, squashed: bool, observer: Observer) -> Rollout:
+    """The newest, up to as many as the run has steps, so that they take no longer than it does."""
+    known, budget = np.isfinite(log.steps.signals), setup.plan.options.steps
+    names = ["reward", *(f"cost.{limit.name}" for limit in setup.plan.limits)]
+    if lacking := [name for name, column in zip(names, known.T, strict=True) if not column.any()]:
+        observer.notice(f"the logs lack {', '.join(lacking)}, so no critic can learn from them.")
+    rows = np.s_[-budget:]
+    return lessons.as_rows(take(log.steps, rows), (log.followed & known.all(1))[rows], setup, squashed)
+
+
+def _teacher(setup: Setup) -> Entrant:
+    given = controllers.opened(setup.plan.start_from, setup.plan.network.encoder)
+    teacher = controllers.entered(given, setup.environment)
+    return teacher._replace(name="the starting policy") if isinstance(given, Policy) else teacher
+
+
+def rival(setup: Setup, state: State, observer: Observer) -> Entrant | None:
+    """What the result is compared with: the user's own controller where that is at hand, and else the first policy."""
+    if not (start := state.start):
+        return None
+    if start.imitation and start.imitation.steps:
+        try:
+            if setup.plan.start_from is None:
+                raise TetherError("it was a Python object, and was not passed again as start_from.")
+            return _teacher(setup)
+        except TetherError as error:
+            observer.notice(f"the result is compared with {start.name}, since that itself is not at hand: {error}")
+    return Entrant(start.controller, start.sample, start.name)
 
 
 def saved_state(setup: Setup, run: Path, observer: Observer) -> State | None:

@@ -14,8 +14,8 @@ from tether.envs.source import Source
 from tether.errors import TetherError
 from tether.limits.limit import Limit, checked
 from tether.limits.way import Way
-from tether.networks import Network, Policy
-from tether.runs import launch, starts
+from tether.networks import Network
+from tether.runs import controllers, launch, starts
 from tether.runs.arguments import check_words
 from tether.runs.display import Display
 from tether.runs.observer import Callback, Observer, Run
@@ -63,7 +63,8 @@ def train(
     enforce: Way | None = None,
     network: Network | None = None,
     env_args: Mapping[str, Any] | None = None,
-    start_from: Policy | str | os.PathLike | None = None,
+    start_from: Any = None,
+    logs: Any = None,
     callback: Callback | None = None,
     progress: bool | None = None,
     raise_on_interrupt: bool = False,
@@ -89,8 +90,11 @@ def train(
     """Trains a policy on `env`, evaluates it, and returns the run.
 
     Left out, `algorithm` is ReplayTRPO for most continuous control, and else PPO; docs/algorithms/README.md says when.
-    docs/settings.md explains each setting. With `out`, the run is kept in that new folder. `start_from` is a policy, or
-    the path of one, to fine-tune. `callback` sees each update's report, and stops the run by returning True.
+    docs/settings.md explains each setting. With `out`, the run is kept in that new folder. `callback` sees each
+    update's report, and stops the run by returning True.
+
+    `start_from` is anything that `evaluate` takes, such as a policy or today's controller. `logs` is a .csv or .npz
+    file, or a Minari dataset. With either, `run.evaluation.against` compares the result with where it started.
 
     Progress is shown in a terminal or a notebook, unless `progress` is False. Ctrl-C saves the run so far and returns
     it, or with `raise_on_interrupt` saves it and raises KeyboardInterrupt, which ends a loop of runs.
@@ -111,6 +115,7 @@ def train(
         dict(env_args or {}),
         start_from,
         open_rule={} if algorithm is None else None,
+        logs=logs,
     )
     path = None if out is None else Path(out).expanduser()
     membership, watching = settings.picked(Membership, given), settings.picked(Watching, given)
@@ -125,7 +130,8 @@ def resume(
     limits: Iterable[Limit] | None = None,
     network: Network | None = None,
     env_args: Mapping[str, Any] | None = None,
-    start_from: Policy | str | os.PathLike | None = None,
+    start_from: Any = None,
+    logs: Any = None,
     callback: Callback | None = None,
     progress: bool | None = None,
     raise_on_interrupt: bool = False,
@@ -141,7 +147,7 @@ def resume(
     """
     watching = settings.picked(Watching, locals())
     membership, path = settings.picked(Membership, locals()), folder.require_run(run)
-    stored, again = config.read(path / config.NAME), {"env": env, "start_from": start_from}
+    stored, again = config.read(path / config.NAME), {"env": env, "start_from": start_from, "logs": logs}
     _require_same_environment(stored, env, env_args or {})
     rule = config.records_of(stored).get("algorithm")
     if rule and algorithm is not None and getattr(algorithm, "name", None) != rule.name:
@@ -213,19 +219,21 @@ def carry_on(run: Path, options: Mapping[str, Any], observer: Observer, membersh
     settings.refuse_unknown(options, RESUMABLE, "resume")
     limits = again.pop("limits", ())
     table = {**config.read(run / config.NAME), **options, **again}
-    if table.get("start_from") == config.OBJECT and checkpoint.saved_updates(run, 0):
-        del table["start_from"]
+    if checkpoint.saved_updates(run, 0):
+        table = {name: x for name, x in table.items() if name not in ("start_from", "logs") or not config.is_object(x)}
     entries = config.limit_entries(table)
     table["limits"] = entries | {limit.name: _again(limit, entries.get(limit.name)) for limit in limits}
     plan = config.to_plan(table)
-    announce_imports(plan.env, observer.announce)
+    announce_imports(plan.env, observer.announce, table.get("start_from") if "start_from" not in again else None)
     return launch.run(Task(plan, run, resuming=True), observer, membership)
 
 
-def announce_imports(env: Any, say: Callable[[str], None]) -> None:
+def announce_imports(env: Any, say: Callable[[str], None], start_from: Any = None) -> None:
     """A run folder may come from someone else, so what it makes us import is named first."""
     if isinstance(env, str) and ":" in env:
         say(escaped(f"importing {Source(env).file or env.rpartition(':')[0]}, as {config.NAME} asks"))
+    if file := controllers.python_file(start_from):
+        say(escaped(f"importing {file}, as {config.NAME} asks"))
 
 
 def take_membership(options: dict[str, Any]) -> Membership:

@@ -1,6 +1,7 @@
 """Checkpoints: all of a run's state in safetensors, with its counters and a checksum in the metadata."""
 
 import contextlib
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -16,6 +17,7 @@ from tether.experience.replay import is_buffer
 from tether.storage import migrations, trees
 from tether.storage.files import checksum, read_arrays, remove, replacing, trusting, writing
 from tether.training.candidates import Candidate
+from tether.training.start import Imitation, Start
 from tether.training.state import Learner, Progress, State
 
 FOLDER = "checkpoints"
@@ -42,9 +44,13 @@ def save(state: State, placement: Placement, run: Path) -> None:
         **trees.named(placement.get(state.learner), "learner."),
         **trees.named(placement.get(state.position), "position."),
         **trees.named([candidate.controller for candidate in state.candidates], "candidates."),
+        **trees.named(state.start and state.start.controller, "start."),
     }
     kept = [{**candidate._asdict(), "controller": None} for candidate in state.candidates]
     counters = {"progress": state.progress._asdict(), "candidates": kept}
+    if start := state.start:
+        imitation = start.imitation and dataclasses.asdict(start.imitation)
+        counters["start"] = {**start._asdict(), "controller": None, "imitation": imitation}
     record = json.dumps({"version": VERSION, "optax": optax.__version__, **counters})
     path = path_of(run, state.progress.updates, placement.rank)
     with writing(path):
@@ -89,7 +95,12 @@ def load(path: Path, like: State) -> State:
         pairs = zip(record["candidates"], controllers, strict=True)
         candidates = [Candidate(**{**fields, "controller": controller}) for fields, controller in pairs]
         position = {name.removeprefix("position."): x for name, x in arrays.items() if name.startswith("position.")}
-    return State(learner, learner.rule.explorer, position, candidates, progress)
+        if start := record.get("start"):
+            imitation = start["imitation"] and Imitation(**start["imitation"])
+            start = Start(
+                **start | {"controller": trees.filled(like.controller, arrays, "start."), "imitation": imitation}
+            )
+    return State(learner, learner.rule.explorer, position, candidates, progress, start)
 
 
 def _pad_buffers(arrays: dict[str, np.ndarray], like: Learner) -> None:

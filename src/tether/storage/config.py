@@ -27,7 +27,7 @@ NAME = "config.toml"
 VERSION = 2
 # A file that opens with its version, as a run's own does, may be the larger: an environment's arguments may be data.
 LARGEST_BYTES, LARGEST_VERSIONED_BYTES = 1 << 20, 1 << 30
-_STRUCTURAL = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from")
+_STRUCTURAL = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from", "logs")
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def read(path: Path) -> dict[str, Any]:
     spelled = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
     if len(spelled) < len(table):
         raise TetherError(f"{path} gives one setting twice, spelled in two ways. Keep one.")
-    for name in spelled.keys() & {"env", "start_from"}:
+    for name in spelled.keys() & {"env", "start_from", "logs"}:
         spelled[name] = literals.restored(spelled[name])
         if not isinstance(spelled[name], str) or "\0" in spelled[name]:
             raise TetherError(f"{name} in {path} must be a name or a path in quotes, not {spelled[name]!r:.60}.")
@@ -115,7 +115,7 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     if undecided:
         records |= {"algorithm": default_rule(given, None), "open_rule": given}
     records |= {"limits": limits_of(table), "env_args": arguments_of(table), "start_from": table.get("start_from")}
-    return Plan(table["env"], **records)
+    return Plan(table["env"], **records, logs=table.get("logs"))
 
 
 def limit_entries(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -152,7 +152,11 @@ def _python_objects(table: Mapping[str, Any]) -> list[str]:
     entries = {**table, **{f"env_args.{name}": value for name, value in subtable(table, "env_args").items()}}
     for name, limit in subtable(table, "limits").items():
         entries[f"limits.{name}.cost"] = limit.get("cost") if isinstance(limit, Mapping) else None
-    return [name for name, value in entries.items() if isinstance(value, str) and value == OBJECT]
+    return [name for name, value in entries.items() if is_object(value)]
+
+
+def is_object(value: Any) -> bool:
+    return isinstance(value, str) and value == OBJECT
 
 
 def _storable(value: Any) -> Any:
@@ -185,8 +189,7 @@ def to_table(plan: Plan) -> dict[str, Any]:
     table = {"version": 1 if old else VERSION, "env": text(plan.env), "algo": plan.algorithm.name}
     if plan.network.name != Network.name:
         table["network"] = plan.network.name
-    if plan.start_from is not None:
-        table["start_from"] = text(plan.start_from)
+    table |= {name: text(given) for name in ("start_from", "logs") if (given := getattr(plan, name)) is not None}
     for record in (plan.options, plan.algorithm, plan.network):
         table |= flat_settings(record)
     if plan.enforce:

@@ -125,7 +125,16 @@ def _require_details(summary: dict[str, Any]) -> None:
     count = _maybe(is_count)
     require_entries(summary, error=_maybe(_is_string), versions=_maybe(_is_table))
     require_entries(summary, steps=is_count, updates=count, policy_steps=count)
+    require_entries(summary, imitation=_maybe(_is_table), overspent=_maybe(_is_table))
+    if summary.get("imitation"):
+        require_entries(summary["imitation"], message=_is_string)
+    for spent in (summary.get("overspent") or {}).values():
+        require_entries(spent, episodes=is_count, broken=is_count, excess=is_number)
     if evaluation := summary.get("evaluation"):
+        require_entries(evaluation, against=_maybe(_is_table))
+        if against := evaluation.get("against"):
+            for finding in (against, against["returns"], *against["costs"].values()):
+                require_entries(finding, status=("better", "worse", "undecided").__contains__, message=_is_string)
         require_entries(evaluation, std_return=is_number, cut=count, episodes=lambda x: is_count(x) and x > 0)
         for verdict in evaluation["verdicts"].values():
             require_entries(verdict, message=is_text, episodes=is_count, more_episodes=count)

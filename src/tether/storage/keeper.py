@@ -1,5 +1,6 @@
 """Keeps a run in its folder as it goes."""
 
+import dataclasses
 import threading
 import warnings
 from pathlib import Path
@@ -84,6 +85,7 @@ class Keeper:
         policy_file.save(policy, self.folder / policy_file.NAME)
         summary = {
             "version": folder.SUMMARY_VERSION,
+            **({"comparison": evaluation.against.message} if evaluation and evaluation.against else {}),
             **ending,
             "env": environment.name,
             "algo": plan.algorithm.name,
@@ -95,6 +97,8 @@ class Keeper:
             "evaluation_steps": shipped.steps,
             "device": str(placement),
             "versions": {"tether": tether.__version__, "jax": jax.__version__},
+            "imitation": dataclasses.asdict(state.start.imitation) if state.start and state.start.imitation else None,
+            "overspent": {name: dataclasses.asdict(x) for name, x in state.progress.overspent(plan.limits).items()},
             "evaluation": evaluation and evaluation.as_json(),
         }
         if ending:

@@ -11,6 +11,7 @@ from tether.algorithms.rule import Report
 from tether.experience.rollout import Rollout
 from tether.limits.limit import Limit
 from tether.limits.objective import Objective
+from tether.limits.spending import tallied
 
 VERSION = 1
 # The recent return is the mean over the newest updates that hold at least this many episodes.
@@ -18,16 +19,19 @@ RECENT_EPISODES = 20
 
 
 class Tally(NamedTuple):
-    """Sums over the episodes that ended in a rollout."""
+    """Sums over the episodes that ended in a rollout. Only `spending` is of those that go on."""
 
     episodes: Array
     length: Array
     totals: Float[Array, " signal"]
+    spent: Float[Array, "limit 3"]
+    spending: Float[Array, "limit 3"]
 
     @staticmethod
-    def of(rollout: Rollout) -> "Tally":
-        ended = rollout.ended
-        return Tally(ended.sum(), (ended * rollout.age).sum(), (ended[..., None] * rollout.totals).sum((0, 1)))
+    def of(rollout: Rollout, limits: Sequence[Limit]) -> "Tally":
+        ended, age, totals = rollout.ended, rollout.age, rollout.totals
+        spent = tallied(limits, totals, age, ended, True), tallied(limits, totals[-1], age[-1], ~ended[-1], False)
+        return Tally(ended.sum(), (ended * age).sum(), (ended[..., None] * totals).sum((0, 1)), *spent)
 
 
 class Standing(NamedTuple):
@@ -55,6 +59,11 @@ def recent_window(window: list[list[float]], tally: Tally) -> list[list[float]]:
     return window
 
 
+def recent_return(window: list[list[float]]) -> float | None:
+    episodes = sum(count for count, _ in window)
+    return _plain(sum(total for _, total in window) / episodes) if episodes else None
+
+
 def _plain(value: Any) -> Any:
     """JSON has no NaN, so a figure that does not exist is None."""
     if isinstance(value, list):
@@ -66,11 +75,11 @@ def _plain(value: Any) -> Any:
 def figures(
     report: Report, tally: Tally, window: list[list[float]], standing: Standing, limits: Sequence[Limit]
 ) -> dict[str, Any]:
-    episodes, recent = int(tally.episodes), sum(count for count, _ in window)
+    episodes = int(tally.episodes)
     line: dict[str, Any] = {
         "episodes": episodes,
         "return": _plain(tally.totals[0] / episodes) if episodes else None,
-        "recent_return": _plain(sum(total for _, total in window) / recent) if recent else None,
+        "recent_return": recent_return(window),
         "episode_length": int(tally.length) / episodes if episodes else None,
     }
     for index, limit in enumerate(limits):
@@ -78,6 +87,7 @@ def figures(
         line[f"limit/{limit.name}"] = limit.level
         line[f"aim/{limit.name}"] = _plain(standing.aims[index])
         line[f"episode_cost/{limit.name}"] = _plain(tally.totals[1 + index] / episodes) if episodes else None
+        line[f"broken/{limit.name}"] = int(tally.spent[index, 1])
         if standing.multipliers is not None:
             line[f"multiplier/{limit.name}"] = _plain(standing.multipliers[index])
     return line | {name: _plain(value) for name, value in report.figures().items()}

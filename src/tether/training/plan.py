@@ -74,6 +74,8 @@ class Plan:
     start_from: Any = None
     open_rule: Mapping[str, Any] | None = None
     stored: bool = False  # it is that of a run that has begun
+    logs: Any = None
+    keeps_actor: bool = False  # that of the policy that it starts from
 
     def __post_init__(self) -> None:
         for value, kinds, what in (
@@ -98,6 +100,11 @@ class Plan:
         options, costs = self.options, [limit.as_cost() for limit in self.limits]
         how = options.simulator, options.max_episode_steps, options.render, options.replace_failed
         return adapt(self.env, self.env_args, costs, *how)
+
+    @property
+    def started(self) -> bool:
+        """From something that the user has, and not from fresh weights."""
+        return self.start_from is not None or self.logs is not None
 
     def with_rule(self, replay: bool) -> "Plan":
         """Closes an open choice of rule."""
@@ -140,7 +147,8 @@ class Plan:
             )
         options = dataclasses.replace(options, envs=copies)
         greedy = dataclasses.replace(self, options=options).steers_greedy(environment)
-        sizes = Sizes(environment.spaces, options.steps, rollout * copies, bool(self.limits) and not greedy)
+        sampling = bool(self.limits) and not greedy
+        sizes = Sizes(environment.spaces, options.steps, rollout * copies, sampling, self.started)
         if greedy:
             algorithm = algorithm.usual.steering_greedily(algorithm, options.steps)
         algorithm = dataclasses.replace(settled(algorithm, sizes), rollout=rollout)  # type: ignore[type-var]
@@ -149,7 +157,7 @@ class Plan:
 
     def _network_for(self, environment: Environment) -> Network:
         """Hides from a new actor what the environment means for a critic, unless the user has chosen what to hide."""
-        if not environment.critic_only or self.network.critic_only or self.stored or self.start_from is not None:
+        if not environment.critic_only or self.network.critic_only or self.stored or self.keeps_actor:
             return self.network
         if self.network.shared:
             warnings.warn(

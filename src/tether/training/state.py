@@ -1,5 +1,7 @@
 """All that a run has done, as one value. A checkpoint is that value."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,10 +12,13 @@ from tether.compiling import host_device, numerics
 from tether.envs.collector import Position
 from tether.envs.seeds import Stream, derive
 from tether.errors import TetherError
+from tether.limits.limit import Limit
 from tether.limits.objective import Objective
+from tether.limits.spending import Overspent, added, overspent
 from tether.networks import Controller, Explorer
 from tether.training.candidates import Candidate
 from tether.training.setup import Setup
+from tether.training.start import UNCAPPED, Imitation, Start, held_steps
 
 
 class Learner(NamedTuple):
@@ -29,6 +34,11 @@ class Progress(NamedTuple):
     seconds: float = 0.0
     recent: Any = ()  # see `metrics.recent_window`
     failures: int = 0
+    spent: Any = ()  # see `spending.tallied`; of the episodes that have ended, and of those that have not
+    spending: Any = ()
+
+    def overspent(self, limits: Sequence[Limit]) -> dict[str, Overspent]:
+        return overspent(limits, added(self.spent, self.spending))
 
 
 class State(NamedTuple):
@@ -39,6 +49,7 @@ class State(NamedTuple):
     position: Position | None
     candidates: list[Candidate]
     progress: Progress
+    start: Start | None = None
 
     @property
     def controller(self) -> Controller:
@@ -50,26 +61,40 @@ class State(NamedTuple):
         return any(array.is_deleted() for array in jax.tree.leaves(self.learner))
 
 
-def first_state(setup: Setup, start: Controller | None = None) -> State:
-    """This process's part of it, on the host. It has fresh weights, or the actor and normaliser of `start`."""
+def first_state(setup: Setup) -> State:
+    """This process's part of it, on the host, with fresh weights."""
     plan, environment, problem, _, placement = setup
     with numerics(), jax.default_device(host_device()):
         rng = np.random.default_rng(derive(plan.options.seed, Stream.WEIGHTS))
         rule = plan.algorithm.init(rng, problem)
         objective = Objective.create(plan.limits, plan.enforce, plan.options.steps, plan.steers_greedy(environment))
-    if start:
-        if start.squashed != rule.explorer.controller.squashed:
-            raise TetherError(
-                "ReplayTRPO and SAC squash continuous actions and the other rules clip them, "
-                "so neither can start from the other's policy. Use a rule of the same kind."
-            )
-        # Whether the spread varies is the rule's choice.
-        own = rule.explorer.controller.actor.spread_head
-        kept = own and (start.actor.spread_head or own)
-        start = eqx.tree_at(lambda x: x.actor.spread_head, start, kept, is_leaf=lambda x: x is None)
-        rule = eqx.tree_at(lambda x: jax.tree.leaves(x.explorer.controller), rule, jax.tree.leaves(start))
     learner = placement.blank(Learner(rule, objective))
     return State(learner, learner.rule.explorer, None, [], Progress())
+
+
+def started(setup: Setup, fresh: State, given: Controller, sample: bool, imitation: Imitation | None) -> State:
+    """With the `given` actor and normaliser. The noise of one that is to `sample` is part of it, and is left alone."""
+    # Whether the spread varies is the rule's choice.
+    own = fresh.explorer.controller.actor.spread_head
+    kept = own and (given.actor.spread_head or own)
+    given = eqx.tree_at(lambda x: x.actor.spread_head, given, kept, is_leaf=lambda x: x is None)
+    widest = UNCAPPED if sample else setup.plan.network.initial_spread or UNCAPPED
+    with numerics(), jax.default_device(host_device()):
+        first = dataclasses.replace(given, actor=given.actor.with_spread(widest, jax.numpy.minimum))
+    learner = with_controller(fresh.learner, jax.tree.map(np.array, first))
+    held = max(held_steps(setup.plan.options.steps), int(1.5 * imitation.steps) if imitation else 0)
+    start = Start(
+        jax.tree.unflatten(jax.tree.structure(fresh.controller), jax.tree.leaves(given)),
+        sample,
+        imitation,
+        held,
+        widest,
+    )
+    return State(learner, learner.rule.explorer, None, [], fresh.progress, start)
+
+
+def with_controller(learner: Learner, controller: Controller) -> Learner:
+    return eqx.tree_at(lambda x: jax.tree.leaves(x.rule.explorer.controller), learner, jax.tree.leaves(controller))
 
 
 def with_budget(state: State, steps: int) -> State:

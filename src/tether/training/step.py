@@ -16,23 +16,31 @@ from tether.envs.collector import Collecting, Collector
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
 from tether.experience.rollout import PerCopy, Rollout, shared_arrays
+from tether.limits import spending
 from tether.training import candidates, metrics
 from tether.training.setup import Setup, require_working_room
-from tether.training.state import Learner, Progress, State
+from tether.training.start import Care
+from tether.training.state import Learner, Progress, State, with_controller
 
 # Gives the next state and its metrics. There are none if the budget has no room for a batch, or `stop` said so.
 Step = Callable[[State, Callable[[], bool]], tuple[State, dict[str, Any] | None]]
 
 
-def update(rule: Rule, learner: Learner, rollout: Rollout, seed: Array, progress: Array) -> tuple[Learner, Any, Any]:
+def update(
+    rule: Rule, learner: Learner, rollout: Rollout, seed: Array, progress: Array, care: Care | None = None
+) -> tuple[Learner, Any, Any]:
     """The next learner, a copy of its explorer, and the few numbers that the host needs."""
     objective = learner.objective.seeing(rollout)
     learned = rollout._replace(signals=objective.gauge.signals(rollout))
     state, report = rule.update(learner.rule, learned, jax.random.key(seed), objective, progress)
+    if care:
+        taken = care.applied(learner.rule.explorer.controller, state.explorer.controller)
+        state = with_controller(Learner(state, objective), taken).rule
     # An infinity may have a meaning in a rule's own state, but not in what acts.
     sound = jnp.isfinite(sum(array.sum() for array in jax.tree.leaves(state.explorer)))
     sound &= ~jnp.stack([jnp.isnan(array).any() for array in shared_arrays(state)]).any()
-    figures = report, metrics.Tally.of(rollout), metrics.Standing.of(objective), sound
+    spread = state.explorer.controller.actor.spread.max(initial=0)
+    figures = report, metrics.Tally.of(rollout, objective.gauge.limits), metrics.Standing.of(objective), spread, sound
     return Learner(state, objective), state.explorer, figures
 
 
@@ -48,14 +56,21 @@ def open_collector(setup: Setup, state: State) -> Collector:
     return environment.collector(asked)
 
 
-def compile_step(setup: Setup, collector: Collector, first: State) -> Step:
-    """For states like `first`, which is on the devices. Its clock starts now."""
-    plan, placement, started = setup.plan, setup.placement, time.perf_counter() - first.progress.seconds
-    budget, batch = plan.options.steps, setup.rollout.age.size
+def compile_update(setup: Setup, first: State) -> Compiled:
+    """For states like `first`, which is on the devices."""
+    plan, placement = setup.plan, setup.placement
     shardings = placement.shardings(first.learner), placement.whole, placement.whole
     compiled = Compiled(functools.partial(update, plan.algorithm), donate_argnums=0, out_shardings=shardings)
     like = placement.described(PerCopy(setup.rollout)).value
-    require_working_room(plan, compiled.prepare(first.learner, like, np.int32(0), np.float32(0)))
+    care = first.start and first.start.care(0)
+    require_working_room(plan, compiled.prepare(first.learner, like, np.int32(0), np.float32(0), care))
+    return compiled
+
+
+def compile_step(setup: Setup, collector: Collector, first: State, compiled: Compiled | None = None) -> Step:
+    """Its clock starts now."""
+    plan, placement, started = setup.plan, setup.placement, time.perf_counter() - first.progress.seconds
+    budget, batch, compiled = plan.options.steps, setup.rollout.age.size, compiled or compile_update(setup, first)
 
     def step(state: State, stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
         done = state.progress
@@ -71,8 +86,9 @@ def compile_step(setup: Setup, collector: Collector, first: State) -> Step:
             return state._replace(progress=done._replace(steps=done.steps + spent)), None
 
         collected, seed = time.perf_counter(), np.int32(derive(plan.options.seed, Stream.UPDATES, done.updates))
-        learner, explorer, figures = compiled(state.learner, rollout, seed, np.float32(done.steps / budget))
-        report, tally, standing, sound = placement.get(figures)
+        care = (start := state.start) and start.care(done.steps + steps)
+        learner, explorer, figures = compiled(state.learner, rollout, seed, np.float32(done.steps / budget), care)
+        report, tally, standing, spread, sound = placement.get(figures)
         if not sound:
             raise RunFailed(
                 f"update {done.updates + 1} made the weights NaN or infinite; the policy before it is kept. "
@@ -84,7 +100,11 @@ def compile_step(setup: Setup, collector: Collector, first: State) -> Step:
 
         now = time.perf_counter()
         recent = metrics.recent_window(done.recent, tally)
-        progress = Progress(done.updates + 1, done.steps + steps, now - started, recent, done.failures + failures)
+        counts = done.updates + 1, done.steps + steps, now - started, recent, done.failures + failures
+        progress = Progress(*counts, spending.added(done.spent, tally.spent), spending.added(tally.spending))
+        if start and care:
+            start = start.seeing(plan.limits, standing, tally.spent[:, 1], float(spread), steps / budget)
+            start = start if care.stride else start._replace(earned=metrics.recent_return(recent))
         line = {
             "version": metrics.VERSION,
             "update": progress.updates,
@@ -93,9 +113,10 @@ def compile_step(setup: Setup, collector: Collector, first: State) -> Step:
             "steps_per_second": round(steps / (progress.seconds - done.seconds), 1),
             "update_seconds": round(now - collected, 5),
             **({"failures": progress.failures} if plan.options.replace_failed else {}),
+            **({"stride": round(float(care.stride), 4)} if care else {}),
             **metrics.figures(report, tally, recent, standing, plan.limits),
         }
-        return State(learner, explorer, position, kept, progress), line
+        return State(learner, explorer, position, kept, progress, start), line
 
     return step
 

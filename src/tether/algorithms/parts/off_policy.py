@@ -29,10 +29,11 @@ RandomSteps = Annotated[int, Setting("First steps, in which actions are drawn un
 RandomStart = Annotated[
     int | None,
     Setting(
-        "First steps, in which actions are drawn uniformly; none is a tenth of the run, up to 4,096",
+        "First steps, in which actions are drawn uniformly; "
+        "none is a tenth of the run, up to 4,096, or 0 with start_from or logs",
         0,
         2 * 10**9,
-        usual=lambda sizes, _: min(4096, sizes.steps // 10),
+        usual=lambda sizes, _: 0 if sizes.started else min(4096, sizes.steps // 10),
     ),
 ]
 CriticSteps = Annotated[int, Setting("Gradient steps of the critic in an update", 1, 10**4, sizes="update")]

@@ -1,0 +1,34 @@
+"""Steps that were played before: by a controller on the simulator, or on the plant that wrote a log."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from tether.spaces import Observation
+
+
+class Steps(NamedTuple):
+    """A row for each step, episode after episode. An episode that was broken off is `truncated` there."""
+
+    observation: Observation
+    action: tuple[np.ndarray, ...]  # as the environment took it: an array for each leaf of the space
+    signals: np.ndarray  # [step, signal]: the reward, then each cost; NaN where it is not known
+    terminated: np.ndarray
+    truncated: np.ndarray
+    next_observation: Observation
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.append(True, self.terminated | self.truncated)[:-1]
+
+    @property
+    def age(self) -> np.ndarray:
+        """Each step's number in its episode, from 1."""
+        rows = np.arange(len(self.signals))
+        return 1 + rows - np.maximum.accumulate(rows * self.starts)
+
+
+def joined(parts: Sequence[Steps]) -> Steps:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)

@@ -1,0 +1,87 @@
+"""What chooses the actions of a batch while it is judged: one of Tether's networks, or someone else's controller."""
+
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from tether.envs.batch import Batch, random_actions
+from tether.experience.rollout import take
+from tether.judging.external import External
+from tether.networks import Acting, Controller, Explorer
+
+
+class Pilot(Protocol):
+    alone: bool  # it can serve only one episode at a time
+
+    def begin(self, copies: Any) -> None:
+        """These copies are about to start an episode."""
+
+    def act(self, rng: np.random.Generator | None) -> tuple[np.ndarray, ...]:
+        """Every copy's action, as an array for each leaf of the space. With `rng` it samples."""
+
+
+class Networks:
+    """Makes pilots for one batch. Controllers of one form share what was compiled, so only the newest pilot may act."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._acting = batch, dict[Any, Acting]()
+
+    def pilot(self, controller: Controller) -> "NetworkPilot":
+        leaves, structure = jax.tree.flatten(explorer := Explorer(controller))
+        form = structure, *(leaf.shape for leaf in leaves)
+        if form not in self._acting:
+            self._acting[form] = Acting(explorer)
+        self._acting[form].use(explorer)
+        return NetworkPilot(self._batch, controller, self._acting[form])
+
+
+class NetworkPilot:
+    alone = False
+
+    def __init__(self, batch: Batch, controller: Controller, acting: Acting) -> None:
+        self._acting, self._squash, self._actions = acting, controller.squash, batch.spaces.actions
+        self._memory, current = controller.actor.initial_memory(batch.copies), batch.board.current
+        # The actor's leaves, by path: the environment need not give those that only the critic saw.
+        parts = dict(zip((leaf.path for leaf in batch.spaces.observation), current.parts, strict=True))
+        self._seen = current._replace(parts=tuple(leaf and parts[leaf.path] for leaf in controller.actor.sees))
+
+    def begin(self, copies: Any) -> None:
+        self._memory[copies] = 0
+
+    def act(self, rng: np.random.Generator | None) -> tuple[np.ndarray, ...]:
+        noise = rng.standard_normal((len(self._memory), self._actions.noise_size), np.float32) if rng else None
+        action, self._memory = self._acting(self._seen, self._memory, noise)
+        return self._actions.for_environment(self._squash(action))
+
+
+class ExternalPilot:
+    """It serves the one active copy. Where the rest are stepped all the same, they act at random."""
+
+    alone = True
+
+    def __init__(self, batch: Batch, external: External) -> None:
+        self._batch, self._external, self._rng = batch, external, np.random.default_rng(0)
+        self._starting, self._idle = np.ones(batch.copies, bool), self._at_random()
+
+    def _at_random(self) -> tuple[np.ndarray, ...]:
+        return self._batch.spaces.actions.for_environment(random_actions(self._batch, self._rng))
+
+    def begin(self, copies: Any) -> None:
+        self._starting[copies] = True
+
+    def act(self, rng: np.random.Generator | None) -> tuple[np.ndarray, ...]:
+        batch, board = self._batch, self._batch.board
+        copy = int(board.active.argmax())
+        actions = self._at_random() if batch.spaces.actions.choices else self._idle
+        # Such a copy still shows its last observation, and its action is not used.
+        if batch.ended[copy] and batch.simulator.lingers:
+            return actions
+        if self._starting[copy]:
+            self._starting[copy] = False
+            self._external.reset()
+        age = 1 + int(board.age[copy]) * (not batch.ended[copy])
+        parts = self._external.act(batch.spaces, take(board.current, copy), rng, age)
+        for action, part in zip(actions, parts, strict=True):
+            action[copy] = part
+        return actions

@@ -1,0 +1,41 @@
+"""Keeps the steps that a batch plays."""
+
+import jax
+import numpy as np
+
+from tether.envs.batch import Batch
+from tether.experience.rollout import take
+from tether.experience.steps import Steps, joined
+from tether.spaces import Observation
+
+# So many small arrays are joined into one, which takes far less memory.
+_LOOSE = 1024
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._parts, self._loose = list[Steps](), 0
+        self._places = list[tuple[int, int]]()  # each step's copy, and its number in its episode
+
+    def before(self, batch: Batch) -> None:
+        self._seen: Observation = jax.tree.map(np.copy, batch.board.current)
+
+    def after(self, batch: Batch) -> None:
+        board = batch.board
+        rows = np.flatnonzero(board.active & board.real)
+        whole = Steps(self._seen, board.actions, board.signals, board.terminated, board.truncated, board.reached)
+        self._parts.append(take(whole, rows))
+        self._places += zip(rows.tolist(), board.age[rows].tolist(), strict=True)
+        self._loose = (self._loose + 1) % _LOOSE
+        if not self._loose:
+            self._parts[-_LOOSE:] = [joined(self._parts[-_LOOSE:])]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def steps(self) -> Steps:
+        copies, ages = np.transpose(self._places)
+        order = np.argsort(copies, kind="stable")
+        steps = take(joined(self._parts), order)
+        last = np.append(ages[order][1:] == 1, True)
+        return steps._replace(truncated=steps.truncated | (last & ~steps.terminated))

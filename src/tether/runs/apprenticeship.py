@@ -1,0 +1,143 @@
+"""Makes a run's first policy by imitation: of a controller on the simulator, or of the actions in a log."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tether.envs.batch import Batch
+from tether.envs.seeds import Stream, derive
+from tether.errors import TetherError
+from tether.experience.rollout import take
+from tether.experience.steps import Steps
+from tether.judging.episodes import OutOfSteps, Player
+from tether.judging.evaluation import Entrant
+from tether.judging.external import External
+from tether.judging.pilots import Pilot
+from tether.judging.tape import Tape
+from tether.networks import Controller
+from tether.spaces import Spaces
+from tether.training.imitation import Examples, Imitator, explained
+from tether.training.setup import Setup
+from tether.training.start import Imitation
+
+# Imitation takes this share of a run's steps, up to so many.
+_SHARE, _MOST_STEPS = 0.1, 20_000
+# How those are divided: the teacher drives, then the pupil twice, and then the pupil is tested.
+_ROUNDS = 0.4, 0.2, 0.2, 0.2
+# So many observations are shown to the teacher out of their place. It has state if that moves its action this much,
+# as a share of the action's spread.
+_PROBES, _MOVED = 50, 0.005
+# A log's last steps are kept for the test.
+_TESTED_SHARE, _MOST_TESTED = 0.1, 10_000
+# Memory is worked out step by step, so only this many of a log's steps train it.
+_MOST_REMEMBERED = 50_000
+
+
+class Taught(NamedTuple):
+    """`played` has the steps that it took on the simulator, if any."""
+
+    controller: Controller
+    imitation: Imitation
+    played: Steps | None
+
+
+class _Lesson:
+    """The teacher says what it would do at each step, also where the pupil drives (DAgger, Ross et al. 2011)."""
+
+    alone = True
+
+    def __init__(self, batch: Batch, teacher: Pilot, pupil: Pilot | None, rows: list) -> None:
+        self._batch, self._teacher, self._pupil, self._rows = batch, teacher, pupil, rows
+
+    def begin(self, copies: Any) -> None:
+        for pilot in filter(None, (self._teacher, self._pupil)):
+            pilot.begin(copies)
+
+    def act(self, rng: np.random.Generator | None) -> tuple[np.ndarray, ...]:
+        batch, advice = self._batch, self._teacher.act(None)
+        if not (batch.ended[0] and batch.simulator.lingers):
+            seen, starts = take(batch.board.current, [0]), batch.ended[:1] | (batch.board.age[:1] == 0)
+            self._rows.append(Examples(seen, batch.spaces.actions.encode(advice)[:1], starts))
+        return self._pupil.act(None) if self._pupil else advice
+
+
+def _joined(rows: list[Examples]) -> Examples:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)
+
+
+def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught:
+    (plan, environment, *_), rows, tape = setup, list[Examples](), Tape()
+    seed, copies = plan.options.seed, environment.fixed_copies or 1
+    budget = min(int(_SHARE * plan.options.steps), _MOST_STEPS)
+    ends = np.cumsum([copies * max(1, int(share * budget) // copies) for share in _ROUNDS]).tolist()
+    if ends[-1] > plan.options.steps:
+        raise TetherError(f"imitating {teacher.name} takes at least {ends[-1]} steps. Set steps to more.")
+    imitator, marks = Imitator(fresh, ends[-2] // copies), list[tuple[int, int]]()
+    with contextlib.closing(environment.open(copies)) as batch:
+        player = Player(batch, seed, None)
+        play = functools.partial(player.play, count=10**9, sample=False, stream=Stream.IMITATION, tape=tape)
+        for number, until in enumerate(ends):
+            if number:
+                imitator.fit(_joined(rows), derive(seed, Stream.IMITATION, number), plan.options.steps)
+            pupil = player.pilot(imitator.controller) if imitator.controller else None
+            with contextlib.suppress(OutOfSteps):
+                lesson = _Lesson(batch, player.pilot(teacher.controller), pupil, rows)
+                play(lesson, first_episode=number * _MOST_STEPS, until=until + copies - 1)
+            marks.append((len(rows), len(tape)))
+    assert imitator.controller
+    played, (last_row, last_step) = tape.steps(), marks[-2]
+    share = explained(imitator.controller, _joined(rows[last_row:]))
+    own, teachers = _returns(take(played, np.s_[last_step:])), _returns(take(played, np.s_[: marks[0][1]]))
+    words = f"imitated {teacher.name} in {player.steps:,} steps. Where it drives itself, the imitation "
+    words += _quality(environment.spaces, share) + f"; it earned {own}, and {teacher.name} {teachers}." * bool(
+        own and teachers
+    )
+    stateful = _has_state(teacher, environment.spaces, _joined(rows))
+    imitation = Imitation(teacher.name, player.steps, share, stateful, words.removesuffix(".") + ".")
+    return Taught(imitator.controller, imitation, played)
+
+
+def from_log(setup: Setup, steps: Steps, fresh: Controller) -> Taught:
+    plan, spaces = setup.plan, setup.problem.spaces
+    examples = Examples(steps.observation, spaces.actions.encode(steps.action), steps.starts)
+    examples = take(examples, np.s_[-_MOST_REMEMBERED:]) if plan.network.memory else examples
+    count, seed = len(examples.action), derive(plan.options.seed, Stream.IMITATION)
+    kept, imitator = count - min(int(_TESTED_SHARE * count), _MOST_TESTED), Imitator(fresh, count)
+    first = imitator.fit(take(examples, np.s_[:kept]), seed, plan.options.steps)
+    share = explained(first, take(examples, np.s_[kept % count :]))
+    words = f"imitated {count:,} logged steps. On the last {count - kept % count:,}, "
+    words += f"{'before it had seen them, ' * (kept < count)}the imitation {_quality(spaces, share)}."
+    return Taught(
+        imitator.fit(examples, seed + 1, plan.options.steps), Imitation("the logs", 0, share, False, words), None
+    )
+
+
+def _quality(spaces: Spaces, share: float) -> str:
+    if spaces.actions.continuous:
+        return f"explains {share:.1%} of the variance in the actions"
+    return f"makes the same choice on {share:.1%} of the steps"
+
+
+def _returns(steps: Steps) -> str:
+    """Of the episodes before the last, which was broken off."""
+    returns = np.add.reduceat(steps.signals[:, 0], np.flatnonzero(steps.starts))[:-1] if len(steps.signals) else ()
+    return f"{np.mean(returns):.4g} over {len(returns):,} episode{'s' * (len(returns) > 1)}" if len(returns) else ""
+
+
+def _has_state(teacher: Entrant, spaces: Spaces, examples: Examples) -> bool:
+    """Asked twice as at an episode's start, its answers differ from what it did by more than from each other."""
+    external = teacher.controller
+    if not isinstance(external, External):
+        return bool(external.actor.initial_memory().size)
+
+    def afresh(row: int) -> np.ndarray:
+        external.reset()
+        return spaces.actions.encode(external.act(spaces, take(examples.observation, row), None, 1))
+
+    rows = np.linspace(0, len(examples.action) - 1, _PROBES).astype(int)
+    first, second = np.swapaxes([(afresh(row), afresh(row)) for row in rows], 0, 1)
+    history, chance = (np.sqrt(((first - other) ** 2).mean(0)) for other in (examples.action[rows], second))
+    return bool((history > 2 * chance + _MOVED * examples.action.std(0) + 1e-6).any())

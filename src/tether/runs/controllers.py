@@ -1,0 +1,76 @@
+"""Opens whatever the user gives as something that acts."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tether.envs.describe import require_match
+from tether.envs.environment import Environment
+from tether.envs.importing import PROJECTS, command_line, importing, project_of
+from tether.errors import TetherError, nearest
+from tether.judging.evaluation import Entrant
+from tether.judging.external import External
+from tether.judging.onnx_model import OnnxModel
+from tether.networks import Policy
+from tether.storage import policy_file
+
+
+def _split(given: str | os.PathLike) -> tuple[Path, str]:
+    """The file, and the name within it if it is Python's."""
+    file, _, name = os.fspath(given).rpartition(":")
+    return (Path(file).expanduser(), name) if file.endswith(".py") else (Path(given).expanduser(), "")
+
+
+def anchored(given: Any) -> Any:
+    """A path as text that leads to the same place from any working folder."""
+    if not isinstance(given, str | os.PathLike):
+        return given
+    file, name = _split(given)
+    return f"{file.absolute()}:{name}" if name else str(file.absolute())
+
+
+def python_file(given: Any) -> Path | None:
+    """The one that opening it would import."""
+    file, name = _split(given) if isinstance(given, str) else (None, "")
+    return file if name else None
+
+
+def opened(given: Any, encoder: Any = None) -> Policy | External:
+    """Text is the path of a run, a policy file or an ONNX model, or is `file.py:Name`."""
+    if not isinstance(given, str | os.PathLike):
+        return given if isinstance(given, Policy | External) else External(given)
+    file, name = _split(given)
+    suffix = file.suffix.lower() * (not file.is_dir())
+    if suffix == ".py" and not name:
+        raise TetherError(f"name the class or function in that file too, as in {given}:MyController.")
+    if suffix in (".zip", ".pkl", ".pt", ".pth"):
+        raise TetherError(
+            f"opening {file} would run code from it. Load it yourself and pass the model, or write a Python file "
+            f'with, say, model = PPO.load("{file.name}") and give that as control.py:model.'
+        )
+    if suffix not in (".py", ".onnx"):
+        return policy_file.load(file, encoder=encoder)
+    if not file.is_file():
+        close = nearest(file.name, (path.name for path in file.parent.glob(f"*{suffix}")))
+        raise TetherError(f"there is no file {file}.{close}")
+    return _imported(file.resolve(), name) if name else OnnxModel(file)
+
+
+def _imported(file: Path, name: str) -> External:
+    PROJECTS.forget_if_edited(file)
+    with importing(str(file)), command_line([str(file)], f"importing {file}"):
+        module = PROJECTS.imported(project_of(file, file.stat().st_mtime), file)
+    if not hasattr(module, name):
+        raise TetherError(f"{file} has nothing named {name}.{nearest(name, vars(module))}")
+    found = getattr(module, name)
+    return External(found, name)
+
+
+def entered(controller: Policy | External, environment: Environment, sample: bool | None = None) -> Entrant:
+    """Refuses one that does not fit the environment."""
+    sample = controller.samples if sample is None else sample
+    if isinstance(controller, External):
+        controller.check(environment.spaces, sample)
+        return Entrant(controller, sample, controller.title)
+    require_match(controller.spaces, environment.spaces, environment.name, controller.network.critic_only)
+    return Entrant(controller.controller, sample, "the other policy")
