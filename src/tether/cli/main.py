@@ -1,5 +1,6 @@
 """Picks the command, and turns errors into messages and exit statuses."""
 
+import functools
 import importlib
 import io
 import re
@@ -55,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = functools.partial(_show_warning, set())
             return importlib.import_module(f"tether.cli.{_named(command, rest)}").main(rest)
     except TetherError as error:
         tell(f"error: {error}")
@@ -76,9 +77,11 @@ def _named(word: str, rest: Sequence[str]) -> str:
     raise TetherError(f"there is no command {word!r}.{hint} See tether --help.")
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    # Gymnasium colours its own.
-    tell("warning: " + re.sub(r"\x1b\[[\d;]*m", "", str(message)))
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    """Once, though each copy of an environment may give it. Gymnasium colours its own."""
+    if (text := re.sub(r"\x1b\[[\d;]*m", "", str(message))) not in shown:
+        shown.add(text)
+        tell(f"warning: {text}")
 
 
 def _take_over_process() -> None:

@@ -1,7 +1,7 @@
 """What an update rule is asked to do: the reward, and how the limits bear on it just now."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,12 +18,22 @@ _LEAST_STAKE = 0.01
 _EVENT_PRICE = 4.0
 
 
+class Care(NamedTuple):
+    """The share of its update that the actor will be allowed, and a cap on its spread. Both are applied after the
+    update, so a rule need heed them only where it moves the actor several times in one.
+    """
+
+    stride: Any = 1.0
+    widest: Any = jnp.inf
+
+
 class Objective(eqx.Module):
     """With no limits there is one signal, `way` is None, and the weights are just [1]."""
 
     gauge: Gauge
     control: Any  # the way's state
     way: Way | None = eqx.field(static=True)
+    care: Care | None = None  # only in a run that did not start afresh
 
     @staticmethod
     def create(

@@ -16,13 +16,13 @@ from tether.spaces import Spaces
 _ENCODER = "Your own module, from one observation to a vector"
 _SPREAD = (
     "First standard deviation of continuous actions, as a share of half their range; "
-    "none is 1/sqrt(entries), from 0.1 to 0.6, or 0.1 with start_from or logs"
+    "none is 1/sqrt(entries), from 0.1 to 0.6"
 )
 
 
 def _usual_spread(sizes: Sizes, _: "Network") -> float:
     """The noise of all entries together is at most 1 long: a robot with many joints cannot stand under more."""
-    return round(min(0.1 if sizes.started else 0.6, max(0.1, max(1, sizes.spaces.actions.continuous) ** -0.5)), 2)
+    return round(min(0.6, max(0.1, max(1, sizes.spaces.actions.continuous) ** -0.5)), 2)
 
 
 @record

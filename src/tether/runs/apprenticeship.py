@@ -1,10 +1,12 @@
 """Makes a run's first policy by imitation: of a controller on the simulator, or of the actions in a log."""
 
 import contextlib
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tether.envs.batch import Batch
@@ -21,11 +23,11 @@ from tether.networks import Controller
 from tether.spaces import Spaces
 from tether.training.imitation import Examples, Imitator, explained
 from tether.training.setup import Setup
-from tether.training.start import Imitation
+from tether.training.start import FIRST_SPREAD, Imitation
 
 # Imitation takes this share of a run's steps, up to so many.
 _SHARE, _MOST_STEPS = 0.1, 20_000
-# How those are divided: the teacher drives, then the pupil twice, and then the pupil is tested.
+# How those are divided: the teacher drives, then the pupil twice with a little noise, and then the pupil is tested.
 _ROUNDS = 0.4, 0.2, 0.2, 0.2
 # So many observations are shown to the teacher out of their place. It has state if that moves its action this much,
 # as a share of the action's spread.
@@ -61,7 +63,11 @@ class _Lesson:
         if not (batch.ended[0] and batch.simulator.lingers):
             seen, starts = take(batch.board.current, [0]), batch.ended[:1] | (batch.board.age[:1] == 0)
             self._rows.append(Examples(seen, batch.spaces.actions.encode(advice)[:1], starts))
-        return self._pupil.act(None) if self._pupil else advice
+        return self._pupil.act(rng) if self._pupil else advice
+
+
+def _quiet(fresh: Controller) -> Controller:
+    return dataclasses.replace(fresh, actor=fresh.actor.with_spread(FIRST_SPREAD, jnp.minimum))
 
 
 def _joined(rows: list[Examples]) -> Examples:
@@ -75,17 +81,17 @@ def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught
     ends = np.cumsum([copies * max(1, int(share * budget) // copies) for share in _ROUNDS]).tolist()
     if ends[-1] > plan.options.steps:
         raise TetherError(f"imitating {teacher.name} takes at least {ends[-1]} steps. Set steps to more.")
-    imitator, marks = Imitator(fresh, ends[-2] // copies), list[tuple[int, int]]()
+    imitator, marks = Imitator(_quiet(fresh), ends[-2] // copies), list[tuple[int, int]]()
     with contextlib.closing(environment.open(copies)) as batch:
         player = Player(batch, seed, None)
-        play = functools.partial(player.play, count=10**9, sample=False, stream=Stream.IMITATION, tape=tape)
+        play = functools.partial(player.play, count=10**9, stream=Stream.IMITATION, tape=tape)
         for number, until in enumerate(ends):
             if number:
                 imitator.fit(_joined(rows), derive(seed, Stream.IMITATION, number), plan.options.steps)
             pupil = player.pilot(imitator.controller) if imitator.controller else None
             with contextlib.suppress(OutOfSteps):
                 lesson = _Lesson(batch, player.pilot(teacher.controller), pupil, rows)
-                play(lesson, first_episode=number * _MOST_STEPS, until=until + copies - 1)
+                play(lesson, sample=until < ends[-1], first_episode=number * _MOST_STEPS, until=until + copies - 1)
             marks.append((len(rows), len(tape)))
     assert imitator.controller
     played, (last_row, last_step) = tape.steps(), marks[-2]

@@ -18,7 +18,7 @@ from tether.limits.spending import Overspent, added, overspent
 from tether.networks import Controller, Explorer
 from tether.training.candidates import Candidate
 from tether.training.setup import Setup
-from tether.training.start import UNCAPPED, Imitation, Start, held_steps
+from tether.training.start import FIRST_SPREAD, UNCAPPED, Imitation, Start, held_steps
 
 
 class Learner(NamedTuple):
@@ -78,7 +78,7 @@ def started(setup: Setup, fresh: State, given: Controller, sample: bool, imitati
     own = fresh.explorer.controller.actor.spread_head
     kept = own and (given.actor.spread_head or own)
     given = eqx.tree_at(lambda x: x.actor.spread_head, given, kept, is_leaf=lambda x: x is None)
-    widest = UNCAPPED if sample else setup.plan.network.initial_spread or UNCAPPED
+    widest = UNCAPPED if sample else FIRST_SPREAD
     with numerics(), jax.default_device(host_device()):
         first = dataclasses.replace(given, actor=given.actor.with_spread(widest, jax.numpy.minimum))
     learner = with_controller(fresh.learner, jax.tree.map(np.array, first))

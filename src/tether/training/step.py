@@ -1,5 +1,6 @@
 """The one step of every run: collect a rollout, and update on it."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -17,9 +18,10 @@ from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
 from tether.experience.rollout import PerCopy, Rollout, shared_arrays
 from tether.limits import spending
+from tether.limits.objective import Care
 from tether.training import candidates, metrics
 from tether.training.setup import Setup, require_working_room
-from tether.training.start import Care
+from tether.training.start import News, taken
 from tether.training.state import Learner, Progress, State, with_controller
 
 # Gives the next state and its metrics. There are none if the budget has no room for a batch, or `stop` said so.
@@ -32,10 +34,11 @@ def update(
     """The next learner, a copy of its explorer, and the few numbers that the host needs."""
     objective = learner.objective.seeing(rollout)
     learned = rollout._replace(signals=objective.gauge.signals(rollout))
-    state, report = rule.update(learner.rule, learned, jax.random.key(seed), objective, progress)
+    asked = dataclasses.replace(objective, care=care)
+    state, report = rule.update(learner.rule, learned, jax.random.key(seed), asked, progress)
     if care:
-        taken = care.applied(learner.rule.explorer.controller, state.explorer.controller)
-        state = with_controller(Learner(state, objective), taken).rule
+        controller = taken(care, learner.rule.explorer.controller, state.explorer.controller)
+        state = with_controller(Learner(state, objective), controller).rule
     # An infinity may have a meaning in a rule's own state, but not in what acts.
     sound = jnp.isfinite(sum(array.sum() for array in jax.tree.leaves(state.explorer)))
     sound &= ~jnp.stack([jnp.isnan(array).any() for array in shared_arrays(state)]).any()
@@ -103,8 +106,9 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
         counts = done.updates + 1, done.steps + steps, now - started, recent, done.failures + failures
         progress = Progress(*counts, spending.added(done.spent, tally.spent), spending.added(tally.spending))
         if start and care:
-            start = start.seeing(plan.limits, standing, tally.spent[:, 1], float(spread), steps / budget)
-            start = start if care.stride else start._replace(earned=metrics.recent_return(recent))
+            earned = metrics.recent_return(recent)
+            news = News(not care.stride, steps / budget, standing, tally.spent, earned, float(spread))
+            start = start.seeing(plan.limits, news)
         line = {
             "version": metrics.VERSION,
             "update": progress.updates,

@@ -14,7 +14,7 @@ from tether.algorithms.parts import off_policy, optimisers, q_critics, trust_reg
 from tether.algorithms.parts.off_policy import State
 from tether.algorithms.parts.optimisers import Optimiser
 from tether.experience.rollout import Rollout, take
-from tether.limits.objective import Objective
+from tether.limits.objective import Care, Objective
 from tether.networks import Actor, Controller, Distribution
 from tether.settings import Setting, Sizes, record, settled
 
@@ -127,11 +127,13 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         assert self.rounds and self.random_steps is not None
         started, first_spread = state.steps >= self.random_steps, state.actor_state
 
+        care = objective.care or Care()
+
         def once(state: State, key: Array) -> tuple[State, Report]:
             critic_key, actor_key = jax.random.split(key)
             state, critic_loss, q = self._fit_critics(state, critic_key, objective, left)
-            actor, step, old = self._improve(state, actor_key, objective, left, started)
-            actor = actor.with_spread(self.final_spread + left * (first_spread - self.final_spread))
+            actor, step, old = self._improve(state, actor_key, objective, left, started & (care.stride > 0))
+            actor = actor.with_spread(jnp.minimum(self.final_spread + left * (first_spread - self.final_spread), care.widest))
             report = Report(
                 step=step,
                 critic_loss=critic_loss,
@@ -196,5 +198,7 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
             return (started * gain)[None]
 
         search = trust_region.LineSearch(self.search_trials, self.search_shrink, self.search_gain)
-        actor, max_kl = state.controller.actor, self.max_kl * left
+        # Narrow noise shows the critics only actions near the policy's, so a step must stay even nearer.
+        narrowed = jnp.minimum(objective.care.widest / state.actor_state, 1) if objective.care and old.mean.size else 1
+        actor, max_kl = state.controller.actor, self.max_kl * left * narrowed**2
         return *trust_region.step(actor, distribution_of, surrogate_of, self, max_kl, search), old
