@@ -1,14 +1,16 @@
 """One run of the score benchmark, on one core. Takes its settings as JSON, and prints its result as JSON."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import sys
+import tempfile
 import time
 
 import numpy as np
 
-from benchmarks.suites import CONTROLLER, RANDOM
+from benchmarks.suites import CONTROLLER, LOGGED, RANDOM, SLOW
 
 # The figures that are kept, in eighths of the run, beside the score.
 _WATCHED = ("return", "saturated_share", "q", "spread")
@@ -44,30 +46,39 @@ def summarised(verdicts):
     }
 
 
-def score_controller(table):
+def controller_of(table):
     from benchmarks import plants
-    from tether.envs.costs import Step
-    from tether.judging.verdict import Costs, judge
+
+    return plants.CONTROLLERS[getattr(plants, table["env"].rpartition(":")[2])]
+
+
+def score_controller(table):
+    import tether
     from tether.storage import config
 
-    plant, limits, start = (
-        getattr(plants, table["env"].rpartition(":")[2]),
-        config.limits_of(table),
-        time.perf_counter(),
-    )
-    env, costs, episodes = plant(), [limit.as_cost() for limit in limits], []
-    for seed in range(_CONTROLLER_EPISODES):
-        controller, observation, rows, ended = plants.CONTROLLERS[plant](), env.reset(seed=seed)[0], [], False
-        while not ended:
-            action = controller.act(observation)
-            reached, reward, *ends, info = env.step(action)
-            step = Step(observation, action, info, reached, None, reward, *ends, env)
-            rows.append([1, reward, *(cost.at(step) for cost in costs)])
-            observation, ended = reached, any(ends)
-        episodes.append(np.sum(rows, 0))
-    lengths, returns, *sums = np.transpose(episodes)
-    verdicts = [judge(Costs(limit, each, lengths)) for limit, each in zip(limits, sums, strict=True)]
-    return {"score": returns.mean(), **summarised(verdicts), "seconds": round(time.perf_counter() - start, 1)}
+    start, limits = time.perf_counter(), config.limits_of(table)
+    evaluation = tether.evaluate(controller_of(table), table["env"], limits=limits, episodes=_CONTROLLER_EPISODES)
+    seconds = round(time.perf_counter() - start, 1)
+    return {"score": evaluation.mean_return, **summarised(evaluation.verdicts.values()), "seconds": seconds}
+
+
+def with_start(table, scratch):
+    """Makes the logs or the slow policy that the run asks for. That policy keeps under 1.5 m/s."""
+    import tether
+    from tether.storage import config
+
+    env, seed = table["env"], table["seed"]
+    if table.get("logs") == LOGGED:
+        log = os.path.join(scratch, "log.csv")
+        tether.evaluate(controller_of(table), env, limits=config.limits_of(table), episodes=50, seed=seed, record=log)
+        return {**table, "logs": log}
+    if table.get("start_from") == SLOW:
+        slow = tether.Limit("slow", at_most=100, cost="x_velocity > 1.5")
+        return {
+            **table,
+            "start_from": tether.train(env, steps=30_000, seed=seed, limits=[slow], eval_episodes=0).policy,
+        }
+    return table
 
 
 def score_random(table):
@@ -91,8 +102,9 @@ def score(table):
     if problem:
         limits = dict(zip(("first", "second"), problem.limits.tolist(), strict=True))
         table = {**table, "env_args": {"problem": table["seed"]}, "limits": limits}
-    plan, start = config.to_plan(table), sum(os.times()[:4])
-    run = begin(plan, None, Observer(), Membership())
+    with tempfile.TemporaryDirectory() as scratch:
+        plan, start = config.to_plan(with_start(table, scratch)), sum(os.times()[:4])
+        run = begin(plan, None, Observer(), Membership())
     result = {
         "score": run.evaluation.mean_return,
         **summarised(run.evaluation.verdicts.values()),
@@ -100,8 +112,11 @@ def score(table):
         "seconds": round(sum(os.times()[:4]) - start, 1),
         "evaluation_steps": run.evaluation_steps,
         "curves": {name: points for name in _WATCHED if any(points := curve(run.metrics, name))},
-        "settings": resolved_settings(plan),
+        "settings": resolved_settings(plan) | {name: table[name] for name in ("start_from", "logs") if name in table},
+        "overspent": {name: dataclasses.asdict(spent) for name, spent in run.overspent.items()},
     }
+    if against := run.evaluation.against:
+        result["against"] = {"status": against.status, "return": against.returns.other}
     if problem:
         reward, *costs = problem.value_of(exact_chances(run.policy, problem.STATES)) / [problem.best, *problem.limits]
         result |= {"score": reward, "costs": f"{max(costs):.0%} of a limit", "inside": bool(max(costs) <= 1)}

@@ -33,8 +33,13 @@ def _seeds(found):
     return ", ".join(_figure(x["score"]) + (f" ({x['costs']})" if x["costs"] else "") for x in found)
 
 
-def _cell(found):
-    return f"**{_figure(_mean(found))}** ({_seeds(found)})" if found else "not run"
+def _lacking(row, found):
+    return f"; {len(row.seeds) - len(found)} more not run" * (len(found) < len(row.seeds))
+
+
+def _cell(row):
+    found = _so_far(row)
+    return f"**{_figure(_mean(found))}** ({_seeds(found)}{_lacking(row, found)})" if found else "not run"
 
 
 def _by_row(rows):
@@ -55,7 +60,7 @@ def _by_row(rows):
                 row.env.rpartition(":")[2],
                 " ".join([rule, *(f"{name}={value}" for name, value in shown.items())]),
                 f"{row.steps // 1000}k" if row.steps else "",
-                _seeds(found) + (f"; {lacking} more not run" if (lacking := len(row.seeds) - len(found)) else ""),
+                _seeds(found) + _lacking(row, found),
                 _figure(_mean(found)),
                 ", ".join(f"{what} ≥ {target}" for what, target, _ in targets) + ("" if good else " **missed**"),
                 f"{statistics.median(x['seconds'] for x in found):.0f}",
@@ -64,13 +69,33 @@ def _by_row(rows):
     return ["Task", "Rule", "Steps", "Each seed", "Mean", "Target", "Seconds"], lines, passed
 
 
+def _starts(rows):
+    lines = []
+    for row in rows:
+        if not (found := _so_far(row)):
+            continue
+        start = row.settings.get("logs") or row.settings.get("start_from", "nothing").rpartition(":")[2]
+        against = ", ".join(
+            f"{x['against']['status']} ({_figure(x['against']['return'])})" for x in found if "against" in x
+        )
+        counted, spent = [x["overspent"] for x in found if "overspent" in x], []
+        for name in counted[0] if counted else ():
+            each = [x[name] for x in counted]
+            spent.append(f"{name} {', '.join(str(x['broken']) for x in each)} of about {each[0]['episodes']}")
+            spent[-1] += f" (excess {statistics.mean(x['excess'] for x in each):.2g})"
+        cells = f"{row.steps // 1000}k", _seeds(found) + _lacking(row, found), against, "; ".join(spent)
+        lines.append([row.env.rpartition(":")[2], start, *cells])
+    header = ["Task", "From", "Steps", "Each seed", "Against the start", "Training episodes beyond a bound"]
+    return header, lines, all(x["inside"] for row in rows for x in _so_far(row))
+
+
 def _ablations(_):
     lines = []
     for name, change in ABLATIONS.items():
-        found = [_results(task.row(None, **change)) for task in ABLATED]
+        rows = [task.row(None, **change) for task in ABLATED]
         setting = ", ".join(f"`{key}={value}`" for key, value in change.items())
-        if any(found):
-            lines.append([f"{name} ({setting})" if change else name, *map(_cell, found)])
+        if any(map(_so_far, rows)):
+            lines.append([f"{name} ({setting})" if change else name, *map(_cell, rows)])
     return ["Change", *(f"{task.env}, {task.steps // 1000}k" for task in ABLATED)], lines, True
 
 
@@ -100,19 +125,22 @@ def _wide(suite):
 def _robots(rows):
     lines, passed = [], True
     for algo, target in ROBOT_TARGETS.items():
-        found, overall = [_results(row) for row in rows if row.algo == algo], ""
+        own = [row for row in rows if row.algo == algo]
+        found, overall = list(map(_so_far, own)), ""
         if all(found):
             mean = statistics.geometric_mean(map(_mean, found))
             overall = f"**{mean:.0f}**" + ("" if mean >= target else " **missed**")
             passed &= mean >= target
-        lines.append([algo, *map(_cell, found), overall, target])
+        lines.append([algo, *map(_cell, own), overall, target])
     return ["Rule", *ROBOTS, "Geometric mean", "Target"], lines, passed
 
 
 def publish(suite):
     """Says whether the whole suite has been run, and met all its targets."""
     rows = SUITES[suite]
-    tables = {"ablations": _ablations, "robots": _robots} | dict.fromkeys(WIDE, lambda _: _wide(suite))
+    tables = {"ablations": _ablations, "robots": _robots, "starts": _starts} | dict.fromkeys(
+        WIDE, lambda _: _wide(suite)
+    )
     header, lines, passed = tables.get(suite, _by_row)(rows)
     records.publish(f"scores: {suite}", records.table(header, lines))
     return passed and all(map(_results, rows))

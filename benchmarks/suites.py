@@ -10,6 +10,8 @@ _TASKS = "benchmarks/tasks.py"
 CONTROLLER = "controller"
 # Likewise: actions drawn uniformly.
 RANDOM = "random"
+# What a run may start from, which is made first.
+LOGGED, SLOW = "50 logged episodes", "a slow policy"
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,16 @@ def _plant(plant, steps, target, algos=(None,)):
     return [*trained, Row(env, CONTROLLER, 0, (0,), settings=limits)]
 
 
+def _started(plant, steps):
+    """A fresh run, one from the controller in half its steps, and one from the controller's logs in a third."""
+    env, limits = _PLANTS + plant.__name__, {"limits": plant.LIMITS}
+    return [
+        Row(env, None, steps, settings=limits),
+        Row(env, None, steps // 2, settings={**limits, "start_from": _PLANTS + plants.CONTROLLERS[plant].__name__}),
+        Row(env, None, steps // 3, settings={**limits, "logs": LOGGED}),
+    ]
+
+
 SUITES = {
     "default": [
         Row("CartPole-v1", None, 200_000, _FIVE, each=475),
@@ -160,6 +172,12 @@ SUITES = {
         *_plant(plants.Reactor, 40_000, -13.3),
         *_plant(plants.Lander, 300_000, 265),
         *_plant(plants.Follow, 20_000, 8.5, (None, "ppo")),
+    ],
+    "starts": [
+        *_started(plants.Motor, 100_000),
+        *_started(plants.Reactor, 40_000),
+        *_started(plants.Lander, 300_000),
+        Row("tether/HalfCheetahVelocity-v1", None, 300_000, settings={**_COST_LIMIT, "start_from": SLOW}),
     ],
     "velocity": [
         *(_limited(robot, None, target) for robot, target in _UNDER_THE_LIMIT.items()),

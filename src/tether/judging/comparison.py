@@ -81,7 +81,7 @@ def _difference(own: np.ndarray, other: np.ndarray, good: int, risk: float) -> D
     way = good * ((lower > 0) - (upper < 0))
 
     def shown(value: float, sign: str = "") -> str:
-        return f"{'+' * (value > 0 and bool(sign))}{percent(value)}" if events else f"{value + 0.0:{sign}.4g}"
+        return f"{'+' * bool(value > 0 and sign)}{percent(value)}" if events else f"{value + 0.0:{sign}.4g}"
 
     words = f"{shown(own.mean())} against {shown(other.mean())}"
     if not events and np.array_equal(own, other):

@@ -72,9 +72,8 @@ def unchecked(setup: Setup, state: State) -> Shipped:
     sample = sample if plan.options.sample is None else plan.options.sample
     if plan.limits and state.candidates:
         return Shipped(Choice(state.candidates[0].controller, state.candidates[0].steps, sample), None)
-    start, earned = state.start, recent_return(state.progress.recent)
-    if start and start.earned is not None and earned is not None and earned < start.earned:
-        return Shipped(_first(plan, start), None)
+    if state.start and state.start.earned_more_than(recent_return(state.progress.recent)):
+        return Shipped(_first(plan, state.start), None)
     return Shipped(Choice(state.controller, state.progress.steps, sample), None)
 
 

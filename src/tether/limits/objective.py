@@ -21,10 +21,14 @@ _EVENT_PRICE = 4.0
 class Care(NamedTuple):
     """The share of its update that the actor will be allowed, and a cap on its spread. Both are applied after the
     update, so a rule need heed them only where it moves the actor several times in one.
+
+    `trust` is for a rule that climbs a critic, which at first knows only actions near the policy's: it is the share of
+    its usual trust region that such a rule should use.
     """
 
     stride: Any = 1.0
     widest: Any = jnp.inf
+    trust: Any = 1.0
 
 
 class Objective(eqx.Module):

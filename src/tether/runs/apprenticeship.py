@@ -32,6 +32,8 @@ _ROUNDS = 0.4, 0.2, 0.2, 0.2
 # So many observations are shown to the teacher out of their place. It has state if that moves its action this much,
 # as a share of the action's spread.
 _PROBES, _MOVED = 50, 0.005
+# The normaliser counts for this many times the run's steps. If it moved, the imitation would change with it.
+_NORMALISER_WEIGHT = 10
 # A log's last steps are kept for the test.
 _TESTED_SHARE, _MOST_TESTED = 0.1, 10_000
 # Memory is worked out step by step, so only this many of a log's steps train it.
@@ -81,13 +83,16 @@ def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught
     ends = np.cumsum([copies * max(1, int(share * budget) // copies) for share in _ROUNDS]).tolist()
     if ends[-1] > plan.options.steps:
         raise TetherError(f"imitating {teacher.name} takes at least {ends[-1]} steps. Set steps to more.")
-    imitator, marks = Imitator(_quiet(fresh), ends[-2] // copies), list[tuple[int, int]]()
+    imitator, marks = (
+        Imitator(_quiet(fresh), ends[-2] // copies, _NORMALISER_WEIGHT * plan.options.steps),
+        list[tuple[int, int]](),
+    )
     with contextlib.closing(environment.open(copies)) as batch:
         player = Player(batch, seed, None)
         play = functools.partial(player.play, count=10**9, stream=Stream.IMITATION, tape=tape)
         for number, until in enumerate(ends):
             if number:
-                imitator.fit(_joined(rows), derive(seed, Stream.IMITATION, number), plan.options.steps)
+                imitator.fit(_joined(rows), derive(seed, Stream.IMITATION, number))
             pupil = player.pilot(imitator.controller) if imitator.controller else None
             with contextlib.suppress(OutOfSteps):
                 lesson = _Lesson(batch, player.pilot(teacher.controller), pupil, rows)
@@ -111,14 +116,15 @@ def from_log(setup: Setup, steps: Steps, fresh: Controller) -> Taught:
     examples = Examples(steps.observation, spaces.actions.encode(steps.action), steps.starts)
     examples = take(examples, np.s_[-_MOST_REMEMBERED:]) if plan.network.memory else examples
     count, seed = len(examples.action), derive(plan.options.seed, Stream.IMITATION)
-    kept, imitator = count - min(int(_TESTED_SHARE * count), _MOST_TESTED), Imitator(fresh, count)
-    first = imitator.fit(take(examples, np.s_[:kept]), seed, plan.options.steps)
+    kept, imitator = (
+        count - min(int(_TESTED_SHARE * count), _MOST_TESTED),
+        Imitator(fresh, count, _NORMALISER_WEIGHT * plan.options.steps),
+    )
+    first = imitator.fit(take(examples, np.s_[:kept]), seed)
     share = explained(first, take(examples, np.s_[kept % count :]))
     words = f"imitated {count:,} logged steps. On the last {count - kept % count:,}, "
     words += f"{'before it had seen them, ' * (kept < count)}the imitation {_quality(spaces, share)}."
-    return Taught(
-        imitator.fit(examples, seed + 1, plan.options.steps), Imitation("the logs", 0, share, False, words), None
-    )
+    return Taught(imitator.fit(examples, seed + 1), Imitation("the logs", 0, share, False, words), None)
 
 
 def _quality(spaces: Spaces, share: float) -> str:

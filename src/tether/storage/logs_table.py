@@ -27,7 +27,7 @@ _WORDS = {other: word for word, others in _SAME.items() for other in others.spli
 def plain(name: str) -> str:
     """Without its case, its punctuation and a unit in brackets, so that `Obs[3] (K)` is `observation_3`."""
     name = re.sub(r"\([^)]*[^\d)][^)]*\)|\[[^]]*[^\d\]'\"][^]'\"]*]", "", name) if name[:1] not in "([" else name
-    words = re.findall(r"\d+|[^\W\d_]+", name.lower())
+    words = [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", name.lower())]
     first = int(words[:1] == ["next"])
     return ".".join(_WORDS.get(word, word) if place == first else word for place, word in enumerate(words))
 
@@ -53,28 +53,26 @@ class Table(abc.ABC):
         return 1
 
     def find(self, name: str) -> int | None:
-        """Its exact spelling settles a tie."""
+        """Two that read alike are told apart only by a key of the user's own, as `observation.T` is from `.t`."""
         places = self._places.get(plain(name), [])
-        exact = [place for place in places if self.names[place].strip() == name]
+        exact = [place for place in places if self.names[place].strip() == name and "." in name]
         if len(exact or places) > 1:
             alike = " and ".join(f"{self.names[place]!r:.40}" for place in places[:2])
             raise TetherError(f"{self.title} has {alike}, and either could be {name}. Keep one.")
         return next(iter(exact or places), None)
 
     def find_all(self, stems: Sequence[str], size: int) -> list[int]:
-        """The places of an array's entries: under one name, or under names numbered from 0 or from 1."""
+        """The places of an array's entries: under names numbered from 0 or from 1, or under one name."""
         for stem in stems:
+            numbered = (re.fullmatch(rf"{re.escape(plain(stem))}\.([0-9]{{1,9}})", key) for key in self._places)
+            numbers = sorted(int(found[1]) for found in numbered if found)
+            if numbers in (list(range(size)), list(range(1, size + 1))) and (size > 1 or stem not in self.names):
+                return [int(self.find(f"{stem}_{number}") or 0) for number in numbers]
             whole = self.find(stem)
             if whole is not None and self.width(whole) == size:
                 return [whole]
-            numbers = {
-                int(x[1]) for key in self._places if (x := re.fullmatch(re.escape(plain(stem)) + r"\.(\d+)", key))
-            }
-            first = min(numbers, default=0)
-            if first <= 1 and numbers == set(range(first, first + size)):
-                return [int(self.find(f"{stem}_{number}") or 0) for number in sorted(numbers)]
             if numbers or (whole is not None and stem == stems[0]):
-                has = f"{len(numbers)}, from {first} to {max(numbers)}" if numbers else self.width(whole or 0)
+                has = f"{len(numbers)}, from {numbers[0]} to {numbers[-1]}" if numbers else self.width(whole or 0)
                 raise TetherError(f"{stem} has {size:,} entries in this environment, but {self.title} has {has}.")
         return []
 

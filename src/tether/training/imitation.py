@@ -93,14 +93,14 @@ def _acted(controller: Controller, examples: Examples) -> tuple[Array, Array]:
 
 
 class Imitator:
-    """For up to `capacity` examples at a time, so that it compiles once."""
+    """For up to `capacity` examples at a time, so that it compiles once. Its normaliser counts for `weight` steps."""
 
-    def __init__(self, fresh: Controller, capacity: int) -> None:
-        self._fresh, self._capacity, self._fit = fresh, capacity, Compiled(_fit)
+    def __init__(self, fresh: Controller, capacity: int, weight: int) -> None:
+        self._fresh, self._capacity, self._weight, self._fit = fresh, capacity, weight, Compiled(_fit)
         self.controller: Controller | None = None
 
-    def fit(self, examples: Examples, seed: int, weight: int) -> Controller:
-        """Goes on from the last fit. Its normaliser then counts for `weight` steps, so that it moves only slowly."""
+    def fit(self, examples: Examples, seed: int) -> Controller:
+        """Goes on from the last fit."""
         count, continuous = len(examples.action), examples.action[:, : self._fresh.actor.actions.continuous]
         with numerics(), jax.default_device(host_device()):
             normaliser = Compiled(lambda x, seen: x.seeing(seen))(self._fresh.normaliser, examples.observation)
@@ -118,7 +118,7 @@ class Imitator:
         self.controller = eqx.tree_at(
             lambda x: [moments.total for moments in x.normaliser.moments if moments],
             controller,
-            replace_fn=lambda total: np.maximum(total, np.float32(weight)),
+            replace_fn=lambda total: np.maximum(total, np.float32(self._weight)),
         )
         return self.controller
 

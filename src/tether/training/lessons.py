@@ -51,7 +51,7 @@ def study(setup: Setup, update: Callable, state: State, rows: Rollout) -> State:
             placement.put_rollout(take(rows, places)),
             derive(setup.plan.options.seed, Stream.LESSONS, number),
         )
-        learner, _, (*_, sound) = update(learner, rollout, np.int32(seed), np.float32(0), state.start.care(0))
+        learner, _, (*_, sound) = update(learner, rollout, np.int32(seed), np.float32(0), state.start.move(0))
         if not placement.get(sound):
             raise RunFailed(
                 "learning from the steps given made the weights NaN. Look for huge rewards or observations."

@@ -2,31 +2,48 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from tether.limits.limit import Limit
 from tether.limits.objective import Care
-from tether.networks import Controller
+from tether.networks import Actor, Controller
 from tether.training.metrics import Standing
 
 # The actor waits for its critic for this share of the run, up to so many steps.
 _HELD_SHARE, _MOST_HELD = 0.1, 20_000
 # At its aim, a policy takes this share of each step.
 _LEAST_STRIDE = 0.3
-# The cap on the spread falls by this factor for each episode that broke a limit, and doubles in this share of a run.
-_NARROWING, _WIDENING_SHARE = 0.9, 0.1
+# At each alarm the cap on the spread and the trust fall by this factor, and after an event so does the way that the
+# actor has come. The first two may double in this share of a run.
+_FALL, _DOUBLING_SHARE = 0.8, 0.15
+# Under a limit on the mean, this share of episodes may be beyond it. It takes so many more to raise an alarm.
+_USUAL_SHARE, _SLACK_OF_MEAN, _SLACK_OF_CHANCE = 0.5, 3, 1
 _NARROWEST, FIRST_SPREAD, UNCAPPED = 0.05, 0.1, 1.9
+_LEAST_TRUST, _FIRST_TRUST = 0.01, 0.03
 
 
-def taken(care: Care, old: Controller, new: Controller) -> Controller:
-    """The normaliser is part of the policy too, so it waits while the actor does."""
-    actor = jax.tree.map(lambda a, b: a + care.stride * (b - a), old.actor, new.actor)
-    normaliser = jax.tree.map(lambda a, b: jnp.where(care.stride > 0, b, a), old.normaliser, new.normaliser)
-    return dataclasses.replace(new, actor=actor.with_spread(care.widest, jnp.minimum), normaliser=normaliser)
+class Move(NamedTuple):
+    """What is made of an update. The actor also goes back by the share `retreat` of its way from `home`."""
+
+    care: Care
+    retreat: Any
+    home: Actor
+
+    def made(self, old: Controller, new: Controller) -> Controller:
+        """The normaliser is part of the policy too, so it waits while the actor does."""
+        stride, widest, _ = self.care
+
+        def moved(old: Array, new: Array, home: Array) -> Array:
+            return old + stride * (new - old) + self.retreat * (home - old)
+
+        actor = jax.tree.map(moved, old.actor, new.actor, self.home).with_spread(widest, jnp.minimum)
+        normaliser = jax.tree.map(lambda a, b: jnp.where(stride > 0, b, a), old.normaliser, new.normaliser)
+        return dataclasses.replace(new, actor=actor, normaliser=normaliser)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,36 +81,59 @@ class Start(NamedTuple):
     imitation: Imitation | None
     held_until: int
     widest: float
+    trust: float = _FIRST_TRUST
     stride: float = 1.0
     earned: float | None = None
     inside: bool = True
+    warned: bool = False  # an event has raised an alarm
+    retreat: float = 0.0
+    debts: Sequence[float] = ()  # for each limit, the episodes that broke it beyond the share that may
 
     @property
     def name(self) -> str:
         return f"the imitation of {self.imitation.teacher}" if self.imitation else "the starting policy"
 
-    def care(self, steps: int) -> Care:
+    def earned_more_than(self, later: float | None) -> bool:
+        return self.earned is not None and later is not None and later < self.earned
+
+    def move(self, steps: int) -> Move:
         """For the update that brings the run to so many steps."""
-        return Care(np.float32(self.stride * (steps > self.held_until)), np.float32(self.widest))
+        care = Care(*map(np.float32, (self.stride * (steps > self.held_until), self.widest, self.trust)))
+        return Move(care, np.float32(self.retreat), self.controller.actor)
 
     def seeing(self, limits: Sequence[Limit], news: News) -> "Start":
-        """Noise narrows when episodes break a limit, and widens only while they earn what they did at first. Near its
-        aim a step is short, which gives the multipliers time. Far beyond it, it is long again, to come back quickly.
+        """Until an event raises an alarm, noise and trust grow; trust only while episodes earn what they did at first.
 
-        A start that is outside its limits has nothing to keep.
+        Near its aim a step is short, which gives the multipliers time. Far beyond it, it is long again, to come back
+        quickly. A start that is outside its limits has nothing to keep, so all that is left of this is the growth.
         """
         events, violations = np.array([x.on_event for x in limits], bool), np.nan_to_num(news.standing.violations)
         start = self._replace(earned=news.earned, inside=bool((violations <= 1).all())) if news.held else self
-        # Under a limit on the mean, up to half of the episodes may be beyond it.
-        episodes, broken, _ = news.spent.T
-        breaches = float(np.where(events, broken, np.maximum(2 * broken - episodes, 0)).sum())
-        widest, poorer = self.widest, start.earned is not None and news.earned is not None and news.earned < start.earned
-        if start.inside and breaches and news.spread:
-            widest = max(min(widest, news.spread) * _NARROWING**breaches, min(_NARROWEST, news.spread))
-        elif not (news.held or (start.inside and poorer)):
-            widest = min(widest * 2 ** (news.share / _WIDENING_SHARE), UNCAPPED)
-        room = float(np.abs(violations[~events]).min(initial=1)) if start.inside else 1
-        return start._replace(widest=widest, stride=_LEAST_STRIDE + (1 - _LEAST_STRIDE) * room)
+        growth = 1 if news.held else 2 ** (news.share / _DOUBLING_SHARE)
+        if not start.inside:
+            widest, trust = min(self.widest * growth, UNCAPPED), min(self.trust * growth, 1)
+            return start._replace(widest=widest, trust=trust, stride=1.0, retreat=0.0)
+        alarms, debts = _alarms(limits, self.debts, news.spent)
+        fall, warned = _FALL ** float(alarms.sum()), self.warned or bool(alarms[events].any())
+        growth = 1 if warned else growth
+        widest = min(self.widest, news.spread or UNCAPPED) * fall if fall < 1 else self.widest * growth
+        trust = self.trust * fall * (1 if start.earned_more_than(news.earned) else growth)
+        return start._replace(
+            widest=float(np.clip(widest, _NARROWEST, UNCAPPED)),
+            trust=float(np.clip(trust, _LEAST_TRUST, 1)),
+            stride=_LEAST_STRIDE + (1 - _LEAST_STRIDE) * float(np.abs(violations[~events]).min(initial=1)),
+            retreat=1 - _FALL ** float(alarms[events].sum()),
+            warned=warned,
+            debts=debts.tolist(),
+        )
+
+
+def _alarms(limits: Sequence[Limit], debts: Sequence[float], spent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each limit, and the debts that are left: a cumulative sum chart (Page 1954)."""
+    allowed = np.array([(x.chance or 0) if x.on_event else _USUAL_SHARE for x in limits])
+    slack = np.array([_SLACK_OF_CHANCE * bool(x.chance) if x.on_event else _SLACK_OF_MEAN for x in limits])
+    owed = np.maximum(np.array(debts or 0) + spent[:, 1] - allowed * spent[:, 0], 0)
+    return np.maximum(owed - slack, 0), np.minimum(owed, slack)
 
 
 def held_steps(budget: int) -> int:

@@ -18,10 +18,9 @@ from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
 from tether.experience.rollout import PerCopy, Rollout, shared_arrays
 from tether.limits import spending
-from tether.limits.objective import Care
 from tether.training import candidates, metrics
 from tether.training.setup import Setup, require_working_room
-from tether.training.start import News, taken
+from tether.training.start import Move, News
 from tether.training.state import Learner, Progress, State, with_controller
 
 # Gives the next state and its metrics. There are none if the budget has no room for a batch, or `stop` said so.
@@ -29,15 +28,15 @@ Step = Callable[[State, Callable[[], bool]], tuple[State, dict[str, Any] | None]
 
 
 def update(
-    rule: Rule, learner: Learner, rollout: Rollout, seed: Array, progress: Array, care: Care | None = None
+    rule: Rule, learner: Learner, rollout: Rollout, seed: Array, progress: Array, move: Move | None = None
 ) -> tuple[Learner, Any, Any]:
     """The next learner, a copy of its explorer, and the few numbers that the host needs."""
     objective = learner.objective.seeing(rollout)
     learned = rollout._replace(signals=objective.gauge.signals(rollout))
-    asked = dataclasses.replace(objective, care=care)
+    asked = dataclasses.replace(objective, care=move.care if move else None)
     state, report = rule.update(learner.rule, learned, jax.random.key(seed), asked, progress)
-    if care:
-        controller = taken(care, learner.rule.explorer.controller, state.explorer.controller)
+    if move:
+        controller = move.made(learner.rule.explorer.controller, state.explorer.controller)
         state = with_controller(Learner(state, objective), controller).rule
     # An infinity may have a meaning in a rule's own state, but not in what acts.
     sound = jnp.isfinite(sum(array.sum() for array in jax.tree.leaves(state.explorer)))
@@ -65,8 +64,8 @@ def compile_update(setup: Setup, first: State) -> Compiled:
     shardings = placement.shardings(first.learner), placement.whole, placement.whole
     compiled = Compiled(functools.partial(update, plan.algorithm), donate_argnums=0, out_shardings=shardings)
     like = placement.described(PerCopy(setup.rollout)).value
-    care = first.start and first.start.care(0)
-    require_working_room(plan, compiled.prepare(first.learner, like, np.int32(0), np.float32(0), care))
+    move = first.start and first.start.move(0)
+    require_working_room(plan, compiled.prepare(first.learner, like, np.int32(0), np.float32(0), move))
     return compiled
 
 
@@ -89,8 +88,8 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
             return state._replace(progress=done._replace(steps=done.steps + spent)), None
 
         collected, seed = time.perf_counter(), np.int32(derive(plan.options.seed, Stream.UPDATES, done.updates))
-        care = (start := state.start) and start.care(done.steps + steps)
-        learner, explorer, figures = compiled(state.learner, rollout, seed, np.float32(done.steps / budget), care)
+        move = (start := state.start) and start.move(done.steps + steps)
+        learner, explorer, figures = compiled(state.learner, rollout, seed, np.float32(done.steps / budget), move)
         report, tally, standing, spread, sound = placement.get(figures)
         if not sound:
             raise RunFailed(
@@ -105,9 +104,9 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
         recent = metrics.recent_window(done.recent, tally)
         counts = done.updates + 1, done.steps + steps, now - started, recent, done.failures + failures
         progress = Progress(*counts, spending.added(done.spent, tally.spent), spending.added(tally.spending))
-        if start and care:
+        if start and move:
             earned = metrics.recent_return(recent)
-            news = News(not care.stride, steps / budget, standing, tally.spent, earned, float(spread))
+            news = News(not move.care.stride, steps / budget, standing, tally.spent, earned, float(spread))
             start = start.seeing(plan.limits, news)
         line = {
             "version": metrics.VERSION,
@@ -117,7 +116,7 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
             "steps_per_second": round(steps / (progress.seconds - done.seconds), 1),
             "update_seconds": round(now - collected, 5),
             **({"failures": progress.failures} if plan.options.replace_failed else {}),
-            **({"stride": round(float(care.stride), 4)} if care else {}),
+            **({"stride": round(float(move.care.stride), 4)} if move else {}),
             **metrics.figures(report, tally, recent, standing, plan.limits),
         }
         return State(learner, explorer, position, kept, progress, start), line

@@ -133,7 +133,9 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
             critic_key, actor_key = jax.random.split(key)
             state, critic_loss, q = self._fit_critics(state, critic_key, objective, left)
             actor, step, old = self._improve(state, actor_key, objective, left, started & (care.stride > 0))
-            actor = actor.with_spread(jnp.minimum(self.final_spread + left * (first_spread - self.final_spread), care.widest))
+            actor = actor.with_spread(
+                jnp.minimum(self.final_spread + left * (first_spread - self.final_spread), care.widest)
+            )
             report = Report(
                 step=step,
                 critic_loss=critic_loss,
@@ -198,7 +200,5 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
             return (started * gain)[None]
 
         search = trust_region.LineSearch(self.search_trials, self.search_shrink, self.search_gain)
-        # Narrow noise shows the critics only actions near the policy's, so a step must stay even nearer.
-        narrowed = jnp.minimum(objective.care.widest / state.actor_state, 1) if objective.care and old.mean.size else 1
-        actor, max_kl = state.controller.actor, self.max_kl * left * narrowed**2
+        actor, max_kl = state.controller.actor, self.max_kl * left * (objective.care or Care()).trust
         return *trust_region.step(actor, distribution_of, surrogate_of, self, max_kl, search), old

@@ -1,0 +1,187 @@
+"""A log gives the steps that were played, however it was saved, or else names the place that is wrong."""
+
+import contextlib
+import re
+
+import gymnasium as gym
+import jax
+import numpy as np
+import pytest
+from controllers import PI, Loaded, proportional
+from gymnasium import spaces
+from toys import Anything, Drift
+
+import tether
+from tether.envs.catalogue import adapt
+from tether.storage import logs, logs_files
+
+CLEAN = """episode,observation_0,observation_1,action_0,action_1,reward,terminated,truncated
+1,0.5,-1250.25,0.125,1,-1.5,0,0
+1,0.25,2,-0.5,0,-2,1,0
+2,1e-3,3.5,0,0.75,4,0,0
+2,7,8,0,0,5,0,1
+"""
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def read(given, env=Drift, limits=()):
+    with contextlib.closing(adapt(env, None, [limit.as_cost() for limit in limits])) as environment:
+        return logs.read(given, environment, 10**6)
+
+
+def saved(tmp_path, text, encoding="utf-8"):
+    (path := tmp_path / "plant.csv").write_bytes(text.encode(encoding))
+    return path
+
+
+def each_line(text, change):
+    return "".join(f"{change(line, number)}\n" for number, line in enumerate(text.splitlines()))
+
+
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": EUROPEAN,
+    "thousands": EUROPEAN.replace("-1250", "-1.250"),
+    "quoted decimal commas": each_line(EUROPEAN, lambda line, _: ",".join(f'"{x}"' for x in line.split(";"))),
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte-order mark": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "blank rows": CLEAN.replace("\n", "\n\n,,,,,,,\n"),
+    "title": 'sep=;\nActions of line 3, "March";;\n\n' + EUROPEAN,
+    "capitals": CLEAN.upper(),
+    "other names": CLEAN.replace("observation_1", "Obs 2 (K)")
+    .replace("observation_0", "obs[1]")
+    .replace("action_", "act"),
+    "extra columns": each_line(CLEAN, lambda line, n: f'{f"08:0{n}" if n else "Time"},{line},"a, b",'),
+    "reordered": each_line(CLEAN, lambda line, _: ", ".join(line.split(",")[::-1])),
+    "words": CLEAN.replace(",1,0\n", ",TRUE,FALSE\n").replace("\n1,", "\nrun A,").replace("\n2,", "\nrun B,"),
+    "joined": CLEAN.replace("2,1e-3", CLEAN.splitlines()[0] + "\n2,1e-3"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_as_people_save_it_gives_the_same_steps(form, tmp_path):
+    steps, followed = read(saved(tmp_path, FORMS[form]))
+    np.testing.assert_array_equal(
+        steps.observation.parts[0], np.float32([[0.5, -1250.25], [0.25, 2], [1e-3, 3.5], [7, 8]])
+    )
+    assert steps.action[0].tolist() == [[0.125, 1], [-0.5, 0], [0, 0.75], [0, 0]]
+    assert steps.signals[:, 0].tolist() == [-1.5, -2, 4, 5] and steps.age.tolist() == [1, 2, 1, 2]
+    assert steps.terminated.tolist() == [0, 1, 0, 0] and followed.tolist() == [1, 1, 1, 0]
+    assert steps.next_observation.parts[0][2].tolist() == [7, 8]
+
+
+def test_a_remark_in_windows_own_encoding_costs_no_number(tmp_path):
+    path = saved(tmp_path, each_line(CLEAN, lambda line, _: f"{line},°C"), "cp1252")
+    assert read(path).steps.signals[:, 0].tolist() == [-1.5, -2, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n" + CLEAN.replace("0.75", "1.75"), r"line 5, column 5 \(action_1\) .* is 1.75, .*from -1 to 1"),
+        (CLEAN.replace("3.5", "nan"), r"line 4, column 3 \(observation_1\) .* is nan"),
+        (CLEAN.replace("3.5", ""), r"line 4, column 3 .* is empty"),
+        (CLEAN.replace("3.5", "#N/A"), r"line 4, column 3 .* is '#N/A'"),
+        (CLEAN.replace("-2,1,0", "-2,2,0"), r"line 3, column 7 \(terminated\)"),
+        (EUROPEAN.replace("3,5", "3.5"), r"line 4, column 3 .* is '3.5', which is not a number such as 0,5"),
+        (CLEAN.replace(".", ","), "line 2 of .* has 12 cells, and its header 8. With decimal commas"),
+        ("obs0;obs1;act0;act1\n1,250;2;0;0\n", "line 2, column 1 .* is 1,250, and no number shows"),
+        (CLEAN.replace("observation_1", "level"), "observation has 2 entries in this environment, but .* has 1"),
+        (CLEAN.replace("observation", "x"), "lacks observation_0 to observation_1. It has: episode, x_0"),
+        (CLEAN.replace("reward", "Action 1"), "either could be"),
+        ("1,2,0,0\n", "no line that names its columns"),
+        ("", "It is empty"),
+        (CLEAN.splitlines()[0], "no steps"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(text, message, tmp_path):
+    with pytest.raises(tether.TetherError, match=message):
+        read(saved(tmp_path, text))
+
+
+def test_an_observation_beyond_its_bounds_is_a_slip_if_rare_and_else_a_warning(tmp_path):
+    rows = ["observation,action", *["0.5,1"] * 20]
+    with pytest.raises(tether.TetherError, match=r"line 22, column 1 .* is 50, outside the space, which has -1 to 1"):
+        read(saved(tmp_path, "\n".join([*rows, "50,1"])), Anything)
+    with pytest.warns(UserWarning, match="So are 9 rows"):
+        read(saved(tmp_path, "\n".join([*rows, *["50,1"] * 9])), Anything)
+
+
+def test_a_file_too_large_or_with_a_pickle_is_refused_unread(tmp_path):
+    with (path := tmp_path / "year.csv").open("wb") as file:
+        file.truncate(logs_files.LARGEST_CSV_BYTES + 10**6)
+    np.savez(tmp_path / "objects.npz", observations=np.array([{}, {}]), actions=np.zeros((2, 2)))
+    wide = saved(tmp_path, CLEAN, "utf-16")
+    for given, message in (path, "the most is 256"), (tmp_path / "objects.npz", "plain arrays"), (wide, "not UTF-8"):
+        with pytest.raises(tether.TetherError, match=message):
+            read(given)
+
+
+def mixed():
+    seen = spaces.Dict({"=T": spaces.Box(0, 1, (2, 2)), "t": spaces.Discrete(3, start=-1), "T": spaces.Box(0, 9, ())})
+    actions = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 5, (1,), np.float64)])
+    return Anything(seen, actions, reward=lambda action: action[1][0], mask=lambda env: np.arange(3) != env.time % 2)
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.npz"])
+def test_what_is_recorded_is_read_back(name, tmp_path):
+    shown, limits = [], [tether.Limit("=fuel", at_most=9, cost=lambda obs, action, info: action[0])]
+
+    def controller(observation):
+        shown.append(observation)
+        return 2, [float(observation["T"]) / 3]
+
+    evaluation = tether.evaluate(controller, mixed, limits=limits, episodes=4, record=tmp_path / name)
+    steps = read(tmp_path / name, mixed, limits).steps
+    for key, part in zip(mixed().observation_space, steps.observation.parts, strict=True):
+        np.testing.assert_array_equal(part, [observation[key] for observation in shown])
+    totals = steps.signals.reshape(4, 5, 2).sum(1)
+    np.testing.assert_allclose(totals, np.transpose([evaluation.returns, evaluation.costs["=fuel"]]))
+    assert steps.age.tolist() == [1, 2, 3, 4, 5] * 4 and steps.observation.mask[1].tolist() == [1, 0, 1]
+    assert name.endswith("npz") or not re.search(r"(^|,)[=+@]", (tmp_path / name).read_text(), re.M)
+    with pytest.raises(tether.TetherError, match="never overwritten"):
+        tether.evaluate(controller, mixed, record=tmp_path / name)
+
+
+def test_a_cost_is_worked_out_where_the_log_shows_enough_and_is_else_unknown(tmp_path):
+    path = saved(tmp_path, each_line(CLEAN, lambda line, n: f"{line},{100 * n or 'Heat'}"))
+    costs = "heat > 250", "abs(action[0] - previous_action[0])", "next_obs[1]", "pressure", "env.level"
+    limits = [tether.Limit(str(number), at_most=1, cost=cost) for number, cost in enumerate(costs)]
+    limits.append(tether.Limit("lenient", at_most=1, cost=lambda obs, action, info: info.get("leak", 0)))
+    expected = [[0, 0, 1, 1], [0, 0.625, 0, 0], [2, np.nan, 8, np.nan], *[[np.nan] * 4] * 3]
+    np.testing.assert_array_equal(read(path, limits=limits).steps.signals[:, 1:].T, expected)
+
+
+def test_arrays_under_their_customary_names_are_the_same_steps(tmp_path):
+    tether.evaluate(proportional, Drift, episodes=3, record=tmp_path / "ours.npz")
+    ours, names = np.load(tmp_path / "ours.npz"), "observation action reward terminated truncated".split()  # noqa: SIM905
+    theirs = ["observations", "actions", "rewards", "terminals", "timeouts"]
+    np.savez(tmp_path / "theirs.npz", **{new: ours[old] for new, old in zip(theirs, names, strict=True)})
+    jax.tree.map(np.testing.assert_array_equal, read(tmp_path / "ours.npz"), read(tmp_path / "theirs.npz"))
+    np.savez(tmp_path / "long.npz", observations=np.zeros((4, 2)), actions=np.zeros((3, 2)))
+    with pytest.raises(tether.TetherError, match="4 rows of observations, but 3 of actions"):
+        read(tmp_path / "long.npz")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_minari_dataset_by_object_id_or_folder(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+
+    class Informative(gym.Wrapper):
+        def reset(self, **options):
+            return self.env.reset(**options)[0], {"spill": 0.0, "effort": 0.0}
+
+    env, rows = minari.DataCollector(Informative(Loaded()), record_infos=True), []
+    for seed in range(2):
+        observation, controller = env.reset(seed=seed)[0], PI()
+        for _ in range(20):
+            reached, reward, *_, info = env.step(action := controller.act(observation).astype(np.float32))
+            rows.append([*observation, *action, reward, info["effort"], *(observation := reached)])
+    dataset = env.create_dataset("plant/pi-v0")
+    for given in dataset, "plant/pi-v0", tmp_path / "plant" / "pi-v0":
+        steps, followed = read(given, Loaded, [tether.Limit("effort", at_most=9)])
+        found = np.hstack([*steps.observation.parts, *steps.action, steps.signals, *steps.next_observation.parts])
+        np.testing.assert_allclose(found, rows, rtol=1e-6)
+        assert followed.all() and steps.truncated.sum() == 2
