@@ -20,7 +20,9 @@ def blocks(page, language):
     ]
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/environments.md", "docs/limits.md", "docs/runs.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/environments.md", "docs/limits.md", "docs/runs.md", "docs/controllers.md"]
+)
 def test_a_pages_python_runs(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for code in blocks(ROOT / name, "python"):

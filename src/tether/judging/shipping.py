@@ -1,5 +1,6 @@
 """After training: settles which policy the run returns, and evaluates it."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -133,6 +134,9 @@ def ship(
         planned = planned.shortened()
     entrant, actions = Entrant(choice.controller, choice.sample), environment.spaces.actions
     evaluation = examine(environment, player, judged, plan.limits, planned, entrant, rival=rival, first_episode=first)
+    if evaluation.against and state.start and choice.controller is state.start.controller:
+        words = f"{evaluation.against.message} Training found nothing better than {state.start.name}, so that is kept."
+        evaluation = dataclasses.replace(evaluation, against=dataclasses.replace(evaluation.against, message=words))
     taken = actions.encode([np.concatenate(part) for part in zip(*player.actions, strict=True)])[
         :, : actions.continuous
     ]
