@@ -13,7 +13,7 @@ import optax
 import pytest
 import safetensors.numpy
 import toys
-from bench import flat, quick
+from bench import quick
 from toys import Drift
 
 import tether

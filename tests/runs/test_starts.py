@@ -208,5 +208,6 @@ def test_an_event_turns_the_actor_back_unless_its_chance_allows_it():
     assert tripped.retreat > 0 == after(tripped, limit=never).retreat
     assert after(tripped, limit=never).widest == tripped.widest < 0.1
     for _ in range(20):
-        assert not (start := after(start, broken=1, limit=often)).retreat
+        start = after(start, broken=1, limit=often)
+        assert not start.retreat
     assert after(start, broken=4, limit=often).retreat
