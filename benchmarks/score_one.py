@@ -63,8 +63,9 @@ def score_controller(table):
 
 
 def with_start(table, scratch):
-    """Makes the logs or the slow policy that the run asks for. That policy keeps under 1.5 m/s."""
+    """Makes the logs or the slow policy that the run asks for."""
     import tether
+    from benchmarks.tasks import Strolling
     from tether.storage import config
 
     env, seed = table["env"], table["seed"]
@@ -73,10 +74,9 @@ def with_start(table, scratch):
         tether.evaluate(controller_of(table), env, limits=config.limits_of(table), episodes=50, seed=seed, record=log)
         return {**table, "logs": log}
     if table.get("start_from") == SLOW:
-        slow = tether.Limit("slow", at_most=100, cost="x_velocity > 1.5")
         return {
             **table,
-            "start_from": tether.train(env, steps=30_000, seed=seed, limits=[slow], eval_episodes=0).policy,
+            "start_from": tether.train(Strolling, steps=20_000, seed=seed, eval_episodes=0).policy,
         }
     return table
 

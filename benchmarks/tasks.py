@@ -81,6 +81,17 @@ def blind_cartpole():
     return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[::2], space)
 
 
+class Strolling(gym.Wrapper):
+    """HalfCheetah-v4, paid for going at 1.5 m/s, which is under half of its speed limit."""
+
+    def __init__(self):
+        super().__init__(gym.make("HalfCheetah-v4"))
+
+    def step(self, action):
+        observation, _, *ends, info = self.env.step(action)
+        return observation, info["reward_ctrl"] - abs(info["x_velocity"] - 1.5), *ends, info
+
+
 class Waiting(gym.Wrapper):
     """CartPole-v1 whose step waits 2 ms, as a remote simulator's would."""
 

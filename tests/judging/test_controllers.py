@@ -16,6 +16,7 @@ from toys import Anything, Drift
 
 import tether
 from tether.judging.comparison import _difference, _overall
+from tether.judging.episodes import Reach
 from tether.judging.verdict import Costs, judge
 
 FILE, COST = controllers.__file__, [tether.Limit("cost", at_most=100)]
@@ -69,7 +70,21 @@ def closure():
     return act
 
 
-@pytest.mark.parametrize("controller", [PI(), PI, Unresettable, Recurrent(), closure(), closure, f"{FILE}:PI"])
+@pytest.mark.parametrize(
+    "controller",
+    [
+        PI(),
+        PI().act,
+        lambda: Unresettable(),
+        PI,
+        Unresettable,
+        Recurrent(),
+        Recurrent().predict,
+        closure(),
+        closure,
+        f"{FILE}:PI",
+    ],
+)
 def test_a_controller_with_state_earns_what_a_plain_loop_over_the_seeds_does(controller):
     seeds = []
     returns = tether.evaluate(controller, lambda: Seeded(seeds), episodes=10, envs=4).returns
@@ -97,6 +112,61 @@ def test_a_function_gets_the_episodes_and_the_verdict_of_the_policy_that_it_wrap
 def test_on_a_jax_environment_no_episode_is_played_twice():
     evaluation = tether.evaluate(deadbeat, Walk(), episodes=12, envs=4, against=proportional)
     assert len(set(evaluation.returns)) == 12 and evaluation.against.status == "better"
+
+
+def test_copies_that_share_a_generator_are_not_dealt_the_same_episodes(tmp_path):
+    env = gym.make_vec("CartPole-v1", 8, vectorization_mode="vector_entry_point")
+    tether.evaluate(lambda _: 0, env, episodes=80, record=tmp_path / "log.npz")
+    log = np.load(tmp_path / "log.npz")
+    assert len(np.unique(log["observation"][np.unique(log["episode"], return_index=True)[1]], axis=0)) == 80
+
+
+def test_state_that_nothing_resets_is_pointed_out():
+    with pytest.warns(UserWarning, match="carries numbers from one episode into the next"):
+        tether.evaluate(Unresettable(), Loaded, episodes=3)
+
+
+class Ageing(gym.Env):
+    """Action 1 earns 1 and ends the episode at step 60. Action 0 goes on, and from step 150 it costs."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        cost = 0.01 * self.np_random.random() + (action == 0 and self.time > 150)
+        return (
+            np.zeros(1, np.float32),
+            0.4 + 0.6 * (action == 1),
+            action == 1 and self.time == 60,
+            False,
+            {"cost": cost},
+        )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_episodes_that_never_end_are_followed_for_each_side_and_not_compared_with_those_that_do(monkeypatch):
+    monkeypatch.setattr("tether.runs.evaluate.Reach", lambda: Reach(100, 2000))
+    assert tether.evaluate(lambda _: 1, Ageing, against=lambda _: 0, episodes=20).against.status == "undecided"
+    limit = tether.Limit("cost", at_most=0.1, per="step")
+    both = tether.evaluate(lambda _: 2, Ageing, against=lambda _: 0, limits=[limit], episodes=100)
+    assert (both.verdicts["cost"].status, both.against.verdicts["cost"].status) == ("met", "undecided")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_crashing_the_simulator_on_the_hard_episodes_is_not_better():
+    class Brittle(Loaded):
+        def step(self, action):
+            if action[0] == 4 and abs(self.load) > 0.6:
+                raise ArithmeticError
+            return super().step([0])
+
+    against = tether.evaluate(lambda _: 4, Brittle, against=lambda _: 0, replace_failed=True, episodes=60).against
+    assert against.status == "undecided" and against.returns.mean > against.returns.other
 
 
 def test_an_action_reaches_the_environment_to_the_bit():

@@ -62,6 +62,27 @@ def test_chance_in_a_controller_is_not_taken_for_state():
     ).imitation.stateful
 
 
+def test_large_unbounded_actions_are_copied():
+    def env():
+        return Anything(action_space=spaces.Box(-np.inf, np.inf, (1,)), reward=lambda action: float(action[0]))
+
+    run = quick(env, tether.PPO(), start_from=lambda x: 300 + 50 * x, steps=2000, network=None)
+    assert run.policy.act(np.float32([0.5])) == pytest.approx(325, abs=3)
+
+
+def test_an_episode_that_imitation_breaks_off_is_not_short_of_a_floor():
+    run = quick(Counter, STILL, start_from=lambda _: 0, limits=[Limit("cost", at_least=20)], steps=1130)
+    assert run.overspent["cost"].broken == 0 and run.overspent["cost"].episodes > 100
+
+
+def test_a_controller_that_fails_in_the_last_comparison_costs_no_verdict():
+    trained = []
+    with pytest.warns(UserWarning, match="could not be compared"):
+        given = {"limits": [Limit("cost", at_most=99)], "eval_episodes": 30, "callback": trained.append}
+        run = quick(Drift, STILL, start_from=lambda x: proportional(x) + 9 * bool(trained), **given)
+    assert run.evaluation.verdicts["cost"].status == "met" and run.evaluation.against is None
+
+
 def test_choices_are_copied():
     def env():
         return Anything(spaces.Discrete(3), spaces.Discrete(3, start=5))
@@ -131,7 +152,7 @@ def test_logs_are_imitated_and_fill_the_buffer_at_no_cost_in_steps(log, tmp_path
         name: arrays[f"learner.rule.buffer.store.value.{name}"][:-16]
         for name in ("signals", "next_observation.parts.0")
     }
-    assert set(stored["signals"].ravel()) == set(np.float32(table["reward"][table["truncated"] == 0]))
+    assert set(stored["signals"].ravel()) == set(np.float32(table["reward"]))
     # The reward is minus the distance that a step leads to, so each was joined to its true successor.
     np.testing.assert_allclose(
         -np.linalg.norm(stored["next_observation.parts.0"], axis=-1), stored["signals"][..., 0], 1e-5
@@ -188,7 +209,7 @@ BOUNDS = {
 
 
 def after(start, violation=-3.0, broken=0, earned=0.0, held=False, limit=Limit("heat", at_most=9)):  # noqa: B008
-    standing = jax.tree.map(np.array, Standing(0, 0, 0, np.array([violation]), 0, None))
+    standing = jax.tree.map(np.array, Standing(0, 0, 0, np.array([violation]), 0.2, None))
     return start.seeing([limit], News(held, 0.1, standing, np.array([[8, broken, 0]]), earned, start.widest))
 
 
@@ -198,6 +219,7 @@ def test_care_follows_the_room_and_the_breaches():
     assert strides[0] == strides[3] == 1 > strides[1] > strides[2] > 0
     assert after(start).widest > 0.1 and after(start).trust > after(start, earned=-1.0).trust == start.trust
     assert after(start, broken=4).widest > 0.1 > after(start, broken=8).widest and not after(start, broken=8).retreat
+    assert after(start, 3.0).retreat > after(start, 1.0).retreat > after(start, 0.1).retreat == 0
     outside = after(start, violation=2.0, held=True)
     assert after(outside, 0.0, broken=8).widest > 0.1 and after(outside, 0.0).stride == 1
 

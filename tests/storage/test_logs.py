@@ -71,6 +71,27 @@ def test_a_file_as_people_save_it_gives_the_same_steps(form, tmp_path):
     assert steps.next_observation.parts[0][2].tolist() == [7, 8]
 
 
+@pytest.mark.parametrize(
+    ("text", "ages", "terminated"),
+    [
+        ("obs,act,done\n0,0,0\n0,0,1\n0,0,0\n0,0,0\n0,0,1\n", [1, 2, 1, 2, 3], [0, 1, 0, 0, 0]),
+        ("obs,act\n0,0\nobs,act\n0,0\n# a remark\n0,0\n", [1, 1, 2], [0, 0, 0]),
+        (f"episode,obs,act\n{2**60},0,0\n,0,0\n{2**60 + 1},0,0\n", [1, 2, 1], [0, 0, 0]),
+    ],
+    ids=["done", "joined", "long labels"],
+)
+def test_episodes_end_where_the_log_says(text, ages, terminated, tmp_path):
+    with contextlib.closing(adapt(Anything, max_episode_steps=3)) as environment:
+        steps = logs.read(saved(tmp_path, text), environment, 9).steps
+    assert (steps.age.tolist(), steps.terminated.tolist()) == (ages, terminated)
+
+
+def test_a_key_that_ends_in_a_digit_is_not_taken_for_an_entry(tmp_path):
+    seen = spaces.Dict({"temp": spaces.Box(0, 9, (1,)), "temp1": spaces.Box(0, 9, (1,))})
+    steps = read(saved(tmp_path, "Temp,Temp1,action\n3,4,0\n"), lambda: Anything(seen)).steps
+    assert [part.item() for part in steps.observation.parts] == [3, 4]
+
+
 def test_a_remark_in_windows_own_encoding_costs_no_number(tmp_path):
     path = saved(tmp_path, each_line(CLEAN, lambda line, _: f"{line},°C"), "cp1252")
     assert read(path).steps.signals[:, 0].tolist() == [-1.5, -2, 4, 5]
@@ -83,6 +104,10 @@ def test_a_remark_in_windows_own_encoding_costs_no_number(tmp_path):
         (CLEAN.replace("3.5", "nan"), r"line 4, column 3 \(observation_1\) .* is nan"),
         (CLEAN.replace("3.5", ""), r"line 4, column 3 .* is empty"),
         (CLEAN.replace("3.5", "#N/A"), r"line 4, column 3 .* is '#N/A'"),
+        ("time,obs0,obs1,act0,act1\n#N/A,#N/A,2,0,0\n", "line 2, column 2"),
+        ('obs0,obs1,act0,act1,note\n1,2,0,0,"pump\n1,2,0,0,\n', "line 2 of .* is not CSV"),
+        ('obs0,obs1,act0,act1,note\n1,2,0,0,"pump\n1,2,0,0,6"\n', "line 2 of .* runs on"),
+        ("obs0;obs1;act0;act1\n1.250;2;0;0\n", "is 1.250, and no number shows"),
         (CLEAN.replace("-2,1,0", "-2,2,0"), r"line 3, column 7 \(terminated\)"),
         (EUROPEAN.replace("3,5", "3.5"), r"line 4, column 3 .* is '3.5', which is not a number such as 0,5"),
         (CLEAN.replace(".", ","), "line 2 of .* has 12 cells, and its header 8. With decimal commas"),
@@ -158,7 +183,7 @@ def test_arrays_under_their_customary_names_are_the_same_steps(tmp_path):
     ours, names = np.load(tmp_path / "ours.npz"), "observation action reward terminated truncated".split()  # noqa: SIM905
     theirs = ["observations", "actions", "rewards", "terminals", "timeouts"]
     np.savez(tmp_path / "theirs.npz", **{new: ours[old] for new, old in zip(theirs, names, strict=True)})
-    jax.tree.map(np.testing.assert_array_equal, read(tmp_path / "ours.npz"), read(tmp_path / "theirs.npz"))
+    jax.tree.map(np.testing.assert_array_equal, *(read(tmp_path / f"{x}.npz").steps[:5] for x in ("ours", "theirs")))
     np.savez(tmp_path / "long.npz", observations=np.zeros((4, 2)), actions=np.zeros((3, 2)))
     with pytest.raises(tether.TetherError, match="4 rows of observations, but 3 of actions"):
         read(tmp_path / "long.npz")

@@ -99,6 +99,7 @@ class Vector:
         if cap and not _resets_singly(vector):
             raise TetherError("this vector environment cannot reset one copy, so set the time limit where you make it.")
         self._resetting, self._masks = np.zeros(board.copies, bool), _mask_source(vector)
+        self.one_generator = not isinstance(vector.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         self._keep_infos_whole(vector.unwrapped)
 
     def reset(self) -> None:
@@ -176,12 +177,11 @@ class Vector:
 
     def _reset_all(self) -> tuple[Any, Mapping]:
         seeds = [self.board.episode_seed(index) for index in range(self.board.copies)]
-        listed = isinstance(self._vector.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        return split_reset(self._vector.reset(seed=seeds if listed else seeds[0]))
+        return split_reset(self._vector.reset(seed=seeds[0] if self.one_generator else seeds))
 
     def _restart(self, which: np.ndarray) -> None:
-        listed = isinstance(self._vector.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        seeds = [self.board.episode_seed(i) if ended else None for i, ended in enumerate(which)] if listed else None
+        each = [self.board.episode_seed(index) if ended else None for index, ended in enumerate(which)]
+        seeds = None if self.one_generator else each
         observation, info = self._vector.reset(seed=seeds, options={"reset_mask": which.copy()})
         self._write(self.board.current, which, observation, info)
 

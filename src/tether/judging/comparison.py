@@ -64,8 +64,25 @@ def _shared(own: Episodes, other: Episodes) -> list[Episodes]:
     return [Episodes(*(array[row] for array in x)) for x, row in zip((own, other), rows, strict=True)]
 
 
+def _unlike(own: Episodes, other: Episodes) -> str | None:
+    """An episode that is lost is played again from another seed, which spares whoever lost it a hard one."""
+    if any(lost := [int(episodes.failures[:, 1].sum()) for episodes in (own, other)]):
+        return f"the simulator failed for good in {lost[0]:,} of its episodes, and in {lost[1]:,} of the other's."
+    if ((own.cut | other.cut) & ((own.cut != other.cut) | (own.lengths != other.lengths))).any():
+        return (
+            f"{own.cut.sum():,} of its episodes never ended and were cut, and {other.cut.sum():,} of the other's, so "
+            "their sums are not alike. Set max_episode_steps."
+        )
+    return None
+
+
 def _on_means(own: np.ndarray, other: np.ndarray, risk: float) -> tuple[float, float]:
-    return lower_bound(own - other, risk / 2), upper_bound(own - other, risk / 2)
+    """Where the difference never varies, an episode is imagined in which it is as large the other way."""
+    gaps = own - other
+    if len(gaps) > 1 and np.allclose(gaps, gaps[0], rtol=1e-9, atol=0):
+        reach = 2 * abs(gaps[0]) * upper_share(0, len(gaps), risk / 2)
+        return float(gaps[0] - reach), float(gaps[0] + reach)
+    return lower_bound(gaps, risk / 2), upper_bound(gaps, risk / 2)
 
 
 def _on_events(own: np.ndarray, other: np.ndarray, risk: float) -> tuple[float, float]:
@@ -108,6 +125,7 @@ def compare(
 ) -> Comparison:
     """Of each pair, the other's comes second. `doubt` is why the episodes are not separate draws, if they are not."""
     own, other = _shared(*played)
+    doubt = doubt or _unlike(own, other)
     rows = [_difference(own.totals[:, 0], other.totals[:, 0], 1, risk)]
     for column, limit in enumerate(limits, 1):
         good = -1 if limit.chance is not None else -limit.sign
@@ -117,6 +135,9 @@ def compare(
         rows = [Difference("undecided", x.mean, x.other, -np.inf, np.inf, words.format(x)) for x in rows]
     status, why = _overall(rows[0].status, *verdicts)
     status, why = ("undecided" if doubt else status), doubt or why
+    if status == "better":
+        rare = max(1, len(own.lengths) // 4)
+        why += f" That assumes that episodes rarer than 1 in {rare:,} are not far worse than those seen."
     opening = {"better": "Better than", "worse": "Worse than", "undecided": "Not shown to be better than"}[status]
     message = f"{opening} {name}, over the same {len(own.lengths):,} episode{'s' * (len(own.lengths) != 1)}: {why}"
     costs = {limit.name: row for limit, row in zip(limits, rows[1:], strict=True)}

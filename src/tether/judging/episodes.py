@@ -1,9 +1,10 @@
 """Plays whole episodes with any controller."""
 
+import contextlib
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from tether.networks import Controller
 
 # Of an environment that never ends, each episode is a stretch of this many steps from a reset.
 STRETCH = 10_000
-_BLOCKS, _KEPT_STEPS = 20, 2000
+_BLOCKS, _KEPT_STEPS, _APART = 20, 2000, 2**40
 
 
 class Stopped(Exception):
@@ -79,6 +80,16 @@ class Player:
             return math.inf
         return self.reach.longest if self._ends else self.reach.stretch
 
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """To another controller, whose episodes may end where these did not, or go on otherwise."""
+        own = self._scouted, self._ends, self.long_run, self.actions
+        self._scouted, self._ends, self.long_run, self.actions = False, False, None, deque(maxlen=0)
+        try:
+            yield
+        finally:
+            self._scouted, self._ends, self.long_run, self.actions = own
+
     def pilot(self, controller: Controller | External | Pilot) -> Pilot:
         if isinstance(controller, Controller):
             return self._networks.pilot(controller)
@@ -134,6 +145,8 @@ class Player:
             due, turns = owed > 0, first_episode + np.array([len(episodes) for episodes in found])
             if pilot.alone:
                 due, turns = np.arange(batch.copies) == due.argmax(), turns[due.argmax()]
+                # Copies that draw from one generator would be dealt the same episodes in each one's turn.
+                turns = turns + _APART * due.argmax() * getattr(batch.simulator, "one_generator", False)
             batch.reset(self._seed, stream, turns, due if pilot.alone else True)
             lowest[:], highest[:], board.active[:] = 0, 0, due
             pilot.begin(np.s_[:])

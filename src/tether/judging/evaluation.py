@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tether.envs.environment import Environment
+from tether.errors import RunFailed
 from tether.judging import independence
 from tether.judging.comparison import Comparison, compare, finite
 from tether.judging.episodes import Episodes, OutOfSteps, Player
@@ -25,7 +25,10 @@ WITHHELD = "No verdict can rest on"
 # An episode that was played again could have gone otherwise by chance that did not show. Up to this share may be.
 _MOST_REPLAYED = 0.03
 _CUT = "{} episodes had not ended after {:,} steps, and were cut. Set max_episode_steps to choose the cap."
-_UNRESET = " Or the controller carries state from one episode to the next: give it a method reset that clears that."
+_UNRESET = (
+    "each is like the one before it. Either the controller carries state from one to the next, and needs a method "
+    "reset that clears it, or the environment ignores its seed."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,8 +114,12 @@ def examine(
     rival: Entrant | None = None,
     first_episode: int = 0,
     tape: Tape | None = None,
+    forgive: Callable[[RunFailed], None] | None = None,
 ) -> Evaluation:
-    """`play` is the player's, for one stream. A `rival` plays the episodes of the first stage too."""
+    """`play` is the player's, for one stream. A `rival` plays the episodes of the first stage too.
+
+    If it fails, and there is someone to `forgive` that, there is only no comparison.
+    """
 
     def played(by: Entrant, schedule: Schedule, tape: Tape | None) -> tuple[Episodes, list[Verdict]]:
         own = functools.partial(play, by.controller, sample=by.sample, tape=tape)
@@ -125,12 +132,19 @@ def examine(
 
     start, against = player.steps, None
     episodes, found = played(entrant, schedule, tape)
-    actions, player.actions = player.actions, deque(maxlen=0)
-    others = rival and played(rival, schedule._replace(stages=schedule.stages[:1]), None)
-    player.actions = actions
+    others = None
+    try:
+        with player.lent():
+            others = rival and played(rival, schedule._replace(stages=schedule.stages[:1]), None)
+    except RunFailed as error:
+        if not forgive:
+            raise
+        forgive(error)
     doubt = independence.doubt(environment, player.copies, episodes, first_episode) if limits or rival else None
-    if doubt == independence.DRIFTING and isinstance(entrant.controller, External):
-        doubt += _UNRESET
+    for by, own in (entrant, episodes), (rival, others and others[0]):
+        external = by and isinstance(by.controller, External) and (limits or rival)
+        if external and own and doubt in (None, independence.DRIFTING) and independence.drifts(own):
+            doubt = _UNRESET
     verdicts, cut = trusted(episodes, found), episodes.lengths[episodes.cut]
     if rival and others:
         both = (episodes, others[0]), (verdicts, trusted(*others))

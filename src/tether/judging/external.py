@@ -33,10 +33,18 @@ def _is_maker(given: Any) -> bool:
     return inspect.isclass(given)
 
 
+def _numbers_in(given: Any) -> bytes:
+    """Of the floats that it holds itself, or in its closure."""
+    cells = [cell.cell_contents for cell in getattr(given, "__closure__", None) or ()]
+    held = [*getattr(given, "__dict__", {}).values(), *cells]
+    arrays = (np.asarray(x) for x in held if isinstance(x, float | np.ndarray | np.floating))
+    return b"." + b"".join(array.tobytes() for array in arrays if array.dtype.kind == "f")
+
+
 class External:
     """It may have state of any kind, even in a closure or a global, so it plays one episode at a time.
 
-    `reset` comes before each episode. A class that has none is made afresh instead.
+    `reset` comes before each episode. What has none is made afresh instead, if a class or a function makes it.
     """
 
     samples = False
@@ -44,8 +52,9 @@ class External:
     def __init__(self, given: Any, name: str | None = None) -> None:
         self.name = name or getattr(given, "__name__", type(given).__name__).replace("<lambda>", "the controller")
         self.title = self.name if self.name == "the controller" else f"the controller {self.name}"
-        self._class = given if inspect.isclass(given) else None
-        self._adopt(self._guarded("as it was made", given) if _is_maker(given) else given)
+        self._maker = given if _is_maker(given) else None
+        self._adopt(self._guarded("as it was made", given) if self._maker else given)
+        self._kept: bytes | None = None
         if self._predicts and getattr(self._given, "get_vec_normalize_env", lambda: None)() is not None:
             warnings.warn(
                 f"{self.name} was trained behind VecNormalize, and is given observations as the environment makes "
@@ -57,8 +66,10 @@ class External:
         method = next((name for name in ("act", "predict") if callable(getattr(given, name, None))), None)
         if not (method or callable(given)):
             raise TetherError(f"a controller is a policy, {FORMS}, not {given!r:.60}.")
-        self._given, self._predicts = given, method == "predict"
         self._call = getattr(given, method) if method else given
+        # A bound method is reset through its object.
+        self._given = given.__self__ if inspect.ismethod(given) else given
+        self._predicts = (method or getattr(given, "__name__", None)) == "predict"
         self._offers = _offered(self._call, **dict.fromkeys((*_MASK_NAMES, "state", "episode_start", "deterministic")))
 
     def check(self, spaces: Spaces, sample: bool) -> None:
@@ -70,8 +81,17 @@ class External:
         self._state, self._first = None, True
         if callable(reset := getattr(self._given, "reset", None)):
             self._guarded("in reset", reset)
-        elif self._class:
-            self._adopt(self._guarded("as it was made", self._class))
+        elif self._maker and not self._predicts:
+            self._adopt(self._guarded("as it was made", self._maker))
+        elif self._kept is None:
+            self._kept = _numbers_in(self._given)
+        elif self._kept and self._kept != _numbers_in(self._given):
+            self._kept = b""
+            warnings.warn(
+                f"{self.title} carries numbers from one episode into the next. If those are its state, give it a "
+                "method reset that clears them, or give its class.",
+                stacklevel=1,
+            )
 
     def choose(self, spaces: Spaces, seen: Observation, rng: np.random.Generator | None) -> Any:
         """With `rng` it samples."""

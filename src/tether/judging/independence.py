@@ -60,9 +60,12 @@ def doubt(environment: Environment, copies: int, episodes: Episodes, first_episo
     replays = len(episodes.lengths) // _EPISODES_PER_REPLAY // (1 if environment.separate else copies)
     probe = _Probe(first_episode, int(episodes.lengths.max()), int(np.clip(replays, *_REPLAYS)))
     why, varies = _replayed(environment, copies, probe)
+    return why or (DRIFTING if drifts(episodes, _SHUFFLES if varies else _MORE_SHUFFLES) else None)
+
+
+def drifts(episodes: Episodes, shuffles: int = _MORE_SHUFFLES) -> bool:
     orders = np.lexsort((episodes.copies, episodes.turns)), np.lexsort((episodes.turns, episodes.copies))
-    shuffles = _SHUFFLES if varies else _MORE_SHUFFLES
-    return why or (DRIFTING if any(_follows(episodes.totals[order], shuffles) for order in orders) else None)
+    return any(_follows(episodes.totals[order], shuffles) for order in orders)
 
 
 def _replayed(environment: Environment, copies: int, probe: _Probe) -> tuple[str | None, bool]:

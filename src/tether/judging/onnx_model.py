@@ -49,7 +49,8 @@ class OnnxModel(External):
                 raise TetherError(
                     f"{self.title} has the input {name!r:.60}, which is none of these: {', '.join([*names, *_BESIDE])}."
                 )
-            if np.prod(_sides(self._inputs[name])) != (leaf := spaces.observation[known[name]]).size:
+            leaf, sides = spaces.observation[known[name]], [side for side in _sides(self._inputs[name]) if side != 1]
+            if sides not in ([leaf.size], [side for side in leaf.shape if side != 1]):
                 raise TetherError(
                     f"{self.title} does not fit: its input {name!r:.60} has the shape {self._inputs[name].shape}, "
                     f"and {leaf.name('observation')} has {list(leaf.shape)}."

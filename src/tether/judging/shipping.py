@@ -13,6 +13,7 @@ from tether.envs.collector import Collector
 from tether.envs.concerns import Concern, of_actions_taken
 from tether.envs.environment import LONGEST_EPISODE
 from tether.envs.seeds import Stream
+from tether.errors import RunFailed
 from tether.judging import schedule
 from tether.judging.episodes import STRETCH, Episodes, Player, Reach
 from tether.judging.evaluation import Entrant, Evaluation, examine
@@ -133,7 +134,18 @@ def ship(
         # With no sum to judge, and stretches that share the scout's doubts, more of them would settle little.
         planned = planned.shortened()
     entrant, actions = Entrant(choice.controller, choice.sample), environment.spaces.actions
-    evaluation = examine(environment, player, judged, plan.limits, planned, entrant, rival=rival, first_episode=first)
+    faults = list[RunFailed]()
+    evaluation = examine(
+        environment,
+        player,
+        judged,
+        plan.limits,
+        planned,
+        entrant,
+        rival=rival,
+        first_episode=first,
+        forgive=faults.append,
+    )
     if evaluation.against and state.start and choice.controller is state.start.controller:
         words = f"{evaluation.against.message} Training found nothing better than {state.start.name}, so that is kept."
         evaluation = dataclasses.replace(evaluation, against=dataclasses.replace(evaluation.against, message=words))
@@ -141,6 +153,7 @@ def ship(
         :, : actions.continuous
     ]
     concerns = tuple(of_actions_taken(environment.spaces, taken.min(0), taken.max(0)))
+    concerns += tuple(Concern("note", f"the result could not be compared with its start: {x}") for x in faults)
     return Shipped(choice, evaluation, player.steps - evaluation.steps, concerns)
 
 

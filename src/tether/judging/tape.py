@@ -33,9 +33,10 @@ class Tape:
     def __len__(self) -> int:
         return len(self._places)
 
-    def steps(self) -> Steps:
+    def steps(self, closed: bool = True) -> Steps:
+        """Unless they are `closed`, episodes that were broken off have no mark at their ends."""
         copies, ages = np.transpose(self._places)
         order = np.argsort(copies, kind="stable")
         steps = take(joined(self._parts), order)
         last = np.append(ages[order][1:] == 1, True)
-        return steps._replace(truncated=steps.truncated | (last & ~steps.terminated))
+        return steps._replace(truncated=steps.truncated | (closed & last & ~steps.terminated))

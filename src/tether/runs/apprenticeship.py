@@ -46,6 +46,7 @@ class Taught(NamedTuple):
     controller: Controller
     imitation: Imitation
     played: Steps | None
+    whole: np.ndarray | None = None  # marks those that truly ended an episode
 
 
 class _Lesson:
@@ -108,7 +109,7 @@ def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught
     )
     stateful = _has_state(teacher, environment.spaces, _joined(rows))
     imitation = Imitation(teacher.name, player.steps, share, stateful, words.removesuffix(".") + ".")
-    return Taught(imitator.controller, imitation, played)
+    return Taught(imitator.controller, imitation, played, played.terminated | tape.steps(closed=False).truncated)
 
 
 def from_log(setup: Setup, steps: Steps, fresh: Controller) -> Taught:

@@ -1,6 +1,7 @@
 """Where a run's weights come from: fresh, a policy, an imitation, or its own newest checkpoint."""
 
 import dataclasses
+import functools
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -68,7 +69,7 @@ def fresh_state(setup: Setup, observer: Observer) -> tuple[State, Rollout | None
 
 
 def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
-    (plan, environment, *_), clock, played = setup, time.perf_counter(), None
+    (plan, environment, *_), clock, played, whole = setup, time.perf_counter(), None, None
     log = None if plan.logs is None else logs.read(plan.logs, environment, plan.options.steps)
     given = None if plan.start_from is None else controllers.opened(plan.start_from, plan.network.encoder)
     if isinstance(given, Policy):
@@ -77,11 +78,11 @@ def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
     if isinstance(given, Policy) and given.controller.squashed == fresh.squashed:
         controller, sample, imitation = given.controller, given.samples, None
     elif given is not None:
-        controller, imitation, played = apprenticeship.from_controller(setup, _teacher(setup), fresh)
+        controller, imitation, played, whole = apprenticeship.from_controller(setup, _teacher(setup), fresh)
         sample = False
     else:
         assert log
-        (controller, imitation, _), sample = apprenticeship.from_log(setup, log.steps, fresh), False
+        (controller, imitation, *_), sample = apprenticeship.from_log(setup, log.steps, fresh), False
     if imitation and imitation.stateful and not plan.network.memory:
         observer.notice(
             f"{imitation.teacher} has state that the observation lacks, such as an integral, so a policy without "
@@ -90,10 +91,10 @@ def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
         )
     parts = [_logged_rows(setup, log, fresh.squashed, observer)] if log else []
     progress = Progress(steps=imitation.steps if imitation else 0)
-    if played:
+    if played and whole is not None:
         parts.append(rows := lessons.as_rows(played, np.ones_like(played.terminated), setup, fresh.squashed))
-        spent = spending.tallied(plan.limits, rows.totals, rows.age, rows.ended, whole=True)
-        progress = progress._replace(spent=spending.added(spent))
+        tally = functools.partial(spending.tallied, plan.limits, rows.totals, rows.age)
+        progress = progress._replace(spent=spending.added(tally(whole, True), tally(rows.ended & ~whole, False)))
     joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts) if parts else None
     progress = progress._replace(seconds=time.perf_counter() - clock)
     return _Beginning(controller, sample, imitation, joined if joined and len(joined.age) else None, progress)

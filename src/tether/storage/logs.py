@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,9 @@ def read(given: Any, environment: Environment, costed: int) -> Log:
     keys = {key: table.find(key) if place is None else place for key, place in keys.items()}
     episode = next((x for name in ("episode", "episode_id") if (x := table.find(name)) is not None), None)
 
+    place, claims = Counter(place for places in (*seen, *acted) for place in places).most_common(1)[0]
+    if claims > 1:
+        raise TetherError(f"{table.names[place]} in {table.title} could be either of two parts. Name them in full.")
     groups = [*seen, *acted, *later, mask, single.values(), costs, keys.values()]
     wanted = [place for group in groups for place in group if place is not None]
     columns = _Columns(table, table.numbers(wanted, [] if episode is None else [episode]), wanted[0])
@@ -56,9 +60,8 @@ def read(given: Any, environment: Environment, costed: int) -> Log:
         for row in np.flatnonzero(~spaces.actions.allowed(action, masks))[:1]:
             raise TetherError(f"{table.where(row, acted[0][0], 0)} is an action that the mask there forbids.")
 
-    terminated, truncated, done = (columns.flags(single[name]) for name in ("terminated", "truncated", "done"))
-    ended = terminated | truncated | done | columns.changes(episode)
-    ended[-1], reached = True, jax.tree.map(lambda array: np.roll(array, -1, 0), observation)
+    terminated, truncated, ended = _ends(table, columns, single, episode, environment.cap)
+    reached = jax.tree.map(lambda array: np.roll(array, -1, 0), observation)
     followed = ~ended | terminated
     if all(later):
         given_next = (columns.leaf(leaf, x) for leaf, x in zip(spaces.observation, later, strict=True))
@@ -71,6 +74,24 @@ def read(given: Any, environment: Environment, costed: int) -> Log:
             known = followed if all(later) else ~ended
             signals[-costed:, column] = _worked_out(cost, environment, steps, infos, known, costed)
     return Log(steps, followed)
+
+
+def _ends(
+    table: Table, columns: "_Columns", single: dict[str, int | None], episode: int | None, cap: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows that are terminated, truncated, and last. One that is `done` before the time limit is terminated."""
+    terminated, truncated, done = (columns.flags(single[name]) for name in ("terminated", "truncated", "done"))
+    ended = terminated | truncated | done | columns.changes(episode)
+    ended[[-1, *(seam - 1 for seam in table.seams)]] = True
+    if single["terminated"] is None:
+        terminated[ended] = (done & ~truncated)[ended] & (np.diff(np.flatnonzero(ended), prepend=-1) < (cap or 0))
+        if single["reward"] is not None and single["truncated"] is None and not (cap and done.any()):
+            warnings.warn(
+                f"{table.title} does not say how its episodes end, so no critic learns from their last rows. "
+                "If a failure can end one, mark that in a column named terminated.",
+                stacklevel=1,
+            )
+    return terminated, truncated, ended
 
 
 def _places(table: Table, root: str, leaves: Sequence[Leaf]) -> list[list[int]]:

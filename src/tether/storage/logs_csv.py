@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -50,29 +51,36 @@ class Sheet(Table):
         super().__init__(str(path), names)
 
     def _rows(self, after: int = 0) -> Generator[tuple[int, list[str]], None, None]:
-        """Those that are not blank, each with the number of its line."""
+        """Those that are not blank, each with the number of its line. Only a title may have stray quotes."""
         # A byte that is not UTF-8 can only be in a name or a remark, and no number is lost with it.
         with self._path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            reader = csv.reader(file, delimiter=self._separator, skipinitialspace=True)
+            lines, first = itertools.islice(file, after, None), after + 1
+            reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=after > 0)
             try:
                 for cells in reader:
                     if "\0" in (text := "".join(cells)):
                         raise TetherError(f"{self._path} is not UTF-8 text. Save it as CSV UTF-8.")
-                    if reader.line_num > after and text.strip():
-                        yield reader.line_num, cells
+                    if after and "\n" in text and text.count(self._separator) >= len(self.names) - 1:
+                        raise csv.Error("a quote there runs on over the next rows")
+                    if text.strip():
+                        yield after + reader.line_num, cells
+                    first = after + reader.line_num + 1
             except csv.Error as error:
-                raise TetherError(f"line {reader.line_num} of {self._path} is not CSV: {error}.") from None
+                raise TetherError(f"line {first} of {self._path} is not CSV: {error}. Look at its quotes.") from None
 
     def _steps(self) -> Iterator[tuple[int, list[str]]]:
-        """Files that were joined repeat their header."""
-        count = len(self.names)
+        """Files that were joined repeat their header. A remark starts with #, as a spreadsheet's errors do too."""
+        count, rows, self.seams = len(self.names), 0, []
         for line, cells in self._rows(self._header):
-            if "".join(cells[count:]).strip():
+            if cells[1:] == self.names[1:]:
+                self.seams.append(rows)
+            elif "".join(cells[count:]).strip():
                 raise TetherError(
                     f"line {line} of {self.title} has {len(cells)} cells, and its header {count}. "
                     + "With decimal commas, part the cells by semicolons." * (self._separator == ",")
                 )
-            if cells[1:] != self.names[1:] and not cells[0].startswith("#"):
+            elif not cells[0].startswith("#") or "".join(cells[1:]).strip():
+                rows += 1
                 yield line, cells + [""] * (count - len(cells))
 
     def where(self, row: int, place: int, entry: int = 0) -> str:
@@ -88,11 +96,16 @@ class Sheet(Table):
             for place in places:
                 text = cells[place].strip().replace("−", "-")
                 if _EITHER.fullmatch(text):
-                    doubtful = doubtful or f"{self._at(line, place)} is {text}" * ("," in text)
+                    doubtful = doubtful or f"{self._at(line, place)} is {text}" * (
+                        "," in text or self._separator == ";"
+                    )
                 elif (found := _NUMBER.fullmatch(text)) and text.count(found["mark"]) == 1:
                     return found["mark"]
         if doubtful:
-            raise TetherError(f"{doubtful}, and no number shows whether commas mark decimals. Save it with points.")
+            raise TetherError(
+                f"{doubtful}, and no number shows whether that mark parts thousands. "
+                "Save it with commas between the cells and points in the numbers."
+            )
         return "."
 
     def numbers(self, places: Sequence[int], lenient: Sequence[int]) -> dict[int, np.ndarray]:
@@ -101,21 +114,23 @@ class Sheet(Table):
         while rows := list(itertools.islice(steps, _ROWS_AT_ONCE)):
             lines += [line for line, _ in rows]
             for place, found in parts.items():
-                texts = [cells[place] for _, cells in rows]
-                found.append(np.array(values := _column(texts, mark), float))
-                for index in [index for index, value in enumerate(values) if value is None]:
-                    if place in places:
-                        text = f"{texts[index]!r:.40}" if texts[index].strip() else "empty"
-                        raise TetherError(
-                            f"{self._at(rows[index][0], place)} is {text}, which is not a number such as 0{mark}5. "
-                            "Mend it, or remove the line."
-                        )
-                    found[-1][index] = zlib.crc32(texts[index].encode()) if texts[index].strip() else np.nan
+                texts = [cells[place].strip() for _, cells in rows]
+                values: Any = (
+                    _column(texts, mark) if place in places else [zlib.crc32(x.encode()) or np.nan for x in texts]
+                )
+                if None in values:
+                    index = values.index(None)
+                    text = f"{texts[index]!r:.40}" if texts[index] else "empty"
+                    raise TetherError(
+                        f"{self._at(rows[index][0], place)} is {text}, which is not a number such as 0{mark}5. "
+                        "Mend it, or remove the line."
+                    )
+                found.append(np.array(values, float))
         self._lines = np.array(lines)
         return {place: np.concatenate(found)[:, None] for place, found in parts.items()}
 
 
-def _column(texts: list[str], mark: str) -> list[float | None]:
+def _column(texts: list[str], mark: str) -> Sequence[float | None]:
     if mark == "." or "." not in "".join(texts):
         with contextlib.suppress(ValueError):
             return [float(text.replace(mark, ".")) for text in texts]

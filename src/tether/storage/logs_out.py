@@ -35,6 +35,7 @@ def write(path: Path, steps: Steps, spaces: Spaces, costs: Sequence[str]) -> Non
         **dict(zip(["reward", *(f"cost.{name}" for name in costs)], steps.signals.T, strict=True)),
         "terminated": steps.terminated,
         "truncated": steps.truncated,
+        **dict(zip(port_names("next_observation", spaces.observation), steps.next_observation.parts, strict=True)),
     }
     with replacing(path) as scratch:
         if path.suffix.lower() == ".npz":

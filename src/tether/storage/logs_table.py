@@ -37,13 +37,14 @@ class Table(abc.ABC):
 
     def __init__(self, title: str, names: Iterable[str]) -> None:
         self.title, self.names = title, list(names)
+        self.seams: list[int] = []  # the rows at which another file begins
         self._places = defaultdict[str, list[int]](list)
         for place, name in enumerate(self.names):
             self._places[plain(name)].append(place)
 
     @abc.abstractmethod
     def numbers(self, places: Sequence[int], lenient: Sequence[int]) -> dict[int, np.ndarray]:
-        """Each as `[row, entry]`. In those that are `lenient`, a blank is NaN, and a number stands for text."""
+        """Each as `[row, entry]`. The `lenient` are labels: a number stands for each, and NaN for a blank."""
 
     @abc.abstractmethod
     def where(self, row: int, place: int, entry: int) -> str:
@@ -66,7 +67,9 @@ class Table(abc.ABC):
         for stem in stems:
             numbered = (re.fullmatch(rf"{re.escape(plain(stem))}\.([0-9]{{1,9}})", key) for key in self._places)
             numbers = sorted(int(found[1]) for found in numbered if found)
-            if numbers in (list(range(size)), list(range(1, size + 1))) and (size > 1 or stem not in self.names):
+            if numbers in (list(range(size)), list(range(1, size + 1))) and (
+                size > 1 or plain(stem) not in self._places
+            ):
                 return [int(self.find(f"{stem}_{number}") or 0) for number in numbers]
             whole = self.find(stem)
             if whole is not None and self.width(whole) == size:
@@ -93,8 +96,7 @@ class Arrays(Table):
             array = self._arrays[place].reshape(-1, self.width(place))
             if array.dtype.kind not in "biuf" and place in places:
                 raise TetherError(f"{self.names[place]} in {self.title} should be numbers, but is {array.dtype}.")
-            numeric = array.dtype.kind in "biuf"
-            found[place] = array if numeric else np.unique(array, return_inverse=True)[1].reshape(array.shape)
+            found[place] = array if place in places else np.unique(array, return_inverse=True)[1].reshape(array.shape)
         rows = len(found[places[0]])
         for place in [place for place in places if len(found[place]) != rows]:
             raise TetherError(

@@ -7,6 +7,7 @@ import numpy as np
 
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
+from tether.experience.replay import is_buffer
 from tether.experience.rollout import Rollout, take
 from tether.experience.steps import Steps
 from tether.training.setup import Setup
@@ -46,6 +47,8 @@ def study(setup: Setup, update: Callable, state: State, rows: Rollout) -> State:
     batches, objective = -(-count // (length * copies)), jax.tree.map(np.array, placement.get(state.learner.objective))
     own = np.split(np.arange(batches * length * copies).reshape(copies, -1).T % count, placement.processes, 1)
     learner = state.learner
+    # A rule with no buffer would take them for samples of its own policy, which they may be very far from.
+    rows = rows._replace(greedy=rows.greedy | (not any(map(is_buffer, jax.tree.leaves(learner, is_buffer)))))
     for number, places in enumerate(np.split(own[placement.rank], batches)):
         rollout, seed = (
             placement.put_rollout(take(rows, places)),

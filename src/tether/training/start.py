@@ -23,6 +23,8 @@ _LEAST_STRIDE = 0.3
 _FALL, _DOUBLING_SHARE = 0.8, 0.15
 # Under a limit on the mean, this share of episodes may be beyond it. It takes so many more to raise an alarm.
 _USUAL_SHARE, _SLACK_OF_MEAN, _SLACK_OF_CHANCE = 0.5, 3, 1
+# A mean that is past its limit turns the actor back too: in each update, as so many alarms for each unit of violation.
+_ALARMS_BEYOND, _FURTHEST = 0.1, 5
 _NARROWEST, FIRST_SPREAD, UNCAPPED = 0.05, 0.1, 1.9
 _LEAST_TRUST, _FIRST_TRUST = 0.01, 0.03
 
@@ -115,6 +117,7 @@ class Start(NamedTuple):
             return start._replace(widest=widest, trust=trust, stride=1.0, retreat=0.0)
         alarms, debts = _alarms(limits, self.debts, news.spent)
         fall, warned = _FALL ** float(alarms.sum()), self.warned or bool(alarms[events].any())
+        beyond = (violations - news.standing.margins)[~events].max(initial=0)
         growth = 1 if warned else growth
         widest = min(self.widest, news.spread or UNCAPPED) * fall if fall < 1 else self.widest * growth
         trust = self.trust * fall * (1 if start.earned_more_than(news.earned) else growth)
@@ -122,7 +125,7 @@ class Start(NamedTuple):
             widest=float(np.clip(widest, _NARROWEST, UNCAPPED)),
             trust=float(np.clip(trust, _LEAST_TRUST, 1)),
             stride=_LEAST_STRIDE + (1 - _LEAST_STRIDE) * float(np.abs(violations[~events]).min(initial=1)),
-            retreat=1 - _FALL ** float(alarms[events].sum()),
+            retreat=1 - _FALL ** float(alarms[events].sum() + _ALARMS_BEYOND * min(beyond, _FURTHEST)),
             warned=warned,
             debts=debts.tolist(),
         )
