@@ -25,16 +25,19 @@ _FALL, _DOUBLING_SHARE = 0.8, 0.15
 _USUAL_SHARE, _SLACK_OF_MEAN, _SLACK_OF_CHANCE = 0.5, 3, 1
 # A mean that is past its limit turns the actor back too: in each update, as so many alarms for each unit of violation.
 _ALARMS_BEYOND, _FURTHEST = 0.1, 5
-_NARROWEST, FIRST_SPREAD, UNCAPPED = 0.05, 0.1, 1.9
+_NARROWEST, FIRST_SPREAD, UNCAPPED = 0.03, 0.1, 1.9
 _LEAST_TRUST, _FIRST_TRUST = 0.01, 0.03
 
 
 class Move(NamedTuple):
-    """What is made of an update. The actor also goes back by the share `retreat` of its way from `home`."""
+    """What is made of an update. The actor also goes back by the share `retreat` of its way from `home`. While
+    `guarded`, the episodes that explore are held to the limits too.
+    """
 
     care: Care
     retreat: Any
     home: Actor
+    guarded: Any
 
     def made(self, old: Controller, new: Controller) -> Controller:
         """The normaliser is part of the policy too, so it waits while the actor does."""
@@ -101,7 +104,7 @@ class Start(NamedTuple):
     def move(self, steps: int) -> Move:
         """For the update that brings the run to so many steps."""
         care = Care(*map(np.float32, (self.stride * (steps > self.held_until), self.widest, self.trust)))
-        return Move(care, np.float32(self.retreat), self.controller.actor)
+        return Move(care, np.float32(self.retreat), self.controller.actor, np.bool_(self.inside and care.stride))
 
     def seeing(self, limits: Sequence[Limit], news: News) -> "Start":
         """Until an event raises an alarm, noise and trust grow; trust only while episodes earn what they did at first.

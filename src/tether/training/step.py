@@ -31,7 +31,7 @@ def update(
     rule: Rule, learner: Learner, rollout: Rollout, seed: Array, progress: Array, move: Move | None = None
 ) -> tuple[Learner, Any, Any]:
     """The next learner, a copy of its explorer, and the few numbers that the host needs."""
-    objective = learner.objective.seeing(rollout)
+    objective = learner.objective.seeing(rollout._replace(greedy=rollout.greedy | move.guarded) if move else rollout)
     learned = rollout._replace(signals=objective.gauge.signals(rollout))
     asked = dataclasses.replace(objective, care=move.care if move else None)
     state, report = rule.update(learner.rule, learned, jax.random.key(seed), asked, progress)
