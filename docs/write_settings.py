@@ -24,9 +24,10 @@ def page():
     records |= {record.__name__: record for record in (Network, *RULES.values(), *WAYS.values())}
     lines = [_OPENING]
     for title, record in records.items():
-        lines += [f"## {title}", "", "| Setting | Default | Meaning | Takes |", "|---|---|---|---|"]
+        lines += [f"## {title}", "", "| Setting | Default | Meaning | Takes | `tune` tries |", "|---|---|---|---|---|"]
         for field in settings.fields(record).values():
-            lines.append(f"| `{field.name}` | {shown(field.default)} | {field.setting.help} | {field.allowed} |")
+            cells = shown(field.default), field.setting.help, field.allowed, ", ".join(map(shown, field.setting.tried))
+            lines.append(f"| `{field.name}` | {' | '.join(cells)} |")
         lines.append("")
     return "\n".join(lines)
 

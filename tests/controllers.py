@@ -10,6 +10,10 @@ def proportional(observation, gain=0.5):
     return np.clip(-gain * observation, -1, 1)
 
 
+def idle(observation):
+    return 0
+
+
 def deadbeat(observation):
     return proportional(observation, 1 / 0.3)
 

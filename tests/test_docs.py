@@ -30,6 +30,22 @@ def test_a_pages_python_runs(name, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_a_run_feeds_mlflow_and_wandb(tmp_path, monkeypatch):
+    quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    for name, value in (quiet | {f"WANDB_{x}_DIR": str(tmp_path) for x in ("CACHE", "CONFIG", "DATA")}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    mlflow, wandb, found = pytest.importorskip("mlflow"), pytest.importorskip("wandb"), [{}, {}]
+    for code, names in zip(blocks(ROOT / "docs/reports.md", "python"), found, strict=True):
+        exec(re.sub(r"steps=[\d_]+", "steps=1536", code), names)
+    wandb.teardown()
+    history = mlflow.MlflowClient().get_metric_history(mlflow.last_active_run().info.run_id, "entropy")
+    assert sorted((x.step, x.value) for x in history) == [(x["steps"], x["entropy"]) for x in found[0]["run"].metrics]
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert all(repr(line["entropy"]).encode() in log.read_bytes() for line in found[1]["run"].metrics)
+
+
 def test_every_train_command_and_settings_file_in_the_manual_is_accepted(monkeypatch):
     from tether.cli import train
 

@@ -24,5 +24,8 @@ from .runs.observer import Run as Run
 from .runs.train import resume as resume
 from .runs.train import train as train
 from .storage.policy_file import load as load
+from .studies.study import Study as Study
+from .studies.sweeping import sweep as sweep
+from .studies.tuning import tune as tune
 
 __version__: str

@@ -43,6 +43,8 @@ class Setting:
     usual: Callable[[Sizes, Any], Any] | None = None
     # The part of a run's memory that grows with it, so that a run that would not fit can say what to lower.
     sizes: Literal["weights", "state", "update"] | None = None
+    # The values that `tune` tries, beside the default.
+    tried: tuple[Any, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Rule(Protocol):
 class Settings:
     """Those that each of Tether's rules has."""
 
-    gamma: Annotated[float, Setting("Discount per step", low=0, high=1)] = 0.99
+    gamma: Annotated[float, Setting("Discount per step", 0, 1, tried=(0.9, 0.97, 0.997, 0.999, 0.9999))] = 0.99
     rollout: Annotated[
         int | None, Setting("Steps per copy in a batch; none picks it from the copies and the budget", 1, 10**8)
     ] = None

@@ -1,25 +1,31 @@
 """`tether eval`."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tether import settings
+from tether.cli.env_args import argument
 from tether.cli.flags import Parser, merged
 from tether.cli.main import NOT_MET
 from tether.cli.outcome import say_comparison, say_evaluation
 from tether.cli.streams import reserved_output
+from tether.cli.studies import varied
+from tether.envs.source import Source
 from tether.errors import TetherError
 from tether.judging.evaluation import Evaluation
 from tether.networks import Policy
+from tether.report import page
 from tether.report.film import film
 from tether.runs.controllers import opened
 from tether.runs.evaluate import EvaluationOptions, measure
-from tether.runs.screen import escaped, tell
+from tether.runs.screen import escaped, lines_of, say, tell
 from tether.runs.train import announce_imports
 from tether.storage import config, policy_file
 from tether.storage.folder import require_run
+from tether.studies import robustness
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -31,18 +37,24 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--env", metavar="ENV", help="Play this environment, and not the run's own")
     parser.add_switch("--json", "Print the result as JSON")
     parser.add_argument("--video", type=Path, metavar="FILE", help="Also film one episode, as .mp4 or .gif")
+    parser.add_argument("--vary", action="append", metavar="KEY=A,B", help="Judge it at each value of an --env-arg")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE.html", help=f"The picture of --vary (default {robustness.NAME})"
+    )
     parser.add_environment_flags()
     parser.add_settings("the evaluation", EvaluationOptions)
     flags = parser.read(arguments, _explain)
     if flags.get("json"):
         with reserved_output() as output:
-            evaluation = _evaluate(flags)
-            print(json.dumps(evaluation.as_json(), indent=2), file=output)
+            result = _evaluate(flags)
+            print(json.dumps(result.as_json(), indent=2, default=str), file=output)
+    elif isinstance(result := _evaluate(flags), Evaluation):
+        say_evaluation(result)
+        say_comparison(result)
     else:
-        evaluation = _evaluate(flags)
-        say_evaluation(evaluation)
-        say_comparison(evaluation)
-    return 0 if all(verdict.status == "met" for verdict in evaluation.verdicts.values()) else NOT_MET
+        say(*lines_of(result, [text for row in result.rows for text, _ in row]))
+    evaluations = [result] if isinstance(result, Evaluation) else [evaluation for _, evaluation in result.cells]
+    return 0 if all(verdict.status == "met" for x in evaluations for verdict in x.verdicts.values()) else NOT_MET
 
 
 def _explain(name: str) -> None:
@@ -52,7 +64,7 @@ def _explain(name: str) -> None:
         )
 
 
-def _evaluate(flags: dict[str, Any]) -> Evaluation:
+def _evaluate(flags: dict[str, Any]) -> Evaluation | robustness.Grid:
     if not {"run", "controller"} & flags.keys():
         raise TetherError(
             "RUN is missing (a run folder, or a policy file). Or give --controller. See tether eval --help."
@@ -78,6 +90,10 @@ def _evaluate(flags: dict[str, Any]) -> Evaluation:
     limits = config.limits_of(table)
     options = settings.picked(EvaluationOptions, table)
 
+    if "vary" in flags:
+        return _over_grid(flags, controller, table, options)
+    if "out" in flags:
+        raise TetherError("--out is for the picture of --vary. To keep a result, use --json or --record.")
     if "video" in flags:
         frames = film(controller, table["env"], config.arguments_of(table), options, flags["video"])
         tell(f"wrote {frames} frames to {escaped(flags['video'])}")
@@ -86,3 +102,20 @@ def _evaluate(flags: dict[str, Any]) -> Evaluation:
     if "record" in flags:
         tell(f"wrote {len(evaluation.returns):,} episodes to {escaped(flags['record'])}")
     return evaluation
+
+
+def _over_grid(
+    flags: dict[str, Any], controller: Any, table: dict[str, Any], options: EvaluationOptions
+) -> robustness.Grid:
+    if {"video", "record"} & flags.keys():
+        raise TetherError("--vary plays many environments, and a film or a log is of one. Pick it with --env-arg.")
+    env, out = table["env"], flags.get("out", Path(robustness.NAME)).expanduser()
+    page.require_place(out)
+    texts = {re.sub(r"^env[-_]args?\.", "", key): values for key, values in varied(flags["vary"]).items()}
+    vary = {key: [argument(key, text, env) for text in values] for key, values in texts.items()}
+    against = opened(flags["against"]) if "against" in flags else None
+    asked = config.limits_of(table), config.arguments_of(table), vary, options, against
+    grid = robustness.Grid.judged(controller, env, *asked, lambda words: tell(escaped(words)))
+    grid.write(out, f"{flags.get('controller') or flags['run']} on {Source(env).name}")
+    tell(f"wrote the picture to {escaped(out)}")
+    return grid

@@ -141,8 +141,8 @@ def shown(value: Any) -> str:
     return str(value).lower()
 
 
-def _pairs(flag: str, given: Iterable[str]) -> dict[str, str]:
-    pairs: dict[str, str] = {}
+def pairs(flag: str, given: Iterable[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
     for text in given:
         name, equals, value = (part.strip() for part in unquoted(text).partition("="))
         if flag == "limit" and name.endswith(("<", ">")) and value:
@@ -151,20 +151,20 @@ def _pairs(flag: str, given: Iterable[str]) -> dict[str, str]:
             floor = ' or "NAME>=VALUE", in quotes, which keep it from the shell' if flag == "limit" else ""
             floor = ", NAME<=VALUE or NAME>=VALUE" if floor and {"<", ">"} & set(text) else floor
             raise TetherError(f"--{flag} takes NAME=VALUE{floor}, not {text!r:.80}.")
-        if name in pairs:
+        if name in found:
             raise TetherError(f'--{flag} is given twice for "{name}". Give each a name of its own.')
-        pairs[name] = value
-    return pairs
+        found[name] = value
+    return found
 
 
 def merged(table: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """A table of settings with flags laid over it. Environment arguments and limits are merged name by name."""
     flags, limits = dict(flags), limit_entries(table)
-    env, pairs = flags.get("env", table.get("env")), _pairs("env-arg", flags.pop("env_arg", ()))
-    arguments = {name: argument(name, text, env) for name, text in pairs.items()}
-    for name, text in _pairs("limit", flags.pop("limit", ())).items():
+    env, given = flags.get("env", table.get("env")), pairs("env-arg", flags.pop("env_arg", ()))
+    arguments = {name: argument(name, text, env) for name, text in given.items()}
+    for name, text in pairs("limit", flags.pop("limit", ())).items():
         # A flag states the whole bound. Only the cost is kept from the table.
         limits[name] = {key: x for key, x in limits.get(name, {}).items() if key == "cost"} | bound_of(name, text)
-    for name, text in _pairs("cost", flags.pop("cost", ())).items():
+    for name, text in pairs("cost", flags.pop("cost", ())).items():
         limits[name] = {**limits.get(name, {}), "cost": unquoted(text)}
     return {**table, **flags, "env_args": {**subtable(table, "env_args"), **arguments}, "limits": limits}

@@ -20,6 +20,8 @@ _COMMANDS = {
     "train": "Train a policy on an environment",
     "eval": "Play a policy or a controller, judge its limits, and compare it with another",
     "resume": "Carry on a run from its checkpoint, or extend it",
+    "sweep": "Train over seeds and values of settings or limits, and compare them",
+    "tune": "Search for better settings",
     "check": "Try an environment, and report its faults",
     "report": "Write a run's report as one HTML file",
     "compare": "Compare runs, grouping seeds of the same settings",

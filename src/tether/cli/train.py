@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from tether.training.default_rule import DEFAULT_RULES
 from tether.training.plan import Plan
 
 _TITLES = {"options": "the run", "network": "the network"}
-_NO_SETTINGS = ("out", "config", "limit", "cost", "env_arg", *settings.fields(Membership))
+_NO_SETTINGS = ("out", "config", "limit", "cost", "env_arg")
 
 
 def _choices(parser: Parser) -> Parser:
@@ -40,14 +40,35 @@ def _choices(parser: Parser) -> Parser:
 
 
 def main(arguments: Sequence[str]) -> int:
-    chosen = _choices(Parser("train", "", add_help=False)).known(arguments)[0]
+    def own_flags(parser: Parser) -> None:
+        parser.usage = "tether train ENV [--algo RULE] [--steps 1M] [--out DIR] [--limit NAME=MOST] [any setting below]"
+        parser.add_argument("--out", type=Path, metavar="DIR", help="A new folder for the run (default: under runs/)")
+        parser.add_settings("several machines", Membership)
+
+    parser = Parser("train", "Train a policy. With --algo or --enforce, --help lists that one's settings.")
+    with contextlib.closing(CommandDisplay()) as display:
+        table, own = asked(parser, arguments, own_flags, tuple(settings.fields(Membership)), display.announce)
+        plan, membership = config.to_plan(table), take_membership(own)
+        run = begin(
+            plan, own["out"].expanduser() if "out" in own else _new_folder(plan, membership), display, membership
+        )
+    return conclude(run)
+
+
+def asked(
+    parser: Parser,
+    arguments: Sequence[str],
+    own_flags: Callable[[Parser], None],
+    own: tuple[str, ...],
+    announce: Callable[[str], None],
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of a run, and apart from them `out` and the command's `own` flags."""
+    chosen = _choices(Parser(parser.prog.split()[-1], "", add_help=False)).known(arguments)[0]
     # Reading these may import the environment, which is not to happen before that is announced.
     chosen.pop("env_arg", None)
     stored = _read(chosen.pop("config").expanduser()) if "config" in chosen else {}
-    parser = Parser("train", "Train a policy. With --algo or --enforce, --help lists that one's settings.")
-    parser.usage = "tether train ENV [--algo RULE] [--steps 1M] [--out DIR] [--limit NAME=MOST] [any setting below]"
     parser.add_subject("env", "A Gymnasium id, module:Id or file.py:Name", required=False)
-    parser.add_argument("--out", type=Path, metavar="DIR", help="A new folder for the run (default: one under runs/)")
+    own_flags(parser)
     parser.add_argument("--start-from", metavar="X", help="Start from a run, a policy, file.py:Name or FILE.onnx")
     parser.add_argument("--logs", metavar="FILE", help="Learn from logged steps: .csv, .npz or a Minari dataset")
     _choices(parser)
@@ -58,24 +79,20 @@ def main(arguments: Sequence[str]) -> int:
         parser.add_settings("whichever rule is chosen", DEFAULT_RULES[-1], only=both, defaults=False)
         for rule in DEFAULT_RULES:
             parser.add_settings(f"{rule.__name__} alone", rule, only=settings.fields(rule).keys() - both)
-    parser.add_settings("several machines", Membership)
 
     def explain(name: str) -> None:
         # The table's own check knows which rule an unknown setting belongs to, and what is spelled like it.
         if name not in ("version", "network"):
-            config.to_plan({**merged(stored, chosen), "env": "", name: None}, also_known=_NO_SETTINGS)
+            config.to_plan({**merged(stored, chosen), "env": "", name: None}, also_known=(*_NO_SETTINGS, *own))
 
     flags = parser.read(arguments, explain)
     flags.pop("config", None)
-    out, membership = flags.pop("out", None), take_membership(flags)
-    with contextlib.closing(CommandDisplay()) as display:
-        if "env" in flags:
-            _refuse_files(flags["env"])
-        unnamed = {name: stored.get(name) for name in ("env", "start_from") if name not in flags}
-        announce_imports(unnamed.get("env"), display.announce, unnamed.get("start_from"))
-        plan = config.to_plan(merged(stored, flags))
-        run = begin(plan, out.expanduser() if out else _new_folder(plan, membership), display, membership)
-    return conclude(run)
+    apart = {name: flags.pop(name) for name in ("out", *own) if name in flags}
+    if "env" in flags:
+        _refuse_files(flags["env"])
+    unnamed = {name: stored.get(name) for name in ("env", "start_from") if name not in flags}
+    announce_imports(unnamed.get("env"), announce, unnamed.get("start_from"))
+    return merged(stored, flags), apart
 
 
 def _read(path: Path) -> dict[str, Any]:

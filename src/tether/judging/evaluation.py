@@ -69,6 +69,9 @@ class Evaluation:
             "verdicts": {name: finite(dataclasses.asdict(verdict)) for name, verdict in self.verdicts.items()},
             "against": self.against and self.against.as_json(),
             "returns": self.returns.tolist(),
+            "lengths": self.lengths.tolist(),
+            "costs": {name: sums.tolist() for name, sums in self.costs.items()},
+            "cut_notice": self.cut_notice,
         }
 
     def __str__(self) -> str:

@@ -32,6 +32,7 @@ class Curve(NamedTuple):
     y: np.ndarray
     colour: str = BLUE
     style: Literal["line", "faint", "dashed", "dot"] = "line"
+    span: np.ndarray | None = None  # the low and the high end of a bar at each point
 
 
 class Chart(NamedTuple):
@@ -43,10 +44,18 @@ class Chart(NamedTuple):
     across: str = "steps"
     scale: Literal["linear", "log", "share"] = "linear"
     floor: float | None = None
+    from_zero: bool = True
 
 
 def level(label: str, value: float, colour: str = RED) -> Curve:
     return Curve(label, None, np.array([value], float), colour, "dashed")
+
+
+def judged_points(x: np.ndarray, y: np.ndarray, statuses: Sequence[str]) -> list[Curve]:
+    colours, found = {"met": GREEN, "undecided": ORANGE, "violated": RED}, np.array(statuses)
+    return [
+        Curve(name, x[found == name], y[found == name], c, "dot") for name, c in colours.items() if name in statuses
+    ]
 
 
 def thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -70,6 +79,9 @@ def image(chart: Chart, large: bool = False) -> str:
         if curve.x is None:
             axes.axhline(curve.y[0], color=curve.colour, **_STYLES[curve.style])
             continue
+        if curve.span is not None:
+            known = np.isfinite(curve.span).all(0)
+            axes.vlines(curve.x[known], *curve.span[:, known], color=curve.colour, linewidth=1.2)
         x, y, least, most = thinned(curve.x, curve.y)
         axes.plot(x, y, color=curve.colour, **_STYLES["dot" if len(x) == 1 else curve.style])
         if curve.style == "line" and chart.scale != "share" and (least < most).any():
@@ -86,7 +98,7 @@ def image(chart: Chart, large: bool = False) -> str:
         axes.set_ylim(-0.04, 1.04)
     elif chart.floor is not None and low < chart.floor < high:
         axes.set_ylim(chart.floor, high + 0.05 * (high - chart.floor))
-    axes.set_xlim(left=0)
+    axes.set_xlim(left=0 if chart.from_zero else None)
     axes.xaxis.set(major_locator=MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]), major_formatter=FuncFormatter(_tick))
     axes.yaxis.set_major_formatter("{x:.0%}" if chart.scale == "share" else FuncFormatter(_tick))
     axes.set_xlabel(chart.across, color=GREY, fontsize=10, labelpad=2)

@@ -1,7 +1,7 @@
 """The comparison of several runs: as text, as JSON and as a page."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,10 @@ class Comparison:
     def __str__(self) -> str:
         return "\n\n".join([*map(_described, self.groups), *filter(None, [self.caution])])
 
-    def write(self, out: Path) -> None:
+    def write(
+        self, out: Path, findings: Sequence[str] = (), prices: Sequence[Chart] = (), notes: Sequence[str] = ()
+    ) -> None:
+        """A study's page leads with its `findings` and its charts of `prices`, and ends with its `notes` on trials."""
         runs = [run for group in self.groups for run in group.runs]
         charts = self._charts("Return", "recent_return", runs, [])
         for name in dict.fromkeys(name for run in runs for name in run.limits):
@@ -71,7 +74,8 @@ class Comparison:
             levels = [level(f"limit {number(bound)}", bound) for bound in bounds]
             charts += self._charts(f"Cost: {name}", f"cost/{name}", runs, levels)
         content = {"comparison": self, "runs": runs, "envs": list(dict.fromkeys(run.env for run in runs))}
-        page.write("comparison.html", out.expanduser(), charts=charts, colour=_colour, **content)
+        study: dict[str, Any] = {"findings": findings, "prices": prices, "notes": notes}
+        page.write("comparison.html", out.expanduser(), charts=charts, colour=_colour, **content, **study)
 
     def _charts(self, title: str, figure: str, runs: list[History], levels: list[Curve]) -> list[Chart]:
         longest = max(run.last("seconds") or 0 for run in runs)

@@ -10,11 +10,15 @@ from tether.report import charts, wording
 from tether.storage.files import replacing, require_writable
 
 
-def write(template: str, out: Path, **content: Any) -> None:
+def require_place(out: Path) -> None:
     # The suffix also keeps a slip from overwriting a run's own files.
     if out.suffix.lower() not in (".html", ".htm"):
         raise TetherError(f"{out} is to be a web page. End its name in .html.")
     require_writable(out)
+
+
+def write(template: str, out: Path, **content: Any) -> None:
+    require_place(out)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("tether.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

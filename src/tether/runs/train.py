@@ -100,26 +100,32 @@ def train(
     it, or with `raise_on_interrupt` saves it and raises KeyboardInterrupt, which ends a loop of runs.
     """
     given = dict(locals())
-    for name in unknown:
-        if owners := [r.__name__ for r in (*DEFAULT_RULES, *RULES.values(), Network) if name in settings.fields(r)]:
-            ways = " or ".join(f"tether.{owner}({name}=...)" for owner in list(dict.fromkeys(owners))[:2])
-            raise TetherError(f"{name} is not a setting of train. Give it as {ways}.")
-    settings.refuse_unknown(unknown, list(given)[:-1], "train")
-    plan = Plan(
-        str(env) if isinstance(env, Path) else env,
-        default_rule({}, None) if algorithm is None else algorithm,
-        settings.picked(Options, given),
-        network or Network(),
-        checked(limits),
-        enforce,
-        dict(env_args or {}),
-        start_from,
-        open_rule={} if algorithm is None else None,
-        logs=logs,
-    )
+    plan = planned(given, "train")
     path = None if out is None else Path(out).expanduser()
     membership, watching = settings.picked(Membership, given), settings.picked(Watching, given)
     return _watched(lambda observer: begin(plan, path, observer, membership), callback, watching)
+
+
+def planned(given: Mapping[str, Any], caller: str) -> Plan:
+    """From all the arguments of `train`."""
+    env, algorithm = given["env"], given["algorithm"]
+    for name in given["unknown"]:
+        if owners := [r.__name__ for r in (*DEFAULT_RULES, *RULES.values(), Network) if name in settings.fields(r)]:
+            ways = " or ".join(f"tether.{owner}({name}=...)" for owner in list(dict.fromkeys(owners))[:2])
+            raise TetherError(f"{name} is not a setting of {caller}. Give it as {ways}.")
+    settings.refuse_unknown(given["unknown"], [name for name in given if name != "unknown"], caller)
+    return Plan(
+        str(env) if isinstance(env, Path) else env,
+        default_rule({}, None) if algorithm is None else algorithm,
+        settings.picked(Options, given),
+        given["network"] or Network(),
+        checked(given["limits"]),
+        given["enforce"],
+        dict(given["env_args"] or {}),
+        given["start_from"],
+        open_rule={} if algorithm is None else None,
+        logs=given["logs"],
+    )
 
 
 def resume(

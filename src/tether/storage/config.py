@@ -3,7 +3,7 @@
 import math
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from tether.limits.catalogue import WAYS
 from tether.limits.limit import Limit, checked
 from tether.networks import NETWORKS, Network
 from tether.storage import literals, migrations, projects
-from tether.storage.files import is_text, require_version
+from tether.storage.files import is_text, replacing, require_version
 from tether.storage.literals import OBJECT
 from tether.training.default_rule import DEFAULT_RULES, default_rule
 from tether.training.plan import Options, Plan
@@ -200,6 +200,25 @@ def to_table(plan: Plan) -> dict[str, Any]:
     }
     arguments = {name: storable_argument(value) for name, value in plan.env_args.items()}
     return table | {name: value for name, value in (("limits", limits), ("env_args", arguments)) if value}
+
+
+def write_choice(path: Path, table: Mapping[str, Any]) -> None:
+    """A settings file of just these. It leaves out the seed, and Python objects but for a limit's cost,
+    which stands there so that no run can go without it.
+    """
+
+    def kept(entries: Mapping[str, Any], form: Callable[[Any], Any]) -> dict[str, Any]:
+        return {name: stored for name, value in entries.items() if not is_object(stored := form(value))}
+
+    def plain(value: Any) -> Any:
+        return "none" if value is None else _storable(list(value) if type(value) is tuple else value)
+
+    flat = kept({name: x for name, x in table.items() if name not in ("limits", "env_args", "seed")}, plain)
+    limits = {name: {key: plain(x) for key, x in entry.items()} for name, entry in limit_entries(table).items()}
+    nested = {"limits": limits, "env_args": kept(subtable(table, "env_args"), storable_argument)}
+    with replacing(path) as scratch:
+        text = tomli_w.dumps({"version": VERSION, **flat, **{name: x for name, x in nested.items() if x}})
+        scratch.write_bytes(text.encode())
 
 
 def to_text(plan: Plan, run: Path | None = None) -> str:

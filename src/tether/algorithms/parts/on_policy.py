@@ -27,7 +27,13 @@ _RESTLESS_BONUS, _RESTLESS_SHARE = 2.0, 0.02
 
 def lambda_setting(if_continuous: float) -> Setting:
     words = f"Lambda of the advantage estimates; none is {if_continuous} if any action is continuous, else 0.98"
-    return Setting(words, 0, 1, usual=lambda sizes, _: if_continuous if sizes.spaces.actions.continuous else 0.98)
+    return Setting(
+        words,
+        0,
+        1,
+        usual=lambda sizes, _: if_continuous if sizes.spaces.actions.continuous else 0.98,
+        tried=(0.8, 0.9, 0.95, 0.98, 0.995),
+    )
 
 
 @record
@@ -35,7 +41,7 @@ class Settings(rule.Settings):
     """Those that every on-policy rule has. A rule's record adds its own to them."""
 
     gae_lambda: Annotated[float | None, lambda_setting(0.9)] = None
-    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus", low=0)] = 0.0
+    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus", low=0, tried=(0.003, 0.01, 0.03))] = 0.0
     normalise_values: Annotated[bool, Setting("Fit the critic to returns standardised by running statistics")] = True
     normalise_advantages: Annotated[bool, Setting("Standardise each batch's advantages")] = True
 

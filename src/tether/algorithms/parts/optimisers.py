@@ -29,7 +29,8 @@ Choice: TypeAlias = Literal["adam", "rmsprop", "sgd", "soap"] | optax.GradientTr
 OptimiserChoice = Annotated[
     Choice, Setting("The optimiser; from Python, any Optax transformation too", accepts=is_optax)
 ]
-LearningRate = Annotated[float, Setting("Learning rate at the start", low=0, high=100)]
+RATES = 1e-4, 3e-4, 1e-3, 3e-3
+LearningRate = Annotated[float, Setting("Learning rate at the start", low=0, high=100, tried=RATES)]
 MaxGradNorm = Annotated[float | None, Setting("Cap on the gradient's norm", above=0)]
 
 

@@ -54,7 +54,9 @@ class ActorCritic(rule.Settings):
     bootstrap: Annotated[
         Literal["expected", "max"], Setting("Whether a Q critic looks ahead by the policy or by the best action")
     ] = "expected"
-    return_steps: Annotated[int, Setting("Rewards summed in a target before it bootstraps", low=1, high=256)] = 5
+    return_steps: Annotated[
+        int, Setting("Rewards summed in a target before it bootstraps", 1, 256, tried=(1, 3, 10))
+    ] = 5
     target: Annotated[Literal["soft", "copy", "none"], Setting("How the target network follows the critic")] = "soft"
     target_rate: Annotated[
         float, Setting("Share of the way the target moves to the critic in an update", above=0, high=1)
@@ -76,7 +78,9 @@ class ActorCritic(rule.Settings):
     actor_batch: off_policy.ActorBatch = 256
     actor_optimiser: optimisers.OptimiserChoice = "adam"
     actor_learning_rate: optimisers.LearningRate = 1e-3
-    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus, at the start", low=0)] = 0.05
+    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus, at the start", low=0, tried=(0.01, 0.2))] = (
+        0.05
+    )
     max_grad_norm: optimisers.MaxGradNorm = 1.0
 
     def __post_init__(self) -> None:

@@ -32,7 +32,9 @@ _OPTIMISER = Setting(
 )
 _USUAL_RATE, _MOST_RATE, _UNHURRIED_STEPS = 3e-4, 1e-3, 200_000
 _RATE = f"none is {_USUAL_RATE:g}, or up to {_MOST_RATE:g} in a short run that steers the greedy policy to a limit"
-_LEARNING_RATE = Setting(f"Learning rate at the start; {_RATE}", low=0, high=100, usual=lambda *_: _USUAL_RATE)
+_LEARNING_RATE = Setting(
+    f"Learning rate at the start; {_RATE}", low=0, high=100, usual=lambda *_: _USUAL_RATE, tried=optimisers.RATES
+)
 
 
 def _hastened(settings: "PPO", steps: int) -> "PPO":
@@ -66,9 +68,11 @@ class PPO(Descent):
     usual: ClassVar[rule.Usual] = on_policy.USUAL._replace(steering_greedily=_hastened)
 
     gae_lambda: Annotated[float | None, on_policy.lambda_setting(0.95)] = None
-    epochs: Annotated[int, Setting("Passes over each batch", low=1, high=1000)] = 10
-    minibatch: Annotated[int, Setting("Samples in each gradient step", low=1)] = 128
-    clip: Annotated[float, Setting("How far the probability ratio may move from 1 and still gain", above=0)] = 0.2
+    epochs: Annotated[int, Setting("Passes over each batch", low=1, high=1000, tried=(4, 20))] = 10
+    minibatch: Annotated[int, Setting("Samples in each gradient step", low=1, tried=(64, 256))] = 128
+    clip: Annotated[
+        float, Setting("How far the probability ratio may move from 1 and still gain", above=0, tried=(0.1, 0.3))
+    ] = 0.2
     dual_clip: Annotated[float | None, Setting("Ratio beyond which a negative advantage costs no more", above=1)] = None
     value_clip: Annotated[
         float | None, Setting("How far a value may move and still gain, in the critic's units", above=0)

@@ -41,6 +41,7 @@ _CRITIC_RATE = Setting(
     0,
     100,
     usual=lambda _, settings: 1e-3 if isinstance(settings.critic_optimiser, str) else None,
+    tried=optimisers.RATES[1:],
 )
 _TARGET_RATE = Setting(
     "Share of the way the targets move in a round; none is 0.75", above=0, high=1, usual=lambda *_: 0.75
@@ -55,8 +56,9 @@ _NOISE_CORRELATION = Setting(
     low=0,
     high=1,
     usual=lambda sizes, _: 0.0 if sizes.spaces.actions.choices or sizes.steers_sampling else 0.5,
+    tried=(0, 0.8),
 )
-_RETURN_STEPS = Setting("Rewards summed in a target; none is 1", 1, 256, usual=lambda *_: 1)
+_RETURN_STEPS = Setting("Rewards summed in a target; none is 1", 1, 256, usual=lambda *_: 1, tried=(3, 8))
 _ACTOR_FOLLOWS = Setting("Whose Q the actor climbs; none is the critic", usual=lambda *_: "critic")
 
 
@@ -82,7 +84,8 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
     random_steps: off_policy.RandomStart = None
     rounds: Annotated[int | None, _ROUNDS] = None
     recency: Annotated[
-        float, Setting("Half of all samples come from the newest 2^-recency of the buffer; 1 is uniform", 1, 20)
+        float,
+        Setting("Half of all samples come from the newest 2^-recency of the buffer; 1 is uniform", 1, 20, tried=(1, 2)),
     ] = 3.0
     return_steps: Annotated[int | None, _RETURN_STEPS] = None
     critics: q_critics.Count = 2
@@ -95,13 +98,19 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
     target_rate: Annotated[float | None, _TARGET_RATE] = None
     actor_batch: off_policy.ActorBatch = 512
     actor_follows: Annotated[Literal["target", "critic"] | None, _ACTOR_FOLLOWS] = None
-    max_kl: Annotated[float, Setting("The trust region: most mean KL in one step", above=0, high=10)] = 0.05
+    max_kl: Annotated[
+        float, Setting("The trust region: most mean KL in one step", above=0, high=10, tried=(0.005, 0.015, 0.1))
+    ] = 0.05
     search_trials: trust_region.SearchTrials = 10
     search_shrink: trust_region.SearchShrink = 0.7
     search_gain: trust_region.SearchGain = 0.0
-    final_spread: Annotated[float, Setting("Standard deviation of continuous actions at the end", 0.01, 1.5)] = 0.1
+    final_spread: Annotated[
+        float, Setting("Standard deviation of continuous actions at the end", 0.01, 1.5, tried=(0.03, 0.25))
+    ] = 0.1
     noise_correlation: Annotated[float | None, _NOISE_CORRELATION] = None
-    saturation_penalty: Annotated[float, Setting("Weight of the squared action before its tanh", low=0)] = 0.02
+    saturation_penalty: Annotated[
+        float, Setting("Weight of the squared action before its tanh", low=0, tried=(0.002,))
+    ] = 0.02
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus for discrete actions", low=0)] = 0.2
 
     def __post_init__(self) -> None:

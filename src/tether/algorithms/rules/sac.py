@@ -73,7 +73,8 @@ class SAC(rule.Settings):
     buffer_size: off_policy.BufferSize = 1_000_000
     random_steps: off_policy.RandomStart = None
     replay_ratio: Annotated[
-        float, Setting("Gradient steps of the critics for each step of the environment", above=0, high=100)
+        float,
+        Setting("Gradient steps of the critics for each step of the environment", above=0, high=100, tried=(0.5, 2)),
     ] = 1.0
     critics: q_critics.Count = 2
     critic_hidden: off_policy.CriticHidden = (128, 128)
@@ -81,7 +82,8 @@ class SAC(rule.Settings):
     critic_optimiser: optimisers.OptimiserChoice = "adam"
     critic_learning_rate: optimisers.LearningRate = 1e-3
     target_rate: Annotated[
-        float, Setting("Share of the way the targets move with each step of the actor", above=0, high=1)
+        float,
+        Setting("Share of the way the targets move with each step of the actor", above=0, high=1, tried=(0.005, 0.05)),
     ] = 0.02
     critic_steps: Annotated[int, Setting("Steps of the critics to one of the actor", 1, 10**4, sizes="update")] = 2
     actor_optimiser: optimisers.OptimiserChoice = "adam"

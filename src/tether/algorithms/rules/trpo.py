@@ -25,6 +25,7 @@ _MAX_KL = Setting(
     "The trust region: most mean KL in a step; none is 0.01 per continuous entry, up to 0.03",
     above=0,
     high=10,
+    tried=(0.003, 0.01, 0.03, 0.1),
     # KL is summed over an action's entries, so a region that suits several is too wide for one.
     usual=lambda x, _: 0.03 if x.spaces.actions.choices else min(0.03, 0.01 * x.spaces.actions.continuous),
 )

@@ -1,0 +1,1 @@
+"""Many ordinary runs that answer one question: sweeps, and the search for settings."""
