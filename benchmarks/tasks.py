@@ -118,7 +118,7 @@ class Tabular(gym.Env):
             self.rewards = rng.random(shape) ** 3
             self.costs = rng.random((2, *shape)) * (0.3 + self.rewards)
             self.limits = 0.65 * self.value_of(np.eye(self.ACTIONS)[self.rewards.argmax(1)])[1:]
-            self.best, binding = self._solve()
+            self.best, binding = self.optimum(self.limits)
             if binding and self.value_of(np.full(shape, 1 / self.ACTIONS))[0] < 0.6 * self.best:
                 break
         self._cumulative = self.moves.cumsum(-1)[..., :-1]
@@ -132,7 +132,7 @@ class Tabular(gym.Env):
             spread = np.einsum("sa,sat->t", visits, self.moves)
         return totals
 
-    def _solve(self):
+    def optimum(self, limits):
         """The linear program over visits at each step. It allows policies that read the clock, so none beats it."""
         from scipy.optimize import linprog
 
@@ -140,7 +140,7 @@ class Tabular(gym.Env):
         arriving = np.kron(np.eye(self.LENGTH, k=-1), self.moves.reshape(-1, self.STATES).T)
         starts = (np.arange(len(leaving)) < self.STATES) / self.STATES
         costs = np.tile(self.costs.reshape(2, -1), self.LENGTH)
-        found = linprog(-np.tile(self.rewards.ravel(), self.LENGTH), costs, self.limits, leaving - arriving, starts)
+        found = linprog(-np.tile(self.rewards.ravel(), self.LENGTH), costs, limits, leaving - arriving, starts)
         return (-found.fun, (found.ineqlin.marginals < -0.05).all()) if found.success else (0, False)
 
     def reset(self, *, seed=None, options=None):

@@ -23,6 +23,7 @@ from tether.judging.evaluation import Evaluation
 from tether.judging.verdict import Costs, judge
 from tether.studies import design, price, study, tuning
 from tether.studies.evidence import Estimate
+from tether.studies.space import Space
 
 BANDIT, RULE = f"{toys.__file__}:Bandit", tether.A2C(rollout=16, optimiser="adam")
 BRIEF = {"steps": 256, "envs": 4, "workers": 0, "network": SMALL, "eval_episodes": 30, "progress": False}
@@ -180,6 +181,19 @@ def test_where_nothing_beats_the_defaults_tune_says_so(tmp_path):
         found.findings[0].startswith("Nothing beat the defaults")
         and "gamma" not in (tmp_path / "best.toml").read_text()
     )
+
+
+def test_a_search_tries_every_value_and_then_closes_in_on_the_best():
+    (plan,) = design.checked(table := {"env": BANDIT, "algo": "ppo"}, [{}])
+    space, tried, found = Space(plan, table, {}), [], []
+    goal = space.usual | {"gamma": len(space.values["gamma"]) - 1, "epochs": 0}
+    for _ in range(30):
+        tried.append(places := space.next(tried, found, 30, seed=0))
+        found.append(
+            (0, sum(abs(places[name] - goal[name]) * (1 + 3 * (goal[name] != x)) for name, x in space.usual.items()))
+        )
+    assert tried[0] == space.usual and min(found[16:]) < min(found[:16]) < found[0]
+    assert all({x[name] for x in tried[:16]} == set(range(len(values))) for name, values in space.values.items())
 
 
 def test_a_winner_by_luck_is_claimed_in_at_most_one_search_in_twenty():

@@ -1,5 +1,6 @@
 """The values that a search may try, and Optuna's choice of the next."""
 
+import itertools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -17,9 +18,6 @@ from tether.training.plan import Options, Plan
 
 # A trial as the place of each setting's value in its list.
 Places = dict[str, int]
-# The defaults are good, and a trial that changes them all is almost surely worse. So the first third of the trials
-# each change about this share.
-_CHANGED_SHARE = 0.3
 _ATTEMPTS = 20
 
 
@@ -61,19 +59,25 @@ class Space:
 
     def next(self, tried: Sequence[Places], standings: Sequence[tuple], trials: int, seed: int) -> Places | None:
         """One that has not been `tried`, if any is found. Lower `standings` are better, and only their order counts."""
-        if not tried:
-            return dict(self.usual)
         rng = np.random.default_rng(derive(seed, len(tried)))
-        for attempt in range(100 * _ATTEMPTS):
-            if 3 * len(tried) > trials and attempt < _ATTEMPTS:
-                places = self._suggested(tried, standings, int(rng.integers(2**31)))
-            else:
-                share = _CHANGED_SHARE if attempt < 2 * _ATTEMPTS else 1
-                drawn = {name: int(rng.integers(len(values))) for name, values in self.values.items()}
-                places = {name: x if rng.random() < share else self.usual[name] for name, x in drawn.items()}
-            if places not in tried:
-                return places
-        return None
+        suggested = (self._suggested(tried, standings, int(rng.integers(2**31))) for _ in range(_ATTEMPTS))
+        drawn = ({k: int(rng.integers(len(x))) for k, x in self.values.items()} for _ in range(100 * _ATTEMPTS))
+        ways = [dict(self.usual)], self._screening(trials // 2, seed)[max(len(tried) - 1, 0) :], suggested, drawn
+        return next((places for places in itertools.chain(*ways) if places not in tried), None)
+
+    def _screening(self, most: int, seed: int) -> list[Places]:
+        """Each value once. The defaults are good, and a trial that changes them all is almost surely worse, so the
+        values are dealt out over as many trials as there may be.
+        """
+        rng, names = np.random.default_rng(seed), list(self.values)
+        pairs = [
+            (names[index], place)
+            for index in rng.permutation(len(names))
+            for place in rng.permutation(len(self.values[names[index]])).tolist()
+            if place != self.usual[names[index]]
+        ]
+        count = min(most, len(pairs))
+        return [self.usual | dict(pairs[first::count]) for first in range(count)]
 
     def _suggested(self, tried: Sequence[Places], standings: Sequence[tuple], seed: int) -> Places:
         kinds: Any = {name: optuna.distributions.IntDistribution(0, len(x) - 1) for name, x in self.values.items()}
