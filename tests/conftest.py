@@ -9,6 +9,8 @@ import pytest
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("TETHER_CACHE", os.path.join(tempfile.gettempdir(), f"tether-tests-{os.getuid()}"))
 os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", OPENBLAS_NUM_THREADS="1")
+# Setting up its logging closes every other handler's stream, and one of those is pytest's.
+os.environ["SUBMITIT_LOG_LEVEL"] = "NOCONFIG"
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A study is ordinary runs, is refused before it starts or else carried through, and claims no more than they show."""
 
+import functools
 import io
 import json
 import os
@@ -8,19 +9,24 @@ import subprocess
 import sys
 import time
 import tomllib
+import types
 from concurrent.futures import Future
+from pathlib import Path
 
 import controllers
+import gymnasium as gym
 import numpy as np
+import optax
 import pytest
 import toys
 from bench import SMALL, flat, quick
 from scipy import stats
 
 import tether
-from tether.envs.children import unpacked
+from tether.envs.children import packed, unpacked
 from tether.judging.evaluation import Evaluation
 from tether.judging.verdict import Costs, judge
+from tether.storage.identity import described
 from tether.studies import design, price, study, tuning
 from tether.studies.evidence import Estimate
 from tether.studies.space import Space
@@ -36,8 +42,8 @@ class Here:
     def __init__(self):
         self.jobs = []
 
-    def submit(self, _, packed):
-        future, job = Future(), unpacked(io.BytesIO(packed))
+    def submit(self, _, sent):
+        future, job = Future(), unpacked(io.BytesIO(sent))
         self.jobs.append(job)
         future.set_result(job())
         return future
@@ -119,11 +125,56 @@ def test_a_mistake_is_refused_before_anything_is_written(words, message, tether_
         ({"at_least": 0.9, "per": "step"}, 0.8, {"at_least": 0.8, "per": "step"}),
         ({"chance": 0.01, "cost": "x"}, "0.05", {"chance": 0.05, "cost": "x"}),
         ({"at_most": 25, "chance": 0.05}, 30, {"at_most": 30, "chance": 0.05}),
+        ({"at_least": 0.9}, "<=0.5", {"at_most": 0.5}),
         ({"at_most": 25, "cost": "x"}, "1%", {"chance": 0.01, "cost": "x"}),
     ],
 )
 def test_a_varied_limit_keeps_its_kind(had, value, becomes):
     assert design.changed({"limits": {"x": had}}, {"limits.x": value})["limits"]["x"] == becomes
+
+
+def plant_class(mass):
+    names = {"Drift": toys.Drift, "MASS": mass, "__name__": "notebook"}
+    exec("class Plant(Drift):\n    def step(self, action):\n        return Drift.step(self, action / MASS)", names)
+    return names["Plant"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        np.int64,
+        np.float32,
+        plant_class,
+        lambda x: Path(str(x)),
+        lambda x: optax.adam(x / 10),
+        lambda x: functools.partial(toys.Drift, scale=x),
+        lambda x: lambda obs, action, info: obs[0] > x,
+        lambda x: gym.make("Pendulum-v1", g=x),
+        lambda x: types.SimpleNamespace(gains=np.full(3, x)),
+    ],
+)
+def test_an_object_is_known_by_what_it_holds(make):
+    assert described(make(1)) == described(make(1)) != described(make(2))
+
+
+def test_an_edited_plant_is_another_study_and_a_scripts_own_id_reaches_its_runs(tmp_path):
+    (plant := tmp_path / "plant.py").write_text("from toys import Drift")
+    before = study.identified("sweep", {"env": f"{plant}:Drift"}, {})
+    plant.write_text("from toys import Drift  # edited")
+    assert study.identified("sweep", {"env": f"{plant}:Drift"}, {}).subject != before.subject
+    gym.register("toys/Heavy-v0", "gymnasium.envs.classic_control:PendulumEnv", kwargs={"g": 15.0})
+    sent = packed(None)
+    del gym.registry["toys/Heavy-v0"]
+    unpacked(io.BytesIO(sent))
+    assert gym.spec("toys/Heavy-v0").kwargs == {"g": 15.0}
+
+
+def test_a_robot_that_would_lose_its_changes_on_the_way_is_refused():
+    pytest.importorskip("mujoco")
+    design.checked({"env": (robot := gym.make("InvertedPendulum-v5")), "algo": "ppo"}, [{}])
+    robot.unwrapped.model.body_mass[:] *= 3
+    with pytest.raises(tether.TetherError, match="changed after it was made"):
+        design.checked({"env": robot, "algo": "ppo"}, [{}])
 
 
 def evaluated(earned, cost=0.0):
@@ -203,6 +254,8 @@ def test_a_winner_by_luck_is_claimed_in_at_most_one_search_in_twenty():
     rng = np.random.default_rng(0)
     draws = ([list(map(evaluated, side)) for side in rng.normal(size=(2, 5))] for _ in range(200))
     assert np.mean([tuning._outcome(Search, 1, {}, *sides)[0] for sides in draws]) <= 0.05
+    usual, survivors = [evaluated(x) for x in (1, 2, 3)], [evaluated(x) for x in (99, 100)]
+    assert not tuning._outcome(Search, 1, {}, usual, survivors)[0]
 
 
 @pytest.mark.slow
@@ -248,7 +301,7 @@ def test_the_command_reaches_a_dask_cluster(tether_command, tmp_path):
 def test_the_command_reaches_slurm_through_submitit(tether_command, tmp_path, monkeypatch):
     pytest.importorskip("submitit")
     programs = {
-        "sbatch": f'cat "$1" >> {tmp_path}/jobs; SLURM_JOB_ID=$$ bash "$1" >/dev/null 2>&1 & echo Submitted batch job $$',
+        "sbatch": f'cat "$1" >> {tmp_path}/jobs; SLURM_JOB_ID=$$ bash "$1" &>/dev/null & echo Submitted batch job $$',
         "srun": 'while [[ $1 != /*python* ]]; do shift; done; exec "$@"',
         "sacct": "",
     }

@@ -30,6 +30,8 @@ def varied(given: Iterable[str]) -> dict[str, list[str]]:
         found[key] = [
             value.strip() for value in (text.split(";") if ";" in text else _VALUE.findall(text)) if value.strip()
         ]
+        if not found[key]:
+            raise TetherError(f"--vary {key} is given no values.")
         numbers = [value for value in found[key] if re.fullmatch(r"-?\d+", value)]
         if ";" not in text and (any(re.match(r"0\d", x) for x in numbers) or len(set(numbers)) < len(numbers)):
             raise TetherError(

@@ -39,7 +39,8 @@ def _registry() -> list[bytes]:
     entries = []
     for spec in gym.registry.values():
         entry = spec.entry_point
-        if not str(entry).startswith(("gymnasium.", "envpool.", "tether.")):
+        # A user may give a library's class an id of their own, or other arguments.
+        if not str(entry).startswith(("envpool.", "tether.")):
             with contextlib.suppress(Exception):
                 own: Any = load_env_creator(str(entry)) if str(entry).startswith("__main__:") else entry
                 entries.append(cloudpickle.dumps(dataclasses.replace(spec, entry_point=own)))
@@ -52,5 +53,5 @@ def unpacked(stream: IO[bytes]) -> Any:
     for entry in entries:
         with contextlib.suppress(Exception):
             spec = pickle.loads(entry)
-            gym.registry.setdefault(spec.id, spec)
+            gym.registry[spec.id] = spec
     return pickle.load(stream)

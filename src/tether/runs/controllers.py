@@ -29,6 +29,12 @@ def anchored(given: Any) -> Any:
     return f"{file.absolute()}:{name}" if name else str(file.absolute())
 
 
+def file_of(given: Any) -> Path | None:
+    """The one that it is read from, if any."""
+    file = _split(given)[0] if isinstance(given, str) else None
+    return file / policy_file.NAME if file and file.is_dir() else file
+
+
 def python_file(given: Any) -> Path | None:
     """The one that opening it would import."""
     file, name = _split(given) if isinstance(given, str) else (None, "")

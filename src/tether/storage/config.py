@@ -3,10 +3,11 @@
 import math
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
 
 from tether import settings
@@ -203,19 +204,17 @@ def to_table(plan: Plan) -> dict[str, Any]:
 
 
 def write_choice(path: Path, table: Mapping[str, Any]) -> None:
-    """A settings file of just these. It leaves out the seed, and Python objects but for a limit's cost,
-    which stands there so that no run can go without it.
-    """
-
-    def kept(entries: Mapping[str, Any], form: Callable[[Any], Any]) -> dict[str, Any]:
-        return {name: stored for name, value in entries.items() if not is_object(stored := form(value))}
+    """A settings file of just these, but for the seed. A Python object keeps its mark, so no run can go without it."""
 
     def plain(value: Any) -> Any:
         return "none" if value is None else _storable(list(value) if type(value) is tuple else value)
 
-    flat = kept({name: x for name, x in table.items() if name not in ("limits", "env_args", "seed")}, plain)
+    def argument(value: Any) -> Any:
+        return storable_argument(value.item() if isinstance(value, np.generic) else value)
+
+    flat = {name: plain(value) for name, value in table.items() if name not in ("limits", "env_args", "seed")}
     limits = {name: {key: plain(x) for key, x in entry.items()} for name, entry in limit_entries(table).items()}
-    nested = {"limits": limits, "env_args": kept(subtable(table, "env_args"), storable_argument)}
+    nested = {"limits": limits, "env_args": {name: argument(x) for name, x in subtable(table, "env_args").items()}}
     with replacing(path) as scratch:
         text = tomli_w.dumps({"version": VERSION, **flat, **{name: x for name, x in nested.items() if x}})
         scratch.write_bytes(text.encode())

@@ -42,7 +42,7 @@ class Ledger:
         for limit in plan.limits:
             if callable(limit.cost):
                 # The same source compiles to other code under another Python.
-                marks[f'the cost of limit "{limit.name}" ({sys.implementation.cache_tag})'] = fingerprint(limit.cost)
+                marks[f'the cost of limit "{limit.name}" ({sys.implementation.cache_tag})'] = _fingerprint(limit.cost)
         return Ledger(0, marks)
 
     def carrying_on(self, run: Path) -> "Ledger":
@@ -72,7 +72,7 @@ def _read(run: Path) -> Ledger:
         return Ledger(content["looks"], content["marks"])
 
 
-def fingerprint(function: Any) -> str:
+def _fingerprint(function: Any) -> str:
     """Of a function's code and the numbers bound to it. Any other callable is known by its class."""
     bound: list[Any] = []
     if isinstance(function, functools.partial):

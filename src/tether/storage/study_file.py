@@ -1,42 +1,20 @@
 """A study's `study.json`: what it is a study of, and what it has found that no run folder holds."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tether.errors import TetherError
-from tether.storage import folder, literals
+from tether.storage import folder
 from tether.storage.files import is_count, parsed, require_entries, trusting, write_json
-from tether.storage.ledger import fingerprint
+from tether.storage.identity import described, hashed, of_file
 
 NAME = "study.json"
 VERSION = 1
 # These change how runs are carried out, and not what they learn.
 _FREE = ("workers", "checkpoint_seconds", "device", "render")
-_LONGEST = 200
-
-
-def described(value: Any) -> Any:
-    """In JSON's terms, and the same in every process. A Python object is known as `resume` knows a cost."""
-    if isinstance(value, Mapping):
-        return {str(key): described(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and len(value) <= _LONGEST:
-        return list(map(described, value))
-    if isinstance(value, np.ndarray):
-        return f"an array with the hash {_hashed(value.tobytes())}"
-    if (stored := literals.stored(value)) == literals.OBJECT:
-        return getattr(value, "__qualname__", None) if isinstance(value, type) else fingerprint(value)
-    text = repr(stored)
-    return text if len(text) <= _LONGEST else f"{text[:60]}... with the hash {_hashed(text.encode())}"
-
-
-def _hashed(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:8]
 
 
 @dataclass
@@ -50,13 +28,15 @@ class StudyFile:
     findings: list[str] = field(default_factory=list)
 
     @staticmethod
-    def of(kind: str, table: Mapping[str, Any], vary: Mapping[str, Any]) -> "StudyFile":
+    def of(kind: str, table: Mapping[str, Any], vary: Mapping[str, Any], files: Mapping[str, Path]) -> "StudyFile":
+        """It is also of what is in the `files` that its settings name."""
         own = {name: value for name, value in table.items() if name not in _FREE}
+        own |= {f"{name} file's hash": of_file(path) for name, path in files.items()}
         return StudyFile({"kind": kind, **described(own), "vary": [[key, described(x)] for key, x in vary.items()]})
 
     @property
     def digest(self) -> str:
-        return _hashed(json.dumps(self.subject, sort_keys=True).encode())
+        return hashed(json.dumps(self.subject, sort_keys=True).encode())
 
     def require_place(self, path: Path) -> None:
         if not (path / NAME).exists():

@@ -1,6 +1,7 @@
 """What a study runs: a table of settings, and the changes to it. All are checked before any run starts."""
 
 import contextlib
+import copy
 import itertools
 import math
 import numbers
@@ -8,6 +9,10 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+import cloudpickle
+from gymnasium.utils import EzPickle
+from gymnasium.utils.env_checker import data_equivalence
 
 from tether import settings
 from tether.errors import TetherError
@@ -18,7 +23,7 @@ from tether.storage import config
 from tether.training.plan import Plan
 from tether.training.setup import set_up
 
-MOST_RUNS = 10_000
+MOST_RUNS, _TRACED_STEPS = 10_000, 20
 Table = dict[str, Any]
 _WHOLE = {"limits": "limits.fuel", "env_args": "env_args.mass"}
 
@@ -87,7 +92,7 @@ def changed(table: Table, changes: Table) -> Table:
 def _limit(name: str, entry: Table, value: Any) -> Table:
     """A plain number takes the place of the limit's bound, or if it has none of its chance."""
     given = notation.entry_of(name, value)
-    if given.keys() != {"at_most"}:
+    if given.keys() != {"at_most"} or isinstance(value, Mapping) or "<=" in str(value):
         return {key: x for key, x in entry.items() if key == "cost"} | given
     return entry | {next((x for x in ("at_least", "at_most", "chance") if x in entry), "at_most"): given["at_most"]}
 
@@ -98,6 +103,12 @@ def label(changes: Table) -> str:
 
 def shown(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(getattr(value, "__name__", value))
+
+
+def names(values: list[Any]) -> list[str]:
+    """Those that read alike, as lambdas do, are numbered."""
+    texts = [f"{shown(value):.60}" for value in values]
+    return [f"{text} ({place})" if texts.count(text) > 1 else text for place, text in enumerate(texts, 1)]
 
 
 def slug(changes: Table) -> str:
@@ -132,6 +143,7 @@ def _resolved(alike: list[tuple[Table, Plan]]) -> Iterator[Plan]:
             check_words((first := alike[0][1]).env, first.env_args)
             environment = stack.enter_context(contextlib.closing(first.environment()))
             environment.check_costs()
+            _require_faithful_copy(first.env)
         for changes, plan in alike:
             with blaming(changes):
                 if plan.options.eval_episodes == 0:
@@ -139,6 +151,24 @@ def _resolved(alike: list[tuple[Table, Plan]]) -> Iterator[Plan]:
                 resolved = starts.with_starting_network(plan).resolved(environment)
                 set_up(resolved, environment)
             yield resolved
+
+
+def _require_faithful_copy(env: Any) -> None:
+    """Gymnasium's MuJoCo and Box2D environments are sent as their arguments, which loses what was changed since."""
+
+    def trace(env: Any) -> list[Any]:
+        env.reset(seed=0)
+        env.action_space.seed(0)
+        steps = (env.step(env.action_space.sample()) for _ in range(_TRACED_STEPS))
+        return [copy.deepcopy(x[:2]) for x in itertools.takewhile(lambda x: not (x[2] or x[3]), steps)]
+
+    if isinstance(getattr(env, "unwrapped", None), EzPickle):
+        with contextlib.closing(cloudpickle.loads(cloudpickle.dumps(env))) as sent:
+            if not data_equivalence(trace(env), trace(sent)):
+                raise TetherError(
+                    "this environment was changed after it was made, and a run in another process would get it "
+                    "unchanged. Give a function that makes it and changes it."
+                )
 
 
 @contextlib.contextmanager

@@ -72,6 +72,10 @@ class Training:
                 for scratch in self.run.glob(".*.partial"):
                     scratch.unlink()
             plan = starts.with_starting_network(self.plan)
+            if resuming:
+                # What the actor may not see is settled only as a run begins.
+                hidden = config.read(self.run / config.NAME)["critic_only"]
+                plan = dataclasses.replace(plan, network=dataclasses.replace(plan.network, critic_only=hidden))
             launch.run(Task(plan, self.run, resuming), _Quiet(self.run), Membership(coordinator="off"))
 
 

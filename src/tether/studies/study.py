@@ -67,6 +67,25 @@ def portable(table: design.Table) -> design.Table:
     return table | {name: anchor(table[name]) for name, anchor in anchors.items() if name in table}
 
 
+def identified(kind: str, table: design.Table, vary: Mapping[str, Any]) -> StudyFile:
+    """Runs are only kept for the very plant, controller and logs that they were made with."""
+    env = Source.of(table["env"]) if isinstance(table.get("env"), str) else None
+    start, logs = table.get("start_from"), table.get("logs")
+    files = {
+        "env": env and env.file,
+        "start_from": controllers.file_of(start),
+        "logs": isinstance(logs, str) and Path(logs),
+    }
+    made = (
+        {"registration": (env.spec.entry_point, env.spec.kwargs, env.spec.max_episode_steps)}
+        if env and env.spec
+        else {}
+    )
+    return StudyFile.of(
+        kind, table | made, vary, {name: path for name, path in files.items() if isinstance(path, Path)}
+    )
+
+
 def _anchored_env(env: Any) -> Any:
     return Source.of(env).given if isinstance(env, str | Path) else env
 
@@ -105,6 +124,8 @@ def opened(file: StudyFile, table: design.Table, how: How, size: str, planned: i
         (file := file.carrying_on(path)).write(path)
         panel = None if how.progress is False else watched_panel() or (Lines() if how.progress else None)
         stack.callback(panel.close if panel else int)
+        if kept := sum(jobs.has_ended(run) for run in path.iterdir() if run.is_dir()):
+            size += f"; {kept} kept from before"
         if how.progress is not False:
             (panel.add if panel else tell)(escaped(f"{size}, in {out}"))
         executor = stack.enter_context(one_core_each()) if executor is None else executor
@@ -159,9 +180,11 @@ def judged_again(site: Site, found: Sequence[tuple[Training, Run]]) -> Run | Non
     return dataclasses.replace(run, evaluation=stored.evaluation_of(file.best["evaluation"], path))
 
 
-def about(best: Run | None, failures: Mapping[str, str]) -> list[str]:
+def about(runs: Sequence[Run], best: Run | None, failures: Mapping[str, str]) -> list[str]:
     """The findings that every study ends with."""
     lines = [f"{name} failed: {error.splitlines()[0]}" for name, error in failures.items()]
+    if short := [run.folder.name for run in runs if run.stopped == "callback" and run.folder]:
+        lines.append(f"A callback stopped these before their steps were spent: {', '.join(short)}.")
     if best and best.folder and (evaluation := best.evaluation):
         lines.append(
             f"The best run is {best.folder.name}. Judged again on {len(evaluation.returns):,} fresh episodes, "

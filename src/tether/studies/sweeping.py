@@ -8,9 +8,10 @@ from tether.algorithms.rule import Rule
 from tether.errors import RunFailed
 from tether.report.charts import Chart
 from tether.report.comparison import Comparison
+from tether.report.groups import Group
+from tether.report.history import History
 from tether.report.wording import counted
 from tether.storage import config
-from tether.storage.study_file import StudyFile
 from tether.studies import calls, design, evidence, price, study
 from tether.studies.crew import packed
 from tether.studies.jobs import Training
@@ -40,7 +41,7 @@ def sweep(
 
 def run_sweep(table: design.Table, vary: dict[str, list[Any]], seeds: Any, how: How) -> Study:
     variants = design.grid(vary, len(study.seeds_of(seeds, 0)))
-    plans = design.checked(table, variants)
+    plans, named = design.checked(table, variants), design.grid({key: design.names(x) for key, x in vary.items()})
     table, seeds = study.portable(table), study.seeds_of(seeds, plans[0].options.seed)
     asked = {
         (number, seed): config.to_plan(design.changed(table, {**changes, "seed": seed}))
@@ -51,11 +52,11 @@ def run_sweep(table: design.Table, vary: dict[str, list[Any]], seeds: Any, how: 
     steps = sum(plan.options.steps for plan in asked.values())
     factors = [counted(len(seeds), "seed"), *(f"{counted(len(x), 'value')} of {key}" for key, x in vary.items())]
     size = f"{counted(len(asked), 'run')} ({' × '.join(factors)}), {steps:,} steps in all"
-    file = StudyFile.of("sweep", {name: x for name, x in table.items() if name != "seed"}, vary)
+    file = study.identified("sweep", {name: x for name, x in table.items() if name != "seed"}, vary)
     with study.opened(file, table, how, size, steps) as site:
         work = {}
         for (number, seed), plan in asked.items():
-            stem = f"{number + 1:0{len(str(len(variants)))}d}-{design.slug(variants[number])}-" * bool(vary)
+            stem = f"{number + 1:0{len(str(len(variants)))}d}-{design.slug(named[number])}-" * bool(vary)
             work[number, seed] = Training(plan, site.path / f"{stem}seed{seed}")
         in_order = [work[key] for key in sorted(work)]
         try:
@@ -70,16 +71,18 @@ def run_sweep(table: design.Table, vary: dict[str, list[Any]], seeds: Any, how: 
                 f"every run failed. The first: {next(iter(site.crew.failures.values()), 'it was stopped.')}"
             )
         evaluations = {job.run: run.evaluation for job, run in found if run.evaluation}
-        points = []
-        for number, (changes, plan) in enumerate(zip(variants, plans, strict=True)):
-            if own := [evaluations[run] for seed in seeds if (run := work[number, seed].run) in evaluations]:
-                points.append(price.Point(changes, {limit.name: limit for limit in plan.limits}, own))
+        points, groups = [], list[Group]()
+        for number, (changes, plan) in enumerate(zip(named, plans, strict=True)):
+            if own := [run for seed in seeds if (run := work[number, seed].run) in evaluations]:
+                limits = {limit.name: limit for limit in plan.limits}
+                points.append(price.Point(changes, limits, [evaluations[run] for run in own]))
+                groups.append(Group(len(groups) + 1, changes, list(map(History.read, own))))
         findings = [f"{design.label(x.changes) or 'Return'}: {evidence.described(x.evaluations)}." for x in points]
         charts = list[Chart]()
         for key in [key for key in vary if key.startswith("limits.") and len(vary[key]) > 1]:
             drawn, words = price.priced(key, points)
             charts, findings = charts + drawn, findings + words
-        site.file.findings = findings = findings + study.about(best, site.crew.failures)
+        site.file.findings = findings = findings + study.about([run for _, run in found], best, site.crew.failures)
         site.file.write(site.path)
-        Comparison.of(job.run for job, _ in found).write(site.path / study.PAGE, findings, charts)
+        Comparison(groups).write(site.path / study.PAGE, findings, charts)
         return Study([run for _, run in found], best, site.crew.failures, findings, site.path)

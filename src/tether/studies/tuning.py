@@ -14,7 +14,6 @@ from tether.report.comparison import Comparison
 from tether.report.wording import counted
 from tether.runs import stored
 from tether.storage import config, folder, metrics_log
-from tether.storage.study_file import StudyFile
 from tether.studies import calls, design, evidence, jobs, study
 from tether.studies.crew import packed
 from tether.studies.evidence import Estimate
@@ -67,7 +66,7 @@ def run_search(table: design.Table, vary: dict[str, list[Any]], trials: int, see
     size = f"up to {trials} trials of {plan.algorithm.name} over {', '.join(space.values)}, "
     size += f"then {2 * seeds} runs on fresh seeds; at most {(trials + 2 * seeds) * steps:,} steps in all"
     with study.opened(
-        StudyFile.of("tune", table, space.values), table, how, size, (trials + 2 * seeds) * steps
+        study.identified("tune", table, space.values), table, how, size, (trials + 2 * seeds) * steps
     ) as site:
         search, finals = _Search(site, table, space, plan.options.seed), dict[str, list[Training]]()
         try:
@@ -93,7 +92,9 @@ def run_search(table: design.Table, vary: dict[str, list[Any]], trials: int, see
             return study.interrupted(site, search.work)
         config.write_choice(site.path / SETTINGS, table | (changes if better else {}))
         findings.append(f"{SETTINGS} has the {'winner' if better else 'defaults'}, for --config.")
-        site.file.findings = findings = findings + study.about(best, site.crew.failures)
+        site.file.findings = findings = findings + study.about(
+            [run for _, run in study.ended(search.work)], best, site.crew.failures
+        )
         site.file.write(site.path)
         confirmed = [pair for found in (usual, *tuned) for pair in found]
         if confirmed:
@@ -193,11 +194,11 @@ def _outcome(
     if not winner:
         return False, [f"Nothing beat the defaults: they were the best of {trials}.", *lines]
     lines.insert(0, f"The best of {trials} was number {winner + 1}, with {design.label(changes)}.")
-    if min(len(usual), len(tuned)) < 2:
+    if len(usual) < 2 or len(tuned) < len(usual):
         return False, ["Nothing was shown to beat the defaults, as too many runs failed.", *lines]
     gain, shares = Estimate.of(tuned).less(Estimate.of(usual)), [evidence.met(x) / len(x) for x in (tuned, usual)]
-    if shares == [1, 0]:
-        return True, [f"The tuned settings meet the limits, and the defaults do not. The gain is {gain}.", *lines]
+    if shares == [1, 0] and all(evidence.worst_status([evaluation]) == "violated" for evaluation in usual):
+        return True, [f"The tuned settings meet the limits, and the defaults break them. The gain is {gain}.", *lines]
     if shares[0] < shares[1] or evidence.worst_status(tuned) == "violated":
         return False, ["Nothing beat the defaults: on fresh seeds, the best trial did not keep to the limits.", *lines]
     if gain.interval[0] > 0:
