@@ -71,8 +71,11 @@ def test_a_simulator_that_is_shared_beyond_reach_is_refused(tmp_path):
 
 def test_a_vector_whose_copies_share_a_simulator_is_named_and_gets_no_verdict():
     with pytest.warns(UserWarning, match="vector environment's copies share one simulator"):
-        run = quick(SyncVectorEnv([Shared] * 4), limits=[tether.Limit("cost", 99)], eval_episodes=40)
-    assert run.evaluation.verdicts["cost"].status == "undecided"
+        run = quick(
+            SyncVectorEnv([Shared] * 4), limits=[tether.Limit("cost", 99)], eval_episodes=40, max_episode_steps=20
+        )
+    verdict = run.evaluation.verdicts["cost"]
+    assert verdict.status == "undecided" and "share one simulator" in verdict.message
 
 
 def test_sharing_that_shows_only_in_a_cost_is_found():

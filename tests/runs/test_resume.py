@@ -13,7 +13,7 @@ import optax
 import pytest
 import safetensors.numpy
 import toys
-from bench import quick
+from bench import flat, quick
 from toys import Drift
 
 import tether
@@ -182,7 +182,8 @@ def test_a_new_run_starts_from_a_saved_policy_under_new_limits(tmp_path):
     first = quick(DRIFT, out=tmp_path, network=tether.Network(hidden=(5,), activation="relu"))
     still = tether.A2C(rollout=16, learning_rate=0, optimiser="adam")
     second = quick(DRIFT, still, start_from=tmp_path, network=None, limits=LIMIT, seed=1, sample=True)
-    np.testing.assert_array_equal(*(run.policy.act([0.3, -1], sample=False) for run in (first, second)))
+    actors = [run.policy.controller.actor for run in (first, second)]
+    np.testing.assert_array_equal(*(flat((actor.torso, actor.head)) for actor in actors))
     assert second.policy.controller.normaliser.moments[0].total >= 256
     with pytest.raises(tether.TetherError, match="does not fit"):
         quick("CartPole-v1", start_from=first.policy, network=None)
