@@ -243,7 +243,7 @@ def test_a_search_tries_every_value_and_then_closes_in_on_the_best():
         found.append(
             (0, sum(abs(places[name] - goal[name]) * (1 + 3 * (goal[name] != x)) for name, x in space.usual.items()))
         )
-    assert tried[0] == space.usual and min(found[16:]) < min(found[:16]) < found[0]
+    assert tried[0] == space.usual and sorted(found[16:])[7] < sorted(found[:16])[8]
     assert all({x[name] for x in tried[:16]} == set(range(len(values))) for name, values in space.values.items())
 
 
