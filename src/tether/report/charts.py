@@ -16,6 +16,8 @@ MOST_POINTS = 300
 # These read on a light page and on a dark one.
 BLUE, ORANGE, GREEN, PURPLE, RED, GREY = "#2f7ed8", "#e08214", "#1b9e77", "#9467d0", "#d6455d", "#7d8590"
 PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#d465b0", "#17a8c2", "#a6761d", "#8fa31e")
+# For lines whose points are coloured by their verdicts.
+NEUTRAL = (BLUE, PURPLE, GREY, "#17a8c2", "#d465b0")
 _STYLES: dict[str, dict] = {
     "line": {"linewidth": 1.7},
     "faint": {"linewidth": 0.9, "alpha": 0.35},

@@ -9,7 +9,7 @@ import numpy as np
 
 from tether.judging.evaluation import Evaluation
 from tether.limits.limit import Limit, percent
-from tether.report.charts import PALETTE, Chart, Curve, judged_points
+from tether.report.charts import NEUTRAL, Chart, Curve, judged_points
 from tether.report.wording import number
 from tether.studies import design, evidence
 from tether.studies.evidence import Estimate
@@ -40,7 +40,7 @@ def priced(key: str, points: Sequence[Point]) -> tuple[list[Chart], list[str]]:
     for point in sorted(points, key=level, reverse=by_chance or limits[0].sign > 0):
         lines[design.label({k: x for k, x in point.changes.items() if k != key})].append(point)
     words = []
-    for (others, line), colour in zip(lines.items(), itertools.cycle(PALETTE)):
+    for (others, line), colour in zip(lines.items(), itertools.cycle(NEUTRAL)):
         estimates = [Estimate.of(point.evaluations) for point in line]
         x, y = np.array(list(map(level, line))), np.array([estimate.mean for estimate in estimates])
         curves.append(Curve(others, x, y, colour, span=np.transpose([estimate.interval for estimate in estimates])))

@@ -15,7 +15,7 @@ from tether.envs.catalogue import adapt
 from tether.judging.evaluation import Evaluation
 from tether.limits.limit import Limit
 from tether.report import page
-from tether.report.charts import PALETTE, Chart, Curve, judged_points, level
+from tether.report.charts import NEUTRAL, Chart, Curve, judged_points, level
 from tether.report.wording import cost, number
 from tether.runs.controllers import entered
 from tether.runs.evaluate import EvaluationOptions, measure
@@ -116,7 +116,7 @@ class Grid:
 
     def _chart(self, limit: Limit | None) -> Chart:
         curves = [level("limit", limit.level)] if limit else []
-        for (others, line), colour in zip(self._lines().items(), itertools.cycle(PALETTE)):
+        for (others, line), colour in zip(self._lines().items(), itertools.cycle(NEUTRAL)):
             x = np.array(
                 [changes[self._along] for changes, _ in line] if self._numeric else range(1, len(line) + 1), float
             )
