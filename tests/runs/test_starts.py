@@ -208,9 +208,9 @@ BOUNDS = {
 }
 
 
-def after(start, violation=-3.0, broken=0, earned=0.0, held=False, limit=Limit("heat", at_most=9)):  # noqa: B008
+def after(start, violation=-3.0, broken=0, earned=0.0, held=False, so_far=(8, 0, 0), limit=Limit("heat", at_most=9)):  # noqa: B008
     standing = jax.tree.map(np.array, Standing(0, 0, 0, np.array([violation]), 0.2, None))
-    return start.seeing([limit], News(held, 0.1, standing, np.array([[8, broken, 0]]), earned, start.widest))
+    return start.seeing([limit], News(held, 0.1, standing, np.array([[8, broken, 0]]), earned, start.widest, [so_far]))
 
 
 def test_care_follows_the_room_and_the_breaches():
@@ -233,3 +233,4 @@ def test_an_event_turns_the_actor_back_unless_its_chance_allows_it():
         start = after(start, broken=1, limit=often)
         assert not start.retreat
     assert after(start, broken=4, limit=often).retreat
+    assert not after(tripped, broken=1, so_far=(100, 11, 0), limit=never).retreat

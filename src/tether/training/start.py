@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tether.limits.limit import Limit
+from tether.limits.limit import NEVER, Limit
 from tether.limits.objective import Care
+from tether.maths.confidence import lower_share
 from tether.networks import Actor, Controller
 from tether.training.metrics import Standing
 
@@ -25,6 +26,8 @@ _FALL, _DOUBLING_SHARE = 0.8, 0.15
 _USUAL_SHARE, _SLACK_OF_MEAN, _SLACK_OF_CHANCE = 0.5, 3, 1
 # A mean that is past its limit turns the actor back too: in each update, as so many alarms for each unit of violation.
 _ALARMS_BEYOND, _FURTHEST = 0.1, 5
+# A start is not inside after all once it has had so many events, at this many times their chance.
+_MANY_EVENTS, _PLAINLY = 10, 2
 _NARROWEST, FIRST_SPREAD, UNCAPPED = 0.03, 0.1, 1.9
 _LEAST_TRUST, _FIRST_TRUST = 0.01, 0.03
 
@@ -76,6 +79,7 @@ class News(NamedTuple):
     spent: np.ndarray
     earned: float | None
     spread: float
+    so_far: Sequence[Sequence[float]]  # as `spent`, over the whole run
 
 
 class Start(NamedTuple):
@@ -114,6 +118,7 @@ class Start(NamedTuple):
         """
         events, violations = np.array([x.on_event for x in limits], bool), np.nan_to_num(news.standing.violations)
         start = self._replace(earned=news.earned, inside=bool((violations <= 1).all())) if news.held else self
+        start = start._replace(inside=start.inside and not _plainly_outside(limits, news.so_far))
         growth = 1 if news.held else 2 ** (news.share / _DOUBLING_SHARE)
         if not start.inside:
             widest, trust = min(self.widest * growth, UNCAPPED), min(self.trust * growth, 1)
@@ -132,6 +137,14 @@ class Start(NamedTuple):
             warned=warned,
             debts=debts.tolist(),
         )
+
+
+def _plainly_outside(limits: Sequence[Limit], so_far: Sequence[Sequence[float]]) -> bool:
+    """The first few episodes may have been lucky. Turning back at each event would then keep the actor outside."""
+    return any(
+        limit.on_event and broken > _MANY_EVENTS and lower_share(broken, episodes) > _PLAINLY * (limit.chance or NEVER)
+        for limit, (episodes, broken, _) in zip(limits, so_far, strict=True)
+    )
 
 
 def _alarms(limits: Sequence[Limit], debts: Sequence[float], spent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -106,7 +106,9 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
         progress = Progress(*counts, spending.added(done.spent, tally.spent), spending.added(tally.spending))
         if start and move:
             earned = metrics.recent_return(recent)
-            news = News(not move.care.stride, steps / budget, standing, tally.spent, earned, float(spread))
+            news = News(
+                not move.care.stride, steps / budget, standing, tally.spent, earned, float(spread), progress.spent
+            )
             start = start.seeing(plan.limits, news)
         line = {
             "version": metrics.VERSION,
