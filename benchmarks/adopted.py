@@ -55,7 +55,7 @@ def main():
     model, seeds = PPO("MlpPolicy", make_vec_env(ENV, 16, seed=0), seed=0, **ZOO).learn(MODELS_STEPS), []
     ours = tether.evaluate(model, lambda: Noting(seeds), episodes=EPISODES).returns
     theirs, _ = evaluate_policy(model, Monitor(Repeating(seeds[-EPISODES:])), EPISODES, return_episode_rewards=True)
-    run = tether.train(ENV, start_from=model, limits=[CRASH], steps=STEPS)
+    run = tether.train(ENV, start_from=model, limits=[CRASH], steps=STEPS, eval_episodes=300, progress=True)
     against = run.evaluation.against
     result = {
         "ours": ours.mean(),
