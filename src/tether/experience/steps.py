@@ -1,12 +1,14 @@
 """Steps that were played before: by a controller on the simulator, or on the plant that wrote a log."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from tether.spaces import Observation
+
+Rows = TypeVar("Rows")
 
 
 class Steps(NamedTuple):
@@ -30,5 +32,6 @@ class Steps(NamedTuple):
         return 1 + rows - np.maximum.accumulate(rows * self.starts)
 
 
-def joined(parts: Sequence[Steps]) -> Steps:
+def joined(parts: Sequence[Rows]) -> Rows:
+    """Records of one form, row after row."""
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,7 +12,7 @@ from tether.envs.batch import Batch
 from tether.envs.seeds import Stream, derive
 from tether.errors import TetherError
 from tether.experience.rollout import take
-from tether.experience.steps import Steps
+from tether.experience.steps import Steps, joined
 from tether.judging.episodes import OutOfSteps, Player
 from tether.judging.evaluation import Entrant
 from tether.judging.external import External
@@ -73,10 +72,6 @@ def _quiet(fresh: Controller) -> Controller:
     return dataclasses.replace(fresh, actor=fresh.actor.with_spread(FIRST_SPREAD, jnp.minimum))
 
 
-def _joined(rows: list[Examples]) -> Examples:
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *rows)
-
-
 def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught:
     (plan, environment, *_), rows, tape = setup, list[Examples](), Tape()
     seed, copies = plan.options.seed, environment.fixed_copies or 1
@@ -93,7 +88,7 @@ def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught
         play = functools.partial(player.play, count=10**9, stream=Stream.IMITATION, tape=tape)
         for number, until in enumerate(ends):
             if number:
-                imitator.fit(_joined(rows), derive(seed, Stream.IMITATION, number))
+                imitator.fit(joined(rows), derive(seed, Stream.IMITATION, number))
             pupil = player.pilot(imitator.controller) if imitator.controller else None
             with contextlib.suppress(OutOfSteps):
                 lesson = _Lesson(batch, player.pilot(teacher.controller), pupil, rows)
@@ -101,13 +96,13 @@ def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught
             marks.append((len(rows), len(tape)))
     assert imitator.controller
     played, (last_row, last_step) = tape.steps(), marks[-2]
-    share = explained(imitator.controller, _joined(rows[last_row:]))
+    share = explained(imitator.controller, joined(rows[last_row:]))
     own, teachers = _returns(take(played, np.s_[last_step:])), _returns(take(played, np.s_[: marks[0][1]]))
     words = f"imitated {teacher.name} in {player.steps:,} steps. Where it drives itself, the imitation "
     words += _quality(environment.spaces, share) + f"; it earned {own}, and {teacher.name} {teachers}." * bool(
         own and teachers
     )
-    stateful = _has_state(teacher, environment.spaces, _joined(rows))
+    stateful = _has_state(teacher, environment.spaces, joined(rows))
     imitation = Imitation(teacher.name, player.steps, share, stateful, words.removesuffix(".") + ".")
     return Taught(imitator.controller, imitation, played, played.terminated | tape.steps(closed=False).truncated)
 

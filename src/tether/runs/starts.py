@@ -6,13 +6,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from tether import settings
 from tether.envs.describe import require_match
 from tether.errors import TetherError
 from tether.experience.rollout import Rollout, take
+from tether.experience.steps import joined
 from tether.judging.evaluation import Entrant
 from tether.limits import spending
 from tether.networks import Controller, Network, Policy
@@ -95,9 +95,9 @@ def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
         parts.append(rows := lessons.as_rows(played, np.ones_like(played.terminated), setup, fresh.squashed))
         tally = functools.partial(spending.tallied, plan.limits, rows.totals, rows.age)
         progress = progress._replace(spent=spending.added(tally(whole, True), tally(rows.ended & ~whole, False)))
-    joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts) if parts else None
+    studied = joined(parts) if parts else None
     progress = progress._replace(seconds=time.perf_counter() - clock)
-    return _Beginning(controller, sample, imitation, joined if joined and len(joined.age) else None, progress)
+    return _Beginning(controller, sample, imitation, studied if studied and len(studied.age) else None, progress)
 
 
 def _logged_rows(setup: Setup, log: logs.Log, squashed: bool, observer: Observer) -> Rollout:
