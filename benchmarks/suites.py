@@ -99,6 +99,7 @@ ABLATIONS = {
     "Plain squared errors": {"weigh_errors": False},
     "One round an update": {"rounds": 1},
     "Fresh noise at each step": {"noise_correlation": 0},
+    "No lag": {"lag": False},
     "Uniform replay": {"recency": 1},
     "Three-step returns": {"return_steps": 3},
     "No penalty on saturation": {"saturation_penalty": 0},

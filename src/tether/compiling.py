@@ -42,7 +42,7 @@ def host_device() -> Any:
         return default
 
 
-def _cached(build: Callable[[], Any]) -> Any:
+def cached(build: Callable[[], Any]) -> Any:
     """A cache that the user has given JAX is theirs to keep."""
     if jax.config.values["jax_compilation_cache_dir"]:
         return build()
@@ -105,7 +105,7 @@ class Compiled:
     def prepare(self, *arguments: Any) -> Any:
         """Compiles it now, for arguments that may be only described, and gives JAX's executable."""
         with numerics():
-            self._executable = _cached(lambda: self._jitted.lower(*arguments).compile())
+            self._executable = cached(lambda: self._jitted.lower(*arguments).compile())
         return self._executable
 
     def __call__(self, *arguments: Any) -> Any:

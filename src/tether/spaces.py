@@ -15,6 +15,7 @@ from tether.errors import TetherError
 _FAR = 1e18
 # A deviation within this share of the mean is float32's rounding, and one under this size is float64's.
 _ROUNDING, _DUST = 2.4e-7, 1e-12
+_ONE = np.float32(1)
 MASK_KEYS = ("action_mask", "action_masks")
 
 
@@ -23,6 +24,10 @@ class Observation(NamedTuple):
 
     parts: tuple[Any, ...]
     mask: Any = None
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        return self.parts if self.mask is None else (*self.parts, self.mask)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,12 @@ class Leaf:
     def choices(self) -> tuple[int, ...]:
         """How many values each entry of a `choice` leaf can take."""
         return tuple(int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True))
+
+    @cached_property
+    def codes(self) -> np.ndarray:
+        """Each value of each entry of a `choice` leaf, in order."""
+        values = [low + np.arange(count) for low, count in zip(self.low, self.choices, strict=True)]
+        return np.concatenate(values).astype(np.int32)
 
     @cached_property
     def stored(self) -> np.dtype:
@@ -195,6 +206,16 @@ class Actions:
         return self.continuous + len(self.choices) * max(self.choices, default=0)
 
     @cached_property
+    def real_values(self) -> np.ndarray:
+        """`[choice, value]`, in which a choice with fewer values than the widest is padded."""
+        return np.arange(max(self.choices)) < np.array(self.choices)[:, None]
+
+    @cached_property
+    def mask_places(self) -> np.ndarray:
+        """Where each of those lies in a flat mask."""
+        return (self.real_values.cumsum() - 1).reshape(self.real_values.shape)
+
+    @cached_property
     def bounded(self) -> bool:
         return all(abs(bound) < _FAR for leaf in self.leaves for bound in leaf.low + leaf.high)
 
@@ -250,7 +271,10 @@ class Actions:
     def for_environment(self, raw: np.ndarray) -> tuple[np.ndarray, ...]:
         """`decode`, in each leaf's own number type, whose bounds a float32 may not hold exactly."""
         if self._is_unit_vector:
-            return (np.minimum(np.maximum(raw, -1), 1, dtype=self.leaves[0].dtype),)
+            return (np.minimum(np.maximum(raw, -_ONE), _ONE).astype(self.leaves[0].dtype, copy=False),)
+        if not self.continuous and len(self.leaves) == 1:
+            (leaf,) = self.leaves
+            return ((raw.reshape(raw.shape[:-1] + leaf.shape) + leaf.bounds[0]).astype(leaf.dtype),)
         return tuple(
             part if leaf.dtype == "float32" else np.clip(part, *leaf.bounds).astype(leaf.dtype)
             for leaf, part in zip(self.leaves, self.decode(raw), strict=True)

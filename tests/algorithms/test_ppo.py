@@ -64,7 +64,8 @@ def by_hand(rule, actions, rewards):
         reach = rule.value_clip or np.inf
         counted = abs(targets - value) >= abs(targets - np.clip(value, -reach, reach))
         slope = np.append(by_logits, rule.value_weight * 2 * (counted * (targets - value)).mean())
-        slope *= min(1, (rule.max_grad_norm or np.inf) / np.linalg.norm(slope))
+        for part in np.split(slope, [2]) if rule.apart else [slope]:
+            part *= min(1, (rule.max_grad_norm or np.inf) / max(np.linalg.norm(part), 1e-30))
         if rule.optimiser == "rmsprop":
             power = 0.99 * power + 0.01 * slope**2
             slope /= np.sqrt(power / (1 - 0.99**epoch))
@@ -78,7 +79,8 @@ def by_hand(rule, actions, rewards):
         {"dual_clip": 1.1},
         {"value_clip": 0.4, "entropy_weight": 0.5},
         {"recompute_advantages": True, "clip": 0.1},
-        {"max_grad_norm": 0.5},
+        {"max_grad_norm": 0.3},
+        {"max_grad_norm": 0.3, "apart": False},
         {"normalise_advantages": True},
         {"normalise_values": True},
         {"optimiser": "rmsprop"},

@@ -16,6 +16,7 @@ from toys import Counter, Drift
 import tether
 from benchmarks.tasks import Recall
 from tether.envs.seeds import Stream, derive
+from tether.envs.staffing import Load
 
 COST = [tether.Limit("cost", 100)]
 gym.register("toys/Counter-v0", lambda **arguments: Counter(**arguments), max_episode_steps=4)
@@ -78,20 +79,6 @@ def test_an_environment_that_reuses_its_arrays_trains_like_its_twin():
     runs = [quick(Drift, env_args={"in_place": in_place}, limits=limits) for in_place in (False, True)]
     assert [line["cost/far"] for line in runs[0].metrics] == [line["cost/far"] for line in runs[1].metrics]
     np.testing.assert_array_equal(*(flat(run.policy.controller) for run in runs))
-
-
-def test_workers_change_nothing():
-    limits = [tether.Limit("far", 5, lambda obs, action, info: abs(obs[0])), tether.Limit("wide", 5, "action[0] > 0")]
-    alone, shared = (quick(lambda: Drift(), limits=limits, workers=n, envs=5, eval_episodes=7) for n in (0, 2))
-    np.testing.assert_array_equal(flat(alone.policy.controller), flat(shared.policy.controller))
-    np.testing.assert_array_equal(alone.evaluation.costs["far"], shared.evaluation.costs["far"])
-
-
-def test_workers_are_chosen_only_where_they_pay():
-    from tether.envs.pool import best_workers
-
-    assert best_workers(60e-6, 16, 10**6, 2) == 1 and best_workers(2e-3, 16, 10**6, 8) == 7
-    assert best_workers(3e-6, 16, 10**6, 2) == best_workers(60e-6, 16, 5000, 2) == best_workers(1, 1, 10**6, 2) == 0
 
 
 def test_a_script_with_no_main_guard_trains_its_own_class_with_workers(tmp_path):
@@ -208,6 +195,6 @@ def test_masks_are_never_ignored_nor_asked_of_a_finished_copy():
 
 def test_an_environment_that_cannot_be_made_in_a_worker_stays_in_this_process(monkeypatch):
     here = os.getpid()
-    monkeypatch.setattr("tether.envs.plain.best_workers", lambda *_: 1)
+    monkeypatch.setattr(Load, "best_workers", lambda *_: 1)
     with on_bench(lambda: Counter() if os.getpid() == here else 1 / 0, tether.PPO(), workers=None) as bench:
         assert bench.collector.workers == 0 and bench.collect().ended.any()

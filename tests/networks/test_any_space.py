@@ -11,8 +11,7 @@ import tether
 from benchmarks.tasks import Recall
 from tether.algorithms.parts.on_policy import study
 from tether.envs.describe import describe
-from tether.networks import Controller, Explorer
-from tether.networks.acting import Acting
+from tether.networks import Controller
 from tether.networks.encoders import _channels_last, _patches
 from tether.networks.policy import Policy
 from tether.spaces import Observation
@@ -87,18 +86,6 @@ def test_the_raw_sample_is_scored_while_the_environment_gets_a_legal_action():
     assert np.abs(rollout.action).max() > 2
     np.testing.assert_allclose(env.taken, 0.1 * np.clip(rollout.action[:, 0], -1, 1), atol=1e-7)
     assert update(rule, learner, rollout)[1].clipped_share == 0
-
-
-@pytest.mark.parametrize("network", [tether.Network(), tether.Network(activation="relu", normalise_observations=False)])
-def test_acting_in_numpy_agrees_with_the_network_that_learns(network):
-    rng, described = np.random.default_rng(0), describe(spaces.Box(-1, 1, (5,)), spaces.Box(-1, 1, (3,)))
-    controller = Controller.create(rng, described, network)
-    seen = Observation((rng.standard_normal((16, 5), np.float32) * np.float32([1, 2, 3, 4, 90]),))
-    normaliser = controller.normaliser.seeing(Observation((3 * rng.standard_normal((9, 5), np.float32),)))
-    controller = jax.device_get(Controller(shaken(controller.actor), normaliser))
-    for noise in (None, rng.standard_normal((16, 3), np.float32)):
-        expected = Explorer(controller).act(seen, None, noise)[0]
-        np.testing.assert_allclose(Acting(Explorer(controller))(seen, None, noise)[0], expected, rtol=1e-4, atol=1e-4)
 
 
 def five_of_2000(env):

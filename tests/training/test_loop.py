@@ -137,7 +137,7 @@ def test_a_run_whose_return_fell_ships_an_earlier_policy_that_plays_better(misle
     assert run.evaluation.mean_return == 1 and (run.evaluation_steps > 10) == misled
 
 
-@pytest.mark.parametrize(("env", "hidden", "fetched"), [(Walk, 8, False), (Drift, 256, False), (Drift, 8, True)])
+@pytest.mark.parametrize(("env", "hidden", "fetched"), [(Walk, 8, True), (Drift, 256, False), (Drift, 8, True)])
 def test_weights_come_to_the_host_only_to_act_in_numpy(env, hidden, fetched, monkeypatch):
     network, shapes = tether.Network(hidden=(hidden, hidden)), []
     with on_bench(env, tether.A2C(rollout=16), network=network, limits=[tether.Limit("cost", 5)]) as bench:

@@ -16,23 +16,26 @@ _LARGEST = float(np.finfo(np.float32).max)
 class Batch:
     """Copies of an environment. After `step`, the board holds the transition, and `totals` each episode's sums.
 
-    `first_copy` is the number of its first copy among those of all processes.
+    `first_copy` is the number of the board's first copy among those of all processes. With `rows`, it is the share
+    of the board that its simulator steps. `steps` counts its calls of `step` since the last reset.
     """
 
-    def __init__(self, simulator: Simulator, watchdog: Watchdog, first_copy: int = 0, workers: int = 0) -> None:
-        self.simulator, self.board, self._first_copy = simulator, simulator.board, first_copy
+    def __init__(
+        self, simulator: Simulator, watchdog: Watchdog, first_copy: int = 0, workers: int = 0, rows: range | None = None
+    ) -> None:
+        self.simulator, self.watchdog, self.first_copy = simulator, watchdog, first_copy
+        self.board, self._first_row = simulator.board.part(rows) if rows else simulator.board, rows.start if rows else 0
         self.spaces, self.copies, self.workers = self.board.spaces, self.board.copies, workers
-        self.totals, self.ended = self.board.totals, np.zeros(self.copies, bool)
-        self._watchdog = watchdog
-        self.real_steps, self._steps, self._any_ended = 0, 0, False
+        self.totals, self.ended = self.board.totals, self.board.ended
+        self.real_steps, self.steps = 0, 0
 
     def reset(self, seed: int, stream: Stream, episodes: np.ndarray | int = 0, active: Any = True) -> None:
         """Starts the given episode of each copy's stream. Separate copies that are not `active` are left alone."""
         board = self.board
-        board.seeds[:] = [derive(seed, stream, self._first_copy + copy) for copy in range(self.copies)]
+        board.seeds[:] = [derive(seed, stream, self.first_copy + copy) for copy in range(self.copies)]
         board.episode[:], board.age[:], board.attempt[:], board.active[:] = episodes, 0, 0, active
-        self.totals[:], self.ended[:], self._steps = 0, False, 0
-        self._watchdog.run(self.simulator.reset, self.whereabouts)
+        self.totals[:], self.ended[:], self.steps = 0, False, 0
+        self.watchdog.run(self.simulator.reset, self.whereabouts)
         board.lost[:] = False
         self._check(board.current, "the first observation")
         self._check_masks()
@@ -47,24 +50,24 @@ class Batch:
         board = self.board
         self.post(actions)
         # This runs between all steps, with caches left cold by the simulator, so each NumPy call that is saved shows.
-        if self._any_ended:
+        if np.count_nonzero(self.ended):
             board.age[self.ended], self.totals[self.ended] = 0, 0
         board.age += 1
-        self._steps += 1
-        self._watchdog.run(self.simulator.step, self.whereabouts)
-        self.ended, self.real_steps = board.terminated | board.truncated, int(np.count_nonzero(board.real))
+        self.steps += 1
+        self.watchdog.run(self.simulator.step, self.whereabouts)
+        np.logical_or(board.terminated, board.truncated, self.ended)
+        self.real_steps = int(np.count_nonzero(board.real))
         if self.real_steps < self.copies:
             board.age -= ~board.real
             board.signals[~board.real] = 0
             self.ended &= board.real
             board.age[board.lost], self.totals[board.lost], board.lost[:] = 0, 0, False
-        self._any_ended = bool(np.count_nonzero(self.ended))
         self._check(board.reached, "observation")
         if not np.vdot(board.signals, board.signals) <= _LARGEST:
             for copy, column in np.argwhere(~(np.abs(board.signals) <= _LARGEST)):
                 field = f"the cost {self.simulator.costs.costs[column - 1].name!r}" if column else "the reward"
                 raise self._fault(copy, f"{field} is {board.signals[copy, column]}", " or the cost" * bool(column))
-        if self._any_ended:
+        if np.count_nonzero(self.ended):
             self._check(board.current, "after a reset, observation")
         self._check_masks()
         self.totals += board.signals
@@ -75,7 +78,7 @@ class Batch:
         return np.concatenate([[self.board.signals[copy, 0], self.ended[copy]], *parts, self.board.signals[copy, 1:]])
 
     def whereabouts(self) -> str:
-        return whereabouts(self.simulator, self._first_copy)
+        return whereabouts(self.simulator, self.first_copy)
 
     def close(self) -> None:
         self.simulator.close()
@@ -98,8 +101,9 @@ class Batch:
 
     def _fault(self, copy: Any, what: str, also: str = "") -> RunFailed:
         return RunFailed(
-            f"copy {self._first_copy + copy}, step {self._steps} (step {self.board.age[copy]} of its episode): "
-            f"{what}. Mend the environment{also}; `tether check` helps to find such faults."
+            f"copy {self.first_copy + self._first_row + copy}, step {self.steps} "
+            f"(step {self.board.age[copy]} of its episode): {what}. "
+            f"Mend the environment{also}; `tether check` helps to find such faults."
         )
 
 

@@ -1,5 +1,6 @@
 """The arrays through which a batch and its simulator talk. With workers, they lie in shared memory."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -9,30 +10,27 @@ import numpy as np
 from tether.envs.costs import CostReader
 from tether.envs.seeds import derive
 from tether.errors import RunFailed
-from tether.spaces import Observation, Spaces
+from tether.spaces import Spaces
 
 _MOST_ATTEMPTS = 100
 
 
 class Board:
-    """All its arrays are views of `raw`, so one copy of that records a whole step.
-
-    `memory` gives that many bytes. Given rows of such bytes instead, each array gains that first axis.
-    """
+    """All its arrays lie in one block, of as many bytes as `memory` is asked for."""
 
     def __init__(self, spaces: Spaces, copies: int, signals: int, memory: Callable[[int], Any] = bytearray) -> None:
         self.spaces, self.copies, self._signals = spaces, copies, signals
-        self.raw = np.asarray(memoryview(memory(self._lay_out(None))))
-        self._lay_out(self.raw)
+        self._raw = np.asarray(memoryview(memory(self._lay_out(None, copies))))
+        self._lay_out(self._raw, copies)
 
-    def _lay_out(self, raw: np.ndarray | None) -> int:
-        used, spaces, copies = 0, self.spaces, self.copies
+    def _lay_out(self, raw: np.ndarray | None, copies: int, rows: slice = slice(None)) -> int:
+        used, spaces = 0, self.spaces
 
-        def carve(shape: tuple[int, ...], dtype: Any) -> Any:
+        def carve(shape: tuple[int, ...], dtype: Any, own: slice = rows) -> Any:
             nonlocal used
             start, size = used, math.prod(shape) * np.dtype(dtype).itemsize
             used += -(-size // 64) * 64
-            return None if raw is None else raw[..., start : start + size].view(dtype).reshape(raw.shape[:-1] + shape)
+            return None if raw is None else raw[start : start + size].view(dtype).reshape(shape)[own]
 
         # Written by the batch.
         self.actions = tuple(carve((copies, *leaf.shape), leaf.dtype) for leaf in spaces.actions.leaves)
@@ -41,7 +39,9 @@ class Board:
         self.totals = carve((copies, self._signals), np.float64)  # the episode's sums, this step included
         self.seeds = carve((copies,), np.int64)  # each copy's own, for the stream of episodes being played
         self.episode = carve((copies,), np.int64)  # the batch sets it at a reset; the simulator counts on
-        self.judging = carve((1,), bool)  # asks for `overlooked`
+        self.judging = carve((1,), bool, slice(1))  # asks for `overlooked`
+        self.last_step = carve((1,), np.int64, slice(1))  # each share gives up its stretch once it has made it
+        self.ended = carve((copies,), bool)  # by a real step
         self.attempt = carve((copies,), np.int64)  # how often this episode was lost; the batch clears it at a reset
         # Written by the simulator.
         self.reached = spaces.blank((copies,), carve)  # where the step led, even if the episode ended there
@@ -55,9 +55,12 @@ class Board:
         self.failures = carve((copies, 2), np.int64)  # all so far: those that were made good, and those that were not
         return used
 
-    def history(self, records: np.ndarray) -> "Board":
-        """Reads copies of `raw`, one in each row."""
-        return Board(self.spaces, self.copies, self._signals, lambda size: records)
+    def part(self, rows: range) -> "Board":
+        """A view of some of its copies."""
+        part = copy.copy(self)
+        part.copies = len(rows)
+        part._lay_out(self._raw, self.copies, slice(rows.start, rows.stop))
+        return part
 
     def episode_seed(self, copy: int) -> int:
         seed = derive(self.seeds[copy], self.episode[copy])
@@ -86,12 +89,8 @@ class Board:
                 part[ended] = np.where(self.terminated[ended].reshape(-1, *[1] * len(leaf.shape)), 0, part[ended])
 
     def carry_over(self, rows: Any) -> None:
-        for current, reached in zip(arrays(self.current), arrays(self.reached), strict=True):
+        for current, reached in zip(self.current.arrays, self.reached.arrays, strict=True):
             current[rows] = reached[rows]
-
-
-def arrays(observation: Observation) -> tuple[np.ndarray, ...]:
-    return observation.parts if observation.mask is None else (*observation.parts, observation.mask)
 
 
 class Simulator(Protocol):

@@ -9,7 +9,6 @@ import gymnasium as gym
 import numpy as np
 
 from tether.envs.batch import Batch, random_actions
-from tether.envs.board import arrays
 from tether.envs.calls import mask_method, split_reset, split_step
 from tether.envs.copies import CURE
 from tether.envs.costs import Attributes
@@ -133,7 +132,7 @@ def _trace(batch: Batch) -> list[bytes]:
     rng, seen = np.random.default_rng(1), []
     batch.reset(1, Stream.PROBE)
     for _ in range(_REPEATED_STEPS):
-        seen += [array.tobytes() for array in arrays(batch.board.current)]
+        seen += [array.tobytes() for array in batch.board.current.arrays]
         batch.step(random_actions(batch, rng))
         seen.append(batch.board.signals.tobytes())
     return seen

@@ -1,22 +1,22 @@
 """Collects rollouts from a batch of environments, and brings that batch back to where it stood."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from tether.envs.batch import Batch
-from tether.envs.board import Board, arrays
+from tether.envs.pool import Pool
 from tether.envs.seeds import Stream, derive
+from tether.envs.stretch import Played, Steps, Stretch
 from tether.errors import RunFailed
 from tether.experience.placement import Placement
-from tether.experience.rollout import Rollout, acts_greedily, take
+from tether.experience.rollout import Rollout, take
 from tether.networks import Acting, Explorer
 
 # Actions are kept, to replay the episodes in progress, for at most this many bytes. Older episodes restart instead.
 _LONGEST_LOG_BYTES = 32 << 20
-# A lone copy's episode may never end, so its turn does.
-_LONGEST_TURN = 1024
 
 # Where the environments stand between rollouts: named arrays, which a checkpoint stores.
 Position = dict[str, Any]
@@ -76,52 +76,52 @@ class _Log:
 class HostCollector:
     """For simulators outside JAX. Every action of a rollout comes from the weights that `collect` was given."""
 
-    def __init__(self, batch: Batch, asked: Collecting) -> None:
-        self._batch, self.workers, self._asked, placement = batch, batch.workers, asked, asked.placement
-        self._acting = Acting(placement.local(asked.explorer), placement.acting_device)
+    def __init__(self, opened: Callable[[int], Batch], asked: Collecting) -> None:
+        """`opened` gives the batch, and is told for how many steps a worker could play alone."""
+        self._acting = Acting(asked.placement.local(asked.explorer), asked.placement.acting_device)
+        self._batch = opened(asked.shape[0] if self._acting.plain else 1)
+        self.workers, self._asked = self._batch.workers, asked
 
     def collect(
         self, explorer: Explorer, position: Position, update: int, room: int, stop: Callable[[], bool]
     ) -> Collected:
-        batch, board, asked, squash = self._batch, self._batch.board, self._asked, explorer.controller.squash
+        batch, board, asked, controller = self._batch, self._batch.board, self._asked, explorer.controller
         (length, _), placement, memory = asked.shape, asked.placement, position["memory"]
         self._acting.use(explorer := placement.local(explorer))
         rng = np.random.default_rng(derive(asked.seed, Stream.NOISE, placement.rank, update))
-        records, actions, memories, steps = [board.raw.copy()], list[np.ndarray](), [], 0
+        plain, failed, rows = self._acting.plain, board.failures.sum(), range(batch.copies)
+        dice, calm = plain.dice if plain else np.asarray, None
+        if asked.greedy and float(explorer.straying) != 1:
+            calm = dice(np.zeros(explorer.noise_size, np.float32))
         # Where a simulator spends steps on resets, a copy needs more than `length` of them to fill its rows. One that
         # is full goes on stepping with the rest, and what it does then is counted and not learned from.
-        failed = board.failures.sum()
-        fillers, greedy = np.zeros(batch.copies, int), np.zeros(batch.copies, bool)
-        measuring, turns = asked.greedy and float(explorer.straying) != 1, []
-        while (missing := length + fillers.max() - len(actions)) > 0:
-            shape = missing, batch.copies, explorer.noise_size
-            for noise in explorer.shaped(rng.standard_normal(shape, np.float32)):
-                if stop() or steps + batch.copies > room:
-                    return Collected(None, steps, position)
-                if measuring:
-                    greedy = self._greedy_copies()
-                    noise[greedy] = 0
-                memories.append(memory)
-                action, memory = self._acting(board.current, memory, noise)
-                batch.step(squash(action))
-                records.append(board.raw.copy())
-                actions.append(action)
-                turns.append(greedy)
-                steps += batch.real_steps
-                if batch.real_steps < batch.copies:
-                    fillers += ~board.real
-                if memory.size:
-                    memory = np.where((batch.ended | ~board.real)[:, None], np.float32(0), memory)
-        taken = np.array(actions), np.array(memories), np.array(turns)
-        rollout = _transitions(board.history(np.array(records)), *taken, length)
-        position = self._position(memory, [*position["actions"].parts, squash(taken[0])])
-        return Collected(placement.put_rollout(rollout), steps, position, int(board.failures.sum() - failed))
+        parts, steps, filled, noise = list[Steps](), 0, np.zeros(batch.copies, int), np.zeros(0)
+        while (missing := length - filled.min()) > 0:
+            if not len(noise):
+                shape = missing, batch.copies, explorer.noise_size
+                noise = dice(explorer.shaped(rng.standard_normal(shape, np.float32)))
+            now, noise = np.split(noise, [(room - steps) // batch.copies])
+            if not len(now):
+                return Collected(None, steps, position)
+            stretch = Stretch(plain or self._acting, controller.squashed, memory, now, calm, rows, batch.copies)
+            part, count, memory = self._play(stretch, stop)
+            steps += count
+            if part is None:
+                return Collected(None, steps, position)
+            parts.append(part)
+            filled += part.real.sum(0)
+        played = _joined(parts, 0)
+        position = self._position(memory, [*position["actions"].parts, controller.squash(played.action)])
+        failures = int(board.failures.sum() - failed)
+        return Collected(placement.put_rollout(_transitions(played, length)), steps, position, failures)
 
-    def _greedy_copies(self) -> np.ndarray:
-        batch, board = self._batch, self._batch.board
-        if batch.copies > 1:
-            return acts_greedily(np.arange(batch.copies) + board.episode)
-        return acts_greedily(board.episode + board.age * ~batch.ended // _LONGEST_TURN)
+    def _play(self, stretch: Stretch, stop: Callable[[], bool]) -> Played:
+        """Workers that can hold the actor play the whole stretch alone."""
+        batch, pool = self._batch, self._batch.simulator
+        if not (isinstance(pool, Pool) and pool.plays_apart and self._acting.plain):
+            return stretch.play(batch, stop)
+        shares, counts, memories = zip(*pool.play(stretch, batch, stop), strict=True)
+        return Played(_joined(shares, 1) if all(shares) else None, sum(counts), np.concatenate(memories))
 
     def go_to(self, position: Position | None) -> tuple[Position, bool]:
         if position and (reached := self._replay(position)):
@@ -167,26 +167,18 @@ class HostCollector:
             "totals": batch.totals * going[:, None],
             "memory": memory,
             "actions": _Log(actions, min(ages.max(), _LONGEST_LOG_BYTES // row_bytes) * batch.simulator.replayable),
-            **{f"observation.{index}": array.copy() for index, array in enumerate(arrays(batch.board.current))},
+            **{f"observation.{index}": array.copy() for index, array in enumerate(batch.board.current.arrays)},
         }
 
 
-def _transitions(history: Board, actions: np.ndarray, memories: np.ndarray, greedy: np.ndarray, length: int) -> Rollout:
-    """Each copy's first `length` real transitions. `history` starts with the board as it was before the first."""
-    after = np.s_[1:]
-    rollout = Rollout(
-        observation=take(history.current, np.s_[:-1]),
-        memory=memories,  # type: ignore[arg-type]
-        action=actions,  # type: ignore[arg-type]
-        signals=history.signals[after].astype(np.float32),
-        terminated=history.terminated[after],
-        truncated=history.truncated[after],
-        next_observation=take(history.reached, after),
-        age=history.age[after].astype(np.int32),
-        totals=history.totals[after].astype(np.float32),
-        greedy=greedy,  # type: ignore[arg-type]
-    )
-    if len(actions) == length:
+def _joined(parts: Sequence[Steps], axis: int) -> Steps:
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *arrays: np.concatenate(arrays, axis), *parts)
+
+
+def _transitions(steps: Steps, length: int) -> Rollout:
+    """Each copy's first `length` real ones."""
+    rollout = Rollout(*(getattr(steps, name) for name in Rollout._fields))
+    if len(steps.real) == length:
         return rollout
-    rows = np.argsort(~history.real[after], axis=0, kind="stable")[:length]
-    return take(rollout, (rows, np.arange(history.copies)))
+    rows = np.argsort(~steps.real, axis=0, kind="stable")[:length]
+    return take(rollout, (rows, np.arange(rows.shape[1])))

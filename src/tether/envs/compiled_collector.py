@@ -13,8 +13,9 @@ from tether.envs.batch import Batch
 from tether.envs.collector import Collected, Collecting, Position
 from tether.envs.jax_env import JaxEnv, Situation, is_key
 from tether.envs.seeds import Stream, derive
+from tether.envs.stretch import acts_greedily
 from tether.errors import RunFailed
-from tether.experience.rollout import PerCopy, Rollout, acts_greedily
+from tether.experience.rollout import PerCopy, Rollout
 from tether.networks import Explorer
 
 

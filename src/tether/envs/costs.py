@@ -18,6 +18,7 @@ _FIRST = ("obs", "action", "info")
 _TRIED_ACTIONS = 17
 # What is overlooked in a last state that is not finite, since it could be anything.
 _UNKNOWN = 1e30
+_SCALARS = float, np.float32, bool, np.bool_
 
 
 class Step(NamedTuple):
@@ -228,8 +229,8 @@ class CostReader:
 
 
 def number(value: Any, what: str) -> float:
-    if isinstance(value, float):
-        return value
+    if isinstance(value, _SCALARS):
+        return value if isinstance(value, float) else float(value)
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise TetherError(f"{what} should be one number, but is {value!r:.60}.")

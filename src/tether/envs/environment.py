@@ -21,6 +21,7 @@ from tether.envs.costs import Cost, CostReader
 from tether.envs.describe import describe
 from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source
+from tether.envs.staffing import Load
 from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed, TetherError, users_code
 from tether.machine import own_cores
@@ -74,13 +75,13 @@ class Environment(abc.ABC):
     @abc.abstractmethod
     def _simulator(self, copies: int, workers: int) -> Simulator: ...
 
-    def _fastest_workers(self, copies: int, steps: int, cores: int) -> int:
+    def _fastest_workers(self, copies: int, load: Load) -> int:
         """The choice changes the speed and never the result."""
-        return (cores - 1) * self.takes_workers
+        return (load.cores - 1) * self.takes_workers
 
-    def open(self, copies: int, workers: int | None = 0, first_copy: int = 0, steps: int = 0, cores: int = 1) -> Batch:
-        """With `workers` None, it has as many as should play `steps` soonest, or none if it cannot be made in one."""
-        count = min(self._fastest_workers(copies, steps, cores) if workers is None else workers, copies - 1)
+    def open(self, copies: int, workers: int | None = 0, first_copy: int = 0, load: Load | None = None) -> Batch:
+        """With `workers` None, it has as many as should bear the `load` soonest, or none if it cannot go to one."""
+        count = min(self._fastest_workers(copies, load or Load()) if workers is None else workers, copies - 1)
         try:
             return Batch(self._simulator(copies, count), self.watchdog, first_copy, count)
         except RunFailed:
@@ -134,7 +135,8 @@ class Environment(abc.ABC):
     def collector(self, asked: Collecting) -> Collector:
         placement, own = asked.placement, asked.shape[1] // asked.placement.processes
         cores = own_cores(placement.processes, placement.machines)
-        return HostCollector(self.open(own, asked.workers, placement.rank * own, asked.steps, cores), asked)
+        opened = functools.partial(self.open, own, asked.workers, placement.rank * own)
+        return HostCollector(lambda stretch: opened(Load(asked.steps, cores, stretch)), asked)
 
     def check_costs(self) -> None:
         """Plays until each cost has been read once, so that a mistyped one is refused before training."""

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from tether.compiling import Compiled
-from tether.envs.board import Board, arrays
+from tether.envs.board import Board
 from tether.envs.collector import Collecting, Collector
 from tether.envs.compiled_collector import CompiledCollector
 from tether.envs.costs import CostReader
@@ -75,5 +75,5 @@ class JaxSimulator:
 
 
 def _copy(observation: Observation, into: Observation) -> None:
-    for target, array in zip(arrays(into), arrays(observation), strict=True):
+    for target, array in zip(into.arrays, observation.arrays, strict=True):
         target[...] = array

@@ -2,27 +2,25 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from tether.envs import concerns
-from tether.envs.batch import Batch, random_actions
+from tether.envs.batch import Batch
 from tether.envs.board import Simulator
 from tether.envs.calls import close, mask_method, require_distinct
 from tether.envs.company import Overdue, deadline, tramples
 from tether.envs.concerns import Concern
 from tether.envs.copies import Copies
 from tether.envs.environment import Environment
-from tether.envs.pool import Pool, best_workers, pack
+from tether.envs.pool import Pool, pack
 from tether.envs.recovery import Lost
 from tether.envs.seeds import Stream, derive
+from tether.envs.staffing import Load, Pace
 from tether.envs.worker import Job
 from tether.errors import RunFailed, TetherError
 
-_TIMED_STEPS, _TIMED_SECONDS = 20, 0.05
+_SLOW = Pace(0, 0.005)
 # A second copy is waited for this long, and for this many times as long as the first took to make.
 _SECOND_COPY_SECONDS, _SECOND_COPY_MULTIPLE = 5.0, 5
 _SHARED = "its copies share one simulator, so that a step or a reset of one changes another"
@@ -130,12 +128,12 @@ class PlainEnvironment(Environment):
             found += concerns.of_observations(self.made, self.spaces, self.trial_batch) if playing else ()
         return found
 
-    def open(self, copies: int, workers: int | None = 0, first_copy: int = 0, steps: int = 0, cores: int = 1) -> Batch:
+    def open(self, copies: int, workers: int | None = 0, first_copy: int = 0, load: Load | None = None) -> Batch:
         if self._one_to_a_process and copies > 1:
             with contextlib.closing(super().open(2, 1)) as pair:
                 if tramples(pair):
                     raise TetherError(f"{self.name}: {_SHARED}, even from another process. Use --envs 1.")
-        return super().open(copies, copies if self._one_to_a_process else workers, first_copy, steps, cores)
+        return super().open(copies, copies if self._one_to_a_process else workers, first_copy, load)
 
     def _simulator(self, copies: int, workers: int) -> Simulator:
         job = self._job(copies)
@@ -155,24 +153,17 @@ class PlainEnvironment(Environment):
     def trial_batch(self, env: Any = None) -> Batch:
         return Batch(Copies([self.made if env is None else env], *self._board(1), self.cap), self.watchdog)
 
-    def _fastest_workers(self, copies: int, steps: int, cores: int) -> int:
-        """Times a few steps of the spare copy."""
-        if min(copies, cores) == 1 or not best_workers(0.01, copies, steps, cores):
+    def _fastest_workers(self, copies: int, load: Load) -> int:
+        """Times a few steps of the spare copy, unless the run is too short for workers to matter."""
+        if not load.best_workers(_SLOW, copies):
             return 0
         try:
             pack(self._job(copies))
             with contextlib.closing(self.trial_batch()) as batch:
-                batch.reset(0, Stream.PROBE)
-                rng, seconds = np.random.default_rng(0), [0.0]
-                while len(seconds) <= _TIMED_STEPS and sum(seconds) < _TIMED_SECONDS:
-                    batch.post(random_actions(batch, rng))
-                    start = time.perf_counter()
-                    self.watchdog.run(batch.simulator.step, batch.whereabouts)
-                    seconds.append(time.perf_counter() - start)
+                return load.best_workers(Pace.of(batch), copies)
         except TetherError:
             # The run itself will meet the same fault, and can say where.
             return 0
-        return best_workers(float(np.median(seconds[1:])), copies, steps, cores)
 
     def _job(self, copies: int) -> Job:
         return Job(self.source, self.spaces, self.costs, self.cap, copies, self._asked.replace_failed)

@@ -1,6 +1,7 @@
-"""Shares the copies between this process and workers, which step at the same time over shared memory."""
+"""Shares the copies between this process and workers, which step at the same time on one board."""
 
 import contextlib
+import functools
 import itertools
 import mmap
 import os
@@ -8,27 +9,19 @@ import signal
 import subprocess
 import tempfile
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from tether.envs import children
+from tether.envs.batch import Batch
 from tether.envs.board import Board
 from tether.envs.copies import CURE, Copies
 from tether.envs.costs import CostReader
-from tether.envs.worker import DONE, FAILED, RESET, STEP, Job, Line
+from tether.envs.stretch import Played, Stretch
+from tether.envs.worker import FAILED, PLAY, PLAYED, RESET, STEP, Job, Line, Share
 from tether.errors import RunFailed, TetherError
 
-# What a worker costs: once to start, and on each step to hand over and hear back.
-_START_SECONDS, _HANDOVER_SECONDS = 1.5, 60e-6
-
-
-def best_workers(step_seconds: float, copies: int, steps: int, cores: int) -> int:
-    """The number of workers that should finish `steps` soonest."""
-
-    def seconds(workers: int) -> float:
-        one_round = -(-copies // (workers + 1)) * step_seconds + workers * _HANDOVER_SECONDS
-        return steps / copies * one_round + (_START_SECONDS if workers else 0)
-
-    return min(range(max(1, min(cores, copies))), key=seconds)
+_LOOK_SECONDS = 0.05
 
 
 def pack(job: Job) -> bytes:
@@ -54,27 +47,24 @@ class _Worker:
         with contextlib.suppress(BrokenPipeError), self.process.stdin as pipe:
             pipe.write(job)
 
-    def send(self, command: bytes) -> None:
+    def send(self, command: bytes, content: Any = None) -> None:
         # If it has died, `wait` says why.
         with contextlib.suppress(OSError):
-            self.line.socket.sendall(command)
+            self.line.send(command, content)
 
-    def wait(self) -> None:
-        reply = b""
-        while not self.line.ready(1):
-            if self.process.poll() is not None:
-                break
-        else:
-            with contextlib.suppress(ConnectionError):
-                reply = self.line.socket.recv(1)
-        if reply == DONE:
-            return
-        if reply == FAILED:
-            text = b""
-            with contextlib.suppress(ConnectionError):
-                while piece := self.line.socket.recv(65536):
-                    text += piece
-            raise RunFailed(text.decode(errors="replace"))
+    def heard(self) -> bool:
+        """Waits a little for it to answer or to die."""
+        return self.line.ready(_LOOK_SECONDS) or self.process.poll() is not None
+
+    def wait(self) -> Any:
+        while not self.heard():
+            pass
+        with contextlib.suppress(ConnectionError):
+            reply = self.line.socket.recv(1) if self.line.ready(0) else b""
+            if reply == FAILED:
+                raise RunFailed(self.line.content())
+            if reply:
+                return self.line.content() if reply == PLAYED else None
         self.stop()
         raise _Died(
             f"the worker with copies {self.rows.start} to {self.rows.stop - 1} died "
@@ -100,6 +90,8 @@ class Pool:
 
     def __init__(self, job: Job, workers: int, first: Any) -> None:
         self._job, self._packed = job, pack(job)
+        # A worker that died in a stretch would take all its steps with it.
+        self.plays_apart = not job.replace_failed
         # This process also runs the policy, so it takes the smallest share.
         edges = [job.copies * share // (workers + 1) for share in range(workers + 2)]
         self.costs, self._workers, self._own = CostReader(job.costs), [], None
@@ -135,6 +127,36 @@ class Pool:
     def step(self) -> None:
         self._everywhere(STEP)
 
+    def play(self, stretch: Stretch, batch: Batch, stop: Callable[[], bool]) -> list[Played]:
+        """Each share of `batch` plays its part, and none waits for another until the end."""
+        assert self._own
+        self.board.last_step[0] = batch.steps + len(stretch.noise)
+        for worker in self._workers:
+            worker.send(PLAY, Share(stretch.share(worker.rows), batch.first_copy, batch.steps))
+        own = Share(stretch.share(range(self._workers[0].rows.start)), batch.first_copy, batch.steps)
+        played = [own.play(self._own, batch.watchdog, stop)]
+        for worker in self._workers:
+            self._awaited = worker
+            while not batch.watchdog.run(functools.partial(self._watch, worker, stop), batch.whereabouts):
+                pass
+            played.append(worker.wait())
+        self._awaited, batch.steps = None, batch.steps + len(stretch.noise)
+        return played
+
+    def _watch(self, worker: _Worker, stop: Callable[[], bool]) -> bool:
+        """True once it has ended its stretch, and False once it has made a step. So only a step can seem stuck."""
+
+        def pulse() -> bytes:
+            return self.board.age[worker.rows].tobytes() + self.board.episode[worker.rows].tobytes()
+
+        before = pulse()
+        while not worker.heard():
+            if stop():
+                self.board.last_step[0] = 0
+            if pulse() != before:
+                return False
+        return True
+
     def _everywhere(self, command: bytes) -> None:
         assert self._own
         for worker in self._workers:
@@ -147,6 +169,7 @@ class Pool:
     def _await(self, place: int) -> None:
         worker = self._awaited = self._workers[place]
         try:
+            worker.line.spin()
             return worker.wait()
         except _Died as death:
             if not self._job.replace_failed:

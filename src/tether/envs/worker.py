@@ -1,29 +1,33 @@
-"""A process that steps its share of the copies on command. It never imports JAX."""
+"""A process that steps its share of the copies, or plays a whole stretch on them. It never imports JAX."""
 
 import atexit
 import contextlib
 import ctypes
 import mmap
 import os
+import pickle
 import select
 import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tether.envs.batch import Batch
 from tether.envs.board import Board, whereabouts
 from tether.envs.children import unpacked
 from tether.envs.copies import Copies
 from tether.envs.costs import Cost, CostReader
 from tether.envs.recovery import Recovering
 from tether.envs.source import Source
+from tether.envs.stretch import Played, Stretch
 from tether.envs.watchdog import Watchdog
-from tether.errors import users_fault
+from tether.errors import RunFailed, users_fault
 from tether.spaces import Spaces
 
-STEP, RESET, DONE, FAILED = b"s", b"r", b".", b"!"
-_SPIN_SECONDS = 0.001
+STEP, RESET, PLAY, DONE, PLAYED, FAILED = b"s", b"r", b"p", b".", b"=", b"!"
+_SPIN_SECONDS, _LOST_SECONDS, _REST_MULTIPLE = 0.001, 100e-6, 20
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -43,21 +47,61 @@ class Job(NamedTuple):
         return Recovering(env, self.source, self.spaces, keys, render_mode) if self.replace_failed else env
 
 
+class Share(NamedTuple):
+    """One process's part of a stretch, with what the whole batch's messages count from."""
+
+    stretch: Stretch
+    first_copy: int
+    steps: int
+
+    def play(self, copies: Copies, watchdog: Watchdog, stop: Callable[[], bool] = bool) -> Played:
+        """If it fails or is stopped, the other shares go no further than it has."""
+        batch, last = Batch(copies, watchdog, self.first_copy, rows=self.stretch.rows), copies.board.last_step.data
+        batch.steps, played = self.steps, None
+        try:
+            return (played := self.stretch.play(batch, lambda: batch.steps >= last[0] or stop()))
+        finally:
+            if not (played and played.steps):
+                last[0] = 0 if stop() else min(last[0], batch.steps)
+
+
 class Line:
     """One end of the socket between the caller and a worker."""
 
     def __init__(self, end: socket.socket) -> None:
-        self.socket, self._poll = end, select.poll()
+        self.socket, self._poll, self._rested_by = end, select.poll(), 0.0
         self._poll.register(end, select.POLLIN)
 
-    def ready(self, seconds: float) -> bool:
-        """Waits for a byte. Waking a sleeping core costs as much as a step, so it first spins, yielding to others."""
-        deadline = time.perf_counter() + _SPIN_SECONDS
-        while time.perf_counter() < deadline:
-            if self._poll.poll(0):
-                return True
+    def spin(self) -> None:
+        """Waits a moment for a byte without sleeping, since waking a core costs as much as a step.
+
+        Where another process wants the core, spinning only loses it. So after each such loss it rests.
+        """
+        now = start = time.perf_counter()
+        while self._rested_by <= now < start + _SPIN_SECONDS and not self._poll.poll(0):
             os.sched_yield()
+            before, now = now, time.perf_counter()
+            if now - before > _LOST_SECONDS:
+                self._rested_by = now + min(_REST_MULTIPLE * (now - before), 1)
+
+    def ready(self, seconds: float) -> bool:
         return bool(self._poll.poll(seconds * 1000))
+
+    def send(self, kind: bytes, content: Any = None) -> None:
+        """A letter, and for some letters one object."""
+        body = b"" if content is None else pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
+        self.socket.sendall(kind + len(body).to_bytes(8) + body if body else kind)
+
+    def content(self) -> Any:
+        return pickle.loads(self._exactly(int.from_bytes(self._exactly(8))))
+
+    def _exactly(self, size: int) -> bytearray:
+        data, done = bytearray(size), 0
+        while done < size:
+            if not (more := self.socket.recv_into(memoryview(data)[done:])):
+                raise ConnectionError
+            done += more
+        return data
 
 
 def _end_children() -> None:
@@ -84,13 +128,14 @@ def serve(line: Line, memory: int, start: int, stop: int) -> None:
     board = Board(job.spaces, job.copies, 1 + len(job.costs), lambda size: mmap.mmap(memory, size))
     envs = [watchdog.run(job.make, lambda: "making a copy in a worker") for _ in range(start, stop)]
     with contextlib.closing(Copies(envs, board, CostReader(job.costs), job.cap, start, borrowed=0)) as copies:
-        while True:
-            line.socket.sendall(DONE)
-            line.ready(0)
-            command = line.socket.recv(1)
-            if not command:
-                return
+        line.send(DONE)
+        while command := line.socket.recv(1):
+            if command == PLAY:
+                line.send(PLAYED, line.content().play(copies, watchdog))
+                continue
             watchdog.run(copies.step if command == STEP else copies.reset, lambda: whereabouts(copies))
+            line.send(DONE)
+            line.spin()
 
 
 def main(descriptor: int, *rest: int) -> None:
@@ -100,5 +145,4 @@ def main(descriptor: int, *rest: int) -> None:
         serve(Line(end), *rest)
     except Exception as error:
         with contextlib.suppress(OSError):
-            end.sendall(FAILED + str(users_fault("in a worker", error)).encode(errors="replace"))
-            end.shutdown(socket.SHUT_WR)
+            Line(end).send(FAILED, str(error if type(error) is RunFailed else users_fault("in a worker", error)))

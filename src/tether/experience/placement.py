@@ -42,7 +42,7 @@ class Placement:
     """The processes lie on so many `machines`. A `large` policy acts on its device, and others on the CPU."""
 
     def __init__(self, devices: Sequence[Any], machines: int = 1, large: bool = False) -> None:
-        self.devices, self.machines = list(devices), machines
+        self.devices, self.machines, self.large = list(devices), machines, large
         self.processes = len({device.process_index for device in devices})
         self.rank = jax.process_index() if self.processes > 1 else 0
         self.local_device = next(d for d in devices if d.process_index == jax.process_index())

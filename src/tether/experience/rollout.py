@@ -43,11 +43,6 @@ class Rollout(NamedTuple):
         return self.age == 1
 
 
-def acts_greedily(turn: Any) -> Any:
-    """One turn in four shows what the greedy policy spends, and the rest explore. A copy's first turn is its number."""
-    return turn % 4 == 1
-
-
 class PerCopy(NamedTuple):
     """Marks state whose arrays have the copies on their second axis, as a rollout's do, and are divided likewise."""
 

@@ -1,8 +1,12 @@
 """Adam (Kingma and Ba 2015). Its state is stored in checkpoints, so its form must be ours and not a library's."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array
 
@@ -28,3 +32,13 @@ def scale_by_adam(momentum_decay: float, power_decay: float, epsilon: float) -> 
         return move / (jnp.sqrt(power / (1 - power_decay**steps)) + epsilon), _State(steps, momentum, power)
 
     return optax.GradientTransformation(init, update)
+
+
+def divided(state: Any, parts: Sequence[Any]) -> list[Any]:
+    """The state of each of the `parts` that were flattened together. It suits any optimiser of one flat array."""
+    edges = np.cumsum([0, *(sum(array.size for array in jax.tree.leaves(part)) for part in parts)])
+    return [jax.tree.map(lambda x, a=a, b=b: x[a:b] if x.ndim else x, state) for a, b in itertools.pairwise(edges)]
+
+
+def joined(states: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts) if parts[0].ndim else parts[0], *states)

@@ -1,5 +1,6 @@
 """SOAP (Vyas et al. 2024, arXiv 2409.11321): Adam, run in the eigenbasis of each weight matrix's gradients."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -88,3 +89,13 @@ def scale_by_soap(
         return jax.tree.unflatten(structure, moves), _State(steps, after)
 
     return optax.GradientTransformation(init, update)
+
+
+def divided(state: Any, parts: Sequence[Any]) -> list[Any]:
+    """The state of each of a model's `parts`."""
+    slots = iter(state.slots)
+    return [_State(state.steps, [next(slots) for _ in jax.tree.leaves(part)]) for part in parts]
+
+
+def joined(states: Sequence[Any]) -> Any:
+    return _State(states[0].steps, [slot for state in states for slot in state.slots])

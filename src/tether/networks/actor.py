@@ -1,7 +1,6 @@
 """The network that gives a distribution of actions. Nothing outside `networks/` looks inside it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,24 +11,17 @@ from jaxtyping import Array
 from tether.networks.distribution import ILLEGAL, Distribution
 from tether.networks.layers import Dense, weights
 from tether.networks.network import Network
+from tether.networks.normaliser import Normaliser
 from tether.networks.torso import History, Torso
+from tether.plain_actor import NARROWEST, WIDEST, PlainActor, spread_of
 from tether.settings import Sizes, settled
 from tether.spaces import Actions, Leaf, Observation, Spaces
-
-# The spread stays between these, so an entropy bonus cannot inflate it for ever, nor a precise task bring it to zero.
-_NARROWEST, _WIDEST = 1e-4, 2.0
 
 
 def _spread_weight(spread: Array | float) -> Array:
     """The value of `Actor.spread_weight` that gives this standard deviation."""
-    share = (spread - _NARROWEST) / _WIDEST
+    share = (spread - NARROWEST) / WIDEST
     return jnp.log(share / (1 - share))
-
-
-def _spread(weight: Any) -> Any:
-    """In NumPy or JAX."""
-    xp = weight.__array_namespace__()
-    return _NARROWEST + _WIDEST / (1 + xp.exp(-xp.maximum(weight, -30)))
 
 
 class Actor(eqx.Module):
@@ -59,7 +51,7 @@ class Actor(eqx.Module):
 
     @property
     def spread(self) -> Array:
-        return _spread(self.spread_weight)
+        return spread_of(self.spread_weight)
 
     def with_spread(self, spread: Array | float, combine: Callable[..., Array] = jnp.full_like) -> "Actor":
         """Sets it, or with `jnp.minimum` caps it."""
@@ -86,34 +78,25 @@ class Actor(eqx.Module):
     def __call__(self, observation: Observation) -> Distribution:
         return self.step(observation, None)[0]
 
-    def in_numpy(self) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray] | None:
-        """From one vector, and noise or None, to continuous actions, where NumPy can do that."""
-        plain = [leaf and (leaf.kind, len(leaf.shape)) for leaf in self.sees] == [("box", 1)]
-        if not plain or self.actions.choices or not (features := self.torso.in_numpy()):
+    def plain(self, normaliser: Normaliser, squashed: bool) -> PlainActor | None:
+        """From arrays on the host."""
+        if not (torso := self.torso.plain()):
             return None
-        weight, bias, spread = self.head.weight, self.head.bias, self.spread
-        base, varies = self.spread_weight, self.spread_head
-
-        def act(x: np.ndarray, noise: np.ndarray | None) -> Any:
-            hidden = features(x)
-            mean = hidden.dot(weight) + bias
-            if noise is None:
-                return mean
-            wide = spread if varies is None else _spread(base + hidden.dot(varies.weight) + varies.bias)
-            return mean + wide * noise[..., -len(spread) :]
-
-        return act
+        inputs = tuple(normaliser.plain(place) for place, leaf in enumerate(self.sees) if leaf)
+        varies = self.spread_head.plain() if self.spread_head else None
+        varies = varies and varies._replace(bias=varies.bias + self.spread_weight)
+        spread = np.asarray(self.spread, np.float32)
+        return PlainActor(normaliser.spaces, inputs, torso, self.head.plain(), spread, varies, squashed)
 
     def _distribution(self, features: Array, mask: Array | None) -> Distribution:
         outputs, continuous, choices = self.head(features), self.actions.continuous, np.array(self.actions.choices, int)
         mean = outputs[..., :continuous]
         logits = outputs[..., continuous:].reshape(*mean.shape[:-1], len(choices), choices.max(initial=0))
         if len(choices):
-            real = np.arange(choices.max()) < choices[:, None]
+            real = self.actions.real_values
             legal: Array | np.ndarray = real
             if mask is not None:
-                places = (real.cumsum() - 1).reshape(real.shape)
-                legal = mask.reshape(logits.shape) if real.all() else mask[..., places] & real
+                legal = mask.reshape(logits.shape) if real.all() else mask[..., self.actions.mask_places] & real
             logits = jax.nn.log_softmax(jnp.where(legal, logits, ILLEGAL))
-        spread = _spread(self.spread_weight + self.spread_head(features)) if self.spread_head else self.spread
+        spread = spread_of(self.spread_weight + self.spread_head(features)) if self.spread_head else self.spread
         return Distribution(mean, jnp.broadcast_to(jnp.log(spread), mean.shape), logits)

@@ -14,6 +14,7 @@ from tether.networks.actor import Actor
 from tether.networks.distribution import Distribution
 from tether.networks.network import Network
 from tether.networks.normaliser import Normaliser
+from tether.plain_actor import PlainActor
 from tether.spaces import Observation, Spaces
 
 _STRETCH = 8
@@ -63,6 +64,11 @@ class Explorer(eqx.Module):
     def draw(self, distribution: Distribution, noise: Array) -> Array:
         return distribution.sample(noise)
 
+    def plain(self) -> PlainActor | None:
+        """The same in NumPy, where there is such a thing, from arrays on the host."""
+        controller = self.controller
+        return None if self.straying else controller.actor.plain(controller.normaliser, controller.squashed)
+
     def act(self, observation: Observation, memory: Array | None, noise: Array | None) -> tuple[Array, Array]:
         """The raw action and the next memory. It is greedy without `noise`."""
         distribution, memory = self.controller.actor.step(self.controller.normaliser(observation), memory)
@@ -109,6 +115,10 @@ class EpsilonExplorer(Explorer):
         coin, noise = 0.5 + 0.5 * jax.lax.erf(noise[..., :1] / math.sqrt(2)), noise[..., 1:]
         uniform = distribution.sample_uniform(noise, squashed=self.controller.squashed)
         return jnp.where((coin < self.epsilon) | (self.epsilon == 1), uniform, distribution.sample(noise))
+
+    def plain(self) -> PlainActor | None:
+        plain = Explorer(self.controller).plain()
+        return plain and plain._replace(epsilon=float(self.epsilon))
 
     def log_prob(self, observation: Observation, action: Array) -> Array:
         distribution = self.controller.actor(self.controller.normaliser(observation))

@@ -21,9 +21,8 @@ def _as_floats(leaf: Leaf, part: Array) -> Array:
     if leaf.kind == "box":
         return part
     flat = part.reshape(*part.shape[: part.ndim - len(leaf.shape)], leaf.size)
-    codes = np.concatenate([low + np.arange(count) for low, count in zip(leaf.low, leaf.choices, strict=True)])
     spread = flat if leaf.size == 1 else flat[..., np.repeat(np.arange(leaf.size), leaf.choices)]
-    return (spread == codes.astype(np.int32)).astype(jnp.float32)
+    return (spread == leaf.codes).astype(jnp.float32)
 
 
 def _channels_last(images: Any) -> Any:

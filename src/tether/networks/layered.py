@@ -1,7 +1,5 @@
 """The usual torso: an encoder, dense layers, and a recurrent layer if there is memory."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -9,9 +7,8 @@ from jaxtyping import Array
 from tether.networks.encoders import Encoder
 from tether.networks.layers import Recurrent, Stack
 from tether.networks.torso import History, Torso
+from tether.plain_actor import PlainTorso
 from tether.spaces import Observation
-
-_IN_NUMPY: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": np.tanh, "relu": lambda x: np.maximum(x, 0)}
 
 
 class Layered(Torso):
@@ -33,14 +30,9 @@ class Layered(Torso):
         memory = self.recurrent.unroll(history.memory, present, history.starts)
         return jnp.concatenate([present, memory], -1), memory
 
-    def in_numpy(self) -> Callable[[np.ndarray], np.ndarray] | None:
-        if self.encoder.custom or self.recurrent or not (activation := _IN_NUMPY.get(self.stack.activation)):
+    def plain(self) -> PlainTorso | None:
+        if self.encoder.custom or any(self.encoder.convolutions):
             return None
-        layers = [(layer.weight, layer.bias) for layer in self.stack.layers]
-
-        def features(x: np.ndarray) -> np.ndarray:
-            for weight, bias in layers:
-                x = activation(x.dot(weight) + bias)
-            return x
-
-        return features
+        layers, unit = tuple(layer.plain() for layer in self.stack.layers), self.recurrent
+        halves = (unit.from_input.plain(), np.asarray(unit.from_memory)) if unit else (None, None)
+        return PlainTorso(layers, self.stack.activation, *halves)

@@ -1,15 +1,14 @@
 """The contract of a network's hidden part, which is all that one kind of network does otherwise than another."""
 
 import abc
-from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from tether.plain_actor import PlainTorso
 from tether.spaces import Observation
 
 
@@ -47,6 +46,6 @@ class Torso(eqx.Module):
 
         return jax.lax.scan(advance, history.memory, (observation, history.starts))[1]
 
-    def in_numpy(self) -> Callable[[np.ndarray], np.ndarray] | None:
-        """From an observation that is one vector to the features, where it has no memory and NumPy can do that."""
+    def plain(self) -> PlainTorso | None:
+        """The same, from the flat leaves that it sees, where it is no more than that."""
         return None

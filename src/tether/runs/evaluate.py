@@ -10,6 +10,7 @@ from typing import Annotated, Any, Never
 from tether import settings
 from tether.envs.catalogue import adapt
 from tether.envs.seeds import Stream
+from tether.envs.staffing import Load
 from tether.judging.episodes import Player, Reach
 from tether.judging.evaluation import Evaluation, examine
 from tether.judging.external import External
@@ -103,7 +104,7 @@ def measure(
         # A worker is no use to a controller that plays one episode at a time.
         workers = 0 if all(isinstance(x, External) for x in controllers) else None
         steps, tape = count * (environment.cap or 1), Tape() if path else None
-        with contextlib.closing(environment.open(copies, workers, steps=steps, cores=usable_cores())) as batch:
+        with contextlib.closing(environment.open(copies, workers, load=Load(steps, usable_cores()))) as batch:
             player = Player(batch, options.seed, None if environment.cap else Reach())
             play = functools.partial(player.play, stream=Stream.EVALUATION)
             evaluation = examine(environment, player, play, limits, schedule, entrant, rival=rival, tape=tape)

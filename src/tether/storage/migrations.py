@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from tether.algorithms.parts.optimisers import Foreign
+from tether.algorithms.rules.ppo import PPO
 from tether.algorithms.rules.replay_trpo import ReplayTRPO
 from tether.envs.source import Stored, registered_limit, shortened
 from tether.networks import Controller, Span
@@ -22,13 +23,19 @@ Arrays = dict[str, np.ndarray]
 # Up to version 2, an optimiser's arrays were named by their place in a chain of Optax's, and by its fields.
 _CHAINED = re.compile(r"(learner\.rule\.(?:optimiser|critic_optimiser|actor_state)\.)[01]\.(.*)")
 _OPTAX_FIELDS = {"count": "steps", "mu": "momentum", "nu": "power"}
-_FIRST_REPLAY_TRPO = {"rounds": 1, "critics": 1, "weigh_errors": False, "noise_correlation": 0}
+# The settings that each rule has gained since version 1, with the values that it then behaved by.
+_AS_AT_FIRST: dict[type, dict[str, Any]] = {
+    ReplayTRPO: {"rounds": 1, "critics": 1, "weigh_errors": False, "noise_correlation": 0, "lag": False},
+    PPO: {"apart": False},
+}
 
 
 def settings(table: dict[str, Any]) -> dict[str, Any]:
-    """From version 1. A table that gives all else of ReplayTRPO is that of a run, and gets the learner that it had."""
-    whole = fields(ReplayTRPO).keys() - _FIRST_REPLAY_TRPO.keys() <= table.keys()
-    return _with_cap((_FIRST_REPLAY_TRPO if whole else {}) | table)
+    """From version 1. A table that gives all else of a rule is that of a run, and gets the learner that it had."""
+    for rule, gained in _AS_AT_FIRST.items():
+        if fields(rule).keys() - gained.keys() <= table.keys():
+            table = gained | table
+    return _with_cap(table)
 
 
 def _with_cap(table: dict[str, Any]) -> dict[str, Any]:

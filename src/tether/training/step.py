@@ -18,6 +18,7 @@ from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
 from tether.experience.rollout import PerCopy, Rollout, shared_arrays
 from tether.limits import spending
+from tether.stages import Staged
 from tether.training import candidates, metrics
 from tether.training.setup import Setup, require_working_room
 from tether.training.start import Move, News
@@ -25,6 +26,8 @@ from tether.training.state import Learner, Progress, State, with_controller
 
 # Gives the next state and its metrics. There are none if the budget has no room for a batch, or `stop` said so.
 Step = Callable[[State, Callable[[], bool]], tuple[State, dict[str, Any] | None]]
+# `update`, compiled for one rule.
+Update = Callable[..., tuple[Learner, Any, Any]]
 
 
 def update(
@@ -58,18 +61,21 @@ def open_collector(setup: Setup, state: State) -> Collector:
     return environment.collector(asked)
 
 
-def compile_update(setup: Setup, first: State) -> Compiled:
+def compile_update(setup: Setup, first: State) -> Update:
     """For states like `first`, which is on the devices."""
-    plan, placement = setup.plan, setup.placement
-    shardings = placement.shardings(first.learner), placement.whole, placement.whole
-    compiled = Compiled(functools.partial(update, plan.algorithm), donate_argnums=0, out_shardings=shardings)
+    plan, placement, function = setup.plan, setup.placement, functools.partial(update, setup.plan.algorithm)
     like = placement.described(PerCopy(setup.rollout)).value
-    move = first.start and first.start.move(0)
-    require_working_room(plan, compiled.prepare(first.learner, like, np.int32(0), np.float32(0), move))
+    example = first.learner, like, np.int32(0), np.float32(0), first.start and first.start.move(0)
+    if len(placement.devices) == 1 and placement.local_device.platform == "cpu":
+        compiled: Any = Staged(function, example, placement.whole, small=not placement.large)
+    else:
+        shardings = placement.shardings(first.learner), placement.whole, placement.whole
+        compiled = Compiled(function, donate_argnums=0, out_shardings=shardings).prepare(*example)
+    require_working_room(plan, compiled)
     return compiled
 
 
-def compile_step(setup: Setup, collector: Collector, first: State, compiled: Compiled | None = None) -> Step:
+def compile_step(setup: Setup, collector: Collector, first: State, compiled: Update | None = None) -> Step:
     """Its clock starts now."""
     plan, placement, started = setup.plan, setup.placement, time.perf_counter() - first.progress.seconds
     budget, batch, compiled = plan.options.steps, setup.rollout.age.size, compiled or compile_update(setup, first)

@@ -1,4 +1,4 @@
-"""What A2C and PPO share: actor and critic descend together, on one loss."""
+"""What A2C and PPO share: one optimiser and one loss for actor and critic."""
 
 from typing import Annotated
 

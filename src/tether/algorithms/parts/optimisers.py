@@ -1,5 +1,6 @@
 """Gradient descent on a model, by a named optimiser or by any Optax transformation."""
 
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
@@ -11,15 +12,15 @@ from jaxtyping import Array
 
 from tether.algorithms.parts.transformations import Foreign, Loss, is_optax
 from tether.errors import TetherError
-from tether.maths.adam import scale_by_adam
-from tether.maths.soap import scale_by_soap
+from tether.maths import adam, soap
 from tether.settings import Setting, fields
+from tether.stages import side_by_side
 
 _NAMED = {
-    "adam": scale_by_adam(0.9, 0.999, 1e-6),
-    "rmsprop": scale_by_adam(0, 0.99, 1e-5),
+    "adam": adam.scale_by_adam(0.9, 0.999, 1e-6),
+    "rmsprop": adam.scale_by_adam(0, 0.99, 1e-5),
     "sgd": optax.identity(),
-    "soap": scale_by_soap(),
+    "soap": soap.scale_by_soap(),
 }
 # These treat every weight alike, so they can run on one flat array, which is much faster for small networks.
 _ELEMENTWISE = ("adam", "rmsprop", "sgd")
@@ -74,6 +75,21 @@ class Optimiser(NamedTuple):
         if is_optax(self.choice):
             return Foreign.start(self.choice, model, f"{self.prefix}optimiser", signed=self.prefix != "critic_")
         return _NAMED[self.choice].init(self._pack(model)[0])
+
+    @property
+    def divides(self) -> bool:
+        """Whether each part of a model may descend alone. A user's transformation may tie them together."""
+        return not is_optax(self.choice)
+
+    def each_part(self, work: Callable[[int, Any, Any], tuple[Any, Any, Any]], parts: tuple, state: Any) -> tuple:
+        """Like `descend`, for an optimiser that `divides`. `work` takes a part's place, the part and its share of the
+        state, and gives what `descend` does. The parts go side by side, and their third results stay apart.
+        """
+        divide, join = (adam.divided, adam.joined) if self.choice in _ELEMENTWISE else (soap.divided, soap.joined)
+        shares = zip(parts, divide(state, parts), strict=True)
+        done = side_by_side([functools.partial(work, place, *share) for place, share in enumerate(shares)])
+        moved, states, extras = zip(*done, strict=True)
+        return moved, join(states), extras
 
     def descend(
         self, model: Any, state: Any, loss: Callable[[Any, Any], tuple[Array, Any]], batches: Any, pace: Any

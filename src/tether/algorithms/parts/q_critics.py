@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from tether.algorithms.parts import off_policy
+from tether.algorithms.parts.optimisers import Optimiser
 from tether.algorithms.rule import Problem
 from tether.errors import TetherError
 from tether.maths.moments import typical_size
@@ -94,6 +95,16 @@ class Panel(NamedTuple):
             return typical_size(jnp.moveaxis(slopes, 0, -1))
         gaps = self(observation) - self.expected(observation, policy, noise)[:, None]
         return typical_size(jnp.where(policy.legal[:, 0, :, None], gaps, 0))
+
+
+def fit(optimiser: Optimiser, critics: Critics, state: Any, batches: Batch, pace: Array) -> tuple[Critics, Any, Any]:
+    """One step on each row of `batches`. Also gives the optimiser's state, and the mean of what `loss` reports."""
+    if not (isinstance(critics, tuple) and optimiser.divides):
+        return optimiser.descend(critics, state, loss, batches, pace)
+    critics, state, figures = optimiser.each_part(
+        lambda _, critic, share: optimiser.descend(critic, share, loss, batches, pace), critics, state
+    )
+    return critics, state, jax.tree.map(lambda *each: jnp.stack(each).mean(), *figures)
 
 
 def loss(critics: Critics, batch: Batch) -> tuple[Array, tuple[Array, Array]]:

@@ -1,20 +1,23 @@
 """Proximal policy optimisation (Schulman et al. 2017): several epochs on a clipped surrogate."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from tether.algorithms import rule
 from tether.algorithms.parts import descent, on_policy, optimisers
 from tether.algorithms.parts.descent import Descent, Losses
-from tether.algorithms.parts.on_policy import State
+from tether.algorithms.parts.on_policy import State, Study
 from tether.algorithms.parts.samples import Model, Samples
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
 from tether.maths.surrogates import clipped_surrogate, value_error
+from tether.networks import Actor, StateCritic
 from tether.settings import Setting, Sizes, record
 
 
@@ -79,6 +82,9 @@ class PPO(Descent):
     ] = None
     target_kl: Annotated[float | None, Setting("Skip the remaining epochs once the KL passes this", above=0)] = None
     recompute_advantages: Annotated[bool, Setting("Estimate the advantages afresh before each epoch")] = False
+    apart: Annotated[
+        bool, Setting("Actor and critic descend on a core each, and each has its own cap on the gradient's norm")
+    ] = True
     optimiser: Annotated[optimisers.Choice | None, _OPTIMISER] = None
     learning_rate: Annotated[float | None, _LEARNING_RATE] = None
 
@@ -90,42 +96,69 @@ class PPO(Descent):
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
-        first = on_policy.study(state, rollout, self, objective)
-        pace, weights, offer = optimisers.remaining(self.schedule, progress), objective.weights, objective.offer
-
-        def kl_of(model: Model) -> Array:
-            return first.old.kl(first.samples.distribution(model.actor)).mean()
+        first, pace = on_policy.study(state, rollout, self, objective), optimisers.remaining(self.schedule, progress)
+        # Epochs follow each other unbroken, unless something is to be looked at between them.
+        stride = 1 if self.target_kl or self.recompute_advantages else self.epochs
 
         def unfinished(so_far: _Epochs) -> Array:
             return (so_far.done < self.epochs) & (so_far.kl <= (self.target_kl or jnp.inf))
 
-        def epoch(so_far: _Epochs) -> _Epochs:
+        def further(so_far: _Epochs) -> _Epochs:
             studied = first
             if self.recompute_advantages:
                 again = on_policy.study(state._replace(returns=first.returns), rollout, self, objective, so_far.model)
                 again = again._replace(samples=again.samples._replace(value=first.samples.value))
                 # Until the critic has been fitted to the new statistics, its values are in the old ones.
                 studied = jax.tree.map(lambda new, old: jnp.where(so_far.done > 0, new, old), again, first)
-
-            def loss(model: Model, batch: Samples) -> tuple[Array, Losses]:
-                distribution = batch.distribution(model.actor)
-                ratio = batch.ratio(distribution)
-                advantage = (batch.advantage * weights).sum(-1)
-                policy = -clipped_surrogate(ratio, advantage, self.clip, self.dual_clip).mean()
-                if offer.penalty:
-                    policy += offer.penalty(ratio, batch.advantage[..., 1:], offer.excess / studied.unit[1:], self.clip)
-                value = value_error(batch.values(model), batch.value, batch.target, self.value_clip).sum(-1).mean()
-                return self.joint_loss(policy, value, distribution, first)
-
-            batches = studied.samples.minibatches(jax.random.fold_in(key, so_far.done), self.minibatch)
-            model, optimiser, losses = self.descent.descend(so_far.model, so_far.optimiser, loss, batches, pace)
-            losses = jax.tree.map(jnp.add, so_far.losses, losses)
-            return _Epochs(so_far.done + 1, model, optimiser, losses, kl_of(model) if self.target_kl else so_far.kl)
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, so_far.done + np.arange(stride))
+            model, optimiser, losses = self._epochs(so_far.model, so_far.optimiser, studied, objective, keys, pace)
+            kl = first.old.kl(first.samples.distribution(model.actor)).mean() if self.target_kl else so_far.kl
+            return _Epochs(so_far.done + stride, model, optimiser, jax.tree.map(jnp.add, so_far.losses, losses), kl)
 
         zero = jnp.float32(0)
         start = _Epochs(jnp.int32(0), state.model, state.optimiser, Losses(zero, zero, zero), zero)
-        end = jax.lax.while_loop(unfinished, epoch, start)
+        end = further(start) if stride == self.epochs else jax.lax.while_loop(unfinished, further, start)
         losses, actor = jax.tree.map(lambda total: total / end.done, end.losses), end.model.actor
         clipped = jnp.abs(first.samples.ratio(first.samples.distribution(actor)) - 1) > self.clip
         report = Report(descent.Report.of(losses, first, actor), clipped.mean(), end.done)
         return on_policy.advance(state, rollout, first, end.model, end.optimiser, objective, progress), report
+
+    def _epochs(
+        self, model: Model, optimiser: Any, studied: Study, objective: Objective, keys: Array, pace: Array
+    ) -> tuple[Model, Any, Losses]:
+        """One for each key, and the sum of their losses. Shared layers cannot descend apart."""
+        weights, offer, zero = objective.weights, objective.offer, jnp.float32(0)
+
+        def of_actor(actor: Actor, batch: Samples) -> Losses:
+            distribution = batch.distribution(actor)
+            ratio, advantage = batch.ratio(distribution), (batch.advantage * weights).sum(-1)
+            policy = -clipped_surrogate(ratio, advantage, self.clip, self.dual_clip).mean()
+            if offer.penalty:
+                policy += offer.penalty(ratio, batch.advantage[..., 1:], offer.excess / studied.unit[1:], self.clip)
+            return self.joint_loss(policy, zero, distribution, studied)[1]
+
+        def of_critic(critic: StateCritic, batch: Samples, actor: Actor = model.actor) -> Losses:
+            values = batch.values(Model(actor, critic))
+            value = value_error(values, batch.value, batch.target, self.value_clip).sum(-1).mean()
+            return Losses(self.value_weight * value, zero, value)
+
+        def of_both(model: Model, batch: Samples) -> Losses:
+            return jax.tree.map(jnp.add, of_actor(model.actor, batch), of_critic(model.critic, batch, model.actor))
+
+        def descend(losses_of: Callable[[Any, Samples], Losses], part: Any, optimiser: Any) -> tuple[Any, Any, Losses]:
+            def loss(part: Any, batch: Samples) -> tuple[Array, Losses]:
+                return (losses := losses_of(part, batch)).loss, losses
+
+            def epoch(carry: tuple[Any, Any], key: Array) -> tuple[tuple[Any, Any], Losses]:
+                batches = studied.samples.minibatches(key, self.minibatch)
+                part, optimiser, losses = self.descent.descend(*carry, loss, batches, pace)
+                return (part, optimiser), losses
+
+            (part, optimiser), losses = jax.lax.scan(epoch, (part, optimiser), keys)
+            return part, optimiser, jax.tree.map(jnp.sum, losses)
+
+        if not (self.apart and model.critic.torso and self.descent.divides):
+            return descend(of_both, model, optimiser)
+        of_part: Any = of_actor, of_critic
+        parts, optimiser, losses = self.descent.each_part(lambda i, *own: descend(of_part[i], *own), model, optimiser)
+        return Model(*parts), optimiser, jax.tree.map(jnp.add, *losses)

@@ -1,5 +1,6 @@
 """ReplayTRPO: Q critics fitted from replay, and a bounded natural step up them after each few dozen of their steps."""
 
+import functools
 import warnings
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -17,6 +18,7 @@ from tether.experience.rollout import Rollout, take
 from tether.limits.objective import Care, Objective
 from tether.networks import Actor, Controller, Distribution
 from tether.settings import Setting, Sizes, record, settled
+from tether.stages import side_by_side
 
 _NO_BONUS = "entropy_weight does nothing for continuous actions in ReplayTRPO. Set final_spread, or name PPO."
 # Of the targets; the actor climbs the mean. With the lowest critic for both, whatever is untried looks bad, and a
@@ -98,6 +100,9 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
     target_rate: Annotated[float | None, _TARGET_RATE] = None
     actor_batch: off_policy.ActorBatch = 512
     actor_follows: Annotated[Literal["target", "critic"] | None, _ACTOR_FOLLOWS] = None
+    lag: Annotated[
+        bool, Setting("The actor climbs the critics of the round before, on one core while another computes targets")
+    ] = True
     max_kl: Annotated[
         float, Setting("The trust region: most mean KL in one step", above=0, high=10, tried=(0.005, 0.015, 0.1))
     ] = 0.05
@@ -139,9 +144,12 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         care = objective.care or Care()
 
         def once(state: State, key: Array) -> tuple[State, Report]:
-            critic_key, actor_key = jax.random.split(key)
-            state, critic_loss, q = self._fit_critics(state, critic_key, objective, left)
-            actor, step, old = self._improve(state, actor_key, objective, left, started & (care.stride > 0))
+            (critic_key, actor_key), moving = jax.random.split(key), started & (care.stride > 0)
+            improve = functools.partial(self._improve, key=actor_key, objective=objective, left=left, started=moving)
+            aim = functools.partial(self._targets, state, critic_key, objective)
+            stepped, batches = side_by_side([functools.partial(improve, state), aim]) if self.lag else (None, aim())
+            state, critic_loss, q = self._fit_critics(state, batches, left)
+            actor, step, old = stepped or improve(state)
             actor = actor.with_spread(
                 jnp.minimum(self.final_spread + left * (first_spread - self.final_spread), care.widest)
             )
@@ -159,8 +167,8 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         state, reports = off_policy.repeated(once, state, key, self.rounds)
         return state, take(reports, -1)
 
-    def _fit_critics(self, state: State, key: Array, objective: Objective, left: Array) -> tuple[State, Array, Array]:
-        """The targets of all this round's steps are computed at once, which is much faster than one by one."""
+    def _targets(self, state: State, key: Array, objective: Objective) -> q_critics.Batch:
+        """Those of all this round's steps are computed at once, which is much faster than one by one."""
         (place_key, noise_key), baseline = jax.random.split(key), objective.baseline
         buffer, normalise, actor = state.buffer, state.controller.normaliser, state.controller.actor
         places = buffer.favouring_new(place_key, (self.critic_steps, self.critic_batch), self.recency)
@@ -169,13 +177,14 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         later = normalise(returns.next_observation)
         distribution = actor(later)
         noise = jax.random.normal(noise_key, distribution.mean.shape)
-        future = q_critics.Panel(state.target, _WARINESS, objective.gauge.least_returns).expected(
-            later, distribution, noise
-        )
+        panel = q_critics.Panel(state.target, _WARINESS, objective.gauge.least_returns)
+        future = panel.expected(later, distribution, noise)
         targets = returns.signals / state.unit(baseline) + returns.discount[..., None] * future
-        batches = q_critics.Batch(normalise(first.observation), first.action, targets)
-        descend, pace = Optimiser.of(self, "critic_").descend, off_policy.pace(left)
-        critics, optimiser, (error, q) = descend(state.critic, state.critic_optimiser, q_critics.loss, batches, pace)
+        return q_critics.Batch(normalise(first.observation), first.action, targets)
+
+    def _fit_critics(self, state: State, batches: q_critics.Batch, left: Array) -> tuple[State, Array, Array]:
+        descent, pace = Optimiser.of(self, "critic_"), off_policy.pace(left)
+        critics, optimiser, (error, q) = q_critics.fit(descent, state.critic, state.critic_optimiser, batches, pace)
         target = optax.incremental_update(critics, state.target, self.target_rate)
         return state._replace(critic=critics, target=target, critic_optimiser=optimiser), error, q
 

@@ -1,0 +1,96 @@
+import contextlib
+import os
+import time
+
+import jax
+import numpy as np
+import pytest
+from bench import flat, on_bench, quick
+from gymnasium import spaces
+from toys import Anything, Counter, Drift
+
+import tether
+from tether.envs.catalogue import adapt
+from tether.envs.staffing import Load, Pace
+
+LIMITS = [tether.Limit("far", 5, lambda obs, action, info: abs(obs[0])), tether.Limit("wide", 5, "action[0] > 0")]
+
+
+def masked():
+    return Anything(action_space=spaces.Discrete(5), reward=float, mask=lambda env: np.arange(5) >= env.time % 4)
+
+
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [
+        (lambda: Drift(), {"limits": LIMITS}),
+        (lambda: Drift(), {"limits": LIMITS, "replace_failed": True}),
+        (masked, {"network": tether.Network(hidden=(64,), memory=8, unroll=4)}),
+    ],
+    ids=["alone for a rollout", "step by step", "masks and memory"],
+)
+def test_workers_change_nothing(env, options):
+    alone, shared = (quick(env, workers=n, envs=5, eval_episodes=7, **options) for n in (0, 2))
+    np.testing.assert_array_equal(flat(alone.policy.controller), flat(shared.policy.controller))
+    np.testing.assert_array_equal(alone.evaluation.returns, shared.evaluation.returns)
+
+
+class Relay(Counter):
+    """In the first process, no step ends before a worker has made its fifth."""
+
+    def __init__(self, file, first):
+        super().__init__()
+        self.file, self.first = file, first
+
+    def step(self, action):
+        if os.getpid() != self.first and self.time == 4:
+            self.file.touch()
+        deadline = time.monotonic() + 30
+        while os.getpid() == self.first and not self.file.exists():
+            assert time.monotonic() < deadline, "the worker waits at each step"
+            time.sleep(0.01)
+        return super().step(action)
+
+
+def test_a_worker_does_not_wait_for_the_other_copies(tmp_path):
+    first = os.getpid()
+    with on_bench(lambda: Relay(tmp_path / "fifth", first), tether.A2C(rollout=8), envs=2, workers=1) as bench:
+        np.testing.assert_array_equal(bench.collect().age.T, [np.arange(1, 9)] * 2)
+
+
+class Slow(Counter):
+    def __init__(self, seconds, spared=None):
+        super().__init__(length=10**6)
+        self.seconds = seconds * (os.getpid() != spared)
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        return super().step(action)
+
+
+def test_a_stop_reaches_a_worker_that_is_far_behind_and_the_next_rollout_is_sound():
+    first = os.getpid()
+    with on_bench(lambda: Slow(0.005, first), tether.A2C(rollout=200), envs=2, workers=1) as bench:
+        state, board = bench.state, bench.collector.batch().board
+        rollout, steps, *_ = bench.collector.collect(state.explorer, state.position, 0, 10**9, lambda: board.age[1] > 3)
+        assert rollout is None and steps == board.age.sum() < 400
+        bench.collector.go_to(None)
+        assert (jax.device_get(bench.collect().age)[-1] == 200).all()
+
+
+def test_workers_are_chosen_only_where_they_pay():
+    assert Load(10**6, 2).best_workers(Pace(60e-6), 16) == 1 and Load(10**6, 8).best_workers(Pace(2e-3), 16) == 7
+    assert Load(10**6, 2).best_workers(Pace(3e-6), 16) == Load(5000, 2).best_workers(Pace(60e-6), 16) == 0
+    assert Load(10**6, 2).best_workers(Pace(1), 1) == Load(10**6, 1).best_workers(Pace(1), 16) == 0
+    # A handover for each rollout pays where one for each step would not.
+    assert Load(10**7, 2, stretch=128).best_workers(Pace(3e-6), 16) == 1
+
+
+def test_steps_that_wait_get_more_workers_than_there_are_cores(monkeypatch):
+    with contextlib.closing(adapt(lambda: Slow(0.005))) as environment:
+        pace = Pace.of(environment.trial_batch())
+    assert pace.waiting > 0.004 > pace.busy
+    monkeypatch.setattr("tether.envs.staffing.machine_bytes", lambda: 16e9)
+    assert Load(10**6, 2, 128).best_workers(pace, 16) == 15
+    monkeypatch.setattr("tether.envs.staffing.machine_bytes", lambda: 1e9)
+    assert Load(10**6, 2, 128).best_workers(pace, 16) == 3

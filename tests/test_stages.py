@@ -1,0 +1,63 @@
+import functools
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tether.stages import Staged, side_by_side
+
+HERE = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+
+
+def tangle(state, x, key):
+    """Parts that follow parts, twins, loops within loops, and results that are repeated, constant or untouched."""
+    store = state["store"].at[0].set(x.sum())
+
+    def inner(carry, _):
+        a, b = side_by_side([functools.partial(jnp.sin, carry[0]), functools.partial(jnp.sin, carry[1] + store[0])])
+        (c,) = side_by_side([lambda: a * b + jax.random.normal(key, a.shape)])
+        return (c, carry[0]), c.sum()
+
+    def outer(carry, _):
+        return jax.lax.scan(inner, carry, length=2)
+
+    def over_rows(carry, row):
+        return sum(side_by_side([lambda: carry + row, lambda: row**2])), None
+
+    (first, second), sums = jax.lax.scan(outer, (state["weights"], jnp.ones(3)), length=3)
+    rows, _ = jax.lax.scan(over_rows, first, jnp.eye(3))
+    return {"store": store, "weights": first, "kept": state["kept"]}, first, second, sums, rows, x, 1.5
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+def test_stages_give_what_one_compiled_call_does(cores, monkeypatch):
+    monkeypatch.setattr("tether.stages.own_cores", lambda: cores)
+    given = np.arange(3, dtype="f"), jax.random.key(0)
+    ours, plain = ({"store": jnp.zeros(10**5), "weights": jnp.ones(3), "kept": jnp.ones(2)} for _ in range(2))
+    staged, place = Staged(tangle, (ours, *given), HERE, small=True), ours["store"].unsafe_buffer_pointer()
+    for _ in range(2):
+        (ours, *found), (plain, *expected) = staged(ours, *given), jax.jit(tangle)(plain, *given)
+        jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), (ours, found), (plain, expected))
+        arrays = jax.tree.leaves((ours, found))
+        assert len({x.unsafe_buffer_pointer() for x in arrays if isinstance(x, jax.Array)}) == len(arrays) - 1
+    assert ours["store"].unsafe_buffer_pointer() == place, "the store was copied"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cores cannot be chosen here")
+def test_a_run_is_the_same_on_one_core_as_on_all():
+    script = """
+import os, sys
+if sys.argv[1] == "one":
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import hashlib, jax, tether
+for rule in tether.PPO(), tether.ReplayTRPO():
+    run = tether.train("Pendulum-v1", rule, steps=2048, eval_episodes=0)
+    print(hashlib.sha1(b"".join(x.tobytes() for x in jax.tree.leaves(run.policy.controller))).hexdigest())
+"""
+    one, every = (subprocess.check_output([sys.executable, "-c", script, cores]) for cores in ("one", "all"))
+    assert one == every and len(one.split()) == 2
