@@ -19,6 +19,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks import records
+from benchmarks.stopwatch import LAUNCHED
 
 ROUNDS, SECONDS = 3, 3
 # Each entry is one call of pip. PyTorch comes first, by its version, so that an index of CPU builds can serve it.
@@ -37,6 +38,9 @@ PEERS = {
     "sbx-sac": "SBX SAC",
     "sb3-cartpole": "Stable-Baselines3 PPO, Gymnasium's CartPole",
     "rejax": "rejax PPO",
+    "sb3-ppo-default": "Stable-Baselines3's default PPO",
+    "sb3-trpo-default": "sb3-contrib's default TRPO",
+    "sb3-cartpole-default": "Stable-Baselines3's default PPO, CartPole",
 }
 NAMES = {
     "ppo": "PPO",
@@ -51,6 +55,16 @@ NAMES = {
     "masks": "PPO with masks",
     "replay": "ReplayTRPO",
     "replay-full": "ReplayTRPO, full buffer",
+    "replay-one-core": "ReplayTRPO, given one core",
+    "ppo-default": "Default PPO",
+    "trpo-default": "Default TRPO",
+    "cartpole-default": "Default PPO, CartPole",
+    "remote-16": "Waiting on a socket, 16 copies",
+    "remote-1": "Waiting on a socket, 1 copy",
+    "uneven": "Uneven steps",
+    "even": "Even steps",
+    "collecting-one-core": "Collecting from a fast plant",
+    "bare-one-core": "A bare loop over it",
     "gymnax": "PPO, gymnax's CartPole",
     **{
         f"waiting-{rule}-{n}": f"{rule.upper()}, {n} process{'es' * (n > 1)}"
@@ -62,26 +76,49 @@ NAMES = {
 
 
 class Ratio(NamedTuple):
+    """Of speeds. A start's speed is one over its time, and a `cold` one is the first round's."""
+
     case: str
     over: str
     target: float | None = None
+    of: str = "steps"
 
+
+_KINDS = {"steps": "Steps a second", "start": "Speed of starting", "cold": "The same, with nothing cached"}
+# The peers that have only one way of running their copies.
+_ONE_WAY = "rejax", "sbx-sac", *(case for case in PEERS if case.endswith("-default"))
 
 GROUPS = {
     "cheetah": [
-        Ratio("ppo", "sb3-ppo", 6),
-        Ratio("ppo", "sbx-ppo", 3.5),
+        Ratio("ppo", "sb3-ppo", 9),
+        Ratio("ppo", "sbx-ppo", 6),
         Ratio("trpo", "sb3-trpo", 2.5),
         Ratio("ppo-envpool", "sb3-ppo", 8),
         Ratio("trpo-limit", "trpo", 0.75),
-        Ratio("ppo", "alone-gymnasium"),
+        Ratio("ppo", "alone-gymnasium", 0.62),
         Ratio("ppo-envpool", "alone-envpool"),
+        Ratio("ppo", "sb3-ppo", 1.3, "start"),
+        Ratio("ppo", "sb3-ppo", 1, "cold"),
     ],
-    "sharing": [Ratio("ppo-beside", "ppo-one-core")],
+    "defaults": [Ratio(f"{case}-default", f"sb3-{case}-default") for case in ("ppo", "trpo", "cartpole")],
+    "sharing": [Ratio("ppo-beside", "ppo-one-core", 0.9)],
+    "plants": [
+        Ratio("remote-16", "remote-1", 10),
+        Ratio("uneven", "even", 0.8),
+        Ratio("collecting-one-core", "bare-one-core", 0.6),
+    ],
     "spaces": [Ratio("memory", "sb3-memory", 3), Ratio("masks", "sb3-masks", 3)],
-    "replay": [Ratio("replay", "sbx-sac", 10), Ratio("replay-full", "replay", 0.85)],
-    "processes": [Ratio("waiting-trpo-4", "waiting-trpo-1", 3), Ratio("waiting-ppo-4", "waiting-ppo-1")],
-    "jax": [Ratio("gymnax", "rejax", 1), Ratio("gymnax", "sb3-cartpole", 15)],
+    "replay": [
+        Ratio("replay", "sbx-sac", 10),
+        Ratio("replay", "replay-one-core", 1.6),
+        Ratio("replay-full", "replay", 0.85),
+    ],
+    "processes": [
+        Ratio("waiting-trpo-4", "waiting-trpo-1", 3),
+        Ratio("waiting-ppo-4", "waiting-ppo-1"),
+        Ratio("waiting-ppo-4", "waiting-ppo-1", 0.5, "start"),
+    ],
+    "jax": [Ratio("gymnax", "rejax", 1.5), Ratio("gymnax", "sb3-cartpole", 15)],
 }
 
 
@@ -100,15 +137,16 @@ def measure(case, cache, way=None, seconds=SECONDS):
     if case in PEERS:
         command = [python_of("rejax" if case == "rejax" else "peers"), "-m", "benchmarks.time_peer", case, seconds, way]
     else:
-        command = [
-            python_of("gymnax") if case == "gymnax" else sys.executable,
-            "-m",
-            "benchmarks.time_tether",
-            case,
-            seconds,
-        ]
-    environment = {**os.environ, "TETHER_CACHE": cache}
-    process = psutil.Popen(list(map(str, command)), cwd=records.ROOT, stdout=subprocess.PIPE, env=environment)
+        python = python_of("gymnax") if case == "gymnax" else sys.executable
+        command = [python, "-m", "benchmarks.time_tether", case.removesuffix("-one-core"), seconds]
+    cores = sorted(os.sched_getaffinity(0))[: 1 if case.endswith("-one-core") else None]
+    process = psutil.Popen(
+        list(map(str, command)),
+        cwd=records.ROOT,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "TETHER_CACHE": cache, LAUNCHED: str(time.time())},
+        preexec_fn=lambda: os.sched_setaffinity(0, cores),
+    )
     peak = 0
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -123,7 +161,7 @@ def measure(case, cache, way=None, seconds=SECONDS):
 
 def fastest_way(case, cache):
     """A short trial of each way for a peer to run its copies, then of a second PyTorch thread."""
-    if case not in PEERS or case in ("rejax", "sbx-sac"):
+    if case not in PEERS or case in _ONE_WAY:
         return "dummy-1" if case in PEERS else None
     speeds = {way: measure(case, cache, way, 0)["speed"] for way in ("dummy-1", "subproc-1")}
     if case != "sbx-ppo":
@@ -149,14 +187,22 @@ def publish(result):
     def median(case, figure="speed"):
         return statistics.median(each(case, figure))
 
+    def speed(case, of):
+        return (
+            median(case)
+            if of == "steps"
+            else 1 / statistics.median(each(case, "startup")[: 1 if of == "cold" else None])
+        )
+
     ratios = []
-    for case, over, target in GROUPS[result["group"]]:
-        ratio = median(case) / median(over)
-        aim = "" if target is None else f"{target}×" + ("" if ratio >= target else " **missed**")
-        ratios.append([NAMES[case], NAMES[over], f"{ratio:.2f}×", aim])
+    for case, over, target, of in GROUPS[result["group"]]:
+        if case in result["ways"] and over in result["ways"]:
+            ratios.append([NAMES[case], NAMES[over], _KINDS[of], f"{speed(case, of) / speed(over, of):.2f}×"])
+            if target and speed(case, of) / speed(over, of) < target:
+                print(f"{NAMES[case]} against {NAMES[over]}, {_KINDS[of].lower()}: under {target}×", file=sys.stderr)
     rows = [
         [
-            NAMES[case] + (f" ({way})" if way and case not in ("rejax", "sbx-sac") else ""),
+            NAMES[case] + (f" ({way})" if way and case not in _ONE_WAY else ""),
             f"{median(case):,.0f}",
             ", ".join(f"{speed:,.0f}" for speed in each(case, "speed")),
             f"{each(case, 'startup')[0]:.1f} / {median(case, 'startup'):.1f}",
@@ -166,7 +212,7 @@ def publish(result):
         for case, way in result["ways"].items()
     ]
     header = ["Contender", "Steps/s", "Each round", "Start-up (s), first / median", "Peak MB", "Time in updates"]
-    text = records.table(["Tether", "Against", "Ratio", "Target"], ratios) + "\n\n" + records.table(header, rows)
+    text = records.table(["Tether", "Against", "In", "Ratio"], ratios) + "\n\n" + records.table(header, rows)
     if "replay-full" in result["ways"]:
         saving = median("replay-full", "checkpoint_seconds")
         text += (

@@ -1,9 +1,11 @@
 """Times a contender in steady state. Both Tether's runs and the peers' report through it."""
 
 import json
+import os
 import time
 
-import psutil
+# The variable in which whoever starts a contender notes the time. The system's own note may be a second out.
+LAUNCHED = "BENCHMARK_LAUNCHED"
 
 
 class Stopwatch:
@@ -20,7 +22,5 @@ class Stopwatch:
 
     def report(self, **more):
         (start, first), (end, last) = self._marks[self._warm - 1], self._marks[-1]
-        process = psutil.Process()
-        # The system counts a process's start from its boot, whose own time it knows only to a second.
-        startup = self._marks[0][0] - process.create_time()
+        startup = self._marks[0][0] - float(os.environ.get(LAUNCHED, "nan"))
         print(json.dumps({"speed": (last - first) / (end - start), "startup": startup, **more}), flush=True)

@@ -1,5 +1,7 @@
 """Small tasks whose best return is known. Needs only Gymnasium and SciPy, so the peers can run them too."""
 
+import select
+import socket
 import time
 
 import gymnasium as gym
@@ -101,6 +103,48 @@ class Waiting(gym.Wrapper):
     def step(self, action):
         time.sleep(0.002)
         return self.env.step(action)
+
+
+class Spring(gym.Env):
+    """A few masses on springs, in NumPy. A step takes about 10 µs."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (8,)), spaces.Box(-1, 1, (4,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.speed, self.time = self.np_random.normal(size=4), np.zeros(4), 0
+        return np.concatenate([self.place, self.speed], dtype=np.float32), {}
+
+    def step(self, action):
+        self.speed = np.clip(0.98 * self.speed + 0.05 * (action - np.sin(self.place)), -8, 8)
+        self.place, self.time = self.place + 0.05 * self.speed, self.time + 1
+        observation = np.concatenate([self.place, self.speed], dtype=np.float32)
+        return observation, -float(self.place @ self.place), False, self.time == 200, {}
+
+
+class Remote(Spring):
+    """Its step waits 5 ms on a socket."""
+
+    def __init__(self):
+        self.ends = socket.socketpair()
+
+    def step(self, action):
+        select.select(self.ends[:1], [], [], 0.005)
+        return super().step(action)
+
+
+class Solving(Spring):
+    """Its step keeps a core busy. If `uneven`, one in 20 takes 50 times as long as the rest, for the same mean."""
+
+    def __init__(self, uneven):
+        self.uneven = uneven
+
+    def step(self, action):
+        units = (50 if self.np_random.random() < 0.05 else 1) if self.uneven else 0.95 + 0.05 * 50
+        end = time.perf_counter() + 100e-6 * units
+        while time.perf_counter() < end:
+            pass
+        return super().step(action)
 
 
 class Tabular(gym.Env):

@@ -39,6 +39,9 @@ def _model(case, copies):
 
     if case == "sb3-ppo":
         return PPO("MlpPolicy", copies(cheetah), **_PPO)
+    if case.endswith("-default"):
+        rule, env = TRPO if "trpo" in case else PPO, "CartPole-v1" if "cartpole" in case else "HalfCheetah-v5"
+        return rule("MlpPolicy", env)
     if case == "sb3-cartpole":
         return PPO("MlpPolicy", copies(lambda: gym.make("CartPole-v1")), n_steps=128, n_epochs=4, batch_size=512)
     if case == "sb3-trpo":

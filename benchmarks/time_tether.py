@@ -1,7 +1,6 @@
 """Tether's side of the speed benchmark: `python -m benchmarks.time_tether CASE SECONDS`."""
 
 import contextlib
-import os
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import tether
 from benchmarks import tasks
 from benchmarks.stopwatch import Stopwatch
 
-CHEETAH = "HalfCheetah-v5"
+CHEETAH, _STEPS = "HalfCheetah-v5", ("even", "uneven")
 
 
 def _ppo(epochs=10, minibatch=64):
@@ -42,6 +41,11 @@ TRAINING = {
     "trpo-limit": lambda: (CHEETAH, _trpo(), {"limits": [tether.Limit("speeding", 25, "x_velocity > 3.2")]}),
     # Its work for each step depends on the budget.
     "replay": lambda: (CHEETAH, tether.ReplayTRPO(), {"envs": None, "steps": "1M"}),
+    "ppo-default": lambda: (CHEETAH, tether.PPO(), {"envs": None}),
+    "trpo-default": lambda: (CHEETAH, tether.TRPO(), {"envs": None}),
+    "cartpole-default": lambda: ("CartPole-v1", None, {"envs": None}),
+    **{f"remote-{n}": lambda n=n: (tasks.Remote, None, {"envs": n, "steps": "1M"}) for n in (1, 16)},
+    **{way: lambda way=way: (tasks.Solving, _ppo(), {"env_args": {"uneven": way != "even"}}) for way in _STEPS},
     "memory": lambda: (tasks.blind_cartpole, _ppo(minibatch=128), {"network": tether.Network(memory=64, unroll=128)}),
     "masks": lambda: ("Taxi-v4", _ppo(), {}),
     "gymnax": lambda: (_gymnax(), _ppo(epochs=4, minibatch=512), {}),
@@ -50,9 +54,9 @@ TRAINING = {
 }
 
 
-def training(case, seconds):
+def training(case, seconds, warm=2):
     env, algorithm, options = TRAINING[case]()
-    watch, updating = Stopwatch(seconds), []
+    watch, updating = Stopwatch(seconds, warm), []
 
     def callback(line):
         updating.append(line["update_seconds"] * line["steps_per_second"] / (line["steps"] / line["update"]))
@@ -81,23 +85,55 @@ def simulator(kind, seconds):
     watch.report()
 
 
+def bare_loop(seconds):
+    """Sixteen copies stepped in turn, with actions that are ready and nothing kept."""
+    envs, watch, steps = [tasks.Spring() for _ in range(16)], Stopwatch(seconds), 0
+    actions = [list(row) for row in np.random.default_rng(0).uniform(-1, 1, (128, 16, 4)).astype(np.float32)]
+    for env in envs:
+        env.reset(seed=0)
+    while not watch.mark(steps):
+        for row in actions:
+            for env, action in zip(envs, row, strict=True):
+                if env.step(action)[3]:
+                    env.reset()
+        steps += 16 * 128
+    watch.report()
+
+
+@contextlib.contextmanager
+def _collecting(env, algorithm, **options):
+    from tether.training.plan import Options, Plan
+    from tether.training.setup import set_up
+    from tether.training.state import first_state
+    from tether.training.step import on_devices, open_collector
+
+    plan = Plan(env, algorithm, Options(**options))
+    environment = plan.environment()
+    setup = set_up(plan.resolved(environment), environment)
+    state = on_devices(setup, first_state(setup))
+    with contextlib.closing(open_collector(setup, state)) as collector:
+        yield setup, collector, state._replace(position=collector.go_to(None)[0])
+
+
+def collecting(seconds):
+    """The same copies through the policy, the checks and the rollout, with no update."""
+    with _collecting(tasks.Spring, _ppo(), envs=16) as (_, collector, state):
+        watch, steps, position = Stopwatch(seconds), 0, state.position
+        while not watch.mark(steps):
+            _, more, position, _ = collector.collect(state.explorer, position, steps, 10**9, lambda: False)
+            steps += more
+    watch.report()
+
+
 def full_buffer(seconds):
     """ReplayTRPO with its buffer filled by repeating its first steps. Also times a checkpoint, and `policy.act`."""
     import jax
 
     from tether.networks.policy import Policy
     from tether.storage import checkpoint
-    from tether.training.plan import Options, Plan
-    from tether.training.setup import set_up
-    from tether.training.state import first_state
-    from tether.training.step import compile_step, on_devices, open_collector
+    from tether.training.step import compile_step
 
-    plan = Plan(CHEETAH, tether.ReplayTRPO(), Options(steps="1M"))
-    environment = plan.environment()
-    setup = set_up(plan.resolved(environment), environment)
-    state = on_devices(setup, first_state(setup))
-    with contextlib.closing(open_collector(setup, state)) as collector:
-        state = state._replace(position=collector.go_to(None)[0])
+    with _collecting(CHEETAH, tether.ReplayTRPO(), steps="1M") as (setup, collector, state):
         step, watch = compile_step(setup, collector, state), Stopwatch(seconds)
         for _ in range(16):
             state, _ = step(state, lambda: False)
@@ -113,7 +149,7 @@ def full_buffer(seconds):
             start = time.perf_counter()
             checkpoint.save(state, setup.placement, Path(folder))
             saving = time.perf_counter() - start
-    policy, observation = Policy(state.controller, environment.spaces, plan.network), np.ones(17)
+    policy, observation = Policy(state.controller, setup.environment.spaces, setup.plan.network), np.ones(17)
     policy.act(observation)
     start = time.perf_counter()
     for _ in range(5000):
@@ -125,13 +161,12 @@ if __name__ == "__main__":
     case, seconds = sys.argv[1], float(sys.argv[2])
     if case in TRAINING:
         training(case, seconds)
-    elif case == "ppo-one-core":
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        training("ppo", seconds)
+    elif case in ("bare", "collecting"):
+        (bare_loop if case == "bare" else collecting)(seconds)
     elif case == "ppo-beside":
         neighbour = subprocess.Popen([sys.executable, "-m", "benchmarks.time_tether", "ppo", "600"])
         try:
-            training("ppo", seconds)
+            training("ppo", 2 * seconds, warm=10)
         finally:
             neighbour.terminate()
             neighbour.wait()

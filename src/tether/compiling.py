@@ -43,7 +43,7 @@ def host_device() -> Any:
 
 
 def cached(build: Callable[[], Any]) -> Any:
-    """A cache that the user has given JAX is theirs to keep."""
+    """Keeps whatever `build` compiles. A cache that the user has given JAX is theirs to keep."""
     if jax.config.values["jax_compilation_cache_dir"]:
         return build()
     folder = Path(os.environ.get("TETHER_CACHE") or platformdirs.user_cache_dir("tether"))
@@ -79,7 +79,7 @@ def _cache_in(folder: Path) -> Iterator[None]:
     ours = {
         "jax_compilation_cache_dir": str(folder),
         "jax_compilation_cache_max_size": -1,
-        "jax_persistent_cache_min_compile_time_secs": 0.1,
+        "jax_persistent_cache_min_compile_time_secs": 0,
     }
     theirs = {name: jax.config.values[name] for name in ours}
 

@@ -12,7 +12,7 @@ MOST_DEVIATIONS = 10.0
 # The spread stays between these, so an entropy bonus cannot inflate it for ever, nor a precise task bring it to zero.
 NARROWEST, WIDEST = 1e-4, 2.0
 _BLOCK = 16
-_LEAST, _MOST = np.float32(-MOST_DEVIATIONS), np.float32(MOST_DEVIATIONS)
+_LEAST, _MOST = np.array(-MOST_DEVIATIONS, np.float32), np.array(MOST_DEVIATIONS, np.float32)
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from tether.errors import TetherError
 _FAR = 1e18
 # A deviation within this share of the mean is float32's rounding, and one under this size is float64's.
 _ROUNDING, _DUST = 2.4e-7, 1e-12
-_ONE = np.float32(1)
+_UNIT = np.array(-1, np.float32), np.array(1, np.float32)
 MASK_KEYS = ("action_mask", "action_masks")
 
 
@@ -271,7 +271,7 @@ class Actions:
     def for_environment(self, raw: np.ndarray) -> tuple[np.ndarray, ...]:
         """`decode`, in each leaf's own number type, whose bounds a float32 may not hold exactly."""
         if self._is_unit_vector:
-            return (np.minimum(np.maximum(raw, -_ONE), _ONE).astype(self.leaves[0].dtype, copy=False),)
+            return (np.minimum(np.maximum(raw, _UNIT[0]), _UNIT[1]).astype(self.leaves[0].dtype, copy=False),)
         if not self.continuous and len(self.leaves) == 1:
             (leaf,) = self.leaves
             return ((raw.reshape(raw.shape[:-1] + leaf.shape) + leaf.bounds[0]).astype(leaf.dtype),)

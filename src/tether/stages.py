@@ -115,9 +115,7 @@ class _Loop:
         self.pieces = self._body.pieces
 
     def run(self, known: dict[Any, Any], helpers: ThreadPoolExecutor | None) -> list[Any]:
-        inputs = [
-            np.asarray(x.val, x.aval.dtype) if isinstance(x, core.Literal) else known[x] for x in self._eqn.invars
-        ]
+        inputs = [np.asarray(x.val, x.aval.dtype) if hasattr(x, "val") else known[x] for x in self._eqn.invars]
         fixed, carry, rows = inputs[: len(inputs) - self._carried], inputs[len(inputs) - self._carried :], []
         for _ in range(self._eqn.params["length"]):
             outputs = self._body.run([*fixed, *carry], helpers)

@@ -37,6 +37,10 @@ class Copies:
         self._acted_on: dict[int, Any] = {}
         self._last_actions: dict[int, Any] = {}
         self._attributes = {index: Attributes.of(env) for index, env in self._envs.items()}
+        # Most observations are one array of floats, which needs nothing but to be copied.
+        (leaf, *others), needs = board.spaces.observation, costs.needs
+        plain = leaf.kind == "box" and not (others or leaf.path or board.spaces.masked or "obs" in needs)
+        self._plain_shape = leaf.shape if plain else None
 
     def reset(self) -> None:
         for index in self._envs:
@@ -50,7 +54,8 @@ class Copies:
         actions = [array.copy() for array in board.actions]
         kept = [array.copy() for array in actions] if costs.needs else actions
         active, ages, ended, nested = board.active.tolist(), board.age.tolist(), [], bool(leaves[0].path)
-        rewards, reached = board.signals[:, 0], board.reached
+        rewards, reached, shape = board.signals[:, 0], board.reached, self._plain_shape
+        first, vectors = actions[0], reached.parts[0]
         board.terminated[self._rows] = board.truncated[self._rows] = False
         board.real[self._rows] = board.active[self._rows]
         for index, env in self._envs.items():
@@ -58,7 +63,7 @@ class Copies:
                 continue
             self.busy, result = index, None
             try:
-                result = env.step(nest(leaves, [array[index] for array in actions]) if nested else actions[0][index])
+                result = env.step(nest(leaves, [array[index] for array in actions]) if nested else first[index])
                 observation, reward, terminated, truncated, info = split_step(result)
                 rewards[index] = number(reward, "the reward")
                 last = terminated or truncated or ages[index] == cap
@@ -69,7 +74,11 @@ class Copies:
                     flags = bool(terminated), bool(truncated or ages[index] == cap)
                     action = nest(leaves, [array[index] for array in kept]) if nested else kept[0][index]
                     self._read_costs(index, action, info, observation, float(rewards[index]), *flags)
-                self._write(reached, index, observation, info, last, terminated)
+                plain = type(observation) is np.ndarray and observation.shape == shape
+                if plain and observation.dtype.kind == "f" and "action_mask" not in info:
+                    vectors[index] = observation
+                else:
+                    self._write(reached, index, observation, info, last, terminated)
             except Lost:
                 board.lose(index)
                 ended.append(index)

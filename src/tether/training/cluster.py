@@ -1,10 +1,12 @@
 """Joins processes into one run, on JAX's distributed runtime."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
 import socket
+import types
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -98,6 +100,7 @@ class Cluster:
         )
         if private:
             _keep_exchanges_on_loopback()
+        _cache_every_rank()
         claims = [Claim(*claim) for claim in self._share(Claim.own())]
         self.machines = len({claim.host for claim in claims})
         share_cores(claims)
@@ -123,6 +126,17 @@ class Cluster:
         longest = int(multihost_utils.process_allgather(np.int32(len(own))).max())
         rows = multihost_utils.process_allgather(np.frombuffer(own.ljust(longest), np.uint8))
         return [json.loads(row.tobytes()) for row in rows]
+
+
+def _cache_every_rank() -> None:
+    """JAX lets only rank 0 write compiled code to the cache, though on a CPU each rank's has a key of its own. So its
+    compiler is told that this process is alone. If that fails, starting is only slower.
+    """
+    with contextlib.suppress(ImportError, AttributeError, TypeError):
+        from jax._src import compiler, distributed
+
+        if jax.default_backend() == "cpu":
+            compiler.distributed = types.SimpleNamespace(global_state=distributed.State())  # type: ignore[assignment]
 
 
 def _keep_exchanges_on_loopback() -> None:

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from tether.compiling import host_device, numerics
+from tether.compiling import cached, host_device, numerics
 from tether.envs.collector import Position
 from tether.envs.seeds import Stream, derive
 from tether.errors import TetherError
@@ -64,11 +64,14 @@ class State(NamedTuple):
 def first_state(setup: Setup) -> State:
     """This process's part of it, on the host, with fresh weights."""
     plan, environment, problem, _, placement = setup
+
+    def fresh() -> Learner:
+        rule = plan.algorithm.init(np.random.default_rng(derive(plan.options.seed, Stream.WEIGHTS)), problem)
+        greedy = plan.steers_greedy(environment)
+        return Learner(rule, Objective.create(plan.limits, plan.enforce, plan.options.steps, greedy))
+
     with numerics(), jax.default_device(host_device()):
-        rng = np.random.default_rng(derive(plan.options.seed, Stream.WEIGHTS))
-        rule = plan.algorithm.init(rng, problem)
-        objective = Objective.create(plan.limits, plan.enforce, plan.options.steps, plan.steers_greedy(environment))
-    learner = placement.blank(Learner(rule, objective))
+        learner = placement.blank(cached(fresh))
     return State(learner, learner.rule.explorer, None, [], Progress())
 
 
