@@ -51,7 +51,7 @@ def test_every_train_command_and_settings_file_in_the_manual_is_accepted(monkeyp
 
     plans = [config.to_plan(tomllib.loads(text)) for page in PAGES for text in blocks(page, "toml")]
     monkeypatch.setattr(train, "begin", lambda plan, *_: plans.append(plan))
-    monkeypatch.setattr(train, "conclude", lambda run: 0)
+    monkeypatch.setattr(train, "conclude", lambda *_: 0)
     monkeypatch.chdir(ROOT)
     for line in (line for page in PAGES for text in blocks(page, "") for line in text.splitlines()):
         if line.startswith("tether train "):

@@ -17,6 +17,10 @@ class RunFailed(TetherError):
     """The input was acceptable, but the run could not go on."""
 
 
+class NotMet(TetherError):
+    """A limit is not shown to be met, and the caller required that it be."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """' Did you mean ...?', or nothing when no known name is close."""
     spelled = {word.lower(): word for word in known}

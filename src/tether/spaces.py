@@ -226,7 +226,8 @@ class Actions:
         return np.clip(np.reshape(pairs, (-1, 2)).T, -_FAR, _FAR)
 
     @cached_property
-    def _layout(self) -> list[tuple[Leaf, slice, np.ndarray]]:
+    def layout(self) -> list[tuple[Leaf, slice, np.ndarray]]:
+        """Each leaf, its entries of a raw action, and their centre, reach and bounds."""
         layout, cursors = [], {"box": 0, "choice": self.continuous}
         for leaf in self.leaves:
             start = cursors[leaf.kind]
@@ -238,7 +239,7 @@ class Actions:
         """Raw actions as one array per leaf, inside the bounds. Takes NumPy and JAX arrays alike."""
         xp = raw.__array_namespace__()
         parts = []
-        for leaf, entries, (centre, reach, low, high) in self._layout:
+        for leaf, entries, (centre, reach, low, high) in self.layout:
             if leaf.kind == "choice":
                 part = raw[..., entries].astype(np.int32) + np.array(leaf.low, np.int32)
             else:
@@ -252,7 +253,7 @@ class Actions:
         """The raw actions that `decode` turns into these."""
         batch = parts[0].shape[: parts[0].ndim - len(self.leaves[0].shape)]
         raw = np.zeros((*batch, self.size), np.float32)
-        for (leaf, entries, (centre, reach, low, _)), part in zip(self._layout, parts, strict=True):
+        for (leaf, entries, (centre, reach, low, _)), part in zip(self.layout, parts, strict=True):
             flat = part.reshape(*batch, leaf.size).astype(float)
             raw[..., entries] = flat - low if leaf.kind == "choice" else (flat - centre) / np.where(reach, reach, 1)
         return raw

@@ -6,24 +6,32 @@ from pathlib import Path
 
 from tether.cli.flags import Parser
 from tether.errors import TetherError
-from tether.exporting import export
+from tether.exporting import written
 from tether.runs.screen import lines_of, say
 from tether.storage import policy_file
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("export", "Write a policy as an ONNX model, from raw observations to actions for the environment.")
+    parser = Parser("export", "Write a policy as C or ONNX, from raw observations to actions, with its evidence.")
     parser.add_subject("run", "A run folder, or a policy file")
+    parser.add_argument("--c", type=Path, metavar="FILE.c", help="The C file to write; its header goes beside it")
     parser.add_argument("--onnx", type=Path, metavar="FILE", help="The model file to write")
+    parser.add_switch("--require-met", "Write nothing, and exit with 3, unless every limit is shown to be met")
     flags = parser.read(arguments)
-    if "onnx" not in flags:
-        parser.error("name the model file to write, as in --onnx policy.onnx")
+    formats = {flags[kind].expanduser(): kind for kind in ("c", "onnx") if kind in flags}
+    if not formats or len(formats) < len({"c", "onnx"} & flags.keys()):
+        parser.error("name a file of its own for each format to write, as in --c policy.c or --onnx policy.onnx")
 
-    run, file = Path(flags["run"]).expanduser(), flags["onnx"].expanduser()
+    run = Path(flags["run"]).expanduser()
     policy = policy_file.load(run)
-    if os.path.exists(file) and file.samefile(run / policy_file.NAME if run.is_dir() else run):
-        raise TetherError(f"{file} is the policy itself, and would be lost. Give --onnx a name such as policy.onnx.")
-    interface = export(policy, file)
-    say(f"wrote {file}, which agrees with policy.act ({'sampled' if policy.samples else 'greedy'}) in onnxruntime")
-    say(*lines_of(interface))
+    for file, kind in formats.items():
+        if os.path.exists(file) and file.samefile(run / policy_file.NAME if run.is_dir() else run):
+            raise TetherError(f"{file} is the policy itself, and would be lost. Give a name such as policy.{kind}.")
+    how = "sampled" if policy.samples else "greedy"
+    for file, interface in written(policy, formats, flags.get("require_met", False)).items():
+        header = f", and its header {file.with_suffix('.h')}" * (formats[file] == "c")
+        agrees = f", which agrees with policy.act ({how}) in {interface.checked_by}" * bool(interface.checked_by)
+        say(f"wrote {file}{agrees}{header}", *lines_of(interface))
+    if policy.verdicts:
+        say(f"its evidence goes with it: {', '.join(f'{name} {x.status}' for name, x in policy.verdicts.items())}")
     return 0

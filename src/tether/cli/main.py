@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import tether
 from tether.cli import streams
-from tether.errors import RunFailed, TetherError, nearest
+from tether.errors import NotMet, RunFailed, TetherError, nearest
 from tether.runs.screen import lines_of, say, tell
 
 FAILED, BAD_INPUT, NOT_MET, INTERRUPTED = 1, 2, 3, 130
@@ -25,7 +25,7 @@ _COMMANDS = {
     "check": "Try an environment, and report its faults",
     "report": "Write a run's report as one HTML file",
     "compare": "Compare runs, grouping seeds of the same settings",
-    "export": "Write a policy as an ONNX model",
+    "export": "Write a policy as C or as an ONNX model, with its evidence",
 }
 _OTHER_NAMES = {"evaluate": "eval", "continue": "resume"}
 _HELP = f"""usage: tether COMMAND ...
@@ -38,7 +38,8 @@ _HELP = f"""usage: tether COMMAND ...
   tether eval runs/cartpole
 
 `tether COMMAND --help` lists a command's flags.
-Exit status: 0 done, 1 the run failed, 2 bad input, 3 a limit is not shown to be met (eval), 130 interrupted."""
+Exit status: 0 done, 1 the run failed, 2 bad input, 130 interrupted,
+3 a limit is not shown to be met (from eval, or with --require-met)."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return importlib.import_module(f"tether.cli.{_named(command, rest)}").main(rest)
     except TetherError as error:
         tell(f"error: {error}")
-        return FAILED if isinstance(error, RunFailed) else BAD_INPUT
+        return NOT_MET if isinstance(error, NotMet) else FAILED if isinstance(error, RunFailed) else BAD_INPUT
     except KeyboardInterrupt:
         tell("interrupted")
         return INTERRUPTED

@@ -1,13 +1,16 @@
 """What the commands show of a run: its progress, its notices and its result."""
 
 import dataclasses
+from collections.abc import Sized
 
-from tether.cli.main import INTERRUPTED
+from tether.cli.flags import Parser
+from tether.cli.main import INTERRUPTED, NOT_MET
+from tether.errors import TetherError
 from tether.judging.evaluation import Evaluation
 from tether.runs.display import Display
 from tether.runs.observer import Run
 from tether.runs.panels import Lines, watched_panel
-from tether.runs.screen import lines_of, say
+from tether.runs.screen import escaped, lines_of, say, tell
 
 
 class CommandDisplay(Display):
@@ -29,7 +32,18 @@ def say_comparison(evaluation: Evaluation | None) -> None:
         say(*lines_of(evaluation.against, [evaluation.against.name, *evaluation.against.costs]))
 
 
-def conclude(run: Run) -> int:
+def add_gate(parser: Parser) -> None:
+    parser.add_switch("--require-met", "Exit with 3 unless every limit is shown to be met")
+
+
+def require_a_verdict(limits: Sized, episodes: int | None) -> None:
+    """A gate that could never open is found out before the run."""
+    if not limits or episodes == 0:
+        lack = "eval_episodes is 0" if limits else "this run has no limit. State one with --limit"
+        raise TetherError(f"--require-met needs a verdict, but {lack}.")
+
+
+def conclude(run: Run, require_met: bool = False) -> int:
     """Prints the result, and gives the exit status."""
     reasons = {"target_return": ", stopping at the target return", "interrupted": ", until interrupted"}
     spent = f"; evaluation took {run.evaluation_steps:,} more" if run.evaluation_steps else ""
@@ -43,4 +57,10 @@ def conclude(run: Run) -> int:
     if run.folder:
         onward = f"; carry on with: tether resume {run.folder}" * (run.stopped == "interrupted")
         say(f"saved in {run.folder}{onward}")
-    return INTERRUPTED if run.stopped == "interrupted" else 0
+    if run.stopped == "interrupted":
+        return INTERRUPTED
+    verdicts = run.evaluation.verdicts if run.evaluation else {}
+    if short := [f"{escaped(name)} is {x.status}" for name, x in verdicts.items() if x.status != "met"]:
+        gate = "" if require_met else " To fail on that, add --require-met."
+        tell(f"warning: this policy is not shown to keep its limits: {', '.join(short)}.{gate}")
+    return NOT_MET if require_met and (short or not verdicts) else 0

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from tether import settings
 from tether.algorithms.catalogue import RULES
 from tether.cli.flags import Parser
-from tether.cli.outcome import CommandDisplay, conclude
+from tether.cli.outcome import CommandDisplay, add_gate, conclude, require_a_verdict
 from tether.errors import TetherError
 from tether.limits.catalogue import WAYS
 from tether.networks import NETWORKS
 from tether.runs.train import RESUMABLE, carry_on, take_membership
-from tether.storage import folder
+from tether.storage import config, folder
 from tether.training.cluster import Membership
 from tether.training.plan import Options
 
@@ -30,10 +30,14 @@ def _explain(name: str) -> None:
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("resume", "Carry on a run from its newest checkpoint. A larger --steps extends it.")
     parser.add_subject("run", "The run folder")
+    add_gate(parser)
     parser.add_settings("what may change", Options, only=RESUMABLE, defaults=False)
     parser.add_settings("several machines", Membership)
     flags = parser.read(arguments, _explain)
     run, membership = folder.require_run(flags.pop("run")), take_membership(flags)
+    if gated := flags.pop("require_met", False):
+        table = config.read(run / config.NAME) | flags
+        require_a_verdict(config.limit_entries(table), table.get("eval_episodes"))
     with contextlib.closing(CommandDisplay()) as display:
         resumed = carry_on(run, flags, display, membership)
-    return conclude(resumed)
+    return conclude(resumed, gated and not membership.own_rank)

@@ -12,7 +12,7 @@ from typing import Any
 from tether import settings
 from tether.algorithms.catalogue import RULES
 from tether.cli.flags import Parser, merged
-from tether.cli.outcome import CommandDisplay, conclude
+from tether.cli.outcome import CommandDisplay, add_gate, conclude, require_a_verdict
 from tether.cli.words import ENV_NAME
 from tether.errors import TetherError
 from tether.limits.catalogue import WAYS
@@ -43,16 +43,21 @@ def main(arguments: Sequence[str]) -> int:
     def own_flags(parser: Parser) -> None:
         parser.usage = "tether train ENV [--algo RULE] [--steps 1M] [--out DIR] [--limit NAME=MOST] [any setting below]"
         parser.add_argument("--out", type=Path, metavar="DIR", help="A new folder for the run (default: under runs/)")
+        add_gate(parser)
         parser.add_settings("several machines", Membership)
 
     parser = Parser("train", "Train a policy. With --algo or --enforce, --help lists that one's settings.")
     with contextlib.closing(CommandDisplay()) as display:
-        table, own = asked(parser, arguments, own_flags, tuple(settings.fields(Membership)), display.announce)
+        table, own = asked(
+            parser, arguments, own_flags, ("require_met", *settings.fields(Membership)), display.announce
+        )
         plan, membership = config.to_plan(table), take_membership(own)
+        if gated := own.get("require_met", False):
+            require_a_verdict(plan.limits, plan.options.eval_episodes)
         run = begin(
             plan, own["out"].expanduser() if "out" in own else _new_folder(plan, membership), display, membership
         )
-    return conclude(run)
+    return conclude(run, gated and not membership.own_rank)
 
 
 def asked(

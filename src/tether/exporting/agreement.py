@@ -1,4 +1,4 @@
-"""Plays made-up episodes through a policy and through its ONNX model, and refuses a model that acts otherwise."""
+"""Plays made-up episodes through a policy and through its exported form, and refuses one that acts otherwise."""
 
 import copy
 import dataclasses
@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
-import onnx
-import onnxruntime as runtime
 
 from tether.compiling import numerics
 from tether.errors import RunFailed
@@ -33,8 +31,8 @@ class _Step(NamedTuple):
     found: Arrays
 
 
-def require_agreement(policy: Policy, interface: Interface, model: bytes) -> None:
-    run, policy, rng = _runner(model, interface), copy.copy(policy), np.random.default_rng(0)
+def require_agreement(policy: Policy, interface: Interface, run: Callable[[Arrays], Arrays], what: str) -> None:
+    policy, rng = copy.copy(policy), np.random.default_rng(0)
     for batch in _BATCHES:
         seeds = rng.integers(2**31, size=batch).tolist()
         for seed, episode in zip(seeds, _episodes(run, policy, interface, rng, seeds), strict=True):
@@ -42,24 +40,9 @@ def require_agreement(policy: Policy, interface: Interface, model: bytes) -> Non
             for number, step in enumerate(episode, 1):
                 if fault := _fault(policy, interface, step):
                     raise RunFailed(
-                        f"the ONNX model disagrees with policy.act, so it was not written: at step {number} in a batch "
+                        f"{what} disagrees with policy.act, so it was not written: at step {number} in a batch "
                         f"of {batch}, {fault}. The policy file is sound: ship that, and report this as a bug."
                     )
-
-
-def _runner(model: bytes, interface: Interface) -> Callable[[Arrays], Arrays]:
-    options, names = runtime.SessionOptions(), [port.name for port in interface.outputs]
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-
-    def attempt(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        try:
-            return function(*arguments, **keywords)
-        except Exception as error:  # Their errors share no narrower class.
-            raise RunFailed(f"the ONNX model does not run, so it was not written: {error}") from error
-
-    attempt(onnx.checker.check_model, model, full_check=True)
-    session = attempt(runtime.InferenceSession, model, options, providers=["CPUExecutionProvider"])
-    return lambda fed: dict(zip(names, attempt(session.run, names, fed), strict=True))
 
 
 def _episodes(
@@ -88,7 +71,7 @@ def _episodes(
         found = run(fed)
         for port in interface.outputs:
             if (shape := found[port.name].shape) != (batch, *port.shape):
-                raise RunFailed(f"the ONNX model was not written: for a batch of {batch}, {port.name} is {shape}.")
+                raise RunFailed(f"nothing was written: for a batch of {batch}, {port.name} is {shape}.")
         memory = found[interface.next_memory.name] if interface.next_memory else memory
         for row, episode in enumerate(episodes):
             episode.append(_Step(*({name: array[row] for name, array in side.items()} for side in (fed, found))))
@@ -119,7 +102,8 @@ def _fault(policy: Policy, interface: Interface, step: _Step) -> str | None:
     for index, (leaf, port) in enumerate(zip(leaves, interface.actions, strict=True)):
         expected, found = leaf.pick(action), step.found[port.name]
         low, high = leaf.bounds
-        if np.any((found < low) | (found > high)):
+        # A C float may hold no value between bounds that are very near.
+        if np.any(((found < low) | (found > high)) & (high - low > 1e-6 * np.abs(found))):
             return f"{port.name} is out of bounds"
         if leaf.dtype.startswith("float"):
             # Rounding grows with an action's range, and a float16 is coarser than the tolerance to begin with.

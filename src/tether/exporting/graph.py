@@ -104,7 +104,7 @@ class Graph:
         batch = self.op("Gather", self.op("Shape", self.input(self._inputs[0])), integers([0]))
         return self.op("Add", self.op("Mul", batch, integers(slopes)), integers(offsets))
 
-    def serialised(self) -> bytes:
+    def serialised(self, about: str, metadata: dict[str, str]) -> bytes:
         if (size := sum(array.nbytes for array in self._constants.values())) > _MOST_BYTES:
             raise TetherError(
                 f"the weights take {size / 2**30:.1f} GiB, but an ONNX file holds 2. Train a smaller network."
@@ -119,4 +119,6 @@ class Graph:
             [helper.make_opsetid("", OPSET)],
         )
         producer: dict[str, Any] = {"producer_name": "tether", "producer_version": tether.__version__}
-        return helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets, **producer).SerializeToString()
+        model = helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets, doc_string=about, **producer)
+        helper.set_model_props(model, metadata)
+        return model.SerializeToString()

@@ -1,5 +1,6 @@
 """The names, types and shapes of an exported model's inputs and outputs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,10 @@ class Port:
     shape: tuple[int, ...]
     meaning: str
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
 
 @dataclass(frozen=True)
 class Interface:
@@ -27,6 +32,8 @@ class Interface:
     memory: Port | None
     noise: Port | None
     next_memory: Port | None
+    checked_by: str = ""  # what ran the file beside `policy.act`, if anything could
+    summary: tuple[str, ...] = ()  # shown in place of the ports, where the file lays them out otherwise
 
     @staticmethod
     def of(policy: Policy) -> "Interface":
@@ -57,6 +64,9 @@ class Interface:
         return tuple(filter(None, (*self.actions, self.next_memory)))
 
     def __str__(self) -> str:
+        if self.summary:
+            return "\n".join(self.summary)
+
         def form(port: Port) -> str:
             return f"{port.dtype}[{', '.join(map(str, ('batch', *port.shape)))}]"
 

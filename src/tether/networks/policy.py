@@ -1,5 +1,6 @@
 """A trained policy as users hold it."""
 
+import hashlib
 from typing import Any
 
 import jax
@@ -13,14 +14,34 @@ from tether.spaces import Leaf, Observation, Spaces, nest
 
 
 class Policy:
-    """Chooses actions for one environment. Its public names are `act`, `reset` and `samples`."""
+    """Chooses actions for one environment. Its public names are `act`, `reset`, `samples` and `verdicts`."""
 
-    def __init__(self, controller: Controller, spaces: Spaces, network: Network, samples: bool = False) -> None:
+    def __init__(
+        self, controller: Controller, spaces: Spaces, network: Network, samples: bool = False, evidence: Any = None
+    ) -> None:
+        """`evidence` is that of these weights, acting as `samples` says."""
         self.controller = jax.device_get(controller)
         self.spaces, self.network, self.samples = spaces, network, samples
         self._acting = Acting(Explorer(self.controller))
         self._rng = np.random.default_rng()
+        self._evidence, self._judged = evidence, evidence and (self.digest(), bool(samples))
         self.reset()
+
+    @property
+    def verdicts(self) -> dict[str, Any]:
+        """The `Verdict` on each limit, by its name. It is empty unless these weights were judged, acting this way."""
+        return dict(evidence.verdicts) if (evidence := self.evidence) else {}
+
+    @property
+    def evidence(self) -> Any:
+        """Its limits always, and what was found for as long as nothing has changed."""
+        unchanged = not self._evidence or self._judged == (self.digest(), bool(self.samples))
+        return self._evidence if unchanged else self._evidence.judged(None)
+
+    def digest(self) -> str:
+        """Of its weights and statistics."""
+        arrays = (np.asarray(array).tobytes() for array in jax.tree.leaves(self.controller))
+        return hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
 
     def reset(self, seed: int | None = None) -> None:
         """Clears the memory: call it at the start of each episode. `seed` makes sampled actions repeatable."""
@@ -54,7 +75,7 @@ class Policy:
 
     def __reduce__(self) -> tuple:
         """Compiled code cannot be copied or sent to another process, so it is made again."""
-        return Policy, (self.controller, self.spaces, self.network, self.samples)
+        return Policy, (self.controller, self.spaces, self.network, self.samples, self.evidence)
 
     def __repr__(self) -> str:
         return f"<Policy, {'sampled' if self.samples else 'greedy'}, hidden {self.network.hidden}>"

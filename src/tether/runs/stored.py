@@ -1,6 +1,5 @@
 """A run that has ended, from its folder, as `train` returned it."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,34 +8,25 @@ import numpy as np
 
 from tether.judging.comparison import Comparison, Difference
 from tether.judging.evaluation import Evaluation
-from tether.judging.verdict import Verdict
 from tether.limits.spending import Overspent
 from tether.runs.observer import Run
 from tether.storage import folder, metrics_log, policy_file
+from tether.storage.evidence import bounded, verdicts_of
 from tether.storage.files import trusting
 from tether.training.start import Imitation
-
-
-def _bounded(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has null for an infinite bound."""
-    return {**entries, **{k: x for k, x in {"lower": -math.inf, "upper": math.inf}.items() if entries[k] is None}}
-
-
-def _verdicts(table: Mapping[str, Any]) -> dict[str, Verdict]:
-    return {name: Verdict(**_bounded(verdict)) for name, verdict in table.items()}
 
 
 def evaluation_of(stored: Mapping[str, Any], where: Path) -> Evaluation:
     with trusting(f"the evaluation in {where} is damaged ({{why}})."):
         if against := stored["against"]:
-            costs = {name: Difference(**_bounded(cost)) for name, cost in against["costs"].items()}
-            parts = {"returns": Difference(**_bounded(against["returns"])), "verdicts": _verdicts(against["verdicts"])}
+            costs = {name: Difference(**bounded(cost)) for name, cost in against["costs"].items()}
+            parts = {"returns": Difference(**bounded(against["returns"])), "verdicts": verdicts_of(against["verdicts"])}
             against = Comparison(**against | parts | {"costs": costs})
         return Evaluation(
             returns=np.array(stored["returns"], float),
             lengths=np.array(stored["lengths"], int),
             costs={name: np.array(sums, float) for name, sums in stored["costs"].items()},
-            verdicts=_verdicts(stored["verdicts"]),
+            verdicts=verdicts_of(stored["verdicts"]),
             against=against,
             **{name: stored[name] for name in ("sampled", "cut", "steps", "cut_notice", "failures", "lost")},
         )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Never, TypedDict, Unpack
@@ -174,6 +175,8 @@ def _watched(work: Callable[[Observer], Run], callback: Callback | None, watchin
     panel = None if watching.progress is False else watched_panel() or (Lines() if watching.progress else None)
     with contextlib.closing(Display(panel, callback)) if panel else contextlib.nullcontext() as display:
         run = work(display or Observer(callback))
+    if violated := [escaped(x) for x in run.policy.verdicts.values() if x.status == "violated"]:
+        warnings.warn("\n".join(["no policy that was found keeps its limits.", *violated]), stacklevel=3)
     if run.stopped == "interrupted":
         kept = f"saved in {escaped(run.folder)}, for tether.resume" if run.folder else "not saved, as it has no `out`"
         words = f"The run was interrupted after {run.steps:,} steps, and not evaluated. It is {kept}."

@@ -12,6 +12,7 @@ import tether
 from tether.judging.shipping import Shipped, unchecked
 from tether.networks import Policy
 from tether.storage import checkpoint, folder, metrics_log, policy_file
+from tether.storage.evidence import Evidence
 from tether.storage.files import InUse, remove, write_json
 from tether.storage.ledger import Ledger
 from tether.training.setup import Setup
@@ -78,7 +79,8 @@ class Keeper:
         A resumed run that has learned nothing new keeps its evaluated policy, unless it has evaluated another.
         """
         (plan, environment, *_, placement), choice, evaluation = self._setup, shipped.choice, shipped.evaluation
-        policy = Policy(choice.controller, environment.spaces, plan.network, choice.sample)
+        evidence = Evidence.of(plan, environment.name, evaluation)
+        policy = Policy(choice.controller, environment.spaces, plan.network, choice.sample, evidence)
         unchanged = not evaluation and state.progress.updates == self._resumed_at
         if not self.folder or (unchanged and (folder.read_summary(self.folder) or {}).get("evaluation")):
             return policy

@@ -1,11 +1,13 @@
 """The policy file: weights in safetensors, and beside them plain JSON that says how to use them."""
 
+import contextlib
 import json
 import math
 import os
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 import safetensors.numpy
@@ -13,9 +15,11 @@ import safetensors.numpy
 from tether import settings
 from tether.compiling import numerics
 from tether.errors import TetherError
-from tether.networks import NETWORKS, Controller, Network, Policy, ShapesOnly, Span
-from tether.spaces import Actions, Spaces
-from tether.storage import leaves, migrations, trees
+from tether.limits.limit import Limit
+from tether.networks import NETWORKS, Actor, Controller, Network, Policy, ShapesOnly, Span
+from tether.spaces import Actions, Leaf, Observation, Spaces
+from tether.storage import folder, leaves, migrations, trees
+from tether.storage.evidence import Evidence
 from tether.storage.files import checksum, read_arrays, replacing, require_entries, trusting
 
 NAME = "policy.safetensors"
@@ -36,6 +40,8 @@ def save(policy: Policy, path: Path) -> None:
         "own_encoder": None if network.encoder is None else type(network.encoder).__name__,
         "squashed": policy.controller.squashed,
         "samples": bool(policy.samples),
+        "evidence": (evidence := policy.evidence) and evidence.as_json(),
+        "encoder_response": _response(policy.controller, spaces) if network.encoder is not None else None,
     }
     arrays = trees.named(policy.controller)
     text = json.dumps({**description, "checksum": checksum(arrays, json.dumps(description))}, allow_nan=False)
@@ -52,13 +58,46 @@ def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
     cause = "was trained with another encoder" if encoder is not None else "is not a Tether policy"
     with trusting(f"{file} is cut short, damaged or {cause} ({{why}})."):
         arrays, description, _ = read_arrays(file, VERSION)
-        policy, had = _rebuild(description, arrays, encoder), description.pop("checksum", None)
+        parts, had = _rebuild(description, arrays, encoder), description.pop("checksum", None)
         if had is not None and had != checksum(arrays, json.dumps(description)):
             raise ValueError('its checksum is wrong; if you changed it on purpose, remove the entry "checksum"')
-        return policy
+        evidence = Evidence.read(stored) if (stored := description.get("evidence")) else _of_older_run(file)
+        if evidence and not (had and _encodes_alike(description, *parts[:2])):
+            evidence = evidence.judged(None)
+        return Policy(*parts, description["samples"], evidence)
 
 
-def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder: Any) -> Policy:
+def _of_older_run(file: Path) -> Evidence | None:
+    """The summary beside a file without evidence tells its limits. Nothing ties the verdicts there to its weights."""
+    with contextlib.suppress(TetherError, TypeError, LookupError):
+        summary = (file.name == NAME and folder.read_summary(file.parent)) or {}
+        keys, verdicts = ("at_most", "at_least", "chance", "per"), summary["evaluation"]["verdicts"]
+        limits = [Limit(name, **{key: found.get(key) for key in keys}) for name, found in verdicts.items()]
+        return Evidence({x.name: {"demand": x.demand} for x in limits}, {"name": summary["env"]})
+    return None
+
+
+def _response(controller: Controller, spaces: Spaces) -> list[float]:
+    """To one made-up observation. An encoder's code is not in the file, so only this tells that it is the same."""
+    rng = np.random.default_rng(0)
+
+    def made_up(leaf: Leaf) -> np.ndarray:
+        low, high = leaf.bounds if leaf.low else (-2, 2)
+        return rng.uniform(low, high, leaf.shape).astype(leaf.stored)
+
+    with numerics():
+        found = eqx.filter_jit(Actor.__call__)(controller.actor, Observation(tuple(map(made_up, spaces.observation))))
+    return np.nan_to_num(np.append(found.mean, found.chances)).tolist()
+
+
+def _encodes_alike(description: dict[str, Any], controller: Controller, spaces: Spaces) -> bool:
+    had = description.get("encoder_response")
+    return had is None or np.allclose(had, _response(controller, spaces), rtol=1e-4, atol=1e-5)
+
+
+def _rebuild(
+    description: dict[str, Any], arrays: dict[str, np.ndarray], encoder: Any
+) -> tuple[Controller, Spaces, Network]:
     wanted = description["own_encoder"]
     if wanted and encoder is None:
         raise TetherError(
@@ -89,7 +128,7 @@ def _rebuild(description: dict[str, Any], arrays: dict[str, np.ndarray], encoder
         # Until anything is seen, a span is the declared one inside out.
         if span and (span.low > span.high).any() and not np.array_equal(span[::-1], Span.declared(leaf)):
             raise ValueError(f"the span of {leaf.name('observation')} is reversed")
-    return Policy(controller, spaces, network, samples=description["samples"])
+    return controller, spaces, network
 
 
 def _require_backing(spaces: Spaces, network: Network, entries: int) -> None:

@@ -14,11 +14,13 @@ from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source
 from tether.errors import RunFailed, TetherError
 from tether.judging.evaluation import Evaluation
+from tether.networks import Policy
 from tether.runs import controllers, stored
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.panels import Lines, watched_panel
 from tether.runs.screen import escaped, tell
-from tether.storage import folder, logs_files
+from tether.storage import folder, logs_files, policy_file
+from tether.storage.evidence import Evidence
 from tether.storage.files import writing
 from tether.storage.study_file import StudyFile
 from tether.studies import design, jobs
@@ -165,7 +167,7 @@ def standing(evaluation: Evaluation | None) -> tuple[int, float]:
 
 def judged_again(site: Site, found: Sequence[tuple[Training, Run]]) -> Run | None:
     """The best of many was picked for its luck too, so its own verdict says too much. The new one is kept, as asking
-    again until it is `met` would spoil it just the same.
+    again until it is `met` would spoil it just the same. It takes the first one's place in the policy file.
     """
     if not found:
         return None
@@ -177,7 +179,11 @@ def judged_again(site: Site, found: Sequence[tuple[Training, Run]]) -> Run | Non
             raise RunFailed(f"the best run, {job.run}, could not be judged again: {evaluation}")
         file.best, file.looks = {"subject": subject, "evaluation": evaluation.as_json()}, file.looks + 1
         file.write(path)
-    return dataclasses.replace(run, evaluation=stored.evaluation_of(file.best["evaluation"], path))
+    evaluation, old = stored.evaluation_of(file.best["evaluation"], path), run.policy
+    evidence = Evidence.of(job.plan, Source(job.plan.env).name, evaluation)
+    policy = Policy(old.controller, old.spaces, old.network, old.samples, evidence)
+    policy_file.save(policy, job.run / policy_file.NAME)
+    return dataclasses.replace(run, policy=policy, evaluation=evaluation)
 
 
 def about(runs: Sequence[Run], best: Run | None, failures: Mapping[str, str]) -> list[str]:

@@ -1,6 +1,5 @@
 """An exported model acts in onnxruntime as its policy does, and export writes no model that does not."""
 
-import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -11,73 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from policies import CASES, TORQUES, VECTOR, flat, make, pixels, with_head
 
 from tether.cli.main import main
-from tether.envs.describe import describe
 from tether.errors import RunFailed, TetherError
 from tether.exporting import export
 from tether.exporting.interface import Interface
-from tether.maths.moments import Moments
-from tether.networks import Controller
-from tether.networks.network import Network
-from tether.networks.policy import Policy
 from tether.storage import policy_file
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
-from tether.exporting import agreement, model, primitives  # noqa: E402
-
-VECTOR, TORQUES = Box(-3, 3, (4,)), Box(-2, 2, (2,))
-
-
-def pixels(*shape):
-    return Box(0, 255, shape, np.uint8)
-
-
-def make(
-    observations=VECTOR, actions=TORQUES, *, masked=False, samples=False, squashed=False, varying=False, **settings
-):
-    """A policy with random weights and statistics."""
-    rng, spaces = np.random.default_rng(0), describe(observations, actions, has_mask=masked)
-    network = Network(**{"hidden": (8,), **settings})
-    controller = jax.device_get(Controller.create(rng, spaces, network, squashed=squashed, varying=varying))
-
-    def shaken(array):
-        size = 1 / np.sqrt(array.shape[0]) if array.ndim == 2 else 0.1
-        return (array + size * rng.standard_normal(array.shape)).astype(np.float32)
-
-    def statistics(moments):
-        draws = rng.uniform(0.5, 2, (2, *moments.mean.shape)).astype(np.float32)
-        return Moments(np.float32(100), np.asarray(draws[0]), np.asarray(draws[1]))
-
-    normaliser = dataclasses.replace(
-        controller.normaliser, moments=tuple(x and statistics(x) for x in controller.normaliser.moments)
-    )
-    controller = Controller(jax.tree.map(shaken, controller.actor), normaliser, squashed=squashed)
-    return Policy(controller, spaces, network, samples)
-
-
-def with_head(policy, weight, bias):
-    head = policy.controller.actor.head
-    values = (np.full_like(head.weight, weight), np.array(bias, np.float32))
-    controller = eqx.tree_at(lambda x: (x.actor.head.weight, x.actor.head.bias), policy.controller, values)
-    return Policy(controller, policy.spaces, policy.network)
+from tether.exporting import agreement, onnx_file, primitives  # noqa: E402
 
 
 def opened(file):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(file, options)
-
-
-def flat(value, name):
-    """A nested value, by the names that the manual gives its leaves."""
-    if not isinstance(value, dict | tuple):
-        return {name: value}
-    children = value.items() if isinstance(value, dict) else enumerate(value)
-    return {key: leaf for step, child in children for key, leaf in flat(child, f"{name}.{step}").items()}
 
 
 def assert_acts_alike(policy, file, observations, actions, batch=5, steps=4):
@@ -111,42 +62,6 @@ def assert_acts_alike(policy, file, observations, actions, batch=5, steps=4):
             for key in name.split(".")[1:]:
                 space = space[key if isinstance(space, Dict) else int(key)]
             assert all(space.contains(np.asarray(action)) for action in array)
-
-
-EVERY_OBSERVATION = Dict(
-    scalar=Box(-1, 1, ()),
-    table=Box(-5, 5, (2, 3), np.float64),
-    counts=Box(0, 9, (2,), np.int64),
-    pair=Tuple([Discrete(3, start=-1), MultiDiscrete([[2, 3], [4, 2]], start=[[1, 0], [-2, 5]])]),
-    flags=MultiBinary(3),
-)
-EVERY_ACTION = Dict(
-    free=Box(np.array([-np.inf, 0, 0], np.float32), np.array([np.inf, 100, np.inf], np.float32)),
-    fine=Box(-0.1, 0.1, (2, 2), np.float64),
-    whole=Box(-3, 7, (2,), np.int32),
-    scalar=Box(-1, 1, ()),
-    pair=Tuple([Discrete(3, start=-1), MultiDiscrete([[2, 3], [4, 2]], start=[[1, 0], [-2, 5]])]),
-    flags=MultiBinary(2),
-)
-EVERY_IMAGE = Dict(
-    grey=pixels(9, 7),
-    first=pixels(3, 8, 11),
-    last=pixels(48, 50, 3),
-    stacked=pixels(2, 8, 8, 3),
-    stacked_first=pixels(2, 3, 8, 8),
-    floats=Box(0, 1, (5, 5, 2)),
-)
-CASES = {
-    "tanh": (VECTOR, TORQUES, {}),
-    "relu, unnormalised": (VECTOR, Discrete(3, start=-1), {"activation": "relu", "normalise_observations": False}),
-    "elu, squashed": (VECTOR, Box(0, 5, (3,)), {"activation": "elu", "squashed": True, "samples": True}),
-    "a varying spread": (VECTOR, TORQUES, {"squashed": True, "varying": True, "samples": True}),
-    "silu, masked": (Discrete(5, start=2), Discrete(6), {"activation": "silu", "masked": True, "samples": True}),
-    "no hidden layer, memory": (VECTOR, MultiDiscrete([3, 3]), {"hidden": (), "memory": 4}),
-    "every space": (EVERY_OBSERVATION, EVERY_ACTION, {}),
-    "every space and option": (EVERY_OBSERVATION, EVERY_ACTION, {"masked": True, "samples": True, "memory": 4}),
-    "every image": (EVERY_IMAGE, TORQUES, {}),
-}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -263,11 +178,11 @@ def test_only_a_near_tie_may_fall_either_way():
         return with_head(make(VECTOR, Tuple([Discrete(2), Box(0, 1, (1,), np.int32)])), 0, [gap, 0, gap])
 
     interface = Interface.of(policy(0))
-    built = model.build(policy(1e-6), interface)
+    built = onnx_file.runner(onnx_file.build(policy(1e-6), interface), interface)
     assert policy(1e-6).act(np.zeros(4)) == (1, 1) and policy(-1e-6).act(np.zeros(4)) == (0, 0)
-    agreement.require_agreement(policy(-1e-6), interface, built)
+    agreement.require_agreement(policy(-1e-6), interface, built, "it")
     with pytest.raises(RunFailed, match="has 1 in place of 0"):
-        agreement.require_agreement(policy(-1e-3), interface, built)
+        agreement.require_agreement(policy(-1e-3), interface, built, "it")
 
 
 def test_exporting_in_mid_episode_leaves_the_policy_as_it_was(tmp_path):

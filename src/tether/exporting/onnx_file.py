@@ -1,16 +1,23 @@
 """Makes a policy's ONNX model by tracing the very code that acts, so that no network is defined twice."""
 
+import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+import onnx
+import onnxruntime as runtime
 
 from tether.compiling import numerics
 from tether.errors import RunFailed, TetherError, users_fault
+from tether.exporting import papers
+from tether.exporting.agreement import Arrays
 from tether.exporting.graph import Graph, Unsupported, Value
 from tether.exporting.interface import Interface, Port
 from tether.exporting.translate import translate
 from tether.networks import Controller, Explorer, Policy
+from tether.runs.screen import escaped
 from tether.spaces import Leaf, Observation
 
 
@@ -32,7 +39,23 @@ def build(policy: Policy, interface: Interface) -> bytes:
         graph.output(port, _for_environment(graph, leaf, port, part))
     if interface.next_memory:
         graph.output(interface.next_memory, results[-1])
-    return graph.serialised()
+    words = "\n".join(escaped(line) for line in papers.in_words(policy))
+    return graph.serialised(words, {"tether": json.dumps(papers.as_json(policy), allow_nan=False)})
+
+
+def runner(model: bytes, interface: Interface) -> Callable[[Arrays], Arrays]:
+    options, names = runtime.SessionOptions(), [port.name for port in interface.outputs]
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+
+    def attempt(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except Exception as error:  # Their errors share no narrower class.
+            raise RunFailed(f"the ONNX model does not run, so it was not written: {error}") from error
+
+    attempt(onnx.checker.check_model, model, full_check=True)
+    session = attempt(runtime.InferenceSession, model, options, providers=["CPUExecutionProvider"])
+    return lambda fed: dict(zip(names, attempt(session.run, names, fed), strict=True))
 
 
 def _acting(graph: Graph, policy: Policy, interface: Interface) -> list[Value]:
