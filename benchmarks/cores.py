@@ -5,14 +5,18 @@ import os
 import queue
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import records
 
 
-def on_each_core(commands, store):
-    """A command gets its core as a last argument, and prints its result as a last line of JSON."""
-    cores = queue.Queue()
+def on_each_core(commands, store, key):
+    """A command gets its core as a last argument, and prints its result as a last line of JSON.
+
+    That takes the place of any stored result with the same `key`.
+    """
+    cores, storing = queue.Queue(), threading.Lock()
     for core in os.sched_getaffinity(0):
         cores.put(core)
 
@@ -23,7 +27,9 @@ def on_each_core(commands, store):
         finally:
             cores.put(core)
         result = json.loads(done.stdout.splitlines()[-1])
-        records.append(store, {**result, **circumstances})
+        with storing:
+            records.drop(store, lambda stored: stored[key] == result[key])
+            records.append(store, {**result, **circumstances})
         print(*command[3:], f"scored {result['score']:.4g} in {result['seconds']:.0f} s", file=sys.stderr)
 
     with ThreadPoolExecutor(cores.qsize()) as pool:

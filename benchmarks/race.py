@@ -1,65 +1,77 @@
-"""Gives Tether and its peers, each with its defaults, the same ten minutes on one core, and draws return against time.
+"""Times Tether and its peers, each with its defaults and one core, from launch to a stated return.
 
-    python -m benchmarks.race [--tables] [CONTENDER:TASK ...]
+    python -m benchmarks.race [--tables] [--seeds N ...] [CONTENDER ...]
 
-Each result is kept as it ends, and a run that is already there is skipped.
+Each result is kept as it ends. A peer's run that is stored is skipped, and so is one of Tether's that is not stale.
 """
 
 import argparse
 import itertools
 import sys
 
-import matplotlib.pyplot as plt
-import numpy as np
-
-from benchmarks import records
+from benchmarks import headline, records
 from benchmarks.cores import on_each_core
-from benchmarks.race_one import SECONDS
+from benchmarks.race_one import GOALS
 from benchmarks.speed import python_of
 
-TASKS = ("HalfCheetah-v4", "Walker2d-v4")
+SEEDS = 0, 1, 2
 CONTENDERS = {
-    "replay-trpo": "Tether ReplayTRPO",
-    "ppo": "Tether PPO",
-    "sbx-sac": "SBX SAC",
+    "default": "Tether",
+    "ppo": "Tether's PPO",
     "sb3-ppo": "Stable-Baselines3 PPO",
+    "sbx-sac": "SBX SAC",
+    "sbx-crossq": "SBX CrossQ",
 }
 
 
+def _outcome(result):
+    if result["arrived"]:
+        return f"**{result['seconds']:.0f} s**"
+    return f"not in {result['seconds'] / 60:.0f} min ({result['score']:.0f})"
+
+
 def publish():
-    results = records.read("race")
-    tasks, rows = [task for task in TASKS if any(x["task"] == task for x in results)], []
-    size = 2 + 4 * len(tasks), 3.8
-    figure, panels = plt.subplots(1, len(tasks), figsize=size, squeeze=False, layout="constrained")
-    for task, panel in zip(tasks, panels[0], strict=True):
-        for number, (contender, name) in enumerate(CONTENDERS.items()):
-            for x in [x for x in results if (x["contender"], x["task"]) == (contender, task)]:
-                seconds, returns = np.transpose(x["curve"])
-                panel.plot(seconds / 60, returns, color=f"C{number}", label=name)
-                rows.append([task, name, f"{x['score']:.0f}", f"{x['steps']:,}", f"{x['seconds']:.0f}"])
-        panel.set(title=task, xlabel="minutes on one core", ylabel="return while training", xlim=(0, SECONDS / 60))
-        panel.grid(alpha=0.3)
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=len(CONTENDERS))
-    figure.savefig(records.ROOT / "docs" / "race.png", dpi=110)
-    records.publish("race", records.table(["Task", "Contender", "Final return", "Steps", "Seconds"], rows))
+    results = sorted(records.read("race"), key=lambda result: result["run"])
+    rows = [
+        [
+            name,
+            *(
+                ", ".join(_outcome(x) for x in results if x["run"][:2] == [contender, task]) or "not run"
+                for task in GOALS
+            ),
+        ]
+        for contender, name in CONTENDERS.items()
+    ]
+    header = ["Contender", *(f"{task} to {goal}" for task, goal in GOALS.items())]
+    records.publish("race", records.table(header, rows if results else []), results)
 
 
 def main():
-    known = [f"{contender}:{task}" for task, contender in itertools.product(TASKS, CONTENDERS)]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("runs", nargs="*", metavar="CONTENDER:TASK", help=f"such as {known[0]}; all by default")
-    parser.add_argument("--tables", action="store_true", help="only write the table and the plot")
+    parser.add_argument(
+        "contenders", nargs="*", metavar="CONTENDER", help=f"of {', '.join(CONTENDERS)}; all by default"
+    )
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--tables", action="store_true", help="only write the table")
     given = parser.parse_args()
-    if unknown := set(given.runs) - set(known):
-        parser.error(f"no such run: {', '.join(unknown)}")
-    done = [f"{x['contender']}:{x['task']}" for x in records.read("race")]
+    if unknown := set(given.contenders) - set(CONTENDERS):
+        parser.error(f"no such contender: {', '.join(unknown)}")
+    done = [result["run"] for result in records.read("race") if not records.is_stale(result)]
     commands = [
-        [python_of("peers") if run.startswith("sb") else sys.executable, "-m", "benchmarks.race_one", *run.split(":")]
-        for run in given.runs or known
-        if run not in done and not given.tables
+        [
+            python_of("peers") if name.startswith("sb") else sys.executable,
+            "-m",
+            "benchmarks.race_one",
+            name,
+            task,
+            str(seed),
+        ]
+        for seed, name, task in itertools.product(given.seeds, given.contenders or CONTENDERS, GOALS)
+        if [name, task, seed] not in done and not given.tables
     ]
-    on_each_core(commands, "race")
+    on_each_core(commands, "race", "run")
     publish()
+    headline.publish()
 
 
 if __name__ == "__main__":

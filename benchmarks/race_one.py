@@ -1,69 +1,57 @@
-"""One run of the race: `python -m benchmarks.race_one CONTENDER TASK CORE`. Its clock starts before any import."""
+"""One run of the race: `python -m benchmarks.race_one CONTENDER TASK SEED CORE`. Its clock starts before any import."""
 
 import json
 import os
+import statistics
 import sys
 import time
 
-SECONDS, EPISODES, POINTS = 600, 10, 60
-# Tether's schedules need a budget. These leave room for a slower machine than the one the docs describe.
-BUDGETS = {
-    ("replay-trpo", "HalfCheetah-v4"): "1200k",
-    ("replay-trpo", "Walker2d-v4"): "900k",
-    ("ppo", "HalfCheetah-v4"): "3500k",
-    ("ppo", "Walker2d-v4"): "1500k",
-}
+# The return to reach, as the mean of the last so many episodes of training.
+GOALS, EPISODES = {"HalfCheetah-v5": 5000, "Walker2d-v5": 3000, "LunarLanderContinuous-v3": 200}, 10
+MOST_SECONDS = 1200
 
 
-def tether_run(contender, task, note):
+def tether_run(contender, task, seed, note):
     import tether
 
     def callback(line):
         return note(line["steps"], [line["return"]] * line["episodes"])
 
-    rule = tether.PPO() if contender == "ppo" else tether.ReplayTRPO()
-    return tether.train(task, rule, steps=BUDGETS[contender, task], eval_episodes=0, callback=callback).policy.act
+    tether.train(task, tether.PPO() if contender == "ppo" else None, seed=seed, eval_episodes=0, callback=callback)
 
 
-def peer_run(contender, task, note):
-    import sbx
-    import stable_baselines3
+def peer_run(contender, task, seed, note):
+    if contender == "sb3-ppo":
+        from stable_baselines3 import PPO as Rule
+    else:
+        import sbx
 
-    model = (sbx.SAC if contender == "sbx-sac" else stable_baselines3.PPO)("MlpPolicy", task, seed=0)
+        Rule = sbx.SAC if contender == "sbx-sac" else sbx.CrossQ
+    model = Rule("MlpPolicy", task, seed=seed)
 
     def callback(names, _):
         return not note(model.num_timesteps, [x["episode"]["r"] for x in names["infos"] if "episode" in x])
 
     model.learn(10**9, callback=callback)
-    return lambda observation: model.predict(observation, deterministic=True)[0]
 
 
-def mean_return(act, task):
-    import gymnasium as gym
+def race(contender, task, seed):
+    start, returns, peer = time.perf_counter(), [], contender.startswith("sb")
+    result = {"run": [contender, task, seed], "peer": peer, "arrived": False}
 
-    env, total = gym.make(task), 0.0
-    for episode in range(EPISODES):
-        (observation, _), ended = env.reset(seed=10**6 + episode), False
-        while not ended:
-            observation, reward, terminated, truncated, _ = env.step(act(observation))
-            total, ended = total + float(reward), terminated or truncated
-    return total / EPISODES
-
-
-def race(contender, task):
-    start, stretches, result = time.perf_counter(), {}, {"contender": contender, "task": task}
-
-    def note(steps, returns):
-        """True when the time is up."""
+    def note(steps, more):
+        """True once it has arrived, or the time is up."""
+        returns.extend(map(float, more))
         result.update(steps=steps, seconds=time.perf_counter() - start)
-        stretches.setdefault(int(result["seconds"] / SECONDS * POINTS), []).extend(returns)
-        return result["seconds"] >= SECONDS
+        if more:
+            result["score"] = statistics.mean(returns[-EPISODES:])
+            result["arrived"] = len(returns) >= EPISODES and result["score"] >= GOALS[task]
+        return result["arrived"] or result["seconds"] >= MOST_SECONDS
 
-    act = (peer_run if contender.startswith("sb") else tether_run)(contender, task, note)
-    curve = [[(k + 0.5) * SECONDS / POINTS, round(sum(x) / len(x))] for k, x in stretches.items() if x]
-    return {**result, "score": mean_return(act, task), "curve": curve}
+    (peer_run if peer else tether_run)(contender, task, seed, note)
+    return result
 
 
 if __name__ == "__main__":
-    os.sched_setaffinity(0, [int(sys.argv[3])])
-    print(json.dumps(race(*sys.argv[1:3])))
+    os.sched_setaffinity(0, [int(sys.argv[4])])
+    print(json.dumps(race(*sys.argv[1:3], int(sys.argv[3]))))

@@ -1,6 +1,9 @@
 """Where results are kept, what is noted with each, and how they get into the docs."""
 
+import ast
 import datetime
+import functools
+import hashlib
 import importlib.metadata
 import json
 import os
@@ -11,6 +14,33 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
+# What can change a result: all that trains and judges, and the tasks. The rest only shows or ships what they made.
+_SHOWING = "cli", "exporting", "report"
+_TASKS = "plants.py", "workshop.py", "tasks.py", "hazards.py"
+
+
+def source_of(root):
+    """A digest of that code, which comments, docstrings and layout do not change."""
+    package, digest = root / "src" / "tether", hashlib.sha256()
+    files = [file for file in package.rglob("*.py") if file.relative_to(package).parts[0] not in _SHOWING]
+    for file in [*sorted(files, key=Path.as_posix), *(root / "benchmarks" / name for name in _TASKS)]:
+        tree = ast.parse(file.read_bytes())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+                node.body[0] = ast.Pass()
+                node.body[:] = node.body[1:] or node.body
+        digest.update(ast.unparse(tree).encode())
+    return digest.hexdigest()[:12]
+
+
+@functools.cache
+def _source():
+    return source_of(ROOT)
+
+
+def is_stale(result):
+    """Made by other code than today's. A peer's result is not made by ours."""
+    return not result.get("peer") and result.get("source") != _source()
 
 
 def circumstances():
@@ -21,6 +51,7 @@ def circumstances():
     return {
         "date": datetime.date.today().isoformat(),
         "commit": git("rev-parse", "--short", "HEAD") + "-dirty" * bool(git("status", "--porcelain", "src")),
+        "source": source_of(ROOT),
         "versions": {"python": platform.python_version(), **versions},
         "cores": os.cpu_count(),
     }
@@ -47,11 +78,22 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def publish(name, text):
-    """Prints a table, and puts it between its markers in whichever page has them."""
+def provenance(results):
+    """A line for the foot of a table."""
+    stale = [result for result in results if is_stale(result)]
+    commits = ", ".join(f"`{commit}`" for commit in dict.fromkeys(result["commit"] for result in stale))
+    share = "All" if len(stale) == len(results) else f"{len(stale)} of {len(results)}"
+    return f"*{share} from earlier source: {commits}.*" if stale else ""
+
+
+def publish(name, text, results=()):
+    """Prints a table of these `results`, and puts it between its markers in whichever page has them."""
+    text = "\n\n".join(filter(None, [text, provenance(results)]))
     print(f"\n{name}\n{text}")
-    for page in (ROOT / "docs").rglob("*.md"):
+    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
         pattern = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
-        new, count = re.subn(pattern, lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text(), flags=re.S)
+        new, count = re.subn(
+            pattern, lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text("utf-8"), flags=re.S
+        )
         if count:
-            page.write_text(new)
+            page.write_text(new, "utf-8")

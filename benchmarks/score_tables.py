@@ -1,36 +1,43 @@
 """Writes the docs' tables of scores from the stored results. A row says how many seeds it still lacks."""
 
 import statistics
+import sys
 
 from scipy.stats import trim_mean
 
 from benchmarks import records
-from benchmarks.suites import ABLATED, ABLATIONS, COMPARED, CONTROLLER, RANDOM, ROBOT_TARGETS, ROBOTS, SUITES, WIDE
+from benchmarks.suites import (
+    ABLATED,
+    ABLATIONS,
+    COMPARED,
+    CONTROLLER,
+    PUBLISHED,
+    RANDOM,
+    ROBOT_TARGETS,
+    ROBOTS,
+    SUITES,
+    WIDE,
+)
 
 # The most by which the default may trail SAC on a task that was set aside.
 _MOST_BEHIND = 0.1
 
 
-def _so_far(row):
+def so_far(row):
     stored = records.read("scores")
     return [x for run in row.runs for x in stored if x["asked"] == run]
 
 
-def _results(row):
-    found = _so_far(row)
-    return found if len(found) == len(row.seeds) else []
-
-
-def _figure(value):
+def figure(value):
     return f"{value:.0f}" if abs(value) >= 50 else f"{value:.3g}"
 
 
-def _mean(found):
+def mean_of(found):
     return statistics.mean(x["score"] for x in found)
 
 
 def _seeds(found):
-    return ", ".join(_figure(x["score"]) + (f" ({x['costs']})" if x["costs"] else "") for x in found)
+    return ", ".join(figure(x["score"]) + (f" ({x['costs']})" if x["costs"] else "") for x in found)
 
 
 def _lacking(row, found):
@@ -38,21 +45,26 @@ def _lacking(row, found):
 
 
 def _cell(row):
-    found = _so_far(row)
-    return f"**{_figure(_mean(found))}** ({_seeds(found)}{_lacking(row, found)})" if found else "not run"
+    found = so_far(row)
+    return f"**{figure(mean_of(found))}** ({_seeds(found)}{_lacking(row, found)})" if found else "not run"
+
+
+def _missed(*words):
+    print("target missed:", *filter(None, words), file=sys.stderr)
+    return False
 
 
 def _by_row(rows):
     lines, passed = [], True
     for row in rows:
-        if not (found := _so_far(row)):
+        if not (found := so_far(row)):
             continue
         scores = [x["score"] for x in found]
         each = round(row.of_median * statistics.median(scores)) if row.of_median else row.each
-        targets = [("mean", row.mean, _mean(found)), ("each", each, min(scores))]
+        targets = [("mean", row.mean, mean_of(found)), ("each", each, min(scores))]
         targets = [(what, target, got >= target) for what, target, got in targets if target is not None]
         good = all(met for *_, met in targets) and (row.algo == CONTROLLER or all(x["inside"] for x in found))
-        passed &= good
+        passed &= good or _missed(row.env, row.algo, *(f"{what} ≥ {target}" for what, target, _ in targets))
         shown = {k: v for k, v in row.settings.items() if k not in ("eval_episodes", "limits")}
         rule = row.algo or f"default ({found[0]['settings']['algo']})"
         lines.append(
@@ -61,22 +73,21 @@ def _by_row(rows):
                 " ".join([rule, *(f"{name}={value}" for name, value in shown.items())]),
                 f"{row.steps // 1000}k" if row.steps else "",
                 _seeds(found) + _lacking(row, found),
-                _figure(_mean(found)),
-                ", ".join(f"{what} ≥ {target}" for what, target, _ in targets) + ("" if good else " **missed**"),
+                figure(mean_of(found)),
                 f"{statistics.median(x['seconds'] for x in found):.0f}",
             ]
         )
-    return ["Task", "Rule", "Steps", "Each seed", "Mean", "Target", "Seconds"], lines, passed
+    return ["Task", "Rule", "Steps", "Each seed", "Mean", "Seconds"], lines, passed
 
 
 def _starts(rows):
     lines = []
     for row in rows:
-        if not (found := _so_far(row)):
+        if not (found := so_far(row)):
             continue
         start = row.settings.get("logs") or row.settings.get("start_from", "nothing").rpartition(":")[2]
         against = ", ".join(
-            f"{x['against']['status']} ({_figure(x['against']['return'])})" for x in found if "against" in x
+            f"{x['against']['status']} ({figure(x['against']['return'])})" for x in found if "against" in x
         )
         counted, spent = [x["overspent"] for x in found if "overspent" in x], []
         for name in counted[0] if counted else ():
@@ -86,7 +97,7 @@ def _starts(rows):
         cells = f"{row.steps // 1000}k", _seeds(found) + _lacking(row, found), against, "; ".join(spent)
         lines.append([row.env.rpartition(":")[2], start, *cells])
     header = ["Task", "From", "Steps", "Each seed", "Against the start", "Training episodes beyond a bound"]
-    return header, lines, all(x["inside"] for row in rows for x in _so_far(row))
+    return header, lines, all(x["inside"] for row in rows for x in so_far(row))
 
 
 def _ablations(_):
@@ -94,53 +105,68 @@ def _ablations(_):
     for name, change in ABLATIONS.items():
         rows = [task.row(None, **change) for task in ABLATED]
         setting = ", ".join(f"`{key}={value}`" for key, value in change.items())
-        if any(map(_so_far, rows)):
+        if any(map(so_far, rows)):
             lines.append([f"{name} ({setting})" if change else name, *map(_cell, rows)])
     return ["Change", *(f"{task.env}, {task.steps // 1000}k" for task in ABLATED)], lines, True
 
 
-def _wide(suite):
-    """Each run is scored from random to the best known. The interquartile mean is over all of a rule's runs."""
-    lines, scores = [], {algo: [] for algo in COMPARED}
+def scored(suite):
+    """Each task that the default rule has run: its random and best returns, and each rule's runs and their scores."""
     for task in WIDE[suite]:
-        random, *found = (_results(task.row(algo)) for algo in (RANDOM, *COMPARED))
-        if not (random and all(found)):
-            continue
-        low, high = _mean(random), max(task.best, *(x["score"] for each in found for x in each))
-        cells = []
-        for algo, each in zip(COMPARED, found, strict=True):
-            scores[algo].append([(x["score"] - low) / (high - low) for x in each])
-            cells.append(f"**{statistics.mean(scores[algo][-1]):.2f}** ({_seeds(each)})")
-        name = task.env.rpartition(":")[2]
-        lines.append([name, task.kind, f"{task.steps // 1000}k", _figure(low), _figure(high), *cells])
-    means = [[statistics.mean(task) for task in scores[algo]] for algo in COMPARED]
-    if lines:
-        middle = [trim_mean([x for task in scores[algo] for x in task], 0.25) for algo in COMPARED]
-        for name, figures in ("Interquartile mean", middle), ("Worst task", map(min, means)):
-            lines.append([name, *[""] * 4, *(f"**{figure:.2f}**" for figure in figures)])
-    passed = suite != "set-aside" or all(ours >= sacs - _MOST_BEHIND for ours, sacs in zip(*means, strict=True))
+        random, *found = (so_far(task.row(algo)) for algo in (RANDOM, *COMPARED))
+        if random and found[0]:
+            low, high = mean_of(random), max(task.best, *(x["score"] for each in found for x in each))
+            yield task, low, high, [[(x["score"] - low) / (high - low) for x in each] for each in found]
+
+
+def overall(suite):
+    """For each rule that has run them all: the interquartile mean over its runs, and its worst task."""
+    by_rule = zip(*(scores for *_, scores in scored(suite)), strict=True)
+    return [
+        (trim_mean([x for task in tasks for x in task], 0.25), min(map(statistics.mean, tasks))) if all(tasks) else None
+        for tasks in by_rule
+    ]
+
+
+def _wide(suite):
+    lines, passed = [], True
+    for task, low, high, scores in scored(suite):
+        cells = [
+            f"**{statistics.mean(each):.2f}** ({_seeds(so_far(row))}{_lacking(row, each)})" if each else "not run"
+            for row, each in zip(map(task.row, COMPARED), scores, strict=True)
+        ]
+        lines.append(
+            [task.env.rpartition(":")[2], task.kind, f"{task.steps // 1000}k", figure(low), figure(high), *cells]
+        )
+        if suite == "set-aside" and all(scores):
+            ours, sacs = map(statistics.mean, scores)
+            passed &= ours >= sacs - _MOST_BEHIND or _missed(task.env, f"at most {_MOST_BEHIND} behind SAC")
+    for place, name in enumerate(("Interquartile mean", "Worst task") if lines else ()):
+        lines.append([name, *[""] * 4, *(f"**{x[place]:.2f}**" if x else "" for x in overall(suite))])
     return ["Task", "Kind", "Steps", "Random", "Best known", "The default", "SAC"], lines, passed
+
+
+def over_robots(algo):
+    """The geometric mean, if each has been run."""
+    found = [so_far(row) for row in SUITES["robots"] if row.algo == algo]
+    return statistics.geometric_mean(map(mean_of, found)) if all(found) else None
 
 
 def _robots(rows):
     lines, passed = [], True
     for algo, target in ROBOT_TARGETS.items():
-        own = [row for row in rows if row.algo == algo]
-        found, overall = list(map(_so_far, own)), ""
-        if all(found):
-            mean = statistics.geometric_mean(map(_mean, found))
-            overall = f"**{mean:.0f}**" + ("" if mean >= target else " **missed**")
-            passed &= mean >= target
-        lines.append([algo, *map(_cell, own), overall, target])
-    return ["Rule", *ROBOTS, "Geometric mean", "Target"], lines, passed
+        mean = over_robots(algo)
+        passed &= not mean or mean >= target or _missed(algo, f"geometric mean ≥ {target}")
+        cells = map(_cell, (row for row in rows if row.algo == algo))
+        lines.append([algo, *cells, f"**{mean:.0f}**" if mean else "", PUBLISHED[algo]])
+    return ["Rule", *ROBOTS, "Geometric mean", "Tianshou's"], lines, passed
 
 
 def publish(suite):
     """Says whether the whole suite has been run, and met all its targets."""
     rows = SUITES[suite]
-    tables = {"ablations": _ablations, "robots": _robots, "starts": _starts} | dict.fromkeys(
-        WIDE, lambda _: _wide(suite)
-    )
-    header, lines, passed = tables.get(suite, _by_row)(rows)
-    records.publish(f"scores: {suite}", records.table(header, lines))
-    return passed and all(map(_results, rows))
+    tables = {"ablations": _ablations, "robots": _robots, "starts": _starts}
+    header, lines, passed = _wide(suite) if suite in WIDE else tables.get(suite, _by_row)(rows)
+    found = list(map(so_far, rows))
+    records.publish(f"scores: {suite}", records.table(header, lines), [x for each in found for x in each])
+    return passed and all(len(each) == len(row.seeds) for row, each in zip(rows, found, strict=True))

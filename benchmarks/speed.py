@@ -7,6 +7,7 @@ The peers are installed in venvs of their own. Contenders take turns, and each f
 
 import argparse
 import contextlib
+import importlib
 import json
 import os
 import statistics
@@ -24,7 +25,7 @@ from benchmarks.stopwatch import LAUNCHED
 ROUNDS, SECONDS = 3, 3
 # Each entry is one call of pip. PyTorch comes first, by its version, so that an index of CPU builds can serve it.
 VENVS = {
-    "peers": [["torch==2.13.0"], ["stable-baselines3", "sb3-contrib", "sbx-rl", "gymnasium[mujoco]", "psutil"]],
+    "peers": [["torch==2.13.0"], ["stable-baselines3", "sb3-contrib", "sbx-rl", "gymnasium[mujoco,box2d]", "psutil"]],
     # rejax expects the five-value step that gymnax had before 1.0.
     "rejax": [["rejax", "gymnax<1", "psutil"]],
     "gymnax": [["-e", ".", "gymnax>=1.1"]],
@@ -180,6 +181,11 @@ def run(group):
     records.append("speed", {"group": group, "ways": ways, "rounds": rounds, **records.circumstances()})
 
 
+def speed_of(result, case, of="steps"):
+    rounds = [figures[case] for figures in result["rounds"]][: 1 if of == "cold" else None]
+    return statistics.median(x["speed"] if of == "steps" else 1 / x["startup"] for x in rounds)
+
+
 def publish(result):
     def each(case, figure):
         return [figures[case][figure] for figures in result["rounds"]]
@@ -187,19 +193,13 @@ def publish(result):
     def median(case, figure="speed"):
         return statistics.median(each(case, figure))
 
-    def speed(case, of):
-        return (
-            median(case)
-            if of == "steps"
-            else 1 / statistics.median(each(case, "startup")[: 1 if of == "cold" else None])
-        )
-
     ratios = []
     for case, over, target, of in GROUPS[result["group"]]:
         if case in result["ways"] and over in result["ways"]:
-            ratios.append([NAMES[case], NAMES[over], _KINDS[of], f"{speed(case, of) / speed(over, of):.2f}×"])
-            if target and speed(case, of) / speed(over, of) < target:
-                print(f"{NAMES[case]} against {NAMES[over]}, {_KINDS[of].lower()}: under {target}×", file=sys.stderr)
+            ratio = speed_of(result, case, of) / speed_of(result, over, of)
+            ratios.append([NAMES[case], NAMES[over], _KINDS[of], f"{ratio:.2f}×"])
+            if target and ratio < target:
+                print("target missed:", *ratios[-1], f"is under {target}×", file=sys.stderr)
     rows = [
         [
             NAMES[case] + (f" ({way})" if way and case not in _ONE_WAY else ""),
@@ -219,7 +219,7 @@ def publish(result):
             f"\n\nA checkpoint with the full buffer takes {saving:.2f} s, or {saving / 60:.1%} of the default period. "
             f"`policy.act` on one observation takes {median('replay-full', 'act_microseconds'):.0f} µs."
         )
-    records.publish(f"speed: {result['group']}", text)
+    records.publish(f"speed: {result['group']}", text, [result])
 
 
 if __name__ == "__main__":
@@ -231,3 +231,5 @@ if __name__ == "__main__":
         run(group) if group in GROUPS else parser.error(f"no such group: {group}")
     for result in records.read("speed"):
         publish(result)
+    # It reads this module, so it cannot be imported before.
+    importlib.import_module("benchmarks.headline").publish()

@@ -64,5 +64,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             result, text = globals()[name](scratch)
         records.drop("studies", lambda stored, name=name: stored["name"] == name)
-        records.append("studies", {"name": name, **result, **records.circumstances()})
-        records.publish(f"studies: {name}", text)
+        records.append("studies", stored := {"name": name, **result, **records.circumstances()})
+        records.publish(f"studies: {name}", text, [stored])

@@ -44,8 +44,9 @@ _COST_LIMIT = {"limits": {"cost": 25}}
 _WAYS = [("ppo", "lagrangian"), ("ppo", "pid"), ("ppo", "p3o"), ("trpo", "cpo"), ("trpo", "pcpo")]
 
 ROBOTS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4", "Ant-v4")
-# What each rule's geometric mean over the robots is held to. The first four are Tianshou's for the same rule.
-ROBOT_TARGETS = {"ppo": 3645, "trpo": 3165, "npg": 2505, "a2c": 1719, "replay-trpo": 6000}
+# Tianshou's geometric means over them, and what each of our rules' is held to.
+PUBLISHED = {"ppo": 3645, "trpo": 3165, "npg": 2505, "a2c": 1719, "replay-trpo": "5957 (SAC)"}
+ROBOT_TARGETS = PUBLISHED | {"replay-trpo": 6000}
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,35 @@ def test_a_stop_reaches_a_worker_that_is_far_behind_and_the_next_rollout_is_soun
         assert (jax.device_get(bench.collect().age)[-1] == 200).all()
 
 
+class Doomed(Slow):
+    """Either process may fail at a step of its own, and the other is slow."""
+
+    def __init__(self, first, failing, file):
+        self.fails, self.file = (os.getpid() == first) == (failing == "first"), file
+        super().__init__(0.02 * (not self.fails))
+        self.first = os.getpid() == first
+
+    def step(self, action):
+        if self.fails and self.time == 400:
+            os._exit(9) if not self.first else 1 / 0
+        return super().step(action)
+
+    def close(self):
+        self.file.with_name("first" if self.first else "worker").write_text(str(getattr(self, "time", 0)))
+
+
+@pytest.mark.parametrize(("failing", "other"), [("first", "worker"), ("worker", "first")])
+def test_when_one_process_fails_the_other_stops_soon_and_closes_its_copies(failing, other, tmp_path):
+    first, rule = os.getpid(), tether.A2C(rollout=500)
+    with (
+        pytest.raises(tether.TetherError, match=r"division by zero|died"),
+        on_bench(lambda: Doomed(first, failing, tmp_path / "x"), rule, envs=2, workers=1) as bench,
+    ):
+        board = bench.collector.batch().board
+        bench.collect()
+    assert (tmp_path / other).exists() and board.age.min() < 300
+
+
 def test_workers_are_chosen_only_where_they_pay():
     assert Load(10**6, 2).best_workers(Pace(60e-6), 16) == 1 and Load(10**6, 8).best_workers(Pace(2e-3), 16) == 7
     assert Load(10**6, 2).best_workers(Pace(3e-6), 16) == Load(5000, 2).best_workers(Pace(60e-6), 16) == 0
@@ -90,6 +119,8 @@ def test_steps_that_wait_get_more_workers_than_there_are_cores(monkeypatch):
     with contextlib.closing(adapt(lambda: Slow(0.005))) as environment:
         pace = Pace.of(environment.trial_batch())
     assert pace.waiting > 0.004 > pace.busy
+    monkeypatch.setattr("tether.envs.staffing._worker_bytes", lambda: 150e6)
+    monkeypatch.setattr("tether.envs.staffing.usable_cores", lambda: 2)
     monkeypatch.setattr("tether.envs.staffing.machine_bytes", lambda: 16e9)
     assert Load(10**6, 2, 128).best_workers(pace, 16) == 15
     monkeypatch.setattr("tether.envs.staffing.machine_bytes", lambda: 1e9)

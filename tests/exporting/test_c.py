@@ -157,6 +157,7 @@ class Own(eqx.Module):
     [
         (Dict(camera=pixels(8, 8), x=VECTOR), {}, r"observation\['camera'\] is an image"),
         (VECTOR, {"encoder": Own()}, "your own encoder, Own"),
+        (VECTOR, {"actions": Box(0, 2**31 - 1, (2,), np.int32)}, "action has whole numbers"),
         (Discrete(2, start=2**25), {}, "a float cannot tell apart"),
     ],
 )
@@ -169,10 +170,19 @@ def test_what_it_does_not_cover_is_refused_by_name(observations, settings, messa
 @pytest.mark.parametrize(("wrong", "message"), [("1.002f * tanhf(X)", "disagrees"), ("tanhf(", "does not compile")])
 def test_wrong_code_is_caught_and_the_file_before_it_stays(wrong, message, tmp_path, monkeypatch):
     monkeypatch.setitem(c_file._ACTIVATIONS, "tanh", wrong)
-    (tmp_path / "p.c").write_text("before")
+    (tmp_path / "p.c").write_text(c_file.MARKER)
     with pytest.raises(RunFailed, match=message):
         tether.export(make(), tmp_path / "p.c")
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["before"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == [c_file.MARKER]
+
+
+def test_a_header_is_not_replaced_without_its_source(tmp_path):
+    tether.export(make(), tmp_path / "p.c")
+    before = (tmp_path / "p.h").read_text()
+    (tmp_path / ".p.c.partial").mkdir()
+    with pytest.raises(RunFailed, match="cannot write"):
+        tether.export(make(hidden=(3,)), tmp_path / "p.c")
+    assert (tmp_path / "p.h").read_text() == before
 
 
 def test_the_command_says_whether_it_checked_and_spares_a_header_of_the_users(tmp_path, monkeypatch, tether_command):
@@ -186,7 +196,8 @@ def test_the_command_says_whether_it_checked_and_spares_a_header_of_the_users(tm
     assert status == 0 and "agrees" not in output and "NOT checked" in error
     assert "NOT checked" in (tmp_path / "p.c").read_text()
     (tmp_path / "motor.h").write_text("mine")
-    for name, message in ("motor.c", "would be lost"), ("p.h", "End it in .c"):
+    (tmp_path / "main.c").write_text("mine")
+    for name, message in ("motor.c", "would be lost"), ("main.c", "would be lost"), ("p.h", "End it in .c"):
         status, _, error = tether_command("export", ".", "--c", name)
         assert status == 2 and message in error
     assert (tmp_path / "motor.h").read_text() == "mine"

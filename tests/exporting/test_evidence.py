@@ -1,11 +1,13 @@
 """A verdict travels with its weights and their way of acting, and with nothing else."""
 
+import functools
 import json
 import pickle
 import shutil
 from pathlib import Path
 
 import equinox as eqx
+import gymnasium as gym
 import jax
 import numpy as np
 import pytest
@@ -84,17 +86,39 @@ def test_a_run_from_before_evidence_was_stored_is_exported_with_a_warning(tmp_pa
     assert_unjudged(tether.load(limited), tmp_path)
 
 
-class Scaled(eqx.Module):
-    factor: float = eqx.field(static=True)
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Touchy:
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+def test_an_environment_that_was_an_object_is_named_by_what_it_made():
+    def plant(env, **options):
+        found = quick(env, **options).policy.evidence.environment
+        return found["name"], found["arguments"], found["max_episode_steps"]
+
+    assert plant(lambda: gym.make("Pendulum-v1", g=3.0, max_episode_steps=50)) == ("Pendulum-v1", {"g": 3.0}, 50)
+    odd = {"table": Attributes(a=1), "touchy": Touchy()}
+    made = functools.partial(lambda length, **_: Bandit(length), length=2)
+    assert plant(made, env_args=odd) == ("Bandit", {"length": 2, "table": {"a": "1"}, "touchy": "Touchy"}, None)
+
+
+class Clipped(eqx.Module):
+    most: float = eqx.field(static=True)
 
     def __call__(self, seen):
-        return self.factor * seen
+        return seen.clip(-self.most, self.most)
 
 
 def test_another_encoder_of_the_same_shape_has_no_verdict(tmp_path):
-    network = tether.Network(hidden=(8,), encoder=Scaled(1))
+    network = tether.Network(hidden=(8,), encoder=Clipped(10))
     quick(Drift, limits=[tether.Limit("cost", 10**6)], network=network, eval_episodes=30, out=tmp_path)
-    assert tether.load(tmp_path, encoder=Scaled(1)).verdicts and not tether.load(tmp_path, encoder=Scaled(-1)).verdicts
+    assert (
+        tether.load(tmp_path, encoder=Clipped(10)).verdicts and not tether.load(tmp_path, encoder=Clipped(3)).verdicts
+    )
 
 
 def test_a_violated_limit_is_a_warning_and_behind_the_gate_a_failure(tmp_path, tether_command):

@@ -14,12 +14,15 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
+import tomli_w
 from bench import flat, quick
 from toys import Drift
 
 import tether
 from tether.algorithms.catalogue import RULES
 from tether.limits.catalogue import WAYS
+from tether.storage import config
+from tether.training.plan import Plan
 
 SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("samples/*/*/expected.json"))
 
@@ -49,6 +52,14 @@ def test_an_old_run_acts_alike_reports_exports_and_resumes(sample, tmp_path, tet
         for name in names:
             assert line[name] == had[name] or np.allclose(line[name], had[name], rtol=2e-3, atol=1e-6), name
     assert [line["update"] for line in tether.resume(run, steps=96, **again).metrics][-1] == 6
+
+
+@pytest.mark.parametrize(("rule", "gained"), [(tether.PPO(), "apart"), (tether.ReplayTRPO(), "lag")])
+def test_a_runs_settings_that_lack_a_later_one_keep_the_learner_that_they_had(rule, gained, tmp_path):
+    table = config.to_table(Plan("Pendulum-v1", rule))
+    for left_out, expected in ([gained], False), ([gained, "gamma"], True):
+        (tmp_path / "x.toml").write_text(tomli_w.dumps({name: table[name] for name in table if name not in left_out}))
+        assert getattr(config.to_plan(config.read(tmp_path / "x.toml")).algorithm, gained) is expected
 
 
 @pytest.mark.parametrize("optimiser", ["adam", "rmsprop", "soap", optax.adamw(0.01)], ids=range(4))

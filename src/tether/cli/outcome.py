@@ -63,4 +63,6 @@ def conclude(run: Run, require_met: bool = False) -> int:
     if short := [f"{escaped(name)} is {x.status}" for name, x in verdicts.items() if x.status != "met"]:
         gate = "" if require_met else " To fail on that, add --require-met."
         tell(f"warning: this policy is not shown to keep its limits: {', '.join(short)}.{gate}")
+    elif require_met and not verdicts:
+        tell("warning: this run gave no verdict.")
     return NOT_MET if require_met and (short or not verdicts) else 0

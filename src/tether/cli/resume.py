@@ -37,7 +37,7 @@ def main(arguments: Sequence[str]) -> int:
     run, membership = folder.require_run(flags.pop("run")), take_membership(flags)
     if gated := flags.pop("require_met", False):
         table = config.read(run / config.NAME) | flags
-        require_a_verdict(config.limit_entries(table), table.get("eval_episodes"))
+        require_a_verdict(config.limit_entries(table), settings.picked(Options, table).eval_episodes)
     with contextlib.closing(CommandDisplay()) as display:
         resumed = carry_on(run, flags, display, membership)
     return conclude(resumed, gated and not membership.own_rank)

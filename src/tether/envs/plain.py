@@ -155,6 +155,7 @@ class PlainEnvironment(Environment):
 
     def _fastest_workers(self, copies: int, load: Load) -> int:
         """Times a few steps of the spare copy, unless the run is too short for workers to matter."""
+        load = load._replace(stretch=1) if self._asked.replace_failed else load
         if not load.best_workers(_SLOW, copies):
             return 0
         try:

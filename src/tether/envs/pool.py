@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -130,14 +131,25 @@ class Pool:
     def play(self, stretch: Stretch, batch: Batch, stop: Callable[[], bool]) -> list[Played]:
         """Each share of `batch` plays its part, and none waits for another until the end."""
         assert self._own
+        due = 0.0
+
+        def over() -> bool:
+            nonlocal due
+            if (now := time.monotonic()) > due:
+                # One that only failed has said how far the rest may go, and ends with 0.
+                if any(worker.process.poll() for worker in self._workers):
+                    self.board.last_step[0] = 0
+                due = now + _LOOK_SECONDS
+            return stop()
+
         self.board.last_step[0] = batch.steps + len(stretch.noise)
         for worker in self._workers:
             worker.send(PLAY, Share(stretch.share(worker.rows), batch.first_copy, batch.steps))
         own = Share(stretch.share(range(self._workers[0].rows.start)), batch.first_copy, batch.steps)
-        played = [own.play(self._own, batch.watchdog, stop)]
+        played = [own.play(self._own, batch.watchdog, over)]
         for worker in self._workers:
             self._awaited = worker
-            while not batch.watchdog.run(functools.partial(self._watch, worker, stop), batch.whereabouts):
+            while not batch.watchdog.run(functools.partial(self._watch, worker, over), batch.whereabouts):
                 pass
             played.append(worker.wait())
         self._awaited, batch.steps = None, batch.steps + len(stretch.noise)

@@ -4,17 +4,23 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from tether.envs.batch import Batch, random_actions
 from tether.envs.seeds import Stream
-from tether.machine import machine_bytes
+from tether.machine import machine_bytes, usable_cores
 
 _TIMED_STEPS, _TIMED_SECONDS = 40, 0.05
 # A shorter wait may be only the coarseness of the processor's clock.
 _LEAST_WAIT_SECONDS = 200e-6
-# What a worker costs: a core's time to start it, to hand it one step, and to hand it a stretch; and its memory.
+# What a worker costs: a core's time to start it, to hand it one step, and to hand it a stretch.
 _START_SECONDS, _STEP_HANDOVER_SECONDS, _STRETCH_HANDOVER_SECONDS = 1.0, 60e-6, 600e-6
-_WORKER_BYTES, _MOST_WAITING_WORKERS = 150e6, 63
+_LEAST_WORKER_BYTES, _JAX_BYTES, _MOST_WAITING_WORKERS = 150e6, 300e6, 63
+
+
+def _worker_bytes() -> float:
+    """It holds what this process does, such as the simulator's libraries, but for JAX."""
+    return max(_LEAST_WORKER_BYTES, psutil.Process().memory_info().rss - _JAX_BYTES)
 
 
 class Pace(NamedTuple):
@@ -57,5 +63,6 @@ class Load(NamedTuple):
             one_round = max(slowest, copies * pace.busy / self.cores) + workers * handover
             return self.steps / copies * one_round + -(-workers // self.cores) * _START_SECONDS
 
-        affordable = min(_MOST_WAITING_WORKERS, int(machine_bytes() / 2 / _WORKER_BYTES)) if pace.waiting else 0
+        room = machine_bytes() / 2 * min(1, self.cores / usable_cores())
+        affordable = min(_MOST_WAITING_WORKERS, int(room / _worker_bytes())) if pace.waiting else 0
         return min(range(min(max(self.cores, 1 + affordable), copies)), key=seconds)

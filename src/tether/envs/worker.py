@@ -54,7 +54,7 @@ class Share(NamedTuple):
     first_copy: int
     steps: int
 
-    def play(self, copies: Copies, watchdog: Watchdog, stop: Callable[[], bool] = bool) -> Played:
+    def play(self, copies: Copies, watchdog: Watchdog, stop: Callable[[], bool]) -> Played:
         """If it fails or is stopped, the other shares go no further than it has."""
         batch, last = Batch(copies, watchdog, self.first_copy, rows=self.stretch.rows), copies.board.last_step.data
         batch.steps, played = self.steps, None
@@ -131,7 +131,8 @@ def serve(line: Line, memory: int, start: int, stop: int) -> None:
         line.send(DONE)
         while command := line.socket.recv(1):
             if command == PLAY:
-                line.send(PLAYED, line.content().play(copies, watchdog))
+                # Nothing is sent during a stretch, so anything to be read is the caller's leaving.
+                line.send(PLAYED, line.content().play(copies, watchdog, lambda: line.ready(0)))
                 continue
             watchdog.run(copies.step if command == STEP else copies.reset, lambda: whereabouts(copies))
             line.send(DONE)
@@ -141,6 +142,8 @@ def serve(line: Line, memory: int, start: int, stop: int) -> None:
 def main(descriptor: int, *rest: int) -> None:
     end = socket.socket(fileno=descriptor)
     end.set_inheritable(False)
+    # A simulator's fork must not keep the line open after this process has died.
+    os.register_at_fork(after_in_child=end.close)
     try:
         serve(Line(end), *rest)
     except Exception as error:

@@ -1,5 +1,6 @@
 """Writes a policy as an ONNX model or as C, once that has been seen to agree with it."""
 
+import contextlib
 import dataclasses
 import os
 import tempfile
@@ -37,12 +38,12 @@ def written(policy: Policy, formats: Mapping[Path, str], require_met: bool) -> d
             raise TetherError(f"{file} is a folder. Name the file to write, such as {file / f'policy.{kind}'}.")
     papers.vet(policy, require_met)
     made = {file: (_as_c if kind == "c" else _as_onnx)(policy, file) for file, kind in formats.items()}
-    for _, contents in made.values():
-        for file, content in contents.items():
+    # All are written out before any takes its place, and a header does so after its source.
+    with contextlib.ExitStack() as stack:
+        for file, content in (pair for _, contents in made.values() for pair in contents.items()):
             with writing(file):
                 file.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(file) as scratch:
-                scratch.write_bytes(content)
+            stack.enter_context(replacing(file)).write_bytes(content)
     return {file: interface for file, (interface, _) in made.items()}
 
 
@@ -61,9 +62,10 @@ def _as_c(policy: Policy, file: Path) -> tuple[Interface, dict[Path, bytes]]:
     if file.suffix.lower() != ".c":
         raise TetherError(f"{file} is no name for a C file. End it in .c, and its header is written beside it.")
     header = file.with_suffix(".h")
-    with writing(header):
-        if os.path.exists(header) and not header.read_bytes().startswith(c_file.MARKER.encode()):
-            raise TetherError(f"{header} was not written by Tether, and would be lost. Choose another name.")
+    for path in filter(os.path.exists, (file, header)):
+        with writing(path):
+            if (had := path.read_bytes()).strip() and c_file.MARKER.encode() not in had:
+                raise TetherError(f"{path} was not written by Tether, and would be lost. Choose another name.")
     interface = Interface.of(policy)
     program = c_file.Program(policy, interface, c_text.identifier(file.stem))
     size, checked_by = f"It needs {program.size}.", ""

@@ -72,9 +72,13 @@ def _plain(policy: Policy) -> PlainActor:
             raise TetherError(f"{leaf.name('observation')} is an image, {cure}")
         if leaf.kind == "choice" and max(map(abs, (*leaf.low, *leaf.high, *leaf.choices))) >= _MOST_IN_FLOAT:
             raise TetherError(f"{leaf.name('observation')} has values that a float cannot tell apart, {cure}")
+    for leaf in policy.spaces.actions.leaves:
+        whole = leaf.kind == "box" and not leaf.dtype.startswith("float")
+        if whole and max(map(abs, leaf.low + leaf.high)) > _MOST_IN_FLOAT:
+            raise TetherError(f"{leaf.name('action')} has whole numbers that a float cannot tell apart, {cure}")
     if not (plain := Explorer(policy.controller).plain()):
         raise TetherError(f"this policy's network is of the kind {policy.network.name!r}, {cure}")
-    return plain
+    return plain if plain.spread.size else plain._replace(spread_head=None)
 
 
 def _rows(layer: Layer) -> np.ndarray:

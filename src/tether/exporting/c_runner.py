@@ -27,13 +27,14 @@ def _build(command: list[str], folder: Path, *sources: str) -> str:
 def compiler(folder: Path) -> list[str] | None:
     """The first whose programs run here, which those of a cross-compiler in `CC` do not."""
     (folder / "trivial.c").write_text(_TRIVIAL)
-    for program, *flags in filter(None, [shlex.split(os.environ.get("CC", "")), *([name] for name in _COMPILERS)]):
+    for line in filter(str.strip, (os.environ.get("CC", ""), *_COMPILERS)):
         try:
+            program, *flags = [line] if shutil.which(line) else shlex.split(line)
             command = [os.path.abspath(found), *flags] if (found := shutil.which(program)) else None
             if command and not _build(command, folder, "trivial.c"):
                 subprocess.run([folder / "program.exe"], check=True, capture_output=True)
                 return command
-        except (OSError, subprocess.CalledProcessError):
+        except (OSError, ValueError, subprocess.CalledProcessError):
             continue
     return None
 

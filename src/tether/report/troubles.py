@@ -282,7 +282,13 @@ def _saturation(run: History) -> Iterator[Trouble]:
 
 def _critic(run: History) -> Iterator[Trouble]:
     if (fit := _late(run, "explained_variance", 0.5)) < 0.1 and not _solved(run):
-        train = "--critic-epochs" if "critic_epochs" in run.settings else "--value-weight"
+        train = (
+            "--critic-epochs"
+            if "critic_epochs" in run.settings
+            else "--epochs"
+            if "epochs" in run.settings
+            else "--critic-pace"
+        )
         yield Trouble(
             "The critic predicts poorly",
             f"Its explained variance is {fit:.2f}, so the advantages are mostly noise.",

@@ -73,7 +73,7 @@ def read(path: Path) -> dict[str, Any]:
     spelled.pop("project", None)
     if "env" in spelled:
         spelled["env"] = projects.found(spelled["env"], project, path.parent)
-    return migrations.settings(spelled) if table.get("version") == 1 else spelled
+    return migrations.settings(spelled, table.get("version"))
 
 
 def choose(kinds: Mapping[str, Any], name: Any, what: str) -> Any:

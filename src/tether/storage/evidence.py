@@ -1,23 +1,25 @@
 """What a policy was asked to keep to, and what its evaluation showed. Every file that is shipped carries it."""
 
 import dataclasses
+import functools
+import json
 import math
-import reprlib
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from gymnasium.envs.registration import EnvSpec
+
 import tether
+from tether.envs.environment import Environment
 from tether.judging.comparison import finite
 from tether.judging.evaluation import Evaluation
 from tether.judging.verdict import Status, Verdict
 from tether.limits.limit import Limit
+from tether.storage import identity
 from tether.storage.files import is_count, is_number, require_entries
 from tether.training.plan import Plan
-
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 200
 
 
 def bounded(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,11 +37,32 @@ def stated(limit: Limit) -> dict[str, Any]:
 
 
 def _shown(value: Any) -> Any:
-    """An object's own text may hold its address, which would differ from run to run."""
-    if value is None or isinstance(value, bool) or is_number(value):
-        return value
-    named = getattr(value, "__name__", None) or type(value).__name__
-    return f"<{named}>" if " at 0x" in (text := _SHORT.repr(value)) else text
+    """A user's object may answer any question with an exception."""
+    try:
+        return value if value is None or isinstance(value, bool) or is_number(value) else identity.described(value)
+    except Exception:
+        return type(value).__name__
+
+
+def _plant(plan: Plan, environment: Environment) -> dict[str, Any]:
+    """An object or a function says little by its own name, so it is known by what it made."""
+    name, arguments, cap = environment.name, plan.env_args, environment.cap
+    if not isinstance(plan.env, str):
+        made = environment.made[0] if isinstance(environment.made, tuple) else environment.made
+        spec = spec if isinstance(spec := getattr(made, "spec", None), EnvSpec) else None
+        name, cap = (
+            spec.id if spec else type(getattr(made, "unwrapped", made)).__name__,
+            cap or (spec and spec.max_episode_steps),
+        )
+        bound = plan.env.keywords if isinstance(plan.env, functools.partial) else {}
+        arguments = {**(spec.kwargs if spec else {}), **bound, **arguments}
+    shown = {str(key): _shown(value) for key, value in arguments.items()}
+    return {
+        "name": name,
+        "arguments": shown,
+        "simulator": plan.options.simulator,
+        "max_episode_steps": cap and int(cap),
+    }
 
 
 @dataclass(frozen=True)
@@ -54,14 +77,8 @@ class Evidence:
     verdicts: dict[str, Verdict] = field(default_factory=dict)
 
     @staticmethod
-    def of(plan: Plan, name: str, evaluation: Evaluation | None) -> "Evidence":
-        environment = {
-            "name": name,
-            "arguments": {key: _shown(value) for key, value in plan.env_args.items()},
-            "simulator": plan.options.simulator,
-            "max_episode_steps": plan.options.max_episode_steps,
-        }
-        return Evidence({limit.name: stated(limit) for limit in plan.limits}, environment).judged(evaluation)
+    def of(plan: Plan, environment: Environment) -> "Evidence":
+        return Evidence({limit.name: stated(limit) for limit in plan.limits}, _plant(plan, environment))
 
     def judged(self, evaluation: Evaluation | None) -> "Evidence":
         """By that evaluation alone, or by none."""
@@ -82,6 +99,9 @@ class Evidence:
         for name, verdict in verdicts.items():
             if verdict.status not in typing.get_args(Status) or name not in limits:
                 raise ValueError(f"its verdict on {name!r:.60} is not one")
+        require_entries(stored["environment"], arguments=lambda x: isinstance(x, dict))
+        require_entries(stored, mean_return=lambda x: (x is None) == (stored["episodes"] == 0))
+        json.dumps(stored, allow_nan=False)
         about = dict(stored["environment"]), str(stored["tether"])
         return Evidence(limits, *about, stored["episodes"], stored["mean_return"], verdicts)
 

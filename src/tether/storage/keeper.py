@@ -29,6 +29,7 @@ class Keeper:
         self._out, self._setup, self._ledger, placement = out, setup, ledger, setup.placement
         self.folder = out if placement.rank == 0 else None
         self._saved_update = self._resumed_at = resumed_at
+        self._evidence = Evidence.of(setup.plan, setup.environment)
         self._saving = threading.RLock()
         self._lines: list[dict[str, Any]] = []
         self._log = metrics_log.MetricsLog(self.folder, resumed_at) if self.folder else None
@@ -79,7 +80,7 @@ class Keeper:
         A resumed run that has learned nothing new keeps its evaluated policy, unless it has evaluated another.
         """
         (plan, environment, *_, placement), choice, evaluation = self._setup, shipped.choice, shipped.evaluation
-        evidence = Evidence.of(plan, environment.name, evaluation)
+        evidence = self._evidence.judged(evaluation)
         policy = Policy(choice.controller, environment.spaces, plan.network, choice.sample, evidence)
         unchanged = not evaluation and state.progress.updates == self._resumed_at
         if not self.folder or (unchanged and (folder.read_summary(self.folder) or {}).get("evaluation")):

@@ -30,12 +30,12 @@ _AS_AT_FIRST: dict[type, dict[str, Any]] = {
 }
 
 
-def settings(table: dict[str, Any]) -> dict[str, Any]:
-    """From version 1. A table that gives all else of a rule is that of a run, and gets the learner that it had."""
+def settings(table: dict[str, Any], version: Any) -> dict[str, Any]:
+    """A table with a version that gives all else of a rule is that of a run, and gets the learner that it had."""
     for rule, gained in _AS_AT_FIRST.items():
-        if fields(rule).keys() - gained.keys() <= table.keys():
+        if version and fields(rule).keys() - gained.keys() <= table.keys():
             table = gained | table
-    return _with_cap(table)
+    return _with_cap(table) if version == 1 else table
 
 
 def _with_cap(table: dict[str, Any]) -> dict[str, Any]:

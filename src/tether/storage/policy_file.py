@@ -17,6 +17,7 @@ from tether.compiling import numerics
 from tether.errors import TetherError
 from tether.limits.limit import Limit
 from tether.networks import NETWORKS, Actor, Controller, Network, Policy, ShapesOnly, Span
+from tether.plain_actor import MOST_DEVIATIONS
 from tether.spaces import Actions, Leaf, Observation, Spaces
 from tether.storage import folder, leaves, migrations, trees
 from tether.storage.evidence import Evidence
@@ -26,6 +27,7 @@ NAME = "policy.safetensors"
 VERSION = 2
 # Convolutions have fewer weights than their image has entries, but never by this much.
 _PIXELS_PER_WEIGHT = 1000
+_PROBES = 32
 
 
 def save(policy: Policy, path: Path) -> None:
@@ -73,26 +75,33 @@ def _of_older_run(file: Path) -> Evidence | None:
         summary = (file.name == NAME and folder.read_summary(file.parent)) or {}
         keys, verdicts = ("at_most", "at_least", "chance", "per"), summary["evaluation"]["verdicts"]
         limits = [Limit(name, **{key: found.get(key) for key in keys}) for name, found in verdicts.items()]
-        return Evidence({x.name: {"demand": x.demand} for x in limits}, {"name": summary["env"]})
+        return Evidence({x.name: {"demand": x.demand} for x in limits}, {"name": summary["env"], "arguments": {}})
     return None
 
 
 def _response(controller: Controller, spaces: Spaces) -> list[float]:
-    """To one made-up observation. An encoder's code is not in the file, so only this tells that it is the same."""
-    rng = np.random.default_rng(0)
+    """To made-up observations, from small to extreme. An encoder's code is not in the file, so only this tells that it
+    is the same.
+    """
+    rng, reach = np.random.default_rng(0), np.geomspace(0.1, MOST_DEVIATIONS, _PROBES)
 
     def made_up(leaf: Leaf) -> np.ndarray:
-        low, high = leaf.bounds if leaf.low else (-2, 2)
-        return rng.uniform(low, high, leaf.shape).astype(leaf.stored)
+        share = rng.random((*leaf.shape, _PROBES))
+        if leaf.kind == "box":
+            return np.moveaxis(reach * (2 * share - 1), -1, 0).astype(leaf.stored)
+        low, high = (bound[..., None] for bound in leaf.bounds)
+        values = np.floor(low + share * (high - low + 1)) if leaf.kind == "choice" else low + share * (high - low)
+        return np.moveaxis(values, -1, 0).astype(leaf.stored)
 
     with numerics():
         found = eqx.filter_jit(Actor.__call__)(controller.actor, Observation(tuple(map(made_up, spaces.observation))))
-    return np.nan_to_num(np.append(found.mean, found.chances)).tolist()
+    outputs = np.hstack([found.mean, np.where(found.legal, found.log_chances, 0).reshape(_PROBES, -1)])
+    return np.nan_to_num(outputs @ rng.standard_normal(outputs.shape[1])).tolist()
 
 
 def _encodes_alike(description: dict[str, Any], controller: Controller, spaces: Spaces) -> bool:
     had = description.get("encoder_response")
-    return had is None or np.allclose(had, _response(controller, spaces), rtol=1e-4, atol=1e-5)
+    return had is None or np.allclose(had, _response(controller, spaces), rtol=0, atol=1e-4 * np.abs(had).max())
 
 
 def _rebuild(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import re
 import warnings
@@ -19,8 +20,7 @@ from tether.runs import controllers, stored
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.panels import Lines, watched_panel
 from tether.runs.screen import escaped, tell
-from tether.storage import folder, logs_files, policy_file
-from tether.storage.evidence import Evidence
+from tether.storage import folder, identity, logs_files, policy_file
 from tether.storage.files import writing
 from tether.storage.study_file import StudyFile
 from tether.studies import design, jobs
@@ -172,17 +172,31 @@ def judged_again(site: Site, found: Sequence[tuple[Training, Run]]) -> Run | Non
     if not found:
         return None
     (path, file, crew), (job, run) = site, min(found, key=lambda pair: standing(pair[1].evaluation))
-    subject = {"run": job.run.name, "steps": run.steps}
+    old, own = run.policy, run.evaluation and json.dumps(run.evaluation.as_json()).encode()
+    # A run may since have been made or judged anew.
+    subject = {
+        "run": job.run.name,
+        "weights": old.digest(),
+        "samples": old.samples,
+        "own": own and identity.hashed(own),
+    }
     if not file.best or file.best.get("subject") != subject:
         crew.add(Judging(job.plan, job.run, seed=derive(Stream.VERDICT, job.plan.options.seed, file.looks)))
         if not isinstance(evaluation := crew.wait(), Evaluation):
             raise RunFailed(f"the best run, {job.run}, could not be judged again: {evaluation}")
         file.best, file.looks = {"subject": subject, "evaluation": evaluation.as_json()}, file.looks + 1
         file.write(path)
-    evaluation, old = stored.evaluation_of(file.best["evaluation"], path), run.policy
-    evidence = Evidence.of(job.plan, Source(job.plan.env).name, evaluation)
-    policy = Policy(old.controller, old.spaces, old.network, old.samples, evidence)
-    policy_file.save(policy, job.run / policy_file.NAME)
+    evaluation = stored.evaluation_of(file.best["evaluation"], path)
+    with folder.locked(job.run):
+        now = policy_file.load(job.run, encoder=job.plan.network.encoder)
+        if (now.digest(), now.samples) != (old.digest(), old.samples):
+            file.best = None
+            file.write(path)
+            raise RunFailed(f"the best run, {job.run}, changed while it was judged. Run the study again.")
+        evidence = now.evidence and now.evidence.judged(evaluation)
+        policy_file.save(
+            policy := Policy(now.controller, now.spaces, now.network, now.samples, evidence), job.run / policy_file.NAME
+        )
     return dataclasses.replace(run, policy=policy, evaluation=evaluation)
 
 

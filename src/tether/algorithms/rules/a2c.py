@@ -1,4 +1,4 @@
-"""Advantage actor-critic (Mnih et al. 2016): one unclipped gradient step on each whole batch."""
+"""Advantage actor-critic (Mnih et al. 2016): one plain gradient step on each whole batch."""
 
 from typing import Annotated, ClassVar
 

@@ -104,7 +104,7 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         bool, Setting("The actor climbs the critics of the round before, on one core while another computes targets")
     ] = True
     max_kl: Annotated[
-        float, Setting("The trust region: most mean KL in one step", above=0, high=10, tried=(0.005, 0.015, 0.1))
+        float, Setting("The trust region: most mean KL in a round's step", above=0, high=10, tried=(0.005, 0.015, 0.1))
     ] = 0.05
     search_trials: trust_region.SearchTrials = 10
     search_shrink: trust_region.SearchShrink = 0.7

@@ -22,7 +22,7 @@ from tether.settings import Setting, record
 _UNEVENTFUL_SHARE = 0.05
 
 _MAX_KL = Setting(
-    "The trust region: most mean KL in a step; none is 0.01 per continuous entry, up to 0.03",
+    "The trust region: mean KL of a step, unchecked in NPG; none is 0.01 per continuous entry, up to 0.03",
     above=0,
     high=10,
     tried=(0.003, 0.01, 0.03, 0.1),

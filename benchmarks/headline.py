@@ -1,0 +1,54 @@
+"""Writes the README's figures from the stored results."""
+
+from benchmarks import records, score_tables, speed
+from benchmarks.score_tables import figure, mean_of, so_far
+from benchmarks.suites import COMPARED, CONTROLLER, PUBLISHED, SET_ASIDE, SUITES
+
+_LIMITS = {
+    "Motor": "A motor that must never trip",
+    "Reactor": "A reactor that must never overheat",
+    "Lander": "A lander that may crash in 1% of runs, on a fuel budget",
+}
+_SPEEDS = {
+    ("cheetah", "ppo", "sb3-ppo"): "PPO on HalfCheetah",
+    ("replay", "replay", "sbx-sac"): "The default rule on HalfCheetah",
+}
+
+
+def _plants(used):
+    for plant, words in _LIMITS.items():
+        rows = {row.algo: row for row in SUITES["plants"] if row.env.endswith(plant)}
+        ours, theirs = so_far(rows[None]), so_far(rows[CONTROLLER])
+        used += ours
+        met = f"`met` on {sum(x['inside'] for x in ours)} of {len(ours)} seeds"
+        yield (
+            f"{words}: return after {rows[None].steps // 1000}k steps",
+            f"{figure(mean_of(ours))}, {met}",
+            f"Its controller: {figure(mean_of(theirs))}",
+        )
+
+
+def _scores(used):
+    ours, sacs = score_tables.overall("set-aside")
+    used += [x for task in SET_ASIDE for algo in COMPARED for x in so_far(task.row(algo))]
+    words = f"{len(SET_ASIDE)} tasks set aside from tuning, from random (0) to the best known (1)"
+    yield words, "{:.2f}; worst {:.2f}".format(*ours), "Tether's SAC: {:.2f}; worst {:.2f}".format(*sacs)
+    robots = [so_far(row) for row in SUITES["robots"] if row.algo == "replay-trpo"]
+    used += [x for each in robots for x in each]
+    seeds = min(map(len, robots))
+    mean = f"{score_tables.over_robots('replay-trpo'):.0f}, on {seeds} seed{'s' * (seeds > 1)}"
+    yield "Four robots that were tuned on: mean return after 1M steps", mean, f"Tianshou: {PUBLISHED['replay-trpo']}"
+
+
+def _speeds(used):
+    groups = {result["group"]: result for result in records.read("speed")}
+    for (group, case, peer), words in _SPEEDS.items():
+        used.append(groups[group])
+        ratio = speed.speed_of(groups[group], case) / speed.speed_of(groups[group], peer)
+        yield f"{words}: steps a second on two cores", f"{ratio:.1f}×", f"{speed.PEERS[peer]}: 1×"
+
+
+def publish():
+    used = []
+    rows = [*_plants(used), *_scores(used), *_speeds(used)]
+    records.publish("headline", records.table(["", "Tether", "Beside"], rows), used)
