@@ -1,15 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 QUICK := -q -n 2 --dist worksteal -m "not slow"
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # The newest Python, and the newest that onnxruntime and EnvPool are built for.
 NEWEST := 3.15
 NEWEST_WITH_EXTRAS := 3.14
 
-.PHONY: demo test test-slow test-lowest test-newest lint learning speed scores gpu
+.PHONY: demo test test-slow test-lowest test-newest lint learning speed race scores gpu
 
-# Trains HalfCheetah-v5 for a minute or two, and leaves a folder under runs/.
+# Trains the tutorial's water heater under its limits, judges it, and leaves a report under runs/.
 demo: .venv/demo
-	$(BIN)/tether train HalfCheetah-v5 --algo replay-trpo --steps 100k
+	$(BIN)/tether train examples/heater.py:Heater --start-from examples/heater.py:thermostat --steps 30k \
+		--cost "scorch=element>130" --limit scorch=never --limit energy=5 --out $(DEMO)
+	$(BIN)/tether report $(DEMO)
 
 test: .venv/dev
 	$(BIN)/pytest $(QUICK)
@@ -40,12 +43,15 @@ lint: .venv/dev
 learning: .venv/box2d
 	$(BIN)/python -m benchmarks.scores --again default classic spaces tabular processes
 
-# Every suite of scores; runs that are already stored are skipped.
+# Every suite of scores; runs that today's source has made are skipped.
 scores: .venv/plants
 	$(BIN)/python -m benchmarks.scores
 
 speed: .venv/dev
 	$(BIN)/python -m benchmarks.speed
+
+race: .venv/box2d
+	$(BIN)/python -m benchmarks.race
 
 # Needs an NVIDIA card.
 gpu: .venv/dev
@@ -62,7 +68,7 @@ $(BIN)/uv: | $(BIN)/pip
 	micromamba create -q -y -p "$(CURDIR)/.venv-$*" --override-channels -c conda-forge python=$*
 
 .venv/demo: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e ".[mujoco]"
+	$(BIN)/pip install -q -e .
 	touch $@
 
 .venv/dev: pyproject.toml | $(BIN)/pip

@@ -2,11 +2,15 @@
 
 import os
 import tempfile
+from importlib.metadata import version
 
 import pytest
 
 # Tests compile much and run little, so the compiler need not optimise.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if version("jaxlib").startswith("0.10."):
+    # Its older emitters compile three times as fast. Later versions have only the new.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("TETHER_CACHE", os.path.join(tempfile.gettempdir(), f"tether-tests-{os.getuid()}"))
 os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", OPENBLAS_NUM_THREADS="1")
 # Setting up its logging closes every other handler's stream, and one of those is pytest's.

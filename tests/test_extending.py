@@ -120,6 +120,7 @@ PPO = tether.PPO(rollout=16, epochs=2)
     ],
     ids=["rule", "way", "network", "all three in JAX"],
 )
+@pytest.mark.slow
 def test_it_resumes_from_a_checkpoint_as_if_unbroken(env, algorithm, given, tmp_path):
     env = f"{env.__module__}:{env.__name__}"
     whole = quick(env, algorithm, steps=512, eval_episodes=4, **given)

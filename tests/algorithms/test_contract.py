@@ -69,6 +69,7 @@ def test_it_learns_to_steer_and_reports_plain_numbers(name):
 
 
 @every_rule
+@pytest.mark.slow
 def test_a_seed_decides_the_weights(name):
     first, again, other = drifting(name), drifting(name, scale=1.0), drifting(name, seed=1)
     np.testing.assert_array_equal(flat(first.policy.controller), flat(again.policy.controller))
@@ -77,12 +78,14 @@ def test_a_seed_decides_the_weights(name):
 
 @every_rule
 @pytest.mark.parametrize("arguments", [{"scale": 1000.0, "offset": 1000.0}, {"scale": 0.001}])
+@pytest.mark.slow
 def test_the_scale_of_rewards_and_observations_does_not_matter(name, arguments):
     evaluation = drifting(name, **arguments).evaluation
     assert evaluation.returns.sum() / evaluation.steps / arguments["scale"] > -0.6
 
 
 @pytest.mark.parametrize("name", [name for name in RULES if name != "npg"])
+@pytest.mark.slow
 def test_it_takes_nested_observations_masks_and_a_limit_together(name):
     observations = spaces.Dict(
         {

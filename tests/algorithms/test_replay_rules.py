@@ -65,6 +65,7 @@ STILL = {
 
 
 @pytest.mark.parametrize(("bootstrap", "target"), [("expected", "soft"), ("max", "copy")])
+@pytest.mark.slow
 def test_the_q_critic_converges_to_dynamic_programming_on_exploring_data(bootstrap, target):
     rule = tether.ActorCritic(
         critic="q",
@@ -94,6 +95,7 @@ def test_the_v_critic_corrects_for_exploration_as_far_as_truncated_ratios_do():
 
 
 @pytest.mark.parametrize("kind", [{}, {"critics": 1, "weigh_errors": False}], ids=["usual", "plain"])
+@pytest.mark.slow
 def test_replay_trpos_critics_converge_to_dynamic_programming(kind):
     rule = tether.ReplayTRPO(random_steps=10**6, actor_batch=8, buffer_size=20_000, **STILL, **kind)
     np.testing.assert_allclose(learned_values(rule, 12_000), dynamic_programming(lambda q: q @ POLICY), atol=0.1)

@@ -47,6 +47,7 @@ class Levers(gym.Env):
         return 0, self.PAY[action], False, False, {}
 
 
+@pytest.mark.slow
 def test_among_choices_it_settles_on_the_softmax_and_the_soft_values_at_the_entropy_asked_for():
     with on_bench(
         Levers, tether.SAC(gamma=0.5, target_entropy=0.8 / np.log(3), **BRISK), steps=6000, max_episode_steps=9
@@ -87,6 +88,7 @@ def bowls(tmp_path_factory):
     return quick(Bowls, tether.SAC(target_entropy=-0.5, **BRISK), steps=6000, sample=True, out=out), out
 
 
+@pytest.mark.slow
 def test_the_spread_is_the_boltzmann_one_in_each_state_and_is_shipped(bowls):
     run, out = bowls
     temperature = np.mean([line["temperature"] for line in run.metrics[-10:]])
@@ -96,6 +98,7 @@ def test_the_spread_is_the_boltzmann_one_in_each_state_and_is_shipped(bowls):
     np.testing.assert_allclose(np.std(drawn, 1), exact, rtol=0.2)
 
 
+@pytest.mark.slow
 def test_sac_and_replay_trpo_start_from_each_others_policies(bowls):
     still = {**SMALL, "random_steps": 10**6}
     first = bowls[0].policy

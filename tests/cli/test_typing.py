@@ -21,7 +21,7 @@ def planned(monkeypatch, tmp_path):
     """The plan that a train command comes to."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(train, "begin", lambda plan, *_: plan)
-    monkeypatch.setattr(train, "conclude", lambda plan: plan)
+    monkeypatch.setattr(train, "conclude", lambda plan, _: plan)
     return lambda words: train.main(words.split())
 
 

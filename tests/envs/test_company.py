@@ -18,6 +18,7 @@ BRISK = tether.PPO(rollout=64, epochs=4, learning_rate=0.02, optimiser="adam")
 
 
 @pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.slow
 def test_one_instance_is_enough_for_every_command(waits, tmp_path, tether_command, monkeypatch):
     monkeypatch.setattr("tether.envs.plain._SECOND_COPY_SECONDS", 0.2)
     limits, arguments = [tether.Limit("cost", 9)], {"waits": waits}

@@ -158,6 +158,7 @@ def test_a_file_that_was_edited_is_read_again(tmp_path):
 
 @pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
 @pytest.mark.parametrize(("name", "old"), [("envs/boiler.py", False), ("envs/boiler.py", True), ("envs.boiler", False)])
+@pytest.mark.slow
 def test_a_project_that_is_moved_or_copied_uses_its_own_files(carry, name, old, tmp_path, monkeypatch, tether_command):
     project(tmp_path / "first", 1, "envs/boiler.py", step="from .physics import HEAT")
     monkeypatch.chdir(tmp_path / "first")

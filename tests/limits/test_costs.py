@@ -177,6 +177,7 @@ class Graded(Counter):
         return *rest, {"quality": 0.5} if self.time == self.length else {}
 
 
+@pytest.mark.slow
 def test_a_key_of_the_last_step_works_however_long_the_episode():
     limits = [Limit("quality", at_least=0.4), Limit("poor", 3, "2 * (quality < 0.9)")]
     with pytest.warns(UserWarning, match="'quality' has not been in the info for 5,000 steps"):

@@ -84,6 +84,7 @@ def test_the_way_of_acting_that_was_checked_is_the_one_shipped():
     assert run.evaluation_steps > run.evaluation.steps and run.steps == 29_696
 
 
+@pytest.mark.slow
 def test_a_limit_that_cannot_be_met_is_said_to_be_violated_and_by_how_much(tether_command, tmp_path):
     arguments = (
         "--steps",
@@ -103,6 +104,7 @@ def test_a_limit_that_cannot_be_met_is_said_to_be_violated_and_by_how_much(tethe
     assert tether_command("eval", tmp_path)[0] == 3 and tether_command("eval", tmp_path, "--limit", "heat=1.5")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_single_instance_ships_the_mixture_that_its_limit_calls_for():
     run = quick(
         Bandit(10),

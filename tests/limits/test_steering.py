@@ -14,6 +14,7 @@ import tether
 from benchmarks.plants import Follow
 from benchmarks.score_one import exact_chances
 from benchmarks.tasks import Tabular
+from examples.heater import Heater
 from tether import Limit
 from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
@@ -74,6 +75,7 @@ def test_floors_and_chances_are_kept_by_every_rule_and_way(way):
 
 
 @pytest.mark.parametrize("rule", [None, pytest.param(tether.PPO(), marks=pytest.mark.slow)], ids=["replay-trpo", "ppo"])
+@pytest.mark.slow
 def test_never_is_kept_on_a_continuous_task_by_a_greedy_policy_that_gives_up_little(rule):
     run = tether.train(Follow, rule, steps=20_000, seed=100, limits=[Limit("over", **Follow.LIMITS["over"])])
     targets = np.linspace(-1, 1, 201, dtype=np.float32)
@@ -130,6 +132,7 @@ def test_what_a_rule_is_given_does_not_depend_on_a_costs_offset_scale_or_directi
 @pytest.mark.parametrize(
     "bound", [{"at_most": 0}, {"chance": 0.01}, {"at_most": 0.01}, {"at_most": 0.5, "per": "step"}]
 )
+@pytest.mark.slow
 def test_a_cost_that_has_stopped_lets_its_multiplier_fall(bound):
     steps = itertools.count()
     limit = Limit("early", cost=lambda obs, action, info: next(steps) < 2000, **bound)
@@ -224,3 +227,10 @@ def test_a_task_that_never_ends_works_under_a_limit_per_step():
     run = tether.train(lambda: Bandit(-1), steps=30_000, seed=100, limits=[Limit("cost", 0.3, per="step")])
     share = np.mean([run.policy.act(np.zeros(1)) for _ in range(5000)])
     assert 0.2 < share < 0.31 and run.evaluation.verdicts["cost"].status == "met" and run.evaluation_steps < 60_000
+
+
+@pytest.mark.slow
+def test_a_short_run_closes_a_small_violation_of_a_mean_whose_episodes_differ_much():
+    limits = [tether.Limit("scorch", 0, "element > 130"), tether.Limit("energy", 4)]
+    run = tether.train(Heater, steps=40_000, limits=limits, workers=0, eval_episodes=400)
+    assert 3 < run.evaluation.verdicts["energy"].mean < 4

@@ -97,6 +97,7 @@ def five_of_2000(env):
 @pytest.mark.parametrize(
     "rule", [tether.PPO(entropy_weight=0.01, learning_rate=0.01), tether.TRPO(entropy_weight=0.01)]
 )
+@pytest.mark.slow
 def test_the_paying_action_is_learned_among_2000_mostly_masked(rule):
     env = Anything(action_space=spaces.Discrete(2000), reward=lambda a: float(a == 7), mask=five_of_2000, length=1)
     run = quick(env, type(rule)(**{**vars(rule), "rollout": 64}), envs=1, steps=1024, eval_episodes=20)
@@ -142,6 +143,7 @@ def test_identical_episodes_get_identical_distributions_with_memory():
     np.testing.assert_allclose(studied.samples.values(state.model), studied.samples.value, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_cue_is_recalled_through_masks_and_forgotten_at_reset():
     network = tether.Network(hidden=(16,), memory=16)
     run = quick(

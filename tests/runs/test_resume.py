@@ -80,6 +80,7 @@ def updates_in(run):
 
 
 @pytest.mark.parametrize("algo", KILLED)
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(algo, tmp_path, tether_command):
     rng, run = random.Random(algo), tmp_path / "killed"
     flags = f"--algo {algo} --steps 9600 --envs 4 --rollout 16 --hidden 8 --eval-episodes 8 {KILLED[algo]}".split()

@@ -35,6 +35,7 @@ class Counted(Drift):
 
 
 @pytest.mark.parametrize("rule", [STILL, tether.ReplayTRPO(**REPLAY, max_kl=1e-12)], ids=["clipped", "squashed"])
+@pytest.mark.slow
 def test_a_controller_is_copied_within_the_budget(rule):
     steps = []
     run = quick(lambda: Counted(steps), rule, start_from=proportional, steps=3000)
@@ -46,6 +47,7 @@ def test_a_controller_is_copied_within_the_budget(rule):
     assert quick(lambda: Counted(steps), STILL, steps=1024).steps + checks == len(steps)
 
 
+@pytest.mark.slow
 def test_state_is_noticed_and_memory_copies_it():
     with pytest.warns(UserWarning, match="PI has state that the observation lacks.*memory"):
         plain = quick(Loaded, STILL, start_from=PI(), steps=4000).imitation
@@ -62,6 +64,7 @@ def test_chance_in_a_controller_is_not_taken_for_state():
     ).imitation.stateful
 
 
+@pytest.mark.slow
 def test_large_unbounded_actions_are_copied():
     def env():
         return Anything(action_space=spaces.Box(-np.inf, np.inf, (1,)), reward=lambda action: float(action[0]))
@@ -96,6 +99,7 @@ def good():
     return quick(Drift, STILL, start_from=deadbeat, steps=3000).policy
 
 
+@pytest.mark.slow
 def test_the_critic_learns_first_and_no_action_is_random(good):
     run = quick(
         Drift,
@@ -124,6 +128,7 @@ def test_training_that_wrecks_a_policy_ships_the_one_it_started_with_and_says_so
         assert str(run.evaluation).startswith(summary["comparison"]) and summary["comparison"].startswith("Not shown")
 
 
+@pytest.mark.slow
 def test_the_command_improves_on_a_controller_and_the_report_leads_with_that(tether_command, tmp_path):
     rule = "--algo", "ppo", "--learning-rate", 0.003, "--hidden", 8, "--steps", "20k", "--limit", "cost=100"
     status, output, _ = tether_command(

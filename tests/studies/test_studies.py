@@ -73,6 +73,8 @@ def test_a_sweep_is_the_runs_that_train_would_make_and_a_crash_costs_one(tmp_pat
     np.testing.assert_allclose(flat(own.policy.controller), flat(alone.policy.controller), atol=1e-6)
     np.testing.assert_array_equal(own.evaluation.lengths, alone.evaluation.lengths)
     assert [line["update"] for line in lines if line["run"] == own.folder.name] == [1, 2, 3, 4]
+    assert found.best.policy.evidence.mean_return == found.best.evaluation.mean_return != own.evaluation.mean_return
+    assert tether.load(own.folder).evidence == found.best.policy.evidence
     assert found.best.folder == own.folder and not set(found.best.evaluation.returns) & set(own.evaluation.returns)
 
 
@@ -210,6 +212,7 @@ def test_no_return_puts_a_run_outside_its_limits_ahead_of_one_inside():
     assert [x.mean_return for x in sorted(runs, key=study.standing)] == [3, -5, 900, 1000]
 
 
+@pytest.mark.slow
 def test_tune_finds_a_rate_that_learns_and_proves_it_on_fresh_seeds(tmp_path, tether_command):
     rule, given = tether.A2C(rollout=16, optimiser="adam", learning_rate=1e-6), BRIEF | {"sample": True, "steps": 1024}
     found = tether.tune(
@@ -225,6 +228,7 @@ def test_tune_finds_a_rate_that_learns_and_proves_it_on_fresh_seeds(tmp_path, te
     assert tomllib.loads((tmp_path / "again/config.toml").read_text())["learning_rate"] == 0.1
 
 
+@pytest.mark.slow
 def test_where_nothing_beats_the_defaults_tune_says_so(tmp_path):
     vary = {"gamma": [0.5, 0.7], "entropy_weight": [0.01]}
     found = tether.tune(toys.Counter, RULE, vary=vary, trials=3, seeds=2, out=tmp_path, executor=Here(), **BRIEF)

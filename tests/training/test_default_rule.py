@@ -92,6 +92,7 @@ def stopped_at_once(out, **given):
     return tomllib.loads((out / "config.toml").read_text())["algo"]
 
 
+@pytest.mark.slow
 def test_the_choice_is_stored_and_fine_tuning_keeps_to_the_policys_kind(tmp_path):
     assert stopped_at_once(tmp_path / "first") == "replay-trpo"
     assert stopped_at_once(tmp_path / "brief", start_from=tmp_path / "first", steps=1000) == "replay-trpo"

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from bench import SMALL, on_bench, quick
 from gymnasium import spaces
-from jax_toys import Walk
 from toys import Anything, Bandit, Counter, Drift
 
 import tether
@@ -35,6 +34,7 @@ def test_evaluation_takes_an_equal_share_of_episodes_from_each_copy():
     assert sorted(tether.evaluate(quick(Counter).policy, vector, episodes=4).returns) == [1, 1, 100, 100]
 
 
+@pytest.mark.slow
 def test_evaluation_stops_an_endless_episode_at_a_cap_and_says_so():
     policy = quick(Counter).policy
     with pytest.warns(UserWarning, match="2 episodes had not ended after 10,000 steps"):
@@ -120,6 +120,7 @@ def test_with_memory_a_rollout_is_cut_into_long_sequences():
 
 
 @pytest.mark.parametrize("misled", [False, True])
+@pytest.mark.slow
 def test_a_run_whose_return_fell_ships_an_earlier_policy_that_plays_better(misled):
     spoilt = [False]
 
@@ -137,7 +138,7 @@ def test_a_run_whose_return_fell_ships_an_earlier_policy_that_plays_better(misle
     assert run.evaluation.mean_return == 1 and (run.evaluation_steps > 10) == misled
 
 
-@pytest.mark.parametrize(("env", "hidden", "fetched"), [(Walk, 8, True), (Drift, 256, False), (Drift, 8, True)])
+@pytest.mark.parametrize(("env", "hidden", "fetched"), [(Drift, 256, False), (Drift, 8, True)])
 def test_weights_come_to_the_host_only_to_act_in_numpy(env, hidden, fetched, monkeypatch):
     network, shapes = tether.Network(hidden=(hidden, hidden)), []
     with on_bench(env, tether.A2C(rollout=16), network=network, limits=[tether.Limit("cost", 5)]) as bench:

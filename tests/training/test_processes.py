@@ -67,6 +67,7 @@ def test_two_processes_hold_one_policy_and_half_a_buffer_each(tmp_path):
     assert states(tmp_path)[0]["learner.rule.buffer.store.value.age"].shape == (48, 2)
 
 
+@pytest.mark.slow
 def test_when_a_process_dies_the_rest_stop_and_the_run_resumes_exactly(tmp_path):
     flags, run = [*BRIEF, "--steps", 6400, "--processes", 2, "--checkpoint-seconds", 0], tmp_path / "killed"
     launcher = command("train", *flags, "--out", run)

@@ -17,7 +17,7 @@ from tether.settings import Setting, record
 # A multiplier's gains are per update of at least this many steps; smaller updates take their share.
 _PACE_STEPS = 512
 # A run with fewer updates than this has less time to find its multipliers, so they move faster, up to so many times.
-_UNHURRIED_UPDATES, _MOST_HASTE = 250, 4
+_UNHURRIED_UPDATES, _MOST_HASTE, _SMALL = 250, 4, 0.5
 # Where episodes can end early, some multipliers are held under a cap, which opens over the run or over these steps.
 # That of a sum opens only this far while an event is over its aim.
 _FIRST_CAP, _YOUTH_STEPS, _WHILE_FAILING = 0.1, 500_000, 0.08
@@ -69,8 +69,12 @@ class _Multiplying(abc.ABC):
 
     def update(self, state: Control, gauge: Gauge, steps: int) -> Control:
         updates, reading = gauge.budget / max(steps, _PACE_STEPS), gauge.read()
-        pace = min(1, steps / _PACE_STEPS) * jnp.clip(_UNHURRIED_UPDATES / updates, 1, _MOST_HASTE)
-        multipliers, integral, smoothed = self.adjust(state, jnp.clip(reading.violations, -1, 3), pace)
+        haste = jnp.clip(_UNHURRIED_UPDATES / updates, 1, _MOST_HASTE)
+        # Where episodes differ much, a mean that is clearly over its limit is still a small violation, which would
+        # take a long run to close. So the haste counts once more on small ones.
+        keenness = jnp.where(gauge.events, 1, 1 + (haste - 1) / (1 + (reading.violations / _SMALL) ** 2))
+        violations, pace = jnp.clip(keenness * reading.violations, -1, 3), min(1, steps / _PACE_STEPS) * haste
+        multipliers, integral, smoothed = self.adjust(state, violations, pace)
         most = _caps(gauge, reading, self.max_multiplier)
         return Control(jnp.minimum(multipliers, most), jnp.minimum(integral, most), smoothed)
 
