@@ -110,6 +110,7 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text()):
             name, _, anchor = target.partition("#")
-            assert (file := page.parent / (name or page.name)).exists(), f"{page.name} links to {target}"
+            file = page.parent / (name or page.name)
+            assert file.exists(), f"{page.name} links to {target}"
             titles = re.findall(r"^#+ (.*)", file.read_text(), re.M) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles], (page.name, target)
