@@ -50,10 +50,8 @@ def _plant(plan: Plan, environment: Environment) -> dict[str, Any]:
     if not isinstance(plan.env, str):
         made = environment.made[0] if isinstance(environment.made, tuple) else environment.made
         spec = spec if isinstance(spec := getattr(made, "spec", None), EnvSpec) else None
-        name, cap = (
-            spec.id if spec else type(getattr(made, "unwrapped", made)).__name__,
-            cap or (spec and spec.max_episode_steps),
-        )
+        name = spec.id if spec else type(getattr(made, "unwrapped", made)).__name__
+        cap = cap or (spec.max_episode_steps if spec else None)
         bound = plan.env.keywords if isinstance(plan.env, functools.partial) else {}
         arguments = {**(spec.kwargs if spec else {}), **bound, **arguments}
     shown = {str(key): _shown(value) for key, value in arguments.items()}
