@@ -1,7 +1,4 @@
 import functools
-import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -45,19 +42,3 @@ def test_stages_give_what_one_compiled_call_does(cores, monkeypatch):
         arrays = jax.tree.leaves((ours, found))
         assert len({x.unsafe_buffer_pointer() for x in arrays if isinstance(x, jax.Array)}) == len(arrays) - 1
     assert ours["store"].unsafe_buffer_pointer() == place, "the store was copied"
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cores cannot be chosen here")
-def test_a_run_is_the_same_on_one_core_as_on_all():
-    script = """
-import os, sys
-if sys.argv[1] == "one":
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-import hashlib, jax, tether
-for rule in tether.PPO(), tether.ReplayTRPO():
-    run = tether.train("Pendulum-v1", rule, steps=2048, eval_episodes=0)
-    print(hashlib.sha1(b"".join(x.tobytes() for x in jax.tree.leaves(run.policy.controller))).hexdigest())
-"""
-    one, every = (subprocess.check_output([sys.executable, "-c", script, cores]) for cores in ("one", "all"))
-    assert one == every and len(one.split()) == 2

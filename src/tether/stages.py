@@ -2,7 +2,7 @@
 
 XLA runs one loop at a time on a CPU, and its threads slow small networks down. So a function marks its parts with
 `side_by_side`, and its traced program is cut at the marks into stages, which are compiled apart and run from threads.
-Each stage computes the same on any number of cores. Under a plain `jax.jit` the parts just run in turn.
+The stages are the same on any number of cores. Under a plain `jax.jit` the parts just run in turn.
 """
 
 import itertools
