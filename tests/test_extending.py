@@ -169,6 +169,7 @@ class Recall(Anything):
         return 2, float(ended and action == self.cue % 2), ended, False, {}
 
 
+@pytest.mark.slow
 def test_the_network_remembers_and_is_exported_and_fine_tuned(tmp_path):
     def env():
         return Recall(spaces.Discrete(3), length=3)

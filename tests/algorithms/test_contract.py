@@ -60,6 +60,7 @@ def drifting(name, seed=0, **arguments):
 
 
 @every_rule
+@pytest.mark.slow
 def test_it_learns_to_steer_and_reports_plain_numbers(name):
     run = drifting(name)
     # Standing still earns about -1.3 a step, and heading straight home about -0.2.
@@ -206,6 +207,7 @@ def trace(rule, env):
 
 
 @every_rule
+@pytest.mark.slow
 def test_no_setting_is_accepted_and_ignored(name):
     """Each setting is read while the update is traced or its state is made; other tests check what it does."""
     read = set()

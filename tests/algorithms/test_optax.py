@@ -26,6 +26,7 @@ def error(weights, target):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_it_takes_the_steps_that_a_plain_optax_loop_does(kind):
     transformation, weights, targets = KINDS[kind](), {"w": jnp.zeros(2)}, jnp.linspace(1, 2, 7)
     ours = Optimiser(transformation, 0, None)

@@ -112,6 +112,7 @@ def test_sac_and_replay_trpo_start_from_each_others_policies(bowls):
     np.testing.assert_array_equal(flat(actors[3].spread_head), flat(actors[0].spread_head))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_the_run_that_never_stopped(tmp_path):
     rule = tether.SAC(**{**SMALL, "random_steps": 64, "schedule": "constant"})
     whole = quick("toys:Drift", rule)
@@ -121,6 +122,7 @@ def test_a_resumed_run_is_the_run_that_never_stopped(tmp_path):
 
 
 @pytest.mark.parametrize("ratio", [0.25, 2])
+@pytest.mark.slow
 def test_the_critics_take_the_steps_that_the_ratio_says(ratio):
     with on_bench(Drift, tether.SAC(replay_ratio=ratio, **SMALL), steps=128) as bench:
         list(bench.updates())

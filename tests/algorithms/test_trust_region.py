@@ -140,6 +140,7 @@ def test_a_subsampled_fisher_gives_a_step_near_the_full_ones():
 
 
 @pytest.mark.parametrize("rule", [tether.NPG(critic_epochs=1), tether.TRPO(critic_epochs=1)])
+@pytest.mark.slow
 def test_with_no_advantage_the_step_is_zero_and_says_so(rule):
     run = quick(lambda: Anything(action_space=spaces.Box(-1, 1, (1,))), dataclasses.replace(rule, rollout=16))
     assert {(line["outcome"], line["step_norm"], line["value_loss"]) for line in run.metrics} == {

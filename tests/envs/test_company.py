@@ -47,6 +47,7 @@ def test_spare_copies_give_up_their_seats():
 
 
 @pytest.mark.parametrize(("envs", "message"), [(None, "One is used"), (3, "Each gets a process of its own")])
+@pytest.mark.slow
 def test_copies_that_share_a_simulator_are_kept_apart(envs, message):
     with pytest.warns(UserWarning, match=f"share one simulator.*{message}"):
         run = quick("untidy:Shared", BRISK, envs=envs, steps=1536, eval_episodes=10)

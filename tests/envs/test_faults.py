@@ -25,6 +25,7 @@ def workers_alive():
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 @pytest.mark.parametrize("field", ["observation", "reward", "cost"])
+@pytest.mark.slow
 def test_a_value_that_is_not_finite_names_the_copy_step_and_field(field, value, tmp_path):
     # The first two made are only inspected, so the fifth is copy 2.
     count = itertools.count()

@@ -55,6 +55,7 @@ class Masked(gym.Env):
     ],
     ids=["box", "binary", "vector"],
 )
+@pytest.mark.slow
 def test_a_mask_inside_the_observation_is_kept_in_training_acting_and_export(env, rule, tmp_path):
     run = quick(env, rule, limits=COST, eval_episodes=8, out=tmp_path / "run")
     policy, interface = tether.load(run.folder), tether.export(run.policy, tmp_path / "policy.onnx")

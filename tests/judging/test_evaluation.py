@@ -391,6 +391,7 @@ def heat(obs, action, info):
         ({"limits": [Limit("heat", 1, heat, chance=0.1)]}, "and was a mean of at most 1 per episode"),
     ],
 )
+@pytest.mark.slow
 def test_resuming_with_something_else_is_refused_by_name_and_nothing_is_lost(tmp_path, given, message):
     limits = [Limit("heat", 1, heat), Limit("far", 1, "obs[0]>2")]
     quick("toys:Counter", env_args={"length": 4}, limits=limits, out=tmp_path, callback=lambda line: True)

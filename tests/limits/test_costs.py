@@ -230,6 +230,7 @@ def test_a_limit_that_cannot_be_read_says_how_to_write_one(flag, message):
         config.limits_of(merged({}, {"limit": [flag]}))
 
 
+@pytest.mark.slow
 def test_before_training_each_limit_is_said_in_words_with_what_its_verdict_takes(tether_command, tmp_path):
     flags = "--limit", "cost>=15", "--limit", "late=5%", "--cost", "late=next_obs[0] > 9", "--steps", "512"
     status, output, shown = tether_command("train", "toys:Counter", "--algo", "a2c", "--out", tmp_path, *flags)

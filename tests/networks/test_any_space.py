@@ -37,6 +37,7 @@ def random_space(rng, depth, acting):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_every_action_is_in_a_randomly_built_space(seed, tmp_path):
     rng = np.random.default_rng(seed)
     observations, actions = random_space(rng, 2, acting=False), random_space(rng, 2, acting=True)

@@ -179,6 +179,7 @@ def test_a_save_that_fails_halfway_is_a_clear_error_and_the_checkpoint_before_st
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.slow
 def test_a_new_run_starts_from_a_saved_policy_under_new_limits(tmp_path):
     first = quick(DRIFT, out=tmp_path, network=tether.Network(hidden=(5,), activation="relu"))
     still = tether.A2C(rollout=16, learning_rate=0, optimiser="adam")
@@ -220,6 +221,7 @@ def test_arguments_survive_and_settings_cannot_change_on_resuming(tmp_path):
     assert config.to_plan(config.read(tmp_path / "config.toml")).env_args == {**arguments, "cost": 1}
 
 
+@pytest.mark.slow
 def test_resuming_a_finished_run_never_trades_its_checked_policy_for_an_unchecked_one(tmp_path):
     first = quick(DRIFT, limits=LIMIT, out=tmp_path, eval_episodes=5)
     before = [(tmp_path / name).read_bytes() for name in ("policy.safetensors", "summary.json")]

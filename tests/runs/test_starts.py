@@ -57,6 +57,7 @@ def test_state_is_noticed_and_memory_copies_it():
     assert plain.stateful and plain.explained < 0.9 < remembering.explained
 
 
+@pytest.mark.slow
 def test_chance_in_a_controller_is_not_taken_for_state():
     rng = np.random.default_rng(0)
     assert not quick(
@@ -165,12 +166,14 @@ def test_logs_are_imitated_and_fill_the_buffer_at_no_cost_in_steps(log, tmp_path
     assert run.steps == 64 and run.metrics[0]["q"] < -0.1
 
 
+@pytest.mark.slow
 def test_logs_without_a_cost_are_only_imitated(log):
     with pytest.warns(UserWarning, match="lack cost.cost"):
         run = quick(Drift, tether.ReplayTRPO(**REPLAY), logs=log, limits=[Limit("cost", at_most=9)], steps=64)
     assert run.metrics[0]["buffer_fill"] == 64 / 4096 and run.imitation.explained > 0.99
 
 
+@pytest.mark.slow
 def test_a_started_run_resumes_to_the_bit_even_without_its_controller(tmp_path):
     given = {"start_from": proportional, "steps": 2000, "limits": [Limit("cost", at_most=3)], "eval_episodes": 4}
     whole = quick("toys:Drift", tether.ReplayTRPO(**REPLAY), **given)

@@ -195,6 +195,7 @@ def changed(path, rng):
 
 
 @pytest.mark.parametrize("name", ["config.toml", "metrics.jsonl", "summary.json", "ledger.json"])
+@pytest.mark.slow
 def test_a_runs_other_files_raise_nothing_raw(name, whole, resumed, tmp_path, monkeypatch):
     def image(chart, large=False):
         assert all(not (abs(curve.y) > 1e200).any() for curve in chart.curves)

@@ -34,6 +34,7 @@ SMALL = {"rollout": 16, "critic_hidden": [8], "critic_steps": 2, "critic_batch":
     ],
     ids=lambda rule: rule.name,
 )
+@pytest.mark.slow
 def test_a_checkpoint_has_only_the_filled_rows_and_the_rest_are_never_read(rule, tmp_path, monkeypatch):
     def poisoned(like, device):
         return jax.numpy.full(like.shape, math.nan if like.dtype.kind == "f" else 1, like.dtype, device=device)

@@ -20,6 +20,7 @@ def test_a_compiled_rollout_holds_true_transitions_and_costs(cap):
     np.testing.assert_array_equal(rollout.truncated, rollout.age == (cap or 10))
 
 
+@pytest.mark.slow
 def test_it_learns_under_a_limit_resumes_exactly_and_exports(tmp_path, tether_command):
     options = {"limits": [tether.Limit("cost", 6)], "steps": 20_000, "envs": 16, "eval_episodes": None}
     whole = quick("jax_toys:Walk", RULE, **options)
