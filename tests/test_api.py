@@ -66,7 +66,7 @@ def test_importing_the_package_imports_no_jax_and_every_name_is_there():
 import sys, tether
 assert "jax" not in sys.modules
 from tether import *
-import tether.exporting.onnx_file
+import tether.exporting.c_file
 assert callable(tether.export) and all(callable(globals()[name]) for name in tether.__all__)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
