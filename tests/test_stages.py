@@ -7,7 +7,7 @@ import pytest
 
 from tether.stages import Staged, side_by_side
 
-HERE = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+HERE = jax.sharding.make_single_device_sharding(jax.devices()[0])
 
 
 def tangle(state, x, key):

@@ -85,3 +85,18 @@ def test_a_narrow_encoding_fails_nothing(encoding, spread, tmp_path, monkeypatch
     assert main(["compare", "走"]) == main(["report", "走"]) == 0
     shown = stream.buffer.getvalue().decode(encoding)
     assert f"return 10 {spread} 0" in shown and r"\u71b1: " in shown
+
+
+@pytest.mark.slow
+def test_a_reader_that_has_gone_costs_neither_the_run_nor_the_exit_status(tmp_path):
+    def status(*words):
+        reading, writing = os.pipe()
+        os.close(reading)
+        with open(writing, "wb") as pipe:
+            return subprocess.run([sys.executable, "-m", "tether", *words], stdout=pipe, stderr=pipe).returncode
+
+    assert status("--help") == status("train", "--help") == 0
+    assert status("train", "CartPole-v1", *BRIEF, "--out", tmp_path) == 0
+    assert (tmp_path / "summary.json").exists()
+    for form in ((), ("--json",)):
+        assert status("eval", tmp_path, "--cost", "alive=1", "--limit", "alive=1", *form) == 3

@@ -27,7 +27,7 @@ from tether.envs.children import packed, unpacked
 from tether.judging.evaluation import Evaluation
 from tether.judging.verdict import Costs, judge
 from tether.storage.identity import described
-from tether.studies import design, price, study, tuning
+from tether.studies import best_run, design, price, study, tuning
 from tether.studies.evidence import Estimate
 from tether.studies.space import Space
 
@@ -209,7 +209,7 @@ def test_the_price_of_a_limit_is_welchs_difference_of_its_neighbours():
 
 def test_no_return_puts_a_run_outside_its_limits_ahead_of_one_inside():
     runs = [evaluated(1000, 50), evaluated(-5), evaluated(900, 11), evaluated(3)]
-    assert [x.mean_return for x in sorted(runs, key=study.standing)] == [3, -5, 900, 1000]
+    assert [x.mean_return for x in sorted(runs, key=best_run.standing)] == [3, -5, 900, 1000]
 
 
 @pytest.mark.slow

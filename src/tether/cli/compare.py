@@ -18,7 +18,7 @@ def main(arguments: Sequence[str]) -> int:
     comparison, out = Comparison.of(flags["run"]), flags.get("out", Path(NAME))
     if flags.get("json"):
         # An environment's argument may be a date, which TOML has and JSON has not.
-        print(json.dumps(comparison.as_json(), indent=2, default=str), flush=True)
+        say(*lines_of(json.dumps(comparison.as_json(), indent=2, default=str)))
     else:
         runs = [run for group in comparison.groups for run in group.runs]
         names = [x for run in runs for x in (run.path, run.env, *run.verdicts, *run.settings, *run.settings.values())]

@@ -21,7 +21,7 @@ from tether.report import page
 from tether.report.film import film
 from tether.runs.controllers import opened
 from tether.runs.evaluate import EvaluationOptions, measure
-from tether.runs.screen import escaped, lines_of, say, tell
+from tether.runs.screen import escaped, lines_of, say, tell, write
 from tether.runs.train import announce_imports
 from tether.storage import config, policy_file
 from tether.storage.folder import require_run
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str]) -> int:
     if flags.get("json"):
         with reserved_output() as output:
             result = _evaluate(flags)
-            print(json.dumps(result.as_json(), indent=2, default=str), file=output)
+            write(output, *lines_of(json.dumps(result.as_json(), indent=2, default=str)))
     elif isinstance(result := _evaluate(flags), Evaluation):
         say_evaluation(result)
         say_comparison(result)

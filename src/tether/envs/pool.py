@@ -135,12 +135,13 @@ class Pool:
 
         def over() -> bool:
             nonlocal due
+            stopped, died = stop(), False
             if (now := time.monotonic()) > due:
                 # One that only failed has said how far the rest may go, and ends with 0.
-                if any(worker.process.poll() for worker in self._workers):
-                    self.board.last_step[0] = 0
-                due = now + _LOOK_SECONDS
-            return stop()
+                due, died = now + _LOOK_SECONDS, any(worker.process.poll() for worker in self._workers)
+            if stopped or died:
+                self.board.last_step[0] = 0
+            return stopped
 
         self.board.last_step[0] = batch.steps + len(stretch.noise)
         for worker in self._workers:
@@ -155,7 +156,7 @@ class Pool:
         self._awaited, batch.steps = None, batch.steps + len(stretch.noise)
         return played
 
-    def _watch(self, worker: _Worker, stop: Callable[[], bool]) -> bool:
+    def _watch(self, worker: _Worker, meanwhile: Callable[[], object]) -> bool:
         """True once it has ended its stretch, and False once it has made a step. So only a step can seem stuck."""
 
         def pulse() -> bytes:
@@ -163,8 +164,7 @@ class Pool:
 
         before = pulse()
         while not worker.heard():
-            if stop():
-                self.board.last_step[0] = 0
+            meanwhile()
             if pulse() != before:
                 return False
         return True

@@ -47,7 +47,7 @@ class Placement:
         self.rank = jax.process_index() if self.processes > 1 else 0
         self.local_device = next(d for d in devices if d.process_index == jax.process_index())
         self.acting_device = self.local_device if large else None
-        self.whole: Any = jax.sharding.SingleDeviceSharding(self.local_device)
+        self.whole: Any = jax.sharding.make_single_device_sharding(self.local_device)
         self.divided: Any = self.whole
         if len(devices) > 1:
             mesh = Mesh(np.array(devices), ("copy",))

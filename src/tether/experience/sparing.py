@@ -30,7 +30,7 @@ def _unwritten(like: np.ndarray, device: Any) -> jax.Array:
     if device.platform != "cpu":
         return jnp.zeros(like.shape, like.dtype, device=device)
     nothing = buffer_callback(lambda context, out: None, jax.ShapeDtypeStruct(like.shape, like.dtype))
-    return jax.jit(nothing, out_shardings=jax.sharding.SingleDeviceSharding(device))()
+    return jax.jit(nothing, out_shardings=jax.sharding.make_single_device_sharding(device))()
 
 
 def put(array: np.ndarray, rows: int, device: Any) -> jax.Array:

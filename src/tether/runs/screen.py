@@ -1,5 +1,6 @@
 """Writes text that may be someone else's, so that it can neither command a terminal nor fail to be encoded."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -37,10 +38,18 @@ def fitted(line: object, stream: TextIO) -> str:
 
 
 def write(stream: TextIO | None, *lines: object) -> None:
-    """In one piece, since another thread may be writing too. A program without a console has no stream."""
-    if stream:
+    """In one piece, since another thread may be writing too. A program without a console has no stream.
+
+    A reader that has gone, as `head` does, costs neither the run nor its exit status.
+    """
+    if not stream:
+        return
+    try:
         stream.write("".join(f"{fitted(line, stream)}\n" for line in lines))
         stream.flush()
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def say(*lines: object) -> None:

@@ -12,7 +12,7 @@ from tether.report.groups import Group
 from tether.report.history import History
 from tether.report.wording import counted
 from tether.storage import config
-from tether.studies import calls, design, evidence, price, study
+from tether.studies import best_run, calls, design, evidence, price, study
 from tether.studies.crew import packed
 from tether.studies.jobs import Training
 from tether.studies.study import How, Study
@@ -63,7 +63,7 @@ def run_sweep(table: design.Table, vary: dict[str, list[Any]], seeds: Any, how: 
             for job in work.values():
                 site.crew.add(job)
             site.crew.wait()
-            best = study.judged_again(site, found := study.ended(in_order))
+            best = best_run.judged_again(site, found := study.ended(in_order))
         except KeyboardInterrupt:
             return study.interrupted(site, in_order)
         if not found:
@@ -82,7 +82,7 @@ def run_sweep(table: design.Table, vary: dict[str, list[Any]], seeds: Any, how: 
         for key in [key for key in vary if key.startswith("limits.") and len(vary[key]) > 1]:
             drawn, words = price.priced(key, points)
             charts, findings = charts + drawn, findings + words
-        site.file.findings = findings = findings + study.about([run for _, run in found], best, site.crew.failures)
+        site.file.findings = findings = findings + best_run.about([run for _, run in found], best, site.crew.failures)
         site.file.write(site.path)
         Comparison(groups).write(site.path / study.PAGE, findings, charts)
         return Study([run for _, run in found], best, site.crew.failures, findings, site.path)

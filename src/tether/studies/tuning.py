@@ -14,7 +14,7 @@ from tether.report.comparison import Comparison
 from tether.report.wording import counted
 from tether.runs import stored
 from tether.storage import config, folder, metrics_log
-from tether.studies import calls, design, evidence, jobs, study
+from tether.studies import best_run, calls, design, evidence, jobs, study
 from tether.studies.crew import packed
 from tether.studies.evidence import Estimate
 from tether.studies.jobs import Training
@@ -87,12 +87,12 @@ def run_search(table: design.Table, vary: dict[str, list[Any]], trials: int, see
             better, findings = _outcome(
                 search, winner, changes, *([x.evaluation for _, x in found] for found in (usual, *tuned))
             )
-            best = study.judged_again(site, tuned[0] if better else usual)
+            best = best_run.judged_again(site, tuned[0] if better else usual)
         except KeyboardInterrupt:
             return study.interrupted(site, search.work)
         config.write_choice(site.path / SETTINGS, table | (changes if better else {}))
         findings.append(f"{SETTINGS} has the {'winner' if better else 'defaults'}, for --config.")
-        site.file.findings = findings = findings + study.about(
+        site.file.findings = findings = findings + best_run.about(
             [run for _, run in study.ended(search.work)], best, site.crew.failures
         )
         site.file.write(site.path)
@@ -148,7 +148,7 @@ class _Search:
         for number, job in enumerate(self.work):
             if number not in self._standings and jobs.has_ended(job.run):
                 summary = folder.read_summary(job.run) or {}
-                self._standings[number] = study.standing(stored.evaluation_of(summary["evaluation"], job.run))
+                self._standings[number] = best_run.standing(stored.evaluation_of(summary["evaluation"], job.run))
                 self._marks[number] = []
                 for line in metrics_log.read(job.run):
                     self._passed(number, line)
