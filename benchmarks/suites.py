@@ -68,12 +68,13 @@ class Task:
 
 
 _PLANTS, _WORKSHOP, _ENVPOOL = "benchmarks/plants.py:", "benchmarks/workshop.py:", {"simulator": "envpool"}
-# The robots' best returns are FlashSAC's after 1M steps, the plants' their controllers', and Reacher's is Gymnasium's
-# mark for solved. Those of the warehouse and the battery are optimal, and DeepMind's tasks pay at most 1,000.
+# The robots' best returns are FlashSAC's after 1M steps, and the plants' their controllers'. Reacher and BipedalWalker
+# have Gymnasium's marks for solved. The warehouse's and the battery's are optimal. DeepMind's tasks pay at most 1,000.
 TUNED_ON = [
     Task("A gait", "HalfCheetah-v4", 100_000, 20, 14_465),
     Task("A gait that can fall", "Hopper-v4", 100_000, 20, 4064),
     Task("A gait with many joints", "Ant-v4", 100_000, 20, 7590),
+    Task("A gait from the ground", "WalkerWalk-v1", 100_000, 20, 1000, _ENVPOOL),
     Task("Precise reaching", "Reacher-v4", 50_000, 300, -3.75),
     Task("A sparse goal", "MountainCarContinuous-v0", 30_000, 20),
     Task("Fast tracking", _PLANTS + "Motor", 30_000, 100, -2.11),
@@ -84,7 +85,7 @@ TUNED_ON = [
 ]
 # Never tune on these.
 SET_ASIDE = [
-    Task("A gait", "WalkerWalk-v1", 100_000, 20, 1000, _ENVPOOL),
+    Task("A gait", "BipedalWalker-v3", 100_000, 20, 300),
     Task("Pushing an object", "Pusher-v5", 100_000, 100),
     Task("A sparse goal", "BallInCupCatch-v1", 50_000, 20, 1000, _ENVPOOL),
     Task("Slow process control", _WORKSHOP + "Tanks", 30_000, 300),
@@ -102,10 +103,12 @@ ABLATIONS = {
     "Fresh noise at each step": {"noise_correlation": 0},
     "No lag": {"lag": False},
     "Uniform replay": {"recency": 1},
-    "Three-step returns": {"return_steps": 3},
+    "Recency in full from the start": {"span_episodes": False},
+    "One-step returns throughout": {"return_steps": 1},
+    "Three-step returns throughout": {"return_steps": 3},
     "No penalty on saturation": {"saturation_penalty": 0},
 }
-ABLATED = [task for task in TUNED_ON if task.env in ("Hopper-v4", "Ant-v4", "Reacher-v4")]
+ABLATED = [task for task in TUNED_ON if task.env in ("Ant-v4", "Reacher-v4", _PLANTS + "Lander")]
 
 # From 85% to 95% of the best returns that OmniSafe publishes inside the speed limit, on-policy and after 10M steps.
 _UNDER_THE_LIMIT = {"HalfCheetah": 2669, "Hopper": 1545, "Walker2d": 2887, "Ant": 3100, "Humanoid": 5600}

@@ -157,6 +157,11 @@ def test_defaults_move_one_way_as_an_action_gains_entries_and_then_level_off(kin
         assert values == sorted(values, reverse=key in falling) and values[0] != values[-2] == values[-1], key
 
 
+def test_a_length_of_returns_that_was_given_holds_from_the_start():
+    plans = (resolved(tether.ReplayTRPO(**given), dials(2)) for given in ({}, {"return_steps": 1}))
+    assert [plan.algorithm.early_return_steps for plan in plans] == [8, 1]
+
+
 def test_a_small_budget_buys_more_work_from_each_step_and_a_large_batch_no_less():
     def work(steps, **options):
         plan = resolved(tether.ReplayTRPO(), dials(2), options=Options(steps=steps, **options))

@@ -157,7 +157,8 @@ def test_under_limits_every_signal_bootstraps_from_the_one_legal_action_that_is_
     np.testing.assert_allclose(ahead.targets, [[5, 2]] * 4, atol=1e-5)
 
 
-def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position():
+@pytest.mark.parametrize(("steps", "only"), [(3, np.inf), (8, 3)])
+def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position(steps, only):
     from tether.experience.replay import Places
 
     rule = dataclasses.replace(EAGER, rollout=4, buffer_size=24)
@@ -169,7 +170,7 @@ def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position():
             buffer = buffer.add(rows[-1]._replace(signals=rows[-1].totals), np.zeros((4, 2), np.float32))
     history = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
     times, copies = np.mgrid[4:16, :2]
-    found = jax.jit(lambda: buffer.returns(Places(times % 12, copies), 3, 0.5))()
+    found = jax.jit(lambda: buffer.returns(Places(times % 12, copies), steps, 0.5, only=only))()
     for start, copy in zip(times.ravel(), copies.ravel(), strict=True):
         last = next(t for t in range(start, 16) if history.ended[t, copy] or t in (15, start + 2))
         total = sum(0.5 ** (t - start) * history.totals[t, copy, 0] for t in range(start, last + 1))
@@ -188,6 +189,32 @@ def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position():
     drawn = buffer.favouring_new(jax.random.key(0), (24_000,), 3.0)
     ago = 2 * ((3 - drawn.row) % 12) + drawn.copy
     np.testing.assert_allclose(np.bincount(ago).cumsum() / 24_000, (np.arange(1, 25) / 24) ** (1 / 3), atol=0.01)
+
+
+def test_the_favoured_share_of_the_buffer_spans_an_episode():
+    rule = tether.ReplayTRPO(rollout=64, buffer_size=64, critic_hidden=(8,))
+    learner, rollout = setting(Drift, rule, envs=1)
+    state = learner.rule._replace(buffer=learner.rule.buffer.add(rollout, np.zeros((64, 1), np.float32)))
+    # Half of the samples come from the newest episode, but never from over a half or under an eighth of all steps.
+    for length, newest in (1000, 32), (32, 32), (16, 16), (8, 8), (2, 8):
+        objective = eqx.tree_at(lambda x: x.gauge.estimate.length, learner.objective, np.float32(length))
+        rows = rule._drawn(state, jax.random.key(0), (20_000,), objective).row
+        assert np.mean(rows >= 64 - newest) == pytest.approx(0.5, abs=0.015)
+
+
+def test_returns_are_long_only_early_and_only_where_one_action_matters_little():
+    rule = tether.ReplayTRPO(return_steps=1, early_return_steps=8, critic_hidden=(8,), buffer_size=64, rollout=8)
+    box = spaces.Box(-1, 1, (1,))
+    learner, _ = setting(lambda: Anything(box, box), rule, network=tether.Network(initial_spread=0.01))
+    # Q has a spread of 1 over these, and a known slope. So 0.1 / slope actions move it by a tenth of that spread.
+    seen = Observation((np.float32([[1], [-1]] * 50),))
+
+    def steps(slope, progress):
+        state = learner.rule._replace(target=(lambda seen, action: (seen.parts[0] + slope * action)[..., None],))
+        return int(rule._return_steps(state, seen, jax.random.key(0), np.float32(progress))[0])
+
+    assert [steps(slope, 0) for slope in (1, 0.1, 0.05, 0.02, 0.001, 0)] == [1, 1, 2, 5, 8, 8]
+    assert [steps(0.001, progress) for progress in (0.25, 0.5, 0.6, 1)] == [3, 2, 1, 1]
 
 
 @pytest.mark.parametrize("follows", ["target", "critic"])

@@ -90,7 +90,7 @@ class Buffer(NamedTuple):
     def uniform(self, key: Array, shape: tuple[int, ...]) -> Places:
         return self._back(jax.random.randint(key, shape, 0, jnp.maximum(self.size, 1)))
 
-    def favouring_new(self, key: Array, shape: tuple[int, ...], recency: float) -> Places:
+    def favouring_new(self, key: Array, shape: tuple[int, ...], recency: Array | float) -> Places:
         """Drawn from all steps, but half of them from the newest 2^-recency of the buffer. A `recency` of 1 is even."""
         ago = (jax.random.uniform(key, shape) ** recency * self.size).astype(int)
         return self._back(jnp.minimum(ago, self.size - 1))
@@ -113,10 +113,13 @@ class Buffer(NamedTuple):
         follows = (age == age[0] + ahead) & (ahead <= (self.cursor - 1 - first.row) % self.shape[0])
         return Window(places, jnp.cumsum(~follows, 0) == 0)
 
-    def returns(self, first: Places, steps: int, gamma: float, baseline: Array | float = 0.0) -> Returns:
-        window = self.window(first, steps)
-        ahead = jnp.arange(steps).reshape(-1, *[1] * first.row.ndim)
-        weights, length = jnp.where(window.valid, gamma**ahead, 0), window.valid.sum(0)
+    def returns(
+        self, first: Places, steps: int, gamma: float, baseline: Array | float = 0.0, only: Array | float = jnp.inf
+    ) -> Returns:
+        """Of up to so many `steps`. `only` shortens them further, and may be decided within compiled code."""
+        window, ahead = self.window(first, steps), jnp.arange(steps).reshape(-1, *[1] * first.row.ndim)
+        summed = window.valid & (ahead < only)
+        weights, length = jnp.where(summed, gamma**ahead, 0), summed.sum(0)
         last = self.at(Places((first.row + length - 1) % self.shape[0], first.copy))
         signals = (weights[..., None] * (self.store.value.signals[tuple(window.places)] - baseline)).sum(0)
         return Returns(signals, jnp.where(last.terminated, 0, gamma**length), last.next_observation)

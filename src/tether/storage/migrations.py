@@ -25,7 +25,15 @@ _CHAINED = re.compile(r"(learner\.rule\.(?:optimiser|critic_optimiser|actor_stat
 _OPTAX_FIELDS = {"count": "steps", "mu": "momentum", "nu": "power"}
 # The settings that each rule has gained since version 1, with the values that it then behaved by.
 _AS_AT_FIRST: dict[type, dict[str, Any]] = {
-    ReplayTRPO: {"rounds": 1, "critics": 1, "weigh_errors": False, "noise_correlation": 0, "lag": False},
+    ReplayTRPO: {
+        "rounds": 1,
+        "critics": 1,
+        "weigh_errors": False,
+        "noise_correlation": 0,
+        "lag": False,
+        "span_episodes": False,
+        "early_return_steps": 1,
+    },
     PPO: {"apart": False},
 }
 

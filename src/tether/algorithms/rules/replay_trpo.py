@@ -14,16 +14,20 @@ from tether.algorithms import rule
 from tether.algorithms.parts import off_policy, optimisers, q_critics, trust_region
 from tether.algorithms.parts.off_policy import State
 from tether.algorithms.parts.optimisers import Optimiser
+from tether.experience.replay import Places
 from tether.experience.rollout import Rollout, take
 from tether.limits.objective import Care, Objective
 from tether.networks import Actor, Controller, Distribution
 from tether.settings import Setting, Sizes, record, settled
+from tether.spaces import Observation
 from tether.stages import side_by_side
 
 _NO_BONUS = "entropy_weight does nothing for continuous actions in ReplayTRPO. Set final_spread, or name PPO."
 # Of the targets; the actor climbs the mean. With the lowest critic for both, whatever is untried looks bad, and a
 # lander may hover for ever.
 _WARINESS = 0.5
+# A critic can tell actions apart once they move Q by this share of its spread over the states.
+_PLAIN_EFFECT = 0.1
 
 
 def _usual_rounds(sizes: Sizes, _: Any) -> int:
@@ -61,6 +65,12 @@ _NOISE_CORRELATION = Setting(
     tried=(0, 0.8),
 )
 _RETURN_STEPS = Setting("Rewards summed in a target; none is 1", 1, 256, usual=lambda *_: 1, tried=(3, 8))
+_EARLY_RETURN_STEPS = Setting(
+    "Most rewards summed at the start, where one action matters little; none is 8, or 1 if return_steps is given",
+    1,
+    256,
+    usual=lambda _, settings: 1 if settings.return_steps else 8,
+)
 _ACTOR_FOLLOWS = Setting("Whose Q the actor climbs; none is the critic", usual=lambda *_: "critic")
 
 
@@ -72,6 +82,7 @@ class Report(rule.Report):
     spread: Array
     saturated_share: Array
     buffer_fill: Array
+    return_steps: Array
 
 
 @record
@@ -89,7 +100,11 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         float,
         Setting("Half of all samples come from the newest 2^-recency of the buffer; 1 is uniform", 1, 20, tried=(1, 2)),
     ] = 3.0
+    span_episodes: Annotated[
+        bool, Setting("Recency is lowered until that newest share holds a whole episode of each copy")
+    ] = True
     return_steps: Annotated[int | None, _RETURN_STEPS] = None
+    early_return_steps: Annotated[int | None, _EARLY_RETURN_STEPS] = None
     critics: q_critics.Count = 2
     weigh_errors: Annotated[bool | None, _WEIGH_ERRORS] = None
     critic_hidden: off_policy.CriticHidden = (128, 128)
@@ -146,8 +161,10 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         def once(state: State, key: Array) -> tuple[State, Report]:
             (critic_key, actor_key), moving = jax.random.split(key), started & (care.stride > 0)
             improve = functools.partial(self._improve, key=actor_key, objective=objective, left=left, started=moving)
-            aim = functools.partial(self._targets, state, critic_key, objective)
-            stepped, batches = side_by_side([functools.partial(improve, state), aim]) if self.lag else (None, aim())
+            aim = functools.partial(self._targets, state, critic_key, objective, progress)
+            stepped, (batches, return_steps) = (
+                side_by_side([functools.partial(improve, state), aim]) if self.lag else (None, aim())
+            )
             state, critic_loss, q = self._fit_critics(state, batches, left)
             actor, step, old = stepped or improve(state)
             actor = actor.with_spread(
@@ -161,26 +178,56 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
                 spread=actor.spread.mean(),
                 saturated_share=off_policy.saturated_share(old),
                 buffer_fill=state.buffer.fill,
+                return_steps=return_steps,
             )
             return state.acting(jnp.float32(~started), actor=actor), report
 
         state, reports = off_policy.repeated(once, state, key, self.rounds)
         return state, take(reports, -1)
 
-    def _targets(self, state: State, key: Array, objective: Objective) -> q_critics.Batch:
+    def _drawn(self, state: State, key: Array, shape: tuple[int, ...], objective: Objective) -> Places:
+        """Copies start together, so the newest few steps show one phase of a long episode. A policy that learns from
+        those alone forgets how to start, and one that has toppled learns to live on its back.
+        """
+        episodes = state.buffer.filled / objective.gauge.estimate.length
+        recency = jnp.clip(jnp.log2(episodes), 1, self.recency) if self.span_episodes else self.recency
+        return state.buffer.favouring_new(key, shape, recency)
+
+    def _targets(
+        self, state: State, key: Array, objective: Objective, progress: Array
+    ) -> tuple[q_critics.Batch, Array]:
         """Those of all this round's steps are computed at once, which is much faster than one by one."""
         (place_key, noise_key), baseline = jax.random.split(key), objective.baseline
         buffer, normalise, actor = state.buffer, state.controller.normaliser, state.controller.actor
-        places = buffer.favouring_new(place_key, (self.critic_steps, self.critic_batch), self.recency)
-        assert self.return_steps
-        first, returns = buffer.at(places), buffer.returns(places, self.return_steps, self.gamma, baseline)
+        places = self._drawn(state, place_key, (self.critic_steps, self.critic_batch), objective)
+        first = buffer.at(places)
+        observation = normalise(first.observation)
+        steps, most = self._return_steps(state, take(observation, 0), noise_key, progress)
+        returns = buffer.returns(places, most, self.gamma, baseline, only=steps)
         later = normalise(returns.next_observation)
         distribution = actor(later)
         noise = jax.random.normal(noise_key, distribution.mean.shape)
         panel = q_critics.Panel(state.target, _WARINESS, objective.gauge.least_returns)
         future = panel.expected(later, distribution, noise)
         targets = returns.signals / state.unit(baseline) + returns.discount[..., None] * future
-        return q_critics.Batch(normalise(first.observation), first.action, targets)
+        return q_critics.Batch(observation, first.action, targets), steps
+
+    def _return_steps(self, state: State, observation: Observation, key: Array, progress: Array) -> tuple[Array, int]:
+        """How many rewards a target sums now, and the most that it ever does.
+
+        In a plant that is sampled fast, what one action does is lost among the critic's errors. Noise is correlated,
+        so a longer return shows what it does to keep that action up. Such a return is biased, so it shortens with time.
+        """
+        least, most = self.return_steps, self.early_return_steps
+        assert least and most
+        if most <= least:
+            return jnp.int32(least), least
+        policy, panel = state.controller.actor(observation), q_critics.Panel(state.target, 0)
+        noise = jax.random.normal(key, policy.mean.shape)
+        effect = panel.leverage(observation, policy, noise)[0] * max(policy.mean.shape[-1], 1) ** 0.5
+        needed = _PLAIN_EFFECT * panel.expected(observation, policy, noise)[:, 0].std() / effect
+        steps = jnp.round(jnp.clip(needed, 1, most) ** (1 - progress) ** 2)
+        return jnp.maximum(steps.astype(int), least), most
 
     def _fit_critics(self, state: State, batches: q_critics.Batch, left: Array) -> tuple[State, Array, Array]:
         descent, pace = Optimiser.of(self, "critic_"), off_policy.pace(left)
@@ -192,7 +239,7 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         self, state: State, key: Array, objective: Objective, left: Array, started: Array
     ) -> tuple[Actor, trust_region.StepReport, Distribution]:
         place_key, noise_key = jax.random.split(key)
-        places = state.buffer.favouring_new(place_key, (self.actor_batch,), self.recency)
+        places = self._drawn(state, place_key, (self.actor_batch,), objective)
         critics = state.target if self.actor_follows == "target" else state.critic
         panel = q_critics.Panel(critics, 0, objective.gauge.least_returns)
         observation = state.controller.normaliser(state.buffer.at(places).observation)
