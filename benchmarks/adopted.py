@@ -66,6 +66,7 @@ def main():
         "after": [run.evaluation.mean_return, (verdict := run.evaluation.verdicts["crash"]).mean, verdict.status],
         "against": against.status,
     }
+    records.drop("adopted", lambda _: True)
     records.append("adopted", result | records.circumstances())
     rows = [
         [who, f"{earned:.0f}", f"{crashes:.2%}", status]

@@ -17,6 +17,7 @@ RESULTS = ROOT / "benchmarks" / "results"
 # What can change a result: all that trains and judges, and the tasks. The rest only shows or ships what they made.
 _SHOWING = "cli", "exporting", "report"
 _TASKS = "plants.py", "workshop.py", "tasks.py", "hazards.py"
+_FOOT = r"\*.* from earlier source: .*\*"
 
 
 def source_of(root):
@@ -88,12 +89,28 @@ def provenance(results):
 
 def publish(name, text, results=()):
     """Prints a table of these `results`, and puts it between its markers in whichever page has them."""
-    text = "\n\n".join(filter(None, [text, provenance(results)]))
-    print(f"\n{name}\n{text}")
+    print(f"\n{name}\n{_with_foot(text, results)}")
+    _rewrite(name, lambda _: _with_foot(text, results))
+
+
+def mark_stale():
+    """Renews the foot of each table that is only written as it is measured."""
+    tables = {name: read(name) for name in ("adopted", "exchanges", "race", "shipping")}
+    for name, key in ("speed", "group"), ("studies", "name"):
+        tables |= {f"{name}: {result[key]}": [result] for result in read(name)}
+    for name, results in tables.items():
+        _rewrite(name, lambda text, results=results: _with_foot(re.sub(_FOOT, "", text).rstrip(), results))
+
+
+def _with_foot(text, results):
+    return "\n\n".join(filter(None, [text, provenance(results)]))
+
+
+def _rewrite(name, change):
     for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
-        pattern = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
+        pattern = rf"(<!-- {name} -->\n)(.*?)(<!-- end -->)"
         new, count = re.subn(
-            pattern, lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text("utf-8"), flags=re.S
+            pattern, lambda found: f"{found[1]}{change(found[2])}\n{found[3]}", page.read_text("utf-8"), flags=re.S
         )
         if count:
             page.write_text(new, "utf-8")

@@ -107,7 +107,7 @@ def _ablations(_):
         setting = ", ".join(f"`{key}={value}`" for key, value in change.items())
         if any(map(so_far, rows)):
             lines.append([f"{name} ({setting})" if change else name, *map(_cell, rows)])
-    return ["Change", *(f"{task.env}, {task.steps // 1000}k" for task in ABLATED)], lines, True
+    return ["Change", *(f"{task.env.rpartition(':')[2]}, {task.steps // 1000}k" for task in ABLATED)], lines, True
 
 
 def scored(suite):

@@ -32,6 +32,7 @@ def main():
     on_each_core(commands, "scores", "asked")
     passed = [score_tables.publish(suite) for suite in suites]
     headline.publish()
+    records.mark_stale()
     for result in records.read("scores"):
         if result["asked"] in runs and records.is_stale(result):
             print(f"stale, from {result['commit']}: {json.dumps(result['asked'])}", file=sys.stderr)

@@ -17,3 +17,19 @@ def test_a_result_is_stale_once_code_that_trains_has_changed_and_not_for_words_o
     assert not stale_after("report/page.py", "import ", "import sys, ")
     assert stale_after("maths/adam.py", "state.steps + 1", "state.steps + 2")
     assert records.is_stale({}) and not records.is_stale({"peer": True})
+
+
+def test_a_table_says_that_it_is_stale_for_just_as_long_as_it_is(tmp_path, monkeypatch):
+    fresh, page, text = (
+        {"source": records._source()},
+        tmp_path / "README.md",
+        "<!-- studies: x -->\n| 1 |\n{}<!-- end -->\n",
+    )
+    monkeypatch.setattr(records, "ROOT", tmp_path)
+    monkeypatch.setattr(records, "RESULTS", tmp_path)
+    page.write_text(text.format(""))
+    old = {"commit": "abc", "source": "other"}
+    for result, foot in *[(old, "\n*All from earlier source: `abc`.*\n")] * 2, (fresh, ""):
+        records.append("studies", {"name": "x", **result})
+        records.mark_stale()
+        assert page.read_text() == text.format(foot)
