@@ -1,9 +1,11 @@
 """One run of the race: `python -m benchmarks.race_one CONTENDER TASK SEED CORE`. Its clock starts before any import."""
 
+import importlib.metadata
 import json
 import os
 import statistics
 import sys
+import tempfile
 import time
 
 # The return to reach, as the mean of the last so many episodes of training.
@@ -17,7 +19,10 @@ def tether_run(contender, task, seed, note):
     def callback(line):
         return note(line["steps"], [line["return"]] * line["episodes"])
 
-    tether.train(task, tether.PPO() if contender == "ppo" else None, seed=seed, eval_episodes=0, callback=callback)
+    # The peers keep no compiled code either.
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TETHER_CACHE"] = cache
+        tether.train(task, tether.PPO() if contender == "ppo" else None, seed=seed, eval_episodes=0, callback=callback)
 
 
 def peer_run(contender, task, seed, note):
@@ -49,6 +54,8 @@ def race(contender, task, seed):
         return result["arrived"] or result["seconds"] >= MOST_SECONDS
 
     (peer_run if peer else tether_run)(contender, task, seed, note)
+    if peer:
+        result["peers"] = {name: importlib.metadata.version(name) for name in ("stable-baselines3", "sbx-rl", "torch")}
     return result
 
 
