@@ -33,10 +33,12 @@ class Steer:
         return shown, (shown, time % 20), -(point**2).mean(), False, time == 20, {"final_observation": point}
 
 
+_WIDE = tether.ReplayTRPO(critic_hidden=(512, 512), rollout=20, rounds=2, random_steps=0)
 CASES = {
     "TRPO, a JAX environment, 1,024 copies": (Steer, tether.TRPO(rollout=20, critic_minibatch=2048), 1024, 600_000),
     "PPO, a JAX environment, 1,024 copies": (Steer, tether.PPO(rollout=20, minibatch=2048), 1024, 600_000),
     "PPO, pixels": (tasks.Catch, tether.PPO(), 16, 40_000),
+    "ReplayTRPO, critics of 512×512": (Steer, _WIDE, 16, 12_000),
 }
 
 

@@ -1,6 +1,10 @@
 """Writes the README's figures from the stored results."""
 
+import math
+import statistics
+
 from benchmarks import records, score_tables, speed
+from benchmarks.race_one import CONTENDERS, GOALS, MOST_SECONDS
 from benchmarks.score_tables import figure, mean_of, so_far
 from benchmarks.suites import COMPARED, CONTROLLER, PUBLISHED, SET_ASIDE, SUITES
 
@@ -13,6 +17,36 @@ _SPEEDS = {
     ("cheetah", "ppo", "sb3-ppo"): "PPO on HalfCheetah",
     ("replay", "replay", "sbx-sac"): "The default rule on HalfCheetah",
 }
+
+
+def median_time(runs):
+    """One that never arrived counts as slower than any that did, and of two in the middle it is the slower."""
+    return statistics.median_high(x["seconds"] if x["arrived"] else math.inf for x in runs)
+
+
+def _seeds(count):
+    return f"on {count} seed{'s' * (count > 1)}"
+
+
+def _race(used):
+    def timed(runs):
+        return f"{seconds:.0f} s" if (seconds := median_time(runs)) < math.inf else "Not reached"
+
+    for task, goal in GOALS.items():
+        runs = {name: [x for x in records.read("race") if x["run"][:2] == [name, task]] for name in CONTENDERS}
+        ours, peers = runs["default"], [name for name, each in runs.items() if each and each[0]["peer"]]
+        if not (ours and peers):
+            continue
+        used += ours
+        first = min(peers, key=lambda name: median_time(runs[name]))
+        beside = f"The fastest of {len(peers)} peers, {CONTENDERS[first]}: {timed(runs[first])}"
+        if median_time(runs[first]) == math.inf:
+            beside = f"None of {len(peers)} peers in {MOST_SECONDS // 60} minutes"
+        yield (
+            f"{task.rpartition('-')[0]}: from launch to a return of {goal}, on one core",
+            f"{timed(ours)}, the median {_seeds(len(ours))}",
+            f"{beside}, {_seeds(min(len(runs[name]) for name in peers))}",
+        )
 
 
 def _plants(used):
@@ -35,9 +69,12 @@ def _scores(used):
     yield words, "{:.2f}; worst {:.2f}".format(*ours), "Tether's SAC: {:.2f}; worst {:.2f}".format(*sacs)
     robots = [so_far(row) for row in SUITES["robots"] if row.algo == "replay-trpo"]
     used += [x for each in robots for x in each]
-    seeds = min(map(len, robots))
-    mean = f"{score_tables.over_robots('replay-trpo'):.0f}, on {seeds} seed{'s' * (seeds > 1)}"
-    yield "Four robots that were tuned on: mean return after 1M steps", mean, f"Tianshou: {PUBLISHED['replay-trpo']}"
+    mean = f"{score_tables.over_robots('replay-trpo'):.0f}, {_seeds(min(map(len, robots)))}"
+    yield (
+        "Four robots that were tuned on: geometric mean return after 1M steps",
+        mean,
+        f"Tianshou: {PUBLISHED['replay-trpo']}",
+    )
 
 
 def _speeds(used):
@@ -50,5 +87,5 @@ def _speeds(used):
 
 def publish():
     used = []
-    rows = [*_plants(used), *_scores(used), *_speeds(used)]
+    rows = [*_race(used), *_plants(used), *_scores(used), *_speeds(used)]
     records.publish("headline", records.table(["", "Tether", "Beside"], rows), used)

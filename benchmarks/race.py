@@ -11,17 +11,10 @@ import sys
 
 from benchmarks import headline, records
 from benchmarks.cores import on_each_core
-from benchmarks.race_one import GOALS
+from benchmarks.race_one import CONTENDERS, GOALS
 from benchmarks.speed import python_of
 
 SEEDS = 0, 1, 2
-CONTENDERS = {
-    "default": "Tether",
-    "ppo": "Tether's PPO",
-    "sb3-ppo": "Stable-Baselines3 PPO",
-    "sbx-sac": "SBX SAC",
-    "sbx-crossq": "SBX CrossQ",
-}
 
 
 def _outcome(result):
@@ -32,16 +25,13 @@ def _outcome(result):
 
 def publish():
     results = sorted(records.read("race"), key=lambda result: result["run"])
-    rows = [
-        [
-            name,
-            *(
-                ", ".join(_outcome(x) for x in results if x["run"][:2] == [contender, task]) or "not run"
-                for task in GOALS
-            ),
-        ]
-        for contender, name in CONTENDERS.items()
-    ]
+
+    def cell(contender, task):
+        outcomes = [_outcome(x) for x in results if x["run"][:2] == [contender, task]]
+        lacking = f"; {len(SEEDS) - len(outcomes)} more not run" * (len(outcomes) < len(SEEDS))
+        return ", ".join(outcomes) + lacking if outcomes else "not run"
+
+    rows = [[name, *(cell(contender, task) for task in GOALS)] for contender, name in CONTENDERS.items()]
     header = ["Contender", *(f"{task} to {goal}" for task, goal in GOALS.items())]
     records.publish("race", records.table(header, rows if results else []), results)
 

@@ -11,6 +11,13 @@ import time
 # The return to reach, as the mean of the last so many episodes of training.
 GOALS, EPISODES = {"HalfCheetah-v5": 5000, "Walker2d-v5": 3000, "LunarLanderContinuous-v3": 200}, 10
 MOST_SECONDS = 1200
+CONTENDERS = {
+    "default": "Tether",
+    "ppo": "Tether's PPO",
+    "sb3-ppo": "Stable-Baselines3 PPO",
+    "sbx-sac": "SBX SAC",
+    "sbx-crossq": "SBX CrossQ",
+}
 
 
 def tether_run(contender, task, seed, note):

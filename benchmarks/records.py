@@ -17,7 +17,7 @@ RESULTS = ROOT / "benchmarks" / "results"
 # What can change a result: all that trains and judges, and the tasks. The rest only shows or ships what they made.
 _SHOWING = "cli", "exporting", "report"
 _TASKS = "plants.py", "workshop.py", "tasks.py", "hazards.py"
-_FOOT = r"\*.* from earlier source: .*\*"
+_STALE = "from earlier source"
 
 
 def source_of(root):
@@ -49,11 +49,13 @@ def circumstances():
         return subprocess.run(["git", *words], cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
     versions = {name: importlib.metadata.version(name) for name in ("jax", "gymnasium", "mujoco", "envpool")}
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
         "date": datetime.date.today().isoformat(),
         "commit": git("rev-parse", "--short", "HEAD") + "-dirty" * bool(git("status", "--porcelain", "src")),
         "source": source_of(ROOT),
         "versions": {"python": platform.python_version(), **versions},
+        "processor": processor[1] if processor else platform.machine(),
         "cores": os.cpu_count(),
     }
 
@@ -84,7 +86,7 @@ def provenance(results):
     stale = [result for result in results if is_stale(result)]
     commits = ", ".join(f"`{commit}`" for commit in dict.fromkeys(result["commit"] for result in stale))
     share = "All" if len(stale) == len(results) else f"{len(stale)} of {len(results)}"
-    return f"*{share} from earlier source: {commits}.*" if stale else ""
+    return f"*{share} {_STALE}: {commits}.*" if stale else ""
 
 
 def publish(name, text, results=()):
@@ -98,8 +100,9 @@ def mark_stale():
     tables = {name: read(name) for name in ("adopted", "exchanges", "race", "shipping")}
     for name, key in ("speed", "group"), ("studies", "name"):
         tables |= {f"{name}: {result[key]}": [result] for result in read(name)}
+    foot = rf"\*.* {_STALE}: .*\*"
     for name, results in tables.items():
-        _rewrite(name, lambda text, results=results: _with_foot(re.sub(_FOOT, "", text).rstrip(), results))
+        _rewrite(name, lambda text, results=results: _with_foot(re.sub(foot, "", text).rstrip(), results))
 
 
 def _with_foot(text, results):

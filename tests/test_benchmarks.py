@@ -1,6 +1,7 @@
+import math
 import shutil
 
-from benchmarks import records
+from benchmarks import headline, records
 
 
 def test_a_result_is_stale_once_code_that_trains_has_changed_and_not_for_words_or_pages(tmp_path):
@@ -33,3 +34,11 @@ def test_a_table_says_that_it_is_stale_for_just_as_long_as_it_is(tmp_path, monke
         records.append("studies", {"name": "x", **result})
         records.mark_stale()
         assert page.read_text() == text.format(foot)
+
+
+def test_a_run_that_never_arrived_is_not_counted_as_fast():
+    def median(*times):
+        return headline.median_time([{"seconds": abs(time), "arrived": time > 0} for time in times])
+
+    assert median(300, -100, 200) == 300
+    assert median(200, -100) == median(-50, 200, -100) == math.inf
