@@ -42,10 +42,11 @@ def _race(used):
         beside = f"The fastest of {len(peers)} peers, {CONTENDERS[first]}: {timed(runs[first])}"
         if median_time(runs[first]) == math.inf:
             beside = f"None of {len(peers)} peers in {MOST_SECONDS // 60} minutes"
+        machines = {x["processor"] for name in ("default", *peers) for x in runs[name]}
         yield (
             f"{task.rpartition('-')[0]}: from launch to a return of {goal}, on one core",
             f"{timed(ours)}, the median {_seeds(len(ours))}",
-            f"{beside}, {_seeds(min(len(runs[name]) for name in peers))}",
+            f"{beside}, {_seeds(min(len(runs[name]) for name in peers))}" + "; machines differ" * (len(machines) > 1),
         )
 
 

@@ -31,8 +31,11 @@ def publish():
         lacking = f"; {len(SEEDS) - len(outcomes)} more not run" * (len(outcomes) < len(SEEDS))
         return ", ".join(outcomes) + lacking if outcomes else "not run"
 
-    rows = [[name, *(cell(contender, task) for task in GOALS)] for contender, name in CONTENDERS.items()]
-    header = ["Contender", *(f"{task} to {goal}" for task, goal in GOALS.items())]
+    def processors(contender):
+        return ", ".join(sorted({x["processor"] for x in results if x["run"][0] == contender}))
+
+    rows = [[name, *(cell(key, task) for task in GOALS), processors(key)] for key, name in CONTENDERS.items()]
+    header = ["Contender", *(f"{task} to {goal}" for task, goal in GOALS.items()), "Processor"]
     records.publish("race", records.table(header, rows if results else []), results)
 
 
