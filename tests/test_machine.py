@@ -109,6 +109,7 @@ def test_the_cache_sheds_its_oldest_entries_and_nothing_else(cache):
     assert (old.exists(), recent.exists(), notes.exists(), len(list(cache.iterdir()))) == (False, True, True, 3)
 
 
+@pytest.mark.slow
 def test_with_no_cpu_backend_a_policy_still_trains_loads_and_acts(tmp_path):
     # As under JAX_PLATFORMS=cuda, JAX then has one backend, and it is not called cpu.
     program = """

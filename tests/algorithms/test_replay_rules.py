@@ -82,6 +82,7 @@ def test_the_q_critic_converges_to_dynamic_programming_on_exploring_data(bootstr
     np.testing.assert_allclose(learned_values(rule, 12_000), expected, atol=0.08)
 
 
+@pytest.mark.slow
 def test_the_v_critic_corrects_for_exploration_as_far_as_truncated_ratios_do():
     rule = tether.ActorCritic(
         target="none", epsilon=0.8, final_epsilon=0.8, actor_learning_rate=0, learning_starts=0, **STILL

@@ -40,6 +40,7 @@ class Noisy(CartPoleEnv):
 """
 
 
+@pytest.mark.slow
 def test_nothing_that_an_environment_prints_spoils_json(tether_command, tmp_path):
     tether_command("train", "CartPole-v1", *BRIEF, "--out", tmp_path / "run")
     (tmp_path / "noisy.py").write_text(NOISY, encoding="utf-8")
@@ -51,6 +52,7 @@ def test_nothing_that_an_environment_prints_spoils_json(tether_command, tmp_path
         assert all(f"{how} {when}" in done.stderr for when in ("import", "init", "step", "close", "exit"))
 
 
+@pytest.mark.slow
 def test_control_characters_are_spelled_out_by_every_command(tether_command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name, run = "a\x1b[2J\x07\r\x9b\u202e\nforged", "run\x1b[1m\nforged"

@@ -81,6 +81,7 @@ def test_an_environment_that_reuses_its_arrays_trains_like_its_twin():
     np.testing.assert_array_equal(*(flat(run.policy.controller) for run in runs))
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_trains_its_own_class_with_workers(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -120,6 +120,7 @@ def test_workers_find_it_too(name, layout, tmp_path, capfd):
     assert not capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_commands_arguments_are_not_the_files(tmp_path):
     project(tmp_path, top=ARGPARSE.replace("parse_args()", "parse_known_args()[0]"), step="pass")
     flags = "--algo a2c --optimiser adam --hidden 8 --steps 64 --envs 4 --rollout 16 --eval-episodes 0 --seed 7 --out r"

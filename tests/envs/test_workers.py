@@ -52,6 +52,7 @@ class Relay(Counter):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_a_worker_does_not_wait_for_the_other_copies(tmp_path):
     first = os.getpid()
     with on_bench(lambda: Relay(tmp_path / "fifth", first), tether.A2C(rollout=8), envs=2, workers=1) as bench:
@@ -68,6 +69,7 @@ class Slow(Counter):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_a_stop_reaches_a_worker_that_is_far_behind_and_the_next_rollout_is_sound():
     first = os.getpid()
     with on_bench(lambda: Slow(0.005, first), tether.A2C(rollout=200), envs=2, workers=1) as bench:
@@ -96,6 +98,7 @@ class Doomed(Slow):
 
 
 @pytest.mark.parametrize(("failing", "other"), [("first", "worker"), ("worker", "first")])
+@pytest.mark.slow
 def test_when_one_process_fails_the_other_stops_soon_and_closes_its_copies(failing, other, tmp_path):
     first, rule = os.getpid(), tether.A2C(rollout=500)
     with (

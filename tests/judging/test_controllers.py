@@ -149,6 +149,7 @@ class Ageing(gym.Env):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_episodes_that_never_end_are_followed_for_each_side_and_not_compared_with_those_that_do(monkeypatch):
     monkeypatch.setattr("tether.runs.evaluate.Reach", lambda: Reach(100, 2000))
     assert tether.evaluate(lambda _: 1, Ageing, against=lambda _: 0, episodes=20).against.status == "undecided"
@@ -272,6 +273,7 @@ def test_nothing_is_decided_on_copies_that_play_the_same_episodes():
     assert against.status == against.returns.status == "undecided" and "ignores its seed" in against.message
 
 
+@pytest.mark.slow
 def test_the_command_judges_a_controller_and_compares_a_run_with_one(tether_command, tmp_path):
     env, limit = f"{FILE}:Loaded", ("--limit", "spill=0")
     status, output, _ = tether_command("eval", "--controller", f"{FILE}:PI", "--env", env, *limit)

@@ -107,6 +107,7 @@ def test_classic_control_is_filmed_with_no_screen_up_to_its_time_limit(tmp_path)
 
 
 @pytest.mark.skipif(not any(map(ctypes.util.find_library, ("EGL", "OSMesa"))), reason="needs libegl1 or libosmesa6")
+@pytest.mark.slow
 def test_mujoco_is_filmed_with_no_screen(tmp_path):
     # In a new process, since the choice of OpenGL library is made once.
     policy_file.save(policy_for("InvertedPendulum-v5"), tmp_path / "policy.safetensors")

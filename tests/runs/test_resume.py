@@ -102,6 +102,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(algo, tmp_path, 
     assert not list((run / "checkpoints").glob(".*"))
 
 
+@pytest.mark.slow
 def test_sigterm_saves_a_checkpoint_and_a_second_writer_is_refused(tmp_path):
     process = command(
         "train", DRIFT, "--algo", "a2c", "--optimiser", "adam", "--out", tmp_path, "--steps", "1B", "--workers", 1

@@ -81,6 +81,7 @@ def test_a_policy_file_that_claims_something_absurd_is_refused(run, change):
         tether.load(run)
 
 
+@pytest.mark.slow
 def test_a_policy_acts_the_same_in_a_new_process_that_lacks_its_environment(tmp_path):
     policy = quick(Drift, env_args={"offset": 1000.0}, out=tmp_path).policy
     before = flat(policy.controller)

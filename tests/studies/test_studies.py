@@ -78,6 +78,7 @@ def test_a_sweep_is_the_runs_that_train_would_make_and_a_crash_costs_one(tmp_pat
     assert found.best.folder == own.folder and not set(found.best.evaluation.returns) & set(own.evaluation.returns)
 
 
+@pytest.mark.slow
 def test_a_study_keeps_its_runs_and_its_second_verdict_and_refuses_another(tmp_path):
     def swept(executor, **changes):
         given = {"vary": {"limits.cost": [0.3, 0.9]}, "seeds": 1, "out": tmp_path, **BRIEF, **changes}

@@ -101,6 +101,7 @@ def test_weights_that_stop_being_finite_end_the_run_with_the_policy_before(tmp_p
     assert np.isfinite(tether.load(tmp_path).act(np.ones(2))).all()
 
 
+@pytest.mark.slow
 def test_a_batch_that_would_not_fit_is_refused_before_it_is_allocated():
     with pytest.raises(tether.TetherError, match=r"batch of 64 copies .* GB.*Lower envs or rollout"):
         pictures = spaces.Box(0, 255, (512, 512, 3), np.uint8)

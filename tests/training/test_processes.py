@@ -134,7 +134,8 @@ def test_a_task_takes_one_of_the_gpus_that_it_sees(seen, device, as_task):
     assert slurm.device() == device
 
 
-@pytest.mark.parametrize("machines", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("machines", [1, 2])
+@pytest.mark.slow
 def test_under_slurm_no_flags_are_needed_and_settings_that_differ_are_named(machines, tmp_path):
     port, flags = free_port(), ["train", *BRIEF, "--out", tmp_path / "run"]
     step = TASK | {"SLURM_STEP_NUM_NODES": str(machines)}
