@@ -101,7 +101,6 @@ def test_a_simulator_that_always_fails_ends_the_run():
         ({"period": 97}, tether.Limit("cost", chance=0.05), "undecided"),
     ],
 )
-@pytest.mark.slow
 def test_a_failed_episode_never_helps_a_verdict(arguments, limit, status, policy):
     found = tether.evaluate(policy, Flaky, env_args=arguments, limits=[limit], episodes=600, replace_failed=True)
     assert found.verdicts[limit.name].status == status and found.lengths.tolist() == [10] * 600

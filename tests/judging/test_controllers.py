@@ -98,7 +98,6 @@ def policy():
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
-@pytest.mark.slow
 def test_a_function_gets_the_episodes_and_the_verdict_of_the_policy_that_it_wraps(policy, mode):
     def judged(controller):
         # Behind a wrapper, a copy spends a step on its reset.

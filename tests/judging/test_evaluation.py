@@ -189,7 +189,6 @@ def test_no_verdict_rests_on_duplicated_or_drifting_episodes(env, reason):
     ],
 )
 @pytest.mark.parametrize("bound", [{"at_most": 0}, {"chance": 0.05}, {"at_most": 0.5}])
-@pytest.mark.slow
 def test_the_state_that_ends_an_episode_is_not_overlooked(cost, bound):
     limits = Limit("fell", cost=cost, **bound), Limit("counted", cost="abs(next_obs[2]) > 0.2095", **bound)
     found = judged("CartPole-v1", *limits, trained_on="CartPole-v1", episodes=300, sample=True).verdicts
@@ -315,7 +314,6 @@ def test_every_copy_of_a_long_environment_plays_its_share(short_reach):
         (Limit("cost", 3, per="step"), "met", "No episode ended"),
     ],
 )
-@pytest.mark.slow
 def test_of_an_endless_environment_only_a_steady_mean_per_step_is_met(short_reach, limit, status, words):
     found = judged(lambda: Counter(-1), limit, episodes=300)
     assert (found.verdicts[limit.name].status, found.cut) == (status, 300) and words in str(found)
@@ -340,7 +338,6 @@ class Remembering(Seeded):
         return self.seen[-1]
 
 
-@pytest.mark.slow
 def test_each_of_a_runs_verdicts_has_fresh_episodes_and_a_stricter_bound(tmp_path):
     runs = [quick(Remembering, limits=[Limit("cost", 0.5)], out=tmp_path, eval_episodes=100)]
     runs += [tether.resume(tmp_path, env=Remembering), tether.resume(tmp_path, env=Remembering, steps=320)]

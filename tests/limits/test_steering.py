@@ -189,7 +189,6 @@ def test_a_sum_that_failing_would_cut_short_waits_for_the_events_unless_it_is_fa
     assert near[60] < 0.6 < far[60] and 2 * near[-1] < multipliers_over_a_run(sound, 19.5)[-1, 1]
 
 
-@pytest.mark.slow
 def test_a_greedy_policy_that_falls_early_is_not_credited_with_the_explorers_long_episodes():
     objective = Objective.create([Limit("crash", chance=0.5), Limit("fuel", 100)], tether.PID(), 10_000, greedy=True)
     standing = Standing.of(objective.seeing(jax.device_put(episodes_of([5, 200, 200, 200], greedy=[0]))))
@@ -206,7 +205,6 @@ def test_a_floor_is_not_pressed_before_anything_is_known_of_it(floor, greedy):
     assert not objective.seeing(jax.device_put(episodes_of([1000] * 4, greedy=greedy))).control.multipliers.any()
 
 
-@pytest.mark.slow
 def test_the_cost_that_is_steered_is_the_greedy_policys():
     # The untrained policy's likeliest action is 0, and its samples are far from that.
     still = tether.A2C(rollout=64, optimiser="adam", learning_rate=0)

@@ -74,13 +74,11 @@ def test_large_unbounded_actions_are_copied():
     assert run.policy.act(np.float32([0.5])) == pytest.approx(325, abs=3)
 
 
-@pytest.mark.slow
 def test_an_episode_that_imitation_breaks_off_is_not_short_of_a_floor():
     run = quick(Counter, STILL, start_from=lambda _: 0, limits=[Limit("cost", at_least=20)], steps=1130)
     assert run.overspent["cost"].broken == 0 and run.overspent["cost"].episodes > 100
 
 
-@pytest.mark.slow
 def test_a_controller_that_fails_in_the_last_comparison_costs_no_verdict():
     trained = []
     with pytest.warns(UserWarning, match="could not be compared"):
@@ -151,7 +149,6 @@ def log(tmp_path_factory):
     return path
 
 
-@pytest.mark.slow
 def test_logs_are_imitated_and_fill_the_buffer_at_no_cost_in_steps(log, tmp_path):
     run = quick(Drift, tether.ReplayTRPO(**REPLAY), logs=log, steps=2048, out=tmp_path, callback=lambda _: True)
     np.testing.assert_allclose([run.policy.act(point) for point in POINTS], -0.5 * POINTS, atol=0.04)

@@ -49,7 +49,6 @@ class Here:
         return future
 
 
-@pytest.mark.slow
 def test_a_sweep_is_the_runs_that_train_would_make_and_a_crash_costs_one(tmp_path):
     class Fragile(toys.Drift):
         def __init__(self, scale):
