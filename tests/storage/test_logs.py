@@ -61,7 +61,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_as_people_save_it_gives_the_same_steps(form, tmp_path):
-    steps, followed = read(saved(tmp_path, FORMS[form]))
+    steps, followed, _ = read(saved(tmp_path, FORMS[form]))
     np.testing.assert_array_equal(
         steps.observation.parts[0], np.float32([[0.5, -1250.25], [0.25, 2], [1e-3, 3.5], [7, 8]])
     )
@@ -206,7 +206,7 @@ def test_a_minari_dataset_by_object_id_or_folder(tmp_path, monkeypatch):
             rows.append([*observation, *action, reward, info["effort"], *(observation := reached)])
     dataset = env.create_dataset("plant/pi-v0")
     for given in dataset, "plant/pi-v0", tmp_path / "plant" / "pi-v0":
-        steps, followed = read(given, Loaded, [tether.Limit("effort", at_most=9)])
+        steps, followed, _ = read(given, Loaded, [tether.Limit("effort", at_most=9)])
         found = np.hstack([*steps.observation.parts, *steps.action, steps.signals, *steps.next_observation.parts])
         np.testing.assert_allclose(found, rows, rtol=1e-6)
         assert followed.all() and steps.truncated.sum() == 2

@@ -27,6 +27,7 @@ class Log(NamedTuple):
 
     steps: Steps
     followed: np.ndarray
+    summary: str  # how many rows were used, and why the others were not
 
 
 def read(given: Any, environment: Environment, costed: int) -> Log:
@@ -73,7 +74,7 @@ def read(given: Any, environment: Environment, costed: int) -> Log:
         if costs[column - 1] is None and set(cost.keys) <= infos.keys():
             known = followed if all(later) else ~ended
             signals[-costed:, column] = _worked_out(cost, environment, steps, infos, known, costed)
-    return Log(steps, followed)
+    return Log(steps, followed, f"used all {columns.rows:,} rows of {table.title}.")
 
 
 def _ends(
