@@ -214,7 +214,7 @@ def test_the_command_writes_a_model_for_old_runtimes_and_prints_its_interface(so
 
 @pytest.mark.parametrize(
     ("target", "status", "message"),
-    [(".", 2, "is a folder"), (policy_file.NAME, 2, "the policy itself"), (f"{policy_file.NAME}/x", 1, "cannot write")],
+    [(".", 2, "is a folder"), (policy_file.NAME, 2, "would be lost"), (f"{policy_file.NAME}/x", 1, "cannot write")],
 )
 def test_a_bad_destination_is_named_and_the_policy_survives(target, status, message, run, capsys):
     before = (run / policy_file.NAME).read_bytes()

@@ -13,7 +13,7 @@ from tether.cli.main import NOT_MET
 from tether.cli.outcome import say_comparison, say_evaluation
 from tether.cli.streams import reserved_output
 from tether.cli.studies import varied
-from tether.envs.source import Source
+from tether.envs.source import Source, located
 from tether.errors import TetherError
 from tether.judging.evaluation import Evaluation
 from tether.networks import Policy
@@ -109,13 +109,15 @@ def _over_grid(
 ) -> robustness.Grid:
     if {"video", "record"} & flags.keys():
         raise TetherError("--vary plays many environments, and a film or a log is of one. Pick it with --env-arg.")
-    env, out = table["env"], flags.get("out", Path(robustness.NAME)).expanduser()
-    page.require_place(out)
+    env = located(table["env"])
+    out = flags.get("out", Path(robustness.NAME)).expanduser()
+    page.destination("grid.html", out)
+    target = out.absolute()
     texts = {re.sub(r"^env[-_]args?\.", "", key): values for key, values in varied(flags["vary"]).items()}
     vary = {key: [argument(key, text, env) for text in values] for key, values in texts.items()}
     against = opened(flags["against"]) if "against" in flags else None
     asked = config.limits_of(table), config.arguments_of(table), vary, options, against
     grid = robustness.Grid.judged(controller, env, *asked, lambda words: tell(escaped(words)))
-    grid.write(out, f"{flags.get('controller') or flags['run']} on {Source(env).name}")
+    grid.write(target, f"{flags.get('controller') or flags['run']} on {Source(env).name}")
     tell(f"wrote the picture to {escaped(out)}")
     return grid

@@ -1,11 +1,9 @@
 """`tether export`."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from tether.cli.flags import Parser
-from tether.errors import TetherError
 from tether.exporting import written
 from tether.runs.screen import lines_of, say
 from tether.storage import policy_file
@@ -24,9 +22,6 @@ def main(arguments: Sequence[str]) -> int:
 
     run = Path(flags["run"]).expanduser()
     policy = policy_file.load(run)
-    for file, kind in formats.items():
-        if os.path.exists(file) and file.samefile(run / policy_file.NAME if run.is_dir() else run):
-            raise TetherError(f"{file} is the policy itself, and would be lost. Give a name such as policy.{kind}.")
     how = "sampled" if policy.samples else "greedy"
     for file, interface in written(policy, formats, flags.get("require_met", False)).items():
         header = f", and its header {file.with_suffix('.h')}" * (formats[file] == "c")

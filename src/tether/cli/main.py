@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import tether
 from tether.cli import streams
+from tether.envs import working_folder
 from tether.errors import NotMet, RunFailed, TetherError, nearest
 from tether.runs.screen import lines_of, say, tell
 
@@ -58,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(tether.__version__)
         return 0
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), working_folder.kept():
             warnings.showwarning = functools.partial(_show_warning, set())
             return importlib.import_module(f"tether.cli.{_named(command, rest)}").main(rest)
     except TetherError as error:

@@ -14,8 +14,9 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 
+from tether.envs import working_folder
 from tether.envs.importing import PROJECTS, Project, command_line, holds, importing, project_of
-from tether.errors import TetherError, import_extra, install_hint, nearest, users_fault
+from tether.errors import RunFailed, TetherError, import_extra, install_hint, nearest, users_fault
 
 
 class Stored(str):
@@ -48,6 +49,7 @@ class Source:
     spec: EnvSpec | None = None
     asked_cap: int | None = None
     argv: tuple[str, ...] = ()  # the command line that the user's code sees, in every process
+    typed_in: str | None = None  # the program's working folder, from which the paths among the arguments lead
 
     @staticmethod
     def of(given: Any, arguments: Mapping[str, Any] | None = None, cap: int | None = None) -> "Source":
@@ -57,7 +59,7 @@ class Source:
             raise TetherError(f"name the class or function in that file too, as in {given}:MyEnv.")
         # The command's own arguments are not the environment's. A user's script may share its with it.
         argv = sys.argv[:1] if "tether.cli.main" in sys.modules else sys.argv
-        source = Source(given, dict(arguments or {}), argv=tuple(argv))
+        source = Source(given, dict(arguments or {}), argv=tuple(argv), typed_in=working_folder.current())
         if source.is_instance and arguments:
             raise TetherError("env_args need an id or a class to pass them to; this environment is already made.")
         if isinstance(given, str) and ":" in given:
@@ -90,7 +92,8 @@ class Source:
     def _imported(self) -> "Source":
         """A file that rejects the program's command line, which may be a notebook's, is given an empty one."""
         try:
-            self.named_factory()
+            with working_folder.kept():
+                self.named_factory()
         except TetherError as error:
             if isinstance(error.__cause__, SystemExit) and self.argv[1:]:
                 return replace(self, argv=self.argv[:1])._imported()
@@ -135,6 +138,18 @@ class Source:
         return self.time_limit or -1
 
     def make(self, render_mode: str | None = None) -> Any:
+        """It may leave the process in the simulator's folder, so it is called within `working_folder.kept`."""
+        working_folder.go_to_simulators_folder()
+        try:
+            return self._make_here(render_mode)
+        except RunFailed as error:
+            if not isinstance(error.__cause__, OSError) or working_folder.current() == self.typed_in:
+                raise
+        # An earlier instance has changed the working folder, and this one needs a path as the user meant it.
+        with working_folder.visiting(self.typed_in):
+            return self._make_here(render_mode)
+
+    def _make_here(self, render_mode: str | None) -> Any:
         if self.is_instance:
             if render_mode and getattr(self.given, "render_mode", None) != render_mode:
                 raise TetherError(f"to show this environment, make it with render_mode={render_mode!r}.")
@@ -197,6 +212,11 @@ class Source:
         if self.file and not any(name in (known, known.rpartition("-v")[0]) for known in gym.registry):
             raise TetherError(f"{self.file} has no class or function named {name}.{nearest(name, vars(module))}")
         return None
+
+
+def located(env: Any) -> Any:
+    """An environment's name in a form that is found from any working folder. Anything else is given back as it is."""
+    return Source(env)._located().given if isinstance(env, str) and ":" in env else env
 
 
 def episode_limit(arguments: Mapping[str, Any], registered: int | None) -> int | None:

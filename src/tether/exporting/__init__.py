@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tether.errors import TetherError, import_extra
-from tether.exporting import papers
+from tether.exporting import c_export, papers
 from tether.exporting.agreement import require_agreement
-from tether.exporting.c_export import as_c
 from tether.exporting.interface import Interface
 from tether.networks import Policy
+from tether.storage import outputs
 from tether.storage.files import replacing, writing
+
+# An ONNX file starts with its IR version and the name of its producer, as fields 1 and 2 of a protocol buffer.
+_ONNX = outputs.FileKind("an ONNX model", rb"\x08.\x12\x06tether")
 
 
 def export(policy: Policy, path: str | os.PathLike, *, require_met: bool = False) -> Interface:
@@ -30,18 +33,31 @@ def export(policy: Policy, path: str | os.PathLike, *, require_met: bool = False
 
 def written(policy: Policy, formats: Mapping[Path, str], require_met: bool) -> dict[Path, Interface]:
     """Writes each file, or none if any is refused."""
-    for file, kind in formats.items():
-        if os.path.isdir(file):
-            raise TetherError(f"{file} is a folder. Name the file to write, such as {file / f'policy.{kind}'}.")
+    targets = _destinations(formats)
     papers.vet(policy, require_met)
-    made = {file: (as_c if kind == "c" else _as_onnx)(policy, file) for file, kind in formats.items()}
+    made = {file: (c_export.as_c if kind == "c" else _as_onnx)(policy, file) for file, kind in formats.items()}
     # All are written out before any takes its place, and a header does so after its source.
     with contextlib.ExitStack() as stack:
         for file, content in (pair for _, contents in made.values() for pair in contents.items()):
             with writing(file):
-                file.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(replacing(file)).write_bytes(content)
+                targets[file].parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(replacing(targets[file])).write_bytes(content)
     return {file: interface for file, (interface, _) in made.items()}
+
+
+def _destinations(formats: Mapping[Path, str]) -> dict[Path, Path]:
+    """Where each file is to be written, headers among them. Refuses a path that holds something else."""
+    targets: dict[Path, Path] = {}
+    for file, format_name in formats.items():
+        if os.path.isdir(file):
+            raise TetherError(f"{file} is a folder. Name the file to write, such as {file / f'policy.{format_name}'}.")
+        kinds = c_export.kinds_of(file) if format_name == "c" else {file: _ONNX}
+        for path, kind in kinds.items():
+            target = outputs.destination(path, kind)
+            if target in targets.values():
+                raise TetherError(f"two of the files to write are both {target}. Give each a name of its own.")
+            targets[path] = target
+    return targets
 
 
 def _as_onnx(policy: Policy, file: Path) -> tuple[Interface, dict[Path, bytes]]:

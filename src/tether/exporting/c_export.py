@@ -1,7 +1,7 @@
 """Makes the C file and its header, and checks them against the policy where there is a compiler."""
 
 import dataclasses
-import os
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -11,19 +11,23 @@ from tether.exporting import c_file, c_runner, c_text, papers
 from tether.exporting.agreement import require_agreement
 from tether.exporting.interface import Interface
 from tether.networks import Policy
-from tether.storage.files import writing
+from tether.storage.outputs import FileKind
 
 _UNCHECKED = "it was NOT checked against policy.act, as no C compiler was found whose programs run here"
+# Both files start with the marker, and only the source includes anything.
+_SOURCE = FileKind("a policy in C", rf"{re.escape(c_file.MARKER)}(?=.*\n#include <math.h>)".encode())
+_HEADER = FileKind("a policy's C header", rf"{re.escape(c_file.MARKER)}(?!.*\n#include <math.h>)".encode())
+
+
+def kinds_of(file: Path) -> dict[Path, FileKind]:
+    """The files that an export to this path writes."""
+    if file.suffix.lower() != ".c":
+        raise TetherError(f"{file} is no name for a C file. End it in .c, and its header is written beside it.")
+    return {file.with_suffix(".h"): _HEADER, file: _SOURCE}
 
 
 def as_c(policy: Policy, file: Path) -> tuple[Interface, dict[Path, bytes]]:
-    if file.suffix.lower() != ".c":
-        raise TetherError(f"{file} is no name for a C file. End it in .c, and its header is written beside it.")
     header = file.with_suffix(".h")
-    for path in filter(os.path.exists, (file, header)):
-        with writing(path):
-            if (had := path.read_bytes()).strip() and c_file.MARKER.encode() not in had:
-                raise TetherError(f"{path} was not written by Tether, and would be lost. Choose another name.")
     interface = Interface.of(policy)
     program = c_file.Program(policy, interface, c_text.identifier(file.stem))
     size, checked_by = f"It needs {program.size}.", ""

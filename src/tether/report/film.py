@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tether.envs import working_folder
 from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
 from tether.errors import RunFailed, TetherError, import_extra, install_hint, users_code, users_fault
@@ -19,21 +20,32 @@ from tether.judging.external import External
 from tether.networks import Policy
 from tether.runs.controllers import entered
 from tether.runs.evaluate import EvaluationOptions, measure
+from tether.storage import outputs
 from tether.storage.files import replacing, require_writable
 
 
 class _Format(NamedTuple):
+    container: str
     codec: str
     pixels: str
     filters: str
     fastest: float  # frames a second
+    ending: bytes  # the last bytes of the file, by which Tether knows its own
 
 
+_MARK = b"A film of one episode, written by Tether."
+# Players skip a box of the type `free`. It starts with its own length.
+_MP4_ENDING = (8 + len(_MARK)).to_bytes(4) + b"free" + _MARK
+# A comment extension, and then the byte that ends every GIF.
+_GIF_TRAILER = b";"
+_GIF_ENDING = b"\x21\xfe" + bytes([len(_MARK)]) + _MARK + b"\0" + _GIF_TRAILER
 _FORMATS = {
     # H.264 needs even sides.
-    ".mp4": _Format("libx264", "yuv420p", "pad=ceil(iw/2)*2:ceil(ih/2)*2", math.inf),
+    ".mp4": _Format("mp4", "libx264", "yuv420p", "pad=ceil(iw/2)*2:ceil(ih/2)*2", math.inf, _MP4_ENDING),
     # A palette for each frame, as one for the whole film would hold every frame. Browsers slow down a faster GIF.
-    ".gif": _Format("gif", "pal8", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1", 50),
+    ".gif": _Format(
+        "gif", "gif", "pal8", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1", 50, _GIF_ENDING
+    ),
 }
 _USUAL_RATE = 30
 _GL_LIBRARIES = {"egl": "EGL", "osmesa": "OSMesa"}
@@ -52,8 +64,10 @@ def film(
     if path.suffix.lower() not in _FORMATS:
         raise TetherError(f"cannot tell what kind of film {path} is. End its name in {' or '.join(_FORMATS)}.")
     require_writable(path)
-    form, can_draw = _FORMATS[path.suffix.lower()], _prepare_drawing()
-    with contextlib.ExitStack() as stack:
+    form = _FORMATS[path.suffix.lower()]
+    target = outputs.destination(path, outputs.FileKind("a film", end=form.ending))
+    can_draw = _prepare_drawing()
+    with working_folder.kept(), contextlib.ExitStack() as stack:
         # Always Gymnasium's own environment, as EnvPool's cannot draw.
         environment = adapt(env, env_args, max_episode_steps=options.max_episode_steps)
         stack.callback(environment.close)
@@ -64,7 +78,7 @@ def film(
         height, width, _ = _frame(subject, environment.name).shape
         rate = getattr(subject, "metadata", {}).get("render_fps") or _USUAL_RATE
         stride = max(1, math.ceil(rate / form.fastest))
-        write = stack.enter_context(_encoder(path, form, (width, height), rate / stride))
+        write = stack.enter_context(_encoder(target, form, (width, height), rate / stride))
         camera = _Camera(subject, environment.name, write, stride)
         one = dataclasses.replace(
             options,
@@ -148,18 +162,21 @@ def _encoder(path: Path, form: _Format, size: tuple[int, int], rate: float) -> I
 
     with replacing(path) as scratch:
         pipe = ffmpeg.write_frames(
-            str(scratch.absolute()),
+            str(scratch),
             size,
             fps=rate,
             codec=form.codec,
             pix_fmt_out=form.pixels,
             macro_block_size=1,
             ffmpeg_log_level="error",
-            output_params=["-vf", form.filters, "-f", path.suffix.lower()[1:]],
+            output_params=["-vf", form.filters, "-f", form.container],
         )
         with contextlib.closing(pipe):
             pipe.send(None)
             yield write
+        with scratch.open("r+b") as file:
+            file.seek(-len(_GIF_TRAILER) if form.container == "gif" else 0, os.SEEK_END)
+            file.write(form.ending)
 
 
 class _Camera:

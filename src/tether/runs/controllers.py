@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tether.envs import working_folder
 from tether.envs.describe import require_match
 from tether.envs.environment import Environment
 from tether.envs.importing import PROJECTS, command_line, importing, project_of
@@ -64,7 +65,7 @@ def opened(given: Any, encoder: Any = None) -> Policy | External:
 
 def _imported(file: Path, name: str) -> External:
     PROJECTS.forget_if_edited(file)
-    with importing(str(file)), command_line([str(file)], f"importing {file}"):
+    with working_folder.kept(), importing(str(file)), command_line([str(file)], f"importing {file}"):
         module = PROJECTS.imported(project_of(file, file.stat().st_mtime), file)
     if not hasattr(module, name):
         raise TetherError(f"{file} has nothing named {name}.{nearest(name, vars(module))}")

@@ -18,6 +18,7 @@ from tether.limits import spending
 from tether.networks import Controller, Network, Policy
 from tether.runs import apprenticeship, controllers
 from tether.runs.observer import Observer
+from tether.runs.screen import escaped
 from tether.storage import checkpoint, folder, logs, logs_files, metrics_log
 from tether.training import lessons
 from tether.training.plan import Plan
@@ -71,6 +72,8 @@ def fresh_state(setup: Setup, observer: Observer) -> tuple[State, Rollout | None
 def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
     (plan, environment, *_), clock, played, whole = setup, time.perf_counter(), None, None
     log = None if plan.logs is None else logs.read(plan.logs, environment, plan.options.steps)
+    if log:
+        observer.announce(escaped(log.summary))
     given = None if plan.start_from is None else controllers.opened(plan.start_from, plan.network.encoder)
     if isinstance(given, Policy):
         require_match(dataclasses.replace(given.spaces, masked=False), environment.spaces, environment.name)

@@ -1,0 +1,48 @@
+"""Decides whether a file that the user named may be written, so that nothing of theirs is ever replaced."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tether.errors import TetherError
+from tether.storage.files import writing
+
+# A file is recognised by this many bytes at each of its ends.
+_INSPECTED_BYTES = 1 << 20
+
+
+class FileKind(NamedTuple):
+    """A kind of file that Tether writes. `start` is a pattern that its first bytes match, and `end` its last bytes."""
+
+    name: str
+    start: bytes = b""
+    end: bytes = b""
+
+
+def destination(path: Path, kind: FileKind) -> Path:
+    """The absolute path to write, with symbolic links followed so that they stay links.
+
+    Raises:
+        TetherError: If anything is there but an empty file, or a file of this kind that Tether wrote.
+    """
+    target = Path(os.path.realpath(path))
+    if os.path.lexists(target) and not _is_replaceable(target, kind):
+        raise TetherError(
+            f"{path} exists, and is not {kind.name} that Tether wrote, so it would be lost. "
+            "Choose another name, or remove it."
+        )
+    return target
+
+
+def _is_replaceable(path: Path, kind: FileKind) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with writing(path), path.open("rb") as file:
+        start = file.read(_INSPECTED_BYTES)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _INSPECTED_BYTES))
+        end = file.read()
+    if size == 0:
+        return True
+    return re.match(kind.start, start, re.DOTALL) is not None and end.endswith(kind.end)
