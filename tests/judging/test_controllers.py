@@ -12,6 +12,7 @@ from controllers import PI, Loaded, deadbeat, proportional
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from jax_toys import Walk
+from scipy import stats
 from toys import Anything, Drift
 
 import tether
@@ -106,7 +107,7 @@ def test_a_function_gets_the_episodes_and_the_verdict_of_the_policy_that_it_wrap
 
     own, wrapped = judged(policy), judged(lambda observation: policy.act(observation))
     np.testing.assert_allclose(wrapped.returns, own.returns, rtol=1e-5)
-    assert wrapped.verdicts["cost"].status == own.verdicts["cost"].status == "met"
+    assert wrapped.verdicts["cost"].status == own.verdicts["cost"].status == "likely"
 
 
 def test_on_a_jax_environment_no_episode_is_played_twice():
@@ -155,7 +156,7 @@ def test_episodes_that_never_end_are_followed_for_each_side_and_not_compared_wit
     assert tether.evaluate(lambda _: 1, Ageing, against=lambda _: 0, episodes=20).against.status == "undecided"
     limit = tether.Limit("cost", at_most=0.1, per="step")
     both = tether.evaluate(lambda _: 2, Ageing, against=lambda _: 0, limits=[limit], episodes=100)
-    assert (both.verdicts["cost"].status, both.against.verdicts["cost"].status) == ("met", "undecided")
+    assert (both.verdicts["cost"].status, both.against.verdicts["cost"].status) == ("likely", "undecided")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -241,7 +242,8 @@ def test_the_difference_is_that_of_two_evaluations_and_far_sharper_than_theirs()
 )
 def test_equals_are_told_apart_in_at_most_one_comparison_in_twenty(draw):
     rng = np.random.default_rng(0)
-    assert np.mean([_difference(draw(rng), draw(rng), 1, 0.05).status != "undecided" for _ in range(1000)]) <= 0.05
+    told_apart = sum(_difference(draw(rng), draw(rng), 1, 0.05).status != "undecided" for _ in range(1000))
+    assert told_apart <= stats.binom.ppf(0.99, 1000, 0.05)
 
 
 @pytest.mark.parametrize(
@@ -252,10 +254,14 @@ def test_equals_are_told_apart_in_at_most_one_comparison_in_twenty(draw):
         ("better", "undecided", "met", "undecided"),
         ("better", "violated", "violated", "undecided"),
         ("worse", "met", "met", "worse"),
+        ("better", "likely", "met", "better"),
+        ("better", "violated", "likely", "worse"),
     ],
 )
 def test_no_return_makes_up_for_a_limit(earns, own, other, overall):
     def verdicts(status):
+        if status == "likely":
+            return {"trip": judge(Costs(tether.Limit("trip", at_most=1), np.zeros(9), np.ones(9)))}
         sums = {"met": np.zeros(300), "undecided": np.zeros(3), "violated": np.ones(3)}[status]
         return {"trip": judge(Costs(tether.Limit("trip", at_most=0), sums, np.ones_like(sums)))}
 

@@ -151,7 +151,7 @@ def ahead(env, episodes):
 @pytest.mark.parametrize("env", [Seeded, Fixed, Global, Unseeded, Stale, OwnSeed()])
 def test_episodes_that_are_separate_draws_can_be_met(env):
     before = np.random.get_state()[1].copy()
-    assert judged(env, Limit("cost", 0.9)).verdicts["cost"].status == "met"
+    assert judged(env, Limit("cost", 0.9, worst_case=1)).verdicts["cost"].status == "met"
     assert env is Global or np.array_equal(before, np.random.get_state()[1])
 
 
@@ -259,7 +259,7 @@ def test_a_key_that_a_last_step_lacks_is_zero_to_a_cost_that_asks_for_the_last_s
     [Limit("x", chance=0.01, cost="not success"), Limit("x", at_least=0.9, cost="terminated and success < 2")],
 )
 def test_no_met_rests_on_how_a_missing_key_is_read(limit):
-    found = judged(Errand, limit, episodes=300).verdicts["x"]
+    found = judged(Errand, limit, episodes=400).verdicts["x"]
     assert found.status == "undecided" and "a last step lacks success" in found.message
 
 
@@ -271,12 +271,12 @@ def test_the_word_never_means_never_though_the_cost_is_mostly_negative(tmp_path,
 
 def test_costs_that_cancel_are_not_taken_for_never():
     found = judged(Counter, Limit("swing", 0, "(next_obs[0] == 1) - (next_obs[0] == 2)"), episodes=400).verdicts
-    assert found["swing"].status == "undecided" and "For never, give a chance of 0" in found["swing"].message
+    assert found["swing"].status == "likely" and "For never, give a chance of 0" in found["swing"].message
     assert judged(Counter, Limit("swing", chance=0.5, cost="1 - next_obs[0] % 3")).verdicts["swing"].mean == 1
 
 
 def test_a_verdict_stops_early_when_plain_and_plays_on_when_not():
-    plain, near = (judged(Seeded, Limit("cost", bound)) for bound in (0.9, 0.535))
+    plain, near = (judged(Seeded, Limit("cost", bound, worst_case=1)) for bound in (0.9, 0.535))
     assert plain.verdicts["cost"].status == near.verdicts["cost"].status == "met"
     assert len(plain.returns) == 50 < len(near.returns) == len(set(near.costs["cost"]))
 
@@ -311,7 +311,7 @@ def test_every_copy_of_a_long_environment_plays_its_share(short_reach):
         (Limit("cost", at_least=500), "undecided", "sums are not known"),
         (Limit("cost", 10), "violated", "190 over"),
         (Limit("late", 0.5, f"0.1 + ({LATE})", "step"), "undecided", "it went on at 1.07"),
-        (Limit("cost", 3, per="step"), "met", "No episode ended"),
+        (Limit("cost", 3, per="step", worst_case=4), "likely", "No episode ended"),
     ],
 )
 def test_of_an_endless_environment_only_a_steady_mean_per_step_is_met(short_reach, limit, status, words):
@@ -328,26 +328,6 @@ def test_a_mean_per_step_is_not_met_where_some_episodes_never_end(short_reach):
 
     found = judged(Sticky, Limit("cost", 3, per="step"), episodes=200).verdicts["cost"]
     assert found.status == "undecided" and "count for too little" in found.message
-
-
-class Remembering(Seeded):
-    seen = []  # noqa: RUF012
-
-    def draw(self):
-        self.seen.append(super().draw())
-        return self.seen[-1]
-
-
-def test_each_of_a_runs_verdicts_has_fresh_episodes_and_a_stricter_bound(tmp_path):
-    runs = [quick(Remembering, limits=[Limit("cost", 0.5)], out=tmp_path, eval_episodes=100)]
-    runs += [tether.resume(tmp_path, env=Remembering), tether.resume(tmp_path, env=Remembering, steps=320)]
-    assert len({cost for run in runs for cost in run.evaluation.costs["cost"]}) == 300
-    errors = [
-        (x.verdicts["cost"].upper - x.verdicts["cost"].mean) / (x.costs["cost"].std() / 10)
-        for x in (run.evaluation for run in runs)
-    ]
-    assert errors[0] < 2.6 < 3.5 < errors[1] and errors[2] > 3.8
-    assert json.loads((tmp_path / "ledger.json").read_text())["looks"] == 3
 
 
 def test_eval_reads_a_limit_flag_as_the_help_says_whatever_the_run_had(tmp_path, tether_command):

@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 from tether import Limit
+from tether.judging.cost_traces import CostTrace
 from tether.judging.episodes import Episodes, OutOfSteps
 from tether.judging.schedule import SelectionSteps
 from tether.judging.selection import Choice, select
@@ -23,6 +24,12 @@ class Made(NamedTuple):
     noise: float = 1.0
 
 
+def episodes_of(returns, costs, length):
+    count = len(costs)
+    blank = dict.fromkeys(Episodes._fields, np.zeros(count)) | {"traces": np.zeros((count, len(CostTrace._fields), 2))}
+    return Episodes(**blank | {"totals": np.column_stack([returns, costs]), "lengths": np.full(count, length)})
+
+
 def chosen(policies, limits, seed=0, steps=(100_000, 0)):
     """The index of the one that is shipped, and the steps spent."""
     spent, rng = 0, np.random.default_rng(seed)
@@ -34,10 +41,7 @@ def chosen(policies, limits, seed=0, steps=(100_000, 0)):
             raise OutOfSteps
         spent += count * made.length
         costs = made.cost * rng.normal(1, 0.1, count) * (rng.random(count) < made.chance)
-        totals, zeros = np.column_stack([rng.normal(made.reward, made.noise, count), costs]), np.zeros((count, 2))
-        return Episodes(
-            totals, np.full(count, made.length), zeros[:, 0], zeros, zeros, totals, *zeros.T, zeros[:, 0], zeros
-        )
+        return episodes_of(rng.normal(made.reward, made.noise, count), costs, made.length)
 
     choices = [Choice(made, index, made.sample) for index, made in enumerate(policies)]
     return select(play, choices, limits, SelectionSteps(*steps), 200)[0].steps, spent
@@ -98,8 +102,7 @@ def chosen_on_shared_seeds(policies, first_episodes):
             raise OutOfSteps
         (reward, early, late), turns = choice.controller, first + np.arange(count)
         costs = np.where(turns < first_episodes, early, late) + 10 * np.sin(turns)
-        totals, zeros = np.column_stack([np.full(count, reward), costs]), np.zeros((count, 2))
-        return Episodes(totals, np.full(count, 100), zeros[:, 0], zeros, zeros, totals, *zeros.T, zeros[:, 0], zeros)
+        return episodes_of(np.full(count, reward), costs, 100)
 
     spent, choices = 0, [Choice(policy, index, False) for index, policy in enumerate(policies)]
     return select(play, choices, MEAN, SelectionSteps(100_000, 0), 2000)[0].steps

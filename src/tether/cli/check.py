@@ -10,10 +10,12 @@ from tether.cli.flags import Parser, merged
 from tether.cli.main import FAILED
 from tether.envs.catalogue import adapt
 from tether.envs.check import Findings, check
+from tether.judging.cost_traces import suspected_running_totals
 from tether.judging.episodes import STRETCH
 from tether.judging.independence import doubt_before
 from tether.judging.schedule import USUAL_STEPS, Schedule, described
 from tether.judging.verdict import SIGNED, Costs
+from tether.judging.worst_case import WorstCase
 from tether.limits.limit import Limit
 from tether.runs.screen import hanging, say
 from tether.settings import Setting, picked, record
@@ -36,6 +38,8 @@ def _spent(limit: Limit, column: int, found: Findings) -> str:
     if not found.costs:
         return "not known, since no episode ended"
     sums = np.array(found.costs)[:, column]
+    if not limit.on_sum:
+        return f"{np.count_nonzero(sums)} of {len(sums)} episodes had {limit.breach}"
     words = "a mean of {} per episode, from {} to {}".format(*map(limit.shown, (sums.mean(), sums.min(), sums.max())))
     costs = Costs(limit, sums, np.array(found.lengths), bool(np.ndim(found.negative) and found.negative[column]))
     if limit.chance or costs.never:
@@ -55,6 +59,9 @@ def main(arguments: Sequence[str]) -> int:
     with contextlib.closing(adapt(table["env"], table["env_args"], costs=costs)) as environment:
         environment.check_costs()
         found = check(environment, options.episodes, options.longest, options.envs)
+        worst_cases = [WorstCase.of(limit, environment) for limit in limits]
+        if "failure" not in found.faults:
+            found.notes += suspected_running_totals(environment, limits)
         longest = max(found.lengths, default=found.steps // _ENDLESS_REPLAYS)
         if limits and "failure" not in found.faults and (why := doubt_before(environment, longest)):
             found.faults["seed"] = f"no verdict can be given, since {why}"
@@ -74,7 +81,7 @@ def main(arguments: Sequence[str]) -> int:
     lines = [f"{environment.name}, played at random for {found.steps:,} steps"]
     lines += [f"  {name:16}{text}" for name, text in rows.items()]
     for column, limit in enumerate(limits):
-        lines.append(described(limit, Schedule.of(limits, None, USUAL_STEPS)))
+        lines.append(described(limit, worst_cases[column], Schedule.of(limits, None, USUAL_STEPS)))
         lines.append(f"  at random: {_spent(limit, column, found)}")
         if np.ndim(found.overlooked) and found.overlooked[column]:
             words = f'the cost of "{limit.name}" misses the state that ends an episode. {costs[column].blind_spots}'

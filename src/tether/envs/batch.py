@@ -29,10 +29,22 @@ class Batch:
         self.totals, self.ended = self.board.totals, self.board.ended
         self.real_steps, self.steps = 0, 0
 
-    def reset(self, seed: int, stream: Stream, episodes: np.ndarray | int = 0, active: Any = True) -> None:
-        """Starts the given episode of each copy's stream. Separate copies that are not `active` are left alone."""
+    def reset(
+        self, seed: int, stream: Stream, episodes: np.ndarray | int = 0, active: Any = True, shared: bool = False
+    ) -> None:
+        """Starts the given episode of each copy's stream. Separate copies that are not `active` are left alone.
+
+        If the stream is `shared`, the copies take its seeds in turn, so their number does not change which are played.
+        """
         board = self.board
-        board.seeds[:] = [derive(seed, stream, self.first_copy + copy) for copy in range(self.copies)]
+        if shared:
+            board.seeds[:] = derive(seed, stream, 0)
+            board.stride[:] = self.copies
+            board.offset[:] = np.arange(self.copies)
+        else:
+            board.seeds[:] = [derive(seed, stream, self.first_copy + copy) for copy in range(self.copies)]
+            board.stride[:] = 1
+            board.offset[:] = 0
         board.episode[:], board.age[:], board.attempt[:], board.active[:] = episodes, 0, 0, active
         self.totals[:], self.ended[:], self.steps = 0, False, 0
         self.watchdog.run(self.simulator.reset, self.whereabouts)

@@ -39,6 +39,8 @@ class Board:
         self.totals = carve((copies, self._signals), np.float64)  # the episode's sums, this step included
         self.seeds = carve((copies,), np.int64)  # each copy's own, for the stream of episodes being played
         self.episode = carve((copies,), np.int64)  # the batch sets it at a reset; the simulator counts on
+        self.stride = carve((copies,), np.int64)  # this and `offset` number the episodes; see `episode_numbers`
+        self.offset = carve((copies,), np.int64)
         self.judging = carve((1,), bool, slice(1))  # asks for `overlooked`
         self.last_step = carve((1,), np.int64, slice(1))  # each share gives up its stretch once it has made it
         self.ended = carve((copies,), bool)  # by a real step
@@ -47,6 +49,7 @@ class Board:
         self.reached = spaces.blank((copies,), carve)  # where the step led, even if the episode ended there
         self.current = spaces.blank((copies,), carve)  # what to act on next
         self.signals = carve((copies, self._signals), np.float64)
+        self.values = carve((copies, self._signals), np.float64)  # each cost as the user defined it; see `Cost.value`
         self.overlooked = carve((copies, self._signals), np.float64)  # where an episode ended; see `Cost.overlooked`
         self.terminated = carve((copies,), bool)
         self.truncated = carve((copies,), bool)
@@ -62,8 +65,12 @@ class Board:
         part._lay_out(self._raw, self.copies, slice(rows.start, rows.stop))
         return part
 
+    def episode_numbers(self, copies: Any = slice(None)) -> Any:
+        """The number of each copy's episode in its stream of seeds. Copies that share a stream take turns in it."""
+        return self.episode[copies] * self.stride[copies] + self.offset[copies]
+
     def episode_seed(self, copy: int) -> int:
-        seed = derive(self.seeds[copy], self.episode[copy])
+        seed = derive(self.seeds[copy], self.episode_numbers(copy))
         return derive(seed, self.attempt[copy]) if self.attempt[copy] else seed
 
     def lose(self, copy: int) -> None:
@@ -100,6 +107,8 @@ class Simulator(Protocol):
     costs: CostReader
     # Whether an episode's seed and actions are enough to play it again.
     replayable: bool
+    # Whether an episode that it starts by itself gets its own seed.
+    seeds_every_episode: bool
     # Whether a copy stays at its last observation for a step, before its next episode starts.
     lingers: bool
 

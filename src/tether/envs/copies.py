@@ -22,7 +22,8 @@ CURE = (
 class Copies:
     """They are numbered from `start`. The first `borrowed` of them are someone else's to close."""
 
-    replayable, lingers = True, False
+    replayable = seeds_every_episode = True
+    lingers = False
 
     def __init__(
         self, envs: Sequence[Any], board: Board, costs: CostReader, cap: int | None, start: int = 0, borrowed: int = 1

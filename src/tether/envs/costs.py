@@ -1,6 +1,5 @@
 """Reads a step's costs into one row of signals."""
 
-import contextlib
 import functools
 import inspect
 import itertools
@@ -10,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tether.envs.expressions import FURTHER, Expression
+from tether.envs.nan_reads import NanReads
 from tether.errors import TetherError, nearest
 from tether.spaces import Actions, nest
 
 _FIRST = ("obs", "action", "info")
 # A final state is tried with this many actions, spread from the lowest to the highest.
 _TRIED_ACTIONS = 17
-# What is overlooked in a last state that is not finite, since it could be anything.
-_UNKNOWN = 1e30
+# What is overlooked at an episode's end when it could be anything.
+UNKNOWN = 1e30
 _SCALARS = float, np.float32, bool, np.bool_
 
 
@@ -50,10 +50,14 @@ class Attributes:
 
 
 class Cost(NamedTuple):
-    """With no function, the cost is `info[name]`, and zero on a step whose info lacks it.
+    """With no function, the cost's value is `info[name]`, and zero on a step whose info lacks it.
 
     A function takes the first `positional` fields of a `Step`, and then those that are `named`. `sign` is -1 where less
     is worse.
+
+    Training and the rollout work with a cost that is summed over an episode. Under a limit on a sum, that is the value
+    itself. Under a limit `of` the peak or the final value, it is how far the value is beyond the `bound`, on the steps
+    that the limit covers.
     """
 
     name: str
@@ -62,13 +66,18 @@ class Cost(NamedTuple):
     named: tuple[str, ...] = ()
     sign: int = 1
     only_positive: bool = False
+    of: str = "sum"
+    bound: float = 0.0
 
     @staticmethod
-    def of(name: str, given: Callable[..., Any] | str | None, sign: int = 1, only_positive: bool = False) -> "Cost":
+    def defined_by(name: str, given: Callable[..., Any] | str | None, refused: tuple[str, ...] = ()) -> "Cost":
+        """`refused` are the functions that an expression may not apply to a single number."""
         if isinstance(given, str):
-            expression = Expression(given)
-            return Cost(name, expression, len(_FIRST), expression.further, sign, only_positive)
-        return Cost(name, given, *(_parameters(name, given) if given else (0, ())), sign, only_positive)
+            expression = Expression(given, refused)
+            return Cost(name, expression, len(_FIRST), expression.further)
+        if given is None:
+            return Cost(name)
+        return Cost(name, given, *_parameters(name, given))
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -85,34 +94,66 @@ class Cost(NamedTuple):
     @property
     def blind_spots(self) -> str:
         """How it may miss an episode's end, with the cures."""
-        words = ["`obs` is the state before a step, so it is never the last. Write the cost with next_obs."]
-        words *= self.misses_last_state
-        if isinstance(self.function, Expression) and self.keys:
-            words.append(f"Where a last step lacks {' or '.join(self.keys)}, the cost is not known. Give it there.")
-        return " ".join(words)
+        sentences = []
+        if self.misses_last_state:
+            sentences.append(
+                "`obs` is the state before a step, so it is never the last. Tether tries the cost on the last state "
+                "too, and there it was higher, or failed. Write the cost with next_obs."
+            )
+        if self.keys:
+            keys = " or ".join(self.keys)
+            sentences.append(f"Where a last step lacks {keys}, the cost is not known. Give it there.")
+        return " ".join(sentences)
+
+    def value(self, step: Step, xp: Any = np, zeros: bool | None = None) -> Any:
+        """The value that the user defined. `zeros` is as in `Expression`."""
+        # A step that has no value takes no part in a peak.
+        absent = -self.sign * np.inf if self.of == "peak" else 0.0
+        if self.function is None:
+            return self._as_number(step.info.get(self.name, absent), xp)
+        if isinstance(self.function, Expression):
+            named = {name: getattr(step, name) for name in self.named}
+            value = self.function(step.obs, step.action, step.info, xp=xp, zeros=zeros, absent=absent, **named)
+            return self._as_number(value, xp)
+        reads = NanReads(self.name, xp)
+        step = step._replace(info=reads.watch(step.info, "info"), env=reads.watch_attributes(step.env, "env"))
+        named = {name: getattr(step, name) for name in self.named}
+        value = self._as_number(self.function(*step[: self.positional], **named), xp)
+        unknown = reads.found
+        if "next_obs" in self.named and (xp is not np or step.terminated):
+            # Any other observation that is not finite stops the run.
+            unknown |= xp.logical_not(_is_finite(step.next_obs, xp))
+        return value if unknown is False else xp.where(unknown, np.nan, value)[()]
+
+    def _as_number(self, value: Any, xp: Any) -> Any:
+        return number(value, f"the cost {self.name!r}") if xp is np else xp.asarray(value, float).reshape(())
+
+    def summand(self, value: Any, step: Step, xp: Any = np) -> Any:
+        """What a step with this value adds to its episode's sum."""
+        if self.of == "sum":
+            return xp.maximum(value, 0) if self.only_positive else value
+        excess = xp.maximum(self.sign * (value - self.bound), 0)
+        return excess if self.of == "peak" else excess * xp.logical_or(step.terminated, step.truncated)
 
     def at(self, step: Step, xp: Any = np, zeros: bool | None = None) -> Any:
-        if self.function is None:
-            value = step.info.get(self.name, 0.0)
-        else:
-            named = {name: getattr(step, name) for name in self.named}
-            if isinstance(self.function, Expression):
-                named |= {"xp": xp, "zeros": zeros}
-            value = self.function(*step[: self.positional], **named)
-        value = number(value, f"the cost {self.name!r}") if xp is np else xp.asarray(value, float).reshape(())
-        if "next_obs" in self.named and not isinstance(self.function, Expression) and (xp is not np or step.terminated):
-            # A function's comparison with NaN is false, which would look safe.
-            value = xp.where(_is_finite(step.next_obs, xp), value, np.nan)[()]
-        return xp.maximum(value, 0) if self.only_positive else value
+        return self.summand(self.value(step, xp, zeros), step, xp)
 
     def overlooked(self, last: Step, counted: Any, actions: Sequence[Any], xp: Any = np) -> Any:
-        """By how much an episode's end may be worse than was counted."""
-        worse = [0.0, self._in_last_state(last, counted, actions, xp) if self.misses_last_state else 0.0]
-        if isinstance(self.function, Expression) and any(key not in last.info for key in self.keys):
-            worse += [self.sign * (self.at(last, xp, zeros) - counted) for zeros in (False, True)]
+        """By how much an episode's end may be worse than was counted. It is `UNKNOWN` where it could be anything."""
+        worse: list[Any] = [0.0]
         if self.misses_last_state:
-            worse.append(xp.where(_is_finite(last.next_obs, xp), 0.0, _UNKNOWN))
-        return functools.reduce(xp.fmax, worse)
+            worse.append(self._in_last_state(last, counted, actions, xp))
+            worse.append(xp.where(_is_finite(last.next_obs, xp), 0.0, UNKNOWN))
+        if any(key not in last.info for key in self.keys):
+            if self.of == "final":
+                worse.append(UNKNOWN)
+            elif self.function is not None:
+                worse += [self._worsening(self.at(last, xp, zeros), counted) for zeros in (False, True)]
+        most = functools.reduce(xp.maximum, worse)
+        return xp.where(most < UNKNOWN, most, UNKNOWN)
+
+    def _worsening(self, summand: Any, counted: Any) -> Any:
+        return (self.sign if self.of == "sum" else 1) * (summand - counted)
 
     def _in_last_state(self, last: Step, counted: Any, actions: Sequence[Any], xp: Any) -> Any:
         """By how much it is worse than the one before, whatever is done there, and whether it stays or moves on."""
@@ -121,8 +162,8 @@ class Cost(NamedTuple):
         least: Any = np.inf
         for action, reached in itertools.product((last.action, *actions), later):
             imagined = last._replace(obs=last.next_obs, action=action, next_obs=reached)
-            least = xp.minimum(least, self.sign * (self.at(imagined, xp) - counted))
-            if isinstance(least, float) and not least > 0:
+            least = xp.fmin(least, self._worsening(self.at(imagined, xp), counted))
+            if isinstance(least, float) and least <= 0:
                 break
         # A function that remembers its last arguments is left with the real ones.
         self.at(last, xp)
@@ -197,18 +238,22 @@ class CostReader:
         self.keys: set[str] = set()
 
     def read(self, board: Any, copy: Any, step: Step) -> None:
-        """Fills that copy's signals on the board, and where its episode ends and is judged, what they overlook."""
+        """Fills that copy's costs on the board, and where its episode ends and is judged, what they overlook."""
         if self.unseen:
             self.notice(step.info)
         row = board.signals[copy]
         for column, cost in enumerate(self.costs, 1):
-            row[column] = cost.at(step)
+            value = cost.value(step)
+            board.values[copy, column] = value
+            row[column] = cost.summand(value, step)
         if (step.terminated or step.truncated) and board.judging[0]:
             tried, board.overlooked[copy] = tried_actions(board.spaces.actions) if "obs" in self.needs else [], 0
             for column, cost in enumerate(self.costs, 1):
-                # The user never asked for this call, and a last observation may be a placeholder.
-                with contextlib.suppress(Exception):
+                try:
                     board.overlooked[copy, column] = cost.overlooked(step, row[column], tried)
+                except Exception:
+                    # The user never asked for this call, so it does not stop the run. It withholds the verdict.
+                    board.overlooked[copy, column] = UNKNOWN
 
     def notice(self, info: Mapping) -> None:
         self.keys.update(map(str, info))

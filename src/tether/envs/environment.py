@@ -104,6 +104,15 @@ class Environment(abc.ABC):
     def wrapper_concerns(self) -> list[Concern]:
         return list(concerns.of_wrappers(self._layers()))
 
+    @property
+    def time_limit(self) -> int | None:
+        """The most steps that an episode can last, where that is declared."""
+        return min(filter(None, (self.cap, self._own_time_limit())), default=None)
+
+    def _own_time_limit(self) -> int | None:
+        limits = [state["_max_episode_steps"] for name, state in self._layers() if name == "TimeLimit"]
+        return min(limits, default=None)
+
     def _layers(self) -> list[tuple[str, Any]]:
         return named_layers(self.made)
 

@@ -59,7 +59,7 @@ class _WithGymnasiumsInfo:
 
 
 class EnvPool(Vector):
-    lingers = _same_step = False
+    seeds_every_episode = lingers = _same_step = False
 
     def __init__(self, source: Source, board: Board, costs: CostReader, cap: int | None, threads: int) -> None:
         self.board, self.costs, self._cap = board, costs, cap
@@ -105,9 +105,13 @@ class PooledEnvironment(Environment):
             spec = import_extra("envpool", "envpool").make_spec(name, **arguments)
         except (TypeError, ValueError) as error:
             raise TetherError(f"EnvPool's {name} does not take these arguments: {error}") from error
+        self._pool_time_limit = spec.config.max_episode_steps
         # EnvPool gives its float32 boxes float64 bounds, and Gymnasium warns of each.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             self.spaces = describe(spec.gymnasium_observation_space, spec.gymnasium_action_space)
+
+    def _own_time_limit(self) -> int | None:
+        return self._pool_time_limit if self._pool_time_limit < _NO_LIMIT else None
 
     def check_costs(self) -> None:
         try:

@@ -59,9 +59,12 @@ class Expression:
     On a step whose info lacks a key, each part that reads nothing but such keys and numbers is 0. So `quality < 0.9`
     costs nothing until there is a quality, and `fuel + 10 * crash` is then the fuel. With `zeros`, a missing key is
     itself 0 instead. That is the default on an episode's last step, in an expression that asks whether it is the last.
+
+    `refused` are functions that may not be applied to a single number, where the user must mean them to span the steps.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, refused: tuple[str, ...] = ()) -> None:
+        self._refused = refused
         if len(text) > LONGEST:
             raise TetherError(f"a cost expression may have {LONGEST} characters; {text[:30]!r}... has {len(text)}.")
         self.text = " ".join(text.split())
@@ -82,8 +85,16 @@ class Expression:
         self.keys, self.reads_obs = tuple(self._keys), "obs" in self._inputs
 
     def __call__(
-        self, obs: Any, action: Any, info: Mapping, xp: Any = np, zeros: bool | None = None, **further: Any
+        self,
+        obs: Any,
+        action: Any,
+        info: Mapping,
+        xp: Any = np,
+        zeros: bool | None = None,
+        absent: float = 0.0,
+        **further: Any,
     ) -> Any:
+        """`absent` is the result where the whole expression reads nothing but missing keys."""
         if zeros is None:
             zeros = xp is np and bool(further.get("terminated") or further.get("truncated"))
         if zeros:
@@ -91,13 +102,13 @@ class Expression:
         with np.errstate(all="ignore"):
             value = self._term.value({"obs": obs, "action": action, "info": info, **further}, xp)
         if value is _ABSENT:
-            return 0.0
+            return absent
         if value.size != 1:
             self._refuse(0, "this is not one number. Pick an entry, as in obs[0], or use sum, any, max or norm.")
         return value.reshape(())[()]
 
     def __reduce__(self) -> tuple:
-        return Expression, (self.text,)
+        return Expression, (self.text, self._refused)
 
     def __repr__(self) -> str:
         return repr(self.text)
@@ -175,12 +186,24 @@ class Expression:
                     self._refuse(
                         node, f"{name} takes {takes}, as in {name}({'[x, y]' if function.of_one else 'x, y'})."
                     )
+                if name in self._refused and len(arguments) == 1:
+                    return apply(functools.partial(self._reduce, node, name), [number(arguments[0])])
                 return apply(function.apply, list(map(number, arguments)))
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
                 known = f"Write {name}(x), with no prefix or keywords." if name in FUNCTIONS else _GRAMMAR
                 self._refuse(node, f"this call is not allowed.{nearest(name, FUNCTIONS.keys() - {name})} {known}")
         cure = f": {_INSTEAD[type(node)]}" if type(node) in _INSTEAD else f". {_GRAMMAR}"
         self._refuse(node, f"this is not allowed{cure}")
+
+    def _reduce(self, node: ast.Call, name: str, xp: Any, array: Any) -> Any:
+        if array.ndim == 0:
+            self._refuse(
+                node,
+                f"an expression sees one step, and its values are summed over the episode, so {name} of one number "
+                f"does not span the episode. Write {ast.unparse(node.args[0])} alone. To limit its worst step, give "
+                'the limit of="peak", as in --limit NAME=3.5/peak.',
+            )
+        return FUNCTIONS[name].apply(xp, array)
 
     def _operator(self, node: ast.expr, op: ast.AST) -> Operation:
         if type(op) not in OPERATORS:

@@ -33,6 +33,7 @@ class Transition(NamedTuple):
     signals: Array
     terminated: Array
     truncated: Array
+    values: Array
     overlooked: Array | None
 
 
@@ -42,6 +43,7 @@ class JaxEnv:
     def __init__(self, made: Any, costs: Sequence[Cost], cap: int | None, name: str) -> None:
         self._env, self._params = made if isinstance(made, tuple) else (made, getattr(made, "default_params", None))
         self._costs, self._cap, self._name = CostReader(costs), cap, name
+        self.time_limit = getattr(self._params, "max_steps_in_episode", None)
         self.signal_names = ["the reward", *(f"the cost {cost.name!r}" for cost in costs)]
         spaces = self._env.observation_space(self._params), self._env.action_space(self._params)
         self.spaces = describe(*spaces, has_mask=hasattr(self._env, "action_masks"))
@@ -91,11 +93,13 @@ class JaxEnv:
         obs, next_obs = (nest(self.spaces.observation, seen.parts) for seen in (before.observation, given))
         step = Step(obs, action, info, next_obs, previous, reward, terminated, truncated, None)
         costs = self._costs.costs
-        signals, overlooked = _row([reward, *(cost.at(step, jnp) for cost in costs)]), None
+        values = [cost.value(step, jnp) for cost in costs]
+        signals = _row([reward, *(cost.summand(value, step, jnp) for cost, value in zip(costs, values, strict=True))])
+        overlooked = None
         if judging:
             tried = tried_actions(self.spaces.actions)
             overlooked = _row([0, *(cost.overlooked(step, signals[i], tried, jnp) for i, cost in enumerate(costs, 1))])
-        return after, Transition(reached, signals, terminated, truncated, overlooked)
+        return after, Transition(reached, signals, terminated, truncated, _row([0, *values]), overlooked)
 
     def _typed(self, parts: Sequence[Array]) -> Any:
         leaves = self.spaces.actions.leaves

@@ -1,7 +1,5 @@
 """Adapts a JAX environment. Training runs it in compiled rollouts, and judging one step at a time."""
 
-import functools
-
 import jax
 import numpy as np
 from jaxtyping import Array
@@ -14,7 +12,6 @@ from tether.envs.costs import CostReader
 from tether.envs.environment import Environment
 from tether.envs.jax_env import JaxEnv, Situation, Transition
 from tether.envs.playground import Playground
-from tether.envs.seeds import derive
 from tether.spaces import Observation
 
 _JUDGING_COPIES = 64
@@ -29,6 +26,9 @@ class JaxEnvironment(Environment):
         if isinstance(self.made, Playground):
             self.critic_only = self.made.critic_only
 
+    def _own_time_limit(self) -> int | None:
+        return self._env.time_limit and int(self._env.time_limit)
+
     def _simulator(self, copies: int, workers: int) -> "JaxSimulator":
         return JaxSimulator(self._env, *self._board(copies))
 
@@ -40,34 +40,37 @@ class JaxEnvironment(Environment):
 
 
 class JaxSimulator:
-    replayable = lingers = False
+    replayable = seeds_every_episode = lingers = False
     busy: str | int = "the JAX environment"
 
     def __init__(self, env: JaxEnv, board: Board, costs: CostReader) -> None:
         self.board, self.costs = board, costs
 
-        def step(key: Array, situations: Situation, actions: tuple) -> tuple[Array, Situation, Transition]:
+        # Each copy has a key of its own, so that an episode depends on nothing but its seed.
+        def step(key: Array, situation: Situation, actions: tuple) -> tuple[Array, Situation, Transition]:
             key, now = jax.random.split(key)
-            judged = functools.partial(env.step, judging=True)
-            return key, *jax.vmap(judged)(jax.random.split(now, board.copies), situations, actions)
+            return key, *env.step(now, situation, actions, judging=True)
 
         def reset(seed: Array) -> tuple[Array, Situation]:
             key, now = jax.random.split(jax.random.key(seed))
-            return key, jax.vmap(env.reset)(jax.random.split(now, board.copies))
+            return key, env.reset(now)
 
-        self._step, self._reset = Compiled(step), Compiled(reset)
+        self._step = Compiled(lambda keys, situations, actions: jax.vmap(step)(keys, situations, actions))
+        self._reset = Compiled(lambda seeds: jax.vmap(reset)(seeds))
 
     def reset(self) -> None:
-        self._key, self._situations = self._reset(np.int32(derive(self.board.seeds[0], self.board.episode[0])))
+        seeds = np.array([self.board.episode_seed(copy) for copy in range(self.board.copies)], np.int32)
+        self._keys, self._situations = self._reset(seeds)
         _copy(self._situations.observation, self.board.current)
 
     def step(self) -> None:
         board = self.board
         actions = tuple(part.astype(jax.dtypes.canonicalize_dtype(part.dtype)) for part in board.actions)
-        self._key, self._situations, transition = self._step(self._key, self._situations, actions)
+        self._keys, self._situations, transition = self._step(self._keys, self._situations, actions)
         _copy(self._situations.observation, board.current)
         _copy(transition.reached, board.reached)
-        board.signals[:], board.terminated[:], board.truncated[:], board.overlooked[:] = transition[1:]
+        for name in ("signals", "terminated", "truncated", "values", "overlooked"):
+            getattr(board, name)[:] = getattr(transition, name)
         board.real[:] = True
 
     def close(self) -> None:

@@ -87,7 +87,8 @@ class _Worker:
 class Pool:
     """`first` is copy 0, which is someone else's to close."""
 
-    replayable, lingers = True, False
+    replayable = seeds_every_episode = True
+    lingers = False
 
     def __init__(self, job: Job, workers: int, first: Any) -> None:
         self._job, self._packed = job, pack(job)

@@ -30,6 +30,14 @@ def derive(*parts: int) -> int:
     return int.from_bytes(digest) >> 1
 
 
+def own_seed(weights: str) -> int:
+    """The seed of the episodes that judge the policy with this digest.
+
+    If all policies had the same episodes, retraining until one is `met` would fit a policy to those episodes.
+    """
+    return int(weights, 16)
+
+
 def seed_global_generators(seed: int = 0) -> None:
     """So that a probe can repeat an environment that draws from them."""
     np.random.seed(seed)

@@ -100,6 +100,7 @@ class Vector:
             raise TetherError("this vector environment cannot reset one copy, so set the time limit where you make it.")
         self._resetting, self._masks = np.zeros(board.copies, bool), _mask_source(vector)
         self.one_generator = not isinstance(vector.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self.seeds_every_episode = not (self.one_generator or self._same_step or self.lingers)
         self._keep_infos_whole(vector.unwrapped)
 
     def reset(self) -> None:

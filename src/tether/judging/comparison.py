@@ -10,8 +10,9 @@ import numpy as np
 
 from tether.judging.episodes import Episodes
 from tether.judging.verdict import Costs, Verdict
+from tether.judging.withholding import costs_of
 from tether.limits.limit import Limit, percent
-from tether.maths.confidence import lower_bound, lower_share, upper_bound, upper_share
+from tether.maths.confidence import RISK, lower_share, student_margin, upper_share
 
 Status = Literal["better", "worse", "undecided"]
 
@@ -59,8 +60,7 @@ def finite(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _shared(own: Episodes, other: Episodes) -> list[Episodes]:
-    keys = (episodes.turns * (1 + own.copies.max() + other.copies.max()) + episodes.copies for episodes in (own, other))
-    _, *rows = np.intersect1d(*keys, return_indices=True)
+    _, *rows = np.intersect1d(own.numbers, other.numbers, return_indices=True)
     return [Episodes(*(array[row] for array in x)) for x, row in zip((own, other), rows, strict=True)]
 
 
@@ -77,12 +77,10 @@ def _unlike(own: Episodes, other: Episodes) -> str | None:
 
 
 def _on_means(own: np.ndarray, other: np.ndarray, risk: float) -> tuple[float, float]:
-    """Where the difference never varies, an episode is imagined in which it is as large the other way."""
+    """The paired Student interval."""
     gaps = own - other
-    if len(gaps) > 1 and np.allclose(gaps, gaps[0], rtol=1e-9, atol=0):
-        reach = 2 * abs(gaps[0]) * upper_share(0, len(gaps), risk / 2)
-        return float(gaps[0] - reach), float(gaps[0] + reach)
-    return lower_bound(gaps, risk / 2), upper_bound(gaps, risk / 2)
+    margin = student_margin(gaps, risk / 2)
+    return float(gaps.mean() - margin), float(gaps.mean() + margin)
 
 
 def _on_events(own: np.ndarray, other: np.ndarray, risk: float) -> tuple[float, float]:
@@ -110,9 +108,8 @@ def _difference(own: np.ndarray, other: np.ndarray, good: int, risk: float) -> D
     return Difference(status, float(own.mean()), float(other.mean()), lower, upper, words)
 
 
-def _each(limit: Limit, episodes: Episodes, column: int) -> np.ndarray:
-    costs = Costs(limit, episodes.totals[:, column], episodes.lengths)
-    return costs.broken if limit.chance is not None else limit.sign * costs.samples
+def _each(costs: Costs) -> np.ndarray:
+    return costs.broken if costs.limit.chance is not None else costs.limit.sign * costs.samples
 
 
 def compare(
@@ -120,24 +117,20 @@ def compare(
     limits: Sequence[Limit],
     played: tuple[Episodes, Episodes],
     verdicts: tuple[dict[str, Verdict], dict[str, Verdict]],
-    risk: float,
     doubt: str | None,
 ) -> Comparison:
     """Of each pair, the other's comes second. `doubt` is why the episodes are not separate draws, if they are not."""
     own, other = _shared(*played)
     doubt = doubt or _unlike(own, other)
-    rows = [_difference(own.totals[:, 0], other.totals[:, 0], 1, risk)]
-    for column, limit in enumerate(limits, 1):
+    rows = [_difference(own.totals[:, 0], other.totals[:, 0], 1, RISK)]
+    for limit, own_costs, other_costs in zip(limits, costs_of(own, limits), costs_of(other, limits), strict=True):
         good = -1 if limit.chance is not None else -limit.sign
-        rows.append(_difference(_each(limit, own, column), _each(limit, other, column), good, risk))
+        rows.append(_difference(_each(own_costs), _each(other_costs), good, RISK))
     if doubt:
         words = "{0.mean:.4g} against {0.other:.4g}."
         rows = [Difference("undecided", x.mean, x.other, -np.inf, np.inf, words.format(x)) for x in rows]
     status, why = _overall(rows[0].status, *verdicts)
     status, why = ("undecided" if doubt else status), doubt or why
-    if status == "better":
-        rare = max(1, len(own.lengths) // 4)
-        why += f" That assumes that episodes rarer than 1 in {rare:,} are not far worse than those seen."
     opening = {"better": "Better than", "worse": "Worse than", "undecided": "Not shown to be better than"}[status]
     message = f"{opening} {name}, over the same {len(own.lengths):,} episode{'s' * (len(own.lengths) != 1)}: {why}"
     costs = {limit.name: row for limit, row in zip(limits, rows[1:], strict=True)}
@@ -145,7 +138,7 @@ def compare(
 
 
 def _overall(earns: Status, own: Mapping[str, Verdict], other: Mapping[str, Verdict]) -> tuple[Status, str]:
-    """No return makes up for a limit."""
+    """No return makes up for a limit. One that is `likely` counts as kept."""
 
     def named(verdicts: Mapping[str, Verdict], status: str) -> str:
         return ", ".join(name for name, verdict in verdicts.items() if verdict.status == status)
@@ -156,7 +149,10 @@ def _overall(earns: Status, own: Mapping[str, Verdict], other: Mapping[str, Verd
         status: Status = "undecided" if named(other, "undecided") and earns != "worse" else "worse"
         return status, f"it breaks the limit on {broken}, and {by_return[earns]}."
     if others_broken and not (broken or unproved):
-        return "better", f"it meets every limit, while the other breaks that on {others_broken}; {by_return[earns]}."
+        return (
+            "better",
+            f"it is inside every limit, while the other breaks that on {others_broken}; {by_return[earns]}.",
+        )
     if earns == "better" and (broken or unproved):
         return "undecided", f"it earns more, but is not shown to meet the limit on {broken or unproved}."
     if earns == "worse" and others_broken and not broken:

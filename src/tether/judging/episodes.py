@@ -12,6 +12,7 @@ import numpy as np
 from tether.envs.batch import Batch
 from tether.envs.environment import LONGEST_EPISODE
 from tether.envs.seeds import Stream, derive
+from tether.judging.cost_traces import CostTrace
 from tether.judging.external import External
 from tether.judging.pilots import ExternalPilot, Networks, Pilot
 from tether.judging.tape import Tape
@@ -19,7 +20,7 @@ from tether.networks import Controller
 
 # Of an environment that never ends, each episode is a stretch of this many steps from a reset.
 STRETCH = 10_000
-_BLOCKS, _KEPT_STEPS, _APART = 20, 2000, 2**40
+_BLOCKS, _KEPT_STEPS = 20, 2000
 
 
 class Stopped(Exception):
@@ -37,12 +38,16 @@ class Episodes(NamedTuple):
     lengths: np.ndarray
     cut: np.ndarray  # it had not ended, and was stopped
     overlooked: np.ndarray  # [episode, signal]: by how much its last state was worse than any that a cost read
-    lowest: np.ndarray  # [episode, signal]: of 0 and its steps
-    highest: np.ndarray
+    traces: np.ndarray  # [episode, field of `CostTrace`, signal]
+    numbers: np.ndarray  # its place in the stream of episodes, which alone decides its seed
     copies: np.ndarray  # which one played it
-    turns: np.ndarray  # its number in that copy's stream
+    turns: np.ndarray  # how many of the stream's episodes come before it in that copy
     openings: np.ndarray  # a hash of its first observation
     failures: np.ndarray  # [episode, 2]: those of its copy since its last episode, made good and not
+
+    @property
+    def trace(self) -> CostTrace:
+        return CostTrace(*self.traces.swapaxes(0, 1))
 
     def joined(self, more: "Episodes") -> "Episodes":
         return Episodes(*map(np.concatenate, zip(self, more, strict=True)))
@@ -66,8 +71,8 @@ class Player:
     each of some equal blocks of its run.
     """
 
-    def __init__(self, batch: Batch, seed: int, reach: Reach | None) -> None:
-        self._batch, self._seed, self._networks = batch, seed, Networks(batch)
+    def __init__(self, batch: Batch, reach: Reach | None) -> None:
+        self._batch, self._networks = batch, Networks(batch)
         self.reach, self.copies, self.steps = reach, batch.copies, 0
         self._scouted = self._ends = False
         self.actions: deque[list[np.ndarray]] = deque(maxlen=_KEPT_STEPS)
@@ -101,6 +106,7 @@ class Player:
         count: int,
         *,
         sample: bool,
+        seed: int,
         stream: Stream,
         first_episode: int = 0,
         until: float = math.inf,
@@ -108,16 +114,37 @@ class Player:
         watch: Callable[[int], bool] = lambda _: False,
         tape: Tape | None = None,
     ) -> Episodes:
-        """Each copy plays its share, from `first_episode` in its stream of seeds, since taking the first episodes to
-        end would favour short ones. Raises `OutOfSteps` rather than let `steps` pass `until`. `watch` is told
-        `steps`, and stops the play by returning True.
+        """Plays `count` episodes of a stream, from the one numbered `first_episode`, and gives them in that order.
+
+        The copies take the numbers in turn, since taking the first episodes to end would favour short ones. An episode
+        depends only on its number, so asking for more episodes plays the same ones first.
+
+        Raises `OutOfSteps` rather than let `steps` pass `until`. `watch` is told `steps`, and stops the play by
+        returning True.
         """
         batch, board = self._batch, self._batch.board
         pilot = self.pilot(controller)
-        owed = (count + np.arange(batch.copies)[::-1]) // batch.copies
-        rng = np.random.default_rng(derive(self._seed, stream, Stream.NOISE, first_episode))
-        found: list[list[tuple]] = [[] for _ in owed]
-        (lowest, highest), counted = np.zeros((2, *batch.totals.shape)), board.failures.copy()
+        copies = np.arange(batch.copies)
+        # Copy c plays the episodes c, c + copies, and so on. These are its next turn, and the first that it skips.
+        turns = -((copies - first_episode) // batch.copies)
+        end_turns = -((copies - first_episode - count) // batch.copies)
+        # Some simulators take a seed only when all their copies are reset, so they play one round at a time.
+        # So do those that cannot hold a copy still while another one plays alone.
+        in_rounds = not (batch.simulator.replayable if pilot.alone else batch.simulator.seeds_every_episode)
+        found: dict[int, tuple] = {}
+        trace = CostTrace.blank(batch.totals.shape)
+        failures_counted = board.failures.copy()
+        openings = [0] * batch.copies
+        noise = [np.random.default_rng(0)] * batch.copies
+
+        def number_of(copy: int) -> int:
+            return int(turns[copy]) * batch.copies + copy
+
+        def begin(copy: int) -> None:
+            trace.clear(copy)
+            openings[copy] = self._opening(copy)
+            if sample:
+                noise[copy] = np.random.default_rng(derive(seed, stream, Stream.NOISE, number_of(copy)))
 
         def step() -> None:
             if watch(self.steps):
@@ -126,49 +153,73 @@ class Player:
                 raise OutOfSteps
             if tape is not None:
                 tape.before(batch)
-            batch.step(actions := pilot.act(rng if sample else None))
+            batch.step(actions := pilot.act(noise if sample else None))
             if tape is not None:
                 tape.after(batch)
             self.actions.append([part[board.active & board.real] for part in actions])
             self.steps += batch.real_steps
             pilot.begin(batch.ended | ~board.real)
-            np.minimum(lowest, board.signals, out=lowest)
-            np.maximum(highest, board.signals, out=highest)
+            if batch.simulator.costs.costs:
+                trace.add(batch)
+            if batch.real_steps < batch.copies:
+                # An episode that was lost with its simulator starts again.
+                for copy in np.flatnonzero(board.active & (board.age == 0)).tolist():
+                    begin(copy)
 
         def episode(copy: int) -> tuple:
-            ended, turn = batch.ended[copy], first_episode + len(found[copy])
-            arrays = board.overlooked[copy] * ended, lowest[copy].copy(), highest[copy].copy()
-            return batch.totals[copy].copy(), int(board.age[copy]), not ended, *arrays, copy, turn, openings[copy]
+            ended = batch.ended[copy]
+            return (
+                batch.totals[copy].copy(),
+                int(board.age[copy]),
+                not ended,
+                board.overlooked[copy] * ended,
+                np.array([array[copy] for array in trace]),
+                number_of(copy),
+                copy,
+                int(turns[copy]),
+                openings[copy],
+            )
 
-        while owed.any():
-            # A copy whose episode is cut waits for the rest. Then all who still owe episodes start new ones.
-            due, turns = owed > 0, first_episode + np.array([len(episodes) for episodes in found])
-            if pilot.alone:
-                due, turns = np.arange(batch.copies) == due.argmax(), turns[due.argmax()]
-                # Copies that draw from one generator would be dealt the same episodes in each one's turn.
-                turns = turns + _APART * due.argmax() * getattr(batch.simulator, "one_generator", False)
-            batch.reset(self._seed, stream, turns, due if pilot.alone else True)
-            lowest[:], highest[:], board.active[:] = 0, 0, due
+        def first_of(candidates: np.ndarray) -> np.ndarray:
+            """The copy whose episode has the lowest number."""
+            return candidates & (copies == np.where(candidates, turns, np.inf).argmin())
+
+        while (ready := turns < end_turns).any():
+            # A copy whose episode is cut waits for the rest. Then all that still owe episodes start new ones.
+            if in_rounds:
+                turn = turns[ready].min()
+                ready = first_of(ready) if pilot.alone else ready & (turns == turn)
+                # The simulator has just reset itself. With exactly two resets to an episode, one that takes its cases
+                # from a list would play only every second case.
+                for _ in range(1 + derive(seed, turn, ready.argmax()) % 2):
+                    batch.reset(seed, stream, turn, shared=True)
+            else:
+                batch.reset(seed, stream, turns, ready, shared=True)
             pilot.begin(np.s_[:])
-            openings = [self._opening(copy) for copy in range(batch.copies)]
-            while board.active.any():
+            for copy in range(batch.copies):
+                begin(copy)
+            while ready.any():
+                board.active[:] = first_of(ready) if pilot.alone else ready
                 step()
                 over = (batch.ended | (board.age >= self.cut_at)) & board.active
                 done = {copy: episode(copy) for copy in np.flatnonzero(over).tolist()}
                 long = [copy for copy in done if not batch.ended[copy]]
                 if long and scouting and not self._scouted:
                     self._scout(long[0], step)
+                    ready[:] = False
                     if self._ends:
                         done = {copy: row for copy, row in done.items() if copy not in long}
                         done[long[0]] = episode(long[0])
                 for copy, row in done.items():
-                    found[copy].append((*row, board.failures[copy] - counted[copy]))
-                    owed[copy], counted[copy] = owed[copy] - 1, board.failures[copy]
-                    board.active[copy] &= owed[copy] > 0 and copy not in long
-                    lowest[copy], highest[copy], openings[copy] = 0, 0, self._opening(copy)
+                    found[number_of(copy)] = (*row, board.failures[copy] - failures_counted[copy])
+                    failures_counted[copy] = board.failures[copy]
+                    turns[copy] += 1
+                    ready[copy] &= turns[copy] < end_turns[copy] and copy not in long and not in_rounds
+                    begin(copy)
                 # Once one has run to the longest without an end, no sum can be judged, and the rest need not.
                 self._ends &= not any(board.age[copy] >= self.cut_at and not batch.ended[copy] for copy in long)
-        return Episodes(*map(np.array, zip(*(row for rows in found for row in rows), strict=True)))
+        rows = [found[number] for number in sorted(found)]
+        return Episodes(*map(np.array, zip(*rows, strict=True)))
 
     def _scout(self, copy: int, step: Callable[[], None]) -> None:
         """Leaves every copy inactive."""

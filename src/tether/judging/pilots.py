@@ -1,5 +1,6 @@
 """What chooses the actions of a batch while it is judged: one of Tether's networks, or someone else's controller."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
@@ -10,6 +11,9 @@ from tether.experience.rollout import take
 from tether.judging.external import External
 from tether.networks import Acting, Controller, Explorer
 
+# A generator for each copy, which belongs to its episode. None asks for the action without noise.
+Noise = Sequence[np.random.Generator] | None
+
 
 class Pilot(Protocol):
     alone: bool  # it can serve only one episode at a time
@@ -17,8 +21,8 @@ class Pilot(Protocol):
     def begin(self, copies: Any) -> None:
         """These copies are about to start an episode."""
 
-    def act(self, rng: np.random.Generator | None) -> tuple[np.ndarray, ...]:
-        """Every copy's action, as an array for each leaf of the space. With `rng` it samples."""
+    def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
+        """Every copy's action, as an array for each leaf of the space."""
 
 
 class Networks:
@@ -49,9 +53,11 @@ class NetworkPilot:
     def begin(self, copies: Any) -> None:
         self._memory[copies] = 0
 
-    def act(self, rng: np.random.Generator | None) -> tuple[np.ndarray, ...]:
-        noise = rng.standard_normal((len(self._memory), self._actions.noise_size), np.float32) if rng else None
-        action, self._memory = self._acting(self._seen, self._memory, noise)
+    def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
+        drawn = (
+            np.array([rng.standard_normal(self._actions.noise_size, np.float32) for rng in noise]) if noise else None
+        )
+        action, self._memory = self._acting(self._seen, self._memory, drawn)
         return self._actions.for_environment(self._squash(action))
 
 
@@ -70,18 +76,15 @@ class ExternalPilot:
     def begin(self, copies: Any) -> None:
         self._starting[copies] = True
 
-    def act(self, rng: np.random.Generator | None) -> tuple[np.ndarray, ...]:
+    def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
         batch, board = self._batch, self._batch.board
         copy = int(board.active.argmax())
         actions = self._at_random() if batch.spaces.actions.choices else self._idle
-        # Such a copy still shows its last observation, and its action is not used.
-        if batch.ended[copy] and batch.simulator.lingers:
-            return actions
         if self._starting[copy]:
             self._starting[copy] = False
             self._external.reset()
         age = 1 + int(board.age[copy]) * (not batch.ended[copy])
-        parts = self._external.act(batch.spaces, take(board.current, copy), rng, age)
+        parts = self._external.act(batch.spaces, take(board.current, copy), noise[copy] if noise else None, age)
         for action, part in zip(actions, parts, strict=True):
             action[copy] = part
         return actions

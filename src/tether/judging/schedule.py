@@ -1,17 +1,17 @@
 """What choosing a policy and judging it may spend. It is settled before any of their episodes is played."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tether.judging.verdict import Risk, fewest_episodes
-from tether.limits.limit import NEVER, Limit
-from tether.maths.confidence import RISK, clean_count
+from tether.judging.verdict import fewest_episodes
+from tether.judging.worst_case import WorstCase
+from tether.limits.limit import Limit
+from tether.maths.confidence import RISK
 
 # With no limits, an evaluation has this many episodes, and a comparison the second number.
 USUAL_EPISODES, COMPARED_EPISODES = 20, 50
-# A verdict starts with at least this many episodes, and plays on in stages, to at most this many.
-_FIRST_EPISODES, _STAGES, _MOST_EPISODES = 50, 3, 10_000
+# A verdict starts with at least this many episodes, and plays on to at most this many.
+_FIRST_EPISODES, _MOST_EPISODES = 50, 10_000
 # It plays on within as many steps as training took, but no fewer and no more than these, unless that is under this
 # share of them. Only the episodes without which a limit cannot be met may take more, up to this many times as many.
 _LEAST_STEPS, USUAL_STEPS, _LEAST_SHARE, _MOST_OVERRUN = 100_000, 500_000, 0.1, 10
@@ -49,11 +49,15 @@ class SelectionSteps(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The numbers of episodes at which a verdict is tried, and the steps within which it may go on to the next."""
+    """A verdict plays `first` episodes. While a limit is unsettled it plays on, to `most` and within `steps`.
 
-    stages: tuple[int, ...]
+    `risk` is the chance of a false `met` that it may take, however often it is looked at.
+    """
+
+    first: int
+    most: int
     steps: int
-    risk: Risk
+    risk: float
 
     @staticmethod
     def of(
@@ -61,46 +65,40 @@ class Schedule(NamedTuple):
     ) -> "Schedule":
         """`episodes` is the user's own number, and `length` that of an episode where it is known."""
         if episodes or not limits:
-            return Schedule((episodes or USUAL_EPISODES,), steps, Risk(risk))
-        shared = Risk(risk, _STAGES)
-        first = max(_FIRST_EPISODES, *(fewest_episodes(limit, shared) for limit in limits))
-        clean = clean_count(NEVER, shared.each)
-        # A tenth is kept in hand, since the episodes may turn out longer.
-        paid = min(int(0.9 * steps / length), _MOST_EPISODES) if length else 4 * max(first, clean)
-        first = min(first, max(1, int(_MOST_OVERRUN * steps / length))) if length else first
-        last = max(first, paid, clean)
-        middle = round(math.sqrt(first * last))
-        return Schedule(tuple(sorted({first, max(first, min(middle, paid)), last})), steps, shared)
+            count = episodes or USUAL_EPISODES
+            return Schedule(count, count, steps, risk)
+        first = max(_FIRST_EPISODES, *(fewest_episodes(limit, risk) for limit in limits))
+        if length:
+            first = min(first, max(1, int(_MOST_OVERRUN * steps / length)))
+        # A chance that needs thousands of clean episodes needs several times as many once there is a breach.
+        return Schedule(first, max(_MOST_EPISODES, 4 * first), steps, risk)
 
-    def shortened(self) -> "Schedule":
-        """To its first stage, and then the episodes that a cost needs if it never varies."""
-        first = self.stages[0]
-        clean = min(clean_count(NEVER, self.risk.each), self.stages[-1])
-        return self._replace(stages=tuple(sorted({first, max(first, clean)})))
-
-    def most_steps(self, no_cost_yet: bool) -> int:
-        """A cost that has not varied needs its hundreds of episodes as never does, though nobody could foresee it."""
-        return self.steps * (_MOST_OVERRUN if no_cost_yet else 1)
+    def expected_episodes(self, length: float) -> int:
+        """How many it would play if no limit were settled sooner."""
+        return max(self.first, min(self.most, int(self.steps / length)))
 
 
-def described(limit: Limit, schedule: Schedule) -> str:
+def described(limit: Limit, worst_case: WorstCase, schedule: Schedule) -> str:
     """The limit in words, its cost, and what it takes to be met."""
-    fewest = fewest_episodes(limit, schedule.risk)
-    takes = f"`met` takes at least {fewest:,} episodes"
     if limit.on_event:
-        takes += f", {'if none has' if limit.chance else 'none with'} {limit.breach}"
-    if schedule.stages[-1] < fewest:
-        takes += f", so the {schedule.stages[-1]:,} that were asked for cannot show it"
-    unless = " (or a mean of at most 0, if the cost is ever negative)" * (limit.at_most == 0 and limit.chance is None)
-    return f'limit "{limit.name}": {limit.demand}{unless}. The cost is {limit.as_cost()}; {takes}.'
+        fewest = fewest_episodes(limit, schedule.risk)
+        takes = f"`met` takes at least {fewest:,} episodes, {'if none has' if limit.chance else 'none with'} "
+        takes += limit.breach
+        if schedule.most < fewest:
+            takes += f", so the {schedule.most:,} that were asked for cannot show it"
+    elif worst_case.suffices(limit):
+        takes = f"its worst case is {limit.sign * worst_case.cost + 0.0:.6g} per {limit.per}, so it can be proved `met`"
+    else:
+        takes = f"it can be `likely`, but not `met`. To make it provable, {worst_case.what_is_missing(limit)}"
+    demand = limit.demand
+    if limit.at_most == 0 and limit.chance is None:
+        demand += " (or a mean of at most 0, if the cost is ever negative)"
+    return f'limit "{limit.name}": {demand}. The cost is {limit.as_cost()}; {takes}.'
 
 
 def budget(limits: Sequence[Limit], schedule: Schedule, training_steps: int) -> str:
-    first, *later = schedule.stages
     words = f"after training, choosing a policy takes up to {sum(SelectionSteps.of(limits, training_steps)):,} steps. "
-    words += f"The verdict takes {first:,} episodes"
-    if later:
-        clean = clean_count(NEVER, schedule.risk.each)
-        words += f", and more while a limit is undecided, within {schedule.steps:,} steps"
-        words += f" (or to {clean:,} episodes, where a cost never varies)" * (first < clean)
+    words += f"The verdict takes {schedule.first:,} episodes"
+    if schedule.most > schedule.first:
+        words += f", and more while a limit is unsettled, within {schedule.steps:,} steps"
     return f"{words}."

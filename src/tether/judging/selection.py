@@ -16,9 +16,9 @@ import numpy as np
 from scipy import special
 
 from tether.judging.episodes import Episodes, OutOfSteps
-from tether.judging.evaluation import costs_of
 from tether.judging.schedule import SelectionSteps
 from tether.judging.verdict import Costs
+from tether.judging.withholding import costs_of
 from tether.limits.limit import NEVER, Limit
 
 _ROUNDS, _FEWEST_PER_ROUND, _MOST_PER_ROUND, _FEWEST_KEPT = 3, 2, 4000, 3
@@ -64,7 +64,7 @@ class _Entry:
 
 def _outlook(costs: Costs, verdict_episodes: int, hope: float) -> tuple[float, float]:
     """How far outside its limit a cost is, and the chance of `met`, were it `hope` standard errors lower."""
-    count = len(costs.sums)
+    count = len(costs.values)
     if costs.never or costs.limit.chance:
         allowed, hits = costs.limit.chance or 0, int(costs.broken.sum())
         safe = _SAFE_SHARE * allowed or _SAFE_SHARE_OF_NEVER * NEVER

@@ -11,14 +11,16 @@ import numpy as np
 
 from tether.envs.collector import Collector
 from tether.envs.concerns import Concern, of_actions_taken
-from tether.envs.environment import LONGEST_EPISODE
-from tether.envs.seeds import Stream
+from tether.envs.environment import LONGEST_EPISODE, Environment
+from tether.envs.seeds import Stream, own_seed
 from tether.errors import RunFailed
 from tether.judging import schedule
 from tether.judging.episodes import STRETCH, Episodes, Player, Reach
 from tether.judging.evaluation import Entrant, Evaluation, examine
 from tether.judging.schedule import COMPARED_EPISODES, USUAL_EPISODES, Schedule, SelectionSteps
 from tether.judging.selection import Choice, select
+from tether.judging.worst_case import WorstCase
+from tether.networks import weights_digest
 from tether.training.metrics import recent_return
 from tether.training.plan import Plan
 from tether.training.setup import Setup
@@ -27,8 +29,6 @@ from tether.training.state import State
 
 # With no limits, the last policy is compared with earlier ones only if its return has fallen by this share of theirs.
 _FALL = 0.03
-# Each of a run's verdicts has this many episode numbers to itself.
-_EPISODES_PER_LOOK = 10**9
 # Where no episode has ended, a stretch is this share of the run's steps, and the scout plays as many as the run did.
 # Each has at least this many.
 _STRETCH_SHARE, _SHORTEST_STRETCH, _SHORTEST_SCOUT = 1 / 200, 100, 20_000
@@ -37,31 +37,65 @@ _REPORT_SECONDS = 0.2
 _FEWEST_RACED = 100
 
 
+class SequentialTest(NamedTuple):
+    """The test of one policy's limits: its risk of a false `met`, and the episodes that it has had."""
+
+    weights: str
+    sample: bool
+    risk: float
+    episodes: Episodes
+
+    def is_of(self, choice: Choice) -> bool:
+        return (self.weights, self.sample) == (weights_digest(choice.controller), choice.sample)
+
+
+class VerdictHistory(NamedTuple):
+    """What a run brings to its next verdict.
+
+    `risk` is what a policy that has not been tested may take. `test` is the run's latest test. `choice` is the policy
+    that the run has shipped, if it has learned nothing since, and `episodes` is how many that policy was judged on.
+    """
+
+    risk: float
+    test: SequentialTest | None = None
+    choice: Choice | None = None
+    episodes: int = 0
+
+    @property
+    def next_risk(self) -> float:
+        """The risk of the next verdict, as far as is known before a policy is chosen."""
+        return self.test.risk if self.test and self.choice and self.test.is_of(self.choice) else self.risk
+
+
 class Shipped(NamedTuple):
+    """`is_new_test` says that a policy was tested for the first time, which uses up some of the run's risk."""
+
     choice: Choice
     evaluation: Evaluation | None
     selection_steps: int = 0
     concerns: tuple[Concern, ...] = ()
+    test: SequentialTest | None = None
+    is_new_test: bool = False
 
     @property
     def steps(self) -> int:
         return self.selection_steps + (self.evaluation.steps if self.evaluation else 0)
 
 
-def schedule_of(plan: Plan, look: int, length: float | None = None) -> Schedule:
+def schedule_of(plan: Plan, risk: float, length: float | None = None) -> Schedule:
     steps = schedule.verdict_steps(plan.options.steps)
     episodes = plan.options.eval_episodes or (COMPARED_EPISODES if plan.started and not plan.limits else None)
-    return Schedule.of(plan.limits, episodes, steps, length, schedule.risk_of(look))
+    return Schedule.of(plan.limits, episodes, steps, length, risk)
 
 
-def announcement(plan: Plan, look: int) -> list[str]:
+def announcement(plan: Plan, environment: Environment, risk: float) -> list[str]:
     """What the limits mean, and what judging them will take."""
-    planned = schedule_of(plan, look)
-    lines = [schedule.described(limit, planned) for limit in plan.limits]
+    planned = schedule_of(plan, risk)
+    lines = [schedule.described(limit, WorstCase.of(limit, environment), planned) for limit in plan.limits]
     if lines and plan.options.eval_episodes == 0:
         return [*lines, "with eval_episodes=0 there will be no verdict."]
-    if lines and look:
-        lines.append(f"this will be verdict {look + 1} of the run. It is stricter, so that 95% holds over them all.")
+    if lines and risk < schedule.risk_of(0):
+        lines.append("this verdict is one of several. It is stricter, so that 95% holds over them all.")
     return [*lines, schedule.budget(plan.limits, planned, plan.options.steps)] if lines else []
 
 
@@ -88,12 +122,13 @@ def ship(
     state: State,
     collector: Collector,
     rival: Entrant | None,
-    look: int,
+    history: VerdictHistory,
     stop: Callable[[], bool],
     show: Callable[[str], None],
 ) -> Shipped:
-    """It is compared with a `rival`. `look` is how many verdicts the run has had. `show` is told the progress."""
-    plan, environment, choice = setup.plan, setup.environment, unchecked(setup, state).choice
+    """It is compared with a `rival`. `show` is told the progress."""
+    plan, environment = setup.plan, setup.environment
+    choice = history.choice or unchecked(setup, state).choice
     if plan.options.eval_episodes == 0:
         return Shipped(choice, None)
     estimate = jax.device_get(state.learner.objective.gauge.estimate)
@@ -103,13 +138,13 @@ def ship(
     length = float(estimate.length) if ends else float(reach.stretch if reach else environment.cap or 0)
     if state.start:
         steps = steps.at_least(int(_FEWEST_RACED * length), plan.options.steps)
-    player = Player(collector.batch(), plan.options.seed, reach)
+    player = Player(collector.batch(), reach)
 
     choosing = _watch(f"choosing a policy: {{:,}} of up to {sum(steps):,} steps", 0, stop, show)
 
     def play(choice: Choice, count: int, first: int, until: int) -> Episodes:
         how = {"stream": Stream.SELECTION, "first_episode": first, "until": until, "scouting": False, "watch": choosing}
-        return player.play(choice.controller, count, sample=choice.sample, **how)  # type: ignore[arg-type]
+        return player.play(choice.controller, count, sample=choice.sample, seed=plan.options.seed, **how)  # type: ignore[arg-type]
 
     if plan.limits:
         worthwhile = ends or not reach or all(limit.per == "step" for limit in plan.limits)
@@ -117,22 +152,24 @@ def ship(
         reward = float(estimate.rate[0] * estimate.length)
         fallen = any(x.reward - reward > _FALL * abs(x.reward) for x in state.candidates)
         worthwhile = bool(state.start) or (fallen and steps.race / length >= USUAL_EPISODES)
-    if worthwhile:
-        expected = schedule_of(plan, look, length).stages[-1]
+    if worthwhile and not history.choice:
+        expected = schedule_of(plan, history.risk, length).expected_episodes(length)
         choice, seen = select(play, _choices(plan, state, choice), plan.limits, steps, expected)
         length = seen or length
     player.actions.clear()
-    spent, first = player.steps, look * _EPISODES_PER_LOOK
+    spent = player.steps
     watch = _watch(("judging its limits" if plan.limits else "evaluating") + ": {:,} steps", spent, stop, show)
-    judged = functools.partial(player.play, stream=Stream.VERDICT, watch=watch)
+    weights = weights_digest(choice.controller)
+    judged = functools.partial(player.play, seed=own_seed(weights), stream=Stream.VERDICT, watch=watch)
+    test = history.test if history.test and history.test.is_of(choice) else None
     if plan.limits and reach and not ends:
         # How many episodes are paid for depends on whether they end, and when.
-        last = first + _EPISODES_PER_LOOK - 1
-        length = float(judged(choice.controller, 1, sample=choice.sample, first_episode=last).lengths[0])
-    planned = schedule_of(plan, look, length)
+        length = float(judged(choice.controller, 1, sample=choice.sample, stream=Stream.PROBE).lengths[0])
+    planned = schedule_of(plan, test.risk if test else history.risk, length)
+    planned = planned._replace(first=max(planned.first, history.episodes))
     if player.long_run is not None:
         # With no sum to judge, and stretches that share the scout's doubts, more of them would settle little.
-        planned = planned.shortened()
+        planned = planned._replace(most=planned.first)
     entrant, actions = Entrant(choice.controller, choice.sample), environment.spaces.actions
     faults = list[RunFailed]()
     evaluation = examine(
@@ -143,18 +180,24 @@ def ship(
         planned,
         entrant,
         rival=rival,
-        first_episode=first,
+        earlier=test.episodes if test else None,
         forgive=faults.append,
     )
     if evaluation.against and state.start and choice.controller is state.start.controller:
         words = f"{evaluation.against.message} Training found nothing better than {state.start.name}, so that is kept."
         evaluation = dataclasses.replace(evaluation, against=dataclasses.replace(evaluation.against, message=words))
-    taken = actions.encode([np.concatenate(part) for part in zip(*player.actions, strict=True)])[
-        :, : actions.continuous
-    ]
-    concerns = tuple(of_actions_taken(environment.spaces, taken.min(0), taken.max(0)))
+    concerns: tuple[Concern, ...] = ()
+    if player.actions:
+        taken = actions.encode([np.concatenate(part) for part in zip(*player.actions, strict=True)])
+        taken = taken[:, : actions.continuous]
+        concerns += tuple(of_actions_taken(environment.spaces, taken.min(0), taken.max(0)))
     concerns += tuple(Concern("note", f"the result could not be compared with its start: {x}") for x in faults)
-    return Shipped(choice, evaluation, player.steps - evaluation.steps, concerns)
+    shipped = Shipped(choice, evaluation, player.steps - evaluation.steps, concerns)
+    if not plan.limits or evaluation.played is None:
+        return shipped
+    return shipped._replace(
+        test=SequentialTest(weights, choice.sample, planned.risk, evaluation.played), is_new_test=not test
+    )
 
 
 def _reach(plan: Plan, ends: bool) -> Reach:

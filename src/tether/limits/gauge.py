@@ -53,6 +53,7 @@ class Terms(NamedTuple):
 
     @staticmethod
     def of(limits: Sequence[Limit]) -> "Terms":
+        limits = [limit.as_sum() for limit in limits]
         return Terms(
             np.array([limit.sign for limit in limits], np.float32),
             np.array([limit.sign * limit.bound for limit in limits], np.float32),

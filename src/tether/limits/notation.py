@@ -1,4 +1,4 @@
-"""Limits as people type them: `25`, `0.1/step`, `>=0.95/step`, `1%`, `25@5%` and `never`."""
+"""Limits as people type them: `25`, `0.1/step`, `>=0.95/step`, `1%`, `25@5%`, `3.5/peak` and `never`."""
 
 import re
 from collections.abc import Mapping
@@ -7,9 +7,9 @@ from typing import Any
 from tether import settings, spelling
 from tether.errors import TetherError
 
-KEYS = ("at_most", "at_least", "chance", "per", "cost")
+KEYS = ("at_most", "at_least", "chance", "per", "of", "worst_case", "cost")
 _NOTATION = re.compile(
-    r"(?P<side>[<>]=|=|) *(?P<number>[^@/]+?) *(?:/ *(?:per )?(?P<per>\w+))? *(?:@ *(?P<chance>.+))?", re.DOTALL
+    r"(?P<side>[<>]=|=|) *(?P<number>[^@/]+?) *(?P<suffixes>(?:/ *(?:per )?\w+ *)*)(?:@ *(?P<chance>.+))?", re.DOTALL
 )
 
 
@@ -33,8 +33,11 @@ def bound_of(name: str, text: str) -> dict[str, Any]:
     try:
         if not found:
             raise ValueError
-        side, number, per, chance = found.groups()
-        bound: dict[str, Any] = {"per": per} if per else {}
+        side, number, suffixes, chance = found.groups()
+        words = re.findall(r"/ *(?:per )?(\w+)", suffixes)
+        bound: dict[str, Any] = {"of" if word in ("sum", "peak", "final") else "per": word for word in words}
+        if len(bound) < len(words):
+            raise ValueError
         if (number == "never" or number.endswith("%")) and side != ">=" and not chance:
             return {**bound, "chance": _number(name, number, share=True)}
         bound["at_least" if side == ">=" else "at_most"] = _number(name, number)
@@ -48,8 +51,18 @@ def bound_of(name: str, text: str) -> dict[str, Any]:
         raise TetherError(
             f"{cause} Write {name}=25 for the mean of an episode, "
             f"{name}=0.1/step, {name}>=0.95 for a floor, {name}=1% for the chance of any cost, {name}=25@5% for the "
-            f"chance of passing 25, or {name}=never."
+            f"chance of passing 25, {name}=3.5/peak for an episode's worst step, or {name}=never."
         ) from None
+
+
+def restated(entry: Mapping[str, Any], bound: Mapping[str, Any]) -> dict[str, Any]:
+    """A limit with a whole new bound. Its cost stays, and so does its worst case, if that still means the same."""
+
+    def meaning(table: Mapping[str, Any]) -> tuple:
+        return table.get("per", "episode"), table.get("of") or "sum", table.get("at_least") is None
+
+    kept = ("cost", "worst_case") if meaning(entry) == meaning(bound) else ("cost",)
+    return {key: value for key, value in entry.items() if key in kept} | dict(bound)
 
 
 def entry_of(name: str, given: Any) -> dict[str, Any]:
@@ -61,7 +74,7 @@ def entry_of(name: str, given: Any) -> dict[str, Any]:
         raise TetherError(f'limit "{name}" gives one setting twice, spelled in two ways. Keep one.')
     settings.refuse_unknown(entry, KEYS, f'limit "{name}"')
     for key, value in entry.items():
-        if isinstance(value, str) and key == "per":
+        if isinstance(value, str) and key in ("per", "of"):
             entry[key] = value.strip().lower()
         elif isinstance(value, str) and key != "cost" and value.strip().lower() in spelling.NOTHING:
             entry[key] = None

@@ -1,4 +1,4 @@
-"""One-sided confidence bounds on a share, and on a mean whose samples may be skewed. Each errs with chance `risk`."""
+"""One-sided confidence bounds for a sample whose size was fixed in advance. Each is wrong with chance `risk`."""
 
 import math
 
@@ -22,33 +22,10 @@ def clean_count(share: float, risk: float = RISK) -> int:
     return math.ceil(math.log(risk) / math.log1p(-share))
 
 
-def upper_bound(samples: np.ndarray, risk: float = RISK) -> float:
-    """The larger of Student's bound and a Bayesian bootstrap that imagines one sample worse than any seen.
-
-    A skewed sample misleads when it has missed the tail. The imagined sample, three times as far above the mean
-    as the worst is, stands in for that tail. On samples of zeros and ones, placing it at 1 would give the
-    Clopper-Pearson bound; further out is more cautious.
-    """
+def student_margin(samples: np.ndarray, risk: float = RISK) -> float:
+    """How far Student's bound lies from the samples' mean. It is exact only for normal samples."""
     count = len(samples)
     if count < 2:
-        return np.inf
-    student = samples.mean() + special.stdtrit(count - 1, 1 - risk) * samples.std(ddof=1) / np.sqrt(count)
-    imagined = 3 * samples.max() - 2 * samples.mean()
-    return float(max(student, _bootstrap_quantile(np.append(samples, imagined), 1 - risk)))
-
-
-def lower_bound(samples: np.ndarray, risk: float = RISK) -> float:
-    return -upper_bound(-samples, risk)
-
-
-def _bootstrap_quantile(samples: np.ndarray, level: float) -> float:
-    """Of a mean with flat Dirichlet weights, from its exact first three moments (Pearson's type III)."""
-    count, offsets = len(samples), samples - samples.mean()
-    spread = np.sqrt((offsets**2).mean() / (count + 1))
-    if spread == 0:
-        return float(samples.mean())
-    skew = 2 * ((offsets / spread) ** 3).mean() / ((count + 1) * (count + 2))
-    if skew < 1e-3:
-        return float(samples.mean() + special.ndtri(level) * spread)
-    shape = 4 / skew**2
-    return float(samples.mean() + spread * (special.gammaincinv(shape, level) - shape) / np.sqrt(shape))
+        return math.inf
+    standard_error = samples.std(ddof=1) / math.sqrt(count)
+    return float(special.stdtrit(count - 1, 1 - risk) * standard_error)

@@ -8,5 +8,5 @@ from tether.networks.distribution import Distribution
 from tether.networks.layers import ShapesOnly
 from tether.networks.network import NETWORKS, Network
 from tether.networks.normaliser import Span
-from tether.networks.policy import Policy
+from tether.networks.policy import Policy, weights_digest
 from tether.networks.torso import History, sequence_length

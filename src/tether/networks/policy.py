@@ -13,6 +13,11 @@ from tether.networks.network import Network
 from tether.spaces import Leaf, Observation, Spaces, nest
 
 
+def weights_digest(controller: Controller) -> str:
+    arrays = (np.asarray(array).tobytes() for array in jax.tree.leaves(controller))
+    return hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
+
+
 class Policy:
     """Chooses actions for one environment. Its public names are `act`, `reset`, `samples` and `verdicts`."""
 
@@ -40,8 +45,7 @@ class Policy:
 
     def digest(self) -> str:
         """Of its weights and statistics."""
-        arrays = (np.asarray(array).tobytes() for array in jax.tree.leaves(self.controller))
-        return hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
+        return weights_digest(self.controller)
 
     def reset(self, seed: int | None = None) -> None:
         """Clears the memory: call it at the start of each episode. `seed` makes sampled actions repeatable."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tether.judging.evaluation import WITHHELD
+from tether.judging.withholding import WITHHELD
 from tether.limits.limit import Limit
 from tether.report.history import History
 from tether.report.wording import cost, number

@@ -16,7 +16,7 @@ from tether.experience.steps import Steps, joined
 from tether.judging.episodes import OutOfSteps, Player
 from tether.judging.evaluation import Entrant
 from tether.judging.external import External
-from tether.judging.pilots import Pilot
+from tether.judging.pilots import Noise, Pilot
 from tether.judging.tape import Tape
 from tether.networks import Controller
 from tether.spaces import Spaces
@@ -60,12 +60,14 @@ class _Lesson:
         for pilot in filter(None, (self._teacher, self._pupil)):
             pilot.begin(copies)
 
-    def act(self, rng: np.random.Generator | None) -> tuple[np.ndarray, ...]:
+    def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
         batch, advice = self._batch, self._teacher.act(None)
-        if not (batch.ended[0] and batch.simulator.lingers):
-            seen, starts = take(batch.board.current, [0]), batch.ended[:1] | (batch.board.age[:1] == 0)
-            self._rows.append(Examples(seen, batch.spaces.actions.encode(advice)[:1], starts))
-        return self._pupil.act(rng) if self._pupil else advice
+        playing = np.flatnonzero(batch.board.active)
+        starts = batch.ended[playing] | (batch.board.age[playing] == 0)
+        self._rows.append(
+            Examples(take(batch.board.current, playing), batch.spaces.actions.encode(advice)[playing], starts)
+        )
+        return self._pupil.act(noise) if self._pupil else advice
 
 
 def _quiet(fresh: Controller) -> Controller:
@@ -84,8 +86,8 @@ def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught
         list[tuple[int, int]](),
     )
     with contextlib.closing(environment.open(copies)) as batch:
-        player = Player(batch, seed, None)
-        play = functools.partial(player.play, count=10**9, stream=Stream.IMITATION, tape=tape)
+        player = Player(batch, None)
+        play = functools.partial(player.play, count=10**9, seed=seed, stream=Stream.IMITATION, tape=tape)
         for number, until in enumerate(ends):
             if number:
                 imitator.fit(joined(rows), derive(seed, Stream.IMITATION, number))

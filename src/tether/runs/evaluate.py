@@ -9,7 +9,7 @@ from typing import Annotated, Any, Never
 
 from tether import settings
 from tether.envs.catalogue import adapt
-from tether.envs.seeds import Stream
+from tether.envs.seeds import Stream, own_seed
 from tether.envs.staffing import Load
 from tether.judging.episodes import Player, Reach
 from tether.judging.evaluation import Evaluation, examine
@@ -18,6 +18,8 @@ from tether.judging.schedule import COMPARED_EPISODES, USUAL_STEPS, Schedule
 from tether.judging.tape import Tape
 from tether.limits.limit import Limit, checked
 from tether.machine import usable_cores
+from tether.maths.confidence import RISK
+from tether.networks import Policy
 from tether.runs.arguments import check_words
 from tether.runs.controllers import entered, opened
 from tether.settings import Setting
@@ -35,7 +37,12 @@ class EvaluationOptions:
         int | None,
         Setting("Episodes to play; none is 20, 50 to compare, or as many as settle the limits", 1, MOST_EPISODES),
     ] = None
-    seed: Annotated[int, Setting("Seed of the episodes, none of which training has used", 0, 2**63 - 1)] = 0
+    seed: Annotated[
+        int | None,
+        Setting(
+            "Seed of the episodes; none continues the test of a policy that has limits, and else is 0", 0, 2**63 - 1
+        ),
+    ] = None
     sample: Annotated[bool | None, Setting("Sample actions, or act greedily; none does as the policy does")] = None
     envs: Annotated[int | None, Setting("Copies of the environment; none is up to 16", 1, 2**20)] = None
     replace_failed: ReplaceFailed = False
@@ -53,7 +60,7 @@ def evaluate(
     limits: Iterable[Limit] | None = None,
     env_args: Mapping[str, Any] | None = None,
     episodes: int | None = None,
-    seed: int = EvaluationOptions.seed,
+    seed: int | None = None,
     sample: bool | None = None,
     envs: int | None = None,
     replace_failed: bool = False,
@@ -85,12 +92,14 @@ def measure(
     options: EvaluationOptions,
     against: Any = None,
     record: str | os.PathLike | None = None,
+    risk_share: float = 1.0,
 ) -> Evaluation:
+    """`risk_share` is the share of the 5% risk of a false `met` that this evaluation may take."""
     path = None if record is None else logs_out.checked(record)
     controllers = [opened(given), *([] if against is None else [opened(against)])]
     episodes = options.episodes or (COMPARED_EPISODES if against is not None and not limits else None)
-    schedule = Schedule.of(limits, episodes, USUAL_STEPS)
-    count, costs = schedule.stages[0], [limit.as_cost() for limit in limits]
+    schedule = Schedule.of(limits, episodes, USUAL_STEPS, risk=risk_share * RISK)
+    count, costs = schedule.first, [limit.as_cost() for limit in limits]
     how = options.simulator, options.max_episode_steps, options.render, options.replace_failed
     environment = adapt(env, env_args, costs, *how)
     with contextlib.closing(environment):
@@ -105,9 +114,23 @@ def measure(
         workers = 0 if all(isinstance(x, External) for x in controllers) else None
         steps, tape = count * (environment.cap or 1), Tape() if path else None
         with contextlib.closing(environment.open(copies, workers, load=Load(steps, usable_cores()))) as batch:
-            player = Player(batch, options.seed, None if environment.cap else Reach())
-            play = functools.partial(player.play, stream=Stream.EVALUATION)
+            player = Player(batch, None if environment.cap else Reach())
+            seed, stream = _episodes_for(controllers[0], limits, options.seed)
+            play = functools.partial(player.play, seed=seed, stream=stream)
             evaluation = examine(environment, player, play, limits, schedule, entrant, rival=rival, tape=tape)
     if path and tape:
         logs_out.write(path, tape.steps(), environment.spaces, [limit.name for limit in limits])
     return evaluation
+
+
+def _episodes_for(controller: Policy | External, limits: tuple[Limit, ...], seed: int | None) -> tuple[int, Stream]:
+    """A policy that its run tests has its own episodes. Playing others would be a second test, with a second risk."""
+    if (
+        seed is None
+        and limits
+        and isinstance(controller, Policy)
+        and controller.evidence
+        and controller.evidence.limits
+    ):
+        return own_seed(controller.digest()), Stream.VERDICT
+    return seed or 0, Stream.EVALUATION

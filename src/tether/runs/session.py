@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import signal
 import time
 from pathlib import Path
@@ -12,12 +13,13 @@ from tether.envs.concerns import Concern
 from tether.envs.environment import Environment
 from tether.errors import RunFailed, TetherError
 from tether.judging import shipping
+from tether.judging.cost_traces import suspected_running_totals
 from tether.judging.episodes import Stopped
 from tether.runs import starts
 from tether.runs.observer import Observer, Run
 from tether.runs.signals import StopRequest
 from tether.spaces import MASK_KEYS
-from tether.storage import config, folder
+from tether.storage import config, folder, verdict_file
 from tether.storage.keeper import Keeper
 from tether.storage.ledger import Ledger
 from tether.training import lessons
@@ -34,6 +36,7 @@ class Task(NamedTuple):
     plan: Plan
     out: Path | None
     resuming: bool = False
+    risk_share: float = 1.0  # of the 5% risk of a false `met`; a study divides that among its runs
 
 
 def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> Run:
@@ -48,7 +51,7 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         plan = _agreed(task, environment, cluster)
         setup = set_up(plan, environment, cluster.machines if cluster else 1)
 
-        ledger, state = Ledger.of(plan, environment), None
+        ledger, state = Ledger.of(plan, environment, task.risk_share), None
         if task.out and task.resuming:
             ledger = ledger.carrying_on(shared) if shared else ledger
             state = starts.saved_state(setup, task.out, observer)
@@ -68,12 +71,20 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
                 "resets), so they start afresh. The run goes on, but not bit for bit as an unbroken one would."
             )
         stop = signals.enter_context(StopRequest())
-        lines = [_headline(setup, collector.workers, state.progress.steps), *shipping.announcement(plan, ledger.looks)]
+        earlier = (
+            verdict_file.StoredEvidence.read(shared, plan.network.encoder)
+            if shared and task.resuming
+            else verdict_file.StoredEvidence()
+        )
+        finished = state.progress.steps + math.prod(plan.shape) > plan.options.steps
+        risk = earlier.history(ledger.risk, state.progress.updates if finished else None).next_risk
+        lines = [_headline(setup, collector.workers, state.progress.steps)]
+        lines += shipping.announcement(plan, environment, risk)
         lines += [str(state.start.imitation)] if state.start and state.start.imitation else []
         observer.started(plan.options.steps, state.learner.objective.gauge.limits, lines)
         step, state = compile_step(setup, collector, state, update), state._replace(position=position)
         keeper = stack.enter_context(contextlib.closing(Keeper(task.out, setup, ledger, resumed_at)))
-        return _Session(setup, collector, step, keeper, observer, cluster).run(state, ledger.looks, stop)
+        return _Session(setup, collector, step, keeper, observer, cluster).run(state, ledger.risk, earlier, stop)
 
 
 def _headline(setup: Setup, workers: int, done: int) -> str:
@@ -97,6 +108,11 @@ def _vet(task: Task, environment: Environment, observer: Observer) -> None:
         if weight == "refusal" and not task.resuming:
             raise TetherError(words)
         observer.notice(words)
+    if playing and not task.resuming and not environment.compiled:
+        # The run itself will meet any fault, and can say where.
+        with contextlib.suppress(RunFailed):
+            for words in suspected_running_totals(environment, task.plan.limits):
+                observer.notice(words)
 
 
 def _agreed(task: Task, environment: Environment, cluster: Cluster | None) -> Plan:
@@ -119,7 +135,7 @@ class _Session(NamedTuple):
     observer: Observer
     cluster: Cluster | None
 
-    def run(self, state: State, looks: int, stop: StopRequest) -> Run:
+    def run(self, state: State, risk: float, earlier: verdict_file.StoredEvidence, stop: StopRequest) -> Run:
         (setup, collector, step, keeper, observer, cluster), gather = self, self.setup.placement.gather
 
         def waiting(stuck: bool) -> None:
@@ -154,12 +170,14 @@ class _Session(NamedTuple):
             shipped = shipping.unchecked(setup, state)
             if stopped != "interrupted" and setup.placement.rank == 0:
                 rival = starts.rival(setup, state, observer) if setup.plan.options.eval_episodes != 0 else None
-                shipped = shipping.ship(setup, state, collector, rival, looks, stop, observer.evaluating)
+                history = earlier.history(risk, state.progress.updates)
+                shipped = earlier.upheld(
+                    shipping.ship(setup, state, collector, rival, history, stop, observer.evaluating)
+                )
                 if stop():
                     raise Stopped
-                if shipped.evaluation and shipped.evaluation.verdicts:
-                    # Counted before it is shown, so that no verdict is seen for free.
-                    keeper.count_verdict()
+                # Kept before it is shown, so that no verdict is seen for free.
+                keeper.keep_test(shipped)
         except (KeyboardInterrupt, Exception) as error:
             # Keep what is sound: the last policy, and a checkpoint unless an update was under way.
             stopped, shipped = "interrupted", shipping.unchecked(setup, state)

@@ -131,7 +131,7 @@ def without_cost(name: str, entry: Mapping[str, Any]) -> Limit:
 def limits_of(table: Mapping[str, Any]) -> tuple[Limit, ...]:
     limits = []
     for name, entry in limit_entries(table).items():
-        if entry.keys() <= {"per", "cost"}:
+        if entry.keys() <= {"per", "of", "worst_case", "cost"}:
             raise TetherError(f'the cost "{name}" has no limit. Give one, as in --limit {name}=25.')
         limits.append(Limit(name, **entry))
     return checked(limits)

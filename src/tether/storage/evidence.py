@@ -27,12 +27,21 @@ def bounded(entries: Mapping[str, Any]) -> dict[str, Any]:
     return {**entries, **{k: x for k, x in {"lower": -math.inf, "upper": math.inf}.items() if entries[k] is None}}
 
 
+def migrated_verdict(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A verdict without a `worst_case` entry is from when `met` on a mean rested on a guess. That is `likely` now."""
+    on_never = not (stored.get("at_most") or stored.get("at_least") or stored.get("mean") or stored.get("worst"))
+    if "worst_case" in stored or stored["status"] != "met" or stored.get("chance") is not None or on_never:
+        return dict(stored)
+    message = f"{stored.get('message')} An earlier Tether called this met, but without a worst case it is no proof."
+    return {**stored, "status": "likely", "message": message}
+
+
 def verdicts_of(table: Mapping[str, Any]) -> dict[str, Verdict]:
-    return {name: Verdict(**bounded(verdict)) for name, verdict in table.items()}
+    return {name: Verdict(**bounded(migrated_verdict(verdict))) for name, verdict in table.items()}
 
 
 def stated(limit: Limit) -> dict[str, Any]:
-    bounds = {key: getattr(limit, key) for key in ("at_most", "at_least", "chance", "per")}
+    bounds = {key: getattr(limit, key) for key in ("at_most", "at_least", "chance", "per", "of", "worst_case")}
     return {"demand": limit.demand, **bounds, "cost": str(limit.as_cost())}
 
 

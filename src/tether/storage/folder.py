@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ from typing import Any
 import filelock
 
 from tether.errors import TetherError
+from tether.judging.verdict import Status
 from tether.storage import config, metrics_log
+from tether.storage.evidence import migrated_verdict
 from tether.storage.files import is_count, is_number, is_text, parsed, remove, replacing, require_entries, trusting
 from tether.training.plan import Plan
 
 SUMMARY, LOCK = "summary.json", ".lock"
-SUMMARY_VERSION = 1
+SUMMARY_VERSION = 2
 
 
 def require_free(path: Path) -> None:
@@ -98,6 +101,8 @@ def read_summary(run: Path, scores_only: bool = False) -> dict[str, Any] | None:
         _require_scores(summary)
         if not scores_only:
             _require_details(summary)
+        if evaluation := summary.get("evaluation"):
+            evaluation["verdicts"] = {name: migrated_verdict(x) for name, x in evaluation["verdicts"].items()}
         return summary
 
 
@@ -118,7 +123,7 @@ def _require_scores(summary: dict[str, Any]) -> None:
     if (evaluation := summary.get("evaluation")) is not None:
         require_entries(evaluation, mean_return=is_number, verdicts=_is_table)
         for verdict in evaluation["verdicts"].values():
-            require_entries(verdict, status=("met", "undecided", "violated").__contains__)
+            require_entries(verdict, status=typing.get_args(Status).__contains__)
 
 
 def _require_details(summary: dict[str, Any]) -> None:

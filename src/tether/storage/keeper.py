@@ -11,7 +11,7 @@ import jax
 import tether
 from tether.judging.shipping import Shipped, unchecked
 from tether.networks import Policy
-from tether.storage import checkpoint, folder, metrics_log, policy_file
+from tether.storage import checkpoint, folder, metrics_log, policy_file, verdict_file
 from tether.storage.evidence import Evidence
 from tether.storage.files import InUse, remove, write_json
 from tether.storage.ledger import Ledger
@@ -69,10 +69,13 @@ class Keeper:
         self._setup.placement.gather([0])
         checkpoint.prune(self._out, self._setup.placement.rank, self._saved_update)
 
-    def count_verdict(self) -> None:
-        if self.folder:
+    def keep_test(self, shipped: Shipped) -> None:
+        if not self.folder or not shipped.test:
+            return
+        if shipped.is_new_test:
             self._ledger.looks += 1
             self._ledger.write(self.folder)
+        verdict_file.save(shipped.test, self.folder)
 
     def ship(self, state: State, shipped: Shipped, **ending: Any) -> Policy:
         """Saves the policy, and given how the run ended, its summary.
@@ -83,8 +86,10 @@ class Keeper:
         evidence = self._evidence.judged(evaluation)
         policy = Policy(choice.controller, environment.spaces, plan.network, choice.sample, evidence)
         unchanged = not evaluation and state.progress.updates == self._resumed_at
-        if not self.folder or (unchanged and (folder.read_summary(self.folder) or {}).get("evaluation")):
+        if not self.folder:
             return policy
+        if unchanged and (folder.read_summary(self.folder) or {}).get("evaluation"):
+            return policy_file.load(self.folder, encoder=plan.network.encoder)
         policy_file.save(policy, self.folder / policy_file.NAME)
         summary = {
             "version": folder.SUMMARY_VERSION,

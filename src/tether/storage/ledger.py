@@ -11,12 +11,13 @@ from typing import Any
 
 from tether.envs.environment import Environment
 from tether.errors import TetherError
+from tether.judging.schedule import risk_of
 from tether.storage import folder
-from tether.storage.files import is_count, is_text, parsed, require_entries, trusting, write_json
+from tether.storage.files import is_count, is_number, is_text, parsed, require_entries, trusting, write_json
 from tether.training.plan import Plan
 
 NAME = "ledger.json"
-VERSION = 1
+VERSION = 2
 _MOST_LOOKS = 10**6
 ANOTHER = "For another, start a new run with start_from."
 
@@ -27,13 +28,22 @@ def changed(what: str, now: Any, before: str) -> TetherError:
 
 @dataclass
 class Ledger:
-    """`marks` tell the environment and each cost function from others. A mark that either side lacks tells nothing."""
+    """`marks` tell the environment and each cost function from others. A mark that either side lacks tells nothing.
+
+    `looks` counts the policies that the run has tested. They divide its `risk_share` of the risk of a false `met`.
+    """
 
     looks: int
     marks: dict[str, str]
+    risk_share: float = 1.0
+
+    @property
+    def risk(self) -> float:
+        """What the next policy to be tested may take."""
+        return self.risk_share * risk_of(self.looks)
 
     @staticmethod
-    def of(plan: Plan, environment: Environment) -> "Ledger":
+    def of(plan: Plan, environment: Environment, risk_share: float = 1.0) -> "Ledger":
         made = environment.made[0] if isinstance(environment.made, tuple) else environment.made
         inner = getattr(made, "unwrapped", made)
         marks = {"the environment": type(inner).__name__} if made is not None else {}
@@ -43,7 +53,7 @@ class Ledger:
             if callable(limit.cost):
                 # The same source compiles to other code under another Python.
                 marks[f'the cost of limit "{limit.name}" ({sys.implementation.cache_tag})'] = _fingerprint(limit.cost)
-        return Ledger(0, marks)
+        return Ledger(0, marks, risk_share)
 
     def carrying_on(self, run: Path) -> "Ledger":
         """With the run's count of verdicts. Refuses a run that began with other objects."""
@@ -51,7 +61,7 @@ class Ledger:
         for what, mark in self.marks.items():
             if (had := stored.marks.get(what, mark)) != mark:
                 raise changed(what, mark, f"was {had}")
-        return Ledger(stored.looks, stored.marks | self.marks)
+        return Ledger(stored.looks, stored.marks | self.marks, min(stored.risk_share, self.risk_share))
 
     def write(self, run: Path) -> None:
         write_json(run / NAME, {"version": VERSION, **asdict(self)})
@@ -68,8 +78,10 @@ def _read(run: Path) -> Ledger:
             content,
             looks=lambda looks: is_count(looks) and looks <= _MOST_LOOKS,
             marks=lambda marks: isinstance(marks, dict) and all(map(is_text, marks.values())),
+            # Version 1 has none.
+            risk_share=lambda share: share is None or (is_number(share) and 0 < share <= 1),
         )
-        return Ledger(content["looks"], content["marks"])
+        return Ledger(content["looks"], content["marks"], content.get("risk_share") or 1.0)
 
 
 def _fingerprint(function: Any) -> str:

@@ -24,7 +24,7 @@ from tether.storage.evidence import Evidence
 from tether.storage.files import checksum, read_arrays, replacing, require_entries, trusting
 
 NAME = "policy.safetensors"
-VERSION = 2
+VERSION = 3
 # Convolutions have fewer weights than their image has entries, but never by this much.
 _PIXELS_PER_WEIGHT = 1000
 _PROBES = 32
