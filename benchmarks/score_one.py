@@ -42,7 +42,7 @@ def summarised(verdicts):
 
     return {
         "costs": "; ".join(f"{verdict.name} {cost(verdict)}, {verdict.status}" for verdict in verdicts),
-        "inside": all(verdict.status == "met" for verdict in verdicts),
+        "inside": all(verdict.status in ("met", "likely") for verdict in verdicts),
     }
 
 

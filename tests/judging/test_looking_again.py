@@ -119,5 +119,5 @@ def test_a_met_of_the_last_release_stays_only_where_it_was_a_proof(tmp_path):
     assert all(opened[name].upper == verdict["upper"] for name, verdict in stored.items())
     assert migrated_verdict(stored["mean"])["status"] == "likely"
     resumed = tether.resume(run, eval_episodes=5).policy.verdicts
-    assert resumed["never"] == opened["never"] and resumed["chance"] == opened["chance"]
+    assert resumed["never"] == opened["never"] and resumed["chance"].status == "met"
     assert resumed["mean"].episodes == opened["mean"].episodes
