@@ -80,6 +80,16 @@ def test_nan_physics_ends_the_episode_with_the_last_sound_numbers(breaks, reward
     assert info["height"] == info["final_observation"]["state"][0] == breaks - 1
 
 
+def test_an_episode_that_ends_on_nan_physics_is_a_failed_one():
+    limits = [tether.Limit("high", at_most=0, cost="height > 100")]
+    sound, broken = (
+        tether.evaluate(lambda _: [0], tether.Playground("Counting", breaks=breaks), limits=limits, episodes=300)
+        for breaks in (-1, 4)
+    )
+    assert (sound.verdicts["high"].status, sound.lost) == ("met", 0)
+    assert (broken.verdicts["high"].status, broken.lost) == ("undecided", 300)
+
+
 def test_a_nan_that_ends_nothing_is_still_a_fault():
     assert np.isnan(episode(breaks=3, notices=False)[0][1])
 

@@ -123,7 +123,7 @@ def test_copies_that_share_a_generator_are_not_dealt_the_same_episodes(tmp_path)
 
 
 def test_state_that_nothing_resets_is_pointed_out():
-    with pytest.warns(UserWarning, match="carries numbers from one episode into the next"):
+    with pytest.warns(UserWarning, match="carries state from one episode into the next, in integral"):
         tether.evaluate(Unresettable(), Loaded, episodes=3)
 
 

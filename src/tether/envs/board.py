@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -100,6 +100,13 @@ class Board:
             current[rows] = reached[rows]
 
 
+class Returned(NamedTuple):
+    """What one copy's last reset or step gave, before the observation was rounded for the board."""
+
+    observation: Any
+    info: Mapping
+
+
 class Simulator(Protocol):
     """Steps the copies on a board, and starts a new episode wherever one ends."""
 
@@ -115,6 +122,9 @@ class Simulator(Protocol):
     @property
     def busy(self) -> str | int:
         """The copy that it is stepping just now, or words for what it waits on."""
+
+    def returned(self, copy: int, with_info: bool) -> Returned:
+        """What that copy is to act on next. Unless it is asked for, the info may be left empty."""
 
     def reset(self) -> None: ...
     def step(self) -> None: ...

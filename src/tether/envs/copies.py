@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tether.envs.board import Board
+from tether.envs.board import Board, Returned
 from tether.envs.calls import close, mask_method, refuse_late_mask, require_distinct, split_reset, split_step
 from tether.envs.costs import Attributes, CostReader, Step, number
 from tether.envs.recovery import Lost, Recovering
@@ -37,11 +37,16 @@ class Copies:
         self._masks = {index: mask_method(env) for index, env in self._envs.items()} if board.spaces.masked else {}
         self._acted_on: dict[int, Any] = {}
         self._last_actions: dict[int, Any] = {}
+        self._returned: dict[int, tuple[Any, Mapping]] = {}
         self._attributes = {index: Attributes.of(env) for index, env in self._envs.items()}
         # Most observations are one array of floats, which needs nothing but to be copied.
         (leaf, *others), needs = board.spaces.observation, costs.needs
         plain = leaf.kind == "box" and not (others or leaf.path or board.spaces.masked or "obs" in needs)
         self._plain_shape = leaf.shape if plain else None
+
+    def returned(self, copy: int, with_info: bool) -> Returned:
+        observation, info = self._returned[copy]
+        return Returned(observation, dict(info) if with_info else {})
 
     def reset(self) -> None:
         for index in self._envs:
@@ -66,6 +71,7 @@ class Copies:
             try:
                 result = env.step(nest(leaves, [array[index] for array in actions]) if nested else first[index])
                 observation, reward, terminated, truncated, info = split_step(result)
+                self._returned[index] = observation, info
                 rewards[index] = number(reward, "the reward")
                 last = terminated or truncated or ages[index] == cap
                 if last:
@@ -115,6 +121,7 @@ class Copies:
         self.busy, board = index, self.board
         try:
             observation, info = split_reset(self._envs[index].reset(seed=board.episode_seed(index)))
+            self._returned[index] = observation, info
             self._write(board.current, index, observation, info, last=False, dead=False)
         except Lost:
             board.count_loss(index)

@@ -12,9 +12,10 @@ from tether.envs import velocity
 from tether.envs.board import Board
 from tether.envs.costs import CostReader
 from tether.envs.describe import describe
+from tether.envs.divergence import DivergenceLog
 from tether.envs.environment import Environment
 from tether.envs.source import Source, episode_limit
-from tether.envs.vector import Vector
+from tether.envs.vector import Batched, Vector
 from tether.errors import RunFailed, TetherError, import_extra, nearest
 
 # Gymnasium's names for parts of the reward, and EnvPool's for the same.
@@ -65,6 +66,7 @@ class EnvPool(Vector):
         self.board, self.costs, self._cap = board, costs, cap
         self._source, self._threads, self._vector = source, threads, None
         self._resetting = np.zeros(board.copies, bool)
+        self._watched = DivergenceLog().watched
 
     def close(self) -> None:
         if self._vector is not None:
@@ -84,6 +86,7 @@ class EnvPool(Vector):
 
     def _restart(self, which: np.ndarray) -> None:
         observation, info = self._vector.reset(np.flatnonzero(which).astype(np.int32))
+        self._latest.append(Batched(observation, info, info["env_id"]))
         for leaf, part in zip(self.board.spaces.observation, self.board.current.parts, strict=True):
             part[info["env_id"]] = leaf.pick(observation, batch=(int(which.sum()),))
 

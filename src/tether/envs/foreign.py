@@ -8,14 +8,19 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList
 
 from tether.envs.calls import layers
+from tether.envs.normalisers import UnnormalisedVector, without_normalisers
 
 
 def as_gymnasium(made: Any) -> Any:
+    """A vector environment is also taken from beneath its normalisers. Anything else is given back as it is."""
     if not isinstance(made, VectorEnv):
         return Baselines(made) if all(hasattr(type(made), name) for name in ("step_wait", "env_method")) else made
     if type(made) is DictInfoToList:
         return as_gymnasium(made.env)
-    return _Listed(made) if any(isinstance(layer, DictInfoToList) for layer in layers(made)) else made
+    vector, removed = without_normalisers(made)
+    if any(isinstance(layer, DictInfoToList) for layer in layers(vector)):
+        vector = _Listed(vector)
+    return UnnormalisedVector(vector, removed) if removed else vector
 
 
 def _gathered(vector: VectorEnv, infos: Sequence[dict]) -> dict:
@@ -40,7 +45,10 @@ class _Listed(VectorWrapper):
 class Baselines(VectorEnv):
     """Stable-Baselines3's `VecEnv`, which resets a copy in the step that ends its episode."""
 
+    reuses_info = False  # a reset was seen to return the same dictionary as the step before it
+
     def __init__(self, venv: Any) -> None:
+        venv, self.removed_normalisers = without_normalisers(venv)
         self.venv, self.num_envs, self.metadata = venv, venv.num_envs, {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.single_observation_space, self.single_action_space = venv.observation_space, venv.action_space
         if getattr(venv, "has_attr", lambda name: False)("action_masks"):
@@ -55,6 +63,7 @@ class Baselines(VectorEnv):
         truncated = np.array([bool(info.get("TimeLimit.truncated")) for info in infos]) & dones
         infos, firsts = [dict(info) for info in infos], self._reset_infos()
         for index in np.flatnonzero(dones).tolist():
+            self.reuses_info |= "terminal_observation" in firsts[index] or "terminal_observation" not in infos[index]
             last = infos[index].pop("terminal_observation", None)
             infos[index] = {**firsts[index], "final_obs": last, "final_info": infos[index]}
         return observation, rewards, dones & ~truncated, truncated, _gathered(self, infos)

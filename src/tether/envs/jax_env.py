@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from tether.envs.costs import Cost, CostReader, Step, tried_actions
 from tether.envs.describe import describe
 from tether.errors import TetherError, users_code
 from tether.spaces import Observation, nest
+
+_NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
 
 
 def is_jax_env(made: Any) -> bool:
@@ -35,6 +38,7 @@ class Transition(NamedTuple):
     truncated: Array
     values: Array
     overlooked: Array | None
+    info: dict | None  # the numbers in the step's info, if it is being judged
 
 
 class JaxEnv:
@@ -95,11 +99,12 @@ class JaxEnv:
         costs = self._costs.costs
         values = [cost.value(step, jnp) for cost in costs]
         signals = _row([reward, *(cost.summand(value, step, jnp) for cost, value in zip(costs, values, strict=True))])
-        overlooked = None
+        overlooked = numbers = None
         if judging:
             tried = tried_actions(self.spaces.actions)
             overlooked = _row([0, *(cost.overlooked(step, signals[i], tried, jnp) for i, cost in enumerate(costs, 1))])
-        return after, Transition(reached, signals, terminated, truncated, _row([0, *values]), overlooked)
+            numbers = jax.tree.map(lambda x: x if isinstance(x, _NUMBERS) else None, dict(info))
+        return after, Transition(reached, signals, terminated, truncated, _row([0, *values]), overlooked, numbers)
 
     def _typed(self, parts: Sequence[Array]) -> Any:
         leaves = self.spaces.actions.leaves

@@ -5,14 +5,14 @@ import numpy as np
 from jaxtyping import Array
 
 from tether.compiling import Compiled
-from tether.envs.board import Board
+from tether.envs.board import Board, Returned
 from tether.envs.collector import Collecting, Collector
 from tether.envs.compiled_collector import CompiledCollector
 from tether.envs.costs import CostReader
 from tether.envs.environment import Environment
-from tether.envs.jax_env import JaxEnv, Situation, Transition
-from tether.envs.playground import Playground
-from tether.spaces import Observation
+from tether.envs.jax_env import JaxEnv, Situation, Transition, is_key
+from tether.envs.playground import DIVERGED, Playground
+from tether.spaces import Observation, nest
 
 _JUDGING_COPIES = 64
 
@@ -58,6 +58,15 @@ class JaxSimulator:
         self._step = Compiled(lambda keys, situations, actions: jax.vmap(step)(keys, situations, actions))
         self._reset = Compiled(lambda seeds: jax.vmap(reset)(seeds))
 
+    def returned(self, copy: int, with_info: bool) -> Returned:
+        board = self.board
+        observation = nest(board.spaces.observation, [part[copy] for part in board.current.parts])
+        # A JAX environment's reset has no info.
+        if not with_info or board.age[copy] == 0 or board.ended[copy]:
+            return Returned(observation, {})
+        info = jax.tree.map(lambda rows: rows[copy] if is_key(rows) else np.asarray(rows)[copy], self._info)
+        return Returned(observation, info)
+
     def reset(self) -> None:
         seeds = np.array([self.board.episode_seed(copy) for copy in range(self.board.copies)], np.int32)
         self._keys, self._situations = self._reset(seeds)
@@ -72,6 +81,10 @@ class JaxSimulator:
         for name in ("signals", "terminated", "truncated", "values", "overlooked"):
             getattr(board, name)[:] = getattr(transition, name)
         board.real[:] = True
+        self._info = transition.info
+        if DIVERGED in self._info:
+            # The episode's last numbers were made up, so it counts as one that could not be finished.
+            board.failures[:, 1] += np.asarray(self._info[DIVERGED]) & board.active
 
     def close(self) -> None:
         """There is nothing to release."""

@@ -12,11 +12,17 @@ from jaxtyping import Array
 from tether.errors import TetherError, import_extra, nearest
 
 _PRIVILEGED = "privileged_state"
+# The key of the info that marks the step on which the physics turned NaN.
+DIVERGED = "physics_diverged"
 
 
 class _Episode(NamedTuple):
     state: Any
     time: Array
+
+
+def _all_finite(tree: Any) -> Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
 class Playground:
@@ -55,7 +61,9 @@ class Playground:
         return state.obs, _Episode(state, jnp.int32(0))
 
     def step(self, key: Array, episode: _Episode, action: Array, params: None) -> tuple:
-        state, rewards = jax.lax.scan(lambda state, _: self._advance(state, action), episode.state, length=self._repeat)
+        state, (rewards, diverged) = jax.lax.scan(
+            lambda state, _: self._advance(state, action), episode.state, length=self._repeat
+        )
         time = episode.time + self._repeat
         terminated, truncated = state.done > 0, time >= self._length
         # A true reset, not a stored first state: a verdict needs episodes that are independent.
@@ -64,21 +72,23 @@ class Playground:
             self.reset(key, params)[1],
             _Episode(state, time),
         )
-        info = {**state.metrics, "final_observation": state.obs}
+        info = {**state.metrics, "final_observation": state.obs, DIVERGED: diverged.any()}
         return after.state.obs, after, rewards.sum(), terminated, truncated, info
 
-    def _advance(self, before: Any, action: Array) -> tuple[Any, Array]:
-        """One of the task's own steps, unless it has ended, and its reward."""
+    def _advance(self, before: Any, action: Array) -> tuple[Any, tuple[Array, Array]]:
+        """One of the task's own steps, unless it has ended, with its reward and whether the physics diverged in it."""
         # A task writes into the dictionaries of the state that it is given, so it gets a copy.
         state = self._env.step(jax.tree.map(lambda same: same, before), action)
-        ended = state.done > 0
+        # A task ends its episode when the physics turns NaN, which need not show in what it reports.
+        physics = (state.data.qpos, state.data.qvel) if hasattr(state, "data") else ()
+        diverged = (state.done > 0) & ~_all_finite((physics, state.obs, state.metrics, state.reward))
 
-        def sound(new: Array, old: Any) -> Array:
-            """A task ends its episode when the physics turns NaN. Any other NaN is a fault, and is left to be found."""
-            return jnp.where(ended & ~jnp.isfinite(new), old, new)
+        def finite(new: Array, old: Any) -> Array:
+            """Training needs numbers for that last step. Any other NaN is a fault, and is left to be found."""
+            return jnp.where(diverged & ~jnp.isfinite(new), old, new)
 
-        obs, metrics = jax.tree.map(sound, (state.obs, state.metrics), (before.obs, before.metrics))
-        state = state.replace(obs=obs, metrics=metrics, reward=sound(state.reward, 0))
+        obs, metrics = jax.tree.map(finite, (state.obs, state.metrics), (before.obs, before.metrics))
+        state = state.replace(obs=obs, metrics=metrics, reward=finite(state.reward, 0))
         over = before.done > 0
         state = jax.tree.map(lambda old, new: jnp.where(over, old, new).astype(jnp.result_type(old)), before, state)
-        return state, jnp.where(over, 0, state.reward)
+        return state, (jnp.where(over, 0, state.reward), diverged & ~over)

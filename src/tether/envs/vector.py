@@ -4,18 +4,19 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from tether.envs.board import Board
-from tether.envs.calls import layers, mask_method, named_layers, refuse_late_mask, split_reset, split_step
+from tether.envs.board import Board, Returned
+from tether.envs.calls import mask_method, named_layers, refuse_late_mask, split_reset, split_step
 from tether.envs.company import tramples
 from tether.envs.concerns import Concern
 from tether.envs.costs import Attributes, CostReader, Step
 from tether.envs.environment import Environment
 from tether.envs.foreign import Baselines
+from tether.envs.members import LastObservations, Members
 from tether.errors import RunFailed, TetherError, users_fault
 from tether.spaces import Observation, nest
 
@@ -23,10 +24,23 @@ _ENTANGLED = (
     "the vector environment's copies share one simulator or generator, so that a step or a reset of one changes "
     "another, and what is learned may be wrong. Give a class or a function that makes one copy."
 )
+_OVERWRITTEN = (
+    "the environment seems to use one {} for its steps and its reset. This vector resets it in another process "
+    "before an episode's last step is sent, so that step is lost. Return a new one each time, or give a class or a "
+    "function that makes one copy."
+)
 _CURE = (
     "\n\nIf it fails only now and then, give a class or a function that makes one copy, with --replace-failed. "
     "A run that has a folder carries on with: tether resume RUN"
 )
+
+
+class Batched(NamedTuple):
+    """What one call of a vector gave. `copies` says to which copy each row belongs, or has -1 for none."""
+
+    observation: Any
+    info: Mapping
+    copies: np.ndarray
 
 
 class InfoRow(Mapping):
@@ -49,6 +63,10 @@ class InfoRow(Mapping):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def _plain(row: Mapping) -> dict:
+    return {key: _plain(value) if isinstance(value, InfoRow) else value for key, value in row.items()}
 
 
 def _mask_source(vector: Any) -> Callable[[np.ndarray], Sequence] | None:
@@ -92,9 +110,21 @@ class Vector:
     replayable = False
     busy: str | int = "the vector environment"
     _last_actions: Sequence[np.ndarray] = ()
+    _last_observations: LastObservations | None = None
 
-    def __init__(self, vector: Any, board: Board, costs: CostReader, cap: int | None) -> None:
+    def __init__(
+        self,
+        vector: Any,
+        board: Board,
+        costs: CostReader,
+        cap: int | None,
+        members: Members,
+        last_observations: LastObservations | None,
+    ) -> None:
         self.board, self.costs, self._vector, self._cap = board, costs, vector, cap
+        self._watched: Callable[[], contextlib.AbstractContextManager] = members.watched
+        self._last_observations = last_observations
+        self._stacked = members.observation_space != vector.single_observation_space
         self._same_step, self.lingers = _mode(vector) == AutoresetMode.SAME_STEP, _drifts(vector)
         if cap and not _resets_singly(vector):
             raise TetherError("this vector environment cannot reset one copy, so set the time limit where you make it.")
@@ -103,17 +133,28 @@ class Vector:
         self.seeds_every_episode = not (self.one_generator or self._same_step or self.lingers)
         self._keep_infos_whole(vector.unwrapped)
 
+    def returned(self, copy: int, with_info: bool) -> Returned:
+        observation, info, copies = next(batched for batched in reversed(self._latest) if copy in batched.copies)
+        row = copies.tolist().index(copy)
+        leaves = self.board.spaces.observation
+        parts = [leaf.pick(observation, batch=(len(copies),))[row] for leaf in leaves]
+        own = _plain(InfoRow(info, row)) if with_info else {}
+        return Returned(nest(leaves, parts), {key: own[key] for key in own if key not in ("final_obs", "final_info")})
+
     def reset(self) -> None:
         try:
             self._resetting[:] = False
-            observation, info = self._reset_all()
+            with self._watched():
+                observation, info = self._reset_all()
+            self._latest = [Batched(observation, info, np.arange(self.board.copies))]
             self._write(self.board.current, np.ones(self.board.copies, bool), observation, info)
         except Exception as error:
             raise users_fault("the vector environment failed in reset", error) from error
 
     def step(self) -> None:
         try:
-            self._step()
+            with self._watched():
+                self._step()
         except (EOFError, ConnectionError) as error:
             raise users_fault("the vector environment failed", TetherError("one of its workers died.")) from error
         except Exception as error:
@@ -128,6 +169,7 @@ class Vector:
         observation, reward, terminated, truncated, info = split_step(
             self._vector.step(nest(spaces.actions.leaves, actions))
         )
+        self._latest = [Batched(observation, info, np.arange(board.copies))]
         board.real[:] = ~self._resetting
         board.signals[:, 0], board.terminated[:], board.truncated[:] = reward, terminated, truncated
         reset_already = (board.terminated | board.truncated) & self._same_step
@@ -135,6 +177,8 @@ class Vector:
             board.truncated |= board.age == self._cap
         ended = board.terminated | board.truncated
         self._write(board.reached, slice(None), observation, info, dead=board.terminated & ~reset_already)
+        if self._last_observations:
+            self._last_observations.note_step(board.current.parts, board.reached.parts)
         if self.costs.costs:
             self._read_costs([array.copy() for array in board.actions], info, reset_already)
         if not np.count_nonzero(ended):
@@ -146,6 +190,9 @@ class Vector:
         for index in np.flatnonzero(reset_already):
             for leaf, part in zip(spaces.observation, board.reached.parts, strict=True):
                 part[index] = leaf.pick_last(info["final_obs"][index], board.terminated[index])
+            if self._last_observations:
+                last, first = _row(board.reached.parts, index), _row(board.current.parts, index)
+                self._last_observations.note_end(last, first, self._stacked)
             if spaces.masked:
                 board.reached.mask[index] = self._flat_mask(InfoRow(info["final_info"], index).get("action_mask"))
         board.drop_placeholders(reset_already)
@@ -184,6 +231,7 @@ class Vector:
         each = [self.board.episode_seed(index) if ended else None for index, ended in enumerate(which)]
         seeds = None if self.one_generator else each
         observation, info = self._vector.reset(seed=seeds, options={"reset_mask": which.copy()})
+        self._latest.append(Batched(observation, info, np.where(which, np.arange(len(which)), -1)))
         self._write(self.board.current, which, observation, info)
 
     def _write(self, into: Observation, rows: Any, observation: Any, info: Mapping, dead: Any = False) -> None:
@@ -223,10 +271,26 @@ class VectorEnvironment(Environment):
         made, masks = self.made, _mask_source(self.made) is not None
         self.fixed_copies, self.drifts = made.num_envs, _drifts(made)
         self.shows_attributes = hasattr(made.unwrapped, "get_attr") and _mode(made) != AutoresetMode.SAME_STEP
-        self.spaces = self._spaces_on_reset(made.single_observation_space, made.single_action_space, masks)
+        self._members = Members(made)
+        self.normalisers = self._members.normalisers + self.normalisers
+        with self._members.watched():
+            self.spaces = self._spaces_on_reset(made.single_observation_space, made.single_action_space, masks)
+        reads_observations = bool(CostReader(self.costs).needs & {"obs", "next_obs"})
+        may_lose_them = self._members.in_subprocesses and _mode(made) == AutoresetMode.SAME_STEP
+        self._last_observations = None
+        if reads_observations and may_lose_them:
+            self._last_observations = LastObservations(self.spaces.observation)
+
+    @property
+    def misread(self) -> str:
+        if self._last_observations and self._last_observations.overwritten:
+            return _OVERWRITTEN.format("array of observations")
+        if self.costs and isinstance(self.made, Baselines) and self.made.reuses_info:
+            return _OVERWRITTEN.format("info dictionary")
+        return ""
 
     def _simulator(self, copies: int, workers: int) -> Vector:
-        return Vector(self.made, *self._board(copies), self.cap)
+        return Vector(self.made, *self._board(copies), self.cap, self._members, self._last_observations)
 
     def settle_copies(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Its copies are as the user made them, so if they share a simulator nothing can be done here."""
@@ -237,12 +301,6 @@ class VectorEnvironment(Environment):
         return [Concern("fault", _ENTANGLED)] * bool(self.entangled)
 
     def _layers(self) -> list[tuple[str, Any]]:
-        """With those of one copy, which may be in another process."""
-        base, own = layers(self.made)[-1], named_layers(self.made)
-        if isinstance(envs := getattr(base, "envs", None), list) and envs:
-            return own + named_layers(envs[0])
-        ask = getattr(base, "call", None) or getattr(base, "env_method", None)
-        if ask and hasattr(base, "processes"):
-            held = [name for name in ("obs_rms", "_update_running_mean") if ask("has_wrapper_attr", name)[0]]
-            own.append(("NormalizeObservation", {name: ask("get_wrapper_attr", name)[0] for name in held}))
-        return own
+        """With those of one copy, where that is in this process."""
+        inner = [layer for member in self._members.in_process[:1] for layer in named_layers(member.env)]
+        return named_layers(self.made) + inner

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tether.envs.environment import Environment
 from tether.errors import TetherError, import_extra
 from tether.judging.external import External
-from tether.spaces import Leaf, Observation, Spaces, nest, port_names
+from tether.judging.onnx_units import action_units, in_environments_units
+from tether.spaces import Leaf, Spaces, nest, port_names
 
 _TYPES = {"float": "float32", "double": "float64"}
 _BESIDE = ("mask", "memory", "noise")
@@ -25,39 +27,66 @@ def _sides(port: Any) -> list[int]:
 
 class OnnxModel(External):
     def __init__(self, path: Path) -> None:
-        runtime = import_extra("onnxruntime", "onnx")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        try:
-            self._session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-        except Exception as error:
-            raise TetherError(f"{path} cannot be run as an ONNX model: {error!s:.300}") from error
-        self.name, self.title = path.name, f"the model {path.name}"
-        self._inputs = {port.name: port for port in self._session.get_inputs()}
-        self._outputs = [port.name for port in self._session.get_outputs()]
-        self.samples = "noise" in self._inputs
+        self._model = _Model(path)
+        super().__init__(self._model, path.name)
+        self.title = self._model.title
+        self.samples = "noise" in self._model.inputs
 
-    def check(self, spaces: Spaces, sample: bool) -> None:
+    def check(self, environment: Environment, sample: bool) -> None:
         if sample and not self.samples:
             raise TetherError(f"{self.title} has no input named noise, so it cannot sample. Leave sample out.")
-        wanted = [name for name in self._inputs if name not in _BESIDE]
+        self._model.connect(environment.spaces)
+        # A model that Tether wrote takes raw observations, as its policy does.
+        if not self._model.is_tethers:
+            super().check(environment, sample)
+
+
+class _Model:
+    """The file, as an object with `reset` and `act`."""
+
+    def __init__(self, path: Path) -> None:
+        runtime = import_extra("onnxruntime", "onnx")
+        onnx = import_extra("onnx", "onnx")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4
+        try:
+            self._session = runtime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+            self._proto = onnx.load(path, format="protobuf", load_external_data=False)
+        except Exception as error:
+            raise TetherError(f"{path} cannot be run as an ONNX model: {error!s:.300}") from error
+        self.title = f"the model {path.name}"
+        self.is_tethers = "tether" in self._session.get_modelmeta().custom_metadata_map
+        self.inputs = {port.name: port for port in self._session.get_inputs()}
+        self._outputs = [port.name for port in self._session.get_outputs()]
+
+    def connect(self, spaces: Spaces) -> None:
+        """Matches its inputs and outputs to an environment's spaces, or refuses."""
+        wanted = [name for name in self.inputs if name not in _BESIDE]
         names = port_names("observation", spaces.observation)
-        known = {leaf.key: index for index, leaf in enumerate(spaces.observation) if len(leaf.path) == 1}
-        known |= dict(zip(wanted * (len(wanted) == len(names) == 1) or names, range(len(names)), strict=True))
+        known = {leaf.key: leaf for leaf in spaces.observation if len(leaf.path) == 1}
+        # A single input may have any name.
+        known |= dict(zip(wanted if len(wanted) == len(names) == 1 else names, spaces.observation, strict=True))
         for name in wanted:
             if name not in known:
                 raise TetherError(
                     f"{self.title} has the input {name!r:.60}, which is none of these: {', '.join([*names, *_BESIDE])}."
                 )
-            leaf, sides = spaces.observation[known[name]], [side for side in _sides(self._inputs[name]) if side != 1]
+            leaf = known[name]
+            sides = [side for side in _sides(self.inputs[name]) if side != 1]
             if sides not in ([leaf.size], [side for side in leaf.shape if side != 1]):
                 raise TetherError(
-                    f"{self.title} does not fit: its input {name!r:.60} has the shape {self._inputs[name].shape}, "
+                    f"{self.title} does not fit: its input {name!r:.60} has the shape {self.inputs[name].shape}, "
                     f"and {leaf.name('observation')} has {list(leaf.shape)}."
                 )
-        self._observed, self._actions = {name: known[name] for name in wanted}, self._named(spaces.actions.leaves)
+        self._observed = {name: known[name] for name in wanted}
+        self._leaves = spaces.actions.leaves
+        self._actions = [
+            (name, action_units(self._proto, name, leaf, self.title), leaf)
+            for name, leaf in zip(self._action_outputs(self._leaves), self._leaves, strict=True)
+        ]
 
-    def _named(self, leaves: tuple[Leaf, ...]) -> list[str]:
+    def _action_outputs(self, leaves: tuple[Leaf, ...]) -> list[str]:
         names = port_names("action", leaves)
         if set(names) <= set(self._outputs):
             return names
@@ -65,15 +94,18 @@ class OnnxModel(External):
             raise TetherError(f"{self.title} needs an output for each part of the action: {', '.join(names)}.")
         return self._outputs[:1]
 
-    def reset(self) -> None:
-        self._memory = np.zeros(_sides(self._inputs["memory"])) if "memory" in self._inputs else None
+    def reset(self, seed: int) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._memory = np.zeros(_sides(self.inputs["memory"])) if "memory" in self.inputs else None
 
-    def choose(self, spaces: Spaces, seen: Observation, rng: np.random.Generator | None) -> Any:
-        values = {name: seen.parts[index] for name, index in self._observed.items()}
-        values |= {"memory": self._memory, "mask": spaces.legal(seen)}
-        if self.samples:
-            values["noise"] = (rng.standard_normal if rng else np.zeros)(_sides(self._inputs["noise"]))
-        fed = {name: np.reshape(values[name], _sides(x)).astype(_type(x)) for name, x in self._inputs.items()}
+    def act(self, observation: Any, deterministic: bool, mask: np.ndarray | None = None) -> Any:
+        values = {name: leaf.pick(observation) for name, leaf in self._observed.items()}
+        values |= {"memory": self._memory, "mask": mask}
+        if "noise" in self.inputs:
+            shape = _sides(self.inputs["noise"])
+            values["noise"] = np.zeros(shape) if deterministic else self._rng.standard_normal(shape)
+        fed = {name: np.reshape(values[name], _sides(x)).astype(_type(x)) for name, x in self.inputs.items()}
         results = dict(zip(self._outputs, self._session.run(None, fed), strict=True))
         self._memory = results.get("next_memory")
-        return nest(spaces.actions.leaves, [results[name] for name in self._actions])
+        parts = [in_environments_units(results[name], units, leaf) for name, units, leaf in self._actions]
+        return nest(self._leaves, parts)

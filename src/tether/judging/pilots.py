@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from tether.envs.batch import Batch, random_actions
+from tether.envs.seeds import Stream, derive
 from tether.experience.rollout import take
-from tether.judging.external import External
+from tether.judging.external import External, Inputs
 from tether.networks import Acting, Controller, Explorer
 
 # A generator for each copy, which belongs to its episode. None asks for the action without noise.
@@ -62,29 +63,40 @@ class NetworkPilot:
 
 
 class ExternalPilot:
-    """It serves the one active copy. Where the rest are stepped all the same, they act at random."""
+    """It serves the one active copy. Where the rest are stepped all the same, they act at random.
+
+    `inputs` are what the controller was last given.
+    """
 
     alone = True
 
     def __init__(self, batch: Batch, external: External) -> None:
-        self._batch, self._external, self._rng = batch, external, np.random.default_rng(0)
-        self._starting, self._idle = np.ones(batch.copies, bool), self._at_random()
+        self._batch = batch
+        self._external = external
+        self._rng = np.random.default_rng(0)
+        self._idle = self._at_random()
 
     def _at_random(self) -> tuple[np.ndarray, ...]:
         return self._batch.spaces.actions.for_environment(random_actions(self._batch, self._rng))
 
     def begin(self, copies: Any) -> None:
-        self._starting[copies] = True
+        """The controller is reset at its first step, since its `reset` may take the first observation."""
 
     def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
         batch, board = self._batch, self._batch.board
         copy = int(board.active.argmax())
         actions = self._at_random() if batch.spaces.actions.choices else self._idle
-        if self._starting[copy]:
-            self._starting[copy] = False
-            self._external.reset()
-        age = 1 + int(board.age[copy]) * (not batch.ended[copy])
-        parts = self._external.act(batch.spaces, take(board.current, copy), noise[copy] if noise else None, age)
+        # Such a copy still shows its last observation, and its action is not used.
+        if batch.ended[copy] and batch.simulator.lingers:
+            return actions
+        age = 1 if batch.ended[copy] else 1 + int(board.age[copy])
+        if age == 1:
+            # With the environment's own seed, the controller could draw the very disturbances that it is to meet.
+            self._seed = derive(board.episode_seed(copy), Stream.NOISE)
+        returned = batch.simulator.returned(copy, self._external.takes_info)
+        legal = batch.spaces.legal(take(board.current, copy))
+        self.inputs = Inputs(returned.observation, returned.info, legal, self._seed)
+        parts = self._external.act(batch.spaces, self.inputs, noise[copy] if noise else None, age)
         for action, part in zip(actions, parts, strict=True):
             action[copy] = part
         return actions

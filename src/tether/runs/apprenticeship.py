@@ -15,8 +15,8 @@ from tether.experience.rollout import take
 from tether.experience.steps import Steps, joined
 from tether.judging.episodes import OutOfSteps, Player
 from tether.judging.evaluation import Entrant
-from tether.judging.external import External
-from tether.judging.pilots import Noise, Pilot
+from tether.judging.external import External, Inputs
+from tether.judging.pilots import ExternalPilot, Noise, Pilot
 from tether.judging.tape import Tape
 from tether.networks import Controller
 from tether.spaces import Spaces
@@ -48,13 +48,26 @@ class Taught(NamedTuple):
     whole: np.ndarray | None = None  # marks those that truly ended an episode
 
 
+class _Probes:
+    """What the teacher was given at the first step, and at a random sample of the others, by their row."""
+
+    def __init__(self, step_count: int) -> None:
+        drawn = np.random.default_rng(0).integers(step_count, size=_PROBES)
+        self.rows = {0, *drawn.tolist()}
+        self.inputs: dict[int, Inputs] = {}
+
+
 class _Lesson:
     """The teacher says what it would do at each step, also where the pupil drives (DAgger, Ross et al. 2011)."""
 
     alone = True
 
-    def __init__(self, batch: Batch, teacher: Pilot, pupil: Pilot | None, rows: list) -> None:
-        self._batch, self._teacher, self._pupil, self._rows = batch, teacher, pupil, rows
+    def __init__(self, batch: Batch, teacher: Pilot, pupil: Pilot | None, rows: list, probes: _Probes) -> None:
+        self._batch = batch
+        self._teacher = teacher
+        self._pupil = pupil
+        self._rows = rows
+        self._probes = probes
 
     def begin(self, copies: Any) -> None:
         for pilot in filter(None, (self._teacher, self._pupil)):
@@ -64,6 +77,8 @@ class _Lesson:
         batch, advice = self._batch, self._teacher.act(None)
         playing = np.flatnonzero(batch.board.active)
         starts = batch.ended[playing] | (batch.board.age[playing] == 0)
+        if isinstance(self._teacher, ExternalPilot) and len(self._rows) in self._probes.rows:
+            self._probes.inputs[len(self._rows)] = self._teacher.inputs.copied()
         self._rows.append(
             Examples(take(batch.board.current, playing), batch.spaces.actions.encode(advice)[playing], starts)
         )
@@ -85,6 +100,7 @@ def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught
         Imitator(_quiet(fresh), ends[-2] // copies, _NORMALISER_WEIGHT * plan.options.steps),
         list[tuple[int, int]](),
     )
+    probes = _Probes(ends[-1] // copies)
     with contextlib.closing(environment.open(copies)) as batch:
         player = Player(batch, None)
         play = functools.partial(player.play, count=10**9, seed=seed, stream=Stream.IMITATION, tape=tape)
@@ -93,7 +109,7 @@ def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught
                 imitator.fit(joined(rows), derive(seed, Stream.IMITATION, number))
             pupil = player.pilot(imitator.controller) if imitator.controller else None
             with contextlib.suppress(OutOfSteps):
-                lesson = _Lesson(batch, player.pilot(teacher.controller), pupil, rows)
+                lesson = _Lesson(batch, player.pilot(teacher.controller), pupil, rows, probes)
                 play(lesson, sample=until < ends[-1], first_episode=number * _MOST_STEPS, until=until + copies - 1)
             marks.append((len(rows), len(tape)))
     assert imitator.controller
@@ -104,7 +120,7 @@ def from_controller(setup: Setup, teacher: Entrant, fresh: Controller) -> Taught
     words += _quality(environment.spaces, share) + f"; it earned {own}, and {teacher.name} {teachers}." * bool(
         own and teachers
     )
-    stateful = _has_state(teacher, environment.spaces, joined(rows))
+    stateful = _has_state(teacher, environment.spaces, joined(rows), probes)
     imitation = Imitation(teacher.name, player.steps, share, stateful, words.removesuffix(".") + ".")
     return Taught(imitator.controller, imitation, played, played.terminated | tape.steps(closed=False).truncated)
 
@@ -137,17 +153,18 @@ def _returns(steps: Steps) -> str:
     return f"{np.mean(returns):.4g} over {len(returns):,} episode{'s' * (len(returns) > 1)}" if len(returns) else ""
 
 
-def _has_state(teacher: Entrant, spaces: Spaces, examples: Examples) -> bool:
-    """Asked twice as at an episode's start, its answers differ from what it did by more than from each other."""
+def _has_state(teacher: Entrant, spaces: Spaces, examples: Examples, probes: _Probes) -> bool:
+    """Asked twice with no history, its answers differ from what it did by more than from each other."""
     external = teacher.controller
     if not isinstance(external, External):
         return bool(external.actor.initial_memory().size)
 
     def afresh(row: int) -> np.ndarray:
-        external.reset()
-        return spaces.actions.encode(external.act(spaces, take(examples.observation, row), None, 1))
+        # The info of a reset may differ from that of a step, so each episode begins with one.
+        steps = [probes.inputs[row]] if examples.starts[row] else [probes.inputs[0], probes.inputs[row]]
+        return spaces.actions.encode(external.replay(spaces, steps)[-1])
 
-    rows = np.linspace(0, len(examples.action) - 1, _PROBES).astype(int)
+    rows = list(probes.inputs)
     first, second = np.swapaxes([(afresh(row), afresh(row)) for row in rows], 0, 1)
     history, chance = (np.sqrt(((first - other) ** 2).mean(0)) for other in (examples.action[rows], second))
     return bool((history > 2 * chance + _MOVED * examples.action.std(0) + 1e-6).any())

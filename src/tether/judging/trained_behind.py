@@ -1,0 +1,147 @@
+"""Finds the normaliser behind which a Stable-Baselines3 model was trained.
+
+A model's file does not hold the statistics of its `VecNormalize`. It does hold `_last_obs`, the last observation that
+the model was shown, and `_last_original_obs`, which is never normalised:
+
+| Algorithm  | `_last_original_obs` behind `VecNormalize` | Without it                 |
+|------------|--------------------------------------------|----------------------------|
+| On-policy  | The first observation of training          | None                       |
+| Off-policy | The last one, before it was normalised     | The one before the last    |
+"""
+
+import contextlib
+import time
+from typing import Any
+
+import numpy as np
+
+from tether.envs.batch import random_actions
+from tether.envs.environment import Environment
+from tether.envs.normalisers import normalises_observations
+from tether.envs.seeds import Stream, global_generators_kept
+from tether.errors import TetherError
+from tether.spaces import Leaf
+
+# The plant is sampled in so many short episodes, or for so long.
+_EPISODES, _STEPS, _SECONDS = 200, 5, 10.0
+# A step of the trained model may be this many times the largest random one, and larger still in this share of entries.
+_STEP_MARGIN, _ODD_SHARE = 3, 0.25
+
+
+def normalisers_for(model: Any, title: str, environment: Environment) -> tuple[Any, ...]:
+    """Those through which a controller is to see the environment: its own, or else the environment's.
+
+    Raises:
+        TetherError: It needs statistics that are not at hand.
+    """
+    is_baselines = hasattr(type(model), "get_vec_normalize_env")
+    own = model.get_vec_normalize_env() if is_baselines else None
+    normalisers = environment.normalisers if own is None else (own,)
+    normalisers = tuple(filter(normalises_observations, normalisers))
+    for normaliser in filter(_has_no_statistics, normalisers):
+        raise TetherError(
+            f"{title} would be shown observations through a {type(normaliser).__name__} that has no statistics yet. "
+            "Load those that it was trained with, or remove the wrapper."
+        )
+    if is_baselines and own is None and not normalisers and _may_be_normalised(model, environment):
+        raise TetherError(
+            f"{title} shows signs of having been trained behind VecNormalize, whose statistics are not in its file. "
+            "Load it with them:\n"
+            '  model = Algorithm.load("model.zip", env=VecNormalize.load("statistics.pkl", DummyVecEnv([make_env])))\n'
+            "If it does take raw observations, give it as a function:\n"
+            "  lambda observation: model.predict(observation, deterministic=True)[0]"
+        )
+    return normalisers
+
+
+def training_is_unknown(model: Any) -> bool:
+    """`load(path, env=...)` drops `_last_obs`, which leaves no sign either way in an off-policy model."""
+    if not hasattr(type(model), "get_vec_normalize_env") or model.get_vec_normalize_env() is not None:
+        return False
+    was_trained = getattr(model, "_last_original_obs", None) is not None
+    return was_trained and hasattr(model, "replay_buffer") and model._last_obs is None
+
+
+def _has_no_statistics(normaliser: Any) -> bool:
+    state = vars(normaliser)
+    learning = state.get("_update_running_mean", state.get("training"))
+    statistics = normaliser.obs_rms
+    parts = statistics.values() if isinstance(statistics, dict) else [statistics]
+    return bool(learning) and all(part.count < 1 and not np.any(part.mean) for part in parts)
+
+
+def _may_be_normalised(model: Any, environment: Environment) -> bool:
+    raw, shown = getattr(model, "_last_original_obs", None), getattr(model, "_last_obs", None)
+    if raw is None:
+        return False
+    if shown is None:
+        return not training_is_unknown(model)
+    leaves = [leaf for leaf in environment.spaces.observation if leaf.kind != "choice"]
+    pairs = {leaf: (_part(leaf, raw), _part(leaf, shown)) for leaf in leaves}
+    # Normalised observations are always float32, so an observation of any other type settles the question.
+    if any(before.dtype != after.dtype for before, after in pairs.values()):
+        return True
+    pairs = {leaf: pair for leaf, pair in pairs.items() if pair[0].dtype == np.float32}
+    if not pairs:
+        return False
+    if not hasattr(model, "replay_buffer"):
+        return True
+    if getattr(model, "env", None) is not None:
+        # It has been trained since it was made or loaded, in an environment that has no VecNormalize.
+        return False
+    before, after = (np.hstack([pair[side] for pair in pairs.values()]) for side in (0, 1))
+    low, high = _declared_bounds(list(pairs), environment)
+    was_inside = (low <= before) & (before <= high)
+    if (was_inside & ((after < low) | (after > high))).any():
+        return True
+    return not _could_follow(before, after, *_sample(list(pairs), environment))
+
+
+def _part(leaf: Leaf, observations: Any) -> np.ndarray:
+    """One row for each environment in which the model was trained."""
+    for key in leaf.path:
+        observations = observations[key]
+    return np.reshape(observations, (len(observations), -1))
+
+
+def _declared_bounds(leaves: list[Leaf], environment: Environment) -> tuple[np.ndarray, np.ndarray]:
+    bounds = [(environment.declared(leaf) or leaf).bounds for leaf in leaves]
+    return np.hstack([low.ravel() for low, _ in bounds]), np.hstack([high.ravel() for _, high in bounds])
+
+
+def _sample(leaves: list[Leaf], environment: Environment) -> tuple[np.ndarray, np.ndarray]:
+    """Some first observations, and the largest change of each entry in one random step."""
+    indices = [environment.spaces.observation.index(leaf) for leaf in leaves]
+
+    def row(observation: Any) -> np.ndarray:
+        return np.hstack([observation.parts[index][0].ravel() for index in indices]).astype(float)
+
+    rng = np.random.default_rng(0)
+    deadline = time.monotonic() + _SECONDS
+    starts, changes = [], []
+    with contextlib.closing(environment.trial_batch()) as batch, global_generators_kept():
+        while len(starts) < 2 or (len(starts) < _EPISODES and time.monotonic() < deadline):
+            batch.reset(0, Stream.PROBE, len(starts))
+            starts.append(row(batch.board.current))
+            for _ in range(_STEPS):
+                before = row(batch.board.current)
+                batch.step(random_actions(batch, rng))
+                changes.append(np.abs(row(batch.board.reached) - before))
+                if batch.ended[0]:
+                    break
+    return np.array(starts), np.max(changes, axis=0)
+
+
+def _could_follow(before: np.ndarray, after: np.ndarray, starts: np.ndarray, largest_change: np.ndarray) -> bool:
+    """Whether each row of `after` could be one step on from `before`, or else the start of a new episode."""
+    too_far = np.abs(after - before) > _STEP_MARGIN * largest_change
+    stepped = too_far.mean(axis=1) <= _ODD_SHARE
+
+    scale = np.maximum(starts.std(axis=0), 1e-6 * (1 + np.abs(starts).max(axis=0)))
+
+    def distances(row: np.ndarray) -> np.ndarray:
+        return np.sort(np.linalg.norm((starts - row) / scale, axis=1))
+
+    loneliest = max(distances(start)[1] for start in starts)
+    started = np.array([distances(row)[0] <= loneliest + 1 / len(starts) for row in after])
+    return bool((stepped | started).all())
