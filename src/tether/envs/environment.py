@@ -55,6 +55,8 @@ class Environment(abc.ABC):
 
     def __init__(self, source: Source, made: Any, costs: Sequence[Cost], cap: int | None, asked: Asked) -> None:
         self.source, self.name, self.made, self.costs, self.cap = source, source.name, made, tuple(costs), cap
+        # The wrappers that were left out, so that it gives true observations and rewards.
+        self.normalisers: tuple[Any, ...] = getattr(made, "removed_normalisers", ())
         for setting in ("render", "replace_failed"):
             if getattr(asked, setting) and not self.separate:
                 raise TetherError(
@@ -96,6 +98,8 @@ class Environment(abc.ABC):
     def concerns(self, playing: bool = True) -> list[Concern]:
         """What would mislead training, as far as its spaces, its wrappers and, if `playing`, a few steps tell."""
         found = [*self.wrapper_concerns(), *concerns.of_spaces(self.spaces)]
+        removed = [(type(wrapper).__name__, vars(wrapper)) for wrapper in self.normalisers]
+        found += [concern for concern in concerns.of_wrappers(removed) if concern.weight == "refusal"]
         if playing and not self.compiled:
             with contextlib.suppress(TetherError):
                 found += concerns.of_actions(self.spaces, self.trial_batch)
@@ -112,6 +116,11 @@ class Environment(abc.ABC):
     def _own_time_limit(self) -> int | None:
         limits = [state["_max_episode_steps"] for name, state in self._layers() if name == "TimeLimit"]
         return min(limits, default=None)
+
+    @property
+    def misread(self) -> str:
+        """Why the costs of the episodes so far may not be the true ones, if that has shown."""
+        return ""
 
     def _layers(self) -> list[tuple[str, Any]]:
         return named_layers(self.made)

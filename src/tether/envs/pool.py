@@ -5,6 +5,7 @@ import functools
 import itertools
 import mmap
 import os
+import pickle
 import signal
 import subprocess
 import tempfile
@@ -15,11 +16,11 @@ from typing import Any
 
 from tether.envs import children
 from tether.envs.batch import Batch
-from tether.envs.board import Board
+from tether.envs.board import Board, Returned
 from tether.envs.copies import CURE, Copies
 from tether.envs.costs import CostReader
 from tether.envs.stretch import Played, Stretch
-from tether.envs.worker import FAILED, PLAY, PLAYED, RESET, STEP, Job, Line, Share
+from tether.envs.worker import FAILED, PLAY, PLAYED, RESET, RETURNED, STEP, Job, Line, Share
 from tether.errors import RunFailed, TetherError
 
 _LOOK_SECONDS = 0.05
@@ -122,6 +123,15 @@ class Pool:
         assert self._own
         rows = self._awaited and self._awaited.rows
         return f"the worker with copies {rows.start} to {rows.stop - 1}" if rows else self._own.busy
+
+    def returned(self, copy: int, with_info: bool) -> Returned:
+        assert self._own
+        for worker in self._workers:
+            if copy in worker.rows:
+                worker.send(RETURNED, (copy, with_info))
+                worker.line.spin()
+                return pickle.loads(worker.wait())
+        return self._own.returned(copy, with_info)
 
     def reset(self) -> None:
         self._everywhere(RESET)

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 
 from tether.envs import working_folder
 from tether.envs.importing import PROJECTS, Project, command_line, holds, importing, project_of
+from tether.envs.normalisers import unnormalised
 from tether.errors import RunFailed, TetherError, import_extra, install_hint, nearest, users_fault
 
 
@@ -154,7 +155,7 @@ class Source:
             if render_mode and getattr(self.given, "render_mode", None) != render_mode:
                 raise TetherError(f"to show this environment, make it with render_mode={render_mode!r}.")
             self._notice_shorter_limit(self.given)
-            return self.given
+            return unnormalised(self.given)
         arguments = {**self.arguments, **({"render_mode": render_mode} if render_mode else {})}
         PROJECTS.enter(self._project)
         factory = self.named_factory() if isinstance(self.given, str) else self.given
@@ -172,7 +173,7 @@ class Source:
 
         self._notice_shorter_limit(made)
         PROJECTS.adopt(made)
-        return made
+        return unnormalised(made)
 
     def _made(self, factory: Any, arguments: dict[str, Any]) -> Any:
         if not self.spec:

@@ -14,8 +14,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from tether.envs.batch import Batch
-from tether.envs.board import Board, whereabouts
+from tether.envs.board import Board, Returned, whereabouts
 from tether.envs.children import unpacked
 from tether.envs.copies import Copies
 from tether.envs.costs import Cost, CostReader
@@ -27,6 +29,7 @@ from tether.errors import RunFailed, users_fault
 from tether.spaces import Spaces
 
 STEP, RESET, PLAY, DONE, PLAYED, FAILED = b"s", b"r", b"p", b".", b"=", b"!"
+RETURNED = b"i"
 _SPIN_SECONDS, _LOST_SECONDS, _REST_MULTIPLE = 0.001, 100e-6, 20
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -122,6 +125,13 @@ def _ending_with_parent() -> Watchdog:
     return Watchdog(lambda stuck: None if os.getppid() == parent else os.killpg(0, signal.SIGKILL))
 
 
+def _pickled(returned: Returned) -> bytes:
+    try:
+        return cloudpickle.dumps(returned)
+    except Exception as error:
+        raise RunFailed(f"the controller's info cannot be sent from a worker ({error}). Use workers=0.") from error
+
+
 def serve(line: Line, memory: int, start: int, stop: int) -> None:
     watchdog = _ending_with_parent()
     job: Job = unpacked(sys.stdin.buffer)
@@ -133,6 +143,9 @@ def serve(line: Line, memory: int, start: int, stop: int) -> None:
             if command == PLAY:
                 # Nothing is sent during a stretch, so anything to be read is the caller's leaving.
                 line.send(PLAYED, line.content().play(copies, watchdog, lambda: line.ready(0)))
+                continue
+            if command == RETURNED:
+                line.send(PLAYED, _pickled(copies.returned(*line.content())))
                 continue
             watchdog.run(copies.step if command == STEP else copies.reset, lambda: whereabouts(copies))
             line.send(DONE)

@@ -118,18 +118,23 @@ def compare(
     played: tuple[Episodes, Episodes],
     verdicts: tuple[dict[str, Verdict], dict[str, Verdict]],
     doubt: str | None,
+    handicaps: tuple[str | None, str | None] = (None, None),
 ) -> Comparison:
-    """Of each pair, the other's comes second. `doubt` is why the episodes are not separate draws, if they are not."""
+    """Of each pair, the other's comes second. `doubt` is why the episodes are not separate draws, if they are not.
+
+    A handicap is why a side may have been run wrongly. That side can win, but cannot lose.
+    """
     own, other = _shared(*played)
     doubt = doubt or _unlike(own, other)
     rows = [_difference(own.totals[:, 0], other.totals[:, 0], 1, RISK)]
     for limit, own_costs, other_costs in zip(limits, costs_of(own, limits), costs_of(other, limits), strict=True):
         good = -1 if limit.chance is not None else -limit.sign
         rows.append(_difference(_each(own_costs), _each(other_costs), good, RISK))
+    status, why = _overall(rows[0].status, *verdicts)
+    doubt = doubt or {"worse": handicaps[0], "better": handicaps[1]}.get(status)
     if doubt:
         words = "{0.mean:.4g} against {0.other:.4g}."
         rows = [Difference("undecided", x.mean, x.other, -np.inf, np.inf, words.format(x)) for x in rows]
-    status, why = _overall(rows[0].status, *verdicts)
     status, why = ("undecided" if doubt else status), doubt or why
     opening = {"better": "Better than", "worse": "Worse than", "undecided": "Not shown to be better than"}[status]
     message = f"{opening} {name}, over the same {len(own.lengths):,} episode{'s' * (len(own.lengths) != 1)}: {why}"

@@ -134,11 +134,15 @@ def examine(
         own = functools.partial(play, by.controller, sample=by.sample, tape=tape)
         return _until_settled(player, own, judged, schedule, earlier)
 
-    def trusted(episodes: Episodes, verdicts: list[Verdict]) -> dict[str, Verdict]:
+    def trusted(episodes: Episodes, verdicts: list[Verdict], doubt: str | None) -> dict[str, Verdict]:
         # One episode that breaks never is proof enough, however it was drawn.
         proved = [not doubt or (costs.never and costs.broken.any()) for costs in costs_of(episodes, limits)]
         return {x.name: x if sure else withheld(x, str(doubt)) for x, sure in zip(verdicts, proved, strict=True)}
 
+    own_external, other_external = _external(entrant), _external(rival)
+    if limits or rival:
+        for external in filter(None, (own_external, other_external)):
+            external.watch_closely()
     start, against = player.steps, None
     episodes, found = played(entrant, schedule, earlier, tape)
     others = None
@@ -151,14 +155,14 @@ def examine(
             raise
         forgive(error)
     doubt = independence.doubt(environment, player.copies, episodes, 0) if limits or rival else None
-    for by, own in (entrant, episodes), (rival, others and others[0]):
-        external = by and isinstance(by.controller, External) and (limits or rival)
-        if external and own and doubt in (None, independence.DRIFTING) and independence.drifts(own):
-            doubt = _UNRESET
-    verdicts, cut = trusted(episodes, found), episodes.lengths[episodes.cut]
+    doubt = environment.misread or doubt
+    own_doubt = _with_controller(doubt, own_external, episodes) if limits or rival else doubt
+    verdicts, cut = trusted(episodes, found, own_doubt), episodes.lengths[episodes.cut]
     if rival and others:
-        both = (episodes, others[0]), (verdicts, trusted(*others))
-        against = compare(rival.name, limits, *both, doubt)
+        other_doubt = _with_controller(doubt, other_external, others[0])
+        both = (episodes, others[0]), (verdicts, trusted(*others, other_doubt))
+        handicaps = (own_external and own_external.handicap, other_external and other_external.handicap)
+        against = compare(rival.name, limits, *both, own_doubt or other_doubt, handicaps)
     return Evaluation(
         returns=episodes.totals[:, 0],
         lengths=episodes.lengths,
@@ -174,6 +178,17 @@ def examine(
         controller=entrant.controller.name if isinstance(entrant.controller, External) else None,
         played=episodes,
     )
+
+
+def _external(entrant: Entrant | None) -> External | None:
+    return entrant.controller if entrant and isinstance(entrant.controller, External) else None
+
+
+def _with_controller(doubt: str | None, external: External | None, episodes: Episodes) -> str | None:
+    """The environment's `doubt`, unless one side's own state is a better reason why its episodes are not separate."""
+    if external is None or doubt not in (None, independence.DRIFTING):
+        return doubt
+    return external.dependence or (_UNRESET if independence.drifts(episodes) else doubt)
 
 
 def _until_settled(

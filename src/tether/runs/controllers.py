@@ -77,7 +77,7 @@ def entered(controller: Policy | External, environment: Environment, sample: boo
     """Refuses one that does not fit the environment."""
     sample = controller.samples if sample is None else sample
     if isinstance(controller, External):
-        controller.check(environment.spaces, sample)
+        controller.check(environment, sample)
         return Entrant(controller, sample, controller.title)
     require_match(controller.spaces, environment.spaces, environment.name, controller.network.critic_only)
     return Entrant(controller.controller, sample, "the other policy")
