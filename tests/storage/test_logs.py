@@ -100,16 +100,16 @@ def test_a_remark_in_windows_own_encoding_costs_no_number(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("\n" + CLEAN.replace("0.75", "1.75"), r"line 5, column 5 \(action_1\) .* is 1.75, .*from -1 to 1"),
-        (CLEAN.replace("3.5", "nan"), r"line 4, column 3 \(observation_1\) .* is nan"),
-        (CLEAN.replace("3.5", ""), r"line 4, column 3 .* is empty"),
-        (CLEAN.replace("3.5", "#N/A"), r"line 4, column 3 .* is '#N/A'"),
+        ("\nobs0,obs1,act0,act1\n1,2,0,75\n1,2,0,80\n", r"line 3, column 4 \(act1\) is '75', .*from -1 to 1"),
         ("time,obs0,obs1,act0,act1\n#N/A,#N/A,2,0,0\n", "line 2, column 2"),
         ('obs0,obs1,act0,act1,note\n1,2,0,0,"pump\n1,2,0,0,\n', "line 2 of .* is not CSV"),
         ('obs0,obs1,act0,act1,note\n1,2,0,0,"pump\n1,2,0,0,6"\n', "line 2 of .* runs on"),
         ("obs0;obs1;act0;act1\n1.250;2;0;0\n", "is 1.250, and no number shows"),
-        (CLEAN.replace("-2,1,0", "-2,2,0"), r"line 3, column 7 \(terminated\)"),
-        (EUROPEAN.replace("3,5", "3.5"), r"line 4, column 3 .* is '3.5', which is not a number such as 0,5"),
+        (CLEAN.replace(",0,0\n", ",2,0\n"), r"line 2, column 7 \(terminated\)"),
+        (CLEAN + "episode,observation_1,observation_0,action_0,action_1\n", "line 6, .* a second header there differs"),
+        ("obs0,obs1,act0,act1\nK,m,-,-\n1,2,0,0\n" * 2 + "obs0,obs1,act0,act1\nF,m,-,-\n", "units .* line 8, .* 'F'"),
+        (CLEAN + "1,2,0,0\n" * 100 + "1,2\0\0,0,0\n", "line 106 of .* zero byte"),
+        (EUROPEAN.replace("3,5", "3.5"), r"line 4, column 3 .* is '3.5', but other numbers have another decimal mark"),
         (CLEAN.replace(".", ","), "line 2 of .* has 12 cells, and its header 8. With decimal commas"),
         ("obs0;obs1;act0;act1\n1,250;2;0;0\n", "line 2, column 1 .* is 1,250, and no number shows"),
         (CLEAN.replace("observation_1", "level"), "observation has 2 entries in this environment, but .* has 1"),
@@ -125,10 +125,12 @@ def test_what_is_wrong_or_ambiguous_is_named(text, message, tmp_path):
         read(saved(tmp_path, text))
 
 
-def test_an_observation_beyond_its_bounds_is_a_slip_if_rare_and_else_a_warning(tmp_path):
+def test_an_observation_beyond_its_bounds_is_left_out_if_rare_and_else_a_warning(tmp_path):
     rows = ["observation,action", *["0.5,1"] * 20]
-    with pytest.raises(tether.TetherError, match=r"line 22, column 1 .* is 50, outside the space, which has -1 to 1"):
-        read(saved(tmp_path, "\n".join([*rows, "50,1"])), Anything)
+    log = read(saved(tmp_path, "\n".join([*rows, "50,1"])), Anything)
+    assert (
+        len(log.followed) == 20 and "1 row outside the space (line 22, column 1 (observation) is '50')" in log.summary
+    )
     with pytest.warns(UserWarning, match="So are 9 rows"):
         read(saved(tmp_path, "\n".join([*rows, *["50,1"] * 9])), Anything)
 
