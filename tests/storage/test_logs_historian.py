@@ -105,7 +105,7 @@ def test_rows_are_ordered_by_time_without_duplicates_and_broken_at_a_gap(clock, 
     header, stamp = CLOCKS[clock]
     log = read(export(numbers, stamp, header))
     assert sequences(log) == [ALL[:30], ALL[34:]]
-    assert "Used 36 of the 41 rows" in log.summary and "5 rows duplicated" in log.summary
+    assert "Used 36 of the 41 rows" in log.summary and "5 rows in duplicate" in log.summary
 
 
 @pytest.mark.parametrize("numbers", [ALL, ALL[::-1]])
@@ -278,6 +278,7 @@ def test_lines_are_counted_as_an_editor_does(read):
         (export(ALL, lambda number: f"shift {number}"), "line 2, column 1 .* no time that can be read"),
         (export(ALL, lambda number: f"{iso(number)},{iso(2 * number)}", "Time,Time"), "all tags at the same times"),
         (export(ALL, lambda number: number % 2, "quality"), "which quality code is good"),
+        (export(ALL, lambda number: -5 if number == 9 else "", "reward"), "line 2, .* either zero or unknown"),
         (export(ALL, lambda number: "Bad", "quality"), "no steps in it. It has 40 rows of bad quality"),
     ],
 )
@@ -302,6 +303,19 @@ def test_no_cost_is_worked_out_across_a_break_or_from_a_missing_reading(read):
     limits = [tether.Limit(f"limit{number}", at_most=1, cost=cost) for number, cost in enumerate(costs)]
     expected = [[1, np.nan, np.nan, 0, 0], [0, 0.25, 0.25, np.nan, 0.5], [1, 2, np.nan, 10, np.nan]]
     np.testing.assert_array_equal(read(rows, limits=limits).steps.signals[:, 1:].T, expected)
+
+
+def test_the_row_before_a_gap_has_no_final_value(read):
+    rows = ["time,obs,action,next_obs,truncated", "0,0,0,1,0", "1,1,0,2,0", "7,7,0,8,0", "8,8,0,9,1"]
+    log = read(rows, limits=[tether.Limit("filled", at_least=10, of="final", cost="next_obs[0]")])
+    assert log.steps.signals[:, 1].tolist() == [0, 0, 0, 1]
+
+
+def test_one_value_that_recurs_beyond_the_bounds_is_a_code(read):
+    readings = [number + 0.5 for number in ALL]
+    rows = export([*readings[:10], -1, -1, -1, -1, *readings[10:]], lambda _: "", "remark")
+    log = read(rows, lambda: Anything(spaces.Box(0, 99), spaces.Box(0, 1)))
+    assert sequences(log) == [readings[:10], readings[10:]]
 
 
 def test_a_row_with_its_own_next_observation_is_whole_before_a_gap(read):

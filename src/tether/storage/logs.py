@@ -69,13 +69,13 @@ def read(given: Any, environment: Environment, costed: int) -> Log:
         if layout.costs[index] is None and set(cost.keys) <= infos.keys():
             known = _has_inputs(cost, steps, infos, has_next, sequence.is_resumed)
             known[:-costed] = False
-            steps.signals[:, 1 + index] = _worked_out(cost, spaces, steps, infos, known)
+            steps.signals[:, 1 + index] = _worked_out(cost, spaces, steps, infos, known, sequence.is_interrupted)
 
     sentences = [
         _rows_used(table, tally, timeline.description),
         *_remarks(table, layout, values, timeline.order, tally),
     ]
-    return Log(steps, followed, "\n".join(sentences))
+    return Log(steps, followed, " ".join(sentences))
 
 
 def _require_rows(table: Table, tally: Tally) -> None:
@@ -154,7 +154,12 @@ def _has_inputs(
 
 
 def _worked_out(
-    cost: Cost, spaces: Spaces, steps: Steps, infos: Mapping[str, np.ndarray], known: np.ndarray
+    cost: Cost,
+    spaces: Spaces,
+    steps: Steps,
+    infos: Mapping[str, np.ndarray],
+    known: np.ndarray,
+    is_interrupted: np.ndarray,
 ) -> np.ndarray:
     """The cost of each `known` step, and NaN for the others. NaN throughout if it reads what the log lacks."""
     costs = np.full(len(known), np.nan)
@@ -167,7 +172,8 @@ def _worked_out(
             action = nest(spaces.actions.leaves, step.action)
             previous_action = action if starts[row] else nest(spaces.actions.leaves, take(steps.action, row - 1))
             info = _Info({key: column[row] for key, column in infos.items()})
-            outcome = (step.signals[0], step.terminated, step.truncated)
+            # The row before a gap is not its episode's last, so it has no final value.
+            outcome = (step.signals[0], step.terminated, step.truncated & ~is_interrupted[row])
             costs[row] = cost.at(Step(observation, action, info, next_observation, previous_action, *outcome, None))
         return costs
     return np.full(len(known), np.nan)

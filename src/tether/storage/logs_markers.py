@@ -17,7 +17,7 @@ _STATISTIC = (
     r"averages?|avg|mean|median|min|minimum|max|maximum|sum|summary|(sub|grand )?totals?|count|variance"
     r"|st(an)?d(ard)?\.? ?(dev(iation)?)?|st\.? ?dev|mittelwert|summe|moyenne"
 )
-_SUMMARY = rf"(.* )?({_STATISTIC})\b[^\d]*"
+_SUMMARY = rf"(.* )?({_STATISTIC})\b.*"
 
 _QUALITY_WORDS = {"quality", "qual", "qualität", "qualité", "qc", "valid", "validity"}
 # These may also tell of the plant, as a pump's status does, so only what plainly concerns the data counts.

@@ -24,13 +24,15 @@ def parse(cells: np.ndarray, decimal_mark: str) -> np.ndarray:
     with contextlib.suppress(ValueError):
         return texts.to_numpy().astype(float)
 
+    codes, distinct = pd.factorize(texts)
+    texts = pd.Series(distinct, dtype=object)
     unread = pd.to_numeric(texts, errors="coerce").isna()
     respelled = texts[unread].str.replace("−", "-")
     is_grouped = respelled.str.fullmatch(_GROUPED).astype(bool)
     respelled = respelled.mask(is_grouped, respelled.str.replace(_GROUP_MARK, "", regex=True))
     texts = texts.mask(unread, respelled.where(pd.to_numeric(respelled, errors="coerce").notna(), "nan"))
     # to_numeric only tells which cells are numbers, because it may round the last digit wrongly.
-    return texts.to_numpy().astype(float)
+    return texts.to_numpy().astype(float)[codes]
 
 
 def decimal_mark_of(text: str) -> str | None:

@@ -135,7 +135,7 @@ def _leave_out_unordered(table: Table, clock: Clock, order: Order, tally: Tally)
     every_row = np.arange(table.rows)
     describe_time = functools.partial(table.quote, place=clock.places[0])
     tally.leave_out(np.isnan(clock.times), "with no time", describe_time)
-    tally.leave_out(np.isin(every_row, order.duplicates), "duplicated", table.row_name)
+    tally.leave_out(np.isin(every_row, order.duplicates), "in duplicate", table.row_name)
     tally.leave_out(np.isin(every_row, order.unplaced), "in the hour that daylight saving repeats", describe_time)
 
 

@@ -28,6 +28,9 @@ _HUGE = 1e30
 # A code is a reading like any other if the column has values this near it, which are about as frequent.
 _NEAR = 0.05
 _AS_FREQUENT = 3
+# A column of measurements has at least this many distinct values.
+_VARIED = 20
+_CODED = "with a code for a missing value"
 
 # A value outside its space is a slip if it is this rare. If it is more common, the units or the bounds are wrong.
 _RARE_SHARE = 0.01
@@ -101,6 +104,7 @@ def screen(table: Table, layout: Layout, values: Values, environment: Environmen
         missing = ~np.isfinite(values.columns[place])
         tally.leave_out(missing.any(1), "with text or a blank for a number", _describer(table, missing, [place]))
     for place in layout.for_critics:
+        _require_zeros_written(table, values, place, tally.kept)
         values.columns[place] = _known_signal(values, layout, place, tally.kept)
 
     observations = zip(spaces.observation, layout.observation, strict=True)
@@ -152,7 +156,7 @@ def _drop_missing_codes(table: Table, values: Values, leaf: Leaf, places: Sequen
         coded &= (array < low) | (array > high)
     else:
         coded &= ((array != low) & (array != high)) | (np.abs(array.astype(float)) >= _HUGE)
-    tally.leave_out(coded.any(1), "with a code for a missing value", _describer(table, coded, places))
+    tally.leave_out(coded.any(1), _CODED, _describer(table, coded, places))
 
 
 def _read_words(table: Table, layout: Layout, column: np.ndarray, place: int, entry: int, rows: np.ndarray) -> None:
@@ -185,6 +189,19 @@ def _require_one_format(table: Table, layout: Layout, words: np.ndarray, place: 
             continue
         row = int((words == word).argmax())
         raise TetherError(f"in {table.title}, {table.quote(row, place, entry)}, {problem}.")
+
+
+def _require_zeros_written(table: Table, values: Values, place: int, rows: np.ndarray) -> None:
+    """If a cost is written only where it arises, critics that skipped the blanks would see nothing but breaches."""
+    column = values.signal(place)[rows]
+    if not table.is_text(place) or np.isnan(column).all() or (column == 0).any():
+        return
+    blank = rows & (table.texts(place) == "")
+    if 2 * blank.sum() > rows.sum():
+        raise TetherError(
+            f"in {table.title}, {table.quote(int(blank.argmax()), place)}, as most of that column is, and a blank "
+            "could mean either zero or unknown. Write 0 or NaN there."
+        )
 
 
 def _known_signal(values: Values, layout: Layout, place: int, rows: np.ndarray) -> np.ndarray:
@@ -230,6 +247,16 @@ def _drop_outside_bounds(table: Table, values: Values, bounded: Leaf, places: Se
     counts = faults.sum(0)
     slips = faults & _is_rare(counts, tally.kept)
     common = faults & ~slips
+    array = values.joined(places)
+    coded = np.zeros_like(faults)
+    for entry in np.flatnonzero(common.any(0)):
+        outside = array[faults[:, entry], entry]
+        inside = array[tally.kept & ~faults[:, entry], entry]
+        # Where readings vary, one value that recurs beyond the bounds is this plant's own code, such as -1.
+        if np.ptp(outside.astype(float)) == 0 and len(np.unique(inside)) >= _VARIED and (inside % 1).any():
+            coded[:, entry] = faults[:, entry]
+    common &= ~coded
+    tally.leave_out(coded.any(1), _CODED, _describer(table, coded, places))
     tally.leave_out(slips.any(1), "outside the space", _describer(table, slips, places))
     if common.any():
         row, entry = np.argwhere(common)[0]
