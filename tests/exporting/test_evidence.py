@@ -103,7 +103,11 @@ def test_an_environment_that_was_an_object_is_named_by_what_it_made():
     assert plant(lambda: gym.make("Pendulum-v1", g=3.0, max_episode_steps=50)) == ("Pendulum-v1", {"g": 3.0}, 50)
     odd = {"table": Attributes(a=1), "touchy": Touchy()}
     made = functools.partial(lambda length, **_: Bandit(length), length=2)
-    assert plant(made, env_args=odd) == ("Bandit", {"length": 2, "table": {"a": "1"}, "touchy": "Touchy"}, None)
+    assert plant(made, env_args=odd) == (
+        "Bandit",
+        {"length": 2, "table": "{'a': 1}", "touchy": "<python object>"},
+        None,
+    )
 
 
 class Clipped(eqx.Module):
@@ -128,6 +132,8 @@ def test_a_violated_limit_is_a_warning_and_behind_the_gate_a_failure(tmp_path, t
     assert tether_command("export", tmp_path / "run", "--c", tmp_path / "p.c", "--require-met")[0] == 3
     assert not (tmp_path / "p.c").exists()
     status, _, error = tether_command("export", tmp_path / "run", "--c", tmp_path / "p.c")
+    assert status == 3 and "--force" in error and not (tmp_path / "p.c").exists()
+    status, _, error = tether_command("export", tmp_path / "run", "--c", tmp_path / "p.c", "--force")
     assert status == 0 and "always: violated" in error and "WARNING" in (tmp_path / "p.h").read_text()
     with pytest.warns(UserWarning, match="always: violated"):
         quick(Bandit, limits=[tether.Limit("always", chance=0.01)], eval_episodes=20)

@@ -13,6 +13,7 @@ from tether.algorithms.catalogue import RULES
 from tether.cli.main import main
 from tether.judging.evaluation import Evaluation
 from tether.judging.verdict import Costs, judge
+from tether.judging.worst_case import WorstCase
 from tether.limits.catalogue import WAYS
 from tether.limits.limit import Limit
 from tether.report import charts, panels
@@ -39,8 +40,8 @@ FIGURES = {
 }
 
 
-def write_run(path, figures=(), *, algo="trpo", limit=None, cost=5.0, score=400.0, env="Boiler-v0", **summary):
-    """A healthy run, but for `figures`. With `stopped=None` it has not ended."""
+def write_run(path, figures=(), *, algo="trpo", limit=None, cost=5.0, score=400.0, env="Boiler-v0", reach=5, **summary):
+    """A healthy run, but for `figures`. With `stopped=None` it has not ended. The worst case is `cost + reach`."""
     limits = (Limit(limit, at_most=10),) if limit else ()
     way = WAYS["pid"](max_multiplier=10) if limit else None
     columns = {"return": RISING, **FIGURES[algo]}
@@ -59,7 +60,7 @@ def write_run(path, figures=(), *, algo="trpo", limit=None, cost=5.0, score=400.
     )
     (path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     sums, lengths = cost + np.linspace(-1.7, 1.7, 50), np.full(50, 100)
-    verdicts = {limit.name: judge(Costs(limit, sums, lengths)) for limit in limits}
+    verdicts = {limit.name: judge(Costs(limit, sums, lengths, worst_case=WorstCase(cost + reach))) for limit in limits}
     evaluation = Evaluation(np.full(50, score or 0), lengths, {}, verdicts, False, 0, 5000).as_json()
     summary = {"stopped": "finished", "evaluation": evaluation if score is not None else None, **summary}
     if summary["stopped"]:
@@ -186,6 +187,7 @@ UNJUDGED = {"limit": "heat", "stopped": None}
         ("run failed", {}, {"stopped": "failed", "error": "the reward is nan", "score": None}),
         ("breaks the limit", {}, {"limit": "heat", "cost": 20}),
         ("not shown to be met", {}, {"limit": "heat", "cost": 9.9}),
+        ("likely to hold", {}, {"limit": "heat", "reach": np.inf}),
         ("less than random", {"return": 50 + 50 * np.exp(-20 * T) + NOISE}, {"limit": "heat", "score": 50}),
         ("early policy", {}, {"limit": "heat", "score": 100, "policy_steps": 20_000}),
         ("stays high", {"cost/heat": 1, "multiplier/heat": 10}, UNJUDGED),

@@ -84,7 +84,7 @@ def test_a_controller_that_fails_in_the_last_comparison_costs_no_verdict():
     with pytest.warns(UserWarning, match="could not be compared"):
         given = {"limits": [Limit("cost", at_most=99)], "eval_episodes": 30, "callback": trained.append}
         run = quick(Drift, STILL, start_from=lambda x: proportional(x) + 9 * bool(trained), **given)
-    assert run.evaluation.verdicts["cost"].status == "met" and run.evaluation.against is None
+    assert run.evaluation.verdicts["cost"].status == "likely" and run.evaluation.against is None
 
 
 def test_choices_are_copied():

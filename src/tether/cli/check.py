@@ -6,6 +6,7 @@ from typing import Annotated
 
 import numpy as np
 
+from tether.cli import settings_file
 from tether.cli.flags import Parser, merged
 from tether.cli.main import FAILED
 from tether.envs.catalogue import adapt
@@ -17,9 +18,10 @@ from tether.judging.schedule import USUAL_STEPS, Schedule, described
 from tether.judging.verdict import SIGNED, Costs
 from tether.judging.worst_case import WorstCase
 from tether.limits.limit import Limit
-from tether.runs.screen import hanging, say
+from tether.runs.screen import hanging, say, tell
 from tether.settings import Setting, picked, record
 from tether.storage import config
+from tether.training.plan import MaxEpisodeSteps, Simulator
 
 # Where no episode ends, about this many replays take as long as the check did.
 _ENDLESS_REPLAYS = 8
@@ -30,6 +32,8 @@ class CheckOptions:
     episodes: Annotated[int, Setting("Episodes to play at random", low=1, high=10**6)] = 5
     longest: Annotated[int, Setting("An episode longer than this counts as endless", 1, 10**9)] = STRETCH
     envs: Annotated[int | None, Setting("Copies that a run would have; with 1, no second is tried", 1, 2**20)] = None
+    simulator: Simulator = "gymnasium"
+    max_episode_steps: MaxEpisodeSteps = None
 
 
 def _spent(limit: Limit, column: int, found: Findings) -> str:
@@ -49,14 +53,20 @@ def _spent(limit: Limit, column: int, found: Findings) -> str:
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("check", "Play an environment at random, and report its faults. Exits with 1 if it has any.")
-    parser.add_subject("env", "A Gymnasium id, module:Id or file.py:Name")
+    parser.add_subject("env", "A Gymnasium id, module:Id or file.py:Name", required=False)
+    settings_file.add_flag(parser)
     parser.add_environment_flags()
     parser.add_settings("the check", CheckOptions)
-    table = merged({}, parser.read(arguments))
+    flags = parser.read(arguments)
+    table = merged(settings_file.taken_from(flags, CheckOptions, tell), flags)
+    if "env" not in table:
+        parser.error("ENV is missing (a Gymnasium id, module:Id or file.py:Name). Give it, or --config")
+    config.refuse_objects(table, "Name them, as in tether check file.py:Name --cost NAME=EXPR.")
     options = picked(CheckOptions, table)
     limits = config.limits_of(table)
     costs = [limit.as_cost() for limit in limits]
-    with contextlib.closing(adapt(table["env"], table["env_args"], costs=costs)) as environment:
+    environment = adapt(table["env"], config.arguments_of(table), costs, options.simulator, options.max_episode_steps)
+    with contextlib.closing(environment):
         environment.check_costs()
         found = check(environment, options.episodes, options.longest, options.envs)
         worst_cases = [WorstCase.of(limit, environment) for limit in limits]

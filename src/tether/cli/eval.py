@@ -2,11 +2,13 @@
 
 import json
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tether import settings
+from tether.cli import settings_file
 from tether.cli.env_args import argument
 from tether.cli.flags import Parser, merged
 from tether.cli.main import NOT_MET
@@ -19,22 +21,25 @@ from tether.judging.evaluation import Evaluation
 from tether.networks import Policy
 from tether.report import page
 from tether.report.film import film
+from tether.runs import stored_limits
 from tether.runs.controllers import opened
 from tether.runs.evaluate import EvaluationOptions, measure
 from tether.runs.screen import escaped, lines_of, say, tell, write
 from tether.runs.train import announce_imports
-from tether.storage import config, policy_file
+from tether.storage import config, policy_file, text_arguments
+from tether.storage.evidence import Evidence
 from tether.storage.folder import require_run
 from tether.studies import robustness
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("eval", "Play a policy or a controller on fresh episodes. Exits with 3 unless every limit is met.")
-    parser.add_subject("run", "A run folder, or a policy file", required=False)
+    parser.add_subject("run", "A run folder, a policy file or an ONNX model", required=False)
     parser.add_argument("--controller", metavar="X", help="Play this in the policy's place: file.py:Name or FILE.onnx")
     parser.add_argument("--against", metavar="X", help="Compare with a controller or another run, on the same seeds")
     parser.add_argument("--record", type=Path, metavar="FILE", help="Write the steps as a .csv or .npz, for --logs")
     parser.add_argument("--env", metavar="ENV", help="Play this environment, and not the run's own")
+    settings_file.add_flag(parser)
     parser.add_switch("--json", "Print the result as JSON")
     parser.add_argument("--video", type=Path, metavar="FILE", help="Also film one episode, as .mp4 or .gif")
     parser.add_argument("--vary", action="append", metavar="KEY=A,B", help="Judge it at each value of an --env-arg")
@@ -69,24 +74,8 @@ def _evaluate(flags: dict[str, Any]) -> Evaluation | robustness.Grid:
         raise TetherError(
             "RUN is missing (a run folder, or a policy file). Or give --controller. See tether eval --help."
         )
-    controller, path = opened(flags.get("controller") or flags["run"]), Path(flags.get("run", "")).expanduser()
-    if "controller" in flags and "run" in flags:
-        require_run(path)
-    run = path if path.is_dir() else path.parent
-    has_run = "run" in flags and (run / config.NAME).is_file() and (path.is_dir() or path.name == policy_file.NAME)
-    stored = config.read(run / config.NAME) if has_run else {}
-    # Another environment keeps the run's limits, but not its arguments or simulator. A window needs Gymnasium's.
-    kept = ["limits", "max_episode_steps"] + ["env", "env_args"] * ("env" not in flags)
-    kept += ["simulator"] * ("env" not in flags and not flags.get("render"))
-    # A run of one copy may be of a simulator that can have no more.
-    kept += ["replace_failed", *["envs"] * (stored.get("envs") == 1)] * ("env" not in flags)
-    if "env" not in flags:
-        announce_imports(stored.get("env"), tell)
-    table = merged({name: stored[name] for name in kept if name in stored}, flags)
-    config.refuse_objects(table, "Name them with --env file.py:Name and --cost NAME=EXPR, or use tether.evaluate.")
-    if "env" not in table:
-        what = "a policy file" if isinstance(controller, Policy) else "a controller"
-        raise TetherError(f"{what} alone does not say where to play it. Name an environment with --env.")
+    controller = opened(flags.get("controller") or flags["run"])
+    table = _settings(flags, controller)
     limits = config.limits_of(table)
     options = settings.picked(EvaluationOptions, table)
 
@@ -102,6 +91,71 @@ def _evaluate(flags: dict[str, Any]) -> Evaluation | robustness.Grid:
     if "record" in flags:
         tell(f"wrote {len(evaluation.returns):,} episodes to {escaped(flags['record'])}")
     return evaluation
+
+
+def _settings(flags: dict[str, Any], controller: Any) -> dict[str, Any]:
+    """Flags override the settings file, which overrides the run, which overrides what the controller's file says."""
+    from_file = settings_file.taken_from(flags, EvaluationOptions, tell)
+    run = _run_of(flags)
+    from_run = _plant_of_run(run, flags, from_file) if run else {}
+    evidence = Evidence() if run and "controller" not in flags else stored_limits.evidence_of(controller)
+    carried = stored_limits.entries_of(evidence)
+    nested = {
+        "limits": carried | config.limit_entries(from_run) | config.limit_entries(from_file),
+        "env_args": {**config.subtable(from_run, "env_args"), **config.subtable(from_file, "env_args")},
+    }
+    table = from_run | from_file | nested
+    if flags.get("render"):
+        # A window needs Gymnasium's simulator.
+        table.pop("simulator", None)
+    table = merged(table, flags)
+    if "env" not in table:
+        what = "a policy file" if isinstance(controller, Policy) else "a controller"
+        raise TetherError(f"{what} alone does not say where to play it. Name an environment with --env or --config.")
+    carried = {name: entry for name, entry in table["limits"].items() if name in carried}
+    stored_limits.refuse_functions(carried, 'Give it as an expression with --cost "NAME=EXPR", or use tether.evaluate.')
+    config.refuse_objects(table, "Name them with --env file.py:Name and --cost NAME=EXPR, or use tether.evaluate.")
+    return table if run else _as_in_training(table, evidence)
+
+
+def _run_of(flags: dict[str, Any]) -> Path | None:
+    if "run" not in flags:
+        return None
+    if "controller" in flags:
+        return require_run(flags["run"])
+    return policy_file.run_of(Path(flags["run"]).expanduser())
+
+
+def _plant_of_run(run: Path, flags: dict[str, Any], from_file: dict[str, Any]) -> dict[str, Any]:
+    """Another environment keeps the run's limits and time limit, but not its arguments or simulator."""
+    plant = settings_file.plant_of(config.read(run / config.NAME))
+    file_names_another = "env" in from_file and Source(from_file["env"]).name != Source(plant.get("env")).name
+    if "env" in flags or file_names_another:
+        return {name: plant[name] for name in ("limits", "max_episode_steps") if name in plant}
+    if "env" not in from_file:
+        announce_imports(plant.get("env"), tell)
+    return plant
+
+
+def _as_in_training(table: dict[str, Any], evidence: Evidence) -> dict[str, Any]:
+    """With the time limit that a policy's file states, and on the same environment its arguments too."""
+    missing = stored_limits.arguments_not_given(evidence, table["env"], table["env_args"])
+    withheld = {name: value for name, value in missing.items() if text_arguments.is_withheld(value)}
+    taken = {name: value for name, value in missing.items() if name not in withheld}
+    arguments = {name: config.storable_argument(text_arguments.restored(value)) for name, value in taken.items()}
+    table = table | {"env_args": arguments | table["env_args"]}
+    steps = stored_limits.time_limit_of(evidence)
+    if steps and "max_episode_steps" not in {*table, *table["env_args"]}:
+        table["max_episode_steps"] = taken["max_episode_steps"] = steps
+    if taken:
+        tell(escaped(f"as in the policy's training: {stored_limits.in_words(taken)}"))
+    if withheld:
+        warnings.warn(
+            f"the policy was trained with a value for {', '.join(withheld)} that its file does not hold, so the "
+            "environment's default is used. To judge it on the same plant, give that with --env-arg or --config.",
+            stacklevel=1,
+        )
+    return table
 
 
 def _over_grid(

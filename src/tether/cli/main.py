@@ -40,7 +40,8 @@ _HELP = f"""usage: tether COMMAND ...
 
 `tether COMMAND --help` lists a command's flags.
 Exit status: 0 done, 1 the run failed, 2 bad input, 130 interrupted,
-3 a limit is not shown to be met (from eval, or with --require-met)."""
+3 a limit is not shown to be met (from eval, or with --require-met),
+or export refuses a policy that is violated or worse than its start."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

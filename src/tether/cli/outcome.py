@@ -33,7 +33,7 @@ def say_comparison(evaluation: Evaluation | None) -> None:
 
 
 def add_gate(parser: Parser) -> None:
-    parser.add_switch("--require-met", "Exit with 3 unless every limit is shown to be met")
+    parser.add_switch("--require-met", "Exit with 3 unless every limit is met, or if it is worse than its start")
 
 
 def require_a_verdict(limits: Sized, episodes: int | None) -> None:
@@ -65,4 +65,8 @@ def conclude(run: Run, require_met: bool = False) -> int:
         tell(f"warning: this policy is not shown to keep its limits: {', '.join(short)}.{gate}")
     elif require_met and not verdicts:
         tell("warning: this run gave no verdict.")
-    return NOT_MET if require_met and (short or not verdicts) else 0
+    against = run.evaluation.against if run.evaluation else None
+    worse = against is not None and against.status == "worse"
+    if worse:
+        tell("warning: this policy is worse than the controller that it started from, so export will refuse it.")
+    return NOT_MET if require_met and (short or worse or not verdicts) else 0

@@ -4,19 +4,21 @@ import contextlib
 import itertools
 import os
 import re
-import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
-from tether.cli.flags import Parser, merged
+from tether.cli import settings_file
+from tether.cli.flags import Parser, merged, pairs
 from tether.cli.outcome import CommandDisplay, add_gate, conclude, require_a_verdict
 from tether.cli.words import ENV_NAME
 from tether.errors import TetherError
 from tether.limits.catalogue import WAYS
 from tether.networks import NETWORKS
+from tether.runs import stored_limits
+from tether.runs.screen import escaped
 from tether.runs.train import announce_imports, begin, take_membership
 from tether.storage import config
 from tether.training.cluster import Membership
@@ -34,7 +36,7 @@ def _choices(parser: Parser) -> Parser:
     parser.add_argument("--enforce", metavar="WAY", help=f"One of {', '.join(WAYS)} (default pid)")
     if len(NETWORKS) > 1:
         parser.add_argument("--network", metavar="KIND", help=f"One of {', '.join(NETWORKS)}")
-    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="Read settings from a file; flags override it")
+    settings_file.add_flag(parser)
     parser.add_environment_flags()
     return parser
 
@@ -71,10 +73,11 @@ def asked(
     chosen = _choices(Parser(parser.prog.split()[-1], "", add_help=False)).known(arguments)[0]
     # Reading these may import the environment, which is not to happen before that is announced.
     chosen.pop("env_arg", None)
-    stored = _read(chosen.pop("config").expanduser()) if "config" in chosen else {}
+    stored = settings_file.read(chosen.pop("config")) if "config" in chosen else {}
     parser.add_subject("env", "A Gymnasium id, module:Id or file.py:Name", required=False)
     own_flags(parser)
     parser.add_argument("--start-from", metavar="X", help="Start from a run, a policy, file.py:Name or FILE.onnx")
+    parser.add_switch("--no-limits", "Train without the limits that --start-from or --config would bring")
     parser.add_argument("--logs", metavar="FILE", help="Learn from logged steps: .csv, .npz or a Minari dataset")
     _choices(parser)
     for place, record in config.records_of(merged(stored, chosen)).items():
@@ -97,16 +100,31 @@ def asked(
         _refuse_files(flags["env"])
     unnamed = {name: stored.get(name) for name in ("env", "start_from") if name not in flags}
     announce_imports(unnamed.get("env"), announce, unnamed.get("start_from"))
-    return merged(stored, flags), apart
+    return _with_limits_of_start(stored, flags, announce), apart
 
 
-def _read(path: Path) -> dict[str, Any]:
-    """TOML reads `steps = 100.000` as 100.0, so a setting that is written so is passed on as its text."""
-    table = config.read(path)
-    if path.is_file():
-        for key, typed in tomllib.loads(path.read_text("utf-8-sig"), parse_float=str).items():
-            if isinstance(table.get(name := key.strip().lower().replace("-", "_")), float):
-                table[name] = typed
+def _with_limits_of_start(stored: dict[str, Any], flags: dict[str, Any], announce: Callable[[str], None]) -> dict:
+    """The merged settings. A run that states no limits keeps those of the policy that it starts from."""
+    no_limits = flags.pop("no_limits", False)
+    if no_limits and flags.keys() & {"limit", "cost"}:
+        raise TetherError("--no-limits contradicts --limit and --cost. Leave one of them out.")
+    if no_limits:
+        return merged(stored | {"limits": {}}, flags)
+    start_from = flags.get("start_from", stored.get("start_from"))
+    if start_from is None or config.is_object(start_from) or "limits" in stored:
+        return merged(stored, flags)
+    entries = stored_limits.of_start(start_from)
+    # A limit that is stated again keeps its cost.
+    restated = pairs("limit", flags.get("limit", ()))
+    kept = {name: entry for name, entry in entries.items() if name in restated or not restated}
+    table = merged(stored | {"limits": kept}, flags)
+    cure = 'Give it as an expression with --cost "NAME=EXPR", state others with --limit, or add --no-limits.'
+    stored_limits.refuse_functions(table["limits"], cure)
+    dropped = [name for name in entries if name not in kept]
+    if dropped:
+        announce(escaped(f"--limit replaces the limits of {start_from}, so none is kept on {', '.join(dropped)}."))
+    elif entries and not restated:
+        announce(f"{stored_limits.keeping(config.limits_of(table))} To train without them, add --no-limits.")
     return table
 
 

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -201,13 +202,20 @@ class Source:
         folder = getattr(self.given, "folder", None) if isinstance(self.given, Stored) else None
         return Project(str(folder)) if folder else None
 
-    def named_factory(self) -> Any:
-        """Imports what comes before the colon. Gives the callable named after it, or None if that is an id."""
-        home, _, name = self.given.rpartition(":")
+    def named_module(self) -> ModuleType | None:
+        """Imports what comes before the colon, if there is one."""
+        home = self.given.rpartition(":")[0]
         if not home:
             return None
         with importing(home), command_line(self.argv, f"importing {home}"):
-            module = PROJECTS.imported(self._project, self.file or home)
+            return PROJECTS.imported(self._project, self.file or home)
+
+    def named_factory(self) -> Any:
+        """The callable that is named after the colon, or None if that is an id."""
+        module = self.named_module()
+        if module is None:
+            return None
+        name = self.given.rpartition(":")[2]
         if callable(getattr(module, name, None)):
             return getattr(module, name)
         if self.file and not any(name in (known, known.rpartition("-v")[0]) for known in gym.registry):

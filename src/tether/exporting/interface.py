@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tether.networks import Policy
 from tether.spaces import Leaf, port_names
@@ -34,6 +34,7 @@ class Interface:
     next_memory: Port | None
     checked_by: str = ""  # what ran the file beside `policy.act`, if anything could
     summary: tuple[str, ...] = ()  # shown in place of the ports, where the file lays them out otherwise
+    verdicts: dict[str, str] = field(default_factory=dict)  # the status of each limit, as the file states it
 
     @staticmethod
     def of(policy: Policy) -> "Interface":

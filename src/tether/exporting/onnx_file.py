@@ -11,17 +11,17 @@ import onnxruntime as runtime
 
 from tether.compiling import numerics
 from tether.errors import RunFailed, TetherError, users_fault
-from tether.exporting import papers
 from tether.exporting.agreement import Arrays
 from tether.exporting.graph import Graph, Unsupported, Value
 from tether.exporting.interface import Interface, Port
+from tether.exporting.papers import Papers
 from tether.exporting.translate import translate
 from tether.networks import Controller, Explorer, Policy
 from tether.runs.screen import escaped
 from tether.spaces import Leaf, Observation
 
 
-def build(policy: Policy, interface: Interface) -> bytes:
+def build(policy: Policy, interface: Interface, papers: Papers) -> bytes:
     graph = Graph(interface.inputs)
     try:
         with numerics():
@@ -39,8 +39,8 @@ def build(policy: Policy, interface: Interface) -> bytes:
         graph.output(port, _for_environment(graph, leaf, port, part))
     if interface.next_memory:
         graph.output(interface.next_memory, results[-1])
-    words = "\n".join(escaped(line) for line in papers.in_words(policy))
-    return graph.serialised(words, {"tether": json.dumps(papers.as_json(policy), allow_nan=False)})
+    words = "\n".join(escaped(line) for line in papers.lines)
+    return graph.serialised(words, {"tether": json.dumps(papers.as_json, allow_nan=False)})
 
 
 def runner(model: bytes, interface: Interface) -> Callable[[Arrays], Arrays]:

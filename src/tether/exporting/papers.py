@@ -1,33 +1,46 @@
-"""The evidence that an exported file carries, as data and in words, and what is said where it falls short."""
+"""The evidence that an exported file carries, as data and in words."""
 
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import tether
-from tether.errors import NotMet
 from tether.networks import Policy
-from tether.runs.screen import escaped
 from tether.storage.evidence import Evidence
 
-_NOT_SHOWN = "this policy is not shown to keep its limits"
+NOT_SHOWN = "this policy is not shown to keep its limits"
 
 
-def _evidence(policy: Policy) -> Evidence:
-    return policy.evidence or Evidence()
+class Papers(NamedTuple):
+    lines: list[str]
+    as_json: dict[str, Any]
+
+    @staticmethod
+    def of(policy: Policy, evidence: Evidence, plant_check: str | None = None) -> "Papers":
+        """`plant_check` says whether the plant was found unchanged at the time of the export."""
+        own = {
+            "samples": bool(policy.samples),
+            "weights": policy.digest(),
+            "exported_by": tether.__version__,
+            "plant_check": plant_check,
+        }
+        lines = _in_words(policy, evidence)
+        if plant_check:
+            lines.append(plant_check)
+        lines.append(f"Exported by Tether {tether.__version__}. Weights: {policy.digest()}")
+        return Papers(lines, evidence.as_json() | own)
 
 
-def as_json(policy: Policy) -> dict[str, Any]:
-    own = {"samples": bool(policy.samples), "weights": policy.digest(), "exported_by": tether.__version__}
-    return _evidence(policy).as_json() | own
-
-
-def in_words(policy: Policy) -> list[str]:
-    evidence, how = _evidence(policy), "by sampling" if policy.samples else "greedily"
-    lines = [f"WARNING: {_NOT_SHOWN}."] * bool(evidence.shortfalls)
-    if plant := evidence.environment:
+def _in_words(policy: Policy, evidence: Evidence) -> list[str]:
+    lines = []
+    if evidence.shortfalls:
+        lines.append(f"WARNING: {NOT_SHOWN}.")
+    if evidence.is_worse:
+        lines.append("WARNING: this policy is worse than the controller that it started from.")
+    plant = evidence.environment
+    if plant:
         settings = {**plant.get("arguments", {}), "max_episode_steps": plant.get("max_episode_steps")}
         given = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
-        lines.append(f"Environment: {plant.get('name')}{f', with {given}' * bool(given)}")
+        lines.append(f"Environment: {plant.get('name')}" + (f", with {given}" if given else ""))
+    how = "by sampling" if policy.samples else "greedily"
     if evidence.episodes:
         judged = f"Judged by Tether {evidence.tether} on {evidence.episodes:,} episodes"
         lines.append(f"{judged}, acting {how}. The mean return was {evidence.mean_return:.5g}.")
@@ -35,18 +48,8 @@ def in_words(policy: Policy) -> list[str]:
         lines.append(f"It acts {how}. No evaluation belongs to these weights and that way of acting.")
     for name, limit in evidence.limits.items():
         verdict = evidence.verdicts.get(name)
-        lines.append(f"Limit {name}: {limit['demand']}" + f", of {limit.get('cost')}" * ("cost" in limit))
+        lines.append(f"Limit {name}: {limit['demand']}" + (f", of {limit['cost']}" if "cost" in limit else ""))
         lines.append(f"  {verdict.status}. {verdict.message}" if verdict else "  no verdict.")
-    return [*lines, f"Exported by Tether {tether.__version__}. Weights: {policy.digest()}"]
-
-
-def vet(policy: Policy, require_met: bool) -> None:
-    """Warns of each limit that is not shown to be met, or refuses."""
-    evidence = _evidence(policy)
-    details = "".join(f"\n{escaped(line)}" for line in evidence.shortfalls)
-    if require_met and not evidence.limits:
-        raise NotMet("nothing was written: this policy carries no limits, so none is shown to be met.")
-    if require_met and details:
-        raise NotMet(f"nothing was written: {_NOT_SHOWN}.{details}")
-    if details:
-        warnings.warn(f"{_NOT_SHOWN}, and is exported all the same.{details}", stacklevel=4)
+    if evidence.comparison:
+        lines.append(f"Comparison: {evidence.comparison.status}. {evidence.comparison.message}")
+    return lines

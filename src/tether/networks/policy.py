@@ -1,6 +1,7 @@
 """A trained policy as users hold it."""
 
 import hashlib
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,9 +23,16 @@ class Policy:
     """Chooses actions for one environment. Its public names are `act`, `reset`, `samples` and `verdicts`."""
 
     def __init__(
-        self, controller: Controller, spaces: Spaces, network: Network, samples: bool = False, evidence: Any = None
+        self,
+        controller: Controller,
+        spaces: Spaces,
+        network: Network,
+        samples: bool = False,
+        evidence: Any = None,
+        path: Path | None = None,
     ) -> None:
-        """`evidence` is that of these weights, acting as `samples` says."""
+        """`evidence` is that of these weights, acting as `samples` says. `path` is its run's folder, or its file."""
+        self.path = path
         self.controller = jax.device_get(controller)
         self.spaces, self.network, self.samples = spaces, network, samples
         self._acting = Acting(Explorer(self.controller))
@@ -79,7 +87,7 @@ class Policy:
 
     def __reduce__(self) -> tuple:
         """Compiled code cannot be copied or sent to another process, so it is made again."""
-        return Policy, (self.controller, self.spaces, self.network, self.samples, self.evidence)
+        return Policy, (self.controller, self.spaces, self.network, self.samples, self.evidence, self.path)
 
     def __repr__(self) -> str:
         return f"<Policy, {'sampled' if self.samples else 'greedy'}, hidden {self.network.hidden}>"

@@ -15,7 +15,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 MOST_POINTS = 300
 # These read on a light page and on a dark one.
 BLUE, ORANGE, GREEN, PURPLE, RED, GREY = "#2f7ed8", "#e08214", "#1b9e77", "#9467d0", "#d6455d", "#7d8590"
-PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#d465b0", "#17a8c2", "#a6761d", "#8fa31e")
+OLIVE = "#8fa31e"
+PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#d465b0", "#17a8c2", "#a6761d", OLIVE)
 # For lines whose points are coloured by their verdicts.
 NEUTRAL = (BLUE, PURPLE, GREY, "#17a8c2", "#d465b0")
 _STYLES: dict[str, dict] = {
@@ -54,7 +55,8 @@ def level(label: str, value: float, colour: str = RED) -> Curve:
 
 
 def judged_points(x: np.ndarray, y: np.ndarray, statuses: Sequence[str]) -> list[Curve]:
-    colours, found = {"met": GREEN, "undecided": ORANGE, "violated": RED}, np.array(statuses)
+    colours = {"met": GREEN, "likely": OLIVE, "undecided": ORANGE, "violated": RED}
+    found = np.array(statuses)
     return [
         Curve(name, x[found == name], y[found == name], c, "dot") for name, c in colours.items() if name in statuses
     ]

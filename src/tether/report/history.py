@@ -15,7 +15,7 @@ from tether import settings as declared
 from tether.errors import TetherError
 from tether.limits.catalogue import WAYS
 from tether.limits.limit import Limit
-from tether.storage import config, folder, metrics_log
+from tether.storage import config, folder, metrics_log, text_arguments
 from tether.training.plan import Options
 
 # A table with more entries than this or deeper, and a value of more characters, is data and not settings.
@@ -34,6 +34,7 @@ class History:
     limits: dict[str, Limit]  # without their costs
     lines: list[dict[str, Any]]
     summary: dict[str, Any]
+    arguments: dict[str, Any]  # the environment's, with their text
 
     @staticmethod
     def read(given: str | os.PathLike, scores_only: bool = False) -> "History":
@@ -46,7 +47,19 @@ class History:
         numbers = declared.fields(Options)["seed"], declared.fields(WAYS["pid"])["max_multiplier"]
         table |= {field.name: field.read(table[field.name]) for field in numbers if field.name in table}
         settings = _flat({name: value for name, value in table.items() if name != "version"} | {"limits": entries})
-        return History(path, settings, limits, lines, summary)
+        arguments = config.arguments_of(table)
+        # A run of an earlier release has its error as the simulator gave it.
+        if isinstance(summary.get("error"), str):
+            summary["error"] = text_arguments.redacted(summary["error"], text_arguments.texts_in(arguments))
+        return History(path, settings, limits, lines, summary, arguments)
+
+    @property
+    def shown_settings(self) -> dict[str, Any]:
+        """The settings that a page may show, which leaves out the text of the environment's arguments."""
+        shown = {name: value for name, value in self.settings.items() if not name.startswith("env_args.")}
+        for name, value in self.arguments.items():
+            shown[f"env_args.{name}"] = value if config.is_object(value) else text_arguments.shown(value)
+        return shown
 
     def series(self, name: str) -> np.ndarray:
         """A figure at each update; NaN where the update has none."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tether.judging.verdict import INSIDE
 from tether.judging.withholding import WITHHELD
 from tether.limits.limit import Limit
 from tether.report.history import History
@@ -82,11 +83,17 @@ def _verdicts(run: History) -> Iterator[Trouble]:
         if verdict["status"] == "violated":
             cure = "Do not ship it. Train on with tether resume RUN --steps N, and check that the limit can be met."
             yield Trouble(f"The policy breaks the limit “{name}”", seen, cure)
+        elif verdict["status"] == "likely":
+            more = verdict.get("more_episodes")
+            cure = "The text above says what a proof needs. Until there is one, it does not pass --require-met."
+            if more:
+                cure = f"Play more episodes: tether resume RUN --eval-episodes {verdict['episodes'] + more}."
+            yield Trouble(f"The limit “{name}” is likely to hold, but that is not proved", seen, cure)
         elif verdict["status"] == "undecided":
             more = verdict.get("more_episodes")
             cure = "Train on with tether resume RUN --steps N, or train against a slightly tighter limit."
             if more:
-                cure = f"Play more episodes, once: tether eval RUN --episodes {verdict['episodes'] + more}."
+                cure = f"Play more episodes: tether resume RUN --eval-episodes {verdict['episodes'] + more}."
             elif verdict["message"].startswith(WITHHELD):
                 cure = "Mend that cause, since more episodes would not help. Then judge it again with tether eval."
             yield Trouble(f"The limit “{name}” is not shown to be met", seen, cure)
@@ -151,7 +158,7 @@ def _noisy_actuator(run: History) -> Iterator[Trouble]:
 def _multipliers(run: History) -> Iterator[Trouble]:
     for name, limit in run.limits.items():
         spent, late = _late(run, f"cost/{name}"), _late(run, f"multiplier/{name}")
-        if np.isnan(late) or not _outside(limit, spent) or run.verdicts.get(name, {}).get("status") == "met":
+        if np.isnan(late) or not _outside(limit, spent) or run.verdicts.get(name, {}).get("status") in INSIDE:
             continue
         over = f"the cost is still {cost(spent, limit)}, where the limit is {limit.demand}"
         quarters = [float(np.median(part)) for part in np.array_split(run.known(f"multiplier/{name}"), 4)]

@@ -1,5 +1,6 @@
 """Opens whatever the user gives as something that acts."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,24 @@ from tether.judging.external import External
 from tether.judging.onnx_model import OnnxModel
 from tether.networks import Policy
 from tether.storage import policy_file
+from tether.storage.evidence import Evidence
+from tether.storage.files import trusting
+
+
+class OnnxFile(OnnxModel):
+    """An ONNX model, with its `evidence` if Tether exported it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        stored = self._session.get_modelmeta().custom_metadata_map.get("tether")
+        with trusting(f"the evidence in {path} is damaged ({{why}}). Export the policy again."):
+            papers = json.loads(stored) if stored else {}
+            self.evidence = Evidence.read(papers) if papers else None
+            self._weights = str(papers.get("weights"))
+
+    def digest(self) -> str:
+        """That of the policy that was exported."""
+        return self._weights
 
 
 def _split(given: str | os.PathLike) -> tuple[Path, str]:
@@ -60,7 +79,7 @@ def opened(given: Any, encoder: Any = None) -> Policy | External:
     if not file.is_file():
         close = nearest(file.name, (path.name for path in file.parent.glob(f"*{suffix}")))
         raise TetherError(f"there is no file {file}.{close}")
-    return _imported(file.resolve(), name) if name else OnnxModel(file)
+    return _imported(file.resolve(), name) if name else OnnxFile(file)
 
 
 def _imported(file: Path, name: str) -> External:

@@ -1,13 +1,19 @@
 """`evaluate`, as users call it."""
 
 import contextlib
+import dataclasses
 import functools
+import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Never
 
+from gymnasium.wrappers import TimeLimit
+
 from tether import settings
+from tether.envs import working_folder
+from tether.envs.calls import layers
 from tether.envs.catalogue import adapt
 from tether.envs.seeds import Stream, own_seed
 from tether.envs.staffing import Load
@@ -16,14 +22,17 @@ from tether.judging.evaluation import Evaluation, examine
 from tether.judging.external import External
 from tether.judging.schedule import COMPARED_EPISODES, USUAL_STEPS, Schedule
 from tether.judging.tape import Tape
+from tether.judging.verdict import Verdict
 from tether.limits.limit import Limit, checked
 from tether.machine import usable_cores
 from tether.maths.confidence import RISK
 from tether.networks import Policy
+from tether.runs import stored_limits
 from tether.runs.arguments import check_words
-from tether.runs.controllers import entered, opened
+from tether.runs.controllers import OnnxFile, entered, opened
 from tether.settings import Setting
-from tether.storage import logs_out
+from tether.storage import config, logs_out
+from tether.storage.evidence import Evidence
 from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, ReplaceFailed, Simulator
 
 _MOST_COPIES = 16
@@ -73,17 +82,72 @@ def evaluate(
 
     `policy` is a policy or its path, a function, an object with `act` or `predict`, or an ONNX file. Another of those,
     `against`, plays the same seeds, and the two are compared. `record` is a .csv or .npz file to write the steps to.
+
+    Without `limits`, a policy is judged on those that it was trained under, with the time limit that it had.
+    `limits=[]` judges none.
     """
     given = dict(locals())
     settings.refuse_unknown(unknown, list(given)[:-1], "evaluate")
     check_words(env, env_args or {})
     options = settings.picked(EvaluationOptions, given)
-    evaluation = measure(policy, env, checked(limits), env_args, options, against, record)
+    controller = opened(policy)
+    evidence = stored_limits.evidence_of(controller)
+    unjudged: dict[str, Verdict] = {}
+    if limits is None and evidence.limits:
+        limits, unjudged = _own_limits(evidence)
+        options = _as_in_training(options, evidence, env, env_args or {})
+    evaluation = measure(controller, env, checked(limits), env_args, options, against, record)
+    evaluation = dataclasses.replace(evaluation, verdicts=evaluation.verdicts | unjudged)
     if evaluation.cut:
         warnings.warn(evaluation.cut_notice, stacklevel=2)
     return evaluation
 
 
+def _own_limits(evidence: Evidence) -> tuple[tuple[Limit, ...], dict[str, Verdict]]:
+    """The limits that a policy states. One whose cost was a function cannot be judged, and is `undecided`."""
+    entries = stored_limits.entries_of(evidence)
+    unjudged = {}
+    for name in stored_limits.on_functions(entries):
+        entry = entries.pop(name)
+        message = "It was not judged, since its cost was a Python function. Pass the limits again as limits=[...]."
+        unjudged[name] = Verdict(
+            name,
+            "undecided",
+            at_most=entry.get("at_most"),
+            at_least=entry.get("at_least"),
+            chance=entry.get("chance"),
+            per=entry.get("per", "episode"),
+            mean=math.nan,
+            lower=-math.inf,
+            upper=math.inf,
+            worst=math.nan,
+            share_over=math.nan,
+            episodes=0,
+            more_episodes=None,
+            message=message,
+        )
+        warnings.warn(str(unjudged[name]), stacklevel=3)
+    return config.limits_of({"limits": entries}), unjudged
+
+
+def _as_in_training(
+    options: EvaluationOptions, evidence: Evidence, env: Any, env_args: Mapping[str, Any]
+) -> EvaluationOptions:
+    """With the policy's time limit, unless the caller has set one. Arguments that are left out are named."""
+    missing = stored_limits.arguments_not_given(evidence, env, env_args)
+    if missing and isinstance(env, str | type):
+        warnings.warn(
+            f"the policy was trained with {stored_limits.in_words(missing)}, and is judged without. "
+            "To judge it on the same plant, pass env_args.",
+            stacklevel=3,
+        )
+    has_time_limit = any(isinstance(layer, TimeLimit) for layer in layers(env))
+    if options.max_episode_steps or "max_episode_steps" in env_args or has_time_limit:
+        return options
+    return dataclasses.replace(options, max_episode_steps=stored_limits.time_limit_of(evidence))
+
+
+@working_folder.kept()
 def measure(
     given: Any,
     env: Any,
@@ -95,7 +159,7 @@ def measure(
     risk_share: float = 1.0,
 ) -> Evaluation:
     """`risk_share` is the share of the 5% risk of a false `met` that this evaluation may take."""
-    path = None if record is None else logs_out.checked(record)
+    path = None if record is None else logs_out.checked(record).absolute()
     controllers = [opened(given), *([] if against is None else [opened(against)])]
     episodes = options.episodes or (COMPARED_EPISODES if against is not None and not limits else None)
     schedule = Schedule.of(limits, episodes, USUAL_STEPS, risk=risk_share * RISK)
@@ -125,12 +189,7 @@ def measure(
 
 def _episodes_for(controller: Policy | External, limits: tuple[Limit, ...], seed: int | None) -> tuple[int, Stream]:
     """A policy that its run tests has its own episodes. Playing others would be a second test, with a second risk."""
-    if (
-        seed is None
-        and limits
-        and isinstance(controller, Policy)
-        and controller.evidence
-        and controller.evidence.limits
-    ):
-        return own_seed(controller.digest()), Stream.VERDICT
-    return seed or 0, Stream.EVALUATION
+    if seed is not None or not limits or not stored_limits.evidence_of(controller).limits:
+        return seed or 0, Stream.EVALUATION
+    assert isinstance(controller, Policy | OnnxFile)
+    return own_seed(controller.digest()), Stream.VERDICT

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from tether.envs import working_folder
 from tether.envs.collector import Collector
 from tether.envs.concerns import Concern
 from tether.envs.environment import Environment
@@ -15,8 +16,10 @@ from tether.errors import RunFailed, TetherError
 from tether.judging import shipping
 from tether.judging.cost_traces import suspected_running_totals
 from tether.judging.episodes import Stopped
-from tether.runs import starts
+from tether.networks import weights_digest
+from tether.runs import starts, stored
 from tether.runs.observer import Observer, Run
+from tether.runs.plant_watch import PlantWatch
 from tether.runs.signals import StopRequest
 from tether.spaces import MASK_KEYS
 from tether.storage import config, folder, verdict_file
@@ -41,7 +44,8 @@ class Task(NamedTuple):
 
 def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> Run:
     # The signals are left last, so that a SIGTERM is passed on only after the workers and the lock are gone.
-    with contextlib.ExitStack() as signals, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as signals, working_folder.kept(), contextlib.ExitStack() as stack:
+        started = time.time()
         shared = None if cluster and cluster.rank else task.out
         if shared and task.resuming:
             stack.enter_context(folder.locked(shared))
@@ -52,8 +56,14 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         setup = set_up(plan, environment, cluster.machines if cluster else 1)
 
         ledger, state = Ledger.of(plan, environment, task.risk_share), None
+        watch = PlantWatch.of(environment, shared, started) if shared else None
+        plant_changed = False
+        if watch and task.resuming:
+            ledger = ledger.carrying_on(watch.run)
+            plant_changed = watch.resume(ledger, observer)
+        elif watch:
+            ledger.plant = watch.at_start
         if task.out and task.resuming:
-            ledger = ledger.carrying_on(shared) if shared else ledger
             state = starts.saved_state(setup, task.out, observer)
         resumed_at = state.progress.updates if state else -1
         state, rows = (state, None) if state else starts.fresh_state(setup, observer)
@@ -66,9 +76,10 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         collector = stack.enter_context(contextlib.closing(open_collector(setup, state)))
         position, exact = collector.go_to(state.position)
         if not setup.placement.gather([exact]).all():
+            cause = "has changed" if plant_changed else "has changed, ignores its seed, or runs its own resets"
             observer.notice(
-                "the episodes in progress could not be played again (the environment ignores its seed, or runs its own "
-                "resets), so they start afresh. The run goes on, but not bit for bit as an unbroken one would."
+                f"the episodes in progress could not be played again (the environment {cause}), so they start afresh. "
+                "The run goes on, but not bit for bit as an unbroken one would."
             )
         stop = signals.enter_context(StopRequest())
         earlier = (
@@ -84,7 +95,7 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         observer.started(plan.options.steps, state.learner.objective.gauge.limits, lines)
         step, state = compile_step(setup, collector, state, update), state._replace(position=position)
         keeper = stack.enter_context(contextlib.closing(Keeper(task.out, setup, ledger, resumed_at)))
-        return _Session(setup, collector, step, keeper, observer, cluster).run(state, ledger.risk, earlier, stop)
+        return _Session(setup, collector, step, keeper, observer, cluster, watch).run(state, ledger.risk, earlier, stop)
 
 
 def _headline(setup: Setup, workers: int, done: int) -> str:
@@ -127,6 +138,20 @@ def _agreed(task: Task, environment: Environment, cluster: Cluster | None) -> Pl
     return plan
 
 
+def _with_stronger_comparison(shipped: shipping.Shipped, earlier: verdict_file.StoredEvidence) -> shipping.Shipped:
+    """The same weights keep their comparison, unless the new one is with the same controller, and no smaller."""
+    choice, evaluation, policy = shipped.choice, shipped.evaluation, earlier.policy
+    if not (evaluation and policy and policy.path and earlier.summary and earlier.summary["evaluation"].get("against")):
+        return shipped
+    if (policy.digest(), policy.samples) != (weights_digest(choice.controller), choice.sample):
+        return shipped
+    old = stored.evaluation_of(earlier.summary["evaluation"], policy.path).against
+    new = evaluation.against
+    if old and new and new.name == old.name and new.episodes >= old.episodes:
+        return shipped
+    return shipped._replace(evaluation=dataclasses.replace(evaluation, against=old))
+
+
 class _Session(NamedTuple):
     setup: Setup
     collector: Collector
@@ -134,9 +159,11 @@ class _Session(NamedTuple):
     keeper: Keeper
     observer: Observer
     cluster: Cluster | None
+    watch: PlantWatch | None
 
     def run(self, state: State, risk: float, earlier: verdict_file.StoredEvidence, stop: StopRequest) -> Run:
-        (setup, collector, step, keeper, observer, cluster), gather = self, self.setup.placement.gather
+        (setup, collector, step, keeper, observer, cluster, watch) = self
+        gather = setup.placement.gather
 
         def waiting(stuck: bool) -> None:
             """From the watchdog's thread. The processes of a cluster can only save together."""
@@ -174,10 +201,12 @@ class _Session(NamedTuple):
                 shipped = earlier.upheld(
                     shipping.ship(setup, state, collector, rival, history, stop, observer.evaluating)
                 )
+                shipped = _with_stronger_comparison(shipped, earlier)
+                plant = watch.judged(shipped.evaluation) if watch and shipped.evaluation and shipped.test else None
                 if stop():
                     raise Stopped
                 # Kept before it is shown, so that no verdict is seen for free.
-                keeper.keep_test(shipped)
+                keeper.keep_test(shipped, plant)
         except (KeyboardInterrupt, Exception) as error:
             # Keep what is sound: the last policy, and a checkpoint unless an update was under way.
             stopped, shipped = "interrupted", shipping.unchecked(setup, state)

@@ -11,12 +11,13 @@ from typing import Annotated, Any, Literal, Never, TypedDict, Unpack
 from tether import settings
 from tether.algorithms.catalogue import RULES
 from tether.algorithms.rule import Rule
+from tether.envs import working_folder
 from tether.envs.source import Source
 from tether.errors import TetherError
 from tether.limits.limit import Limit, checked
 from tether.limits.way import Way
 from tether.networks import Network
-from tether.runs import controllers, launch, starts
+from tether.runs import controllers, launch, starts, stored_limits
 from tether.runs.arguments import check_words
 from tether.runs.display import Display
 from tether.runs.observer import Callback, Observer, Run
@@ -24,7 +25,7 @@ from tether.runs.panels import Lines, watched_panel
 from tether.runs.screen import escaped, tell
 from tether.runs.session import Task
 from tether.settings import Setting
-from tether.storage import checkpoint, config, folder
+from tether.storage import checkpoint, config, folder, logs_files, metrics_log
 from tether.storage.ledger import ANOTHER, changed
 from tether.training.cluster import Membership
 from tether.training.default_rule import DEFAULT_RULES, default_rule
@@ -96,6 +97,7 @@ def train(
 
     `start_from` is anything that `evaluate` takes, such as a policy or today's controller. `logs` is a .csv or .npz
     file, or a Minari dataset. With either, `run.evaluation.against` compares the result with where it started.
+    A run that starts from a policy keeps that policy's limits, unless it is given `limits`; `limits=[]` is none.
 
     Progress is shown in a terminal or a notebook, unless `progress` is False. Ctrl-C saves the run so far and returns
     it, or with `raise_on_interrupt` saves it and raises KeyboardInterrupt, which ends a loop of runs.
@@ -115,12 +117,15 @@ def planned(given: Mapping[str, Any], caller: str) -> Plan:
             ways = " or ".join(f"tether.{owner}({name}=...)" for owner in list(dict.fromkeys(owners))[:2])
             raise TetherError(f"{name} is not a setting of {caller}. Give it as {ways}.")
     settings.refuse_unknown(given["unknown"], [name for name in given if name != "unknown"], caller)
+    limits = given["limits"]
+    if limits is None and given["start_from"] is not None:
+        limits = stored_limits.kept_from_start(given["start_from"], tell)
     return Plan(
         str(env) if isinstance(env, Path) else env,
         default_rule({}, None) if algorithm is None else algorithm,
         settings.picked(Options, given),
         given["network"] or Network(),
-        checked(given["limits"]),
+        checked(limits),
         given["enforce"],
         dict(given["env_args"] or {}),
         given["start_from"],
@@ -172,6 +177,7 @@ def resume(
 
 
 def _watched(work: Callable[[Observer], Run], callback: Callback | None, watching: Watching) -> Run:
+    callback = _in_present_folder(callback) if callable(callback) else callback
     panel = None if watching.progress is False else watched_panel() or (Lines() if watching.progress else None)
     with contextlib.closing(Display(panel, callback)) if panel else contextlib.nullcontext() as display:
         run = work(display or Observer(callback))
@@ -185,6 +191,17 @@ def _watched(work: Callable[[Observer], Run], callback: Callback | None, watchin
             raise KeyboardInterrupt
         tell(f"{words} It is returned and the program goes on; to stop that too, pass raise_on_interrupt=True.")
     return run
+
+
+def _in_present_folder(callback: Callback) -> Callback:
+    """The callback's relative paths then lead where the user expects, although the simulator may move elsewhere."""
+    present = working_folder.current()
+
+    def call(report: dict[str, Any]) -> Any:
+        with working_folder.visiting(present):
+            return callback(report)
+
+    return call
 
 
 def _require_same_environment(stored: Mapping[str, Any], env: Any, arguments: Mapping[str, Any]) -> None:
@@ -220,21 +237,36 @@ def begin(plan: Plan, out: Path | None, observer: Observer, membership: Membersh
     if out and not membership.own_rank:
         folder.require_free(out)
     check_words(plan.env, plan.env_args)
-    return launch.run(Task(starts.with_starting_network(plan), out), observer, membership)
+    return _launched(Task(starts.with_starting_network(plan), out), observer, membership)
+
+
+def _launched(task: Task, observer: Observer, membership: Membership) -> Run:
+    """The simulator may change the working folder, so the run is given an absolute path. The user sees their own."""
+    run = launch.run(task._replace(out=task.out and task.out.absolute()), observer, membership)
+    return dataclasses.replace(run, folder=run.folder and task.out)
 
 
 def carry_on(run: Path, options: Mapping[str, Any], observer: Observer, membership: Membership, **again: Any) -> Run:
     """`again` has the Python objects that the run's settings could not hold."""
     settings.refuse_unknown(options, RESUMABLE, "resume")
     limits = again.pop("limits", ())
-    table = {**config.read(run / config.NAME), **options, **again}
+    stored = config.read(run / config.NAME)
+    # A run writes every setting, and would write over a file of the user's that happens to have this name.
+    if "checkpoint_seconds" not in stored and not (run / metrics_log.NAME).exists():
+        raise TetherError(
+            f"{run} is not a run folder. To train with its settings: tether train --config {run / config.NAME}"
+        )
+    table = {**stored, **options, **again}
     if checkpoint.saved_updates(run, 0):
         table = {name: x for name, x in table.items() if name not in ("start_from", "logs") or not config.is_object(x)}
     entries = config.limit_entries(table)
     table["limits"] = entries | {limit.name: _again(limit, entries.get(limit.name)) for limit in limits}
     plan = config.to_plan(table)
     announce_imports(plan.env, observer.announce, table.get("start_from") if "start_from" not in again else None)
-    return launch.run(Task(plan, run, resuming=True), observer, membership)
+    plan = dataclasses.replace(
+        plan, start_from=controllers.anchored(plan.start_from), logs=logs_files.anchored(plan.logs)
+    )
+    return _launched(Task(plan, run, resuming=True), observer, membership)
 
 
 def announce_imports(env: Any, say: Callable[[str], None], start_from: Any = None) -> None:

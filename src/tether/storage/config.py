@@ -28,7 +28,7 @@ NAME = "config.toml"
 VERSION = 2
 # A file that opens with its version, as a run's own does, may be the larger: an environment's arguments may be data.
 LARGEST_BYTES, LARGEST_VERSIONED_BYTES = 1 << 20, 1 << 30
-_STRUCTURAL = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from", "logs")
+STRUCTURAL = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from", "logs")
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     """`also_known` are names that are no settings, but may be what a mistyped one was meant to be."""
     kinds = records_of(table)
     undecided = [name for rule in DEFAULT_RULES if "algo" not in table for name in settings.fields(rule)]
-    known = [*_STRUCTURAL, *undecided, *(name for kind in kinds.values() for name in settings.fields(kind))]
+    known = [*STRUCTURAL, *undecided, *(name for kind in kinds.values() for name in settings.fields(kind))]
     for name in [name for name in table if name not in known]:
         owners = [key for key, kind in (RULES | WAYS | NETWORKS).items() if name in settings.fields(kind)]
         used = (
@@ -200,7 +200,12 @@ def to_table(plan: Plan) -> dict[str, Any]:
         for limit in plan.limits
     }
     arguments = {name: storable_argument(value) for name, value in plan.env_args.items()}
-    return table | {name: value for name, value in (("limits", limits), ("env_args", arguments)) if value}
+    # Settings that say nothing of limits would take those of the policy that they start from.
+    if limits or plan.start_from is not None:
+        table["limits"] = limits
+    if arguments:
+        table["env_args"] = arguments
+    return table
 
 
 def write_choice(path: Path, table: Mapping[str, Any]) -> None:
@@ -216,7 +221,8 @@ def write_choice(path: Path, table: Mapping[str, Any]) -> None:
     limits = {name: {key: plain(x) for key, x in entry.items()} for name, entry in limit_entries(table).items()}
     nested = {"limits": limits, "env_args": {name: argument(x) for name, x in subtable(table, "env_args").items()}}
     with replacing(path) as scratch:
-        text = tomli_w.dumps({"version": VERSION, **flat, **{name: x for name, x in nested.items() if x}})
+        kept = {name: x for name, x in nested.items() if x or (name == "limits" and "start_from" in table)}
+        text = tomli_w.dumps({"version": VERSION, **flat, **kept})
         scratch.write_bytes(text.encode())
 
 

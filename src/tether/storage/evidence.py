@@ -1,7 +1,6 @@
 """What a policy was asked to keep to, and what its evaluation showed. Every file that is shipped carries it."""
 
 import dataclasses
-import functools
 import json
 import math
 import typing
@@ -9,15 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gymnasium.envs.registration import EnvSpec
-
 import tether
 from tether.envs.environment import Environment
+from tether.judging import comparison
 from tether.judging.comparison import finite
 from tether.judging.evaluation import Evaluation
 from tether.judging.verdict import Status, Verdict
 from tether.limits.limit import Limit
-from tether.storage import identity
+from tether.storage import text_arguments
 from tether.storage.files import is_count, is_number, require_entries
 from tether.training.plan import Plan
 
@@ -45,31 +43,40 @@ def stated(limit: Limit) -> dict[str, Any]:
     return {"demand": limit.demand, **bounds, "cost": str(limit.as_cost())}
 
 
-def _shown(value: Any) -> Any:
-    """A user's object may answer any question with an exception."""
-    try:
-        return value if value is None or isinstance(value, bool) or is_number(value) else identity.described(value)
-    except Exception:
-        return type(value).__name__
-
-
 def _plant(plan: Plan, environment: Environment) -> dict[str, Any]:
     """An object or a function says little by its own name, so it is known by what it made."""
     name, arguments, cap = environment.name, plan.env_args, environment.cap
     if not isinstance(plan.env, str):
         made = environment.made[0] if isinstance(environment.made, tuple) else environment.made
-        spec = spec if isinstance(spec := getattr(made, "spec", None), EnvSpec) else None
+        spec = text_arguments.spec_of(environment)
         name = spec.id if spec else type(getattr(made, "unwrapped", made)).__name__
         cap = cap or (spec.max_episode_steps if spec else None)
-        bound = plan.env.keywords if isinstance(plan.env, functools.partial) else {}
-        arguments = {**(spec.kwargs if spec else {}), **bound, **arguments}
-    shown = {str(key): _shown(value) for key, value in arguments.items()}
+        arguments = text_arguments.arguments_of(environment)
     return {
         "name": name,
-        "arguments": shown,
+        "arguments": {str(key): text_arguments.shown(value) for key, value in arguments.items()},
         "simulator": plan.options.simulator,
         "max_episode_steps": cap and int(cap),
     }
+
+
+@dataclass(frozen=True)
+class ComparisonWithStart:
+    """How a policy did against the controller called `name`, which its run started from."""
+
+    name: str
+    status: str
+    message: str
+
+    @staticmethod
+    def read(stored: Mapping[str, Any]) -> "ComparisonWithStart":
+        statuses = typing.get_args(comparison.Status)
+        require_entries(stored, name=_is_string, message=_is_string, status=lambda status: status in statuses)
+        return ComparisonWithStart(stored["name"], stored["status"], stored["message"])
+
+
+def _is_string(value: Any) -> bool:
+    return isinstance(value, str)
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,7 @@ class Evidence:
     episodes: int = 0
     mean_return: float | None = None
     verdicts: dict[str, Verdict] = field(default_factory=dict)
+    comparison: ComparisonWithStart | None = None
 
     @staticmethod
     def of(plan: Plan, environment: Environment) -> "Evidence":
@@ -90,9 +98,11 @@ class Evidence:
     def judged(self, evaluation: Evaluation | None) -> "Evidence":
         """By that evaluation alone, or by none."""
         if evaluation is None:
-            return dataclasses.replace(self, episodes=0, mean_return=None, verdicts={})
+            return dataclasses.replace(self, episodes=0, mean_return=None, verdicts={}, comparison=None)
         found = len(evaluation.returns), evaluation.mean_return, dict(evaluation.verdicts)
-        return Evidence(self.limits, self.environment, tether.__version__, *found)
+        against = evaluation.against
+        compared = ComparisonWithStart(against.name, against.status, against.message) if against else None
+        return Evidence(self.limits, self.environment, tether.__version__, *found, compared)
 
     def as_json(self) -> dict[str, Any]:
         return finite(dataclasses.asdict(self))
@@ -107,10 +117,22 @@ class Evidence:
             if verdict.status not in typing.get_args(Status) or name not in limits:
                 raise ValueError(f"its verdict on {name!r:.60} is not one")
         require_entries(stored["environment"], arguments=lambda x: isinstance(x, dict))
+        require_entries(stored["environment"], max_episode_steps=lambda x: x is None or is_count(x))
         require_entries(stored, mean_return=lambda x: (x is None) == (stored["episodes"] == 0))
         json.dumps(stored, allow_nan=False)
-        about = dict(stored["environment"]), str(stored["tether"])
-        return Evidence(limits, *about, stored["episodes"], stored["mean_return"], verdicts)
+        environment = dict(stored["environment"])
+        # Evidence without this entry is from a policy file of version 2, and holds the text of its arguments.
+        if "comparison" not in stored:
+            arguments = environment["arguments"].items()
+            environment["arguments"] = {name: text_arguments.shown_again(value) for name, value in arguments}
+        compared = ComparisonWithStart.read(stored["comparison"]) if stored.get("comparison") else None
+        found = stored["episodes"], stored["mean_return"], verdicts, compared
+        return Evidence(limits, environment, str(stored["tether"]), *found)
+
+    @property
+    def is_worse(self) -> bool:
+        """Than the controller that it started from."""
+        return self.comparison is not None and self.comparison.status == "worse"
 
     @property
     def shortfalls(self) -> list[str]:

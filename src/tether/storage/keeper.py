@@ -1,6 +1,7 @@
 """Keeps a run in its folder as it goes."""
 
 import dataclasses
+import math
 import threading
 import warnings
 from pathlib import Path
@@ -9,12 +10,16 @@ from typing import Any
 import jax
 
 import tether
+from tether.judging.evaluation import Evaluation
 from tether.judging.shipping import Shipped, unchecked
+from tether.judging.verdict import Verdict
+from tether.judging.withholding import WITHHELD
 from tether.networks import Policy
-from tether.storage import checkpoint, folder, metrics_log, policy_file, verdict_file
+from tether.storage import checkpoint, folder, metrics_log, policy_file, text_arguments, verdict_file
 from tether.storage.evidence import Evidence
 from tether.storage.files import InUse, remove, write_json
 from tether.storage.ledger import Ledger
+from tether.storage.plant_record import PlantRecord
 from tether.training.setup import Setup
 from tether.training.state import State
 
@@ -30,6 +35,7 @@ class Keeper:
         self.folder = out if placement.rank == 0 else None
         self._saved_update = self._resumed_at = resumed_at
         self._evidence = Evidence.of(setup.plan, setup.environment)
+        self._secrets = text_arguments.texts_in(text_arguments.arguments_of(setup.environment))
         self._saving = threading.RLock()
         self._lines: list[dict[str, Any]] = []
         self._log = metrics_log.MetricsLog(self.folder, resumed_at) if self.folder else None
@@ -69,12 +75,14 @@ class Keeper:
         self._setup.placement.gather([0])
         checkpoint.prune(self._out, self._setup.placement.rank, self._saved_update)
 
-    def keep_test(self, shipped: Shipped) -> None:
+    def keep_test(self, shipped: Shipped, plant: PlantRecord | None) -> None:
+        """With the record of the `plant` that it was played on."""
         if not self.folder or not shipped.test:
             return
         if shipped.is_new_test:
             self._ledger.looks += 1
-            self._ledger.write(self.folder)
+        self._ledger.plant = plant
+        self._ledger.write(self.folder)
         verdict_file.save(shipped.test, self.folder)
 
     def ship(self, state: State, shipped: Shipped, **ending: Any) -> Policy:
@@ -83,8 +91,11 @@ class Keeper:
         A resumed run that has learned nothing new keeps its evaluated policy, unless it has evaluated another.
         """
         (plan, environment, *_, placement), choice, evaluation = self._setup, shipped.choice, shipped.evaluation
+        evaluation = evaluation and _redacted(evaluation, self._secrets)
+        if ending.get("error"):
+            ending["error"] = text_arguments.redacted(ending["error"], self._secrets)
         evidence = self._evidence.judged(evaluation)
-        policy = Policy(choice.controller, environment.spaces, plan.network, choice.sample, evidence)
+        policy = Policy(choice.controller, environment.spaces, plan.network, choice.sample, evidence, self.folder)
         unchanged = not evaluation and state.progress.updates == self._resumed_at
         if not self.folder:
             return policy
@@ -116,3 +127,21 @@ class Keeper:
     def close(self) -> None:
         if self._log:
             self._log.close()
+
+
+def _redacted(evaluation: Evaluation, secrets: set[str]) -> Evaluation:
+    """The reason why a verdict or a comparison was withheld may quote an error of the simulator."""
+
+    def reason_redacted(message: str) -> str:
+        opening, colon, reason = message.partition(": ")
+        return opening + colon + text_arguments.redacted(reason, secrets)
+
+    def verdicts_redacted(verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
+        withheld = {name: verdict for name, verdict in verdicts.items() if verdict.message.startswith(WITHHELD)}
+        return verdicts | {k: dataclasses.replace(x, message=reason_redacted(x.message)) for k, x in withheld.items()}
+
+    against = evaluation.against
+    if against:
+        message = reason_redacted(against.message) if against.returns.upper == math.inf else against.message
+        against = dataclasses.replace(against, message=message, verdicts=verdicts_redacted(against.verdicts))
+    return dataclasses.replace(evaluation, verdicts=verdicts_redacted(evaluation.verdicts), against=against)

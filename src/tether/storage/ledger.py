@@ -14,6 +14,7 @@ from tether.errors import TetherError
 from tether.judging.schedule import risk_of
 from tether.storage import folder
 from tether.storage.files import is_count, is_number, is_text, parsed, require_entries, trusting, write_json
+from tether.storage.plant_record import PlantRecord
 from tether.training.plan import Plan
 
 NAME = "ledger.json"
@@ -36,6 +37,7 @@ class Ledger:
     looks: int
     marks: dict[str, str]
     risk_share: float = 1.0
+    plant: PlantRecord | None = None
 
     @property
     def risk(self) -> float:
@@ -61,10 +63,15 @@ class Ledger:
         for what, mark in self.marks.items():
             if (had := stored.marks.get(what, mark)) != mark:
                 raise changed(what, mark, f"was {had}")
-        return Ledger(stored.looks, stored.marks | self.marks, min(stored.risk_share, self.risk_share))
+        return Ledger(stored.looks, stored.marks | self.marks, min(stored.risk_share, self.risk_share), stored.plant)
 
     def write(self, run: Path) -> None:
         write_json(run / NAME, {"version": VERSION, **asdict(self)})
+
+
+def plant_of(run: Path) -> PlantRecord | None:
+    """None for a run of a release that kept no such record."""
+    return _read(run).plant
 
 
 def _read(run: Path) -> Ledger:
@@ -81,7 +88,8 @@ def _read(run: Path) -> Ledger:
             # Version 1 has none.
             risk_share=lambda share: share is None or (is_number(share) and 0 < share <= 1),
         )
-        return Ledger(content["looks"], content["marks"], content.get("risk_share") or 1.0)
+        plant = PlantRecord.read(content["plant"]) if content.get("plant") else None
+        return Ledger(content["looks"], content["marks"], content.get("risk_share") or 1.0, plant)
 
 
 def _fingerprint(function: Any) -> str:

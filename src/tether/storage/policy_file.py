@@ -1,6 +1,7 @@
 """The policy file: weights in safetensors, and beside them plain JSON that says how to use them."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -19,8 +20,8 @@ from tether.limits.limit import Limit
 from tether.networks import NETWORKS, Actor, Controller, Network, Policy, ShapesOnly, Span
 from tether.plain_actor import MOST_DEVIATIONS
 from tether.spaces import Actions, Leaf, Observation, Spaces
-from tether.storage import folder, leaves, migrations, trees
-from tether.storage.evidence import Evidence
+from tether.storage import config, folder, leaves, migrations, trees
+from tether.storage.evidence import ComparisonWithStart, Evidence
 from tether.storage.files import checksum, read_arrays, replacing, require_entries, trusting
 
 NAME = "policy.safetensors"
@@ -53,8 +54,8 @@ def save(policy: Policy, path: Path) -> None:
 
 def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
     """Opens a run folder or a policy file. A policy that was trained with your own `encoder` needs it again."""
-    file = Path(path).expanduser()
-    file = file / NAME if file.is_dir() else file
+    given = Path(path).expanduser()
+    file = given / NAME if given.is_dir() else given
     if not file.is_file():
         raise TetherError(f"there is no policy at {file}. Give a run folder, or the {NAME} in one.")
     cause = "was trained with another encoder" if encoder is not None else "is not a Tether policy"
@@ -63,10 +64,40 @@ def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
         parts, had = _rebuild(description, arrays, encoder), description.pop("checksum", None)
         if had is not None and had != checksum(arrays, json.dumps(description)):
             raise ValueError('its checksum is wrong; if you changed it on purpose, remove the entry "checksum"')
-        evidence = Evidence.read(stored) if (stored := description.get("evidence")) else _of_older_run(file)
+        evidence = _evidence(description, file)
         if evidence and not (had and _encodes_alike(description, *parts[:2])):
             evidence = evidence.judged(None)
-        return Policy(*parts, description["samples"], evidence)
+        return Policy(*parts, description["samples"], evidence, given.absolute())
+
+
+def run_of(path: Path) -> Path | None:
+    """The run that this path is, or whose own policy file it is."""
+    run = path.parent if path.name == NAME and not path.is_dir() else path
+    return run if os.path.isfile(run / config.NAME) else None
+
+
+def evidence_in(path: Path) -> Evidence | None:
+    """What a policy file or a run's policy states, which needs no encoder. None if there is no such file."""
+    file = path / NAME if path.is_dir() else path
+    if not file.is_file():
+        return None
+    with trusting(f"{file} is cut short, damaged or is not a Tether policy ({{why}})."):
+        _, description, _ = read_arrays(file, VERSION)
+        return _evidence(description, file)
+
+
+def _evidence(description: dict[str, Any], file: Path) -> Evidence | None:
+    if not description.get("evidence"):
+        return _of_older_run(file)
+    evidence = Evidence.read(description["evidence"])
+    if "comparison" in description["evidence"] or file.name != NAME:
+        return evidence
+    # In version 2, only the summary has the comparison. The same figures show that it is about these weights.
+    evaluation = (folder.read_summary(file.parent) or {}).get("evaluation") or {}
+    same = (evaluation.get("episodes"), evaluation.get("mean_return")) == (evidence.episodes, evidence.mean_return)
+    if not same or not evaluation.get("against"):
+        return evidence
+    return dataclasses.replace(evidence, comparison=ComparisonWithStart.read(evaluation["against"]))
 
 
 def _of_older_run(file: Path) -> Evidence | None:

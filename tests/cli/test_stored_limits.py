@@ -1,0 +1,110 @@
+"""The limits that a policy was trained under follow it into `eval` and into a run that starts from it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from bench import quick
+from toys import Bandit
+
+import tether
+
+OLD_RUN = Path(__file__).parents[1] / "storage/samples/version-2/with-text-and-a-start"
+SHORT = "--algo", "a2c", "--optimiser", "adam", "--steps", 64, "--hidden", 8, "--envs", 4, "--eval-episodes", 5
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Each episode is cut at 3 of its 7 steps, and `twice` costs 2 on every step."""
+    folder = tmp_path_factory.mktemp("files")
+    limits = [tether.Limit("twice", at_most=5, cost="2 * always"), tether.Limit("nothing", chance=0.5)]
+    how = {"env_args": {"length": 7}, "max_episode_steps": 3, "eval_episodes": 0}
+    run = quick("toys:Bandit", limits=limits, out=folder / "run", **how)
+    shutil.copy(folder / "run/policy.safetensors", folder / "copy.safetensors")
+    tether.export(run.policy, folder / "copy.onnx")
+    limits = [tether.Limit("heat", at_most=0, cost=lambda obs, action, info: 1.0)]
+    quick(Bandit, limits=limits, out=folder / "function", eval_episodes=0)
+    shutil.copy(folder / "function/policy.safetensors", folder / "function.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("subject", ["copy.safetensors", "copy.onnx", "--controller copy.onnx"])
+def test_eval_judges_the_limits_in_a_file_on_episodes_of_its_length(subject, files, tether_command, monkeypatch):
+    monkeypatch.chdir(files)
+    status, output, _ = tether_command("eval", *subject.split(), "--env", "toys:Bandit", "--episodes", 30, "--json")
+    verdicts = json.loads(output)["verdicts"]
+    assert status == 3 and verdicts.keys() == {"twice", "nothing"}
+    assert (verdicts["twice"]["status"], verdicts["twice"]["mean"]) == ("violated", 6)
+
+
+def test_evaluate_judges_them_unless_it_is_given_others(files):
+    def costs(**options):
+        evaluation = tether.evaluate(files / "copy.safetensors", Bandit(7), episodes=4, **options)
+        return {name: sums[0] for name, sums in evaluation.costs.items()}
+
+    assert costs() == {"twice": 6, "nothing": 0}
+    assert costs(limits=[]) == {}
+    assert costs(limits=[tether.Limit("always", 9)]) == {"always": 7}
+    with pytest.warns(UserWarning, match="length=7"):
+        tether.evaluate(files / "copy.onnx", Bandit, episodes=2)
+
+
+def test_a_limit_on_a_function_is_never_skipped_in_silence(files, tether_command):
+    command = "eval", files / "function.safetensors", "--env", "toys:Bandit", "--episodes", 4
+    status, _, error = tether_command(*command)
+    assert status == 2 and "heat" in error and "--cost" in error
+    status, output, _ = tether_command(*command, "--cost", "heat=always")
+    assert status == 3 and "heat: violated" in output
+    with pytest.warns(UserWarning, match="heat"):
+        assert tether.evaluate(files / "function", Bandit, episodes=4).verdicts["heat"].status == "undecided"
+    with pytest.raises(tether.TetherError, match=r"heat.*limits=\[\]"):
+        quick(Bandit, start_from=files / "function")
+
+
+def test_the_limits_in_a_file_of_the_last_release_are_judged(tmp_path, tether_command):
+    copy = shutil.copy(OLD_RUN / "policy.safetensors", tmp_path / "copy.safetensors")
+    status, output, _ = tether_command("eval", copy, "--env", "toys:Bandit", "--episodes", 5)
+    assert status == 3 and "nothing: undecided" in output
+
+
+def test_eval_and_check_read_the_plant_from_a_settings_file(files, tmp_path, tether_command):
+    plant = tmp_path / "plant.toml"
+    settings = 'env = "toys:Bandit"\nsteps = "1M"\nmax_episode_steps = 4\n[env_args]\nlength = 9\n'
+    plant.write_text(f"{settings}[limits]\nalways = 2\n")
+    status, output, _ = tether_command("check", "--config", plant)
+    assert status == 0 and "a mean of 4 per episode" in output
+    for subject in files / "run", files / "copy.onnx":
+        output = tether_command("eval", subject, "--config", plant, "--episodes", 3, "--json")[1]
+        assert json.loads(output)["costs"] == {"twice": [8] * 3, "nothing": [0] * 3, "always": [4] * 3}
+    assert "a mean of 2 per episode" in tether_command("check", "--config", plant, "--env-arg", "length=2")[1]
+    plant.write_text(f"{settings}[limts]\nalways = 2\n")
+    status, _, error = tether_command("eval", files / "run", "--config", plant)
+    assert status == 2 and "Did you mean limits?" in error
+
+
+@pytest.mark.parametrize(
+    ("start", "flags", "costs"),
+    [
+        ("run", (), {"twice": 2, "nothing": 0}),
+        ("copy.safetensors", ("--limit", "twice=1"), {"twice": 2}),
+        ("run", ("--no-limits",), {}),
+    ],
+)
+def test_a_run_keeps_the_limits_of_its_start(start, flags, costs, files, tmp_path, tether_command):
+    status, _, error = tether_command(
+        "train", "toys:Bandit", *SHORT, "--start-from", files / start, *flags, "--out", tmp_path / "run"
+    )
+    found = json.loads((tmp_path / "run/summary.json").read_text())["evaluation"]["costs"]
+    assert status == 0 and {name: sums[0] for name, sums in found.items()} == costs
+    assert ("keeping the limits" in error) == (not flags)
+
+
+def test_train_keeps_them_unless_it_is_given_others(files, capsys):
+    def limits(start, **options):
+        return set(quick(Bandit, start_from=start, eval_episodes=0, **options).policy.evidence.limits)
+
+    assert limits(tether.load(files / "run")) == {"twice", "nothing"}
+    assert "keeping the limits" in capsys.readouterr().err
+    assert limits(files / "run", limits=[]) == set()
+    assert limits(files / "copy.onnx", steps=2000) == {"twice", "nothing"}
