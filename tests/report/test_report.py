@@ -212,7 +212,7 @@ def test_each_trouble_is_found_alone_and_its_cure_names_real_flags(tmp_path, tit
     run = History.read(write_run(tmp_path, figures, **more))
     (trouble,) = diagnose(run)
     assert title in trouble.title
-    flags = {*run.settings, *settings.fields(WAYS["pid"]), "enforce", "episodes", "sample"}
+    flags = {*run.settings, *settings.fields(WAYS["pid"]), "enforce", "episodes", "sample", "require_met"}
     assert {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", trouble.cure)} <= flags
 
 

@@ -9,7 +9,7 @@ from tether.envs import working_folder
 from tether.envs.describe import require_match
 from tether.envs.environment import Environment
 from tether.envs.importing import PROJECTS, command_line, importing, project_of
-from tether.errors import TetherError, nearest
+from tether.errors import TetherError, import_extra, nearest
 from tether.judging.evaluation import Entrant
 from tether.judging.external import External
 from tether.judging.onnx_model import OnnxModel
@@ -24,7 +24,8 @@ class OnnxFile(OnnxModel):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        stored = self._session.get_modelmeta().custom_metadata_map.get("tether")
+        model = import_extra("onnx", "onnx").load(path, format="protobuf", load_external_data=False)
+        stored = {entry.key: entry.value for entry in model.metadata_props}.get("tether")
         with trusting(f"the evidence in {path} is damaged ({{why}}). Export the policy again."):
             papers = json.loads(stored) if stored else {}
             self.evidence = Evidence.read(papers) if papers else None
