@@ -53,7 +53,7 @@ def cores(out):
 
 def swimmer(out):
     start = time.perf_counter()
-    study = tether.tune("Swimmer-v4", steps=150_000, trials=14, seeds=3, out=out, progress=True)
+    study = tether.tune("Swimmer-v4", steps=150_000, trials=14, seeds=5, out=out, progress=True)
     minutes = (time.perf_counter() - start) / 60
     lines = [*study.findings, f"It took {minutes:.0f} minutes."]
     return {"findings": study.findings, "minutes": minutes}, "\n".join(f"> {line}" for line in lines)

@@ -25,6 +25,7 @@ V1 = (
 QUOTA_V1 = {"cpu/cpu.cfs_quota_us": 150_000, "cpu/cpu.cfs_period_us": 50_000}
 TREES = {
     "a container": ("0::/", V2, {"all/cpu.max": "250000 100000", "all/memory.max": 10**8}, 3, 10**8),
+    "a throttled service": ("0::/a", V2, {"all/a/memory.high": 10**8, "all/a/memory.max": 10**9}, 64, 10**8),
     "no limits": ("0::/a", V2, {"all/a/cpu.max": "max 100000", "all/a/memory.max": "max"}, 64, None),
     "a job above its task": (
         "0::/job/step/task",

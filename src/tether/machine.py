@@ -10,6 +10,8 @@ from typing import NamedTuple
 import psutil
 
 _PROCESS = Path("/proc/self")
+# Above memory.high a process is not killed, but it is throttled until it nearly stops.
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 class Claim(NamedTuple):
@@ -59,7 +61,7 @@ def own_cores(processes: int = 1, machines: int = 1) -> int:
 
 def machine_bytes() -> int:
     """The machine's memory, or its container's or job's share."""
-    files = (group / name for group in _groups("memory") for name in ("memory.max", "memory.limit_in_bytes"))
+    files = (group / name for group in _groups("memory") for name in _MEMORY_LIMITS)
     return min([psutil.virtual_memory().total, *(limit for file in files for limit in _numbers(file))])
 
 

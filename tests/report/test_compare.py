@@ -1,14 +1,11 @@
 import json
 
-import numpy as np
 import pytest
 import tomli_w
-from scipy.stats import norm
 
 from tether.cli.main import main
 from tether.report import page
 from tether.report.comparison import Comparison
-from tether.report.scores import aggregate
 
 
 @pytest.fixture
@@ -57,22 +54,31 @@ def test_only_the_settings_that_differ_are_shown(run):
     ]
 
 
-def test_the_interquartile_mean_ignores_lucky_and_unlucky_seeds():
+def test_every_seed_is_listed_and_only_enough_seeds_have_an_interval(run):
     scores = [-1000, 1, 2, 3, 4, 5, 6, 9000]
-    assert aggregate(scores).iqm == 3.5
-    assert aggregate(scores) == aggregate(scores[::-1])
+    runs = [run(seed, score) for seed, score in enumerate(scores)]
+    (group,) = groups_of(*runs)
+    assert [member["score"] for member in group["runs"]] == scores
+    assert (group["median"], group["iqm"], group["interval"]) == (3.5, 3.5, [-1000, 9000])
+    assert group["confidence"] == pytest.approx(1 - 2 / 2**8)
+    (group,) = groups_of(*runs[:5])
+    assert group["interval"] is None and "takes 6 seeds" in group["cautions"][0]
 
 
-def test_the_interval_is_as_wide_as_theory_says():
-    # For a normal distribution, the variance of the interquartile mean is 1.195 / n.
-    low, high = aggregate(list(norm.ppf((np.arange(100) + 0.5) / 100))).interval
-    assert (low, high) == pytest.approx((-1.96 * 0.01195**0.5, 1.96 * 0.01195**0.5), abs=0.02)
-
-
-def test_few_seeds_are_said_to_be_few():
-    assert aggregate([1, 2]).interval is None and "Too few" in aggregate([1, 2]).caution
-    assert aggregate([1, 2, 6]).interval == (1, 6) and "too narrow" in aggregate([1, 2, 6]).caution
-    assert aggregate(list(range(10))).caution is None
+@pytest.mark.parametrize(
+    "wrapped", [str, lambda text: f"tcp://me:{text}@plant", lambda text: [1, {"a": [text]}], lambda text: text * 200]
+)
+def test_text_arguments_tell_groups_apart_but_are_never_shown(wrapped, run, tmp_path, tether_command):
+    passwords = ["hunter2", "swordfish", "hunter2"]
+    runs = [run(seed, 1.0, env_args={"login": wrapped(text)}) for seed, text in enumerate(passwords)]
+    groups = groups_of(*runs)
+    assert [(group["label"], group["seeds"]) for group in groups] == [
+        ("env_args.login=value 1", 2),
+        ("env_args.login=value 2", 1),
+    ]
+    shown = [tether_command("compare", *runs, "--out", tmp_path / "c.html", *flag) for flag in ([], ["--json"])]
+    everything = str(shown) + (tmp_path / "c.html").read_text()
+    assert "config.toml" in everything and "hunter2" not in everything and "swordfish" not in everything
 
 
 def test_unfinished_runs_and_repeats_are_not_counted(run):
@@ -98,8 +104,8 @@ def test_the_command_prints_scores_and_verdicts_and_writes_the_page(run, tmp_pat
     runs = [run(seed, 10.0 * seed, status=status) for seed, status in enumerate(["met", "met", "violated"])]
     assert main(["compare", *runs, run(0, 77.0, env="<script>$x^$")]) == 0
     out = capsys.readouterr().out
-    assert "interquartile mean 10 over 3 seeds, 95% interval 0 to 20" in out
-    assert "heat: 2 met, 0 undecided, 1 violated" in out and "environments differ" in out
+    assert "median of 10 over 3 seeds\n" in out
+    assert "heat: 2 met, 0 likely, 0 undecided, 1 violated" in out and "environments differ" in out
     text = (tmp_path / "compare.html").read_text(encoding="utf-8")
     assert "<script>" not in text and "&lt;script&gt;$x^$" in text
     assert "Return, against time" in text and "Cost: heat, against steps" in text

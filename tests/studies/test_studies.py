@@ -20,15 +20,13 @@ import optax
 import pytest
 import toys
 from bench import SMALL, flat, quick
-from scipy import stats
 
 import tether
 from tether.envs.children import packed, unpacked
 from tether.judging.evaluation import Evaluation
 from tether.judging.verdict import Costs, judge
 from tether.storage.identity import described
-from tether.studies import best_run, design, price, study, tuning
-from tether.studies.evidence import Estimate
+from tether.studies import best_run, design, price, study
 from tether.studies.space import Space
 
 BANDIT, RULE = f"{toys.__file__}:Bandit", tether.A2C(rollout=16, optimiser="adam")
@@ -92,8 +90,8 @@ def test_a_study_keeps_its_runs_and_its_second_verdict_and_refuses_another(tmp_p
         with pytest.raises(tether.TetherError, match=f"holds another study: {message}"):
             swept(Here(), **change)
     stored = json.loads((tmp_path / "study.json").read_text())
-    (tmp_path / "study.json").write_text(json.dumps(stored | {"version": 2}))
-    with pytest.raises(tether.TetherError, match="format version 2"):
+    (tmp_path / "study.json").write_text(json.dumps(stored | {"version": 3}))
+    with pytest.raises(tether.TetherError, match="format version 3"):
         swept(Here())
 
 
@@ -186,26 +184,26 @@ def evaluated(earned, cost=0.0):
     return Evaluation(np.array([earned], float), np.ones(1), {}, verdicts, False, 0, 1)
 
 
-def test_the_price_of_a_limit_is_welchs_difference_of_its_neighbours():
-    returns = {100: [50, 52, 51], 80: [49, 53, 50.5], 60: [30, 33, 31]}
-    points = [
-        price.Point(
-            {"limits.fuel": x},
-            {"fuel": tether.Limit("fuel", at_most=x)},
-            [evaluated(y, 20 * (y == 33)) for y in returns[x]],
-        )
-        for x in (80, 60, 100)
-    ]
-    (chart,), (free, dear) = price.priced("limits.fuel", points)
-    low, high = stats.ttest_ind(returns[80], returns[60], equal_var=False).confidence_interval()
-    assert "100 to 80 has no cost" in free and f"80 to 60 costs 19.5 (95% interval {low:.4g} to {high:.4g})" in dear
-    assert "1 of 3 runs are not shown to meet" in dear
-    assert [(x.label, x.x.tolist()) for x in chart.curves] == [
-        ("", [100, 80, 60]),
-        ("met", [100, 80]),
-        ("violated", [60]),
-    ]
-    assert chart.curves[0].y.tolist() == [Estimate.of(list(map(evaluated, x))).mean for x in returns.values()]
+def test_the_price_of_a_limit_is_shown_for_each_seed_and_claimed_only_with_enough():
+    def priced(seeds):
+        points = [
+            price.Point(
+                {"limits.fuel": x},
+                {"fuel": tether.Limit("fuel", at_most=x)},
+                {seed: evaluated(y, 20 * (y == 33)) for seed, y in enumerate(returns[x][:seeds])},
+            )
+            for x in (80, 60, 100)
+        ]
+        return price.priced("limits.fuel", points)
+
+    returns = {100: [50, 52, 51, 50, 52, 51], 80: [49, 53, 50, 49, 53, 50], 60: [30, 33, 0, 31, 32, 30]}
+    (chart,), (free, dear) = priced(6)
+    assert "100 to 80" in free and "do not show that it costs anything" in free
+    assert "80 to 60 cost a median of 20 over 6 seeds (96.8% interval 18 to 50)" in dear and "seed 2: 50;" in dear
+    assert "1 of 6 runs are not shown to keep" in dear
+    assert chart.curves[0].y.tolist() == [51, 50, 30.5]
+    assert sorted(y for curve in chart.curves[1:] for y in curve.y) == sorted(np.ravel(list(returns.values())))
+    assert "interval" not in str(priced(5)[1])
 
 
 def test_no_return_puts_a_run_outside_its_limits_ahead_of_one_inside():
@@ -217,12 +215,12 @@ def test_no_return_puts_a_run_outside_its_limits_ahead_of_one_inside():
 def test_tune_finds_a_rate_that_learns_and_proves_it_on_fresh_seeds(tmp_path, tether_command):
     rule, given = tether.A2C(rollout=16, optimiser="adam", learning_rate=1e-6), BRIEF | {"sample": True, "steps": 1024}
     found = tether.tune(
-        BANDIT, rule, vary={"learning_rate": [0.1]}, trials=5, seeds=3, out=tmp_path, executor=Here(), **given
+        BANDIT, rule, vary={"learning_rate": [0.1]}, trials=5, seeds=5, out=tmp_path, executor=Here(), **given
     )
     seeds = [(run.folder.name, tomllib.loads((run.folder / "config.toml").read_text())["seed"]) for run in found.runs]
-    assert seeds[:3] == [("trial001", 0), ("trial002", 0), ("defaults-seed1", 1)] and len(seeds) == 8
+    assert seeds[:3] == [("trial001", 0), ("trial002", 0), ("defaults-seed1", 1)] and len(seeds) == 12
     assert (
-        found.findings[0].startswith("The tuned settings beat the defaults by 0.")
+        found.findings[0].startswith("The tuned settings beat the defaults on most seeds")
         and found.best.evaluation.mean_return > 0.9
     )
     assert tether_command("train", "--config", tmp_path / "best.toml", "--out", tmp_path / "again")[0] == 0
@@ -250,17 +248,6 @@ def test_a_search_tries_every_value_and_then_closes_in_on_the_best():
         )
     assert tried[0] == space.usual and sorted(found[16:])[7] < sorted(found[:16])[8]
     assert all({x[name] for x in tried[:16]} == set(range(len(values))) for name, values in space.values.items())
-
-
-def test_a_winner_by_luck_is_claimed_in_at_most_one_search_in_twenty():
-    class Search:
-        work, standings = (), list
-
-    rng = np.random.default_rng(0)
-    draws = ([list(map(evaluated, side)) for side in rng.normal(size=(2, 5))] for _ in range(200))
-    assert np.mean([tuning._outcome(Search, 1, {}, *sides)[0] for sides in draws]) <= 0.05
-    usual, survivors = [evaluated(x) for x in (1, 2, 3)], [evaluated(x) for x in (99, 100)]
-    assert not tuning._outcome(Search, 1, {}, usual, survivors)[0]
 
 
 @pytest.mark.slow
@@ -325,7 +312,7 @@ def test_a_controller_is_judged_over_a_grid_and_shown_where_a_limit_stops_being_
     status, output, _ = tether_command(
         *words, "--vary", "length=6,2,4", "--vary", "cost=1,3", "--out", tmp_path / "a.html"
     )
-    assert status == 3 and "cost, along length with cost=3: met from 2 to 4; violated at 6." in output
-    assert "with cost=1: met from 2 to 6." in output and "18 violated" in (tmp_path / "a.html").read_text()
+    assert status == 3 and "cost, along length with cost=3: likely from 2 to 4; violated at 6." in output
+    assert "with cost=1: likely from 2 to 6." in output and "18 violated" in (tmp_path / "a.html").read_text()
     status, _, error = tether_command(*words, "--vary", "lenght=2,4", "--out", tmp_path / "b.html")
     assert status == 2 and "lenght" in error and "judging" not in error

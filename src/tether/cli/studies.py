@@ -19,6 +19,8 @@ from tether.studies.study import PAGE, How, Study
 # A comma inside brackets or quotes parts no values.
 _VALUE = re.compile(r"""(?:\[[^]]*]|\([^)]*\)|\{[^}]*}|'[^']*'|"[^"]*"|[^,])+""")
 _SLURM = {"timeout_min": 24 * 60, "cpus_per_task": 1}
+# A job whose time is up is requeued so many times. The cap ends one that never gets as far as a checkpoint.
+_MOST_REQUEUES = 20
 
 
 def varied(given: Iterable[str]) -> dict[str, list[str]]:
@@ -107,7 +109,9 @@ def _slurm(flags: dict[str, Any]) -> Any:
     submitit, out = import_extra("submitit", "slurm"), flags.get("out", Path("runs/study")).expanduser().absolute()
     given = {f"slurm_{key.replace('-', '_')}": x for key, x in pairs("slurm", flags.get("slurm", ())).items()}
     try:
-        executor = submitit.AutoExecutor(out.with_name(f"{out.name}-slurm"), cluster="slurm")
+        executor = submitit.AutoExecutor(
+            out.with_name(f"{out.name}-slurm"), cluster="slurm", slurm_max_num_timeout=_MOST_REQUEUES
+        )
         executor.update_parameters(**_SLURM | {key: int(x) if x.isdigit() else x for key, x in given.items()})
     except (RuntimeError, ValueError, NameError, AssertionError) as error:
         raise TetherError(f"Slurm cannot be used: {error!s:.600}") from error

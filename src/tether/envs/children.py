@@ -1,11 +1,14 @@
-"""Starts a child process, and briefs it. It gets our import path, and the ids that a user's script registered."""
+"""Starts a child process, and briefs it. It gets the project's import path, and the ids that a script registered."""
 
 import contextlib
 import dataclasses
 import pickle
+import site
 import socket
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
@@ -31,7 +34,30 @@ def death(status: int) -> str:
 
 
 def packed(job: Any) -> bytes:
-    return pickle.dumps((sys.path, _registry())) + cloudpickle.dumps(job)
+    return pickle.dumps((*_project_path(), _registry())) + cloudpickle.dumps(job)
+
+
+def _project_path() -> tuple[list[str], list[str]]:
+    """The entries of the import path that come before Python's own libraries, and those that come after the first.
+
+    The libraries are left out. A child on another machine has its own, which may be built for another Python.
+    """
+    before: list[str] = []
+    after: list[str] = []
+    side = before
+    for entry in sys.path:
+        if _holds_libraries(entry):
+            side = after
+        else:
+            side.append(entry)
+    return before, after
+
+
+def _holds_libraries(entry: str) -> bool:
+    standard = Path(sysconfig.get_path("stdlib"))
+    archive = standard.with_name(f"python{sys.version_info.major}{sys.version_info.minor}.zip")
+    installed = [*site.getsitepackages(), site.getusersitepackages()]
+    return Path(entry) in (standard, archive, standard / "lib-dynload", *map(Path, installed))
 
 
 def _registry() -> list[bytes]:
@@ -49,7 +75,8 @@ def _registry() -> list[bytes]:
 
 def unpacked(stream: IO[bytes]) -> Any:
     """From the process that started this one. The path comes first, so that the job's classes import."""
-    sys.path[:], entries = pickle.load(stream)
+    before, after, entries = pickle.load(stream)
+    sys.path[:] = dict.fromkeys([*before, *sys.path, *after])
     for entry in entries:
         with contextlib.suppress(Exception):
             spec = pickle.loads(entry)

@@ -12,8 +12,8 @@ from tether.report import page
 from tether.report.charts import MOST_POINTS, PALETTE, Chart, Curve, level, thinned
 from tether.report.groups import Group, grouped
 from tether.report.history import History
-from tether.report.scores import interquartile_mean
-from tether.report.wording import counted, number, setting
+from tether.report.scores import interquartile_mean, median_in_words
+from tether.report.wording import number, setting
 
 NAME = "compare.html"
 
@@ -50,8 +50,10 @@ class Comparison:
                 "label": group.label,
                 "settings": group.differences,
                 "seeds": len(group.scored),
-                "iqm": group.aggregate.iqm,
-                "interval": group.aggregate.interval,
+                "median": group.median,
+                "interval": [group.interval.low, group.interval.high] if group.interval else None,
+                "confidence": group.interval.confidence if group.interval else None,
+                "iqm": interquartile_mean(group.returns) if group.scored else None,
                 "verdicts": group.verdicts,
                 "cautions": group.cautions,
                 "runs": [member(run, group) for run in group.runs],
@@ -92,7 +94,7 @@ def _colour(group: Group) -> str:
 
 
 def _curves(group: Group, figure: str, axis: str, unit: float) -> list[Curve]:
-    """Each run, and the interquartile mean of the counted ones over the stretch that they all cover."""
+    """Each run, and the median of the counted ones over the stretch that they all cover."""
     points = {run: thinned(run.series(axis) / unit, run.series(figure))[:2] for run in group.runs}
     points = {run: (x, y) for run, (x, y) in points.items() if len(x)}
     if not points:
@@ -100,7 +102,7 @@ def _curves(group: Group, figure: str, axis: str, unit: float) -> list[Curve]:
     pooled = [points[run] for run in group.scored if run in points] or list(points.values())
     start, end = max(x[0] for x, _ in pooled), min(x[-1] for x, _ in pooled)
     grid = np.unique(np.linspace(start, end, MOST_POINTS if start <= end else 0))
-    middle = interquartile_mean(np.array([np.interp(grid, x, y) for x, y in pooled])) if len(grid) else grid
+    middle = np.median([np.interp(grid, x, y) for x, y in pooled], axis=0) if len(grid) else grid
     each = [Curve("", x, y, _colour(group), "faint") for x, y in points.values()]
     return [*each, Curve(f"{group.number}. {group.label}", grid, middle, _colour(group))]
 
@@ -111,10 +113,8 @@ def _described(group: Group) -> str:
     for run in group.runs:
         verdicts = "".join(f"  {name}: {verdict['status']}" for name, verdict in run.verdicts.items())
         lines.append(f"seed {setting(run.settings.get('seed')):<4} {number(run.score):>9}  {run.path}{verdicts}")
-    iqm, interval, _ = group.aggregate
-    if iqm is not None:
-        bounds = f", 95% interval {number(interval[0])} to {number(interval[1])}" if interval else ""
-        lines.append(f"interquartile mean {number(iqm)} over {counted(len(group.scored), 'seed')}{bounds}")
+    if group.scored:
+        lines.append(median_in_words(group.returns))
         for name, counts in group.verdicts.items():
             lines.append(f"{name}: " + ", ".join(f"{count} {status}" for status, count in counts.items()))
     return "\n  ".join(lines + group.cautions)

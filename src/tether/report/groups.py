@@ -4,12 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
-from tether.report import wording
+import numpy as np
+
+from tether.judging.verdict import Status
+from tether.report import scores, wording
 from tether.report.history import History
-from tether.report.scores import Aggregate, aggregate
 from tether.storage import config
+from tether.storage.argument_labels import needs_label
 
 # Besides the seed, these change how a run is carried out or watched, and not what it learns.
 _IGNORED = ("seed", "workers", "checkpoint_seconds", "render", "device", "eval_episodes", "replace_failed")
@@ -45,9 +48,17 @@ class Group:
                 first.setdefault(run.settings.get("seed"), run)
         return list(first.values())
 
-    @cached_property
-    def aggregate(self) -> Aggregate:
-        return aggregate([run.evaluation["mean_return"] for run in self.scored])
+    @property
+    def returns(self) -> list[float]:
+        return [run.evaluation["mean_return"] for run in self.scored]
+
+    @property
+    def median(self) -> float | None:
+        return float(np.median(self.returns)) if self.scored else None
+
+    @property
+    def interval(self) -> scores.MedianInterval | None:
+        return scores.median_interval(self.returns)
 
     @property
     def verdicts(self) -> dict[str, dict[str, int]]:
@@ -56,15 +67,17 @@ class Group:
             name: Counter(run.verdicts.get(name, {}).get("status") for run in self.scored)
             for name in self.runs[0].limits
         }
-        return {name: {s: count[s] for s in ("met", "undecided", "violated")} for name, count in counts.items()}
+        return {name: {status: count[status] for status in get_args(Status)} for name, count in counts.items()}
 
     @property
     def cautions(self) -> list[str]:
-        found = [self.aggregate.caution] if self.aggregate.caution else []
+        found = [scores.caution(len(self.scored)) if self.scored else "No run has a final evaluation."]
         for run in self.runs:
             if run not in self.scored:
                 why = f"has no final evaluation ({run.state})" if run.score is None else "repeats a seed"
                 found.append(f"{run.path} {why}, so it is not counted.")
+        if hidden := [name for name, value in self.differences.items() if _is_label(name, value)]:
+            found.append(f"Look up {', '.join(hidden)} in {self.runs[0].path / config.NAME}.")
         if len(self.runs) > 1 and config.OBJECT in self.runs[0].settings.values():
             found.append("These runs were given Python objects, which are taken to be the same in each.")
         return found
@@ -74,8 +87,9 @@ def grouped(runs: Sequence[History]) -> list[Group]:
     """In the order in which each first appears."""
     kinds: list[dict[str, Any]] = []
     members: list[list[History]] = []
+    texts: dict[str, list[Any]] = {}
     for run in runs:
-        kind = _deciding(run)
+        kind = _deciding(run) | _labelled_arguments(run, texts)
         if kind not in kinds:
             kinds.append(kind)
             members.append([])
@@ -92,9 +106,31 @@ def _seed(run: History) -> int:
 
 
 def _deciding(run: History) -> dict[str, Any]:
-    settings = {name: value for name, value in run.settings.items() if name not in _IGNORED}
+    """The settings that bear on what a run learns, apart from its environment's arguments."""
+    settings = {
+        name: value for name, value in run.settings.items() if name not in _IGNORED and not name.startswith("env_args.")
+    }
     # The summary knows an object's name, where the settings do not.
     return settings | {"env": run.env} if settings.get("env") == config.OBJECT else settings
+
+
+def _labelled_arguments(run: History, texts: dict[str, list[Any]]) -> dict[str, Any]:
+    """The environment's arguments. One that holds text is numbered by its place in `texts`, which gains the new."""
+    arguments: dict[str, Any] = {}
+    for name, value in run.arguments.items():
+        key = f"env_args.{name}"
+        if needs_label(value) and not config.is_object(value):
+            known = texts.setdefault(key, [])
+            if value not in known:
+                known.append(value)
+            arguments[key] = f"value {known.index(value) + 1}"
+        else:
+            arguments |= {part: x for part, x in run.settings.items() if part == key or part.startswith(f"{key}.")}
+    return arguments
+
+
+def _is_label(name: str, value: Any) -> bool:
+    return name.startswith("env_args.") and isinstance(value, str) and value.startswith("value ")
 
 
 def _differs(name: str, kinds: list[dict[str, Any]]) -> bool:

@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from tether.errors import TetherError
 from tether.judging.verdict import Status
-from tether.storage import config, metrics_log
+from tether.storage import config, locks, metrics_log
 from tether.storage.evidence import migrated_verdict
 from tether.storage.files import is_count, is_number, is_text, parsed, remove, replacing, require_entries, trusting
 from tether.training.plan import Plan
@@ -25,7 +23,7 @@ def require_free(path: Path) -> None:
     """Refuses a place that holds something already, or where no folder could be made."""
     try:
         parent = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-        taken = parent == path and path.is_dir() and any(entry.name != LOCK for entry in path.iterdir())
+        taken = parent == path and path.is_dir() and any(entry.stem != LOCK for entry in path.iterdir())
     except OSError as error:
         raise TetherError(f"cannot write to {path}: {error.strerror}. Choose another folder.") from error
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
@@ -42,20 +40,8 @@ def require_run(given: str | os.PathLike) -> Path:
     return path
 
 
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """The system drops the lock when its process dies, so a killed run leaves none behind."""
-    lock = filelock.FileLock(path / LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        raise TetherError(f"another process is writing {path}. Wait for it to end, or stop it.") from None
-    except OSError as error:
-        raise TetherError(f"cannot write to {path}: {error.strerror}.") from error
-    try:
-        yield
-    finally:
-        lock.release()
+def locked(path: Path) -> contextlib.AbstractContextManager[None]:
+    return locks.held(path / LOCK, path)
 
 
 @contextlib.contextmanager

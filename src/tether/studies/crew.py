@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,12 +19,14 @@ from tether.runs.panels import Lines, Picture
 from tether.runs.screen import escaped
 from tether.storage import folder, metrics_log
 from tether.studies import jobs
-from tether.studies.child import Child, adopt, carry_out
+from tether.studies.child import Child, InChild, adopt
 from tether.studies.jobs import Training
 
 _POLL_SECONDS = 0.1
 # After Ctrl-C, the runs have this long to save.
 _GRACE_SECONDS = 20
+# A shared file system may show a run's last files a little after its job has ended.
+_SHOWING_SECONDS = 10
 
 
 @contextlib.contextmanager
@@ -58,6 +61,7 @@ class _Watched:
     future: Any
     read: int = 0  # bytes of its metrics
     steps: int = 0
+    done_at: float | None = None
 
 
 class Crew:
@@ -67,13 +71,16 @@ class Crew:
         self._executor, self._panel, self._tell, self.planned = executor, panel, tell, planned
         self.heard: Callable[[Path, dict[str, Any]], None] = lambda run, line: None
         self.failures: dict[str, str] = {}
+        self.judgements: dict[Path, Any] = {}  # the evaluation of each run that was judged again, or the error
         self._watched: dict[Path, _Watched] = {}
+        self._home = os.getcwd()
+        self._waiting: deque[Training] = deque()  # for the executor to take them
         self._said: set[str] = set()
         self._steps = self._ended = 0
         self._drawn_at = 0.0
 
     def __len__(self) -> int:
-        return len(self._watched)
+        return len(self._watched) + len(self._waiting)
 
     def add(self, job: Training) -> None:
         """A run that has ended is only counted."""
@@ -81,9 +88,26 @@ class Crew:
             return self.count(job)
         jobs.beside(job.run, "lock").parent.mkdir(exist_ok=True)
         jobs.beside(job.run, jobs.INTERRUPT).unlink(missing_ok=True)
-        log = job.run / metrics_log.NAME
-        self._watched[job.run] = _Watched(job, self._executor.submit(carry_out, packed(job)))
-        self._watched[job.run].read = log.stat().st_size if log.exists() else 0
+        self._waiting.append(job)
+        if len(self._waiting) == 1:
+            self._submit_waiting()
+
+    def _submit_waiting(self) -> None:
+        """A cluster may refuse a job only because so many are queued. So while others are under way, it waits."""
+        while self._waiting:
+            job = self._waiting.popleft()
+            options = job.plan.options
+            work = InChild(self._home, options.processes * (1 + (options.workers or 0)))
+            sent = packed(job)
+            log = job.run / metrics_log.NAME
+            logged_bytes = log.stat().st_size if log.exists() else 0
+            try:
+                self._watched[job.run] = _Watched(job, self._executor.submit(work, sent), logged_bytes)
+            except Exception as error:
+                if self._watched:
+                    self._waiting.append(job)
+                    return
+                self._record(job, RunFailed(f"the executor refused it: {error!s:.500}"))
 
     def count(self, job: Training) -> None:
         self._steps, self._ended = self._steps + job.plan.options.steps, self._ended + 1
@@ -91,18 +115,19 @@ class Crew:
     def signal(self, run: Path, word: str) -> None:
         jobs.beside(run, word).touch()
 
-    def wait(self, most: int = 0) -> Any:
-        """Until at most so many are under way. Gives the result of the last that ended."""
-        result = None
-        while len(self._watched) > most:
+    def wait(self, most: int = 0) -> None:
+        """Until at most so many jobs have not ended."""
+        while len(self) > most:
             time.sleep(_POLL_SECONDS)
             for run, watched in list(self._watched.items()):
-                done = watched.future.done()
+                if watched.done_at is None and watched.future.done():
+                    watched.done_at = time.monotonic()
                 self._listen(watched)
-                if done:
-                    result = self._result(self._watched.pop(run))
+                if watched.done_at is not None and (result := self._result(watched, watched.done_at)) is not None:
+                    del self._watched[run]
+                    self._record(watched.job, result)
+                    self._submit_waiting()
             self._draw()
-        return result
 
     def _listen(self, watched: _Watched) -> None:
         """A run that resumes first drops the lines that it will write again."""
@@ -122,26 +147,41 @@ class Crew:
                 continue
             self.heard(watched.job.run, line)
 
-    def _result(self, watched: _Watched) -> Any:
-        run = watched.job.run
+    def _result(self, watched: _Watched, done_at: float) -> Any:
+        """What the job gave, or its error. It is None while the run's files may yet appear."""
         try:
             result = watched.future.result()
         except Exception as error:
-            result = RunFailed(f"the executor lost it: {error!r:.500}")
-        if type(watched.job) is not Training:
+            return RunFailed(f"the executor lost it: {error!r:.500}")
+        run = watched.job.run
+        if type(watched.job) is not Training or isinstance(result, TetherError):
             return result
-        self.count(watched.job)
+        # Listing a folder makes a network file system look again.
+        with contextlib.suppress(OSError):
+            os.listdir(run.parent)
+            os.listdir(run)
+        if jobs.has_ended(run) or jobs.beside(run, jobs.INTERRUPT).exists():
+            return result
+        if time.monotonic() - done_at < _SHOWING_SECONDS:
+            return None
+        return RunFailed(f"its job ended, but this process sees no finished run in {run}. {jobs.SHARE_THE_FOLDER}")
+
+    def _record(self, job: Training, result: Any) -> None:
+        run = job.run
+        if type(job) is not Training:
+            self.judgements[run] = result
+            return
+        self.count(job)
         if isinstance(result, TetherError):
             self.failures[run.name] = str(result)
             self._tell(f"{run.name} failed: {result}")
-            return result
+            return
         for words in [words for words in result if words not in self._said]:
             self._said.add(words)
             self._tell(f"{run.name}: {words}")
         if self._panel and (evaluation := (folder.read_summary(run) or {}).get("evaluation")):
             verdicts = "".join(f", {name} {verdict['status']}" for name, verdict in evaluation["verdicts"].items())
             self._panel.add(escaped(f"{run.name}: return {evaluation['mean_return']:.4g}{verdicts}"))
-        return result
 
     def _draw(self) -> None:
         if self._panel and (time.monotonic() - self._drawn_at >= self._panel.seconds or not self._watched):

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import numbers
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -15,13 +16,15 @@ from gymnasium.utils import EzPickle
 from gymnasium.utils.env_checker import data_equivalence
 
 from tether import settings
+from tether.envs import working_folder
 from tether.errors import TetherError
 from tether.limits import notation
 from tether.runs import starts
 from tether.runs.arguments import check_words
 from tether.storage import config
+from tether.storage.argument_labels import labelled
 from tether.training.plan import Plan
-from tether.training.setup import set_up
+from tether.training.setup import set_up, shapes_of
 
 MOST_RUNS, _TRACED_STEPS = 10_000, 20
 Table = dict[str, Any]
@@ -102,11 +105,16 @@ def label(changes: Table) -> str:
 
 
 def shown(value: Any) -> str:
+    if isinstance(value, functools.partial):
+        # Its arguments may be an environment's.
+        return shown(value.func)
     return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(getattr(value, "__name__", value))
 
 
-def names(values: list[Any]) -> list[str]:
-    """Those that read alike, as lambdas do, are numbered."""
+def names(key: str, values: list[Any]) -> list[str]:
+    """Those that read alike, as lambdas do, are numbered. An environment's text arguments have only their numbers."""
+    if key.startswith("env_args."):
+        values = labelled(values)
     texts = [f"{shown(value):.60}" for value in values]
     return [f"{text} ({place})" if texts.count(text) > 1 else text for place, text in enumerate(texts, 1)]
 
@@ -116,18 +124,25 @@ def slug(changes: Table) -> str:
     return re.sub(r"[^\w.=-]+", "_", "-".join(words), flags=re.ASCII)[:60]
 
 
-def checked(table: Table, variants: Iterable[Table]) -> list[Plan]:
-    """Each variant's plan, resolved."""
-    asked, plans, seen = [], list[Plan](), dict[str, Table]()
-    for changes in variants:
-        with blaming(changes):
-            asked.append((changes, config.to_plan(changed(table, changes))))
+def checked(table: Table, variants: Sequence[Table], named: Sequence[Table] = (), here: bool = True) -> list[Plan]:
+    """Each variant's plan, resolved. Errors show a variant as it is `named`.
+
+    Only if the runs are to be made `here` must they suit this machine's memory and devices.
+    """
+    asked = []
+    for changes, name in zip(variants, named or variants, strict=True):
+        with blaming(name):
+            asked.append((name, config.to_plan(changed(table, changes))))
+    plans: list[Plan] = []
     with warnings.catch_warnings(action="ignore"):
         for _, alike in itertools.groupby(asked, lambda pair: _making(pair[1])):
-            plans += _resolved(list(alike))
-    for (changes, _), plan in zip(asked, plans, strict=True):
-        if (first := seen.setdefault(repr(table_of(plan)), changes)) is not changes:
-            raise TetherError(f"{label(first)} and {label(changes)} are the same run. Give each value once.")
+            with working_folder.kept():
+                plans += _resolved(list(alike), here)
+    seen: dict[str, Table] = {}
+    for (name, _), plan in zip(asked, plans, strict=True):
+        first = seen.setdefault(repr(table_of(plan)), name)
+        if first is not name:
+            raise TetherError(f"{label(first)} and {label(name)} are the same run. Give each value once.")
     return plans
 
 
@@ -136,7 +151,7 @@ def _making(plan: Plan) -> str:
     return repr((plan.env, plan.env_args, costs, plan.options.simulator, plan.options.max_episode_steps))
 
 
-def _resolved(alike: list[tuple[Table, Plan]]) -> Iterator[Plan]:
+def _resolved(alike: list[tuple[Table, Plan]], here: bool) -> Iterator[Plan]:
     """Of variants whose environments are made alike, so that one serves them all."""
     with contextlib.ExitStack() as stack:
         with blaming(alike[0][0]):
@@ -149,7 +164,10 @@ def _resolved(alike: list[tuple[Table, Plan]]) -> Iterator[Plan]:
                 if plan.options.eval_episodes == 0:
                     raise TetherError("a study compares its runs' evaluations, so eval_episodes cannot be 0.")
                 resolved = starts.with_starting_network(plan).resolved(environment)
-                set_up(resolved, environment)
+                if here:
+                    set_up(resolved, environment)
+                else:
+                    shapes_of(resolved, environment)
             yield resolved
 
 

@@ -1,59 +1,47 @@
-"""What a few seeds can say: a mean return and its interval, and the same for a difference."""
+"""What the runs of several seeds show, in words that hold whatever the distribution of their returns."""
 
-import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
-from scipy import special
+from collections.abc import Iterable, Mapping
 
 from tether.judging.evaluation import Evaluation
-from tether.report.wording import counted, number
+from tether.judging.verdict import INSIDE
+from tether.report import scores
+from tether.report.wording import number
+
+# The evaluation of each run that ended, by its seed.
+BySeed = Mapping[int, Evaluation]
 
 
-class Estimate(NamedTuple):
-    """A mean, the variance of its error, and that variance's degrees of freedom."""
-
-    mean: float
-    variance: float
-    freedom: float
-
-    @staticmethod
-    def of(evaluations: Sequence[Evaluation]) -> "Estimate":
-        """Over seeds. Of a lone seed it is over episodes, which leaves out how much seeds differ."""
-        values = np.array([x.mean_return for x in evaluations]) if len(evaluations) > 1 else evaluations[0].returns
-        variance = values.var(ddof=1) / len(values) if len(values) > 1 else math.inf
-        return Estimate(float(values.mean()), float(variance), max(len(values) - 1, 1))
-
-    def less(self, other: "Estimate") -> "Estimate":
-        """By Welch (1947)."""
-        variance, shares = self.variance + other.variance, sum(x.variance**2 / x.freedom for x in (self, other))
-        return Estimate(self.mean - other.mean, variance, variance**2 / shares if 0 < shares < math.inf else 1)
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """Student's, at 95%."""
-        reach = float(special.stdtrit(self.freedom, 0.975)) * math.sqrt(self.variance)
-        return self.mean - reach, self.mean + reach
-
-    def __str__(self) -> str:
-        return f"{number(self.mean)} (95% interval {' to '.join(map(number, self.interval))})"
+def is_inside(evaluation: Evaluation) -> bool:
+    return all(verdict.status in INSIDE for verdict in evaluation.verdicts.values())
 
 
-def met(evaluations: Sequence[Evaluation]) -> int:
-    """How many met every limit."""
-    return sum(all(verdict.status == "met" for verdict in x.verdicts.values()) for x in evaluations)
+def is_violated(evaluation: Evaluation) -> bool:
+    return any(verdict.status == "violated" for verdict in evaluation.verdicts.values())
 
 
-def worst_status(evaluations: Sequence[Evaluation]) -> str:
+def worst_status(evaluations: Iterable[Evaluation]) -> str:
     found = {verdict.status for evaluation in evaluations for verdict in evaluation.verdicts.values()}
-    return next((status for status in ("violated", "undecided") if status in found), "met")
+    return next((status for status in ("violated", "undecided", "likely") if status in found), "met")
 
 
-def described(evaluations: Sequence[Evaluation]) -> str:
-    words = f"{Estimate.of(evaluations)} over {counted(len(evaluations), 'seed')}"
-    for name in evaluations[0].verdicts:
-        counts = Counter(x.verdicts[name].status for x in evaluations)
+def returns(runs: BySeed) -> list[float]:
+    return [evaluation.mean_return for evaluation in runs.values()]
+
+
+def gains(runs: BySeed, others: BySeed) -> dict[int, float]:
+    """How much more the `runs` earn than the `others`, on each seed that both have."""
+    return {seed: runs[seed].mean_return - others[seed].mean_return for seed in runs if seed in others}
+
+
+def each_seed(values: Mapping[int, float]) -> str:
+    return "; ".join(f"seed {seed}: {number(value)}" for seed, value in values.items())
+
+
+def described(runs: BySeed) -> str:
+    """The median return, the counts of each limit's verdicts, and every seed's return."""
+    words = scores.median_in_words(returns(runs))
+    for name in next(iter(runs.values())).verdicts:
+        counts = Counter(evaluation.verdicts[name].status for evaluation in runs.values())
         words += f"; {name} " + ", ".join(f"{status} in {count}" for status, count in sorted(counts.items()))
-    return words
+    return f"{words}. On {each_seed(dict(zip(runs, returns(runs), strict=True)))}"

@@ -2,27 +2,29 @@
 
 import contextlib
 import dataclasses
-import os
 import uuid
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from tether import settings
+from tether.errors import RunFailed
 from tether.runs import controllers, launch, starts
 from tether.runs.evaluate import EvaluationOptions, measure
 from tether.runs.observer import Observer
 from tether.runs.session import Task
-from tether.storage import config, folder, policy_file
+from tether.storage import config, folder, locks, metrics_log, policy_file, study_file
 from tether.training.cluster import Membership
 from tether.training.plan import Plan
 
 ENDED = "finished", "target_return", "callback"
 # In a file beside the run, these stop it: to be judged and kept, or to be carried on later.
 ENOUGH, INTERRUPT = "enough", "interrupt"
+SHARE_THE_FOLDER = "Put `out` on a file system that all the machines share at the same path."
+# A job waits for a run's lock until the run has been silent for this long.
+_SILENT_SECONDS = 600
 
 
 def has_ended(run: Path) -> bool:
@@ -32,6 +34,26 @@ def has_ended(run: Path) -> bool:
 def beside(run: Path, word: str) -> Path:
     """Files are all that a study shares with a run on another machine."""
     return run.parent / ".signals" / f"{run.name}.{word}"
+
+
+@contextlib.contextmanager
+def _turn_at(run: Path) -> Iterator[None]:
+    """A job of a study that was killed may still be at work on a cluster. It is waited for while it makes progress."""
+
+    def logged_bytes() -> int:
+        log = run / metrics_log.NAME
+        return log.stat().st_size if log.exists() else 0
+
+    with contextlib.ExitStack() as stack:
+        while True:
+            before = logged_bytes()
+            try:
+                stack.enter_context(locks.held(beside(run, "lock"), run, _SILENT_SECONDS))
+                break
+            except locks.Locked:
+                if logged_bytes() == before:
+                    raise
+        yield
 
 
 class _Quiet(Observer):
@@ -53,14 +75,13 @@ class Training:
 
     plan: Plan
     run: Path
-    home: str = field(default_factory=os.getcwd)
+    risk_share: float = 1.0
     ticket: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __call__(self) -> Any:
-        with contextlib.suppress(OSError):
-            os.chdir(self.home)
-        # A job of a study that was killed may still be at work on a cluster.
-        with filelock.FileLock(beside(self.run, "lock")), warnings.catch_warnings(record=True) as warned:
+        if not (self.run.parent / study_file.NAME).exists():
+            raise RunFailed(f"its machine does not see the study in {self.run.parent}. {SHARE_THE_FOLDER}")
+        with _turn_at(self.run), warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("default", UserWarning)
             with contextlib.suppress(KeyboardInterrupt):
                 return self._work() or list(dict.fromkeys(str(warning.message) for warning in warned))
@@ -76,7 +97,7 @@ class Training:
                 # What the actor may not see is settled only as a run begins.
                 hidden = config.read(self.run / config.NAME)["critic_only"]
                 plan = dataclasses.replace(plan, network=dataclasses.replace(plan.network, critic_only=hidden))
-            launch.run(Task(plan, self.run, resuming), _Quiet(self.run), Membership(coordinator="off"))
+            launch.run(Task(plan, self.run, resuming, self.risk_share), _Quiet(self.run), Membership(coordinator="off"))
 
 
 @dataclass(frozen=True)
@@ -91,4 +112,4 @@ class Judging(Training):
         options = settings.picked(EvaluationOptions, given | {"sample": None, "render": False})
         policy = policy_file.load(self.run, encoder=plan.network.encoder)
         start = None if plan.start_from is None else controllers.opened(plan.start_from, plan.network.encoder)
-        return measure(policy, plan.env, plan.limits, plan.env_args, options, start)
+        return measure(policy, plan.env, plan.limits, plan.env_args, options, start, risk_share=self.risk_share)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tether.judging.evaluation import Evaluation
 from tether.limits.limit import Limit, percent
+from tether.report import scores
 from tether.report.charts import NEUTRAL, Chart, Curve, judged_points
 from tether.report.wording import number
 from tether.studies import design, evidence
-from tether.studies.evidence import Estimate
+
+_NOTE = "The line joins the medians. Each dot is one seed, in the colour of its worst verdict."
 
 
 class Point(NamedTuple):
@@ -20,15 +21,15 @@ class Point(NamedTuple):
 
     changes: design.Table
     limits: dict[str, Limit]
-    evaluations: list[Evaluation]
+    evaluations: evidence.BySeed
 
 
 def priced(key: str, points: Sequence[Point]) -> tuple[list[Chart], list[str]]:
     """A curve for each setting of whatever else was varied. Limits of different kinds lie on no one axis."""
-    name, lines, curves = key.partition(".")[2], defaultdict[str, list[Point]](list), []
+    name = key.partition(".")[2]
     limits = [point.limits[name] for point in points]
     by_chance = len({limit.bound for limit in limits}) == 1
-    if len({(x.sign, x.per, x.chance is None if by_chance else x.chance) for x in limits}) > 1:
+    if len({(x.sign, x.per, x.of, x.chance is None if by_chance else x.chance) for x in limits}) > 1:
         return [], [f"The limits on {name} are of different kinds, so no curve joins them."]
 
     def level(point: Point) -> float:
@@ -37,33 +38,40 @@ def priced(key: str, points: Sequence[Point]) -> tuple[list[Chart], list[str]]:
     def shown(point: Point) -> str:
         return percent(level(point)) if by_chance else f"{level(point):.12g}"
 
+    lines = defaultdict[str, list[Point]](list)
     for point in sorted(points, key=level, reverse=by_chance or limits[0].sign > 0):
         lines[design.label({k: x for k, x in point.changes.items() if k != key})].append(point)
+    curves = []
     words = []
     for (others, line), colour in zip(lines.items(), itertools.cycle(NEUTRAL)):
-        estimates = [Estimate.of(point.evaluations) for point in line]
-        x, y = np.array(list(map(level, line))), np.array([estimate.mean for estimate in estimates])
-        curves.append(Curve(others, x, y, colour, span=np.transpose([estimate.interval for estimate in estimates])))
-        curves += judged_points(x, y, [evidence.worst_status(point.evaluations) for point in line])
+        medians = [np.median(evidence.returns(point.evaluations)) for point in line]
+        curves.append(Curve(others, np.array([level(point) for point in line]), np.array(medians), colour))
+        opening = f"With {others}, tightening" if others else "Tightening"
         for loose, tight in itertools.pairwise(line):
-            change = f"{f'With {others}, t' if others else 'T'}ightening {name} from {shown(loose)} to {shown(tight)}"
-            words.append(f"{change} {_cost(loose, tight, shown(tight))}")
-    alone = any(len(point.evaluations) == 1 for point in points)
-    note = "Bars are 95% intervals over seeds" + (", or of a lone seed over its episodes" * alone)
-    words += ["With one seed, an interval leaves out how much seeds differ."] * alone
-    chart = Chart(f"Return against the limit on {name}", f"{note}. A dot is the worst seed's verdict.", curves, "limit")
-    return [chart._replace(from_zero=False)], words
+            words.append(f"{opening} {name} from {shown(loose)} to {shown(tight)} {_cost(loose, tight, shown(tight))}")
+    runs = [(level(point), evaluation) for point in points for evaluation in point.evaluations.values()]
+    curves += judged_points(
+        np.array([limit for limit, _ in runs]),
+        np.array([evaluation.mean_return for _, evaluation in runs]),
+        [evidence.worst_status([evaluation]) for _, evaluation in runs],
+    )
+    return [Chart(f"Return against the limit on {name}", _NOTE, curves, "limit", from_zero=False)], words
 
 
 def _cost(loose: Point, tight: Point, level: str) -> str:
-    loss = (before := Estimate.of(loose.evaluations)).less(Estimate.of(tight.evaluations))
-    low, high = loss.interval
-    words = f"costs {loss} of a return of {number(before.mean)}."
-    if high < 0:
-        words = f"earns {number(-loss.mean)} more, so training under the looser limit falls short of what it could."
-    elif low <= 0:
-        words = f"has no cost that these runs can show: it is {loss}, of a return of {number(before.mean)}."
-    if short := len(tight.evaluations) - evidence.met(tight.evaluations):
-        words += f" But at {level}, {short} of {len(tight.evaluations)} runs are not shown to meet their limits"
+    losses = evidence.gains(loose.evaluations, tight.evaluations)
+    if not losses:
+        return "cannot be priced, since no seed ended under both."
+    before = float(np.median(evidence.returns(loose.evaluations)))
+    words = f"cost a {scores.median_in_words(list(losses.values()))}, of a return of {number(before)}."
+    words += f" On {evidence.each_seed(losses)}."
+    interval = scores.median_interval(list(losses.values()))
+    if interval and interval.high < 0:
+        words += " Most seeds earn more, so training under the looser limit falls short of what it could."
+    elif interval and interval.low <= 0:
+        words += " These runs do not show that it costs anything."
+    outside = sum(not evidence.is_inside(evaluation) for evaluation in tight.evaluations.values())
+    if outside:
+        words += f" But at {level}, {outside} of {len(tight.evaluations)} runs are not shown to keep their limits"
         words += ", so the price may be higher."
     return words

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
+from tether.envs import working_folder
 from tether.envs.catalogue import adapt
 from tether.judging.evaluation import Evaluation
 from tether.limits.limit import Limit
@@ -19,8 +21,8 @@ from tether.report.charts import NEUTRAL, Chart, Curve, judged_points, level
 from tether.report.wording import cost, number
 from tether.runs.controllers import entered
 from tether.runs.evaluate import EvaluationOptions, measure
+from tether.storage.argument_labels import labelled, needs_label
 from tether.studies import design
-from tether.studies.evidence import Estimate
 
 NAME = "vary.html"
 Cell = tuple[design.Table, Evaluation]
@@ -32,6 +34,7 @@ class Grid:
 
     cells: list[Cell]
     limits: Sequence[Limit]
+    numbered: Sequence[str] = ()  # the arguments whose values are text, and so are shown by number
 
     @staticmethod
     def judged(
@@ -44,18 +47,26 @@ class Grid:
         against: Any,
         tell: Callable[[str], None],
     ) -> "Grid":
-        variants, cells = design.grid(vary), []
-        for changes in variants:
+        variants = design.grid(vary)
+        named = design.grid({key: labelled(values) for key, values in vary.items()})
+        for changes, name in zip(variants, named, strict=True):
             with (
-                design.blaming(changes),
+                working_folder.kept(),
+                design.blaming(name),
                 contextlib.closing(adapt(env, {**arguments, **changes}, (), options.simulator)) as made,
             ):
                 entered(controller, made, options.sample)
-        for place, changes in enumerate(variants, 1):
-            tell(f"judging {place} of {len(variants)}: {design.label(changes)}")
-            with design.blaming(changes):
-                cells.append((changes, measure(controller, env, limits, {**arguments, **changes}, options, against)))
-        return Grid(cells, limits)
+        # Any of the verdicts may be relied on, so they share the risk of a false `met`.
+        share = 1 / (len(variants) * max(len(limits), 1))
+        cells = []
+        for place, (changes, name) in enumerate(zip(variants, named, strict=True), 1):
+            tell(f"judging {place} of {len(variants)}: {design.label(name)}")
+            with working_folder.kept(), design.blaming(name):
+                evaluation = measure(
+                    controller, env, limits, {**arguments, **changes}, options, against, risk_share=share
+                )
+            cells.append((name, evaluation))
+        return Grid(cells, limits, [key for key, values in vary.items() if any(map(needs_label, values))])
 
     @property
     def rows(self) -> list[list[tuple[str, str]]]:
@@ -99,6 +110,7 @@ class Grid:
             found.append(
                 f"{limit.name}, along {self._along}{f' with {others}' * bool(others)}: {'; '.join(stretches)}."
             )
+        found += [f"The values of {name} are numbered as they were given to --vary." for name in self.numbered]
         return found
 
     def __str__(self) -> str:
@@ -121,12 +133,21 @@ class Grid:
                 [changes[self._along] for changes, _ in line] if self._numeric else range(1, len(line) + 1), float
             )
             verdicts = [evaluation.verdicts[limit.name] for _, evaluation in line] if limit else []
-            estimates = [Estimate.of([evaluation]) for _, evaluation in line]
-            points = [(v.mean, v.lower, v.upper) for v in verdicts] or [(e.mean, *e.interval) for e in estimates]
+            points = [(v.mean, v.lower, v.upper) for v in verdicts] or [_return_and_interval(x) for _, x in line]
             y, *span = np.transpose(points)
             curves += [
                 Curve(others, x, y, colour, span=np.array(span)),
                 *judged_points(x, y, [v.status for v in verdicts]),
             ]
-        note = f"Against {self._along}{', by its place in the list' * (not self._numeric)}. Bars are 95% bounds."
+        axis = self._along if self._numeric else f"{self._along}, by its place in the list"
+        bars = "the verdicts' bounds" if limit else "Student's 95% intervals over episodes"
+        note = f"Against {axis}. Bars are {bars}."
         return Chart(f"{limit.name}: {limit.demand}" if limit else "Return", note, curves, "", from_zero=False)
+
+
+def _return_and_interval(evaluation: Evaluation) -> tuple[float, float, float]:
+    """The mean return, and the ends of Student's interval. A single episode has none."""
+    mean = evaluation.mean_return
+    count = len(evaluation.returns)
+    margin = stats.t.isf(0.025, count - 1) * stats.sem(evaluation.returns) if count > 1 else np.inf
+    return mean, mean - margin, mean + margin

@@ -1,6 +1,8 @@
 """What sweeps and searches share: their folder, their crew and their result."""
 
 import contextlib
+import glob
+import itertools
 import os
 import re
 import warnings
@@ -11,18 +13,23 @@ from typing import Any, NamedTuple
 
 from tether.envs.source import Source
 from tether.errors import TetherError
+from tether.report import page
 from tether.runs import controllers, stored
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.panels import Lines, watched_panel
 from tether.runs.screen import escaped, tell
-from tether.storage import folder, logs_files
+from tether.storage import folder, logs_files, study_file
 from tether.storage.files import writing
 from tether.storage.study_file import StudyFile
-from tether.studies import design, jobs
+from tether.studies import design, jobs, risk
+from tether.studies.child import SHARED_GPU
 from tether.studies.crew import Crew, one_core_each
 from tether.studies.jobs import Training
+from tether.training.plan import Plan
 
 PAGE = "study.html"
+# Runs that ended, each with its job.
+Ended = list[tuple[Training, Run]]
 
 
 @dataclass(eq=False)
@@ -52,10 +59,31 @@ class How(NamedTuple):
     progress: bool | None = None
 
 
+class Size(NamedTuple):
+    """The most that a call may do, and what is said of it first. `plans` has one of each kind of run."""
+
+    runs: int
+    steps: int
+    plans: Sequence[Plan]
+    words: str
+    notes: Sequence[str] = ()
+
+
 class Site(NamedTuple):
     path: Path
     file: StudyFile
     crew: Crew
+
+    def job(self, plan: Plan, name: str) -> Training:
+        """The training of a run, with its share of the risk. The file is to be written before the job is started."""
+        run = self.path / name
+        return Training(plan, run, risk.of_run(self.file, self.file.index_of(run), len(plan.limits)))
+
+    def carry_out(self, work: Sequence[Training]) -> None:
+        self.file.write(self.path)
+        for job in work:
+            self.crew.add(job)
+        self.crew.wait()
 
 
 def portable(table: design.Table) -> design.Table:
@@ -101,47 +129,99 @@ def seeds_of(given: Any, first: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def opened(file: StudyFile, table: design.Table, how: How, size: str, planned: int) -> Iterator[Site]:
-    """With no `out`, the folder is named after what is studied, so that the same call finds it again."""
-    executor = how.executor.get_executor() if hasattr(how.executor, "get_executor") else how.executor
+def sharing_the_gpu() -> Iterator[None]:
+    """This process checks the runs and loads their policies, and must leave the card to them."""
+    added = {name: value for name, value in SHARED_GPU.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def _executor_of(given: Any) -> Any:
+    executor = given.get_executor() if hasattr(given, "get_executor") else given
     if executor is not None and not hasattr(executor, "submit"):
         raise TetherError(
             f"executor must be a concurrent.futures executor, or one of submitit's, not {executor!r:.60}."
         )
+    if any(kind.__module__.startswith("submitit.") for kind in type(executor).__mro__):
+        # Imported only here, since submitit is an extra.
+        from tether.studies.slurm_jobs import SlurmExecutor
+
+        return SlurmExecutor(executor)
+    return executor
+
+
+def _usual_folder(file: StudyFile, table: design.Table) -> Path:
+    """The one under runs/ that holds this study, or else a new one. Its name says nothing of the settings."""
     name = re.sub(r"[^\w.-]+", "-", Source(table.get("env")).name.rpartition(":")[2])
-    out = (
-        Path(how.out).expanduser() if how.out is not None else Path(f"runs/{name}-{file.subject['kind']}-{file.digest}")
-    )
-    path, observer = out.absolute(), Observer(how.callback)
+    stem = f"{name}-{file.subject['kind']}-"
+    for stored_file in sorted(Path("runs").glob(f"{glob.escape(stem)}*/{study_file.NAME}")):
+        with contextlib.suppress(TetherError):
+            file.carrying_on(stored_file.parent)
+            return stored_file.parent
+    for number in itertools.count(1):
+        path = Path("runs", f"{stem}{number}")
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                break
+    return path
+
+
+@contextlib.contextmanager
+def opened(file: StudyFile, table: design.Table, how: How, size: Size) -> Iterator[Site]:
+    executor = _executor_of(how.executor)
+    observer = Observer(how.callback)
+    out = Path(how.out).expanduser() if how.out is not None else _usual_folder(file, table)
+    path = out.absolute()
     file.require_place(path)
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         stack.enter_context(folder.locked(path))
-        (file := file.carrying_on(path)).write(path)
+        file = file.carrying_on(path)
+        page.destination("comparison.html", path / PAGE)
+        if file.subject["kind"] == "tune":
+            file.require_own_settings(path)
+        if not file.runs:
+            file.planned_runs = size.runs
+        file.write(path)
         panel = None if how.progress is False else watched_panel() or (Lines() if how.progress else None)
         stack.callback(panel.close if panel else int)
+        headline = size.words
         if kept := sum(jobs.has_ended(run) for run in path.iterdir() if run.is_dir()):
-            size += f"; {kept} kept from before"
+            headline += f"; {kept} kept from before"
         if how.progress is not False:
-            (panel.add if panel else tell)(escaped(f"{size}, in {out}"))
+            for line in (f"{headline}, in {out}", *size.notes, *risk.announcement(file, size.runs, size.plans)):
+                (panel.add if panel else tell)(escaped(line))
         executor = stack.enter_context(one_core_each()) if executor is None else executor
-        crew = Crew(executor, panel, panel.add if panel else _warn, planned)
+        crew = Crew(executor, panel, panel.add if panel else _warn, size.steps)
 
         def heard(run: Path, line: dict[str, Any]) -> None:
             if observer.reported({**line, "run": run.name}):
                 crew.signal(run, jobs.ENOUGH)
 
         crew.heard = heard
+        stack.callback(_note_judged_runs, file, path)
         stack.callback(crew.dismiss)
         yield Site(path, file, crew)
+
+
+def _note_judged_runs(file: StudyFile, path: Path) -> None:
+    judged = [name for name in file.runs if name and (path / name / folder.SUMMARY).exists()]
+    file.ended = list(dict.fromkeys([*file.ended, *judged]))
+    file.write(path)
 
 
 def _warn(words: str) -> None:
     warnings.warn(words, stacklevel=1)
 
 
-def ended(work: Sequence[Training]) -> list[tuple[Training, Run]]:
+def ended(work: Sequence[Training]) -> Ended:
     return [(job, stored.run_in(job.run, job.plan.network.encoder)) for job in work if jobs.has_ended(job.run)]
 
 

@@ -1,21 +1,25 @@
 """`sweep`: seeds, times any values of settings, limits and environment arguments."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tether.algorithms.rule import Rule
 from tether.errors import RunFailed
+from tether.report import scores
 from tether.report.charts import Chart
 from tether.report.comparison import Comparison
 from tether.report.groups import Group
 from tether.report.history import History
 from tether.report.wording import counted
 from tether.storage import config
-from tether.studies import best_run, calls, design, evidence, price, study
+from tether.storage.argument_labels import needs_label
+from tether.storage.files import remove, writing
+from tether.studies import best_run, calls, design, evidence, jobs, price, rejudging, study
 from tether.studies.crew import packed
 from tether.studies.jobs import Training
-from tether.studies.study import How, Study
+from tether.studies.study import How, Site, Size, Study
 
 USUAL_SEEDS = 3
 
@@ -39,10 +43,13 @@ def sweep(
     return calls.returned(run_sweep(table, design.listed(vary), seeds, how), options)
 
 
+@study.sharing_the_gpu()
 def run_sweep(table: design.Table, vary: dict[str, list[Any]], seeds: Any, how: How) -> Study:
     variants = design.grid(vary, len(study.seeds_of(seeds, 0)))
-    plans, named = design.checked(table, variants), design.grid({key: design.names(x) for key, x in vary.items()})
-    table, seeds = study.portable(table), study.seeds_of(seeds, plans[0].options.seed)
+    named = design.grid({key: design.names(key, values) for key, values in vary.items()})
+    plans = design.checked(table, variants, named, here=how.executor is None)
+    table = study.portable(table)
+    seeds = study.seeds_of(seeds, plans[0].options.seed)
     asked = {
         (number, seed): config.to_plan(design.changed(table, {**changes, "seed": seed}))
         for seed in seeds
@@ -51,38 +58,77 @@ def run_sweep(table: design.Table, vary: dict[str, list[Any]], seeds: Any, how: 
     packed(Training(asked[0, seeds[0]], Path()))
     steps = sum(plan.options.steps for plan in asked.values())
     factors = [counted(len(seeds), "seed"), *(f"{counted(len(x), 'value')} of {key}" for key, x in vary.items())]
-    size = f"{counted(len(asked), 'run')} ({' × '.join(factors)}), {steps:,} steps in all"
+    words = f"{counted(len(asked), 'run')} ({' × '.join(factors)}), {steps:,} steps in all"
     file = study.identified("sweep", {name: x for name, x in table.items() if name != "seed"}, vary)
-    with study.opened(file, table, how, size, steps) as site:
-        work = {}
-        for (number, seed), plan in asked.items():
-            stem = f"{number + 1:0{len(str(len(variants)))}d}-{design.slug(named[number])}-" * bool(vary)
-            work[number, seed] = Training(plan, site.path / f"{stem}seed{seed}")
+    with study.opened(file, table, how, Size(len(asked), steps, plans, words)) as site:
+        stems = [_stem(number, named) for number in range(len(named))]
+        _rename_old_runs(site, stems)
+        work = {(number, seed): site.job(plan, f"{stems[number]}seed{seed}") for (number, seed), plan in asked.items()}
         in_order = [work[key] for key in sorted(work)]
         try:
-            for job in work.values():
-                site.crew.add(job)
-            site.crew.wait()
-            best = best_run.judged_again(site, found := study.ended(in_order))
+            rejudging.share_risk_of_old_runs(site, lambda name: asked[_variant_of(name), seeds[0]])
+            site.carry_out(list(work.values()))
+            found = study.ended(in_order)
+            best = best_run.judged_again(site, found)
         except KeyboardInterrupt:
             return study.interrupted(site, in_order)
         if not found:
-            raise RunFailed(
-                f"every run failed. The first: {next(iter(site.crew.failures.values()), 'it was stopped.')}"
-            )
+            first_error = next(iter(site.crew.failures.values()), "it was stopped.")
+            raise RunFailed(f"every run failed. The first: {first_error}")
+
         evaluations = {job.run: run.evaluation for job, run in found if run.evaluation}
-        points, groups = [], list[Group]()
+        points: list[price.Point] = []
+        groups: list[Group] = []
         for number, (changes, plan) in enumerate(zip(named, plans, strict=True)):
-            if own := [run for seed in seeds if (run := work[number, seed].run) in evaluations]:
+            folders = {seed: work[number, seed].run for seed in seeds if work[number, seed].run in evaluations}
+            if folders:
                 limits = {limit.name: limit for limit in plan.limits}
-                points.append(price.Point(changes, limits, [evaluations[run] for run in own]))
-                groups.append(Group(len(groups) + 1, changes, list(map(History.read, own))))
-        findings = [f"{design.label(x.changes) or 'Return'}: {evidence.described(x.evaluations)}." for x in points]
-        charts = list[Chart]()
-        for key in [key for key in vary if key.startswith("limits.") and len(vary[key]) > 1]:
-            drawn, words = price.priced(key, points)
-            charts, findings = charts + drawn, findings + words
-        site.file.findings = findings = findings + best_run.about([run for _, run in found], best, site.crew.failures)
+                points.append(price.Point(changes, limits, {seed: evaluations[run] for seed, run in folders.items()}))
+                groups.append(Group(len(groups) + 1, changes, [History.read(run) for run in folders.values()]))
+        runs = [run for _, run in found]
+        charts, findings = _findings(points, vary)
+        findings += best_run.about(runs, best, site.crew.failures, plans)
+        site.file.findings = findings
         site.file.write(site.path)
         Comparison(groups).write(site.path / study.PAGE, findings, charts)
-        return Study([run for _, run in found], best, site.crew.failures, findings, site.path)
+        return Study(runs, best, site.crew.failures, findings, site.path)
+
+
+def _stem(number: int, named: Sequence[design.Table]) -> str:
+    """How the folders of one variant's runs begin."""
+    if not named[number]:
+        return ""
+    return f"{number + 1:0{len(str(len(named)))}d}-{design.slug(named[number])}-"
+
+
+def _variant_of(name: str) -> int:
+    """The number, from 0, of the variant that a run's folder is named after."""
+    number = re.match(r"\d+", name)
+    return int(number[0]) - 1 if number else 0
+
+
+def _rename_old_runs(site: Site, stems: Sequence[str]) -> None:
+    """The folders of a study of version 1 were named after its text arguments."""
+    site.file.unshared = [name for name in site.file.unshared if 0 <= _variant_of(name) < len(stems)]
+    for place, name in enumerate(site.file.unshared):
+        new_name = stems[_variant_of(name)] + name.rpartition("-")[2]
+        if (site.path / name).exists() and not (site.path / new_name).exists():
+            with writing(site.path / new_name):
+                (site.path / name).rename(site.path / new_name)
+            for word in ("lock", jobs.ENOUGH, jobs.INTERRUPT):
+                remove(jobs.beside(site.path / name, word))
+        site.file.unshared[place] = new_name
+
+
+def _findings(points: Sequence[price.Point], vary: Mapping[str, list[Any]]) -> tuple[list[Chart], list[str]]:
+    findings = [f"{design.label(x.changes) or 'Return'}: {evidence.described(x.evaluations)}." for x in points]
+    charts: list[Chart] = []
+    for key, values in vary.items():
+        if key.startswith("limits.") and len(values) > 1:
+            drawn, words = price.priced(key, points)
+            charts += drawn
+            findings += words
+        if key.startswith("env_args.") and any(map(needs_label, values)):
+            findings.append(f"The values of {key} are numbered as they were given. Each run's config.toml has its own.")
+    findings.append(scores.caution(min(len(point.evaluations) for point in points)))
+    return charts, findings

@@ -8,21 +8,23 @@ import numpy as np
 
 from tether.algorithms.rule import Rule
 from tether.errors import RunFailed, TetherError
-from tether.judging.evaluation import Evaluation
 from tether.machine import usable_cores
+from tether.maths.confidence import RISK
+from tether.report import scores
 from tether.report.comparison import Comparison
 from tether.report.wording import counted
 from tether.runs import stored
 from tether.storage import config, folder, metrics_log
-from tether.studies import best_run, calls, design, evidence, jobs, study
+from tether.storage.study_file import SETTINGS
+from tether.studies import best_run, calls, confirmation, design, evidence, jobs, rejudging, risk, study
+from tether.studies.confirmation import USUAL_SEEDS, Outcome
 from tether.studies.crew import packed
-from tether.studies.evidence import Estimate
 from tether.studies.jobs import Training
 from tether.studies.space import Space
-from tether.studies.study import How, Site, Study
+from tether.studies.study import Ended, How, Site, Size, Study
+from tether.training.plan import Plan
 
-SETTINGS = "best.toml"
-USUAL_TRIALS, USUAL_SEEDS = 30, 5
+USUAL_TRIALS = 30
 # At each of these shares of its steps, a trial stops if its recent return is under this quantile of those that ended
 # inside their limits, once there are enough of those. A slow start is forgiven more than a slow middle.
 _MARKS, _FEWEST_TO_PRUNE = {1 / 3: 0.0, 2 / 3: 0.5}, 4
@@ -50,57 +52,109 @@ def tune(
     return calls.returned(run_search(table, design.listed(vary), trials, seeds, how), options)
 
 
+@study.sharing_the_gpu()
 def run_search(table: design.Table, vary: dict[str, list[Any]], trials: int, seeds: int, how: How) -> Study:
     for name, count in {"trials": trials, "seeds": seeds}.items():
         if type(count) is not int or not 2 <= count <= design.MOST_RUNS:
             raise TetherError(f"{name} must be a whole number from 2 to {design.MOST_RUNS:,}, not {count!r:.60}.")
-    (plan,) = design.checked(table, [{}])
+    here = how.executor is None
+    (plan,) = design.checked(table, [{}], here=here)
     table = study.portable(table) | {"algo": plan.algorithm.name}
     space = Space(plan, table, vary)
-    design.checked(table, [{name: x} for name in vary for x in space.others(name)])
+    design.checked(table, [{name: x} for name in vary for x in space.others(name)], here=here)
     space.drop_impossible(table)
     if all(len(values) < 2 for values in space.values.values()):
         raise TetherError('there is nothing left to search. Name settings, as in vary={"gamma": [0.9, 0.999]}.')
     packed(Training(config.to_plan(table), Path()))
-    steps, first = plan.options.steps, plan.options.seed + 1
-    size = f"up to {trials} trials of {plan.algorithm.name} over {', '.join(space.values)}, "
-    size += f"then {2 * seeds} runs on fresh seeds; at most {(trials + 2 * seeds) * steps:,} steps in all"
-    with study.opened(
-        study.identified("tune", table, space.values), table, how, size, (trials + 2 * seeds) * steps
-    ) as site:
-        search, finals = _Search(site, table, space, plan.options.seed), dict[str, list[Training]]()
+    fresh_seeds = range(plan.options.seed + 1, plan.options.seed + 1 + seeds)
+    file = study.identified("tune", table, space.values)
+    with study.opened(file, table, how, _size(plan, space, trials, seeds)) as site:
+        search = _Search(site, table, space, plan.options.seed)
         try:
-            winner = search.run(
-                trials, usable_cores() if how.executor is None else max(2, int(_SHARE_AT_ONCE * trials))
-            )
+            rejudging.share_risk_of_old_runs(site, lambda _: config.to_plan(table))
+            winner = search.run(trials, usable_cores() if here else max(2, int(_SHARE_AT_ONCE * trials)))
             changes = space.changes(site.file.trials[winner]["places"])
-            sides: dict[str, design.Table] = {"defaults": {}, f"winner{winner + 1}": changes}
-            for name, own in list(sides.items())[: 1 + bool(winner)]:
-                plans = {
-                    x: config.to_plan(design.changed(table, own | {"seed": x})) for x in range(first, first + seeds)
-                }
-                finals[name] = [Training(plan, site.path / f"{name}-seed{seed}") for seed, plan in plans.items()]
-            for job in [job for pair in zip(*finals.values(), strict=True) for job in pair]:
-                site.crew.add(job)
-            site.crew.wait()
-            usual, *tuned = map(study.ended, finals.values())
-            better, findings = _outcome(
-                search, winner, changes, *([x.evaluation for _, x in found] for found in (usual, *tuned))
-            )
-            best = best_run.judged_again(site, tuned[0] if better else usual)
+            defaults, tuned = _train_on_fresh_seeds(site, table, winner, changes, fresh_seeds)
+            outcome = _outcome(site, winner, seeds, _by_seed(tuned), _by_seed(defaults))
+            best = best_run.judged_again(site, tuned if outcome.better else defaults)
         except KeyboardInterrupt:
             return study.interrupted(site, search.work)
-        config.write_choice(site.path / SETTINGS, table | (changes if better else {}))
-        findings.append(f"{SETTINGS} has the {'winner' if better else 'defaults'}, for --config.")
-        site.file.findings = findings = findings + best_run.about(
-            [run for _, run in study.ended(search.work)], best, site.crew.failures
-        )
+        _write_settings(site, table | changes if outcome.better else table)
+
+        trial_runs = [run for _, run in study.ended(search.work)]
+        findings = [outcome.words, search.summary(winner)]
+        for who, runs in (("its settings", tuned), ("the defaults", defaults)):
+            if runs:
+                findings.append(f"On fresh seeds {who} earn a {evidence.described(_by_seed(runs))}.")
+        if outcome.better:
+            findings.append(scores.caution(len(tuned)))
+        findings.append(f"{SETTINGS} has the {'winner' if outcome.better else 'defaults'}, for --config.")
+        findings += best_run.about(trial_runs, best, site.crew.failures, [plan])
+        site.file.findings = findings
         site.file.write(site.path)
-        confirmed = [pair for found in (usual, *tuned) for pair in found]
-        if confirmed:
-            Comparison.of(job.run for job, _ in confirmed).write(site.path / study.PAGE, findings, notes=search.lines())
-        runs = [run for _, run in (*study.ended(search.work), *confirmed)]
-        return Study(runs, best, site.crew.failures, findings, site.path)
+        fresh = [*defaults, *tuned]
+        if fresh:
+            Comparison.of(job.run for job, _ in fresh).write(site.path / study.PAGE, findings, notes=search.lines())
+        return Study(trial_runs + [run for _, run in fresh], best, site.crew.failures, findings, site.path)
+
+
+def _size(plan: Plan, space: Space, trials: int, seeds: int) -> Size:
+    runs = trials + 2 * seeds
+    steps = runs * plan.options.steps
+    words = f"up to {trials} trials of {plan.algorithm.name} over {', '.join(space.values)}, "
+    words += f"then up to {2 * seeds} runs on fresh seeds; at most {steps:,} steps in all"
+    notes = []
+    if seeds < confirmation.FEWEST_SEEDS:
+        notes.append(f"It takes {confirmation.FEWEST_SEEDS} seeds to show a win, so {SETTINGS} will have the defaults.")
+    return Size(runs, steps, [plan], words, notes)
+
+
+def _train_on_fresh_seeds(
+    site: Site, table: design.Table, winner: int, changes: design.Table, seeds: Sequence[int]
+) -> tuple[Ended, Ended]:
+    """The runs of the defaults, and those of the winner. It has none if it is the defaults."""
+
+    def jobs_of(name: str, own: design.Table, some_seeds: Sequence[int]) -> list[Training]:
+        plans = {seed: config.to_plan(design.changed(table, own | {"seed": seed})) for seed in some_seeds}
+        return [site.job(plan, f"{name}-seed{seed}") for seed, plan in plans.items()]
+
+    def trained(some_seeds: Sequence[int]) -> tuple[Ended, Ended]:
+        defaults = jobs_of("defaults", {}, some_seeds)
+        tuned = jobs_of(f"winner{winner + 1}", changes, some_seeds) if winner else []
+        site.carry_out(sorted([*defaults, *tuned], key=lambda job: job.plan.options.seed))
+        return study.ended(defaults), study.ended(tuned)
+
+    first_count = confirmation.first_round(len(seeds))
+    defaults, tuned = trained(seeds[:first_count])
+    if tuned and confirmation.is_promising(_by_seed(tuned), _by_seed(defaults)):
+        more_defaults, more_tuned = trained(seeds[first_count:])
+        return defaults + more_defaults, tuned + more_tuned
+    return defaults, tuned
+
+
+def _by_seed(runs: Ended) -> evidence.BySeed:
+    return {job.plan.options.seed: run.evaluation for job, run in runs if run.evaluation}
+
+
+def _outcome(site: Site, winner: int, seeds: int, tuned: evidence.BySeed, defaults: evidence.BySeed) -> Outcome:
+    """Another winner, or more seeds, is another chance of a false win. So all such tests share the risk."""
+    if not winner:
+        return Outcome(False, "Nothing beat the defaults.")
+    tests = site.file.confirmations
+    if seeds < confirmation.FEWEST_SEEDS:
+        # This test cannot be won, so it uses up no share.
+        return confirmation.outcome(tuned, defaults, RISK * risk.share(len(tests)))
+    if [winner, seeds] not in tests:
+        tests.append([winner, seeds])
+        site.file.write(site.path)
+    return confirmation.outcome(tuned, defaults, RISK * risk.share(tests.index([winner, seeds])))
+
+
+def _write_settings(site: Site, table: design.Table) -> None:
+    site.file.require_own_settings(site.path)
+    config.write_choice(site.path / SETTINGS, table)
+    site.file.settings_hash = site.file.hash_of_settings(site.path)
+    site.file.write(site.path)
 
 
 class _Search:
@@ -127,7 +181,9 @@ class _Search:
                 break
             trial, name = self.trials[len(self.work)], f"trial{len(self.work) + 1:03d}"
             plan = config.to_plan(design.changed(self._table, self._space.changes(trial["places"])))
-            self.work.append(job := Training(plan, self._site.path / name))
+            job = self._site.job(plan, name)
+            self._site.file.write(self._site.path)
+            self.work.append(job)
             (crew.count if trial["pruned"] else crew.add)(job)
         crew.wait()
         crew.heard = told
@@ -183,28 +239,8 @@ class _Search:
             lines.append(f"Trial {number + 1}, {changes}: {words}.")
         return lines
 
-
-def _outcome(
-    search: _Search, winner: int, changes: design.Table, usual: Sequence[Any], tuned: Sequence[Any] = ()
-) -> tuple[bool, list[str]]:
-    """Whether the winner is better, and why. It goes by the limits first."""
-    stopped = sum(tier == _PRUNED for tier, _ in search.standings())
-    trials = f"{counted(len(search.work), 'trial')} ({stopped} stopped early)"
-    lines = [f"On fresh seeds {who} {evidence.described(x)}." for who, x in _sides(usual, tuned).items() if x]
-    if not winner:
-        return False, [f"Nothing beat the defaults: they were the best of {trials}.", *lines]
-    lines.insert(0, f"The best of {trials} was number {winner + 1}, with {design.label(changes)}.")
-    if len(usual) < 2 or len(tuned) < len(usual):
-        return False, ["Nothing was shown to beat the defaults, as too many runs failed.", *lines]
-    gain, shares = Estimate.of(tuned).less(Estimate.of(usual)), [evidence.met(x) / len(x) for x in (tuned, usual)]
-    if shares == [1, 0] and all(evidence.worst_status([evaluation]) == "violated" for evaluation in usual):
-        return True, [f"The tuned settings meet the limits, and the defaults break them. The gain is {gain}.", *lines]
-    if shares[0] < shares[1] or evidence.worst_status(tuned) == "violated":
-        return False, ["Nothing beat the defaults: on fresh seeds, the best trial did not keep to the limits.", *lines]
-    if gain.interval[0] > 0:
-        return True, [f"The tuned settings beat the defaults by {gain}.", *lines]
-    return False, [f"Nothing was shown to beat the defaults: on fresh seeds, the best trial gains {gain}.", *lines]
-
-
-def _sides(usual: Sequence[Evaluation], tuned: Sequence[Evaluation]) -> dict[str, Sequence[Evaluation]]:
-    return {"its settings earn": tuned, "the defaults earn": usual}
+    def summary(self, winner: int) -> str:
+        stopped = sum(tier == _PRUNED for tier, _ in self.standings())
+        trials = f"{counted(len(self.work), 'trial')} ({stopped} stopped early)"
+        changes = design.label(self._space.changes(self.trials[winner]["places"])) or "the defaults"
+        return f"The best of {trials} was number {winner + 1}, with {changes}."

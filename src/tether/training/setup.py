@@ -14,6 +14,7 @@ from tether.experience.placement import Placement, choose_devices
 from tether.experience.rollout import Rollout, shared_arrays
 from tether.machine import machine_bytes
 from tether.networks import ShapesOnly
+from tether.stages import Staged
 from tether.training.plan import Plan
 
 # A rollout is held on the host and on the device, and so are the weights, which also have gradients.
@@ -32,29 +33,72 @@ class Setup(NamedTuple):
     placement: Placement
 
 
-def set_up(plan: Plan, environment: Environment, machines: int = 1) -> Setup:
-    """For a resolved plan. The batch, and what the rule keeps of each copy, are spread over the `machines`."""
+class Shapes(NamedTuple):
+    """`state` is the algorithm's. Like `rollout`, it has only shapes."""
+
+    problem: Problem
+    state: Any
+    rollout: Rollout
+
+
+class _Need(NamedTuple):
+    """Some bytes of memory, what they are for, and the settings that lower them."""
+
+    size: int
+    purpose: str
+    settings: str
+
+
+def shapes_of(plan: Plan, environment: Environment) -> Shapes:
+    """Refuses an algorithm that does not suit the environment. It asks nothing of this machine."""
     rollout, copies = plan.shape
     problem = Problem(environment.spaces, plan.network, 1 + len(plan.limits), copies, rollout)
     with numerics():
         state = eqx.filter_eval_shape(lambda: plan.algorithm.init(ShapesOnly(), problem))
-    weights, memory = _bytes(shared_arrays(state)), state.explorer.controller.actor.initial_memory().size
-    like = Rollout.described(problem.spaces, problem.signals, memory, plan.shape)
-    batch = _COPIES * _bytes(like) + copies * _BYTES_PER_ENVIRONMENT
-    _require_room(
-        (batch // machines, f"a batch of {copies:,} copies × {rollout:,} steps", "envs or rollout"),
-        ((_bytes(state) - weights) // machines, "the steps that the rule keeps", _sizing(plan, "state")),
-        (_COPIES * weights, "the networks", _sizing(plan, "weights")),
-    )
+    memory = state.explorer.controller.actor.initial_memory().size
+    return Shapes(problem, state, Rollout.described(problem.spaces, problem.signals, memory, plan.shape))
+
+
+def set_up(plan: Plan, environment: Environment, machines: int = 1) -> Setup:
+    """For a resolved plan. The batch, and what the rule keeps of each copy, are spread over the `machines`."""
+    steps, copies = plan.shape
+    problem, state, rollout = shapes_of(plan, environment)
+    weights = _bytes(shared_arrays(state))
+    kept = _bytes(state) - weights
     large = weights > _LARGE_BYTES or any(leaf.kind == "image" for leaf in problem.spaces.observation)
     devices = choose_devices(plan.options.device, large or environment.compiled, copies)
-    return Setup(plan, environment, problem, like, Placement(devices, machines, large))
+
+    def needs(batch_bytes: int, weight_bytes: int, shares: int) -> list[_Need]:
+        return [
+            _Need(batch_bytes // shares, f"a batch of {copies:,} copies × {steps:,} steps", "envs or rollout"),
+            _Need(kept // shares, "the steps that the rule keeps", _sizing(plan, "state")),
+            _Need(weight_bytes, "the networks", _sizing(plan, "weights")),
+        ]
+
+    simulators = copies * _BYTES_PER_ENVIRONMENT
+    placement = Placement(devices, machines, large)
+    if placement.local_device.platform == "cpu":
+        _require_room(needs(_COPIES * _bytes(rollout) + simulators, _COPIES * weights, machines))
+    else:
+        _require_room(needs(_bytes(rollout), weights, len(devices)), placement.local_device)
+        # A checkpoint passes through the host. A compiled environment and its rollouts never leave the GPU.
+        host_batch = 0 if environment.compiled else _bytes(rollout) + simulators
+        _require_room(needs(host_batch, weights, machines))
+    return Setup(plan, environment, problem, rollout, placement)
 
 
 def require_working_room(plan: Plan, update: Any) -> None:
-    """The compiler knows what an update needs, once it has compiled it."""
-    if needs := update.memory_analysis():
-        _require_room((needs.temp_size_in_bytes + needs.argument_size_in_bytes, "an update", _sizing(plan, "update")))
+    """The compiler knows what an update needs on each device, once it has compiled it."""
+    if analysis := update.memory_analysis():
+        size = analysis.temp_size_in_bytes + analysis.argument_size_in_bytes
+        _require_room([_Need(size, "an update", _sizing(plan, "update"))], _device_of(update))
+
+
+def _device_of(update: Any) -> Any:
+    """One of this process's that runs the update. An update that is compiled in stages runs on the CPU."""
+    if isinstance(update, Staged):
+        return None
+    return next(iter(jax.tree.leaves(update.input_shardings)[0].addressable_devices))
 
 
 def _bytes(tree: Any) -> int:
@@ -66,11 +110,20 @@ def _sizing(plan: Plan, part: str) -> str:
     return " or ".join(name for name, field in declared.items() if field.setting.sizes == part) or "envs or rollout"
 
 
-def _require_room(*needs: tuple[int, str, str]) -> None:
-    """Each need is some bytes, what they are for, and the settings that lower them."""
-    total, (size, what, cure) = sum(need[0] for need in needs), max(needs)
-    if total > 0.9 * machine_bytes():
+def _require_room(needs: list[_Need], device: Any = None) -> None:
+    """In the memory of the `device` if it has its own, and otherwise in the machine's."""
+    # JAX gives no statistics for a CPU.
+    device_statistics = device.memory_stats() if device else None
+    if device_statistics and "bytes_limit" in device_statistics:
+        room = device_statistics["bytes_limit"]
+        available = f"JAX may use {room / 1e9:,.1f} GB of this GPU"
+    else:
+        room = 0.9 * machine_bytes()
+        available = f"this machine has {machine_bytes() / 1e9:,.1f} GB"
+    total = sum(need.size for need in needs)
+    largest = max(needs)
+    if total > room:
         raise TetherError(
-            f"{what} would need about {size / 1e9:,.1f} GB of memory, and the whole run {total / 1e9:,.1f} GB; "
-            f"this machine has {machine_bytes() / 1e9:,.1f} GB. Lower {cure}."
+            f"{largest.purpose} would need about {largest.size / 1e9:,.1f} GB of memory, and the whole run "
+            f"{total / 1e9:,.1f} GB; {available}. Lower {largest.settings}."
         )
