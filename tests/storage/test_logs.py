@@ -161,6 +161,8 @@ def test_what_is_recorded_is_read_back(name, tmp_path):
 
     evaluation = tether.evaluate(controller, mixed, limits=limits, episodes=4, record=tmp_path / name)
     steps = read(tmp_path / name, mixed, limits).steps
+    # Between episodes, the controller is shown the first again, to check that it keeps no state.
+    shown = list({observation["=T"].tobytes(): observation for observation in shown}.values())
     for key, part in zip(mixed().observation_space, steps.observation.parts, strict=True):
         np.testing.assert_array_equal(part, [observation[key] for observation in shown])
     totals = steps.signals.reshape(4, 5, 2).sum(1)
