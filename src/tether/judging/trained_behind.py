@@ -11,7 +11,7 @@ the model was shown, and `_last_original_obs`, which is never normalised:
 
 import contextlib
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,13 +19,19 @@ from tether.envs.batch import random_actions
 from tether.envs.environment import Environment
 from tether.envs.normalisers import normalises_observations
 from tether.envs.seeds import Stream, global_generators_kept
-from tether.errors import TetherError
-from tether.spaces import Leaf
+from tether.errors import TetherError, users_code
+from tether.spaces import Leaf, Observation, nest
 
-# The plant is sampled in so many short episodes, or for so long.
-_EPISODES, _STEPS, _SECONDS = 200, 5, 10.0
-# A step of the trained model may be this many times the largest random one, and larger still in this share of entries.
-_STEP_MARGIN, _ODD_SHARE = 3, 0.25
+# The plant is sampled for so many starts and steps, or for so long.
+_STARTS = 2000
+_STEPS = 3000
+_SECONDS = 10.0
+_LONGEST_EPISODE = 1000
+_RANDOM_SHARE = 0.2
+_NEIGHBOURS_PER_WEIGHT = 10
+# A true step may miss its prediction by this many times the largest error, and by more in this share of its entries.
+_MARGIN = 2
+_ODD_SHARE = 0.25
 
 
 def normalisers_for(model: Any, title: str, environment: Environment) -> tuple[Any, ...]:
@@ -94,7 +100,9 @@ def _may_be_normalised(model: Any, environment: Environment) -> bool:
     was_inside = (low <= before) & (before <= high)
     if (was_inside & ((after < low) | (after > high))).any():
         return True
-    return not _could_follow(before, after, *_sample(list(pairs), environment))
+    sample = _sample(model, list(pairs), environment)
+    # Most of the environments in which it was trained decide, so that one unusual step does not.
+    return bool(np.mean([_could_follow(*rows, sample) for rows in zip(before, after, strict=True)]) < 0.5)
 
 
 def _part(leaf: Leaf, observations: Any) -> np.ndarray:
@@ -109,39 +117,64 @@ def _declared_bounds(leaves: list[Leaf], environment: Environment) -> tuple[np.n
     return np.hstack([low.ravel() for low, _ in bounds]), np.hstack([high.ravel() for _, high in bounds])
 
 
-def _sample(leaves: list[Leaf], environment: Environment) -> tuple[np.ndarray, np.ndarray]:
-    """Some first observations, and the largest change of each entry in one random step."""
-    indices = [environment.spaces.observation.index(leaf) for leaf in leaves]
+class _Sample(NamedTuple):
+    """Raw observations of the plant, each as one row."""
 
-    def row(observation: Any) -> np.ndarray:
+    starts: np.ndarray
+    before: np.ndarray
+    after: np.ndarray
+
+
+def _sample(model: Any, leaves: list[Leaf], environment: Environment) -> _Sample:
+    """The model drives, with some random actions. If it takes raw observations, that is how its training ended."""
+    spaces = environment.spaces
+    indices = [spaces.observation.index(leaf) for leaf in leaves]
+
+    def row(observation: Observation) -> np.ndarray:
         return np.hstack([observation.parts[index][0].ravel() for index in indices]).astype(float)
 
     rng = np.random.default_rng(0)
     deadline = time.monotonic() + _SECONDS
-    starts, changes = [], []
+    starts, before, after = [], [], []
     with contextlib.closing(environment.trial_batch()) as batch, global_generators_kept():
-        while len(starts) < 2 or (len(starts) < _EPISODES and time.monotonic() < deadline):
+        while len(starts) < 2 or (len(starts) < _STARTS and time.monotonic() < deadline):
             batch.reset(0, Stream.PROBE, len(starts))
             starts.append(row(batch.board.current))
-            for _ in range(_STEPS):
-                before = row(batch.board.current)
-                batch.step(random_actions(batch, rng))
-                changes.append(np.abs(row(batch.board.reached) - before))
-                if batch.ended[0]:
+            # Once there are enough steps, the remaining episodes only add their starts.
+            for _ in range(_LONGEST_EPISODE if len(before) < _STEPS else 1):
+                actions = spaces.actions.for_environment(random_actions(batch, rng))
+                if rng.random() > _RANDOM_SHARE:
+                    observation = nest(spaces.observation, [part[0] for part in batch.board.current.parts])
+                    with users_code("the model failed in predict"):
+                        actions[0][0] = model.predict(observation, deterministic=True)[0]
+                before.append(row(batch.board.current))
+                batch.step(actions)
+                after.append(row(batch.board.reached))
+                if batch.ended[0] or time.monotonic() > deadline:
                     break
-    return np.array(starts), np.max(changes, axis=0)
+    return _Sample(np.array(starts), np.array(before), np.array(after))
 
 
-def _could_follow(before: np.ndarray, after: np.ndarray, starts: np.ndarray, largest_change: np.ndarray) -> bool:
-    """Whether each row of `after` could be one step on from `before`, or else the start of a new episode."""
-    too_far = np.abs(after - before) > _STEP_MARGIN * largest_change
-    stepped = too_far.mean(axis=1) <= _ODD_SHARE
+def _could_follow(before: np.ndarray, after: np.ndarray, sample: _Sample) -> bool:
+    """Whether `after` could be one step on from `before`, or else the start of a new episode."""
+    floor = 1e-6 * (1 + np.abs(sample.after).max(axis=0))
 
-    scale = np.maximum(starts.std(axis=0), 1e-6 * (1 + np.abs(starts).max(axis=0)))
+    # The nearest steps of the sample give a linear model of the plant around `before`.
+    offsets = (sample.before - before) / np.maximum(sample.before.std(axis=0), floor)
+    nearest = np.argsort(np.linalg.norm(offsets, axis=1))[: _NEIGHBOURS_PER_WEIGHT * (len(before) + 1)]
+    inputs = np.column_stack([np.ones(len(nearest)), offsets[nearest]])
+    changes = (sample.after - sample.before)[nearest]
+    weights = np.linalg.lstsq(inputs, changes, rcond=1e-3)[0]
+    largest_error = np.abs(changes - inputs @ weights).max(axis=0)
+    typical_change = np.abs(sample.after - sample.before).mean(axis=0)
+    allowed = _MARGIN * largest_error + typical_change / 2 + floor
+    if np.mean(np.abs(after - before - weights[0]) > allowed) <= _ODD_SHARE:
+        return True
+
+    scale = np.maximum(sample.starts.std(axis=0), floor)
 
     def distances(row: np.ndarray) -> np.ndarray:
-        return np.sort(np.linalg.norm((starts - row) / scale, axis=1))
+        return np.sort(np.linalg.norm((sample.starts - row) / scale, axis=1))
 
-    loneliest = max(distances(start)[1] for start in starts)
-    started = np.array([distances(row)[0] <= loneliest + 1 / len(starts) for row in after])
-    return bool((stepped | started).all())
+    loneliest = max(distances(start)[1] for start in sample.starts)
+    return bool(distances(after)[0] <= loneliest + 1 / len(sample.starts))
