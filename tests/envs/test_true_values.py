@@ -1,5 +1,6 @@
 """Limits and returns are judged on what the plant did, whatever a library puts between it and Tether."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -85,6 +86,19 @@ def test_a_policy_trained_behind_a_frozen_normaliser_takes_raw_observations():
     assert behind.digest() == raw.digest()
 
 
+def test_a_policy_of_an_earlier_release_is_not_shown_raw_observations_in_place_of_normalised_ones():
+    run = Path(__file__).parents[1] / "storage/samples/version-2/replay-trpo-pid"
+
+    def make():
+        env = gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1"))
+        env.update_running_mean = False
+        return env
+
+    with pytest.raises(tether.TetherError, match=r"give tether.load\(path\).act"):
+        tether.evaluate(run, make, limits=[])
+    assert len(tether.evaluate(tether.load(run).act, make, episodes=2).returns) == 2
+
+
 def test_a_wrapper_that_reads_normalised_values_is_refused_by_name():
     env = gym.wrappers.TransformObservation(frozen(Oven()), lambda x: np.clip(x, -1, 1), None)
     with pytest.raises(tether.TetherError, match="TransformObservation works on what NormalizeObservation has"):
@@ -118,7 +132,7 @@ class Model:
         (Model(0.5, NORMALISED["baselines"]()), NORMALISED["factory"]()),
         (Model(0.5, raw=97, shown=0.3), NORMALISED["factory"]()),
         (Model(110, shown=107), Oven),
-        (Model(110, raw=157, shown=167, off_policy=True), Oven),
+        (Model(110, raw=107, shown=117, off_policy=True), Oven),
         (Model(110, raw=127, shown=97, off_policy=True), Oven),
     ],
     ids=["live", "live and wrapped", "loaded and wrapped", "raw", "raw off-policy", "raw off-policy after a reset"],

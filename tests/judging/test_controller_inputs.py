@@ -18,6 +18,8 @@ from tether.envs.catalogue import adapt
 from tether.envs.seeds import Stream
 from tether.judging.episodes import Player
 from tether.judging.external import External
+from tether.report.film import film
+from tether.runs.evaluate import EvaluationOptions
 
 
 class Hinted(gym.Env):
@@ -141,6 +143,24 @@ def test_the_controller_that_a_run_starts_from_gets_the_info():
     assert run.evaluation.against.status == "worse"
     assert "and the controller follow 10 over" in str(run.imitation)
     assert not run.imitation.stateful
+
+
+def test_a_film_shows_the_controller_with_its_info(tmp_path):
+    class Drawn(Hinted):
+        render_mode = "rgb_array"
+        earned = 0
+
+        def step(self, action):
+            result = super().step(action)
+            self.earned += result[1]
+            return result
+
+        def render(self):
+            return np.zeros((2, 2, 3), np.uint8)
+
+    env = Drawn()
+    film(External(Follower), env, {}, EvaluationOptions(), tmp_path / "film.gif")
+    assert env.earned >= 10
 
 
 class Clock(gym.Env):

@@ -37,7 +37,7 @@ class DivergenceCounters:
         if mujoco is None or self._depth == 0:
             return
         kinds = [int(getattr(mujoco.mjtWarning, name)) for name in _WARNINGS]
-        found = {}
+        found: dict[int, tuple[int, Any]] = {}
         for path, value in held_by(env):
             if self._depth is not None and len(path) > self._depth:
                 break

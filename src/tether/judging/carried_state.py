@@ -96,7 +96,7 @@ def _is_own(value: Any) -> bool:
 
 def _values(controller: Any) -> dict[tuple[str, ...], tuple[bool, Any]]:
     """For each number, array or container that it holds: whether it has real numbers, and what it holds."""
-    values = {}
+    values: dict[tuple[str, ...], tuple[bool, Any]] = {}
     for path, value in held_by(controller, _is_own):
         kind = type(value)
         if value is None or issubclass(kind, int | float | str):

@@ -161,7 +161,10 @@ def examine(
     if rival and others:
         other_doubt = _with_controller(doubt, other_external, others[0])
         both = (episodes, others[0]), (verdicts, trusted(*others, other_doubt))
-        handicaps = (own_external and own_external.handicap, other_external and other_external.handicap)
+        handicaps = (
+            own_external.handicap if own_external else None,
+            other_external.handicap if other_external else None,
+        )
         against = compare(rival.name, limits, *both, own_doubt or other_doubt, handicaps)
     return Evaluation(
         returns=episodes.totals[:, 0],

@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
 
     def copied(self) -> "Inputs":
         """The environment may write over its arrays, and so may the controller."""
-        return Inputs(*plain_copy((self.observation, dict(self.info), self.legal)), self.seed)
+        return Inputs(plain_copy(self.observation), plain_copy(dict(self.info)), plain_copy(self.legal), self.seed)
 
 
 def _is_maker(given: Any) -> bool:

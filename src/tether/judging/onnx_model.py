@@ -99,7 +99,7 @@ class _Model:
         self._memory = np.zeros(_sides(self.inputs["memory"])) if "memory" in self.inputs else None
 
     def act(self, observation: Any, deterministic: bool, mask: np.ndarray | None = None) -> Any:
-        values = {name: leaf.pick(observation) for name, leaf in self._observed.items()}
+        values: dict[str, Any] = {name: leaf.pick(observation) for name, leaf in self._observed.items()}
         values |= {"memory": self._memory, "mask": mask}
         if "noise" in self.inputs:
             shape = _sides(self.inputs["noise"])

@@ -135,7 +135,9 @@ def _sample(model: Any, leaves: list[Leaf], environment: Environment) -> _Sample
 
     rng = np.random.default_rng(0)
     deadline = time.monotonic() + _SECONDS
-    starts, before, after = [], [], []
+    starts: list[np.ndarray] = []
+    before: list[np.ndarray] = []
+    after: list[np.ndarray] = []
     with contextlib.closing(environment.trial_batch()) as batch, global_generators_kept():
         while len(starts) < 2 or (len(starts) < _STARTS and time.monotonic() < deadline):
             batch.reset(0, Stream.PROBE, len(starts))
@@ -174,7 +176,8 @@ def _could_follow(before: np.ndarray, after: np.ndarray, sample: _Sample) -> boo
     scale = np.maximum(sample.starts.std(axis=0), floor)
 
     def distances(row: np.ndarray) -> np.ndarray:
-        return np.sort(np.linalg.norm((sample.starts - row) / scale, axis=1))
+        """To each start, the two nearest first."""
+        return np.partition(np.linalg.norm((sample.starts - row) / scale, axis=1), 1)
 
     loneliest = max(distances(start)[1] for start in sample.starts)
     return bool(distances(after)[0] <= loneliest + 1 / len(sample.starts))

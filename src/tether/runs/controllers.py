@@ -9,6 +9,7 @@ from tether.envs import working_folder
 from tether.envs.describe import require_match
 from tether.envs.environment import Environment
 from tether.envs.importing import PROJECTS, command_line, importing, project_of
+from tether.envs.normalisers import normalises_observations
 from tether.errors import TetherError, import_extra, nearest
 from tether.judging.evaluation import Entrant
 from tether.judging.external import External
@@ -17,6 +18,9 @@ from tether.networks import Policy
 from tether.storage import policy_file
 from tether.storage.evidence import Evidence
 from tether.storage.files import trusting
+
+# From this version of its file on, a policy takes raw observations, whatever it was trained behind.
+_FIRST_RAW_VERSION = 3
 
 
 class OnnxFile(OnnxModel):
@@ -100,4 +104,17 @@ def entered(controller: Policy | External, environment: Environment, sample: boo
         controller.check(environment, sample)
         return Entrant(controller, sample, controller.title)
     require_match(controller.spaces, environment.spaces, environment.name, controller.network.critic_only)
+    require_raw_observations(controller.path, environment)
     return Entrant(controller.controller, sample, "the other policy")
+
+
+def require_raw_observations(path: Path | None, environment: Environment) -> None:
+    """Refuses a stored policy that may expect what a normaliser shows, since the environment is read beneath it."""
+    normalisers = [type(wrapper).__name__ for wrapper in environment.normalisers if normalises_observations(wrapper)]
+    version = policy_file.version_of(path) if path and normalisers else None
+    if version is not None and version < _FIRST_RAW_VERSION:
+        raise TetherError(
+            f"{path} is from a release of Tether that trained on what {normalisers[0]} shows, and this one reads the "
+            f"environment beneath that. If the policy was trained behind {normalisers[0]}, give tether.load(path).act "
+            "as the controller, to evaluate or as start_from. If not, remove the wrapper."
+        )

@@ -77,6 +77,7 @@ def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
     given = None if plan.start_from is None else controllers.opened(plan.start_from, plan.network.encoder)
     if isinstance(given, Policy):
         require_match(dataclasses.replace(given.spaces, masked=False), environment.spaces, environment.name)
+        controllers.require_raw_observations(given.path, environment)
     # Squashed actions and clipped ones need other weights, so a policy of the other kind is imitated too.
     if isinstance(given, Policy) and given.controller.squashed == fresh.squashed:
         controller, sample, imitation = given.controller, given.samples, None
@@ -136,6 +137,7 @@ def rival(setup: Setup, state: State, observer: Observer) -> Entrant | None:
 def saved_state(setup: Setup, run: Path, observer: Observer) -> State | None:
     """The newest that every process can read. None if the run was cut short before its first."""
     gather, rank, damage, like = setup.placement.gather, setup.placement.rank, [], first_state(setup)
+    controllers.require_raw_observations(run, setup.environment)
     updates = checkpoint.saved_updates(run, rank)
     while (update := int(gather(updates[:1] or [-1]).min())) >= 0:
         saved = None

@@ -76,6 +76,15 @@ def run_of(path: Path) -> Path | None:
     return run if os.path.isfile(run / config.NAME) else None
 
 
+def version_of(path: Path) -> int | None:
+    """Of a policy file or a run's policy. None if there is no such file."""
+    file = path / NAME if path.is_dir() else path
+    if not file.is_file():
+        return None
+    with trusting(f"{file} is cut short, damaged or is not a Tether policy ({{why}})."):
+        return read_arrays(file, VERSION)[1]["version"]
+
+
 def evidence_in(path: Path) -> Evidence | None:
     """What a policy file or a run's policy states, which needs no encoder. None if there is no such file."""
     file = path / NAME if path.is_dir() else path
