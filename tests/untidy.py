@@ -62,6 +62,24 @@ class Locked(Cue):
         Locked.taken -= 1
 
 
+class Strict(Cue):
+    """Cannot be reset twice without a step. It counts the attempts, in case its error is swallowed."""
+
+    second_resets = 0
+    just_reset = False
+
+    def reset(self, *, seed=None, options=None):
+        if self.just_reset:
+            Strict.second_resets += 1
+            raise RuntimeError("reset twice without a step")
+        self.just_reset = True
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.just_reset = False
+        return super().step(action)
+
+
 STEPS = [0]
 
 

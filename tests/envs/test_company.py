@@ -1,5 +1,6 @@
 """Copies that are not free, independent or stateless."""
 
+import contextlib
 import threading
 
 import gymnasium as gym
@@ -23,7 +24,7 @@ def test_one_instance_is_enough_for_every_command(waits, tmp_path, tether_comman
     monkeypatch.setattr("tether.envs.plain._SECOND_COPY_SECONDS", 0.2)
     limits, arguments = [tether.Limit("cost", 9)], {"waits": waits}
     run = quick("untidy:Locked", envs=1, env_args=arguments, limits=limits, eval_episodes=40, out=tmp_path)
-    assert run.evaluation.verdicts["cost"].status == "met"
+    assert run.evaluation.verdicts["cost"].status == "likely"
     assert tether_command("resume", tmp_path, "--steps", 512)[0] == 0
     status, _, error = tether_command("eval", tmp_path)
     assert status == 0 and "second copy" not in error
@@ -43,7 +44,7 @@ def test_one_instance_is_enough_for_every_command(waits, tmp_path, tether_comman
 
 def test_spare_copies_give_up_their_seats():
     run = quick(Locked, envs=3, env_args={"seats": 3}, limits=[tether.Limit("cost", 9)], eval_episodes=40)
-    assert run.evaluation.verdicts["cost"].status == "met" and Locked.taken == 0
+    assert run.evaluation.verdicts["cost"].status == "likely" and Locked.taken == 0
 
 
 @pytest.mark.parametrize(("envs", "message"), [(None, "One is used"), (3, "Each gets a process of its own")])
@@ -124,7 +125,8 @@ def test_no_copy_is_closed_while_another_is_in_use():
             closed.append(self)
 
     assert (
-        quick(Connected, limits=[tether.Limit("cost", 9)], eval_episodes=40).evaluation.verdicts["cost"].status == "met"
+        quick(Connected, limits=[tether.Limit("cost", 9)], eval_episodes=40).evaluation.verdicts["cost"].status
+        == "likely"
     )
 
 
@@ -223,7 +225,7 @@ def test_statistics_that_are_frozen_are_only_a_wrapper():
     assert quick(lambda: namesake(Drift()), eval_episodes=2).steps == 256
 
 
-def test_a_home_made_running_mean_is_named():
+def test_a_home_made_running_mean_is_refused():
     class Centre(gym.ObservationWrapper):
         mean = 0.0
 
@@ -231,5 +233,15 @@ def test_a_home_made_running_mean_is_named():
             self.mean += 0.01 * (observation - self.mean)
             return observation - self.mean
 
-    with pytest.warns(UserWarning, match="the wrapper Centre gives other observations for the same seed"):
+    with pytest.raises(tether.TetherError, match=r"the wrapper Centre .* remembers earlier episodes"):
         quick(lambda: Centre(Drift()), eval_episodes=1)
+
+
+def test_a_wrapper_that_adds_unseeded_noise_is_named_and_not_refused():
+    class Noisy(gym.ObservationWrapper):
+        def observation(self, observation):
+            return observation + np.random.default_rng().normal(0, 0.01)
+
+    with contextlib.closing(adapt(lambda: Noisy(Drift()))) as environment:
+        (concern,) = environment.concerns()
+    assert concern.weight == "fault" and "Draw its noise from self.np_random" in concern.words

@@ -96,7 +96,7 @@ def test_a_simulator_that_always_fails_ends_the_run():
         ({"doomed": 0.01}, tether.Limit("cost", 0), "undecided"),
         ({"doomed": 0.01}, tether.Limit("wear", 20), "undecided"),
         ({"doomed": 0.01}, tether.Limit("wear", 5), "violated"),
-        ({"period": 1999}, tether.Limit("wear", 20), "met"),
+        ({"period": 1999}, tether.Limit("wear", 20), "likely"),
         ({"period": 97}, tether.Limit("wear", 20), "undecided"),
         ({"period": 97}, tether.Limit("cost", chance=0.05), "undecided"),
     ],

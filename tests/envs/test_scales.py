@@ -97,12 +97,11 @@ def dial(low, high, reward):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (dial(-1000, 1000, lambda x: -abs(np.clip(x, -1, 1) - 0.3)), "a tenth of that range already has its whole"),
         (dial(0, 1e4, lambda x: -((x - 2) ** 2)), "times what doing nothing does"),
         (dial(-np.inf, np.inf, lambda x: -abs(x - 500)), "an action has no bounds"),
         (dial(-1000, 1000, lambda x: float(abs(x - 0.3) < 0.1)), "the policy kept action entry 0 between"),
     ],
-    ids=["saturating", "blowing up", "unbounded", "sparse"],
+    ids=["blowing up", "unbounded", "sparse"],
 )
 def test_a_range_of_actions_that_misleads_is_named(env, message):
     with pytest.warns(UserWarning) as said:

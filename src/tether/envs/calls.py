@@ -1,6 +1,8 @@
 """Calls on a user's environment, and what they must give."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing import connection
 from typing import Any
 
@@ -29,6 +31,8 @@ def split_step(result: Any) -> tuple[Any, Any, Any, Any, Mapping]:
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
+    if hasattr(type(env), "action_masks"):
+        return env.action_masks
     if hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr("action_masks"):
         return env.get_wrapper_attr("action_masks")
     return getattr(env, "action_masks", None)
@@ -53,6 +57,36 @@ def layers(env: Any) -> list[Any]:
     held = getattr(env, "__dict__", {})
     inner = held.get("env", held.get("venv"))
     return [env, *layers(inner)] if hasattr(inner, "reset") and hasattr(inner, "step") else [env]
+
+
+@contextlib.contextmanager
+def intercepted(stack: Sequence[Any], method: str, handle: Callable[[Any, Callable[[], Any]], Any]) -> Iterator[None]:
+    """For a while, a call of that method on one of these layers goes to `handle(layer, call)` instead."""
+
+    def forward(layer: Any, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        return handle(layer, lambda: original(*arguments, **keywords))
+
+    with contextlib.ExitStack() as restore:
+        for layer in stack:
+            if hasattr(layer, "__dict__"):
+                stand_in = functools.partial(forward, layer, getattr(layer, method))
+                restore.enter_context(replaced(layer, method, stand_in))
+        yield
+
+
+@contextlib.contextmanager
+def replaced(layer: Any, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Replaces a method of one object for a while."""
+    attributes = vars(layer)
+    own = attributes.get(method)
+    attributes[method] = stand_in
+    try:
+        yield
+    finally:
+        if own is None:
+            del attributes[method]
+        else:
+            attributes[method] = own
 
 
 def named_layers(env: Any) -> list[tuple[str, Any]]:

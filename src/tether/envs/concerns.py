@@ -9,15 +9,18 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
+from tether.envs import constructor_draws
+from tether.envs.action_ranges import EffectiveRange, too_wide
 from tether.envs.batch import Batch, random_actions
-from tether.envs.calls import layers
+from tether.envs.calls import intercepted, layers
 from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
+from tether.errors import TetherError
 from tether.spaces import MASK_KEYS, Spaces, has_varied
 
 _STEPS, _RESETS = 8, 3
 _OURS = ("gymnasium.", "tether.")
-# A range of actions is tried where it is at least this wide, against this share of itself.
-_WIDE, _SMALL_SHARE = 10, 0.1
+# A range of actions is wide from this width on.
+_WIDE = 10
 # Random actions are far too large where their rewards are this many times the size of those of doing nothing.
 _BLOWN_UP = 50
 # A policy hardly uses a range if it stays within this share of it.
@@ -30,6 +33,16 @@ class Concern(NamedTuple):
 
     weight: Literal["refusal", "fault", "note"]
     words: str
+
+
+def failed_check(what: str, error: BaseException) -> str:
+    """Why no verdict is given when a check of `what` could not be finished."""
+    text = str(error) if isinstance(error, TetherError) else f"{type(error).__name__}: {error}"
+    cause = text.partition("\n")[0].partition(" Mend the environment")[0].rstrip(".")
+    return (
+        f"the check of {what} could not be finished ({cause}). Tether's checks play random actions, and repeat seeds. "
+        "Mend the environment so that it takes those."
+    )
 
 
 def of_wrappers(wrappers: Sequence[tuple[str, Mapping[str, Any]]]) -> Iterator[Concern]:
@@ -67,31 +80,54 @@ def of_spaces(spaces: Spaces) -> Iterator[Concern]:
         )
 
 
-def of_actions(spaces: Spaces, open_batch: Callable[[], Batch]) -> Iterator[Concern]:
-    """Plays one seed with large actions, with small ones in the same directions, and with none."""
+def of_actions(spaces: Spaces, env: Any, open_batch: Callable[[], Batch], only_wide: bool) -> Iterator[Concern]:
+    """`env` is what the batch steps. With `only_wide`, a range as narrow as the usual -1 to 1 is not tried."""
     low, high = spaces.actions.ranges
     wide = high - low >= _WIDE
-    if not (spaces.actions.bounded and wide.any()):
+    entries = np.flatnonzero(wide if only_wide else high > low).tolist()
+    if not (spaces.actions.bounded and entries):
         return
+    with contextlib.closing(open_batch()) as batch:
+        saturating = too_wide(batch, env, entries)
+        if saturating:
+            yield _of_saturation(saturating, low, high)
+        elif wide.any():
+            yield from _of_ruinous_ends(batch, wide)
+
+
+def _of_saturation(saturating: list[EffectiveRange], low: np.ndarray, high: np.ndarray) -> Concern:
+    clauses = [
+        f"action entry {found.entry} is declared from {low[found.entry]:g} to {high[found.entry]:g}, but only values "
+        f"from about {found.low:g} to {found.high:g} have an effect"
+        for found in saturating
+    ]
+    return Concern(
+        "refusal",
+        f"{'; '.join(clauses)}. The environment clips or saturates the rest, so nearly every action that training "
+        "tries would do the same, and it would learn little. Declare the range that has an effect in action_space.",
+    )
+
+
+def _of_ruinous_ends(batch: Batch, wide: np.ndarray) -> Iterator[Concern]:
+    """Plays one seed with the largest actions, and with none."""
+    low, high = batch.spaces.actions.ranges
     rest = 2 * (np.clip(0, low, high) - low) / np.maximum(high - low, 1e-30) - 1
     rng = np.random.default_rng(0)
     ends = np.where(np.abs(rest) == 1, -rest, rng.choice([-1, 1], (_STEPS, len(rest))))
-    with contextlib.closing(open_batch()) as batch, global_generators_kept():
-        large, small, none = (_responses(batch, rest + share * wide * (ends - rest)) for share in (1, _SMALL_SHARE, 0))
-    entry = int(np.argmax(high - low))
-    declared = f"action entry {entry} is declared from {low[entry]:g} to {high[entry]:g}"
-    responding = (large != none).sum(0) > _STEPS // 2
-    # A reward may charge for the action as it was given, so it counts only where nothing else responds.
-    responding[0] &= not responding[1:].any()
-    if responding.any() and (large == small)[:, responding].all():
-        yield Concern("fault", f"{declared}, but a tenth of that range already has its whole effect. {_NARROW}")
-    elif np.median(np.abs(large[:, 0])) > _BLOWN_UP * np.abs(none[:, 0]).max() > 0 > np.median(large[:, 0]):
-        size = np.median(np.abs(large[:, 0])) / np.abs(none[:, 0]).max()
-        yield Concern("note", f"{declared}, and its ends cost {size:,.0f} times what doing nothing does. {_NARROW}")
+    with global_generators_kept():
+        large, none = (_rewards(batch, rest + share * wide * (ends - rest)) for share in (1, 0))
+    if np.median(np.abs(large)) > _BLOWN_UP * np.abs(none).max() > 0 > np.median(large):
+        entry = int(np.argmax(high - low))
+        size = np.median(np.abs(large)) / np.abs(none).max()
+        yield Concern(
+            "note",
+            f"action entry {entry} is declared from {low[entry]:g} to {high[entry]:g}, and its ends cost "
+            f"{size:,.0f} times what doing nothing does. {_NARROW}",
+        )
 
 
-def _responses(batch: Batch, actions: np.ndarray) -> np.ndarray:
-    """For each step, the reward and the observation of copy 0."""
+def _rewards(batch: Batch, actions: np.ndarray) -> np.ndarray:
+    """Of copy 0, at each step."""
     rng, rows = np.random.default_rng(0), []
     seed_global_generators()
     batch.reset(0, Stream.PROBE)
@@ -99,7 +135,7 @@ def _responses(batch: Batch, actions: np.ndarray) -> np.ndarray:
         raw = random_actions(batch, rng)
         raw[:, : len(continuous)] = continuous
         batch.step(raw)
-        rows.append(batch.outcome(0))
+        rows.append(batch.board.signals[0, 0])
     return np.array(rows)
 
 
@@ -143,24 +179,42 @@ def of_observations(env: Any, spaces: Spaces, open_batch: Callable[[Any], Batch]
     recorder, rng, stack = _Recorder(env), np.random.default_rng(0), layers(env)
     own = [pair for pair in itertools.pairwise(stack) if not type(pair[0]).__module__.startswith(_OURS)]
 
-    def opening(layer: Any) -> Any:
+    def openings() -> list[list[Any]]:
+        """What each of the user's wrappers shows after one reset, and what the layer beneath it showed."""
+        if not own:
+            return []
+        shown: dict[int, Any] = {}
+
+        def recorded(layer: Any, reset: Callable[[], Any]) -> Any:
+            result = reset()
+            shown[id(layer)] = copy.deepcopy(result[0])
+            return result
+
         seed_global_generators()
-        return copy.deepcopy(layer.reset(seed=0)[0])
+        with intercepted(stack, "reset", recorded):
+            env.reset(seed=0)
+        return [[shown.get(id(layer)) for layer in pair] for pair in own]
 
     with contextlib.closing(open_batch(recorder)) as batch, global_generators_kept():
-        before = [list(map(opening, pair)) for pair in own]
+        before = openings()
         for episode in range(_RESETS):
             batch.reset(0, Stream.PROBE, episode)
         for _ in range(_STEPS):
             batch.step(random_actions(batch, rng))
-        after = [list(map(opening, pair)) for pair in own]
+        after = openings()
     for (wrapper, _), then, now in zip(own, before, after, strict=True):
-        if data_equivalence(then[1], now[1]) and not data_equivalence(then[0], now[0]):
+        if not data_equivalence(then[1], now[1]) or data_equivalence(then[0], now[0]):
+            continue
+        differs = f"the wrapper {type(wrapper).__name__} gives other observations for the same seed"
+        env.step_if_just_reset()
+        if constructor_draws.draws_at_all(lambda: env.reset(seed=0)):
+            yield Concern("fault", f"{differs}, so runs cannot be repeated. Draw its noise from self.np_random.")
+        else:
             yield Concern(
-                "fault",
-                f"the wrapper {type(wrapper).__name__} gives other observations for the same seed. If it learns "
-                "statistics, the saved policy will lack them: remove it, as Tether standardises observations itself. "
-                "If it adds noise, draw that from self.np_random.",
+                "refusal",
+                f"{differs}, since it remembers earlier episodes. The saved policy would lack that memory, and would "
+                "not earn what its run reports. If it learns statistics, remove it: Tether standardises observations "
+                "itself. Otherwise clear its memory in reset.",
             )
     for leaf in (leaf for leaf in spaces.observation if leaf.kind == "box" and recorder.seen):
         values = np.array([leaf.pick(seen).ravel() for seen in recorder.seen], float)

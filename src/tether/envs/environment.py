@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
-from tether.envs import concerns
+from tether.envs import concerns, inner_steps, variation
 from tether.envs.batch import Batch, random_actions
 from tether.envs.board import Board, Simulator
 from tether.envs.calls import close, named_layers, split_reset
@@ -19,9 +20,11 @@ from tether.envs.collector import Collecting, Collector, HostCollector
 from tether.envs.concerns import Concern
 from tether.envs.costs import Cost, CostReader
 from tether.envs.describe import describe
+from tether.envs.instance import members_guarded
 from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source
 from tether.envs.staffing import Load
+from tether.envs.variation import Variation
 from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed, TetherError, users_code
 from tether.machine import own_cores
@@ -64,9 +67,12 @@ class Environment(abc.ABC):
                     "Give an id, a class or a function that makes one copy."
                 )
         self._asked, self.watchdog = asked, Watchdog()
+        self._guards = contextlib.ExitStack()
         try:
+            self._guards.enter_context(members_guarded(made))
             self.watchdog.run(self._inspect, lambda: f"the first reset of {self.name}")
         except BaseException:
+            self._guards.close()
             self.watchdog.close()
             raise
 
@@ -97,16 +103,41 @@ class Environment(abc.ABC):
 
     def concerns(self, playing: bool = True) -> list[Concern]:
         """What would mislead training, as far as its spaces, its wrappers and, if `playing`, a few steps tell."""
-        found = [*self.wrapper_concerns(), *concerns.of_spaces(self.spaces)]
+        found = [*self.wrapper_concerns(playing), *concerns.of_spaces(self.spaces)]
         removed = [(type(wrapper).__name__, vars(wrapper)) for wrapper in self.normalisers]
         found += [concern for concern in concerns.of_wrappers(removed) if concern.weight == "refusal"]
-        if playing and not self.compiled:
+        if playing:
             with contextlib.suppress(TetherError):
-                found += concerns.of_actions(self.spaces, self.trial_batch)
+                # Each trial of a compiled environment has to be compiled first.
+                found += concerns.of_actions(self.spaces, self.made, self.trial_batch, only_wide=self.compiled)
         return found
 
-    def wrapper_concerns(self) -> list[Concern]:
-        return list(concerns.of_wrappers(self._layers()))
+    def wrapper_concerns(self, playing: bool = True) -> list[Concern]:
+        found = list(concerns.of_wrappers(self._layers()))
+        for name, reason in self.uncounted_costs.items() if playing else ():
+            found.append(Concern("fault", f'limit "{name}" cannot be `met`, because {reason}'))
+        return found
+
+    @functools.cached_property
+    def uncounted_costs(self) -> dict[str, str]:
+        """For each cost that may miss the inner steps of a wrapper, by its name, the reason."""
+        if not (self.separate or isinstance(self.made, VectorEnv)):
+            return {}
+        try:
+            found = inner_steps.uncounted(self.made, self.spaces, self.costs, self.cap, self.watchdog)
+            if not self.separate:
+                with contextlib.closing(self.trial_batch()) as batch:
+                    found |= inner_steps.uncounted_around_vector(self.made, batch)
+        except Exception as error:
+            return {cost.name: concerns.failed_check("its wrappers", error) for cost in self.costs}
+        return found
+
+    def compare_instances(self, count: int) -> Variation:
+        """Whether up to `count` new instances are alike. It closes instances, so it comes after the last episode."""
+        if isinstance(self.made, VectorEnv):
+            return variation.of_vector(self.made, count, self.watchdog)
+        # EnvPool's tasks are its own, and draw from their seeds alone.
+        return Variation(alike=self.made is None)
 
     @property
     def time_limit(self) -> int | None:
@@ -135,7 +166,7 @@ class Environment(abc.ABC):
         return None
 
     def another(self) -> contextlib.AbstractContextManager:
-        """One more copy, for a while. Raises `RunFailed` if there can be none."""
+        """A new instance, for a while. Raises `RunFailed` if there can be none."""
         raise RunFailed(f"{self.name} makes no separate copies")
 
     def renew(self, render_mode: str | None = None) -> Any:
@@ -185,6 +216,7 @@ class Environment(abc.ABC):
         reader.require_all_seen(self.name)
 
     def close(self) -> None:
+        self._guards.close()
         self.watchdog.close()
         if not self.source.is_instance:
             close(self.made)

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tether.envs import concerns
+from tether.envs import concerns, constructor_draws, variation
 from tether.envs.batch import Batch
 from tether.envs.board import Simulator
 from tether.envs.calls import close, mask_method, require_distinct
@@ -13,10 +14,12 @@ from tether.envs.company import Overdue, deadline, tramples
 from tether.envs.concerns import Concern
 from tether.envs.copies import Copies
 from tether.envs.environment import Environment
+from tether.envs.instance import Instance
 from tether.envs.pool import Pool, pack
 from tether.envs.recovery import Lost
 from tether.envs.seeds import Stream, derive
 from tether.envs.staffing import Load, Pace
+from tether.envs.variation import CannotRemake, Variation
 from tether.envs.worker import Job
 from tether.errors import RunFailed, TetherError
 
@@ -32,7 +35,7 @@ class PlainEnvironment(Environment):
     """
 
     separate = takes_workers = shows_attributes = True
-    _one_to_a_process = False
+    _one_to_a_process = _second_refused = False
 
     def _inspect(self) -> None:
         made, self._spares = self.made, list[Any]()
@@ -42,46 +45,113 @@ class PlainEnvironment(Environment):
                 "Give a Gymnasium id, file.py:Class, a class, a function that makes one, or an instance."
             )
         self.fixed_copies = 1 if self.source.is_instance else None
+        first = Instance(made)
+        self.made = first
         self.spaces = self._spaces_on_reset(made.observation_space, made.action_space, mask_method(made) is not None)
         self.made = self._job(1).guarded(made)
+        self.made.start = first.start
 
     def settle_copies(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         if self.fixed_copies or wanted == 1:
             self.fixed_copies = 1
             return []
         try:
-            with self.another() as other:
+            other, notes = self._second_copy(playing)
+            try:
                 require_distinct([self.made, other])
                 with contextlib.suppress(Lost):
                     self._within_reason(lambda: other.reset(seed=derive(Stream.PROBE)))
                 if not (playing and self._trample(other)):
-                    return []
+                    return notes
+            finally:
+                self._spares.append(other)
         except RunFailed as error:
             why = f"a second copy of {self.name} cannot be made or reset while the first exists ({error})"
             if wanted:
                 raise TetherError(f"{why}. Use --envs 1.") from error
             self.fixed_copies = 1
+            self._second_refused = True
             return [Concern("note", f"{why}, so one is used. --envs 1 does that without trying.")]
         self._one_to_a_process, self.fixed_copies = True, None if wanted else 1
         cure = "Each gets a process of its own." if wanted else "One is used; with --envs N, each gets its own process."
         return [Concern("note", f"{self.name}: {_SHARED}. {cure}")]
 
+    def _second_copy(self, playing: bool) -> tuple[Any, list[Concern]]:
+        """Also says, before any training, if making it drew a random number that may rule out a verdict."""
+        make = functools.partial(self._make, self._within_reason)
+        if not (playing and self.costs):
+            return make(), []
+        generators = constructor_draws.existing_generators()
+        made = constructor_draws.watched(make, generators, seed=0)
+        drew = made.unseeded
+        if made.used and not drew:
+            # A constructor that seeds the generator itself draws the same numbers each time.
+            self._spares.append(made.env)
+            again = constructor_draws.watched(make, generators, seed=1)
+            drew = constructor_draws.draws_differ(made, again)
+            made = again
+        words = (
+            f"{self.name} draws a random number when it is made. If that outlasts a reset, as a parameter of the "
+            f"plant does, no limit can be `met`. {variation.CURE}"
+        )
+        return made.env, [Concern("note", words)] if drew else []
+
     def _trample(self, other: Any) -> bool:
-        """A fault on the way is left for the run to meet, which can say where."""
         pair = Copies([self.made, other], *self._board(2), self.cap, borrowed=2)
-        with contextlib.suppress(RunFailed):
+        try:
             return tramples(Batch(pair, self.watchdog))
-        return False
+        except RunFailed as error:
+            # If the run meets the same fault, it can say where. If it does not, its episodes are still unchecked.
+            self.entangled = concerns.failed_check("whether copies share one simulator", error)
+            return False
 
     @contextlib.contextmanager
     def another(self) -> Iterator[Any]:
-        if self.fixed_copies:
-            raise RunFailed(f"{self.name} has one copy")
-        env = self._make(self._within_reason)
+        try:
+            env = self._make(self._within_reason)
+        except RunFailed:
+            # Every licence seat may be taken, so it takes that of copy 0.
+            yield self._remade(self._within_reason)
+            return
         try:
             yield env
         finally:
             self._spares.append(env)
+
+    def compare_instances(self, count: int) -> Variation:
+        if self.source.is_instance or self._second_refused or self._asked.render:
+            return Variation()
+        # Once one new instance has started in time, the others need no deadline.
+        waits = itertools.chain([self._within_reason], itertools.repeat(self._patiently))
+        try:
+            found = variation.survey(lambda: self._remade(next(waits)), count, self.watchdog)
+        except CannotRemake:
+            if self.fixed_copies:
+                return Variation()
+            raise
+        if found.doubt and self.fixed_copies and not self._one_to_a_process:
+            # No second copy was tried until now. If there can be none, a verdict is about this one instance.
+            try:
+                self._spares.append(self._make(self._within_reason))
+            except RunFailed:
+                return Variation()
+        return found
+
+    def _remade(self, wait: Callable[[Callable[[], Any]], Any]) -> Instance:
+        """Closes copy 0, and puts a new instance in its place."""
+        old = self.made.unwrapped
+
+        def make() -> Any:
+            env = self.source.make()
+            if getattr(env, "unwrapped", env) is old:
+                raise RunFailed("the factory returns the same environment every time")
+            return env
+
+        try:
+            wait(lambda: self.made.replace(make))
+        except RunFailed as error:
+            raise CannotRemake(f"a new instance could not be made after one was closed: {error}") from error
+        return self.made
 
     def _make(self, last_try: Callable[[Callable[[], Any]], Any], render_mode: str | None = None) -> Any:
         make = functools.partial(self._job(1).make, render_mode)
@@ -114,6 +184,9 @@ class PlainEnvironment(Environment):
 
     def close(self) -> None:
         self._close_spares()
+        if self.source.is_instance:
+            # Its owner's next call is likely to be a reset.
+            self.made.step_if_just_reset()
         super().close()
 
     def renew(self, render_mode: str | None = None) -> Any:

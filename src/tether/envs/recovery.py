@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tether.envs.calls import close, mask_method, split_reset, split_step
-from tether.envs.costs import Attributes, number
+from tether.envs.calls import split_reset, split_step
+from tether.envs.costs import number
+from tether.envs.instance import Instance
 from tether.envs.source import Source
 from tether.errors import TetherError, users_fault
 from tether.spaces import Spaces
@@ -24,7 +25,7 @@ class Lost(Exception):
     """The episode cannot go on. The copy is new, and needs a reset."""
 
 
-class Recovering:
+class Recovering(Instance):
     """Stands in for one copy. It fails by raising an exception, or by giving a number that is not finite: in
     an observation, as the reward, or under one of the `keys` of its info.
 
@@ -35,20 +36,14 @@ class Recovering:
     _warned = False
 
     def __init__(self, env: Any, source: Source, spaces: Spaces, keys: list[str], render_mode: str | None) -> None:
-        self.env, self._source, self._spaces, self._render_mode = env, source, spaces, render_mode
-        self._keys, self.recoveries = keys, 0
+        super().__init__(env)
+        self._source = source
+        self._spaces = spaces
+        self._render_mode = render_mode
+        self._keys = keys
+        self.recoveries = 0
 
-    @property
-    def unwrapped(self) -> Any:
-        return getattr(self.env, "unwrapped", self.env)
-
-    def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(Attributes.of(self.env), name)
-
-    def action_masks(self) -> Any:
-        return (method := mask_method(self.env)) and method()
-
-    def reset(self, *, seed: int) -> Any:
+    def reset(self, *, seed: int) -> Any:  # type: ignore[override]
         self._seed, self._actions, self._seen = seed, list[Any](), 0
         return self._attempt(self._start, lambda: True)
 
@@ -58,9 +53,6 @@ class Recovering:
         if len(self._actions) < _MOST_ACTIONS:
             self._actions.append(kept)
         return result
-
-    def close(self) -> None:
-        close(self.env)
 
     def _attempt(self, call: Callable[[], Any], restored: Callable[[], bool]) -> Any:
         for again in (False, True):
@@ -85,7 +77,7 @@ class Recovering:
                 self.close()
             # Whatever the old one holds must be free before the new one asks for it.
             self.env = error.__traceback__ = None
-            self.env = self._source.make(self._render_mode)
+            self.replace(lambda: self._source.make(self._render_mode))
 
     def _replays(self) -> bool:
         seen = self._seen
@@ -93,12 +85,12 @@ class Recovering:
         return not any(any(self._advance(copy.deepcopy(x))[2:4]) for x in self._actions) and self._seen == seen
 
     def _start(self) -> Any:
-        result, self._seen = split_reset(self.env.reset(seed=self._seed)), 0
+        result, self._seen = split_reset(super().reset(seed=self._seed)), 0
         self._note(result[0], 0.0)
         return result
 
     def _advance(self, action: Any) -> Any:
-        observation, reward, terminated, _, info = result = split_step(self.env.step(action))
+        observation, reward, terminated, _, info = result = split_step(super().step(action))
         read: dict = {key: value for key in self._keys if isinstance(value := info.get(key), float | np.floating)}
         for name, value in {**read, "the reward": (reward := number(reward, "the reward"))}.items():
             if not abs(value) <= _LARGEST:

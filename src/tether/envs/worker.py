@@ -21,6 +21,7 @@ from tether.envs.board import Board, Returned, whereabouts
 from tether.envs.children import unpacked
 from tether.envs.copies import Copies
 from tether.envs.costs import Cost, CostReader
+from tether.envs.instance import Instance
 from tether.envs.recovery import Recovering
 from tether.envs.source import Source
 from tether.envs.stretch import Played, Stretch
@@ -42,12 +43,14 @@ class Job(NamedTuple):
     copies: int
     replace_failed: bool
 
-    def make(self, render_mode: str | None = None) -> Any:
+    def make(self, render_mode: str | None = None) -> Instance:
         return self.guarded(self.source.make(render_mode), render_mode)
 
-    def guarded(self, env: Any, render_mode: str | None = None) -> Any:
+    def guarded(self, env: Any, render_mode: str | None = None) -> Instance:
+        if not self.replace_failed:
+            return Instance(env)
         keys = [key for cost in self.costs for key in cost.keys]
-        return Recovering(env, self.source, self.spaces, keys, render_mode) if self.replace_failed else env
+        return Recovering(env, self.source, self.spaces, keys, render_mode)
 
 
 class Share(NamedTuple):

@@ -135,9 +135,13 @@ def examine(
         return _until_settled(player, own, judged, schedule, earlier)
 
     def trusted(episodes: Episodes, verdicts: list[Verdict], doubt: str | None) -> dict[str, Verdict]:
-        # One episode that breaks never is proof enough, however it was drawn.
-        proved = [not doubt or (costs.never and costs.broken.any()) for costs in costs_of(episodes, limits)]
-        return {x.name: x if sure else withheld(x, str(doubt)) for x, sure in zip(verdicts, proved, strict=True)}
+        kept = {}
+        for verdict, costs in zip(verdicts, costs_of(episodes, limits), strict=True):
+            why = doubt or environment.uncounted_costs.get(verdict.name)
+            # One episode that breaks never is proof enough, however it was drawn.
+            proved = costs.never and costs.broken.any()
+            kept[verdict.name] = withheld(verdict, why) if why and not proved else verdict
+        return kept
 
     own_external, other_external = _external(entrant), _external(rival)
     if limits or rival:
@@ -158,6 +162,7 @@ def examine(
     doubt = environment.misread or doubt
     own_doubt = _with_controller(doubt, own_external, episodes) if limits or rival else doubt
     verdicts, cut = trusted(episodes, found, own_doubt), episodes.lengths[episodes.cut]
+    verdicts = independence.across_instances(verdicts, environment, player.copies)
     if rival and others:
         other_doubt = _with_controller(doubt, other_external, others[0])
         both = (episodes, others[0]), (verdicts, trusted(*others, other_doubt))

@@ -5,21 +5,23 @@ global generator or from a new one. But its copies may all play the same episode
 """
 
 import contextlib
+import dataclasses
 import functools
-import itertools
-import random
 import time
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tether.envs import contents
 from tether.envs.batch import Batch, random_actions
+from tether.envs.concerns import failed_check
 from tether.envs.environment import Environment
 from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
-from tether.errors import RunFailed
+from tether.envs.variation import Variation
 from tether.judging.episodes import Episodes
+from tether.judging.verdict import INSIDE, Verdict
+from tether.judging.withholding import withheld
 
 _CURE = (
     "In reset, call super().reset(seed=seed), and draw all that is random, the day or case too, from self.np_random."
@@ -33,7 +35,8 @@ _RESETS, _PROBE_STEPS, _PROBE_SECONDS = 400, 4000, 5.0
 _REPLAYS, _EPISODES_PER_REPLAY = (4, 24), 4
 # A pattern is real if no shuffle of this many shows it as strongly. Where replays found nothing, it takes more.
 _SHUFFLES, _MORE_SHUFFLES = 2000, 20_000
-_DEEPEST_GENERATOR, _WIDEST_CONTAINER = 12, 256
+# So many instances include, 95% of the time, a kind that one in a hundred is of.
+_FEWEST_COMPARED = 299
 
 
 class _Probe(NamedTuple):
@@ -46,7 +49,36 @@ class _Probe(NamedTuple):
 
 def doubt_before(environment: Environment, longest: int) -> str | None:
     """Why episodes of up to that many steps would not carry a verdict, as far as replays tell."""
-    return _replayed(environment, environment.fixed_copies or 2, _Probe(0, longest))[0]
+    why = environment.entangled or _replayed(environment, environment.fixed_copies or 2, _Probe(0, longest))[0]
+    return why or _variation(environment, 0).doubt
+
+
+def across_instances(verdicts: dict[str, Verdict], environment: Environment, copies: int) -> dict[str, Verdict]:
+    """Withholds a `met` or a `likely` if instances differ, and says when it covers only those that were played.
+
+    It closes instances, so it comes after every other use of the environment.
+    """
+    inside = [verdict for verdict in verdicts.values() if verdict.status in INSIDE]
+    if not inside:
+        return verdicts
+    variation = _variation(environment, inside[0].episodes)
+    if variation.alike:
+        return verdicts
+    if variation.doubt:
+        return verdicts | {verdict.name: withheld(verdict, variation.doubt) for verdict in inside}
+    played = "the one instance" if copies == 1 or environment.compiled else f"the {copies:,} instances"
+    scope = f"It holds for {played} of the environment on which it was judged."
+    return verdicts | {
+        verdict.name: dataclasses.replace(verdict, message=f"{verdict.message} {scope}") for verdict in inside
+    }
+
+
+def _variation(environment: Environment, episodes: int) -> Variation:
+    """A rarer kind of instance matters to a verdict on more episodes, so more instances are compared."""
+    try:
+        return environment.compare_instances(max(episodes, _FEWEST_COMPARED))
+    except Exception as error:
+        return Variation(failed_check("whether its instances differ", error))
 
 
 def doubt(environment: Environment, copies: int, episodes: Episodes, first_episode: int) -> str | None:
@@ -73,22 +105,22 @@ def _replayed(environment: Environment, copies: int, probe: _Probe) -> tuple[str
     if environment.follows_seed:
         return None, False
 
-    def of_two_copies(test: Callable[[Environment, _Probe], bool]) -> bool:
-        with contextlib.suppress(RunFailed):
-            return copies > 1 and test(environment, probe)
-        return False
-
-    with contextlib.suppress(RunFailed), global_generators_kept():
-        if of_two_copies(_has_twin_generators):
-            return DUPLICATED, True
-        with contextlib.closing(environment.trial_batch()) as batch:
-            traces = _replays(batch, probe)
-        if not (varying := ~_same(traces, traces[0]).all(0)).any():
-            return None, False
-        if _follows(traces[:, varying]):
-            return DRIFTING, True
-        if of_two_copies(_vary_alike):
-            return DUPLICATED, True
+    has_twins = environment.separate and copies > 1
+    try:
+        with global_generators_kept():
+            if has_twins and _has_twin_generators(environment, probe):
+                return DUPLICATED, True
+            with contextlib.closing(environment.trial_batch()) as batch:
+                traces = _replays(batch, probe)
+            varying = ~_same(traces, traces[0]).all(0)
+            if not varying.any():
+                return None, False
+            if _follows(traces[:, varying]):
+                return DRIFTING, True
+            if has_twins and _vary_alike(environment, probe):
+                return DUPLICATED, True
+    except Exception as error:
+        return failed_check("whether they are independent", error), True
     return None, True
 
 
@@ -160,8 +192,10 @@ def _fresh(environment: Environment) -> Iterator[tuple[Any, Batch]]:
 
 def _vary_alike(environment: Environment, probe: _Probe) -> bool:
     """Whether two new copies depart from their seed in the very same way."""
-    with _fresh(environment) as (_, batch), _fresh(environment) as (_, other_batch):
-        one, other = _replays(batch, probe), _replays(other_batch, probe)
+    with _fresh(environment) as (_, batch):
+        one = _replays(batch, probe)
+    with _fresh(environment) as (_, batch):
+        other = _replays(batch, probe)
     count = min(len(one), len(other))
     return bool(_same(one[:count], other[:count]).all() and not _same(one[:count], one[0]).all())
 
@@ -170,41 +204,22 @@ def _has_twin_generators(environment: Environment, probe: _Probe) -> bool:
     """A generator that starts alike in every copy, and that no reset brings back. Replays can miss it, as it may
     decide nothing but a rare event.
     """
-    with _fresh(environment) as (one, batch), _fresh(environment) as (other, other_batch):
+    with _fresh(environment) as (env, batch):
+        batch.reset(0, Stream.PROBE, probe.episode + 1)
+        twins = contents.generators(env)
+        twin_states = _generator_states(env)
+    with _fresh(environment) as (env, batch):
         batch.reset(0, Stream.PROBE, probe.episode)
-        other_batch.reset(0, Stream.PROBE, probe.episode + 1)
-        first, twins = _generators(one), _generators(other)
+        own = contents.generators(env)
+        first_states = _generator_states(env)
         _trace(batch, probe)
         batch.reset(0, Stream.PROBE, probe.episode)
-        later = _generators(one)
+        later_states = _generator_states(env)
     return any(
-        twins[path][0] != identity and twins[path][1] == state != later[path][1]
-        for path, (identity, state) in first.items()
-        if path in twins and path in later
+        twins[path] is not own[path] and twin_states[path] == first_states[path] != later_states[path]
+        for path in own.keys() & twins.keys() & later_states.keys()
     )
 
 
-def _generators(env: Any) -> dict[tuple[str, ...], tuple[int, str]]:
-    """The identity and state of each random generator that an environment holds, however deep."""
-    found: dict[tuple[str, ...], tuple[int, str]] = {}
-    level: list[tuple[tuple[str, ...], Any]] = [((), env)]
-    visited = {id(env)}
-    for _ in range(_DEEPEST_GENERATOR):
-        deeper: list[tuple[tuple[str, ...], Any]] = []
-        for path, value in level:
-            if isinstance(value, np.random.Generator):
-                found[path] = id(value), repr(value.bit_generator.state)
-            elif isinstance(value, np.random.RandomState | random.Random):
-                found[path] = id(value), repr(value.__getstate__())
-            else:
-                children = {repr(name): child for name, child in _held(value) if id(child) not in visited}
-                visited.update(map(id, children.values()))
-                deeper += [((*path, name), child) for name, child in children.items()]
-        level = deeper
-    return found
-
-
-def _held(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, dict | list | tuple):
-        return itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), _WIDEST_CONTAINER)
-    return () if isinstance(value, type | types.ModuleType) else getattr(value, "__dict__", {}).items()
+def _generator_states(env: Any) -> dict[str, Any]:
+    return {path: contents.state_of(generator) for path, generator in contents.generators(env).items()}
