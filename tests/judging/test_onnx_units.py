@@ -34,7 +34,8 @@ def action_of(path, space, layer, operations, units=None):
     onnx.save(model, path / "model.onnx")
     env = Anything(spaces.Box(0, 1, (1,)), space)
     tether.evaluate(path / "model.onnx", env, episodes=1)
-    return env.taken[-1]
+    # Before and after the episode, the plant may be stepped with a neutral action.
+    return env.taken[len(env.taken) // 2]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tether.envs.calls import layers
-from tether.envs.divergence import DivergenceCounters, DivergenceLog
+from tether.envs.divergence import DivergenceLog
 from tether.envs.held import plain_copy
 from tether.envs.normalisers import require_indifferent, without_normalisers
 from tether.errors import TetherError
@@ -68,19 +68,12 @@ class _Member:
 
     def __init__(self, env: Any) -> None:
         self.env, self.normalisers = without_normalisers(env)
-        self._divergence = DivergenceCounters()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
 
-    def reset(self, **arguments: Any) -> Any:
-        result = self.env.reset(**arguments)
-        self._divergence.begin_episode(self.env)
-        return result
-
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._divergence.check()
         if terminated or truncated:
             # The reset that follows may write over both.
             observation, info = plain_copy((observation, info))
