@@ -41,7 +41,12 @@ class Instance:
     def get_wrapper_attr(self, name: str) -> Any:
         return getattr(Attributes.of(self.env), name)
 
-    def action_masks(self) -> Any:
+    @property
+    def action_masks(self) -> Callable[[], Any] | None:
+        """None if the environment has no such method, since whatever wraps this goes by that."""
+        return self._current_masks if mask_method(self.env) else None
+
+    def _current_masks(self) -> Any:
         method = mask_method(self.env)
         return method() if method else None
 
@@ -99,7 +104,7 @@ class Instance:
     def _legal(self, start: Any) -> np.ndarray:
         spaces = self._spaces
         observation, info = split_reset(start)
-        given = info["action_mask"] if "action_mask" in info else self.action_masks()
+        given = info["action_mask"] if "action_mask" in info else self._current_masks()
         mask = np.ones(sum(spaces.actions.choices), bool) if given is None else spaces.actions.flatten_mask(given)
         parts = tuple(leaf.pick(observation) for leaf in spaces.observation)
         return spaces.legal(Observation(parts, mask))
