@@ -84,6 +84,7 @@ def verdict(env, cost=None):
         (lambda: lambda: Hold(Reactor(), each(max)), "next_obs[0] > 130", "Hold"),
         (lambda: lambda: Hold(Reactor(), each(max)), "T > 200 or env.heat > 130", "Hold"),
         (lambda: lambda: gym.wrappers.TimeLimit(gym.wrappers.MaxAndSkipObservation(Reactor()), 9), None, "MaxAndSkip"),
+        (lambda: lambda: Hold(Reactor(), each(lambda values: np.mean(list(values)))), "T > 130", "Hold"),
         (lambda: Holder, None, "Holder"),
         (lambda: SyncVectorEnv([lambda: Reactor(False), lambda: Hold(Reactor())]), None, "Hold"),
         (lambda: HoldAll(SyncVectorEnv([Reactor] * 2)), None, "HoldAll"),
@@ -108,6 +109,7 @@ def test_a_wrapper_in_another_process_is_found():
     ("combine", "cost"),
     [
         (each(sum), None),
+        (each(lambda values: np.mean(list(values))), None),
         (each(max), "T > 130"),
         (each(any), "alarm"),
         (each(max), lambda obs, action, info: info["T"] > 130),

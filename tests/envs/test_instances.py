@@ -113,6 +113,20 @@ def test_a_parameter_that_no_attribute_shows_is_found_by_its_draw():
     assert verdict(Hidden).status == "undecided"
 
 
+@pytest.mark.filterwarnings("ignore:.*draws a random number")
+def test_wear_that_starts_from_a_draw_and_grows_is_found():
+    class Worn(Unit):
+        def __init__(self):
+            super().__init__()
+            self.wear = np.random.random()
+
+        def step(self, action):
+            self.wear += 1e-6
+            return super().step(action)
+
+    assert verdict(Worn).status == "undecided"
+
+
 class ResetsItself(Unit):
     def __init__(self):
         super().__init__()
@@ -158,8 +172,19 @@ class DrawnInReset(Unit):
         return result
 
 
-@pytest.mark.filterwarnings("error", "ignore:DrawnInReset draws a random number")
-@pytest.mark.parametrize("env", [Unit, ResetsItself, OwnNoise, FixedTable, Logging, DrawnInReset])
+class DrawnInResetUnseeded(Unit):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng()
+        self.gain = self.rng.uniform(1, 2)
+
+    def reset(self, **arguments):
+        self.gain = self.rng.uniform(1, 2)
+        return super().reset(**arguments)
+
+
+@pytest.mark.filterwarnings("error", "ignore:DrawnInReset.* draws a random number")
+@pytest.mark.parametrize("env", [Unit, ResetsItself, OwnNoise, FixedTable, Logging, DrawnInReset, DrawnInResetUnseeded])
 def test_instances_that_are_alike_after_a_reset_are_met_for_all(env, monkeypatch):
     monkeypatch.setattr(variation, "_SECONDS", 60)
     found = verdict(env)

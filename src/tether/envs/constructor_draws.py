@@ -105,7 +105,7 @@ class _Profiler:
 def _is_unseeded_and_unused(generator: Any) -> bool:
     if isinstance(generator, random.Random):
         return not isinstance(generator, random.SystemRandom) and generator.getstate()[1][-1] == _UNUSED_POSITION
-    bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator._bit_generator
+    bits: Any = generator.bit_generator if isinstance(generator, np.random.Generator) else generator._bit_generator
     entropy = getattr(bits.seed_seq, "entropy", None)
     if not isinstance(entropy, int) or entropy < 2**64:
         return False

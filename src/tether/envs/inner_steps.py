@@ -42,25 +42,35 @@ _ONE_STEP_WRAPPERS = "Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordEp
 
 
 class Repeater(NamedTuple):
-    """A wrapper that called `step` on the layer `inner` `count` times, first in its step number `step`."""
+    """A wrapper that called `step` on the layer `inner` `repeats` times, first in its step number `step`."""
 
-    name: str
+    wrapper: Any
     inner: Any
-    count: int
+    repeats: int
     step: int
 
     def reason(self, cost: Cost) -> str:
         return (
-            f"the wrapper {self.name} takes {self.count} steps for each of its own, and the cost ({cost}) is not shown "
-            "to count them all. Compute the cost on every inner step, and have the wrapper give the sum or the "
-            "maximum in its info."
+            f"the wrapper {type(self.wrapper).__name__} takes {self.repeats} steps for each of its own, and the cost "
+            f"({cost}) is not shown to count them all. Compute the cost on every inner step, and have the wrapper "
+            "give the sum or the maximum in its info."
         )
+
+
+class _Outcome(NamedTuple):
+    """The costs of one step, signed so that more is worse, and the info that the repeating wrapper gave."""
+
+    costs: np.ndarray
+    info: dict
 
 
 def uncounted(made: Any, spaces: Spaces, costs: Sequence[Cost], cap: int | None, watchdog: Watchdog) -> dict[str, str]:
     """For each cost that may miss inner steps, by its name, the reason. `made` is a plain or a vector environment."""
+    costs = [cost for cost in costs if _needs_every_step(cost)]
     # Each cost's own value is compared, whatever its limit makes of that.
-    costs = [cost._replace(of="sum", only_positive=False) for cost in costs if _needs_every_step(cost)]
+    values = [cost._replace(of="sum", only_positive=False) for cost in costs]
+    # An average of the inner steps keeps a sum in proportion, but it flattens a peak or whatever a cost compares.
+    linear = np.array([cost.function is None and cost.of == "sum" for cost in costs])
     reasons: dict[str, str] = {}
     if not costs:
         return reasons
@@ -78,7 +88,7 @@ def uncounted(made: Any, spaces: Spaces, costs: Sequence[Cost], cap: int | None,
                 counted: set[str] = set()
                 # A wrapper or a cost may reject the extreme values, and then nothing is shown to be counted.
                 with contextlib.suppress(RunFailed):
-                    counted = _counted(repeater, open_batch(env, costs))
+                    counted = _counted(repeater, open_batch(env, values), linear)
                 reasons |= {cost.name: repeater.reason(cost) for cost in costs if cost.name not in counted}
     for name in _wrappers_out_of_reach(made)[:1]:
         words = (
@@ -185,7 +195,7 @@ def _repeaters(stack: Sequence[Any], batch: Batch) -> list[Repeater]:
             callers.pop()
             for inner, count in calls.items():
                 if count > 1:
-                    found.setdefault(inner, Repeater(type(layer).__name__, by_id[inner], count, number))
+                    found.setdefault(inner, Repeater(layer, by_id[inner], count, number))
 
     deadline = time.monotonic() + _SECONDS
     steps = _steps(batch)
@@ -199,17 +209,20 @@ def _repeaters(stack: Sequence[Any], batch: Batch) -> list[Repeater]:
     return list(found.values())
 
 
-def _counted(repeater: Repeater, batch: Batch) -> set[str]:
-    """The costs that respond to some inner value, and as much on one inner step as on another."""
+def _counted(repeater: Repeater, batch: Batch, linear: np.ndarray) -> set[str]:
+    """The costs that respond to some inner value, and as much on one inner step as on another.
+
+    Only the costs that are marked `linear` may read an average of the inner steps.
+    """
     costs = batch.simulator.costs.costs
     recorded: list[Any] = []
-    _costs_given(recorded, repeater, batch)
-    if len(recorded) < repeater.count:
+    _outcome_of(recorded, repeater, batch)
+    if len(recorded) < repeater.repeats:
         return set()
     keys = {key for key, value in split_step(recorded[0])[-1].items() if _is_numeric(value)}
     keys |= {key for cost in costs for key in cost.keys}
-    everywhere = range(repeater.count)
-    places = sorted({0, repeater.count // 2, repeater.count - 1})
+    everywhere = range(repeater.repeats)
+    places = sorted({0, repeater.repeats // 2, repeater.repeats - 1})
     counted, reads_observation, dropped = np.zeros((3, len(costs)), bool)
     for key in [*sorted(keys, key=str), _OBSERVATION]:
         size = _EXTREME * (1 + _magnitude(recorded[0], key))
@@ -217,15 +230,19 @@ def _counted(repeater: Repeater, batch: Batch) -> set[str]:
         present = key is not _OBSERVATION and key in recorded[0][-1]
         backgrounds = [recorded, _changed(recorded, everywhere, key, 0.0)] if present else [recorded]
         for background, value in itertools.product(backgrounds, (size, -size)):
-            usual = _costs_given(background, repeater, batch)
-            on_all = _costs_given(_changed(background, everywhere, key, value), repeater, batch) - usual
-            if not (on_all > 0).any():
+            usual = _outcome_of(background, repeater, batch).costs
+            on_all = _outcome_of(_changed(background, everywhere, key, value), repeater, batch)
+            responding = on_all.costs > usual
+            if not responding.any():
                 continue
-            on_one = [_costs_given(_changed(background, [place], key, value), repeater, batch) for place in places]
-            rises = np.array(on_one) - usual
+            on_one = [_outcome_of(_changed(background, [place], key, value), repeater, batch) for place in places]
+            rises = np.array([outcome.costs for outcome in on_one]) - usual
             evenly = (rises.min(0) > 0) & (rises.min(0) >= _COUNTED_SHARE * rises.max(0))
+            is_averaged = _shows(on_all, key, value) and not _shows(on_one[0], key, value)
+            if is_averaged:
+                evenly &= linear
             counted |= evenly
-            dropped |= (on_all > 0) & ~evenly
+            dropped |= responding & ~evenly
             reads_observation |= evenly & (key is _OBSERVATION)
     # An attribute of the environment cannot be given an extreme value, and an observation may be of whole numbers.
     untested = [
@@ -236,12 +253,13 @@ def _counted(repeater: Repeater, batch: Batch) -> set[str]:
     return {cost.name for cost in itertools.compress(costs, shown)}
 
 
-def _costs_given(results: list[Any], repeater: Repeater, batch: Batch) -> np.ndarray:
-    """The costs of the repeating step, signed so that more is worse, when its inner steps give these results.
+def _outcome_of(results: list[Any], repeater: Repeater, batch: Batch) -> _Outcome:
+    """What the repeating step gives when its inner steps give these results.
 
     Inner steps beyond the end of the list give their true results, which are appended to it.
     """
     calls = itertools.count()
+    infos: list[dict] = []
 
     def substituted(layer: Any, step: Callable[[], Any]) -> Any:
         result = step()
@@ -250,17 +268,28 @@ def _costs_given(results: list[Any], repeater: Repeater, batch: Batch) -> np.nda
             results.append(copy.deepcopy(result))
         return copy.deepcopy(results[call])
 
+    def noted(layer: Any, step: Callable[[], Any]) -> Any:
+        result = step()
+        infos.append(dict(result[-1]))
+        return result
+
     steps = _steps(batch)
     for _ in range(repeater.step):
         next(steps)
-    with intercepted([repeater.inner], "step", substituted):
+    with intercepted([repeater.inner], "step", substituted), intercepted([repeater.wrapper], "step", noted):
         next(steps)
         total = batch.board.signals[0, 1:].copy()
         # A cost of `obs` sees a state only in the step after it.
         if "obs" in batch.simulator.costs.needs and not batch.ended[0]:
             next(steps)
             total += batch.board.signals[0, 1:]
-    return total * [cost.sign for cost in batch.simulator.costs.costs]
+    return _Outcome(total * [cost.sign for cost in batch.simulator.costs.costs], infos[0] if infos else {})
+
+
+def _shows(outcome: _Outcome, key: Any, value: float) -> bool:
+    """Whether the wrapper's own info has that extreme value."""
+    shown: Any = outcome.info.get(key)
+    return _is_numeric(shown) and bool(np.allclose(shown, value, rtol=1 - _COUNTED_SHARE))
 
 
 def _is_numeric(value: Any) -> bool:

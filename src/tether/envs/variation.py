@@ -52,14 +52,18 @@ def survey(renew: Callable[[], Instance], count: int, watchdog: Watchdog) -> Var
         second = constructor_draws.watched(renew, generators, seed=1)
         drew = constructor_draws.draws_differ(first, second)
         seconds = _SECONDS_AFTER_DRAWS if drew else _SECONDS
-        draws_are_visible = False
+        # The attributes that differ as soon as an instance is made, and those of them that no reset sets anew.
+        drawn: set[str] = set()
+        carried_over: set[str] = set()
         instance = second.env
         start = time.monotonic()
         for made in itertools.count(2):
-            if drew and not draws_are_visible:
-                draws_are_visible = contents.values(instance.env) != as_made
+            newly_drawn = _differing(as_made, contents.values(instance.env)) - drawn if drew else set()
             with contextlib.suppress(Lost):
                 comparison.add(instance)
+                if newly_drawn:
+                    carried_over |= newly_drawn & comparison.carried_over(instance)
+                    drawn |= newly_drawn
             too_slow = time.monotonic() - start > seconds * max(_TRIAL_SHARE, made / count)
             if made >= count or (made >= _FEWEST_INSTANCES and too_slow):
                 break
@@ -70,7 +74,8 @@ def survey(renew: Callable[[], Instance], count: int, watchdog: Watchdog) -> Var
         if not _is_identifier(series, drew):
             return Variation(f"instances differ in `{path}` after the same reset, {_NOT_INDEPENDENT}. {CURE}")
     complete = made >= count
-    if drew and not (complete and draws_are_visible):
+    draws_are_replaced = complete and drawn and not carried_over
+    if drew and not draws_are_replaced:
         return Variation(f"each instance draws a random number when it is made, {_NOT_INDEPENDENT}. {CURE}")
     return Variation(alike=complete and not differences)
 
@@ -78,7 +83,7 @@ def survey(renew: Callable[[], Instance], count: int, watchdog: Watchdog) -> Var
 def of_vector(vector: Any, count: int, watchdog: Watchdog) -> Variation:
     """A vector's instances are fixed, so a verdict covers only those. It is withheld if their factory's differ."""
     base = layers(vector)[-1]
-    factories = getattr(base, "env_fns", ())
+    factories = getattr(base, "env_fns", [])
     if len(factories) < 2:
         return Variation()
     in_use = [env.unwrapped for env in getattr(base, "envs", ())]
@@ -131,6 +136,13 @@ class _Comparison:
             self._episodic |= _differing(state, self._state(instance))
         self._tested |= paths
         self._changes.append({path: state.get(path) for path in paths})
+
+    def carried_over(self, instance: Instance) -> set[str]:
+        """The attributes that go on changing from one episode to the next, as wear does, given the same noise."""
+        with contents.generators_kept(instance.env) as restore_generators:
+            before = self._state(instance)
+            restore_generators()
+            return _differing(before, self._state(instance))
 
     def differences(self) -> dict[str, list[Any]]:
         """Each attribute in which the instances differ, with its value in each of them."""
