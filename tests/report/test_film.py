@@ -92,7 +92,8 @@ def test_the_seed_and_the_way_of_acting_choose_the_episode(tmp_path):
     def played(**options):
         log = []
         film(policy, Lamp, {"log": log}, EvaluationOptions(**options), tmp_path / "film.mp4")
-        return tuple(zip(*log[-5:], strict=True))
+        # One more step follows the episode, so that the simulator is not left just after a reset.
+        return tuple(zip(*log[-6:-1], strict=True))
 
     (sampled, draws), (greedy, same_draws) = played(seed=2, sample=True), played(seed=2, sample=False)
     assert greedy == (2, 2, 1, 2, 2) != sampled and draws == same_draws

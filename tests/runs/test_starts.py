@@ -149,10 +149,11 @@ def log(tmp_path_factory):
     return path
 
 
-def test_logs_are_imitated_and_fill_the_buffer_at_no_cost_in_steps(log, tmp_path):
+def test_logs_are_imitated_and_fill_the_buffer_at_no_cost_in_steps(log, tmp_path, capsys):
     run = quick(Drift, tether.ReplayTRPO(**REPLAY), logs=log, steps=2048, out=tmp_path, callback=lambda _: True)
     np.testing.assert_allclose([run.policy.act(point) for point in POINTS], -0.5 * POINTS, atol=0.04)
     table = np.genfromtxt(log, delimiter=",", names=True)
+    assert f"{len(table):,} rows" in capsys.readouterr().err
     arrays = checkpoint.read_arrays(checkpoint.path_of(tmp_path, 1, 0), checkpoint.VERSION)[0]
     stored = {
         name: arrays[f"learner.rule.buffer.store.value.{name}"][:-16]

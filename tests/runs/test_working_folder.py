@@ -69,5 +69,5 @@ def test_the_commands_write_where_they_say(project, tether_command):
     status, output, _ = tether_command(*train.split())
     folder = output.rpartition("saved in ")[2].strip()
     assert status == 0 and folder == "runs/Plant-a2c-seed0-1" and Path(folder, "summary.json").exists()
-    assert tether_command("eval", folder, "--episodes", 2, "--vary", f"table={project}/table.txt")[0] == 0
+    assert tether_command("eval", folder, "--episodes", 2, "--vary", "table=table.txt,./table.txt")[0] == 0
     assert Path("vary.html").exists()

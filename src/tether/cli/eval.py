@@ -98,8 +98,7 @@ def _settings(flags: dict[str, Any], controller: Any) -> dict[str, Any]:
     from_file = settings_file.taken_from(flags, EvaluationOptions, tell)
     run = _run_of(flags)
     from_run = _plant_of_run(run, flags, from_file) if run else {}
-    evidence = Evidence() if run and "controller" not in flags else stored_limits.evidence_of(controller)
-    carried = stored_limits.entries_of(evidence)
+    carried = {} if run and "controller" not in flags else stored_limits.entries_of(controller)
     nested = {
         "limits": carried | config.limit_entries(from_run) | config.limit_entries(from_file),
         "env_args": {**config.subtable(from_run, "env_args"), **config.subtable(from_file, "env_args")},
@@ -115,7 +114,7 @@ def _settings(flags: dict[str, Any], controller: Any) -> dict[str, Any]:
     carried = {name: entry for name, entry in table["limits"].items() if name in carried}
     stored_limits.refuse_functions(carried, 'Give it as an expression with --cost "NAME=EXPR", or use tether.evaluate.')
     config.refuse_objects(table, "Name them with --env file.py:Name and --cost NAME=EXPR, or use tether.evaluate.")
-    return table if run else _as_in_training(table, evidence)
+    return table if run else _as_in_training(table, stored_limits.evidence_of(controller))
 
 
 def _run_of(flags: dict[str, Any]) -> Path | None:

@@ -17,7 +17,7 @@ from tether.cli.words import ENV_NAME
 from tether.errors import TetherError
 from tether.limits.catalogue import WAYS
 from tether.networks import NETWORKS
-from tether.runs import stored_limits
+from tether.runs import controllers, stored_limits
 from tether.runs.screen import escaped
 from tether.runs.train import announce_imports, begin, take_membership
 from tether.storage import config
@@ -100,7 +100,11 @@ def asked(
         _refuse_files(flags["env"])
     unnamed = {name: stored.get(name) for name in ("env", "start_from") if name not in flags}
     announce_imports(unnamed.get("env"), announce, unnamed.get("start_from"))
-    return _with_limits_of_start(stored, flags, announce), apart
+    table = _with_limits_of_start(stored, flags, announce)
+    # A study opens its start only after it has made a simulator, which may change the working folder.
+    if "start_from" in table and not config.is_object(table["start_from"]):
+        table["start_from"] = controllers.anchored(table["start_from"])
+    return table, apart
 
 
 def _with_limits_of_start(stored: dict[str, Any], flags: dict[str, Any], announce: Callable[[str], None]) -> dict:

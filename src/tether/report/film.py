@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes.util
-import dataclasses
 import math
 import os
 import sys
@@ -15,11 +14,13 @@ import numpy as np
 from tether.envs import working_folder
 from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
+from tether.envs.seeds import Stream
 from tether.errors import RunFailed, TetherError, import_extra, install_hint, users_code, users_fault
+from tether.judging.episodes import Player, Reach
 from tether.judging.external import External
 from tether.networks import Policy
 from tether.runs.controllers import entered
-from tether.runs.evaluate import EvaluationOptions, measure
+from tether.runs.evaluate import EvaluationOptions
 from tether.storage import outputs
 from tether.storage.files import replacing, require_writable
 
@@ -71,7 +72,7 @@ def film(
         # Always Gymnasium's own environment, as EnvPool's cannot draw.
         environment = adapt(env, env_args, max_episode_steps=options.max_episode_steps)
         stack.callback(environment.close)
-        entered(controller, environment, options.sample)
+        entrant = entered(controller, environment, options.sample)
         if _is_mujoco(environment.made) and not can_draw:
             raise TetherError(f"MuJoCo has no OpenGL library to draw {environment.name} with. {_GL_CURE}")
         subject = _drawing_copy(environment)
@@ -80,16 +81,11 @@ def film(
         stride = max(1, math.ceil(rate / form.fastest))
         write = stack.enter_context(_encoder(target, form, (width, height), rate / stride))
         camera = _Camera(subject, environment.name, write, stride)
-        one = dataclasses.replace(
-            options,
-            envs=None,
-            replace_failed=False,
-            episodes=1,
-            simulator="gymnasium",
-            render=False,
-            max_episode_steps=environment.cap,
-        )
-        measure(controller, camera, (), None, one)
+        filmed = stack.enter_context(contextlib.closing(adapt(camera, max_episode_steps=environment.cap)))
+        batch = stack.enter_context(contextlib.closing(filmed.open(1)))
+        camera.film_next_episode()
+        player = Player(batch, None if filmed.cap else Reach())
+        player.play(entrant.controller, 1, sample=entrant.sample, seed=options.seed or 0, stream=Stream.EVALUATION)
     return camera.frames
 
 
@@ -185,12 +181,23 @@ class _Camera:
     def __init__(self, env: Any, name: str, write: Callable[[np.ndarray], None], stride: int) -> None:
         self._env, self._name, self._write, self._stride = env, name, write, stride
         self._steps = self.frames = 0
+        self._ready = self._filming = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
 
+    def film_next_episode(self) -> None:
+        """Steps before it and after it only probe the environment."""
+        self._ready = True
+
+    def reset(self, **options: Any) -> Any:
+        self._filming = self._ready
+        self._ready = False
+        return self._env.reset(**options)
+
     def step(self, action: Any) -> Any:
-        # Not in reset, which is also called to probe the environment and again when the episode ends.
+        if not self._filming:
+            return self._env.step(action)
         if not self._steps:
             self._shoot()
         result = self._env.step(action)

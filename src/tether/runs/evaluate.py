@@ -94,7 +94,7 @@ def evaluate(
     evidence = stored_limits.evidence_of(controller)
     unjudged: dict[str, Verdict] = {}
     if limits is None and evidence.limits:
-        limits, unjudged = _own_limits(evidence)
+        limits, unjudged = _own_limits(controller)
         options = _as_in_training(options, evidence, env, env_args or {})
     evaluation = measure(controller, env, checked(limits), env_args, options, against, record)
     evaluation = dataclasses.replace(evaluation, verdicts=evaluation.verdicts | unjudged)
@@ -103,9 +103,9 @@ def evaluate(
     return evaluation
 
 
-def _own_limits(evidence: Evidence) -> tuple[tuple[Limit, ...], dict[str, Verdict]]:
+def _own_limits(controller: Policy | External) -> tuple[tuple[Limit, ...], dict[str, Verdict]]:
     """The limits that a policy states. One whose cost was a function cannot be judged, and is `undecided`."""
-    entries = stored_limits.entries_of(evidence)
+    entries = stored_limits.entries_of(controller)
     unjudged = {}
     for name in stored_limits.on_functions(entries):
         entry = entries.pop(name)

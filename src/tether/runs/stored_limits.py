@@ -25,7 +25,16 @@ def evidence_of(controller: Any) -> Evidence:
     return (controller.evidence if is_ours else None) or Evidence()
 
 
-def entries_of(evidence: Evidence) -> Entries:
+def entries_of(controller: Any) -> Entries:
+    """Of an opened controller. A policy of version 1 does not state its costs, but its run's settings do."""
+    evidence = evidence_of(controller)
+    run = policy_file.run_of(controller.path) if isinstance(controller, Policy) and controller.path else None
+    if run and any("cost" not in stated for stated in evidence.limits.values()):
+        return config.limit_entries(config.read(run / config.NAME))
+    return _entries_in(evidence)
+
+
+def _entries_in(evidence: Evidence) -> Entries:
     entries = {}
     for name, stated in evidence.limits.items():
         entry = {key: stated[key] for key in notation.KEYS if stated.get(key) is not None}
@@ -79,7 +88,7 @@ def in_words(arguments: Mapping[str, Any]) -> str:
 def of_start(start_from: Any) -> Entries:
     """Of what a run starts from. No Python file is imported."""
     if not isinstance(start_from, str | os.PathLike):
-        return entries_of(evidence_of(start_from))
+        return entries_of(start_from)
     if controllers.python_file(os.fspath(start_from)):
         return {}
     path = Path(start_from).expanduser()
@@ -87,9 +96,9 @@ def of_start(start_from: Any) -> Entries:
     if run:
         return config.limit_entries(config.read(run / config.NAME))
     if path.suffix.lower() == ".onnx":
-        return entries_of(evidence_of(controllers.opened(path)))
+        return entries_of(controllers.opened(path))
     # What is wrong with any other path is said when the run opens it.
-    return entries_of(policy_file.evidence_in(path) or Evidence())
+    return _entries_in(policy_file.evidence_in(path) or Evidence())
 
 
 def kept_from_start(start_from: Any, announce: Callable[[str], None]) -> tuple[Limit, ...]:

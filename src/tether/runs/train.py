@@ -128,7 +128,7 @@ def planned(given: Mapping[str, Any], caller: str) -> Plan:
         checked(limits),
         given["enforce"],
         dict(given["env_args"] or {}),
-        given["start_from"],
+        controllers.anchored(given["start_from"]),
         open_rule={} if algorithm is None else None,
         logs=given["logs"],
     )

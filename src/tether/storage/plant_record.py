@@ -24,7 +24,7 @@ from tether.envs.environment import Environment
 from tether.envs.expressions import Expression
 from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
 from tether.errors import TetherError
-from tether.storage import source_code, text_arguments
+from tether.storage import config, source_code, text_arguments
 from tether.storage.files import is_number, is_text, require_entries
 from tether.storage.identity import hashed
 
@@ -66,7 +66,7 @@ class PlantRecord:
         for file, definitions in _source_of(environment).items():
             hashes = {}
             for name, statements in definitions.items():
-                texts = [os.fsdecode(constant.value) for constant in source_code.texts_of(statements)]
+                texts = source_code.texts_of(statements)
                 has_secret = any(_may_be_part_of(secret, text) for text in texts for secret in secrets)
                 hashes[name] = source_code.digest(statements, with_text=not has_secret)
             files.append(_recorded(file, run, hashes))
@@ -138,7 +138,7 @@ def has_changed(changes: Sequence[str]) -> str:
 def way_forward(run: Path) -> str:
     return (
         "Undo the change, or if it is meant, train on the plant as it is now and get a new verdict: "
-        f"tether train ENV --start-from {run}"
+        f"tether train --config {run / config.NAME} --start-from {run} (in Python, start_from=)"
     )
 
 
@@ -221,10 +221,10 @@ def _hash_of_settings(file: Path) -> str:
 
 def _files_named_in_source(environment: Environment) -> list[Path]:
     """The settings files that a text in its source names, beside that source or in the working folder."""
-    found = set()
+    found: set[Path] = set()
     for file, definitions in _source_of(environment).items():
         statements = [statement for each in definitions.values() for statement in each]
-        names = [os.fsdecode(constant.value) for constant in source_code.texts_of(statements)]
+        names = source_code.texts_of(statements)
         folders = [file.parent, Path(environment.source.typed_in or "")]
         found.update(filter(_is_settings_file, (folder / name for folder in folders for name in names)))
     return sorted({path.resolve() for path in found})

@@ -97,7 +97,12 @@ def _root(node: ast.AST) -> list[str]:
     return [node.id] if isinstance(node, ast.Name) else []
 
 
-def texts_of(statements: Iterable[ast.stmt]) -> list[ast.Constant]:
+def texts_of(statements: Iterable[ast.stmt]) -> list[str]:
+    values = (constant.value for constant in _text_constants(statements))
+    return [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values]
+
+
+def _text_constants(statements: Iterable[ast.stmt]) -> list[ast.Constant]:
     nodes = (node for statement in statements for node in ast.walk(statement))
     return [node for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes)]
 
@@ -106,7 +111,7 @@ def digest(statements: list[ast.stmt], *, with_text: bool = True) -> str:
     """Without its text, the hash cannot be used to guess a password that the code holds."""
     if not with_text:
         statements = copy.deepcopy(statements)
-        for constant in texts_of(statements):
+        for constant in _text_constants(statements):
             constant.value = ""
     return hashed("\n".join(map(ast.unparse, statements)).encode(errors="backslashreplace"))
 
