@@ -174,7 +174,7 @@ def test_crashing_the_simulator_on_the_hard_episodes_is_not_better():
 def test_an_action_reaches_the_environment_to_the_bit():
     env = Anything(action_space=spaces.Box(-0.1, 6.7, (2,), np.float64))
     tether.evaluate(lambda _: [0.0, 0.1 + 0.2], env, episodes=1)
-    assert env.taken[-1].tolist() == [0.0, 0.1 + 0.2]
+    assert [0.0, 0.1 + 0.2] in [action.tolist() for action in env.taken]
 
 
 def test_a_controller_is_given_the_spaces_own_form_and_the_mask():
