@@ -182,6 +182,17 @@ def test_a_cost_is_worked_out_where_the_log_shows_enough_and_is_else_unknown(tmp
     np.testing.assert_array_equal(read(path, limits=limits).steps.signals[:, 1:].T, expected)
 
 
+def test_a_peak_is_judged_alike_from_its_values_and_from_a_record(tmp_path):
+    limits = [tether.Limit("high", at_most=0.25, of="peak", cost="obs[0]")]
+    path = saved(tmp_path, "obs,act,cost.high\n0,0,0.125\n0,0,1\n")
+    assert read(path, Anything, limits).steps.signals[:, 1].tolist() == [0, 0.75]
+    tether.evaluate(lambda _: 0, Anything, limits=limits, episodes=2, record=tmp_path / "record.csv")
+    steps = read(tmp_path / "record.csv", Anything, limits).steps
+    excess = np.maximum(steps.observation.parts[0][:, 0] - 0.25, 0)
+    assert excess.any()
+    np.testing.assert_allclose(steps.signals[:, 1], excess, atol=1e-6)
+
+
 def test_arrays_under_their_customary_names_are_the_same_steps(tmp_path):
     tether.evaluate(proportional, Drift, episodes=3, record=tmp_path / "ours.npz")
     ours, names = np.load(tmp_path / "ours.npz"), "observation action reward terminated truncated".split()  # noqa: SIM905

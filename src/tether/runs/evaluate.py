@@ -183,7 +183,7 @@ def measure(
             play = functools.partial(player.play, seed=seed, stream=stream)
             evaluation = examine(environment, player, play, limits, schedule, entrant, rival=rival, tape=tape)
     if path and tape:
-        logs_out.write(path, tape.steps(), environment.spaces, [limit.name for limit in limits])
+        logs_out.write(path, tape.steps(), environment.spaces, environment.costs)
     return evaluation
 
 

@@ -66,7 +66,12 @@ def read(given: Any, environment: Environment, costed: int) -> Log:
     infos = {key: values.signal(place)[sequence.rows] for key, place in layout.infos.items()}
     has_next = followed if layout.next_observation else ~sequence.is_last
     for index, cost in enumerate(environment.costs):
-        if layout.costs[index] is None and set(cost.keys) <= infos.keys():
+        if layout.costs[index] is not None:
+            cost_values = values.signal(layout.costs[index])[sequence.rows]
+            is_cut = steps.truncated & ~sequence.is_interrupted
+            ends = Step(None, None, {}, None, None, None, steps.terminated, is_cut, None)
+            steps.signals[:, 1 + index] = cost.summand(cost_values, ends)
+        elif layout.excesses[index] is None and set(cost.keys) <= infos.keys():
             known = _has_inputs(cost, steps, infos, has_next, sequence.is_resumed)
             known[:-costed] = False
             steps.signals[:, 1 + index] = _worked_out(cost, spaces, steps, infos, known, sequence.is_interrupted)
@@ -131,7 +136,7 @@ def _steps(
         if layout.flags and not spaces.masked:
             followed |= sequence.is_interrupted
 
-    signals = np.column_stack([values.signal(place)[rows] for place in (layout.reward, *layout.costs)])
+    signals = np.column_stack([values.signal(place)[rows] for place in (layout.reward, *layout.excesses)])
     action = values.action(spaces, rows)
     steps = Steps(observation, action, signals, terminated, sequence.is_last & ~terminated, next_observation)
     return steps, followed

@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     done: int | None
     reward: int | None
     costs: list[int | None]
+    excesses: list[int | None]  # how far a peak or a final value is beyond its bound
     infos: dict[str, int]
     episode: int | None
 
@@ -40,7 +41,7 @@ class Layout(NamedTuple):
     @property
     def for_critics(self) -> list[int]:
         """A row that lacks one of these can still be imitated."""
-        places = dict.fromkeys((self.reward, *self.costs, *self.infos.values()))
+        places = dict.fromkeys((self.reward, *self.costs, *self.excesses, *self.infos.values()))
         essential = self.essential
         return [place for place in places if place is not None and place not in essential]
 
@@ -68,6 +69,7 @@ def find(table: Table, spaces: Spaces, costs: Sequence[Cost]) -> Layout:
         done=table.find("done"),
         reward=table.find("reward"),
         costs=[table.find(f"cost.{cost.name}") for cost in costs],
+        excesses=[None if cost.of == "sum" else table.find(f"excess.{cost.name}") for cost in costs],
         infos={key: place for key, place in infos.items() if place is not None},
         episode=_first_of(table, _EPISODE_NAMES),
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tether.envs.costs import Cost
 from tether.errors import TetherError
 from tether.experience.steps import Steps
 from tether.spaces import Spaces, port_names
@@ -25,14 +26,15 @@ def checked(given: str | os.PathLike) -> Path:
     return path
 
 
-def write(path: Path, steps: Steps, spaces: Spaces, costs: Sequence[str]) -> None:
+def write(path: Path, steps: Steps, spaces: Spaces, costs: Sequence[Cost]) -> None:
     """Each name starts with a word of ours, so no key of the user's can be taken for a spreadsheet's formula."""
+    cost_names = [f"cost.{cost.name}" if cost.of == "sum" else f"excess.{cost.name}" for cost in costs]
     arrays = {
         "episode": steps.starts.cumsum(),
         **dict(zip(port_names("observation", spaces.observation), steps.observation.parts, strict=True)),
         **({"mask": steps.observation.mask} if spaces.masked else {}),
         **dict(zip(port_names("action", spaces.actions.leaves), steps.action, strict=True)),
-        **dict(zip(["reward", *(f"cost.{name}" for name in costs)], steps.signals.T, strict=True)),
+        **dict(zip(["reward", *cost_names], steps.signals.T, strict=True)),
         "terminated": steps.terminated,
         "truncated": steps.truncated,
         **dict(zip(port_names("next_observation", spaces.observation), steps.next_observation.parts, strict=True)),
