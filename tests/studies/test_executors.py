@@ -182,6 +182,18 @@ def test_a_job_whose_time_is_up_saves_and_is_requeued(slurm, tmp_path):
     assert metrics.read_text().splitlines()[0] == first_line
 
 
+def test_a_controller_is_found_though_making_the_simulator_changes_folder(tmp_path, monkeypatch):
+    def make():
+        os.chdir(tmp_path / "build")
+        return toys.Drift()
+
+    (tmp_path / "build").mkdir()
+    (tmp_path / "steering.py").write_text("def steer(obs):\n    return -obs")
+    monkeypatch.chdir(tmp_path)
+    (plan,) = design.checked({"env": make, "algo": "a2c"}, [{"start_from": "steering.py:steer"}])
+    assert plan.start_from == f"{tmp_path / 'steering.py'}:steer" and Path.cwd() == tmp_path
+
+
 @pytest.mark.slow
 def test_paths_mean_what_they_did_though_the_simulator_changes_folder(tmp_path, monkeypatch):
     source = "import os, toys\nos.chdir('build')\nclass Plant(toys.Bandit):\n    def __init__(self, length):\n"

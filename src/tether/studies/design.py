@@ -19,9 +19,9 @@ from tether import settings
 from tether.envs import working_folder
 from tether.errors import TetherError
 from tether.limits import notation
-from tether.runs import starts
+from tether.runs import controllers, starts
 from tether.runs.arguments import check_words
-from tether.storage import config
+from tether.storage import config, logs_files
 from tether.storage.argument_labels import labelled
 from tether.training.plan import Plan
 from tether.training.setup import set_up, shapes_of
@@ -89,7 +89,13 @@ def changed(table: Table, changes: Table) -> Table:
             table[family][name] = value
         else:
             table[key] = value
-    return table
+    return anchored(table)
+
+
+def anchored(table: Table) -> Table:
+    """With paths to the controller and the logs that lead to the same place after a simulator has changed folder."""
+    anchors = {"start_from": controllers.anchored, "logs": logs_files.anchored}
+    return table | {name: anchor(table[name]) for name, anchor in anchors.items() if name in table}
 
 
 def _limit(name: str, entry: Table, value: Any) -> Table:

@@ -18,7 +18,7 @@ from tether.runs import controllers, stored
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.panels import Lines, watched_panel
 from tether.runs.screen import escaped, tell
-from tether.storage import folder, logs_files, study_file
+from tether.storage import folder, study_file
 from tether.storage.files import writing
 from tether.storage.study_file import StudyFile
 from tether.studies import design, jobs, risk
@@ -88,8 +88,8 @@ class Site(NamedTuple):
 
 def portable(table: design.Table) -> design.Table:
     """With paths that lead to the same place from any working folder."""
-    anchors = {"start_from": controllers.anchored, "logs": logs_files.anchored, "env": _anchored_env}
-    return table | {name: anchor(table[name]) for name, anchor in anchors.items() if name in table}
+    table = design.anchored(table)
+    return table | {"env": _anchored_env(table["env"])} if "env" in table else table
 
 
 def identified(kind: str, table: design.Table, vary: Mapping[str, Any]) -> StudyFile:
