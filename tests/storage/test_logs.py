@@ -225,3 +225,9 @@ def test_a_minari_dataset_by_object_id_or_folder(tmp_path, monkeypatch):
         found = np.hstack([*steps.observation.parts, *steps.action, steps.signals, *steps.next_observation.parts])
         np.testing.assert_allclose(found, rows, rtol=1e-6)
         assert followed.all() and steps.truncated.sum() == 2
+
+    metadata = tmp_path / "plant/pi-v0/data/metadata.json"
+    metadata.write_text(metadata.read_text().replace('"action_space"', '"other_space"'))
+    for given in "plant/pi-v0", tmp_path / "plant" / "pi-v0":
+        with pytest.raises(tether.TetherError, match="would run the code that it names"):
+            read(given, Loaded, [])

@@ -134,13 +134,13 @@ def test_settings_that_the_search_did_not_write_are_never_replaced(tmp_path):
         file.require_own_settings(tmp_path)
 
 
-def test_a_grid_shares_the_risk_and_numbers_its_text(tether_command, tmp_path):
+def test_a_grid_judges_each_plant_and_numbers_its_text(tether_command, tmp_path):
     words = "eval --env toys:Counter --env-arg length=1 --env-arg cost=0 --limit cost=0 --json"
     grid = "--vary", "ending=terminated,truncated", "--out", tmp_path / "a.html"
     status, output, errors = tether_command(*words.split(), *grid, "--controller", f"{controllers.__file__}:idle")
     cells = json.loads(output)
     assert status == 0 and [cell["env_args"]["ending"] for cell in cells] == ["value 1", "value 2"]
-    assert cells[0]["episodes"] == math.ceil(math.log(0.025, 0.99))
+    assert cells[0]["episodes"] == math.ceil(math.log(0.05, 0.99))
     assert "truncated" not in output + errors + (tmp_path / "a.html").read_text()
 
 

@@ -19,7 +19,7 @@ _VALUES = {
     "--video": r".+\.(mp4|gif)",
     "--env": ENV_NAME.pattern,
 }
-_PAIRED = ("--env-arg", "--limit", "--cost")
+_PAIRED = ("--env-arg", "--limit", "--cost", "--worst-case")
 # Tried where a command has no flag of the name.
 _OTHER_NAMES = {
     "--limit": ["--limits"],

@@ -1,6 +1,7 @@
 """Opens a log as a table: a CSV file, an .npz file or a Minari dataset."""
 
 import os
+import json
 import re
 import zipfile
 import zlib
@@ -83,7 +84,14 @@ def _stored_dataset(path: Path) -> Any:
         raise TetherError(f"{path} is a folder, and not a Minari dataset. Name a .csv or an .npz file.")
     minari = import_extra("minari", "minari")
     try:
-        return minari.MinariDataset(folder) if folder else minari.load_dataset(path.as_posix())
+        folder = folder or minari.storage.get_dataset_path(path.as_posix()) / "data"
+        # Minari finds a missing space by making the dataset's environment, which runs whatever code that names.
+        if not {"observation_space", "action_space"} <= set(json.loads((folder / "metadata.json").read_bytes())):
+            raise TetherError(
+                f"the Minari dataset {path} does not state its spaces, so opening it would run the code that it names. "
+                "If you trust it, open it with minari.load_dataset, and pass the dataset as logs."
+            )
+        return minari.MinariDataset(folder)
     except (ValueError, OSError, ImportError) as error:
         raise TetherError(f"cannot open the Minari dataset {path}: {error}") from error
 

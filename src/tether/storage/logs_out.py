@@ -21,7 +21,7 @@ def checked(given: str | os.PathLike) -> Path:
     if path.suffix.lower() not in (".csv", ".npz"):
         raise TetherError(f"cannot tell what kind of log {path} is. End its name in .csv or .npz.")
     require_writable(path)
-    if path.exists():
+    if os.path.lexists(path):
         raise TetherError(f"{path} exists already, and a log is never overwritten. Remove it, or choose another name.")
     return path
 

@@ -56,15 +56,11 @@ class Grid:
                 contextlib.closing(adapt(env, {**arguments, **changes}, (), options.simulator)) as made,
             ):
                 entered(controller, made, options.sample)
-        # Any of the verdicts may be relied on, so they share the risk of a false `met`.
-        share = 1 / (len(variants) * max(len(limits), 1))
         cells = []
         for place, (changes, name) in enumerate(zip(variants, named, strict=True), 1):
             tell(f"judging {place} of {len(variants)}: {design.label(name)}")
             with working_folder.kept(), design.blaming(name):
-                evaluation = measure(
-                    controller, env, limits, {**arguments, **changes}, options, against, risk_share=share
-                )
+                evaluation = measure(controller, env, limits, {**arguments, **changes}, options, against)
             cells.append((name, evaluation))
         return Grid(cells, limits, [key for key, values in vary.items() if any(map(needs_label, values))])
 
