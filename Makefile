@@ -43,7 +43,7 @@ lint: .venv/dev
 learning: .venv/box2d
 	$(BIN)/python -m benchmarks.scores --again default classic spaces tabular processes
 
-# Every suite of scores; runs that today's source has made are skipped.
+# Every suite of scores; runs whose results are stored are skipped.
 scores: .venv/plants
 	$(BIN)/python -m benchmarks.scores
 

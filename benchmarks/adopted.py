@@ -67,7 +67,8 @@ def main():
         "against": against.status,
     }
     records.drop("adopted", lambda _: True)
-    records.append("adopted", result | records.circumstances())
+    result |= records.circumstances()
+    records.append("adopted", result)
     rows = [
         [who, f"{earned:.0f}", f"{crashes:.2%}", status]
         for who, (earned, crashes, status) in {"The model": result["before"], "Improved": result["after"]}.items()
@@ -77,7 +78,7 @@ def main():
         f"{result['theirs']:.2f}; no episode differs by more than {result['largest_gap']:.1g}. "
         f"The run's own comparison says `{against.status}`."
     )
-    records.publish("adopted", f"{words}\n\n{records.table(['', 'Return', 'Crashes', 'Verdict'], rows)}")
+    records.publish("adopted", f"{words}\n\n{records.table(['', 'Return', 'Crashes', 'Verdict'], rows)}", [result])
 
 
 if __name__ == "__main__":

@@ -64,5 +64,6 @@ if __name__ == "__main__":
             rows.append([type(rule).__name__, machines, int(number), f"{size / 1e6:.2f}", f"{seconds * 1e3:.0f}"])
     header = ["Rule", "Machines", "Exchanges per update", "MB per update", "Estimated ms"]
     records.drop("exchanges", lambda _: True)
-    records.append("exchanges", {"rows": rows, **records.circumstances()})
-    records.publish("exchanges", records.table(header, rows))
+    result = {"rows": rows, **records.circumstances()}
+    records.append("exchanges", result)
+    records.publish("exchanges", records.table(header, rows), [result])

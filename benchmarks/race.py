@@ -1,8 +1,8 @@
 """Times Tether and its peers, each with its defaults and one core, from launch to a stated return.
 
-    python -m benchmarks.race [--tables] [--seeds N ...] [CONTENDER ...]
+    python -m benchmarks.race [--again | --tables] [--seeds N ...] [CONTENDER ...]
 
-Each result is kept as it ends. A peer's run that is stored is skipped, and so is one of Tether's that is not stale.
+Each result is kept as it ends. A run whose result is stored is skipped, unless `--again` is given.
 """
 
 import argparse
@@ -45,11 +45,12 @@ def main():
         "contenders", nargs="*", metavar="CONTENDER", help=f"of {', '.join(CONTENDERS)}; all by default"
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--again", action="store_true", help="run those too whose results are stored")
     parser.add_argument("--tables", action="store_true", help="only write the table")
     given = parser.parse_args()
     if unknown := set(given.contenders) - set(CONTENDERS):
         parser.error(f"no such contender: {', '.join(unknown)}")
-    done = [result["run"] for result in records.read("race") if not records.is_stale(result)]
+    done = [] if given.again else [result["run"] for result in records.read("race")]
     commands = [
         [
             python_of("peers") if name.startswith("sb") else sys.executable,

@@ -2,8 +2,7 @@
 
     python -m benchmarks.scores [SUITE ...] [--again | --tables]
 
-Each result is kept as it ends. A run is skipped if its result was made by today's source, unless `--again` is given.
-Those that other source made are listed as stale, and are replaced as they are run again.
+Each result is kept as it ends. A run whose result is stored is skipped, unless `--again` is given.
 """
 
 import argparse
@@ -18,24 +17,19 @@ from benchmarks.suites import SUITES
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; all by default")
-    parser.add_argument("--again", action="store_true", help="run those too whose results are fresh")
+    parser.add_argument("--again", action="store_true", help="run those too whose results are stored")
     parser.add_argument("--tables", action="store_true", help="only write the tables, from the stored results")
     given = parser.parse_args()
     suites = given.suites or list(SUITES)
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     runs = list({json.dumps(run): run for suite in suites for row in SUITES[suite] for run in row.runs}.values())
-    stored = [result for result in records.read("scores") if result["asked"] in runs]
-    fresh = [result["asked"] for result in stored if not records.is_stale(result)]
-    wanted = [] if given.tables else [run for run in runs if given.again or run not in fresh]
+    stored = [result["asked"] for result in records.read("scores")]
+    wanted = [] if given.tables else [run for run in runs if given.again or run not in stored]
     commands = [[sys.executable, "-m", "benchmarks.score_one", json.dumps(run)] for run in wanted]
     on_each_core(commands, "scores", "asked")
     passed = [score_tables.publish(suite) for suite in suites]
     headline.publish()
-    records.mark_stale()
-    for result in records.read("scores"):
-        if result["asked"] in runs and records.is_stale(result):
-            print(f"stale, from {result['commit']}: {json.dumps(result['asked'])}", file=sys.stderr)
     return 0 if all(passed) else 1
 
 

@@ -31,5 +31,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         rows = [[name, *measure(*policy, Path(scratch))] for name, policy in _POLICIES.items()]
     records.drop("shipping", lambda _: True)
-    records.append("shipping", {"rows": rows, **records.circumstances()})
-    records.publish("shipping", records.table(["Policy", "Flash, bytes", "Stack, bytes", "µs a step"], rows))
+    result = {"rows": rows, **records.circumstances()}
+    records.append("shipping", result)
+    records.publish("shipping", records.table(["Policy", "Flash, bytes", "Stack, bytes", "µs a step"], rows), [result])
