@@ -98,12 +98,9 @@ COMPARED = None, "sac"
 ABLATIONS = {
     "The defaults": {},
     "One critic": {"critics": 1},
-    "Plain squared errors": {"weigh_errors": False},
     "One round an update": {"rounds": 1},
     "Fresh noise at each step": {"noise_correlation": 0},
-    "No lag": {"lag": False},
     "Uniform replay": {"recency": 1},
-    "Recency in full from the start": {"span_episodes": False},
     "One-step returns throughout": {"return_steps": 1},
     "Three-step returns throughout": {"return_steps": 3},
     "No penalty on saturation": {"saturation_penalty": 0},

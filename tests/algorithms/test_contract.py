@@ -135,7 +135,7 @@ def test_a_plan_has_a_value_for_all_that_was_left_to_the_spaces(name, actions):
         (tether.PPO, {"optimiser": "rmsprop", "learning_rate": 0, "gae_lambda": 0}),
         (
             tether.ReplayTRPO,
-            {"critic_learning_rate": 0, "target_rate": 1, "return_steps": 7, "actor_follows": "critic"},
+            {"critic_learning_rate": 0, "target_rate": 1, "return_steps": 7},
         ),
     ],
 )
@@ -187,7 +187,8 @@ def test_ppo_takes_soap_only_for_choices_made_from_vectors():
 def test_no_rate_is_made_up_for_an_optax_transformation():
     rule = tether.ReplayTRPO(critic_optimiser=optax.sgd(0.1))
     settled = resolved(rule, dials(1)).algorithm
-    assert settled.critic_learning_rate is None and settled.weigh_errors is False
+    assert settled.critic_learning_rate is None
+    assert resolved(tether.PPO(optimiser=optax.sgd(0.1)), dials(1)).algorithm.learning_rate is None
 
 
 @pytest.mark.parametrize(("sample", "correlated"), [(None, True), (True, False)])

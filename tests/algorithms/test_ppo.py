@@ -64,7 +64,7 @@ def by_hand(rule, actions, rewards):
         reach = rule.value_clip or np.inf
         counted = abs(targets - value) >= abs(targets - np.clip(value, -reach, reach))
         slope = np.append(by_logits, rule.value_weight * 2 * (counted * (targets - value)).mean())
-        for part in np.split(slope, [2]) if rule.apart else [slope]:
+        for part in np.split(slope, [2]):
             part *= min(1, (rule.max_grad_norm or np.inf) / max(np.linalg.norm(part), 1e-30))
         if rule.optimiser == "rmsprop":
             power = 0.99 * power + 0.01 * slope**2
@@ -80,7 +80,6 @@ def by_hand(rule, actions, rewards):
         {"value_clip": 0.4, "entropy_weight": 0.5},
         {"recompute_advantages": True, "clip": 0.1},
         {"max_grad_norm": 0.3},
-        {"max_grad_norm": 0.3, "apart": False},
         {"normalise_advantages": True},
         {"normalise_values": True},
         {"optimiser": "rmsprop"},

@@ -15,9 +15,9 @@ from tether.envs.describe import describe
 from tether.spaces import Observation
 
 
-def made(states, signals=1, count=1, doubts=True, hidden=()):
+def made(states, signals=1, count=1, weighted=True, hidden=()):
     problem = Problem(describe(states, spaces.Discrete(2)), SMALL, signals, 1, 1)
-    return q_critics.create("Rule", np.random.default_rng(0), problem, hidden, count, doubts=doubts)
+    return q_critics.create("Rule", np.random.default_rng(0), problem, hidden, count, "adam" if weighted else "sgd")
 
 
 def fitted(critic, states, targets, rate):
@@ -29,7 +29,7 @@ def fitted(critic, states, targets, rate):
     state = optimiser.init(critic)
     for pace in 1, 1, 0.3, 0.1, 0.01:
         critic, state = descend(critic, state, pace)
-    return critic
+    return critic[0]
 
 
 @pytest.mark.parametrize(("wariness", "rewards"), [(0, [2, 16 / 3]), (0.5, [1.5, 11 / 3]), (1, [1, 2])])
@@ -48,10 +48,10 @@ def test_weighing_keeps_the_mean_of_a_rare_loss_and_learns_its_variance():
     states = rng.integers(3, size=(400, 256))
     falls = rng.random(states.shape) < chances[states]
     critic = fitted(made(spaces.Discrete(3)), states, -1.0 * falls[..., None], 0.02)
-    q, log_doubt = (output[:, 0, 0] for output in critic.with_doubt(Observation((np.arange(3),)), None))
+    q, log_variance = (output[:, 0, 0] for output in critic.with_log_variance(Observation((np.arange(3),)), None))
     seen = np.array([falls[states == state].mean() for state in range(3)])
     np.testing.assert_allclose(q, -seen, rtol=0.05)
-    np.testing.assert_allclose(np.exp(log_doubt), seen * (1 - seen), rtol=0.15)
+    np.testing.assert_allclose(np.exp(log_variance), seen * (1 - seen), rtol=0.15)
 
 
 def test_a_critic_too_small_for_all_states_serves_those_that_can_be_predicted():
@@ -60,8 +60,8 @@ def test_a_critic_too_small_for_all_states_serves_those_that_can_be_predicted():
     x = rng.choice(np.float32([-1, 0, 1]), (400, 256, 1), p=[0.45, 0.45, 0.1])
     targets = np.where(x == 1, 3 + 6 * rng.standard_normal(x.shape), 0)
     misses = []
-    for doubts in False, True:
-        critic = fitted(made(spaces.Box(-1, 1, (1,)), doubts=doubts), x, targets, 0.03)
+    for weighted in False, True:
+        critic = fitted(made(spaces.Box(-1, 1, (1,)), weighted=weighted), x, targets, 0.03)
         misses.append(np.abs(critic(Observation((np.float32([[-1], [0]]),)))[:, 0, 0]).max())
     least_squares = np.polyval(np.polyfit(x.ravel(), targets.ravel(), 1), 0)
     assert misses[0] == pytest.approx(least_squares, rel=0.1) and misses[1] < misses[0] / 2
@@ -76,10 +76,10 @@ def test_a_long_wait_for_the_first_reward_does_not_freeze_the_critic():
         targets = np.float32(pay * (states == 2))[..., None]
         batches = q_critics.Batch(Observation((states,)), np.zeros_like(targets), targets)
         critic, state, _ = descend(critic, state, batches)
-    np.testing.assert_allclose(critic(Observation((np.arange(3),)))[:, 0, 0], [0, 0, 1], atol=0.05)
+    np.testing.assert_allclose(critic[0](Observation((np.arange(3),)))[:, 0, 0], [0, 0, 1], atol=0.05)
 
 
 def test_a_cost_with_no_error_left_weighs_no_more_than_the_reward():
-    log_doubt = jnp.log(jnp.array([[0.01, 1e-9]] * 4))
-    reward, cost = jax.grad(lambda errors: q_critics.weighed(errors, log_doubt).sum())(jnp.zeros((4, 2)))[0].tolist()
+    log_variance = jnp.log(jnp.array([[0.01, 1e-9]] * 4))
+    reward, cost = jax.grad(lambda errors: q_critics.weighed(errors, log_variance).sum())(jnp.zeros((4, 2)))[0].tolist()
     assert cost == pytest.approx(reward, rel=0.15)

@@ -95,7 +95,7 @@ def test_the_v_critic_corrects_for_exploration_as_far_as_truncated_ratios_do():
     np.testing.assert_allclose(learned_values(rule, 16_000)[:, 0], expected, atol=0.15)
 
 
-@pytest.mark.parametrize("kind", [{}, {"critics": 1, "weigh_errors": False}], ids=["usual", "plain"])
+@pytest.mark.parametrize("kind", [{}, {"critics": 1}], ids=["two critics", "one"])
 @pytest.mark.slow
 def test_replay_trpos_critics_converge_to_dynamic_programming(kind):
     rule = tether.ReplayTRPO(random_steps=10**6, actor_batch=8, buffer_size=20_000, **STILL, **kind)
@@ -218,11 +218,8 @@ def test_returns_are_long_only_early_and_only_where_one_action_matters_little():
     assert [steps(0.001, progress) for progress in (0.25, 0.5, 0.6, 1)] == [3, 2, 1, 1]
 
 
-@pytest.mark.parametrize("follows", ["target", "critic"])
-def test_replay_trpos_actor_climbs_the_critic_that_it_is_told_to(follows):
-    rule = tether.ReplayTRPO(
-        rollout=8, random_steps=0, critic_hidden=(8,), critic_steps=1, target_rate=0.01, actor_follows=follows
-    )
+def test_replay_trpos_actor_climbs_the_critics_and_not_their_targets():
+    rule = tether.ReplayTRPO(rollout=8, random_steps=0, critic_hidden=(8,), critic_steps=1, target_rate=0.01)
     learner, rollout = setting(Bandit, dataclasses.replace(rule, buffer_size=64))
 
     def preferring(bias):
@@ -231,7 +228,7 @@ def test_replay_trpos_actor_climbs_the_critic_that_it_is_told_to(follows):
     state = learner.rule._replace(target=preferring([1, 0]), critic=preferring([0, 1]))
     actor = update(rule, learner, rollout, state=state)[0].controller.actor
     chances = actor(Observation((np.zeros((1, 1), np.float32),))).chances[0, 0]
-    assert chances[int(follows == "critic")] > 0.6
+    assert chances[1] > 0.6
 
 
 @pytest.mark.parametrize("continuous", [True, False])
@@ -245,7 +242,7 @@ def test_replay_trpos_update_on_a_flat_critic_is_the_one_worked_by_hand(continuo
     state = eqx.tree_at(lambda x: x.explorer.controller.actor.head.bias, learner.rule, np.float32([0.6, -0.8]))
     level = jax.tree.map(np.zeros_like, state.critic)
     state = state._replace(critic=level, target=shaken(level))
-    after, report = update(dataclasses.replace(rule, actor_follows="critic"), learner, rollout, 0.75, state)
+    after, report = update(rule, learner, rollout, 0.75, state)
     # A quarter of the run is left.
     np.testing.assert_allclose(flat(after.target), 0.75 * flat(state.target), rtol=1e-5)
     assert report.step.max_kl == pytest.approx(0.01)

@@ -1,7 +1,7 @@
 """A short seeded run of each algorithm gives the figures in `traces.json`.
 
 This tells a change of behaviour from a change of text. While it passes, the stored benchmark results still describe how
-Tether learns. After a deliberate change, run this file as a script to record new traces, and measure the benchmarks again.
+Tether learns. After a deliberate change, run this file to record new traces, and measure the benchmarks again.
 """
 
 import json

@@ -72,7 +72,7 @@ def test_a_limit_that_cannot_be_lifted_or_is_none_is_named():
 @pytest.mark.parametrize("name", ["Pendulum-v1", "gymnasium:Pendulum-v1"])
 def test_a_run_from_when_the_setting_only_shortened_keeps_its_episodes(name, tmp_path, tether_command):
     settings = quick(name, max_episode_steps=200, out=tmp_path, steps=64).folder / "config.toml"
-    settings.write_text(settings.read_text().replace("version = 2", "version = 1").replace("= 200", "= 500"))
+    settings.write_text(settings.read_text().replace("version = 3", "version = 1").replace("= 200", "= 500"))
     with pytest.warns(UserWarning, match="does not lengthen"):
         assert {line["episode_length"] for line in tether.resume(tmp_path, steps=1024).metrics} == {None, 200}
     for flags, steps in (((), 200), (("--max-episode-steps", 300), 300)):

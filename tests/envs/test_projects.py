@@ -165,7 +165,7 @@ def test_a_project_that_is_moved_or_copied_uses_its_own_files(carry, name, old, 
     monkeypatch.chdir(tmp_path / "first")
     settings = quick(f"{name}:Boiler", out="runs/a").folder / "config.toml"
     if old:
-        settings.write_text(re.sub(r"(?s)\[project].*", "", settings.read_text()).replace("version = 2", "version = 1"))
+        settings.write_text(re.sub(r"(?s)\[project].*", "", settings.read_text()).replace("version = 3", "version = 1"))
     monkeypatch.chdir(tmp_path)
     carry(tmp_path / "first", tmp_path / "second")
     (tmp_path / "second/envs/physics.py").write_text("HEAT = 20")

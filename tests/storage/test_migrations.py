@@ -1,8 +1,10 @@
 """Runs in each earlier format, for every rule and way of enforcing.
 
-Beside each, `expected.json` has what the Tether that wrote it did: its actions, and its metrics on resuming.
+Beside each, `expected.json` has what the Tether that wrote it did: its actions on some observations.
 """
 
+import contextlib
+import dataclasses
 import json
 import re
 import shutil
@@ -14,17 +16,18 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-import tomli_w
 from bench import flat, quick
 from toys import Drift
 
 import tether
 from tether.algorithms.catalogue import RULES
 from tether.limits.catalogue import WAYS
-from tether.storage import config
-from tether.training.plan import Plan
+from tether.storage import checkpoint, config, schema, trees
+from tether.training.setup import set_up
+from tether.training.state import first_state
 
 SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("samples/*/*/expected.json"))
+pytestmark = pytest.mark.filterwarnings("ignore:the setting .* no longer exists")
 
 
 def test_the_samples_cover_the_rules_and_ways_of_the_first_release():
@@ -42,24 +45,67 @@ def test_an_old_run_acts_alike_reports_exports_and_resumes(sample, tmp_path, tet
     assert tether_command("report", run)[0] == tether_command("export", run, "--onnx", tmp_path / "x.onnx")[0] == 0
 
     again = {"algorithm": tether.PPO(optimiser=optax.adamw(0.01))} if "optax" in sample.name else {}
-    lines = tether.resume(run, steps=80, **again).metrics
-    assert [line["update"] for line in lines] == [1, 2, 3, 4, 5]
-    # Version 1 steered by other estimates, so under limits only the first rollout is the same. Without, every figure
-    # is, and those of the second update show that the optimisers' averages came through.
-    steered_otherwise = sample.parent.name == "version-1" and "enforce" in (sample / "config.toml").read_text()
-    for line, had in zip(lines[3:], expected["resumed"][: 1 if steered_otherwise else 2], strict=False):
-        names = ["steps", "episodes"] if steered_otherwise else had
-        for name in names:
-            assert line[name] == had[name] or np.allclose(line[name], had[name], rtol=2e-3, atol=1e-6), name
-    assert [line["update"] for line in tether.resume(run, steps=96, **again).metrics][-1] == 6
+    before = [json.loads(line) for line in (sample / "metrics.jsonl").read_text().splitlines()]
+    lines = tether.resume(run, steps=before[-1]["steps"] + 32, **again).metrics
+    assert lines[:3] == before and [line["update"] for line in lines] == [1, 2, 3, 4, 5]
+    # It goes on with today's learner. But the first new rollout is played by the stored policy, as it was then.
+    for had in expected.get("resumed", [])[:1]:
+        assert (lines[3]["steps"], lines[3]["episodes"]) == (had["steps"], had["episodes"])
+    assert tether.resume(run, steps=before[-1]["steps"] + 48, **again).metrics[-1]["update"] == 6
 
 
-@pytest.mark.parametrize(("rule", "gained"), [(tether.PPO(), "apart"), (tether.ReplayTRPO(), "lag")])
-def test_a_runs_settings_that_lack_a_later_one_keep_the_learner_that_they_had(rule, gained, tmp_path):
-    table = config.to_table(Plan("Pendulum-v1", rule))
-    for left_out, expected in ([gained], False), ([gained, "gamma"], True):
-        (tmp_path / "x.toml").write_text(tomli_w.dumps({name: table[name] for name in table if name not in left_out}))
-        assert getattr(config.to_plan(config.read(tmp_path / "x.toml")).algorithm, gained) is expected
+def newest_checkpoint(run):
+    return safetensors.numpy.load_file(max(run.glob("checkpoints/*")))
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_no_array_of_an_old_checkpoint_is_lost_or_renamed(sample, tmp_path):
+    run = shutil.copytree(sample, tmp_path / "run")
+    table = config.read(run / config.NAME) | ({"optimiser": optax.adamw(0.01)} if "optax" in sample.name else {})
+    plan = config.to_plan({name: value for name, value in table.items() if name != "start_from"})
+    with contextlib.closing(plan.environment()) as environment:
+        setup = set_up(plan.resolved(environment), environment)
+        state = checkpoint.load(max(run.glob("checkpoints/*")), first_state(setup))
+    stored, loaded = newest_checkpoint(sample), trees.named(state.learner, "learner")
+    if sample.parent.name == "version-3" and "old-switches" not in sample.name:
+        assert loaded.keys() == {name for name in stored if name.startswith("learner.")}
+    # Where a learner gained a critic or a head, only the averages of the critics' optimiser start afresh.
+    gained = sample.name == "replay-trpo-old-switches" or ("replay" in sample.name and "3" not in sample.parent.name)
+    # Early versions kept a variance and the budget in other forms, and a buffer is padded with empty rows.
+    changed = r"variance|verdict_steps|\.buffer\." + (r"|critic_optimiser" if gained else "")
+    for name, array in stored.items():
+        if name.startswith("learner.") and not re.search(changed, name):
+            assert any(np.array_equal(array, found) for found in loaded.values()), name
+
+
+def test_a_settings_file_that_names_a_removed_setting_opens_and_says_if_that_matters(tmp_path):
+    file = tmp_path / "x.toml"
+    file.write_text('env = "Pendulum-v1"\nalgo = "replay-trpo"\nlag = false\nspan_episodes = true\nmax_kl = 0.2')
+    with pytest.warns(UserWarning, match="lag = False is ignored") as warned:
+        assert config.to_plan(config.read(file)).algorithm == tether.ReplayTRPO(max_kl=0.2)
+    assert len(warned) == 1
+
+
+def test_a_field_that_is_renamed_in_the_code_keeps_its_name_on_disk(monkeypatch):
+    class Renamed(NamedTuple):
+        count: np.ndarray
+
+    Renamed.__module__ = "tether.somewhere"
+    with pytest.raises(NotImplementedError, match="has no stored name"):
+        trees.named(Renamed(np.ones(1)))
+    monkeypatch.setitem(schema.STORED_NAMES, Renamed, {"count": "total"})
+    assert trees.named([Renamed(np.ones(1))], "moments") == {"moments.0.total": 1}
+    assert trees.filled(Renamed(np.zeros(1)), {"total": np.ones(1)}).count == 1
+
+
+@pytest.mark.parametrize("kind", schema.STORED_NAMES, ids=lambda kind: kind.__name__)
+def test_the_schema_names_each_stored_field_once(kind):
+    if dataclasses.is_dataclass(kind):
+        fields = [field.name for field in dataclasses.fields(kind) if not field.metadata.get("static")]
+    else:
+        fields = kind._fields
+    names = schema.STORED_NAMES[kind]
+    assert names.keys() == set(fields) and len(set(names.values())) == len(names)
 
 
 @pytest.mark.parametrize("optimiser", ["adam", "rmsprop", "soap", optax.adamw(0.01)], ids=range(4))

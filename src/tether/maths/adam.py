@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba 2015). Its state is stored in checkpoints, so its form must be ours and not a library's."""
+"""Adam (Kingma and Ba 2015), for one flat array of weights."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,25 +11,25 @@ import optax
 from jaxtyping import Array
 
 
-class _State(NamedTuple):
+class AdamState(NamedTuple):
     steps: Array
-    momentum: Array | None
-    power: Array
+    first_moment: Array | None
+    second_moment: Array
 
 
 def scale_by_adam(momentum_decay: float, power_decay: float, epsilon: float) -> optax.GradientTransformation:
     """For one flat array of weights. With no momentum it is RMSprop."""
 
-    def init(weights: Any) -> _State:
-        return _State(jnp.int32(0), jnp.zeros_like(weights) if momentum_decay else None, jnp.zeros_like(weights))
+    def init(weights: Any) -> AdamState:
+        return AdamState(jnp.int32(0), jnp.zeros_like(weights) if momentum_decay else None, jnp.zeros_like(weights))
 
-    def update(gradient: Any, state: Any, weights: Any = None) -> tuple[Array, _State]:
+    def update(gradient: Any, state: Any, weights: Any = None) -> tuple[Array, AdamState]:
         steps, momentum, move = state.steps + 1, None, gradient
-        power = (1 - power_decay) * gradient**2 + power_decay * state.power
+        power = (1 - power_decay) * gradient**2 + power_decay * state.second_moment
         if momentum_decay:
-            momentum = (1 - momentum_decay) * gradient + momentum_decay * state.momentum
+            momentum = (1 - momentum_decay) * gradient + momentum_decay * state.first_moment
             move = momentum / (1 - momentum_decay**steps)
-        return move / (jnp.sqrt(power / (1 - power_decay**steps)) + epsilon), _State(steps, momentum, power)
+        return move / (jnp.sqrt(power / (1 - power_decay**steps)) + epsilon), AdamState(steps, momentum, power)
 
     return optax.GradientTransformation(init, update)
 

@@ -12,34 +12,34 @@ from jaxtyping import Array
 _LONGEST_SIDE = 512
 
 
-class _Side(NamedTuple):
+class AxisStatistics(NamedTuple):
     covariance: Array
     basis: Array
 
 
-class _Slot(NamedTuple):
-    momentum: Array
-    power: Array
-    rows: _Side | None
-    columns: _Side | None
+class MatrixState(NamedTuple):
+    first_moment: Array
+    second_moment: Array
+    rows: AxisStatistics | None
+    columns: AxisStatistics | None
 
 
-class _State(NamedTuple):
+class SoapState(NamedTuple):
     steps: Array
-    slots: list[_Slot]
+    matrices: list[MatrixState]
 
 
-def _rotate(slot: _Slot, matrix: Array) -> Array:
+def _rotate(slot: MatrixState, matrix: Array) -> Array:
     matrix = slot.rows.basis.T @ matrix if slot.rows else matrix
     return matrix @ slot.columns.basis if slot.columns else matrix
 
 
-def _restore(slot: _Slot, matrix: Array) -> Array:
+def _restore(slot: MatrixState, matrix: Array) -> Array:
     matrix = slot.rows.basis @ matrix if slot.rows else matrix
     return matrix @ slot.columns.basis.T if slot.columns else matrix
 
 
-def _realign(slot: _Slot) -> _Slot:
+def _realign(slot: MatrixState) -> MatrixState:
     """Moves to the current eigenvectors, and carries Adam's two averages over to them."""
     momentum, power, rows, columns = slot
     if rows:
@@ -50,52 +50,54 @@ def _realign(slot: _Slot) -> _Slot:
         basis = jnp.linalg.eigh(columns.covariance)[1]
         turn = columns.basis.T @ basis
         momentum, power, columns = momentum @ turn, power @ turn**2, columns._replace(basis=basis)
-    return _Slot(momentum, power, rows, columns)
+    return MatrixState(momentum, power, rows, columns)
 
 
 def scale_by_soap(
     momentum_decay: float = 0.9, power_decay: float = 0.99, realign_period: int = 64, sample_period: int = 4
 ) -> optax.GradientTransformation:
-    def side(weights: Array, axis: int) -> _Side | None:
+    def side(weights: Array, axis: int) -> AxisStatistics | None:
         if weights.ndim != 2 or not 1 < weights.shape[axis] <= _LONGEST_SIDE:
             return None
-        return _Side(jnp.zeros((weights.shape[axis],) * 2), jnp.eye(weights.shape[axis]))
+        return AxisStatistics(jnp.zeros((weights.shape[axis],) * 2), jnp.eye(weights.shape[axis]))
 
-    def init(model: Any) -> _State:
-        slots = [_Slot(jnp.zeros_like(w), jnp.zeros_like(w), side(w, 0), side(w, 1)) for w in jax.tree.leaves(model)]
-        return _State(jnp.int32(0), slots)
+    def init(model: Any) -> SoapState:
+        slots = [
+            MatrixState(jnp.zeros_like(w), jnp.zeros_like(w), side(w, 0), side(w, 1)) for w in jax.tree.leaves(model)
+        ]
+        return SoapState(jnp.int32(0), slots)
 
-    def sample(slot: _Slot, gradient: Array) -> _Slot:
-        def blend(old: _Side, half: Array) -> _Side:
+    def sample(slot: MatrixState, gradient: Array) -> MatrixState:
+        def blend(old: AxisStatistics, half: Array) -> AxisStatistics:
             return old._replace(covariance=power_decay**sample_period * old.covariance + half @ half.T)
 
         rows = blend(slot.rows, gradient) if slot.rows else None
         return slot._replace(rows=rows, columns=blend(slot.columns, gradient.T) if slot.columns else None)
 
-    def update(gradients: Any, state: _State, model: Any = None) -> tuple[Any, _State]:
+    def update(gradients: Any, state: SoapState, model: Any = None) -> tuple[Any, SoapState]:
         leaves, structure = jax.tree.flatten(gradients)
         steps, moves, after = state.steps + 1, [], []
         slots = jax.lax.cond(
-            steps % sample_period == 0, lambda old: list(map(sample, old, leaves)), lambda old: old, state.slots
+            steps % sample_period == 0, lambda old: list(map(sample, old, leaves)), lambda old: old, state.matrices
         )
         slots = jax.lax.cond(steps % realign_period == 0, lambda old: list(map(_realign, old)), lambda old: old, slots)
         for slot, gradient in zip(slots, leaves, strict=True):
             turned = _rotate(slot, gradient)
-            momentum = momentum_decay * slot.momentum + (1 - momentum_decay) * turned
-            power = power_decay * slot.power + (1 - power_decay) * turned**2
+            momentum = momentum_decay * slot.first_moment + (1 - momentum_decay) * turned
+            power = power_decay * slot.second_moment + (1 - power_decay) * turned**2
             move = momentum / (1 - momentum_decay**steps) / (jnp.sqrt(power / (1 - power_decay**steps)) + 1e-8)
             moves.append(_restore(slot, move))
-            after.append(slot._replace(momentum=momentum, power=power))
-        return jax.tree.unflatten(structure, moves), _State(steps, after)
+            after.append(slot._replace(first_moment=momentum, second_moment=power))
+        return jax.tree.unflatten(structure, moves), SoapState(steps, after)
 
     return optax.GradientTransformation(init, update)
 
 
 def divided(state: Any, parts: Sequence[Any]) -> list[Any]:
     """The state of each of a model's `parts`."""
-    slots = iter(state.slots)
-    return [_State(state.steps, [next(slots) for _ in jax.tree.leaves(part)]) for part in parts]
+    slots = iter(state.matrices)
+    return [SoapState(state.steps, [next(slots) for _ in jax.tree.leaves(part)]) for part in parts]
 
 
 def joined(states: Sequence[Any]) -> Any:
-    return _State(states[0].steps, [slot for state in states for slot in state.slots])
+    return SoapState(states[0].steps, [slot for state in states for slot in state.matrices])

@@ -43,13 +43,13 @@ class ReplayCritic(eqx.Module):
     """A critic with layer norm, which keeps bootstrapped values from running away.
 
     It takes continuous `actions` beside the observation, and has a column for each discrete one. With none it is V.
-    One that `doubts` also forecasts the logarithm of its own squared error.
+    One that `predicts_variance` also gives the logarithm of its own expected squared error.
     """
 
     encoder: Encoder
     stack: Stack
     head: Dense
-    doubt: Dense | None
+    variance_head: Dense | None
     columns: int = eqx.field(static=True)
     takes_action: bool = eqx.field(static=True)
 
@@ -61,18 +61,19 @@ class ReplayCritic(eqx.Module):
         signals: int,
         actions: Actions,
         *,
-        doubts: bool = False,
+        predicts_variance: bool = False,
     ) -> None:
         self.encoder, self.columns, self.takes_action = encoder, max(actions.choices, default=1), actions.continuous > 0
         self.stack = Stack(rng, (encoder.size + actions.continuous, *hidden), "relu", layer_norm=True)
         self.head = Dense(rng, self.stack.size, self.columns * signals, 0.0)
-        self.doubt = Dense(rng, self.stack.size, self.columns * signals, 0.0) if doubts else None
+        self.variance_head = Dense(rng, self.stack.size, self.columns * signals, 0.0) if predicts_variance else None
 
     def __call__(self, observation: Observation, action: Array | None = None) -> Float[Array, "*batch column signal"]:
-        return self.with_doubt(observation, action)[0]
+        return self.with_log_variance(observation, action)[0]
 
-    def with_doubt(self, observation: Observation, action: Array | None) -> tuple[Array, Array | None]:
+    def with_log_variance(self, observation: Observation, action: Array | None) -> tuple[Array, Array | None]:
         features = self.encoder(observation)
         features = self.stack(features if action is None else jnp.concatenate([features, action], -1))
         shape = *features.shape[:-1], self.columns, -1
-        return self.head(features).reshape(shape), self.doubt(features).reshape(shape) if self.doubt else None
+        log_variance = self.variance_head(features).reshape(shape) if self.variance_head else None
+        return self.head(features).reshape(shape), log_variance

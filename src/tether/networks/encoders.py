@@ -82,7 +82,7 @@ class _Fixed:
         self.rest = rest
 
 
-class _Custom(eqx.Module):
+class CustomEncoder(eqx.Module):
     trained: Any
     fixed: _Fixed = eqx.field(static=True)
     leaves: tuple[Leaf, ...] = eqx.field(static=True)
@@ -104,7 +104,7 @@ class _Custom(eqx.Module):
 class Encoder(eqx.Module):
     """A user's module takes the leaves that the actor sees; every other leaf gets the encoding of its kind."""
 
-    custom: _Custom | None
+    custom: CustomEncoder | None
     convolutions: tuple[Convolutions | None, ...]
     leaves: tuple[Leaf, ...] = eqx.field(static=True)
     custom_leaves: tuple[int, ...] = eqx.field(static=True)
@@ -119,7 +119,7 @@ class Encoder(eqx.Module):
         if module is not None:
             trained, rest = eqx.partition(module, eqx.is_inexact_array)
             trained = jax.tree.map(lambda array: jnp.array(array, jnp.float32), trained)
-            self.custom = _Custom(trained, _Fixed(rest), tuple(self.leaves[index] for index in visible))
+            self.custom = CustomEncoder(trained, _Fixed(rest), tuple(self.leaves[index] for index in visible))
             self.custom_leaves, size = visible, self.custom.output_size()
         seen = range(len(self.leaves)) if whole else visible
         self.own_leaves = tuple(index for index in seen if index not in self.custom_leaves)

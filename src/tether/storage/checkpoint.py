@@ -6,7 +6,6 @@ import json
 import re
 from pathlib import Path
 
-import jax
 import numpy as np
 import optax
 import safetensors.numpy
@@ -14,14 +13,14 @@ import safetensors.numpy
 from tether.errors import TetherError
 from tether.experience.placement import Placement
 from tether.experience.replay import is_buffer
-from tether.storage import migrations, trees
+from tether.storage import migrations, schema, trees
 from tether.storage.files import checksum, read_arrays, remove, replacing, trusting, writing
 from tether.training.candidates import Candidate
 from tether.training.start import Imitation, Start
 from tether.training.state import Learner, Progress, State
 
 FOLDER = "checkpoints"
-VERSION = 3
+VERSION = 4
 
 
 class Damaged(TetherError):
@@ -41,16 +40,16 @@ def saved_updates(run: Path, rank: int) -> list[int]:
 
 def save(state: State, placement: Placement, run: Path) -> None:
     arrays = {
-        **trees.named(placement.get(state.learner), "learner."),
-        **trees.named(placement.get(state.position), "position."),
-        **trees.named([candidate.controller for candidate in state.candidates], "candidates."),
-        **trees.named(state.start and state.start.controller, "start."),
+        **trees.named(placement.get(state.learner), "learner"),
+        **trees.named(placement.get(state.position), "position"),
+        **trees.named([candidate.controller for candidate in state.candidates], "candidates"),
+        **trees.named(state.start and state.start.controller, "start"),
     }
-    kept = [{**candidate._asdict(), "controller": None} for candidate in state.candidates]
-    counters = {"progress": state.progress._asdict(), "candidates": kept}
+    kept = [schema.to_entries(candidate) | {"controller": None} for candidate in state.candidates]
+    counters = {"progress": schema.to_entries(state.progress), "candidates": kept}
     if start := state.start:
         imitation = start.imitation and dataclasses.asdict(start.imitation)
-        counters["start"] = {**start._asdict(), "controller": None, "imitation": imitation}
+        counters["start"] = schema.to_entries(start) | {"controller": None, "imitation": imitation}
     record = json.dumps({"version": VERSION, "optax": optax.__version__, **counters})
     path = path_of(run, state.progress.updates, placement.rank)
     with writing(path):
@@ -81,7 +80,7 @@ def load(path: Path, like: State) -> State:
         if not any(checksum(arrays, metadata["tether"], forms) == metadata["checksum"] for forms in (True, False)):
             raise ValueError("its checksum is wrong")
         migrations.require_position(arrays, record["version"])
-        progress = Progress(**record["progress"])
+        progress = schema.from_entries(Progress, record["progress"])
         if not path.name.startswith(f"{progress.updates:09d}-"):
             raise ValueError(f"it is that of update {progress.updates}")
     cure = "Resume with the environment and settings that it started with."
@@ -90,28 +89,29 @@ def load(path: Path, like: State) -> State:
         if record.get("optax") != optax.__version__:
             arrays = migrations.across_optax(arrays, like.learner)
         _pad_buffers(arrays, like.learner)
-        learner = trees.filled(like.learner, arrays, "learner.")
-        controllers = trees.filled([like.controller] * len(record["candidates"]), arrays, "candidates.")
+        learner = trees.filled(like.learner, arrays, "learner")
+        controllers = trees.filled([like.controller] * len(record["candidates"]), arrays, "candidates")
         pairs = zip(record["candidates"], controllers, strict=True)
-        candidates = [Candidate(**{**fields, "controller": controller}) for fields, controller in pairs]
+        candidates = [
+            schema.from_entries(Candidate, entries | {"controller": controller}) for entries, controller in pairs
+        ]
         position = {name.removeprefix("position."): x for name, x in arrays.items() if name.startswith("position.")}
         if start := record.get("start"):
             imitation = start["imitation"] and Imitation(**start["imitation"])
-            start = Start(
-                **start | {"controller": trees.filled(like.controller, arrays, "start."), "imitation": imitation}
-            )
+            controller = trees.filled(like.controller, arrays, "start")
+            start = schema.from_entries(Start, start | {"controller": controller, "imitation": imitation})
     return State(learner, learner.rule.explorer, position, candidates, progress, start)
 
 
 def _pad_buffers(arrays: dict[str, np.ndarray], like: Learner) -> None:
     """Gives each buffer's arrays their full length. The zeros take no memory while nothing writes them."""
-    for path, buffer in jax.tree.leaves_with_path(like, is_buffer):
+    for prefix, buffer in trees.nodes(like, "learner", is_buffer):
         if not is_buffer(buffer):
             continue
-        prefix, rows = trees.name_of(path, "learner."), buffer.shape[0]
+        rows = buffer.shape[0]
         filled, cursor = int(arrays[f"{prefix}.filled"]), int(arrays[f"{prefix}.cursor"])
         # Up to version 2 the empty rows were stored too.
-        for name in trees.named(buffer.store, f"{prefix}.store."):
+        for name in trees.named(buffer.store, f"{prefix}.store"):
             stored = arrays[name]
             if filled > rows or len(stored) not in (filled, rows) or (filled < rows and cursor != filled):
                 raise ValueError(f"its buffer had another size than {rows:,} rows")

@@ -25,7 +25,7 @@ from tether.training.default_rule import DEFAULT_RULES, default_rule
 from tether.training.plan import Options, Plan
 
 NAME = "config.toml"
-VERSION = 2
+VERSION = 3
 # A file that opens with its version, as a run's own does, may be the larger: an environment's arguments may be data.
 LARGEST_BYTES, LARGEST_VERSIONED_BYTES = 1 << 20, 1 << 30
 STRUCTURAL = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from", "logs")
@@ -95,6 +95,7 @@ def records_of(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     """`also_known` are names that are no settings, but may be what a mistyped one was meant to be."""
+    table = migrations.without_removed_settings(table)
     kinds = records_of(table)
     undecided = [name for rule in DEFAULT_RULES if "algo" not in table for name in settings.fields(rule)]
     known = [*STRUCTURAL, *undecided, *(name for kind in kinds.values() for name in settings.fields(kind))]

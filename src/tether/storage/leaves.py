@@ -1,6 +1,5 @@
 """The leaves of a space as strict JSON, and reading them back from a file that may say anything."""
 
-import dataclasses
 import functools
 import math
 import operator
@@ -10,6 +9,7 @@ import numpy as np
 
 from tether.envs.describe import DEEPEST, MOST_LEAVES, are_bounds, is_image
 from tether.spaces import Leaf, nest
+from tether.storage import schema
 
 _MOST_ENTRIES = 10**8
 # JSON has no such numbers. As text, Python's `float` and JavaScript's `Number` both read them.
@@ -20,7 +20,7 @@ def described(leaves: tuple[Leaf, ...]) -> list[dict[str, Any]]:
     def entry(leaf: Leaf) -> dict[str, Any]:
         bounds = {side: [_INFINITIES.get(x, x) for x in getattr(leaf, side)] for side in ("low", "high")}
         path = [key.item() if isinstance(key, np.generic) else key for key in leaf.path]
-        return {**dataclasses.asdict(leaf), **bounds, "path": path}
+        return {**schema.to_entries(leaf), **bounds, "path": path}
 
     return list(map(entry, leaves))
 
@@ -49,7 +49,7 @@ def _leaf(entry: dict[str, Any]) -> Leaf:
         return float(value)
 
     bounds: dict[str, Any] = {side: tuple(map(bound, entry[side])) for side in ("low", "high")}
-    leaf = Leaf(**{name: frozen(value) for name, value in entry.items()} | bounds)
+    leaf = schema.from_entries(Leaf, {name: frozen(value) for name, value in entry.items()} | bounds)
     hash(leaf)
     return leaf
 

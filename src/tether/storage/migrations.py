@@ -2,20 +2,17 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from tether.algorithms.parts.optimisers import Foreign
-from tether.algorithms.rules.ppo import PPO
-from tether.algorithms.rules.replay_trpo import ReplayTRPO
 from tether.envs.source import Stored, registered_limit, shortened
 from tether.networks import Controller, Span
-from tether.settings import fields
 from tether.spaces import has_varied
 from tether.storage import trees
+from tether.storage.literals import OBJECT
 from tether.training.state import Learner
 
 Arrays = dict[str, np.ndarray]
@@ -23,27 +20,34 @@ Arrays = dict[str, np.ndarray]
 # Up to version 2, an optimiser's arrays were named by their place in a chain of Optax's, and by its fields.
 _CHAINED = re.compile(r"(learner\.rule\.(?:optimiser|critic_optimiser|actor_state)\.)[01]\.(.*)")
 _OPTAX_FIELDS = {"count": "steps", "mu": "momentum", "nu": "power"}
-# The settings that each rule has gained since version 1, with the values that it then behaved by.
-_AS_AT_FIRST: dict[type, dict[str, Any]] = {
-    ReplayTRPO: {
-        "rounds": 1,
-        "critics": 1,
-        "weigh_errors": False,
-        "noise_correlation": 0,
-        "lag": False,
-        "span_episodes": False,
-        "early_return_steps": 1,
-    },
-    PPO: {"apart": False},
+# Up to version 3, a lone Q critic had no number.
+_LONE_CRITIC = re.compile(r"^learner\.rule\.(critic|target)\.(?!\d)")
+_NUMBERED_CRITIC = re.compile(r"(learner\.rule\.(?:critic|target))\.\d+\.")
+_CRITIC_OPTIMISER = "learner.rule.critic_optimiser."
+# Settings that no longer exist, each with the values that meant what Tether now always does.
+_REMOVED_SETTINGS = {
+    "actor_follows": ("critic", "none"),
+    "apart": (True,),
+    "lag": (True,),
+    "span_episodes": (True,),
+    "weigh_errors": (True, "none"),
 }
 
 
 def settings(table: dict[str, Any], version: Any) -> dict[str, Any]:
-    """A table with a version that gives all else of a rule is that of a run, and gets the learner that it had."""
-    for rule, gained in _AS_AT_FIRST.items():
-        if version and fields(rule).keys() - gained.keys() <= table.keys():
-            table = gained | table
+    """`version` is None for a file that states none, which is taken to have today's meanings."""
+    if version in (1, 2) and table.get("optimiser") == OBJECT:
+        # PPO stored its usual learning rate beside an Optax transformation, which never used it.
+        table = {name: value for name, value in table.items() if name != "learning_rate"}
     return _with_cap(table) if version == 1 else table
+
+
+def without_removed_settings(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A report still shows how an old run was set. Whatever is run from now on has today's learner."""
+    for name, unchanged in _REMOVED_SETTINGS.items():
+        if table.get(name) not in (None, *unchanged):
+            warnings.warn(f"the setting {name} no longer exists, so {name} = {table[name]} is ignored.", stacklevel=1)
+    return {name: value for name, value in table.items() if name not in _REMOVED_SETTINGS or value is None}
 
 
 def _with_cap(table: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +72,7 @@ def _with_cap(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def checkpoint_arrays(arrays: Arrays, version: int, like: Learner) -> Arrays:
-    for migrate in (_from_version_1, _from_version_2)[version - 1 :]:
+    for migrate in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
         arrays = migrate(arrays, like)
     return arrays
 
@@ -85,7 +89,7 @@ def require_position(arrays: Arrays, version: int) -> None:
 def _from_version_1(arrays: Arrays, like: Learner) -> Arrays:
     """The estimate has moved into the gauge, whose other parts start afresh."""
     moved = {name.replace(".objective.estimate.", ".objective.gauge.estimate."): x for name, x in arrays.items()}
-    return trees.named(like.objective.gauge, "learner.objective.gauge.") | moved
+    return trees.named(like.objective.gauge, "learner.objective.gauge") | moved
 
 
 def _from_version_2(arrays: Arrays, like: Learner) -> Arrays:
@@ -112,6 +116,24 @@ def _from_version_2(arrays: Arrays, like: Learner) -> Arrays:
     return arrays
 
 
+def _from_version_3(arrays: Arrays, like: Learner) -> Arrays:
+    """Q critics are numbered even if there is only one, and whether they predict their variance is no longer a setting.
+
+    A critic that the run lacked starts as a copy of its first, and a variance head starts afresh.
+    """
+    if not isinstance(getattr(like.rule, "critic", None), tuple):
+        return arrays
+    arrays = {_LONE_CRITIC.sub(r"\g<0>0.", name): array for name, array in arrays.items()}
+    fresh = dict(trees.nodes(like, "learner"))
+    for name, array in fresh.items():
+        if name not in arrays and _NUMBERED_CRITIC.match(name):
+            arrays[name] = arrays.get(_NUMBERED_CRITIC.sub(r"\1.0.", name), np.asarray(array))
+    # The optimiser's averages are stored by position, so they fit only the very same critics.
+    optimiser = {name: np.asarray(x) for name, x in fresh.items() if name.startswith(_CRITIC_OPTIMISER)}
+    stored = {name: x.shape for name, x in arrays.items() if name.startswith(_CRITIC_OPTIMISER)}
+    return arrays if stored == {name: x.shape for name, x in optimiser.items()} else arrays | optimiser
+
+
 def policy_arrays(arrays: Arrays, version: int, like: Controller, prefix: str = "") -> Arrays:
     """Version 1 kept no spans, and added a floor to each variance as it used it. One that never varied gets none."""
     if version > 1:
@@ -121,13 +143,13 @@ def policy_arrays(arrays: Arrays, version: int, like: Controller, prefix: str = 
     for name in [name for name in arrays if re.fullmatch(rf"{re.escape(prefix)}normaliser\.moments\.\d+\.mean", name)]:
         mean, variance = arrays[name], arrays[name := name.removesuffix("mean") + "variance"]
         arrays[name] = np.where(has_varied(mean, variance), variance + (1e-5 * mean) ** 2 + 1e-12, variance)
-    return arrays | trees.named(spans, f"{prefix}normaliser.spans.")
+    return arrays | trees.named(spans, f"{prefix}normaliser.spans")
 
 
 def across_optax(arrays: Arrays, like: Learner) -> Arrays:
     """A user's own transformation may have another state in another Optax. It then starts afresh."""
     for prefix, foreign in _foreign(like):
-        fresh = trees.named(foreign, prefix)
+        fresh = trees.named(foreign, prefix.removesuffix("."))
         found = {name: array for name, array in arrays.items() if name.startswith(prefix)}
         if {name: (x.shape, x.dtype) for name, x in found.items()} != {k: (x.shape, x.dtype) for k, x in fresh.items()}:
             warnings.warn(
@@ -140,6 +162,6 @@ def across_optax(arrays: Arrays, like: Learner) -> Arrays:
 
 
 def _foreign(learner: Learner) -> Iterator[tuple[str, Foreign]]:
-    for path, node in jax.tree.leaves_with_path(learner, lambda node: isinstance(node, Foreign)):
+    for name, node in trees.nodes(learner, "learner", lambda node: isinstance(node, Foreign)):
         if isinstance(node, Foreign):
-            yield trees.name_of(path, "learner.") + ".", node
+            yield f"{name}.", node

@@ -36,7 +36,11 @@ _OPTIMISER = Setting(
 _USUAL_RATE, _MOST_RATE, _UNHURRIED_STEPS = 3e-4, 1e-3, 200_000
 _RATE = f"none is {_USUAL_RATE:g}, or up to {_MOST_RATE:g} in a short run that steers the greedy policy to a limit"
 _LEARNING_RATE = Setting(
-    f"Learning rate at the start; {_RATE}", low=0, high=100, usual=lambda *_: _USUAL_RATE, tried=optimisers.RATES
+    f"Learning rate at the start; {_RATE}",
+    low=0,
+    high=100,
+    usual=lambda _, settings: None if optimisers.is_optax(settings.optimiser) else _USUAL_RATE,
+    tried=optimisers.RATES,
 )
 
 
@@ -82,16 +86,8 @@ class PPO(Descent):
     ] = None
     target_kl: Annotated[float | None, Setting("Skip the remaining epochs once the KL passes this", above=0)] = None
     recompute_advantages: Annotated[bool, Setting("Estimate the advantages afresh before each epoch")] = False
-    apart: Annotated[
-        bool, Setting("Actor and critic descend on a core each, and each has its own cap on the gradient's norm")
-    ] = True
     optimiser: Annotated[optimisers.Choice | None, _OPTIMISER] = None
     learning_rate: Annotated[float | None, _LEARNING_RATE] = None
-
-    def __post_init__(self) -> None:
-        # Settled runs store the usual rate, even beside an Optax transformation.
-        if self.learning_rate != _USUAL_RATE:
-            super().__post_init__()
 
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
@@ -157,7 +153,7 @@ class PPO(Descent):
             (part, optimiser), losses = jax.lax.scan(epoch, (part, optimiser), keys)
             return part, optimiser, jax.tree.map(jnp.sum, losses)
 
-        if not (self.apart and model.critic.torso and self.descent.divides):
+        if not (model.critic.torso and self.descent.divides):
             return descend(of_both, model, optimiser)
         of_part: Any = of_actor, of_critic
         parts, optimiser, losses = self.descent.each_part(lambda i, *own: descend(of_part[i], *own), model, optimiser)

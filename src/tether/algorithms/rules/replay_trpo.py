@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -52,10 +52,6 @@ _CRITIC_RATE = Setting(
 _TARGET_RATE = Setting(
     "Share of the way the targets move in a round; none is 0.75", above=0, high=1, usual=lambda *_: 0.75
 )
-_WEIGH_ERRORS = Setting(
-    "A critic forecasts its own errors, and weighs each by that; none is true unless its optimiser is sgd or your own",
-    usual=lambda _, settings: q_critics.may_weigh(settings.critic_optimiser),
-)
 _NOISE_CORRELATION = Setting(
     "Between the exploring noise of steps in one stretch of 8; "
     "none is 0.5, or 0 for a choice and where a policy that samples is steered to a limit",
@@ -71,7 +67,6 @@ _EARLY_RETURN_STEPS = Setting(
     256,
     usual=lambda _, settings: 1 if settings.return_steps else 8,
 )
-_ACTOR_FOLLOWS = Setting("Whose Q the actor climbs; none is the critic", usual=lambda *_: "critic")
 
 
 class Report(rule.Report):
@@ -100,13 +95,9 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         float,
         Setting("Half of all samples come from the newest 2^-recency of the buffer; 1 is uniform", 1, 20, tried=(1, 2)),
     ] = 3.0
-    span_episodes: Annotated[
-        bool, Setting("Recency is lowered until that newest share holds a whole episode of each copy")
-    ] = True
     return_steps: Annotated[int | None, _RETURN_STEPS] = None
     early_return_steps: Annotated[int | None, _EARLY_RETURN_STEPS] = None
     critics: q_critics.Count = 2
-    weigh_errors: Annotated[bool | None, _WEIGH_ERRORS] = None
     critic_hidden: off_policy.CriticHidden = (128, 128)
     critic_steps: Annotated[int, Setting("Gradient steps of the critics in a round", 1, 10**4, sizes="update")] = 32
     critic_batch: off_policy.CriticBatch = 128
@@ -114,10 +105,6 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
     critic_learning_rate: Annotated[float | None, _CRITIC_RATE] = None
     target_rate: Annotated[float | None, _TARGET_RATE] = None
     actor_batch: off_policy.ActorBatch = 512
-    actor_follows: Annotated[Literal["target", "critic"] | None, _ACTOR_FOLLOWS] = None
-    lag: Annotated[
-        bool, Setting("The actor climbs the critics of the round before, on one core while another computes targets")
-    ] = True
     max_kl: Annotated[
         float, Setting("The trust region: most mean KL in a round's step", above=0, high=10, tried=(0.005, 0.015, 0.1))
     ] = 0.05
@@ -138,9 +125,7 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
         spaces, network = problem.spaces, problem.network
-        critics = q_critics.create(
-            "ReplayTRPO", rng, problem, self.critic_hidden, self.critics, doubts=bool(self.weigh_errors)
-        )
+        critics = q_critics.create("ReplayTRPO", rng, problem, self.critic_hidden, self.critics, self.critic_optimiser)
         if spaces.actions.continuous and self.entropy_weight != ReplayTRPO.entropy_weight:
             warnings.warn(_NO_BONUS, stacklevel=1)
         controller = Controller.create(rng, spaces, network, squashed=bool(spaces.actions.continuous))
@@ -162,11 +147,9 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
             (critic_key, actor_key), moving = jax.random.split(key), started & (care.stride > 0)
             improve = functools.partial(self._improve, key=actor_key, objective=objective, left=left, started=moving)
             aim = functools.partial(self._targets, state, critic_key, objective, progress)
-            stepped, (batches, return_steps) = (
-                side_by_side([functools.partial(improve, state), aim]) if self.lag else (None, aim())
-            )
+            # The actor climbs the critics of the round before, so that it can step while the targets are computed.
+            (actor, step, old), (batches, return_steps) = side_by_side([functools.partial(improve, state), aim])
             state, critic_loss, q = self._fit_critics(state, batches, left)
-            actor, step, old = stepped or improve(state)
             actor = actor.with_spread(
                 jnp.minimum(self.final_spread + left * (first_spread - self.final_spread), care.widest)
             )
@@ -190,7 +173,7 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
         those alone forgets how to start, and one that has toppled learns to live on its back.
         """
         episodes = state.buffer.filled / objective.gauge.estimate.length
-        recency = jnp.clip(jnp.log2(episodes), 1, self.recency) if self.span_episodes else self.recency
+        recency = jnp.clip(jnp.log2(episodes), 1, self.recency)
         return state.buffer.favouring_new(key, shape, recency)
 
     def _targets(
@@ -240,8 +223,7 @@ class ReplayTRPO(trust_region.Solver, rule.Settings):
     ) -> tuple[Actor, trust_region.StepReport, Distribution]:
         place_key, noise_key = jax.random.split(key)
         places = self._drawn(state, place_key, (self.actor_batch,), objective)
-        critics = state.target if self.actor_follows == "target" else state.critic
-        panel = q_critics.Panel(critics, 0, objective.gauge.least_returns)
+        panel = q_critics.Panel(state.critic, 0, objective.gauge.least_returns)
         observation = state.controller.normaliser(state.buffer.at(places).observation)
 
         def distribution_of(actor: Actor, stride: int) -> Distribution:

@@ -95,8 +95,8 @@ class SAC(rule.Settings):
             optimisers.refuse_unused_rate(self, prefix)
 
     def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
-        doubts, continuous = q_critics.may_weigh(self.critic_optimiser), bool(problem.spaces.actions.continuous)
-        critics = q_critics.create("SAC", rng, problem, self.critic_hidden, self.critics, doubts=doubts)
+        continuous = bool(problem.spaces.actions.continuous)
+        critics = q_critics.create("SAC", rng, problem, self.critic_hidden, self.critics, self.critic_optimiser)
         if not continuous and not 0 < (self.target_entropy or 0) < 1:
             raise TetherError(f"for a choice, target_entropy is a share between 0 and 1, not {self.target_entropy}.")
         controller = Controller.create(rng, problem.spaces, problem.network, squashed=continuous, varying=continuous)

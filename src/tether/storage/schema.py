@@ -1,0 +1,139 @@
+"""The name under which each field of Tether's records is stored.
+
+In each table, a key is the field's name in the code, and its value is the name on disk. To rename a field, change its
+key here, and the files stay as they are. To change a value is to change a format, which needs a new version and a
+migration.
+
+The records that the manual documents, such as `Verdict` and the settings, are stored under their public names.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tether.algorithms.parts import off_policy, on_policy
+from tether.algorithms.parts.samples import Model
+from tether.algorithms.parts.transformations import Foreign
+from tether.algorithms.rules import sac
+from tether.experience.replay import Buffer, Transitions
+from tether.experience.rollout import PerCopy
+from tether.limits.estimate import Estimate, Extent
+from tether.limits.gauge import Gauge
+from tether.limits.multipliers import Control
+from tether.limits.objective import Objective
+from tether.maths.adam import AdamState
+from tether.maths.moments import Moments
+from tether.maths.soap import AxisStatistics, MatrixState, SoapState
+from tether.networks import (
+    Actor,
+    Controller,
+    Convolutions,
+    CustomEncoder,
+    Dense,
+    Encoder,
+    EpsilonExplorer,
+    Explorer,
+    Layered,
+    Normaliser,
+    Recurrent,
+    ReplayCritic,
+    Span,
+    Stack,
+    StateCritic,
+)
+from tether.spaces import Leaf, Observation
+from tether.training.candidates import Candidate
+from tether.training.start import Start
+from tether.training.state import Learner, Progress
+
+
+def _unchanged(*names: str) -> dict[str, str]:
+    """For fields whose names in the code are still those on disk."""
+    return {name: name for name in names}
+
+
+# An array's stored name joins these with dots, from the root of its tree down.
+_POLICY_ARRAYS: dict[type, dict[str, str]] = {
+    Controller: _unchanged("actor", "normaliser"),
+    Actor: _unchanged("torso", "head", "spread_weight", "spread_head"),
+    Layered: _unchanged("encoder", "stack", "recurrent"),
+    Encoder: _unchanged("custom", "convolutions"),
+    CustomEncoder: _unchanged("trained"),
+    Convolutions: _unchanged("kernels", "summary"),
+    Stack: _unchanged("layers"),
+    Dense: _unchanged("weight", "bias"),
+    Recurrent: _unchanged("from_input", "from_memory"),
+    Normaliser: _unchanged("moments", "spans"),
+    Moments: _unchanged("total", "mean", "variance"),
+    Span: _unchanged("low", "high"),
+}
+_CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
+    Learner: _unchanged("rule", "objective"),
+    on_policy.State: _unchanged("controller", "critic", "optimiser", "returns", "critic_memory"),
+    off_policy.State: _unchanged(
+        "explorer", "critic", "target", "critic_optimiser", "actor_state", "signals", "buffer", "updates"
+    ),
+    Model: _unchanged("actor", "critic"),
+    sac.ActorState: _unchanged("log_temperature", "optimiser"),
+    Explorer: _unchanged("controller"),
+    EpsilonExplorer: _unchanged("controller", "epsilon"),
+    StateCritic: _unchanged("torso", "head"),
+    ReplayCritic: {**_unchanged("encoder", "stack", "head"), "variance_head": "doubt"},
+    Buffer: _unchanged("store", "cursor", "filled"),
+    Transitions: _unchanged("observation", "action", "log_prob", "signals", "terminated", "next_observation", "age"),
+    Observation: _unchanged("parts", "mask"),
+    PerCopy: _unchanged("value"),
+    AdamState: {"steps": "steps", "first_moment": "momentum", "second_moment": "power"},
+    SoapState: {"steps": "steps", "matrices": "slots"},
+    MatrixState: {"first_moment": "momentum", "second_moment": "power", "rows": "rows", "columns": "columns"},
+    AxisStatistics: _unchanged("covariance", "basis"),
+    Foreign: _unchanged("arrays"),
+    Objective: _unchanged("gauge", "control", "care"),
+    Gauge: _unchanged("estimate", "extent", "history", "quiet", "budget"),
+    Estimate: _unchanged(
+        "steps", "rate", "step_variance", "episodes", "finished_length", "length", "mean", "variance", "broken"
+    ),
+    Extent: _unchanged("lowest", "highest", "lowest_last", "highest_sum", "binary", "shortest", "longest"),
+    Control: _unchanged("multipliers", "integral", "smoothed"),
+}
+# These are stored as JSON objects.
+_JSON_ENTRIES: dict[type, dict[str, str]] = {
+    Leaf: _unchanged("kind", "shape", "dtype", "low", "high", "path", "nesting"),
+    Progress: _unchanged("updates", "steps", "seconds", "recent", "failures", "spent", "spending"),
+    Candidate: _unchanged("violation", "reward", "steps", "controller"),
+    Start: _unchanged(
+        "controller",
+        "sample",
+        "imitation",
+        "held_until",
+        "widest",
+        "trust",
+        "stride",
+        "earned",
+        "inside",
+        "warned",
+        "retreat",
+        "debts",
+    ),
+}
+STORED_NAMES = _POLICY_ARRAYS | _CHECKPOINT_ARRAYS | _JSON_ENTRIES
+
+
+def stored_name(kind: type, field: str) -> str:
+    """A class from outside Tether, such as a user's encoder, keeps its own names. Any other must be listed above."""
+    if not kind.__module__.startswith("tether."):
+        return field
+    try:
+        return STORED_NAMES[kind][field]
+    except KeyError:
+        raise NotImplementedError(f"{kind.__name__}.{field} has no stored name. List it in {__name__}.") from None
+
+
+def to_entries(record: Any) -> dict[str, Any]:
+    """A record's fields under their stored names."""
+    return {name: getattr(record, field) for field, name in _JSON_ENTRIES[type(record)].items()}
+
+
+def from_entries(kind: type, entries: Mapping[str, Any]) -> Any:
+    """The record that `to_entries` stored. An entry that an earlier version lacked takes its default."""
+    fields = {name: field for field, name in _JSON_ENTRIES[kind].items()}
+    return kind(**{fields[name]: value for name, value in entries.items()})
