@@ -147,3 +147,13 @@ def test_a_run_resumes_whatever_a_later_optax_does_to_its_states(tmp_path, monke
     with pytest.warns(UserWarning, match="optimiser starts afresh"):
         grown = tether.resume(tmp_path / "b", algorithm=rule(as_in_another_optax(adam, (np.zeros(3, "f"),))), steps=256)
     assert grown.metrics[2]["loss"] == whole.metrics[2]["loss"] and grown.steps == 256
+
+
+@pytest.mark.slow
+def test_a_study_of_the_last_release_keeps_its_runs_and_is_extended(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "samples/version-3/study", tmp_path / "study")
+    before = [tether.load(folder / f"seed{seed}").digest() for seed in range(2)]
+    options = {"steps": 48, "envs": 2, "workers": 0, "max_episode_steps": 10, "eval_episodes": 2}
+    options |= {"network": tether.Network(hidden=(3,)), "limits": [tether.Limit("effort", 5, "abs(action[0])")]}
+    study = tether.sweep("Pendulum-v1", tether.A2C(rollout=8), seeds=3, out=folder, **options)
+    assert [run.policy.digest() for run in study.runs[:2]] == before and len(study.runs) == 3 and not study.failures

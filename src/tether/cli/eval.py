@@ -127,7 +127,7 @@ def _run_of(flags: dict[str, Any]) -> Path | None:
 
 def _plant_of_run(run: Path, flags: dict[str, Any], from_file: dict[str, Any]) -> dict[str, Any]:
     """Another environment keeps the run's limits and time limit, but not its arguments or simulator."""
-    plant = settings_file.plant_of(config.read(run / config.NAME))
+    plant = settings_file.plant_of(config.read(run / config.NAME, may_import="env" not in flags))
     file_names_another = "env" in from_file and Source(from_file["env"]).name != Source(plant.get("env")).name
     if "env" in flags or file_names_another:
         return {name: plant[name] for name in ("limits", "max_episode_steps") if name in plant}

@@ -25,7 +25,7 @@ def add_flag(parser: Parser) -> None:
 def read(given: Path) -> dict[str, Any]:
     """TOML reads `steps = 100.000` as 100.0, so a setting that is written so is passed on as its text."""
     path = given.expanduser()
-    table = config.read(path)
+    table = config.read(path, may_import=True)
     if path.is_file():
         for key, typed in tomllib.loads(path.read_text("utf-8-sig"), parse_float=str).items():
             name = key.strip().lower().replace("-", "_")

@@ -25,16 +25,12 @@ class Stored(str):
     """An environment's name, with what a run keeps beside it."""
 
     folder: Path | None = None  # where its module lies, whatever the working folder
-    old_cap: int | None = None  # a cap from when one could not lengthen a registered limit
 
     @staticmethod
-    def of(name: str, folder: Path | None, old_cap: int | None = None) -> "Stored":
+    def of(name: str, folder: Path | None) -> "Stored":
         stored = Stored(name)
-        stored.folder, stored.old_cap = folder, old_cap
+        stored.folder = folder
         return stored
-
-    def only_shortens(self, cap: int | None) -> bool:
-        return cap is not None and cap == self.old_cap
 
 
 @dataclass(frozen=True)
@@ -74,22 +70,20 @@ class Source:
             # Another process has another `__main__`, so it is sent the class itself.
             creator: Any = load_env_creator(str(source.spec.entry_point))
             source = replace(source, spec=replace(source.spec, entry_point=creator))
-        if cap and isinstance(given, Stored) and given.only_shortens(cap):
-            cap = shortened(cap, source.time_limit)
         return replace(source, asked_cap=cap)
 
     def _located(self) -> "Source":
         """So that it is found from any working folder."""
-        (module, _, name), old_cap = self.given.rpartition(":"), getattr(self.given, "old_cap", None)
+        module, _, name = self.given.rpartition(":")
         if self.file:
             if not os.path.isfile(self.file):
                 close = nearest(self.file.name, (path.name for path in self.file.parent.glob("*.py")))
                 raise TetherError(f"there is no file {self.file}.{close}")
             PROJECTS.forget_if_edited(self.file.resolve())
-            return replace(self, given=Stored.of(f"{self.file.resolve()}:{name}", None, old_cap))
+            return replace(self, given=Stored.of(f"{self.file.resolve()}:{name}", None))
         folders = filter(None, (getattr(self.given, "folder", None), Path.cwd()))
         home = next((folder for folder in folders if holds(folder, module)), None)
-        return replace(self, given=Stored.of(self.given, home, old_cap))
+        return replace(self, given=Stored.of(self.given, home))
 
     def _imported(self) -> "Source":
         """A file that rejects the program's command line, which may be a notebook's, is given an empty one."""
@@ -236,17 +230,6 @@ def episode_limit(arguments: Mapping[str, Any], registered: int | None) -> int |
     if isinstance(given, bool) or not isinstance(given, numbers.Real) or given % 1 or (given < 1 and given != -1):
         raise TetherError(f"max_episode_steps in env_args must be a count of steps, or -1 for none, not {given!r:.60}.")
     return None if given == -1 else int(float(given))
-
-
-def shortened(cap: int, registered: int | None) -> int:
-    """What a cap means in a settings file of version 1."""
-    if registered and registered < cap:
-        warnings.warn(
-            f"in settings of version 1, max_episode_steps = {cap} does not lengthen the registered {registered} steps. "
-            "For longer episodes, write version = 2 in that file.",
-            stacklevel=1,
-        )
-    return min(cap, registered or cap)
 
 
 def registered_limit(name: str) -> int | None:

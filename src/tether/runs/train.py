@@ -250,7 +250,7 @@ def carry_on(run: Path, options: Mapping[str, Any], observer: Observer, membersh
     """`again` has the Python objects that the run's settings could not hold."""
     settings.refuse_unknown(options, RESUMABLE, "resume")
     limits = again.pop("limits", ())
-    stored = config.read(run / config.NAME)
+    stored = config.read(run / config.NAME, may_import=True)
     # A run writes every setting, and would write over a file of the user's that happens to have this name.
     if "checkpoint_seconds" not in stored and not (run / metrics_log.NAME).exists():
         raise TetherError(

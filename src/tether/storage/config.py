@@ -12,7 +12,6 @@ import tomli_w
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
-from tether.envs.source import Stored
 from tether.errors import TetherError, nearest
 from tether.limits import notation
 from tether.limits.catalogue import WAYS
@@ -31,7 +30,8 @@ LARGEST_BYTES, LARGEST_VERSIONED_BYTES = 1 << 20, 1 << 30
 STRUCTURAL = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from", "logs")
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, may_import: bool = False) -> dict[str, Any]:
+    """A caller that will make the file's environment says that it `may_import` it. Only version 1 can need that."""
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_BYTES + 1)
@@ -73,7 +73,7 @@ def read(path: Path) -> dict[str, Any]:
     spelled.pop("project", None)
     if "env" in spelled:
         spelled["env"] = projects.found(spelled["env"], project, path.parent)
-    return migrations.settings(spelled, table.get("version"))
+    return migrations.settings(spelled, table.get("version"), may_import)
 
 
 def choose(kinds: Mapping[str, Any], name: Any, what: str) -> Any:
@@ -186,9 +186,7 @@ def to_table(plan: Plan) -> dict[str, Any]:
     def text(given: Any) -> Any:
         return literals.stored(given) if isinstance(given, str) else OBJECT
 
-    # A run keeps the meaning that its cap had when it began.
-    old = isinstance(plan.env, Stored) and plan.env.only_shortens(plan.options.max_episode_steps)
-    table = {"version": 1 if old else VERSION, "env": text(plan.env), "algo": plan.algorithm.name}
+    table = {"version": VERSION, "env": text(plan.env), "algo": plan.algorithm.name}
     if plan.network.name != Network.name:
         table["network"] = plan.network.name
     table |= {name: text(given) for name in ("start_from", "logs") if (given := getattr(plan, name)) is not None}

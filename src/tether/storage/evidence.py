@@ -105,7 +105,17 @@ class Evidence:
         return Evidence(self.limits, self.environment, tether.__version__, *found, compared)
 
     def as_json(self) -> dict[str, Any]:
-        return finite(dataclasses.asdict(self))
+        compared = self.comparison
+        entries = {
+            "limits": self.limits,
+            "environment": self.environment,
+            "tether": self.tether,
+            "episodes": self.episodes,
+            "mean_return": self.mean_return,
+            "verdicts": {name: dataclasses.asdict(verdict) for name, verdict in self.verdicts.items()},
+            "comparison": compared and {"name": compared.name, "status": compared.status, "message": compared.message},
+        }
+        return finite(entries)
 
     @staticmethod
     def read(stored: Mapping[str, Any]) -> "Evidence":

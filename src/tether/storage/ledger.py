@@ -5,7 +5,7 @@ import functools
 import hashlib
 import sys
 import types
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,9 @@ class Ledger:
         return Ledger(stored.looks, stored.marks | self.marks, min(stored.risk_share, self.risk_share), stored.plant)
 
     def write(self, run: Path) -> None:
-        write_json(run / NAME, {"version": VERSION, **asdict(self)})
+        plant = self.plant and self.plant.as_json()
+        entries = {"looks": self.looks, "marks": self.marks, "risk_share": self.risk_share, "plant": plant}
+        write_json(run / NAME, {"version": VERSION, **entries})
 
 
 def plant_of(run: Path) -> PlantRecord | None:

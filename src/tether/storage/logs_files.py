@@ -1,7 +1,7 @@
 """Opens a log as a table: a CSV file, an .npz file or a Minari dataset."""
 
-import os
 import json
+import os
 import re
 import zipfile
 import zlib

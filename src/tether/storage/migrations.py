@@ -1,5 +1,6 @@
 """Brings older settings to today's meanings, and the arrays of older checkpoints and policies to today's names."""
 
+import contextlib
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tether.algorithms.parts.optimisers import Foreign
-from tether.envs.source import Stored, registered_limit, shortened
+from tether.envs.source import Source, registered_limit
+from tether.errors import TetherError
 from tether.networks import Controller, Span
 from tether.spaces import has_varied
 from tether.storage import trees
@@ -34,12 +36,12 @@ _REMOVED_SETTINGS = {
 }
 
 
-def settings(table: dict[str, Any], version: Any) -> dict[str, Any]:
+def settings(table: dict[str, Any], version: Any, may_import: bool) -> dict[str, Any]:
     """`version` is None for a file that states none, which is taken to have today's meanings."""
     if version in (1, 2) and table.get("optimiser") == OBJECT:
         # PPO stored its usual learning rate beside an Optax transformation, which never used it.
         table = {name: value for name, value in table.items() if name != "learning_rate"}
-    return _with_cap(table) if version == 1 else table
+    return _with_cap(table, may_import) if version == 1 else table
 
 
 def without_removed_settings(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def without_removed_settings(table: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in table.items() if name not in _REMOVED_SETTINGS or value is None}
 
 
-def _with_cap(table: dict[str, Any]) -> dict[str, Any]:
+def _with_cap(table: dict[str, Any], may_import: bool) -> dict[str, Any]:
     """In version 1, `max_episode_steps` could only shorten a registered time limit. As an argument of a registered
     environment, None lifted that limit, and -1 lifted the setting's too.
     """
@@ -64,10 +66,19 @@ def _with_cap(table: dict[str, Any]) -> dict[str, Any]:
     elif argument == -1 and registered_limit(env):
         return table | {"max_episode_steps": "none"}
     elif argument is None and type(cap) is int:
-        if ":" not in env:
-            return table | {"max_episode_steps": shortened(cap, registered_limit(env))}
-        # Its limit is not known until it is imported.
-        return table | {"env": Stored.of(env, getattr(env, "folder", None), cap)}
+        registered = registered_limit(env)
+        if ":" in env and may_import:
+            warnings.warn(f"settings of version 1 need the time limit of {env}, so that is imported.", stacklevel=1)
+            # If it cannot be, making the environment says so.
+            with contextlib.suppress(TetherError):
+                registered = Source.of(env).time_limit
+        if registered and registered < cap:
+            warnings.warn(
+                f"in settings of version 1, max_episode_steps = {cap} does not lengthen the registered {registered} "
+                "steps. For longer episodes, remove the version from that file.",
+                stacklevel=1,
+            )
+            return table | {"max_episode_steps": registered}
     return table
 
 

@@ -6,7 +6,6 @@ that is not in the source, such as a table of data or an argument of an object.
 """
 
 import contextlib
-import dataclasses
 import itertools
 import operator
 import os
@@ -88,7 +87,6 @@ class PlantRecord:
     @staticmethod
     def read(stored: Mapping[str, Any]) -> "PlantRecord":
         """Raises ValueError and the like for what no run wrote."""
-        record = PlantRecord(**stored)
         for file in stored["files"]:
             require_entries(file, path=_is_path, from_run=_is_path, hashes=lambda x: all(map(is_text, x.values())))
         require_entries(
@@ -97,7 +95,17 @@ class PlantRecord:
             argument_files=lambda table: isinstance(table, dict),
             replay=lambda table: all(len(sums) == 2 and all(map(is_number, sums)) for sums in table.values()),
         )
-        return dataclasses.replace(record, files=[RecordedFile(**file) for file in stored["files"]])
+        files = [RecordedFile(file["path"], file["from_run"], file["hashes"]) for file in stored["files"]]
+        return PlantRecord(files, stored["arguments"], stored["argument_files"], stored["replay"])
+
+    def as_json(self) -> dict[str, Any]:
+        files = [{"path": file.path, "from_run": file.from_run, "hashes": file.hashes} for file in self.files]
+        return {
+            "files": files,
+            "arguments": self.arguments,
+            "argument_files": self.argument_files,
+            "replay": self.replay,
+        }
 
     def _found_files(self, run: Path, environment: Environment | None) -> list[tuple[RecordedFile, Path]]:
         """Each file that is at hand, with where it is now. Its project may have been moved or copied."""

@@ -26,6 +26,20 @@ VERSION = 2
 # These change how runs are carried out, and not what they learn.
 _FREE = ("workers", "checkpoint_seconds", "device", "render")
 _HASHED = "keyed hash "
+# Each field's name in the code, and its name in the file.
+_STORED_NAMES = {
+    "subject": "subject",
+    "planned_runs": "planned_runs",
+    "runs": "runs",
+    "ended": "ended",
+    "unshared": "unshared",
+    "trials": "trials",
+    "confirmations": "confirmations",
+    "settings_hash": "settings_hash",
+    "looks": "looks",
+    "best": "best",
+    "findings": "findings",
+}
 
 
 def _new_key() -> str:
@@ -75,8 +89,8 @@ class StudyFile:
         if not (path / KEY).exists():
             with replacing(path / KEY) as scratch:
                 scratch.write_text(self.key)
-        content = dataclasses.asdict(self) | {"subject": self._hidden(self.subject)}
-        del content["key"]
+        content = {name: getattr(self, field_name) for field_name, name in _STORED_NAMES.items()}
+        content["subject"] = self._hidden(self.subject)
         write_json(path / NAME, {"version": VERSION, **content})
 
     def index_of(self, run: Path) -> int:
@@ -126,7 +140,7 @@ def _read(path: Path) -> StudyFile:
         require_entries(content, planned_runs=lambda x: is_count(x) and x > 0)
         require_entries(content, runs=_is_names, unshared=_is_names, confirmations=lambda x: isinstance(x, list))
         require_entries(content, ended=lambda x: _is_names(x) and set(x) <= set(content["runs"]))
-        return StudyFile(**content, key=key)
+        return StudyFile(**{field_name: content[name] for field_name, name in _STORED_NAMES.items()}, key=key)
 
 
 def _is_names(value: Any) -> bool:
