@@ -22,9 +22,9 @@ BRISK = tether.PPO(rollout=64, epochs=4, learning_rate=0.02, optimiser="adam")
 @pytest.mark.slow
 def test_one_instance_is_enough_for_every_command(waits, tmp_path, tether_command, monkeypatch):
     monkeypatch.setattr("tether.envs.plain._SECOND_COPY_SECONDS", 0.2)
-    limits, arguments = [tether.Limit("cost", 9)], {"waits": waits}
+    limits, arguments = [tether.Limit("cost", 9, worst_case=10)], {"waits": waits}
     run = quick("untidy:Locked", envs=1, env_args=arguments, limits=limits, eval_episodes=40, out=tmp_path)
-    assert run.evaluation.verdicts["cost"].status == "likely"
+    assert run.evaluation.verdicts["cost"].status == "met"
     assert tether_command("resume", tmp_path, "--steps", 512)[0] == 0
     status, _, error = tether_command("eval", tmp_path)
     assert status == 0 and "second copy" not in error
@@ -34,7 +34,7 @@ def test_one_instance_is_enough_for_every_command(waits, tmp_path, tether_comman
     assert status == 0 and "second copy" not in out
 
     with pytest.warns(UserWarning, match="so one is used"):
-        assert len(tether.evaluate(run.policy, Locked, env_args=arguments).returns) == 20
+        assert len(tether.evaluate(run.policy, Locked, env_args=arguments, episodes=20).returns) == 20
     with pytest.warns(UserWarning, match="so one is used"):
         quick(Locked, envs=None, env_args=arguments, eval_episodes=1)
     with pytest.raises(tether.TetherError, match="Use --envs 1"):
@@ -43,8 +43,10 @@ def test_one_instance_is_enough_for_every_command(waits, tmp_path, tether_comman
 
 
 def test_spare_copies_give_up_their_seats():
-    run = quick(Locked, envs=3, env_args={"seats": 3}, limits=[tether.Limit("cost", 9)], eval_episodes=40)
-    assert run.evaluation.verdicts["cost"].status == "likely" and Locked.taken == 0
+    run = quick(
+        Locked, envs=3, env_args={"seats": 3}, limits=[tether.Limit("cost", 9, worst_case=10)], eval_episodes=40
+    )
+    assert run.evaluation.verdicts["cost"].status == "met" and Locked.taken == 0
 
 
 @pytest.mark.parametrize(("envs", "message"), [(None, "One is used"), (3, "Each gets a process of its own")])
@@ -125,8 +127,10 @@ def test_no_copy_is_closed_while_another_is_in_use():
             closed.append(self)
 
     assert (
-        quick(Connected, limits=[tether.Limit("cost", 9)], eval_episodes=40).evaluation.verdicts["cost"].status
-        == "likely"
+        quick(Connected, limits=[tether.Limit("cost", 9, worst_case=10)], eval_episodes=40)
+        .evaluation.verdicts["cost"]
+        .status
+        == "met"
     )
 
 
