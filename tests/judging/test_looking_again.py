@@ -53,6 +53,20 @@ def test_a_verdict_that_plays_on_has_the_episodes_of_one_that_was_asked_for_as_m
     assert len(played_on) > 50 and np.array_equal(played_on, at_once)
 
 
+def test_no_more_episodes_are_advised_where_asking_again_would_be_a_second_test():
+    class Unseeded(Lottery):
+        def reset(self, *, seed=None, options=None):
+            return super().reset()
+
+    def advice(env):
+        verdicts = tether.evaluate(
+            lambda _: 0, env, limits=[NEVER, Limit("cost", 2, worst_case=99)], episodes=9
+        ).verdicts
+        return [bool(verdict.more_episodes) for verdict in verdicts.values()]
+
+    assert (advice(Lottery), advice(Unseeded)) == ([True, True], [True, False])
+
+
 def test_a_vector_that_takes_its_cases_from_a_list_plays_them_all():
     class Shifts(Bandit):
         resets = 0

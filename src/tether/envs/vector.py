@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from tether.envs.board import Board, Returned
 from tether.envs.calls import mask_method, named_layers, refuse_late_mask, split_reset, split_step
 from tether.envs.company import tramples
-from tether.envs.concerns import Concern
+from tether.envs.concerns import Concern, failed_check
 from tether.envs.costs import Attributes, CostReader, Step
 from tether.envs.environment import Environment
 from tether.envs.foreign import Baselines
@@ -295,9 +295,13 @@ class VectorEnvironment(Environment):
     def settle_copies(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Its copies are as the user made them, so if they share a simulator nothing can be done here."""
         ours = isinstance(self.made.unwrapped, SyncVectorEnv | Baselines)
-        with contextlib.suppress(RunFailed), contextlib.closing(self.trial_batch()) as batch:
-            if playing and ours and batch.copies > 1 and tramples(batch, in_step=True):
-                self.entangled = _ENTANGLED
+        try:
+            with contextlib.closing(self.trial_batch()) as batch:
+                if playing and ours and batch.copies > 1 and tramples(batch, in_step=True):
+                    self.entangled = _ENTANGLED
+        except RunFailed as error:
+            self.entangled = failed_check("whether copies share one simulator", error)
+            return []
         return [Concern("fault", _ENTANGLED)] * bool(self.entangled)
 
     def _layers(self) -> list[tuple[str, Any]]:

@@ -191,7 +191,7 @@ class Player:
                 ready = first_of(ready) if pilot.alone else ready & (turns == turn)
                 # The simulator has just reset itself. With exactly two resets to an episode, one that takes its cases
                 # from a list would play only every second case.
-                for _ in range(1 + derive(seed, turn, ready.argmax()) % 2):
+                for _ in range(1 + derive(seed, turn, int(ready.argmax())) % 2):
                     batch.reset(seed, stream, turn, shared=True)
             else:
                 batch.reset(seed, stream, turns, ready, shared=True)

@@ -29,6 +29,10 @@ _LEAST_GROWTH = 0.25
 # This share of the steps that are left is planned for, since the episodes may turn out longer.
 _PLANNED_SHARE = 0.9
 _CUT = "{} episodes had not ended after {:,} steps, and were cut. Set max_episode_steps to choose the cap."
+_UNREPEATABLE = (
+    "But the environment does not follow its seed, so asking again would be a second test, with a second risk of a "
+    "false `met`. Draw all that is random from self.np_random first."
+)
 _UNRESET = (
     "each is like the one before it. Either the controller carries state from one to the next, and needs a method "
     "reset that clears it, or the environment ignores its seed."
@@ -115,10 +119,12 @@ def examine(
     *,
     rival: Entrant | None = None,
     earlier: Episodes | None = None,
+    keeps_episodes: bool = False,
     tape: Tape | None = None,
     forgive: Callable[[RunFailed], None] | None = None,
 ) -> Evaluation:
     """`play` is the player's, for one stream. The test continues from its `earlier` episodes, if it has any.
+    A caller that `keeps_episodes` can continue it later, even if the environment cannot play them again.
 
     A `rival` plays the first episodes too. If it fails and `forgive` takes the error, there is no comparison.
     """
@@ -158,8 +164,10 @@ def examine(
         if not forgive:
             raise
         forgive(error)
-    doubt = independence.doubt(environment, player.copies, episodes, 0) if limits or rival else None
-    doubt = environment.misread or doubt
+    findings = independence.check(environment, player.copies, episodes) if limits or rival else independence.Findings()
+    doubt = environment.misread or findings.doubt
+    if not (findings.repeatable or keeps_episodes):
+        found = [_without_advice(x, costs.never) for x, costs in zip(found, costs_of(episodes, limits), strict=True)]
     own_doubt = _with_controller(doubt, own_external, episodes) if limits or rival else doubt
     verdicts, cut = trusted(episodes, found, own_doubt), episodes.lengths[episodes.cut]
     verdicts = independence.across_instances(verdicts, environment, player.copies)
@@ -186,6 +194,13 @@ def examine(
         controller=entrant.controller.name if isinstance(entrant.controller, External) else None,
         played=episodes,
     )
+
+
+def _without_advice(verdict: Verdict, never: bool) -> Verdict:
+    """For episodes that a later call cannot repeat. Under never, too few episodes have used none of the risk."""
+    if not verdict.more_episodes or never:
+        return verdict
+    return dataclasses.replace(verdict, more_episodes=None, message=f"{verdict.message} {_UNREPEATABLE}")
 
 
 def _external(entrant: Entrant | None) -> External | None:

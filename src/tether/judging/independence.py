@@ -81,18 +81,27 @@ def _variation(environment: Environment, episodes: int) -> Variation:
         return Variation(failed_check("whether its instances differ", error))
 
 
-def doubt(environment: Environment, copies: int, episodes: Episodes, first_episode: int) -> str | None:
-    """Why episodes played on that many copies cannot carry a verdict, or None if nothing says so."""
+class Findings(NamedTuple):
+    """`doubt` is why the episodes cannot carry a verdict. `repeatable` says that a seed gives the same episode again."""
+
+    doubt: str | None = None
+    repeatable: bool = True
+
+
+def check(environment: Environment, copies: int, episodes: Episodes) -> Findings:
+    """Looks at episodes that were played on that many copies, and replays one if need be."""
     if environment.entangled:
-        return environment.entangled
+        return Findings(environment.entangled)
     if _duplicated(episodes):
-        return DUPLICATED
+        return Findings(DUPLICATED)
     if environment.follows_seed:
-        return None
+        return Findings()
     replays = len(episodes.lengths) // _EPISODES_PER_REPLAY // (1 if environment.separate else copies)
-    probe = _Probe(first_episode, int(episodes.lengths.max()), int(np.clip(replays, *_REPLAYS)))
+    probe = _Probe(0, int(episodes.lengths.max()), int(np.clip(replays, *_REPLAYS)))
     why, varies = _replayed(environment, copies, probe)
-    return why or (DRIFTING if drifts(episodes, _SHUFFLES if varies else _MORE_SHUFFLES) else None)
+    if not why and drifts(episodes, _SHUFFLES if varies else _MORE_SHUFFLES):
+        why = DRIFTING
+    return Findings(why, repeatable=not varies)
 
 
 def drifts(episodes: Episodes, shuffles: int = _MORE_SHUFFLES) -> bool:

@@ -181,6 +181,7 @@ def ship(
         entrant,
         rival=rival,
         earlier=test.episodes if test else None,
+        keeps_episodes=True,
         forgive=faults.append,
     )
     if evaluation.against and state.start and choice.controller is state.start.controller:

@@ -49,7 +49,16 @@ _ZONES |= {"EEST": 3, "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MD
 _ZONES |= {"AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13}
 
 # Dates are matched after their punctuation is turned into spaces.
-_CLEAR_FORMATS = ("%Y %m %d", "%Y%m%d", "%Y %b %d", "%d %b %Y", "%d %b %y", "%d%b%Y", "%d%b%y", "%d %B %Y")
+_CLEAR_FORMATS: tuple[str, ...] = (
+    "%Y %m %d",
+    "%Y%m%d",
+    "%Y %b %d",
+    "%d %b %Y",
+    "%d %b %y",
+    "%d%b%Y",
+    "%d%b%y",
+    "%d %B %Y",
+)
 _CLEAR_FORMATS += ("%b %d %Y", "%b %d %y", "%B %d %Y")
 DAY_FIRST = "day first"
 MONTH_FIRST = "month first"
@@ -111,7 +120,8 @@ def candidates(table: Table, layout: Layout, rows: np.ndarray) -> list[Candidate
     single = set(table.single_columns())
     named = [candidate for candidate in named_candidates(table, layout) if single.issuperset(candidate.places)]
     taken = {layout.episode, *layout.numeric, *(place for candidate in named for place in candidate.places)}
-    dates, stamps = [], []
+    dates: list[int] = []
+    stamps: list[int] = []
     for place in filter(table.is_text, sorted(single - taken)):
         sample = table.texts(place)[rows][:100]
         if matches(sample, _LOOKS_LIKE_STAMP).mean() > 0.5:

@@ -199,7 +199,7 @@ def _sorted(table_rows: Rows, rows: np.ndarray, times: np.ndarray, episodes: np.
         first_times[:] = np.inf
         np.minimum.at(first_times, episodes, times)
     # Of the rows at one time, a good one with the most readings comes first, and is the one that is kept.
-    missing = sum(np.isnan(column[rows]).sum(1) for column in table_rows.values)
+    missing = np.sum([np.isnan(column[rows]).sum(1) for column in table_rows.values], 0)
     by_time = np.lexsort((rows, missing, ~table_rows.good[rows], times, episodes, first_times[episodes]))
     rows = rows[by_time]
     times = times[by_time]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ class Tally:
         self._counts = Counter[str]()
         self._examples: dict[str, tuple[int, str]] = {}
 
-    def leave_out(self, rows: np.ndarray, reason: str, describe: Callable[[int], str]) -> None:
+    def leave_out(self, rows: Any, reason: str, describe: Callable[[int], str]) -> None:
         """`rows` marks them. `reason` follows their number, and `describe` points to one of them."""
         new = rows & self.kept
         if not new.any():

@@ -68,7 +68,7 @@ def _labels(table: Table, place: int | None, is_data: np.ndarray) -> np.ndarray:
 
 def _changes_often(table_rows: Rows, clock: Clock) -> bool:
     moves = logs_order.moves(table_rows, clock.times)
-    return np.count_nonzero(moves) > _LEAST_CHANGING_SHARE * len(moves)
+    return int(np.count_nonzero(moves)) > _LEAST_CHANGING_SHARE * len(moves)
 
 
 def _runs_one_way(table_rows: Rows, clock: Clock) -> bool:
