@@ -105,6 +105,20 @@ def test_resume_and_evaluate_continue_the_runs_test_and_a_new_policy_starts_a_st
     assert extended.evaluation.verdicts["trip"].more_episodes == 848 - 299
 
 
+def test_a_worst_case_may_be_stated_after_training_and_an_edited_limit_is_judged_afresh(tmp_path, tether_command):
+    quick("toys:Counter", limits=[Limit("cost", 25, "cost")], out=tmp_path, eval_episodes=None)
+
+    def status_after(*flags):
+        tether_command("resume", tmp_path, *flags)
+        return tether.load(tmp_path).verdicts["cost"].status
+
+    assert [status_after(), status_after("--worst-case", "cost=50"), status_after()] == ["likely", "met", "met"]
+    assert status_after("--worst-case", "cost=5000", "--eval-episodes", 5) == "likely"
+    settings = tmp_path / "config.toml"
+    settings.write_text(settings.read_text().replace('cost = "cost"', 'cost = "2 * cost"'))
+    assert status_after() == "violated"
+
+
 def test_a_met_is_kept_where_its_episodes_were_not_stored(tmp_path):
     met = quick(Lottery, limits=[NEVER], out=tmp_path, eval_episodes=299).policy.verdicts
     (tmp_path / "verdict.safetensors").unlink()

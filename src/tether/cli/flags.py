@@ -9,7 +9,7 @@ from tether import settings
 from tether.cli.env_args import argument
 from tether.cli.words import Switch, ends_with_environment, respelled, why_too_many
 from tether.errors import TetherError, nearest
-from tether.limits.notation import bound_of, entry_of, restated
+from tether.limits.notation import bound_of, restated, with_worst_cases
 from tether.runs.screen import lines_of, say
 from tether.spelling import unquoted
 from tether.storage.config import limit_entries, subtable
@@ -111,14 +111,17 @@ class Parser(argparse.ArgumentParser):
             "NAME=1%% for the chance of any cost, NAME=25@5%% for that of passing 25, NAME=3.5/peak for an "
             "episode's worst step, or NAME>=20/final for its last",
         )
+        self.add_worst_case_flag()
+        self.add_argument(
+            "--cost", action="append", metavar="NAME=EXPR", help="Define a cost, as speeding=x_velocity>3.2"
+        )
+
+    def add_worst_case_flag(self) -> None:
         self.add_argument(
             "--worst-case",
             action="append",
             metavar="NAME=VALUE",
             help="The worst that any episode can cost, or under a limit per step any step. A mean needs it to be `met`",
-        )
-        self.add_argument(
-            "--cost", action="append", metavar="NAME=EXPR", help="Define a cost, as speeding=x_velocity>3.2"
         )
 
 
@@ -171,11 +174,7 @@ def merged(table: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     arguments = {name: argument(name, text, env) for name, text in given.items()}
     for name, text in pairs("limit", flags.pop("limit", ())).items():
         limits[name] = restated(limits.get(name, {}), bound_of(name, text))
-    for name, text in pairs("worst-case", flags.pop("worst_case", ())).items():
-        if name not in limits:
-            cure = nearest(name, limits) or f" State it, as in --limit {name}=25."
-            raise TetherError(f'--worst-case is given for "{name}", but there is no such limit.{cure}')
-        limits[name] = limits[name] | entry_of(name, {"worst_case": text})
+    limits = with_worst_cases(limits, pairs("worst-case", flags.pop("worst_case", ())))
     for name, text in pairs("cost", flags.pop("cost", ())).items():
         limits[name] = {**limits.get(name, {}), "cost": unquoted(text)}
     return {**table, **flags, "env_args": {**subtable(table, "env_args"), **arguments}, "limits": limits}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tether import settings
 from tether.algorithms.catalogue import RULES
-from tether.cli.flags import Parser
+from tether.cli.flags import Parser, pairs
 from tether.cli.outcome import CommandDisplay, add_gate, conclude, require_a_verdict
 from tether.errors import TetherError
 from tether.limits.catalogue import WAYS
@@ -31,13 +31,15 @@ def main(arguments: Sequence[str]) -> int:
     parser = Parser("resume", "Carry on a run from its newest checkpoint. A larger --steps extends it.")
     parser.add_subject("run", "The run folder")
     add_gate(parser)
+    parser.add_worst_case_flag()
     parser.add_settings("what may change", Options, only=RESUMABLE, defaults=False)
     parser.add_settings("several machines", Membership)
     flags = parser.read(arguments, _explain)
     run, membership = folder.require_run(flags.pop("run")), take_membership(flags)
+    worst_cases = pairs("worst-case", flags.pop("worst_case", ()))
     if gated := flags.pop("require_met", False):
         table = config.read(run / config.NAME) | flags
         require_a_verdict(config.limit_entries(table), settings.picked(Options, table).eval_episodes)
     with contextlib.closing(CommandDisplay()) as display:
-        resumed = carry_on(run, flags, display, membership)
+        resumed = carry_on(run, flags, display, membership, worst_cases=worst_cases)
     return conclude(resumed, gated and not membership.own_rank)

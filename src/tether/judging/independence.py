@@ -82,7 +82,7 @@ def _variation(environment: Environment, episodes: int) -> Variation:
 
 
 class Findings(NamedTuple):
-    """`doubt` is why the episodes cannot carry a verdict. `repeatable` says that a seed gives the same episode again."""
+    """`doubt` is why the episodes cannot carry a verdict. `repeatable` says that a seed repeats an episode."""
 
     doubt: str | None = None
     repeatable: bool = True

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tether import settings, spelling
-from tether.errors import TetherError
+from tether.errors import TetherError, nearest
 
 KEYS = ("at_most", "at_least", "chance", "per", "of", "worst_case", "cost")
 _NOTATION = re.compile(
@@ -63,6 +63,17 @@ def restated(entry: Mapping[str, Any], bound: Mapping[str, Any]) -> dict[str, An
 
     kept = ("cost", "worst_case") if meaning(entry) == meaning(bound) else ("cost",)
     return {key: value for key, value in entry.items() if key in kept} | dict(bound)
+
+
+def with_worst_cases(entries: Mapping[str, dict[str, Any]], given: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """The limits, with the worst cases that flags give them."""
+    limits = dict(entries)
+    for name, text in given.items():
+        if name not in limits:
+            cure = nearest(name, limits) or f" State it, as in --limit {name}=25."
+            raise TetherError(f'--worst-case is given for "{name}", but there is no such limit.{cure}')
+        limits[name] = limits[name] | entry_of(name, {"worst_case": text})
+    return limits
 
 
 def entry_of(name: str, given: Any) -> dict[str, Any]:

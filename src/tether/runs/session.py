@@ -23,6 +23,7 @@ from tether.runs.plant_watch import PlantWatch
 from tether.runs.signals import StopRequest
 from tether.spaces import MASK_KEYS
 from tether.storage import config, folder, verdict_file
+from tether.storage.evidence import Evidence
 from tether.storage.keeper import Keeper
 from tether.storage.ledger import Ledger
 from tether.training import lessons
@@ -82,11 +83,11 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
                 "The run goes on, but not bit for bit as an unbroken one would."
             )
         stop = signals.enter_context(StopRequest())
-        earlier = (
-            verdict_file.StoredEvidence.read(shared, plan.network.encoder)
-            if shared and task.resuming
-            else verdict_file.StoredEvidence()
-        )
+        earlier = verdict_file.StoredEvidence()
+        if shared and task.resuming:
+            earlier = verdict_file.StoredEvidence.read(
+                shared, plan.network.encoder, Evidence.of(plan, environment).claims
+            )
         finished = state.progress.steps + math.prod(plan.shape) > plan.options.steps
         risk = earlier.history(ledger.risk, state.progress.updates if finished else None).next_risk
         lines = [_headline(setup, collector.workers, state.progress.steps)]

@@ -14,6 +14,7 @@ from tether.algorithms.rule import Rule
 from tether.envs import working_folder
 from tether.envs.source import Source
 from tether.errors import TetherError
+from tether.limits import notation
 from tether.limits.limit import Limit, checked
 from tether.limits.way import Way
 from tether.networks import Network
@@ -220,7 +221,8 @@ def _require_same_environment(stored: Mapping[str, Any], env: Any, arguments: Ma
 def _again(limit: Limit, stored: Mapping[str, Any] | None) -> dict[str, Any]:
     """The run's own limit, with its function passed again."""
     had = stored and config.without_cost(limit.name, stored)
-    if not stored or had != dataclasses.replace(limit, cost=None):
+    # A worst case plays no part in training, so it may be stated late.
+    if not had or not stored or had != dataclasses.replace(limit, cost=None, worst_case=had.worst_case):
         was = f"was {had.demand}" if had else "had no such limit"
         raise changed(f'limit "{limit.name}"', limit.demand, was)
 
@@ -230,7 +232,8 @@ def _again(limit: Limit, stored: Mapping[str, Any] | None) -> dict[str, Any]:
     if spelled(limit.cost) != spelled(stored.get("cost")):
         was = "a function" if stored.get("cost") == config.OBJECT else str(Limit(limit.name, **stored).as_cost())
         raise changed(f'the cost of limit "{limit.name}"', limit.as_cost(), f"was {was}")
-    return {**stored, "cost": limit.cost}
+    worst_case = {} if limit.worst_case is None else {"worst_case": limit.worst_case}
+    return {**stored, "cost": limit.cost, **worst_case}
 
 
 def begin(plan: Plan, out: Path | None, observer: Observer, membership: Membership) -> Run:
@@ -247,9 +250,10 @@ def _launched(task: Task, observer: Observer, membership: Membership) -> Run:
 
 
 def carry_on(run: Path, options: Mapping[str, Any], observer: Observer, membership: Membership, **again: Any) -> Run:
-    """`again` has the Python objects that the run's settings could not hold."""
+    """`again` has the Python objects that the run's settings could not hold, and any newly stated `worst_cases`."""
     settings.refuse_unknown(options, RESUMABLE, "resume")
     limits = again.pop("limits", ())
+    worst_cases = again.pop("worst_cases", {})
     stored = config.read(run / config.NAME, may_import=True)
     # A run writes every setting, and would write over a file of the user's that happens to have this name.
     if "checkpoint_seconds" not in stored and not (run / metrics_log.NAME).exists():
@@ -259,7 +263,7 @@ def carry_on(run: Path, options: Mapping[str, Any], observer: Observer, membersh
     table = {**stored, **options, **again}
     if checkpoint.saved_updates(run, 0):
         table = {name: x for name, x in table.items() if name not in ("start_from", "logs") or not config.is_object(x)}
-    entries = config.limit_entries(table)
+    entries = notation.with_worst_cases(config.limit_entries(table), worst_cases)
     table["limits"] = entries | {limit.name: _again(limit, entries.get(limit.name)) for limit in limits}
     plan = config.to_plan(table)
     announce_imports(plan.env, observer.announce, table.get("start_from") if "start_from" not in again else None)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -138,6 +139,16 @@ class Evidence:
         compared = ComparisonWithStart.read(stored["comparison"]) if stored.get("comparison") else None
         found = stored["episodes"], stored["mean_return"], verdicts, compared
         return Evidence(limits, environment, str(stored["tether"]), *found)
+
+    @property
+    def claims(self) -> list[Any]:
+        """What was to be tested: each limit with its cost, and the time limit. A run's settings file may be edited."""
+        claims: list[Any] = [self.environment.get("max_episode_steps")]
+        for name, limit in self.limits.items():
+            # The ledger tells one function from another, whatever their names.
+            cost = re.sub(r"^your function .*", "a function", str(limit.get("cost")))
+            claims.append([name, limit["demand"], "".join(cost.split())])
+        return claims
 
     @property
     def is_worse(self) -> bool:

@@ -83,7 +83,7 @@ class Keeper:
             self._ledger.looks += 1
         self._ledger.plant = plant
         self._ledger.write(self.folder)
-        verdict_file.save(shipped.test, self.folder)
+        verdict_file.save(shipped.test, self._evidence.claims, self.folder)
 
     def ship(self, state: State, shipped: Shipped, **ending: Any) -> Policy:
         """Saves the policy, and given how the run ended, its summary.

@@ -34,15 +34,17 @@ _ARRAYS = {
 }
 
 
-def save(test: SequentialTest, run: Path) -> None:
+def save(test: SequentialTest, claims: list[Any], run: Path) -> None:
     arrays = {name: np.ascontiguousarray(getattr(test.episodes, field)) for field, name in _ARRAYS.items()}
     description = {"version": VERSION, "weights": test.weights, "sample": test.sample, "risk": test.risk}
+    description["claims"] = claims
     description["checksum"] = checksum(arrays, json.dumps(description))
     with replacing(run / NAME) as scratch:
         scratch.write_bytes(safetensors.numpy.save(arrays, {"tether": json.dumps(description)}))
 
 
-def load(run: Path) -> SequentialTest | None:
+def load(run: Path, claims: list[Any]) -> SequentialTest | None:
+    """None if there is no test of these `claims`."""
     path = run / NAME
     if not path.exists():
         return None
@@ -51,6 +53,8 @@ def load(run: Path) -> SequentialTest | None:
         if description.pop("checksum") != checksum(arrays, json.dumps(description)):
             raise ValueError("its checksum is wrong")
         require_entries(description, weights=is_text, risk=lambda risk: is_number(risk) and 0 < risk <= RISK)
+        if description["claims"] != claims:
+            return None
         episodes = Episodes(**{field: arrays[name] for field, name in _ARRAYS.items()})
         return SequentialTest(description["weights"], description["sample"], description["risk"], episodes)
 
@@ -63,11 +67,16 @@ class StoredEvidence(NamedTuple):
     summary: dict[str, Any] | None = None
 
     @staticmethod
-    def read(run: Path, encoder: Any) -> "StoredEvidence":
+    def read(run: Path, encoder: Any, claims: list[Any]) -> "StoredEvidence":
+        """Only what bears on these `claims`. See `Evidence.claims`."""
+        test = load(run, claims)
         summary = folder.read_summary(run)
         if not (summary and summary.get("evaluation") and (run / policy_file.NAME).exists()):
-            return StoredEvidence(load(run))
-        return StoredEvidence(load(run), policy_file.load(run, encoder=encoder), summary)
+            return StoredEvidence(test)
+        policy = policy_file.load(run, encoder=encoder)
+        if not policy.evidence or policy.evidence.claims != claims:
+            return StoredEvidence(test)
+        return StoredEvidence(test, policy, summary)
 
     def history(self, risk: float, updates: int | None) -> VerdictHistory:
         """For a run that has made so many `updates`. If it has learned nothing since, its policy is not chosen anew."""
@@ -95,6 +104,9 @@ def _stronger(old: Verdict | None, new: Verdict) -> Verdict:
         # One breach of never stands for good, and otherwise only more episodes can overturn it.
         never = new.chance == 0 or (new.chance is None and new.at_most == 0 and old.lower >= 0)
         return old if new.status != "violated" and (never or new.episodes <= old.episodes) else new
+    if old.worst_case not in (None, new.worst_case):
+        # The proof rested on a worst case that has been withdrawn.
+        return new
     if new.chance is not None:
         mean_is_inside = new.mean <= new.chance
     else:
