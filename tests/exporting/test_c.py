@@ -169,11 +169,12 @@ def test_what_it_does_not_cover_is_refused_by_name(observations, settings, messa
 
 @pytest.mark.parametrize(("wrong", "message"), [("1.002f * tanhf(X)", "disagrees"), ("tanhf(", "does not compile")])
 def test_wrong_code_is_caught_and_the_file_before_it_stays(wrong, message, tmp_path, monkeypatch):
+    tether.export(make(hidden=(3,)), tmp_path / "p.c")
+    before = {file: file.read_text() for file in tmp_path.iterdir()}
     monkeypatch.setitem(c_file._ACTIVATIONS, "tanh", wrong)
-    (tmp_path / "p.c").write_text(c_file.MARKER)
     with pytest.raises(RunFailed, match=message):
         tether.export(make(), tmp_path / "p.c")
-    assert [file.read_text() for file in tmp_path.iterdir()] == [c_file.MARKER]
+    assert {file: file.read_text() for file in tmp_path.iterdir()} == before
 
 
 def test_a_header_is_not_replaced_without_its_source(tmp_path):

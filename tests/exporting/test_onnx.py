@@ -167,11 +167,12 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_model_is_caught_and_the_file_before_it_stays(fault, tmp_path, monkeypatch):
     actions, settings, primitive, rule, message = FAULTS[fault]
+    export(make(VECTOR, Discrete(2)), tmp_path / "model.onnx")
+    before = (tmp_path / "model.onnx").read_bytes()
     monkeypatch.setitem(primitives.RULES, primitive, rule)
-    (tmp_path / "model.onnx").write_text("before")
     with pytest.raises(RunFailed, match=message):
         export(make(VECTOR, actions, **settings), tmp_path / "model.onnx")
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["before"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
 
 
 def test_only_a_near_tie_may_fall_either_way():

@@ -115,7 +115,7 @@ def test_a_worst_case_may_be_stated_after_training_and_an_edited_limit_is_judged
     assert [status_after(), status_after("--worst-case", "cost=50"), status_after()] == ["likely", "met", "met"]
     assert status_after("--worst-case", "cost=5000", "--eval-episodes", 5) == "likely"
     settings = tmp_path / "config.toml"
-    settings.write_text(settings.read_text().replace('cost = "cost"', 'cost = "2 * cost"'))
+    settings.write_text(settings.read_text().replace("at_most = 25.0", "at_most = 15.0"))
     assert status_after() == "violated"
 
 

@@ -85,7 +85,7 @@ def test_the_raw_sample_is_scored_while_the_environment_gets_a_legal_action():
     env, rule = Anything(action_space=spaces.Box(-0.1, 0.1, (2,))), tether.PPO(rollout=64, learning_rate=0, clip=1e-5)
     learner, rollout = setting(env, rule, envs=1, network=tether.Network(hidden=(4,), initial_spread=1.5))
     assert np.abs(rollout.action).max() > 2
-    np.testing.assert_allclose(env.taken, 0.1 * np.clip(rollout.action[:, 0], -1, 1), atol=1e-7)
+    np.testing.assert_allclose(env.taken[-64:], 0.1 * np.clip(rollout.action[:, 0], -1, 1), atol=1e-7)
     assert update(rule, learner, rollout)[1].clipped_share == 0
 
 
