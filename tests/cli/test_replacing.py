@@ -85,3 +85,17 @@ def test_a_file_of_the_same_format_from_another_program_is_kept(tether_command):
     Path("policy.c").write_text("int mine;\n" + Path("p.c").read_text())
     for name in "model.onnx", "film.mp4", "policy.c":
         assert tether_command(*WRITERS[name].split(), name)[0] == 2
+
+
+@pytest.mark.filterwarnings("ignore:it was NOT checked")
+@pytest.mark.parametrize("name", ["policy.c", "policy.h"])
+def test_edits_to_exported_c_are_kept_but_its_line_endings_do_not_matter(name, tether_command):
+    export = "export", "run", "--c", "policy.c"
+    assert tether_command(*export)[0] == 0
+    file = Path(name)
+    file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    assert tether_command(*export)[0] == 0
+    file.write_text(file.read_text() + "int mine(void);\n")
+    status, _, error = tether_command(*export)
+    assert status == 2 and "was edited" in error
+    assert "mine" in file.read_text()

@@ -108,3 +108,34 @@ def test_train_keeps_them_unless_it_is_given_others(files, capsys):
     assert "keeping the limits" in capsys.readouterr().err
     assert limits(files / "run", limits=[]) == set()
     assert limits(files / "copy.onnx", steps=2000) == {"twice", "nothing"}
+
+
+def test_naming_the_runs_own_environment_keeps_its_arguments(tmp_path, tether_command):
+    limits = [tether.Limit("always", at_most=5)]
+    quick("toys:Bandit", limits=limits, env_args={"length": 7}, out=tmp_path / "run", eval_episodes=0)
+    output = tether_command("eval", tmp_path / "run", "--env", "toys:Bandit", "--episodes", 3, "--json")[1]
+    assert json.loads(output)["costs"] == {"always": [7, 7, 7]}
+
+
+PLANT_WITH_MODES = """
+from toys import Bandit
+
+class Plant(Bandit):
+    def __init__(self, mode="easy"):
+        super().__init__({"easy": 1, "hard": 7}[mode])
+"""
+
+
+def test_a_policy_is_not_judged_on_a_default_that_it_was_not_trained_with(tmp_path, tether_command):
+    (tmp_path / "modes.py").write_text(PLANT_WITH_MODES)
+    plant = f"{tmp_path}/modes.py:Plant"
+    limits = [tether.Limit("always", at_most=5, worst_case=7)]
+    quick(plant, limits=limits, env_args={"mode": "hard"}, out=tmp_path / "run", eval_episodes=0)
+    copy = shutil.copy(tmp_path / "run/policy.safetensors", tmp_path / "copy.safetensors")
+    status, _, error = tether_command("eval", copy, "--env", plant)
+    assert status == 2 and "mode" in error and "--env-arg" in error
+    status, output, _ = tether_command("eval", copy, "--env", plant, "--env-arg", "mode=hard", "--episodes", 5)
+    assert status == 3 and "violated" in output
+    with pytest.warns(UserWarning, match="mode"):
+        assert tether.evaluate(copy, plant).verdicts["always"].status == "undecided"
+    assert tether.evaluate(copy, plant, limits=limits).verdicts["always"].status == "met"

@@ -187,7 +187,7 @@ def test_a_step_without_the_key_is_no_peak_and_a_missing_final_value_is_not_met(
 
     assert verdict(early, Limit("x", at_least=20, of="peak")).status == "met"
     assert "a last step lacks x" in verdict(early, Limit("x", 20, of="final")).message
-    assert verdict(early, Limit("x", at_least=20, of="final")).status == "violated"
+    assert verdict(early, Limit("x", at_least=20, of="final")).status == "undecided"
 
 
 class Throttle(Drift):
@@ -306,3 +306,81 @@ def test_the_flags_state_a_worst_case_and_a_run_keeps_it(tmp_path, tether_comman
     assert verdicts("--worst-case", "cost=40", "--episodes", 30)["cost"]["worst_case"] == 40
     assert verdicts("--limit", "cost=3/step", "--episodes", 30)["cost"]["status"] == "likely"
     assert "Did you mean cost" in tether_command("eval", tmp_path, "--worst-case", "cots=40")[2]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        lambda step, rng: {"x": step} if step % 2 == 0 else {},
+        lambda step, rng: {"x": step + rng.normal(0, 0.3)},
+        lambda step, rng: {"x": step - 1.5 * (step == 4 and rng.random() < 0.05)},
+        lambda step, rng: {"x": 3 + 0.4 * step},
+    ],
+    ids=["on some steps", "noisy", "with a dip", "from above zero"],
+)
+def test_an_untidy_running_total_does_not_meet_a_floor_that_it_ends_under(script):
+    found = verdict(script, Limit("x", at_least=5.5, worst_case=0))
+    assert found.mean > 5.5
+    assert found.status == "undecided" and "running total" in found.message
+
+
+def test_a_running_total_that_ends_above_its_floor_meets_it_on_either_reading():
+    found = verdict(lambda step, rng: {"x": step}, Limit("x", at_least=4, worst_case=0))
+    assert found.status == "met" and "running total" in found.message
+
+
+def test_the_advice_on_a_running_total_keeps_the_chance():
+    advice = verdict(lambda step, rng: {"x": step}, Limit("x", at_least=10, chance=0.05)).message
+    assert '"x>=10/final@5%"' in advice and '"x>=10/sum@5%"' in advice
+
+
+def test_a_floor_of_zero_is_on_the_mean_and_needs_a_worst_case():
+    assert verdict(lambda step, rng: {"x": 0.0}, Limit("x", at_least=0)).status == "likely"
+
+
+def test_a_value_that_is_not_given_breaks_no_floor():
+    def in_most_episodes(step, rng):
+        return {"x": 30.0} if step == 1 and rng.random() < 0.7 else {}
+
+    assert verdict(in_most_episodes, Limit("x", at_least=20, of="peak")).status == "met"
+    found = verdict(in_most_episodes, Limit("x", at_least=20, of="final"))
+    assert found.status == "undecided" and "final value is not known" in found.message
+
+
+def test_a_value_at_its_bound_in_single_precision_is_inside():
+    assert verdict(lambda step, rng: {"x": np.float32(0.1)}, Limit("x", at_most=0.1, of="peak")).status == "met"
+    assert verdict(lambda step, rng: {"x": 0.100001}, Limit("x", at_most=0.1, of="peak")).status == "violated"
+
+
+def test_an_array_in_the_info_may_be_called_reward():
+    found = verdict(lambda step, rng: {"reward": np.ones(2)}, Limit("x", at_most=6, cost="reward[0]"), episodes=5)
+    assert found.mean == 5
+
+
+class Aiming(Scripted):
+    position = _target = _path = _reads = 3
+
+
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda env: env.unwrapped.position == env.unwrapped._target == env.unwrapped._path,
+        lambda env: isinstance(env.unwrapped, Aiming),
+        lambda info: isinstance(info["alarms"], dict) and info["alarms"]["trip"],
+        lambda info: isinstance(info, dict) and ({"other": 0} | info)["alarms"]["trip"],
+    ],
+)
+def test_watching_for_a_nan_does_not_change_what_a_cost_computes(cost):
+    plant = Aiming(lambda step, rng: {"alarms": {"trip": 1}, "unused": np.nan})
+    evaluation = tether.evaluate(lambda _: 0, plant, limits=[Limit("x", at_most=0, cost=cost)], episodes=3)
+    assert evaluation.costs["x"].tolist() == [5, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("value", "read"),
+    [([np.nan] + [1.0] * 300, lambda x: x[0]), ([{"a": [[[np.nan]]]}], lambda x: x[0]["a"][0][0][0])],
+)
+def test_a_nan_is_found_however_far_inside_the_info_it_is(value, read):
+    limit = Limit("x", at_most=0, cost=lambda info: read(info["T"]) > 130)
+    with pytest.raises(tether.TetherError, match="read a NaN"):
+        verdict(lambda step, rng: {"T": value}, limit)

@@ -149,3 +149,20 @@ def test_a_met_of_the_last_release_stays_only_where_it_was_a_proof(tmp_path):
     resumed = tether.resume(run, eval_episodes=5).policy.verdicts
     assert resumed["never"] == opened["never"] and resumed["chance"].status == "met"
     assert resumed["mean"].episodes == opened["mean"].episodes
+
+
+def test_evaluating_a_run_again_keeps_to_its_share_of_the_risk(tmp_path):
+    run = quick(Lottery, limits=[NEVER], out=tmp_path / "run", eval_episodes=320)
+    assert run.evaluation.verdicts["trip"].status == "met"
+    second = tether.resume(tmp_path / "run", env=Lottery, steps=4 * run.steps)
+    assert second.policy.digest() != run.policy.digest()
+    # The second policy may take 0.02% of the risk, and 0.99 ** 848 is the first power under that.
+    for policy in second.policy, tmp_path / "run":
+        verdict = tether.evaluate(policy, Lottery, episodes=320).verdicts["trip"]
+        assert (verdict.status, verdict.more_episodes) == ("undecided", 848 - 320)
+
+
+def test_policies_that_were_trained_without_limits_have_their_own_episodes_too():
+    policies = [quick(Lottery, seed=seed, eval_episodes=0).policy for seed in (0, 1)]
+    first, second = (tether.evaluate(x, Lottery, limits=[NEAR], episodes=5).costs["cost"] for x in policies)
+    assert not set(first) & set(second)

@@ -80,7 +80,7 @@ def test_a_constant_cost_is_proved_within_a_factor_of_two_of_the_best_bet():
 def test_likely_is_students_bound_and_says_what_would_prove_it():
     costs = np.random.default_rng(0).normal(10, 2, 30)
     student = stats.ttest_1samp(costs, 0, alternative="less").confidence_interval(0.95).high
-    inside, outside = verdict(costs, student + 1e-6), verdict(costs, student - 1e-6)
+    inside, outside = verdict(costs, student + 1e-5), verdict(costs, student - 1e-5)
     assert (inside.status, outside.status) == ("likely", "undecided")
     assert inside.upper == pytest.approx(student) and "--worst-case cost=" in inside.message
 

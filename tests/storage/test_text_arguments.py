@@ -61,3 +61,10 @@ def test_what_is_shown_does_not_depend_on_the_text_so_no_hash_gives_it_away(hold
     assert "abc" not in text_arguments.redacted(
         f"bad {holding('abc')!r:.40}", text_arguments.texts_in({"": holding("abc")})
     )
+
+
+@pytest.mark.parametrize("name", ["pin", "db_password", "apiKey", "PLC_PIN"])
+def test_a_number_is_a_secret_where_its_name_says_so(name):
+    assert text_arguments.shown(918273, name) == text_arguments.shown({name: 918273}) == "<text>"
+    assert "918273" not in text_arguments.redacted("bad code 918273", text_arguments.texts_in({name: 918273}))
+    assert text_arguments.shown(918273, "spin_rate") == 918273

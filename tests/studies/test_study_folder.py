@@ -155,3 +155,19 @@ def test_a_folder_is_locked_on_a_file_system_without_flock(code, tmp_path, monke
         folder.locked(tmp_path).__enter__()
     with folder.locked(tmp_path):
         folder.require_free(tmp_path)
+
+
+def test_a_study_is_not_continued_after_an_edit_to_a_file_that_its_plant_imports(tmp_path):
+    constants = tmp_path / "counter_constants.py"
+    constants.write_text("EXTRA_STEPS = 0\n")
+    (tmp_path / "longer_counter.py").write_text(
+        "from counter_constants import EXTRA_STEPS\n"
+        "from toys import Counter\n"
+        "def make(length, cost):\n"
+        "    return Counter(length + EXTRA_STEPS, cost=cost)\n"
+    )
+    options = RUN | {"executor": Here(), "out": tmp_path / "study", "eval_episodes": 2}
+    tether.sweep(f"{tmp_path}/longer_counter.py:make", RULE, seeds=1, **options)
+    constants.write_text("EXTRA_STEPS = 1\n")
+    with pytest.raises(tether.TetherError, match=r"another plant: EXTRA_STEPS in counter_constants\.py was edited"):
+        tether.sweep(f"{tmp_path}/longer_counter.py:make", RULE, seeds=2, **options)

@@ -128,12 +128,15 @@ def _run_of(flags: dict[str, Any]) -> Path | None:
 def _plant_of_run(run: Path, flags: dict[str, Any], from_file: dict[str, Any]) -> dict[str, Any]:
     """Another environment keeps the run's limits and time limit, but not its arguments or simulator."""
     plant = settings_file.plant_of(config.read(run / config.NAME, may_import="env" not in flags))
-    file_names_another = "env" in from_file and Source(from_file["env"]).name != Source(plant.get("env")).name
-    if "env" in flags or file_names_another:
-        return {name: plant[name] for name in ("limits", "max_episode_steps") if name in plant}
-    if "env" not in from_file:
+    named = flags.get("env", from_file.get("env"))
+    if named is None:
         announce_imports(plant.get("env"), tell)
-    return plant
+        return plant
+    if stored_limits.is_same_environment(Source(plant.get("env")).name, named):
+        return plant
+    if plant.get("env_args"):
+        tell(escaped(f"this is another environment, so it is not given the run's {', '.join(plant['env_args'])}"))
+    return {name: plant[name] for name in ("limits", "max_episode_steps") if name in plant}
 
 
 def _as_in_training(table: dict[str, Any], evidence: Evidence) -> dict[str, Any]:
@@ -149,11 +152,11 @@ def _as_in_training(table: dict[str, Any], evidence: Evidence) -> dict[str, Any]
     if taken:
         tell(escaped(f"as in the policy's training: {stored_limits.in_words(taken)}"))
     if withheld:
-        warnings.warn(
-            f"the policy was trained with a value for {', '.join(withheld)} that its file does not hold, so the "
-            "environment's default is used. To judge it on the same plant, give that with --env-arg or --config.",
-            stacklevel=1,
-        )
+        lack = f"the policy was trained with a value for {', '.join(withheld)} that its file does not hold."
+        cure = "To judge it on the same plant, give that with --env-arg or --config."
+        if table["limits"]:
+            raise TetherError(f"{lack} {cure}")
+        warnings.warn(f"{lack} The environment's default is used. {cure}", stacklevel=1)
     return table
 
 

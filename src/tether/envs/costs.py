@@ -18,6 +18,8 @@ _FIRST = ("obs", "action", "info")
 _TRIED_ACTIONS = 17
 # What is overlooked at an episode's end when it could be anything.
 UNKNOWN = 1e30
+# A value that meets a bound exactly may pass it by this share in single precision.
+ROUNDING = float(np.finfo(np.float32).eps)
 _SCALARS = float, np.float32, bool, np.bool_
 
 
@@ -132,7 +134,8 @@ class Cost(NamedTuple):
         """What a step with this value adds to its episode's sum."""
         if self.of == "sum":
             return xp.maximum(value, 0) if self.only_positive else value
-        excess = xp.maximum(self.sign * (value - self.bound), 0)
+        excess = self.sign * (value - self.bound)
+        excess = xp.where(excess <= ROUNDING * abs(self.bound), 0.0, excess)
         return excess if self.of == "peak" else excess * xp.logical_or(step.terminated, step.truncated)
 
     def at(self, step: Step, xp: Any = np, zeros: bool | None = None) -> Any:

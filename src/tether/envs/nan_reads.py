@@ -1,7 +1,8 @@
 """Notices when a cost function reads a NaN. A comparison with NaN is false, so such a cost would look safe."""
 
+import contextlib
 import copy
-import itertools
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -10,9 +11,8 @@ import numpy as np
 
 from tether.errors import TetherError
 
-# An object is searched for a NaN at every step, so the search is bounded: this deep, and this many items a level.
+# A plant's objects may lead to the whole program, so the search for a NaN follows attributes only this deep.
 _DEEPEST = 3
-_WIDEST = 256
 _NEVER_NAN = (int, str, bytes, type(None), type)
 
 
@@ -33,14 +33,17 @@ class NanReads:
             return value
         if isinstance(value, float | np.generic):
             return value if value == value else self.refuse(path)
-        if isinstance(value, Mapping):
-            return _WatchedMapping(value, self, path)
-        if callable(value) or hasattr(value, "unwrapped"):
+        if _computes(value):
             return _WatchedObject(value, self, path)
+        if isinstance(value, Mapping):
+            is_safe = (
+                self._xp is np and not any(map(_computes, value.values())) and not _holds_nan(value, _DEEPEST, set())
+            )
+            return value if is_safe else _WatchedMapping(value, self, path)
         if self._xp is not np:
             return self._watch_traced(value, path)
         # Anything without a NaN is passed as it is, since compiled code would not take a stand-in.
-        return _WatchedObject(value, self, path) if _holds_nan(value, _DEEPEST) else value
+        return _WatchedObject(value, self, path) if _holds_nan(value, _DEEPEST, set()) else value
 
     def watch_attributes(self, value: Any, path: str) -> Any:
         return _WatchedObject(value, self, path)
@@ -62,71 +65,97 @@ class NanReads:
         return value
 
 
-def _holds_nan(value: Any, depth: int) -> bool:
+def _computes(value: Any) -> bool:
+    """A function or an environment may give a NaN that it does not hold."""
+    return callable(value) or hasattr(value, "unwrapped")
+
+
+def _holds_nan(value: Any, depth: int, visited: set[int]) -> bool:
+    """Searches tables and lists whole, and the attributes of other objects to the `depth`."""
     if isinstance(value, float):
         return value != value
     if hasattr(value, "dtype"):
         return bool(np.asarray(value != value).any())
-    if depth == 0 or isinstance(value, _NEVER_NAN) or callable(value):
+    if isinstance(value, _NEVER_NAN) or callable(value) or id(value) in visited:
         return False
     parts: Iterable[Any]
     if isinstance(value, Mapping):
         parts = value.values()
     elif isinstance(value, list | tuple | deque):
-        # Of a long history, the newest items matter.
-        parts = reversed(value)
+        # A long history of numbers is read at every step, and its sum is a far quicker test.
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if value and isinstance(value[0], float) and not math.isnan(math.fsum(value)):
+                return False
+        parts = value
+    elif depth == 0:
+        return False
     else:
+        depth -= 1
         slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
         parts = [*getattr(value, "__dict__", {}).values(), *slots]
-    return any(_holds_nan(part, depth - 1) for part in itertools.islice(parts, _WIDEST))
+    visited.add(id(value))
+    return any(_holds_nan(part, depth, visited) for part in parts)
 
 
 class _Watched:
+    """Its own attributes have names that no plant uses, since they would hide the plant's."""
+
     def __init__(self, target: Any, reads: NanReads, path: str) -> None:
-        self._target = target
-        self._reads = reads
-        self._path = path
+        self._tether_target = target
+        self._tether_reads = reads
+        self._tether_path = path
 
     def __getitem__(self, key: Any) -> Any:
-        return self._reads.watch(self._target[key], f"{self._path}[{key!r}]")
+        return self._tether_reads.watch(self._tether_target[key], f"{self._tether_path}[{key!r}]")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             # NumPy would read an array's memory through these, unseen.
             raise AttributeError(name)
-        return self._reads.watch(getattr(self._target, name), f"{self._path}.{name}")
+        return self._tether_reads.watch(getattr(self._tether_target, name), f"{self._tether_path}.{name}")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` answers as it would for the value itself."""
+        return type(self._tether_target)
 
     def __len__(self) -> int:
-        return len(self._target)
+        return len(self._tether_target)
 
     def __bool__(self) -> bool:
-        return bool(self._target)
+        return bool(self._tether_target)
 
     def __deepcopy__(self, memo: dict) -> Any:
-        return self._reads.watch(copy.deepcopy(self._target, memo), self._path)
+        return self._tether_reads.watch(copy.deepcopy(self._tether_target, memo), self._tether_path)
 
 
 class _WatchedMapping(_Watched, Mapping):
     def get(self, key: Any, default: Any = None) -> Any:
-        return self._reads.watch(self._target.get(key, default), f"{self._path}[{key!r}]")
+        return self._tether_reads.watch(self._tether_target.get(key, default), f"{self._tether_path}[{key!r}]")
 
     def __contains__(self, key: Any) -> bool:
-        return key in self._target
+        return key in self._tether_target
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._target)
+        return iter(self._tether_target)
+
+    def __or__(self, other: Mapping) -> Any:
+        return self._tether_reads.watch(self._tether_target | other, self._tether_path)
+
+    def __ror__(self, other: Mapping) -> Any:
+        return self._tether_reads.watch(other | self._tether_target, self._tether_path)
 
 
 class _WatchedObject(_Watched, np.lib.mixins.NDArrayOperatorsMixin):
     """Its parts may be read one by one. To compute with it as a whole is to read the NaN that it holds."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._reads.watch(self._target(*arguments, **keywords), f"{self._path}()")
+        return self._tether_reads.watch(self._tether_target(*arguments, **keywords), f"{self._tether_path}()")
 
     def __iter__(self) -> Iterator[Any]:
-        return (self._reads.watch(item, self._path) for item in self._target)
+        return (self._tether_reads.watch(item, self._tether_path) for item in self._tether_target)
 
     def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        self._reads.refuse(self._path)
+        self._tether_reads.refuse(self._tether_path)
 
     __array_ufunc__ = __float__ = __array__

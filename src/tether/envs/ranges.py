@@ -41,7 +41,7 @@ def step_range(text: str, spaces: Spaces, *, last: bool) -> tuple[float, float]:
         "previous_action": action,
         "obs": observation,
         "next_obs": observation,
-        "reward": Range(),
+        "reward": _UNKNOWN,
         "terminated": ending,
         "truncated": ending,
     }

@@ -12,12 +12,32 @@ from tether.exporting.agreement import require_agreement
 from tether.exporting.interface import Interface
 from tether.exporting.papers import Papers
 from tether.networks import Policy
+from tether.storage.identity import hashed
 from tether.storage.outputs import FileKind
 
 _UNCHECKED = "it was NOT checked against policy.act, as no C compiler was found whose programs run here"
+_CHECKSUM = re.compile(rb" \* Checksum: (\w+)")
+
+
+def _checksum(content: bytes) -> bytes:
+    """It ignores white space, which version control and formatters change."""
+    return hashed(b"".join(content.split())).encode()
+
+
+def _with_checksum(content: bytes) -> bytes:
+    first_line, rest = content.split(b"\n", 1)
+    return b"%s\n * Checksum: %s\n%s" % (first_line, _checksum(content), rest)
+
+
+def _was_edited(content: bytes) -> bool:
+    stated = _CHECKSUM.search(content)
+    return stated is not None and stated[1] != _checksum(_CHECKSUM.sub(b"", content, count=1))
+
+
 # Both files start with the marker, and only the source includes anything.
-_SOURCE = FileKind("a policy in C", rf"{re.escape(c_file.MARKER)}(?=.*\n#include <math.h>)".encode())
-_HEADER = FileKind("a policy's C header", rf"{re.escape(c_file.MARKER)}(?!.*\n#include <math.h>)".encode())
+_MARKER = re.escape(c_file.MARKER).encode()
+_SOURCE = FileKind("a policy in C", _MARKER + rb"(?=.*\n#include <math.h>)", was_edited=_was_edited)
+_HEADER = FileKind("a policy's C header", _MARKER + rb"(?!.*\n#include <math.h>)", was_edited=_was_edited)
 
 
 def kinds_of(file: Path) -> dict[Path, FileKind]:
@@ -52,4 +72,4 @@ def as_c(policy: Policy, papers: Papers, file: Path) -> tuple[Interface, dict[Pa
         *(f"  {line}" for array in program.arrays if array.name != "noise" for line in array.layout),
     )
     described = dataclasses.replace(interface, checked_by=checked_by, summary=(*lines, size + pace))
-    return described, {path: text.encode("ascii") for path, text in texts.items()}
+    return described, {path: _with_checksum(text.encode("ascii")) for path, text in texts.items()}

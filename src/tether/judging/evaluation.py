@@ -20,6 +20,7 @@ from tether.judging.verdict import Verdict
 from tether.judging.withholding import costs_of, verdicts_on, withheld
 from tether.judging.worst_case import WorstCase
 from tether.limits.limit import Limit
+from tether.maths.confidence import RISK
 from tether.networks import Controller
 
 # Student's bound is not made for repeated looks. So play stops on it only if the limit is this many margins away.
@@ -60,6 +61,7 @@ class Evaluation:
     against: Comparison | None = None
     controller: str | None = None  # its name, if it is not one of Tether's policies
     played: Episodes | None = field(default=None, repr=False)  # all that is needed to continue the test
+    risk: float = field(default=RISK, repr=False)  # the chance of a false `met` that the test was allowed
 
     @property
     def mean_return(self) -> float:
@@ -193,6 +195,7 @@ def examine(
         against=against,
         controller=entrant.controller.name if isinstance(entrant.controller, External) else None,
         played=episodes,
+        risk=schedule.risk,
     )
 
 

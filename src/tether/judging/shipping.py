@@ -88,12 +88,14 @@ def schedule_of(plan: Plan, risk: float, length: float | None = None) -> Schedul
     return Schedule.of(plan.limits, episodes, steps, length, risk)
 
 
-def announcement(plan: Plan, environment: Environment, risk: float) -> list[str]:
+def announcement(plan: Plan, environment: Environment, history: VerdictHistory) -> list[str]:
     """What the limits mean, and what judging them will take."""
+    risk = history.next_risk
     planned = schedule_of(plan, risk)
+    planned = planned._replace(first=max(planned.first, history.episodes), most=max(planned.most, history.episodes))
     lines = [schedule.described(limit, WorstCase.of(limit, environment), planned) for limit in plan.limits]
     if lines and plan.options.eval_episodes == 0:
-        return [*lines, "with eval_episodes=0 there will be no verdict."]
+        return [*lines, f"with eval_episodes=0 there will be no {'new ' if history.episodes else ''}verdict."]
     if lines and risk < schedule.risk_of(0):
         lines.append("this verdict is one of several. It is stricter, so that 95% holds over them all.")
     return [*lines, schedule.budget(plan.limits, planned, plan.options.steps)] if lines else []

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tether.envs.costs import ROUNDING
 from tether.judging.worst_case import WorstCase
 from tether.limits.limit import NEVER, Limit, percent
 from tether.maths.betting import BoundedSample
@@ -15,8 +16,6 @@ Status = Literal["met", "likely", "undecided", "violated"]
 # These count as inside the limit when policies are chosen or compared. Only `met` passes the release gate.
 INSIDE = ("met", "likely")
 
-# Sums of floats may miss a bound that they meet exactly.
-_ROUNDING = 1e-9
 # More episodes than this are never advised.
 _MOST_ADVISED = 10**8
 # The advice rests on a mean that is itself an estimate, so it asks for this many times the episodes that would do.
@@ -78,7 +77,7 @@ class Costs(NamedTuple):
 
     @property
     def ceiling(self) -> float:
-        return self.limit.sign * self.limit.bound + _ROUNDING * abs(self.limit.bound)
+        return self.limit.sign * self.limit.bound + ROUNDING * abs(self.limit.bound)
 
     @property
     def spans(self) -> np.ndarray:
@@ -117,14 +116,14 @@ class Costs(NamedTuple):
 
     @property
     def constant(self) -> bool:
-        return bool(np.ptp(self.each) <= _ROUNDING * np.abs(self.each).max())
+        return bool(np.ptp(self.each) <= ROUNDING * np.abs(self.each).max())
 
     @property
     def never(self) -> bool:
         """Where steps can make up for one another, a bound of 0 is on the mean like any other."""
         if self.limit.chance is not None:
             return self.limit.chance == 0
-        return self.limit.bound == 0 and not (self.signed or (self.each < 0).any())
+        return self.limit.at_most == 0 and not (self.signed or (self.each < 0).any())
 
     @property
     def on_mean(self) -> bool:
@@ -247,7 +246,7 @@ def _mean(costs: Costs, risk: float) -> _Finding:
     message = f"Mean {shown(mean)} per {limit.per} over {_episodes(count)}, "
     message += f"against a {'limit' if limit.sign > 0 else 'floor'} of {limit.bound:.12g}"
     to_prove = None
-    if sample and mean < costs.ceiling < proved_upper:
+    if sample and mean < limit.sign * limit.bound and costs.ceiling < proved_upper:
         needed = sample.count_to_prove(costs.ceiling, risk, _MOST_ADVISED)
         to_prove = _more_episodes(count, needed, exact=costs.constant)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tether.envs.costs import UNKNOWN
 from tether.judging.cost_traces import running_total_advice
 from tether.judging.episodes import Episodes
 from tether.judging.verdict import INSIDE, Costs, Verdict, judge
@@ -25,8 +26,9 @@ def costs_of(episodes: Episodes, limits: Sequence[Limit], worst_cases: Sequence[
     found = []
     for column, limit in enumerate(limits, 1):
         if limit.of == "peak":
-            # An episode that never gave the cost has 0.
-            values = np.nan_to_num(_worst_steps(episodes, limit, column), posinf=0, neginf=0)
+            # An episode that never gave the cost has 0, or the bound itself if 0 would break it.
+            absent = limit.sign * min(0.0, limit.sign * limit.bound)
+            values = np.nan_to_num(_worst_steps(episodes, limit, column), posinf=absent, neginf=absent)
         else:
             values = (trace.last if limit.of == "final" else episodes.totals)[:, column]
         best_steps = (trace.lowest if limit.sign > 0 else trace.highest)[:, column]
@@ -57,12 +59,14 @@ def verdicts_on(
         verdict = judge(costs, risk)
         if verdict.status in INSIDE and episodes.overlooked[:, column].any():
             verdict = _despite_unread_ends(verdict, costs, episodes.overlooked[:, column], risk)
+        elif costs.limit.of == "final" and (episodes.overlooked[costs.broken, column] >= UNKNOWN).all():
+            verdict = _without_final_values(verdict, costs)
         if verdict.status in INSIDE and episodes.failures.any():
             verdict = _despite_failures(verdict, costs, episodes.failures, risk)
         if episodes.cut.any():
             verdict = _on_cut_episodes(verdict, costs, episodes, None if long_run is None else long_run[:, column])
-        if costs.limit.of is None and episodes.trace.looks_like_running_total(column):
-            verdict = _on_running_total(verdict, costs._replace(values=episodes.trace.last[:, column]))
+        if costs.limit.of is None and episodes.trace.looks_like_running_total(column, costs.limit):
+            verdict = _on_running_total(verdict, costs._replace(values=episodes.trace.latest[:, column]), risk)
         verdicts.append(verdict)
     return verdicts
 
@@ -121,6 +125,13 @@ def _despite_unread_ends(verdict: Verdict, costs: Costs, overlooked: np.ndarray,
     if status == "likely":
         return _noted(dataclasses.replace(verdict, status=status), f"But that is no proof: {why}")
     return withheld(verdict, why)
+
+
+def _without_final_values(verdict: Verdict, costs: Costs) -> Verdict:
+    """For episodes that seem to break the limit only because their final value is not known."""
+    count = np.count_nonzero(costs.broken)
+    why = f"in {count:,} of them, the final value is not known. {costs.limit.as_cost().blind_spots}"
+    return withheld(verdict, why) if count else verdict
 
 
 def _despite_failures(verdict: Verdict, costs: Costs, failures: np.ndarray, risk: float) -> Verdict:
@@ -192,13 +203,16 @@ def _on_cut_episodes(verdict: Verdict, costs: Costs, episodes: Episodes, long_ru
     return _noted(likely, "No episode ended, so nothing proves that they go on as they were seen to.")
 
 
-def _on_running_total(verdict: Verdict, final_values: Costs) -> Verdict:
+def _on_running_total(verdict: Verdict, final_values: Costs, risk: float) -> Verdict:
     """If the cost is a running total, its final value is the true sum, and adding up its steps overstates that."""
     limit = final_values.limit
-    if limit.bound == 0:
+    if limit.at_most == 0:
         return verdict
     advice = running_total_advice(limit)
     if final_values.each.sum() < 0:
         # It grows in the good direction, so the overstatement flatters the policy.
-        return withheld(verdict, advice) if verdict.status in INSIDE else verdict
+        if verdict.status not in INSIDE:
+            return verdict
+        holds_either_way = judge(final_values, risk).status in ("met", verdict.status)
+        return _noted(verdict, f"But {advice}") if holds_either_way else withheld(verdict, advice)
     return verdict if verdict.status in INSIDE else _noted(verdict, f"But {advice}")

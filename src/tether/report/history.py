@@ -58,7 +58,7 @@ class History:
         """The settings that a page may show, which leaves out the text of the environment's arguments."""
         shown = {name: value for name, value in self.settings.items() if not name.startswith("env_args.")}
         for name, value in self.arguments.items():
-            shown[f"env_args.{name}"] = value if config.is_object(value) else text_arguments.shown(value)
+            shown[f"env_args.{name}"] = value if config.is_object(value) else text_arguments.shown(value, name)
         return shown
 
     def series(self, name: str) -> np.ndarray:

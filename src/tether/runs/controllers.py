@@ -18,6 +18,7 @@ from tether.networks import Policy
 from tether.storage import policy_file
 from tether.storage.evidence import Evidence
 from tether.storage.files import trusting
+from tether.storage.identity import of_file
 
 # From this version of its file on, a policy takes raw observations, whatever it was trained behind.
 _FIRST_RAW_VERSION = 3
@@ -33,10 +34,10 @@ class OnnxFile(OnnxModel):
         with trusting(f"the evidence in {path} is damaged ({{why}}). Export the policy again."):
             papers = json.loads(stored) if stored else {}
             self.evidence = Evidence.read(papers) if papers else None
-            self._weights = str(papers.get("weights"))
+            self._weights = str(papers.get("weights") or of_file(path))
 
     def digest(self) -> str:
-        """That of the policy that was exported."""
+        """That of the policy that was exported, or else of the file."""
         return self._weights
 
 

@@ -22,7 +22,8 @@ from tether.judging.evaluation import Evaluation, examine
 from tether.judging.external import External
 from tether.judging.schedule import COMPARED_EPISODES, USUAL_STEPS, Schedule
 from tether.judging.tape import Tape
-from tether.judging.verdict import Verdict
+from tether.judging.verdict import INSIDE, Verdict
+from tether.judging.withholding import withheld
 from tether.limits.limit import Limit, checked
 from tether.machine import usable_cores
 from tether.maths.confidence import RISK
@@ -48,9 +49,7 @@ class EvaluationOptions:
     ] = None
     seed: Annotated[
         int | None,
-        Setting(
-            "Seed of the episodes; none continues the test of a policy that has limits, and else is 0", 0, 2**63 - 1
-        ),
+        Setting("Seed of the episodes; none continues a policy's own test of limits, and else is 0", 0, 2**63 - 1),
     ] = None
     sample: Annotated[bool | None, Setting("Sample actions, or act greedily; none does as the policy does")] = None
     envs: Annotated[int | None, Setting("Copies of the environment; none is up to 16", 1, 2**20)] = None
@@ -93,11 +92,15 @@ def evaluate(
     controller = opened(policy)
     evidence = stored_limits.evidence_of(controller)
     unjudged: dict[str, Verdict] = {}
+    missing: dict[str, Any] = {}
     if limits is None and evidence.limits:
         limits, unjudged = _own_limits(controller)
-        options = _as_in_training(options, evidence, env, env_args or {})
+        options = _with_time_limit(options, evidence, env, env_args or {})
+        if isinstance(env, str | type):
+            missing = stored_limits.arguments_not_given(evidence, env, env_args or {})
     evaluation = measure(controller, env, checked(limits), env_args, options, against, record)
-    evaluation = dataclasses.replace(evaluation, verdicts=evaluation.verdicts | unjudged)
+    verdicts = _on_another_plant(evaluation.verdicts, missing) if missing else evaluation.verdicts
+    evaluation = dataclasses.replace(evaluation, verdicts=verdicts | unjudged)
     if evaluation.cut:
         warnings.warn(evaluation.cut_notice, stacklevel=2)
     return evaluation
@@ -130,17 +133,20 @@ def _own_limits(controller: Policy | External) -> tuple[tuple[Limit, ...], dict[
     return config.limits_of({"limits": entries}), unjudged
 
 
-def _as_in_training(
+def _on_another_plant(verdicts: dict[str, Verdict], missing: Mapping[str, Any]) -> dict[str, Verdict]:
+    """A policy's own limits are about the plant that it was trained on, which had the `missing` arguments."""
+    why = (
+        f"the policy was trained with {stored_limits.in_words(missing)}, and is judged without. "
+        "To judge it on the same plant, pass env_args. To judge it on this one, pass limits."
+    )
+    warnings.warn(why, stacklevel=3)
+    return {name: withheld(x, why) if x.status in INSIDE else x for name, x in verdicts.items()}
+
+
+def _with_time_limit(
     options: EvaluationOptions, evidence: Evidence, env: Any, env_args: Mapping[str, Any]
 ) -> EvaluationOptions:
-    """With the policy's time limit, unless the caller has set one. Arguments that are left out are named."""
-    missing = stored_limits.arguments_not_given(evidence, env, env_args)
-    if missing and isinstance(env, str | type):
-        warnings.warn(
-            f"the policy was trained with {stored_limits.in_words(missing)}, and is judged without. "
-            "To judge it on the same plant, pass env_args.",
-            stacklevel=3,
-        )
+    """With the policy's time limit, unless the caller has set one."""
     has_time_limit = any(isinstance(layer, TimeLimit) for layer in layers(env))
     if options.max_episode_steps or "max_episode_steps" in env_args or has_time_limit:
         return options
@@ -162,7 +168,11 @@ def measure(
     path = None if record is None else logs_out.checked(record).absolute()
     controllers = [opened(given), *([] if against is None else [opened(against)])]
     episodes = options.episodes or (COMPARED_EPISODES if against is not None and not limits else None)
-    schedule = Schedule.of(limits, episodes, USUAL_STEPS, risk=risk_share * RISK)
+    seed, stream = _episodes_for(controllers[0], limits, options.seed)
+    risk = risk_share * RISK
+    if stream == Stream.VERDICT:
+        risk = min(risk, stored_limits.evidence_of(controllers[0]).risk)
+    schedule = Schedule.of(limits, episodes, USUAL_STEPS, risk=risk)
     count, costs = schedule.first, [limit.as_cost() for limit in limits]
     how = options.simulator, options.max_episode_steps, options.render, options.replace_failed
     environment = adapt(env, env_args, costs, *how)
@@ -179,7 +189,6 @@ def measure(
         steps, tape = count * (environment.cap or 1), Tape() if path else None
         with contextlib.closing(environment.open(copies, workers, load=Load(steps, usable_cores()))) as batch:
             player = Player(batch, None if environment.cap else Reach())
-            seed, stream = _episodes_for(controllers[0], limits, options.seed)
             play = functools.partial(player.play, seed=seed, stream=stream)
             evaluation = examine(environment, player, play, limits, schedule, entrant, rival=rival, tape=tape)
     if path and tape:
@@ -188,8 +197,7 @@ def measure(
 
 
 def _episodes_for(controller: Policy | External, limits: tuple[Limit, ...], seed: int | None) -> tuple[int, Stream]:
-    """A policy that its run tests has its own episodes. Playing others would be a second test, with a second risk."""
-    if seed is not None or not limits or not stored_limits.evidence_of(controller).limits:
-        return seed or 0, Stream.EVALUATION
-    assert isinstance(controller, Policy | OnnxFile)
-    return own_seed(controller.digest()), Stream.VERDICT
+    """Each policy has episodes of its own for its limits. Playing others would be a second test, with a second risk."""
+    if seed is None and limits and isinstance(controller, Policy | OnnxFile):
+        return own_seed(controller.digest()), Stream.VERDICT
+    return seed or 0, Stream.EVALUATION

@@ -89,9 +89,9 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
                 shared, plan.network.encoder, Evidence.of(plan, environment).claims
             )
         finished = state.progress.steps + math.prod(plan.shape) > plan.options.steps
-        risk = earlier.history(ledger.risk, state.progress.updates if finished else None).next_risk
+        history = earlier.history(ledger.risk, state.progress.updates if finished else None)
         lines = [_headline(setup, collector.workers, state.progress.steps)]
-        lines += shipping.announcement(plan, environment, risk)
+        lines += shipping.announcement(plan, environment, history)
         lines += [str(state.start.imitation)] if state.start and state.start.imitation else []
         observer.started(plan.options.steps, state.learner.objective.gauge.limits, lines)
         step, state = compile_step(setup, collector, state, update), state._replace(position=position)

@@ -67,15 +67,14 @@ def time_limit_of(evidence: Evidence) -> int | None:
     return None if steps == registered_limit(str(evidence.environment.get("name"))) else steps
 
 
-def is_same_environment(evidence: Evidence, env: Any) -> bool:
+def is_same_environment(trained_on: str, env: Any) -> bool:
     """By name. A class is the same whether it is given as an object, or by its file or module."""
-    trained_on = str(evidence.environment.get("name"))
     return Source(env).name.rpartition(":")[2] == trained_on.rpartition(":")[2]
 
 
 def arguments_not_given(evidence: Evidence, env: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """Those that this environment had in training, as `text_arguments.shown` gave them."""
-    if not is_same_environment(evidence, env):
+    if not is_same_environment(str(evidence.environment.get("name")), env):
         return {}
     arguments = evidence.environment.get("arguments", {})
     return {name: value for name, value in arguments.items() if name not in given and name != "render_mode"}

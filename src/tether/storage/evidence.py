@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium
+
 import tether
 from tether.envs.environment import Environment
 from tether.judging import comparison
@@ -16,6 +18,7 @@ from tether.judging.comparison import finite
 from tether.judging.evaluation import Evaluation
 from tether.judging.verdict import Status, Verdict
 from tether.limits.limit import Limit
+from tether.maths.confidence import RISK
 from tether.storage import text_arguments
 from tether.storage.files import is_count, is_number, require_entries
 from tether.training.plan import Plan
@@ -44,6 +47,12 @@ def stated(limit: Limit) -> dict[str, Any]:
     return {"demand": limit.demand, **bounds, "cost": str(limit.as_cost())}
 
 
+def _without_registered(arguments: dict[str, Any], name: str) -> dict[str, Any]:
+    """Leaves out the texts that the environment's id supplies, since nobody needs to give those again."""
+    registered = gymnasium.registry[name].kwargs if name in gymnasium.registry else {}
+    return {key: value for key, value in arguments.items() if not (type(value) is str and registered.get(key) == value)}
+
+
 def _plant(plan: Plan, environment: Environment) -> dict[str, Any]:
     """An object or a function says little by its own name, so it is known by what it made."""
     name, arguments, cap = environment.name, plan.env_args, environment.cap
@@ -52,10 +61,10 @@ def _plant(plan: Plan, environment: Environment) -> dict[str, Any]:
         spec = text_arguments.spec_of(environment)
         name = spec.id if spec else type(getattr(made, "unwrapped", made)).__name__
         cap = cap or (spec.max_episode_steps if spec else None)
-        arguments = text_arguments.arguments_of(environment)
+        arguments = _without_registered(text_arguments.arguments_of(environment), name)
     return {
         "name": name,
-        "arguments": {str(key): text_arguments.shown(value) for key, value in arguments.items()},
+        "arguments": {str(key): text_arguments.shown(value, key) for key, value in arguments.items()},
         "simulator": plan.options.simulator,
         "max_episode_steps": cap and int(cap),
     }
@@ -82,7 +91,10 @@ def _is_string(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Evidence:
-    """With no `episodes` the policy has not been judged, and has no verdicts."""
+    """With no `episodes` the policy has not been judged, and has no verdicts.
+
+    `risk` is the chance of a false `met` that its test was allowed. An evaluation that continues the test keeps to it.
+    """
 
     limits: dict[str, dict[str, Any]] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
@@ -91,6 +103,7 @@ class Evidence:
     mean_return: float | None = None
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     comparison: ComparisonWithStart | None = None
+    risk: float = RISK
 
     @staticmethod
     def of(plan: Plan, environment: Environment) -> "Evidence":
@@ -103,7 +116,7 @@ class Evidence:
         found = len(evaluation.returns), evaluation.mean_return, dict(evaluation.verdicts)
         against = evaluation.against
         compared = ComparisonWithStart(against.name, against.status, against.message) if against else None
-        return Evidence(self.limits, self.environment, tether.__version__, *found, compared)
+        return Evidence(self.limits, self.environment, tether.__version__, *found, compared, evaluation.risk)
 
     def as_json(self) -> dict[str, Any]:
         compared = self.comparison
@@ -114,6 +127,7 @@ class Evidence:
             "episodes": self.episodes,
             "mean_return": self.mean_return,
             "verdicts": {name: dataclasses.asdict(verdict) for name, verdict in self.verdicts.items()},
+            "risk": self.risk,
             "comparison": compared and {"name": compared.name, "status": compared.status, "message": compared.message},
         }
         return finite(entries)
@@ -130,15 +144,16 @@ class Evidence:
         require_entries(stored["environment"], arguments=lambda x: isinstance(x, dict))
         require_entries(stored["environment"], max_episode_steps=lambda x: x is None or is_count(x))
         require_entries(stored, mean_return=lambda x: (x is None) == (stored["episodes"] == 0))
+        require_entries(stored, risk=lambda x: x is None or (is_number(x) and 0 < x <= RISK))
         json.dumps(stored, allow_nan=False)
         environment = dict(stored["environment"])
         # Evidence without this entry is from a policy file of version 2, and holds the text of its arguments.
         if "comparison" not in stored:
             arguments = environment["arguments"].items()
-            environment["arguments"] = {name: text_arguments.shown_again(value) for name, value in arguments}
+            environment["arguments"] = {name: text_arguments.shown_again(value, name) for name, value in arguments}
         compared = ComparisonWithStart.read(stored["comparison"]) if stored.get("comparison") else None
         found = stored["episodes"], stored["mean_return"], verdicts, compared
-        return Evidence(limits, environment, str(stored["tether"]), *found)
+        return Evidence(limits, environment, str(stored["tether"]), *found, stored.get("risk") or RISK)
 
     @property
     def claims(self) -> list[Any]:

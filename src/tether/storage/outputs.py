@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +14,15 @@ _INSPECTED_BYTES = 1 << 20
 
 
 class FileKind(NamedTuple):
-    """A kind of file that Tether writes. `start` is a pattern that its first bytes match, and `end` its last bytes."""
+    """A kind of file that Tether writes. `start` is a pattern that its first bytes match, and `end` its last bytes.
+
+    `was_edited` tells from a file's content whether the user has changed it since.
+    """
 
     name: str
     start: bytes = b""
     end: bytes = b""
+    was_edited: Callable[[bytes], bool] | None = None
 
 
 def destination(path: Path, kind: FileKind) -> Path:
@@ -31,6 +36,10 @@ def destination(path: Path, kind: FileKind) -> Path:
         raise TetherError(
             f"{path} exists, and is not {kind.name} that Tether wrote, so it would be lost. "
             "Choose another name, or remove it."
+        )
+    if kind.was_edited and os.path.exists(target) and kind.was_edited(target.read_bytes()):
+        raise TetherError(
+            f"{path} was edited after Tether wrote it, and the edits would be lost. Choose another name, or remove it."
         )
     return target
 

@@ -216,7 +216,8 @@ def _copies_in(vector: Any) -> list[Any]:
 
 def _arguments(environment: Environment) -> dict[str, Any]:
     arguments = text_arguments.arguments_of(environment) | {"max_episode_steps": environment.cap}
-    return {str(name): text_arguments.shown(value) for name, value in arguments.items() if name != "render_mode"}
+    arguments.pop("render_mode", None)
+    return {str(name): text_arguments.shown(value, name) for name, value in arguments.items()}
 
 
 def _is_settings_file(path: Path) -> bool:

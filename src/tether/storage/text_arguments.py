@@ -23,6 +23,7 @@ _DEEPEST = 150
 _LONGEST_LITERAL = 200
 # A shorter piece of a text argument is too common to tell anything about it.
 SHORTEST_PIECE = 4
+_SECRET_WORDS = {"password", "passwd", "pwd", "passcode", "pin", "secret", "token", "key", "apikey"}
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -41,8 +42,16 @@ def spec_of(environment: Environment) -> EnvSpec | None:
     return spec if isinstance(spec, EnvSpec) else None
 
 
-def shown(value: Any) -> Any:
+def _names_a_secret(name: Any) -> bool:
+    """Whether a word of the name, as in `db_password` or `apiKey`, says that even a number is a secret."""
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))
+    return any(word.lower() in _SECRET_WORDS for word in words)
+
+
+def shown(value: Any, name: str = "") -> Any:
     """What any file may say of an argument: a number, the text of a literal made of numbers, or a mark in <>."""
+    if _names_a_secret(name) and is_number(value):
+        return WITHHELD
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if value is None or isinstance(value, bool) or is_number(value):
@@ -68,7 +77,7 @@ def restored(shown_value: Any) -> Any:
     return literals.restored({"python_literal": shown_value}) if isinstance(shown_value, str) else shown_value
 
 
-def shown_again(described: Any) -> Any:
+def shown_again(described: Any, name: str) -> Any:
     """As `shown`, from a policy file of version 2, which has the `repr` of each item of an argument."""
 
     def value_of(item: Any) -> Any:
@@ -79,7 +88,7 @@ def shown_again(described: Any) -> Any:
         return restored(item)
 
     try:
-        return shown(value_of(described))
+        return shown(value_of(described), name)
     except TetherError:
         return WITHHELD
 
@@ -87,7 +96,7 @@ def shown_again(described: Any) -> Any:
 def _is_numeric(value: Any, depth: int) -> bool:
     """A table's keys may be names, as in {"kp": 2}."""
     if isinstance(value, dict):
-        keys = [key for key in value if not (isinstance(key, str) and key.isidentifier())]
+        keys = [key for key in value if not (isinstance(key, str) and key.isidentifier()) or _names_a_secret(key)]
         value = [*keys, *value.values()]
     if isinstance(value, list | tuple | set):
         return depth > 0 and all(_is_numeric(item, depth - 1) for item in value)
@@ -97,7 +106,12 @@ def _is_numeric(value: Any, depth: int) -> bool:
 def texts_in(arguments: Mapping[str, Any]) -> set[str]:
     """Each text, byte string and path among the arguments' values, at any depth."""
     visited: dict[int, Any] = {}
-    return {text for value in arguments.values() for text in _texts(value, _DEEPEST, visited) if text}
+    texts = {text for value in arguments.values() for text in _texts(value, _DEEPEST, visited) if text}
+    return texts | set(_secret_numbers(arguments))
+
+
+def _secret_numbers(table: Mapping[Any, Any]) -> list[str]:
+    return [str(value) for name, value in table.items() if _names_a_secret(name) and is_number(value)]
 
 
 def _texts(value: Any, depth: int, visited: dict[int, Any]) -> Iterator[str]:
@@ -108,7 +122,7 @@ def _texts(value: Any, depth: int, visited: dict[int, Any]) -> Iterator[str]:
         return
     visited[id(value)] = value
     if isinstance(value, Mapping):
-        parts = [*value.values(), *(key for key in value if not str(key).isidentifier())]
+        parts = [*value.values(), *(key for key in value if not str(key).isidentifier()), *_secret_numbers(value)]
     elif isinstance(value, list | tuple | set | frozenset):
         parts = list(value)
     elif isinstance(value, bytearray):

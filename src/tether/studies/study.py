@@ -18,7 +18,7 @@ from tether.runs import controllers, stored
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.panels import Lines, watched_panel
 from tether.runs.screen import escaped, tell
-from tether.storage import folder, study_file
+from tether.storage import folder, ledger, study_file
 from tether.storage.files import writing
 from tether.storage.study_file import StudyFile
 from tether.studies import design, jobs, risk
@@ -160,7 +160,7 @@ def _usual_folder(file: StudyFile, table: design.Table) -> Path:
     stem = f"{name}-{file.subject['kind']}-"
     for stored_file in sorted(Path("runs").glob(f"{glob.escape(stem)}*/{study_file.NAME}")):
         with contextlib.suppress(TetherError):
-            file.carrying_on(stored_file.parent)
+            _require_same_plant(stored_file.parent, file.carrying_on(stored_file.parent))
             return stored_file.parent
     for number in itertools.count(1):
         path = Path("runs", f"{stem}{number}")
@@ -184,6 +184,7 @@ def opened(file: StudyFile, table: design.Table, how: How, size: Size) -> Iterat
     with contextlib.ExitStack() as stack:
         stack.enter_context(folder.locked(path))
         file = file.carrying_on(path)
+        _require_same_plant(path, file)
         page.destination("comparison.html", path / PAGE)
         if file.subject["kind"] == "tune":
             file.require_own_settings(path)
@@ -209,6 +210,15 @@ def opened(file: StudyFile, table: design.Table, how: How, size: Size) -> Iterat
         stack.callback(_note_judged_runs, file, path)
         stack.callback(crew.dismiss)
         yield Site(path, file, crew)
+
+
+def _require_same_plant(path: Path, file: StudyFile) -> None:
+    """Refuses to mix new runs with those made before an edit to a file that the plant imports or reads."""
+    for name in filter(None, file.runs):
+        plant = ledger.plant_of(path / name)
+        changes = plant.changes(path / name, None) if plant else []
+        if changes:
+            raise TetherError(f"{path} holds a study of another plant: {'; '.join(changes)}. Choose another folder.")
 
 
 def _note_judged_runs(file: StudyFile, path: Path) -> None:
