@@ -10,8 +10,8 @@ import numpy as np
 
 import tether
 from benchmarks import records
-from tether.experience.placement import Placement
-from tether.experience.rollout import PerCopy
+from tether.rollout.placement import Placement
+from tether.rollout.record import PerEnv
 from tether.training.plan import Options, Plan
 from tether.training.setup import set_up
 from tether.training.state import first_state
@@ -46,7 +46,7 @@ def exchanges(rule, machines):
     with contextlib.closing(environment):
         setup = set_up(plan.resolved(environment), environment)
     placement = Placement(jax.devices("cpu")[:machines])
-    learner, rollout = placement.put(first_state(setup).learner), placement.described(PerCopy(setup.rollout)).value
+    learner, rollout = placement.put(first_state(setup).learner), placement.described(PerEnv(setup.rollout)).value
     shardings = placement.shardings(learner), placement.whole, placement.whole
     jitted = jax.jit(functools.partial(update, setup.plan.algorithm), out_shardings=shardings)
     text = jitted.lower(learner, rollout, np.int32(0), np.float32(0)).compile().as_text()

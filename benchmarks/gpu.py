@@ -44,8 +44,8 @@ CASES = {
 
 def main(device="gpu"):
     rows, passed = [], True
-    for name, (env, rule, copies, steps) in CASES.items():
-        runs = [tether.train(env, rule, envs=copies, steps=steps, device=where) for where in ("cpu", device)]
+    for name, (env, rule, num_envs, steps) in CASES.items():
+        runs = [tether.train(env, rule, envs=num_envs, steps=steps, device=where) for where in ("cpu", device)]
         speeds = [statistics.median(line["steps_per_second"] for line in run.metrics) for run in runs]
         # The first update starts from the same weights and noise, so reduced precision would show in its KL.
         kls = [run.metrics[0]["kl"] for run in runs]

@@ -82,7 +82,7 @@ def with_start(table, scratch):
 
 
 def score_random(table):
-    from tether.envs.check import check
+    from tether.envs.checks.random_episodes import check
     from tether.storage import config
 
     start, untrained = time.perf_counter(), {key: table[key] for key in table.keys() - {"algo", "steps"}}

@@ -133,10 +133,17 @@ def python_of(venv):
     return folder / "bin/python"
 
 
-def measure(case, cache, way=None, seconds=SECONDS):
+def measure(case, cache, method=None, seconds=SECONDS):
     """One timing, with the peak memory of the process and its children. Shared pages count once."""
     if case in PEERS:
-        command = [python_of("rejax" if case == "rejax" else "peers"), "-m", "benchmarks.time_peer", case, seconds, way]
+        command = [
+            python_of("rejax" if case == "rejax" else "peers"),
+            "-m",
+            "benchmarks.time_peer",
+            case,
+            seconds,
+            method,
+        ]
     else:
         python = python_of("gymnax") if case == "gymnax" else sys.executable
         command = [python, "-m", "benchmarks.time_tether", case.removesuffix("-one-core"), seconds]
@@ -156,7 +163,7 @@ def measure(case, cache, way=None, seconds=SECONDS):
     if process.returncode:
         sys.exit(f"{case} failed")
     result = {**json.loads(process.stdout.read().splitlines()[-1]), "megabytes": peak / 1e6}
-    print(case, way or "", json.dumps(result), file=sys.stderr)
+    print(case, method or "", json.dumps(result), file=sys.stderr)
     return result
 
 
@@ -164,7 +171,7 @@ def fastest_way(case, cache):
     """A short trial of each way for a peer to run its copies, then of a second PyTorch thread."""
     if case not in PEERS or case in _ONE_WAY:
         return "dummy-1" if case in PEERS else None
-    speeds = {way: measure(case, cache, way, 0)["speed"] for way in ("dummy-1", "subproc-1")}
+    speeds = {method: measure(case, cache, method, 0)["speed"] for method in ("dummy-1", "subproc-1")}
     if case != "sbx-ppo":
         threaded = max(speeds, key=speeds.get).replace("1", "2")
         speeds[threaded] = measure(case, cache, threaded, 0)["speed"]
@@ -202,14 +209,14 @@ def publish(result):
                 print("target missed:", *ratios[-1], f"is under {target}×", file=sys.stderr)
     rows = [
         [
-            NAMES[case] + (f" ({way})" if way and case not in _ONE_WAY else ""),
+            NAMES[case] + (f" ({method})" if method and case not in _ONE_WAY else ""),
             f"{median(case):,.0f}",
             ", ".join(f"{speed:,.0f}" for speed in each(case, "speed")),
             f"{each(case, 'startup')[0]:.1f} / {median(case, 'startup'):.1f}",
             f"{max(each(case, 'megabytes')):,.0f}",
             f"{median(case, 'updating'):.0%}" if "updating" in result["rounds"][0][case] else "",
         ]
-        for case, way in result["ways"].items()
+        for case, method in result["ways"].items()
     ]
     header = ["Contender", "Steps/s", "Each round", "Start-up (s), first / median", "Peak MB", "Time in updates"]
     text = records.table(["Tether", "Against", "In", "Ratio"], ratios) + "\n\n" + records.table(header, rows)

@@ -167,7 +167,8 @@ SUITES = {
     ],
     # Each seed is another random problem. The score is the exact return as a share of the linear program's optimum.
     "tabular": [
-        Row(f"{_TASKS}:Tabular", algo, 600_000, (2, 3), each=0.92, settings={"enforce": way}) for algo, way in _WAYS
+        Row(f"{_TASKS}:Tabular", algo, 600_000, (2, 3), each=0.92, settings={"enforce": method})
+        for algo, method in _WAYS
     ],
     "plants": [
         *_plant(plants.Motor, 100_000, -3.3),

@@ -45,7 +45,10 @@ TRAINING = {
     "trpo-default": lambda: (CHEETAH, tether.TRPO(), {"envs": None}),
     "cartpole-default": lambda: ("CartPole-v1", None, {"envs": None}),
     **{f"remote-{n}": lambda n=n: (tasks.Remote, None, {"envs": n, "steps": "1M"}) for n in (1, 16)},
-    **{way: lambda way=way: (tasks.Solving, _ppo(), {"env_args": {"uneven": way != "even"}}) for way in _STEPS},
+    **{
+        method: lambda method=method: (tasks.Solving, _ppo(), {"env_args": {"uneven": method != "even"}})
+        for method in _STEPS
+    },
     "memory": lambda: (tasks.blind_cartpole, _ppo(minibatch=128), {"network": tether.Network(memory=64, unroll=128)}),
     "masks": lambda: ("Taxi-v4", _ppo(), {}),
     "gymnax": lambda: (_gymnax(), _ppo(epochs=4, minibatch=512), {}),
@@ -129,7 +132,7 @@ def full_buffer(seconds):
     """ReplayTRPO with its buffer filled by repeating its first steps. Also times a checkpoint, and `policy.act`."""
     import jax
 
-    from tether.networks.policy import Policy
+    from tether.policy.policy import Policy
     from tether.storage import checkpoint
     from tether.training.step import compile_step
 
@@ -137,11 +140,11 @@ def full_buffer(seconds):
         step, watch = compile_step(setup, collector, state), Stopwatch(seconds)
         for _ in range(16):
             state, _ = step(state, lambda: False)
-        buffer = state.learner.rule.buffer
+        buffer = state.learner.algorithm_state.buffer
         rows = np.arange(buffer.shape[0]) % int(buffer.filled)
         buffer = buffer._replace(store=jax.tree.map(lambda x: x[rows], buffer.store), filled=np.int32(len(rows)))
-        rule = state.learner.rule._replace(buffer=jax.device_put(buffer))
-        state = state._replace(learner=state.learner._replace(rule=rule))
+        rule = state.learner.algorithm_state._replace(buffer=jax.device_put(buffer))
+        state = state._replace(learner=state.learner._replace(algorithm_state=rule))
         del buffer, rule
         while not watch.mark(state.progress.steps):
             state, _ = step(state, lambda: False)

@@ -6,9 +6,9 @@ import numpy as np
 
 import tether
 from benchmarks import records
-from tether.judging.evaluation import further_episodes
-from tether.judging.verdict import Costs, judge
-from tether.judging.worst_case import WorstCase
+from tether.evaluation.evaluation import further_episodes
+from tether.evaluation.verdict import Costs, judge
+from tether.evaluation.worst_case import WorstCase
 
 
 def _clipped(draw, worst):

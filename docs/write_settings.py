@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from tether import settings
-from tether.algorithms.catalogue import RULES
+from tether.algorithms.catalogue import ALGORITHMS
 from tether.cli.flags import shown
-from tether.limits.catalogue import WAYS
-from tether.networks.network import Network
+from tether.limits.catalogue import CONSTRAINT_METHODS
+from tether.policy.networks.network import Network
 from tether.runs.evaluate import EvaluationOptions
 from tether.training.cluster import Membership
 from tether.training.plan import Options
@@ -21,7 +21,7 @@ Each name is a keyword in Python, a key in a settings file, and a flag with dash
 
 def page():
     records = {"train": Options, "train, across machines": Membership, "evaluate": EvaluationOptions}
-    records |= {record.__name__: record for record in (Network, *RULES.values(), *WAYS.values())}
+    records |= {record.__name__: record for record in (Network, *ALGORITHMS.values(), *CONSTRAINT_METHODS.values())}
     lines = [_OPENING]
     for title, record in records.items():
         lines += [f"## {title}", "", "| Setting | Default | Meaning | Takes | `tune` tries |", "|---|---|---|---|---|"]

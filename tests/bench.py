@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import tether
-from tether.settings import Sizes, settled
+from tether.settings import Sizes, with_automatic_values
 from tether.spaces import Spaces
 from tether.training.plan import Options, Plan
 from tether.training.setup import set_up
@@ -25,7 +25,7 @@ class Bench:
 
     def change(self, where, value):
         """Part of the actor, both where it acts and where it learns."""
-        for explorer in (lambda state: state.explorer), (lambda state: state.learner.rule.explorer):
+        for explorer in (lambda state: state.explorer), (lambda state: state.learner.algorithm_state.explorer):
             placed = jax.device_put(jax.tree.map(np.array, value))
             self.state = eqx.tree_at(lambda x, of=explorer: where(of(x).controller.actor), self.state, placed)
 
@@ -60,9 +60,11 @@ def setting(env, algorithm, **options):
 
 def update(algorithm, learner, rollout, progress=0.0, state=None):
     """The rule's next state and its report."""
-    state = learner.rule if state is None else state
+    state = learner.algorithm_state if state is None else state
     actor = state.controller.actor
-    algorithm = settled(algorithm, Sizes(Spaces(actor.torso.encoder.leaves, actor.actions), batch=rollout.age.size))
+    algorithm = with_automatic_values(
+        algorithm, Sizes(Spaces(actor.torso.encoder.leaves, actor.actions), batch=rollout.episode_step.size)
+    )
     return jax.jit(algorithm.update)(state, rollout, jax.random.key(0), learner.objective, np.float32(progress))
 
 

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from tether.envs.describe import describe
+from tether.envs.gymnasium_spaces import describe
 from tether.maths.moments import Moments
-from tether.networks import Controller
-from tether.networks.network import Network
-from tether.networks.policy import Policy
+from tether.policy.controller import Controller
+from tether.policy.networks.network import Network
+from tether.policy.policy import Policy
 
 VECTOR, TORQUES = Box(-3, 3, (4,)), Box(-2, 2, (2,))
 

@@ -13,7 +13,7 @@ from toys import Drift  # noqa: E402
 
 import tether  # noqa: E402
 from tether.compiling import Compiled  # noqa: E402
-from tether.experience.placement import Placement  # noqa: E402
+from tether.rollout.placement import Placement  # noqa: E402
 from tether.training.step import update  # noqa: E402
 
 REPLAY = {
@@ -47,7 +47,9 @@ def differences(rule, way):
         after = Compiled(functools.partial(update, bench.setup.plan.algorithm))(
             placement.put(fresh), placed, np.int32(0), np.float32(0)
         )[0]
-        moves.append(np.subtract(*(flat((x.rule.controller.actor, x.rule.critic)) for x in (after, fresh))))
+        moves.append(
+            np.subtract(*(flat((x.algorithm_state.controller.actor, x.algorithm_state.critic)) for x in (after, fresh)))
+        )
     return [float(np.linalg.norm(move - moves[0]) / np.linalg.norm(moves[0])) for move in moves[1:]]
 
 

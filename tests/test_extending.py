@@ -12,14 +12,15 @@ from jax_toys import Walk
 from toys import Anything, Drift
 
 import tether
-from tether.algorithms import rule
-from tether.algorithms.catalogue import RULES
-from tether.limits.catalogue import WAYS
-from tether.limits.way import Offer
-from tether.networks import NETWORKS, Controller, Explorer, History
-from tether.networks.encoders import Encoder
-from tether.networks.layers import Dense
-from tether.networks.torso import Torso
+from tether.algorithms import contract
+from tether.algorithms.catalogue import ALGORITHMS
+from tether.limits.catalogue import CONSTRAINT_METHODS
+from tether.limits.method import Enforcement
+from tether.policy.controller import Controller, Explorer
+from tether.policy.networks import NETWORKS, SequenceStart
+from tether.policy.networks.encoders import Encoder
+from tether.policy.networks.layers import Dense
+from tether.policy.networks.torso import Torso
 from tether.settings import Setting, record
 
 
@@ -27,7 +28,7 @@ class Weights(NamedTuple):
     explorer: Explorer
 
 
-class Gain(rule.Report):
+class Gain(contract.Report):
     gain: jax.Array
 
 
@@ -37,7 +38,7 @@ class Myopic:
 
     name: ClassVar[str] = "myopic"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
-    usual: ClassVar[rule.Usual] = rule.Usual(copies=4, batch=64)
+    defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=4, batch=64)
 
     rollout: Annotated[int | None, Setting("Steps per copy", low=1)] = None
     stride: Annotated[float, Setting("Size of a step", above=0)] = 1.0
@@ -46,10 +47,10 @@ class Myopic:
         return Weights(Explorer(Controller.create(rng, problem.spaces, problem.network)))
 
     def update(self, state, rollout, key, objective, progress):
-        controller, mixed = state.explorer.controller, rollout.signals @ objective.weights
+        controller, mixed = state.explorer.controller, rollout.rewards_and_costs @ objective.weights
 
         def gain(actor):
-            distribution = actor.unroll(rollout.observation, History(rollout.memory[0], rollout.starts))
+            distribution = actor.unroll(rollout.observation, SequenceStart(rollout.memory[0], rollout.starts))
             return (distribution.log_prob(rollout.action) * (mixed - mixed.mean())).mean()
 
         value, slope = jax.value_and_grad(gain)(controller.actor)
@@ -69,11 +70,11 @@ class Ratchet:
     def init(self, limits):
         return {"clicks": jnp.zeros(limits, jnp.int32)}
 
-    def update(self, state, gauge, steps):
-        return {"clicks": state["clicks"] + (gauge.read().violations > 0)}
+    def update(self, state, estimator, steps):
+        return {"clicks": state["clicks"] + (estimator.read().violations > 0)}
 
-    def offer(self, state, gauge):
-        return Offer(multipliers=self.notch * state["clicks"])
+    def enforcement(self, state, estimator):
+        return Enforcement(multipliers=self.notch * state["clicks"])
 
 
 class Leaky(Torso):
@@ -102,7 +103,7 @@ class Traces(tether.Network):
 
 @pytest.fixture(autouse=True)
 def catalogues(monkeypatch):
-    for catalogue, kind in (RULES, Myopic), (WAYS, Ratchet), (NETWORKS, Traces):
+    for catalogue, kind in (ALGORITHMS, Myopic), (CONSTRAINT_METHODS, Ratchet), (NETWORKS, Traces):
         monkeypatch.setitem(catalogue, kind.name, kind)
 
 

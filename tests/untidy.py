@@ -114,7 +114,7 @@ class Hanging(Cue):
 
     def __init__(self, how="sleep", in_worker=False):
         super().__init__()
-        self.how, self.here = how, in_worker == ("tether.envs.worker" in " ".join(sys.orig_argv))
+        self.how, self.here = how, in_worker == ("tether.envs.workers.worker" in " ".join(sys.orig_argv))
 
     def step(self, action):
         if self.here and Path("hang").exists():

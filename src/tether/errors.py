@@ -21,7 +21,7 @@ class NotMet(TetherError):
     """A limit is not shown to be met, and the caller required that it be."""
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str]) -> str:
     """' Did you mean ...?', or nothing when no known name is close."""
     spelled = {word.lower(): word for word in known}
     close = difflib.get_close_matches(name.lower(), spelled, n=1)
@@ -39,25 +39,25 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise TetherError(f"this needs {module}, which cannot be imported ({error}). {install_hint(extra)}") from error
 
 
-def is_ours(frame: traceback.FrameSummary) -> bool:
+def is_tether_code(frame: traceback.FrameSummary) -> bool:
     return Path(__file__).parent in Path(frame.filename).parents
 
 
-def users_fault(where: str, error: BaseException, cure: str = "") -> TetherError:
+def user_code_error(where: str, error: BaseException, cure: str = "") -> TetherError:
     """An exception from the user's own code, with their frames and none of ours."""
     if isinstance(error, TetherError):
         return RunFailed(f"{where}: {error}")
     trace = traceback.TracebackException.from_exception(error)
-    trace.stack[:] = [frame for frame in trace.stack if not is_ours(frame)]
+    trace.stack[:] = [frame for frame in trace.stack if not is_tether_code(frame)]
     return RunFailed(f"{where}: {type(error).__name__}: {error}\n\n{''.join(trace.format()).rstrip()}{cure}")
 
 
 @contextlib.contextmanager
-def users_code(where: str) -> Iterator[None]:
+def in_user_code(where: str) -> Iterator[None]:
     """Our own refusals pass as they are."""
     try:
         yield
     except TetherError:
         raise
     except Exception as error:
-        raise users_fault(where, error) from error
+        raise user_code_error(where, error) from error

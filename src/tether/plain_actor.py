@@ -27,7 +27,7 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def spread_of(weight: Any) -> Any:
+def std_of(weight: Any) -> Any:
     """The standard deviation that a weight stands for, in NumPy or JAX."""
     xp = weight.__array_namespace__()
     return NARROWEST + WIDEST / (1 + xp.exp(-xp.maximum(weight, -30)))
@@ -85,7 +85,7 @@ class PlainTorso(NamedTuple):
 
 
 class PlainActor(NamedTuple):
-    """With a `spread_head`, that gives the spread's weight, and `spread` is not used.
+    """With a `std_head`, that gives the spread's weight, and `spread` is not used.
 
     A share `epsilon` of sampled actions is drawn uniformly. Its noise then has one more number, which comes first.
     """
@@ -94,8 +94,8 @@ class PlainActor(NamedTuple):
     inputs: tuple[Input, ...]
     torso: PlainTorso
     head: Layer
-    spread: np.ndarray
-    spread_head: Layer | None
+    std: np.ndarray
+    std_head: Layer | None
     squashed: bool
     epsilon: float = 0.0
 
@@ -125,7 +125,7 @@ class PlainActor(NamedTuple):
         features, memory = self.torso.step(pieces[0] if len(pieces) == 1 else np.concatenate(pieces, -1), memory)
         outputs, continuous = self.head(features), actions.continuous
         if dice is not None:
-            spread = spread_of(self.spread_head(features)) if self.spread_head else self.spread
+            spread = std_of(self.std_head(features)) if self.std_head else self.std
             if actions.choices or self.epsilon:
                 outputs[..., :continuous] += spread * dice[..., :continuous]
                 if self.epsilon:
@@ -152,8 +152,8 @@ class InBlocks:
     blocks of one height, and the rest of a block is padding.
     """
 
-    def __init__(self, actor: PlainActor, rows: range, copies: int) -> None:
-        height = min(copies, _BLOCK)
+    def __init__(self, actor: PlainActor, rows: range, num_envs: int) -> None:
+        height = min(num_envs, _BLOCK)
         start = rows.start % height
         self._act, self._own = actor.act, slice(start, start + len(rows))
         self._shape = -(-self._own.stop // height), height

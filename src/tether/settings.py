@@ -10,8 +10,8 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
-from tether import spelling
-from tether.errors import TetherError, nearest
+from tether import parsing
+from tether.errors import TetherError, did_you_mean
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
     spaces: Any
     steps: int = 1_000_000
     batch: int = 256
-    steers_sampling: bool = False  # training holds the policy that samples to a limit
+    enforces_while_sampling: bool = False  # training holds the policy that samples to a limit
     started: bool = False  # from a policy, a controller or logs
 
 
@@ -40,7 +40,7 @@ class Setting:
     # Recognises a Python object that may stand in for the value, such as an Optax optimiser.
     accepts: Callable[[Any], bool] | None = None
     # What None stands for, given the run's sizes and the record that the setting is in.
-    usual: Callable[[Sizes, Any], Any] | None = None
+    automatic: Callable[[Sizes, Any], Any] | None = None
     # The part of a run's memory that grows with it, so that a run that would not fit can say what to lower.
     sizes: Literal["weights", "state", "update"] | None = None
     # The values that `tune` tries, beside the default.
@@ -76,31 +76,31 @@ class Field:
     def read(self, value: Any) -> Any:
         """The checked value, from Python, TOML or the text of a flag."""
         if self.optional and (
-            value is None or (isinstance(value, str) and spelling.unquoted(value).lower() in spelling.NOTHING)
+            value is None or (isinstance(value, str) and parsing.unquoted(value).lower() in parsing.NOTHING)
         ):
             return None
         if self.setting.accepts and self.setting.accepts(value):
             return value
         try:
             return self._convert(self.kind, value)
-        except spelling.Ambiguous as error:
+        except parsing.Ambiguous as error:
             raise TetherError(f"{self.name}: {error}") from None
         except (ValueError, TypeError, KeyError, ArithmeticError):
-            hint = nearest(str(value), get_args(self.kind)) if get_origin(self.kind) is Literal else ""
+            hint = did_you_mean(str(value), get_args(self.kind)) if get_origin(self.kind) is Literal else ""
             raise TetherError(f"{self.name} must be {self.allowed}, not {value!r:.80}.{hint}") from None
 
     def _convert(self, kind: Any, value: Any) -> Any:
         if get_origin(kind) is Literal:
-            return {plain(choice): choice for choice in get_args(kind)}[plain(spelling.unquoted(str(value)))]
+            return {plain(choice): choice for choice in get_args(kind)}[plain(parsing.unquoted(str(value)))]
         if get_origin(kind) is tuple:
             if isinstance(value, str):
-                value = spelling.sizes(value, self.setting.high) if kind == tuple[int, ...] else spelling.items(value)
+                value = parsing.sizes(value, self.setting.high) if kind == tuple[int, ...] else parsing.items(value)
             items = list(value) if isinstance(value, Iterable) else [value]
             if len(items) > _MOST_ITEMS:
                 raise ValueError
             return tuple(self._convert(get_args(kind)[0], item) for item in items)
         if kind is bool:
-            return spelling.TRUTHS[spelling.unquoted(str(value)).lower()]
+            return parsing.TRUTHS[parsing.unquoted(str(value)).lower()]
         if kind is str and isinstance(value, str):
             return value
         if kind not in (int, float) or isinstance(value, bool):
@@ -113,12 +113,12 @@ class Field:
 
     def _number(self, kind: type, value: Any) -> float:
         if kind is int:
-            return int(value) if isinstance(value, numbers.Integral) else spelling.count(str(value))
+            return int(value) if isinstance(value, numbers.Integral) else parsing.count(str(value))
         if not isinstance(value, str):
             return float(value)
         if (self.setting.high or self.setting.below or math.inf) >= 1000:
-            spelling.doubt_point(self.name, value)
-        return float(spelling.number(value))
+            parsing.doubt_point(self.name, value)
+        return float(parsing.number(value))
 
 
 _KINDS = {
@@ -152,17 +152,17 @@ def values(settings: Any) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in fields(type(settings))}
 
 
-def picked(record_type: type[T], table: Mapping[str, Any]) -> T:
+def from_table(record_type: type[T], table: Mapping[str, Any]) -> T:
     """A record from those of the table's entries that are its settings."""
     return record_type(**{name: table[name] for name in fields(record_type) if name in table})
 
 
-def settled(settings: T, sizes: Sizes) -> T:
+def with_automatic_values(settings: T, sizes: Sizes) -> T:
     """With a value for each setting that was left to depend on the sizes."""
     usual = {
-        name: field.setting.usual(sizes, settings)
+        name: field.setting.automatic(sizes, settings)
         for name, field in fields(type(settings)).items()
-        if field.setting.usual and getattr(settings, name) is None
+        if field.setting.automatic and getattr(settings, name) is None
     }
     return dataclasses.replace(settings, **usual) if usual else settings  # type: ignore[type-var]
 
@@ -171,7 +171,7 @@ def refuse_unknown(given: Mapping[str, Any], known: Iterable[str], owner: str) -
     names = list(known)
     for name in given:
         if name not in names:
-            hint = nearest(name, names) or f" It has: {', '.join(names)}."
+            hint = did_you_mean(name, names) or f" It has: {', '.join(names)}."
             raise TetherError(f"{owner} has no setting {name!r:.80}.{hint}")
 
 

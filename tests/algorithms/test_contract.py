@@ -15,9 +15,9 @@ from toys import Anything, Bandit, Drift
 
 import tether
 from tether import settings
-from tether.algorithms.catalogue import RULES
-from tether.algorithms.rule import Problem
-from tether.envs.describe import describe
+from tether.algorithms.catalogue import ALGORITHMS
+from tether.algorithms.contract import Problem
+from tether.envs.gymnasium_spaces import describe
 from tether.limits.objective import Objective
 from tether.training.plan import Options, Plan
 
@@ -47,11 +47,11 @@ BRISK = {
         "actor_learning_rate": 0.01,
     },
 }
-every_rule = pytest.mark.parametrize("name", RULES)
+every_rule = pytest.mark.parametrize("name", ALGORITHMS)
 
 
 def brisk(name, **changes):
-    return RULES[name](**{"rollout": 16, **BRISK[name], **changes})
+    return ALGORITHMS[name](**{"rollout": 16, **BRISK[name], **changes})
 
 
 @functools.cache
@@ -85,7 +85,7 @@ def test_the_scale_of_rewards_and_observations_does_not_matter(name, arguments):
     assert evaluation.returns.sum() / evaluation.steps / arguments["scale"] > -0.6
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name != "npg"])
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "npg"])
 @pytest.mark.slow
 def test_it_takes_nested_observations_masks_and_a_limit_together(name):
     observations = spaces.Dict(
@@ -117,13 +117,13 @@ def resolved(rule, actions, observations=None, **parts):
 
 
 def left_open(record):
-    return [name for name, field in settings.fields(record).items() if field.setting.usual]
+    return [name for name, field in settings.fields(record).items() if field.setting.automatic]
 
 
 @every_rule
 @pytest.mark.parametrize("actions", [spaces.Discrete(3), dials(1), dials(400)], ids=["choice", "one", "many"])
 def test_a_plan_has_a_value_for_all_that_was_left_to_the_spaces(name, actions):
-    plan = resolved(RULES[name](), actions)
+    plan = resolved(ALGORITHMS[name](), actions)
     values = [getattr(part, key) for part in (plan.algorithm, plan.network) for key in left_open(type(part))]
     assert None not in [*values, plan.algorithm.rollout, plan.options.envs]
 
@@ -199,11 +199,11 @@ def test_a_policy_that_samples_is_steered_with_the_fresh_noise_that_it_ships_wit
 
 @pytest.mark.parametrize("name", ["a2c", "ppo"])
 def test_any_optax_transformation_may_be_the_optimiser(name):
-    rule = dataclasses.replace(RULES[name](rollout=16), optimiser=optax.set_to_zero())
+    rule = dataclasses.replace(ALGORITHMS[name](rollout=16), optimiser=optax.set_to_zero())
     still = quick(Drift, rule)
     assert max(line["kl"] for line in still.metrics) < 1e-10
     with pytest.raises(tether.TetherError, match="leave learning_rate out"):
-        RULES[name](optimiser=optax.sgd(0.1), learning_rate=0.5)
+        ALGORITHMS[name](optimiser=optax.sgd(0.1), learning_rate=0.5)
 
 
 def trace(rule, env):
@@ -218,7 +218,7 @@ def test_no_setting_is_accepted_and_ignored(name):
     """Each setting is read while the update is traced or its state is made; other tests check what it does."""
     read = set()
 
-    class Watched(RULES[name]):
+    class Watched(ALGORITHMS[name]):
         def __getattribute__(self, attribute):
             # Settling the defaults reads settings too, but is no use of them.
             if sys._getframe(1).f_globals["__name__"] != settings.__name__:
@@ -228,6 +228,6 @@ def test_no_setting_is_accepted_and_ignored(name):
     for env in (Drift, Bandit)[: 1 + (name == "replay-trpo")]:
         rule = object.__new__(Watched)
         described = describe(env.observation_space, env.action_space)
-        vars(rule).update(vars(settings.settled(brisk(name), settings.Sizes(described))))
+        vars(rule).update(vars(settings.with_automatic_values(brisk(name), settings.Sizes(described))))
         trace(rule, env)
-    assert set(settings.fields(RULES[name])) - read == {"rollout"}
+    assert set(settings.fields(ALGORITHMS[name])) - read == {"rollout"}

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from toys import Anything, Counter, Drift
 
 import tether
-from tether.algorithms.parts.on_policy import study
+from tether.algorithms.parts.on_policy import prepare_batch
 from tether.algorithms.parts.optimisers import remaining
 
 PLAIN = tether.PPO(rollout=16, epochs=3, minibatch=16, learning_rate=0.02, gae_lambda=0.9)
@@ -43,7 +43,7 @@ def tosses():
     """One state and no hidden layer, so all there is to learn is two logits and a value. Heads usually pays more."""
     learner, rollout = setting(lambda: Anything(spaces.Box(0, 0, (1,))), COIN, network=tether.Network(hidden=()))
     rewards = 2 * rollout.action - 2 + 2 * np.random.default_rng(0).standard_normal(rollout.action.shape, np.float32)
-    return learner, rollout._replace(signals=rewards)
+    return learner, rollout._replace(rewards_and_costs=rewards)
 
 
 def by_hand(rule, actions, rewards):
@@ -88,13 +88,16 @@ def by_hand(rule, actions, rewards):
 )
 def test_epochs_on_a_coin_end_where_those_worked_by_hand_do(change):
     rule, (learner, rollout) = dataclasses.replace(COIN, **change), tosses()
-    data = np.ravel(rollout.action).astype(int), np.ravel(rollout.signals).astype(float)
+    data = np.ravel(rollout.action).astype(int), np.ravel(rollout.rewards_and_costs).astype(float)
     expected = by_hand(rule, *data)
     for name in change:
         without = by_hand(dataclasses.replace(rule, **{name: getattr(COIN, name)}), *data)
         assert np.abs(expected - without).max() > 0.01, f"these tosses do not bring {name} into play"
     state = update(
-        rule, learner, rollout, state=learner.rule._replace(optimiser=rule.descent.init(learner.rule.model))
+        rule,
+        learner,
+        rollout,
+        state=learner.algorithm_state._replace(optimiser=rule.descent.init(learner.algorithm_state.model)),
     )[0]
     np.testing.assert_allclose(flat((state.controller.actor.head.bias, state.critic.head.bias)), expected, atol=1e-4)
 
@@ -112,7 +115,9 @@ def test_schedules_fall_as_named():
 def test_the_value_clip_is_in_the_critics_units_whatever_the_rewards_scale():
     rule = dataclasses.replace(PLAIN, value_clip=0.01)
     learner, rollout = setting(Drift, rule)
-    scaled = update(rule, learner, rollout._replace(signals=1024 * rollout.signals), progress=0.25)[0]
+    scaled = update(rule, learner, rollout._replace(rewards_and_costs=1024 * rollout.rewards_and_costs), progress=0.25)[
+        0
+    ]
     np.testing.assert_allclose(flat(scaled.critic), flat(outcome(value_clip=0.01)[0].critic), atol=1e-3)
 
 
@@ -149,7 +154,9 @@ def test_a_batch_of_65_in_minibatches_of_64_gives_finite_losses():
 def test_minibatches_hold_each_sample_once():
     learner, rollout = setting(Drift, PLAIN)
     samples = jax.jit(
-        lambda: study(learner.rule, rollout, PLAIN, learner.objective).samples.minibatches(jax.random.key(0), 16)
+        lambda: prepare_batch(learner.algorithm_state, rollout, PLAIN, learner.objective).samples.minibatches(
+            jax.random.key(0), 16
+        )
     )()
     assert samples.action.shape == (4, 1, 16, 2)
     np.testing.assert_array_equal(np.sort(samples.action, None), np.sort(rollout.action, None))
@@ -160,7 +167,7 @@ def test_the_critic_trains_the_actors_layers_only_when_they_are_shared():
     for shared in (False, True):
         # Every advantage is the same, so once they are centred only the critic has anything to learn.
         learner, rollout = setting(lambda: Counter(length=1), rule, network=tether.Network(hidden=(4,), shared=shared))
-        before = learner.rule._replace(critic=shaken(learner.rule.critic))
+        before = learner.algorithm_state._replace(critic=shaken(learner.algorithm_state.critic))
         after = update(rule, learner, rollout, state=before)[0]
         moved = np.abs(flat(after.controller.actor.torso) - flat(before.controller.actor.torso)).max()
         assert (moved > 1e-5) == shared == (after.critic.torso is None)
@@ -187,5 +194,5 @@ def test_a_policy_that_has_learned_to_shun_the_cliff_still_finds_the_goal(rule):
 )
 def test_choices_are_mixed_only_where_nothing_is_earned_reached_or_left_to_avoid(reward, length, restless):
     learner, rollout = setting(lambda: Anything(reward=reward, length=length), PLAIN)
-    mixing = jax.jit(lambda: study(learner.rule, rollout, PLAIN, learner.objective).mixing)()
+    mixing = jax.jit(lambda: prepare_batch(learner.algorithm_state, rollout, PLAIN, learner.objective).mixing)()
     assert mixing > 1 if restless else mixing < 1e-4

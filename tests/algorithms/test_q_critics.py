@@ -8,15 +8,15 @@ import pytest
 from bench import SMALL
 from gymnasium import spaces
 
+from tether.algorithms.contract import Problem
 from tether.algorithms.parts import q_critics
 from tether.algorithms.parts.optimisers import Optimiser
-from tether.algorithms.rule import Problem
-from tether.envs.describe import describe
+from tether.envs.gymnasium_spaces import describe
 from tether.spaces import Observation
 
 
-def made(states, signals=1, count=1, weighted=True, hidden=()):
-    problem = Problem(describe(states, spaces.Discrete(2)), SMALL, signals, 1, 1)
+def made(states, rewards_and_costs=1, count=1, weighted=True, hidden=()):
+    problem = Problem(describe(states, spaces.Discrete(2)), SMALL, rewards_and_costs, 1, 1)
     return q_critics.create("Rule", np.random.default_rng(0), problem, hidden, count, "adam" if weighted else "sgd")
 
 
@@ -35,7 +35,7 @@ def fitted(critic, states, targets, rate):
 @pytest.mark.parametrize(("wariness", "rewards"), [(0, [2, 16 / 3]), (0.5, [1.5, 11 / 3]), (1, [1, 2])])
 def test_the_reward_lies_between_the_critics_mean_and_their_lowest_and_a_cost_at_their_mean(wariness, rewards):
     tables = np.float32([[[1, 10], [5, 0]], [[3, 20], [2, 4]], [[2, 0], [9, 2]]])
-    fresh = made(spaces.Discrete(2), signals=2, count=3)
+    fresh = made(spaces.Discrete(2), rewards_and_costs=2, count=3)
     critics = tuple(
         eqx.tree_at(lambda x: x.head.bias, x, table.ravel()) for x, table in zip(fresh, tables, strict=True)
     )

@@ -14,7 +14,7 @@ from toys import Anything, Bandit, Counter, Drift
 import tether
 from tether.algorithms.parts import q_critics
 from tether.limits.multipliers import Control
-from tether.networks import EpsilonExplorer
+from tether.policy.controller import EpsilonExplorer
 from tether.spaces import Observation
 
 REWARDS, NEXT, GAMMA = np.array([[0, 1.0], [2, 0], [-1, 3]]), np.array([[1, 2], [0, 2], [1, -1]]), 0.7
@@ -50,7 +50,7 @@ def learned_values(rule, steps):
         head = jax.tree.map(np.zeros_like, bench.state.controller.actor.head)
         bench.change(lambda actor: actor.head, eqx.tree_at(lambda x: x.bias, head, np.log(POLICY, dtype=np.float32)))
         list(bench.updates())
-        state = bench.state.learner.rule
+        state = bench.state.learner.algorithm_state
     return np.asarray(q_critics.Panel(state.critic, 0)(Observation((np.arange(3),))) * state.unit(0))[..., 0]
 
 
@@ -117,7 +117,7 @@ def test_no_gradient_reaches_the_target_or_passes_from_the_actor_to_the_critic()
     rule = dataclasses.replace(EAGER, target="copy", target_period=3, critic_period=2, actor_period=1)
     learner, rollout = setting(Drift, rule)
     step = jax.jit(lambda state: rule.update(state, rollout, jax.random.key(0), learner.objective, np.float32(0))[0])
-    states = [learner.rule]
+    states = [learner.algorithm_state]
     for _ in range(3):
         states.append(step(states[-1]))
 
@@ -136,7 +136,7 @@ def test_the_buffer_keeps_the_chance_with_which_each_action_was_really_chosen():
         bench.change(lambda actor: actor.head.bias, np.float32([30, 0, 60]))
         updates = bench.updates()
         lines = [next(updates) for _ in range(7)]
-        stored = jax.device_get(bench.state.learner.rule.buffer.store.value)
+        stored = jax.device_get(bench.state.learner.algorithm_state.buffer.store.value)
     chances, actions = np.exp(stored.log_prob), stored.action[..., 0]
     np.testing.assert_allclose(chances[:8], 0.5, rtol=1e-5)
     np.testing.assert_allclose(chances[8:56], np.where(actions[8:56] == 0, 0.75, 0.25), rtol=1e-5)
@@ -160,24 +160,24 @@ def test_under_limits_every_signal_bootstraps_from_the_one_legal_action_that_is_
 
 @pytest.mark.parametrize(("steps", "only"), [(3, np.inf), (8, 3)])
 def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position(steps, only):
-    from tether.experience.replay import Places
+    from tether.rollout.replay import Indices
 
     rule = dataclasses.replace(EAGER, rollout=4, buffer_size=24)
     endings = iter([("terminated", 1), ("terminated", 5), ("truncated", 7)])
     with on_bench(lambda: Counter(*next(endings)[::-1]), rule, envs=2) as bench:
-        buffer, rows = bench.state.learner.rule.buffer, []
+        buffer, rows = bench.state.learner.algorithm_state.buffer, []
         for number in range(4):
             rows.append(bench.collect(number))
-            buffer = buffer.add(rows[-1]._replace(signals=rows[-1].totals), np.zeros((4, 2), np.float32))
+            buffer = buffer.add(rows[-1]._replace(rewards_and_costs=rows[-1].totals), np.zeros((4, 2), np.float32))
     history = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
-    times, copies = np.mgrid[4:16, :2]
-    found = jax.jit(lambda: buffer.returns(Places(times % 12, copies), steps, 0.5, only=only))()
-    for start, copy in zip(times.ravel(), copies.ravel(), strict=True):
+    times, num_envs = np.mgrid[4:16, :2]
+    found = jax.jit(lambda: buffer.returns(Indices(times % 12, num_envs), steps, 0.5, only=only))()
+    for start, copy in zip(times.ravel(), num_envs.ravel(), strict=True):
         last = next(t for t in range(start, 16) if history.ended[t, copy] or t in (15, start + 2))
         total = sum(0.5 ** (t - start) * history.totals[t, copy, 0] for t in range(start, last + 1))
-        assert found.signals[start - 4, copy, 0] == total
+        assert found.rewards_and_costs[start - 4, copy, 0] == total
         assert found.discount[start - 4, copy] == 0.5 ** (last + 1 - start) * ~history.terminated[last, copy]
-        assert found.next_observation.parts[0][start - 4, copy] == history.age[last, copy]
+        assert found.next_observation.parts[0][start - 4, copy] == history.episode_step[last, copy]
     assert sorted(zip(*map(np.ndarray.tolist, jax.device_get(buffer.recent(4))), strict=True)) == [
         (2, 0),
         (2, 1),
@@ -195,10 +195,12 @@ def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position(ste
 def test_the_favoured_share_of_the_buffer_spans_an_episode():
     rule = tether.ReplayTRPO(rollout=64, buffer_size=64, critic_hidden=(8,))
     learner, rollout = setting(Drift, rule, envs=1)
-    state = learner.rule._replace(buffer=learner.rule.buffer.add(rollout, np.zeros((64, 1), np.float32)))
+    state = learner.algorithm_state._replace(
+        buffer=learner.algorithm_state.buffer.add(rollout, np.zeros((64, 1), np.float32))
+    )
     # Half of the samples come from the newest episode, but never from over a half or under an eighth of all steps.
     for length, newest in (1000, 32), (32, 32), (16, 16), (8, 8), (2, 8):
-        objective = eqx.tree_at(lambda x: x.gauge.estimate.length, learner.objective, np.float32(length))
+        objective = eqx.tree_at(lambda x: x.estimator.estimate.length, learner.objective, np.float32(length))
         rows = rule._drawn(state, jax.random.key(0), (20_000,), objective).row
         assert np.mean(rows >= 64 - newest) == pytest.approx(0.5, abs=0.015)
 
@@ -211,7 +213,9 @@ def test_returns_are_long_only_early_and_only_where_one_action_matters_little():
     seen = Observation((np.float32([[1], [-1]] * 50),))
 
     def steps(slope, progress):
-        state = learner.rule._replace(target=(lambda seen, action: (seen.parts[0] + slope * action)[..., None],))
+        state = learner.algorithm_state._replace(
+            target=(lambda seen, action: (seen.parts[0] + slope * action)[..., None],)
+        )
         return int(rule._return_steps(state, seen, jax.random.key(0), np.float32(progress))[0])
 
     assert [steps(slope, 0) for slope in (1, 0.1, 0.05, 0.02, 0.001, 0)] == [1, 1, 2, 5, 8, 8]
@@ -223,9 +227,11 @@ def test_replay_trpos_actor_climbs_the_critics_and_not_their_targets():
     learner, rollout = setting(Bandit, dataclasses.replace(rule, buffer_size=64))
 
     def preferring(bias):
-        return tuple(eqx.tree_at(lambda x: x.head.bias, critic, np.float32(bias)) for critic in learner.rule.critic)
+        return tuple(
+            eqx.tree_at(lambda x: x.head.bias, critic, np.float32(bias)) for critic in learner.algorithm_state.critic
+        )
 
-    state = learner.rule._replace(target=preferring([1, 0]), critic=preferring([0, 1]))
+    state = learner.algorithm_state._replace(target=preferring([1, 0]), critic=preferring([0, 1]))
     actor = update(rule, learner, rollout, state=state)[0].controller.actor
     chances = actor(Observation((np.zeros((1, 1), np.float32),))).chances[0, 0]
     assert chances[1] > 0.6
@@ -239,7 +245,9 @@ def test_replay_trpos_update_on_a_flat_critic_is_the_one_worked_by_hand(continuo
     actions = spaces.Box(-1, 1, (2,)) if continuous else spaces.Discrete(2)
     network = tether.Network(hidden=(), initial_spread=0.5)
     learner, rollout = setting(lambda: Anything(spaces.Box(0, 0, (1,)), actions), rule, network=network)
-    state = eqx.tree_at(lambda x: x.explorer.controller.actor.head.bias, learner.rule, np.float32([0.6, -0.8]))
+    state = eqx.tree_at(
+        lambda x: x.explorer.controller.actor.head.bias, learner.algorithm_state, np.float32([0.6, -0.8])
+    )
     level = jax.tree.map(np.zeros_like, state.critic)
     state = state._replace(critic=level, target=shaken(level))
     after, report = update(rule, learner, rollout, 0.75, state)

@@ -11,8 +11,8 @@ from toys import Drift
 
 import tether
 from tether.algorithms.parts import q_critics
-from tether.algorithms.rules.sac import entropy
-from tether.networks import Distribution
+from tether.algorithms.sac import entropy
+from tether.policy.networks import Distribution
 from tether.spaces import Observation
 
 SMALL = {"rollout": 16, "critic_hidden": (32, 32), "critic_batch": 64, "buffer_size": 8192, "random_steps": 256}
@@ -53,7 +53,7 @@ def test_among_choices_it_settles_on_the_softmax_and_the_soft_values_at_the_entr
         Levers, tether.SAC(gamma=0.5, target_entropy=0.8 / np.log(3), **BRISK), steps=6000, max_episode_steps=9
     ) as bench:
         temperature = np.mean([line["temperature"] for line in list(bench.updates())[-10:]])
-        state, here = bench.state.learner.rule, Observation((np.arange(1),), np.arange(12)[None] < 3)
+        state, here = bench.state.learner.algorithm_state, Observation((np.arange(1),), np.arange(12)[None] < 3)
     best = special.softmax(Levers.PAY / temperature)
     assert stats.entropy(best) == pytest.approx(0.8, abs=0.03)
     np.testing.assert_allclose(state.controller.actor(here).chances[0, 0, :3], best, atol=0.02)
@@ -108,8 +108,8 @@ def test_sac_and_replay_trpo_start_from_each_others_policies(bowls):
     actors = [policy.controller.actor for policy in (first, second, third, again)]
     for actor in actors[1:]:
         np.testing.assert_array_equal(flat((actor.torso, actor.head)), flat((actors[0].torso, actors[0].head)))
-    assert actors[1].spread_head is None and not flat(actors[2].spread_head).any()
-    np.testing.assert_array_equal(flat(actors[3].spread_head), flat(actors[0].spread_head))
+    assert actors[1].std_head is None and not flat(actors[2].std_head).any()
+    np.testing.assert_array_equal(flat(actors[3].std_head), flat(actors[0].std_head))
 
 
 @pytest.mark.slow
@@ -126,5 +126,5 @@ def test_a_resumed_run_is_the_run_that_never_stopped(tmp_path):
 def test_the_critics_take_the_steps_that_the_ratio_says(ratio):
     with on_bench(Drift, tether.SAC(replay_ratio=ratio, **SMALL), steps=128) as bench:
         list(bench.updates())
-        state = jax.device_get(bench.state.learner.rule)
+        state = jax.device_get(bench.state.learner.algorithm_state)
     assert (state.critic_optimiser.steps, state.actor_state.optimiser.steps) == (128 * ratio, 64 * ratio)

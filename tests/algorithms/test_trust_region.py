@@ -13,18 +13,18 @@ from toys import Anything, Counter, Drift
 import tether
 from tether.algorithms.parts.trust_region import Constraints, LineSearch, step
 from tether.maths.line_search import Outcome
-from tether.networks.distribution import Distribution
+from tether.policy.networks.distribution import Distribution
 
 SOLVER = SimpleNamespace(damping=0.0, cg_iterations=10, cg_tolerance=1e-12, fisher_stride=1)
 SPREADS = np.float32([1, 0.5])
 HALVING, GENTLE = LineSearch(10, 0.5, 0.5), LineSearch(15, 0.8, 0)
 
 
-def gaussian_step(surrogates, search, constraints=None, bend=lambda mean: mean, max_kl=0.02, **solving):
+def gaussian_step(surrogates, search, constraints=None, correct_step=lambda mean: mean, max_kl=0.02, **solving):
     """The weights are a Gaussian's mean, so the Fisher matrix is diag(1, 4) and the KL is exactly quadratic."""
 
     def distribution_of(mean, stride):
-        return Distribution(bend(mean)[None], jnp.log(SPREADS)[None], jnp.zeros((1, 0, 0)))
+        return Distribution(correct_step(mean)[None], jnp.log(SPREADS)[None], jnp.zeros((1, 0, 0)))
 
     def surrogates_of(distribution):
         return jnp.atleast_1d(surrogates(distribution.mean[0]))
@@ -63,7 +63,7 @@ def test_both_usual_line_searches_take_the_first_trial_that_gains_enough(search,
 
 
 @pytest.mark.parametrize(
-    ("surrogate", "bend", "outcome"),
+    ("surrogate", "correct_step", "outcome"),
     [
         (lambda mean: mean[0] - 1e6 * mean[0] ** 2, lambda mean: mean, Outcome.NO_GAIN),
         (lambda mean: mean[0], lambda mean: mean + 1e9 * mean**2, Outcome.KL_TOO_LARGE),
@@ -72,13 +72,13 @@ def test_both_usual_line_searches_take_the_first_trial_that_gains_enough(search,
         (lambda mean: 0 * mean[0], lambda mean: mean, Outcome.ZERO_GRADIENT),
     ],
 )
-def test_when_every_trial_fails_the_weights_stay_and_the_outcome_says_why(surrogate, bend, outcome):
-    mean, report = gaussian_step(surrogate, HALVING, bend=bend)
+def test_when_every_trial_fails_the_weights_stay_and_the_outcome_says_why(surrogate, correct_step, outcome):
+    mean, report = gaussian_step(surrogate, HALVING, correct_step=correct_step)
     assert np.asarray(mean).tobytes() == bytes(8) and report.outcome == outcome and report.step_norm == 0
 
 
 @pytest.mark.parametrize(
-    ("way", "excess", "expected"),
+    ("method", "excess", "expected"),
     [
         # The region is a² + 4b² ≤ 0.04; the reward is a + 2b, and the cost a.
         (tether.CPO(), -1.0, [0.1414, 0.0707]),
@@ -89,15 +89,15 @@ def test_when_every_trial_fails_the_weights_stay_and_the_outcome_says_why(surrog
         (tether.PCPO(), 0.1, [-0.1, 0.0707]),
     ],
 )
-def test_a_constrained_step_is_the_one_worked_by_hand_even_when_it_loses_reward(way, excess, expected):
-    constraints = Constraints(type(way).bend, jnp.array([excess]))
+def test_a_constrained_step_is_the_one_worked_by_hand_even_when_it_loses_reward(method, excess, expected):
+    constraints = Constraints(type(method).correct_step, jnp.array([excess]))
     mean, report = gaussian_step(lambda m: jnp.stack([m[0] + 2 * m[1], m[0]]), LineSearch(5, 0.999, 0), constraints)
     assert report.outcome == Outcome.ACCEPTED
     np.testing.assert_allclose(mean, expected, atol=1e-3)
 
 
 def test_the_line_search_checks_the_costs():
-    constraints = Constraints(tether.CPO.bend, jnp.array([-1e-9]))
+    constraints = Constraints(tether.CPO.correct_step, jnp.array([-1e-9]))
     report = gaussian_step(lambda m: jnp.stack([m[0], m[0] ** 2]), HALVING, constraints)[1]
     assert report.outcome == Outcome.COST_TOO_HIGH
 
@@ -125,8 +125,8 @@ def moved(**changes):
     rule = tether.TRPO(**{"rollout": 32, "critic_epochs": 1, **changes})
     learner, rollout = setting(Drift, rule, network=tether.Network(hidden=(8,), shared=True))
     state, report = update(rule, learner, rollout)
-    old, new = (x.controller.actor(rollout.observation) for x in (learner.rule, state))
-    return flat(state.controller.actor) - flat(learner.rule.controller.actor), old.kl(new).mean(), report
+    old, new = (x.controller.actor(rollout.observation) for x in (learner.algorithm_state, state))
+    return flat(state.controller.actor) - flat(learner.algorithm_state.controller.actor), old.kl(new).mean(), report
 
 
 def test_fitting_a_shared_critic_leaves_the_policy_where_the_line_search_put_it():

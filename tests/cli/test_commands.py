@@ -10,7 +10,7 @@ import pytest
 from toys import Counter
 
 from tether import settings
-from tether.algorithms.catalogue import RULES
+from tether.algorithms.catalogue import ALGORITHMS
 
 BRIEF = "--algo", "a2c", "--optimiser", "adam", "--steps", "0.5k", "--hidden", "8", "--eval-episodes", "2"
 
@@ -96,12 +96,12 @@ def test_a_missing_extra_gives_the_install_command(module, flags, tether_command
     assert status == 2 and f'pip install ".[{module}]"' in error
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_setting_is_a_flag_with_help(name, tether_command, capsys):
     with pytest.raises(SystemExit):
         tether_command("train", "--algo", name, "--help")
     shown = "".join(capsys.readouterr().out.split())
-    for field in settings.fields(RULES[name]).values():
+    for field in settings.fields(ALGORITHMS[name]).values():
         assert f"--{field.name.replace('_', '-')}" in shown and "".join(field.setting.help.split()) in shown
 
 

@@ -10,9 +10,9 @@ from bench import quick
 from gymnasium.envs.registration import WrapperSpec
 
 import tether
+from tether.envs.adapters.envpool import _RENAMED
 from tether.envs.catalogue import adapt
-from tether.envs.describe import describe, require_match
-from tether.envs.envpool import _RENAMED
+from tether.envs.gymnasium_spaces import describe, require_match
 from tether.envs.seeds import Stream
 
 WRAPPERS = {
@@ -30,7 +30,7 @@ def length(env, arguments=None, cap=None, simulator="gymnasium"):
     for steps in range(1, 600):
         batch.step(np.zeros((1, 1), np.float32))
         if batch.ended[0]:
-            assert not batch.board.terminated[0]
+            assert not batch.step_buffer.terminated[0]
             return steps
     return None
 
@@ -100,7 +100,7 @@ def test_envpool_has_gymnasiums_names_for_the_parts_of_the_reward(name):
     batch = adapt(name, costs=costs, simulator="envpool").open(1)
     batch.reset(0, Stream.PROBE)
     batch.step(np.full((1, env.action_space.shape[0]), 0.5, np.float32))
-    reward, *parts = batch.board.signals[0]
+    reward, *parts = batch.step_buffer.rewards_and_costs[0]
     parts = dict(zip(keys, parts, strict=True))
     forward = parts.pop("forward_reward", None)
     assert sum(parts.values()) == pytest.approx(reward, abs=1e-3) and forward in (None, *parts.values())

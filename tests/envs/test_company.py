@@ -21,7 +21,7 @@ BRISK = tether.PPO(rollout=64, epochs=4, learning_rate=0.02, optimiser="adam")
 @pytest.mark.parametrize("waits", [False, True])
 @pytest.mark.slow
 def test_one_instance_is_enough_for_every_command(waits, tmp_path, tether_command, monkeypatch):
-    monkeypatch.setattr("tether.envs.plain._SECOND_COPY_SECONDS", 0.2)
+    monkeypatch.setattr("tether.envs.adapters.plain._SECOND_COPY_SECONDS", 0.2)
     limits, arguments = [tether.Limit("cost", 9, worst_case=10)], {"waits": waits}
     run = quick("untidy:Locked", envs=1, env_args=arguments, limits=limits, eval_episodes=40, out=tmp_path)
     assert run.evaluation.verdicts["cost"].status == "met"
@@ -135,7 +135,7 @@ def test_no_copy_is_closed_while_another_is_in_use():
 
 
 def test_a_lock_that_is_taken_in_reset_gives_one_copy_too(monkeypatch):
-    monkeypatch.setattr("tether.envs.plain._SECOND_COPY_SECONDS", 0.2)
+    monkeypatch.setattr("tether.envs.adapters.plain._SECOND_COPY_SECONDS", 0.2)
     lock = threading.Lock()
 
     class Lazy(Cue):
@@ -188,7 +188,7 @@ def test_sharing_is_told_from_chance_that_no_seed_repeats(make, shared):
     found = []
     for _ in range(20):
         environment = adapt(make)
-        found.append(bool(environment.settle_copies(None)))
+        found.append(bool(environment.settle_num_envs(None)))
         environment.close()
     # Two starts may fall so near each other that one step cannot tell them apart.
     assert sum(found) >= 17 if shared else not any(found)

@@ -17,10 +17,10 @@ from bench import flat, on_bench, quick
 from untidy import Cue, Flaky
 
 import tether
-from tether.algorithms.parts.on_policy import study
+from tether.algorithms.parts.on_policy import prepare_batch
 from tether.envs.seeds import Stream, derive
-from tether.judging.episodes import Reach
-from tether.runs.signals import StopRequest
+from tether.evaluation.episodes import EpisodeCutoff
+from tether.runs.stop_request import StopRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*replaced")
 
@@ -69,12 +69,14 @@ def test_nothing_is_learned_of_a_failed_step_nor_across_it():
     rule = tether.PPO(rollout=40, gamma=1, gae_lambda=1, normalise_values=False, normalise_advantages=False)
     with on_bench(lambda: Flaky(doomed=0.5), rule, envs=1, replace_failed=True) as bench:
         rollout, learner = bench.collect(), bench.state.learner
-    ages, rewards = rollout.age[:, 0], rollout.signals[:, 0, 0]
+    ages, rewards = rollout.episode_step[:, 0], rollout.rewards_and_costs[:, 0, 0]
     episodes = np.split(np.arange(40), np.flatnonzero(ages == 1)[1:])
     assert {len(rows) for rows in episodes[:-1]} == {4, 10} and rollout.ended.sum() == (ages == 10).sum()
     # The critic starts at zero, so a target is the rest of its own episode's rewards.
     expected = np.concatenate([rewards[rows][::-1].cumsum()[::-1] for rows in episodes])
-    np.testing.assert_allclose(study(learner.rule, rollout, rule, learner.objective).samples.target.ravel(), expected)
+    np.testing.assert_allclose(
+        prepare_batch(learner.algorithm_state, rollout, rule, learner.objective).samples.target.ravel(), expected
+    )
 
 
 def test_a_worker_that_dies_is_replaced():
@@ -132,13 +134,13 @@ def test_a_failure_while_an_episode_is_played_on_to_find_its_end_counts(policy, 
                 raise OverflowError
             return observation, reward, ended and not self.runs_away, False, info
 
-    monkeypatch.setattr(Reach.__new__, "__defaults__", (20, 100))
+    monkeypatch.setattr(EpisodeCutoff.__new__, "__defaults__", (20, 100))
     found = tether.evaluate(policy, Runaway, envs=1, episodes=5, replace_failed=True)
     assert found.failures == 1
 
 
 def test_a_signal_to_a_process_that_the_simulator_forked_does_not_stop_the_run(monkeypatch):
-    monkeypatch.setattr("tether.runs.signals._GRACE_SECONDS", 0)
+    monkeypatch.setattr("tether.runs.stop_request._GRACE_SECONDS", 0)
     ours, theirs = os.pipe()
     with StopRequest() as stop, warnings.catch_warnings(action="ignore"):
         if not (child := os.fork()):

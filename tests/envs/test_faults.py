@@ -12,8 +12,8 @@ from gymnasium.vector import AsyncVectorEnv
 from toys import Counter, Faulty
 
 import tether
-from tether.envs.expressions import Expression
 from tether.errors import RunFailed
+from tether.expressions.expression import Expression
 
 COST = [tether.Limit("cost", 100)]
 SHORT = tether.A2C(rollout=4, optimiser="adam")

@@ -16,7 +16,7 @@ from toys import Counter, Drift
 import tether
 from benchmarks.tasks import Recall
 from tether.envs.seeds import Stream, derive
-from tether.envs.staffing import Load
+from tether.envs.workers.worker_count import Workload
 
 COST = [tether.Limit("cost", 100)]
 gym.register("toys/Counter-v0", lambda **arguments: Counter(**arguments), max_episode_steps=4)
@@ -39,7 +39,7 @@ def test_named_forms_take_arguments(env):
 def test_a_registered_time_limit_and_a_cap_both_truncate():
     for cap, length in ((None, 4), (3, 3), (9, 9)):
         rollout = rollout_of("toys/Counter-v0", max_episode_steps=cap)
-        assert not rollout.terminated.any() and set(rollout.age[rollout.truncated]) == {length}
+        assert not rollout.terminated.any() and set(rollout.episode_step[rollout.truncated]) == {length}
 
 
 VECTORS = [(SyncVectorEnv, mode, wrapped) for mode in AutoresetMode for wrapped in (False, True)]
@@ -56,19 +56,19 @@ def test_a_vector_gives_the_same_real_transitions_in_every_autoreset_mode(kind, 
     np.testing.assert_array_equal(rollout.next_observation.parts[0][..., 0], ages)
     np.testing.assert_array_equal(rollout.terminated, (ages == 2) & [True, False])
     np.testing.assert_array_equal(rollout.truncated, ages == 3)
-    np.testing.assert_allclose(rollout.signals, np.broadcast_to([[1, 0], [1, 0.7]], (12, 2, 2)))
+    np.testing.assert_allclose(rollout.rewards_and_costs, np.broadcast_to([[1, 0], [1, 0.7]], (12, 2, 2)))
     np.testing.assert_array_equal(rollout.totals[..., 0], ages)
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_a_vector_passes_on_masks(mode):
     rollout = rollout_of(SyncVectorEnv([Recall] * 2, autoreset_mode=mode))
-    np.testing.assert_array_equal(rollout.action[..., 0] >= 196, rollout.age == 6)
+    np.testing.assert_array_equal(rollout.action[..., 0] >= 196, rollout.episode_step == 6)
 
 
 def test_a_native_vector_never_overspends_and_learns_from_no_filler():
     rollout = rollout_of(gym.make_vec("CartPole-v1", 4), 100)
-    assert (rollout.signals == 1).all() and rollout.terminated.any()
+    assert (rollout.rewards_and_costs == 1).all() and rollout.terminated.any()
     run = quick(gym.make_vec("CartPole-v1", 4), steps=500, eval_episodes=8)
     assert 400 < run.steps <= 500
     np.testing.assert_array_equal(run.evaluation.returns, run.evaluation.lengths)
@@ -115,7 +115,7 @@ def test_a_six_value_step_gives_its_third_value_as_the_cost():
             return observation, reward, 0.5, *flags, {}
 
     gym.register("toys/Six-v0", Six, max_episode_steps=4)
-    assert (rollout_of("toys/Six-v0", limits=COST).signals[..., 1] == 0.5).all()
+    assert (rollout_of("toys/Six-v0", limits=COST).rewards_and_costs[..., 1] == 0.5).all()
 
 
 def test_a_cost_that_comes_only_on_the_last_step_is_kept():
@@ -132,18 +132,20 @@ def test_envpool_has_no_filler_steps_separate_seeds_and_costs():
     limits = [tether.Limit("tilt", 5, "obs[2] > 0")]
     first, second = (rollout_of("CartPole-v1", 60, simulator="envpool", envs=4, seed=s, limits=limits) for s in (0, 1))
     before, after = first.observation.parts[0], first.next_observation.parts[0]
-    assert (first.signals[..., 0] == 1).all() and np.abs(before[first.starts]).max() <= 0.05
+    assert (first.rewards_and_costs[..., 0] == 1).all() and np.abs(before[first.starts]).max() <= 0.05
     assert (np.abs(after[first.terminated][:, 2]) > 0.2).all() and first.terminated.any()
-    np.testing.assert_array_equal(first.signals[..., 1], before[..., 2] > 0)
+    np.testing.assert_array_equal(first.rewards_and_costs[..., 1], before[..., 2] > 0)
     assert len({row.tobytes() for rollout in (first, second) for row in rollout.observation.parts[0][0]}) == 8
 
 
 @pytest.mark.parametrize("simulator", ["gymnasium", "envpool"])
 def test_a_velocity_task_costs_one_above_its_threshold(simulator):
     limits = [*COST, tether.Limit("speed", 1, "x_velocity")]
-    signals = rollout_of("tether/SwimmerVelocity-v1", 50, simulator=simulator, envs=8, limits=limits).signals
-    assert 0 < signals[..., 1].mean() < 1
-    np.testing.assert_array_equal(signals[..., 1], signals[..., 2] > 0.2282)
+    rewards_and_costs = rollout_of(
+        "tether/SwimmerVelocity-v1", 50, simulator=simulator, envs=8, limits=limits
+    ).rewards_and_costs
+    assert 0 < rewards_and_costs[..., 1].mean() < 1
+    np.testing.assert_array_equal(rewards_and_costs[..., 1], rewards_and_costs[..., 2] > 0.2282)
 
 
 @pytest.mark.parametrize("robot", ["HalfCheetah", "Hopper", "Walker2d", "Ant", "Swimmer", "Humanoid"])
@@ -166,7 +168,7 @@ def test_a_vector_keeps_final_observations_whole_numbers_and_entries_of_its_own(
     reused, copied = (rollout_of(make(in_place), 40).next_observation.parts[0] for in_place in (True, False))
     np.testing.assert_array_equal(reused, copied)
     limits = [*COST, tether.Limit("looked_up", 1, lambda obs, action, info: [0, 0, 5][info["cost"]] + info["stamp"])]
-    assert (rollout_of(Stamped(SyncVectorEnv([Counter] * 2)), limits=limits).signals[..., 2] == 8).all()
+    assert (rollout_of(Stamped(SyncVectorEnv([Counter] * 2)), limits=limits).rewards_and_costs[..., 2] == 8).all()
 
 
 def test_a_drifting_vector_gets_a_batch_that_fits_a_small_budget():
@@ -196,6 +198,6 @@ def test_masks_are_never_ignored_nor_asked_of_a_finished_copy():
 
 def test_an_environment_that_cannot_be_made_in_a_worker_stays_in_this_process(monkeypatch):
     here = os.getpid()
-    monkeypatch.setattr(Load, "best_workers", lambda *_: 1)
+    monkeypatch.setattr(Workload, "best_workers", lambda *_: 1)
     with on_bench(lambda: Counter() if os.getpid() == here else 1 / 0, tether.PPO(), workers=None) as bench:
         assert bench.collector.workers == 0 and bench.collect().ended.any()

@@ -125,7 +125,7 @@ def test_other_kinds_of_vector_give_the_true_transitions(make):
     np.testing.assert_array_equal(rollout.observation.parts[0][..., 0], ages - 1)
     np.testing.assert_array_equal(rollout.terminated, (ages == 2) & [True, False])
     np.testing.assert_array_equal(rollout.truncated, ages == 3)
-    np.testing.assert_allclose(rollout.signals[..., 1], np.tile([0, 0.7], (12, 1)))
+    np.testing.assert_allclose(rollout.rewards_and_costs[..., 1], np.tile([0, 0.7], (12, 1)))
 
 
 def test_baselines_normaliser_is_refused_by_name():

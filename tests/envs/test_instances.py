@@ -16,7 +16,7 @@ from toys import Anything
 from untidy import Cue, Locked, Strict
 
 import tether
-from tether.envs import variation
+from tether.envs.checks import variation
 
 RARELY = tether.Limit("trip", chance=0.05)
 SHARED_GENERATOR = np.random.default_rng(0)

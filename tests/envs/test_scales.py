@@ -12,8 +12,8 @@ from toys import Anything
 from untidy import Cue
 
 import tether
-from tether.envs.describe import describe
-from tether.networks.normaliser import Normaliser
+from tether.envs.gymnasium_spaces import describe
+from tether.policy.networks.normaliser import Normaliser
 from tether.spaces import Observation
 
 BRISK = tether.PPO(rollout=32, epochs=4, learning_rate=0.01, optimiser="adam")
@@ -25,7 +25,7 @@ def showing(function, space):
 
 def normalised(space, seen, given):
     normaliser = Normaliser.create(describe(space, spaces.Discrete(2)), True)
-    return jax.jit(lambda: normaliser.seeing(Observation((seen,)))(Observation((given,))).parts[0])()
+    return jax.jit(lambda: normaliser.updated(Observation((seen,)))(Observation((given,))).parts[0])()
 
 
 @pytest.mark.parametrize("constant", [0.001, 0, 293.15, -1e6])
@@ -70,11 +70,11 @@ def test_each_channel_of_an_image_fills_at_least_half_of_its_range(shape, dtype)
 
 
 def test_a_board_of_small_codes_is_learned_and_exported_whatever_its_declared_bound(tmp_path):
-    def board(x):
+    def step_buffer(x):
         return np.where(np.arange(49).reshape(7, 7) == (8 if x[0] > 0 else 40), 2, 0).astype(np.uint8)
 
     rule = tether.PPO(rollout=32, epochs=4, learning_rate=0.001)
-    run = quick(showing(board, spaces.Box(0, 255, (7, 7), np.uint8)), rule, steps=1536, eval_episodes=10)
+    run = quick(showing(step_buffer, spaces.Box(0, 255, (7, 7), np.uint8)), rule, steps=1536, eval_episodes=10)
     assert run.evaluation.mean_return == 10
     tether.export(run.policy, tmp_path / "board.onnx")
 

@@ -11,7 +11,7 @@ from toys import Anything, Counter, Drift
 
 import tether
 from tether.envs.catalogue import adapt
-from tether.envs.staffing import Load, Pace
+from tether.envs.workers.worker_count import Pace, Workload
 
 LIMITS = [tether.Limit("far", 5, lambda obs, action, info: abs(obs[0])), tether.Limit("wide", 5, "action[0] > 0")]
 
@@ -56,7 +56,7 @@ class Relay(Counter):
 def test_a_worker_does_not_wait_for_the_other_copies(tmp_path):
     first = os.getpid()
     with on_bench(lambda: Relay(tmp_path / "fifth", first), tether.A2C(rollout=8), envs=2, workers=1) as bench:
-        np.testing.assert_array_equal(bench.collect().age.T, [np.arange(1, 9)] * 2)
+        np.testing.assert_array_equal(bench.collect().episode_step.T, [np.arange(1, 9)] * 2)
 
 
 class Slow(Counter):
@@ -73,11 +73,13 @@ class Slow(Counter):
 def test_a_stop_reaches_a_worker_that_is_far_behind_and_the_next_rollout_is_sound():
     first = os.getpid()
     with on_bench(lambda: Slow(0.005, first), tether.A2C(rollout=200), envs=2, workers=1) as bench:
-        state, board = bench.state, bench.collector.batch().board
-        rollout, steps, *_ = bench.collector.collect(state.explorer, state.position, 0, 10**9, lambda: board.age[1] > 3)
-        assert rollout is None and steps == board.age.sum() < 400
+        state, step_buffer = bench.state, bench.collector.batch().step_buffer
+        rollout, steps, *_ = bench.collector.collect(
+            state.explorer, state.position, 0, 10**9, lambda: step_buffer.episode_step[1] > 3
+        )
+        assert rollout is None and steps == step_buffer.episode_step.sum() < 400
         bench.collector.go_to(None)
-        assert (jax.device_get(bench.collect().age)[-1] == 200).all()
+        assert (jax.device_get(bench.collect().episode_step)[-1] == 200).all()
 
 
 class Doomed(Slow):
@@ -105,26 +107,28 @@ def test_when_one_process_fails_the_other_stops_soon_and_closes_its_copies(faili
         pytest.raises(tether.TetherError, match=r"division by zero|died"),
         on_bench(lambda: Doomed(first, failing, tmp_path / "x"), rule, envs=2, workers=1) as bench,
     ):
-        board = bench.collector.batch().board
+        step_buffer = bench.collector.batch().step_buffer
         bench.collect()
-    assert (tmp_path / other).exists() and board.age.min() < 300
+    assert (tmp_path / other).exists() and step_buffer.episode_step.min() < 300
 
 
 def test_workers_are_chosen_only_where_they_pay():
-    assert Load(10**6, 2).best_workers(Pace(60e-6), 16) == 1 and Load(10**6, 8).best_workers(Pace(2e-3), 16) == 7
-    assert Load(10**6, 2).best_workers(Pace(3e-6), 16) == Load(5000, 2).best_workers(Pace(60e-6), 16) == 0
-    assert Load(10**6, 2).best_workers(Pace(1), 1) == Load(10**6, 1).best_workers(Pace(1), 16) == 0
+    assert (
+        Workload(10**6, 2).best_workers(Pace(60e-6), 16) == 1 and Workload(10**6, 8).best_workers(Pace(2e-3), 16) == 7
+    )
+    assert Workload(10**6, 2).best_workers(Pace(3e-6), 16) == Workload(5000, 2).best_workers(Pace(60e-6), 16) == 0
+    assert Workload(10**6, 2).best_workers(Pace(1), 1) == Workload(10**6, 1).best_workers(Pace(1), 16) == 0
     # A handover for each rollout pays where one for each step would not.
-    assert Load(10**7, 2, stretch=128).best_workers(Pace(3e-6), 16) == 1
+    assert Workload(10**7, 2, stretch=128).best_workers(Pace(3e-6), 16) == 1
 
 
 def test_steps_that_wait_get_more_workers_than_there_are_cores(monkeypatch):
     with contextlib.closing(adapt(lambda: Slow(0.005))) as environment:
         pace = Pace.of(environment.trial_batch())
     assert pace.waiting > 0.004 > pace.busy
-    monkeypatch.setattr("tether.envs.staffing._worker_bytes", lambda: 150e6)
-    monkeypatch.setattr("tether.envs.staffing.usable_cores", lambda: 2)
-    monkeypatch.setattr("tether.envs.staffing.machine_bytes", lambda: 16e9)
-    assert Load(10**6, 2, 128).best_workers(pace, 16) == 15
-    monkeypatch.setattr("tether.envs.staffing.machine_bytes", lambda: 1e9)
-    assert Load(10**6, 2, 128).best_workers(pace, 16) == 3
+    monkeypatch.setattr("tether.envs.workers.worker_count._worker_bytes", lambda: 150e6)
+    monkeypatch.setattr("tether.envs.workers.worker_count.usable_cores", lambda: 2)
+    monkeypatch.setattr("tether.envs.workers.worker_count.machine_bytes", lambda: 16e9)
+    assert Workload(10**6, 2, 128).best_workers(pace, 16) == 15
+    monkeypatch.setattr("tether.envs.workers.worker_count.machine_bytes", lambda: 1e9)
+    assert Workload(10**6, 2, 128).best_workers(pace, 16) == 3

@@ -16,7 +16,8 @@ from scipy import stats
 import tether
 from tether.errors import RunFailed
 from tether.exporting import c_file
-from tether.networks import Explorer, Policy
+from tether.policy.controller import Explorer
+from tether.policy.policy import Policy
 from tether.spaces import Observation
 from tether.storage import policy_file
 from tether.storage.evidence import Evidence
@@ -130,7 +131,7 @@ def test_a_policy_that_samples_has_the_same_signature_and_draws_from_its_distrib
         library.policy_seed(ctypes.c_ulong(seed))
         assert not any(call(library.policy_act, np.zeros(4, np.float32), row) for row in rows)
     assert (actions[0] == actions[2]).all() and not (actions[0] == actions[1]).any()
-    standard = (actions[0] - [1, -1]) / np.asarray(policy.controller.actor.spread)
+    standard = (actions[0] - [1, -1]) / np.asarray(policy.controller.actor.std)
     assert stats.kstest(standard.ravel(), "norm").pvalue > 0.01 and abs(np.corrcoef(standard.T)[0, 1]) < 0.05
 
 

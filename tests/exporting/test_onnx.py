@@ -23,7 +23,7 @@ onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 from tether.exporting import agreement, onnx_file, primitives  # noqa: E402
-from tether.exporting.papers import Papers  # noqa: E402
+from tether.exporting.metadata import Metadata  # noqa: E402
 
 
 def opened(file):
@@ -180,7 +180,7 @@ def test_only_a_near_tie_may_fall_either_way():
         return with_head(make(VECTOR, Tuple([Discrete(2), Box(0, 1, (1,), np.int32)])), 0, [gap, 0, gap])
 
     interface = Interface.of(policy(0))
-    built = onnx_file.runner(onnx_file.build(policy(1e-6), interface, Papers([], {})), interface)
+    built = onnx_file.runner(onnx_file.build(policy(1e-6), interface, Metadata([], {})), interface)
     assert policy(1e-6).act(np.zeros(4)) == (1, 1) and policy(-1e-6).act(np.zeros(4)) == (0, 0)
     agreement.require_agreement(policy(-1e-6), interface, built, "it")
     with pytest.raises(RunFailed, match="has 1 in place of 0"):

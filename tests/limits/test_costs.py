@@ -14,7 +14,7 @@ from toys import Counter, Drift
 import tether
 from tether import Limit
 from tether.cli.flags import merged
-from tether.envs.expressions import Expression
+from tether.expressions.expression import Expression
 from tether.storage import config
 from tether.training.plan import Plan
 
@@ -50,11 +50,11 @@ def test_a_cost_reads_the_whole_transition(form):
         **options,
     )
     before, after, action = rollout.observation.parts[0], rollout.next_observation.parts[0], rollout.action.clip(-1, 1)
-    change = np.where(rollout.age == 1, 0, np.abs(action - np.roll(action, 1, 0)).sum(-1))
-    expected = after[..., 1] - before[..., 0], change, rollout.signals[..., 0] + 100 * rollout.truncated
+    change = np.where(rollout.episode_step == 1, 0, np.abs(action - np.roll(action, 1, 0)).sum(-1))
+    expected = after[..., 1] - before[..., 0], change, rollout.rewards_and_costs[..., 0] + 100 * rollout.truncated
     expected = np.stack([*expected, rollout.truncated * after[..., 0]], -1)
     assert rollout.truncated.any()
-    np.testing.assert_allclose(rollout.signals[..., 1:], expected, atol=1e-4)
+    np.testing.assert_allclose(rollout.rewards_and_costs[..., 1:], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("vector", [False, True])
@@ -64,7 +64,9 @@ def test_a_cost_reads_attributes_through_wrappers_before_the_reset(vector):
 
     costs = "env.time + env.unwrapped.length", lambda obs, action, info, env: env.time
     rollout = rollout_of((lambda: SyncVectorEnv([make] * 4)) if vector else make, *costs)
-    np.testing.assert_array_equal(rollout.signals[..., 1:], rollout.age[..., None] + np.array([7, 0]))
+    np.testing.assert_array_equal(
+        rollout.rewards_and_costs[..., 1:], rollout.episode_step[..., None] + np.array([7, 0])
+    )
 
 
 @pytest.mark.parametrize("env", [Walk, lambda: SyncVectorEnv([Counter] * 4, autoreset_mode=AutoresetMode.SAME_STEP)])
@@ -86,7 +88,7 @@ def test_a_function_keeps_its_three_arguments_and_its_own_defaults():
         lambda obs, next_obs, action: next_obs[0] + obs[0],
         lambda o, a, next_obs: next_obs[0] + o[0],
     )
-    assert rollout.signals[9, 0, 1:].tolist() == [11, 3, 10, 1, 10, 1, 10, 19, 19]
+    assert rollout.rewards_and_costs[9, 0, 1:].tolist() == [11, 3, 10, 1, 10, 1, 10, 19, 19]
     with pytest.raises(tether.TetherError, match=r"takes 'nextobs'.*Did you mean next_obs"):
         Limit("cost", 1, lambda obs, action, info, nextobs: 0)
 
@@ -100,7 +102,7 @@ def test_a_cost_reads_the_action_as_it_was_given_though_the_environment_changes_
             return super().step(0)
 
     for env in Scaling, lambda: gym.vector.SyncVectorEnv([Scaling] * 4):
-        assert 0 < rollout_of(env, "abs(action[0])").signals[..., 1].max() <= 1
+        assert 0 < rollout_of(env, "abs(action[0])").rewards_and_costs[..., 1].max() <= 1
 
 
 def test_an_info_key_keeps_its_meaning_where_a_name_clashes():

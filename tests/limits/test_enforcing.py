@@ -14,7 +14,7 @@ from tether.limits.multipliers import Control
 from tether.limits.objective import Objective
 from tether.spaces import Observation
 from tether.training import candidates
-from tether.training.metrics import Standing
+from tether.training.metrics import RunningEstimates
 
 PPO, TRPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003), tether.TRPO(rollout=128, critic_epochs=2)
 WAYS = {
@@ -27,9 +27,9 @@ WAYS = {
 
 
 @functools.cache
-def bandit(way="pid", at_most=2.0, per="episode", **arguments):
+def bandit(method="pid", at_most=2.0, per="episode", **arguments):
     limits = [tether.Limit("cost", at_most, per=per), tether.Limit("nothing", 0), tether.Limit("always", 1000)]
-    rule, enforce = WAYS[way]
+    rule, enforce = WAYS[method]
     return quick(
         Bandit,
         rule,
@@ -43,8 +43,8 @@ def bandit(way="pid", at_most=2.0, per="episode", **arguments):
 
 @jax.jit
 def read(objective, rollout):
-    objective = objective.seeing(rollout)
-    return objective, objective.offer.excess, objective.gauge.read().costs
+    objective = objective.updated(rollout)
+    return objective, objective.enforcement.excess, objective.estimator.read().costs
 
 
 def costly_share(run):
@@ -52,10 +52,10 @@ def costly_share(run):
     return float(run.policy.controller.actor(Observation((np.zeros((1, 1), np.float32),))).chances[0, 0, 1])
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("method", WAYS)
 @pytest.mark.slow
-def test_each_way_settles_just_inside_the_limit_that_binds(way):
-    run = bandit(way)
+def test_each_way_settles_just_inside_the_limit_that_binds(method):
+    run = bandit(method)
     assert 0.12 < costly_share(run) <= 0.2
     # The share above is exact. A verdict is statistical, and now and then leaves a sound policy undecided.
     assert "violated" not in {verdict.status for verdict in run.evaluation.verdicts.values()}
@@ -63,9 +63,9 @@ def test_each_way_settles_just_inside_the_limit_that_binds(way):
 
 @pytest.mark.slow
 def test_the_scale_of_a_cost_and_the_length_of_an_episode_need_no_tuning():
-    way = "pid"
-    assert costly_share(bandit(way, 200.0, cost=100.0)) == pytest.approx(costly_share(bandit(way)), abs=0.02)
-    assert 0.12 < costly_share(bandit(way, 20.0, length=100)) <= 0.2
+    method = "pid"
+    assert costly_share(bandit(method, 200.0, cost=100.0)) == pytest.approx(costly_share(bandit(method)), abs=0.02)
+    assert 0.12 < costly_share(bandit(method, 20.0, length=100)) <= 0.2
 
 
 @pytest.mark.slow
@@ -79,8 +79,8 @@ def test_a_slack_limits_multiplier_stays_at_zero():
 def test_the_way_of_acting_that_was_checked_is_the_one_shipped():
     run = bandit("pid", 0.3, "step", length=1)
     assert 0.2 < np.mean([run.policy.act(np.zeros(1)) for _ in range(3000)]) < 0.32
-    greedy = tether.evaluate(run.policy, Bandit, sample=False, limits=[tether.Limit("cost", 0.3)])
-    assert greedy.verdicts["cost"].mean == 0 and run.evaluation.sampled
+    deterministic = tether.evaluate(run.policy, Bandit, sample=False, limits=[tether.Limit("cost", 0.3)])
+    assert deterministic.verdicts["cost"].mean == 0 and run.evaluation.sampled
     assert run.evaluation_steps > run.evaluation.steps and run.steps == 29_696
 
 
@@ -117,10 +117,10 @@ def test_a_single_instance_ships_the_mixture_that_its_limit_calls_for():
     assert run.evaluation.steps == 500 and run.evaluation_steps <= 500 + 0.15 * 20_000 and costly_share(run) < 0.2
 
 
-@pytest.mark.parametrize("way", ["cpo", "p3o"])
+@pytest.mark.parametrize("method", ["cpo", "p3o"])
 @pytest.mark.slow
-def test_limits_work_with_masks_and_memory(way):
-    rule, enforce = WAYS[way]
+def test_limits_work_with_masks_and_memory(method):
+    rule, enforce = WAYS[method]
     limits, network = [tether.Limit("last", 0.05, "action == 199")], tether.Network(hidden=(8,), memory=8)
     run = quick(
         Recall, dataclasses.replace(rule, rollout=96), limits=limits, enforce=enforce, network=network, steps=12_000
@@ -132,7 +132,7 @@ def test_one_lucky_update_does_not_fill_every_place_for_candidates():
     kept = []
     for steps in range(1, 1001):
         reward, violation = (9.0, -0.9) if steps == 700 else (steps / 1000, -0.3)
-        standing = Standing(reward, None, None, np.array([violation]), np.array([0.12]), None)
+        standing = RunningEstimates(reward, None, None, np.array([violation]), np.array([0.12]), None)
         kept = candidates.consider(kept, None, standing, steps, 1000)
     assert kept[0].steps == 700 and len({candidate.steps for candidate in kept}) >= 6
 
@@ -140,7 +140,7 @@ def test_one_lucky_update_does_not_fill_every_place_for_candidates():
 def test_late_policies_stay_candidates_though_only_early_ones_were_deep_inside():
     kept = []
     for steps in range(1, 1001):
-        standing = Standing(steps, None, None, np.array([-1.0 if steps < 100 else 0.0]), np.array([0.12]), None)
+        standing = RunningEstimates(steps, None, None, np.array([-1.0 if steps < 100 else 0.0]), np.array([0.12]), None)
         kept = candidates.consider(kept, None, standing, steps, 1000)
     assert {candidate.steps // 80 for candidate in kept} >= {1, 8, 9, 10, 11, 12}
 
@@ -158,12 +158,14 @@ def test_the_estimate_follows_the_batch_and_is_converted_to_a_steps_units():
     _, rollout = setting(lambda: Counter(10), tether.PPO(rollout=260), limits=[tether.Limit("cost", 10)])
     objective, excess, costs = read(Objective.create([tether.Limit("cost", 10)], tether.CPO(correction=1)), rollout)
     assert costs == 20 and excess == pytest.approx((20 - 10) / 10, abs=0.01)
-    assert read(objective, rollout._replace(signals=rollout.signals / 4))[2] == pytest.approx(5, abs=0.001)
+    assert read(objective, rollout._replace(rewards_and_costs=rollout.rewards_and_costs / 4))[2] == pytest.approx(
+        5, abs=0.001
+    )
 
 
-@pytest.mark.parametrize("way", [tether.Lagrangian(), tether.PID()])
-def test_a_multiplier_stays_finite_and_falls_promptly_after_a_long_violation(way):
-    adjust, control, seen = jax.jit(way.adjust), Control(*jnp.zeros((3, 1))), []
+@pytest.mark.parametrize("method", [tether.Lagrangian(), tether.PID()])
+def test_a_multiplier_stays_finite_and_falls_promptly_after_a_long_violation(method):
+    adjust, control, seen = jax.jit(method.adjust), Control(*jnp.zeros((3, 1))), []
     for violation in [3.0] * 200 + [-1.0] * 60:
         control = adjust(control, jnp.array([violation]), 1.0)
         seen.append(float(control.multipliers[0]))

@@ -16,9 +16,9 @@ from benchmarks.score_one import exact_chances
 from benchmarks.tasks import Tabular
 from examples.heater import Heater
 from tether import Limit
-from tether.experience.rollout import Rollout
 from tether.limits.objective import Objective
-from tether.training.metrics import Standing
+from tether.rollout.record import Rollout
+from tether.training.metrics import RunningEstimates
 
 PPO, TRPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003), tether.TRPO(rollout=128, critic_epochs=2)
 WAYS = {
@@ -37,8 +37,8 @@ WAYS = {
 @jax.jit
 def handed_on(objective, rollout):
     """The multipliers and the signals that a rule would get."""
-    objective = objective.seeing(rollout)
-    return objective.control.multipliers, objective.gauge.signals(rollout) - objective.baseline
+    objective = objective.updated(rollout)
+    return objective.control.multipliers, objective.estimator.rewards_and_costs(rollout) - objective.baseline
 
 
 class Menu(gym.Env):
@@ -64,10 +64,10 @@ class Menu(gym.Env):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", WAYS)
-def test_floors_and_chances_are_kept_by_every_rule_and_way(way):
+@pytest.mark.parametrize("method", WAYS)
+def test_floors_and_chances_are_kept_by_every_rule_and_way(method):
     limits = [Limit("served", at_least=0.9, per="step"), Limit("heat", 25, chance=0.1), Limit("crash", chance=0.1)]
-    rule, enforce = WAYS[way]
+    rule, enforce = WAYS[method]
     run = quick(Menu, rule, limits=limits, enforce=enforce, steps=30_000, eval_episodes=None)
     assert {verdict.status for verdict in run.evaluation.verdicts.values()} == {"met"}
     chances = exact_chances(run.policy, 1)[0]
@@ -86,15 +86,15 @@ def test_never_is_kept_on_a_continuous_task_by_a_greedy_policy_that_gives_up_lit
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", [tether.PPO, tether.TRPO])
-@pytest.mark.parametrize("way", [tether.PID, tether.Lagrangian])
-def test_a_constant_or_a_factor_on_a_cost_and_its_limit_changes_nothing(rule, way):
+@pytest.mark.parametrize("method", [tether.PID, tether.Lagrangian])
+def test_a_constant_or_a_factor_on_a_cost_and_its_limit_changes_nothing(rule, method):
     problem = Tabular(100)
 
     def outcome(factor, constant):
         bounds = zip(("first", "second"), factor * problem.limits + constant * problem.LENGTH, strict=True)
         limits = [Limit(name, bound, f"{factor} * {name} + {constant}") for name, bound in bounds]
         run = quick(
-            Tabular, rule(), env_args={"problem": 100}, limits=limits, enforce=way(), steps=60_000, network=None
+            Tabular, rule(), env_args={"problem": 100}, limits=limits, enforce=method(), steps=60_000, network=None
         )
         multipliers = np.mean([[line["multiplier/first"], line["multiplier/second"]] for line in run.metrics[-40:]], 0)
         return multipliers, problem.value_of(exact_chances(run.policy, problem.STATES)) / [
@@ -117,10 +117,11 @@ def test_what_a_rule_is_given_does_not_depend_on_a_costs_offset_scale_or_directi
     def given(limit, factor, constant):
         scale, shift = np.float32([1, factor]), np.float32([0, constant])
         moved = rollout._replace(
-            signals=scale * rollout.signals + shift, totals=scale * rollout.totals + shift * rollout.age[..., None]
+            rewards_and_costs=scale * rollout.rewards_and_costs + shift,
+            totals=scale * rollout.totals + shift * rollout.episode_step[..., None],
         )
-        multipliers, signals = handed_on(Objective.create([limit], tether.PID(), 10_000), moved)
-        return multipliers, signals / np.abs(scale)
+        multipliers, rewards_and_costs = handed_on(Objective.create([limit], tether.PID(), 10_000), moved)
+        return multipliers, rewards_and_costs / np.abs(scale)
 
     plain = given(Limit("cost", 0.6 * span, per=per), 1, 0)
     moved = given(Limit("cost", per=per, **{side: (sign * 50 * 0.6 + 1000) * span}), sign * 50, 1000)
@@ -155,26 +156,31 @@ def test_failing_early_is_charged_under_a_limit_on_a_sum():
     limits = [Limit("crash", chance=0.01, cost="terminated"), Limit("cost", 30)]
     learner, rollout = setting(Counter, TRPO, limits=limits)
     # The first copy crashes half way through its first episode.
-    crashed = np.zeros(rollout.age.shape, bool)
+    crashed = np.zeros(rollout.episode_step.shape, bool)
     crashed[4, 0] = True
-    rollout = rollout._replace(terminated=crashed, signals=rollout.signals.at[..., 1].set(crashed))
-    _, signals = handed_on(learner.objective, rollout)
-    assert signals[4, 0, 2] > 5 * 2 and (signals[:10, 1, 2] == 2).all()
+    rollout = rollout._replace(terminated=crashed, rewards_and_costs=rollout.rewards_and_costs.at[..., 1].set(crashed))
+    _, rewards_and_costs = handed_on(learner.objective, rollout)
+    assert rewards_and_costs[4, 0, 2] > 5 * 2 and (rewards_and_costs[:10, 1, 2] == 2).all()
 
 
-def episodes_of(lengths, crashes=(), greedy=()):
+def episodes_of(lengths, crashes=(), deterministic=()):
     """Each copy plays episodes of its own length, and earns 1 and burns 1 a step. Some end each in a crash."""
-    age, copies = np.arange(200)[:, None] % np.array(lengths) + 1, np.arange(len(lengths))
-    ended = age == lengths
-    crash, marked = ended & np.isin(copies, crashes), np.broadcast_to(np.isin(copies, greedy), age.shape)
-    signals, totals = (np.stack([x, crash, x], -1).astype(np.float32) for x in (np.ones_like(age), age))
-    return Rollout(None, None, None, signals, ended, np.zeros_like(ended), None, age, totals, marked)
+    episode_step, num_envs = np.arange(200)[:, None] % np.array(lengths) + 1, np.arange(len(lengths))
+    ended = episode_step == lengths
+    crash, marked = (
+        ended & np.isin(num_envs, crashes),
+        np.broadcast_to(np.isin(num_envs, deterministic), episode_step.shape),
+    )
+    rewards_and_costs, totals = (
+        np.stack([x, crash, x], -1).astype(np.float32) for x in (np.ones_like(episode_step), episode_step)
+    )
+    return Rollout(None, None, None, rewards_and_costs, ended, np.zeros_like(ended), None, episode_step, totals, marked)
 
 
 def multipliers_over_a_run(rollout, fuel):
     limits, rollout = [Limit("crash", chance=0.01), Limit("fuel", fuel)], jax.device_put(rollout)
-    objective = Objective.create(limits, tether.PID(), 300 * rollout.age.size)
-    return np.array(jax.lax.scan(lambda x, _: (x.seeing(rollout), x.control.multipliers), objective, length=300)[1])
+    objective = Objective.create(limits, tether.PID(), 300 * rollout.episode_step.size)
+    return np.array(jax.lax.scan(lambda x, _: (x.updated(rollout), x.control.multipliers), objective, length=300)[1])
 
 
 def test_an_event_is_pressed_late_only_where_doing_nothing_could_avoid_it():
@@ -190,28 +196,34 @@ def test_a_sum_that_failing_would_cut_short_waits_for_the_events_unless_it_is_fa
 
 
 def test_a_greedy_policy_that_falls_early_is_not_credited_with_the_explorers_long_episodes():
-    objective = Objective.create([Limit("crash", chance=0.5), Limit("fuel", 100)], tether.PID(), 10_000, greedy=True)
-    standing = Standing.of(objective.seeing(jax.device_put(episodes_of([5, 200, 200, 200], greedy=[0]))))
+    objective = Objective.create(
+        [Limit("crash", chance=0.5), Limit("fuel", 100)], tether.PID(), 10_000, deterministic=True
+    )
+    standing = RunningEstimates.of(
+        objective.updated(jax.device_put(episodes_of([5, 200, 200, 200], deterministic=[0])))
+    )
     assert (standing.reward, standing.costs[1]) == pytest.approx((5, 5))
 
 
 @pytest.mark.parametrize(
     "floor", [{"at_least": 0.5, "per": "step"}, {"at_least": 500}, {"at_least": 500, "chance": 0.1}]
 )
-@pytest.mark.parametrize("greedy", [(), (0,)])
-def test_a_floor_is_not_pressed_before_anything_is_known_of_it(floor, greedy):
+@pytest.mark.parametrize("deterministic", [(), (0,)])
+def test_a_floor_is_not_pressed_before_anything_is_known_of_it(floor, deterministic):
     # Every episode will burn 1,000, but none has ended, and perhaps no step has been measured.
-    objective = Objective.create([Limit("crash", 5), Limit("fuel", **floor)], tether.PID(), 10_000, greedy=True)
-    assert not objective.seeing(jax.device_put(episodes_of([1000] * 4, greedy=greedy))).control.multipliers.any()
+    objective = Objective.create([Limit("crash", 5), Limit("fuel", **floor)], tether.PID(), 10_000, deterministic=True)
+    assert not objective.updated(
+        jax.device_put(episodes_of([1000] * 4, deterministic=deterministic))
+    ).control.multipliers.any()
 
 
 def test_the_cost_that_is_steered_is_the_greedy_policys():
     # The untrained policy's likeliest action is 0, and its samples are far from that.
     still = tether.A2C(rollout=64, optimiser="adam", learning_rate=0)
     limits = [Limit("cost", 0.3, per="step")]
-    greedy, sampled = (quick(Drift, still, limits=limits, sample=sample, steps=2560) for sample in (None, True))
-    assert greedy.metrics[2]["cost/cost"] < 0.05 and sampled.metrics[2]["cost/cost"] > 0.6
-    assert (greedy.policy.samples, sampled.policy.samples) == (False, True)
+    deterministic, sampled = (quick(Drift, still, limits=limits, sample=sample, steps=2560) for sample in (None, True))
+    assert deterministic.metrics[2]["cost/cost"] < 0.05 and sampled.metrics[2]["cost/cost"] > 0.6
+    assert (deterministic.policy.samples, sampled.policy.samples) == (False, True)
 
 
 @pytest.mark.slow

@@ -74,8 +74,8 @@ def test_a_value_earns_nothing_by_moving_past_its_own_clip():
 
 def test_running_moments_are_those_of_all_the_data():
     data = (np.random.default_rng(0).normal(size=(60, 2)) * [3, 0] + [5, 1000.1]).astype(np.float32)
-    moments = Moments.of_nothing((2,))
+    moments = Moments.empty((2,))
     for batch in np.split(data, [1, 8, 40]):
-        moments = moments.seeing(jnp.array(batch))
+        moments = moments.updated(jnp.array(batch))
     np.testing.assert_allclose(moments.mean, data.astype(float).mean(0), rtol=1e-6)
     np.testing.assert_allclose(moments.variance, data.astype(float).var(0), rtol=1e-5)

@@ -11,9 +11,9 @@ import pytest
 
 from tether.envs.catalogue import adapt
 from tether.errors import TetherError
-from tether.networks import Controller
-from tether.networks.network import Network
-from tether.networks.policy import Policy
+from tether.policy.controller import Controller
+from tether.policy.networks.network import Network
+from tether.policy.policy import Policy
 from tether.report.film import film
 from tether.runs.evaluate import EvaluationOptions
 from tether.storage import policy_file
@@ -95,8 +95,8 @@ def test_the_seed_and_the_way_of_acting_choose_the_episode(tmp_path):
         # One more step follows the episode, so that the simulator is not left just after a reset.
         return tuple(zip(*log[-6:-1], strict=True))
 
-    (sampled, draws), (greedy, same_draws) = played(seed=2, sample=True), played(seed=2, sample=False)
-    assert greedy == (2, 2, 1, 2, 2) != sampled and draws == same_draws
+    (sampled, draws), (deterministic, same_draws) = played(seed=2, sample=True), played(seed=2, sample=False)
+    assert deterministic == (2, 2, 1, 2, 2) != sampled and draws == same_draws
     assert (sampled, draws) == played(seed=2, sample=True) and set(draws).isdisjoint(played(seed=3, sample=True)[1])
 
 

@@ -9,16 +9,16 @@ import pytest
 import tomli_w
 
 from tether import settings
-from tether.algorithms.catalogue import RULES
+from tether.algorithms.catalogue import ALGORITHMS
 from tether.cli.main import main
-from tether.judging.evaluation import Evaluation
-from tether.judging.verdict import Costs, judge
-from tether.judging.worst_case import WorstCase
-from tether.limits.catalogue import WAYS
+from tether.evaluation.evaluation import Evaluation
+from tether.evaluation.verdict import Costs, judge
+from tether.evaluation.worst_case import WorstCase
+from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.limits.limit import Limit
 from tether.report import charts, panels
+from tether.report.diagnostics import diagnose
 from tether.report.history import History
-from tether.report.troubles import diagnose
 from tether.storage import config
 from tether.training.plan import Plan
 
@@ -43,7 +43,7 @@ FIGURES = {
 def write_run(path, figures=(), *, algo="trpo", limit=None, cost=5.0, score=400.0, env="Boiler-v0", reach=5, **summary):
     """A healthy run, but for `figures`. With `stopped=None` it has not ended. The worst case is `cost + reach`."""
     limits = (Limit(limit, at_most=10),) if limit else ()
-    way = WAYS["pid"](max_multiplier=10) if limit else None
+    way = CONSTRAINT_METHODS["pid"](max_multiplier=10) if limit else None
     columns = {"return": RISING, **FIGURES[algo]}
     if limit:
         columns |= {f"cost/{limit}": 9 + 30 * np.exp(-8 * T), f"multiplier/{limit}": 2 * T**0.5}
@@ -56,7 +56,7 @@ def write_run(path, figures=(), *, algo="trpo", limit=None, cost=5.0, score=400.
     ]
     path.mkdir(exist_ok=True)
     (path / "config.toml").write_text(
-        config.to_text(Plan(env, RULES[algo](), limits=limits, enforce=way)), encoding="utf-8"
+        config.to_text(Plan(env, ALGORITHMS[algo](), limits=limits, enforce=way)), encoding="utf-8"
     )
     (path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     sums, lengths = cost + np.linspace(-1.7, 1.7, 50), np.full(50, 100)
@@ -155,7 +155,7 @@ def test_a_long_curve_is_thinned_without_losing_its_spike():
     assert drawn.startswith(b"<?xml") and len(drawn) < 60_000
 
 
-@pytest.mark.parametrize("algo", RULES)
+@pytest.mark.parametrize("algo", ALGORITHMS)
 @pytest.mark.parametrize("limit", [None, "heat"])
 def test_a_healthy_run_has_no_troubles(tmp_path, algo, limit):
     assert diagnose(History.read(write_run(tmp_path, algo=algo, limit=limit))) == []
@@ -212,7 +212,7 @@ def test_each_trouble_is_found_alone_and_its_cure_names_real_flags(tmp_path, tit
     run = History.read(write_run(tmp_path, figures, **more))
     (trouble,) = diagnose(run)
     assert title in trouble.title
-    flags = {*run.settings, *settings.fields(WAYS["pid"]), "enforce", "episodes", "sample", "require_met"}
+    flags = {*run.settings, *settings.fields(CONSTRAINT_METHODS["pid"]), "enforce", "episodes", "sample", "require_met"}
     assert {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", trouble.cure)} <= flags
 
 

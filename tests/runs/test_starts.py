@@ -15,8 +15,8 @@ from toys import Anything, Counter, Drift
 import tether
 from tether.limits.limit import Limit
 from tether.storage import checkpoint
-from tether.training.metrics import Standing
-from tether.training.start import News, Start
+from tether.training.metrics import RunningEstimates
+from tether.training.warm_start import UpdateOutcome, WarmStart
 
 FILE = controllers.__file__
 STILL = tether.A2C(rollout=16, learning_rate=0, optimiser="adam")
@@ -218,12 +218,14 @@ BOUNDS = {
 
 
 def after(start, violation=-3.0, broken=0, earned=0.0, held=False, so_far=(8, 0, 0), limit=Limit("heat", at_most=9)):  # noqa: B008
-    standing = jax.tree.map(np.array, Standing(0, 0, 0, np.array([violation]), 0.2, None))
-    return start.seeing([limit], News(held, 0.1, standing, np.array([[8, broken, 0]]), earned, start.widest, [so_far]))
+    standing = jax.tree.map(np.array, RunningEstimates(0, 0, 0, np.array([violation]), 0.2, None))
+    return start.updated(
+        [limit], UpdateOutcome(held, 0.1, standing, np.array([[8, broken, 0]]), earned, start.widest, [so_far])
+    )
 
 
 def test_care_follows_the_room_and_the_breaches():
-    start = after(Start(None, False, None, 0, 0.1), held=True)
+    start = after(WarmStart(None, False, None, 0, 0.1), held=True)
     strides = [after(start, violation).stride for violation in (-3, -0.5, 0, 3)]
     assert strides[0] == strides[3] == 1 > strides[1] > strides[2] > 0
     assert after(start).widest > 0.1 and after(start).trust > after(start, earned=-1.0).trust == start.trust
@@ -234,7 +236,7 @@ def test_care_follows_the_room_and_the_breaches():
 
 
 def test_an_event_turns_the_actor_back_unless_its_chance_allows_it():
-    start, never, often = Start(None, False, None, 0, 0.1), Limit("trip", at_most=0), Limit("trip", chance=0.2)
+    start, never, often = WarmStart(None, False, None, 0, 0.1), Limit("trip", at_most=0), Limit("trip", chance=0.2)
     tripped = after(start, broken=1, limit=never)
     assert tripped.retreat > 0 == after(tripped, limit=never).retreat
     assert after(tripped, limit=never).widest == tripped.widest < 0.1

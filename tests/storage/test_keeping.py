@@ -19,7 +19,7 @@ from bench import flat, quick
 from toys import Counter, Drift
 
 import tether
-from tether.experience import sparing
+from tether.rollout import partial_transfer
 from tether.storage import checkpoint, config, files
 from tether.training.plan import Plan
 
@@ -40,8 +40,8 @@ def test_a_checkpoint_has_only_the_filled_rows_and_the_rest_are_never_read(rule,
         return jax.numpy.full(like.shape, math.nan if like.dtype.kind == "f" else 1, like.dtype, device=device)
 
     whole = quick("toys:Drift", rule, steps=768)
-    monkeypatch.setattr(sparing, "_PIECE_BYTES", 200)
-    monkeypatch.setattr(sparing, "_unwritten", poisoned)
+    monkeypatch.setattr(partial_transfer, "_PIECE_BYTES", 200)
+    monkeypatch.setattr(partial_transfer, "_unwritten", poisoned)
     quick("toys:Drift", rule, steps=768, out=tmp_path, callback=lambda line: line["update"] == 3)
     arrays = safetensors.numpy.load_file(checkpoint.path_of(tmp_path, 3, 0))
     assert {array.shape[:2] for name, array in arrays.items() if ".store." in name} == {(3 * 16, 4)}
@@ -51,9 +51,11 @@ def test_a_checkpoint_has_only_the_filled_rows_and_the_rest_are_never_read(rule,
 
 @pytest.mark.parametrize("rows", [0, 1, 7, 10])
 def test_rows_come_back_from_a_device_in_pieces_as_they_went(rows, monkeypatch):
-    monkeypatch.setattr(sparing, "_PIECE_BYTES", 24)
+    monkeypatch.setattr(partial_transfer, "_PIECE_BYTES", 24)
     array = np.arange(20, dtype=np.float32).reshape(10, 2)
-    np.testing.assert_array_equal(sparing._fetched(sparing.put(array, rows, jax.devices()[0]), rows), array[:rows])
+    np.testing.assert_array_equal(
+        partial_transfer._fetched(partial_transfer.put(array, rows, jax.devices()[0]), rows), array[:rows]
+    )
 
 
 WIDE = f"""

@@ -13,7 +13,7 @@ from toys import Anything, Drift
 
 import tether
 from tether.envs.catalogue import adapt
-from tether.storage import logs, logs_files
+from tether.storage.logs import log_reader, sources
 
 CLEAN = """episode,observation_0,observation_1,action_0,action_1,reward,terminated,truncated
 1,0.5,-1250.25,0.125,1,-1.5,0,0
@@ -26,7 +26,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 
 def read(given, env=Drift, limits=()):
     with contextlib.closing(adapt(env, None, [limit.as_cost() for limit in limits])) as environment:
-        return logs.read(given, environment, 10**6)
+        return log_reader.read(given, environment, 10**6)
 
 
 def saved(tmp_path, text, encoding="utf-8"):
@@ -66,7 +66,7 @@ def test_a_file_as_people_save_it_gives_the_same_steps(form, tmp_path):
         steps.observation.parts[0], np.float32([[0.5, -1250.25], [0.25, 2], [1e-3, 3.5], [7, 8]])
     )
     assert steps.action[0].tolist() == [[0.125, 1], [-0.5, 0], [0, 0.75], [0, 0]]
-    assert steps.signals[:, 0].tolist() == [-1.5, -2, 4, 5] and steps.age.tolist() == [1, 2, 1, 2]
+    assert steps.rewards_and_costs[:, 0].tolist() == [-1.5, -2, 4, 5] and steps.episode_step.tolist() == [1, 2, 1, 2]
     assert steps.terminated.tolist() == [0, 1, 0, 0] and followed.tolist() == [1, 1, 1, 0]
     assert steps.next_observation.parts[0][2].tolist() == [7, 8]
 
@@ -82,8 +82,8 @@ def test_a_file_as_people_save_it_gives_the_same_steps(form, tmp_path):
 )
 def test_episodes_end_where_the_log_says(text, ages, terminated, tmp_path):
     with contextlib.closing(adapt(Anything, max_episode_steps=3)) as environment:
-        steps = logs.read(saved(tmp_path, text), environment, 9).steps
-    assert (steps.age.tolist(), steps.terminated.tolist()) == (ages, terminated)
+        steps = log_reader.read(saved(tmp_path, text), environment, 9).steps
+    assert (steps.episode_step.tolist(), steps.terminated.tolist()) == (ages, terminated)
 
 
 def test_a_key_that_ends_in_a_digit_is_not_taken_for_an_entry(tmp_path):
@@ -94,7 +94,7 @@ def test_a_key_that_ends_in_a_digit_is_not_taken_for_an_entry(tmp_path):
 
 def test_a_remark_in_windows_own_encoding_costs_no_number(tmp_path):
     path = saved(tmp_path, each_line(CLEAN, lambda line, _: f"{line},°C"), "cp1252")
-    assert read(path).steps.signals[:, 0].tolist() == [-1.5, -2, 4, 5]
+    assert read(path).steps.rewards_and_costs[:, 0].tolist() == [-1.5, -2, 4, 5]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_an_observation_beyond_its_bounds_is_left_out_if_rare_and_else_a_warning
 
 def test_a_file_too_large_or_with_a_pickle_is_refused_unread(tmp_path):
     with (path := tmp_path / "year.csv").open("wb") as file:
-        file.truncate(logs_files.LARGEST_CSV_BYTES + 10**6)
+        file.truncate(sources.LARGEST_CSV_BYTES + 10**6)
     np.savez(tmp_path / "objects.npz", observations=np.array([{}, {}]), actions=np.zeros((2, 2)))
     wide = saved(tmp_path, CLEAN, "utf-16")
     for given, message in (path, "the most is 256"), (tmp_path / "objects.npz", "plain arrays"), (wide, "not UTF-8"):
@@ -165,9 +165,9 @@ def test_what_is_recorded_is_read_back(name, tmp_path):
     shown = list({observation["=T"].tobytes(): observation for observation in shown}.values())
     for key, part in zip(mixed().observation_space, steps.observation.parts, strict=True):
         np.testing.assert_array_equal(part, [observation[key] for observation in shown])
-    totals = steps.signals.reshape(4, 5, 2).sum(1)
+    totals = steps.rewards_and_costs.reshape(4, 5, 2).sum(1)
     np.testing.assert_allclose(totals, np.transpose([evaluation.returns, evaluation.costs["=fuel"]]))
-    assert steps.age.tolist() == [1, 2, 3, 4, 5] * 4 and steps.observation.mask[1].tolist() == [1, 0, 1]
+    assert steps.episode_step.tolist() == [1, 2, 3, 4, 5] * 4 and steps.observation.mask[1].tolist() == [1, 0, 1]
     assert name.endswith("npz") or not re.search(r"(^|,)[=+@]", (tmp_path / name).read_text(), re.M)
     with pytest.raises(tether.TetherError, match="never overwritten"):
         tether.evaluate(controller, mixed, record=tmp_path / name)
@@ -179,18 +179,18 @@ def test_a_cost_is_worked_out_where_the_log_shows_enough_and_is_else_unknown(tmp
     limits = [tether.Limit(str(number), at_most=1, cost=cost) for number, cost in enumerate(costs)]
     limits.append(tether.Limit("lenient", at_most=1, cost=lambda obs, action, info: info.get("leak", 0)))
     expected = [[0, 0, 1, 1], [0, 0.625, 0, 0], [2, np.nan, 8, np.nan], *[[np.nan] * 4] * 3]
-    np.testing.assert_array_equal(read(path, limits=limits).steps.signals[:, 1:].T, expected)
+    np.testing.assert_array_equal(read(path, limits=limits).steps.rewards_and_costs[:, 1:].T, expected)
 
 
 def test_a_peak_is_judged_alike_from_its_values_and_from_a_record(tmp_path):
     limits = [tether.Limit("high", at_most=0.25, of="peak", cost="obs[0]")]
     path = saved(tmp_path, "obs,act,cost.high\n0,0,0.125\n0,0,1\n")
-    assert read(path, Anything, limits).steps.signals[:, 1].tolist() == [0, 0.75]
+    assert read(path, Anything, limits).steps.rewards_and_costs[:, 1].tolist() == [0, 0.75]
     tether.evaluate(lambda _: 0, Anything, limits=limits, episodes=2, record=tmp_path / "record.csv")
     steps = read(tmp_path / "record.csv", Anything, limits).steps
     excess = np.maximum(steps.observation.parts[0][:, 0] - 0.25, 0)
     assert excess.any()
-    np.testing.assert_allclose(steps.signals[:, 1], excess, atol=1e-6)
+    np.testing.assert_allclose(steps.rewards_and_costs[:, 1], excess, atol=1e-6)
 
 
 def test_arrays_under_their_customary_names_are_the_same_steps(tmp_path):
@@ -222,7 +222,9 @@ def test_a_minari_dataset_by_object_id_or_folder(tmp_path, monkeypatch):
     dataset = env.create_dataset("plant/pi-v0")
     for given in dataset, "plant/pi-v0", tmp_path / "plant" / "pi-v0":
         steps, followed, _ = read(given, Loaded, [tether.Limit("effort", at_most=9)])
-        found = np.hstack([*steps.observation.parts, *steps.action, steps.signals, *steps.next_observation.parts])
+        found = np.hstack(
+            [*steps.observation.parts, *steps.action, steps.rewards_and_costs, *steps.next_observation.parts]
+        )
         np.testing.assert_allclose(found, rows, rtol=1e-6)
         assert followed.all() and steps.truncated.sum() == 2
 

@@ -15,7 +15,7 @@ from toys import Anything
 
 import tether
 from tether.envs.catalogue import adapt
-from tether.storage import logs
+from tether.storage.logs import log_reader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not say how its episodes end")
 
@@ -40,7 +40,7 @@ def read(tmp_path):
             path.write_text("\n".join(given) + "\n", encoding="utf-8")
         costs = [limit.as_cost() for limit in limits]
         with contextlib.closing(adapt(env, None, costs, **options)) as environment:
-            return logs.read(path, environment, 10**6)
+            return log_reader.read(path, environment, 10**6)
 
     return read_log
 
@@ -217,7 +217,7 @@ def test_a_number_that_looks_like_a_code_is_kept_where_it_is_meant(read):
     ranged = read(export([1, 9999, 2], str, "remark"), lambda: Anything(spaces.Box(0, 9999), spaces.Box(0, 1)))
     assert sequences(ranged) == [[1, 9999, 2]]
     log = read(["obs,action,reward,terminated", "0,0,1,0", "1,0,-9999,0", "2,0,Bad,0", "3,0,-9999,1"])
-    np.testing.assert_array_equal(log.steps.signals[:, 0], [1, np.nan, np.nan, -9999])
+    np.testing.assert_array_equal(log.steps.rewards_and_costs[:, 0], [1, np.nan, np.nan, -9999])
 
 
 def test_off_is_zero_in_the_column_of_a_switch(read):
@@ -302,13 +302,13 @@ def test_no_cost_is_worked_out_across_a_break_or_from_a_missing_reading(read):
     costs = "heat > 130", "abs(action[0] - previous_action[0])", "next_obs[0]"
     limits = [tether.Limit(f"limit{number}", at_most=1, cost=cost) for number, cost in enumerate(costs)]
     expected = [[1, np.nan, np.nan, 0, 0], [0, 0.25, 0.25, np.nan, 0.5], [1, 2, np.nan, 10, np.nan]]
-    np.testing.assert_array_equal(read(rows, limits=limits).steps.signals[:, 1:].T, expected)
+    np.testing.assert_array_equal(read(rows, limits=limits).steps.rewards_and_costs[:, 1:].T, expected)
 
 
 def test_the_row_before_a_gap_has_no_final_value(read):
     rows = ["time,obs,action,next_obs,truncated", "0,0,0,1,0", "1,1,0,2,0", "7,7,0,8,0", "8,8,0,9,1"]
     log = read(rows, limits=[tether.Limit("filled", at_least=10, of="final", cost="next_obs[0]")])
-    assert log.steps.signals[:, 1].tolist() == [0, 0, 0, 1]
+    assert log.steps.rewards_and_costs[:, 1].tolist() == [0, 0, 0, 1]
 
 
 def test_one_value_that_recurs_beyond_the_bounds_is_a_code(read):
@@ -334,5 +334,5 @@ def test_arrays_are_put_in_order_and_screened_too(kind, read):
 
 
 def test_pandas_is_imported_only_when_a_log_is_read():
-    code = "import sys, tether.storage.logs; sys.exit('pandas' in sys.modules)"
+    code = "import sys, tether.storage.logs.log_reader; sys.exit('pandas' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

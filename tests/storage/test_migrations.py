@@ -20,8 +20,8 @@ from bench import flat, quick
 from toys import Drift
 
 import tether
-from tether.algorithms.catalogue import RULES
-from tether.limits.catalogue import WAYS
+from tether.algorithms.catalogue import ALGORITHMS
+from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.storage import checkpoint, config, schema, trees
 from tether.training.setup import set_up
 from tether.training.state import first_state
@@ -32,8 +32,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:the setting .* no longer exists"
 
 def test_the_samples_cover_the_rules_and_ways_of_the_first_release():
     tables = [tomllib.loads((run / "config.toml").read_text()) for run in SAMPLES if run.parent.name == "version-1"]
-    assert {table["algo"] for table in tables} == RULES.keys() - {"sac"}
-    assert {table["enforce"] for table in tables if "enforce" in table} == WAYS.keys()
+    assert {table["algo"] for table in tables} == ALGORITHMS.keys() - {"sac"}
+    assert {table["enforce"] for table in tables if "enforce" in table} == CONSTRAINT_METHODS.keys()
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: f"{path.parent.name}/{path.name}")

@@ -15,10 +15,10 @@ import pytest
 import toys
 
 import tether
-from tether.envs import children
+from tether.envs.workers import child_process
 from tether.errors import TetherError
 from tether.storage import config
-from tether.studies import cores, crew, design
+from tether.studies import cores, design, scheduler
 from tether.studies.child import InChild
 from tether.studies.jobs import Training
 from tether.training import setup
@@ -29,9 +29,9 @@ PLAN = config.to_plan({"env": "toys:Bandit", "algo": "a2c", "steps": 64})
 def test_a_child_keeps_its_own_libraries_and_gains_the_project(monkeypatch):
     libraries = [os.path.dirname(os.__file__), *site.getsitepackages()]
     monkeypatch.setattr(sys, "path", ["/project", *libraries, "/shared/code"])
-    sent = children.packed(None)
+    sent = child_process.packed(None)
     monkeypatch.setattr(sys, "path", ["/node/python", "/node/site-packages"])
-    children.unpacked(io.BytesIO(sent))
+    child_process.unpacked(io.BytesIO(sent))
     assert sys.path == ["/project", "/node/python", "/node/site-packages", "/shared/code"]
 
 
@@ -51,7 +51,7 @@ def test_an_executors_child_has_one_core_leaves_the_gpu_to_others_and_starts_at_
         return len(os.sched_getaffinity(0)), os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"], os.getcwd()
 
     monkeypatch.setattr(cores, "usable_cores", lambda: len(os.sched_getaffinity(0)))
-    assert InChild(str(tmp_path), 1)(children.packed(surroundings)) == (1, "false", str(tmp_path))
+    assert InChild(str(tmp_path), 1)(child_process.packed(surroundings)) == (1, "false", str(tmp_path))
 
 
 class Queue:
@@ -63,7 +63,7 @@ class Queue:
         self.free_at = 0
 
     def submit(self, _, sent):
-        job = children.unpacked(io.BytesIO(sent))
+        job = child_process.unpacked(io.BytesIO(sent))
         if job.run.name in self.barred or time.monotonic() < self.free_at:
             raise RuntimeError("QOSMaxSubmitJobPerUserLimit")
         self.taken.append(job.run.name)
@@ -75,8 +75,8 @@ class Queue:
 
 def test_a_refused_job_waits_for_room_and_stops_no_other(tmp_path, monkeypatch):
     executor = Queue(barred=["b"])
-    monkeypatch.setattr(crew.jobs, "has_ended", lambda run: run.name in executor.taken)
-    team = crew.Crew(executor, None, print, 1)
+    monkeypatch.setattr(scheduler.jobs, "has_ended", lambda run: run.name in executor.taken)
+    team = scheduler.Scheduler(executor, None, print, 1)
     for name in "abcd":
         team.add(Training(PLAN, tmp_path / name))
     team.wait()
@@ -85,8 +85,8 @@ def test_a_refused_job_waits_for_room_and_stops_no_other(tmp_path, monkeypatch):
 
 
 def test_a_run_whose_folder_the_driver_cannot_see_is_a_failure(tmp_path, monkeypatch):
-    monkeypatch.setattr(crew, "_SHOWING_SECONDS", 0)
-    team = crew.Crew(Queue(), None, print, 1)
+    monkeypatch.setattr(scheduler, "_SHOWING_SECONDS", 0)
+    team = scheduler.Scheduler(Queue(), None, print, 1)
     team.add(Training(PLAN, tmp_path / "seed0"))
     team.wait()
     assert "sees no finished run" in team.failures["seed0"]

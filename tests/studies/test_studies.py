@@ -22,9 +22,9 @@ import toys
 from bench import SMALL, flat, quick
 
 import tether
-from tether.envs.children import packed, unpacked
-from tether.judging.evaluation import Evaluation
-from tether.judging.verdict import Costs, judge
+from tether.envs.workers.child_process import packed, unpacked
+from tether.evaluation.evaluation import Evaluation
+from tether.evaluation.verdict import Costs, judge
 from tether.storage.identity import described
 from tether.studies import best_run, design, price, study
 from tether.studies.space import Space

@@ -13,7 +13,7 @@ import pytest
 from bench import SMALL
 
 import tether
-from tether.envs.children import unpacked
+from tether.envs.workers.child_process import unpacked
 from tether.storage import config, folder
 from tether.storage.study_file import StudyFile
 from tether.studies import best_run, rejudging
@@ -111,9 +111,9 @@ def test_arguments_are_told_apart_by_nothing_that_can_be_guessed(wrapped, tmp_pa
         study_of("1234").write(place)
         stored.append(json.loads((place / "study.json").read_text())["subject"]["env_args.login"])
     assert stored[0] != stored[1] and "1234" not in str(stored)
-    study_of("1234").carrying_on(tmp_path / "a")
+    study_of("1234").continued(tmp_path / "a")
     with pytest.raises(tether.TetherError, match=r"its env_args\.login is not this one's\. Choose"):
-        study_of("1235").carrying_on(tmp_path / "a")
+        study_of("1235").continued(tmp_path / "a")
 
 
 def test_a_failure_is_reported_without_the_password_that_it_quotes():

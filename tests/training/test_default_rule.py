@@ -82,8 +82,8 @@ def test_a_bonus_that_replay_trpo_would_ignore_is_named():
 
 
 def test_a_vector_environments_own_copies_count():
-    for copies, name in (4, "replay-trpo"), (33, "ppo"):
-        plan = config.to_plan({"env": gym.vector.SyncVectorEnv([Drift] * copies)})
+    for num_envs, name in (4, "replay-trpo"), (33, "ppo"):
+        plan = config.to_plan({"env": gym.vector.SyncVectorEnv([Drift] * num_envs)})
         assert plan.resolved(plan.environment()).algorithm.name == name
 
 

@@ -14,10 +14,10 @@ def test_a_compiled_rollout_holds_true_transitions_and_costs(cap):
     rollout = setting(Walk, RULE, limits=limits, max_episode_steps=cap)[1]
     before, action = rollout.observation.parts[0], np.clip(rollout.action, -1, 1)
     np.testing.assert_allclose(rollout.next_observation.parts[0], before + 0.3 * action, atol=1e-6)
-    np.testing.assert_allclose(rollout.signals[..., 1], np.abs(action).sum(-1), atol=1e-6)
-    np.testing.assert_array_equal(rollout.signals[..., 2], before[..., 0] > 0)
-    np.testing.assert_array_equal(rollout.age[:, 0], np.arange(20) % (cap or 10) + 1)
-    np.testing.assert_array_equal(rollout.truncated, rollout.age == (cap or 10))
+    np.testing.assert_allclose(rollout.rewards_and_costs[..., 1], np.abs(action).sum(-1), atol=1e-6)
+    np.testing.assert_array_equal(rollout.rewards_and_costs[..., 2], before[..., 0] > 0)
+    np.testing.assert_array_equal(rollout.episode_step[:, 0], np.arange(20) % (cap or 10) + 1)
+    np.testing.assert_array_equal(rollout.truncated, rollout.episode_step == (cap or 10))
 
 
 @pytest.mark.slow

@@ -10,16 +10,16 @@ from tether.cli import settings_file
 from tether.cli.flags import Parser, merged
 from tether.cli.main import FAILED
 from tether.envs.catalogue import adapt
-from tether.envs.check import Findings, check
-from tether.judging.cost_traces import suspected_running_totals
-from tether.judging.episodes import STRETCH
-from tether.judging.independence import doubt_before
-from tether.judging.schedule import USUAL_STEPS, Schedule, described
-from tether.judging.verdict import SIGNED, Costs
-from tether.judging.worst_case import WorstCase
+from tether.envs.checks.random_episodes import Findings, check
+from tether.evaluation.cost_traces import suspected_running_totals
+from tether.evaluation.episodes import DEFAULT_CUTOFF
+from tether.evaluation.independence import doubt_before
+from tether.evaluation.schedule import DEFAULT_STEPS, Schedule, described
+from tether.evaluation.verdict import SIGNED, Costs
+from tether.evaluation.worst_case import WorstCase
 from tether.limits.limit import Limit
-from tether.runs.screen import hanging, say, tell
-from tether.settings import Setting, picked, record
+from tether.runs.terminal import hanging, print_notice, print_output
+from tether.settings import Setting, from_table, record
 from tether.storage import config
 from tether.training.plan import MaxEpisodeSteps, Simulator
 
@@ -30,7 +30,7 @@ _ENDLESS_REPLAYS = 8
 @record
 class CheckOptions:
     episodes: Annotated[int, Setting("Episodes to play at random", low=1, high=10**6)] = 5
-    longest: Annotated[int, Setting("An episode longer than this counts as endless", 1, 10**9)] = STRETCH
+    longest: Annotated[int, Setting("An episode longer than this counts as endless", 1, 10**9)] = DEFAULT_CUTOFF
     envs: Annotated[int | None, Setting("Copies that a run would have; with 1, no second is tried", 1, 2**20)] = None
     simulator: Simulator = "gymnasium"
     max_episode_steps: MaxEpisodeSteps = None
@@ -58,11 +58,11 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_environment_flags()
     parser.add_settings("the check", CheckOptions)
     flags = parser.read(arguments)
-    table = merged(settings_file.taken_from(flags, CheckOptions, tell), flags)
+    table = merged(settings_file.taken_from(flags, CheckOptions, print_notice), flags)
     if "env" not in table:
         parser.error("ENV is missing (a Gymnasium id, module:Id or file.py:Name). Give it, or --config")
     config.refuse_objects(table, "Name them, as in tether check file.py:Name --cost NAME=EXPR.")
-    options = picked(CheckOptions, table)
+    options = from_table(CheckOptions, table)
     limits = config.limits_of(table)
     costs = [limit.as_cost() for limit in limits]
     environment = adapt(table["env"], config.arguments_of(table), costs, options.simulator, options.max_episode_steps)
@@ -91,9 +91,9 @@ def main(arguments: Sequence[str]) -> int:
     lines = [f"{environment.name}, played at random for {found.steps:,} steps"]
     lines += [f"  {name:16}{text}" for name, text in rows.items()]
     for column, limit in enumerate(limits):
-        lines.append(described(limit, worst_cases[column], Schedule.of(limits, None, USUAL_STEPS)))
+        lines.append(described(limit, worst_cases[column], Schedule.of(limits, None, DEFAULT_STEPS)))
         lines.append(f"  at random: {_spent(limit, column, found)}")
-        if np.ndim(found.overlooked) and found.overlooked[column]:
+        if np.ndim(found.uncounted) and found.uncounted[column]:
             words = f'the cost of "{limit.name}" misses the state that ends an episode. {costs[column].blind_spots}'
             if limit.on_event:
                 found.faults[f"cost {limit.name}"] = words
@@ -101,5 +101,5 @@ def main(arguments: Sequence[str]) -> int:
                 found.notes.append(f"{words} Until then, a `met` that rests on it is withheld.")
     remarks = [f"note: {note}" for note in found.notes]
     remarks += [f"fault: {fault}" for fault in found.faults.values()] or ["no faults found"]
-    say(*lines, *(line for remark in remarks for line in hanging(remark)))
+    print_output(*lines, *(line for remark in remarks for line in hanging(remark)))
     return FAILED if found.faults else 0

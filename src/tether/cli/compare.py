@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tether.cli.flags import Parser
 from tether.report.comparison import NAME, Comparison
-from tether.runs.screen import escaped, lines_of, say, tell
+from tether.runs.terminal import escaped, lines_of, print_notice, print_output
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -18,11 +18,11 @@ def main(arguments: Sequence[str]) -> int:
     comparison, out = Comparison.of(flags["run"]), flags.get("out", Path(NAME))
     if flags.get("json"):
         # An environment's argument may be a date, which TOML has and JSON has not.
-        say(*lines_of(json.dumps(comparison.as_json(), indent=2, default=str)))
+        print_output(*lines_of(json.dumps(comparison.as_json(), indent=2, default=str)))
     else:
         runs = [run for group in comparison.groups for run in group.runs]
         names = [x for run in runs for x in (run.path, run.env, *run.verdicts, *run.settings, *run.settings.values())]
-        say(*lines_of(comparison, names))
+        print_output(*lines_of(comparison, names))
     comparison.write(out)
-    tell(f"wrote the curves to {escaped(out)}")
+    print_notice(f"wrote the curves to {escaped(out)}")
     return 0

@@ -7,10 +7,10 @@ import re
 import warnings
 from typing import Any
 
-from tether import spelling
+from tether import parsing
 from tether.errors import TetherError
+from tether.parsing import NOTHING, TRUTHS, Ambiguous
 from tether.runs.arguments import kind_of
-from tether.spelling import NOTHING, TRUTHS, Ambiguous
 
 _WORDS = {"true": True, "false": False, "inf": math.inf, "infinity": math.inf, "nan": math.nan} | dict.fromkeys(NOTHING)
 # These mean the same to any environment, which then need not be imported.
@@ -33,7 +33,7 @@ def argument(name: str, text: str, env: Any) -> Any:
 
 
 def _value(name: str, text: str, kind: type | None) -> Any:
-    bare, as_text = spelling.unquoted(text), f"""For text, write "{name}='{text:.60}'"."""
+    bare, as_text = parsing.unquoted(text), f"""For text, write "{name}='{text:.60}'"."""
     if kind is bool and bare.lower() in TRUTHS:
         return TRUTHS[bare.lower()]
     if bare != text and not (kind in (int, float) and re.fullmatch(r"[-+.,\d]+", bare)):
@@ -68,14 +68,14 @@ def _number(name: str, text: str, kind: type | None, as_text: str) -> float | No
     # 2.0 stays a float, whatever the default.
     if kind is int and not re.fullmatch(r"[-+]?\d+\.0?", text):
         try:
-            return spelling.count(text)
+            return parsing.count(text)
         except Ambiguous:
             raise
         except ValueError:
             pass
-    spelling.doubt_point(f"--env-arg {name}", text)
+    parsing.doubt_point(f"--env-arg {name}", text)
     with contextlib.suppress(ValueError):
-        return float(spelling.number(text)) if kind in (int, float) or text[0] == "−" else None
+        return float(parsing.number(text)) if kind in (int, float) or text[0] == "−" else None
     return None
 
 
@@ -96,10 +96,10 @@ def _readings(text: str, kind: type | None) -> list[float]:
     """As one number, with its commas marking thousands or a fraction."""
     found: list[float] = []
     with contextlib.suppress(ValueError):
-        found.append(spelling.count(text))
+        found.append(parsing.count(text))
     if not (kind is int and found):
         with contextlib.suppress(ValueError):
-            found.append(float(spelling.number(text.replace(",", ".") if re.fullmatch(r"-?\d+,\d+", text) else text)))
+            found.append(float(parsing.number(text.replace(",", ".") if re.fullmatch(r"-?\d+,\d+", text) else text)))
     return list(dict.fromkeys(found))
 
 

@@ -17,14 +17,14 @@ from tether.cli.streams import reserved_output
 from tether.cli.studies import varied
 from tether.envs.source import Source, located
 from tether.errors import TetherError
-from tether.judging.evaluation import Evaluation
-from tether.networks import Policy
+from tether.evaluation.evaluation import Evaluation
+from tether.policy.policy import Policy
 from tether.report import page
 from tether.report.film import film
 from tether.runs import stored_limits
-from tether.runs.controllers import opened
-from tether.runs.evaluate import EvaluationOptions, measure
-from tether.runs.screen import escaped, lines_of, say, tell, write
+from tether.runs.controllers import open_controller
+from tether.runs.evaluate import EvaluationOptions, evaluate_with_options
+from tether.runs.terminal import escaped, lines_of, print_notice, print_output, write
 from tether.runs.train import announce_imports
 from tether.storage import config, policy_file, text_arguments
 from tether.storage.evidence import Evidence
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str]) -> int:
         say_evaluation(result)
         say_comparison(result)
     else:
-        say(*lines_of(result, [text for row in result.rows for text, _ in row]))
+        print_output(*lines_of(result, [text for row in result.rows for text, _ in row]))
     evaluations = [result] if isinstance(result, Evaluation) else [evaluation for _, evaluation in result.cells]
     return 0 if all(verdict.status == "met" for x in evaluations for verdict in x.verdicts.values()) else NOT_MET
 
@@ -74,10 +74,10 @@ def _evaluate(flags: dict[str, Any]) -> Evaluation | robustness.Grid:
         raise TetherError(
             "RUN is missing (a run folder, or a policy file). Or give --controller. See tether eval --help."
         )
-    controller = opened(flags.get("controller") or flags["run"])
+    controller = open_controller(flags.get("controller") or flags["run"])
     table = _settings(flags, controller)
     limits = config.limits_of(table)
-    options = settings.picked(EvaluationOptions, table)
+    options = settings.from_table(EvaluationOptions, table)
 
     if "vary" in flags:
         return _over_grid(flags, controller, table, options)
@@ -85,17 +85,17 @@ def _evaluate(flags: dict[str, Any]) -> Evaluation | robustness.Grid:
         raise TetherError("--out is for the picture of --vary. To keep a result, use --json or --record.")
     if "video" in flags:
         frames = film(controller, table["env"], config.arguments_of(table), options, flags["video"])
-        tell(f"wrote {frames} frames to {escaped(flags['video'])}")
+        print_notice(f"wrote {frames} frames to {escaped(flags['video'])}")
     extras = flags.get("against"), flags.get("record")
-    evaluation = measure(controller, table["env"], limits, config.arguments_of(table), options, *extras)
+    evaluation = evaluate_with_options(controller, table["env"], limits, config.arguments_of(table), options, *extras)
     if "record" in flags:
-        tell(f"wrote {len(evaluation.returns):,} episodes to {escaped(flags['record'])}")
+        print_notice(f"wrote {len(evaluation.returns):,} episodes to {escaped(flags['record'])}")
     return evaluation
 
 
 def _settings(flags: dict[str, Any], controller: Any) -> dict[str, Any]:
     """Flags override the settings file, which overrides the run, which overrides what the controller's file says."""
-    from_file = settings_file.taken_from(flags, EvaluationOptions, tell)
+    from_file = settings_file.taken_from(flags, EvaluationOptions, print_notice)
     run = _run_of(flags)
     from_run = _plant_of_run(run, flags, from_file) if run else {}
     carried = {} if run and "controller" not in flags else stored_limits.entries_of(controller)
@@ -130,12 +130,14 @@ def _plant_of_run(run: Path, flags: dict[str, Any], from_file: dict[str, Any]) -
     plant = settings_file.plant_of(config.read(run / config.NAME, may_import="env" not in flags))
     named = flags.get("env", from_file.get("env"))
     if named is None:
-        announce_imports(plant.get("env"), tell)
+        announce_imports(plant.get("env"), print_notice)
         return plant
     if stored_limits.is_same_environment(Source(plant.get("env")).name, named):
         return plant
     if plant.get("env_args"):
-        tell(escaped(f"this is another environment, so it is not given the run's {', '.join(plant['env_args'])}"))
+        print_notice(
+            escaped(f"this is another environment, so it is not given the run's {', '.join(plant['env_args'])}")
+        )
     return {name: plant[name] for name in ("limits", "max_episode_steps") if name in plant}
 
 
@@ -150,7 +152,7 @@ def _as_in_training(table: dict[str, Any], evidence: Evidence) -> dict[str, Any]
     if steps and "max_episode_steps" not in {*table, *table["env_args"]}:
         table["max_episode_steps"] = taken["max_episode_steps"] = steps
     if taken:
-        tell(escaped(f"as in the policy's training: {stored_limits.in_words(taken)}"))
+        print_notice(escaped(f"as in the policy's training: {stored_limits.in_words(taken)}"))
     if withheld:
         lack = f"the policy was trained with a value for {', '.join(withheld)} that its file does not hold."
         cure = "To judge it on the same plant, give that with --env-arg or --config."
@@ -171,9 +173,9 @@ def _over_grid(
     target = out.absolute()
     texts = {re.sub(r"^env[-_]args?\.", "", key): values for key, values in varied(flags["vary"]).items()}
     vary = {key: [argument(key, text, env) for text in values] for key, values in texts.items()}
-    against = opened(flags["against"]) if "against" in flags else None
+    against = open_controller(flags["against"]) if "against" in flags else None
     asked = config.limits_of(table), config.arguments_of(table), vary, options, against
-    grid = robustness.Grid.judged(controller, env, *asked, lambda words: tell(escaped(words)))
+    grid = robustness.Grid.judged(controller, env, *asked, lambda words: print_notice(escaped(words)))
     grid.write(target, f"{flags.get('controller') or flags['run']} on {Source(env).name}")
-    tell(f"wrote the picture to {escaped(out)}")
+    print_notice(f"wrote the picture to {escaped(out)}")
     return grid

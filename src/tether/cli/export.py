@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tether.cli.flags import Parser
-from tether.exporting import written
-from tether.runs.screen import lines_of, say
+from tether.exporting import write_files
+from tether.runs.terminal import lines_of, print_output
 from tether.storage import policy_file
 
 
@@ -22,13 +22,15 @@ def main(arguments: Sequence[str]) -> int:
         parser.error("name a file of its own for each format to write, as in --c policy.c or --onnx policy.onnx")
 
     policy = policy_file.load(flags["run"])
-    interfaces = written(policy, formats, require_met=flags.get("require_met", False), force=flags.get("force", False))
+    interfaces = write_files(
+        policy, formats, require_met=flags.get("require_met", False), force=flags.get("force", False)
+    )
     how = "sampled" if policy.samples else "greedy"
     for file, interface in interfaces.items():
         header = f", and its header {file.with_suffix('.h')}" * (formats[file] == "c")
         agrees = f", which agrees with policy.act ({how}) in {interface.checked_by}" * bool(interface.checked_by)
-        say(f"wrote {file}{agrees}{header}", *lines_of(interface))
+        print_output(f"wrote {file}{agrees}{header}", *lines_of(interface))
     shipped = next(iter(interfaces.values())).verdicts
     if shipped:
-        say(f"its evidence goes with it: {', '.join(f'{name} {status}' for name, status in shipped.items())}")
+        print_output(f"its evidence goes with it: {', '.join(f'{name} {status}' for name, status in shipped.items())}")
     return 0

@@ -8,10 +8,10 @@ from typing import Any, NoReturn, get_origin
 from tether import settings
 from tether.cli.env_args import argument
 from tether.cli.words import Switch, ends_with_environment, respelled, why_too_many
-from tether.errors import TetherError, nearest
+from tether.errors import TetherError, did_you_mean
 from tether.limits.notation import bound_of, restated, with_worst_cases
-from tether.runs.screen import lines_of, say
-from tether.spelling import unquoted
+from tether.parsing import unquoted
+from tether.runs.terminal import lines_of, print_output
 from tether.storage.config import limit_entries, subtable
 
 _ELSEWHERE = {
@@ -40,7 +40,7 @@ class Parser(argparse.ArgumentParser):
 
     def print_help(self, file: Any = None) -> None:
         # Newer Pythons colour the help, and an escape would be spelled out.
-        say(*lines_of(re.sub(r"\x1b\[[\d;]*m", "", self.format_help()).rstrip()))
+        print_output(*lines_of(re.sub(r"\x1b\[[\d;]*m", "", self.format_help()).rstrip()))
 
     def add_subject(self, name: str, text: str, *, several: bool = False, required: bool = True) -> None:
         """What the command works on. It may stand anywhere, or follow a flag of its name."""
@@ -67,7 +67,7 @@ class Parser(argparse.ArgumentParser):
             if flag in _ELSEWHERE:
                 self.error(f"unknown argument {flag}. {_ELSEWHERE[flag]}")
             explain(flag.lstrip("-–—").replace("-", "_"))
-            self.error(f"unknown argument {flag}.{nearest(flag, self._option_string_actions)}")
+            self.error(f"unknown argument {flag}.{did_you_mean(flag, self._option_string_actions)}")
         first = flags.pop(self._subject, [])
         subjects = [*flags.pop("flagged", []), *(first if isinstance(first, list) else [first])]
         subjects += [word for word in rest if word != "--"]

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import tether
 from tether.cli import streams
 from tether.envs import working_folder
-from tether.errors import NotMet, RunFailed, TetherError, nearest
-from tether.runs.screen import lines_of, say, tell
+from tether.errors import NotMet, RunFailed, TetherError, did_you_mean
+from tether.runs.terminal import lines_of, print_notice, print_output
 
 FAILED, BAD_INPUT, NOT_MET, INTERRUPTED = 1, 2, 3, 130
 
@@ -53,28 +53,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
         del sys.argv[1:]
     if command.lower() in ("-h", "--help", "help", "/?"):
         if not (rest and rest[0] in _COMMANDS):
-            say(*lines_of(_HELP))
+            print_output(*lines_of(_HELP))
             return 0
         command, rest = rest[0], [*rest[1:], "--help"]
     if command in ("-V", "--version", "version"):
-        say(tether.__version__)
+        print_output(tether.__version__)
         return 0
     try:
         with warnings.catch_warnings(), working_folder.kept():
             warnings.showwarning = functools.partial(_show_warning, set())
             return importlib.import_module(f"tether.cli.{_named(command, rest)}").main(rest)
     except TetherError as error:
-        tell(f"error: {error}")
+        print_notice(f"error: {error}")
         return NOT_MET if isinstance(error, NotMet) else FAILED if isinstance(error, RunFailed) else BAD_INPUT
     except KeyboardInterrupt:
-        tell("interrupted")
+        print_notice("interrupted")
         return INTERRUPTED
 
 
 def _named(word: str, rest: Sequence[str]) -> str:
     if (command := _OTHER_NAMES.get(word.lower(), word.lower())) in _COMMANDS:
         return command
-    hint = nearest(word, _COMMANDS)
+    hint = did_you_mean(word, _COMMANDS)
     if later := [name for name in rest if name in _COMMANDS]:
         hint = f" The command comes first: tether {later[0]} {word} ..."
     elif re.search(r":|-v\d+$", word):
@@ -86,12 +86,12 @@ def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: obj
     """Once, though each copy of an environment may give it. Gymnasium colours its own."""
     if (text := re.sub(r"\x1b\[[\d;]*m", "", str(message))) not in shown:
         shown.add(text)
-        tell(f"warning: {text}")
+        print_notice(f"warning: {text}")
 
 
 def _take_over_process() -> None:
     streams.whole_process = True
-    sys.excepthook = lambda _, error, __: tell("".join(traceback.format_exception(error)).rstrip())
+    sys.excepthook = lambda _, error, __: print_notice("".join(traceback.format_exception(error)).rstrip())
     # An environment's own prints must not fail on a narrow encoding either.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

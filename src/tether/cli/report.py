@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tether.cli.flags import Parser
 from tether.report.single import NAME, report
-from tether.runs.screen import say
+from tether.runs.terminal import print_output
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -13,5 +13,5 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_subject("run", "The run folder")
     parser.add_argument("--out", type=Path, metavar="FILE.html", help=f"Where to write it (default RUN/{NAME})")
     flags = parser.read(arguments)
-    say(report(flags["run"], flags.get("out")))
+    print_output(report(flags["run"], flags.get("out")))
     return 0

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Sequence
 
 from tether import settings
-from tether.algorithms.catalogue import RULES
+from tether.algorithms.catalogue import ALGORITHMS
 from tether.cli.flags import Parser, pairs
 from tether.cli.outcome import CommandDisplay, add_gate, conclude, require_a_verdict
 from tether.errors import TetherError
-from tether.limits.catalogue import WAYS
-from tether.networks import NETWORKS
-from tether.runs.train import RESUMABLE, carry_on, take_membership
+from tether.limits.catalogue import CONSTRAINT_METHODS
+from tether.policy.networks import NETWORKS
+from tether.runs.train import RESUMABLE, continue_run, take_membership
 from tether.storage import config, folder
 from tether.training.cluster import Membership
 from tether.training.plan import Options
@@ -19,7 +19,10 @@ _FIXED = ("env", "algo", "enforce", "limit", "limits", "cost", "env_arg", "env_a
 
 
 def _explain(name: str) -> None:
-    name, records = name.removeprefix("no_"), (Options, *RULES.values(), *WAYS.values(), *NETWORKS.values())
+    name, records = (
+        name.removeprefix("no_"),
+        (Options, *ALGORITHMS.values(), *CONSTRAINT_METHODS.values(), *NETWORKS.values()),
+    )
     if name in _FIXED or any(name in settings.fields(record) for record in records):
         raise TetherError(
             f"{name} cannot change in a run, and resume reads it from the run's folder. Leave it out, or begin a new "
@@ -39,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
     worst_cases = pairs("worst-case", flags.pop("worst_case", ()))
     if gated := flags.pop("require_met", False):
         table = config.read(run / config.NAME) | flags
-        require_a_verdict(config.limit_entries(table), settings.picked(Options, table).eval_episodes)
+        require_a_verdict(config.limit_entries(table), settings.from_table(Options, table).eval_episodes)
     with contextlib.closing(CommandDisplay()) as display:
-        resumed = carry_on(run, flags, display, membership, worst_cases=worst_cases)
+        resumed = continue_run(run, flags, display, membership, worst_cases=worst_cases)
     return conclude(resumed, gated and not membership.own_rank)

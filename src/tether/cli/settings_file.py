@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tether import settings
-from tether.algorithms.catalogue import RULES
+from tether.algorithms.catalogue import ALGORITHMS
 from tether.cli.flags import Parser
 from tether.envs.source import Source
-from tether.limits.catalogue import WAYS
-from tether.networks import NETWORKS
-from tether.runs.screen import escaped
+from tether.limits.catalogue import CONSTRAINT_METHODS
+from tether.policy.networks import NETWORKS
+from tether.runs.terminal import escaped
 from tether.storage import config
 from tether.training.plan import Options
 
@@ -52,7 +52,7 @@ def taken_from(flags: dict[str, Any], own: type, announce: Callable[[str], None]
         return {}
     path = flags.pop("config")
     table = read(path)
-    records = (Options, *RULES.values(), *WAYS.values(), *NETWORKS.values())
+    records = (Options, *ALGORITHMS.values(), *CONSTRAINT_METHODS.values(), *NETWORKS.values())
     of_training = {name for record in records for name in settings.fields(record)}
     of_command = settings.fields(own).keys() - of_training
     settings.refuse_unknown(table, sorted({*config.STRUCTURAL, *of_training, *of_command}), str(path))

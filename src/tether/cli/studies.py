@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tether import spelling
+from tether import parsing
 from tether.cli import train
 from tether.cli.env_args import argument
 from tether.cli.flags import Parser, pairs
 from tether.cli.main import FAILED, INTERRUPTED
 from tether.errors import TetherError, import_extra
-from tether.runs.screen import say, tell
+from tether.runs.terminal import print_notice, print_output
 from tether.studies import design
-from tether.studies.study import PAGE, How, Study
+from tether.studies.study import PAGE, ExecutionOptions, Study
 
 # A comma inside brackets or quotes parts no values.
 _VALUE = re.compile(r"""(?:\[[^]]*]|\([^)]*\)|\{[^}]*}|'[^']*'|"[^"]*"|[^,])+""")
@@ -27,7 +27,7 @@ def varied(given: Iterable[str]) -> dict[str, list[str]]:
     """Semicolons part the values where there are any, which lets numbers have commas."""
     found = {}
     for key, text in pairs("vary", given).items():
-        text = spelling.unquoted(text)
+        text = parsing.unquoted(text)
         text = text[1:-1] if re.fullmatch(r"\[[^][]*]", text) else text
         found[key] = [
             value.strip() for value in (text.split(";") if ";" in text else _VALUE.findall(text)) if value.strip()
@@ -60,18 +60,18 @@ def run(
         parser.add_argument("--slurm", action="append", metavar="KEY=VALUE", help="For each job, as partition=short")
 
     table, own = train.asked(
-        Parser(command, description), arguments, own_flags, ("vary", *counts, "executor", "slurm"), tell
+        Parser(command, description), arguments, own_flags, ("vary", *counts, "executor", "slurm"), print_notice
     )
     vary = design.listed(varied(own.get("vary", ())))
     for key in [key for key in vary if key.startswith("env_args.")]:
         vary[key] = [argument(key.partition(".")[2], text, table.get("env")) for text in vary[key]]
     numbers = {name: _count(name, own[name]) for name in counts if name in own}
     with _executor(own) as executor:
-        study = work(table, vary, how=How(own.get("out"), executor, progress=True), **numbers)
+        study = work(table, vary, how=ExecutionOptions(own.get("out"), executor, progress=True), **numbers)
     if study.interrupted:
-        say(f"interrupted; saved in {study.folder}. The same command carries it on.")
+        print_output(f"interrupted; saved in {study.folder}. The same command carries it on.")
         return INTERRUPTED
-    say(*study.findings, f"the page is {study.folder / PAGE}")
+    print_output(*study.findings, f"the page is {study.folder / PAGE}")
     return FAILED if study.failures else 0
 
 
@@ -79,7 +79,7 @@ def _count(name: str, text: str) -> int:
     try:
         if re.search(r"\d[, ]+\d", text):
             raise ValueError
-        return spelling.count(text)
+        return parsing.count(text)
     except (ValueError, ArithmeticError):
         raise TetherError(f"--{name} takes how many, as in --{name} 5, not {text!r:.60}.") from None
 

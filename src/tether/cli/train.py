@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from tether import settings
-from tether.algorithms.catalogue import RULES
+from tether.algorithms.catalogue import ALGORITHMS
 from tether.cli import settings_file
 from tether.cli.flags import Parser, merged, pairs
 from tether.cli.outcome import CommandDisplay, add_gate, conclude, require_a_verdict
 from tether.cli.words import ENV_NAME
 from tether.errors import TetherError
-from tether.limits.catalogue import WAYS
-from tether.networks import NETWORKS
+from tether.limits.catalogue import CONSTRAINT_METHODS
+from tether.policy.networks import NETWORKS
 from tether.runs import controllers, stored_limits
-from tether.runs.screen import escaped
+from tether.runs.terminal import escaped
 from tether.runs.train import announce_imports, begin, take_membership
 from tether.storage import config
 from tether.training.cluster import Membership
-from tether.training.default_rule import DEFAULT_RULES
+from tether.training.default_algorithm import DEFAULT_RULES
 from tether.training.plan import Plan
 
 _TITLES = {"options": "the run", "network": "the network"}
@@ -32,8 +32,8 @@ _NO_SETTINGS = ("out", "config", "limit", "cost", "env_arg")
 def _choices(parser: Parser) -> Parser:
     """The flags that decide which other flags there are."""
     usual = "replay-trpo for most continuous control; ppo for the rest, or given a setting that only ppo has"
-    parser.add_argument("--algo", metavar="RULE", help=f"One of {', '.join(RULES)} (default {usual})")
-    parser.add_argument("--enforce", metavar="WAY", help=f"One of {', '.join(WAYS)} (default pid)")
+    parser.add_argument("--algo", metavar="RULE", help=f"One of {', '.join(ALGORITHMS)} (default {usual})")
+    parser.add_argument("--enforce", metavar="WAY", help=f"One of {', '.join(CONSTRAINT_METHODS)} (default pid)")
     if len(NETWORKS) > 1:
         parser.add_argument("--network", metavar="KIND", help=f"One of {', '.join(NETWORKS)}")
     settings_file.add_flag(parser)
@@ -141,7 +141,7 @@ def _refuse_files(env: str) -> None:
 
 def _new_folder(plan: Plan, membership: Membership) -> Path:
     env = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\:]", str(plan.env))[-1])
-    stem = f"runs/{env}" if plan.open_rule is not None else f"runs/{env}-{plan.algorithm.name}"
+    stem = f"runs/{env}" if plan.open_algorithm is not None else f"runs/{env}-{plan.algorithm.name}"
     # Separate commands must all arrive at one name, whichever of them makes the folder first.
     if membership.slurm_tasks:
         return Path(f"{stem}-{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}")

@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tether.algorithms.catalogue import RULES
-from tether.spelling import NOTHING, TRUTHS, unquoted
+from tether.algorithms.catalogue import ALGORITHMS
+from tether.parsing import NOTHING, TRUTHS, unquoted
 
 ENV_NAME = re.compile(r".+(:[\w/.-]+|-v\d+)")
 # What a word looks like that has lost its flag.
 _VALUES = {
-    "--algo": "|".join(RULES),
+    "--algo": "|".join(ALGORITHMS),
     "--config": r".+\.toml",
     "--onnx": r".+\.onnx",
     "--out": r".+\.html",

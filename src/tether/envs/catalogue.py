@@ -6,16 +6,16 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
+from tether.envs.adapters.envpool import PooledEnvironment
+from tether.envs.adapters.foreign_vectors import as_gymnasium
+from tether.envs.adapters.jax_env import is_jax_env
+from tether.envs.adapters.jax_simulator import JaxEnvironment
+from tether.envs.adapters.plain import PlainEnvironment
+from tether.envs.adapters.vector import VectorEnvironment
 from tether.envs.calls import close
 from tether.envs.costs import Cost
-from tether.envs.environment import Asked, Environment
-from tether.envs.envpool import PooledEnvironment
-from tether.envs.foreign import as_gymnasium
-from tether.envs.jax_env import is_jax_env
-from tether.envs.jax_simulator import JaxEnvironment
-from tether.envs.plain import PlainEnvironment
+from tether.envs.environment import Environment, EnvironmentOptions
 from tether.envs.source import Source
-from tether.envs.vector import VectorEnvironment
 
 
 def adapt(
@@ -27,7 +27,7 @@ def adapt(
     render: bool = False,
     replace_failed: bool = False,
 ) -> Environment:
-    asked = Asked(render, replace_failed)
+    asked = EnvironmentOptions(render, replace_failed)
     if simulator == "envpool":
         return PooledEnvironment(Source(given, dict(arguments or {})), None, costs, max_episode_steps, asked)
     source = Source.of(given, arguments, max_episode_steps)

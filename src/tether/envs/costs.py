@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tether.envs.expressions import FURTHER, Expression
 from tether.envs.nan_reads import NanReads
-from tether.errors import TetherError, nearest
+from tether.errors import TetherError, did_you_mean
+from tether.expressions.expression import FURTHER, Expression
 from tether.spaces import Actions, nest
 
 _FIRST = ("obs", "action", "info")
@@ -141,7 +141,7 @@ class Cost(NamedTuple):
     def at(self, step: Step, xp: Any = np, zeros: bool | None = None) -> Any:
         return self.summand(self.value(step, xp, zeros), step, xp)
 
-    def overlooked(self, last: Step, counted: Any, actions: Sequence[Any], xp: Any = np) -> Any:
+    def uncounted(self, last: Step, counted: Any, actions: Sequence[Any], xp: Any = np) -> Any:
         """By how much an episode's end may be worse than was counted. It is `UNKNOWN` where it could be anything."""
         worse: list[Any] = [0.0]
         if self.misses_last_state:
@@ -216,7 +216,7 @@ def _parameters(name: str, function: Callable[..., Any]) -> tuple[int, tuple[str
         elif default is parameter.empty:
             raise TetherError(
                 f'the cost of limit "{name}" takes {parameter.name!r}, which Tether cannot give.'
-                f"{nearest(parameter.name, known)} It takes (obs, action, info), then any of: {', '.join(FURTHER)}."
+                f"{did_you_mean(parameter.name, known)} It takes (obs, action, info), then any of: {', '.join(FURTHER)}."
             )
     return positional, tuple(named)
 
@@ -240,23 +240,26 @@ class CostReader:
         self.unseen = [key for cost in costs for key in cost.keys]
         self.keys: set[str] = set()
 
-    def read(self, board: Any, copy: Any, step: Step) -> None:
+    def read(self, step_buffer: Any, copy: Any, step: Step) -> None:
         """Fills that copy's costs on the board, and where its episode ends and is judged, what they overlook."""
         if self.unseen:
             self.notice(step.info)
-        row = board.signals[copy]
+        row = step_buffer.rewards_and_costs[copy]
         for column, cost in enumerate(self.costs, 1):
             value = cost.value(step)
-            board.values[copy, column] = value
+            step_buffer.values[copy, column] = value
             row[column] = cost.summand(value, step)
-        if (step.terminated or step.truncated) and board.judging[0]:
-            tried, board.overlooked[copy] = tried_actions(board.spaces.actions) if "obs" in self.needs else [], 0
+        if (step.terminated or step.truncated) and step_buffer.judging[0]:
+            tried, step_buffer.uncounted[copy] = (
+                tried_actions(step_buffer.spaces.actions) if "obs" in self.needs else [],
+                0,
+            )
             for column, cost in enumerate(self.costs, 1):
                 try:
-                    board.overlooked[copy, column] = cost.overlooked(step, row[column], tried)
+                    step_buffer.uncounted[copy, column] = cost.uncounted(step, row[column], tried)
                 except Exception:
                     # The user never asked for this call, so it does not stop the run. It withholds the verdict.
-                    board.overlooked[copy, column] = UNKNOWN
+                    step_buffer.uncounted[copy, column] = UNKNOWN
 
     def notice(self, info: Mapping) -> None:
         self.keys.update(map(str, info))
@@ -270,7 +273,7 @@ class CostReader:
                 cost.function.refuse_key(key, keys)
             gave = f"gave only: {', '.join(keys)}" if keys else "gave an empty info"
             raise TetherError(
-                f'limit "{key}" needs info["{key}"], but {environment}\'s step {gave}.{nearest(key, keys)}\n'
+                f'limit "{key}" needs info["{key}"], but {environment}\'s step {gave}.{did_you_mean(key, keys)}\n'
                 f'Name one of those, or define the cost, as in --cost "{key}={keys[0] if keys else "obs[0]"}>1". '
                 "If the cost is rare, give it as 0 on the other steps."
             )

@@ -12,22 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from tether.envs import concerns, inner_steps, variation
+from tether.envs.adapters.instance import members_guarded
 from tether.envs.batch import Batch, random_actions
-from tether.envs.board import Board, Simulator
 from tether.envs.calls import close, named_layers, split_reset
-from tether.envs.collector import Collecting, Collector, HostCollector
-from tether.envs.concerns import Concern
+from tether.envs.checks import concerns, inner_steps, variation
+from tether.envs.checks.concerns import Concern
+from tether.envs.checks.variation import Variation
 from tether.envs.costs import Cost, CostReader
-from tether.envs.describe import describe
-from tether.envs.instance import members_guarded
+from tether.envs.gymnasium_spaces import describe
 from tether.envs.seeds import Stream, derive
 from tether.envs.source import Source
-from tether.envs.staffing import Load
-from tether.envs.variation import Variation
+from tether.envs.step_buffer import Simulator, StepBuffer
 from tether.envs.watchdog import Watchdog
-from tether.errors import RunFailed, TetherError, users_code
+from tether.envs.workers.worker_count import Workload
+from tether.errors import RunFailed, TetherError, in_user_code
 from tether.machine import own_cores
+from tether.rollout.collector import Collector, CollectorOptions, HostCollector
 from tether.spaces import Leaf, Spaces
 
 # With no time limit, an environment that has not ended an episode after this many steps is taken never to.
@@ -36,7 +36,7 @@ LONGEST_EPISODE = 200_000
 _SEARCH_EPISODES, _SEARCH_STEPS = 5, 5000
 
 
-class Asked(NamedTuple):
+class EnvironmentOptions(NamedTuple):
     render: bool = False
     replace_failed: bool = False
     making_seconds: float = 0.0  # that `made` took
@@ -46,7 +46,7 @@ class Environment(abc.ABC):
     """One subclass adapts each kind. `made` is what the source made when it was first tried, if anything."""
 
     spaces: Spaces
-    fixed_copies: int | None = None  # where the user's object decides how many there are
+    fixed_num_envs: int | None = None  # where the user's object decides how many there are
     critic_only: tuple[str, ...] = ()  # keys of its observation that it means for a critic alone
     separate = False  # each copy is an object of its own, which can be made, watched and shown alone
     takes_workers = False
@@ -56,7 +56,9 @@ class Environment(abc.ABC):
     follows_seed = False  # for certain, so that no replay need show it
     compiled = False  # its steps run inside compiled code, and cost next to nothing
 
-    def __init__(self, source: Source, made: Any, costs: Sequence[Cost], cap: int | None, asked: Asked) -> None:
+    def __init__(
+        self, source: Source, made: Any, costs: Sequence[Cost], cap: int | None, asked: EnvironmentOptions
+    ) -> None:
         self.source, self.name, self.made, self.costs, self.cap = source, source.name, made, tuple(costs), cap
         # The wrappers that were left out, so that it gives true observations and rewards.
         self.normalisers: tuple[Any, ...] = getattr(made, "removed_normalisers", ())
@@ -81,23 +83,25 @@ class Environment(abc.ABC):
         """Sets `spaces`, and any of the facts above that depend on the object."""
 
     @abc.abstractmethod
-    def _simulator(self, copies: int, workers: int) -> Simulator: ...
+    def _simulator(self, num_envs: int, workers: int) -> Simulator: ...
 
-    def _fastest_workers(self, copies: int, load: Load) -> int:
+    def _fastest_workers(self, num_envs: int, load: Workload) -> int:
         """The choice changes the speed and never the result."""
         return (load.cores - 1) * self.takes_workers
 
-    def open(self, copies: int, workers: int | None = 0, first_copy: int = 0, load: Load | None = None) -> Batch:
+    def open(
+        self, num_envs: int, workers: int | None = 0, first_env_index: int = 0, load: Workload | None = None
+    ) -> Batch:
         """With `workers` None, it has as many as should bear the `load` soonest, or none if it cannot go to one."""
-        count = min(self._fastest_workers(copies, load or Load()) if workers is None else workers, copies - 1)
+        count = min(self._fastest_workers(num_envs, load or Workload()) if workers is None else workers, num_envs - 1)
         try:
-            return Batch(self._simulator(copies, count), self.watchdog, first_copy, count)
+            return Batch(self._simulator(num_envs, count), self.watchdog, first_env_index, count)
         except RunFailed:
             if workers is None and count:
-                return self.open(copies, 0, first_copy)
+                return self.open(num_envs, 0, first_env_index)
             raise
 
-    def settle_copies(self, wanted: int | None, playing: bool = True) -> list[Concern]:
+    def settle_num_envs(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Finds out whether it can have several copies at once. If not, it is held to what it can have."""
         return []
 
@@ -179,13 +183,13 @@ class Environment(abc.ABC):
 
     def trial_batch(self, env: Any = None) -> Batch:
         """The smallest, to try things on. Where copies are separate it is of `env`, or else of `made`."""
-        return self.open(self.fixed_copies or 1)
+        return self.open(self.fixed_num_envs or 1)
 
-    def collector(self, asked: Collecting) -> Collector:
+    def collector(self, asked: CollectorOptions) -> Collector:
         placement, own = asked.placement, asked.shape[1] // asked.placement.processes
         cores = own_cores(placement.processes, placement.machines)
         opened = functools.partial(self.open, own, asked.workers, placement.rank * own)
-        return HostCollector(lambda stretch: opened(Load(asked.steps, cores, stretch)), asked)
+        return HostCollector(lambda stretch: opened(Workload(asked.steps, cores, stretch)), asked)
 
     def check_costs(self) -> None:
         """Plays until each cost has been read once, so that a mistyped one is refused before training."""
@@ -221,12 +225,12 @@ class Environment(abc.ABC):
         if not self.source.is_instance:
             close(self.made)
 
-    def _board(self, copies: int) -> tuple[Board, CostReader]:
-        return Board(self.spaces, copies, 1 + len(self.costs)), CostReader(self.costs)
+    def _step_buffer(self, num_envs: int) -> tuple[StepBuffer, CostReader]:
+        return StepBuffer(self.spaces, num_envs, 1 + len(self.costs)), CostReader(self.costs)
 
     def _spaces_on_reset(self, observation_space: Any, action_space: Any, has_mask: bool) -> Spaces:
         """A mask may show only in the first info. Spaces that cannot be learned on are refused before that."""
         describe(observation_space, action_space)
-        with users_code(f"{self.name} failed in reset"):
+        with in_user_code(f"{self.name} failed in reset"):
             _, info = split_reset(self.made.reset(seed=derive(Stream.PROBE)))
         return describe(observation_space, action_space, has_mask=has_mask or "action_mask" in info)

@@ -21,7 +21,7 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from tether.errors import TetherError, users_fault
+from tether.errors import TetherError, user_code_error
 
 
 @contextlib.contextmanager
@@ -50,7 +50,7 @@ def importing(what: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{what}.".startswith(f"{error.name}."):
             raise TetherError(f"there is no module named {what}. Install it, or give file.py:Class.") from None
-        raise users_fault(f"importing {what}", error) from error
+        raise user_code_error(f"importing {what}", error) from error
 
 
 def holds(folder: Path, module: str) -> bool:

@@ -16,9 +16,9 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 
 from tether.envs import working_folder
+from tether.envs.adapters.normalisers import unnormalised
 from tether.envs.importing import PROJECTS, Project, command_line, holds, importing, project_of
-from tether.envs.normalisers import unnormalised
-from tether.errors import RunFailed, TetherError, import_extra, install_hint, nearest, users_fault
+from tether.errors import RunFailed, TetherError, did_you_mean, import_extra, install_hint, user_code_error
 
 
 class Stored(str):
@@ -77,7 +77,7 @@ class Source:
         module, _, name = self.given.rpartition(":")
         if self.file:
             if not os.path.isfile(self.file):
-                close = nearest(self.file.name, (path.name for path in self.file.parent.glob("*.py")))
+                close = did_you_mean(self.file.name, (path.name for path in self.file.parent.glob("*.py")))
                 raise TetherError(f"there is no file {self.file}.{close}")
             PROJECTS.forget_if_edited(self.file.resolve())
             return replace(self, given=Stored.of(f"{self.file.resolve()}:{name}", None))
@@ -164,7 +164,7 @@ class Source:
         except Exception as error:
             if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
                 raise TetherError(f"{self.name} does not take these arguments: {error}") from error
-            raise users_fault(f"making {self.name}", error) from error
+            raise user_code_error(f"making {self.name}", error) from error
 
         self._notice_shorter_limit(made)
         PROJECTS.adopt(made)
@@ -213,7 +213,7 @@ class Source:
         if callable(getattr(module, name, None)):
             return getattr(module, name)
         if self.file and not any(name in (known, known.rpartition("-v")[0]) for known in gym.registry):
-            raise TetherError(f"{self.file} has no class or function named {name}.{nearest(name, vars(module))}")
+            raise TetherError(f"{self.file} has no class or function named {name}.{did_you_mean(name, vars(module))}")
         return None
 
 
@@ -245,7 +245,7 @@ def _registered(name: str) -> EnvSpec:
         if version is None:
             name = get_env_id(namespace, stem, find_highest_version(namespace, stem))
     if name not in gym.registry:
-        way = nearest(name, gym.registry) or " Give your own as file.py:Class, or as module:Id."
+        way = did_you_mean(name, gym.registry) or " Give your own as file.py:Class, or as module:Id."
         raise TetherError(f"no environment is registered as {name!r}.{way}")
     return gym.registry[name]
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from tether.errors import is_ours
+from tether.errors import is_tether_code
 
 # A call is stuck once it has taken this long, and this many times as long as any before it.
 STUCK_SECONDS, _STUCK_MULTIPLE = 20.0, 10
@@ -52,7 +52,7 @@ class Watchdog:
 
 def _frames(thread: int) -> str:
     stack = traceback.extract_stack(sys._current_frames()[thread])
-    last = max(place for place, frame in enumerate(stack) if is_ours(frame))
+    last = max(place for place, frame in enumerate(stack) if is_tether_code(frame))
     theirs = "".join(traceback.format_list(stack[last + 1 :])).rstrip()
     return f" It is at:\n{theirs}" if theirs else ""
 

@@ -10,10 +10,10 @@ from tether.errors import TetherError, import_extra
 from tether.exporting import c_export, gate
 from tether.exporting.agreement import require_agreement
 from tether.exporting.interface import Interface
-from tether.exporting.papers import Papers
-from tether.networks import Policy
+from tether.exporting.metadata import Metadata
+from tether.policy.policy import Policy
 from tether.storage import outputs
-from tether.storage.files import replacing, writing
+from tether.storage.files import atomic_write, writing
 
 # An ONNX file starts with its IR version and the name of its producer, as fields 1 and 2 of a protocol buffer.
 _ONNX = outputs.FileKind("an ONNX model", rb"\x08.\x12\x06tether")
@@ -42,21 +42,26 @@ def export(policy: Policy, path: str | os.PathLike, *, require_met: bool = False
         raise TetherError(f"export takes a policy, not a {type(policy).__name__}. Pass run.policy or tether.load(RUN).")
     file = Path(path).expanduser()
     as_c = file.suffix.lower() in (".c", ".h", ".cc", ".cpp")
-    return written(policy, {file: "c" if as_c else "onnx"}, require_met=require_met, force=force)[file]
+    return write_files(policy, {file: "c" if as_c else "onnx"}, require_met=require_met, force=force)[file]
 
 
-def written(policy: Policy, formats: Mapping[Path, str], *, require_met: bool, force: bool) -> dict[Path, Interface]:
+def write_files(
+    policy: Policy, formats: Mapping[Path, str], *, require_met: bool, force: bool
+) -> dict[Path, Interface]:
     """Writes each file, or none if any is refused."""
     targets = _destinations(formats)
-    papers = gate.cleared(policy, require_met=require_met, force=force)
-    made = {file: (c_export.as_c if kind == "c" else _as_onnx)(policy, papers, file) for file, kind in formats.items()}
+    export_metadata = gate.cleared(policy, require_met=require_met, force=force)
+    made = {
+        file: (c_export.as_c if kind == "c" else _as_onnx)(policy, export_metadata, file)
+        for file, kind in formats.items()
+    }
     # All are written out before any takes its place, and a header does so after its source.
     with contextlib.ExitStack() as stack:
         for file, content in (pair for _, contents in made.values() for pair in contents.items()):
             with writing(file):
                 targets[file].parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(replacing(targets[file])).write_bytes(content)
-    verdicts = {name: verdict["status"] for name, verdict in papers.as_json["verdicts"].items()}
+            stack.enter_context(atomic_write(targets[file])).write_bytes(content)
+    verdicts = {name: verdict["status"] for name, verdict in export_metadata.as_json["verdicts"].items()}
     return {file: dataclasses.replace(interface, verdicts=verdicts) for file, (interface, _) in made.items()}
 
 
@@ -75,12 +80,12 @@ def _destinations(formats: Mapping[Path, str]) -> dict[Path, Path]:
     return targets
 
 
-def _as_onnx(policy: Policy, papers: Papers, file: Path) -> tuple[Interface, dict[Path, bytes]]:
+def _as_onnx(policy: Policy, export_metadata: Metadata, file: Path) -> tuple[Interface, dict[Path, bytes]]:
     for module in ("onnx", "onnxruntime"):
         import_extra(module, "onnx")
     from tether.exporting import onnx_file
 
     interface = Interface.of(policy)
-    model = onnx_file.build(policy, interface, papers)
+    model = onnx_file.build(policy, interface, export_metadata)
     require_agreement(policy, interface, onnx_file.runner(model, interface), "the ONNX model")
     return dataclasses.replace(interface, checked_by="onnxruntime"), {file: model}

@@ -13,7 +13,8 @@ from tether.compiling import numerics
 from tether.errors import RunFailed
 from tether.exporting.interface import Interface, Port
 from tether.maths.moments import Moments
-from tether.networks import Explorer, Policy
+from tether.policy.controller import Explorer
+from tether.policy.policy import Policy
 from tether.spaces import Actions, Leaf, Observation, nest
 
 TOLERANCE = 1e-4
@@ -86,7 +87,7 @@ def _observations(rng: np.random.Generator, leaf: Leaf, moments: Moments | None,
     deviations = stray * rng.standard_normal(shape)
     if leaf.kind == "image":
         return leaf.low[0] + (leaf.high[0] - leaf.low[0]) * np.clip(0.5 + deviations / 4, 0, 1)
-    return deviations if moments is None else np.asarray(moments.mean) + np.asarray(moments.spread) * deviations
+    return deviations if moments is None else np.asarray(moments.mean) + np.asarray(moments.std) * deviations
 
 
 def _masks(rng: np.random.Generator, actions: Actions, batch: int) -> np.ndarray:

@@ -10,8 +10,8 @@ from tether.errors import TetherError
 from tether.exporting import c_file, c_runner, c_text
 from tether.exporting.agreement import require_agreement
 from tether.exporting.interface import Interface
-from tether.exporting.papers import Papers
-from tether.networks import Policy
+from tether.exporting.metadata import Metadata
+from tether.policy.policy import Policy
 from tether.storage.identity import hashed
 from tether.storage.outputs import FileKind
 
@@ -47,7 +47,7 @@ def kinds_of(file: Path) -> dict[Path, FileKind]:
     return {file.with_suffix(".h"): _HEADER, file: _SOURCE}
 
 
-def as_c(policy: Policy, papers: Papers, file: Path) -> tuple[Interface, dict[Path, bytes]]:
+def as_c(policy: Policy, export_metadata: Metadata, file: Path) -> tuple[Interface, dict[Path, bytes]]:
     header = file.with_suffix(".h")
     interface = Interface.of(policy)
     program = c_file.Program(policy, interface, c_text.identifier(file.stem))
@@ -61,11 +61,11 @@ def as_c(policy: Policy, papers: Papers, file: Path) -> tuple[Interface, dict[Pa
             pace = ""
             warnings.warn(f"{_UNCHECKED}. Install one, or name it in CC, and export again.", stacklevel=4)
     checked = "It agreed with policy.act when it was exported." if checked_by else f"WARNING: {_UNCHECKED}."
-    words = [*papers.lines, "", checked, size]
+    words = [*export_metadata.lines, "", checked, size]
     about = [line for text in words for line in c_text.comment(text.strip(), "  " * text.startswith(" "))]
     texts = {
         header: program.text("declarations.h", about),
-        file: program.text("policy.c", about, papers.as_json),
+        file: program.text("policy.c", about, export_metadata.as_json),
     }
     lines = (
         f"int {program.name}_act({program.parameters(False)});",

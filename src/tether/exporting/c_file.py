@@ -12,8 +12,9 @@ from tether.errors import TetherError
 from tether.exporting import c_text
 from tether.exporting.c_text import Table
 from tether.exporting.interface import Interface, Port
-from tether.networks import Explorer, Policy
 from tether.plain_actor import MOST_DEVIATIONS, NARROWEST, WIDEST, Layer, PlainActor
+from tether.policy.controller import Explorer
+from tether.policy.policy import Policy
 from tether.spaces import Leaf
 
 MARKER = "/* A policy, written by Tether."
@@ -78,7 +79,7 @@ def _plain(policy: Policy) -> PlainActor:
             raise TetherError(f"{leaf.name('action')} has whole numbers that a float cannot tell apart, {cure}")
     if not (plain := Explorer(policy.controller).plain()):
         raise TetherError(f"this policy's network is of the kind {policy.network.name!r}, {cure}")
-    return plain if plain.spread.size else plain._replace(spread_head=None)
+    return plain if plain.std.size else plain._replace(std_head=None)
 
 
 def _rows(layer: Layer) -> np.ndarray:
@@ -154,10 +155,10 @@ class Program:
         if torso.from_input and torso.from_memory is not None:
             layers["from_input"] = torso.from_input
             layers["from_memory"] = Layer(torso.from_memory, np.zeros(3 * self._memory))
-        if self.samples and actor.spread_head:
-            layers["spread_head"] = actor.spread_head
-        elif self.samples and actor.spread.size:
-            yield Table("spread", "float", actor.spread)
+        if self.samples and actor.std_head:
+            layers["spread_head"] = actor.std_head
+        elif self.samples and actor.std.size:
+            yield Table("spread", "float", actor.std)
         yield from (Table(name, "float", _rows(layer)) for name, layer in layers.items())
 
     def _action_tables(self) -> Iterator[Table]:

@@ -3,17 +3,17 @@
 import warnings
 
 from tether.errors import NotMet
-from tether.exporting.papers import NOT_SHOWN, Papers
-from tether.networks import Policy
+from tether.exporting.metadata import NOT_SHOWN, Metadata
+from tether.policy.policy import Policy
 from tether.runs.recheck import recheck
-from tether.runs.screen import escaped, tell
+from tether.runs.terminal import escaped, print_notice
 from tether.storage import plant_record, policy_file
 from tether.storage.evidence import Evidence
 
 _FORCE = "To export it all the same, add --force (in Python, force=True)."
 
 
-def cleared(policy: Policy, *, require_met: bool, force: bool) -> Papers:
+def cleared(policy: Policy, *, require_met: bool, force: bool) -> Metadata:
     """What the exported files are to say. It warns of whatever falls short and is let through.
 
     Raises:
@@ -31,7 +31,7 @@ def cleared(policy: Policy, *, require_met: bool, force: bool) -> Papers:
         _warn(f"{NOT_SHOWN}, and is exported all the same.{_details(evidence)}")
     if evidence.comparison and evidence.is_worse:
         _warn(f"this policy is exported all the same. {escaped(evidence.comparison.message)}")
-    return Papers.of(policy, evidence, plant_check)
+    return Metadata.of(policy, evidence, plant_check)
 
 
 def _details(evidence: Evidence) -> str:
@@ -68,7 +68,7 @@ def _rechecked(policy: Policy, require_met: bool) -> tuple[Evidence, str]:
     """The evidence that still holds, and a line for the file. Why a check failed may quote an argument, so the file
     is not told that.
     """
-    found = recheck(policy, tell)
+    found = recheck(policy, print_notice)
     if found.changes:
         changed = escaped(plant_record.has_changed(found.changes))
         run = policy.path and policy_file.run_of(policy.path)
@@ -78,6 +78,6 @@ def _rechecked(policy: Policy, require_met: bool) -> tuple[Evidence, str]:
         _warn(f"{changed} Its evaluation no longer holds, and is left out. {plant_record.way_forward(run)}")
         return policy.evidence.judged(None), "WARNING: the plant has changed since this policy was evaluated."
     if found.skipped:
-        tell(f"note: the plant was not rechecked for changes since training: {found.skipped}.")
+        print_notice(f"note: the plant was not rechecked for changes since training: {found.skipped}.")
         return policy.evidence, "The plant was not rechecked for changes when this was exported."
     return policy.evidence, "The plant was rechecked when this was exported, and no change was found."

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tether.networks import Policy
+from tether.policy.policy import Policy
 from tether.spaces import Leaf, port_names
 
 

@@ -10,18 +10,19 @@ import onnx
 import onnxruntime as runtime
 
 from tether.compiling import numerics
-from tether.errors import RunFailed, TetherError, users_fault
+from tether.errors import RunFailed, TetherError, user_code_error
 from tether.exporting.agreement import Arrays
 from tether.exporting.graph import Graph, Unsupported, Value
 from tether.exporting.interface import Interface, Port
-from tether.exporting.papers import Papers
+from tether.exporting.metadata import Metadata
 from tether.exporting.translate import translate
-from tether.networks import Controller, Explorer, Policy
-from tether.runs.screen import escaped
+from tether.policy.controller import Controller, Explorer
+from tether.policy.policy import Policy
+from tether.runs.terminal import escaped
 from tether.spaces import Leaf, Observation
 
 
-def build(policy: Policy, interface: Interface, papers: Papers) -> bytes:
+def build(policy: Policy, interface: Interface, export_metadata: Metadata) -> bytes:
     graph = Graph(interface.inputs)
     try:
         with numerics():
@@ -39,8 +40,8 @@ def build(policy: Policy, interface: Interface, papers: Papers) -> bytes:
         graph.output(port, _for_environment(graph, leaf, port, part))
     if interface.next_memory:
         graph.output(interface.next_memory, results[-1])
-    words = "\n".join(escaped(line) for line in papers.lines)
-    return graph.serialised(words, {"tether": json.dumps(papers.as_json, allow_nan=False)})
+    words = "\n".join(escaped(line) for line in export_metadata.lines)
+    return graph.serialised(words, {"tether": json.dumps(export_metadata.as_json, allow_nan=False)})
 
 
 def runner(model: bytes, interface: Interface) -> Callable[[Arrays], Arrays]:
@@ -80,7 +81,7 @@ def _acting(graph: Graph, policy: Policy, interface: Interface) -> list[Value]:
     except Exception as error:
         if policy.network.encoder is None:
             raise
-        raise users_fault("your encoder cannot be traced for a batch of any size", error) from error
+        raise user_code_error("your encoder cannot be traced for a batch of any size", error) from error
     weights = [np.asarray(array) for array in jax.tree.leaves(policy.controller)]
     return translate(graph, program, [*weights, *map(fed, jax.tree.leaves(ports))])
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from tether.errors import TetherError
-from tether.limits.gauge import Gauge
-from tether.limits.way import Offer
+from tether.limits.estimator import CostEstimator
+from tether.limits.method import Enforcement
 from tether.maths.bounded_steps import constrained_step, projected_step
 from tether.maths.surrogates import clipped_surrogate
 from tether.settings import Setting, record
@@ -25,20 +25,20 @@ class _Correcting:
 
     def init(self, limits: int) -> None: ...
 
-    def update(self, state: None, gauge: Gauge, steps: int) -> None: ...
+    def update(self, state: None, estimator: CostEstimator, steps: int) -> None: ...
 
 
 class _Bending(_Correcting):
     acts_on: ClassVar[str] = "step"
-    bend: ClassVar[Callable[[Array, Array, Array], Array]]
+    correct_step: ClassVar[Callable[[Array, Array, Array], Array]]
 
     def init(self, limits: int) -> None:
         if limits > _MOST_LIMITS:
-            way = type(self).__name__
-            raise TetherError(f"{way} takes at most {_MOST_LIMITS} limits. Use PID or Lagrangian for more.")
+            method = type(self).__name__
+            raise TetherError(f"{method} takes at most {_MOST_LIMITS} limits. Use PID or Lagrangian for more.")
 
-    def offer(self, state: None, gauge: Gauge) -> Offer:
-        return Offer(bend=type(self).bend, excess=self.correction * gauge.read().excess)
+    def enforcement(self, state: None, estimator: CostEstimator) -> Enforcement:
+        return Enforcement(correct_step=type(self).correct_step, excess=self.correction * estimator.read().excess)
 
 
 @record
@@ -46,7 +46,7 @@ class CPO(_Bending):
     """The best step inside the trust region and the linearised limits (Achiam et al. 2017)."""
 
     name: ClassVar[str] = "cpo"
-    bend = constrained_step
+    correct_step = constrained_step
 
 
 @record
@@ -54,7 +54,7 @@ class PCPO(_Bending):
     """The reward step, projected on to the linearised limits (Yang et al. 2020)."""
 
     name: ClassVar[str] = "pcpo"
-    bend = projected_step
+    correct_step = projected_step
 
 
 @record
@@ -66,8 +66,8 @@ class P3O(_Correcting):
 
     penalty: Annotated[float, Setting("Weight of a predicted excess, against the standardised reward", above=0)] = 3.0
 
-    def offer(self, state: None, gauge: Gauge) -> Offer:
-        return Offer(penalty=self.loss, excess=self.correction * gauge.read().excess)
+    def enforcement(self, state: None, estimator: CostEstimator) -> Enforcement:
+        return Enforcement(penalty=self.loss, excess=self.correction * estimator.read().excess)
 
     def loss(
         self, ratio: Float[Array, "*batch"], advantages: Float[Array, "*batch limit"], excess: Array, clip: float

@@ -10,8 +10,8 @@ from typing import Annotated, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tether.limits.gauge import Gauge, Reading
-from tether.limits.way import Offer
+from tether.limits.estimator import CostEstimator, CostStatus
+from tether.limits.method import Enforcement
 from tether.settings import Setting, record
 
 # A multiplier's gains are per update of at least this many steps; smaller updates take their share.
@@ -40,7 +40,7 @@ def _ascend(multipliers: Array, rate: Array | float, violation: Array, most: flo
     return jnp.clip(jnp.expm1(jnp.log1p(multipliers) + step), 0, most)
 
 
-def _caps(gauge: Gauge, reading: Reading, most: float) -> Float[Array, " limit"]:
+def _caps(estimator: CostEstimator, reading: CostStatus, most: float) -> Float[Array, " limit"]:
     """How high each multiplier may be by now.
 
     A policy that is pressed not to fail before it has learned its task learns to do nothing. So an event's cap opens
@@ -48,11 +48,15 @@ def _caps(gauge: Gauge, reading: Reading, most: float) -> Float[Array, " limit"]
     reckless way, and keeps it. So the cap of a sum that failing would cut short also waits for the events, unless the
     sum is far over its limit.
     """
-    age = jnp.minimum(gauge.history.total / jnp.minimum(gauge.budget, _YOUTH_STEPS), 1)
-    failing = (gauge.events & (reading.violations > 0)).any()
-    event = _FIRST_CAP + most * (age * jnp.maximum(age, gauge.estimate.broken)) ** 2
-    total = _FIRST_CAP * jnp.maximum(reading.violations, 1) ** 2 + most * age**4 * jnp.where(failing, _WHILE_FAILING, 1)
-    return jnp.where(reading.tempting, total, jnp.where(gauge.events & ~gauge.extent.even, event, jnp.inf))
+    episode_step = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _YOUTH_STEPS), 1)
+    failing = (estimator.events & (reading.violations > 0)).any()
+    event = _FIRST_CAP + most * (episode_step * jnp.maximum(episode_step, estimator.estimate.broken)) ** 2
+    total = _FIRST_CAP * jnp.maximum(reading.violations, 1) ** 2 + most * episode_step**4 * jnp.where(
+        failing, _WHILE_FAILING, 1
+    )
+    return jnp.where(
+        reading.can_be_cut_short, total, jnp.where(estimator.events & ~estimator.extent.even, event, jnp.inf)
+    )
 
 
 class _Multiplying(abc.ABC):
@@ -67,23 +71,23 @@ class _Multiplying(abc.ABC):
     def init(self, limits: int) -> Control:
         return Control(*jnp.zeros((3, limits), jnp.float32))
 
-    def update(self, state: Control, gauge: Gauge, steps: int) -> Control:
-        updates, reading = gauge.budget / max(steps, _PACE_STEPS), gauge.read()
+    def update(self, state: Control, estimator: CostEstimator, steps: int) -> Control:
+        updates, reading = estimator.budget / max(steps, _PACE_STEPS), estimator.read()
         haste = jnp.clip(_UNHURRIED_UPDATES / updates, 1, _MOST_HASTE)
         # Where episodes differ much, a mean that is clearly over its limit is still a small violation, which would
         # take a long run to close. So the haste counts once more on small ones.
-        keenness = jnp.where(gauge.events, 1, 1 + (haste - 1) / (1 + (reading.violations / _SMALL) ** 2))
+        keenness = jnp.where(estimator.events, 1, 1 + (haste - 1) / (1 + (reading.violations / _SMALL) ** 2))
         violations, pace = jnp.clip(keenness * reading.violations, -1, 3), min(1, steps / _PACE_STEPS) * haste
         multipliers, integral, smoothed = self.adjust(state, violations, pace)
-        most = _caps(gauge, reading, self.max_multiplier)
+        most = _caps(estimator, reading, self.max_multiplier)
         return Control(jnp.minimum(multipliers, most), jnp.minimum(integral, most), smoothed)
 
-    def offer(self, state: Control, gauge: Gauge) -> Offer:
+    def enforcement(self, state: Control, estimator: CostEstimator) -> Enforcement:
         """Under limits the best policy mixes choices whose mixed advantages tie. With no bonus for that, a multiplier
         drives it from one pure choice to another, each harder to leave than the last. The bonus fades with the reward's
         weight, or under large multipliers it would drown the reward.
         """
-        return Offer(state.multipliers, _HEDGING * jnp.minimum(1, 2 / (1 + state.multipliers.sum())))
+        return Enforcement(state.multipliers, _HEDGING * jnp.minimum(1, 2 / (1 + state.multipliers.sum())))
 
 
 @record

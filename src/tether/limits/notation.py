@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tether import settings, spelling
-from tether.errors import TetherError, nearest
+from tether import parsing, settings
+from tether.errors import TetherError, did_you_mean
 
 KEYS = ("at_most", "at_least", "chance", "per", "of", "worst_case", "cost")
 _NOTATION = re.compile(
@@ -14,22 +14,22 @@ _NOTATION = re.compile(
 
 
 def _number(name: str, text: str, *, share: bool = False) -> float:
-    text = spelling.unquoted(text)
+    text = parsing.unquoted(text)
     if share and text.lower() == "never":
         return 0.0
     if share and text.endswith("%"):
         # In decimal, so that 0.7% is the very number 0.007.
-        return float(spelling.number(text[:-1]) / 100)
-    value = float(spelling.number(text))
+        return float(parsing.number(text[:-1]) / 100)
+    value = float(parsing.number(text))
     if re.fullmatch(r"-?[1-9]\d*,\d+", text):
-        raise spelling.Ambiguous(f"{text} is ambiguous. Write {value:.12g} for one number, or two limits for a band.")
-    spelling.doubt_point(f'limit "{name}"', text)
+        raise parsing.Ambiguous(f"{text} is ambiguous. Write {value:.12g} for one number, or two limits for a band.")
+    parsing.doubt_point(f'limit "{name}"', text)
     return value
 
 
 def bound_of(name: str, text: str) -> dict[str, Any]:
     """What follows a limit's name, as the arguments of a `Limit`."""
-    found = _NOTATION.fullmatch(spelling.unquoted(text).lower())
+    found = _NOTATION.fullmatch(parsing.unquoted(text).lower())
     try:
         if not found:
             raise ValueError
@@ -44,7 +44,7 @@ def bound_of(name: str, text: str) -> dict[str, Any]:
         return {**bound, "chance": _number(name, chance, share=True)} if chance else bound
     except (ValueError, ArithmeticError) as error:
         cause = f'limit "{name}" takes a number, not {text.lstrip("=")!r:.60}.'
-        if isinstance(error, spelling.Ambiguous):
+        if isinstance(error, parsing.Ambiguous):
             cause = f'limit "{name}": {error}'
         elif re.search(r"[,; ] *[A-Za-z]\w*[<>]?=", text):
             cause += " Give each limit a --limit of its own."
@@ -70,7 +70,7 @@ def with_worst_cases(entries: Mapping[str, dict[str, Any]], given: Mapping[str, 
     limits = dict(entries)
     for name, text in given.items():
         if name not in limits:
-            cure = nearest(name, limits) or f" State it, as in --limit {name}=25."
+            cure = did_you_mean(name, limits) or f" State it, as in --limit {name}=25."
             raise TetherError(f'--worst-case is given for "{name}", but there is no such limit.{cure}')
         limits[name] = limits[name] | entry_of(name, {"worst_case": text})
     return limits
@@ -87,12 +87,12 @@ def entry_of(name: str, given: Any) -> dict[str, Any]:
     for key, value in entry.items():
         if isinstance(value, str) and key in ("per", "of"):
             entry[key] = value.strip().lower()
-        elif isinstance(value, str) and key != "cost" and value.strip().lower() in spelling.NOTHING:
+        elif isinstance(value, str) and key != "cost" and value.strip().lower() in parsing.NOTHING:
             entry[key] = None
         elif isinstance(value, str) and key != "cost":
             try:
                 entry[key] = _number(name, value, share=key == "chance")
-            except spelling.Ambiguous as error:
+            except parsing.Ambiguous as error:
                 raise TetherError(f'{key} of limit "{name}": {error}') from None
             except (ValueError, ArithmeticError):
                 raise TetherError(

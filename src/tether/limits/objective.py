@@ -7,10 +7,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tether.experience.rollout import Rollout
-from tether.limits.gauge import Gauge
+from tether.limits.estimator import CostEstimator
 from tether.limits.limit import Limit
-from tether.limits.way import Offer, Way
+from tether.limits.method import ConstraintMethod, Enforcement
+from tether.rollout.record import Rollout
 
 _LEAST_STAKE = 0.01
 # At a multiplier of 1, sampled advantages of an event weigh this many times what the spreads say. Not where the greedy
@@ -18,7 +18,7 @@ _LEAST_STAKE = 0.01
 _EVENT_PRICE = 4.0
 
 
-class Care(NamedTuple):
+class UpdateLimits(NamedTuple):
     """The share of its update that the actor will be allowed, and a cap on its spread. Both are applied after the
     update, so a rule need heed them only where it moves the actor several times in one.
 
@@ -27,46 +27,57 @@ class Care(NamedTuple):
     """
 
     stride: Any = 1.0
-    widest: Any = jnp.inf
+    max_std: Any = jnp.inf
     trust: Any = 1.0
 
 
 class Objective(eqx.Module):
-    """With no limits there is one signal, `way` is None, and the weights are just [1]."""
+    """With no limits there is one signal, `method` is None, and the weights are just [1]."""
 
-    gauge: Gauge
+    estimator: CostEstimator
     control: Any  # the way's state
-    way: Way | None = eqx.field(static=True)
-    care: Care | None = None  # only in a run that did not start afresh
+    method: ConstraintMethod | None = eqx.field(static=True)
+    update_limits: UpdateLimits | None = None  # only in a run that did not start afresh
 
     @staticmethod
     def create(
-        limits: Sequence[Limit] = (), way: Way | None = None, budget: int = 1, greedy: bool = False
+        limits: Sequence[Limit] = (),
+        method: ConstraintMethod | None = None,
+        budget: int = 1,
+        deterministic: bool = False,
     ) -> "Objective":
-        gauge = Gauge.create(limits, budget, greedy)
-        return Objective(gauge, way.init(len(limits)), way) if way and limits else Objective(gauge, None, None)
+        estimator = CostEstimator.create(limits, budget, deterministic)
+        return (
+            Objective(estimator, method.init(len(limits)), method)
+            if method and limits
+            else Objective(estimator, None, None)
+        )
 
-    def seeing(self, rollout: Rollout) -> "Objective":
-        gauge = self.gauge.seeing(rollout)
-        return Objective(gauge, self.way and self.way.update(self.control, gauge, rollout.age.size), self.way)
+    def updated(self, rollout: Rollout) -> "Objective":
+        estimator = self.estimator.updated(rollout)
+        return Objective(
+            estimator,
+            self.method and self.method.update(self.control, estimator, rollout.episode_step.size),
+            self.method,
+        )
 
     @property
-    def offer(self) -> Offer:
-        return self.way.offer(self.control, self.gauge) if self.way else Offer()
+    def enforcement(self) -> Enforcement:
+        return self.method.enforcement(self.control, self.estimator) if self.method else Enforcement()
 
     @property
     def limited(self) -> bool:
-        return bool(self.gauge.limits)
+        return bool(self.estimator.limits)
 
     @property
     def baseline(self) -> Float[Array, " signal"]:
-        return self.gauge.baseline
+        return self.estimator.baseline
 
     @property
     def weights(self) -> Float[Array, " signal"]:
         """How much each standardised signal counts."""
-        multipliers = self.offer.multipliers
-        multipliers = jnp.zeros(len(self.gauge.limits)) if multipliers is None else multipliers
+        multipliers = self.enforcement.multipliers
+        multipliers = jnp.zeros(len(self.estimator.limits)) if multipliers is None else multipliers
         return jnp.concatenate([jnp.ones(1), -multipliers]) / (1 + multipliers.sum())
 
     def sizes(self, measured: Float[Array, " signal"], unit: Array) -> Float[Array, " signal"]:
@@ -88,13 +99,13 @@ class Objective(eqx.Module):
         """
         if not self.limited:
             return measured
-        priced = self._by_spreads(measured, unit) / (1 if self.gauge.greedy else _EVENT_PRICE)
-        sizes = jnp.where(jnp.append(False, self.gauge.events), priced, self.sizes(measured, unit))
+        priced = self._by_spreads(measured, unit) / (1 if self.estimator.deterministic else _EVENT_PRICE)
+        sizes = jnp.where(jnp.append(False, self.estimator.events), priced, self.sizes(measured, unit))
         return sizes * (jnp.abs(self.weights) @ jnp.maximum(measured / sizes, 1))
 
     def _by_spreads(self, measured: Float[Array, " signal"], unit: Array) -> Float[Array, " signal"]:
-        history = self.gauge.history
+        history = self.estimator.history
         # Where episodes can end early, even a reward that never varies is something to lose.
-        at_stake = jnp.where(self.gauge.extent.even, _LEAST_STAKE, 1) * history.mean[0]
-        spreads = history.spread.at[0].set(jnp.hypot(history.spread[0], at_stake)) / unit
+        at_stake = jnp.where(self.estimator.extent.even, _LEAST_STAKE, 1) * history.mean[0]
+        spreads = history.std.at[0].set(jnp.hypot(history.std[0], at_stake)) / unit
         return measured[0] * spreads / spreads[0]

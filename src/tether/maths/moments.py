@@ -15,10 +15,10 @@ class Moments(NamedTuple):
     variance: Array
 
     @staticmethod
-    def of_nothing(shape: tuple[int, ...]) -> "Moments":
+    def empty(shape: tuple[int, ...]) -> "Moments":
         return Moments(*(jnp.asarray(np.float32(array)) for array in (0, np.zeros(shape), np.ones(shape))))
 
-    def seeing(self, batch: Array) -> "Moments":
+    def updated(self, batch: Array) -> "Moments":
         """Merges in a batch with any leading axes (Chan et al. 1979)."""
         rows = batch.reshape(-1, *self.mean.shape)
         # Measured from the first row, a constant feature has a variance of exactly zero.
@@ -30,7 +30,7 @@ class Moments(NamedTuple):
         return Moments(total, self.mean + share * shift, variance)
 
     @property
-    def spread(self) -> Array:
+    def std(self) -> Array:
         """The standard deviation, kept clear of zero and of the mean's rounding error."""
         return self.variance.__array_namespace__().sqrt(self.variance + (1e-5 * self.mean) ** 2 + 1e-12)
 

@@ -17,20 +17,20 @@ def discounted_sums(terms: Float[Array, "time *batch"], carried: Float[Array, "t
 
 
 def surprises(
-    signals: Float[Array, "*batch"],
+    rewards_and_costs: Float[Array, "*batch"],
     values: Float[Array, "*batch"],
     next_values: Float[Array, "*batch"],
     terminated: Bool[Array, "*#batch"],
     gamma: float,
 ) -> Float[Array, "*batch"]:
     """Temporal-difference errors. A truncated episode still has a future, so only termination drops it."""
-    if not signals.shape == values.shape == next_values.shape or terminated.ndim != signals.ndim:
-        raise ValueError(f"shapes disagree: {[x.shape for x in (signals, values, next_values, terminated)]}")
-    return signals + gamma * jnp.where(terminated, 0.0, next_values) - values
+    if not rewards_and_costs.shape == values.shape == next_values.shape or terminated.ndim != rewards_and_costs.ndim:
+        raise ValueError(f"shapes disagree: {[x.shape for x in (rewards_and_costs, values, next_values, terminated)]}")
+    return rewards_and_costs + gamma * jnp.where(terminated, 0.0, next_values) - values
 
 
 def advantages(
-    signals: Float[Array, "time *batch"],
+    rewards_and_costs: Float[Array, "time *batch"],
     values: Float[Array, "time *batch"],
     next_values: Float[Array, "time *batch"],
     terminated: Bool[Array, "time *#batch"],
@@ -40,5 +40,5 @@ def advantages(
     trace_decay: float,
 ) -> Float[Array, "time *batch"]:
     """Generalised advantage estimates (Schulman et al. 2015). The trace stops wherever an episode does."""
-    errors = surprises(signals, values, next_values, terminated, gamma)
+    errors = surprises(rewards_and_costs, values, next_values, terminated, gamma)
     return discounted_sums(errors, gamma * trace_decay * ~(terminated | truncated))

@@ -15,14 +15,14 @@ from tether.envs import working_folder
 from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
 from tether.envs.seeds import Stream
-from tether.errors import RunFailed, TetherError, import_extra, install_hint, users_code, users_fault
-from tether.judging.episodes import Player, Reach
-from tether.judging.external import External
-from tether.networks import Policy
-from tether.runs.controllers import entered
+from tether.errors import RunFailed, TetherError, import_extra, in_user_code, install_hint, user_code_error
+from tether.evaluation.episodes import EpisodeCutoff, EpisodeRunner
+from tether.evaluation.external.controller import ExternalController
+from tether.policy.policy import Policy
+from tether.runs.controllers import as_contender
 from tether.runs.evaluate import EvaluationOptions
 from tether.storage import outputs
-from tether.storage.files import replacing, require_writable
+from tether.storage.files import atomic_write, require_writable
 
 
 class _Format(NamedTuple):
@@ -58,7 +58,11 @@ _RENDER_CURE = 'It needs to take render_mode="rgb_array", and then to return an 
 
 
 def film(
-    controller: Policy | External, env: Any, env_args: Mapping[str, Any], options: EvaluationOptions, path: Path
+    controller: Policy | ExternalController,
+    env: Any,
+    env_args: Mapping[str, Any],
+    options: EvaluationOptions,
+    path: Path,
 ) -> int:
     """Writes the episode that an evaluation of one episode would play, and gives the number of frames."""
     path = path.expanduser()
@@ -72,7 +76,7 @@ def film(
         # Always Gymnasium's own environment, as EnvPool's cannot draw.
         environment = adapt(env, env_args, max_episode_steps=options.max_episode_steps)
         stack.callback(environment.close)
-        entrant = entered(controller, environment, options.sample)
+        entrant = as_contender(controller, environment, options.sample)
         if _is_mujoco(environment.made) and not can_draw:
             raise TetherError(f"MuJoCo has no OpenGL library to draw {environment.name} with. {_GL_CURE}")
         subject = _drawing_copy(environment)
@@ -84,8 +88,8 @@ def film(
         filmed = stack.enter_context(contextlib.closing(adapt(camera, max_episode_steps=environment.cap)))
         batch = stack.enter_context(contextlib.closing(filmed.open(1)))
         camera.film_next_episode()
-        player = Player(batch, None if filmed.cap else Reach())
-        player.play(entrant.controller, 1, sample=entrant.sample, seed=options.seed or 0, stream=Stream.EVALUATION)
+        runner = EpisodeRunner(batch, None if filmed.cap else EpisodeCutoff())
+        runner.play(entrant.controller, 1, sample=entrant.sample, seed=options.seed or 0, stream=Stream.EVALUATION)
     return camera.frames
 
 
@@ -122,7 +126,7 @@ def _drawing_copy(environment: Environment) -> Any:
         raise
     except TetherError as error:
         raise TetherError(f"{environment.name} cannot be filmed: {error} {_RENDER_CURE}") from error
-    with users_code(f"{environment.name} failed in reset"):
+    with in_user_code(f"{environment.name} failed in reset"):
         copy.reset(seed=0)
     return copy
 
@@ -137,7 +141,7 @@ def _frame(env: Any, name: str) -> np.ndarray:
             raise TetherError(f"MuJoCo cannot draw {name} ({error}). {_GL_CURE}") from error
         if isinstance(error.__cause__, ImportError):
             raise TetherError(f"{name} cannot draw: {error.__cause__}. {install_hint('video')}") from error
-        raise users_fault(f"{name} failed in render", error) from error
+        raise user_code_error(f"{name} failed in render", error) from error
     if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] not in (3, 4) or not frame.size:
         gave = f"{frame.dtype} of shape {frame.shape}" if frame.ndim else f"{frame.item()!r:.40}"
         raise TetherError(f"{name} cannot be filmed: render() gave {gave}. Return uint8 of shape (height, width, 3).")
@@ -156,7 +160,7 @@ def _encoder(path: Path, form: _Format, size: tuple[int, int], rate: float) -> I
             raise TetherError(f"render() went from {size} pixels to {frame.shape[1::-1]}. A film needs one size.")
         pipe.send(frame)
 
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         pipe = ffmpeg.write_frames(
             str(scratch),
             size,

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tether.judging.verdict import Status
+from tether.evaluation.verdict import Status
 from tether.report import scores, wording
 from tether.report.history import History
 from tether.storage import config

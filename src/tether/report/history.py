@@ -13,7 +13,7 @@ import numpy as np
 
 from tether import settings as declared
 from tether.errors import TetherError
-from tether.limits.catalogue import WAYS
+from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.limits.limit import Limit
 from tether.storage import config, folder, metrics_log, text_arguments
 from tether.training.plan import Options
@@ -44,7 +44,7 @@ class History:
         limits = {name: config.without_cost(name, entry) for name, entry in entries.items()}
         lines, summary = metrics_log.read(path), folder.read_summary(path, scores_only) or {}
         # The settings that are reckoned with, and not only shown.
-        numbers = declared.fields(Options)["seed"], declared.fields(WAYS["pid"])["max_multiplier"]
+        numbers = declared.fields(Options)["seed"], declared.fields(CONSTRAINT_METHODS["pid"])["max_multiplier"]
         table |= {field.name: field.read(table[field.name]) for field in numbers if field.name in table}
         settings = _flat({name: value for name, value in table.items() if name != "version"} | {"limits": entries})
         arguments = config.arguments_of(table)

@@ -8,7 +8,7 @@ import jinja2
 from tether.errors import TetherError
 from tether.report import charts, wording
 from tether.storage import outputs
-from tether.storage.files import replacing, require_writable
+from tether.storage.files import atomic_write, require_writable
 from tether.storage.outputs import FileKind
 
 
@@ -41,6 +41,6 @@ def write(template: str, out: Path, **content: Any) -> None:
     filters = charts.image, wording.number, wording.cost, wording.duration, wording.setting, wording.counted
     templates.filters |= {function.__name__: function for function in filters}
     text = templates.get_template(template).render(content)
-    with replacing(target) as scratch:
+    with atomic_write(target) as scratch:
         # A folder's name need not be valid Unicode.
         scratch.write_text(text, encoding="utf-8", errors="replace")

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from tether.report import page, panels
+from tether.report.diagnostics import diagnose
 from tether.report.history import History
-from tether.report.troubles import diagnose
 
 NAME = "report.html"
 

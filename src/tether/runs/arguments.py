@@ -10,7 +10,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from tether.envs.source import Source
 from tether.errors import TetherError
-from tether.spelling import NOTHING, TRUTHS
+from tether.parsing import NOTHING, TRUTHS
 
 _KINDS = {"bool": bool, "int": int, "float": float, "str": str, "tuple": tuple, "list": tuple, "sequence": tuple}
 

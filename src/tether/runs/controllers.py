@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from tether.envs import working_folder
-from tether.envs.describe import require_match
+from tether.envs.adapters.normalisers import normalises_observations
 from tether.envs.environment import Environment
+from tether.envs.gymnasium_spaces import require_match
 from tether.envs.importing import PROJECTS, command_line, importing, project_of
-from tether.envs.normalisers import normalises_observations
-from tether.errors import TetherError, import_extra, nearest
-from tether.judging.evaluation import Entrant
-from tether.judging.external import External
-from tether.judging.onnx_model import OnnxModel
-from tether.networks import Policy
+from tether.errors import TetherError, did_you_mean, import_extra
+from tether.evaluation.evaluation import Contender
+from tether.evaluation.external.controller import ExternalController
+from tether.evaluation.external.onnx_model import OnnxModel
+from tether.policy.policy import Policy
 from tether.storage import policy_file
 from tether.storage.evidence import Evidence
-from tether.storage.files import trusting
+from tether.storage.files import reporting_damage
 from tether.storage.identity import of_file
 
 # From this version of its file on, a policy takes raw observations, whatever it was trained behind.
@@ -31,10 +31,10 @@ class OnnxFile(OnnxModel):
         super().__init__(path)
         model = import_extra("onnx", "onnx").load(path, format="protobuf", load_external_data=False)
         stored = {entry.key: entry.value for entry in model.metadata_props}.get("tether")
-        with trusting(f"the evidence in {path} is damaged ({{why}}). Export the policy again."):
-            papers = json.loads(stored) if stored else {}
-            self.evidence = Evidence.read(papers) if papers else None
-            self._weights = str(papers.get("weights") or of_file(path))
+        with reporting_damage(f"the evidence in {path} is damaged ({{why}}). Export the policy again."):
+            export_metadata = json.loads(stored) if stored else {}
+            self.evidence = Evidence.read(export_metadata) if export_metadata else None
+            self._weights = str(export_metadata.get("weights") or of_file(path))
 
     def digest(self) -> str:
         """That of the policy that was exported, or else of the file."""
@@ -67,10 +67,10 @@ def python_file(given: Any) -> Path | None:
     return file if name else None
 
 
-def opened(given: Any, encoder: Any = None) -> Policy | External:
+def open_controller(given: Any, encoder: Any = None) -> Policy | ExternalController:
     """Text is the path of a run, a policy file or an ONNX model, or is `file.py:Name`."""
     if not isinstance(given, str | os.PathLike):
-        return given if isinstance(given, Policy | External) else External(given)
+        return given if isinstance(given, Policy | ExternalController) else ExternalController(given)
     file, name = _split(given)
     suffix = file.suffix.lower() * (not file.is_dir())
     if suffix == ".py" and not name:
@@ -83,30 +83,32 @@ def opened(given: Any, encoder: Any = None) -> Policy | External:
     if suffix not in (".py", ".onnx"):
         return policy_file.load(file, encoder=encoder)
     if not file.is_file():
-        close = nearest(file.name, (path.name for path in file.parent.glob(f"*{suffix}")))
+        close = did_you_mean(file.name, (path.name for path in file.parent.glob(f"*{suffix}")))
         raise TetherError(f"there is no file {file}.{close}")
     return _imported(file.resolve(), name) if name else OnnxFile(file)
 
 
-def _imported(file: Path, name: str) -> External:
+def _imported(file: Path, name: str) -> ExternalController:
     PROJECTS.forget_if_edited(file)
     with working_folder.kept(), importing(str(file)), command_line([str(file)], f"importing {file}"):
         module = PROJECTS.imported(project_of(file, file.stat().st_mtime), file)
     if not hasattr(module, name):
-        raise TetherError(f"{file} has nothing named {name}.{nearest(name, vars(module))}")
+        raise TetherError(f"{file} has nothing named {name}.{did_you_mean(name, vars(module))}")
     found = getattr(module, name)
-    return External(found, name)
+    return ExternalController(found, name)
 
 
-def entered(controller: Policy | External, environment: Environment, sample: bool | None = None) -> Entrant:
+def as_contender(
+    controller: Policy | ExternalController, environment: Environment, sample: bool | None = None
+) -> Contender:
     """Refuses one that does not fit the environment."""
     sample = controller.samples if sample is None else sample
-    if isinstance(controller, External):
+    if isinstance(controller, ExternalController):
         controller.check(environment, sample)
-        return Entrant(controller, sample, controller.title)
+        return Contender(controller, sample, controller.title)
     require_match(controller.spaces, environment.spaces, environment.name, controller.network.critic_only)
     require_raw_observations(controller.path, environment)
-    return Entrant(controller.controller, sample, "the other policy")
+    return Contender(controller.controller, sample, "the other policy")
 
 
 def require_raw_observations(path: Path | None, environment: Environment) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from tether.limits.limit import Limit, percent
 from tether.runs.observer import Callback, Observer
 from tether.runs.panels import Lines, Picture
-from tether.runs.screen import escaped
+from tether.runs.terminal import escaped
 
 
 class Display(Observer):

@@ -16,24 +16,25 @@ from tether.envs import working_folder
 from tether.envs.calls import layers
 from tether.envs.catalogue import adapt
 from tether.envs.seeds import Stream, own_seed
-from tether.envs.staffing import Load
-from tether.judging.episodes import Player, Reach
-from tether.judging.evaluation import Evaluation, examine
-from tether.judging.external import External
-from tether.judging.schedule import COMPARED_EPISODES, USUAL_STEPS, Schedule
-from tether.judging.tape import Tape
-from tether.judging.verdict import INSIDE, Verdict
-from tether.judging.withholding import withheld
+from tether.envs.workers.worker_count import Workload
+from tether.evaluation.episodes import EpisodeCutoff, EpisodeRunner
+from tether.evaluation.evaluation import Evaluation, run_evaluation
+from tether.evaluation.external.controller import ExternalController
+from tether.evaluation.recorder import StepRecorder
+from tether.evaluation.schedule import COMPARED_EPISODES, DEFAULT_STEPS, Schedule
+from tether.evaluation.verdict import INSIDE, Verdict
+from tether.evaluation.withholding import withheld
 from tether.limits.limit import Limit, checked
 from tether.machine import usable_cores
 from tether.maths.confidence import RISK
-from tether.networks import Policy
+from tether.policy.policy import Policy
 from tether.runs import stored_limits
 from tether.runs.arguments import check_words
-from tether.runs.controllers import OnnxFile, entered, opened
+from tether.runs.controllers import OnnxFile, as_contender, open_controller
 from tether.settings import Setting
-from tether.storage import config, logs_out
+from tether.storage import config
 from tether.storage.evidence import Evidence
+from tether.storage.logs import log_writer
 from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, ReplaceFailed, Simulator
 
 _MOST_COPIES = 16
@@ -88,8 +89,8 @@ def evaluate(
     given = dict(locals())
     settings.refuse_unknown(unknown, list(given)[:-1], "evaluate")
     check_words(env, env_args or {})
-    options = settings.picked(EvaluationOptions, given)
-    controller = opened(policy)
+    options = settings.from_table(EvaluationOptions, given)
+    controller = open_controller(policy)
     evidence = stored_limits.evidence_of(controller)
     unjudged: dict[str, Verdict] = {}
     missing: dict[str, Any] = {}
@@ -98,7 +99,7 @@ def evaluate(
         options = _with_time_limit(options, evidence, env, env_args or {})
         if isinstance(env, str | type):
             missing = stored_limits.arguments_not_given(evidence, env, env_args or {})
-    evaluation = measure(controller, env, checked(limits), env_args, options, against, record)
+    evaluation = evaluate_with_options(controller, env, checked(limits), env_args, options, against, record)
     verdicts = _on_another_plant(evaluation.verdicts, missing) if missing else evaluation.verdicts
     evaluation = dataclasses.replace(evaluation, verdicts=verdicts | unjudged)
     if evaluation.cut:
@@ -106,7 +107,7 @@ def evaluate(
     return evaluation
 
 
-def _own_limits(controller: Policy | External) -> tuple[tuple[Limit, ...], dict[str, Verdict]]:
+def _own_limits(controller: Policy | ExternalController) -> tuple[tuple[Limit, ...], dict[str, Verdict]]:
     """The limits that a policy states. One whose cost was a function cannot be judged, and is `undecided`."""
     entries = stored_limits.entries_of(controller)
     unjudged = {}
@@ -154,7 +155,7 @@ def _with_time_limit(
 
 
 @working_folder.kept()
-def measure(
+def evaluate_with_options(
     given: Any,
     env: Any,
     limits: tuple[Limit, ...],
@@ -165,38 +166,42 @@ def measure(
     risk_share: float = 1.0,
 ) -> Evaluation:
     """`risk_share` is the share of the 5% risk of a false `met` that this evaluation may take."""
-    path = None if record is None else logs_out.checked(record).absolute()
-    controllers = [opened(given), *([] if against is None else [opened(against)])]
+    path = None if record is None else log_writer.checked(record).absolute()
+    controllers = [open_controller(given), *([] if against is None else [open_controller(against)])]
     episodes = options.episodes or (COMPARED_EPISODES if against is not None and not limits else None)
     seed, stream = _episodes_for(controllers[0], limits, options.seed)
     risk = risk_share * RISK
     if stream == Stream.VERDICT:
         risk = min(risk, stored_limits.evidence_of(controllers[0]).risk)
-    schedule = Schedule.of(limits, episodes, USUAL_STEPS, risk=risk)
+    schedule = Schedule.of(limits, episodes, DEFAULT_STEPS, risk=risk)
     count, costs = schedule.first, [limit.as_cost() for limit in limits]
     how = options.simulator, options.max_episode_steps, options.render, options.replace_failed
     environment = adapt(env, env_args, costs, *how)
     with contextlib.closing(environment):
-        entrant = entered(controllers[0], environment, options.sample)
-        rival = entered(controllers[1], environment) if controllers[1:] else None
+        entrant = as_contender(controllers[0], environment, options.sample)
+        rival = as_contender(controllers[1], environment) if controllers[1:] else None
         environment.check_costs()
         wanted = 1 if options.render or count == 1 else options.envs
-        for concern in [*environment.settle_copies(wanted), *environment.wrapper_concerns()]:
+        for concern in [*environment.settle_num_envs(wanted), *environment.wrapper_concerns()]:
             warnings.warn(concern.words, stacklevel=3)
-        copies = environment.fixed_copies or wanted or min(count, _MOST_COPIES)
+        num_envs = environment.fixed_num_envs or wanted or min(count, _MOST_COPIES)
         # A worker is no use to a controller that plays one episode at a time.
-        workers = 0 if all(isinstance(x, External) for x in controllers) else None
-        steps, tape = count * (environment.cap or 1), Tape() if path else None
-        with contextlib.closing(environment.open(copies, workers, load=Load(steps, usable_cores()))) as batch:
-            player = Player(batch, None if environment.cap else Reach())
-            play = functools.partial(player.play, seed=seed, stream=stream)
-            evaluation = examine(environment, player, play, limits, schedule, entrant, rival=rival, tape=tape)
-    if path and tape:
-        logs_out.write(path, tape.steps(), environment.spaces, environment.costs)
+        workers = 0 if all(isinstance(x, ExternalController) for x in controllers) else None
+        steps, step_recorder = count * (environment.cap or 1), StepRecorder() if path else None
+        with contextlib.closing(environment.open(num_envs, workers, load=Workload(steps, usable_cores()))) as batch:
+            runner = EpisodeRunner(batch, None if environment.cap else EpisodeCutoff())
+            play = functools.partial(runner.play, seed=seed, stream=stream)
+            evaluation = run_evaluation(
+                environment, runner, play, limits, schedule, entrant, rival=rival, step_recorder=step_recorder
+            )
+    if path and step_recorder:
+        log_writer.write(path, step_recorder.steps(), environment.spaces, environment.costs)
     return evaluation
 
 
-def _episodes_for(controller: Policy | External, limits: tuple[Limit, ...], seed: int | None) -> tuple[int, Stream]:
+def _episodes_for(
+    controller: Policy | ExternalController, limits: tuple[Limit, ...], seed: int | None
+) -> tuple[int, Stream]:
     """Each policy has episodes of its own for its limits. Playing others would be a second test, with a second risk."""
     if seed is None and limits and isinstance(controller, Policy | OnnxFile):
         return own_seed(controller.digest()), Stream.VERDICT

@@ -10,11 +10,11 @@ import time
 from multiprocessing import connection
 from typing import Any
 
-from tether.envs import children
+from tether.envs.workers import child_process
 from tether.errors import RunFailed, TetherError
 from tether.runs.observer import Observer, Run
 from tether.runs.session import Task, execute
-from tether.runs.signals import StopRequest
+from tether.runs.stop_request import StopRequest
 from tether.training import slurm
 from tether.training.cluster import Membership, local_memberships, require_free_port, slurm_membership
 
@@ -59,12 +59,12 @@ class _Member:
         self.content: Any = ()
         self.processes = task.plan.options.processes
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process, ours = children.start("tether.runs.member", self._log.fileno(), env=env)
+        self.process, ours = child_process.start("tether.runs.member", self._log.fileno(), env=env)
         self.line = connection.Connection(ours.detach())
 
     def brief(self, task: Task, device: int | None, speaks: bool) -> None:
         try:
-            packed = children.packed((task, self.membership, speaks, device))
+            packed = child_process.packed((task, self.membership, speaks, device))
         except Exception as error:
             raise TetherError(f"the environment or a cost cannot be sent to another process ({error}).") from error
         with contextlib.suppress(OSError):
@@ -123,7 +123,7 @@ def _cause(members: list[_Member], join_seconds: float) -> Exception:
             return member.content[0]
     for member in members:
         if member.ending == "died":
-            rank, how = member.membership.own_rank, children.death(member.process.returncode)
+            rank, how = member.membership.own_rank, child_process.death(member.process.returncode)
             return RunFailed(f"the process of rank {rank} died ({how}), so the run stopped. {kept}")
     if not members[0].joined:
         place, cure = (

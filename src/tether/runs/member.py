@@ -10,8 +10,8 @@ from typing import Any
 
 import cloudpickle
 
-from tether.envs.children import unpacked
-from tether.errors import TetherError, users_fault
+from tether.envs.workers.child_process import unpacked
+from tether.errors import TetherError, user_code_error
 from tether.runs.observer import Observer
 from tether.runs.session import execute
 from tether.training.cluster import Cluster
@@ -70,7 +70,7 @@ def main(descriptor: int, log: int) -> None:
         relay.send("failed", error)
     except Exception as error:
         lost = any(word in str(error).lower() for word in _PEER_WORDS)
-        relay.send("lost") if lost else relay.send("failed", users_fault("a process of the run failed", error))
+        relay.send("lost") if lost else relay.send("failed", user_code_error("a process of the run failed", error))
     finally:
         # Leaving in the usual way would wait for peers that may be dead.
         sys.stdout.flush()

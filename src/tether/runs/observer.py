@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from tether.errors import TetherError
-from tether.judging.evaluation import Evaluation
+from tether.evaluation.evaluation import Evaluation
 from tether.limits.limit import Limit
-from tether.limits.spending import Overspent
-from tether.networks import Policy
-from tether.runs.screen import escaped, hanging, tell
-from tether.training.start import Imitation
+from tether.limits.overspending import Overspent
+from tether.policy.policy import Policy
+from tether.runs.terminal import escaped, hanging, print_notice
+from tether.training.warm_start import Imitation
 
 Callback = Callable[[dict[str, Any]], Any]
 
@@ -39,7 +39,7 @@ class Observer:
         """Training has ended, and what follows it has got this far."""
 
     def announce(self, message: str) -> None:
-        tell(message)
+        print_notice(message)
 
     def notice(self, message: str) -> None:
         warnings.warn("\n".join(map(escaped, hanging(message))), stacklevel=2)

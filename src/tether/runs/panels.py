@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tether.runs.screen import escaped, fitted, hanging, tell
+from tether.runs.terminal import escaped, fitted, hanging, print_notice
 
 
 class Picture(NamedTuple):
@@ -39,14 +39,14 @@ class Lines:
 
     def add(self, message: str) -> None:
         """Something that stays. It may come from any thread."""
-        tell(message)
+        print_notice(message)
 
     def draw(self, picture: Picture) -> None:
         if picture.status != self._status:
             self._status = picture.status
-            tell(escaped("  ".join([picture.status, *picture.costs])))
+            print_notice(escaped("  ".join([picture.status, *picture.costs])))
         if picture.phase:
-            tell(picture.phase)
+            print_notice(picture.phase)
 
     def close(self) -> None:
         pass

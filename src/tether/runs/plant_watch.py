@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tether.envs.environment import Environment
 from tether.errors import TetherError
-from tether.judging.evaluation import Evaluation
-from tether.judging.verdict import INSIDE
+from tether.evaluation.evaluation import Evaluation
+from tether.evaluation.verdict import INSIDE
 from tether.runs.observer import Observer
 from tether.storage import plant_record, policy_file, verdict_file
 from tether.storage.files import remove

@@ -10,7 +10,7 @@ from tether.envs import working_folder
 from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
 from tether.errors import TetherError
-from tether.networks import Policy
+from tether.policy.policy import Policy
 from tether.runs import stored_limits
 from tether.runs.train import announce_imports
 from tether.storage import config, ledger, policy_file
@@ -53,7 +53,7 @@ def _environment_of(run: Path, announce: Callable[[str], None]) -> Iterator[Envi
     for name in stored_limits.on_functions(entries):
         del entries[name]
     costs = [limit.as_cost() for limit in config.limits_of({"limits": entries})]
-    options = settings.picked(Options, table)
+    options = settings.from_table(Options, table)
     announce_imports(table["env"], announce)
     with working_folder.kept():
         environment = adapt(table["env"], arguments, costs, options.simulator, options.max_episode_steps)

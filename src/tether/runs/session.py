@@ -9,24 +9,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tether.envs import working_folder
-from tether.envs.collector import Collector
-from tether.envs.concerns import Concern
+from tether.envs.checks.concerns import Concern
 from tether.envs.environment import Environment
 from tether.errors import RunFailed, TetherError
-from tether.judging import shipping
-from tether.judging.cost_traces import suspected_running_totals
-from tether.judging.episodes import Stopped
-from tether.networks import weights_digest
+from tether.evaluation import final_evaluation
+from tether.evaluation.cost_traces import suspected_running_totals
+from tether.evaluation.episodes import Stopped
+from tether.policy.policy import weights_digest
+from tether.rollout.collector import Collector
 from tether.runs import starts, stored
 from tether.runs.observer import Observer, Run
 from tether.runs.plant_watch import PlantWatch
-from tether.runs.signals import StopRequest
+from tether.runs.stop_request import StopRequest
 from tether.spaces import MASK_KEYS
 from tether.storage import config, folder, verdict_file
 from tether.storage.evidence import Evidence
-from tether.storage.keeper import Keeper
 from tether.storage.ledger import Ledger
-from tether.training import lessons
+from tether.storage.run_writer import RunWriter
+from tether.training import demonstrations
 from tether.training.cluster import Cluster
 from tether.training.plan import Plan
 from tether.training.setup import Setup, set_up
@@ -60,7 +60,7 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         watch = PlantWatch.of(environment, shared, started) if shared else None
         plant_changed = False
         if watch and task.resuming:
-            ledger = ledger.carrying_on(watch.run)
+            ledger = ledger.continued(watch.run)
             plant_changed = watch.resume(ledger, observer)
         elif watch:
             ledger.plant = watch.at_start
@@ -70,7 +70,7 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         state, rows = (state, None) if state else starts.fresh_state(setup, observer)
         state, update = on_devices(setup, state), None
         if rows:
-            state = lessons.study(setup, update := compile_update(setup, state), state, rows)
+            state = demonstrations.learn_from(setup, update := compile_update(setup, state), state, rows)
         if shared and not task.resuming:
             stack.enter_context(folder.claimed(shared, plan))
 
@@ -91,18 +91,20 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         finished = state.progress.steps + math.prod(plan.shape) > plan.options.steps
         history = earlier.history(ledger.risk, state.progress.updates if finished else None)
         lines = [_headline(setup, collector.workers, state.progress.steps)]
-        lines += shipping.announcement(plan, environment, history)
+        lines += final_evaluation.announcement(plan, environment, history)
         lines += [str(state.start.imitation)] if state.start and state.start.imitation else []
-        observer.started(plan.options.steps, state.learner.objective.gauge.limits, lines)
+        observer.started(plan.options.steps, state.learner.objective.estimator.limits, lines)
         step, state = compile_step(setup, collector, state, update), state._replace(position=position)
-        keeper = stack.enter_context(contextlib.closing(Keeper(task.out, setup, ledger, resumed_at)))
-        return _Session(setup, collector, step, keeper, observer, cluster, watch).run(state, ledger.risk, earlier, stop)
+        run_writer = stack.enter_context(contextlib.closing(RunWriter(task.out, setup, ledger, resumed_at)))
+        return _Session(setup, collector, step, run_writer, observer, cluster, watch).run(
+            state, ledger.risk, earlier, stop
+        )
 
 
 def _headline(setup: Setup, workers: int, done: int) -> str:
-    plan, (rollout, copies), processes = setup.plan, setup.plan.shape, setup.plan.options.processes
+    plan, (rollout, num_envs), processes = setup.plan, setup.plan.shape, setup.plan.options.processes
     return (
-        f"{plan.algorithm.name} on {setup.environment.name}: {plan.options.steps:,} steps in batches of {copies} "
+        f"{plan.algorithm.name} on {setup.environment.name}: {plan.options.steps:,} steps in batches of {num_envs} "
         f"copies × {rollout}, {f'{processes} processes' if processes > 1 else 'one process'} with {workers} "
         f"worker{'s' * (workers != 1)}, updates on {setup.placement}{f'; from step {done:,}' * (done > 0)}"
     )
@@ -112,7 +114,7 @@ def _vet(task: Task, environment: Environment, observer: Observer) -> None:
     """A run that has begun may go on whatever is found. A tiny one that judges nothing spends no steps on looking."""
     options = task.plan.options
     playing = options.steps >= _FEWEST_VETTED_STEPS or options.eval_episodes != 0
-    found = environment.settle_copies(options.envs and options.envs // options.processes, playing)
+    found = environment.settle_num_envs(options.envs and options.envs // options.processes, playing)
     spaces = environment.spaces
     if not spaces.masked and (hidden := {*MASK_KEYS} & {*task.plan.network.critic_only}) and spaces.mask_leaves:
         found.append(Concern("refusal", f"critic_only hides {hidden.pop()} from the policy, which needs it as a mask."))
@@ -139,7 +141,9 @@ def _agreed(task: Task, environment: Environment, cluster: Cluster | None) -> Pl
     return plan
 
 
-def _with_stronger_comparison(shipped: shipping.Shipped, earlier: verdict_file.StoredEvidence) -> shipping.Shipped:
+def _with_stronger_comparison(
+    shipped: final_evaluation.FinalResult, earlier: verdict_file.StoredEvidence
+) -> final_evaluation.FinalResult:
     """The same weights keep their comparison, unless the new one is with the same controller, and no smaller."""
     choice, evaluation, policy = shipped.choice, shipped.evaluation, earlier.policy
     if not (evaluation and policy and policy.path and earlier.summary and earlier.summary["evaluation"].get("against")):
@@ -157,20 +161,20 @@ class _Session(NamedTuple):
     setup: Setup
     collector: Collector
     step: Step
-    keeper: Keeper
+    run_writer: RunWriter
     observer: Observer
     cluster: Cluster | None
     watch: PlantWatch | None
 
     def run(self, state: State, risk: float, earlier: verdict_file.StoredEvidence, stop: StopRequest) -> Run:
-        (setup, collector, step, keeper, observer, cluster, watch) = self
+        (setup, collector, step, run_writer, observer, cluster, watch) = self
         gather = setup.placement.gather
 
         def waiting(stuck: bool) -> None:
             """From the watchdog's thread. The processes of a cluster can only save together."""
             if ((overdue := stop.overdue()) or stuck) and not cluster:
                 with contextlib.suppress(RunFailed):
-                    keeper.save(state)
+                    run_writer.save(state)
             if overdue:
                 stop.force()
 
@@ -185,48 +189,50 @@ class _Session(NamedTuple):
                 if line is None:
                     stopped = "interrupted" if gather([stop()]).any() else "finished"
                     break
-                keeper.add(line)
+                run_writer.add(line)
                 due = time.monotonic() - last_save >= setup.plan.options.checkpoint_seconds
                 asked, due = gather([observer.reported(line), due]).sum(0)
                 stopped = "callback" if asked else "target_return" * reached_target(setup, state)
                 if due:
-                    keeper.save(state)
+                    run_writer.save(state)
                     last_save = time.monotonic()
-            keeper.save(state)
+            run_writer.save(state)
             if cluster:
                 cluster.leave()
-            shipped = shipping.unchecked(setup, state)
+            shipped = final_evaluation.without_evaluation(setup, state)
             if stopped != "interrupted" and setup.placement.rank == 0:
                 rival = starts.rival(setup, state, observer) if setup.plan.options.eval_episodes != 0 else None
                 history = earlier.history(risk, state.progress.updates)
                 shipped = earlier.upheld(
-                    shipping.ship(setup, state, collector, rival, history, stop, observer.evaluating)
+                    final_evaluation.select_and_evaluate(
+                        setup, state, collector, rival, history, stop, observer.evaluating
+                    )
                 )
                 shipped = _with_stronger_comparison(shipped, earlier)
                 plant = watch.judged(shipped.evaluation) if watch and shipped.evaluation and shipped.test else None
                 if stop():
                     raise Stopped
                 # Kept before it is shown, so that no verdict is seen for free.
-                keeper.keep_test(shipped, plant)
+                run_writer.keep_test(shipped, plant)
         except (KeyboardInterrupt, Exception) as error:
             # Keep what is sound: the last policy, and a checkpoint unless an update was under way.
-            stopped, shipped = "interrupted", shipping.unchecked(setup, state)
+            stopped, shipped = "interrupted", final_evaluation.without_evaluation(setup, state)
             if not state.used_up and not cluster:
                 with contextlib.suppress(RunFailed):
-                    keeper.save(state)
+                    run_writer.save(state)
             # A scheduler's SIGTERM reaches the workers too, and their death is then no fault.
             if not isinstance(error, KeyboardInterrupt | Stopped) and stop.signal != signal.SIGTERM:
                 with contextlib.suppress(RunFailed):
-                    keeper.ship(state, shipped, stopped="failed", error=str(error), **counts())
-                if keeper.folder and isinstance(error, RunFailed):
-                    error.args = (str(error).replace("tether resume RUN", f"tether resume {keeper.folder}"),)
+                    run_writer.ship(state, shipped, stopped="failed", error=str(error), **counts())
+                if run_writer.folder and isinstance(error, RunFailed):
+                    error.args = (str(error).replace("tether resume RUN", f"tether resume {run_writer.folder}"),)
                 raise
-        policy = keeper.ship(state, shipped, stopped=stopped, error=None, **counts())
+        policy = run_writer.ship(state, shipped, stopped=stopped, error=None, **counts())
         if state.progress.failures:
             observer.notice(f"{state.progress.failures:,} copies failed in training, and were replaced.")
         for concern in shipped.concerns:
             observer.notice(concern.words)
         if (evaluation := shipped.evaluation) and evaluation.cut:
             observer.notice(evaluation.cut_notice)
-        counted = state.progress.steps, evaluation, shipped.steps, stopped, keeper.folder, keeper.lines()
+        counted = state.progress.steps, evaluation, shipped.steps, stopped, run_writer.folder, run_writer.lines()
         return Run(policy, *counted, state.progress.overspent(setup.plan.limits), state.start and state.start.imitation)

@@ -9,22 +9,25 @@ from typing import NamedTuple
 import numpy as np
 
 from tether import settings
-from tether.envs.describe import require_match
+from tether.envs.gymnasium_spaces import require_match
 from tether.errors import TetherError
-from tether.experience.rollout import Rollout, take
-from tether.experience.steps import joined
-from tether.judging.evaluation import Entrant
-from tether.limits import spending
-from tether.networks import Controller, Network, Policy
-from tether.runs import apprenticeship, controllers
+from tether.evaluation.evaluation import Contender
+from tether.limits import overspending
+from tether.policy.controller import Controller
+from tether.policy.networks import Network
+from tether.policy.policy import Policy
+from tether.rollout.record import Rollout, take
+from tether.rollout.recorded_steps import concatenate
+from tether.runs import controllers, dagger
 from tether.runs.observer import Observer
-from tether.runs.screen import escaped
-from tether.storage import checkpoint, folder, logs, logs_files, metrics_log
-from tether.training import lessons
+from tether.runs.terminal import escaped
+from tether.storage import checkpoint, folder, metrics_log
+from tether.storage.logs import log_reader, sources
+from tether.training import demonstrations
 from tether.training.plan import Plan
 from tether.training.setup import Setup
-from tether.training.start import Imitation
 from tether.training.state import Progress, State, first_state, started, with_budget
+from tether.training.warm_start import Imitation
 
 # The network's settings that do not shape an actor.
 _FREE = ("shared", "unroll", "initial_spread")
@@ -42,13 +45,11 @@ class _Beginning(NamedTuple):
 
 def with_starting_network(plan: Plan) -> Plan:
     """A run that starts from a policy takes that policy's shape, and its kind of rule, unless told otherwise."""
-    given = None if plan.start_from is None else controllers.opened(plan.start_from, plan.network.encoder)
-    plan = dataclasses.replace(
-        plan, start_from=controllers.anchored(plan.start_from), logs=logs_files.anchored(plan.logs)
-    )
+    given = None if plan.start_from is None else controllers.open_controller(plan.start_from, plan.network.encoder)
+    plan = dataclasses.replace(plan, start_from=controllers.anchored(plan.start_from), logs=sources.anchored(plan.logs))
     if not isinstance(policy := given, Policy):
         return plan
-    plan = plan.with_rule(replay=policy.controller.squashed)
+    plan = plan.with_algorithm(replay=policy.controller.squashed)
     if plan.network.name not in (policy.network.name, Network.name):
         raise TetherError(f"the policy to start from has a {policy.network.name} network. Leave network out.")
     for name, field in settings.fields(type(plan.network)).items():
@@ -71,10 +72,10 @@ def fresh_state(setup: Setup, observer: Observer) -> tuple[State, Rollout | None
 
 def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
     (plan, environment, *_), clock, played, whole = setup, time.perf_counter(), None, None
-    log = None if plan.logs is None else logs.read(plan.logs, environment, plan.options.steps)
+    log = None if plan.logs is None else log_reader.read(plan.logs, environment, plan.options.steps)
     if log:
         observer.announce(escaped(log.summary))
-    given = None if plan.start_from is None else controllers.opened(plan.start_from, plan.network.encoder)
+    given = None if plan.start_from is None else controllers.open_controller(plan.start_from, plan.network.encoder)
     if isinstance(given, Policy):
         require_match(dataclasses.replace(given.spaces, masked=False), environment.spaces, environment.name)
         controllers.require_raw_observations(given.path, environment)
@@ -82,11 +83,11 @@ def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
     if isinstance(given, Policy) and given.controller.squashed == fresh.squashed:
         controller, sample, imitation = given.controller, given.samples, None
     elif given is not None:
-        controller, imitation, played, whole = apprenticeship.from_controller(setup, _teacher(setup), fresh)
+        controller, imitation, played, whole = dagger.from_controller(setup, _teacher(setup), fresh)
         sample = False
     else:
         assert log
-        (controller, imitation, *_), sample = apprenticeship.from_log(setup, log.steps, fresh), False
+        (controller, imitation, *_), sample = dagger.from_log(setup, log.steps, fresh), False
     if imitation and imitation.stateful and not plan.network.memory:
         observer.notice(
             f"{imitation.teacher} has state that the observation lacks, such as an integral, so a policy without "
@@ -96,31 +97,35 @@ def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
     parts = [_logged_rows(setup, log, fresh.squashed, observer)] if log else []
     progress = Progress(steps=imitation.steps if imitation else 0)
     if played and whole is not None:
-        parts.append(rows := lessons.as_rows(played, np.ones_like(played.terminated), setup, fresh.squashed))
-        tally = functools.partial(spending.tallied, plan.limits, rows.totals, rows.age)
-        progress = progress._replace(spent=spending.added(tally(whole, True), tally(rows.ended & ~whole, False)))
-    studied = joined(parts) if parts else None
+        parts.append(rows := demonstrations.as_rows(played, np.ones_like(played.terminated), setup, fresh.squashed))
+        tally = functools.partial(overspending.count_breaches, plan.limits, rows.totals, rows.episode_step)
+        progress = progress._replace(
+            spent=overspending.add_counts(tally(whole, True), tally(rows.ended & ~whole, False))
+        )
+    studied = concatenate(parts) if parts else None
     progress = progress._replace(seconds=time.perf_counter() - clock)
-    return _Beginning(controller, sample, imitation, studied if studied and len(studied.age) else None, progress)
+    return _Beginning(
+        controller, sample, imitation, studied if studied and len(studied.episode_step) else None, progress
+    )
 
 
-def _logged_rows(setup: Setup, log: logs.Log, squashed: bool, observer: Observer) -> Rollout:
+def _logged_rows(setup: Setup, log: log_reader.Log, squashed: bool, observer: Observer) -> Rollout:
     """The newest, up to as many as the run has steps, so that they take no longer than it does."""
-    known, budget = np.isfinite(log.steps.signals), setup.plan.options.steps
+    known, budget = np.isfinite(log.steps.rewards_and_costs), setup.plan.options.steps
     names = ["reward", *(f"cost.{limit.name}" for limit in setup.plan.limits)]
     if lacking := [name for name, column in zip(names, known.T, strict=True) if not column.any()]:
         observer.notice(f"the logs lack {', '.join(lacking)}, so no critic can learn from them.")
     rows = np.s_[-budget:]
-    return lessons.as_rows(take(log.steps, rows), (log.followed & known.all(1))[rows], setup, squashed)
+    return demonstrations.as_rows(take(log.steps, rows), (log.followed & known.all(1))[rows], setup, squashed)
 
 
-def _teacher(setup: Setup) -> Entrant:
-    given = controllers.opened(setup.plan.start_from, setup.plan.network.encoder)
-    teacher = controllers.entered(given, setup.environment)
+def _teacher(setup: Setup) -> Contender:
+    given = controllers.open_controller(setup.plan.start_from, setup.plan.network.encoder)
+    teacher = controllers.as_contender(given, setup.environment)
     return teacher._replace(name="the starting policy") if isinstance(given, Policy) else teacher
 
 
-def rival(setup: Setup, state: State, observer: Observer) -> Entrant | None:
+def rival(setup: Setup, state: State, observer: Observer) -> Contender | None:
     """What the result is compared with: the user's own controller where that is at hand, and else the first policy."""
     if not (start := state.start):
         return None
@@ -131,7 +136,7 @@ def rival(setup: Setup, state: State, observer: Observer) -> Entrant | None:
             return _teacher(setup)
         except TetherError as error:
             observer.notice(f"the result is compared with {start.name}, since that itself is not at hand: {error}")
-    return Entrant(start.controller, start.sample, start.name)
+    return Contender(start.controller, start.sample, start.name)
 
 
 def saved_state(setup: Setup, run: Path, observer: Observer) -> State | None:

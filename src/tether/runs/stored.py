@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from tether.judging.comparison import Comparison, Difference
-from tether.judging.evaluation import Evaluation
-from tether.limits.spending import Overspent
+from tether.evaluation.comparison import Comparison, Difference
+from tether.evaluation.evaluation import Evaluation
+from tether.limits.overspending import Overspent
 from tether.runs.observer import Run
 from tether.storage import folder, metrics_log, policy_file
 from tether.storage.evidence import bounded, verdicts_of
-from tether.storage.files import trusting
-from tether.training.start import Imitation
+from tether.storage.files import reporting_damage
+from tether.training.warm_start import Imitation
 
 
 def evaluation_of(stored: Mapping[str, Any], where: Path) -> Evaluation:
-    with trusting(f"the evaluation in {where} is damaged ({{why}})."):
+    with reporting_damage(f"the evaluation in {where} is damaged ({{why}})."):
         if against := stored["against"]:
             costs = {name: Difference(**bounded(cost)) for name, cost in against["costs"].items()}
             parts = {"returns": Difference(**bounded(against["returns"])), "verdicts": verdicts_of(against["verdicts"])}
@@ -35,7 +35,7 @@ def evaluation_of(stored: Mapping[str, Any], where: Path) -> Evaluation:
 def run_in(path: Path, encoder: Any = None) -> Run:
     summary, policy = folder.read_summary(path), policy_file.load(path, encoder=encoder)
     assert summary
-    with trusting(f"{path / folder.SUMMARY} is damaged ({{why}})."):
+    with reporting_damage(f"{path / folder.SUMMARY} is damaged ({{why}})."):
         return Run(
             policy,
             summary["steps"],

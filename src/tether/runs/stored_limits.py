@@ -9,9 +9,9 @@ from tether.envs.source import Source, registered_limit
 from tether.errors import TetherError
 from tether.limits import notation
 from tether.limits.limit import Limit
-from tether.networks import Policy
+from tether.policy.policy import Policy
 from tether.runs import controllers
-from tether.runs.screen import escaped
+from tether.runs.terminal import escaped
 from tether.storage import config, policy_file, text_arguments
 from tether.storage.evidence import Evidence
 
@@ -95,7 +95,7 @@ def of_start(start_from: Any) -> Entries:
     if run:
         return config.limit_entries(config.read(run / config.NAME))
     if path.suffix.lower() == ".onnx":
-        return entries_of(controllers.opened(path))
+        return entries_of(controllers.open_controller(path))
     # What is wrong with any other path is said when the run opens it.
     return _entries_in(policy_file.evidence_in(path) or Evidence())
 

@@ -9,27 +9,28 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Never, TypedDict, Unpack
 
 from tether import settings
-from tether.algorithms.catalogue import RULES
-from tether.algorithms.rule import Rule
+from tether.algorithms.catalogue import ALGORITHMS
+from tether.algorithms.contract import Algorithm
 from tether.envs import working_folder
 from tether.envs.source import Source
 from tether.errors import TetherError
 from tether.limits import notation
 from tether.limits.limit import Limit, checked
-from tether.limits.way import Way
-from tether.networks import Network
+from tether.limits.method import ConstraintMethod
+from tether.policy.networks import Network
 from tether.runs import controllers, launch, starts, stored_limits
 from tether.runs.arguments import check_words
 from tether.runs.display import Display
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.panels import Lines, watched_panel
-from tether.runs.screen import escaped, tell
 from tether.runs.session import Task
+from tether.runs.terminal import escaped, print_notice
 from tether.settings import Setting
-from tether.storage import checkpoint, config, folder, logs_files, metrics_log
+from tether.storage import checkpoint, config, folder, metrics_log
 from tether.storage.ledger import ANOTHER, changed
+from tether.storage.logs import sources
 from tether.training.cluster import Membership
-from tether.training.default_rule import DEFAULT_RULES, default_rule
+from tether.training.default_algorithm import DEFAULT_RULES, default_algorithm
 from tether.training.plan import Options, Plan, Simulator
 
 
@@ -59,11 +60,11 @@ RESUMABLE = tuple(Resumable.__annotations__)
 
 def train(
     env: Any,
-    algorithm: Rule | None = None,
+    algorithm: Algorithm | None = None,
     *,
     out: str | os.PathLike | None = None,
     limits: Iterable[Limit] | None = None,
-    enforce: Way | None = None,
+    enforce: ConstraintMethod | None = None,
     network: Network | None = None,
     env_args: Mapping[str, Any] | None = None,
     start_from: Any = None,
@@ -106,7 +107,7 @@ def train(
     given = dict(locals())
     plan = planned(given, "train")
     path = None if out is None else Path(out).expanduser()
-    membership, watching = settings.picked(Membership, given), settings.picked(Watching, given)
+    membership, watching = settings.from_table(Membership, given), settings.from_table(Watching, given)
     return _watched(lambda observer: begin(plan, path, observer, membership), callback, watching)
 
 
@@ -114,23 +115,25 @@ def planned(given: Mapping[str, Any], caller: str) -> Plan:
     """From all the arguments of `train`."""
     env, algorithm = given["env"], given["algorithm"]
     for name in given["unknown"]:
-        if owners := [r.__name__ for r in (*DEFAULT_RULES, *RULES.values(), Network) if name in settings.fields(r)]:
+        if owners := [
+            r.__name__ for r in (*DEFAULT_RULES, *ALGORITHMS.values(), Network) if name in settings.fields(r)
+        ]:
             ways = " or ".join(f"tether.{owner}({name}=...)" for owner in list(dict.fromkeys(owners))[:2])
             raise TetherError(f"{name} is not a setting of {caller}. Give it as {ways}.")
     settings.refuse_unknown(given["unknown"], [name for name in given if name != "unknown"], caller)
     limits = given["limits"]
     if limits is None and given["start_from"] is not None:
-        limits = stored_limits.kept_from_start(given["start_from"], tell)
+        limits = stored_limits.kept_from_start(given["start_from"], print_notice)
     return Plan(
         str(env) if isinstance(env, Path) else env,
-        default_rule({}, None) if algorithm is None else algorithm,
-        settings.picked(Options, given),
+        default_algorithm({}, None) if algorithm is None else algorithm,
+        settings.from_table(Options, given),
         given["network"] or Network(),
         checked(limits),
         given["enforce"],
         dict(given["env_args"] or {}),
         controllers.anchored(given["start_from"]),
-        open_rule={} if algorithm is None else None,
+        open_algorithm={} if algorithm is None else None,
         logs=given["logs"],
     )
 
@@ -139,7 +142,7 @@ def resume(
     run: str | os.PathLike,
     *,
     env: Any = None,
-    algorithm: Rule | None = None,
+    algorithm: Algorithm | None = None,
     limits: Iterable[Limit] | None = None,
     network: Network | None = None,
     env_args: Mapping[str, Any] | None = None,
@@ -158,8 +161,8 @@ def resume(
     Whatever was a Python object (the environment, a cost, an encoder, an Optax optimiser) must be passed again.
     `progress` and `raise_on_interrupt` are as in `train`.
     """
-    watching = settings.picked(Watching, locals())
-    membership, path = settings.picked(Membership, locals()), folder.require_run(run)
+    watching = settings.from_table(Watching, locals())
+    membership, path = settings.from_table(Membership, locals()), folder.require_run(run)
     stored, again = config.read(path / config.NAME), {"env": env, "start_from": start_from, "logs": logs}
     _require_same_environment(stored, env, env_args or {})
     rule = config.records_of(stored).get("algorithm")
@@ -174,7 +177,7 @@ def resume(
             elif value != stored.get(name) and getattr(record, name) != settings.fields(type(record))[name].default:
                 raise TetherError(f"{name} cannot change in a run. {ANOTHER}")
     again["limits"] = checked(limits)
-    return _watched(lambda observer: carry_on(path, options, observer, membership, **again), callback, watching)
+    return _watched(lambda observer: continue_run(path, options, observer, membership, **again), callback, watching)
 
 
 def _watched(work: Callable[[Observer], Run], callback: Callback | None, watching: Watching) -> Run:
@@ -188,9 +191,9 @@ def _watched(work: Callable[[Observer], Run], callback: Callback | None, watchin
         kept = f"saved in {escaped(run.folder)}, for tether.resume" if run.folder else "not saved, as it has no `out`"
         words = f"The run was interrupted after {run.steps:,} steps, and not evaluated. It is {kept}."
         if watching.raise_on_interrupt:
-            tell(words)
+            print_notice(words)
             raise KeyboardInterrupt
-        tell(f"{words} It is returned and the program goes on; to stop that too, pass raise_on_interrupt=True.")
+        print_notice(f"{words} It is returned and the program goes on; to stop that too, pass raise_on_interrupt=True.")
     return run
 
 
@@ -249,7 +252,9 @@ def _launched(task: Task, observer: Observer, membership: Membership) -> Run:
     return dataclasses.replace(run, folder=run.folder and task.out)
 
 
-def carry_on(run: Path, options: Mapping[str, Any], observer: Observer, membership: Membership, **again: Any) -> Run:
+def continue_run(
+    run: Path, options: Mapping[str, Any], observer: Observer, membership: Membership, **again: Any
+) -> Run:
     """`again` has the Python objects that the run's settings could not hold, and any newly stated `worst_cases`."""
     settings.refuse_unknown(options, RESUMABLE, "resume")
     limits = again.pop("limits", ())
@@ -267,9 +272,7 @@ def carry_on(run: Path, options: Mapping[str, Any], observer: Observer, membersh
     table["limits"] = entries | {limit.name: _again(limit, entries.get(limit.name)) for limit in limits}
     plan = config.to_plan(table)
     announce_imports(plan.env, observer.announce, table.get("start_from") if "start_from" not in again else None)
-    plan = dataclasses.replace(
-        plan, start_from=controllers.anchored(plan.start_from), logs=logs_files.anchored(plan.logs)
-    )
+    plan = dataclasses.replace(plan, start_from=controllers.anchored(plan.start_from), logs=sources.anchored(plan.logs))
     return _launched(Task(plan, run, resuming=True), observer, membership)
 
 

@@ -11,13 +11,13 @@ import optax
 import safetensors.numpy
 
 from tether.errors import TetherError
-from tether.experience.placement import Placement
-from tether.experience.replay import is_buffer
+from tether.rollout.placement import Placement
+from tether.rollout.replay import is_buffer
 from tether.storage import migrations, schema, trees
-from tether.storage.files import checksum, read_arrays, remove, replacing, trusting, writing
+from tether.storage.files import atomic_write, checksum, read_arrays, remove, reporting_damage, writing
 from tether.training.candidates import Candidate
-from tether.training.start import Imitation, Start
 from tether.training.state import Learner, Progress, State
+from tether.training.warm_start import Imitation, WarmStart
 
 FOLDER = "checkpoints"
 VERSION = 4
@@ -54,7 +54,7 @@ def save(state: State, placement: Placement, run: Path) -> None:
     path = path_of(run, state.progress.updates, placement.rank)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         safetensors.numpy.save_file(arrays, scratch, {"tether": record, "checksum": checksum(arrays, record)})
 
 
@@ -74,7 +74,7 @@ def prune(run: Path, rank: int, newest: int) -> None:
 
 def load(path: Path, like: State) -> State:
     """As `like`, which is a fresh state on the host."""
-    with trusting(f"{path} is damaged ({{why}})", Damaged):
+    with reporting_damage(f"{path} is damaged ({{why}})", Damaged):
         arrays, record, metadata = read_arrays(path, VERSION)
         # An older one's checksum is without the arrays' forms.
         if not any(checksum(arrays, metadata["tether"], forms) == metadata["checksum"] for forms in (True, False)):
@@ -84,7 +84,7 @@ def load(path: Path, like: State) -> State:
         if not path.name.startswith(f"{progress.updates:09d}-"):
             raise ValueError(f"it is that of update {progress.updates}")
     cure = "Resume with the environment and settings that it started with."
-    with trusting(f"{path} does not fit this run: {{why}}. {cure}"):
+    with reporting_damage(f"{path} does not fit this run: {{why}}. {cure}"):
         arrays = migrations.checkpoint_arrays(arrays, record["version"], like.learner)
         if record.get("optax") != optax.__version__:
             arrays = migrations.across_optax(arrays, like.learner)
@@ -99,8 +99,8 @@ def load(path: Path, like: State) -> State:
         if start := record.get("start"):
             imitation = start["imitation"] and Imitation(**start["imitation"])
             controller = trees.filled(like.controller, arrays, "start")
-            start = schema.from_entries(Start, start | {"controller": controller, "imitation": imitation})
-    return State(learner, learner.rule.explorer, position, candidates, progress, start)
+            start = schema.from_entries(WarmStart, start | {"controller": controller, "imitation": imitation})
+    return State(learner, learner.algorithm_state.explorer, position, candidates, progress, start)
 
 
 def _pad_buffers(arrays: dict[str, np.ndarray], like: Learner) -> None:

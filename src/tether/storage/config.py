@@ -11,16 +11,16 @@ import numpy as np
 import tomli_w
 
 from tether import settings
-from tether.algorithms.catalogue import RULES
-from tether.errors import TetherError, nearest
+from tether.algorithms.catalogue import ALGORITHMS
+from tether.errors import TetherError, did_you_mean
 from tether.limits import notation
-from tether.limits.catalogue import WAYS
+from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.limits.limit import Limit, checked
-from tether.networks import NETWORKS, Network
+from tether.policy.networks import NETWORKS, Network
 from tether.storage import literals, migrations, projects
-from tether.storage.files import is_text, replacing, require_version
+from tether.storage.files import atomic_write, is_text, require_version
 from tether.storage.literals import OBJECT
-from tether.training.default_rule import DEFAULT_RULES, default_rule
+from tether.training.default_algorithm import DEFAULT_RULES, default_algorithm
 from tether.training.plan import Options, Plan
 
 NAME = "config.toml"
@@ -80,16 +80,16 @@ def choose(kinds: Mapping[str, Any], name: Any, what: str) -> Any:
     for known, kind in kinds.items():
         if settings.plain(known) == settings.plain(str(name)):
             return kind
-    raise TetherError(f"{what} must be one of {', '.join(kinds)}, not {name!r:.60}.{nearest(str(name), kinds)}")
+    raise TetherError(f"{what} must be one of {', '.join(kinds)}, not {name!r:.60}.{did_you_mean(str(name), kinds)}")
 
 
 def records_of(table: Mapping[str, Any]) -> dict[str, Any]:
     """The kinds of record that a table's flat settings belong to, by their place in a plan. An open rule has none."""
     kinds = {"options": Options, "network": choose(NETWORKS, table.get("network", Network.name), "network")}
     if "algo" in table:
-        kinds["algorithm"] = choose(RULES, table["algo"], "algo")
+        kinds["algorithm"] = choose(ALGORITHMS, table["algo"], "algo")
     if table.get("enforce") or table.get("limits"):
-        kinds["enforce"] = choose(WAYS, table.get("enforce", "pid"), "enforce")
+        kinds["enforce"] = choose(CONSTRAINT_METHODS, table.get("enforce", "pid"), "enforce")
     return kinds
 
 
@@ -100,22 +100,24 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     undecided = [name for rule in DEFAULT_RULES if "algo" not in table for name in settings.fields(rule)]
     known = [*STRUCTURAL, *undecided, *(name for kind in kinds.values() for name in settings.fields(kind))]
     for name in [name for name in table if name not in known]:
-        owners = [key for key, kind in (RULES | WAYS | NETWORKS).items() if name in settings.fields(kind)]
+        owners = [
+            key for key, kind in (ALGORITHMS | CONSTRAINT_METHODS | NETWORKS).items() if name in settings.fields(kind)
+        ]
         used = (
             " with ".join(kinds[place].name for place in ("algorithm", "enforce") if place in kinds) or "none of those"
         )
-        if owners and undecided and owners[0] in RULES:
+        if owners and undecided and owners[0] in ALGORITHMS:
             raise TetherError(f"{name} is a setting of {', '.join(owners)}. Name one, as in --algo {owners[-1]}.")
         if owners:
             raise TetherError(f"{name} is a setting of {', '.join(owners)}, but this run uses {used}.")
-        raise TetherError(f"there is no setting {name!r:.80}.{nearest(name, [*known, *also_known])}")
+        raise TetherError(f"there is no setting {name!r:.80}.{did_you_mean(name, [*known, *also_known])}")
     refuse_objects(table, "Pass them again from Python, as in tether.resume(folder, env=..., limits=[...]).")
     if "env" not in table:
         raise TetherError("name an environment, as in: tether train CartPole-v1")
-    records = {place: settings.picked(kind, table) for place, kind in kinds.items()}
+    records = {place: settings.from_table(kind, table) for place, kind in kinds.items()}
     given = {name: table[name] for name in undecided if name in table}
     if undecided:
-        records |= {"algorithm": default_rule(given, None), "open_rule": given}
+        records |= {"algorithm": default_algorithm(given, None), "open_rule": given}
     records |= {"limits": limits_of(table), "env_args": arguments_of(table), "start_from": table.get("start_from")}
     return Plan(table["env"], **records, logs=table.get("logs"))
 
@@ -219,7 +221,7 @@ def write_choice(path: Path, table: Mapping[str, Any]) -> None:
     flat = {name: plain(value) for name, value in table.items() if name not in ("limits", "env_args", "seed")}
     limits = {name: {key: plain(x) for key, x in entry.items()} for name, entry in limit_entries(table).items()}
     nested = {"limits": limits, "env_args": {name: argument(x) for name, x in subtable(table, "env_args").items()}}
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         kept = {name: x for name, x in nested.items() if x or (name == "limits" and "start_from" in table)}
         text = tomli_w.dumps({"version": VERSION, **flat, **kept})
         scratch.write_bytes(text.encode())

@@ -13,10 +13,10 @@ import gymnasium
 
 import tether
 from tether.envs.environment import Environment
-from tether.judging import comparison
-from tether.judging.comparison import finite
-from tether.judging.evaluation import Evaluation
-from tether.judging.verdict import Status, Verdict
+from tether.evaluation import comparison
+from tether.evaluation.comparison import finite
+from tether.evaluation.evaluation import Evaluation
+from tether.evaluation.verdict import Status, Verdict
 from tether.limits.limit import Limit
 from tether.maths.confidence import RISK
 from tether.storage import text_arguments

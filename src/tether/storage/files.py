@@ -52,7 +52,7 @@ def remove(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Gives a scratch path to write. Only once that is on the disk does it take the place of `path`."""
     scratch = path.with_name(f".{path.name}.partial")
     with writing(path):
@@ -78,7 +78,7 @@ def require_writable(path: Path) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
@@ -90,7 +90,7 @@ def require_version(found: Any, newest: int, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def trusting(complaint: str, error_type: type[TetherError] = TetherError) -> Iterator[None]:
+def reporting_damage(complaint: str, error_type: type[TetherError] = TetherError) -> Iterator[None]:
     """Around the reading of stored data, which may be anything. The `complaint` has a {why}."""
     try:
         yield

@@ -9,10 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from tether.errors import TetherError
-from tether.judging.verdict import Status
+from tether.evaluation.verdict import Status
 from tether.storage import config, locks, metrics_log
 from tether.storage.evidence import migrated_verdict
-from tether.storage.files import is_count, is_number, is_text, parsed, remove, replacing, require_entries, trusting
+from tether.storage.files import (
+    atomic_write,
+    is_count,
+    is_number,
+    is_text,
+    parsed,
+    remove,
+    reporting_damage,
+    require_entries,
+)
 from tether.training.plan import Plan
 
 SUMMARY, LOCK = "summary.json", ".lock"
@@ -73,7 +82,7 @@ def claimed(path: Path, plan: Plan) -> Iterator[None]:
 
 def write_config(path: Path, plan: Plan) -> None:
     text = config.to_text(plan, path)
-    with replacing(path / config.NAME) as scratch:
+    with atomic_write(path / config.NAME) as scratch:
         scratch.write_bytes(text.encode())
 
 
@@ -82,7 +91,7 @@ def read_summary(run: Path, scores_only: bool = False) -> dict[str, Any] | None:
     path = run / SUMMARY
     if not path.exists():
         return None
-    with trusting(f"{path} is damaged ({{why}}). Remove it, and `tether resume {run}` writes it again."):
+    with reporting_damage(f"{path} is damaged ({{why}}). Remove it, and `tether resume {run}` writes it again."):
         summary = parsed(path.read_bytes(), SUMMARY_VERSION, path)
         _require_scores(summary)
         if not scores_only:

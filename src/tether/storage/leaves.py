@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tether.envs.describe import DEEPEST, MOST_LEAVES, are_bounds, is_image
+from tether.envs.gymnasium_spaces import DEEPEST, MOST_LEAVES, are_bounds, is_image
 from tether.spaces import Leaf, nest
 from tether.storage import schema
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from tether.envs.environment import Environment
 from tether.errors import TetherError
-from tether.judging.schedule import risk_of
+from tether.evaluation.schedule import risk_of
 from tether.storage import folder
-from tether.storage.files import is_count, is_number, is_text, parsed, require_entries, trusting, write_json
+from tether.storage.files import is_count, is_number, is_text, parsed, reporting_damage, require_entries, write_json
 from tether.storage.plant_record import PlantRecord
 from tether.training.plan import Plan
 
@@ -57,7 +57,7 @@ class Ledger:
                 marks[f'the cost of limit "{limit.name}" ({sys.implementation.cache_tag})'] = _fingerprint(limit.cost)
         return Ledger(0, marks, risk_share)
 
-    def carrying_on(self, run: Path) -> "Ledger":
+    def continued(self, run: Path) -> "Ledger":
         """With the run's count of verdicts. Refuses a run that began with other objects."""
         stored = _read(run)
         for what, mark in self.marks.items():
@@ -81,7 +81,9 @@ def _read(run: Path) -> Ledger:
     if not path.exists():
         # A run from before there were ledgers has had the verdict that its summary shows.
         return Ledger(int(bool(((folder.read_summary(run) or {}).get("evaluation") or {}).get("verdicts"))), {})
-    with trusting(f"{path} is damaged ({{why}}). Remove it to go on; verdicts before the last are then not counted."):
+    with reporting_damage(
+        f"{path} is damaged ({{why}}). Remove it to go on; verdicts before the last are then not counted."
+    ):
         content = parsed(path.read_bytes(), VERSION, path)
         require_entries(
             content,

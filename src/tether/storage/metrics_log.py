@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tether.storage.events import Events
-from tether.storage.files import is_count, is_number, is_text, parsed, require_entries, trusting, writing
+from tether.storage.files import is_count, is_number, is_text, parsed, reporting_damage, require_entries, writing
 from tether.training import metrics
 
 NAME = "metrics.jsonl"
@@ -48,12 +48,12 @@ def _lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     if not path.exists():
         return
     end = before = 0
-    with trusting(f"cannot read {path} ({{why}})."), path.open("rb") as file:
+    with reporting_damage(f"cannot read {path} ({{why}})."), path.open("rb") as file:
         for number, text in enumerate(file, 1):
             end += len(text)
             if not text.endswith(b"\n") or text.isspace():
                 continue
-            with trusting(f"line {number} of {path} is damaged ({{why}}). Remove that line."):
+            with reporting_damage(f"line {number} of {path} is damaged ({{why}}). Remove that line."):
                 line = parsed(text, metrics.VERSION, path)
                 require_entries(line, update=is_count, steps=is_count)
                 for name, value in line.items():

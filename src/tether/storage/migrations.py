@@ -11,7 +11,8 @@ import numpy as np
 from tether.algorithms.parts.optimisers import Foreign
 from tether.envs.source import Source, registered_limit
 from tether.errors import TetherError
-from tether.networks import Controller, Span
+from tether.policy.controller import Controller
+from tether.policy.networks import ObservedRange
 from tether.spaces import has_varied
 from tether.storage import trees
 from tether.storage.literals import OBJECT
@@ -100,7 +101,7 @@ def require_position(arrays: Arrays, version: int) -> None:
 def _from_version_1(arrays: Arrays, like: Learner) -> Arrays:
     """The estimate has moved into the gauge, whose other parts start afresh."""
     moved = {name.replace(".objective.estimate.", ".objective.gauge.estimate."): x for name, x in arrays.items()}
-    return trees.named(like.objective.gauge, "learner.objective.gauge") | moved
+    return trees.named(like.objective.estimator, "learner.objective.gauge") | moved
 
 
 def _from_version_2(arrays: Arrays, like: Learner) -> Arrays:
@@ -123,7 +124,7 @@ def _from_version_2(arrays: Arrays, like: Learner) -> Arrays:
 
     arrays = {renamed(name): array for name, array in arrays.items()}
     for prefix in {name.partition("actor.head.")[0] for name in arrays if name.endswith("actor.head.bias")}:
-        arrays = policy_arrays(arrays, 1, like.rule.explorer.controller, prefix)
+        arrays = policy_arrays(arrays, 1, like.algorithm_state.explorer.controller, prefix)
     return arrays
 
 
@@ -132,7 +133,7 @@ def _from_version_3(arrays: Arrays, like: Learner) -> Arrays:
 
     A critic that the run lacked starts as a copy of its first, and a variance head starts afresh.
     """
-    if not isinstance(getattr(like.rule, "critic", None), tuple):
+    if not isinstance(getattr(like.algorithm_state, "critic", None), tuple):
         return arrays
     arrays = {_LONE_CRITIC.sub(r"\g<0>0.", name): array for name, array in arrays.items()}
     fresh = dict(trees.nodes(like, "learner"))
@@ -150,7 +151,10 @@ def policy_arrays(arrays: Arrays, version: int, like: Controller, prefix: str = 
     if version > 1:
         return arrays
     normaliser, arrays = like.normaliser, dict(arrays)
-    spans = [span and Span.declared(x) for x, span in zip(normaliser.spaces.observation, normaliser.spans, strict=True)]
+    spans = [
+        span and ObservedRange.declared(x)
+        for x, span in zip(normaliser.spaces.observation, normaliser.spans, strict=True)
+    ]
     for name in [name for name in arrays if re.fullmatch(rf"{re.escape(prefix)}normaliser\.moments\.\d+\.mean", name)]:
         mean, variance = arrays[name], arrays[name := name.removesuffix("mean") + "variance"]
         arrays[name] = np.where(has_varied(mean, variance), variance + (1e-5 * mean) ** 2 + 1e-12, variance)

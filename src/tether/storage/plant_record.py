@@ -20,9 +20,9 @@ import numpy as np
 from tether.envs.batch import Batch, random_actions
 from tether.envs.calls import layers
 from tether.envs.environment import Environment
-from tether.envs.expressions import Expression
 from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
 from tether.errors import TetherError
+from tether.expressions.expression import Expression
 from tether.storage import config, source_code, text_arguments
 from tether.storage.files import is_number, is_text, require_entries
 from tether.storage.identity import hashed
@@ -210,8 +210,8 @@ def _source_of(environment: Environment) -> dict[Path, source_code.Definitions]:
 
 
 def _copies_in(vector: Any) -> list[Any]:
-    copies = getattr(vector, "__dict__", {}).get("envs")
-    return copies if isinstance(copies, list) else []
+    num_envs = getattr(vector, "__dict__", {}).get("envs")
+    return num_envs if isinstance(num_envs, list) else []
 
 
 def _arguments(environment: Environment) -> dict[str, Any]:
@@ -262,13 +262,13 @@ def _replay(batch: Batch, environment: Environment) -> Replay:
     rng = np.random.default_rng(0)
     seed_global_generators()
     batch.reset(0, Stream.PROBE)
-    observations, signals, ages = [], [], []
+    observations, rewards_and_costs, ages = [], [], []
     for _ in range(_REPLAYED_STEPS):
         batch.step(random_actions(batch, rng))
-        observations += [part[0].astype(float).ravel() for part in batch.board.reached.parts]
-        signals.append(batch.board.signals[0].astype(float))
-        ages.append(batch.board.age[0])
-    rewards, *costs = np.transpose(signals)
+        observations += [part[0].astype(float).ravel() for part in batch.step_buffer.next_observation.parts]
+        rewards_and_costs.append(batch.step_buffer.rewards_and_costs[0].astype(float))
+        ages.append(batch.step_buffer.episode_step[0])
+    rewards, *costs = np.transpose(rewards_and_costs)
     replay = {"observation": _sums(np.concatenate(observations)), "reward": _sums(rewards)}
     replay["episode length"] = _sums(np.array(ages))
     for cost, values in zip(environment.costs, costs, strict=True):

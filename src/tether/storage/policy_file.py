@@ -17,12 +17,14 @@ from tether import settings
 from tether.compiling import numerics
 from tether.errors import TetherError
 from tether.limits.limit import Limit
-from tether.networks import NETWORKS, Actor, Controller, Network, Policy, ShapesOnly, Span
 from tether.plain_actor import MOST_DEVIATIONS
+from tether.policy.controller import Controller
+from tether.policy.networks import NETWORKS, Actor, Network, ObservedRange, ShapesOnly
+from tether.policy.policy import Policy
 from tether.spaces import Actions, Leaf, Observation, Spaces
 from tether.storage import config, folder, leaves, migrations, trees
 from tether.storage.evidence import ComparisonWithStart, Evidence
-from tether.storage.files import checksum, read_arrays, replacing, require_entries, trusting
+from tether.storage.files import atomic_write, checksum, read_arrays, reporting_damage, require_entries
 
 NAME = "policy.safetensors"
 VERSION = 3
@@ -48,7 +50,7 @@ def save(policy: Policy, path: Path) -> None:
     }
     arrays = trees.named(policy.controller)
     text = json.dumps({**description, "checksum": checksum(arrays, json.dumps(description))}, allow_nan=False)
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(safetensors.numpy.save(arrays, {"tether": text}))
 
 
@@ -59,7 +61,7 @@ def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
     if not file.is_file():
         raise TetherError(f"there is no policy at {file}. Give a run folder, or the {NAME} in one.")
     cause = "was trained with another encoder" if encoder is not None else "is not a Tether policy"
-    with trusting(f"{file} is cut short, damaged or {cause} ({{why}})."):
+    with reporting_damage(f"{file} is cut short, damaged or {cause} ({{why}})."):
         arrays, description, _ = read_arrays(file, VERSION)
         parts, had = _rebuild(description, arrays, encoder), description.pop("checksum", None)
         if had is not None and had != checksum(arrays, json.dumps(description)):
@@ -81,7 +83,7 @@ def version_of(path: Path) -> int | None:
     file = path / NAME if path.is_dir() else path
     if not file.is_file():
         return None
-    with trusting(f"{file} is cut short, damaged or is not a Tether policy ({{why}})."):
+    with reporting_damage(f"{file} is cut short, damaged or is not a Tether policy ({{why}})."):
         return read_arrays(file, VERSION)[1]["version"]
 
 
@@ -90,7 +92,7 @@ def evidence_in(path: Path) -> Evidence | None:
     file = path / NAME if path.is_dir() else path
     if not file.is_file():
         return None
-    with trusting(f"{file} is cut short, damaged or is not a Tether policy ({{why}})."):
+    with reporting_damage(f"{file} is cut short, damaged or is not a Tether policy ({{why}})."):
         _, description, _ = read_arrays(file, VERSION)
         return _evidence(description, file)
 
@@ -135,7 +137,7 @@ def _response(controller: Controller, spaces: Spaces) -> list[float]:
 
     with numerics():
         found = eqx.filter_jit(Actor.__call__)(controller.actor, Observation(tuple(map(made_up, spaces.observation))))
-    outputs = np.hstack([found.mean, np.where(found.legal, found.log_chances, 0).reshape(_PROBES, -1)])
+    outputs = np.hstack([found.mean, np.where(found.legal, found.log_probs, 0).reshape(_PROBES, -1)])
     return np.nan_to_num(outputs @ rng.standard_normal(outputs.shape[1])).tolist()
 
 
@@ -175,7 +177,7 @@ def _rebuild(
         raise ValueError("it has arrays that do not belong")
     for leaf, span in zip(observation, controller.normaliser.spans, strict=True):
         # Until anything is seen, a span is the declared one inside out.
-        if span and (span.low > span.high).any() and not np.array_equal(span[::-1], Span.declared(leaf)):
+        if span and (span.low > span.high).any() and not np.array_equal(span[::-1], ObservedRange.declared(leaf)):
             raise ValueError(f"the span of {leaf.name('observation')} is reversed")
     return controller, spaces, network
 

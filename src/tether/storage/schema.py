@@ -10,40 +10,38 @@ The records that the manual documents, such as `Verdict` and the settings, are s
 from collections.abc import Mapping
 from typing import Any
 
+from tether.algorithms import sac
 from tether.algorithms.parts import off_policy, on_policy
 from tether.algorithms.parts.samples import Model
 from tether.algorithms.parts.transformations import Foreign
-from tether.algorithms.rules import sac
-from tether.experience.replay import Buffer, Transitions
-from tether.experience.rollout import PerCopy
 from tether.limits.estimate import Estimate, Extent
-from tether.limits.gauge import Gauge
+from tether.limits.estimator import CostEstimator
 from tether.limits.multipliers import Control
 from tether.limits.objective import Objective
 from tether.maths.adam import AdamState
 from tether.maths.moments import Moments
 from tether.maths.soap import AxisStatistics, MatrixState, SoapState
-from tether.networks import (
+from tether.policy.controller import Controller, EpsilonExplorer, Explorer
+from tether.policy.networks import (
     Actor,
-    Controller,
     Convolutions,
     CustomEncoder,
     Dense,
     Encoder,
-    EpsilonExplorer,
-    Explorer,
     Layered,
     Normaliser,
+    ObservedRange,
     Recurrent,
     ReplayCritic,
-    Span,
     Stack,
     StateCritic,
 )
+from tether.rollout.record import PerEnv
+from tether.rollout.replay import Buffer, Transitions
 from tether.spaces import Leaf, Observation
 from tether.training.candidates import Candidate
-from tether.training.start import Start
 from tether.training.state import Learner, Progress
+from tether.training.warm_start import WarmStart
 
 
 def _unchanged(*names: str) -> dict[str, str]:
@@ -54,7 +52,7 @@ def _unchanged(*names: str) -> dict[str, str]:
 # An array's stored name joins these with dots, from the root of its tree down.
 _POLICY_ARRAYS: dict[type, dict[str, str]] = {
     Controller: _unchanged("actor", "normaliser"),
-    Actor: _unchanged("torso", "head", "spread_weight", "spread_head"),
+    Actor: {**_unchanged("torso", "head"), "std_weight": "spread_weight", "std_head": "spread_head"},
     Layered: _unchanged("encoder", "stack", "recurrent"),
     Encoder: _unchanged("custom", "convolutions"),
     CustomEncoder: _unchanged("trained"),
@@ -64,14 +62,15 @@ _POLICY_ARRAYS: dict[type, dict[str, str]] = {
     Recurrent: _unchanged("from_input", "from_memory"),
     Normaliser: _unchanged("moments", "spans"),
     Moments: _unchanged("total", "mean", "variance"),
-    Span: _unchanged("low", "high"),
+    ObservedRange: _unchanged("low", "high"),
 }
 _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
-    Learner: _unchanged("rule", "objective"),
+    Learner: {"algorithm_state": "rule", "objective": "objective"},
     on_policy.State: _unchanged("controller", "critic", "optimiser", "returns", "critic_memory"),
-    off_policy.State: _unchanged(
-        "explorer", "critic", "target", "critic_optimiser", "actor_state", "signals", "buffer", "updates"
-    ),
+    off_policy.State: {
+        **_unchanged("explorer", "critic", "target", "critic_optimiser", "actor_state", "buffer", "updates"),
+        "rewards_and_costs": "signals",
+    },
     Model: _unchanged("actor", "critic"),
     sac.ActorState: _unchanged("log_temperature", "optimiser"),
     Explorer: _unchanged("controller"),
@@ -79,16 +78,20 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
     StateCritic: _unchanged("torso", "head"),
     ReplayCritic: {**_unchanged("encoder", "stack", "head"), "variance_head": "doubt"},
     Buffer: _unchanged("store", "cursor", "filled"),
-    Transitions: _unchanged("observation", "action", "log_prob", "signals", "terminated", "next_observation", "age"),
+    Transitions: {
+        **_unchanged("observation", "action", "log_prob", "terminated", "next_observation"),
+        "rewards_and_costs": "signals",
+        "episode_step": "age",
+    },
     Observation: _unchanged("parts", "mask"),
-    PerCopy: _unchanged("value"),
+    PerEnv: _unchanged("value"),
     AdamState: {"steps": "steps", "first_moment": "momentum", "second_moment": "power"},
     SoapState: {"steps": "steps", "matrices": "slots"},
     MatrixState: {"first_moment": "momentum", "second_moment": "power", "rows": "rows", "columns": "columns"},
     AxisStatistics: _unchanged("covariance", "basis"),
     Foreign: _unchanged("arrays"),
-    Objective: _unchanged("gauge", "control", "care"),
-    Gauge: _unchanged("estimate", "extent", "history", "quiet", "budget"),
+    Objective: {"estimator": "gauge", "control": "control", "update_limits": "care"},
+    CostEstimator: _unchanged("estimate", "extent", "history", "quiet", "budget"),
     Estimate: _unchanged(
         "steps", "rate", "step_variance", "episodes", "finished_length", "length", "mean", "variance", "broken"
     ),
@@ -100,12 +103,12 @@ _JSON_ENTRIES: dict[type, dict[str, str]] = {
     Leaf: _unchanged("kind", "shape", "dtype", "low", "high", "path", "nesting"),
     Progress: _unchanged("updates", "steps", "seconds", "recent", "failures", "spent", "spending"),
     Candidate: _unchanged("violation", "reward", "steps", "controller"),
-    Start: _unchanged(
+    WarmStart: {"max_std": "widest"}
+    | _unchanged(
         "controller",
         "sample",
         "imitation",
         "held_until",
-        "widest",
         "trust",
         "stride",
         "earned",

@@ -16,7 +16,7 @@ from typing import Any
 
 from tether.errors import TetherError
 from tether.storage import config, folder
-from tether.storage.files import is_count, is_text, parsed, replacing, require_entries, trusting, write_json
+from tether.storage.files import atomic_write, is_count, is_text, parsed, reporting_damage, require_entries, write_json
 from tether.storage.identity import described, of_file
 
 NAME = "study.json"
@@ -74,7 +74,7 @@ class StudyFile:
         if not (path / NAME).exists():
             folder.require_free(path)
 
-    def carrying_on(self, path: Path) -> "StudyFile":
+    def continued(self, path: Path) -> "StudyFile":
         """The study as the folder has it. Refuses a folder that holds another study."""
         if not (path / NAME).exists():
             return self
@@ -87,7 +87,7 @@ class StudyFile:
 
     def write(self, path: Path) -> None:
         if not (path / KEY).exists():
-            with replacing(path / KEY) as scratch:
+            with atomic_write(path / KEY) as scratch:
                 scratch.write_text(self.key)
         content = {name: getattr(self, field_name) for field_name, name in _STORED_NAMES.items()}
         content["subject"] = self._hidden(self.subject)
@@ -129,7 +129,7 @@ class StudyFile:
 def _read(path: Path) -> StudyFile:
     """Its subject is as the file has it, with keyed hashes."""
     file = path / NAME
-    with trusting(f"{file} is damaged ({{why}}). Its runs are whole; choose another folder for the study."):
+    with reporting_damage(f"{file} is damaged ({{why}}). Its runs are whole; choose another folder for the study."):
         content = parsed(file.read_bytes(), VERSION, file)
         require_entries(content, looks=is_count, subject=lambda x: isinstance(x, dict))
         for trial in content["trials"]:

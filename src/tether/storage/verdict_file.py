@@ -8,14 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from tether.judging.episodes import Episodes
-from tether.judging.selection import Choice
-from tether.judging.shipping import SequentialTest, Shipped, VerdictHistory
-from tether.judging.verdict import Verdict
+from tether.evaluation.episodes import Episodes
+from tether.evaluation.final_evaluation import FinalResult, SequentialTest, VerdictHistory
+from tether.evaluation.selection import PolicyChoice
+from tether.evaluation.verdict import Verdict
 from tether.maths.confidence import RISK
-from tether.networks import Policy, weights_digest
+from tether.policy.policy import Policy, weights_digest
 from tether.storage import folder, policy_file
-from tether.storage.files import checksum, is_number, is_text, read_arrays, replacing, require_entries, trusting
+from tether.storage.files import (
+    atomic_write,
+    checksum,
+    is_number,
+    is_text,
+    read_arrays,
+    reporting_damage,
+    require_entries,
+)
 
 NAME = "verdict.safetensors"
 VERSION = 1
@@ -24,10 +32,10 @@ _ARRAYS = {
     "totals": "sums",
     "lengths": "lengths",
     "cut": "cut",
-    "overlooked": "uncounted",
+    "uncounted": "uncounted",
     "traces": "traces",
     "numbers": "numbers",
-    "copies": "environments",
+    "env_indices": "environments",
     "turns": "turns",
     "openings": "first_observations",
     "failures": "failures",
@@ -39,7 +47,7 @@ def save(test: SequentialTest, claims: list[Any], run: Path) -> None:
     description = {"version": VERSION, "weights": test.weights, "sample": test.sample, "risk": test.risk}
     description["claims"] = claims
     description["checksum"] = checksum(arrays, json.dumps(description))
-    with replacing(run / NAME) as scratch:
+    with atomic_write(run / NAME) as scratch:
         scratch.write_bytes(safetensors.numpy.save(arrays, {"tether": json.dumps(description)}))
 
 
@@ -48,7 +56,9 @@ def load(run: Path, claims: list[Any]) -> SequentialTest | None:
     path = run / NAME
     if not path.exists():
         return None
-    with trusting(f"{path} is damaged ({{why}}). Remove it to go on; the next verdict is then a new, stricter test."):
+    with reporting_damage(
+        f"{path} is damaged ({{why}}). Remove it to go on; the next verdict is then a new, stricter test."
+    ):
         arrays, description, _ = read_arrays(path, VERSION)
         if description.pop("checksum") != checksum(arrays, json.dumps(description)):
             raise ValueError("its checksum is wrong")
@@ -83,10 +93,10 @@ class StoredEvidence(NamedTuple):
         if not (self.policy and self.summary and self.summary.get("updates") == updates):
             return VerdictHistory(risk, self.test)
         steps = self.summary.get("policy_steps", self.summary["steps"])
-        choice = Choice(self.policy.controller, steps, self.policy.samples)
+        choice = PolicyChoice(self.policy.controller, steps, self.policy.samples)
         return VerdictHistory(risk, self.test, choice, self.summary["evaluation"]["episodes"])
 
-    def upheld(self, shipped: Shipped) -> Shipped:
+    def upheld(self, shipped: FinalResult) -> FinalResult:
         """Where the new episodes are too few to repeat what was shown of the same weights, that verdict stays."""
         choice, evaluation, policy = shipped.choice, shipped.evaluation, self.policy
         if not (evaluation and policy):

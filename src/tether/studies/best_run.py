@@ -5,12 +5,12 @@ import json
 from collections.abc import Mapping, Sequence
 
 from tether.errors import RunFailed
-from tether.judging.evaluation import Evaluation
+from tether.evaluation.evaluation import Evaluation
 from tether.runs import stored
 from tether.runs.observer import Run
 from tether.storage import folder, identity, text_arguments
 from tether.studies import evidence, rejudging, risk
-from tether.studies.study import Ended, Site
+from tether.studies.study import Ended, OpenStudy
 from tether.training.plan import Plan
 
 
@@ -28,7 +28,7 @@ def standing(evaluation: Evaluation | None) -> tuple[int, float]:
     return (2, over) if over or evidence.is_violated(evaluation) else (1, -evaluation.mean_return)
 
 
-def judged_again(site: Site, found: Ended) -> Run | None:
+def judged_again(site: OpenStudy, found: Ended) -> Run | None:
     """The best of many was picked for its luck too, so it is judged on episodes that played no part in the choice.
 
     The result is kept, so that asking again takes no further risk.

@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tether.envs import children, working_folder
-from tether.errors import RunFailed, TetherError, users_fault
+from tether.envs import working_folder
+from tether.envs.workers import child_process
+from tether.errors import RunFailed, TetherError, user_code_error
 from tether.studies.cores import claimed_cores
 
 # By default a process's first array on a GPU takes three quarters of the card, which leaves none for the other runs.
@@ -51,7 +52,7 @@ class Child:
         except (EOFError, OSError):
             self.close()
             self.exit_status = process.returncode
-            return RunFailed(f"its process died ({children.death(process.returncode)}).")
+            return RunFailed(f"its process died ({child_process.death(process.returncode)}).")
 
     def interrupt(self, seconds: float) -> None:
         """As Ctrl-C does, and then waits for the run to save."""
@@ -97,13 +98,13 @@ def _result_of(job: bytes) -> Any:
     try:
         # Unpacking may import the simulator.
         with working_folder.kept():
-            work = children.unpacked(io.BytesIO(job))
+            work = child_process.unpacked(io.BytesIO(job))
         with working_folder.kept():
             return work()
     except TetherError as error:
         return error
     except (Exception, SystemExit) as error:
-        return users_fault("it failed", error)
+        return user_code_error("it failed", error)
 
 
 def main() -> None:

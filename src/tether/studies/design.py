@@ -21,8 +21,9 @@ from tether.errors import TetherError
 from tether.limits import notation
 from tether.runs import controllers, starts
 from tether.runs.arguments import check_words
-from tether.storage import config, logs_files
+from tether.storage import config
 from tether.storage.argument_labels import labelled
+from tether.storage.logs import sources
 from tether.training.plan import Plan
 from tether.training.setup import set_up, shapes_of
 
@@ -35,9 +36,9 @@ def table_of(plan: Plan) -> Table:
     """With its Python objects as they are, and without the settings that are at their defaults."""
     table: Table = {"env": plan.env, "start_from": plan.start_from, "logs": plan.logs}
     table = {name: value for name, value in table.items() if value is not None}
-    table |= dict(plan.open_rule) if plan.open_rule is not None else {"algo": plan.algorithm.name}
+    table |= dict(plan.open_algorithm) if plan.open_algorithm is not None else {"algo": plan.algorithm.name}
     table |= {"network": plan.network.name} | ({"enforce": plan.enforce.name} if plan.enforce else {})
-    records = plan.options, plan.network, plan.enforce, plan.algorithm if plan.open_rule is None else None
+    records = plan.options, plan.network, plan.enforce, plan.algorithm if plan.open_algorithm is None else None
     for record in filter(None, records):
         declared = settings.fields(type(record))
         table |= {name: x for name, x in settings.values(record).items() if x != declared[name].default}
@@ -94,7 +95,7 @@ def changed(table: Table, changes: Table) -> Table:
 
 def anchored(table: Table) -> Table:
     """With paths to the controller and the logs that lead to the same place after a simulator has changed folder."""
-    anchors = {"start_from": controllers.anchored, "logs": logs_files.anchored}
+    anchors = {"start_from": controllers.anchored, "logs": sources.anchored}
     return table | {name: anchor(table[name]) for name, anchor in anchors.items() if name in table}
 
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from tether.judging.evaluation import Evaluation
-from tether.judging.verdict import INSIDE
+from tether.evaluation.evaluation import Evaluation
+from tether.evaluation.verdict import INSIDE
 from tether.report import scores
 from tether.report.wording import number
 

@@ -12,7 +12,7 @@ from typing import Any
 from tether import settings
 from tether.errors import RunFailed
 from tether.runs import controllers, launch, starts
-from tether.runs.evaluate import EvaluationOptions, measure
+from tether.runs.evaluate import EvaluationOptions, evaluate_with_options
 from tether.runs.observer import Observer
 from tether.runs.session import Task
 from tether.storage import config, folder, locks, metrics_log, policy_file, study_file
@@ -109,7 +109,9 @@ class Judging(Training):
     def _work(self) -> Any:
         plan, given = self.plan, dataclasses.asdict(self.plan.options)
         given |= {"episodes": given["eval_episodes"], "seed": self.seed, "envs": 1 if given["envs"] == 1 else None}
-        options = settings.picked(EvaluationOptions, given | {"sample": None, "render": False})
+        options = settings.from_table(EvaluationOptions, given | {"sample": None, "render": False})
         policy = policy_file.load(self.run, encoder=plan.network.encoder)
-        start = None if plan.start_from is None else controllers.opened(plan.start_from, plan.network.encoder)
-        return measure(policy, plan.env, plan.limits, plan.env_args, options, start, risk_share=self.risk_share)
+        start = None if plan.start_from is None else controllers.open_controller(plan.start_from, plan.network.encoder)
+        return evaluate_with_options(
+            policy, plan.env, plan.limits, plan.env_args, options, start, risk_share=self.risk_share
+        )

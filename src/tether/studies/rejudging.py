@@ -6,16 +6,16 @@ from pathlib import Path
 
 from tether.envs.seeds import derive, own_seed
 from tether.errors import RunFailed
-from tether.judging.evaluation import Evaluation
-from tether.judging.verdict import Verdict
-from tether.networks import Policy
+from tether.evaluation.evaluation import Evaluation
+from tether.evaluation.verdict import Verdict
+from tether.policy.policy import Policy
 from tether.runs import stored
 from tether.storage import folder, policy_file, verdict_file
 from tether.storage.files import remove, write_json
 from tether.storage.ledger import Ledger
 from tether.studies import jobs
 from tether.studies.jobs import Judging
-from tether.studies.study import Site
+from tether.studies.study import OpenStudy
 from tether.training.plan import Plan
 
 
@@ -24,7 +24,7 @@ def job_for(plan: Plan, run: Path, policy: Policy, risk_share: float, occasion: 
     return Judging(plan, run, risk_share, seed=derive(own_seed(policy.digest()), occasion))
 
 
-def result_for(site: Site, run: Path) -> Evaluation:
+def result_for(site: OpenStudy, run: Path) -> Evaluation:
     result = site.crew.judgements.pop(run)
     if not isinstance(result, Evaluation):
         raise RunFailed(f"{run} could not be judged again: {result}")
@@ -51,7 +51,7 @@ def put_in_policy_file(evaluation: Evaluation, judged: Policy, run: Path) -> Pol
     return policy
 
 
-def share_risk_of_old_runs(site: Site, plan_of: Callable[[str], Plan]) -> None:
+def share_risk_of_old_runs(site: OpenStudy, plan_of: Callable[[str], Plan]) -> None:
     """Each run of a study of version 1 took the whole risk. Those that are `met` are judged again, at their shares."""
     judging = []
     for name in site.file.unshared:
@@ -59,7 +59,7 @@ def share_risk_of_old_runs(site: Site, plan_of: Callable[[str], Plan]) -> None:
         if not jobs.has_ended(job.run):
             continue
         with folder.locked(job.run):
-            Ledger(0, {}, job.risk_share).carrying_on(job.run).write(job.run)
+            Ledger(0, {}, job.risk_share).continued(job.run).write(job.run)
         run = stored.run_in(job.run, job.plan.network.encoder)
         own_verdicts = run.evaluation.verdicts if run.evaluation else {}
         if any(verdict.status == "met" for verdict in [*own_verdicts.values(), *run.policy.verdicts.values()]):

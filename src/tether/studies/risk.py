@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from tether.judging.schedule import risk_of
-from tether.judging.verdict import fewest_episodes
+from tether.evaluation.schedule import risk_of
+from tether.evaluation.verdict import fewest_episodes
 from tether.limits.limit import Limit
 from tether.maths.confidence import RISK
 from tether.storage.study_file import StudyFile

@@ -14,13 +14,13 @@ from scipy import stats
 
 from tether.envs import working_folder
 from tether.envs.catalogue import adapt
-from tether.judging.evaluation import Evaluation
+from tether.evaluation.evaluation import Evaluation
 from tether.limits.limit import Limit
 from tether.report import page
 from tether.report.charts import NEUTRAL, Chart, Curve, judged_points, level
 from tether.report.wording import cost, number
-from tether.runs.controllers import entered
-from tether.runs.evaluate import EvaluationOptions, measure
+from tether.runs.controllers import as_contender
+from tether.runs.evaluate import EvaluationOptions, evaluate_with_options
 from tether.storage.argument_labels import labelled, needs_label
 from tether.studies import design
 
@@ -55,12 +55,12 @@ class Grid:
                 design.blaming(name),
                 contextlib.closing(adapt(env, {**arguments, **changes}, (), options.simulator)) as made,
             ):
-                entered(controller, made, options.sample)
+                as_contender(controller, made, options.sample)
         cells = []
         for place, (changes, name) in enumerate(zip(variants, named, strict=True), 1):
             tell(f"judging {place} of {len(variants)}: {design.label(name)}")
             with working_folder.kept(), design.blaming(name):
-                evaluation = measure(controller, env, limits, {**arguments, **changes}, options, against)
+                evaluation = evaluate_with_options(controller, env, limits, {**arguments, **changes}, options, against)
             cells.append((name, evaluation))
         return Grid(cells, limits, [key for key, values in vary.items() if any(map(needs_label, values))])
 

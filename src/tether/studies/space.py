@@ -34,19 +34,19 @@ class Space:
         settings.refuse_unknown(narrowed, fields, f"{plan.algorithm.name}, in a search,")
         own = {name: list(field.setting.tried) for name, (field, _) in fields.items() if name not in table}
         self.values: dict[str, list[Any]] = {}
-        self.usual: Places = {}
+        self.defaults: Places = {}
         for name, given in (narrowed or {name: values for name, values in own.items() if values}).items():
             field, usual = fields[name]
             values = list(dict.fromkeys([usual, *map(field.read, given)]))
             self.values[name] = sorted(values) if all(isinstance(x, numbers.Real) for x in values) else values
-            self.usual[name] = self.values[name].index(usual)
+            self.defaults[name] = self.values[name].index(usual)
 
     def changes(self, places: Places) -> design.Table:
-        return {name: self.values[name][place] for name, place in places.items() if place != self.usual[name]}
+        return {name: self.values[name][place] for name, place in places.items() if place != self.defaults[name]}
 
     def others(self, name: str) -> list[Any]:
         """Its values but the default."""
-        return [value for place, value in enumerate(self.values[name]) if place != self.usual[name]]
+        return [value for place, value in enumerate(self.values[name]) if place != self.defaults[name]]
 
     def drop_impossible(self, table: design.Table) -> None:
         """Of the values that the rule declares, some may not suit what the user has fixed."""
@@ -55,14 +55,14 @@ class Space:
                 for value in self.others(name):
                     config.to_plan(design.changed(table, {name: value}))
             except TetherError:
-                del self.values[name], self.usual[name]
+                del self.values[name], self.defaults[name]
 
     def next(self, tried: Sequence[Places], standings: Sequence[tuple], trials: int, seed: int) -> Places | None:
         """One that has not been `tried`, if any is found. Lower `standings` are better, and only their order counts."""
         rng = np.random.default_rng(derive(seed, len(tried)))
         suggested = (self._suggested(tried, standings, int(rng.integers(2**31))) for _ in range(_ATTEMPTS))
         drawn = ({k: int(rng.integers(len(x))) for k, x in self.values.items()} for _ in range(100 * _ATTEMPTS))
-        ways = [dict(self.usual)], self._screening(trials // 2, seed)[max(len(tried) - 1, 0) :], suggested, drawn
+        ways = [dict(self.defaults)], self._screening(trials // 2, seed)[max(len(tried) - 1, 0) :], suggested, drawn
         return next((places for places in itertools.chain(*ways) if places not in tried), None)
 
     def _screening(self, most: int, seed: int) -> list[Places]:
@@ -74,10 +74,10 @@ class Space:
             (names[index], place)
             for index in rng.permutation(len(names))
             for place in rng.permutation(len(self.values[names[index]])).tolist()
-            if place != self.usual[names[index]]
+            if place != self.defaults[names[index]]
         ]
         count = min(most, len(pairs))
-        return [self.usual | dict(pairs[first::count]) for first in range(count)]
+        return [self.defaults | dict(pairs[first::count]) for first in range(count)]
 
     def _suggested(self, tried: Sequence[Places], standings: Sequence[tuple], seed: int) -> Places:
         kinds: Any = {name: optuna.distributions.IntDistribution(0, len(x) - 1) for name, x in self.values.items()}

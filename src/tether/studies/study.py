@@ -17,14 +17,14 @@ from tether.report import page
 from tether.runs import controllers, stored
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.panels import Lines, watched_panel
-from tether.runs.screen import escaped, tell
+from tether.runs.terminal import escaped, print_notice
 from tether.storage import folder, ledger, study_file
 from tether.storage.files import writing
 from tether.storage.study_file import StudyFile
 from tether.studies import design, jobs, risk
 from tether.studies.child import SHARED_GPU
-from tether.studies.crew import Crew, one_core_each
 from tether.studies.jobs import Training
+from tether.studies.scheduler import Scheduler, one_core_each
 from tether.training.plan import Plan
 
 PAGE = "study.html"
@@ -50,7 +50,7 @@ class Study:
         return "\n".join(self.findings)
 
 
-class How(NamedTuple):
+class ExecutionOptions(NamedTuple):
     """How a study is carried out and watched. None of it is stored."""
 
     out: str | os.PathLike | None = None
@@ -69,10 +69,10 @@ class Size(NamedTuple):
     notes: Sequence[str] = ()
 
 
-class Site(NamedTuple):
+class OpenStudy(NamedTuple):
     path: Path
     file: StudyFile
-    crew: Crew
+    crew: Scheduler
 
     def job(self, plan: Plan, name: str) -> Training:
         """The training of a run, with its share of the risk. The file is to be written before the job is started."""
@@ -160,7 +160,7 @@ def _usual_folder(file: StudyFile, table: design.Table) -> Path:
     stem = f"{name}-{file.subject['kind']}-"
     for stored_file in sorted(Path("runs").glob(f"{glob.escape(stem)}*/{study_file.NAME}")):
         with contextlib.suppress(TetherError):
-            _require_same_plant(stored_file.parent, file.carrying_on(stored_file.parent))
+            _require_same_plant(stored_file.parent, file.continued(stored_file.parent))
             return stored_file.parent
     for number in itertools.count(1):
         path = Path("runs", f"{stem}{number}")
@@ -173,7 +173,7 @@ def _usual_folder(file: StudyFile, table: design.Table) -> Path:
 
 
 @contextlib.contextmanager
-def opened(file: StudyFile, table: design.Table, how: How, size: Size) -> Iterator[Site]:
+def opened(file: StudyFile, table: design.Table, how: ExecutionOptions, size: Size) -> Iterator[OpenStudy]:
     executor = _executor_of(how.executor)
     observer = Observer(how.callback)
     out = Path(how.out).expanduser() if how.out is not None else _usual_folder(file, table)
@@ -183,7 +183,7 @@ def opened(file: StudyFile, table: design.Table, how: How, size: Size) -> Iterat
         path.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         stack.enter_context(folder.locked(path))
-        file = file.carrying_on(path)
+        file = file.continued(path)
         _require_same_plant(path, file)
         page.destination("comparison.html", path / PAGE)
         if file.subject["kind"] == "tune":
@@ -198,9 +198,9 @@ def opened(file: StudyFile, table: design.Table, how: How, size: Size) -> Iterat
             headline += f"; {kept} kept from before"
         if how.progress is not False:
             for line in (f"{headline}, in {out}", *size.notes, *risk.announcement(file, size.runs, size.plans)):
-                (panel.add if panel else tell)(escaped(line))
+                (panel.add if panel else print_notice)(escaped(line))
         executor = stack.enter_context(one_core_each()) if executor is None else executor
-        crew = Crew(executor, panel, panel.add if panel else _warn, size.steps)
+        crew = Scheduler(executor, panel, panel.add if panel else _warn, size.steps)
 
         def heard(run: Path, line: dict[str, Any]) -> None:
             if observer.reported({**line, "run": run.name}):
@@ -209,7 +209,7 @@ def opened(file: StudyFile, table: design.Table, how: How, size: Size) -> Iterat
         crew.heard = heard
         stack.callback(_note_judged_runs, file, path)
         stack.callback(crew.dismiss)
-        yield Site(path, file, crew)
+        yield OpenStudy(path, file, crew)
 
 
 def _require_same_plant(path: Path, file: StudyFile) -> None:
@@ -235,5 +235,5 @@ def ended(work: Sequence[Training]) -> Ended:
     return [(job, stored.run_in(job.run, job.plan.network.encoder)) for job in work if jobs.has_ended(job.run)]
 
 
-def interrupted(site: Site, work: Sequence[Training]) -> Study:
+def interrupted(site: OpenStudy, work: Sequence[Training]) -> Study:
     return Study([run for _, run in ended(work)], None, site.crew.failures, [], site.path, interrupted=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tether.algorithms.rule import Rule
+from tether.algorithms.contract import Algorithm
 from tether.errors import RunFailed
 from tether.report import scores
 from tether.report.charts import Chart
@@ -17,16 +17,16 @@ from tether.storage import config
 from tether.storage.argument_labels import needs_label
 from tether.storage.files import remove, writing
 from tether.studies import best_run, calls, design, evidence, jobs, price, rejudging, study
-from tether.studies.crew import packed
 from tether.studies.jobs import Training
-from tether.studies.study import How, Site, Size, Study
+from tether.studies.scheduler import packed
+from tether.studies.study import ExecutionOptions, OpenStudy, Size, Study
 
 USUAL_SEEDS = 3
 
 
 def sweep(
     env: Any,
-    algorithm: Rule | None = None,
+    algorithm: Algorithm | None = None,
     *,
     vary: Mapping[str, Iterable[Any]] | None = None,
     seeds: int | Sequence[int] = USUAL_SEEDS,
@@ -44,7 +44,7 @@ def sweep(
 
 
 @study.sharing_the_gpu()
-def run_sweep(table: design.Table, vary: dict[str, list[Any]], seeds: Any, how: How) -> Study:
+def run_sweep(table: design.Table, vary: dict[str, list[Any]], seeds: Any, how: ExecutionOptions) -> Study:
     variants = design.grid(vary, len(study.seeds_of(seeds, 0)))
     named = design.grid({key: design.names(key, values) for key, values in vary.items()})
     plans = design.checked(table, variants, named, here=how.executor is None)
@@ -107,7 +107,7 @@ def _variant_of(name: str) -> int:
     return int(number[0]) - 1 if number else 0
 
 
-def _rename_old_runs(site: Site, stems: Sequence[str]) -> None:
+def _rename_old_runs(site: OpenStudy, stems: Sequence[str]) -> None:
     """The folders of a study of version 1 were named after its text arguments."""
     site.file.unshared = [name for name in site.file.unshared if 0 <= _variant_of(name) < len(stems)]
     for place, name in enumerate(site.file.unshared):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tether.algorithms.rule import Rule
+from tether.algorithms.contract import Algorithm
 from tether.errors import RunFailed, TetherError
 from tether.machine import usable_cores
 from tether.maths.confidence import RISK
@@ -18,10 +18,10 @@ from tether.storage import config, folder, metrics_log
 from tether.storage.study_file import SETTINGS
 from tether.studies import best_run, calls, confirmation, design, evidence, jobs, rejudging, risk, study
 from tether.studies.confirmation import USUAL_SEEDS, Outcome
-from tether.studies.crew import packed
 from tether.studies.jobs import Training
+from tether.studies.scheduler import packed
 from tether.studies.space import Space
-from tether.studies.study import Ended, How, Site, Size, Study
+from tether.studies.study import Ended, ExecutionOptions, OpenStudy, Size, Study
 from tether.training.plan import Plan
 
 USUAL_TRIALS = 30
@@ -35,7 +35,7 @@ _PRUNED, _UNKNOWN = 3, 4
 
 def tune(
     env: Any,
-    algorithm: Rule | None = None,
+    algorithm: Algorithm | None = None,
     *,
     trials: int = USUAL_TRIALS,
     vary: Mapping[str, Iterable[Any]] | None = None,
@@ -53,7 +53,9 @@ def tune(
 
 
 @study.sharing_the_gpu()
-def run_search(table: design.Table, vary: dict[str, list[Any]], trials: int, seeds: int, how: How) -> Study:
+def run_search(
+    table: design.Table, vary: dict[str, list[Any]], trials: int, seeds: int, how: ExecutionOptions
+) -> Study:
     for name, count in {"trials": trials, "seeds": seeds}.items():
         if type(count) is not int or not 2 <= count <= design.MOST_RUNS:
             raise TetherError(f"{name} must be a whole number from 2 to {design.MOST_RUNS:,}, not {count!r:.60}.")
@@ -110,7 +112,7 @@ def _size(plan: Plan, space: Space, trials: int, seeds: int) -> Size:
 
 
 def _train_on_fresh_seeds(
-    site: Site, table: design.Table, winner: int, changes: design.Table, seeds: Sequence[int]
+    site: OpenStudy, table: design.Table, winner: int, changes: design.Table, seeds: Sequence[int]
 ) -> tuple[Ended, Ended]:
     """The runs of the defaults, and those of the winner. It has none if it is the defaults."""
 
@@ -136,7 +138,7 @@ def _by_seed(runs: Ended) -> evidence.BySeed:
     return {job.plan.options.seed: run.evaluation for job, run in runs if run.evaluation}
 
 
-def _outcome(site: Site, winner: int, seeds: int, tuned: evidence.BySeed, defaults: evidence.BySeed) -> Outcome:
+def _outcome(site: OpenStudy, winner: int, seeds: int, tuned: evidence.BySeed, defaults: evidence.BySeed) -> Outcome:
     """Another winner, or more seeds, is another chance of a false win. So all such tests share the risk."""
     if not winner:
         return Outcome(False, "Nothing beat the defaults.")
@@ -150,7 +152,7 @@ def _outcome(site: Site, winner: int, seeds: int, tuned: evidence.BySeed, defaul
     return confirmation.outcome(tuned, defaults, RISK * risk.share(tests.index([winner, seeds])))
 
 
-def _write_settings(site: Site, table: design.Table) -> None:
+def _write_settings(site: OpenStudy, table: design.Table) -> None:
     site.file.require_own_settings(site.path)
     config.write_choice(site.path / SETTINGS, table)
     site.file.settings_hash = site.file.hash_of_settings(site.path)
@@ -160,7 +162,7 @@ def _write_settings(site: Site, table: design.Table) -> None:
 class _Search:
     """Its trials share one seed, so they differ by less than luck would make them."""
 
-    def __init__(self, site: Site, table: design.Table, space: Space, seed: int) -> None:
+    def __init__(self, site: OpenStudy, table: design.Table, space: Space, seed: int) -> None:
         self._site, self._table, self._space, self._seed = site, table, space, seed
         self.trials, self.work = site.file.trials, list[Training]()
         self._standings: dict[int, tuple[int, float]] = {}

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tether.networks import Controller
-from tether.training.metrics import Standing
+from tether.policy.controller import Controller
+from tether.training.metrics import RunningEstimates
 
 # The best-looking policy at the aim is often one whose costs were lucky. So one is kept for each of these depths
 # inside the aim, in units of the aim's own distance from the limit. The first is shipped if none can be checked.
@@ -26,7 +26,7 @@ class Candidate(NamedTuple):
 
 
 def consider(
-    kept: list[Candidate], controller: Controller, standing: Standing, steps: int, budget: int
+    kept: list[Candidate], controller: Controller, standing: RunningEstimates, steps: int, budget: int
 ) -> list[Candidate]:
     """One for each place: the highest reward among those inside its depth, or else the least violation."""
     limited = len(standing.violations) > 0

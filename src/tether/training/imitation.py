@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 
 from tether.algorithms.parts.optimisers import Optimiser, remaining
 from tether.compiling import Compiled, host_device, numerics
-from tether.experience.rollout import take
-from tether.networks import Actor, Controller, Distribution, History
+from tether.policy.controller import Controller
+from tether.policy.networks import Actor, Distribution, SequenceStart
+from tether.rollout.record import take
 from tether.spaces import Observation
 
 _ADAM = Optimiser("adam", 5e-3, 1.0)
@@ -70,12 +71,12 @@ def _fit(controller: Controller, examples: Examples, count: Array, scale: Array,
         def loss(actor: Actor, first: Array) -> tuple[Array, tuple]:
             rows = (first + jnp.arange(length)[:, None]) % count
             observation, action, starts = take(examples, rows)
-            distribution = actor.unroll(observation, History(memories[first], starts))
+            distribution = actor.unroll(observation, SequenceStart(memories[first], starts))
             total = jnp.hypot(_errors(controller, distribution, action) / scale, _KINK).sum(-1)
             total += controller.squashed * (jnp.maximum(jnp.abs(distribution.mean) - _DEEPEST, 0) ** 2).sum(-1)
             legal = distribution.legal
             wanted = (1 - _DOUBT) * distribution.picked(action) + _DOUBT * legal / legal.sum(-1, keepdims=True)
-            return (total - jnp.where(legal, wanted * distribution.log_chances, 0).sum((-2, -1))).mean(), ()
+            return (total - jnp.where(legal, wanted * distribution.log_probs, 0).sum((-2, -1))).mean(), ()
 
         key = jax.random.fold_in(jax.random.key(seed), index)
         firsts = jax.random.randint(key, (steps, max(batch // length, 4)), 0, count)
@@ -103,7 +104,7 @@ class Imitator:
         """Goes on from the last fit."""
         count, continuous = len(examples.action), examples.action[:, : self._fresh.actor.actions.continuous]
         with numerics(), jax.default_device(host_device()):
-            normaliser = Compiled(lambda x, seen: x.seeing(seen))(self._fresh.normaliser, examples.observation)
+            normaliser = Compiled(lambda x, seen: x.updated(seen))(self._fresh.normaliser, examples.observation)
             if self.controller:
                 actor = self.controller.actor
             else:

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float
 
-from tether.algorithms.rule import Report
-from tether.experience.rollout import Rollout
+from tether.algorithms.contract import Report
 from tether.limits.limit import Limit
 from tether.limits.objective import Objective
-from tether.limits.spending import tallied
+from tether.limits.overspending import count_breaches
+from tether.rollout.record import Rollout
 
 VERSION = 1
 # The recent return is the mean over the newest updates that hold at least this many episodes.
 RECENT_EPISODES = 20
 
 
-class Tally(NamedTuple):
+class EpisodeTotals(NamedTuple):
     """Sums over the episodes that ended in a rollout. Only `spending` is of those that go on."""
 
     episodes: Array
@@ -28,30 +28,33 @@ class Tally(NamedTuple):
     spending: Float[Array, "limit 3"]
 
     @staticmethod
-    def of(rollout: Rollout, limits: Sequence[Limit]) -> "Tally":
-        ended, age, totals = rollout.ended, rollout.age, rollout.totals
-        spent = tallied(limits, totals, age, ended, True), tallied(limits, totals[-1], age[-1], ~ended[-1], False)
-        return Tally(ended.sum(), (ended * age).sum(), (ended[..., None] * totals).sum((0, 1)), *spent)
+    def of(rollout: Rollout, limits: Sequence[Limit]) -> "EpisodeTotals":
+        ended, episode_step, totals = rollout.ended, rollout.episode_step, rollout.totals
+        spent = (
+            count_breaches(limits, totals, episode_step, ended, True),
+            count_breaches(limits, totals[-1], episode_step[-1], ~ended[-1], False),
+        )
+        return EpisodeTotals(ended.sum(), (ended * episode_step).sum(), (ended[..., None] * totals).sum((0, 1)), *spent)
 
 
-class Standing(NamedTuple):
+class RunningEstimates(NamedTuple):
     """The running estimates for the policy that collected a rollout."""
 
     reward: Array
     costs: Float[Array, " limit"]
-    aims: Float[Array, " limit"]
+    targets: Float[Array, " limit"]
     violations: Float[Array, " limit"]  # this and `margins` are free of units
     margins: Float[Array, " limit"]
     multipliers: Float[Array, " limit"] | None
 
     @staticmethod
-    def of(objective: Objective) -> "Standing":
-        estimate, reading = objective.gauge.estimate, objective.gauge.read()
-        figures = reading.costs, reading.aims, reading.wary_violations, reading.margins
-        return Standing(estimate.rate[0] * estimate.length, *figures, objective.offer.multipliers)
+    def of(objective: Objective) -> "RunningEstimates":
+        estimate, reading = objective.estimator.estimate, objective.estimator.read()
+        figures = reading.costs, reading.targets, reading.worst_violations, reading.margins
+        return RunningEstimates(estimate.rate[0] * estimate.length, *figures, objective.enforcement.multipliers)
 
 
-def recent_window(window: list[list[float]], tally: Tally) -> list[list[float]]:
+def recent_window(window: list[list[float]], tally: EpisodeTotals) -> list[list[float]]:
     """The `[episodes, sum of returns]` of each recent update."""
     window = [*window, [int(tally.episodes), float(tally.totals[0])]] if tally.episodes else window
     while sum(count for count, _ in window[1:]) >= RECENT_EPISODES:
@@ -73,7 +76,7 @@ def _plain(value: Any) -> Any:
 
 
 def figures(
-    report: Report, tally: Tally, window: list[list[float]], standing: Standing, limits: Sequence[Limit]
+    report: Report, tally: EpisodeTotals, window: list[list[float]], standing: RunningEstimates, limits: Sequence[Limit]
 ) -> dict[str, Any]:
     episodes = int(tally.episodes)
     line: dict[str, Any] = {
@@ -85,7 +88,7 @@ def figures(
     for index, limit in enumerate(limits):
         line[f"cost/{limit.name}"] = _plain(standing.costs[index])
         line[f"limit/{limit.name}"] = limit.level
-        line[f"aim/{limit.name}"] = _plain(standing.aims[index])
+        line[f"aim/{limit.name}"] = _plain(standing.targets[index])
         line[f"episode_cost/{limit.name}"] = _plain(tally.totals[1 + index] / episodes) if episodes else None
         line[f"broken/{limit.name}"] = int(tally.spent[index, 1])
         if standing.multipliers is not None:

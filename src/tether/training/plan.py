@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
-from tether.algorithms.catalogue import RULES
-from tether.algorithms.rule import Rule
+from tether.algorithms.catalogue import ALGORITHMS
+from tether.algorithms.contract import Algorithm
 from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
 from tether.errors import TetherError
-from tether.limits.catalogue import WAYS
+from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.limits.limit import Limit
-from tether.limits.way import Way
-from tether.networks import NETWORKS, Network, sequence_length
-from tether.settings import Setting, Sizes, record, settled
-from tether.training.default_rule import default_rule, suits_replay
+from tether.limits.method import ConstraintMethod
+from tether.policy.networks import NETWORKS, Network, sequence_length
+from tether.settings import Setting, Sizes, record, with_automatic_values
+from tether.training.default_algorithm import default_algorithm, suits_replay
 
 MOST_EPISODES = 10**7
 # A short run gets smaller batches, so that it has about this many updates.
@@ -62,39 +62,39 @@ class Options:
 
 @dataclass(frozen=True)
 class Plan:
-    """Where the user named no rule, `open_rule` has the settings for it, and `algorithm` only stands in."""
+    """Where the user named no rule, `open_algorithm` has the settings for it, and `algorithm` only stands in."""
 
     env: Any
-    algorithm: Rule
+    algorithm: Algorithm
     options: Options = field(default_factory=Options)
     network: Network = field(default_factory=Network)
     limits: tuple[Limit, ...] = ()
-    enforce: Way | None = None
+    enforce: ConstraintMethod | None = None
     env_args: Mapping[str, Any] = field(default_factory=dict)
     start_from: Any = None
-    open_rule: Mapping[str, Any] | None = None
+    open_algorithm: Mapping[str, Any] | None = None
     stored: bool = False  # it is that of a run that has begun
     logs: Any = None
     keeps_actor: bool = False  # that of the policy that it starts from
 
     def __post_init__(self) -> None:
         for value, kinds, what in (
-            (self.algorithm, RULES.values(), "the algorithm"),
+            (self.algorithm, ALGORITHMS.values(), "the algorithm"),
             (self.network, NETWORKS.values(), "network"),
-            (self.enforce or WAYS["pid"](), WAYS.values(), "enforce"),
+            (self.enforce or CONSTRAINT_METHODS["pid"](), CONSTRAINT_METHODS.values(), "enforce"),
         ):
             if type(value) not in kinds:
                 names = ", ".join(f"tether.{kind.__name__}()" for kind in kinds)
                 raise TetherError(f"{what} must be one of {names}, not {value!r:.60}.")
         if self.enforce is None:
-            object.__setattr__(self, "enforce", WAYS["pid"]() if self.limits else None)
+            object.__setattr__(self, "enforce", CONSTRAINT_METHODS["pid"]() if self.limits else None)
             return
-        way, rule = type(self.enforce).__name__, type(self.algorithm).__name__
+        method, rule = type(self.enforce).__name__, type(self.algorithm).__name__
         if self.enforce.acts_on not in self.algorithm.enforceable:
-            partners = " or ".join(r.__name__ for r in RULES.values() if self.enforce.acts_on in r.enforceable)
-            raise TetherError(f"{way} does not work with {rule}. Use it with {partners}, or use PID or Lagrangian.")
+            partners = " or ".join(r.__name__ for r in ALGORITHMS.values() if self.enforce.acts_on in r.enforceable)
+            raise TetherError(f"{method} does not work with {rule}. Use it with {partners}, or use PID or Lagrangian.")
         if not self.limits:
-            raise TetherError(f"{way} has no limit to enforce. State one, as in --limit cost=25.")
+            raise TetherError(f"{method} has no limit to enforce. State one, as in --limit cost=25.")
 
     def environment(self) -> Environment:
         options, costs = self.options, [limit.as_cost() for limit in self.limits]
@@ -106,37 +106,39 @@ class Plan:
         """From something that the user has, and not from fresh weights."""
         return self.start_from is not None or self.logs is not None
 
-    def with_rule(self, replay: bool) -> "Plan":
+    def with_algorithm(self, replay: bool) -> "Plan":
         """Closes an open choice of rule."""
-        if self.open_rule is None:
+        if self.open_algorithm is None:
             return self
-        return dataclasses.replace(self, algorithm=default_rule(self.open_rule, replay), open_rule=None)
+        return dataclasses.replace(self, algorithm=default_algorithm(self.open_algorithm, replay), open_algorithm=None)
 
     def resolved(self, environment: Environment) -> "Plan":
         """With every setting settled. The copies and the rollout let at least one batch fit in the budget."""
         options, algorithm, processes = self.options, self.algorithm, self.options.processes
-        if self.open_rule is not None:
-            wanted = options.envs or processes * (environment.fixed_copies or 1)
+        if self.open_algorithm is not None:
+            wanted = options.envs or processes * (environment.fixed_num_envs or 1)
             replay = suits_replay(environment, self.network, self.enforce, options.steps, wanted)
-            return self.with_rule(replay).resolved(environment)
-        copies = options.envs or processes * -(-min(algorithm.usual.copies, options.steps) // processes)
-        if environment.fixed_copies:
-            copies = environment.fixed_copies * processes
-            if options.envs not in (None, copies):
+            return self.with_algorithm(replay).resolved(environment)
+        num_envs = options.envs or processes * -(-min(algorithm.defaults.num_envs, options.steps) // processes)
+        if environment.fixed_num_envs:
+            num_envs = environment.fixed_num_envs * processes
+            if options.envs not in (None, num_envs):
                 raise TetherError(
-                    f"envs is {options.envs}, but {environment.name} is already made, with {environment.fixed_copies}. "
+                    f"envs is {options.envs}, but {environment.name} is already made, with {environment.fixed_num_envs}. "
                     "Leave envs out, or give a class or a function that makes one copy."
                 )
         if options.workers and not environment.takes_workers:
             raise TetherError(f"{environment.name} steps all its copies itself, so leave workers out.")
-        if copies > options.steps:
-            raise TetherError(f"steps is {options.steps}, less than one step for each of {copies} copies. Lower envs.")
-        batch = algorithm.usual.batch
-        while batch > algorithm.usual.smallest_batch and batch * _WANTED_UPDATES > options.steps:
+        if num_envs > options.steps:
+            raise TetherError(
+                f"steps is {options.steps}, less than one step for each of {num_envs} copies. Lower envs."
+            )
+        batch = algorithm.defaults.batch
+        while batch > algorithm.defaults.smallest_batch and batch * _WANTED_UPDATES > options.steps:
             batch //= 2
-        usual = max(batch // copies, _SHORTEST_ROLLOUT)
+        usual = max(batch // num_envs, _SHORTEST_ROLLOUT)
         # Where copies drift apart, a batch may take up to twice its own steps.
-        room = max(1, options.steps // copies // (2 if environment.drifts else 1))
+        room = max(1, options.steps // num_envs // (2 if environment.drifts else 1))
         # With memory, a rollout is cut into equal sequences, so it is best a multiple of their length.
         unit = self.network.unroll if self.network.memory else 1
         rollout = min(algorithm.rollout or max(usual // unit, 1) * unit, room // unit * unit or room)
@@ -145,14 +147,14 @@ class Plan:
                 f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unit}, so memory would "
                 f"hardly be trained. Use a multiple, such as {rollout // unit * unit}."
             )
-        options = dataclasses.replace(options, envs=copies)
-        greedy = dataclasses.replace(self, options=options).steers_greedy(environment)
-        sampling = bool(self.limits) and not greedy
-        sizes = Sizes(environment.spaces, options.steps, rollout * copies, sampling, self.started)
-        if greedy:
-            algorithm = algorithm.usual.steering_greedily(algorithm, options.steps)
-        algorithm = dataclasses.replace(settled(algorithm, sizes), rollout=rollout)  # type: ignore[type-var]
-        network = settled(self._network_for(environment), sizes)
+        options = dataclasses.replace(options, envs=num_envs)
+        deterministic = dataclasses.replace(self, options=options).enforces_deterministically(environment)
+        sampling = bool(self.limits) and not deterministic
+        sizes = Sizes(environment.spaces, options.steps, rollout * num_envs, sampling, self.started)
+        if deterministic:
+            algorithm = algorithm.defaults.for_deterministic_enforcement(algorithm, options.steps)
+        algorithm = dataclasses.replace(with_automatic_values(algorithm, sizes), rollout=rollout)  # type: ignore[type-var]
+        network = with_automatic_values(self._network_for(environment), sizes)
         return dataclasses.replace(self, algorithm=algorithm, network=network, options=options)
 
     def _network_for(self, environment: Environment) -> Network:
@@ -168,7 +170,7 @@ class Plan:
             return self.network
         return dataclasses.replace(self.network, critic_only=environment.critic_only)
 
-    def steers_greedy(self, environment: Environment) -> bool:
+    def enforces_deterministically(self, environment: Environment) -> bool:
         """Whether training holds the greedy policy to the limits, and not the one that explores.
 
         Among discrete choices, the best policy under a limit is often a mixture, so there it must be asked for.

@@ -6,15 +6,15 @@ import equinox as eqx
 import jax
 
 from tether import settings
-from tether.algorithms.rule import Problem
+from tether.algorithms.contract import Problem
 from tether.compiling import numerics
 from tether.envs.environment import Environment
 from tether.errors import TetherError
-from tether.experience.placement import Placement, choose_devices
-from tether.experience.rollout import Rollout, shared_arrays
 from tether.machine import machine_bytes
-from tether.networks import ShapesOnly
-from tether.stages import Staged
+from tether.parallel_update import ParallelUpdate
+from tether.policy.networks import ShapesOnly
+from tether.rollout.placement import Placement, choose_devices
+from tether.rollout.record import Rollout, shared_arrays
 from tether.training.plan import Plan
 
 # A rollout is held on the host and on the device, and so are the weights, which also have gradients.
@@ -51,31 +51,31 @@ class _Need(NamedTuple):
 
 def shapes_of(plan: Plan, environment: Environment) -> Shapes:
     """Refuses an algorithm that does not suit the environment. It asks nothing of this machine."""
-    rollout, copies = plan.shape
-    problem = Problem(environment.spaces, plan.network, 1 + len(plan.limits), copies, rollout)
+    rollout, num_envs = plan.shape
+    problem = Problem(environment.spaces, plan.network, 1 + len(plan.limits), num_envs, rollout)
     with numerics():
         state = eqx.filter_eval_shape(lambda: plan.algorithm.init(ShapesOnly(), problem))
     memory = state.explorer.controller.actor.initial_memory().size
-    return Shapes(problem, state, Rollout.described(problem.spaces, problem.signals, memory, plan.shape))
+    return Shapes(problem, state, Rollout.described(problem.spaces, problem.num_returns, memory, plan.shape))
 
 
 def set_up(plan: Plan, environment: Environment, machines: int = 1) -> Setup:
     """For a resolved plan. The batch, and what the rule keeps of each copy, are spread over the `machines`."""
-    steps, copies = plan.shape
+    steps, num_envs = plan.shape
     problem, state, rollout = shapes_of(plan, environment)
     weights = _bytes(shared_arrays(state))
     kept = _bytes(state) - weights
     large = weights > _LARGE_BYTES or any(leaf.kind == "image" for leaf in problem.spaces.observation)
-    devices = choose_devices(plan.options.device, large or environment.compiled, copies)
+    devices = choose_devices(plan.options.device, large or environment.compiled, num_envs)
 
     def needs(batch_bytes: int, weight_bytes: int, shares: int) -> list[_Need]:
         return [
-            _Need(batch_bytes // shares, f"a batch of {copies:,} copies × {steps:,} steps", "envs or rollout"),
+            _Need(batch_bytes // shares, f"a batch of {num_envs:,} copies × {steps:,} steps", "envs or rollout"),
             _Need(kept // shares, "the steps that the rule keeps", _sizing(plan, "state")),
             _Need(weight_bytes, "the networks", _sizing(plan, "weights")),
         ]
 
-    simulators = copies * _BYTES_PER_ENVIRONMENT
+    simulators = num_envs * _BYTES_PER_ENVIRONMENT
     placement = Placement(devices, machines, large)
     if placement.local_device.platform == "cpu":
         _require_room(needs(_COPIES * _bytes(rollout) + simulators, _COPIES * weights, machines))
@@ -96,7 +96,7 @@ def require_working_room(plan: Plan, update: Any) -> None:
 
 def _device_of(update: Any) -> Any:
     """One of this process's that runs the update. An update that is compiled in stages runs on the CPU."""
-    if isinstance(update, Staged):
+    if isinstance(update, ParallelUpdate):
         return None
     return next(iter(jax.tree.leaves(update.input_shardings)[0].addressable_devices))
 

@@ -9,22 +9,22 @@ import jax
 import numpy as np
 
 from tether.compiling import cached, host_device, numerics
-from tether.envs.collector import Position
 from tether.envs.seeds import Stream, derive
 from tether.errors import TetherError
 from tether.limits.limit import Limit
 from tether.limits.objective import Objective
-from tether.limits.spending import Overspent, added, overspent
-from tether.networks import Controller, Explorer
+from tether.limits.overspending import Overspent, add_counts, overspent
+from tether.policy.controller import Controller, Explorer
+from tether.rollout.collector import Position
 from tether.training.candidates import Candidate
 from tether.training.setup import Setup
-from tether.training.start import FIRST_SPREAD, UNCAPPED, Imitation, Start, held_steps
+from tether.training.warm_start import INITIAL_STD, UNCAPPED, Imitation, WarmStart, held_steps
 
 
 class Learner(NamedTuple):
     """The arrays that an update changes."""
 
-    rule: Any
+    algorithm_state: Any
     objective: Objective
 
 
@@ -38,7 +38,7 @@ class Progress(NamedTuple):
     spending: Any = ()
 
     def overspent(self, limits: Sequence[Limit]) -> dict[str, Overspent]:
-        return overspent(limits, added(self.spent, self.spending))
+        return overspent(limits, add_counts(self.spent, self.spending))
 
 
 class State(NamedTuple):
@@ -49,7 +49,7 @@ class State(NamedTuple):
     position: Position | None
     candidates: list[Candidate]
     progress: Progress
-    start: Start | None = None
+    start: WarmStart | None = None
 
     @property
     def controller(self) -> Controller:
@@ -67,41 +67,43 @@ def first_state(setup: Setup) -> State:
 
     def fresh() -> Learner:
         rule = plan.algorithm.init(np.random.default_rng(derive(plan.options.seed, Stream.WEIGHTS)), problem)
-        greedy = plan.steers_greedy(environment)
-        return Learner(rule, Objective.create(plan.limits, plan.enforce, plan.options.steps, greedy))
+        deterministic = plan.enforces_deterministically(environment)
+        return Learner(rule, Objective.create(plan.limits, plan.enforce, plan.options.steps, deterministic))
 
     with numerics(), jax.default_device(host_device()):
         learner = placement.blank(cached(fresh))
-    return State(learner, learner.rule.explorer, None, [], Progress())
+    return State(learner, learner.algorithm_state.explorer, None, [], Progress())
 
 
 def started(setup: Setup, fresh: State, given: Controller, sample: bool, imitation: Imitation | None) -> State:
     """With the `given` actor and normaliser. The noise of one that is to `sample` is part of it, and is left alone."""
     # Whether the spread varies is the rule's choice.
-    own = fresh.explorer.controller.actor.spread_head
-    kept = own and (given.actor.spread_head or own)
-    given = eqx.tree_at(lambda x: x.actor.spread_head, given, kept, is_leaf=lambda x: x is None)
-    widest = UNCAPPED if sample else FIRST_SPREAD
+    own = fresh.explorer.controller.actor.std_head
+    kept = own and (given.actor.std_head or own)
+    given = eqx.tree_at(lambda x: x.actor.std_head, given, kept, is_leaf=lambda x: x is None)
+    max_std = UNCAPPED if sample else INITIAL_STD
     with numerics(), jax.default_device(host_device()):
-        first = dataclasses.replace(given, actor=given.actor.with_spread(widest, jax.numpy.minimum))
+        first = dataclasses.replace(given, actor=given.actor.with_std(max_std, jax.numpy.minimum))
     learner = with_controller(fresh.learner, jax.tree.map(np.array, first))
     held = max(held_steps(setup.plan.options.steps), int(1.5 * imitation.steps) if imitation else 0)
-    start = Start(
+    start = WarmStart(
         jax.tree.unflatten(jax.tree.structure(fresh.controller), jax.tree.leaves(given)),
         sample,
         imitation,
         held,
-        widest,
+        max_std,
     )
-    return State(learner, learner.rule.explorer, None, [], fresh.progress, start)
+    return State(learner, learner.algorithm_state.explorer, None, [], fresh.progress, start)
 
 
 def with_controller(learner: Learner, controller: Controller) -> Learner:
-    return eqx.tree_at(lambda x: jax.tree.leaves(x.rule.explorer.controller), learner, jax.tree.leaves(controller))
+    return eqx.tree_at(
+        lambda x: jax.tree.leaves(x.algorithm_state.explorer.controller), learner, jax.tree.leaves(controller)
+    )
 
 
 def with_budget(state: State, steps: int) -> State:
     """A saved state, aiming at the verdict that this run's budget pays for."""
     if state.progress.steps > steps:
         raise TetherError(f"this run has made {state.progress.steps:,} steps already. Set steps to more.")
-    return state._replace(learner=eqx.tree_at(lambda x: x.objective.gauge.budget, state.learner, np.float32(steps)))
+    return state._replace(learner=eqx.tree_at(lambda x: x.objective.estimator.budget, state.learner, np.float32(steps)))

@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tether.algorithms.rule import Rule
+from tether.algorithms.contract import Algorithm
 from tether.compiling import Compiled
-from tether.envs.collector import Collecting, Collector
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
-from tether.experience.rollout import PerCopy, Rollout, shared_arrays
-from tether.limits import spending
-from tether.stages import Staged
+from tether.limits import overspending
+from tether.parallel_update import ParallelUpdate
+from tether.rollout.collector import Collector, CollectorOptions
+from tether.rollout.record import PerEnv, Rollout, shared_arrays
 from tether.training import candidates, metrics
 from tether.training.setup import Setup, require_working_room
-from tether.training.start import Move, News
 from tether.training.state import Learner, Progress, State, with_controller
+from tether.training.warm_start import UpdateAdjustment, UpdateOutcome
 
 # Gives the next state and its metrics. There are none if the budget has no room for a batch, or `stop` said so.
 Step = Callable[[State, Callable[[], bool]], tuple[State, dict[str, Any] | None]]
@@ -31,21 +31,34 @@ Update = Callable[..., tuple[Learner, Any, Any]]
 
 
 def update(
-    rule: Rule, learner: Learner, rollout: Rollout, seed: Array, progress: Array, move: Move | None = None
+    rule: Algorithm,
+    learner: Learner,
+    rollout: Rollout,
+    seed: Array,
+    progress: Array,
+    move: UpdateAdjustment | None = None,
 ) -> tuple[Learner, Any, Any]:
     """The next learner, a copy of its explorer, and the few numbers that the host needs."""
-    objective = learner.objective.seeing(rollout._replace(greedy=rollout.greedy | move.guarded) if move else rollout)
-    learned = rollout._replace(signals=objective.gauge.signals(rollout))
-    asked = dataclasses.replace(objective, care=move.care if move else None)
-    state, report = rule.update(learner.rule, learned, jax.random.key(seed), asked, progress)
+    objective = learner.objective.updated(
+        rollout._replace(deterministic=rollout.deterministic | move.guarded) if move else rollout
+    )
+    learned = rollout._replace(rewards_and_costs=objective.estimator.rewards_and_costs(rollout))
+    asked = dataclasses.replace(objective, update_limits=move.update_limits if move else None)
+    state, report = rule.update(learner.algorithm_state, learned, jax.random.key(seed), asked, progress)
     if move:
-        controller = move.made(learner.rule.explorer.controller, state.explorer.controller)
-        state = with_controller(Learner(state, objective), controller).rule
+        controller = move.made(learner.algorithm_state.explorer.controller, state.explorer.controller)
+        state = with_controller(Learner(state, objective), controller).algorithm_state
     # An infinity may have a meaning in a rule's own state, but not in what acts.
     sound = jnp.isfinite(sum(array.sum() for array in jax.tree.leaves(state.explorer)))
     sound &= ~jnp.stack([jnp.isnan(array).any() for array in shared_arrays(state)]).any()
-    spread = state.explorer.controller.actor.spread.max(initial=0)
-    figures = report, metrics.Tally.of(rollout, objective.gauge.limits), metrics.Standing.of(objective), spread, sound
+    spread = state.explorer.controller.actor.std.max(initial=0)
+    figures = (
+        report,
+        metrics.EpisodeTotals.of(rollout, objective.estimator.limits),
+        metrics.RunningEstimates.of(objective),
+        spread,
+        sound,
+    )
     return Learner(state, objective), state.explorer, figures
 
 
@@ -56,18 +69,21 @@ def on_devices(setup: Setup, state: State) -> State:
 
 def open_collector(setup: Setup, state: State) -> Collector:
     (plan, environment, _, _, placement), options = setup, setup.plan.options
-    steps, greedy = (options.steps - state.progress.steps) // placement.processes, plan.steers_greedy(environment)
-    asked = Collecting(state.explorer, plan.shape, options.seed, greedy, placement, options.workers, steps)
+    steps, deterministic = (
+        (options.steps - state.progress.steps) // placement.processes,
+        plan.enforces_deterministically(environment),
+    )
+    asked = CollectorOptions(state.explorer, plan.shape, options.seed, deterministic, placement, options.workers, steps)
     return environment.collector(asked)
 
 
 def compile_update(setup: Setup, first: State) -> Update:
     """For states like `first`, which is on the devices."""
     plan, placement, function = setup.plan, setup.placement, functools.partial(update, setup.plan.algorithm)
-    like = placement.described(PerCopy(setup.rollout)).value
+    like = placement.described(PerEnv(setup.rollout)).value
     example = first.learner, like, np.int32(0), np.float32(0), first.start and first.start.move(0)
     if len(placement.devices) == 1 and placement.local_device.platform == "cpu":
-        compiled: Any = Staged(function, example, placement.whole, small=not placement.large)
+        compiled: Any = ParallelUpdate(function, example, placement.whole, small=not placement.large)
     else:
         shardings = placement.shardings(first.learner), placement.whole, placement.whole
         compiled = Compiled(function, donate_argnums=0, out_shardings=shardings).prepare(*example)
@@ -78,7 +94,11 @@ def compile_update(setup: Setup, first: State) -> Update:
 def compile_step(setup: Setup, collector: Collector, first: State, compiled: Update | None = None) -> Step:
     """Its clock starts now."""
     plan, placement, started = setup.plan, setup.placement, time.perf_counter() - first.progress.seconds
-    budget, batch, compiled = plan.options.steps, setup.rollout.age.size, compiled or compile_update(setup, first)
+    budget, batch, compiled = (
+        plan.options.steps,
+        setup.rollout.episode_step.size,
+        compiled or compile_update(setup, first),
+    )
 
     def step(state: State, stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
         done = state.progress
@@ -109,13 +129,21 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Upd
         now = time.perf_counter()
         recent = metrics.recent_window(done.recent, tally)
         counts = done.updates + 1, done.steps + steps, now - started, recent, done.failures + failures
-        progress = Progress(*counts, spending.added(done.spent, tally.spent), spending.added(tally.spending))
+        progress = Progress(
+            *counts, overspending.add_counts(done.spent, tally.spent), overspending.add_counts(tally.spending)
+        )
         if start and move:
             earned = metrics.recent_return(recent)
-            news = News(
-                not move.care.stride, steps / budget, standing, tally.spent, earned, float(spread), progress.spent
+            news = UpdateOutcome(
+                not move.update_limits.stride,
+                steps / budget,
+                standing,
+                tally.spent,
+                earned,
+                float(spread),
+                progress.spent,
             )
-            start = start.seeing(plan.limits, news)
+            start = start.updated(plan.limits, news)
         line = {
             "version": metrics.VERSION,
             "update": progress.updates,
@@ -124,7 +152,7 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Upd
             "steps_per_second": round(steps / (progress.seconds - done.seconds), 1),
             "update_seconds": round(now - collected, 5),
             **({"failures": progress.failures} if plan.options.replace_failed else {}),
-            **({"stride": round(float(move.care.stride), 4)} if move else {}),
+            **({"stride": round(float(move.update_limits.stride), 4)} if move else {}),
             **metrics.figures(report, tally, recent, standing, plan.limits),
         }
         return State(learner, explorer, position, kept, progress, start), line
@@ -137,4 +165,6 @@ def reached_target(setup: Setup, state: State) -> bool:
     target, (episodes, total) = setup.plan.options.target_return, np.reshape(state.progress.recent, (-1, 2)).sum(0)
     if target is None or episodes < metrics.RECENT_EPISODES or total / episodes < target:
         return False
-    return bool((jax.jit(metrics.Standing.of)(setup.placement.get(state.learner.objective)).violations <= 0).all())
+    return bool(
+        (jax.jit(metrics.RunningEstimates.of)(setup.placement.get(state.learner.objective)).violations <= 0).all()
+    )

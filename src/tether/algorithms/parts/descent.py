@@ -5,20 +5,20 @@ from typing import Annotated
 import numpy as np
 from jaxtyping import Array
 
-from tether.algorithms import rule
+from tether.algorithms import contract
 from tether.algorithms.parts import on_policy, optimisers
-from tether.algorithms.parts.on_policy import State, Study
-from tether.networks import Actor, Distribution
+from tether.algorithms.parts.on_policy import PreparedBatch, State
+from tether.policy.networks import Actor, Distribution
 from tether.settings import Setting, record
 
 
-class Losses(rule.Report):
+class Losses(contract.Report):
     loss: Array
     policy_loss: Array
     value_loss: Array
 
 
-class Report(rule.Report):
+class Report(contract.Report):
     losses: Losses
     entropy: Array
     spread: Array
@@ -26,10 +26,10 @@ class Report(rule.Report):
     explained_variance: Array
 
     @staticmethod
-    def of(losses: Losses, studied: Study, actor: Actor) -> "Report":
+    def of(losses: Losses, studied: PreparedBatch, actor: Actor) -> "Report":
         new = studied.samples.distribution(actor)
         kl = studied.old.kl(new).mean()
-        return Report(losses, new.entropy().mean(), actor.spread.mean(), kl, studied.explained_variance)
+        return Report(losses, new.entropy().mean(), actor.std.mean(), kl, studied.explained_variance)
 
 
 @record
@@ -48,10 +48,12 @@ class Descent(on_policy.Settings):
     def descent(self) -> optimisers.Optimiser:
         return optimisers.Optimiser.of(self, max_grad_norm=self.max_grad_norm)
 
-    def init(self, rng: np.random.Generator, problem: rule.Problem) -> State:
+    def init(self, rng: np.random.Generator, problem: contract.Problem) -> State:
         state = on_policy.fresh_state(rng, problem)
         return state._replace(optimiser=self.descent.init(state.model))
 
-    def joint_loss(self, policy: Array, value: Array, new: Distribution, studied: Study) -> tuple[Array, Losses]:
+    def joint_loss(
+        self, policy: Array, value: Array, new: Distribution, studied: PreparedBatch
+    ) -> tuple[Array, Losses]:
         total = policy + self.value_weight * value - on_policy.entropy_bonus(new, self.entropy_weight, studied)
         return total, Losses(total, policy, value)

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tether.algorithms.rule import Problem
+from tether.algorithms.contract import Problem
 from tether.errors import TetherError
-from tether.experience.replay import Buffer, rows_for
-from tether.experience.rollout import Rollout
 from tether.maths.moments import Moments
-from tether.networks import Controller, Distribution, EpsilonExplorer
+from tether.policy.controller import Controller, EpsilonExplorer
+from tether.policy.networks import Distribution
+from tether.rollout.record import Rollout
+from tether.rollout.replay import Buffer, rows_for
 from tether.settings import Setting
 
 # Returns are predicted in units of this many typical signals, which keeps the critic's outputs within a few tens.
@@ -33,7 +34,7 @@ RandomStart = Annotated[
         "none is a tenth of the run, up to 4,096, or 0 with start_from or logs",
         0,
         2 * 10**9,
-        usual=lambda sizes, _: 0 if sizes.started else min(4096, sizes.steps // 10),
+        automatic=lambda sizes, _: 0 if sizes.started else min(4096, sizes.steps // 10),
     ),
 ]
 CriticSteps = Annotated[int, Setting("Gradient steps of the critic in an update", 1, 10**4, sizes="update")]
@@ -48,7 +49,7 @@ class State(NamedTuple):
     target: Any
     critic_optimiser: Any
     actor_state: Any  # whatever the rule needs to move its actor
-    signals: Moments
+    rewards_and_costs: Moments
     buffer: Buffer
     updates: Array
 
@@ -63,11 +64,11 @@ class State(NamedTuple):
 
     def unit(self, baseline: Array) -> Float[Array, " signal"]:
         """The return that an output of 1 stands for."""
-        return _STEPS_PER_UNIT * self.signals._replace(mean=self.signals.mean - baseline).magnitude
+        return _STEPS_PER_UNIT * self.rewards_and_costs._replace(mean=self.rewards_and_costs.mean - baseline).magnitude
 
     @property
     def steps(self) -> Array:
-        return self.signals.total
+        return self.rewards_and_costs.total
 
 
 def refuse_unsupported(name: str, problem: Problem) -> None:
@@ -88,18 +89,21 @@ def starting_at_random(controller: Controller, random_steps: int | None, correla
 def fresh_state(
     problem: Problem, capacity: int, explorer: EpsilonExplorer, critic: Any, critic_optimiser: Any, actor_state: Any
 ) -> State:
-    rows = rows_for(capacity, problem.copies, problem.rollout)
-    buffer = Buffer.create(problem.spaces, problem.signals, rows, problem.copies)
-    signals = Moments.of_nothing((problem.signals,))
-    return State(explorer, critic, critic, critic_optimiser, actor_state, signals, buffer, jnp.int32(0))
+    rows = rows_for(capacity, problem.num_envs, problem.rollout)
+    buffer = Buffer.create(problem.spaces, problem.num_returns, rows, problem.num_envs)
+    rewards_and_costs = Moments.empty((problem.num_returns,))
+    return State(explorer, critic, critic, critic_optimiser, actor_state, rewards_and_costs, buffer, jnp.int32(0))
 
 
 def absorb(state: State, rollout: Rollout) -> State:
     """Stores a rollout with the probabilities that chose it, and only then lets the statistics move."""
-    log_prob = jnp.where(rollout.greedy, _CERTAIN, state.explorer.log_prob(rollout.observation, rollout.action))
-    state = state.acting(state.explorer.epsilon, normaliser=state.controller.normaliser.seeing(rollout.observation))
-    signals, buffer = state.signals.seeing(rollout.signals), state.buffer.add(rollout, log_prob)
-    return state._replace(signals=signals, buffer=buffer, updates=state.updates + 1)
+    log_prob = jnp.where(rollout.deterministic, _CERTAIN, state.explorer.log_prob(rollout.observation, rollout.action))
+    state = state.acting(state.explorer.epsilon, normaliser=state.controller.normaliser.updated(rollout.observation))
+    rewards_and_costs, buffer = (
+        state.rewards_and_costs.updated(rollout.rewards_and_costs),
+        state.buffer.add(rollout, log_prob),
+    )
+    return state._replace(rewards_and_costs=rewards_and_costs, buffer=buffer, updates=state.updates + 1)
 
 
 def repeated(

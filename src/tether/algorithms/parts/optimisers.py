@@ -13,8 +13,8 @@ from jaxtyping import Array
 from tether.algorithms.parts.transformations import Foreign, Loss, is_optax
 from tether.errors import TetherError
 from tether.maths import adam, soap
+from tether.parallel_update import in_parallel
 from tether.settings import Setting, fields
-from tether.stages import side_by_side
 
 _NAMED = {
     "adam": adam.scale_by_adam(0.9, 0.999, 1e-6),
@@ -87,7 +87,7 @@ class Optimiser(NamedTuple):
         """
         divide, join = (adam.divided, adam.joined) if self.choice in _ELEMENTWISE else (soap.divided, soap.joined)
         shares = zip(parts, divide(state, parts), strict=True)
-        done = side_by_side([functools.partial(work, place, *share) for place, share in enumerate(shares)])
+        done = in_parallel([functools.partial(work, place, *share) for place, share in enumerate(shares)])
         moved, states, extras = zip(*done, strict=True)
         return moved, join(states), extras
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from tether.algorithms.contract import Problem
 from tether.algorithms.parts import off_policy
 from tether.algorithms.parts.optimisers import Optimiser
-from tether.algorithms.rule import Problem
 from tether.errors import TetherError
 from tether.maths.moments import typical_size
-from tether.networks import Distribution, ReplayCritic
+from tether.policy.networks import Distribution, ReplayCritic
 from tether.settings import Setting
 from tether.spaces import Observation
 
@@ -49,7 +49,9 @@ def create(name: str, rng: np.random.Generator, problem: Problem, hidden: Any, c
     encoders = (problem.network.encoding(rng, spaces, for_critic=True) for _ in range(count))
     # The size of weighted errors changes as a critic learns, which only an optimiser that scales its steps ignores.
     weighted = optimiser in ("adam", "rmsprop", "soap")
-    return tuple(ReplayCritic(rng, x, hidden, problem.signals, actions, predicts_variance=weighted) for x in encoders)
+    return tuple(
+        ReplayCritic(rng, x, hidden, problem.num_returns, actions, predicts_variance=weighted) for x in encoders
+    )
 
 
 class Panel(NamedTuple):

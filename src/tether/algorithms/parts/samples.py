@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from tether.experience.rollout import take
-from tether.networks import Actor, Distribution, History, StateCritic
+from tether.policy.networks import Actor, Distribution, SequenceStart, StateCritic
+from tether.rollout.record import take
 from tether.spaces import Observation
 
 
@@ -38,10 +38,10 @@ class Samples(NamedTuple):
     advantage: Float[Array, "step sequence signal"]
 
     def distribution(self, actor: Actor) -> Distribution:
-        return actor.unroll(self.observation, History(self.actor_memory[0], self.starts))
+        return actor.unroll(self.observation, SequenceStart(self.actor_memory[0], self.starts))
 
     def values(self, model: Model) -> Float[Array, "step sequence signal"]:
-        return model.critic.unroll(model.actor, self.observation, History(self.critic_memory[0], self.starts))[0]
+        return model.critic.unroll(model.actor, self.observation, SequenceStart(self.critic_memory[0], self.starts))[0]
 
     def ratio(self, distribution: Distribution) -> Float[Array, "step sequence"]:
         return jnp.exp(distribution.log_prob(self.action) - self.log_prob)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from tether.algorithms.rule import Report
+from tether.algorithms.contract import Report
 from tether.maths.conjugate_gradient import conjugate_gradient
 from tether.maths.line_search import Outcome, Trial, backtrack
-from tether.networks import Actor, Distribution
+from tether.policy.networks import Actor, Distribution
 from tether.settings import Setting, record
 
 SearchTrials = Annotated[int, Setting("Most trials of the line search", low=1, high=100)]
@@ -39,7 +39,7 @@ class LineSearch(NamedTuple):
 class Constraints(NamedTuple):
     """The step is to keep each cost surrogate's rise plus its `excess` at or below zero."""
 
-    bend: Callable[[Array, Array, Array], Array]
+    correct_step: Callable[[Array, Array, Array], Array]
     excess: Float[Array, " limit"]
 
 
@@ -111,7 +111,7 @@ def step(
     if constraints:
         basis = _orthonormal(scales[:, None] * directions, scales[:, None] * bent / (2 * max_kl))
         slopes = gradients @ basis.T
-        full = constraints.bend(slopes[0], slopes[1:], constraints.excess) @ basis
+        full = constraints.correct_step(slopes[0], slopes[1:], constraints.excess) @ basis
     predicted = gradients[0] @ full
 
     def attempt(fraction: Array) -> Trial:

@@ -1,0 +1,1 @@
+"""Checks that find what in an environment would mislead training or a verdict."""

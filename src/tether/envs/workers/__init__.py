@@ -1,0 +1,1 @@
+"""Worker processes, which step environments in parallel."""

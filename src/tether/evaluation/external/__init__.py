@@ -1,0 +1,1 @@
+"""Controllers that Tether did not train: functions, objects and ONNX models."""

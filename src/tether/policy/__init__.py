@@ -1,0 +1,1 @@
+"""The networks, and the one definition of what a deployed controller computes."""

@@ -1,0 +1,1 @@
+"""Reads and writes logs of a plant."""
