@@ -20,7 +20,7 @@ _CONTROLLER_EPISODES = 500
 def exact_chances(policy, states):
     from tether.spaces import Observation
 
-    chances = np.asarray(policy.controller.actor(Observation((np.arange(states),))).chances[:, 0])
+    chances = np.asarray(policy.controller.actor(Observation((np.arange(states),))).probs[:, 0])
     return chances if policy.samples else np.eye(chances.shape[1])[chances.argmax(1)]
 
 

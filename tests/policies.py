@@ -26,7 +26,7 @@ def make(
     """A policy with random weights and statistics."""
     rng, spaces = np.random.default_rng(0), describe(observations, actions, has_mask=masked)
     network = Network(**{"hidden": (8,), **settings})
-    controller = jax.device_get(Controller.create(rng, spaces, network, squashed=squashed, varying=varying))
+    controller = jax.device_get(Controller.create(rng, spaces, network, squashed=squashed, state_dependent_std=varying))
 
     def shaken(array):
         size = 1 / np.sqrt(array.shape[0]) if array.ndim == 2 else 0.1

@@ -16,7 +16,8 @@ from tether.algorithms import contract
 from tether.algorithms.catalogue import ALGORITHMS
 from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.limits.method import Enforcement
-from tether.policy.controller import Controller, Explorer
+from tether.policy.controller import Controller
+from tether.policy.explorers import Explorer
 from tether.policy.networks import NETWORKS, SequenceStart
 from tether.policy.networks.encoders import Encoder
 from tether.policy.networks.layers import Dense

@@ -249,6 +249,20 @@ class Actions:
             parts.append(part.reshape(raw.shape[:-1] + leaf.shape))
         return tuple(parts)
 
+    @cached_property
+    def _raw_bounds(self) -> np.ndarray:
+        """The lowest and the highest raw action that `decode` does not clip."""
+        bounds = np.full((2, self.size), [[-_FAR], [_FAR]], np.float32)
+        for leaf, entries, (centre, reach, low, high) in self.layout:
+            if leaf.kind == "box":
+                bounds[:, entries] = (np.array([low, high]) - centre) / np.where(reach, reach, 1)
+        return bounds
+
+    def clipped(self, raw: Any) -> Any:
+        """Raw actions inside the bounds. Takes NumPy and JAX arrays alike."""
+        xp = raw.__array_namespace__()
+        return xp.minimum(xp.maximum(raw, self._raw_bounds[0]), self._raw_bounds[1])
+
     def encode(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         """The raw actions that `decode` turns into these."""
         batch = parts[0].shape[: parts[0].ndim - len(self.leaves[0].shape)]

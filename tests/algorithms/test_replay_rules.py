@@ -14,7 +14,7 @@ from toys import Anything, Bandit, Counter, Drift
 import tether
 from tether.algorithms.parts import q_critics
 from tether.limits.multipliers import Control
-from tether.policy.controller import EpsilonExplorer
+from tether.policy.explorers import EpsilonExplorer
 from tether.spaces import Observation
 
 REWARDS, NEXT, GAMMA = np.array([[0, 1.0], [2, 0], [-1, 3]]), np.array([[1, 2], [0, 2], [1, -1]]), 0.7
@@ -233,7 +233,7 @@ def test_replay_trpos_actor_climbs_the_critics_and_not_their_targets():
 
     state = learner.algorithm_state._replace(target=preferring([1, 0]), critic=preferring([0, 1]))
     actor = update(rule, learner, rollout, state=state)[0].controller.actor
-    chances = actor(Observation((np.zeros((1, 1), np.float32),))).chances[0, 0]
+    chances = actor(Observation((np.zeros((1, 1), np.float32),))).probs[0, 0]
     assert chances[1] > 0.6
 
 
@@ -286,7 +286,7 @@ def test_replay_trpos_random_start_holds_every_other_copys_action(env, random_st
 def test_exploring_noise_is_standard_normal_and_correlated_within_each_stretch(array):
     explorer = EpsilonExplorer(None, np.float32(0), held_steps=4, correlation=0.3)
     # It is linear, so what it makes of the identity is a root of its covariance.
-    root, stretch = explorer.shaped(array(np.eye(11, dtype=np.float32)[:, None]))[:, 0], np.arange(11) // 8
+    root, stretch = explorer.correlated(array(np.eye(11, dtype=np.float32)[:, None]))[:, 0], np.arange(11) // 8
     assert root.dtype == np.float32
     np.testing.assert_allclose(root @ root.T, 0.7 * np.eye(11) + 0.3 * (stretch == stretch[:, None]), atol=1e-6)
 

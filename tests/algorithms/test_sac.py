@@ -56,7 +56,7 @@ def test_among_choices_it_settles_on_the_softmax_and_the_soft_values_at_the_entr
         state, here = bench.state.learner.algorithm_state, Observation((np.arange(1),), np.arange(12)[None] < 3)
     best = special.softmax(Levers.PAY / temperature)
     assert stats.entropy(best) == pytest.approx(0.8, abs=0.03)
-    np.testing.assert_allclose(state.controller.actor(here).chances[0, 0, :3], best, atol=0.02)
+    np.testing.assert_allclose(state.controller.actor(here).probs[0, 0, :3], best, atol=0.02)
     # The soft value solves V = T log Σ exp((r + γV) / T).
     value = temperature * special.logsumexp(Levers.PAY / temperature) / (1 - 0.5)
     q = q_critics.Panel(state.critic, 1)(here)[0, :3, 0] * state.unit(0)

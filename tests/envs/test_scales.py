@@ -36,7 +36,7 @@ def test_a_feature_that_never_varied_cannot_swing_the_policy(constant, tmp_path)
     actor, normaliser = (policy := tether.load(tmp_path)).controller.actor, policy.controller.normaliser
 
     def chances(value, flag):
-        return actor(normaliser(Observation((np.float32([1, value]), np.int32(flag))))).chances
+        return actor(normaliser(Observation((np.float32([1, value]), np.int32(flag))))).probs
 
     for value, flag in (1.01 * constant + 1e-5, 0), (constant + 1000, 0), (constant, 1):
         np.testing.assert_array_equal(chances(value, flag), chances(constant, 0))

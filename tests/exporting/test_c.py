@@ -15,8 +15,7 @@ from scipy import stats
 
 import tether
 from tether.errors import RunFailed
-from tether.exporting import c_file
-from tether.policy.controller import Explorer
+from tether.exporting import c_statements, traced_step
 from tether.policy.policy import Policy
 from tether.spaces import Observation
 from tether.storage import policy_file
@@ -51,6 +50,9 @@ def built(file, *flags):
     return ctypes.CDLL(str(file.with_suffix(".so")))
 
 
+in_jax = eqx.filter_jit(traced_step.outputs)
+
+
 def call(function, *arrays):
     return function(*(array.ctypes.data_as(ctypes.c_void_p) for array in arrays))
 
@@ -75,7 +77,7 @@ def test_it_acts_as_the_network_that_learned_does(case, tmp_path):
         mask = np.concatenate([rng.permutation(n) <= rng.integers(n) for n in spaces.actions.choices or [1]])
         if spaces.mask_leaves:
             seen["action_mask"] = mask.astype(np.int8)
-        parts = tuple(leaf and leaf.pick(seen).astype(leaf.stored) for leaf in policy.controller.actor.sees)
+        parts = tuple(leaf and leaf.pick(seen).astype(leaf.stored) for leaf in policy.controller.actor.visible_leaves)
         noise = rng.standard_normal(spaces.actions.noise_size, np.float32) if policy.samples else None
         fed = {"observation": np.concatenate([x.ravel() for x in parts if x is not None]), "mask": mask, "noise": noise}
         for name in fed.keys() & arrays.keys():
@@ -83,10 +85,8 @@ def test_it_acts_as_the_network_that_learned_does(case, tmp_path):
         assert call(step, *arrays.values()) == 0
 
         given = Observation(parts, mask if spaces.masked else None)
-        raw, memory = eqx.filter_jit(Explorer.act)(Explorer(policy.controller), given, memory, noise)
-        expected = zip(
-            spaces.actions.leaves, spaces.actions.for_environment(policy.controller.squash(np.array(raw))), strict=True
-        )
+        *actions, memory = map(np.asarray, in_jax(policy.controller, traced_step.Inputs(*given, memory, noise)))
+        expected = zip(spaces.actions.leaves, actions, strict=True)
         in_order = [part.ravel() for _, part in sorted(expected, key=lambda pair: pair[0].kind)]
         found = np.concatenate([arrays[name] for name in ("action", "choice") if name in arrays])
         np.testing.assert_allclose(found, np.concatenate(in_order), rtol=0, atol=1e-4)
@@ -95,7 +95,7 @@ def test_it_acts_as_the_network_that_learned_does(case, tmp_path):
     if shutil.which(CORTEX_M4[0]):
         subprocess.run([*CORTEX_M4, *STRICT, "-Os", "-c", file, "-o", tmp_path / "arm.o"], check=True)
         needed = subprocess.check_output(["arm-none-eabi-nm", "-u", tmp_path / "arm.o"], text=True).split()[1::2]
-        assert all(re.fullmatch(r"(tanh|expm1|erf|log|cos|sqrt|rint|floor)f|mem(set|cpy)", name) for name in needed)
+        assert all(re.fullmatch(r"(tanh|exp|expm1|erf|log|cos|sqrt|rint|floor)f|mem(set|cpy)", name) for name in needed)
 
 
 @pytest.mark.parametrize("flags", [(), ("-ffast-math",)], ids=["plain", "fast maths"])
@@ -168,11 +168,11 @@ def test_what_it_does_not_cover_is_refused_by_name(observations, settings, messa
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("wrong", "message"), [("1.002f * tanhf(X)", "disagrees"), ("tanhf(", "does not compile")])
+@pytest.mark.parametrize(("wrong", "message"), [("(1.002f * tanhf({}))", "disagrees"), ("tanhf(", "does not compile")])
 def test_wrong_code_is_caught_and_the_file_before_it_stays(wrong, message, tmp_path, monkeypatch):
     tether.export(make(hidden=(3,)), tmp_path / "p.c")
     before = {file: file.read_text() for file in tmp_path.iterdir()}
-    monkeypatch.setitem(c_file._ACTIVATIONS, "tanh", wrong)
+    monkeypatch.setitem(c_statements._FLOAT_EXPRESSIONS, "tanh", wrong)
     with pytest.raises(RunFailed, match=message):
         tether.export(make(), tmp_path / "p.c")
     assert {file: file.read_text() for file in tmp_path.iterdir()} == before

@@ -49,7 +49,7 @@ def read(objective, rollout):
 
 def costly_share(run):
     assert run.policy.samples
-    return float(run.policy.controller.actor(Observation((np.zeros((1, 1), np.float32),))).chances[0, 0, 1])
+    return float(run.policy.controller.actor(Observation((np.zeros((1, 1), np.float32),))).probs[0, 0, 1])
 
 
 @pytest.mark.parametrize("method", WAYS)

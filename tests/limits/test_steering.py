@@ -174,7 +174,7 @@ def episodes_of(lengths, crashes=(), deterministic=()):
     rewards_and_costs, totals = (
         np.stack([x, crash, x], -1).astype(np.float32) for x in (np.ones_like(episode_step), episode_step)
     )
-    return Rollout(None, None, None, rewards_and_costs, ended, np.zeros_like(ended), None, episode_step, totals, marked)
+    return Rollout(*[None] * 6, rewards_and_costs, ended, np.zeros_like(ended), None, episode_step, totals, marked)
 
 
 def multipliers_over_a_run(rollout, fuel):

@@ -85,8 +85,8 @@ def test_the_seed_and_the_way_of_acting_choose_the_episode(tmp_path):
     # It leans to the highest legal action, but only just.
     plain = policy_for(Lamp)
     head = plain.controller.actor.head
-    leaning = 0 * head.weight, np.float32([0, 0.1, 0.2])
-    controller = eqx.tree_at(lambda x: (x.actor.head.weight, x.actor.head.bias), plain.controller, leaning)
+    with_output_shift = 0 * head.weight, np.float32([0, 0.1, 0.2])
+    controller = eqx.tree_at(lambda x: (x.actor.head.weight, x.actor.head.bias), plain.controller, with_output_shift)
     policy = Policy(controller, plain.spaces, plain.network)
 
     def played(**options):

@@ -15,7 +15,8 @@ from tether.errors import TetherError
 from tether.limits.objective import Objective
 from tether.maths.moments import centre, typical_size
 from tether.maths.returns import discounted_sums, surprises
-from tether.policy.controller import Controller, EpsilonExplorer
+from tether.policy.controller import Controller
+from tether.policy.explorers import EpsilonExplorer
 from tether.policy.networks import Actor, Distribution, ReplayCritic
 from tether.rollout.record import Rollout, take
 from tether.rollout.replay import Indices, Transitions
@@ -142,7 +143,7 @@ class ActorCritic(contract.Settings):
         if self.critic == "v":
             return jnp.ones(q.shape[:-1])
         if self.bootstrap == "expected":
-            return distribution.chances[..., 0, :]
+            return distribution.probs[..., 0, :]
         # One legal action is best by the mix of all signals, and every signal follows that one.
         best = jnp.argmax(jnp.where(distribution.legal[..., 0, :], q @ objective.weights, -jnp.inf), -1)
         return jax.nn.one_hot(best, q.shape[-2])
@@ -187,7 +188,7 @@ class ActorCritic(contract.Settings):
             advantage = centre(ahead.errors)
         else:
             q, old = state.critic(observation), state.controller.actor(observation)
-            advantage = jnp.where(old.legal[:, 0, :, None], q - old.chances @ q, 0)
+            advantage = jnp.where(old.legal[:, 0, :, None], q - old.probs @ q, 0)
         mixed = advantage / typical_size(advantage) @ objective.weights
 
         def loss(actor: Actor, _: Any) -> tuple[Array, tuple[Array, Array]]:
@@ -196,7 +197,7 @@ class ActorCritic(contract.Settings):
                 gain = jnp.minimum(ahead.ratio, 1) * mixed * distribution.log_prob(ahead.first.action)
             else:
                 # Summed over all actions, the gradient does not depend on which was taken, and needs no ratio.
-                gain = (distribution.chances[:, 0] * mixed).sum(-1)
+                gain = (distribution.probs[:, 0] * mixed).sum(-1)
             entropy = distribution.entropy().mean()
             total = -gain.mean() - self.entropy_weight * pace * entropy
             return total, (total, entropy)

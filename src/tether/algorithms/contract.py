@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from tether.limits.objective import Objective
-from tether.policy.controller import Explorer
+from tether.policy.explorers import Explorer
 from tether.policy.networks import Network
 from tether.rollout.record import Rollout
 from tether.settings import Setting, record

@@ -100,7 +100,9 @@ class SAC(contract.Settings):
         critics = q_critics.create("SAC", rng, problem, self.critic_hidden, self.critics, self.critic_optimiser)
         if not continuous and not 0 < (self.target_entropy or 0) < 1:
             raise TetherError(f"for a choice, target_entropy is a share between 0 and 1, not {self.target_entropy}.")
-        controller = Controller.create(rng, problem.spaces, problem.network, squashed=continuous, varying=continuous)
+        controller = Controller.create(
+            rng, problem.spaces, problem.network, squashed=continuous, state_dependent_std=continuous
+        )
         tuned = Tuned(controller.actor, jnp.float32(math.log(_FIRST_TEMPERATURE)))
         actor_state = ActorState(tuned.log_temperature, Optimiser.of(self, "actor_").init(tuned))
         explorer = off_policy.starting_at_random(controller, self.random_steps)

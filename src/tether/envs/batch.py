@@ -71,7 +71,7 @@ class Batch:
             shared[...] = part
 
     def step(self, actions: np.ndarray | tuple) -> None:
-        """Takes what `Actions.decode` takes or gives. Where `step_buffer.real` is then false, a copy made no transition."""
+        """Takes what `Actions.decode` takes or gives. A step that is not `real` is no transition."""
         step_buffer = self.step_buffer
         self.post(actions)
         # This runs between all steps, with caches left cold by the simulator, so each NumPy call that is saved shows.

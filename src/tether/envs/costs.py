@@ -216,7 +216,8 @@ def _parameters(name: str, function: Callable[..., Any]) -> tuple[int, tuple[str
         elif default is parameter.empty:
             raise TetherError(
                 f'the cost of limit "{name}" takes {parameter.name!r}, which Tether cannot give.'
-                f"{did_you_mean(parameter.name, known)} It takes (obs, action, info), then any of: {', '.join(FURTHER)}."
+                f"{did_you_mean(parameter.name, known)} "
+                f"It takes (obs, action, info), then any of: {', '.join(FURTHER)}."
             )
     return positional, tuple(named)
 

@@ -26,8 +26,6 @@ from tether.envs.step_buffer import Simulator, StepBuffer
 from tether.envs.watchdog import Watchdog
 from tether.envs.workers.worker_count import Workload
 from tether.errors import RunFailed, TetherError, in_user_code
-from tether.machine import own_cores
-from tether.rollout.collector import Collector, CollectorOptions, HostCollector
 from tether.spaces import Leaf, Spaces
 
 # With no time limit, an environment that has not ended an episode after this many steps is taken never to.
@@ -184,12 +182,6 @@ class Environment(abc.ABC):
     def trial_batch(self, env: Any = None) -> Batch:
         """The smallest, to try things on. Where copies are separate it is of `env`, or else of `made`."""
         return self.open(self.fixed_num_envs or 1)
-
-    def collector(self, asked: CollectorOptions) -> Collector:
-        placement, own = asked.placement, asked.shape[1] // asked.placement.processes
-        cores = own_cores(placement.processes, placement.machines)
-        opened = functools.partial(self.open, own, asked.workers, placement.rank * own)
-        return HostCollector(lambda stretch: opened(Workload(asked.steps, cores, stretch)), asked)
 
     def check_costs(self) -> None:
         """Plays until each cost has been read once, so that a mistyped one is refused before training."""

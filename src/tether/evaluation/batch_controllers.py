@@ -10,7 +10,8 @@ from tether.envs.batch import Batch, random_actions
 from tether.envs.seeds import Stream, derive
 from tether.evaluation.external.controller import ExternalController, Inputs
 from tether.policy.acting import Acting
-from tether.policy.controller import Controller, Explorer
+from tether.policy.controller import Controller
+from tether.policy.explorers import Explorer
 from tether.rollout.record import take
 
 # A generator for each copy, which belongs to its episode. None asks for the action without noise.
@@ -46,21 +47,25 @@ class NetworkBatchController:
     alone = False
 
     def __init__(self, batch: Batch, controller: Controller, acting: Acting) -> None:
-        self._acting, self._squash, self._actions = acting, controller.squash, batch.spaces.actions
-        self._memory, current = controller.actor.initial_memory(batch.num_envs), batch.step_buffer.current
+        self._acting, self._actions = acting, batch.spaces.actions
+        self._memory, current = controller.initial_memory(batch.num_envs), batch.step_buffer.current
         # The actor's leaves, by path: the environment need not give those that only the critic saw.
         parts = dict(zip((leaf.path for leaf in batch.spaces.observation), current.parts, strict=True))
-        self._seen = current._replace(parts=tuple(leaf and parts[leaf.path] for leaf in controller.actor.sees))
+        self._seen = current._replace(
+            parts=tuple(leaf and parts[leaf.path] for leaf in controller.actor.visible_leaves)
+        )
 
     def begin(self, num_envs: Any) -> None:
         self._memory[num_envs] = 0
 
     def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
-        drawn = (
-            np.array([rng.standard_normal(self._actions.noise_size, np.float32) for rng in noise]) if noise else None
-        )
-        action, self._memory = self._acting(self._seen, self._memory, drawn)
-        return self._actions.for_environment(self._squash(action))
+        variates = None
+        if noise:
+            drawn = np.array([rng.standard_normal(self._actions.noise_size, np.float32) for rng in noise])
+            variates = self._acting.variates(drawn)
+        decision = self._acting(self._seen, self._memory, variates)
+        self._memory = decision.next_memory
+        return self._actions.for_environment(decision.applied_action)
 
 
 class ExternalBatchController:

@@ -19,7 +19,7 @@ from tether.evaluation.evaluation import Contender, Evaluation, run_evaluation
 from tether.evaluation.schedule import COMPARED_EPISODES, DEFAULT_EPISODES, Schedule, SelectionSteps
 from tether.evaluation.selection import PolicyChoice, select
 from tether.evaluation.worst_case import WorstCase
-from tether.policy.policy import weights_digest
+from tether.policy.controller import weights_digest
 from tether.rollout.collector import Collector
 from tether.training.metrics import recent_return
 from tether.training.plan import Plan

@@ -6,14 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import numpy as np
 
-from tether.compiling import numerics
 from tether.errors import RunFailed
 from tether.exporting.interface import Interface, Port
 from tether.maths.moments import Moments
-from tether.policy.controller import Explorer
+from tether.policy.acting import Acting
+from tether.policy.explorers import Explorer
 from tether.policy.policy import Policy
 from tether.spaces import Actions, Leaf, Observation, nest
 
@@ -153,11 +152,9 @@ def _tipped(policy: Policy, interface: Interface, step: _Step, action: Any) -> t
         else:
             choices.append(((found - leaf.low)[:, None] == np.arange(max(actions.choices))).ravel())
     lean = (TOLERANCE * np.concatenate(boxes + choices)).astype(np.float32)
-    controller = dataclasses.replace(policy.controller, actor=policy.controller.actor.leaning(lean))
-    memory, noise = (step.fed[port.name] if port else None for port in (interface.memory, interface.noise))
-    with numerics():
-        raw, _ = _act(Explorer(controller), _seen(policy, interface, step), memory, noise)
-    return actions.for_environment(controller.squash(np.asarray(raw)))
-
-
-_act: Any = eqx.filter_jit(Explorer.act)
+    controller = dataclasses.replace(policy.controller, actor=policy.controller.actor.with_output_shift(lean))
+    memory = step.fed[interface.memory.name] if interface.memory else controller.initial_memory()
+    acting = Acting(Explorer(controller))
+    variates = acting.variates(step.fed[interface.noise.name]) if interface.noise else None
+    decision = acting(_seen(policy, interface, step), memory, variates)
+    return actions.for_environment(decision.applied_action)

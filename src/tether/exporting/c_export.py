@@ -50,8 +50,8 @@ def kinds_of(file: Path) -> dict[Path, FileKind]:
 def as_c(policy: Policy, export_metadata: Metadata, file: Path) -> tuple[Interface, dict[Path, bytes]]:
     header = file.with_suffix(".h")
     interface = Interface.of(policy)
-    program = c_file.Program(policy, interface, c_text.identifier(file.stem))
-    size, checked_by = f"It needs {program.size}.", ""
+    program = c_file.CFile(policy, interface, c_text.identifier(file.stem))
+    size, checked_by = f"It needs {program.memory_needs}.", ""
     with tempfile.TemporaryDirectory() as scratch:
         if command := c_runner.compiler(Path(scratch)):
             runner = c_runner.Runner(program, command, Path(scratch))
@@ -68,8 +68,8 @@ def as_c(policy: Policy, export_metadata: Metadata, file: Path) -> tuple[Interfa
         file: program.text("policy.c", about, export_metadata.as_json),
     }
     lines = (
-        f"int {program.name}_act({program.parameters(False)});",
-        *(f"  {line}" for array in program.arrays if array.name != "noise" for line in array.layout),
+        f"int {program.name}_act({program.signature(with_noise=False)});",
+        *(f"  {line}" for array in program.parameters if array.name != "noise" for line in array.layout),
     )
     described = dataclasses.replace(interface, checked_by=checked_by, summary=(*lines, size + pace))
     return described, {path: _with_checksum(text.encode("ascii")) for path, text in texts.items()}

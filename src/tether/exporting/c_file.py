@@ -1,28 +1,35 @@
-"""Writes a policy as one C99 source file and its header."""
+"""Writes a policy as one C99 source file and its header.
+
+The computation is translated from the controller's trace. This module adds the parameters and the checks of the inputs.
+"""
 
 import dataclasses
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import jinja2
 import numpy as np
 
 from tether.errors import TetherError
-from tether.exporting import c_text
+from tether.exporting import c_statements, c_text, traced_step
+from tether.exporting.c_statements import Output, Value, in_array
 from tether.exporting.c_text import Table
 from tether.exporting.interface import Interface, Port
-from tether.plain_actor import MOST_DEVIATIONS, NARROWEST, WIDEST, Layer, PlainActor
-from tether.policy.controller import Explorer
+from tether.policy.controller import Controller
+from tether.policy.jaxprs import Unsupported
+from tether.policy.lowering import lower
 from tether.policy.policy import Policy
-from tether.spaces import Leaf
+from tether.policy.program import Program
+from tether.spaces import Leaf, Spaces
 
 MARKER = "/* A policy, written by Tether."
-_MOST_WEIGHTS = 4_000_000
+_MAX_WEIGHTS = 4_000_000
 # The largest whole numbers that a float and an int are sure to hold.
-_MOST_IN_FLOAT, _MOST_IN_INT = 2**24, 2**15 - 1
-_ACTIVATIONS = {"tanh": "tanhf(X)", "relu": "X > 0.0f ? X : 0.0f", "elu": "X > 0.0f ? X : expm1f(X)"}
-_ACTIVATIONS["silu"] = "X * SIGMOID(X)"
+_MAX_IN_FLOAT = 2**24
+_MAX_IN_INT = 2**15 - 1
+_NOT_IN_C = "which export cannot write as C. Export it as ONNX, or ship the policy file."
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("tether.exporting"),
     undefined=jinja2.StrictUndefined,
@@ -31,196 +38,210 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-class Array(NamedTuple):
-    """A parameter of a step. It holds its `ports` flat, one after another."""
+class Parameter(NamedTuple):
+    """An array that the C function takes. It holds its `ports` flat, one after another."""
 
     name: str
     type: str
     ports: tuple[Port, ...]
-    read: bool
-    written: bool
+    read: bool = False
+    written: bool = False
 
     @property
     def size(self) -> int:
         return sum(port.size for port in self.ports)
 
     @property
-    def parameter(self) -> str:
-        return f"{'const ' * (not self.written)}{self.type} *{self.name}"
+    def declaration(self) -> str:
+        qualifier = "" if self.written else "const "
+        return f"{qualifier}{self.type} *{self.name}"
+
+    def start_of(self, port: Port) -> int:
+        return sum(earlier.size for earlier in self.ports[: self.ports.index(port)])
 
     @property
     def layout(self) -> list[str]:
-        edges = itertools.pairwise(itertools.accumulate((port.size for port in self.ports), initial=0))
-        return [
-            f"{self.name}[{start}{f'..{stop - 1}' * (stop - start > 1)}]: {port.meaning}"
-            + f"; of shape {port.shape}, row by row" * (len(port.shape) > 1)
-            for port, (start, stop) in zip(self.ports, edges, strict=True)
-        ]
+        """A line for each port, which says what lies at its indices."""
+        lines = []
+        for port in self.ports:
+            start = self.start_of(port)
+            indices = f"{start}..{start + port.size - 1}" if port.size > 1 else str(start)
+            order = f"; of shape {port.shape}, row by row" if len(port.shape) > 1 else ""
+            lines.append(f"{self.name}[{indices}]: {port.meaning}{order}")
+        return lines
 
     @property
-    def lines(self) -> list[str]:
+    def comment_lines(self) -> list[str]:
         return [line for text in self.layout for line in c_text.comment(text)]
 
 
-def _plain(policy: Policy) -> PlainActor:
-    """Or a refusal that names what C does not cover."""
-    cure = "which export cannot write as C. Export it as ONNX, or ship the policy file."
-    if policy.network.encoder is not None:
-        raise TetherError(f"this policy uses your own encoder, {type(policy.network.encoder).__name__}, {cure}")
-    seen = [leaf for leaf in policy.controller.actor.sees if leaf]
-    for leaf in seen:
-        if leaf.kind == "image":
-            raise TetherError(f"{leaf.name('observation')} is an image, {cure}")
-        if leaf.kind == "choice" and max(map(abs, (*leaf.low, *leaf.high, *leaf.choices))) >= _MOST_IN_FLOAT:
-            raise TetherError(f"{leaf.name('observation')} has values that a float cannot tell apart, {cure}")
-    for leaf in policy.spaces.actions.leaves:
-        whole = leaf.kind == "box" and not leaf.dtype.startswith("float")
-        if whole and max(map(abs, leaf.low + leaf.high)) > _MOST_IN_FLOAT:
-            raise TetherError(f"{leaf.name('action')} has whole numbers that a float cannot tell apart, {cure}")
-    if not (plain := Explorer(policy.controller).plain()):
-        raise TetherError(f"this policy's network is of the kind {policy.network.name!r}, {cure}")
-    return plain if plain.std.size else plain._replace(std_head=None)
-
-
-def _rows(layer: Layer) -> np.ndarray:
-    return np.vstack([layer.bias, layer.weight]).T
-
-
-def _ranges(leaf: Leaf, scaling: np.ndarray) -> np.ndarray:
-    """A bound that a float does not hold is moved inside."""
-    (centre, reach, low, high), (least, most) = scaling, (side.ravel() for side in leaf.bounds)
-    inner_low = np.where(low < least, np.nextafter(low, np.float32(np.inf)), low)
-    inner_high = np.where(high > most, np.nextafter(high, np.float32(-np.inf)), high)
-    return np.transpose([centre, reach, *np.where(inner_low <= inner_high, [inner_low, inner_high], [low, high])])
-
-
-class Program:
-    """`name` starts each of its identifiers."""
+class CFile:
+    """A policy's C source and header. `name` starts each of their identifiers."""
 
     def __init__(self, policy: Policy, interface: Interface, name: str) -> None:
-        self._actor = actor = _plain(policy)
-        self.name, self.samples, actions, torso = name, bool(policy.samples), actor.spaces.actions, actor.torso
-        self._memory = policy.memory.size
-        self._layers = [layer.weight.shape for layer in torso.layers]
-        self._features = len(actor.head.weight) - self._memory
-        # Two arrays take turns: the inputs are in the first, and each layer writes to the other.
-        sizes = [*(inputs for inputs, _ in self._layers), self._features + self._memory, actions.noise_size]
-        self._widths = max(sizes[::2]), max(sizes[1::2])
-        choices = [
-            x
-            for leaf in (*(x.leaf for x in actor.inputs), *actions.leaves)
-            if leaf.kind == "choice"
-            for x in leaf.low + leaf.high
-        ]
-        longest = max(*self._widths, self._memory, *map(abs, choices))
-        self._whole = "int" if 4 * longest <= _MOST_IN_INT else "long"
-        self._inputs: list[dict[str, Any]] = []
-        self.tables = [*self._input_tables(), *self._network_tables(), *self._action_tables()]
-        if (count := sum(table.size for table in self.tables)) > _MOST_WEIGHTS:
-            raise TetherError(f"this policy has {count:,} weights, and C is written for up to {_MOST_WEIGHTS:,}.")
+        _require_expressible(policy)
+        self.name = name
+        self._samples = bool(policy.samples)
+        self._spaces = policy.spaces
+        self._interface = interface
+        self._integer_type = _integer_type(policy)
+        self.parameters = _parameters(policy.spaces, interface, self._integer_type)
+        self._body = c_statements.body_of(_lowered(policy, interface), self._inputs(), self._outputs(), name)
+        self._check_tables = self._tables_for_checks()
 
-        pairs = list(zip(actions.leaves, interface.actions, strict=True))
-        boxes, discrete = (tuple(port for leaf, port in pairs if leaf.kind == kind) for kind in ("box", "choice"))
-        memory = interface.memory and dataclasses.replace(
-            interface.memory, meaning="zeros at the start of an episode, then as the step before left it"
-        )
-        arrays = [
-            Array("observation", "float", tuple(interface.observations.values()), True, False),
-            Array("mask", "unsigned char", (interface.mask,) if interface.mask else (), True, False),
-            Array("noise", "float", (interface.noise,) if interface.noise else (), True, False),
-            Array("memory", "float", (memory,) if memory else (), True, True),
-            Array("action", "float", boxes, False, True),
-            Array("choice" if boxes else "action", self._whole, discrete, False, True),
-        ]
-        self.arrays = [array for array in arrays if array.ports]
-
-    def _input_tables(self) -> Iterator[Table]:
-        start = feature = 0
-        for index, (_, leaf, centre, factor) in enumerate(self._actor.inputs):
-            table, width = f"input_{index}", sum(leaf.choices) or leaf.size
-            if leaf.kind == "choice":
-                held = np.full(leaf.size, -1) if centre is None else np.where(factor, -1, centre - np.array(leaf.low))  # type: ignore[arg-type]
-                yield Table(table, self._whole, np.transpose([leaf.low, leaf.choices, held]))
-            elif centre is not None and factor is not None:
-                yield Table(table, "float", np.transpose([centre, factor]))
-            else:
-                table = ""
-            places = {"start": start, "size": leaf.size, "feature": feature, "width": width}
-            self._inputs.append({"kind": leaf.kind, "table": table, **places})
-            start, feature = start + leaf.size, feature + width
-
-    def _network_tables(self) -> Iterator[Table]:
-        actor, torso = self._actor, self._actor.torso
-        layers = {f"layer_{index}": layer for index, layer in enumerate(torso.layers)} | {"head": actor.head}
-        if torso.from_input and torso.from_memory is not None:
-            layers["from_input"] = torso.from_input
-            layers["from_memory"] = Layer(torso.from_memory, np.zeros(3 * self._memory))
-        if self.samples and actor.std_head:
-            layers["spread_head"] = actor.std_head
-        elif self.samples and actor.std.size:
-            yield Table("spread", "float", actor.std)
-        yield from (Table(name, "float", _rows(layer)) for name, layer in layers.items())
-
-    def _action_tables(self) -> Iterator[Table]:
-        spaces, actions = self._actor.spaces, self._actor.spaces.actions
-        if actions.continuous:
-            ranges = [_ranges(leaf, scaling) for leaf, _, scaling in actions.layout if leaf.kind == "box"]
-            yield Table("ranges", "float", np.vstack(ranges))
-        if actions.choices:
-            least = [low for leaf in actions.leaves if leaf.kind == "choice" for low in leaf.low]
-            yield Table("choices", self._whole, np.transpose([least, actions.choices, actions.mask_places[:, 0]]))
-        seen = {each.place: entry for each, entry in zip(self._actor.inputs, self._inputs, strict=True)}
-        if spaces.mask_leaves and seen.keys() >= set(spaces.mask_leaves):
-            places = [seen[index]["start"] + np.arange(seen[index]["size"]) for index in spaces.mask_leaves]
-            yield Table("mask_within", self._whole, np.concatenate(places))
-
-    def parameters(self, with_noise: bool) -> str:
-        return ", ".join(array.parameter for array in self.arrays if with_noise or array.name != "noise")
+    def signature(self, with_noise: bool) -> str:
+        return ", ".join(each.declaration for each in self.parameters if with_noise or each.name != "noise")
 
     @property
-    def size(self) -> str:
+    def memory_needs(self) -> str:
         """On a processor of 32 bits."""
-        actions = self._actor.spaces.actions
-        stack = sum(self._widths) + 6 * self._memory + actions.size + actions.noise_size * self.samples
-        constants = 4 * sum(table.size for table in self.tables)
-        return f"{constants:,} bytes of constants, and about {4 * stack + 100:,} of stack"
+        noise = self._interface.noise
+        stack_entries = sum(array.size for array in self._body.locals) + (noise.size if noise else 0)
+        constant_bytes = 4 * sum(table.size for table in (*self._body.tables, *self._check_tables))
+        return f"{constant_bytes:,} bytes of constants, and about {4 * stack_entries + 100:,} of stack"
 
     def text(self, template: str, about: Sequence[str] = (), evidence: Any = None) -> str:
-        """`about` are the lines of its first comment."""
-        actor, actions = self._actor, self._actor.spaces.actions
-        boxes = [
-            {"start": entries.start, "stop": entries.stop, "whole": not leaf.dtype.startswith("float")}
-            for leaf, entries, _ in actions.layout
-            if leaf.kind == "box"
-        ]
+        """`about` has the lines of its first comment."""
         return _TEMPLATES.get_template(f"{template}.j2").render(
             marker=MARKER,
             about=about,
             evidence=c_text.strings(evidence),
             name=self.name,
             NAME=self.name.upper(),
-            whole=self._whole,
-            arrays=self.arrays,
             parameters=self.parameters,
-            tables=self.tables,
-            actor=actor,
-            samples=self.samples,
-            inputs=self._inputs,
-            discrete_inputs=any(each["kind"] == "choice" for each in self._inputs),
-            layers=self._layers,
-            activation=_ACTIVATIONS[actor.torso.activation],
-            widths=self._widths,
-            features=self._features,
-            memory=self._memory,
-            outputs=actions.noise_size,
-            continuous=actions.continuous,
-            boxes=boxes,
-            choices=len(actions.choices),
-            most_values=max(actions.choices, default=0),
-            masked=actor.spaces.masked,
-            mask_within=any(table.name == "mask_within" for table in self.tables),
-            clips=boxes or self.samples or any(x["kind"] == "box" and x["table"] for x in self._inputs),
-            deviations=c_text.number(MOST_DEVIATIONS),
-            narrowest=c_text.number(NARROWEST),
-            widest=c_text.number(WIDEST),
+            signature=self.signature,
+            samples=self._samples,
+            noise_size=self._spaces.actions.noise_size,
+            masked=self._spaces.masked,
+            checks={table.name: table for table in self._check_tables},
+            body=self._body,
+            code="\n".join(self._body.lines),
         )
+
+    def _parameter_of(self, port: Port) -> Parameter:
+        return next(parameter for parameter in self.parameters if port in parameter.ports)
+
+    def _inputs(self) -> list[Value]:
+        """In the order of `Interface.inputs`."""
+        interface = self._interface
+        values = []
+        for port in interface.observations.values():
+            value = in_array("observation", self._parameter_of(port).start_of(port))
+            values.append(value if port.dtype == "float32" else _converted(value, "((long){})"))
+        if interface.mask:
+            values.append(_converted(in_array("mask"), "({} != 0)"))
+        values += [in_array(port.name) for port in (interface.memory, interface.noise) if port]
+        return values
+
+    def _outputs(self) -> list[Output]:
+        outputs = []
+        for port in self._interface.actions:
+            parameter = self._parameter_of(port)
+            outputs.append(Output(parameter.name, parameter.start_of(port), parameter.type))
+        if self._interface.next_memory:
+            outputs.append(Output("memory", 0, "float"))
+        return outputs
+
+    def _tables_for_checks(self) -> list[Table]:
+        """The template says what the columns of each are."""
+        spaces = self._spaces
+        positions = {}
+        for index, port in self._interface.observations.items():
+            positions[index] = self._parameter_of(port).start_of(port) + np.arange(port.size)
+        tables = []
+        discrete_entries = [
+            np.transpose([positions[index], leaf.low, leaf.high])
+            for index, leaf in enumerate(spaces.observation)
+            if index in positions and leaf.kind == "choice"
+        ]
+        if discrete_entries:
+            tables.append(Table("discrete_entries", "long", np.vstack(discrete_entries)))
+        has_inner_mask = bool(spaces.mask_leaves) and positions.keys() >= set(spaces.mask_leaves)
+        if has_inner_mask:
+            tables.append(Table("inner_mask", "long", np.concatenate([positions[i] for i in spaces.mask_leaves])))
+        if has_inner_mask or self._interface.mask:
+            tables.append(Table("choice_edges", "long", np.cumsum([0, *spaces.actions.choices])))
+        return tables
+
+
+def _converted(value: Value, expression: str) -> Value:
+    return Value(lambda index: expression.format(value.entry(index)))
+
+
+def _require_expressible(policy: Policy) -> None:
+    """Refuse what C does not cover, by name."""
+    if policy.network.encoder is not None:
+        raise TetherError(f"this policy uses your own encoder, {type(policy.network.encoder).__name__}, {_NOT_IN_C}")
+    for leaf in filter(None, policy.controller.actor.visible_leaves):
+        if leaf.kind == "image":
+            raise TetherError(f"{leaf.name('observation')} is an image, {_NOT_IN_C}")
+        if leaf.kind == "choice" and max(map(abs, (*leaf.low, *leaf.high, *leaf.choices))) >= _MAX_IN_FLOAT:
+            raise TetherError(f"{leaf.name('observation')} has values that a float cannot tell apart, {_NOT_IN_C}")
+    for leaf in policy.spaces.actions.leaves:
+        is_integer_box = leaf.kind == "box" and not leaf.dtype.startswith("float")
+        if is_integer_box and max(map(abs, leaf.low + leaf.high)) > _MAX_IN_FLOAT:
+            raise TetherError(f"{leaf.name('action')} has whole numbers that a float cannot tell apart, {_NOT_IN_C}")
+    weight_count = sum(array.size for array in jax.tree.leaves(policy.controller))
+    if weight_count > _MAX_WEIGHTS:
+        raise TetherError(f"this policy has {weight_count:,} weights, and C is written for up to {_MAX_WEIGHTS:,}.")
+
+
+def _integer_type(policy: Policy) -> str:
+    """The type of a discrete action. An int may have only 16 bits."""
+    leaves = [*filter(None, policy.controller.actor.visible_leaves), *policy.spaces.actions.leaves]
+    bounds = [bound for leaf in leaves if leaf.kind == "choice" for bound in leaf.low + leaf.high]
+    return "int" if 4 * max(map(abs, bounds), default=0) <= _MAX_IN_INT else "long"
+
+
+def _parameters(spaces: Spaces, interface: Interface, integer_type: str) -> list[Parameter]:
+    def ports_of(kind: str) -> tuple[Port, ...]:
+        pairs = zip(spaces.actions.leaves, interface.actions, strict=True)
+        return tuple(port for leaf, port in pairs if leaf.kind == kind)
+
+    def if_present(port: Port | None) -> tuple[Port, ...]:
+        return (port,) if port else ()
+
+    meaning = "zeros at the start of an episode, then as the step before left it"
+    memory = interface.memory and dataclasses.replace(interface.memory, meaning=meaning)
+    parameters = [
+        Parameter("observation", "float", tuple(interface.observations.values()), read=True),
+        Parameter("mask", "unsigned char", if_present(interface.mask), read=True),
+        Parameter("noise", "float", if_present(interface.noise), read=True),
+        Parameter("memory", "float", if_present(memory), read=True, written=True),
+        Parameter("action", "float", ports_of("box"), written=True),
+        Parameter("choice" if ports_of("box") else "action", integer_type, ports_of("choice"), written=True),
+    ]
+    return [parameter for parameter in parameters if parameter.ports]
+
+
+def _lowered(policy: Policy, interface: Interface) -> Program:
+    leaves = policy.spaces.actions.leaves
+
+    def step(controller: Controller, inputs: traced_step.Inputs) -> list[Any]:
+        outputs = traced_step.outputs(controller, inputs)
+        with jax.named_scope("Scale"):
+            actions = [_inside_bounds(leaf, part) for leaf, part in zip(leaves, outputs, strict=False)]
+        return [*actions, *outputs[len(leaves) :]]
+
+    try:
+        program = lower(step, policy.controller, traced_step.input_shapes(policy, interface, batch=()))
+    except Unsupported as error:
+        raise TetherError(f"this policy's {policy.network.name} network uses {error}, {_NOT_IN_C}") from error
+    return program.with_weights(jax.tree.leaves(policy.controller))
+
+
+def _inside_bounds(leaf: Leaf, action: Any) -> Any:
+    """A float may not hold the bound of a float64 action. The nearest float inside the bounds then takes its place."""
+    if leaf.kind != "box":
+        return action
+    low, high = leaf.bounds
+    with np.errstate(over="ignore"):
+        rounded_low, rounded_high = np.float32(low), np.float32(high)
+    inner_low = np.where(rounded_low < low, np.nextafter(rounded_low, np.float32(np.inf)), rounded_low)
+    inner_high = np.where(rounded_high > high, np.nextafter(rounded_high, np.float32(-np.inf)), rounded_high)
+    is_moved = (inner_low <= inner_high) & ((inner_low != rounded_low) | (inner_high != rounded_high))
+    if not is_moved.any():
+        return action
+    largest = np.finfo(np.float32).max
+    bounds = np.clip(np.where(is_moved, [inner_low, inner_high], [rounded_low, rounded_high]), -largest, largest)
+    return jnp.clip(action, *bounds)

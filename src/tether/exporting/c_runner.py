@@ -10,7 +10,7 @@ import numpy as np
 
 from tether.errors import RunFailed
 from tether.exporting.agreement import Arrays
-from tether.exporting.c_file import Program
+from tether.exporting.c_file import CFile
 
 _COMPILERS = "cc", "gcc", "clang"
 _TYPES = {"float": np.float32, "unsigned char": np.uint8}
@@ -42,8 +42,8 @@ def compiler(folder: Path) -> list[str] | None:
 class Runner:
     """It takes and gives a batch, by the names of the policy's `Interface`."""
 
-    def __init__(self, program: Program, command: list[str], folder: Path) -> None:
-        self._arrays, self._folder = program.arrays, folder
+    def __init__(self, program: CFile, command: list[str], folder: Path) -> None:
+        self._arrays, self._folder = program.parameters, folder
         for name, template in ("policy.c", "policy.c"), ("policy.h", "declarations.h"), ("harness.c", "harness.c"):
             (folder / name).write_text(program.text(template), "ascii")
         if fault := _build(command, folder, "harness.c", "policy.c"):

@@ -16,7 +16,9 @@ def identifier(stem: str) -> str:
 
 
 def number(value: Any) -> str:
-    return f"{np.format_float_scientific(np.float32(value), unique=True, trim='0', exp_digits=1)}f"
+    if not np.isfinite(value):
+        return "NAN" if np.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    return f"{np.float32(value)!s}f"
 
 
 def comment(text: object, indent: str = "") -> list[str]:

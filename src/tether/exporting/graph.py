@@ -12,14 +12,11 @@ from onnx import helper
 import tether
 from tether.errors import TetherError
 from tether.exporting.interface import Port
+from tether.policy.jaxprs import Unsupported
 
 # Those of ONNX 1.8, from 2020. Nothing here needs more, and runtimes on devices lag by years.
 OPSET, IR_VERSION = 13, 7
 _MOST_BYTES = 2**31 - 2**24
-
-
-class Unsupported(Exception):
-    """An operation that has no translation. The message names it."""
 
 
 class Tensor(NamedTuple):

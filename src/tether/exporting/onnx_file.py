@@ -11,15 +11,16 @@ import onnxruntime as runtime
 
 from tether.compiling import numerics
 from tether.errors import RunFailed, TetherError, user_code_error
+from tether.exporting import traced_step
 from tether.exporting.agreement import Arrays
-from tether.exporting.graph import Graph, Unsupported, Value
+from tether.exporting.graph import Graph, Value
 from tether.exporting.interface import Interface, Port
 from tether.exporting.metadata import Metadata
 from tether.exporting.translate import translate
-from tether.policy.controller import Controller, Explorer
+from tether.policy.jaxprs import Unsupported
 from tether.policy.policy import Policy
 from tether.runs.terminal import escaped
-from tether.spaces import Leaf, Observation
+from tether.spaces import Leaf
 
 
 def build(policy: Policy, interface: Interface, export_metadata: Metadata) -> bytes:
@@ -61,29 +62,20 @@ def runner(model: bytes, interface: Interface) -> Callable[[Arrays], Arrays]:
 
 def _acting(graph: Graph, policy: Policy, interface: Interface) -> list[Value]:
     """Each leaf of the action, and then the next memory."""
-    spaces = policy.spaces
 
-    def act(controller: Controller, parts: list[Any], mask: Any, memory: Any, noise: Any) -> tuple[Any, ...]:
-        raw, memory = Explorer(controller).act(Observation(tuple(parts), mask), memory, noise)
-        return *spaces.actions.decode(controller.squash(raw)), memory
+    def graph_input(port: Port) -> Value:
+        dtype = traced_step.traced_dtype(port)
+        return graph.input(port) if dtype == port.dtype else graph.cast(graph.input(port), dtype)
 
-    def traced_type(port: Port) -> str:
-        return "int32" if port.dtype == "int64" else port.dtype
-
-    def fed(port: Port) -> Value:
-        return graph.input(port) if traced_type(port) == port.dtype else graph.cast(graph.input(port), np.int32)
-
-    parts = [interface.observations.get(index) for index in range(len(spaces.observation))]
-    ports = (parts, interface.mask, interface.memory, interface.noise)
-    shapes = jax.tree.map(lambda port: jax.ShapeDtypeStruct((graph.batch, *port.shape), traced_type(port)), ports)
+    shapes = traced_step.input_shapes(policy, interface, batch=(graph.batch,))
     try:
-        program = jax.make_jaxpr(act)(policy.controller, *shapes)
+        traced = jax.make_jaxpr(traced_step.outputs)(policy.controller, shapes)
     except Exception as error:
         if policy.network.encoder is None:
             raise
         raise user_code_error("your encoder cannot be traced for a batch of any size", error) from error
     weights = [np.asarray(array) for array in jax.tree.leaves(policy.controller)]
-    return translate(graph, program, [*weights, *map(fed, jax.tree.leaves(ports))])
+    return translate(graph, traced, [*weights, *map(graph_input, interface.inputs)])
 
 
 def _for_environment(graph: Graph, leaf: Leaf, port: Port, part: Value) -> Value:

@@ -8,18 +8,11 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from tether.exporting.graph import Graph, Unsupported, Value, integers, is_fixed
+from tether.exporting.graph import Graph, Value, integers, is_fixed
+from tether.policy.jaxprs import Unsupported, dtype_of, shape_of
 
 # A rule takes the graph, the equation and its inputs, and gives a value, or a list where there are several results.
 Rule = Callable[..., Any]
-
-
-def shape_of(variable: Any) -> tuple[Any, ...]:
-    return variable.aval.shape
-
-
-def dtype_of(variable: Any) -> np.dtype:
-    return variable.aval.dtype
 
 
 def _number(eqn: JaxprEqn, value: float) -> np.ndarray:

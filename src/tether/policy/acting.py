@@ -1,50 +1,115 @@
-"""Acts from NumPy to NumPy, with as little as possible done on each call."""
+"""Runs a controller on NumPy arrays, by whichever of two translations is quicker."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from tether.compiling import Compiled, host_device
-from tether.plain_actor import PlainActor
-from tether.policy.controller import Explorer
+from tether.policy.explorers import Explorer
+from tether.policy.jaxprs import Unsupported
+from tether.policy.lowering import lower
+from tether.policy.numpy_controller import Decision, NumpyController
+from tether.policy.program import NumpyFunction, Program
 from tether.spaces import Observation
 
-# Beyond this many weights the arithmetic outweighs a compiled call's overhead.
-_MOST_PLAIN_WEIGHTS = 30_000
+# A compiled call costs about 100 µs between the steps of a simulator. Beyond this many weights, NumPy costs more.
+_MOST_WEIGHTS_IN_NUMPY = 30_000
+
+Decide = Callable[[Observation, np.ndarray, np.ndarray | None], Decision]
 
 
 class Acting:
-    """`Explorer.act` for one batch size. The weights go only to where it acts.
+    """The methods of an `Explorer`, from NumPy arrays to NumPy arrays, for batches of one size.
 
-    A compiled call costs about 100 µs between steps of a simulator, more than a small network's arithmetic. So a small
-    actor that has a `plain` form acts by that.
+    A small controller is lowered to a NumPy program. Any other is compiled, and runs on `device`.
+    Either is done once, and `use` then swaps the weights.
     """
 
-    def __init__(self, like: Explorer, device: Any = None) -> None:
-        structure, self._device = jax.tree.structure(like), device or host_device()
-        self._remembers = like.controller.actor.initial_memory().size > 0
-
-        def act(weights: list, parts: tuple, mask: Any, memory: Any, noise: Any) -> Any:
-            action, memory = jax.tree.unflatten(structure, weights).act(Observation(parts, mask), memory, noise)
-            return (action, memory) if self._remembers else action
-
-        self._greedy, self._sampled = Compiled(act), Compiled(act)
-        self.use(like)
+    def __init__(self, explorer: Explorer, device: Any = None) -> None:
+        self._device = device or host_device()
+        self._programs: dict[Any, Program | None] = {}
+        self._compiled: dict[Any, Compiled] = {}
+        self._structure = jax.tree.structure(explorer)
+        self.use(explorer)
 
     def use(self, explorer: Explorer) -> None:
-        small = sum(array.size for array in jax.tree.leaves(explorer.controller.actor)) <= _MOST_PLAIN_WEIGHTS
-        self.plain: PlainActor | None = jax.tree.map(np.asarray, explorer).plain() if small else None
-        if not self.plain:
-            self._weights = jax.device_put(jax.tree.leaves(explorer), self._device)
+        """Act with these weights from now on. They must have the shapes of the first."""
+        self._explorer = explorer
+        self._weights = jax.tree.leaves(explorer)
+        self._deciders: dict[Any, Decide] = {}
+        self._functions: dict[Any, NumpyFunction] = {}
 
-    def __call__(
-        self, seen: Observation, memory: np.ndarray, noise: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        if self.plain:
-            return self.plain.act(seen, memory, None if noise is None else self.plain.dice(noise))
-        act = self._greedy if noise is None else self._sampled
-        if not self._remembers:
-            return np.asarray(act(self._weights, seen.parts, seen.mask, None, noise)), memory
-        action, remembered = act(self._weights, seen.parts, seen.mask, memory, noise)
-        return np.asarray(action), np.array(remembered)
+    def __call__(self, observation: Observation, memory: np.ndarray, variates: np.ndarray | None) -> Decision:
+        form = _form(observation, variates)
+        if form not in self._deciders:
+            program = self.program(observation, memory, variates)
+            decide = NumpyController(program, memory.shape[:-1]) if program else self._compiled_decide(form)
+            self._deciders[form] = decide
+        return self._deciders[form](observation, memory, variates)
+
+    def program(self, observation: Observation, memory: np.ndarray, variates: np.ndarray | None) -> Program | None:
+        """`Explorer.decide` as a NumPy program for inputs like these. None if it is better compiled."""
+        form = _form(observation, variates)
+        if form not in self._programs:
+            self._programs[form] = self._lowered_decide(_unbatched((observation, memory, variates), memory.ndim - 1))
+        program = self._programs[form]
+        return program.with_weights(self._weights) if program else None
+
+    def variates(self, noise: np.ndarray) -> np.ndarray:
+        return self._run_in_numpy(type(self._explorer).variates, noise)
+
+    def log_prob(self, distribution: np.ndarray, action: np.ndarray) -> np.ndarray:
+        return self._run_in_numpy(type(self._explorer).decision_log_prob, distribution, action)[..., 0]
+
+    def _run_in_numpy(self, method: Callable[..., Any], *vectors: np.ndarray) -> np.ndarray:
+        batch = vectors[0].shape[:-1]
+        if (method, batch) not in self._functions:
+            program = self._programs.get(method) or lower(method, self._explorer, *_unbatched(vectors, len(batch)))
+            self._programs[method] = program
+            self._functions[method, batch] = NumpyFunction(program.with_weights(self._weights), batch)
+        return self._functions[method, batch](*vectors)[0]
+
+    def _lowered_decide(self, inputs: tuple[Any, ...]) -> Program | None:
+        actor = self._explorer.controller.actor
+        weight_count = sum(array.size for array in jax.tree.leaves(actor))
+        if weight_count > _MOST_WEIGHTS_IN_NUMPY or not actor.takes_vectors:
+            return None
+        try:
+            return lower(type(self._explorer).decide, self._explorer, *inputs)
+        except Unsupported:
+            return None
+
+    def _compiled_decide(self, form: Any) -> Decide:
+        structure = self._structure
+
+        def decide(weights: list, parts: tuple, mask: Any, memory: Any, variates: Any) -> Any:
+            """Each array that leaves a compiled call takes time, so the decision leaves as one."""
+            decision = jax.tree.unflatten(structure, weights).decide(Observation(parts, mask), memory, variates)
+            return jax.numpy.concatenate(decision, -1)
+
+        compiled = self._compiled.setdefault(form, Compiled(decide))
+        weights = jax.device_put(self._weights, self._device)
+        action_size = self._explorer.controller.actor.actions.size
+
+        def call(observation: Observation, memory: np.ndarray, variates: np.ndarray | None) -> Decision:
+            joined = np.array(compiled(weights, observation.parts, observation.mask, memory, variates))
+            memory_end = 2 * action_size + memory.shape[-1]
+            return Decision(
+                action=joined[..., :action_size],
+                applied_action=joined[..., action_size : 2 * action_size],
+                next_memory=joined[..., 2 * action_size : memory_end],
+                distribution=joined[..., memory_end:],
+            )
+
+        return call
+
+
+def _form(observation: Observation, variates: np.ndarray | None) -> tuple[bool, ...]:
+    """Which inputs are left out. Each combination is translated apart."""
+    return tuple([array is None for array in (*observation.parts, observation.mask, variates)])
+
+
+def _unbatched(arrays: Any, batch_axes: int) -> Any:
+    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[batch_axes:], array.dtype), arrays)

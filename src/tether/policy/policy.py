@@ -1,6 +1,5 @@
 """A trained policy as users hold it."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +8,10 @@ import numpy as np
 
 from tether.errors import TetherError
 from tether.policy.acting import Acting
-from tether.policy.controller import Controller, Explorer
-from tether.policy.networks.network import Network
+from tether.policy.controller import Controller, weights_digest
+from tether.policy.explorers import Explorer
+from tether.policy.networks import Network
 from tether.spaces import Leaf, Observation, Spaces, nest
-
-
-def weights_digest(controller: Controller) -> str:
-    arrays = (np.asarray(array).tobytes() for array in jax.tree.leaves(controller))
-    return hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
 
 
 class Policy:
@@ -57,21 +52,24 @@ class Policy:
 
     def reset(self, seed: int | None = None) -> None:
         """Clears the memory: call it at the start of each episode. `seed` makes sampled actions repeatable."""
-        self.memory = self.controller.actor.initial_memory()
+        self.memory = self.controller.initial_memory()
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
     def act(self, observation: Any, *, mask: Any = None, sample: bool | None = None) -> Any:
         """An action that is ready for `env.step`. Left out, `sample` is `self.samples`."""
-        parts = tuple(leaf and _part(leaf, observation) for leaf in self.controller.actor.sees)
+        parts = tuple(leaf and _part(leaf, observation) for leaf in self.controller.actor.visible_leaves)
         actions = self.spaces.actions
         sampling = self.samples if sample is None else sample
-        noise = self._rng.standard_normal(actions.noise_size, np.float32) if sampling else None
+        variates = None
+        if sampling:
+            variates = self._acting.variates(self._rng.standard_normal(actions.noise_size, np.float32))
         seen = Observation(parts, self._legal(mask))
         if actions.choices and actions.stuck(self.spaces.legal(seen)):
             raise TetherError("the action mask leaves no legal action.")
-        raw, self.memory = self._acting(seen, self.memory, noise)
-        return nest(actions.leaves, [part[()] for part in actions.for_environment(self.controller.squash(raw))])
+        decision = self._acting(seen, self.memory, variates)
+        self.memory = decision.next_memory
+        return nest(actions.leaves, [part[()] for part in actions.for_environment(decision.applied_action)])
 
     def _legal(self, mask: Any) -> np.ndarray | None:
         actions = self.spaces.actions
@@ -80,7 +78,9 @@ class Policy:
                 raise TetherError("this policy's actions are continuous, so it takes no mask.")
             return None
         if mask is None:
-            if self.spaces.masked and not any(self.controller.actor.sees[index] for index in self.spaces.mask_leaves):
+            if self.spaces.masked and not any(
+                self.controller.actor.visible_leaves[index] for index in self.spaces.mask_leaves
+            ):
                 raise TetherError('this policy was trained with action masks. Pass mask=, as in info["action_mask"].')
             return np.ones(sum(actions.choices), bool)
         return actions.flatten_mask(mask)

@@ -22,7 +22,7 @@ class Transitions(NamedTuple):
     @staticmethod
     def of(rollout: Rollout, log_prob: Any) -> "Transitions":
         kept = {name: array for name, array in rollout._asdict().items() if name in Transitions._fields}
-        return Transitions(**kept, log_prob=log_prob)
+        return Transitions(**kept | {"log_prob": log_prob})
 
 
 class Indices(NamedTuple):

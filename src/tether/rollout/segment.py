@@ -1,4 +1,4 @@
-"""Plays a stretch of steps on a batch, or on one process's share of it, and records them."""
+"""Plays a segment of a rollout on a batch, or on one process's share of it, and records the steps."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,26 +6,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tether.envs.batch import Batch
-from tether.plain_actor import InBlocks, PlainActor
+from tether.policy.numpy_controller import BlockwiseController, Decision
+from tether.policy.program import Program
 from tether.spaces import Observation
 
-# A lone copy's episode may never end, so its turn does.
+# A lone environment's episode may never end, so it changes between exploring and not after this many steps.
 _LONGEST_TURN = 1024
-
-Act = Callable[[Observation, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def acts_deterministically(turn: Any) -> Any:
-    """One turn in four shows what the greedy policy spends, and the rest explore. A copy's first turn is its number."""
+    """One turn in four shows what the deterministic policy costs, and the rest explore.
+
+    An environment's first turn is its index, and each episode is a new turn.
+    """
     return turn % 4 == 1
 
 
 class SegmentSteps(NamedTuple):
-    """As in a rollout, but that some may not be `real`."""
+    """The fields of a `Rollout` and a `Decision`. A step is not `real` if the simulator spent it on a reset."""
 
     observation: Observation
     memory: np.ndarray
     action: np.ndarray
+    applied_action: np.ndarray
+    distribution: np.ndarray
     rewards_and_costs: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -37,79 +41,97 @@ class SegmentSteps(NamedTuple):
 
 
 class SegmentResult(NamedTuple):
-    """`steps` is None if it was stopped before its end. `made` is how many were real, either way."""
+    """`steps` is None if the segment was stopped before its end."""
 
     steps: SegmentSteps | None
-    made: int
+    real_step_count: int
     memory: np.ndarray
 
 
 class Segment(NamedTuple):
-    """One step for each row of `noise`, which is `[time, copy, number]`. With `calm`, some copies act on that instead.
+    """The work of playing one step for each row of `variates`. A worker can do it if `controller` is a `Program`."""
 
-    `rows` are the copies that it is for, of so many `num_envs`.
-    """
+    controller: Program | Callable[[Observation, np.ndarray, np.ndarray], Decision]
+    memory: np.ndarray  # [env, size]
+    variates: np.ndarray  # [time, env, variate]
+    deterministic_variates: np.ndarray | None  # if given, some environments act on these instead
+    rows: range  # the environments that it is for
+    num_envs: int  # in the whole batch
 
-    actor: PlainActor | Act
-    squashed: bool
-    memory: np.ndarray
-    noise: np.ndarray
-    calm: np.ndarray | None
-    rows: range
-    num_envs: int
+    @property
+    def length(self) -> int:
+        return len(self.variates)
 
     def share(self, rows: range) -> "Segment":
+        """The part for some of its environments."""
         own = slice(rows.start, rows.stop)
-        return self._replace(memory=self.memory[own], noise=np.ascontiguousarray(self.noise[:, own]), rows=rows)
+        return self._replace(memory=self.memory[own], variates=np.ascontiguousarray(self.variates[:, own]), rows=rows)
 
     def play(self, batch: Batch, stop: Callable[[], Any]) -> SegmentResult:
-        step_buffer, memory, count, spaces = batch.step_buffer, self.memory, 0, batch.spaces
-        act = InBlocks(self.actor, self.rows, self.num_envs) if isinstance(self.actor, PlainActor) else self.actor
-        steps, numbers = self._blank(batch), np.array(self.rows)
-        before = list(zip(steps.observation.arrays, step_buffer.current.arrays, strict=True))
-        after = list(zip(steps.next_observation.arrays, step_buffer.next_observation.arrays, strict=True))
-        after += [
-            (getattr(steps, x), getattr(step_buffer, x))
-            for x in ("rewards_and_costs", "terminated", "truncated", "episode_step", "totals")
+        step_buffer = batch.step_buffer
+        decide = self.controller
+        if isinstance(decide, Program):
+            decide = BlockwiseController(decide, self.rows, self.num_envs)
+        steps = self._empty_steps(batch)
+        # Each pair is an array of the record, and the array of the step buffer that is copied into it.
+        copied_before = list(zip(steps.observation.arrays, step_buffer.current.arrays, strict=True))
+        copied_after = [
+            *zip(steps.next_observation.arrays, step_buffer.next_observation.arrays, strict=True),
+            (steps.rewards_and_costs, step_buffer.rewards_and_costs),
+            (steps.terminated, step_buffer.terminated),
+            (steps.truncated, step_buffer.truncated),
+            (steps.episode_step, step_buffer.episode_step),
+            (steps.totals, step_buffer.totals),
         ]
-        for time, noise in enumerate(self.noise):
+        env_indices = np.array(self.rows)
+        memory = self.memory
+        real_step_count = 0
+        for time, variates in enumerate(self.variates):
             if stop():
-                return SegmentResult(None, count, memory)
-            if self.calm is not None:
-                turn = numbers if self.num_envs > 1 else step_buffer.episode_step * ~batch.ended // _LONGEST_TURN
-                steps.deterministic[time] = deterministic = acts_deterministically(turn + step_buffer.episode)
-                noise = np.where(deterministic[:, None], self.calm, noise)
-            for record, array in before:
+                return SegmentResult(None, real_step_count, memory)
+            if self.deterministic_variates is not None:
+                turn = env_indices if self.num_envs > 1 else step_buffer.episode_step * ~batch.ended // _LONGEST_TURN
+                deterministic = acts_deterministically(turn + step_buffer.episode)
+                steps.deterministic[time] = deterministic
+                variates = np.where(deterministic[:, None], self.deterministic_variates, variates)
+            for record, array in copied_before:
                 record[time] = array
-            action, remembered = act(step_buffer.current, memory, noise)
-            steps.action[time] = action
-            batch.step(spaces.actions.for_environment(np.tanh(action) if self.squashed else action))
-            for record, array in after:
+            decision = decide(step_buffer.current, memory, variates)
+            steps.action[time] = decision.action
+            steps.applied_action[time] = decision.applied_action
+            steps.distribution[time] = decision.distribution
+            batch.step(decision.applied_action)
+            for record, array in copied_after:
                 record[time] = array
-            count += batch.real_steps
+            real_step_count += batch.real_steps
             if batch.real_steps < batch.num_envs:
                 steps.real[time] = step_buffer.real
             if memory.size:
                 steps.memory[time] = memory
-                memory = np.where((batch.ended | ~step_buffer.real)[:, None], np.float32(0), remembered)
-        return SegmentResult(steps, count, memory)
+                starts_episode = batch.ended | ~step_buffer.real
+                memory = np.where(starts_episode[:, None], np.float32(0), decision.next_memory)
+        return SegmentResult(steps, real_step_count, memory)
 
-    def _blank(self, batch: Batch) -> SegmentSteps:
-        shape, spaces, rewards_and_costs = self.noise.shape[:2], batch.spaces, batch.totals.shape[1]
+    def _empty_steps(self, batch: Batch) -> SegmentSteps:
+        shape = self.variates.shape[:2]
+        actions = batch.spaces.actions
+        num_returns = batch.totals.shape[1]
 
-        def array(*more: int, dtype: Any = np.float32) -> np.ndarray:
-            return np.zeros(shape + more, dtype)
+        def zeros(*entry_shape: int, dtype: Any = np.float32) -> np.ndarray:
+            return np.zeros(shape + entry_shape, dtype)
 
         return SegmentSteps(
-            observation=spaces.blank(shape),
-            memory=array(self.memory.shape[1]),
-            action=array(spaces.actions.size),
-            rewards_and_costs=array(rewards_and_costs),
-            terminated=array(dtype=bool),
-            truncated=array(dtype=bool),
-            next_observation=spaces.blank(shape),
-            episode_step=array(dtype=np.int32),
-            totals=array(rewards_and_costs),
-            deterministic=array(dtype=bool),
-            real=~array(dtype=bool),
+            observation=batch.spaces.blank(shape),
+            memory=zeros(self.memory.shape[1]),
+            action=zeros(actions.size),
+            applied_action=zeros(actions.size),
+            distribution=zeros(actions.continuous + actions.noise_size),
+            rewards_and_costs=zeros(num_returns),
+            terminated=zeros(dtype=bool),
+            truncated=zeros(dtype=bool),
+            next_observation=batch.spaces.blank(shape),
+            episode_step=zeros(dtype=np.int32),
+            totals=zeros(num_returns),
+            deterministic=zeros(dtype=bool),
+            real=np.ones(shape, bool),
         )

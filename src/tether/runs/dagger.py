@@ -167,7 +167,7 @@ def _has_state(teacher: Contender, spaces: Spaces, examples: Examples, probes: _
     """Asked twice with no history, its answers differ from what it did by more than from each other."""
     external = teacher.controller
     if not isinstance(external, ExternalController):
-        return bool(external.actor.initial_memory().size)
+        return bool(external.initial_memory().size)
 
     def afresh(row: int) -> np.ndarray:
         # The info of a reset may differ from that of a step, so each episode begins with one.

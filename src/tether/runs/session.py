@@ -15,7 +15,7 @@ from tether.errors import RunFailed, TetherError
 from tether.evaluation import final_evaluation
 from tether.evaluation.cost_traces import suspected_running_totals
 from tether.evaluation.episodes import Stopped
-from tether.policy.policy import weights_digest
+from tether.policy.controller import weights_digest
 from tether.rollout.collector import Collector
 from tether.runs import starts, stored
 from tether.runs.observer import Observer, Run

@@ -88,6 +88,10 @@ def _begin(setup: Setup, fresh: Controller, observer: Observer) -> _Beginning:
     else:
         assert log
         (controller, imitation, *_), sample = dagger.from_log(setup, log.steps, fresh), False
+    if (imitation or log) and (fresh.input_stages or fresh.output_stages):
+        raise TetherError(
+            f"a {plan.network.name} network has added stages, so it cannot learn from a controller or logs."
+        )
     if imitation and imitation.stateful and not plan.network.memory:
         observer.notice(
             f"{imitation.teacher} has state that the observation lacks, such as an integral, so a policy without "

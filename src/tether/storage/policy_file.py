@@ -17,9 +17,8 @@ from tether import settings
 from tether.compiling import numerics
 from tether.errors import TetherError
 from tether.limits.limit import Limit
-from tether.plain_actor import MOST_DEVIATIONS
 from tether.policy.controller import Controller
-from tether.policy.networks import NETWORKS, Actor, Network, ObservedRange, ShapesOnly
+from tether.policy.networks import MOST_DEVIATIONS, NETWORKS, Actor, Network, ObservedRange, ShapesOnly
 from tether.policy.policy import Policy
 from tether.spaces import Actions, Leaf, Observation, Spaces
 from tether.storage import config, folder, leaves, migrations, trees
@@ -164,7 +163,7 @@ def _rebuild(
     _require_backing(spaces, network, sum(array.size for array in arrays.values()))
     # Only shapes are made, so a file that claims a huge network costs nothing until its arrays are found to be there.
     with numerics():
-        kind = {"squashed": description["squashed"], "varying": "actor.spread_head.bias" in arrays}
+        kind = {"squashed": description["squashed"], "state_dependent_std": "actor.spread_head.bias" in arrays}
         template = jax.eval_shape(lambda: Controller.create(ShapesOnly(), spaces, network, **kind))
     for name, array in arrays.items():
         if not np.isfinite(array).all():

@@ -21,7 +21,8 @@ from tether.limits.objective import Objective
 from tether.maths.adam import AdamState
 from tether.maths.moments import Moments
 from tether.maths.soap import AxisStatistics, MatrixState, SoapState
-from tether.policy.controller import Controller, EpsilonExplorer, Explorer
+from tether.policy.controller import Controller
+from tether.policy.explorers import EpsilonExplorer, Explorer
 from tether.policy.networks import (
     Actor,
     Convolutions,
@@ -51,7 +52,7 @@ def _unchanged(*names: str) -> dict[str, str]:
 
 # An array's stored name joins these with dots, from the root of its tree down.
 _POLICY_ARRAYS: dict[type, dict[str, str]] = {
-    Controller: _unchanged("actor", "normaliser"),
+    Controller: _unchanged("actor", "normaliser", "input_stages", "output_stages"),
     Actor: {**_unchanged("torso", "head"), "std_weight": "spread_weight", "std_head": "spread_head"},
     Layered: _unchanged("encoder", "stack", "recurrent"),
     Encoder: _unchanged("custom", "convolutions"),

@@ -13,7 +13,8 @@ from tether.evaluation.final_evaluation import FinalResult, SequentialTest, Verd
 from tether.evaluation.selection import PolicyChoice
 from tether.evaluation.verdict import Verdict
 from tether.maths.confidence import RISK
-from tether.policy.policy import Policy, weights_digest
+from tether.policy.controller import weights_digest
+from tether.policy.policy import Policy
 from tether.storage import folder, policy_file
 from tether.storage.files import (
     atomic_write,

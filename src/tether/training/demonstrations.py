@@ -7,7 +7,7 @@ import numpy as np
 
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
-from tether.rollout.record import Rollout, take
+from tether.rollout.record import NO_VERSION, Rollout, take
 from tether.rollout.recorded_steps import RecordedSteps
 from tether.rollout.replay import is_buffer
 from tether.training.setup import Setup
@@ -26,6 +26,9 @@ def as_rows(steps: RecordedSteps, usable: np.ndarray, setup: Setup, squashed: bo
         observation=steps.observation,
         memory=np.zeros((len(episode_step), setup.rollout.memory.shape[-1]), np.float32),  # type: ignore[arg-type]
         action=np.arctanh(np.clip(action, -_FURTHEST, _FURTHEST)) if squashed else action,  # type: ignore[arg-type]
+        applied_action=action,  # type: ignore[arg-type]
+        log_prob=np.zeros(len(episode_step), np.float32),  # type: ignore[arg-type]
+        policy_version=np.full(len(episode_step), NO_VERSION, np.int32),  # type: ignore[arg-type]
         rewards_and_costs=steps.rewards_and_costs.astype(np.float32),  # type: ignore[arg-type]
         terminated=steps.terminated,  # type: ignore[arg-type]
         truncated=steps.truncated | (~np.roll(usable, -1) & ~steps.terminated),  # type: ignore[arg-type]

@@ -61,7 +61,10 @@ def _memories(actor: Actor, observation: Observation, starts: Array) -> Array:
 
 
 def _fit(controller: Controller, examples: Examples, count: Array, scale: Array, seed: Array) -> Actor:
-    length, images = controller.actor.longest_sequence, any(x and x.kind == "image" for x in controller.actor.sees)
+    length, images = (
+        controller.actor.longest_sequence,
+        any(x and x.kind == "image" for x in controller.actor.visible_leaves),
+    )
     steps, batch = (_IMAGE_STEPS, _IMAGE_BATCH) if images else (_STEPS, _BATCH)
     examples = examples._replace(observation=controller.normaliser(examples.observation))
 
@@ -75,7 +78,7 @@ def _fit(controller: Controller, examples: Examples, count: Array, scale: Array,
             total = jnp.hypot(_errors(controller, distribution, action) / scale, _KINK).sum(-1)
             total += controller.squashed * (jnp.maximum(jnp.abs(distribution.mean) - _DEEPEST, 0) ** 2).sum(-1)
             legal = distribution.legal
-            wanted = (1 - _DOUBT) * distribution.picked(action) + _DOUBT * legal / legal.sum(-1, keepdims=True)
+            wanted = (1 - _DOUBT) * distribution.one_hot(action) + _DOUBT * legal / legal.sum(-1, keepdims=True)
             return (total - jnp.where(legal, wanted * distribution.log_probs, 0).sum((-2, -1))).mean(), ()
 
         key = jax.random.fold_in(jax.random.key(seed), index)
@@ -110,7 +113,7 @@ class Imitator:
             else:
                 centre = np.zeros(self._fresh.actor.actions.noise_size, np.float32)
                 centre[: continuous.shape[1]] = continuous.mean(0)
-                actor = self._fresh.actor.leaning(centre)
+                actor = self._fresh.actor.with_output_shift(centre)
             controller = dataclasses.replace(self._fresh, actor=actor, normaliser=normaliser)
             padded = take(examples, np.arange(self._capacity) % count)
             scale = np.maximum(continuous.std(0), _LEAST_SCALE)

@@ -124,7 +124,8 @@ class Plan:
             num_envs = environment.fixed_num_envs * processes
             if options.envs not in (None, num_envs):
                 raise TetherError(
-                    f"envs is {options.envs}, but {environment.name} is already made, with {environment.fixed_num_envs}. "
+                    f"envs is {options.envs}, but {environment.name} is already made, "
+                    f"with {environment.fixed_num_envs}. "
                     "Leave envs out, or give a class or a function that makes one copy."
                 )
         if options.workers and not environment.takes_workers:

@@ -55,7 +55,7 @@ def shapes_of(plan: Plan, environment: Environment) -> Shapes:
     problem = Problem(environment.spaces, plan.network, 1 + len(plan.limits), num_envs, rollout)
     with numerics():
         state = eqx.filter_eval_shape(lambda: plan.algorithm.init(ShapesOnly(), problem))
-    memory = state.explorer.controller.actor.initial_memory().size
+    memory = state.explorer.controller.initial_memory().size
     return Shapes(problem, state, Rollout.described(problem.spaces, problem.num_returns, memory, plan.shape))
 
 

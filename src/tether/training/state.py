@@ -14,7 +14,8 @@ from tether.errors import TetherError
 from tether.limits.limit import Limit
 from tether.limits.objective import Objective
 from tether.limits.overspending import Overspent, add_counts, overspent
-from tether.policy.controller import Controller, Explorer
+from tether.policy.controller import Controller
+from tether.policy.explorers import Explorer
 from tether.rollout.collector import Position
 from tether.training.candidates import Candidate
 from tether.training.setup import Setup

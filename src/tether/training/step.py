@@ -13,11 +13,14 @@ from jaxtyping import Array
 
 from tether.algorithms.contract import Algorithm
 from tether.compiling import Compiled
+from tether.envs.adapters.jax_simulator import JaxEnvironment
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
 from tether.limits import overspending
 from tether.parallel_update import ParallelUpdate
 from tether.rollout.collector import Collector, CollectorOptions
+from tether.rollout.compiled_collector import CompiledCollector
+from tether.rollout.host_collector import HostCollector
 from tether.rollout.record import PerEnv, Rollout, shared_arrays
 from tether.training import candidates, metrics
 from tether.training.setup import Setup, require_working_room
@@ -42,7 +45,15 @@ def update(
     objective = learner.objective.updated(
         rollout._replace(deterministic=rollout.deterministic | move.guarded) if move else rollout
     )
-    learned = rollout._replace(rewards_and_costs=objective.estimator.rewards_and_costs(rollout))
+    observation, next_observation, memory = learner.algorithm_state.explorer.controller.network_inputs(
+        rollout.observation, rollout.next_observation, rollout.memory
+    )
+    learned = rollout._replace(
+        observation=observation,
+        next_observation=next_observation,
+        memory=memory,
+        rewards_and_costs=objective.estimator.rewards_and_costs(rollout),
+    )
     asked = dataclasses.replace(objective, update_limits=move.update_limits if move else None)
     state, report = rule.update(learner.algorithm_state, learned, jax.random.key(seed), asked, progress)
     if move:
@@ -74,7 +85,9 @@ def open_collector(setup: Setup, state: State) -> Collector:
         plan.enforces_deterministically(environment),
     )
     asked = CollectorOptions(state.explorer, plan.shape, options.seed, deterministic, placement, options.workers, steps)
-    return environment.collector(asked)
+    if isinstance(environment, JaxEnvironment):
+        return CompiledCollector(environment, asked)
+    return HostCollector(environment, asked)
 
 
 def compile_update(setup: Setup, first: State) -> Update:

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 from tether.algorithms.contract import Problem
 from tether.errors import TetherError
 from tether.maths.moments import Moments
-from tether.policy.controller import Controller, EpsilonExplorer
+from tether.policy.controller import Controller
+from tether.policy.explorers import EpsilonExplorer
 from tether.policy.networks import Distribution
 from tether.rollout.record import Rollout
 from tether.rollout.replay import Buffer, rows_for
@@ -97,7 +98,9 @@ def fresh_state(
 
 def absorb(state: State, rollout: Rollout) -> State:
     """Stores a rollout with the probabilities that chose it, and only then lets the statistics move."""
-    log_prob = jnp.where(rollout.deterministic, _CERTAIN, state.explorer.log_prob(rollout.observation, rollout.action))
+    distribution = state.controller.actor(state.controller.normaliser(rollout.observation))
+    log_prob = rollout.behaviour_log_prob(state.explorer.log_prob(distribution, rollout.action))
+    log_prob = jnp.where(rollout.deterministic, _CERTAIN, log_prob)
     state = state.acting(state.explorer.epsilon, normaliser=state.controller.normaliser.updated(rollout.observation))
     rewards_and_costs, buffer = (
         state.rewards_and_costs.updated(rollout.rewards_and_costs),

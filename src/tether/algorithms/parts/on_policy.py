@@ -13,7 +13,8 @@ from tether.algorithms.parts.samples import Model, Samples
 from tether.limits.objective import Objective
 from tether.maths.moments import Moments, explained_variance, typical_size
 from tether.maths.returns import advantages
-from tether.policy.controller import Controller, Explorer
+from tether.policy.controller import Controller
+from tether.policy.explorers import Explorer
 from tether.policy.networks import Distribution, SequenceStart, StateCritic, sequence_length
 from tether.rollout.record import PerEnv, Rollout
 from tether.settings import Setting, record
@@ -136,7 +137,7 @@ def prepare_batch(
     )
     old = samples.distribution(state.controller.actor)
     fit = explained_variance(value[..., 0], target[..., 0])
-    samples = samples._replace(log_prob=old.log_prob(samples.action))
+    samples = samples._replace(log_prob=jax.tree.map(cut, rollout).behaviour_log_prob(old.log_prob(samples.action)))
     mixing = objective.enforcement.entropy_bonus if objective.limited else _restlessness(rollout)
     return PreparedBatch(samples, unit, old, returns, PerEnv(memory[-1:]), fit, mixing)
 

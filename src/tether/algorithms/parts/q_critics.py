@@ -76,7 +76,7 @@ class Panel(NamedTuple):
         if policy.mean.shape[-1]:
             q = self(observation, jnp.tanh(policy.sample(noise)))[..., 0, :]
         else:
-            q = (self(observation) * policy.chances[..., 0, :, None]).sum(-2)
+            q = (self(observation) * policy.probs[..., 0, :, None]).sum(-2)
         return jnp.maximum(q, self.least)
 
     def leverage(self, observation: Observation, policy: Distribution, noise: Array) -> Float[Array, " signal"]:

@@ -10,30 +10,23 @@ from tether.envs.adapters.playground import DIVERGED, Playground
 from tether.envs.costs import CostReader
 from tether.envs.environment import Environment
 from tether.envs.step_buffer import RawOutput, StepBuffer
-from tether.rollout.collector import Collector, CollectorOptions
-from tether.rollout.compiled_collector import CompiledCollector
 from tether.spaces import Observation, nest
-
-_JUDGING_COPIES = 64
 
 
 class JaxEnvironment(Environment):
     follows_seed = compiled = True
 
     def _inspect(self) -> None:
-        self._env = JaxEnv(self.made, self.costs, self.cap, self.name)
-        self.spaces = self._env.spaces
+        self.jax_env = JaxEnv(self.made, self.costs, self.cap, self.name)
+        self.spaces = self.jax_env.spaces
         if isinstance(self.made, Playground):
             self.critic_only = self.made.critic_only
 
     def _own_time_limit(self) -> int | None:
-        return self._env.time_limit and int(self._env.time_limit)
+        return self.jax_env.time_limit and int(self.jax_env.time_limit)
 
     def _simulator(self, num_envs: int, workers: int) -> "JaxSimulator":
-        return JaxSimulator(self._env, *self._step_buffer(num_envs))
-
-    def collector(self, asked: CollectorOptions) -> Collector:
-        return CompiledCollector(self._env, lambda: self.open(min(asked.shape[1], _JUDGING_COPIES)), asked)
+        return JaxSimulator(self.jax_env, *self._step_buffer(num_envs))
 
     def check_costs(self) -> None:
         """Tracing its step has read them all."""

@@ -19,9 +19,8 @@ from tether.envs.batch import Batch
 from tether.envs.costs import CostReader
 from tether.envs.step_buffer import RawOutput, StepBuffer
 from tether.envs.workers import child_process
-from tether.envs.workers.worker import FAILED, PLAY, PLAYED, RESET, RETURNED, STEP, Connection, Job, Share
+from tether.envs.workers.worker import FAILED, PLAY, PLAYED, RESET, RETURNED, STEP, Connection, Job, Segment, Share
 from tether.errors import RunFailed, TetherError
-from tether.rollout.segment import Segment, SegmentResult
 
 _LOOK_SECONDS = 0.05
 
@@ -141,7 +140,7 @@ class WorkerPool:
     def step(self) -> None:
         self._everywhere(STEP)
 
-    def play(self, stretch: Segment, batch: Batch, stop: Callable[[], bool]) -> list[SegmentResult]:
+    def play(self, stretch: Segment, batch: Batch, stop: Callable[[], bool]) -> list[Any]:
         """Each share of `batch` plays its part, and none waits for another until the end."""
         assert self._own
         due = 0.0
@@ -156,7 +155,7 @@ class WorkerPool:
                 self.step_buffer.last_step[0] = 0
             return stopped
 
-        self.step_buffer.last_step[0] = batch.steps + len(stretch.noise)
+        self.step_buffer.last_step[0] = batch.steps + stretch.length
         for worker in self._workers:
             worker.send(PLAY, Share(stretch.share(worker.rows), batch.first_env_index, batch.steps))
         own = Share(stretch.share(range(self._workers[0].rows.start)), batch.first_env_index, batch.steps)
@@ -166,7 +165,7 @@ class WorkerPool:
             while not batch.watchdog.run(functools.partial(self._watch, worker, over), batch.whereabouts):
                 pass
             played.append(worker.wait())
-        self._awaited, batch.steps = None, batch.steps + len(stretch.noise)
+        self._awaited, batch.steps = None, batch.steps + stretch.length
         return played
 
     def _watch(self, worker: _Worker, meanwhile: Callable[[], object]) -> bool:

@@ -12,7 +12,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 
@@ -26,7 +26,6 @@ from tether.envs.step_buffer import RawOutput, StepBuffer, whereabouts
 from tether.envs.watchdog import Watchdog
 from tether.envs.workers.child_process import unpacked
 from tether.errors import RunFailed, user_code_error
-from tether.rollout.segment import Segment, SegmentResult
 from tether.spaces import Spaces
 
 STEP, RESET, PLAY, DONE, PLAYED, FAILED = b"s", b"r", b"p", b".", b"=", b"!"
@@ -53,6 +52,22 @@ class Job(NamedTuple):
         return Recovering(env, self.source, self.spaces, keys, render_mode)
 
 
+class Segment(Protocol):
+    """Steps that a process can play by itself on some `rows` of a batch, because the controller comes with them."""
+
+    @property
+    def rows(self) -> range: ...
+
+    @property
+    def length(self) -> int: ...
+
+    def share(self, rows: range) -> "Segment":
+        """The part for some of its rows."""
+
+    def play(self, batch: Batch, stop: Callable[[], Any]) -> Any:
+        """The result's `steps` is None if `stop` ended the play early."""
+
+
 class Share(NamedTuple):
     """One process's part of a stretch, with what the whole batch's messages count from."""
 
@@ -60,7 +75,7 @@ class Share(NamedTuple):
     first_env_index: int
     steps: int
 
-    def play(self, num_envs: SerialSimulator, watchdog: Watchdog, stop: Callable[[], bool]) -> SegmentResult:
+    def play(self, num_envs: SerialSimulator, watchdog: Watchdog, stop: Callable[[], bool]) -> Any:
         """If it fails or is stopped, the other shares go no further than it has."""
         batch, last = (
             Batch(num_envs, watchdog, self.first_env_index, rows=self.stretch.rows),

@@ -2,10 +2,10 @@
 
 from tether.policy.networks.actor import Actor
 from tether.policy.networks.critics import ReplayCritic, StateCritic
-from tether.policy.networks.distribution import Distribution
+from tether.policy.networks.distribution import Distribution, perturbation_of, standard_uniform
 from tether.policy.networks.encoders import Convolutions, CustomEncoder, Encoder
 from tether.policy.networks.layered import Layered
 from tether.policy.networks.layers import Dense, Recurrent, ShapesOnly, Stack
 from tether.policy.networks.network import NETWORKS, Network
-from tether.policy.networks.normaliser import Normaliser, ObservedRange
+from tether.policy.networks.normaliser import MOST_DEVIATIONS, Normaliser, ObservedRange
 from tether.policy.networks.torso import SequenceStart, sequence_length

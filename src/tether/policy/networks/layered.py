@@ -1,10 +1,8 @@
 """The usual torso: an encoder, dense layers, and a recurrent layer if there is memory."""
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from tether.plain_actor import PlainTorso
 from tether.policy.networks.encoders import Encoder
 from tether.policy.networks.layers import Recurrent, Stack
 from tether.policy.networks.torso import SequenceStart, Torso
@@ -29,10 +27,3 @@ class Layered(Torso):
         present = self.stack(self.encoder(observation))
         memory = self.recurrent.unroll(history.memory, present, history.starts)
         return jnp.concatenate([present, memory], -1), memory
-
-    def plain(self) -> PlainTorso | None:
-        if self.encoder.custom or any(self.encoder.convolutions):
-            return None
-        layers, unit = tuple(layer.plain() for layer in self.stack.layers), self.recurrent
-        halves = (unit.from_input.plain(), np.asarray(unit.from_memory)) if unit else (None, None)
-        return PlainTorso(layers, self.stack.activation, *halves)

@@ -10,8 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from tether.plain_actor import Layer
-
 _ACTIVATIONS: Any = {"tanh": jnp.tanh, "relu": lambda x: jnp.maximum(x, 0), "elu": jax.nn.elu, "silu": jax.nn.silu}
 
 
@@ -47,9 +45,6 @@ class Dense(eqx.Module):
         # As one matrix, the product and its gradients take the CPU's fast path.
         flat = x.reshape(-1, x.shape[-1]) @ self.weight + self.bias
         return flat.reshape(*x.shape[:-1], len(self.bias))
-
-    def plain(self) -> Layer:
-        return Layer(np.asarray(self.weight), np.asarray(self.bias))
 
 
 class Stack(eqx.Module):

@@ -10,6 +10,7 @@ from tether.policy.networks.encoders import Encoder
 from tether.policy.networks.layered import Layered
 from tether.policy.networks.layers import Recurrent, Stack
 from tether.policy.networks.torso import Torso
+from tether.policy.pipeline import Stage
 from tether.settings import Setting, Sizes, record
 from tether.spaces import Spaces
 
@@ -50,6 +51,14 @@ class Network:
         stack, memory = Stack(rng, (encoder.size, *self.hidden), self.activation, layer_norm=False), self.memory or 0
         recurrent = Recurrent(rng, stack.size, memory) if memory else None
         return Layered(stack.size + memory, memory, encoder, stack, recurrent)
+
+    def input_stages(self, spaces: Spaces) -> tuple[Stage, ...]:
+        """The stages of the controller that come before normalisation."""
+        return ()
+
+    def output_stages(self, spaces: Spaces) -> tuple[Stage, ...]:
+        """The stages of the controller that come after the network, and before scaling."""
+        return ()
 
     def encoding(self, rng: np.random.Generator, spaces: Spaces, *, for_critic: bool) -> Encoder:
         return Encoder(rng, spaces.observation, self.actor_leaves(spaces), self.encoder, whole=for_critic)

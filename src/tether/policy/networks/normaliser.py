@@ -8,8 +8,10 @@ import numpy as np
 from jaxtyping import Array
 
 from tether.maths.moments import Moments
-from tether.plain_actor import MOST_DEVIATIONS, Input
 from tether.spaces import Leaf, Observation, Spaces, channel_axis, has_varied
+
+# A normalised observation is clipped at this many standard deviations.
+MOST_DEVIATIONS = 10.0
 
 
 def scale(moments: Moments) -> Any:
@@ -77,15 +79,6 @@ class Normaliser(eqx.Module):
                 part = jnp.clip((part - moments.mean) * scale(moments), -MOST_DEVIATIONS, MOST_DEVIATIONS)
             parts.append(span.applied(leaf, part) if part is not None and span else part)
         return Observation(tuple(parts), self.spaces.legal(observation))
-
-    def plain(self, place: int) -> Input:
-        """Of a leaf that is no image, from arrays on the host."""
-        leaf, moments, span = self.spaces.observation[place], self.moments[place], self.spans[place]
-        if moments:
-            return Input(place, leaf, np.ravel(moments.mean), np.ravel(scale(moments)).astype(np.float32))
-        if span:
-            return Input(place, leaf, np.ravel(span.low).astype(np.int32), np.ravel(span.low != span.high))
-        return Input(place, leaf, None, None)
 
     def updated(self, observation: Observation) -> "Normaliser":
         def seen(records: tuple) -> tuple:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from tether.plain_actor import PlainTorso
 from tether.spaces import Observation
 
 
@@ -27,7 +26,7 @@ class SequenceStart(NamedTuple):
 class Torso(eqx.Module):
     """Turns observations into `size` features. Its memory is one vector, zero at the start of an episode.
 
-    A kind must give `step`. It may give the other two methods, for speed.
+    A kind must give `step`. It may give `unroll` too, for speed.
     """
 
     size: int = eqx.field(static=True)
@@ -45,7 +44,3 @@ class Torso(eqx.Module):
             return memory, (features, memory)
 
         return jax.lax.scan(advance, history.memory, (observation, history.starts))[1]
-
-    def plain(self) -> PlainTorso | None:
-        """The same, from the flat leaves that it sees, where it is no more than that."""
-        return None
