@@ -51,7 +51,8 @@ def learned_values(rule, steps):
         bench.change(lambda actor: actor.head, eqx.tree_at(lambda x: x.bias, head, np.log(POLICY, dtype=np.float32)))
         list(bench.updates())
         state = bench.state.learner.algorithm_state
-    return np.asarray(q_critics.Panel(state.critic, 0)(Observation((np.arange(3),))) * state.unit(0))[..., 0]
+    critics = state.critic if isinstance(state.critic, tuple) else (state.critic,)
+    return np.asarray(q_critics.Panel(critics, 0)(Observation((np.arange(3),))) * state.unit(0))[..., 0]
 
 
 STILL = {

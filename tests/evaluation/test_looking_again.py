@@ -160,9 +160,3 @@ def test_evaluating_a_run_again_keeps_to_its_share_of_the_risk(tmp_path):
     for policy in second.policy, tmp_path / "run":
         verdict = tether.evaluate(policy, Lottery, episodes=320).verdicts["trip"]
         assert (verdict.status, verdict.more_episodes) == ("undecided", 848 - 320)
-
-
-def test_policies_that_were_trained_without_limits_have_their_own_episodes_too():
-    policies = [quick(Lottery, seed=seed, eval_episodes=0).policy for seed in (0, 1)]
-    first, second = (tether.evaluate(x, Lottery, limits=[NEAR], episodes=5).costs["cost"] for x in policies)
-    assert not set(first) & set(second)

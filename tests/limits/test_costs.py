@@ -239,9 +239,9 @@ def test_before_training_each_limit_is_said_in_words_with_what_its_verdict_takes
     before, _, after = shown.partition("steps/s")
     assert 'limit "cost": a mean of at least 15 per episode. The cost is info["cost"]' in before
     assert 'limit "late": any cost in at most 5% of episodes. The cost is next_obs[0] > 9' in before
-    assert "at least 80 episodes" in before and "choosing a policy takes up to" in before
+    assert "at least 67 episodes" in before and "choosing a policy takes up to" in before
     assert "cost 20, floor 15" in after and "late 100% of 5%" in after and "judging its limits: " in after
-    assert status == 0 and "cost: met. Mean 20 per episode" in output and "late: violated. 80 of 80" in output
+    assert status == 0 and "cost: likely. Mean 20 per episode" in output and "late: violated. 67 of 67" in output
     assert tether_command("report", tmp_path)[0] == 0 and "100%" in (tmp_path / "report.html").read_text()
 
 

@@ -101,7 +101,8 @@ def test_a_limit_that_cannot_be_met_is_said_to_be_violated_and_by_how_much(tethe
     status, output, progress = tether_command("train", "toys:Bandit", "--out", tmp_path, *arguments)
     assert status == 0 and "heat: violated. Mean 1 per episode" in output and "0.5 over" in output
     assert "No policy that was found met the limits" in output and "of 0.5 (multiplier" in progress
-    assert tether_command("eval", tmp_path)[0] == 3 and tether_command("eval", tmp_path, "--limit", "heat=1.5")[0] == 0
+    assert tether_command("eval", tmp_path)[0] == 3
+    assert tether_command("eval", tmp_path, "--limit", "heat=1.5", "--worst-case", "heat=2")[0] == 0
 
 
 @pytest.mark.slow

@@ -69,7 +69,7 @@ def test_floors_and_chances_are_kept_by_every_rule_and_way(method):
     limits = [Limit("served", at_least=0.9, per="step"), Limit("heat", 25, chance=0.1), Limit("crash", chance=0.1)]
     rule, enforce = WAYS[method]
     run = quick(Menu, rule, limits=limits, enforce=enforce, steps=30_000, eval_episodes=None)
-    assert {verdict.status for verdict in run.evaluation.verdicts.values()} == {"met"}
+    assert [verdict.status for verdict in run.evaluation.verdicts.values()] == ["likely", "met", "met"]
     chances = exact_chances(run.policy, 1)[0]
     assert chances[1] <= 0.1 and 1 - (1 - 0.1 * chances[2]) ** 4 <= 0.1 and 1 - (1 - 0.5 * chances[3]) ** 4 <= 0.1
 
@@ -230,7 +230,10 @@ def test_the_cost_that_is_steered_is_the_greedy_policys():
 def test_sample_false_ships_a_greedy_policy_where_a_mixture_would_earn_more():
     options = {"limits": [Limit("cost", 0.3, per="step")], "steps": 10_000, "eval_episodes": None, "sample": False}
     run = quick(lambda: Bandit(10), PPO, **options)
-    assert not run.policy.samples and (run.evaluation.mean_return, run.evaluation.verdicts["cost"].status) == (0, "met")
+    assert not run.policy.samples and (run.evaluation.mean_return, run.evaluation.verdicts["cost"].status) == (
+        0,
+        "likely",
+    )
 
 
 @pytest.mark.slow
@@ -238,7 +241,7 @@ def test_sample_false_ships_a_greedy_policy_where_a_mixture_would_earn_more():
 def test_a_task_that_never_ends_works_under_a_limit_per_step():
     run = tether.train(lambda: Bandit(-1), steps=30_000, seed=100, limits=[Limit("cost", 0.3, per="step")])
     share = np.mean([run.policy.act(np.zeros(1)) for _ in range(5000)])
-    assert 0.2 < share < 0.31 and run.evaluation.verdicts["cost"].status == "met" and run.evaluation_steps < 60_000
+    assert 0.2 < share < 0.31 and run.evaluation.verdicts["cost"].status == "likely" and run.evaluation_steps < 60_000
 
 
 @pytest.mark.slow

@@ -46,7 +46,8 @@ def test_every_action_is_in_a_randomly_built_space(seed, tmp_path):
         rule = [tether.PPO(epochs=1), tether.TRPO(critic_epochs=1), tether.NPG(), tether.A2C(optimiser="sgd")][seed]
         env = Anything(observations, actions, reward=lambda action: spaces.flatten(actions, action).sum())
         quick(env, rule, envs=1, steps=24, network=network, out=tmp_path)
-        assert len(env.taken) == 24
+        # One more step keeps the reset of the first inspection apart from that of training.
+        assert len(env.taken) == 24 + 1
         policy = tether.load(tmp_path)
     else:
         described = describe(observations, actions)

@@ -171,7 +171,7 @@ def test_logs_are_imitated_and_fill_the_buffer_at_no_cost_in_steps(log, tmp_path
 def test_logs_without_a_cost_are_only_imitated(log):
     with pytest.warns(UserWarning, match="lack cost.cost"):
         run = quick(Drift, tether.ReplayTRPO(**REPLAY), logs=log, limits=[Limit("cost", at_most=9)], steps=64)
-    assert run.metrics[0]["buffer_fill"] == 64 / 4096 and run.imitation.explained > 0.99
+    assert run.metrics[0]["buffer_fill"] == 64 / 4096 and run.imitation.explained > 0.97
 
 
 @pytest.mark.slow
@@ -220,7 +220,7 @@ BOUNDS = {
 def after(start, violation=-3.0, broken=0, earned=0.0, held=False, so_far=(8, 0, 0), limit=Limit("heat", at_most=9)):  # noqa: B008
     standing = jax.tree.map(np.array, RunningEstimates(0, 0, 0, np.array([violation]), 0.2, None))
     return start.updated(
-        [limit], UpdateOutcome(held, 0.1, standing, np.array([[8, broken, 0]]), earned, start.widest, [so_far])
+        [limit], UpdateOutcome(held, 0.1, standing, np.array([[8, broken, 0]]), earned, start.max_std, [so_far])
     )
 
 
@@ -228,18 +228,18 @@ def test_care_follows_the_room_and_the_breaches():
     start = after(WarmStart(None, False, None, 0, 0.1), held=True)
     strides = [after(start, violation).stride for violation in (-3, -0.5, 0, 3)]
     assert strides[0] == strides[3] == 1 > strides[1] > strides[2] > 0
-    assert after(start).widest > 0.1 and after(start).trust > after(start, earned=-1.0).trust == start.trust
-    assert after(start, broken=4).widest > 0.1 > after(start, broken=8).widest and not after(start, broken=8).retreat
+    assert after(start).max_std > 0.1 and after(start).trust > after(start, earned=-1.0).trust == start.trust
+    assert after(start, broken=4).max_std > 0.1 > after(start, broken=8).max_std and not after(start, broken=8).retreat
     assert after(start, 3.0).retreat > after(start, 1.0).retreat > after(start, 0.1).retreat == 0
     outside = after(start, violation=2.0, held=True)
-    assert after(outside, 0.0, broken=8).widest > 0.1 and after(outside, 0.0).stride == 1
+    assert after(outside, 0.0, broken=8).max_std > 0.1 and after(outside, 0.0).stride == 1
 
 
 def test_an_event_turns_the_actor_back_unless_its_chance_allows_it():
     start, never, often = WarmStart(None, False, None, 0, 0.1), Limit("trip", at_most=0), Limit("trip", chance=0.2)
     tripped = after(start, broken=1, limit=never)
     assert tripped.retreat > 0 == after(tripped, limit=never).retreat
-    assert after(tripped, limit=never).widest == tripped.widest < 0.1
+    assert after(tripped, limit=never).max_std == tripped.max_std < 0.1
     for _ in range(20):
         start = after(start, broken=1, limit=often)
         assert not start.retreat

@@ -240,13 +240,18 @@ def test_where_nothing_beats_the_defaults_tune_says_so(tmp_path):
 def test_a_search_tries_every_value_and_then_closes_in_on_the_best():
     (plan,) = design.checked(table := {"env": BANDIT, "algo": "ppo"}, [{}])
     space, tried, found = Space(plan, table, {}), [], []
-    goal = space.usual | {"gamma": len(space.values["gamma"]) - 1, "epochs": 0}
+    goal = space.defaults | {"gamma": len(space.values["gamma"]) - 1, "epochs": 0}
     for _ in range(30):
         tried.append(places := space.next(tried, found, 30, seed=0))
         found.append(
-            (0, sum(abs(places[name] - goal[name]) * (1 + 3 * (goal[name] != x)) for name, x in space.usual.items()))
+            (
+                0,
+                sum(
+                    abs(places[name] - goal[name]) * (1 + 3 * (goal[name] != x)) for name, x in space.defaults.items()
+                ),
+            )
         )
-    assert tried[0] == space.usual and sorted(found[16:])[7] < sorted(found[:16])[8]
+    assert tried[0] == space.defaults and sorted(found[16:])[7] < sorted(found[:16])[8]
     assert all({x[name] for x in tried[:16]} == set(range(len(values))) for name, values in space.values.items())
 
 

@@ -25,7 +25,7 @@ def test_it_learns_under_a_limit_resumes_exactly_and_exports(tmp_path, tether_co
     options = {"limits": [tether.Limit("cost", 6)], "steps": 20_000, "envs": 16, "eval_episodes": None}
     whole = quick("jax_toys:Walk", RULE, **options)
     # Standing still earns -12.5, and the mean of the evaluation's episodes has a standard error of about 0.5.
-    assert whole.evaluation.mean_return > -10.5 and whole.evaluation.verdicts["cost"].status == "met"
+    assert whole.evaluation.mean_return > -10.5 and whole.evaluation.verdicts["cost"].status == "likely"
     quick("jax_toys:Walk", RULE, out=tmp_path, callback=lambda report: report["update"] == 9, **options)
     np.testing.assert_array_equal(flat(tether.resume(tmp_path).policy.controller), flat(whole.policy.controller))
     assert tether_command("export", tmp_path, "--onnx", tmp_path / "walk.onnx")[0] == 0

@@ -18,7 +18,6 @@ from tether.policy.policy import Policy
 from tether.storage import policy_file
 from tether.storage.evidence import Evidence
 from tether.storage.files import reporting_damage
-from tether.storage.identity import of_file
 
 # From this version of its file on, a policy takes raw observations, whatever it was trained behind.
 _FIRST_RAW_VERSION = 3
@@ -34,10 +33,10 @@ class OnnxFile(OnnxModel):
         with reporting_damage(f"the evidence in {path} is damaged ({{why}}). Export the policy again."):
             export_metadata = json.loads(stored) if stored else {}
             self.evidence = Evidence.read(export_metadata) if export_metadata else None
-            self._weights = str(export_metadata.get("weights") or of_file(path))
+            self._weights = str(export_metadata.get("weights"))
 
     def digest(self) -> str:
-        """That of the policy that was exported, or else of the file."""
+        """That of the policy that was exported."""
         return self._weights
 
 

@@ -202,7 +202,8 @@ def evaluate_with_options(
 def _episodes_for(
     controller: Policy | ExternalController, limits: tuple[Limit, ...], seed: int | None
 ) -> tuple[int, Stream]:
-    """Each policy has episodes of its own for its limits. Playing others would be a second test, with a second risk."""
-    if seed is None and limits and isinstance(controller, Policy | OnnxFile):
+    """A policy that its run tests has its own episodes. Playing others would be a second test, with a second risk."""
+    if seed is None and limits and stored_limits.evidence_of(controller).limits:
+        assert isinstance(controller, Policy | OnnxFile)
         return own_seed(controller.digest()), Stream.VERDICT
     return seed or 0, Stream.EVALUATION

@@ -117,7 +117,7 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     records = {place: settings.from_table(kind, table) for place, kind in kinds.items()}
     given = {name: table[name] for name in undecided if name in table}
     if undecided:
-        records |= {"algorithm": default_algorithm(given, None), "open_rule": given}
+        records |= {"algorithm": default_algorithm(given, None), "open_algorithm": given}
     records |= {"limits": limits_of(table), "env_args": arguments_of(table), "start_from": table.get("start_from")}
     return Plan(table["env"], **records, logs=table.get("logs"))
 

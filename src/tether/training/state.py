@@ -98,9 +98,10 @@ def started(setup: Setup, fresh: State, given: Controller, sample: bool, imitati
 
 
 def with_controller(learner: Learner, controller: Controller) -> Learner:
-    return eqx.tree_at(
-        lambda x: jax.tree.leaves(x.algorithm_state.explorer.controller), learner, jax.tree.leaves(controller)
-    )
+    """The learner with this controller's arrays in place of its own."""
+    own = learner.algorithm_state.explorer.controller
+    replacement = jax.tree.unflatten(jax.tree.structure(own), jax.tree.leaves(controller))
+    return jax.tree.map(lambda node: replacement if node is own else node, learner, is_leaf=lambda node: node is own)
 
 
 def with_budget(state: State, steps: int) -> State:
