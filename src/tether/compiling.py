@@ -14,7 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from tether.errors import TetherError
 
-_MOST_CACHE_BYTES = 2**30
+_MAX_CACHE_BYTES = 2**30
 # How JAX names an entry of its cache, and how it says that it cannot read one.
 _ENTRY = re.compile(r"(.+)-[0-9a-f]{64}-cache")
 _UNREADABLE = "Error reading persistent compilation cache entry for '(.*?)'"
@@ -22,7 +22,7 @@ _UNREADABLE = "Error reading persistent compilation cache entry for '(.*?)'"
 
 @contextlib.contextmanager
 def numerics() -> Iterator[None]:
-    """Full float32. A GPU's default products keep ten bits, which spoils conjugate gradient and small KL values."""
+    """Compute in full float32. A GPU's default products keep ten bits, too few for conjugate gradient or a small KL."""
     with jax.enable_x64(False), jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
         yield
 
@@ -43,34 +43,39 @@ def host_device() -> Any:
 
 
 def cached(build: Callable[[], Any]) -> Any:
-    """Keeps whatever `build` compiles. A cache that the user has given JAX is theirs to keep."""
+    """Call `build` with JAX's persistent cache in Tether's folder, unless the user has given JAX a cache."""
     if jax.config.values["jax_compilation_cache_dir"]:
         return build()
     folder = Path(os.environ.get("TETHER_CACHE") or platformdirs.user_cache_dir("tether"))
-    most = jax.config.values["jax_compilation_cache_max_size"]
+    max_size = jax.config.values["jax_compilation_cache_max_size"]
     try:
         with _cache_in(folder), warnings.catch_warnings():
             warnings.filterwarnings("error", _UNREADABLE)
             return build()
     except UserWarning as warning:
-        if not (unreadable := re.match(_UNREADABLE, str(warning))):
+        unreadable = re.match(_UNREADABLE, str(warning))
+        if not unreadable:
             raise
         # JAX never writes over an entry that was cut short, and says only which function it was for.
         _prune(folder, 0, unreadable[1])
         with _cache_in(folder):
             return build()
     finally:
-        _prune(folder, _MOST_CACHE_BYTES if most < 0 else most)
+        _prune(folder, _MAX_CACHE_BYTES if max_size < 0 else max_size)
 
 
-def _prune(folder: Path, most_bytes: int, function: str = "") -> None:
-    """Removes the entries used longest ago. JAX's own cap fails on any entry that was written without it."""
+def _prune(folder: Path, max_bytes: int, function: str = "") -> None:
+    """Remove the least recently used entries, of one `function` if it is given, until the rest fit in `max_bytes`.
+
+    JAX's own size limit is not used, because it fails on any entry that was written without a limit.
+    """
     with contextlib.suppress(OSError):
-        names = (name for name in os.listdir(folder) if name.startswith(function) and _ENTRY.fullmatch(name))
-        entries = {name: os.stat(os.path.join(folder, name)) for name in names}
-        for name in sorted(entries, key=lambda name: -max(entries[name].st_atime, entries[name].st_mtime)):
-            most_bytes -= max(1, entries[name].st_size)
-            if most_bytes < 0:
+        names = [name for name in os.listdir(folder) if name.startswith(function) and _ENTRY.fullmatch(name)]
+        stats = {name: os.stat(os.path.join(folder, name)) for name in names}
+        total_bytes = 0
+        for name in sorted(names, key=lambda name: max(stats[name].st_atime, stats[name].st_mtime), reverse=True):
+            total_bytes += max(1, stats[name].st_size)
+            if total_bytes > max_bytes:
                 (folder / name).unlink(missing_ok=True)
 
 
@@ -96,14 +101,14 @@ def _cache_in(folder: Path) -> Iterator[None]:
 
 
 class Compiled:
-    """A function compiled at its first call. Other shapes later are an error, never a silent recompilation."""
+    """A function that is compiled at its first call. Other shapes later are an error, not a recompilation."""
 
     def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
         self._jitted = jax.jit(function, **jit_options)
         self._executable: Any = None
 
     def prepare(self, *arguments: Any) -> Any:
-        """Compiles it now, for arguments that may be only described, and gives JAX's executable."""
+        """Compile it now, and give JAX's executable. The arguments may be `jax.ShapeDtypeStruct`s."""
         with numerics():
             self._executable = cached(lambda: self._jitted.lower(*arguments).compile())
         return self._executable

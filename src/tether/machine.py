@@ -15,7 +15,7 @@ _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 class Claim(NamedTuple):
-    """The cores that a process may run on, and the cores' worth of time that each of its cgroups allows."""
+    """The CPU that a process may use: the cores that it may run on, and each cgroup's quota as a number of cores."""
 
     host: str
     cores: list[int]
@@ -25,26 +25,28 @@ class Claim(NamedTuple):
     def own() -> "Claim":
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         quotas = {}
-        for group in _groups("cpu"):
+        for group in _cgroups("cpu"):
             match _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
                 case [quota, period]:
                     quotas[str(group)] = quota / period
         return Claim(socket.gethostname(), sorted(cores), quotas)
 
     def share(self, claims: Sequence["Claim"]) -> int:
-        """Each core and quota is divided among those of `claims` that have it. This is one of them."""
-        near = [claim for claim in claims if claim.host == self.host]
-        cores = sum(1 / sum(core in claim.cores for claim in near) for core in self.cores)
-        quotas = [math.ceil(size) / sum(name in claim.quotas for claim in near) for name, size in self.quotas.items()]
-        return max(1, int(min([cores, *quotas]) + 1e-6))
+        """This process's cores, once each core and quota is divided among `claims`, which include this one."""
+        on_this_host = [claim for claim in claims if claim.host == self.host]
+        limits = [sum(1 / sum(core in claim.cores for claim in on_this_host) for core in self.cores)]
+        for group, quota in self.quotas.items():
+            limits.append(math.ceil(quota) / sum(group in claim.quotas for claim in on_this_host))
+        # The small term keeps a sum of fractions from being rounded down.
+        return max(1, int(min(limits) + 1e-6))
 
 
-# The share of a process that has joined others. It joins once, and for life.
+# This process's share of the cores, once it has joined a run of several processes. A process joins only one such run.
 _joined_share: int | None = None
 
 
 def share_cores(claims: Sequence[Claim]) -> None:
-    """Takes note of the claims of all the processes of this one's run."""
+    """Record this process's share, given the claims of all the processes of its run."""
     global _joined_share
     _joined_share = Claim.own().share(claims)
 
@@ -55,34 +57,37 @@ def usable_cores() -> int:
 
 
 def own_cores(processes: int = 1, machines: int = 1) -> int:
-    """This process's share, in a run of so many processes on so many machines. It is even, unless they have met."""
+    """This process's share of the cores. Until `share_cores` has been called, an even division is assumed."""
     return _joined_share or max(1, usable_cores() * machines // processes)
 
 
 def machine_bytes() -> int:
     """The machine's memory, or its container's or job's share."""
-    files = (group / name for group in _groups("memory") for name in _MEMORY_LIMITS)
+    files = (group / name for group in _cgroups("memory") for name in _MEMORY_LIMITS)
     return min([psutil.virtual_memory().total, *(limit for file in files for limit in _numbers(file))])
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroups, of version 1 or 2, and of those above them, whose limits hold too."""
-    places = {}
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroups, of version 1 or 2, and of their parents, whose limits hold too."""
+    path_by_file_system = {}
     for line in _text(_PROCESS / "cgroup").splitlines():
-        _, controllers, place = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            places["cgroup" if controllers else "cgroup2"] = Path(place)
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            path_by_file_system["cgroup2"] = Path(path)
+        elif controller in controllers.split(","):
+            path_by_file_system["cgroup"] = Path(path)
     for line in _text(_PROCESS / "mountinfo").splitlines():
-        words = line.split()
-        root, mount, kind, options = words[3], words[4], words[-3], words[-1].split(",")
-        if kind in places and (kind == "cgroup2" or controller in options):
+        _, _, _, root, mount_point, *_, file_system, _, options = line.split()
+        has_controller = file_system == "cgroup2" or controller in options.split(",")
+        if file_system in path_by_file_system and has_controller:
+            group = path_by_file_system[file_system]
             # A container may have only its own part of the tree mounted.
-            below = places[kind].relative_to(root) if places[kind].is_relative_to(root) else Path()
-            yield from (mount / part for part in (below, *below.parents))
+            below_mount = group.relative_to(root) if group.is_relative_to(root) else Path()
+            yield from (mount_point / part for part in (below_mount, *below_mount.parents))
 
 
 def _numbers(*files: Path) -> list[int]:
-    """None where there is no limit, which is written as "max" or -1."""
+    """The numbers in these files. The list is empty where there is no limit, which is written as "max" or -1."""
     words = [word for file in files for word in _text(file).split()]
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 

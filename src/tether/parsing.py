@@ -1,4 +1,4 @@
-"""Reads numbers and words as people type them. Where there are two readings, it says how to write each."""
+"""Reads numbers and words as people type them. Where a text has two readings, the error says how to write each."""
 
 import math
 import re
@@ -8,58 +8,75 @@ from decimal import Decimal, DecimalException
 TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 NOTHING = ("none", "null")
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
-# Thousands, grouped by one mark throughout or in the Indian way, and then perhaps a fraction after another mark.
+# A count with more digits is refused before it is expanded, since 1e999999999 would take long.
+_MAX_DIGITS = 30
+# Digits grouped in thousands by one separator, or in the Indian way, and perhaps a fraction after another separator.
 _GROUPED = re.compile(
     r"(?P<whole>[+-]?[1-9]\d{0,2}(?P<mark>[,.'’\s])(?:\d\d,)*\d{3}(?:(?P=mark)\d{3})*)"
     r"(?:(?!(?P=mark))[.,](?P<fraction>\d+))?"
 )
-_ONE_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
+# As in 1,500 or 1.500, whose separator may mark either thousands or a fraction.
+_ONE_SEPARATOR = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
+_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)"|[‘“„]([^‘’“”]*)[’”“]""")
 
 
 class Ambiguous(ValueError):
-    """Its words follow the name of what was being read."""
+    """A text with two readings. The caller puts the name of what it was reading before the message."""
 
 
 def unquoted(text: str) -> str:
-    """Without the quotes that cmd.exe leaves in, or that a word processor curled."""
-    found = re.fullmatch(r"""'([^']*)'|"([^"]*)"|[‘“„]([^‘’“”]*)[’”“]""", text := text.strip())
-    return found[found.lastindex or 0] if found else text
+    """The text without the quotes that cmd.exe leaves in, or that a word processor has made curly."""
+    text = text.strip()
+    quoted = _QUOTED.fullmatch(text)
+    return quoted[quoted.lastindex or 0] if quoted else text
 
 
 def number(text: str) -> Decimal:
-    """From `0.5`, `0,5`, `1e-3`, `1,000.5`, `1.000,5` or `1 000`. A lone point is a decimal point."""
+    """Read `0.5`, `0,5`, `1e-3`, `1,000.5`, `1.000,5` or `1 000`. A single point is a decimal point."""
     text = unquoted(text).replace("−", "-")
-    if _ONE_MARK.fullmatch(text):
+    grouped = _GROUPED.fullmatch(text)
+    if _ONE_SEPARATOR.fullmatch(text):
         if "," in text:
-            raise Ambiguous(_both(text))
-    elif grouped := _GROUPED.fullmatch(text):
-        text = re.sub(r"[^\d+-]", "", grouped["whole"]) + f".{grouped['fraction'] or ''}"
+            raise Ambiguous(_both_readings(text))
+    elif grouped:
+        whole = re.sub(r"[^\d+-]", "", grouped["whole"])
+        text = f"{whole}.{grouped['fraction'] or ''}"
+    with_decimal_point = re.sub(r"^([+-]?\d+),(?=\d)", r"\1.", text)
     try:
-        return Decimal(re.sub(r"^([+-]?\d+),(?=\d)", r"\1.", text))
+        return Decimal(with_decimal_point)
     except DecimalException:
         raise ValueError(text) from None
 
 
 def count(text: str) -> int:
-    """A whole number, also from `200k`, `1.5M` or `1,000`."""
+    """Read a whole number, which may be written as `200k`, `1.5M` or `1,000`."""
     text = unquoted(text)
     suffix = text[-1:] if text[-1:].lower() in _SUFFIXES else ""
     digits = text.removesuffix(suffix).strip()
-    # Before a suffix a point is a decimal point, and without one a comma marks thousands.
-    if _ONE_MARK.fullmatch(digits) and ("," in digits) == bool(suffix):
-        raise Ambiguous(_both(digits, suffix))
-    value = number(digits.replace(",", "") if _ONE_MARK.fullmatch(digits) else digits)
-    if not value.is_finite() or value.adjusted() > 30 or (value := value * _SUFFIXES.get(suffix.lower(), 1)) % 1:
+    if _ONE_SEPARATOR.fullmatch(digits):
+        # 1.500M and 1,500 are clear. 1,500M and 1.500 are not.
+        if ("," in digits) == bool(suffix):
+            raise Ambiguous(_both_readings(digits, suffix))
+        digits = digits.replace(",", "")
+    value = number(digits)
+    if not value.is_finite() or value.adjusted() > _MAX_DIGITS:
+        raise ValueError(text)
+    value *= _SUFFIXES.get(suffix.lower(), 1)
+    if value % 1:
         raise ValueError(text)
     return int(value)
 
 
-def sizes(text: str, most: float | None) -> list[str]:
-    """The items of a list of whole numbers up to `most`, in which `64,64` is two and `1,024` is one."""
+def sizes(text: str, maximum: float | None) -> list[str]:
+    """Split a list of whole numbers up to `maximum`. `64,64` is two numbers, and `1,024` is one."""
+    # No size starts with a zero, so such digits belong to the number before them.
     text = re.sub(r"(?<![\d.])([1-9])[, ](0\d\d)(?!\d)", r"\1\2", unquoted(text))
-    for first, second in re.findall(r"(?<![\d.])([1-9]),(\d{3})(?!\d)", "" if text.startswith(("[", "(")) else text):
-        # 8,128 is surely two sizes, and 8,192 may well be one.
-        if int(first + second) <= (most or math.inf) and not int(first).bit_count() == int(second).bit_count() == 1:
+    if text.startswith(("[", "(")):
+        return items(text)
+    for first, second in re.findall(r"(?<![\d.])([1-9]),(\d{3})(?!\d)", text):
+        # 8,128 is surely two sizes, since both are powers of two. 8,192 may well be one.
+        are_powers_of_two = int(first).bit_count() == int(second).bit_count() == 1
+        if int(first + second) <= (maximum or math.inf) and not are_powers_of_two:
             raise Ambiguous(
                 f"{first},{second} is ambiguous. Write {first}{second} for one, or {first} {second} for two."
             )
@@ -67,17 +84,22 @@ def sizes(text: str, most: float | None) -> list[str]:
 
 
 def items(text: str) -> list[str]:
+    """Split a list at commas, spaces and brackets."""
     return [unquoted(item) for item in re.findall(r"[^,\s()\[\]]+", unquoted(text))]
 
 
 def doubt_point(what: str, text: str) -> None:
-    """`25.000` is 25, but one who meant that would seldom write the zeros."""
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d\d0", text := unquoted(text)):
+    """Warn that `25.000` is read as 25, since someone who meant 25 would seldom write the zeros."""
+    text = unquoted(text)
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d\d0", text):
         warnings.warn(
             f"{what}: {text} is read as {float(text):g}. For thousands, write {text.replace('.', '')}.", stacklevel=1
         )
 
 
-def _both(digits: str, suffix: str = "") -> str:
-    thousands, fraction = re.sub("[,.]", "", digits) + suffix, f"{float(digits.replace(',', '.')):g}{suffix}"
-    return f"{digits}{suffix} is ambiguous. Write {thousands} if the mark parts thousands, or else {fraction}."
+def _both_readings(digits: str, suffix: str = "") -> str:
+    as_thousands = re.sub("[,.]", "", digits) + suffix
+    as_fraction = f"{float(digits.replace(',', '.')):g}{suffix}"
+    return (
+        f"{digits}{suffix} is ambiguous. Write {as_thousands} if the mark separates thousands, or else {as_fraction}."
+    )

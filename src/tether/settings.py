@@ -15,22 +15,25 @@ from tether.errors import TetherError, did_you_mean
 
 T = TypeVar("T")
 
-_MOST_ITEMS = 16
+_MAX_ITEMS = 16
 
 
 class Sizes(NamedTuple):
-    """What a default may depend on."""
+    """The facts about a run on which an automatic setting may depend."""
 
     spaces: Any
     steps: int = 1_000_000
     batch: int = 256
-    enforces_while_sampling: bool = False  # training holds the policy that samples to a limit
-    started: bool = False  # from a policy, a controller or logs
+    enforces_while_sampling: bool = False  # the limits are enforced on the policy that samples its actions
+    started: bool = False  # the run starts from a policy, a controller or logs
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """Goes in a field's `Annotated` type. `low` and `high` are allowed values; `above` and `below` are not."""
+    """The declaration of a setting, which goes in its field's `Annotated` type.
+
+    `low` and `high` are inclusive bounds, and `above` and `below` are exclusive ones.
+    """
 
     help: str
     low: float | None = None
@@ -39,9 +42,9 @@ class Setting:
     below: float | None = None
     # Recognises a Python object that may stand in for the value, such as an Optax optimiser.
     accepts: Callable[[Any], bool] | None = None
-    # What None stands for, given the run's sizes and the record that the setting is in.
+    # Computes the value that None stands for, from the run's sizes and the record that the setting is in.
     automatic: Callable[[Sizes, Any], Any] | None = None
-    # The part of a run's memory that grows with it, so that a run that would not fit can say what to lower.
+    # The part of a run's memory that grows with this setting, so that a run that would not fit can say what to lower.
     sizes: Literal["weights", "state", "update"] | None = None
     # The values that `tune` tries, beside the default.
     tried: tuple[Any, ...] = ()
@@ -65,19 +68,18 @@ class Field:
     def allowed(self) -> str:
         """What the setting takes, in words."""
         if get_origin(self.kind) is Literal:
-            words = "one of " + ", ".join(get_args(self.kind))
+            description = "one of " + ", ".join(get_args(self.kind))
         else:
-            bounds = {"at least": "low", "above": "above", "at most": "high", "below": "below"}
-            given = {word: getattr(self.setting, name) for word, name in bounds.items()}
-            span = " and ".join(f"{word} {bound:,}" for word, bound in given.items() if bound is not None)
-            words = ", ".join(filter(None, [_KINDS[self.kind], span]))
-        return words + (", or none" if self.optional else "")
+            description = _KINDS[self.kind]
+            bounds = " and ".join(f"{phrase} {bound:,}" for phrase, _, bound in self._bounds)
+            if bounds:
+                description += f", {bounds}"
+        return f"{description}, or none" if self.optional else description
 
     def read(self, value: Any) -> Any:
-        """The checked value, from Python, TOML or the text of a flag."""
-        if self.optional and (
-            value is None or (isinstance(value, str) and parsing.unquoted(value).lower() in parsing.NOTHING)
-        ):
+        """The checked value, from Python, from TOML or from the text of a flag."""
+        is_none = value is None or (isinstance(value, str) and parsing.unquoted(value).lower() in parsing.NOTHING)
+        if self.optional and is_none:
             return None
         if self.setting.accepts and self.setting.accepts(value):
             return value
@@ -89,34 +91,49 @@ class Field:
             hint = did_you_mean(str(value), get_args(self.kind)) if get_origin(self.kind) is Literal else ""
             raise TetherError(f"{self.name} must be {self.allowed}, not {value!r:.80}.{hint}") from None
 
+    @property
+    def _bounds(self) -> list[tuple[str, Callable[[float, float], bool], float]]:
+        """Each bound that is given, with its phrase and the comparison that a value must pass."""
+        bounds = [
+            ("at least", operator.ge, self.setting.low),
+            ("above", operator.gt, self.setting.above),
+            ("at most", operator.le, self.setting.high),
+            ("below", operator.lt, self.setting.below),
+        ]
+        return [(phrase, passes, bound) for phrase, passes, bound in bounds if bound is not None]
+
     def _convert(self, kind: Any, value: Any) -> Any:
         if get_origin(kind) is Literal:
-            return {plain(choice): choice for choice in get_args(kind)}[plain(parsing.unquoted(str(value)))]
+            choices = {plain(choice): choice for choice in get_args(kind)}
+            return choices[plain(parsing.unquoted(str(value)))]
         if get_origin(kind) is tuple:
-            if isinstance(value, str):
-                value = parsing.sizes(value, self.setting.high) if kind == tuple[int, ...] else parsing.items(value)
-            items = list(value) if isinstance(value, Iterable) else [value]
-            if len(items) > _MOST_ITEMS:
-                raise ValueError
-            return tuple(self._convert(get_args(kind)[0], item) for item in items)
+            return self._convert_list(get_args(kind)[0], value)
         if kind is bool:
             return parsing.TRUTHS[parsing.unquoted(str(value)).lower()]
         if kind is str and isinstance(value, str):
             return value
         if kind not in (int, float) or isinstance(value, bool):
             raise TypeError
-        number, it = self._number(kind, value), self.setting
-        bounds = {operator.ge: it.low, operator.le: it.high, operator.gt: it.above, operator.lt: it.below}
-        if not math.isfinite(number) or not all(x is None or holds(number, x) for holds, x in bounds.items()):
+        number = self._convert_number(kind, value)
+        if not math.isfinite(number) or not all(passes(number, bound) for _, passes, bound in self._bounds):
             raise ValueError
         return number
 
-    def _number(self, kind: type, value: Any) -> float:
+    def _convert_list(self, item_kind: type, value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str):
+            value = parsing.sizes(value, self.setting.high) if item_kind is int else parsing.items(value)
+        items = list(value) if isinstance(value, Iterable) else [value]
+        if len(items) > _MAX_ITEMS:
+            raise ValueError
+        return tuple(self._convert(item_kind, item) for item in items)
+
+    def _convert_number(self, kind: type, value: Any) -> float:
         if kind is int:
             return int(value) if isinstance(value, numbers.Integral) else parsing.count(str(value))
         if not isinstance(value, str):
             return float(value)
-        if (self.setting.high or self.setting.below or math.inf) >= 1000:
+        may_be_thousands = (self.setting.high or self.setting.below or math.inf) >= 1000
+        if may_be_thousands:
             parsing.doubt_point(self.name, value)
         return float(parsing.number(value))
 
@@ -126,8 +143,8 @@ _KINDS = {
     int: "a whole number",
     float: "a number",
     str: "text",
-    tuple[int, ...]: f"a list of up to {_MOST_ITEMS} whole numbers",
-    tuple[str, ...]: f"a list of up to {_MOST_ITEMS} names",
+    tuple[int, ...]: f"a list of up to {_MAX_ITEMS} whole numbers",
+    tuple[str, ...]: f"a list of up to {_MAX_ITEMS} names",
     object: "an Equinox module",
 }
 
@@ -138,13 +155,13 @@ def plain(name: str) -> str:
 
 
 def fields(record_type: Any) -> dict[str, Field]:
+    """The settings of a record type, by name. A field's kind is the first member of its union type."""
     hints = get_type_hints(record_type, include_extras=True)
     declared = {}
     for field in dataclasses.fields(record_type):
         kind, setting = get_args(hints[field.name])
-        optional = get_origin(kind) in (Union, types.UnionType) and type(None) in get_args(kind)
-        kind = get_args(kind)[0] if get_origin(kind) in (Union, types.UnionType) else kind
-        declared[field.name] = Field(field.name, kind, optional, field.default, setting)
+        members = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
+        declared[field.name] = Field(field.name, members[0], type(None) in members, field.default, setting)
     return declared
 
 
@@ -158,13 +175,13 @@ def from_table(record_type: type[T], table: Mapping[str, Any]) -> T:
 
 
 def with_automatic_values(settings: T, sizes: Sizes) -> T:
-    """With a value for each setting that was left to depend on the sizes."""
-    usual = {
+    """The record with a value for each automatic setting that was left as None."""
+    automatic = {
         name: field.setting.automatic(sizes, settings)
         for name, field in fields(type(settings)).items()
         if field.setting.automatic and getattr(settings, name) is None
     }
-    return dataclasses.replace(settings, **usual) if usual else settings  # type: ignore[type-var]
+    return dataclasses.replace(settings, **automatic) if automatic else settings  # type: ignore[type-var]
 
 
 def refuse_unknown(given: Mapping[str, Any], known: Iterable[str], owner: str) -> None:
@@ -177,7 +194,7 @@ def refuse_unknown(given: Mapping[str, Any], known: Iterable[str], owner: str) -
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def record(cls: type[T]) -> type[T]:
-    """Makes a frozen dataclass whose fields are checked against their `Setting`."""
+    """A class decorator, which makes a frozen dataclass whose fields are checked against their `Setting`."""
     cls = dataclasses.dataclass(frozen=True, kw_only=True)(cls)
     assign = cls.__init__
 

@@ -246,9 +246,7 @@ def test_a_search_tries_every_value_and_then_closes_in_on_the_best():
         found.append(
             (
                 0,
-                sum(
-                    abs(places[name] - goal[name]) * (1 + 3 * (goal[name] != x)) for name, x in space.defaults.items()
-                ),
+                sum(abs(places[name] - goal[name]) * (1 + 3 * (goal[name] != x)) for name, x in space.defaults.items()),
             )
         )
     assert tried[0] == space.defaults and sorted(found[16:])[7] < sorted(found[:16])[8]

@@ -11,7 +11,7 @@ from tether.policy.explorers import Explorer
 from tether.policy.jaxprs import Unsupported
 from tether.policy.lowering import lower
 from tether.policy.numpy_controller import Decision, NumpyController
-from tether.policy.program import NumpyFunction, Program
+from tether.policy.program import NumpyFunction, Program, ProgramTemplate
 from tether.spaces import Observation
 
 # A compiled call costs about 100 µs between the steps of a simulator. Beyond this many weights, NumPy costs more.
@@ -29,7 +29,7 @@ class Acting:
 
     def __init__(self, explorer: Explorer, device: Any = None) -> None:
         self._device = device or host_device()
-        self._programs: dict[Any, Program | None] = {}
+        self._programs: dict[Any, ProgramTemplate | None] = {}
         self._compiled: dict[Any, Compiled] = {}
         self._structure = jax.tree.structure(explorer)
         self.use(explorer)
@@ -61,7 +61,9 @@ class Acting:
         return self._run_in_numpy(type(self._explorer).variates, noise)
 
     def log_prob(self, distribution: np.ndarray, action: np.ndarray) -> np.ndarray:
-        return self._run_in_numpy(type(self._explorer).decision_log_prob, distribution, action)[..., 0]
+        # The density of a uniform action outside its bounds is 0, and its logarithm is rightly -inf.
+        with np.errstate(all="ignore"):
+            return self._run_in_numpy(type(self._explorer).decision_log_prob, distribution, action)[..., 0]
 
     def _run_in_numpy(self, method: Callable[..., Any], *vectors: np.ndarray) -> np.ndarray:
         batch = vectors[0].shape[:-1]
@@ -71,7 +73,7 @@ class Acting:
             self._functions[method, batch] = NumpyFunction(program.with_weights(self._weights), batch)
         return self._functions[method, batch](*vectors)[0]
 
-    def _lowered_decide(self, inputs: tuple[Any, ...]) -> Program | None:
+    def _lowered_decide(self, inputs: tuple[Any, ...]) -> ProgramTemplate | None:
         actor = self._explorer.controller.actor
         weight_count = sum(array.size for array in jax.tree.leaves(actor))
         if weight_count > _MOST_WEIGHTS_IN_NUMPY or not actor.takes_vectors:

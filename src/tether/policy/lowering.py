@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from tether.compiling import host_device, numerics
 from tether.policy import jaxprs
 from tether.policy.jaxprs import Unsupported, dtype_of, shape_of
-from tether.policy.program import ELEMENTWISE, REDUCTIONS, Operation, Program, Vector
+from tether.policy.program import ELEMENTWISE, REDUCTIONS, Operation, Program, ProgramTemplate, Vector
 
 _DTYPES = ("float32", "int32", "bool")
 _IDENTITIES = ("copy", "name", "stop_gradient")
@@ -49,25 +49,27 @@ class _View(NamedTuple):
 _Value = _View | np.ndarray
 
 
-def lower(function: Callable[..., Any], weights: Any, *inputs: Any) -> Program:
+def lower(function: Callable[..., Any], weights: Any, *inputs: Any) -> ProgramTemplate:
     """Lower `function(weights, *inputs)`, of which only the shapes and types are used.
 
-    The program's inputs are the leaves of `weights` and then those of `inputs`. Its outputs are the result's leaves.
+    The program's inputs are the leaves of `inputs`, and its outputs are the leaves of the result.
 
     Raises:
         Unsupported: If the function uses an operation that a program does not have.
     """
     arguments = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), (weights, *inputs))
+    weight_count = len(jax.tree.leaves(weights))
     builder = _Builder()
     with numerics(), jax.default_device(host_device()), np.errstate(all="ignore"):
         traced = jax.make_jaxpr(function)(*arguments)
         leaves = jax.tree.leaves(arguments)
         vectors = [builder.new_vector(math.prod(leaf.shape), leaf.dtype) for leaf in leaves]
-        builder.varying.update(vectors[len(jax.tree.leaves(weights)) :])
+        builder.varying.update(vectors[weight_count:])
         views = [_whole(vector, leaf.shape) for vector, leaf in zip(vectors, leaves, strict=True)]
         results = jaxprs.interpret(traced, views, builder.apply)
         outputs = [builder.vector_of(result) for result in results]
-    return _without_unused(Program(tuple(vectors), builder.constants, tuple(builder.operations), tuple(outputs)))
+    program = Program(tuple(vectors), builder.constants, tuple(builder.operations), tuple(outputs))
+    return ProgramTemplate(_without_unused(program), weight_count)
 
 
 def _whole(vector: Vector, shape: Sequence[int]) -> _View:

@@ -36,13 +36,11 @@ class NumpyController:
         return self.on_arrays(given_arrays(observation, memory, variates))
 
     def on_arrays(self, arrays: list[np.ndarray]) -> Decision:
-        action, applied_action, next_memory, distribution = self._function(*map(_reshaped, arrays, self._shapes))
+        action, applied_action, next_memory, distribution = self._function(
+            *map(np.ndarray.reshape, arrays, self._shapes)
+        )
         # A stage may remember an input as it is, and the simulator will write over that array.
         return Decision(action, applied_action, next_memory.copy(), distribution)
-
-
-def _reshaped(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return array if array.shape == shape else array.reshape(shape)
 
 
 class BlockwiseController:

@@ -1,4 +1,4 @@
-"""A trained policy as users hold it."""
+"""A trained policy, as users hold it."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,14 @@ from tether.spaces import Leaf, Observation, Spaces, nest
 
 
 class Policy:
-    """Chooses actions for one environment. Its public names are `act`, `reset`, `samples` and `verdicts`."""
+    """A trained controller, which chooses actions for one environment.
+
+    Get one from `run.policy` or from `tether.load`. Call `reset` at the start of each episode, and `act` at each step.
+
+    Attributes:
+        samples: Whether `act` samples its actions. Otherwise it takes the likeliest.
+        verdicts: The `Verdict` on each limit, by the limit's name.
+    """
 
     def __init__(
         self,
@@ -26,74 +33,97 @@ class Policy:
         evidence: Any = None,
         path: Path | None = None,
     ) -> None:
-        """`evidence` is that of these weights, acting as `samples` says. `path` is its run's folder, or its file."""
-        self.path = path
+        """`evidence` is about these weights, acting as `samples` says. `path` is the run's folder or the file."""
         self.controller = jax.device_get(controller)
-        self.spaces, self.network, self.samples = spaces, network, samples
+        self.spaces = spaces
+        self.network = network
+        self.samples = samples
+        self.path = path
         self._acting = Acting(Explorer(self.controller))
         self._rng = np.random.default_rng()
-        self._evidence, self._judged = evidence, evidence and (self.digest(), bool(samples))
+        self._evidence = evidence
+        self._evaluated_as = self._identity() if evidence else None
         self.reset()
 
     @property
     def verdicts(self) -> dict[str, Any]:
-        """The `Verdict` on each limit, by its name. It is empty unless these weights were judged, acting this way."""
-        return dict(evidence.verdicts) if (evidence := self.evidence) else {}
+        """The `Verdict` on each limit, by name. It is empty unless these weights were evaluated, acting this way."""
+        evidence = self.evidence
+        return dict(evidence.verdicts) if evidence else {}
 
     @property
     def evidence(self) -> Any:
-        """Its limits always, and what was found for as long as nothing has changed."""
-        unchanged = not self._evidence or self._judged == (self.digest(), bool(self.samples))
-        return self._evidence if unchanged else self._evidence.judged(None)
+        """The policy's limits, and the results of its evaluation unless its weights or `samples` have changed since."""
+        if self._evidence and self._evaluated_as != self._identity():
+            return self._evidence.judged(None)
+        return self._evidence
 
     def digest(self) -> str:
-        """Of its weights and statistics."""
+        """A short hash of the weights and of the normaliser's statistics."""
         return weights_digest(self.controller)
 
     def reset(self, seed: int | None = None) -> None:
-        """Clears the memory: call it at the start of each episode. `seed` makes sampled actions repeatable."""
+        """Clear the memory. Call this at the start of each episode.
+
+        Args:
+            seed: Makes the sampled actions that follow repeatable.
+        """
         self.memory = self.controller.initial_memory()
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
     def act(self, observation: Any, *, mask: Any = None, sample: bool | None = None) -> Any:
-        """An action that is ready for `env.step`. Left out, `sample` is `self.samples`."""
-        parts = tuple(leaf and _part(leaf, observation) for leaf in self.controller.actor.visible_leaves)
+        """Choose the action for one step.
+
+        Args:
+            observation: One observation, as the environment gives it.
+            mask: Which values of each discrete action are legal, as in `info["action_mask"]`.
+            sample: Whether to sample the action, or else take the likeliest. The default is `self.samples`.
+
+        Returns:
+            An action that is ready for `env.step`.
+
+        Raises:
+            TetherError: If the observation is not finite or does not fit the space, or if no action is legal.
+        """
         actions = self.spaces.actions
-        sampling = self.samples if sample is None else sample
+        parts = [_checked_part(leaf, observation) if leaf else None for leaf in self.controller.actor.visible_leaves]
         variates = None
-        if sampling:
+        if self.samples if sample is None else sample:
             variates = self._acting.variates(self._rng.standard_normal(actions.noise_size, np.float32))
-        seen = Observation(parts, self._legal(mask))
-        if actions.choices and actions.stuck(self.spaces.legal(seen)):
+        inputs = Observation(tuple(parts), self._flat_mask(mask))
+        if actions.choices and actions.stuck(self.spaces.legal(inputs)):
             raise TetherError("the action mask leaves no legal action.")
-        decision = self._acting(seen, self.memory, variates)
+        decision = self._acting(inputs, self.memory, variates)
         self.memory = decision.next_memory
+        # Indexing with () turns an array of no axes into a scalar, and leaves any other as it is.
         return nest(actions.leaves, [part[()] for part in actions.for_environment(decision.applied_action)])
 
-    def _legal(self, mask: Any) -> np.ndarray | None:
+    def _identity(self) -> tuple[str, bool]:
+        return self.digest(), bool(self.samples)
+
+    def _flat_mask(self, mask: Any) -> np.ndarray | None:
         actions = self.spaces.actions
         if not actions.choices:
             if mask is not None:
                 raise TetherError("this policy's actions are continuous, so it takes no mask.")
             return None
-        if mask is None:
-            if self.spaces.masked and not any(
-                self.controller.actor.visible_leaves[index] for index in self.spaces.mask_leaves
-            ):
-                raise TetherError('this policy was trained with action masks. Pass mask=, as in info["action_mask"].')
-            return np.ones(sum(actions.choices), bool)
-        return actions.flatten_mask(mask)
+        if mask is not None:
+            return actions.flatten_mask(mask)
+        visible_leaves = self.controller.actor.visible_leaves
+        if self.spaces.masked and not any(visible_leaves[index] for index in self.spaces.mask_leaves):
+            raise TetherError('this policy was trained with action masks. Pass mask=, as in info["action_mask"].')
+        return np.ones(sum(actions.choices), bool)
 
     def __reduce__(self) -> tuple:
-        """Compiled code cannot be copied or sent to another process, so it is made again."""
+        """Compiled code cannot be copied or sent to another process, so a copy is built afresh."""
         return Policy, (self.controller, self.spaces, self.network, self.samples, self.evidence, self.path)
 
     def __repr__(self) -> str:
-        return f"<Policy, {'sampled' if self.samples else 'greedy'}, hidden {self.network.hidden}>"
+        return f"<Policy, {'sampled' if self.samples else 'deterministic'}, hidden {self.network.hidden}>"
 
 
-def _part(leaf: Leaf, observation: Any) -> np.ndarray:
+def _checked_part(leaf: Leaf, observation: Any) -> np.ndarray:
     part = leaf.pick(observation).astype(leaf.stored, copy=False)
     if leaf.faults(part) is not None:
         raise TetherError(f"{leaf.name('observation')} is not finite, or not one of its space's values.")

@@ -3,11 +3,15 @@
 This module does not import JAX, so a worker can run a program. `lowering` makes one, and the C export reads one.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+# Up to this batch size, broadcasting costs more than the arithmetic does.
+_SMALL_BATCH = 64
 
 
 class Vector(NamedTuple):
@@ -119,28 +123,6 @@ class Program(NamedTuple):
     operations: tuple[Operation, ...]
     outputs: tuple[Vector, ...]
 
-    @property
-    def used(self) -> set[Vector]:
-        """The vectors that an operation reads, or that are outputs."""
-        return {vector for operation in self.operations for vector in operation.inputs} | set(self.outputs)
-
-    def with_weights(self, weights: Sequence[Any]) -> "Program":
-        """Fix the first inputs, and compute everything that depends on those alone."""
-        used = self.used
-        known = dict(self.constants)
-        for vector, array in zip(self.inputs, weights, strict=False):
-            if vector in used:
-                known[vector] = np.asarray(array).ravel()
-        remaining = []
-        with np.errstate(all="ignore"):
-            for operation in self.operations:
-                if all(vector in known for vector in operation.inputs):
-                    known[operation.output] = numpy_function(operation)(*map(known.get, operation.inputs))
-                else:
-                    remaining.append(operation)
-        program = Program(self.inputs[len(weights) :], {}, tuple(remaining), self.outputs)
-        return program._replace(constants={vector: known[vector] for vector in program.used & known.keys()})
-
 
 class NumpyFunction:
     """Runs a program on a batch of one shape. Each input and output is an array of shape `(*batch, size)`.
@@ -157,26 +139,59 @@ class NumpyFunction:
             self._initial.append(value)
             return len(program.inputs) + len(self._initial) - 1
 
-        def position_with_batch(vector: Vector) -> int:
-            """For where NumPy would not broadcast a constant over the batch."""
-            if vector in program.constants:
-                return add_value(np.tile(program.constants[vector], (*batch, 1)))
-            return position[vector]
+        def position_of(vector: Vector, reader: str) -> int:
+            if vector not in program.constants:
+                return position[vector]
+            constant = program.constants[vector]
+            # NumPy is quickest with scalars, and with arrays that it need not broadcast.
+            if reader in ELEMENTWISE and vector.size == 1:
+                return add_value(constant.reshape(()))
+            if reader in ("concatenate", "output") or (reader in ELEMENTWISE and math.prod(batch) <= _SMALL_BATCH):
+                return add_value(np.full((*batch, vector.size), constant))
+            return add_value(constant)
 
-        for vector, constant in program.constants.items():
-            position[vector] = add_value(constant)
         self._steps = []
         for operation in program.operations:
-            find = position_with_batch if operation.name == "concatenate" else position.__getitem__
-            arguments = list(map(find, operation.inputs))
+            first, *rest = [position_of(vector, operation.name) for vector in operation.inputs]
+            arguments_in = operator.itemgetter(first, *rest) if rest else operator.itemgetter(slice(first, first + 1))
             position[operation.output] = add_value(None)
-            self._steps.append((numpy_function(operation), arguments, position[operation.output]))
-        self._outputs = list(map(position_with_batch, program.outputs))
+            self._steps.append((numpy_function(operation), arguments_in, position[operation.output]))
+        self._outputs = [position_of(vector, "output") for vector in program.outputs]
 
-    @np.errstate(all="ignore")
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         values: list[Any] = [*inputs, *self._initial]
-        read = values.__getitem__
-        for function, arguments, result in self._steps:
-            values[result] = function(*map(read, arguments))
-        return list(map(read, self._outputs))
+        for function, arguments_in, result in self._steps:
+            values[result] = function(*arguments_in(values))
+        return [values[position] for position in self._outputs]
+
+
+class ProgramTemplate:
+    """A program whose first inputs are weights. What depends on those alone is computed once for each set of them."""
+
+    def __init__(self, program: Program, weight_count: int) -> None:
+        fixed = {*program.inputs[:weight_count], *program.constants}
+        on_weights, at_each_step = [], []
+        for operation in program.operations:
+            if fixed.issuperset(operation.inputs):
+                fixed.add(operation.output)
+                on_weights.append(operation)
+            else:
+                at_each_step.append(operation)
+        self._step = Program(program.inputs[weight_count:], {}, tuple(at_each_step), program.outputs)
+        self._needed = tuple(vector for vector in _read_by(self._step) if vector in fixed)
+        preparation = Program((), program.constants, tuple(on_weights), self._needed)
+        read = _read_by(preparation)
+        self._used_weights = [index for index in range(weight_count) if program.inputs[index] in read]
+        inputs = tuple(program.inputs[index] for index in self._used_weights)
+        self._prepare = NumpyFunction(preparation._replace(inputs=inputs), batch=())
+
+    def with_weights(self, weights: Sequence[Any]) -> Program:
+        with np.errstate(all="ignore"):
+            values = self._prepare(*(np.asarray(weights[index]).ravel() for index in self._used_weights))
+        return self._step._replace(constants=dict(zip(self._needed, values, strict=True)))
+
+
+def _read_by(program: Program) -> dict[Vector, None]:
+    """The vectors that an operation reads or that are outputs, as an ordered set."""
+    inputs = [vector for operation in program.operations for vector in operation.inputs]
+    return dict.fromkeys([*inputs, *program.outputs])

@@ -1,1 +1,1 @@
-"""The rollout record, the replay buffer, and the devices that they lie on."""
+"""Collects experience, and holds it: the rollout record, the replay buffer, and their placement on devices."""

@@ -46,8 +46,10 @@ class HostCollector:
         placement = options.placement
         explorer = placement.local(options.explorer)
         self._acting = Acting(explorer, placement.acting_device)
+        variates = self._acting.variates(np.zeros(explorer.noise_size, np.float32))
+        self._example_inputs = self._spaces.blank(()), explorer.controller.initial_memory(), variates
         # Workers that hold the controller play a whole rollout alone. Otherwise they wait for it at every step.
-        steps_alone = options.shape[0] if self._program(explorer) else 1
+        steps_alone = options.shape[0] if self._acting.program(*self._example_inputs) else 1
         workload = Workload(options.steps, own_cores(placement.processes, placement.machines), steps_alone)
         num_envs = options.shape[1] // placement.processes
         self._batch = environment.open(num_envs, options.workers, placement.rank * num_envs, workload)
@@ -61,7 +63,7 @@ class HostCollector:
         length = self._options.shape[0]
         explorer = placement.local(explorer)
         self._acting.use(explorer)
-        controller = self._program(explorer) or self._acting
+        controller = self._acting.program(*self._example_inputs) or self._acting
         rng = np.random.default_rng(derive(self._options.seed, Stream.NOISE, placement.rank, policy_version))
         deterministic_variates = None
         if self._options.deterministic and float(explorer.random_share) != 1:
@@ -111,10 +113,6 @@ class HostCollector:
 
     def close(self) -> None:
         self._batch.close()
-
-    def _program(self, explorer: Explorer) -> Program | None:
-        variates = self._acting.variates(np.zeros(explorer.noise_size, np.float32))
-        return self._acting.program(self._spaces.blank(()), explorer.controller.initial_memory(), variates)
 
     def _play(self, segment: Segment, stop: Callable[[], bool]) -> SegmentResult:
         pool = self._batch.simulator

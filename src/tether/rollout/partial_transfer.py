@@ -1,4 +1,4 @@
-"""Moves the first rows of a large array to and from a device, and spares the memory of the rest."""
+"""Moves the first rows of a large array to and from a device, without using memory for the rest."""
 
 import functools
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _write = jax.jit(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0),
 
 
 def _pieces(array: Any, rows: int) -> Iterator[slice]:
-    """They cover so many first rows. All are of one length, so that one compilation serves them."""
+    """Slices that cover the first `rows`. All have the same length, so that one compilation serves them."""
     length = max(1, _PIECE_BYTES * len(array) // array.nbytes)
     for start in range(0, rows, length):
         stop = min(start + length, len(array))
@@ -24,8 +24,10 @@ def _pieces(array: Any, rows: int) -> Iterator[slice]:
 
 
 def _unwritten(like: np.ndarray, device: Any) -> jax.Array:
-    """The system gives a page memory only once it is written. Zeros would write every page, and so would the first
-    donation of an array that NumPy owns. So on a CPU this is the output of a call that writes nothing.
+    """An uninitialised device array.
+
+    The operating system gives a page memory only once it is written. Zeros would write every page, and so would the
+    first donation of an array that NumPy owns. So on a CPU the array is the output of a call that writes nothing.
     """
     if device.platform != "cpu":
         return jnp.zeros(like.shape, like.dtype, device=device)
@@ -34,7 +36,7 @@ def _unwritten(like: np.ndarray, device: Any) -> jax.Array:
 
 
 def put(array: np.ndarray, rows: int, device: Any) -> jax.Array:
-    """Beyond its first `rows`, the result may hold anything."""
+    """Copy the first `rows` of an array to a device. The other rows of the result may hold anything."""
     if array.nbytes <= _PIECE_BYTES:
         return jax.device_put(array, device)
     placed = _unwritten(array, device)

@@ -1,6 +1,6 @@
-"""Where arrays live: each copy's data on one device of one process, and the weights on all of them.
+"""Places arrays on devices: each environment's data on one device, and the weights on all of them.
 
-The update is written for the whole batch. Given these placements, the compiler adds the exchanges between devices.
+An update is written for the whole batch. Given these placements, the compiler adds the exchanges between devices.
 """
 
 import pickle
@@ -23,67 +23,142 @@ T = TypeVar("T")
 
 
 def choose_devices(wanted: str, heavy: bool, num_envs: int) -> list[Any]:
-    """`heavy` says that the work is large enough for a GPU to win. Uses as many devices as the copies divide among."""
-    host, has_gpu = host_device(), jax.default_backend() == "gpu"
+    """The devices of all processes: as many as the environments can be divided among evenly.
+
+    `wanted` is the setting `device`. `heavy` says that an update is large enough for a GPU to be faster.
+    """
+    host = host_device()
+    has_gpu = jax.default_backend() == "gpu"
     if wanted == "cpu" and host.platform != "cpu":
         raise TetherError(
             'device is "cpu", but JAX_PLATFORMS leaves the CPU out. Add it, as in JAX_PLATFORMS=cuda,cpu.'
         )
     if wanted == "gpu" and not has_gpu:
         raise TetherError('device is "gpu", but JAX has none. With an NVIDIA card, install the extra tether-rl[cuda].')
-    devices = jax.devices("gpu" if wanted == "gpu" or (wanted == "auto" and has_gpu and heavy) else host.client)
+    use_gpu = wanted == "gpu" or (wanted == "auto" and has_gpu and heavy)
+    devices = jax.devices("gpu" if use_gpu else host.client)
     ranks = sorted({device.process_index for device in devices})
-    local = [[device for device in devices if device.process_index == rank] for rank in ranks]
-    each = max(n for n in range(1, min(map(len, local)) + 1) if num_envs % (n * len(ranks)) == 0)
-    return [device for own in local for device in own[:each]]
+    by_process = [[device for device in devices if device.process_index == rank] for rank in ranks]
+    possible_counts = range(1, min(map(len, by_process)) + 1)
+    per_process = max(count for count in possible_counts if num_envs % (count * len(ranks)) == 0)
+    return [device for own in by_process for device in own[:per_process]]
 
 
 class Placement:
-    """The processes lie on so many `machines`. A `large` policy acts on its device, and others on the CPU."""
+    """Moves trees of arrays between this process and the devices of a run.
+
+    An array inside a `PerEnv` is `divided` among the devices along its second axis. Any other is `whole` on each.
+    A `large` policy acts on its device, and any other on the CPU.
+    """
 
     def __init__(self, devices: Sequence[Any], machines: int = 1, large: bool = False) -> None:
-        self.devices, self.machines, self.large = list(devices), machines, large
+        self.devices = list(devices)
+        self.machines = machines
+        self.large = large
         self.processes = len({device.process_index for device in devices})
         self.rank = jax.process_index() if self.processes > 1 else 0
-        self.local_device = next(d for d in devices if d.process_index == jax.process_index())
+        self._own_devices = [device for device in devices if device.process_index == jax.process_index()]
+        self.local_device = self._own_devices[0]
         self.acting_device = self.local_device if large else None
         self.whole: Any = jax.sharding.make_single_device_sharding(self.local_device)
         self.divided: Any = self.whole
         if len(devices) > 1:
-            mesh = Mesh(np.array(devices), ("copy",))
+            mesh = Mesh(np.array(devices), ("env",))
             self.whole = NamedSharding(mesh, PartitionSpec())
-            self.divided = NamedSharding(mesh, PartitionSpec(None, "copy"))
+            self.divided = NamedSharding(mesh, PartitionSpec(None, "env"))
 
     def __str__(self) -> str:
-        return f"{len(self.devices)} × {self.local_device.device_kind}".removeprefix("1 × ")
+        kind = self.local_device.device_kind
+        return kind if len(self.devices) == 1 else f"{len(self.devices)} × {kind}"
 
     def shardings(self, tree: Any) -> Any:
-        def of(node: Any) -> Any:
+        """The sharding of each array of a tree."""
+
+        def sharding_of(node: Any) -> Any:
             if not isinstance(node, PerEnv):
                 return self.whole
             return jax.tree.map(lambda array: self.divided if array.size else self.whole, node)
 
-        return jax.tree.map(of, tree, is_leaf=lambda node: isinstance(node, PerEnv))
+        return jax.tree.map(sharding_of, tree, is_leaf=lambda node: isinstance(node, PerEnv))
 
     def blank(self, tree: Any) -> Any:
-        """This process's part of a fresh state, in which per-copy arrays are zero and may be only described."""
+        """This process's part of a fresh state, in NumPy. An array that is divided, or only a shape, becomes zeros."""
 
-        def local(array: Any, sharding: Any) -> np.ndarray:
-            if sharding is self.whole and not isinstance(array, jax.ShapeDtypeStruct):
-                return np.array(array)
-            shape = array.shape
-            shape = shape if sharding is self.whole else (shape[0], shape[1] // self.processes, *shape[2:])
-            return np.zeros(shape, array.dtype)
+        def own_part(array: Any, sharding: Any) -> np.ndarray:
+            if sharding is not self.whole:
+                rows, num_envs, *rest = array.shape
+                return np.zeros((rows, num_envs // self.processes, *rest), array.dtype)
+            if isinstance(array, jax.ShapeDtypeStruct):
+                return np.zeros(array.shape, array.dtype)
+            return np.array(array)
 
-        return jax.tree.map(local, tree, self.shardings(tree))
+        return jax.tree.map(own_part, tree, self.shardings(tree))
 
     def described(self, tree: Any) -> Any:
-        shardings = self.shardings(tree)
-        return jax.tree.map(lambda x, on: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on), tree, shardings)
+        """The shape, type and sharding of each array, which is enough to compile a function of it."""
+
+        def describe(array: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+        return jax.tree.map(describe, tree, self.shardings(tree))
 
     def put(self, tree: Any) -> Any:
         """Device arrays from this process's part of each."""
-        return jax.tree.map(lambda x: (self._put_buffer if is_buffer(x) else self._put)(x), tree, is_leaf=is_buffer)
+
+        def put_node(node: Any) -> Any:
+            return self._put_buffer(node) if is_buffer(node) else self._put(node)
+
+        return jax.tree.map(put_node, tree, is_leaf=is_buffer)
+
+    def put_rollout(self, rollout: Any) -> Any:
+        """On one device the compiled update takes NumPy arrays as they are, which is quicker."""
+        if len(self.devices) == 1:
+            return rollout
+        if not rollout.memory.size:
+            # An empty array is not divided, so it needs the shape of the whole batch.
+            length, num_envs, _ = rollout.memory.shape
+            rollout = rollout._replace(memory=np.zeros((length, num_envs * self.processes, 0), np.float32))
+        return self._put(PerEnv(rollout)).value
+
+    def get(self, tree: Any) -> Any:
+        """This process's part of each array, in NumPy. Of a replay buffer, it has only the filled rows.
+
+        On one CPU device these are views, which the next update writes over.
+        """
+
+        def own_rows(array: jax.Array, rows: int) -> np.ndarray:
+            shards = sorted(array.addressable_shards, key=lambda shard: shard.index[1].start)
+            parts = [partial_transfer.get(shard.data, rows) for shard in shards]
+            return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
+
+        def own_part(node: Any) -> Any:
+            if is_buffer(node):
+                filled = own_part(node.filled)
+                store = jax.tree.map(lambda array: own_rows(array, int(filled)), node.store)
+                return Buffer(store, own_part(node.cursor), filled)
+            if len(self.devices) == 1 or not isinstance(node, jax.Array):
+                return np.asarray(node)
+            return np.asarray(node.addressable_data(0)) if node.is_fully_replicated else own_rows(node, len(node))
+
+        return jax.tree.map(own_part, tree, is_leaf=is_buffer)
+
+    def local(self, tree: Any) -> Any:
+        """Arrays that are whole on every device, as they lie on one of this process's devices. Nothing is moved."""
+        return tree if len(self.devices) == 1 else jax.tree.map(lambda array: array.addressable_data(0), tree)
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Do the work in the first process alone, and give its result to all."""
+        if self.processes == 1:
+            return work()
+        pickled = np.frombuffer(cloudpickle.dumps(work()) if self.rank == 0 else b"", np.uint8)
+        size = int(self.gather([len(pickled)])[0, 0])
+        received = multihost_utils.broadcast_one_to_all(np.resize(pickled, size))
+        return pickle.loads(np.asarray(received, np.uint8).tobytes())
+
+    def gather(self, numbers: Sequence[int]) -> np.ndarray:
+        """Every process's numbers, as `[process, number]`. It serves decisions that all processes must make alike."""
+        own = np.array(numbers, np.int32)
+        return own[None] if self.processes == 1 else np.asarray(multihost_utils.process_allgather(own))
 
     def _put(self, tree: Any) -> Any:
         if self.processes == 1:
@@ -91,61 +166,15 @@ class Placement:
         return jax.tree.map(jax.make_array_from_process_local_data, self.shardings(tree), tree)
 
     def _put_buffer(self, buffer: Buffer) -> Buffer:
-        own = [device for device in self.devices if device.process_index == jax.process_index()]
+        """Only the filled rows are copied, so that the rest take no memory yet."""
 
-        def store(array: np.ndarray) -> jax.Array:
-            shares = zip(np.split(array, len(own), axis=1), own, strict=True)
+        def put_store(array: np.ndarray) -> jax.Array:
+            shares = zip(np.split(array, len(self._own_devices), axis=1), self._own_devices, strict=True)
             parts = [partial_transfer.put(share, int(buffer.filled), device) for share, device in shares]
-            shape = len(array), array.shape[1] * self.processes, *array.shape[2:]
-            return jax.make_array_from_single_device_arrays(shape, self.divided, parts)
+            rows, num_envs, *rest = array.shape
+            return jax.make_array_from_single_device_arrays(
+                (rows, num_envs * self.processes, *rest), self.divided, parts
+            )
 
-        return Buffer(jax.tree.map(store, buffer.store), *self._put((buffer.cursor, buffer.filled)))
-
-    def put_rollout(self, rollout: Any) -> Any:
-        """On one device the compiled call takes NumPy arrays as they are, which is quicker."""
-        if len(self.devices) == 1:
-            return rollout
-        memory = rollout.memory
-        if not memory.size:
-            rollout = rollout._replace(memory=np.zeros((len(memory), memory.shape[1] * self.processes, 0), np.float32))
-        return self._put(PerEnv(rollout)).value
-
-    def get(self, tree: Any) -> Any:
-        """This process's part of each array, and of a buffer only the filled rows.
-
-        On one CPU device these are views, good until the next update.
-        """
-
-        def joined(array: jax.Array, rows: int) -> np.ndarray:
-            shards = sorted(array.addressable_shards, key=lambda shard: shard.index[1].start)
-            parts = [partial_transfer.get(shard.data, rows) for shard in shards]
-            return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
-
-        def local(node: Any) -> Any:
-            if is_buffer(node):
-                cursor, filled = local(node.cursor), local(node.filled)
-                return Buffer(jax.tree.map(lambda array: joined(array, int(filled)), node.store), cursor, filled)
-            if len(self.devices) == 1 or not isinstance(node, jax.Array):
-                return np.asarray(node)
-            return np.asarray(node.addressable_data(0)) if node.is_fully_replicated else joined(node, len(node))
-
-        return jax.tree.map(local, tree, is_leaf=is_buffer)
-
-    def local(self, tree: Any) -> Any:
-        """Arrays that every device has whole, as they lie on one of this process's. Nothing is moved."""
-        return tree if len(self.devices) == 1 else jax.tree.map(lambda array: array.addressable_data(0), tree)
-
-    def from_first(self, work: Callable[[], T]) -> T:
-        """Only the first process does the work, and all get its result."""
-        if self.processes == 1:
-            return work()
-        packed = np.frombuffer(cloudpickle.dumps(work()) if self.rank == 0 else b"", np.uint8)
-        size = int(self.gather([len(packed)])[0, 0])
-        return pickle.loads(
-            np.asarray(multihost_utils.broadcast_one_to_all(np.resize(packed, size)), np.uint8).tobytes()
-        )
-
-    def gather(self, numbers: Sequence[int]) -> np.ndarray:
-        """`[process, number]`, the same in every process. For decisions that all must make alike."""
-        own = np.array(numbers, np.int32)
-        return own[None] if self.processes == 1 else np.asarray(multihost_utils.process_allgather(own))
+        cursor, filled = self._put((buffer.cursor, buffer.filled))
+        return Buffer(jax.tree.map(put_store, buffer.store), cursor, filled)

@@ -16,7 +16,7 @@ class RecordedSteps(NamedTuple):
 
     observation: Observation
     action: tuple[np.ndarray, ...]  # as the environment took it: an array for each leaf of the space
-    rewards_and_costs: np.ndarray  # [step, signal]: the reward, then each cost; NaN where it is not known
+    rewards_and_costs: np.ndarray  # [step, column]: the reward, then each cost; NaN where it is not known
     terminated: np.ndarray
     truncated: np.ndarray
     next_observation: Observation
@@ -33,5 +33,5 @@ class RecordedSteps(NamedTuple):
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:
-    """Records of one form, row after row."""
+    """Join records of the same type along their first axis."""
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)

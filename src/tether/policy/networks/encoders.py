@@ -13,44 +13,60 @@ from tether.errors import TetherError, user_code_error
 from tether.policy.networks.layers import Dense
 from tether.spaces import Leaf, Observation, channel_axis, nest
 
+# Convolutions are added until no side of the image is longer than this.
+_FINAL_SIDE = 6
+# The first convolution has a stride of 4, and not 2, if every side of the image is at least this long.
+_LARGE_SIDE = 48
+_FIRST_FILTERS = 16
+_MAX_FILTERS = 64
+_IMAGE_FEATURES = 128
+
 
 def _as_floats(leaf: Leaf, part: Array) -> Array:
-    """Images in [0, 1], choices as one flat row of one-hot codes, boxes as they are."""
+    """An image scaled to [0, 1], a discrete observation as one flat row of one-hot codes, and a box as it is."""
     if leaf.kind == "image":
         return (part.astype(jnp.float32) - leaf.low[0]) / (leaf.high[0] - leaf.low[0])
     if leaf.kind == "box":
         return part
     flat = part.reshape(*part.shape[: part.ndim - len(leaf.shape)], leaf.size)
-    spread = flat if leaf.size == 1 else flat[..., np.repeat(np.arange(leaf.size), leaf.choices)]
-    return (spread == leaf.codes).astype(jnp.float32)
+    repeated = flat if leaf.size == 1 else flat[..., np.repeat(np.arange(leaf.size), leaf.choices)]
+    return (repeated == leaf.codes).astype(jnp.float32)
 
 
 def _channels_last(images: Any) -> Any:
-    """`[n, height, width, channels]` from grey images, either order of channels, or a stack of colour frames."""
-    if (axis := channel_axis(images.shape[1:])) is None:
+    """`[batch, height, width, channels]`, from grey images, either order of channels, or stacks of colour frames."""
+    axis = channel_axis(images.shape[1:])
+    if axis is None:
         return images[..., None]
-    images = images.transpose(*(other for other in range(images.ndim) if other != 1 + axis), 1 + axis)
+    other_axes = [other for other in range(images.ndim) if other != 1 + axis]
+    images = images.transpose(*other_axes, 1 + axis)
     if images.ndim == 5:
-        return images.transpose(0, 2, 3, 1, 4).reshape(images.shape[0], *images.shape[2:4], -1)
+        # The frames of a stack become more channels.
+        batch, _, height, width, _ = images.shape
+        return images.transpose(0, 2, 3, 1, 4).reshape(batch, height, width, -1)
     return images
 
 
 def _patches(images: Array, stride: int) -> Array:
-    """Windows of twice the stride a side, each flat on the last axis, so that a convolution is one matrix product.
+    """Square windows whose side is twice the stride, each flat on the last axis, so that a convolution is one product.
 
     Inside a compiled loop on a CPU, the gradient of XLA's own convolution is about twenty times slower than this.
     """
-    count, height, width, channels = images.shape
-    rows, columns, edge = math.ceil(height / stride), math.ceil(width / stride), stride // 2
-    margins = [(edge, (cells + 1) * stride - side - edge) for cells, side in ((rows, height), (columns, width))]
-    padded = jnp.pad(images, [(0, 0), *margins, (0, 0)])
-    blocks = padded.reshape(count, rows + 1, stride, columns + 1, stride * channels)
-    blocks = blocks.transpose(0, 1, 3, 2, 4).reshape(count, rows + 1, columns + 1, stride * stride * channels)
+    batch, height, width, channels = images.shape
+    rows = math.ceil(height / stride)
+    columns = math.ceil(width / stride)
+    margin = stride // 2
+    vertical_padding = (margin, (rows + 1) * stride - height - margin)
+    horizontal_padding = (margin, (columns + 1) * stride - width - margin)
+    padded = jnp.pad(images, [(0, 0), vertical_padding, horizontal_padding, (0, 0)])
+    # The image is cut into blocks of stride by stride pixels, and a window is two by two blocks.
+    blocks = padded.reshape(batch, rows + 1, stride, columns + 1, stride * channels)
+    blocks = blocks.transpose(0, 1, 3, 2, 4).reshape(batch, rows + 1, columns + 1, stride * stride * channels)
     return jnp.concatenate([blocks[:, i : i + rows, j : j + columns] for i in (0, 1) for j in (0, 1)], -1)
 
 
 class Convolutions(eqx.Module):
-    """Strided convolutions that halve an image until it is small, then one dense layer."""
+    """Strided convolutions that shrink an image until it is small, and then one dense layer."""
 
     kernels: tuple[Dense, ...]
     strides: tuple[int, ...] = eqx.field(static=True)
@@ -60,13 +76,17 @@ class Convolutions(eqx.Module):
         _, height, width, channels = _channels_last(np.empty((1, *shape), bool)).shape
         kernels: list[Dense] = []
         strides = []
-        while max(height, width) > 6:
-            stride, filters = 4 if not kernels and min(height, width) >= 48 else 2, min(16 << len(kernels), 64)
+        while max(height, width) > _FINAL_SIDE:
+            stride = 4 if not kernels and min(height, width) >= _LARGE_SIDE else 2
+            filters = min(_FIRST_FILTERS * 2 ** len(kernels), _MAX_FILTERS)
             kernels.append(Dense(rng, (2 * stride) ** 2 * channels, filters, np.sqrt(2)))
             strides.append(stride)
-            height, width, channels = math.ceil(height / stride), math.ceil(width / stride), filters
-        self.kernels, self.strides = tuple(kernels), tuple(strides)
-        self.summary = Dense(rng, height * width * channels, 128, np.sqrt(2))
+            height = math.ceil(height / stride)
+            width = math.ceil(width / stride)
+            channels = filters
+        self.kernels = tuple(kernels)
+        self.strides = tuple(strides)
+        self.summary = Dense(rng, height * width * channels, _IMAGE_FEATURES, np.sqrt(2))
 
     def __call__(self, images: Array) -> Array:
         x = _channels_last(images)
@@ -75,25 +95,38 @@ class Convolutions(eqx.Module):
         return jnp.maximum(self.summary(x.reshape(x.shape[0], -1)), 0)
 
 
-class _Fixed:
-    """What is not trained in a user's module. It may hold anything, so it is compared by identity."""
+class _Untrained:
+    """The part of a user's module that is not trained. It may hold anything, so it is compared by identity."""
 
-    def __init__(self, rest: Any) -> None:
-        self.rest = rest
+    def __init__(self, module: Any) -> None:
+        self.module = module
 
 
 class CustomEncoder(eqx.Module):
+    """A user's module, which takes one observation, applied to a batch."""
+
     trained: Any
-    fixed: _Fixed = eqx.field(static=True)
+    untrained: _Untrained = eqx.field(static=True)
     leaves: tuple[Leaf, ...] = eqx.field(static=True)
 
+    @staticmethod
+    def wrapping(module: Any, leaves: tuple[Leaf, ...]) -> "CustomEncoder":
+        trained, untrained = eqx.partition(module, eqx.is_inexact_array)
+        trained = jax.tree.map(lambda array: jnp.array(array, jnp.float32), trained)
+        return CustomEncoder(trained, _Untrained(untrained), leaves)
+
     def __call__(self, parts: list[Array]) -> Array:
-        module = eqx.combine(self.trained, self.fixed.rest)
-        return jax.vmap(lambda *one: module(nest(self.leaves, list(map(_as_floats, self.leaves, one)))))(*parts)
+        module = eqx.combine(self.trained, self.untrained.module)
+
+        def encode_one(*one_observation: Array) -> Array:
+            return module(nest(self.leaves, list(map(_as_floats, self.leaves, one_observation))))
+
+        return jax.vmap(encode_one)(*parts)
 
     def output_size(self) -> int:
+        example = [jax.ShapeDtypeStruct((1, *leaf.shape), leaf.stored) for leaf in self.leaves]
         try:
-            output = jax.eval_shape(self, [jax.ShapeDtypeStruct((1, *x.shape), x.stored) for x in self.leaves])
+            output = jax.eval_shape(self, example)
         except Exception as error:
             raise TetherError(str(user_code_error("the encoder failed on one observation", error))) from error
         if len(getattr(output, "shape", ())) != 2:
@@ -102,42 +135,59 @@ class CustomEncoder(eqx.Module):
 
 
 class Encoder(eqx.Module):
-    """A user's module takes the leaves that the actor sees; every other leaf gets the encoding of its kind."""
+    """Encodes each leaf of an observation, and joins the results into a vector of `size` entries.
+
+    A user's module takes the leaves whose indices are `custom_leaves`. Tether encodes the `own_leaves`.
+    """
 
     custom: CustomEncoder | None
-    convolutions: tuple[Convolutions | None, ...]
+    convolutions: tuple[Convolutions | None, ...]  # for each of `own_leaves`
     leaves: tuple[Leaf, ...] = eqx.field(static=True)
     custom_leaves: tuple[int, ...] = eqx.field(static=True)
     own_leaves: tuple[int, ...] = eqx.field(static=True)
     size: int = eqx.field(static=True)
 
     def __init__(
-        self, rng: np.random.Generator, leaves: tuple[Leaf, ...], visible: tuple[int, ...], module: Any, whole: bool
+        self,
+        rng: np.random.Generator,
+        leaves: tuple[Leaf, ...],
+        visible: tuple[int, ...],
+        module: Any,
+        for_critic: bool,
     ) -> None:
-        """If `whole`, it also takes the leaves that are not `visible` to the actor."""
-        self.leaves, self.custom, self.custom_leaves, size = leaves, None, (), 0
+        """A user's `module` takes the leaves that are `visible` to the actor. A critic also takes all the others."""
+        self.leaves = leaves
+        self.custom = None
+        self.custom_leaves = ()
+        size = 0
         if module is not None:
-            trained, rest = eqx.partition(module, eqx.is_inexact_array)
-            trained = jax.tree.map(lambda array: jnp.array(array, jnp.float32), trained)
-            self.custom = CustomEncoder(trained, _Fixed(rest), tuple(self.leaves[index] for index in visible))
-            self.custom_leaves, size = visible, self.custom.output_size()
-        seen = range(len(self.leaves)) if whole else visible
-        self.own_leaves = tuple(index for index in seen if index not in self.custom_leaves)
-        own = [self.leaves[index] for index in self.own_leaves]
+            self.custom = CustomEncoder.wrapping(module, tuple(leaves[index] for index in visible))
+            self.custom_leaves = visible
+            size = self.custom.output_size()
+        taken = range(len(leaves)) if for_critic else visible
+        self.own_leaves = tuple(index for index in taken if index not in self.custom_leaves)
+        own = [leaves[index] for index in self.own_leaves]
         self.convolutions = tuple(Convolutions(rng, leaf.shape) if leaf.kind == "image" else None for leaf in own)
-        for leaf, convolutions in zip(own, self.convolutions, strict=True):
-            size += len(convolutions.summary.bias) if convolutions else sum(leaf.choices) or leaf.size
-        self.size = size
+        self.size = size + sum(map(_encoded_size, own))
 
     def __call__(self, observation: Observation) -> Array:
         first = (self.custom_leaves + self.own_leaves)[0]
-        batch = observation.parts[first].shape[: observation.parts[first].ndim - len(self.leaves[first].shape)]
+        first_part = observation.parts[first]
+        batch = first_part.shape[: first_part.ndim - len(self.leaves[first].shape)]
 
-        def rows(index: int) -> Array:
+        def with_one_batch_axis(index: int) -> Array:
             return observation.parts[index].reshape(math.prod(batch), *self.leaves[index].shape)
 
-        pieces = [self.custom([rows(index) for index in self.custom_leaves])] if self.custom else []
+        pieces = []
+        if self.custom:
+            pieces.append(self.custom([with_one_batch_axis(index) for index in self.custom_leaves]))
         for index, convolutions in zip(self.own_leaves, self.convolutions, strict=True):
-            floats = _as_floats(self.leaves[index], rows(index))
+            floats = _as_floats(self.leaves[index], with_one_batch_axis(index))
             pieces.append(convolutions(floats) if convolutions else floats.reshape(floats.shape[0], -1))
         return jnp.concatenate(pieces, -1).reshape(*batch, self.size)
+
+
+def _encoded_size(leaf: Leaf) -> int:
+    if leaf.kind == "image":
+        return _IMAGE_FEATURES
+    return sum(leaf.choices) if leaf.kind == "choice" else leaf.size

@@ -1,4 +1,4 @@
-"""The usual torso: an encoder, dense layers, and a recurrent layer if there is memory."""
+"""The default torso: an encoder, dense layers, and a recurrent layer if there is memory."""
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -15,15 +15,15 @@ class Layered(Torso):
     recurrent: Recurrent | None
 
     def step(self, observation: Observation, memory: Array) -> tuple[Array, Array]:
-        present = self.stack(self.encoder(observation))
+        features = self.stack(self.encoder(observation))
         if self.recurrent is None:
-            return present, present[..., :0]
-        memory = self.recurrent.step(memory, present)
-        return jnp.concatenate([present, memory], -1), memory
+            return features, features[..., :0]
+        memory = self.recurrent.step(memory, features)
+        return jnp.concatenate([features, memory], -1), memory
 
-    def unroll(self, observation: Observation, history: SequenceStart) -> tuple[Array, Array]:
+    def unroll(self, observation: Observation, start: SequenceStart) -> tuple[Array, Array]:
         if self.recurrent is None:
-            return self.step(observation, history.memory)
-        present = self.stack(self.encoder(observation))
-        memory = self.recurrent.unroll(history.memory, present, history.starts)
-        return jnp.concatenate([present, memory], -1), memory
+            return self.step(observation, start.memory)
+        features = self.stack(self.encoder(observation))
+        memory = self.recurrent.unroll(start.memory, features, start.starts)
+        return jnp.concatenate([features, memory], -1), memory

@@ -1,6 +1,6 @@
-"""Makes observations fit to learn from, by what they have been and not by what their space declares."""
+"""Scales observations by the values that training has seen, and not by the bounds that their space declares."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,46 +14,59 @@ from tether.spaces import Leaf, Observation, Spaces, channel_axis, has_varied
 MOST_DEVIATIONS = 10.0
 
 
-def scale(moments: Moments) -> Any:
-    """What standardises each entry, in NumPy or JAX. Nothing was learned of one that never varied, so it is muted."""
-    xp = moments.variance.__array_namespace__()
+def _standardised(part: Array, moments: Moments) -> Array:
+    """An entry that never varied in training becomes 0, since the network has learned nothing about it."""
     varied = has_varied(moments.mean, moments.variance)
-    return varied / xp.sqrt(xp.where(varied, moments.variance, 1))
+    scale = varied / jnp.sqrt(jnp.where(varied, moments.variance, 1))
+    return jnp.clip((part - moments.mean) * scale, -MOST_DEVIATIONS, MOST_DEVIATIONS)
 
 
 class ObservedRange(NamedTuple):
-    """The least and the most that was seen: of each entry of a choice, or of each channel of an image."""
+    """The lowest and highest value seen in each entry of a discrete observation, or in each channel of an image."""
 
     low: Array
     high: Array
 
     @staticmethod
     def declared(leaf: Leaf) -> "ObservedRange":
-        sides: Any = leaf.shape
+        """The range that the space declares."""
+        shape = leaf.shape
         if leaf.kind == "image":
-            sides = tuple(side if axis == channel_axis(leaf.shape) else 1 for axis, side in enumerate(sides))
-        return ObservedRange(*(jnp.asarray(np.resize(np.array(x, np.float32), sides)) for x in (leaf.low, leaf.high)))
+            shape = tuple(side if axis == channel_axis(leaf.shape) else 1 for axis, side in enumerate(leaf.shape))
+        low = np.resize(np.array(leaf.low, np.float32), shape)
+        high = np.resize(np.array(leaf.high, np.float32), shape)
+        return ObservedRange(jnp.asarray(low), jnp.asarray(high))
+
+    @staticmethod
+    def empty(leaf: Leaf) -> "ObservedRange":
+        """The declared range with its ends swapped, so that the first value that is seen replaces both."""
+        declared = ObservedRange.declared(leaf)
+        return ObservedRange(low=declared.high, high=declared.low)
 
     def updated(self, part: Array) -> "ObservedRange":
         rows = part.reshape(-1, *part.shape[part.ndim - self.low.ndim :])
-        axes = (0, *(1 + axis for axis, side in enumerate(self.low.shape) if side == 1))
-        low, high = (found.reshape(self.low.shape) for found in (rows.min(axes), rows.max(axes)))
+        pixel_axes = [1 + axis for axis, side in enumerate(self.low.shape) if side == 1]
+        low = rows.min((0, *pixel_axes)).reshape(self.low.shape)
+        high = rows.max((0, *pixel_axes)).reshape(self.low.shape)
         return ObservedRange(jnp.minimum(self.low, low), jnp.maximum(self.high, high))
 
     def applied(self, leaf: Leaf, part: Array) -> Array:
-        """What never varied stays as it was. A channel that uses at most half of its range is stretched over it, by a
-        whole number, so that bytes stay bytes.
+        """Hold what never varied at its one value, and raise the contrast of a faint image channel.
+
+        A channel that uses at most half of its range is stretched by a whole factor, so that bytes stay bytes.
         """
         if leaf.kind == "choice":
             return jnp.where(self.low == self.high, self.low.astype(part.dtype), part)
-        (least,), (most,), used = leaf.low, leaf.high, self.high - self.low
-        gain = jnp.where(used == 0, 0, jnp.maximum((most - least) // jnp.where(used > 0, used, np.inf), 1))
-        stretched = least + gain * (part.astype(jnp.float32) - jnp.where(gain == 1, least, self.low))
-        return jnp.where(gain == 1, part, jnp.clip(stretched, least, most).astype(part.dtype))
+        darkest, brightest = leaf.low[0], leaf.high[0]
+        used = self.high - self.low
+        whole_factor = (brightest - darkest) // jnp.where(used > 0, used, np.inf)
+        gain = jnp.where(used == 0, 0, jnp.maximum(whole_factor, 1))
+        stretched = darkest + gain * (part.astype(jnp.float32) - jnp.where(gain == 1, darkest, self.low))
+        return jnp.where(gain == 1, part, jnp.clip(stretched, darkest, brightest).astype(part.dtype))
 
 
 class Normaliser(eqx.Module):
-    """Keeps moments for each `box` leaf, and a span for each other. Leaves that are absent pass through."""
+    """The statistics of each leaf of the observation: `moments` for a box, and in `spans` a range for any other."""
 
     moments: tuple[Moments | None, ...]
     spans: tuple[ObservedRange | None, ...]
@@ -61,27 +74,29 @@ class Normaliser(eqx.Module):
 
     @staticmethod
     def create(spaces: Spaces, enabled: bool) -> "Normaliser":
-        moments = [Moments.empty(x.shape) if enabled and x.kind == "box" else None for x in spaces.observation]
-        # Until anything is seen, a span is inside out.
-        spans = [
-            ObservedRange(*ObservedRange.declared(x)[::-1]) if enabled and x.kind != "box" else None
-            for x in spaces.observation
-        ]
+        leaves = spaces.observation
+        moments = [Moments.empty(leaf.shape) if enabled and leaf.kind == "box" else None for leaf in leaves]
+        spans = [ObservedRange.empty(leaf) if enabled and leaf.kind != "box" else None for leaf in leaves]
         return Normaliser(tuple(moments), tuple(spans), spaces)
 
     def __call__(self, observation: Observation) -> Observation:
-        """Its mask takes in one that is part of the observation."""
+        """The normalised observation. Its mask includes any mask that is one of the leaves."""
         parts = []
-        for leaf, moments, span, part in zip(
-            self.spaces.observation, self.moments, self.spans, observation.parts, strict=True
-        ):
+        for index, part in enumerate(observation.parts):
+            moments = self.moments[index]
+            span = self.spans[index]
             if part is not None and moments:
-                part = jnp.clip((part - moments.mean) * scale(moments), -MOST_DEVIATIONS, MOST_DEVIATIONS)
-            parts.append(span.applied(leaf, part) if part is not None and span else part)
+                part = _standardised(part, moments)
+            elif part is not None and span:
+                part = span.applied(self.spaces.observation[index], part)
+            parts.append(part)
         return Observation(tuple(parts), self.spaces.legal(observation))
 
     def updated(self, observation: Observation) -> "Normaliser":
-        def seen(records: tuple) -> tuple:
-            return tuple(x and x.updated(part) for x, part in zip(records, observation.parts, strict=True))
+        """The normaliser once it has also seen this batch of observations."""
 
-        return Normaliser(seen(self.moments), seen(self.spans), self.spaces)
+        def each_updated(statistics: tuple) -> tuple:
+            pairs = zip(statistics, observation.parts, strict=True)
+            return tuple(statistic.updated(part) if statistic else None for statistic, part in pairs)
+
+        return Normaliser(each_updated(self.moments), each_updated(self.spans), self.spaces)

@@ -1,4 +1,4 @@
-"""The contract of a network's hidden part, which is all that one kind of network does otherwise than another."""
+"""The contract of a network's hidden layers, which are called its torso. A new kind of network gives a new torso."""
 
 import abc
 from typing import NamedTuple
@@ -12,21 +12,21 @@ from tether.spaces import Observation
 
 
 def sequence_length(rollout: int, unroll: int) -> int:
-    """The longest that cuts a rollout into equal sequences."""
+    """The greatest length, up to `unroll`, that cuts a rollout into equal sequences."""
     return max(length for length in range(1, unroll + 1) if rollout % length == 0)
 
 
 class SequenceStart(NamedTuple):
-    """What a sequence needs besides its observations."""
+    """The memory before a sequence's first step, and the steps at which a new episode clears it."""
 
     memory: Float[Array, "batch size"]
     starts: Bool[Array, "time batch"]
 
 
 class Torso(eqx.Module):
-    """Turns observations into `size` features. Its memory is one vector, zero at the start of an episode.
+    """Turns observations into `size` features. Its memory is one vector, which is zero at the start of an episode.
 
-    A kind must give `step`. It may give `unroll` too, for speed.
+    A subclass must define `step`. It may also define `unroll`, for speed.
     """
 
     size: int = eqx.field(static=True)
@@ -36,11 +36,13 @@ class Torso(eqx.Module):
     def step(self, observation: Observation, memory: Array) -> tuple[Array, Array]:
         """The features and the next memory, for any leading axes."""
 
-    def unroll(self, observation: Observation, history: SequenceStart) -> tuple[Array, Array]:
+    def unroll(self, observation: Observation, start: SequenceStart) -> tuple[Array, Array]:
         """The features and the memory after each step of a `[time, batch]` sequence."""
 
         def advance(memory: Array, row: tuple[Observation, Array]) -> tuple[Array, tuple[Array, Array]]:
-            features, memory = self.step(row[0], jnp.where(row[1][:, None], 0, memory))
+            step_observation, starts_episode = row
+            features, memory = self.step(step_observation, jnp.where(starts_episode[:, None], 0, memory))
             return memory, (features, memory)
 
-        return jax.lax.scan(advance, history.memory, (observation, history.starts))[1]
+        _, outputs = jax.lax.scan(advance, start.memory, (observation, start.starts))
+        return outputs

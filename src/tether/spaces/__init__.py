@@ -1,0 +1,10 @@
+"""Observation and action spaces as plain data, on which environments, networks and policy files agree.
+
+A nested space, such as a Dict of Boxes, is described as a flat tuple of its arrays. Each is called a leaf.
+"""
+
+from tether.spaces.actions import Actions
+from tether.spaces.leaves import Leaf, channel_axis, has_varied, nest, port_names
+from tether.spaces.observations import MASK_KEYS, Observation, Spaces
+
+__all__ = ["MASK_KEYS", "Actions", "Leaf", "Observation", "Spaces", "channel_axis", "has_varied", "nest", "port_names"]
