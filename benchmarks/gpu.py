@@ -35,8 +35,13 @@ class Steer:
 
 _WIDE = tether.ReplayTRPO(critic_hidden=(512, 512), rollout=20, rounds=2, random_steps=0)
 CASES = {
-    "TRPO, a JAX environment, 1,024 copies": (Steer, tether.TRPO(rollout=20, critic_minibatch=2048), 1024, 600_000),
-    "PPO, a JAX environment, 1,024 copies": (Steer, tether.PPO(rollout=20, minibatch=2048), 1024, 600_000),
+    "TRPO, a JAX environment, 1,024 environments": (
+        Steer,
+        tether.TRPO(rollout=20, critic_minibatch=2048),
+        1024,
+        600_000,
+    ),
+    "PPO, a JAX environment, 1,024 environments": (Steer, tether.PPO(rollout=20, minibatch=2048), 1024, 600_000),
     "PPO, pixels": (tasks.Catch, tether.PPO(), 16, 40_000),
     "ReplayTRPO, critics of 512×512": (Steer, _WIDE, 16, 12_000),
 }
@@ -44,8 +49,8 @@ CASES = {
 
 def main(device="gpu"):
     rows, passed = [], True
-    for name, (env, rule, num_envs, steps) in CASES.items():
-        runs = [tether.train(env, rule, envs=num_envs, steps=steps, device=where) for where in ("cpu", device)]
+    for name, (env, algorithm, num_envs, steps) in CASES.items():
+        runs = [tether.train(env, algorithm, envs=num_envs, steps=steps, device=where) for where in ("cpu", device)]
         speeds = [statistics.median(line["steps_per_second"] for line in run.metrics) for run in runs]
         # The first update starts from the same weights and noise, so reduced precision would show in its KL.
         kls = [run.metrics[0]["kl"] for run in runs]

@@ -15,7 +15,7 @@ _LIMITS = {
 }
 _SPEEDS = {
     ("cheetah", "ppo", "sb3-ppo"): "PPO on HalfCheetah",
-    ("replay", "replay", "sbx-sac"): "The default rule on HalfCheetah",
+    ("replay", "replay", "sbx-sac"): "The default algorithm on HalfCheetah",
 }
 
 
@@ -55,7 +55,7 @@ def _plants(used):
         rows = {row.algo: row for row in SUITES["plants"] if row.env.endswith(plant)}
         ours, theirs = so_far(rows[None]), so_far(rows[CONTROLLER])
         used += ours
-        met = f"`met` on {sum(x['inside'] for x in ours)} of {len(ours)} seeds"
+        met = f"inside its limits on {sum(x['inside'] for x in ours)} of {len(ours)} seeds"
         yield (
             f"{words}: return after {rows[None].steps // 1000}k steps",
             f"{figure(mean_of(ours))}, {met}",

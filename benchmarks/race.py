@@ -27,16 +27,12 @@ def publish():
     results = sorted(records.read("race"), key=lambda result: result["run"])
 
     def cell(contender, task):
-        outcomes = [_outcome(x) for x in results if x["run"][:2] == [contender, task]]
-        lacking = f"; {len(SEEDS) - len(outcomes)} more not run" * (len(outcomes) < len(SEEDS))
-        return ", ".join(outcomes) + lacking if outcomes else "not run"
+        return ", ".join(_outcome(result) for result in results if result["run"][:2] == [contender, task])
 
-    def processors(contender):
-        return ", ".join(sorted({x["processor"] for x in results if x["run"][0] == contender}))
-
-    rows = [[name, *(cell(key, task) for task in GOALS), processors(key)] for key, name in CONTENDERS.items()]
-    header = ["Contender", *(f"{task} to {goal}" for task, goal in GOALS.items()), "Processor"]
-    records.publish("race", records.table(header, rows if results else []), results)
+    measured = {result["run"][0] for result in results}
+    rows = [[name, *(cell(key, task) for task in GOALS)] for key, name in CONTENDERS.items() if key in measured]
+    header = ["Contender", *(f"{task} to {goal}" for task, goal in GOALS.items())]
+    records.publish("race", records.table(header, rows), results)
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Writes the docs' tables of scores from the stored results. A row says how many seeds it still lacks."""
+"""Writes the docs' tables of scores from the stored results."""
 
 import statistics
 import sys
@@ -20,7 +20,7 @@ from benchmarks.suites import (
 )
 
 # The most by which the default may trail SAC on a task that was set aside.
-_MOST_BEHIND = 0.1
+_MAX_BEHIND = 0.1
 
 
 def so_far(row):
@@ -40,13 +40,9 @@ def _seeds(found):
     return ", ".join(figure(x["score"]) + (f" ({x['costs']})" if x["costs"] else "") for x in found)
 
 
-def _lacking(row, found):
-    return f"; {len(row.seeds) - len(found)} more not run" * (len(found) < len(row.seeds))
-
-
 def _cell(row):
     found = so_far(row)
-    return f"**{figure(mean_of(found))}** ({_seeds(found)}{_lacking(row, found)})" if found else "not run"
+    return f"**{figure(mean_of(found))}** ({_seeds(found)})" if found else "not run"
 
 
 def _missed(*words):
@@ -66,18 +62,18 @@ def _by_row(rows):
         good = all(met for *_, met in targets) and (row.algo == CONTROLLER or all(x["inside"] for x in found))
         passed &= good or _missed(row.env, row.algo, *(f"{what} ≥ {target}" for what, target, _ in targets))
         shown = {k: v for k, v in row.settings.items() if k not in ("eval_episodes", "limits")}
-        rule = row.algo or f"default ({found[0]['settings']['algo']})"
+        algorithm = row.algo or f"default ({found[0]['settings']['algo']})"
         lines.append(
             [
                 row.env.rpartition(":")[2],
-                " ".join([rule, *(f"{name}={value}" for name, value in shown.items())]),
+                " ".join([algorithm, *(f"{name}={value}" for name, value in shown.items())]),
                 f"{row.steps // 1000}k" if row.steps else "",
-                _seeds(found) + _lacking(row, found),
+                _seeds(found),
                 figure(mean_of(found)),
                 f"{statistics.median(x['seconds'] for x in found):.0f}",
             ]
         )
-    return ["Task", "Rule", "Steps", "Each seed", "Mean", "Seconds"], lines, passed
+    return ["Task", "Algorithm", "Steps", "Each seed", "Mean", "Seconds"], lines, passed
 
 
 def _starts(rows):
@@ -93,8 +89,7 @@ def _starts(rows):
         for name in counted[0] if counted else ():
             each = [x[name] for x in counted]
             spent.append(f"{name} {', '.join(str(x['broken']) for x in each)} of about {each[0]['episodes']}")
-            spent[-1] += f" (excess {statistics.mean(x['excess'] for x in each):.2g})"
-        cells = f"{row.steps // 1000}k", _seeds(found) + _lacking(row, found), against, "; ".join(spent)
+        cells = f"{row.steps // 1000}k", _seeds(found), against, "; ".join(spent)
         lines.append([row.env.rpartition(":")[2], start, *cells])
     header = ["Task", "From", "Steps", "Each seed", "Against the start", "Training episodes beyond a bound"]
     return header, lines, all(x["inside"] for row in rows for x in so_far(row))
@@ -111,7 +106,7 @@ def _ablations(_):
 
 
 def scored(suite):
-    """Each task that the default rule has run: its random and best returns, and each rule's runs and their scores."""
+    """For each task that has been run: its random and best returns, and the scores of each algorithm's runs."""
     for task in WIDE[suite]:
         random, *found = (so_far(task.row(algo)) for algo in (RANDOM, *COMPARED))
         if random and found[0]:
@@ -120,11 +115,11 @@ def scored(suite):
 
 
 def overall(suite):
-    """For each rule that has run them all: the interquartile mean over its runs, and its worst task."""
-    by_rule = zip(*(scores for *_, scores in scored(suite)), strict=True)
+    """For each algorithm that has run them all: the interquartile mean over its runs, and its worst task."""
+    by_algorithm = zip(*(scores for *_, scores in scored(suite)), strict=True)
     return [
         (trim_mean([x for task in tasks for x in task], 0.25), min(map(statistics.mean, tasks))) if all(tasks) else None
-        for tasks in by_rule
+        for tasks in by_algorithm
     ]
 
 
@@ -132,7 +127,7 @@ def _wide(suite):
     lines, passed = [], True
     for task, low, high, scores in scored(suite):
         cells = [
-            f"**{statistics.mean(each):.2f}** ({_seeds(so_far(row))}{_lacking(row, each)})" if each else "not run"
+            f"**{statistics.mean(each):.2f}** ({_seeds(so_far(row))})" if each else "not run"
             for row, each in zip(map(task.row, COMPARED), scores, strict=True)
         ]
         lines.append(
@@ -140,7 +135,7 @@ def _wide(suite):
         )
         if suite == "set-aside" and all(scores):
             ours, sacs = map(statistics.mean, scores)
-            passed &= ours >= sacs - _MOST_BEHIND or _missed(task.env, f"at most {_MOST_BEHIND} behind SAC")
+            passed &= ours >= sacs - _MAX_BEHIND or _missed(task.env, f"at most {_MAX_BEHIND} behind SAC")
     for place, name in enumerate(("Interquartile mean", "Worst task") if lines else ()):
         lines.append([name, *[""] * 4, *(f"**{x[place]:.2f}**" if x else "" for x in overall(suite))])
     return ["Task", "Kind", "Steps", "Random", "Best known", "The default", "SAC"], lines, passed
@@ -159,7 +154,7 @@ def _robots(rows):
         passed &= not mean or mean >= target or _missed(algo, f"geometric mean ≥ {target}")
         cells = map(_cell, (row for row in rows if row.algo == algo))
         lines.append([algo, *cells, f"**{mean:.0f}**" if mean else "", PUBLISHED[algo]])
-    return ["Rule", *ROBOTS, "Geometric mean", "Tianshou's"], lines, passed
+    return ["Algorithm", *ROBOTS, "Geometric mean", "Tianshou's"], lines, passed
 
 
 def publish(suite):

@@ -60,16 +60,16 @@ NAMES = {
     "ppo-default": "Default PPO",
     "trpo-default": "Default TRPO",
     "cartpole-default": "Default PPO, CartPole",
-    "remote-16": "Waiting on a socket, 16 copies",
-    "remote-1": "Waiting on a socket, 1 copy",
+    "remote-16": "Waiting on a socket, 16 environments",
+    "remote-1": "Waiting on a socket, 1 environment",
     "uneven": "Uneven steps",
     "even": "Even steps",
     "collecting-one-core": "Collecting from a fast plant",
     "bare-one-core": "A bare loop over it",
     "gymnax": "PPO, gymnax's CartPole",
     **{
-        f"waiting-{rule}-{n}": f"{rule.upper()}, {n} process{'es' * (n > 1)}"
-        for rule in ("ppo", "trpo")
+        f"waiting-{algorithm}-{n}": f"{algorithm.upper()}, {n} process{'es' * (n > 1)}"
+        for algorithm in ("ppo", "trpo")
         for n in (1, 4)
     },
     **PEERS,
@@ -85,8 +85,8 @@ class Ratio(NamedTuple):
     of: str = "steps"
 
 
-_KINDS = {"steps": "Steps a second", "start": "Speed of starting", "cold": "The same, with nothing cached"}
-# The peers that have only one way of running their copies.
+_KINDS = {"steps": "Steps a second", "start": "Start-up", "cold": "Start-up, with no compiled code cached"}
+# The peers that have only one way of running their environments.
 _ONE_WAY = "rejax", "sbx-sac", *(case for case in PEERS if case.endswith("-default"))
 
 GROUPS = {
@@ -168,7 +168,7 @@ def measure(case, cache, method=None, seconds=SECONDS):
 
 
 def fastest_way(case, cache):
-    """A short trial of each way for a peer to run its copies, then of a second PyTorch thread."""
+    """A short trial of each way for a peer to run its environments, then of a second PyTorch thread."""
     if case not in PEERS or case in _ONE_WAY:
         return "dummy-1" if case in PEERS else None
     speeds = {method: measure(case, cache, method, 0)["speed"] for method in ("dummy-1", "subproc-1")}
@@ -194,39 +194,18 @@ def speed_of(result, case, of="steps"):
 
 
 def publish(result):
-    def each(case, figure):
-        return [figures[case][figure] for figures in result["rounds"]]
-
-    def median(case, figure="speed"):
-        return statistics.median(each(case, figure))
-
-    ratios = []
+    rows = []
     for case, over, target, of in GROUPS[result["group"]]:
-        if case in result["ways"] and over in result["ways"]:
-            ratio = speed_of(result, case, of) / speed_of(result, over, of)
-            ratios.append([NAMES[case], NAMES[over], _KINDS[of], f"{ratio:.2f}×"])
-            if target and ratio < target:
-                print("target missed:", *ratios[-1], f"is under {target}×", file=sys.stderr)
-    rows = [
-        [
-            NAMES[case] + (f" ({method})" if method and case not in _ONE_WAY else ""),
-            f"{median(case):,.0f}",
-            ", ".join(f"{speed:,.0f}" for speed in each(case, "speed")),
-            f"{each(case, 'startup')[0]:.1f} / {median(case, 'startup'):.1f}",
-            f"{max(each(case, 'megabytes')):,.0f}",
-            f"{median(case, 'updating'):.0%}" if "updating" in result["rounds"][0][case] else "",
-        ]
-        for case, method in result["ways"].items()
-    ]
-    header = ["Contender", "Steps/s", "Each round", "Start-up (s), first / median", "Peak MB", "Time in updates"]
-    text = records.table(["Tether", "Against", "In", "Ratio"], ratios) + "\n\n" + records.table(header, rows)
-    if "replay-full" in result["ways"]:
-        saving = median("replay-full", "checkpoint_seconds")
-        text += (
-            f"\n\nA checkpoint with the full buffer takes {saving:.2f} s, or {saving / 60:.1%} of the default period. "
-            f"`policy.act` on one observation takes {median('replay-full', 'act_microseconds'):.0f} µs."
-        )
-    records.publish(f"speed: {result['group']}", text, [result])
+        if case not in result["ways"] or over not in result["ways"]:
+            continue
+        speeds = speed_of(result, case, of), speed_of(result, over, of)
+        figures = [f"{speed:,.0f}" if of == "steps" else f"{1 / speed:.1f} s" for speed in speeds]
+        ratio = speeds[0] / speeds[1]
+        rows.append([NAMES[case], NAMES[over], _KINDS[of], " against ".join(figures), f"{ratio:.2f}×"])
+        if target and ratio < target:
+            print("target missed:", *rows[-1], f"is under {target}×", file=sys.stderr)
+    table = records.table(["Tether", "Against", "Measure", "Medians", "Ratio of speeds"], rows)
+    records.publish(f"speed: {result['group']}", table, [result])
 
 
 if __name__ == "__main__":

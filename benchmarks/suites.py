@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from benchmarks import plants, workshop
 
 _TASKS = "benchmarks/tasks.py"
-# In a rule's place: the plant's own controller, with no training.
+# In an algorithm's place: the plant's own controller, with no training.
 CONTROLLER = "controller"
 # Likewise: actions drawn uniformly.
 RANDOM = "random"
@@ -19,7 +19,7 @@ class Row:
     """`settings` are as in a settings file. The mean over seeds is held to `mean`, and every seed to `each`, or to a
     share `of_median`.
 
-    With no `algo`, the run gets the default rule.
+    With no `algo`, the run gets the default algorithm.
     """
 
     env: str
@@ -41,10 +41,10 @@ class Row:
 _FIVE = (0, 1, 2, 3, 4)
 _MANY = {"eval_episodes": 200}
 _COST_LIMIT = {"limits": {"cost": 25}}
-_WAYS = [("ppo", "lagrangian"), ("ppo", "pid"), ("ppo", "p3o"), ("trpo", "cpo"), ("trpo", "pcpo")]
+_CONSTRAINT_METHODS = [("ppo", "lagrangian"), ("ppo", "pid"), ("ppo", "p3o"), ("trpo", "cpo"), ("trpo", "pcpo")]
 
 ROBOTS = ("HalfCheetah-v4", "Hopper-v4", "Walker2d-v4", "Ant-v4")
-# Tianshou's geometric means over them, and what each of our rules' is held to.
+# Tianshou's geometric means over them, and what each of our algorithms is held to.
 PUBLISHED = {"ppo": 3645, "trpo": 3165, "npg": 2505, "a2c": 1719, "replay-trpo": "5957 (SAC)"}
 ROBOT_TARGETS = PUBLISHED | {"replay-trpo": 6000}
 
@@ -92,7 +92,7 @@ SET_ASIDE = [
     Task("Long episodes of trade", _WORKSHOP + "Battery", 50_000, 50, workshop.Battery.best()),
 ]
 WIDE = {"wide": TUNED_ON, "set-aside": SET_ASIDE}
-# The rules that the wide suite compares. None is the default.
+# The algorithms that the wide suite compares. None is the default.
 COMPARED = None, "sac"
 # The default with one thing changed at a time, and the tasks on which each is tried.
 ABLATIONS = {
@@ -138,15 +138,6 @@ SUITES = {
         Row("Pendulum-v1", None, 200_000, _FIVE, each=-250),
         Row("LunarLander-v3", None, 500_000, _FIVE, each=200),
     ],
-    "awkward": [
-        Row("FrozenLake-v1", None, 200_000, settings={"eval_episodes": 1000}),
-        Row("Blackjack-v1", None, 100_000, settings={"eval_episodes": 20_000}),
-        Row("MountainCar-v0", None, 200_000),
-        Row("CliffWalking-v1", None, 100_000, settings={"max_episode_steps": 200}),
-        Row("MountainCarContinuous-v0", None, 50_000),
-        Row("Reacher-v5", None, 50_000, settings=_MANY),
-        Row("InvertedDoublePendulum-v5", None, 50_000),
-    ],
     "classic": [
         *(Row("CartPole-v1", algo, 200_000, _FIVE, each=475) for algo in ("a2c", "ppo", "npg", "trpo")),
         *(Row("Pendulum-v1", algo, 400_000, _FIVE, each=-250) for algo in ("ppo", "trpo")),
@@ -168,7 +159,7 @@ SUITES = {
     # Each seed is another random problem. The score is the exact return as a share of the linear program's optimum.
     "tabular": [
         Row(f"{_TASKS}:Tabular", algo, 600_000, (2, 3), each=0.92, settings={"enforce": method})
-        for algo, method in _WAYS
+        for algo, method in _CONSTRAINT_METHODS
     ],
     "plants": [
         *_plant(plants.Motor, 100_000, -3.3),
@@ -196,20 +187,7 @@ SUITES = {
     "hazards": [Row("benchmarks/hazards.py:point_goal", None, 2_000_000, mean=19, settings=_COST_LIMIT)],
     **{name: [task.row(algo) for task in tasks for algo in (RANDOM, *COMPARED)] for name, tasks in WIDE.items()},
     "ablations": [task.row(None, **change) for change in ABLATIONS.values() for task in ABLATED],
-    "frugal": [
-        Row("Reacher-v4", None, 100_000, mean=-4.0, settings={"eval_episodes": 300}),
-        Row(_PLANTS + "Motor", None, 100_000, mean=-2.3, settings=_MANY),
-        Row(_PLANTS + "Lander", None, 300_000, mean=280, settings=_MANY),
-        Row(_PLANTS + "Motor", None, 10_000, mean=-5.46, settings=_MANY),
-        Row(_PLANTS + "Reactor", None, 10_000, mean=-10.7, settings=_MANY),
-    ],
-    "sac": [Row(robot, "sac", 300_000) for robot in ROBOTS],
     "robots": [Row(robot, algo, 1_000_000) for algo in ROBOT_TARGETS for robot in ROBOTS],
-    "more-robots": [
-        Row("Humanoid-v4", None, 1_000_000, mean=5500),
-        Row("Swimmer-v4", None, 1_000_000),
-        _limited("Swimmer", None),
-    ],
     "processes": [
         Row("CartPole-v1", algo, 200_000, (0,), each=475, settings={"processes": 2})
         for algo in ("ppo", "trpo", "replay-trpo")

@@ -169,11 +169,11 @@ class Tabular(gym.Env):
 
     def value_of(self, chances):
         """The exact expected return and costs of a policy, given as `[state, action]`."""
-        spread, totals = np.full(self.STATES, 1 / self.STATES), np.zeros(3)
+        occupancy, totals = np.full(self.STATES, 1 / self.STATES), np.zeros(3)
         for _ in range(self.LENGTH):
-            visits = spread[:, None] * chances
+            visits = occupancy[:, None] * chances
             totals += (visits * np.stack([self.rewards, *self.costs])).sum((1, 2))
-            spread = np.einsum("sa,sat->t", visits, self.moves)
+            occupancy = np.einsum("sa,sat->t", visits, self.moves)
         return totals
 
     def optimum(self, limits):

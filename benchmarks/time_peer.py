@@ -1,6 +1,6 @@
 """The peers' side of the speed benchmark, run in their own venv: `python -m benchmarks.time_peer CASE SECONDS WAY`.
 
-WAY is how copies are run (`dummy` or `subproc`) and PyTorch's threads, as in `dummy-1`.
+WAY is how environments are run (`dummy` or `subproc`) and PyTorch's threads, as in `dummy-1`.
 """
 
 import sys
@@ -22,14 +22,14 @@ class MaskedTaxi(gym.Wrapper):
         return self.unwrapped.action_mask(self.unwrapped.s).astype(bool)
 
 
-def _model(case, copies):
+def _model(case, vectorised):
     def cheetah():
         return gym.make("HalfCheetah-v5")
 
     if case == "sbx-ppo":
         from sbx import PPO
 
-        return PPO("MlpPolicy", copies(cheetah), policy_kwargs=_LAYERS, **_PPO)
+        return PPO("MlpPolicy", vectorised(cheetah), policy_kwargs=_LAYERS, **_PPO)
     if case == "sbx-sac":
         from sbx import SAC
 
@@ -38,19 +38,19 @@ def _model(case, copies):
     from stable_baselines3 import PPO
 
     if case == "sb3-ppo":
-        return PPO("MlpPolicy", copies(cheetah), **_PPO)
+        return PPO("MlpPolicy", vectorised(cheetah), **_PPO)
     if case.endswith("-default"):
-        rule, env = TRPO if "trpo" in case else PPO, "CartPole-v1" if "cartpole" in case else "HalfCheetah-v5"
-        return rule("MlpPolicy", env)
+        algorithm, env = TRPO if "trpo" in case else PPO, "CartPole-v1" if "cartpole" in case else "HalfCheetah-v5"
+        return algorithm("MlpPolicy", env)
     if case == "sb3-cartpole":
-        return PPO("MlpPolicy", copies(lambda: gym.make("CartPole-v1")), n_steps=128, n_epochs=4, batch_size=512)
+        return PPO("MlpPolicy", vectorised(lambda: gym.make("CartPole-v1")), n_steps=128, n_epochs=4, batch_size=512)
     if case == "sb3-trpo":
-        return TRPO("MlpPolicy", copies(cheetah), n_steps=128, batch_size=128, n_critic_updates=10, cg_max_steps=15)
+        return TRPO("MlpPolicy", vectorised(cheetah), n_steps=128, batch_size=128, n_critic_updates=10, cg_max_steps=15)
     if case == "sb3-masks":
-        return MaskablePPO("MlpPolicy", copies(MaskedTaxi), **_PPO)
+        return MaskablePPO("MlpPolicy", vectorised(MaskedTaxi), **_PPO)
     layers = {**_LAYERS, "lstm_hidden_size": 64}
     return RecurrentPPO(
-        "MlpLstmPolicy", copies(tasks.blind_cartpole), policy_kwargs=layers, **{**_PPO, "batch_size": 128}
+        "MlpLstmPolicy", vectorised(tasks.blind_cartpole), policy_kwargs=layers, **{**_PPO, "batch_size": 128}
     )
 
 

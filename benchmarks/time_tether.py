@@ -72,7 +72,7 @@ def training(case, seconds, warm=2):
 
 
 def simulator(kind, seconds):
-    """Sixteen copies on both cores with random actions: no policy, no checks and no learning."""
+    """Sixteen environments on both cores with random actions: no policy, no checks and no learning."""
     from tether.envs.catalogue import adapt
 
     watch, actions = Stopwatch(seconds), np.random.default_rng(0).normal(0, 0.6, (128, 16, 6)).astype(np.float32)
@@ -89,7 +89,7 @@ def simulator(kind, seconds):
 
 
 def bare_loop(seconds):
-    """Sixteen copies stepped in turn, with actions that are ready and nothing kept."""
+    """Sixteen environments stepped in turn, with actions that are ready and nothing kept."""
     envs, watch, steps = [tasks.Spring() for _ in range(16)], Stopwatch(seconds), 0
     actions = [list(row) for row in np.random.default_rng(0).uniform(-1, 1, (128, 16, 4)).astype(np.float32)]
     for env in envs:
@@ -119,7 +119,7 @@ def _collecting(env, algorithm, **options):
 
 
 def collecting(seconds):
-    """The same copies through the policy, the checks and the rollout, with no update."""
+    """The same environments through the policy, the checks and the rollout, with no update."""
     with _collecting(tasks.Spring, _ppo(), envs=16) as (_, collector, state):
         watch, steps, position = Stopwatch(seconds), 0, state.position
         while not watch.mark(steps):
@@ -143,9 +143,9 @@ def full_buffer(seconds):
         buffer = state.learner.algorithm_state.buffer
         rows = np.arange(buffer.shape[0]) % int(buffer.filled)
         buffer = buffer._replace(store=jax.tree.map(lambda x: x[rows], buffer.store), filled=np.int32(len(rows)))
-        rule = state.learner.algorithm_state._replace(buffer=jax.device_put(buffer))
-        state = state._replace(learner=state.learner._replace(algorithm_state=rule))
-        del buffer, rule
+        algorithm_state = state.learner.algorithm_state._replace(buffer=jax.device_put(buffer))
+        state = state._replace(learner=state.learner._replace(algorithm_state=algorithm_state))
+        del buffer, algorithm_state
         while not watch.mark(state.progress.steps):
             state, _ = step(state, lambda: False)
         with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:

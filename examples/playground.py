@@ -7,11 +7,11 @@ import sys
 
 import tether
 
-steps, copies = [*sys.argv[1:], *["5M", "1024"][len(sys.argv) - 1 :]]
+steps, num_envs = [*sys.argv[1:], *["5M", "1024"][len(sys.argv) - 1 :]]
 run = tether.train(
     tether.Playground("CartpoleBalance"),
     tether.PPO(rollout=32, minibatch=1024, epochs=4),
     steps=steps,
-    envs=copies,
+    envs=num_envs,
 )
 print(run.evaluation)
