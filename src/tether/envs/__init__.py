@@ -1,1 +1,1 @@
-"""Turns whatever the user gave into one contract: batches to step, and a collector of rollouts."""
+"""Adapts every kind of environment to one interface: a batch of parallel environments that can be stepped."""

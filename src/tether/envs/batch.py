@@ -1,23 +1,29 @@
-"""The one interface to any simulator: steps in, checked transitions out."""
+"""Steps a batch of parallel environments of any kind, and checks each transition."""
 
 from typing import Any
 
 import numpy as np
 
 from tether.envs.seeds import Stream, derive
-from tether.envs.step_buffer import Simulator, whereabouts
+from tether.envs.step_buffer import Simulator, describe_current_call
 from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed
 from tether.spaces import Observation
 
-_LARGEST = float(np.finfo(np.float32).max)
+# Training works in float32, in which a larger reward or cost would be infinite.
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Batch:
-    """Copies of an environment. After `step`, the board holds the transition, and `totals` each episode's sums.
+    """Parallel environments that are stepped together. After `step`, the step buffer holds the transition.
 
-    `first_env_index` is the number of the board's first copy among those of all processes. With `rows`, it is the share
-    of the board that its simulator steps. `steps` counts its calls of `step` since the last reset.
+    Attributes:
+        first_env_index: The index of the step buffer's first environment among those of all training processes.
+        workers: The number of workers that the simulator uses.
+        totals: The sums of the reward and of each cost over each environment's episode so far.
+        ended: Whether the last step ended each environment's episode.
+        real_steps: The number of environments that made a transition in the last step.
+        steps: The number of calls of `step` since the last reset.
     """
 
     def __init__(
@@ -28,21 +34,32 @@ class Batch:
         workers: int = 0,
         rows: range | None = None,
     ) -> None:
-        self.simulator, self.watchdog, self.first_env_index = simulator, watchdog, first_env_index
-        self.step_buffer, self._first_row = (
-            simulator.step_buffer.part(rows) if rows else simulator.step_buffer,
-            rows.start if rows else 0,
-        )
-        self.spaces, self.num_envs, self.workers = self.step_buffer.spaces, self.step_buffer.num_envs, workers
-        self.totals, self.ended = self.step_buffer.totals, self.step_buffer.ended
-        self.real_steps, self.steps = 0, 0
+        """If the simulator steps only some `rows` of its step buffer, the batch covers only those rows."""
+        self.simulator = simulator
+        self.watchdog = watchdog
+        self.first_env_index = first_env_index
+        self.workers = workers
+        self.step_buffer = simulator.step_buffer.view_of_rows(rows) if rows else simulator.step_buffer
+        self._first_row = rows.start if rows else 0
+        self.spaces = self.step_buffer.spaces
+        self.num_envs = self.step_buffer.num_envs
+        self.totals = self.step_buffer.totals
+        self.ended = self.step_buffer.ended
+        self.real_steps = 0
+        self.steps = 0
 
     def reset(
         self, seed: int, stream: Stream, episodes: np.ndarray | int = 0, active: Any = True, shared: bool = False
     ) -> None:
-        """Starts the given episode of each copy's stream. Separate copies that are not `active` are left alone.
+        """Start a new episode in each environment.
 
-        If the stream is `shared`, the copies take its seeds in turn, so their number does not change which are played.
+        Args:
+            seed: The run's seed.
+            stream: What the episodes are for. With `seed`, it determines the sequence of episode seeds.
+            episodes: The number of the episode to start, for all environments or for each.
+            active: Which environments to reset and step. Where they are separate objects, the rest are left alone.
+            shared: If true, the environments take turns in one sequence of seeds, so the same episodes are played
+                however many environments there are. Otherwise each environment has a sequence of its own.
         """
         step_buffer = self.step_buffer
         if shared:
@@ -50,100 +67,135 @@ class Batch:
             step_buffer.stride[:] = self.num_envs
             step_buffer.offset[:] = np.arange(self.num_envs)
         else:
-            step_buffer.seeds[:] = [derive(seed, stream, self.first_env_index + copy) for copy in range(self.num_envs)]
+            step_buffer.seeds[:] = [derive(seed, stream, self.first_env_index + row) for row in range(self.num_envs)]
             step_buffer.stride[:] = 1
             step_buffer.offset[:] = 0
-        step_buffer.episode[:], step_buffer.episode_step[:], step_buffer.attempt[:], step_buffer.active[:] = (
-            episodes,
-            0,
-            0,
-            active,
-        )
-        self.totals[:], self.ended[:], self.steps = 0, False, 0
-        self.watchdog.run(self.simulator.reset, self.whereabouts)
+        step_buffer.episode[:] = episodes
+        step_buffer.episode_step[:] = 0
+        step_buffer.attempt[:] = 0
+        step_buffer.active[:] = active
+        self.totals[:] = 0
+        self.ended[:] = False
+        self.steps = 0
+
+        self.watchdog.run(self.simulator.reset, self.describe_current_call)
         step_buffer.lost[:] = False
-        self._check(step_buffer.current, "the first observation")
+        self._check_observation(step_buffer.current, "the first observation")
         self._check_masks()
 
     def post(self, actions: np.ndarray | tuple) -> None:
+        """Write the actions into the step buffer, without stepping."""
         parts = actions if isinstance(actions, tuple) else self.spaces.actions.for_environment(actions)
-        for shared, part in zip(self.step_buffer.actions, parts, strict=True):
-            shared[...] = part
+        for destination, part in zip(self.step_buffer.actions, parts, strict=True):
+            destination[...] = part
 
     def step(self, actions: np.ndarray | tuple) -> None:
-        """Takes what `Actions.decode` takes or gives. A step that is not `real` is no transition."""
+        """Step every active environment. Where `step_buffer.real` is then false, there was no transition.
+
+        `actions` is an array of raw actions, or the tuple in the environment's units that `Actions.decode` gives.
+        """
+        # This code runs at every step, after the simulator has evicted it from the processor's caches.
+        # Each NumPy call then takes a measurable time, so quick tests skip the work that is seldom needed.
         step_buffer = self.step_buffer
         self.post(actions)
-        # This runs between all steps, with caches left cold by the simulator, so each NumPy call that is saved shows.
         if np.count_nonzero(self.ended):
-            step_buffer.episode_step[self.ended], self.totals[self.ended] = 0, 0
+            step_buffer.episode_step[self.ended] = 0
+            self.totals[self.ended] = 0
         step_buffer.episode_step += 1
         self.steps += 1
-        self.watchdog.run(self.simulator.step, self.whereabouts)
+
+        self.watchdog.run(self.simulator.step, self.describe_current_call)
+
         np.logical_or(step_buffer.terminated, step_buffer.truncated, self.ended)
         self.real_steps = int(np.count_nonzero(step_buffer.real))
         if self.real_steps < self.num_envs:
-            step_buffer.episode_step -= ~step_buffer.real
-            step_buffer.rewards_and_costs[~step_buffer.real] = 0
-            self.ended &= step_buffer.real
-            step_buffer.episode_step[step_buffer.lost], self.totals[step_buffer.lost], step_buffer.lost[:] = 0, 0, False
-        self._check(step_buffer.next_observation, "observation")
-        if not np.vdot(step_buffer.rewards_and_costs, step_buffer.rewards_and_costs) <= _LARGEST:
-            for copy, column in np.argwhere(~(np.abs(step_buffer.rewards_and_costs) <= _LARGEST)):
-                field = f"the cost {self.simulator.costs.costs[column - 1].name!r}" if column else "the reward"
-                raise self._fault(
-                    copy, f"{field} is {step_buffer.rewards_and_costs[copy, column]}", " or the cost" * bool(column)
-                )
+            self._discard_steps_without_transition()
+        self._check_observation(step_buffer.next_observation, "observation")
+        rewards_and_costs = step_buffer.rewards_and_costs
+        # If the sum of squares is in range, so is every entry. A NaN fails the comparison too.
+        if not np.vdot(rewards_and_costs, rewards_and_costs) <= _MAX_FLOAT32:
+            self._check_rewards_and_costs()
         if np.count_nonzero(self.ended):
-            self._check(step_buffer.current, "after a reset, observation")
+            self._check_observation(step_buffer.current, "after a reset, observation")
         self._check_masks()
-        self.totals += step_buffer.rewards_and_costs
+        self.totals += rewards_and_costs
 
-    def outcome(self, copy: int) -> np.ndarray:
-        """Its last step as one row: the reward, whether the episode ended, the observation and the costs."""
-        parts = [part[copy].ravel() for part in self.step_buffer.next_observation.parts]
-        return np.concatenate(
-            [
-                [self.step_buffer.rewards_and_costs[copy, 0], self.ended[copy]],
-                *parts,
-                self.step_buffer.rewards_and_costs[copy, 1:],
-            ]
-        )
+    def outcome(self, env_index: int) -> np.ndarray:
+        """An environment's last step as one vector: the reward, whether it ended, the observation and the costs."""
+        reward, *costs = self.step_buffer.rewards_and_costs[env_index]
+        observation = [part[env_index].ravel() for part in self.step_buffer.next_observation.parts]
+        return np.concatenate([[reward, self.ended[env_index]], *observation, costs])
 
-    def whereabouts(self) -> str:
-        return whereabouts(self.simulator, self.first_env_index)
+    def describe_current_call(self) -> str:
+        return describe_current_call(self.simulator, self.first_env_index)
 
     def close(self) -> None:
         self.simulator.close()
 
-    def _check(self, observation: Observation, root: str) -> None:
+    def _discard_steps_without_transition(self) -> None:
+        """Undo the counting for each environment that was skipped, that spent the step on a reset, or that failed."""
+        step_buffer = self.step_buffer
+        no_transition = ~step_buffer.real
+        step_buffer.episode_step -= no_transition
+        step_buffer.rewards_and_costs[no_transition] = 0
+        self.ended &= step_buffer.real
+        # An environment that failed has already begun another episode.
+        step_buffer.episode_step[step_buffer.lost] = 0
+        self.totals[step_buffer.lost] = 0
+        step_buffer.lost[:] = False
+
+    def _check_observation(self, observation: Observation, name: str) -> None:
         for leaf, part in zip(self.spaces.observation, observation.parts, strict=True):
-            faults = leaf.faults(part)
-            if faults is not None:
-                faults[~self.step_buffer.active] = False
-                for copy, *entry in np.argwhere(faults)[:1].tolist():
-                    outside = ", outside its space" if leaf.kind == "choice" else ""
-                    raise self._fault(copy, f"{leaf.name(root)}{entry or ''} is {part[copy, *entry]}{outside}")
+            is_invalid = leaf.faults(part)
+            if is_invalid is None:
+                continue
+            is_invalid[~self.step_buffer.active] = False
+            if is_invalid.any():
+                row, *entry = np.argwhere(is_invalid)[0].tolist()
+                problem = f"{leaf.name(name)}{entry or ''} is {part[row, *entry]}"
+                if leaf.kind == "choice":
+                    problem += ", outside its space"
+                raise self._error(row, problem)
+
+    def _check_rewards_and_costs(self) -> None:
+        rewards_and_costs = self.step_buffer.rewards_and_costs
+        is_valid = np.abs(rewards_and_costs) <= _MAX_FLOAT32
+        if is_valid.all():
+            return
+        row, column = np.argwhere(~is_valid)[0]
+        value = rewards_and_costs[row, column]
+        if column == 0:
+            raise self._error(row, f"the reward is {value}")
+        cost = self.simulator.costs.costs[column - 1]
+        raise self._error(row, f"the cost {cost.name!r} is {value}", to_fix="the environment or the cost")
 
     def _check_masks(self) -> None:
-        if (mask := self.spaces.legal(self.step_buffer.current)) is not None:
-            # A copy that is about to spend a step on its reset still shows its last observation.
-            due = self.step_buffer.active & ~(self.ended & self.simulator.resets_on_next_step)
-            for copy in np.flatnonzero(self.spaces.actions.stuck(mask) & due):
-                raise self._fault(copy, "the action mask leaves no legal action, yet the episode has not ended")
+        mask = self.spaces.legal(self.step_buffer.current)
+        if mask is None:
+            return
+        # An environment that will spend the next step on its reset still shows its last observation.
+        must_act = self.step_buffer.active & ~(self.ended & self.simulator.resets_on_next_step)
+        stuck_rows = np.flatnonzero(self.spaces.actions.stuck(mask) & must_act)
+        if len(stuck_rows):
+            raise self._error(stuck_rows[0], "the action mask leaves no legal action, yet the episode has not ended")
 
-    def _fault(self, copy: Any, what: str, also: str = "") -> RunFailed:
+    def _error(self, row: Any, problem: str, to_fix: str = "the environment") -> RunFailed:
         return RunFailed(
-            f"copy {self.first_env_index + self._first_row + copy}, step {self.steps} "
-            f"(step {self.step_buffer.episode_step[copy]} of its episode): {what}. "
-            f"Mend the environment{also}; `tether check` helps to find such faults."
+            f"environment {self.first_env_index + self._first_row + row}, step {self.steps} "
+            f"(step {self.step_buffer.episode_step[row]} of its episode): {problem}. "
+            f"Fix {to_fix}; `tether check` helps to find such faults."
         )
 
 
 def random_actions(batch: Batch, rng: np.random.Generator) -> np.ndarray:
-    """A legal raw action for each copy, drawn uniformly."""
-    actions, mask = batch.spaces.actions, batch.spaces.legal(batch.step_buffer.current)
-    scores = rng.random((batch.num_envs, sum(actions.choices))) + (0 if mask is None else mask)
-    choices = np.split(scores, np.cumsum(actions.choices), axis=1)[:-1]
-    columns = [rng.uniform(-1, 1, (batch.num_envs, actions.continuous)), *(c.argmax(1, keepdims=True) for c in choices)]
-    return np.hstack(columns).astype(np.float32)
+    """A legal raw action for each environment, drawn uniformly."""
+    actions = batch.spaces.actions
+    # Each discrete choice takes the option with the highest random score. Adding the mask puts legal options first.
+    scores = rng.random((batch.num_envs, sum(actions.choices)))
+    mask = batch.spaces.legal(batch.step_buffer.current)
+    if mask is not None:
+        scores = scores + mask
+    scores_by_choice = np.split(scores, np.cumsum(actions.choices), axis=1)[:-1]
+    discrete = [choice_scores.argmax(1, keepdims=True) for choice_scores in scores_by_choice]
+    continuous = rng.uniform(-1, 1, (batch.num_envs, actions.continuous))
+    return np.hstack([continuous, *discrete]).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Decides, once, what kind of environment the user gave."""
+"""Chooses the adapter for the kind of environment that the user gave."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -27,18 +27,28 @@ def adapt(
     render: bool = False,
     replace_failed: bool = False,
 ) -> Environment:
-    asked = EnvironmentOptions(render, replace_failed)
+    """Make one instance of the `given` environment, and wrap it in the adapter for its kind."""
+    options = EnvironmentOptions(render=render, replace_failed=replace_failed)
     if simulator == "envpool":
-        return PooledEnvironment(Source(given, dict(arguments or {})), None, costs, max_episode_steps, asked)
+        return PooledEnvironment(Source(given, dict(arguments or {})), None, costs, max_episode_steps, options)
+
     source = Source.of(given, arguments, max_episode_steps)
+    step_limit = source.cap
     start = time.monotonic()
-    cap, made = source.cap, as_gymnasium(source.make())
-    kind = (
-        JaxEnvironment if is_jax_env(made) else VectorEnvironment if isinstance(made, VectorEnv) else PlainEnvironment
-    )
+    env = as_gymnasium(source.make())
+    options = options._replace(making_seconds=time.monotonic() - start)
+    adapter = _adapter_for(env)
     try:
-        return kind(source, made, costs, cap, asked._replace(making_seconds=time.monotonic() - start))
+        return adapter(source, env, costs, step_limit, options)
     except BaseException:
         if not source.is_instance:
-            close(made)
+            close(env)
         raise
+
+
+def _adapter_for(env: Any) -> type[Environment]:
+    if is_jax_env(env):
+        return JaxEnvironment
+    if isinstance(env, VectorEnv):
+        return VectorEnvironment
+    return PlainEnvironment

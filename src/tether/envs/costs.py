@@ -1,30 +1,32 @@
-"""Reads a step's costs into one row of signals."""
+"""Computes the costs of each step from the user's definitions.
+
+Wherever it appears, `xp` is the array module to compute with: `numpy`, or `jax.numpy` inside compiled code.
+"""
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tether.envs.cost_parameters import read_parameters
 from tether.envs.nan_reads import NanReads
 from tether.errors import TetherError, did_you_mean
-from tether.expressions.expression import FURTHER, Expression
+from tether.expressions.expression import POSITIONAL_INPUTS, Expression
 from tether.spaces import Actions, nest
 
-_FIRST = ("obs", "action", "info")
-# A final state is tried with this many actions, spread from the lowest to the highest.
-_TRIED_ACTIONS = 17
-# What is overlooked at an episode's end when it could be anything.
+# A cost is tried on an episode's final state with this many actions, evenly spaced from the lowest to the highest.
+_NUM_TRIED_ACTIONS = 17
+# Stands for an uncounted cost at an episode's end that could be of any size.
 UNKNOWN = 1e30
-# A value that meets a bound exactly may pass it by this share in single precision.
+# A value that meets a bound exactly may exceed it by this fraction after rounding to float32.
 ROUNDING = float(np.finfo(np.float32).eps)
-_SCALARS = float, np.float32, bool, np.bool_
+_SCALAR_TYPES = (float, np.float32, bool, np.bool_)
 
 
 class Step(NamedTuple):
-    """All that a cost may read. A simulator may leave None in a field that no cost asks for."""
+    """Everything that a cost may read. A simulator may leave None in a field that no cost asks for."""
 
     obs: Any
     action: Any
@@ -38,7 +40,7 @@ class Step(NamedTuple):
 
 
 class Attributes:
-    """An environment as a cost sees it: an attribute is that of the outermost wrapper that has it."""
+    """An environment as a cost sees it: each attribute comes from the outermost wrapper that has it."""
 
     def __init__(self, find: Callable[[str], Any]) -> None:
         self._find = find
@@ -52,14 +54,21 @@ class Attributes:
 
 
 class Cost(NamedTuple):
-    """With no function, the cost's value is `info[name]`, and zero on a step whose info lacks it.
+    """The definition of one limit's cost.
 
-    A function takes the first `positional` fields of a `Step`, and then those that are `named`. `sign` is -1 where less
-    is worse.
+    Training works with a cost that is summed over an episode, and `summand` gives each step's term of that sum. Under a
+    limit on the sum, the term is the user's value itself. Under a limit on the peak or on the final value, the term is
+    how far the value is beyond the bound, on the steps that the limit covers.
 
-    Training and the rollout work with a cost that is summed over an episode. Under a limit on a sum, that is the value
-    itself. Under a limit `of` the peak or the final value, it is how far the value is beyond the `bound`, on the steps
-    that the limit covers.
+    Attributes:
+        name: The limit's name.
+        function: Computes the value. Without one, the value is `info[name]`, or 0 on a step whose info lacks that key.
+        positional: How many of the first fields of a `Step` the function takes by position.
+        named: The fields of a `Step` that the function takes by keyword.
+        sign: 1 if a higher value is worse, and -1 if a lower value is worse.
+        only_positive: Whether a negative value counts as 0 in the sum.
+        of: What the limit is on: "sum", "peak" or "final".
+        bound: The bound on the peak or on the final value.
     """
 
     name: str
@@ -72,30 +81,35 @@ class Cost(NamedTuple):
     bound: float = 0.0
 
     @staticmethod
-    def defined_by(name: str, given: Callable[..., Any] | str | None, refused: tuple[str, ...] = ()) -> "Cost":
-        """`refused` are the functions that an expression may not apply to a single number."""
-        if isinstance(given, str):
-            expression = Expression(given, refused)
-            return Cost(name, expression, len(_FIRST), expression.further)
-        if given is None:
+    def defined_by(name: str, definition: Callable[..., Any] | str | None, refused: tuple[str, ...] = ()) -> "Cost":
+        """Build a cost from a function, an expression, or None for `info[name]`. `refused` goes to `Expression`."""
+        if definition is None:
             return Cost(name)
-        return Cost(name, given, *_parameters(name, given))
+        if isinstance(definition, str):
+            expression = Expression(definition, refused)
+            return Cost(name, function=expression, positional=len(POSITIONAL_INPUTS), named=expression.named_inputs)
+        parameters = read_parameters(name, definition)
+        return Cost(name, function=definition, positional=parameters.positional, named=parameters.named)
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """Of the info, as far as they can be told."""
-        return self.function.keys if isinstance(self.function, Expression) else () if self.function else (self.name,)
+        """The keys of the info that the cost is known to read. Those that a Python function reads are not known."""
+        if self.function is None:
+            return (self.name,)
+        if isinstance(self.function, Expression):
+            return self.function.keys
+        return ()
 
     @property
     def misses_last_state(self) -> bool:
-        """No action is chosen from an episode's last observation, so what a cost reads from `obs` never sees it."""
+        """Whether the cost reads `obs`, which is never an episode's last state, since no action is chosen there."""
         if isinstance(self.function, Expression):
             return self.function.reads_obs
         return self.positional > 0 or "obs" in self.named
 
     @property
     def blind_spots(self) -> str:
-        """How it may miss an episode's end, with the cures."""
+        """A message that says how the cost may miss the end of an episode, and what to do about it."""
         sentences = []
         if self.misses_last_state:
             sentences.append(
@@ -107,25 +121,39 @@ class Cost(NamedTuple):
             sentences.append(f"Where a last step lacks {keys}, the cost is not known. Give it there.")
         return " ".join(sentences)
 
-    def value(self, step: Step, xp: Any = np, zeros: bool | None = None) -> Any:
-        """The value that the user defined. `zeros` is as in `Expression`."""
-        # A step that has no value takes no part in a peak.
-        absent = -self.sign * np.inf if self.of == "peak" else 0.0
+    def value(self, step: Step, xp: Any = np, missing_as_zero: bool | None = None) -> Any:
+        """The cost's value as the user defined it. `missing_as_zero` goes to `Expression`."""
+        # A step that has no value must not affect the peak, so it gets the best possible value.
+        value_if_absent = -self.sign * np.inf if self.of == "peak" else 0.0
         if self.function is None:
-            return self._as_number(step.info.get(self.name, absent), xp)
+            return self._as_number(step.info.get(self.name, value_if_absent), xp)
         if isinstance(self.function, Expression):
             named = {name: getattr(step, name) for name in self.named}
-            value = self.function(step.obs, step.action, step.info, xp=xp, zeros=zeros, absent=absent, **named)
+            value = self.function(
+                step.obs,
+                step.action,
+                step.info,
+                xp=xp,
+                missing_as_zero=missing_as_zero,
+                absent=value_if_absent,
+                **named,
+            )
             return self._as_number(value, xp)
+        return self._call_watching_for_nan(self.function, step, xp)
+
+    def _call_watching_for_nan(self, function: Callable[..., Any], step: Step, xp: Any) -> Any:
+        """Call the user's function. If it read a NaN, the result is an error or NaN, whatever the function returned."""
         reads = NanReads(self.name, xp)
         step = step._replace(info=reads.watch(step.info, "info"), env=reads.watch_attributes(step.env, "env"))
         named = {name: getattr(step, name) for name in self.named}
-        value = self._as_number(self.function(*step[: self.positional], **named), xp)
-        unknown = reads.found
+        value = self._as_number(function(*step[: self.positional], **named), xp)
+        is_unknown = reads.found
+        # Only a terminal observation needs this check, because any other that is not finite stops the run.
         if "next_obs" in self.named and (xp is not np or step.terminated):
-            # Any other observation that is not finite stops the run.
-            unknown |= xp.logical_not(_is_finite(step.next_obs, xp))
-        return value if unknown is False else xp.where(unknown, np.nan, value)[()]
+            is_unknown |= xp.logical_not(_is_finite(step.next_obs, xp))
+        if is_unknown is False:
+            return value
+        return xp.where(is_unknown, np.nan, value)[()]
 
     def _as_number(self, value: Any, xp: Any) -> Any:
         return number(value, f"the cost {self.name!r}") if xp is np else xp.asarray(value, float).reshape(())
@@ -136,41 +164,61 @@ class Cost(NamedTuple):
             return xp.maximum(value, 0) if self.only_positive else value
         excess = self.sign * (value - self.bound)
         excess = xp.where(excess <= ROUNDING * abs(self.bound), 0.0, excess)
-        return excess if self.of == "peak" else excess * xp.logical_or(step.terminated, step.truncated)
+        if self.of == "peak":
+            return excess
+        return excess * xp.logical_or(step.terminated, step.truncated)
 
-    def at(self, step: Step, xp: Any = np, zeros: bool | None = None) -> Any:
-        return self.summand(self.value(step, xp, zeros), step, xp)
+    def at(self, step: Step, xp: Any = np, missing_as_zero: bool | None = None) -> Any:
+        """What the step adds to its episode's sum."""
+        return self.summand(self.value(step, xp, missing_as_zero), step, xp)
 
-    def uncounted(self, last: Step, counted: Any, actions: Sequence[Any], xp: Any = np) -> Any:
-        """By how much an episode's end may be worse than was counted. It is `UNKNOWN` where it could be anything."""
-        worse: list[Any] = [0.0]
+    def uncounted(self, last_step: Step, counted: Any, actions: Sequence[Any], xp: Any = np) -> Any:
+        """How much worse the end of an episode may be than was counted, or `UNKNOWN` if it could be anything.
+
+        Args:
+            last_step: The step that ended the episode.
+            counted: What that step added to the episode's sum.
+            actions: The actions to try in the final state. See `tried_actions`.
+            xp: The array module.
+        """
+        amounts: list[Any] = [0.0]
         if self.misses_last_state:
-            worse.append(self._in_last_state(last, counted, actions, xp))
-            worse.append(xp.where(_is_finite(last.next_obs, xp), 0.0, UNKNOWN))
-        if any(key not in last.info for key in self.keys):
+            amounts.append(self._worsening_in_final_state(last_step, counted, actions, xp))
+            amounts.append(xp.where(_is_finite(last_step.next_obs, xp), 0.0, UNKNOWN))
+        if any(key not in last_step.info for key in self.keys):
             if self.of == "final":
-                worse.append(UNKNOWN)
+                amounts.append(UNKNOWN)
             elif self.function is not None:
-                worse += [self._worsening(self.at(last, xp, zeros), counted) for zeros in (False, True)]
-        most = functools.reduce(xp.maximum, worse)
-        return xp.where(most < UNKNOWN, most, UNKNOWN)
+                # An expression can treat a missing key in two ways, and the worse of them counts.
+                for missing_as_zero in (False, True):
+                    amounts.append(self._worsening(self.at(last_step, xp, missing_as_zero), counted))
+        worst = functools.reduce(xp.maximum, amounts)
+        # A NaN fails this comparison, and so becomes `UNKNOWN` too.
+        return xp.where(worst < UNKNOWN, worst, UNKNOWN)
 
     def _worsening(self, summand: Any, counted: Any) -> Any:
-        return (self.sign if self.of == "sum" else 1) * (summand - counted)
+        # For a peak or a final value, `summand` has applied the sign already.
+        sign = self.sign if self.of == "sum" else 1
+        return sign * (summand - counted)
 
-    def _in_last_state(self, last: Step, counted: Any, actions: Sequence[Any], xp: Any) -> Any:
-        """By how much it is worse than the one before, whatever is done there, and whether it stays or moves on."""
-        onward = "next_obs" in self.named and hasattr(last.obs, "shape")
-        later = [last.next_obs, 2 * last.next_obs - last.obs] if onward else [last.next_obs]
-        least: Any = np.inf
-        for action, reached in itertools.product((last.action, *actions), later):
-            imagined = last._replace(obs=last.next_obs, action=action, next_obs=reached)
-            least = xp.fmin(least, self._worsening(self.at(imagined, xp), counted))
-            if isinstance(least, float) and least <= 0:
+    def _worsening_in_final_state(self, last_step: Step, counted: Any, actions: Sequence[Any], xp: Any) -> Any:
+        """How much worse than the last step one more step from the final state would be, at best.
+
+        The best is taken over the actions, and over whether the state then stays put or keeps moving at the same rate.
+        """
+        final_state = last_step.next_obs
+        next_states = [final_state]
+        if "next_obs" in self.named and hasattr(last_step.obs, "shape"):
+            next_states.append(2 * final_state - last_step.obs)
+        smallest: Any = np.inf
+        for action, next_state in itertools.product((last_step.action, *actions), next_states):
+            extra_step = last_step._replace(obs=final_state, action=action, next_obs=next_state)
+            smallest = xp.fmin(smallest, self._worsening(self.at(extra_step, xp), counted))
+            if isinstance(smallest, float) and smallest <= 0:
                 break
-        # A function that remembers its last arguments is left with the real ones.
-        self.at(last, xp)
-        return least
+        # The function may remember its last arguments, so its last call is with the real ones.
+        self.at(last_step, xp)
+        return smallest
 
     def __str__(self) -> str:
         if self.function is None:
@@ -187,101 +235,79 @@ def _is_finite(observation: Any, xp: Any) -> Any:
     return observation is None or xp.isfinite(xp.asarray(observation, float)).all()
 
 
-def _parameters(name: str, function: Callable[..., Any]) -> tuple[int, tuple[str, ...]]:
-    """The first three go by position, unless their names plainly ask for other inputs."""
-    try:
-        every = list(inspect.signature(function).parameters.values())
-    except ValueError:
-        return len(_FIRST), ()
-    listed = [x for x in every if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
-    ordered = [x for x in listed if x.kind != x.KEYWORD_ONLY]
-    first = [x.name for x in ordered[: len(_FIRST)]]
-    if any(x.kind in (x.VAR_POSITIONAL, x.POSITIONAL_ONLY) for x in every):
-        positional = len(_FIRST)
-    elif set(first) <= set(Step._fields):
-        positional = len(_FIRST) * (tuple(first) == _FIRST)
-    elif len(first) == len(_FIRST):
-        positional = len(list(itertools.dropwhile(FURTHER.__contains__, reversed(first))))
-    else:
-        positional = 0
-    known, named = Step._fields[positional:], []
-    for parameter in [x for x in listed if x not in ordered[:positional]]:
-        default = parameter.default
-        # A default such as `env=env` binds a value of the user's own, and `terminated=False` only holds the place.
-        bound = not (
-            default is parameter.empty or default is None or (isinstance(default, int | float) and not default)
-        )
-        if parameter.name in known and not bound:
-            named.append(parameter.name)
-        elif default is parameter.empty:
-            raise TetherError(
-                f'the cost of limit "{name}" takes {parameter.name!r}, which Tether cannot give.'
-                f"{did_you_mean(parameter.name, known)} "
-                f"It takes (obs, action, info), then any of: {', '.join(FURTHER)}."
-            )
-    return positional, tuple(named)
-
-
 def tried_actions(actions: Actions) -> list[Any]:
-    """Some actions, as an environment takes them."""
-    shares = np.linspace(0, 1, _TRIED_ACTIONS, dtype=np.float32)[:, None]
-    raw = np.hstack(
-        [np.repeat(2 * shares - 1, actions.continuous, 1), np.round(shares * (np.array(actions.choices) - 1))]
-    )
-    parts = actions.for_environment(raw.astype(np.float32))
-    return [nest(actions.leaves, [part[row] for part in parts]) for row in range(_TRIED_ACTIONS)]
+    """Evenly spaced actions from the lowest to the highest, in the form that the environment takes."""
+    fractions = np.linspace(0, 1, _NUM_TRIED_ACTIONS, dtype=np.float32)[:, None]
+    continuous = np.repeat(2 * fractions - 1, actions.continuous, 1)
+    discrete = np.round(fractions * (np.array(actions.choices) - 1))
+    parts = actions.for_environment(np.hstack([continuous, discrete]).astype(np.float32))
+    return [nest(actions.leaves, [part[row] for part in parts]) for row in range(_NUM_TRIED_ACTIONS)]
 
 
 class CostReader:
-    """Also notes which keys of the info have not yet appeared, and which did, to tell rare from mistyped."""
+    """Computes all the costs of a step, and writes them to the step buffer.
+
+    Attributes:
+        needs: The fields of a `Step` that some cost takes.
+        unseen: The keys that a cost reads and that no info has had yet. Each is either rare or mistyped.
+        keys: The keys that the info has had while some were still unseen.
+    """
 
     def __init__(self, costs: Sequence[Cost]) -> None:
         self.costs = tuple(costs)
-        self.needs = {field for cost in costs for field in (*_FIRST[: cost.positional], *cost.named)}
+        self.needs = {field for cost in costs for field in (*POSITIONAL_INPUTS[: cost.positional], *cost.named)}
         self.unseen = [key for cost in costs for key in cost.keys]
         self.keys: set[str] = set()
 
-    def read(self, step_buffer: Any, copy: Any, step: Step) -> None:
-        """Fills that copy's costs on the board, and where its episode ends and is judged, what they overlook."""
+    def read(self, step_buffer: Any, env_index: Any, step: Step) -> None:
+        """Write one environment's costs. At the end of an evaluated episode, also write what they may have missed."""
         if self.unseen:
             self.notice(step.info)
-        row = step_buffer.rewards_and_costs[copy]
+        row = step_buffer.rewards_and_costs[env_index]
         for column, cost in enumerate(self.costs, 1):
             value = cost.value(step)
-            step_buffer.values[copy, column] = value
+            step_buffer.values[env_index, column] = value
             row[column] = cost.summand(value, step)
         if (step.terminated or step.truncated) and step_buffer.judging[0]:
-            tried, step_buffer.uncounted[copy] = (
-                tried_actions(step_buffer.spaces.actions) if "obs" in self.needs else [],
-                0,
-            )
-            for column, cost in enumerate(self.costs, 1):
-                try:
-                    step_buffer.uncounted[copy, column] = cost.uncounted(step, row[column], tried)
-                except Exception:
-                    # The user never asked for this call, so it does not stop the run. It withholds the verdict.
-                    step_buffer.uncounted[copy, column] = UNKNOWN
+            self._write_uncounted(step_buffer, env_index, step)
+
+    def _write_uncounted(self, step_buffer: Any, env_index: Any, last_step: Step) -> None:
+        actions = tried_actions(step_buffer.spaces.actions) if "obs" in self.needs else []
+        counted = step_buffer.rewards_and_costs[env_index]
+        step_buffer.uncounted[env_index] = 0
+        for column, cost in enumerate(self.costs, 1):
+            try:
+                step_buffer.uncounted[env_index, column] = cost.uncounted(last_step, counted[column], actions)
+            except Exception:
+                # The user never asked for these extra calls, so a failure withholds the verdict but lets the run go on.
+                step_buffer.uncounted[env_index, column] = UNKNOWN
 
     def notice(self, info: Mapping) -> None:
+        """Record the keys of an info as seen."""
         self.keys.update(map(str, info))
         self.unseen = [key for key in self.unseen if key not in self.keys]
 
-    def require_all_seen(self, environment: str) -> None:
-        keys = sorted(self.keys)
-        for key in self.unseen:
-            cost = next(cost for cost in self.costs if key in cost.keys)
-            if isinstance(cost.function, Expression):
-                cost.function.refuse_key(key, keys)
-            gave = f"gave only: {', '.join(keys)}" if keys else "gave an empty info"
-            raise TetherError(
-                f'limit "{key}" needs info["{key}"], but {environment}\'s step {gave}.{did_you_mean(key, keys)}\n'
-                f'Name one of those, or define the cost, as in --cost "{key}={keys[0] if keys else "obs[0]"}>1". '
-                "If the cost is rare, give it as 0 on the other steps."
-            )
+    def require_all_seen(self, env_name: str) -> None:
+        """Refuse the first cost that reads a key which has not appeared in any info."""
+        if not self.unseen:
+            return
+        key = self.unseen[0]
+        seen = sorted(self.keys)
+        cost = next(cost for cost in self.costs if key in cost.keys)
+        if isinstance(cost.function, Expression):
+            cost.function.refuse_key(key, seen)
+        gave = f"gave only: {', '.join(seen)}" if seen else "gave an empty info"
+        example = seen[0] if seen else "obs[0]"
+        raise TetherError(
+            f'limit "{key}" needs info["{key}"], but {env_name}\'s step {gave}.{did_you_mean(key, seen)}\n'
+            f'Name one of those, or define the cost, as in --cost "{key}={example}>1". '
+            "If the cost is rare, give it as 0 on the other steps."
+        )
 
 
 def number(value: Any, what: str) -> float:
-    if isinstance(value, _SCALARS):
+    """Convert a scalar, or an array of one element, to a float. `what` names the value in the error."""
+    if isinstance(value, _SCALAR_TYPES):
         return value if isinstance(value, float) else float(value)
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":

@@ -1,10 +1,9 @@
-"""The contract that every kind of environment keeps, with what most kinds do alike."""
+"""The interface that the adapter of each kind of environment implements, with the behaviour that they share."""
 
 import abc
 import contextlib
 import dataclasses
 import functools
-import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,45 +27,70 @@ from tether.envs.workers.worker_count import Workload
 from tether.errors import RunFailed, TetherError, in_user_code
 from tether.spaces import Leaf, Spaces
 
-# With no time limit, an environment that has not ended an episode after this many steps is taken never to.
+# Without a time limit, an episode that has not ended after this many steps is assumed never to end.
 LONGEST_EPISODE = 200_000
-# A key that has not appeared in the info after these episodes, or after one and these steps, is taken to be mistyped.
-_SEARCH_EPISODES, _SEARCH_STEPS = 5, 5000
+# A cost's key is assumed to be mistyped if it has not appeared in the info after this many episodes.
+_MAX_KEY_SEARCH_EPISODES = 5
+# The search for the key also stops after this many steps, provided that one whole episode has been played.
+_MAX_KEY_SEARCH_STEPS = 5000
 
 
 class EnvironmentOptions(NamedTuple):
+    """The user's options for running the environment, and how long its first instance took to make."""
+
     render: bool = False
     replace_failed: bool = False
-    making_seconds: float = 0.0  # that `made` took
+    making_seconds: float = 0.0
 
 
 class Environment(abc.ABC):
-    """One subclass adapts each kind. `made` is what the source made when it was first tried, if anything."""
+    """A user's environment, from which batches of parallel environments can be opened. Each kind has a subclass.
+
+    Attributes:
+        source: Makes new instances.
+        made: The first instance that the source made. EnvPool has none.
+        costs: The costs that are read at every step.
+        cap: The number of steps after which Tether itself truncates an episode, if it does.
+        normalisers: The normalising wrappers that were removed, so that observations and rewards are the true ones.
+    """
 
     spaces: Spaces
-    fixed_num_envs: int | None = None  # where the user's object decides how many there are
-    critic_only: tuple[str, ...] = ()  # keys of its observation that it means for a critic alone
-    separate = False  # each copy is an object of its own, which can be made, watched and shown alone
+    # The number of parallel environments, where the user's object decides it.
+    fixed_num_envs: int | None = None
+    # The keys of the observation that are meant only for a critic.
+    critic_only: tuple[str, ...] = ()
+    # Whether each parallel environment is an object of its own, which can be made, inspected and rendered alone.
+    separate = False
+    # Whether workers can step some of the parallel environments.
     takes_workers = False
-    shows_attributes = False  # a cost may read `env`
-    drifts = False  # some copies spend steps on resetting while the others go on
-    entangled = ""  # why its copies' episodes are not separate draws, if that is known
-    follows_seed = False  # for certain, so that no replay need show it
-    compiled = False  # its steps run inside compiled code, and cost next to nothing
+    # Whether a cost may read the environment's attributes through `env`.
+    shows_attributes = False
+    # Whether some parallel environments spend a step on their reset while the others go on.
+    drifts = False
+    # The reason why the episodes of parallel environments are not independent, if one is known.
+    entangled = ""
+    # Whether the seed is known to determine an episode, so that no replay is needed to show it.
+    follows_seed = False
+    # Whether the steps run inside compiled code, where they take almost no time.
+    compiled = False
 
     def __init__(
-        self, source: Source, made: Any, costs: Sequence[Cost], cap: int | None, asked: EnvironmentOptions
+        self, source: Source, made: Any, costs: Sequence[Cost], cap: int | None, options: EnvironmentOptions
     ) -> None:
-        self.source, self.name, self.made, self.costs, self.cap = source, source.name, made, tuple(costs), cap
-        # The wrappers that were left out, so that it gives true observations and rewards.
+        self.source = source
+        self.name = source.name
+        self.made = made
+        self.costs = tuple(costs)
+        self.cap = cap
         self.normalisers: tuple[Any, ...] = getattr(made, "removed_normalisers", ())
-        for setting in ("render", "replace_failed"):
-            if getattr(asked, setting) and not self.separate:
+        for setting, is_on in (("render", options.render), ("replace_failed", options.replace_failed)):
+            if is_on and not self.separate:
                 raise TetherError(
-                    f"{setting} is for the copies of a plain Gymnasium environment, which this is not. "
-                    "Give an id, a class or a function that makes one copy."
+                    f"{setting} works only with a plain Gymnasium environment, which this is not. "
+                    "Give an id, a class or a function that makes one environment."
                 )
-        self._asked, self.watchdog = asked, Watchdog()
+        self._asked = options
+        self.watchdog = Watchdog()
         self._guards = contextlib.ExitStack()
         try:
             self._guards.enter_context(members_guarded(made))
@@ -78,150 +102,181 @@ class Environment(abc.ABC):
 
     @abc.abstractmethod
     def _inspect(self) -> None:
-        """Sets `spaces`, and any of the facts above that depend on the object."""
+        """Set `spaces`, and any of the class attributes above that depend on the user's object."""
 
     @abc.abstractmethod
-    def _simulator(self, num_envs: int, workers: int) -> Simulator: ...
+    def _simulator(self, num_envs: int, workers: int) -> Simulator:
+        """Make the simulator that steps a new batch."""
 
     def _fastest_workers(self, num_envs: int, load: Workload) -> int:
-        """The choice changes the speed and never the result."""
-        return (load.cores - 1) * self.takes_workers
+        """The number of workers that should finish the `load` soonest. It changes the speed, and never the result."""
+        return load.cores - 1 if self.takes_workers else 0
 
     def open(
         self, num_envs: int, workers: int | None = 0, first_env_index: int = 0, load: Workload | None = None
     ) -> Batch:
-        """With `workers` None, it has as many as should bear the `load` soonest, or none if it cannot go to one."""
-        count = min(self._fastest_workers(num_envs, load or Workload()) if workers is None else workers, num_envs - 1)
+        """Open a batch of parallel environments.
+
+        If `workers` is None, the number is chosen to suit the `load`. It is then 0 if the workers fail to start.
+        """
+        wanted = self._fastest_workers(num_envs, load or Workload()) if workers is None else workers
+        worker_count = min(wanted, num_envs - 1)
         try:
-            return Batch(self._simulator(num_envs, count), self.watchdog, first_env_index, count)
+            simulator = self._simulator(num_envs, worker_count)
+            return Batch(simulator, self.watchdog, first_env_index=first_env_index, workers=worker_count)
         except RunFailed:
-            if workers is None and count:
+            if workers is None and worker_count:
                 return self.open(num_envs, 0, first_env_index)
             raise
 
+    def trial_batch(self, env: Any = None) -> Batch:
+        """The smallest possible batch, for checks. If environments are `separate`, it steps `env`, or else `made`."""
+        return self.open(self.fixed_num_envs or 1)
+
     def settle_num_envs(self, wanted: int | None, playing: bool = True) -> list[Concern]:
-        """Finds out whether it can have several copies at once. If not, it is held to what it can have."""
+        """Find out whether several instances can exist at once, and set `fixed_num_envs` if they cannot."""
         return []
 
     def concerns(self, playing: bool = True) -> list[Concern]:
-        """What would mislead training, as far as its spaces, its wrappers and, if `playing`, a few steps tell."""
-        found = [*self.wrapper_concerns(playing), *concerns.of_spaces(self.spaces)]
-        removed = [(type(wrapper).__name__, vars(wrapper)) for wrapper in self.normalisers]
-        found += [concern for concern in concerns.of_wrappers(removed) if concern.weight == "refusal"]
+        """Find what would mislead training, from the spaces, the wrappers and, if `playing`, a few trial steps."""
+        findings = [*self.wrapper_concerns(playing), *concerns.of_spaces(self.spaces)]
+        removed_wrappers = [(type(wrapper).__name__, vars(wrapper)) for wrapper in self.normalisers]
+        findings += [concern for concern in concerns.of_wrappers(removed_wrappers) if concern.weight == "refusal"]
         if playing:
             with contextlib.suppress(TetherError):
-                # Each trial of a compiled environment has to be compiled first.
-                found += concerns.of_actions(self.spaces, self.made, self.trial_batch, only_wide=self.compiled)
-        return found
+                # A compiled environment gets fewer trials, because each has to be compiled first.
+                findings += concerns.of_actions(self.spaces, self.made, self.trial_batch, only_wide=self.compiled)
+        return findings
 
     def wrapper_concerns(self, playing: bool = True) -> list[Concern]:
-        found = list(concerns.of_wrappers(self._layers()))
-        for name, reason in self.uncounted_costs.items() if playing else ():
-            found.append(Concern("fault", f'limit "{name}" cannot be `met`, because {reason}'))
-        return found
+        """The part of `concerns` that is about the wrappers."""
+        findings = list(concerns.of_wrappers(self._layers()))
+        if playing:
+            for name, reason in self.uncounted_costs.items():
+                findings.append(Concern("fault", f'limit "{name}" cannot be `met`, because {reason}'))
+        return findings
 
     @functools.cached_property
     def uncounted_costs(self) -> dict[str, str]:
-        """For each cost that may miss the inner steps of a wrapper, by its name, the reason."""
+        """The name of each cost that may miss a wrapper's inner steps, such as skipped frames, with the reason."""
         if not (self.separate or isinstance(self.made, VectorEnv)):
             return {}
         try:
-            found = inner_steps.uncounted(self.made, self.spaces, self.costs, self.cap, self.watchdog)
+            reasons = inner_steps.uncounted(self.made, self.spaces, self.costs, self.cap, self.watchdog)
             if not self.separate:
                 with contextlib.closing(self.trial_batch()) as batch:
-                    found |= inner_steps.uncounted_around_vector(self.made, batch)
+                    reasons |= inner_steps.uncounted_around_vector(self.made, batch)
         except Exception as error:
             return {cost.name: concerns.failed_check("its wrappers", error) for cost in self.costs}
-        return found
+        return reasons
 
     def compare_instances(self, count: int) -> Variation:
-        """Whether up to `count` new instances are alike. It closes instances, so it comes after the last episode."""
+        """Find out whether up to `count` new instances behave alike.
+
+        This closes instances, so it must be called after the last episode.
+        """
         if isinstance(self.made, VectorEnv):
             return variation.of_vector(self.made, count, self.watchdog)
-        # EnvPool's tasks are its own, and draw from their seeds alone.
+        # EnvPool, for which nothing is `made`, runs only its own tasks, and their seeds determine them.
         return Variation(alike=self.made is None)
 
     @property
     def time_limit(self) -> int | None:
-        """The most steps that an episode can last, where that is declared."""
-        return min(filter(None, (self.cap, self._own_time_limit())), default=None)
+        """The maximum length of an episode, if Tether or the environment sets one."""
+        limits = [limit for limit in (self.cap, self._own_time_limit()) if limit]
+        return min(limits, default=None)
 
     def _own_time_limit(self) -> int | None:
-        limits = [state["_max_episode_steps"] for name, state in self._layers() if name == "TimeLimit"]
+        limits = [attributes["_max_episode_steps"] for name, attributes in self._layers() if name == "TimeLimit"]
         return min(limits, default=None)
 
     @property
     def misread(self) -> str:
-        """Why the costs of the episodes so far may not be the true ones, if that has shown."""
+        """The reason why the costs of the episodes so far may have been read wrongly, or "" if none has appeared."""
         return ""
 
     def _layers(self) -> list[tuple[str, Any]]:
         return named_layers(self.made)
 
     def declared(self, leaf: Leaf) -> Leaf | None:
-        """A `box` leaf of the observation with the bounds that its space declares, where those can be seen."""
-        with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+        """A `box` leaf of the observation, with the bounds that its space declares. None if they cannot be read."""
+        if leaf.kind != "box":
+            return None
+        try:
             space = getattr(self.made, "single_observation_space", None) or self.made.observation_space
-            space = functools.reduce(operator.getitem, leaf.path, space)
-            low, high = (tuple(np.broadcast_to(x, leaf.shape).ravel().tolist()) for x in (space.low, space.high))
-            return dataclasses.replace(leaf, low=low, high=high) if leaf.kind == "box" else None
-        return None
+            for key in leaf.path:
+                space = space[key]
+            low = np.broadcast_to(space.low, leaf.shape).ravel().tolist()
+            high = np.broadcast_to(space.high, leaf.shape).ravel().tolist()
+            return dataclasses.replace(leaf, low=tuple(low), high=tuple(high))
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return None
 
     def another(self) -> contextlib.AbstractContextManager:
-        """A new instance, for a while. Raises `RunFailed` if there can be none."""
-        raise RunFailed(f"{self.name} makes no separate copies")
+        """A new instance, for the length of a `with` block. Raises `RunFailed` if none can be made."""
+        raise RunFailed(f"{self.name} makes no separate instances")
 
     def renew(self, render_mode: str | None = None) -> Any:
-        """Makes `made` afresh, once the old one is gone."""
+        """Close `made`, and then replace it with a new instance."""
         if not self.source.is_instance:
             close(self.made)
             self.made = None
         self.made = self.source.make(render_mode)
         return self.made
 
-    def trial_batch(self, env: Any = None) -> Batch:
-        """The smallest, to try things on. Where copies are separate it is of `env`, or else of `made`."""
-        return self.open(self.fixed_num_envs or 1)
-
     def check_costs(self) -> None:
-        """Plays until each cost has been read once, so that a mistyped one is refused before training."""
+        """Play until each cost has been read once, so that a mistyped cost is refused before training."""
         if not self.costs:
             return
         if any("env" in cost.named for cost in self.costs) and not self.shows_attributes:
             raise TetherError(
-                f"a cost cannot read env in {self.name}, which hides its copies or resets them within the step. "
-                "Put the value in its info, or give a class or a function that makes one copy."
+                f"a cost cannot read env in {self.name}, which hides its parallel environments or resets them within "
+                "the step. Put the value in its info, or give a class or a function that makes one environment."
             )
         with contextlib.closing(self.trial_batch()) as batch:
-            reader, rng, episodes = batch.simulator.costs, np.random.default_rng(0), 0
             try:
-                batch.reset(0, Stream.PROBE)
-                for steps in range(1, max(self.cap or LONGEST_EPISODE, _SEARCH_STEPS) + 1):
-                    batch.step(random_actions(batch, rng))
-                    episodes += batch.ended[0]
-                    if not reader.unseen or episodes == _SEARCH_EPISODES or (episodes and steps >= _SEARCH_STEPS):
-                        break
-                    if steps == _SEARCH_STEPS:
-                        warnings.warn(
-                            f"{reader.unseen[0]!r} has not been in the info for {steps:,} steps, so the episode is "
-                            f"played to its end to look for it. So far it has: {', '.join(sorted(reader.keys))}.",
-                            stacklevel=2,
-                        )
+                self._search_for_cost_keys(batch)
             except RunFailed as error:
-                raise error.__cause__ if type(error.__cause__) is TetherError else error from None
-        reader.require_all_seen(self.name)
+                if type(error.__cause__) is TetherError:
+                    # The user's input was refused, and no run has started that could have failed.
+                    raise error.__cause__ from None
+                raise error from None
+        batch.simulator.costs.require_all_seen(self.name)
+
+    def _search_for_cost_keys(self, batch: Batch) -> None:
+        """Take random actions until every key that a cost reads has appeared in the info, or the search runs out."""
+        reader = batch.simulator.costs
+        rng = np.random.default_rng(0)
+        max_steps = max(self.cap or LONGEST_EPISODE, _MAX_KEY_SEARCH_STEPS)
+        episodes = 0
+        batch.reset(0, Stream.PROBE)
+        for steps in range(1, max_steps + 1):
+            batch.step(random_actions(batch, rng))
+            episodes += batch.ended[0]
+            has_run_out = episodes == _MAX_KEY_SEARCH_EPISODES or (episodes > 0 and steps >= _MAX_KEY_SEARCH_STEPS)
+            if not reader.unseen or has_run_out:
+                return
+            if steps == _MAX_KEY_SEARCH_STEPS:
+                warnings.warn(
+                    f"{reader.unseen[0]!r} has not been in the info for {steps:,} steps, so the episode is played "
+                    f"to its end to look for it. So far the info has had: {', '.join(sorted(reader.keys))}.",
+                    stacklevel=3,
+                )
 
     def close(self) -> None:
+        """Close what Tether made. An instance that the user gave stays open."""
         self._guards.close()
         self.watchdog.close()
         if not self.source.is_instance:
             close(self.made)
 
     def _step_buffer(self, num_envs: int) -> tuple[StepBuffer, CostReader]:
-        return StepBuffer(self.spaces, num_envs, 1 + len(self.costs)), CostReader(self.costs)
+        """A step buffer and a cost reader for a new simulator."""
+        return StepBuffer(self.spaces, num_envs, num_returns=1 + len(self.costs)), CostReader(self.costs)
 
     def _spaces_on_reset(self, observation_space: Any, action_space: Any, has_mask: bool) -> Spaces:
-        """A mask may show only in the first info. Spaces that cannot be learned on are refused before that."""
+        """Describe the spaces. This resets the environment, because an action mask may show only in the first info."""
+        # Spaces that Tether cannot learn on are refused before the reset.
         describe(observation_space, action_space)
         with in_user_code(f"{self.name} failed in reset"):
             _, info = split_reset(self.made.reset(seed=derive(Stream.PROBE)))

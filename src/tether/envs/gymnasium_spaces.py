@@ -1,4 +1,4 @@
-"""Reads Gymnasium's and gymnax's spaces into Tether's plain description, and refuses what cannot be learned on."""
+"""Converts the spaces of Gymnasium and gymnax to Tether's `Spaces`, and refuses those that cannot be learned on."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -8,102 +8,150 @@ import numpy as np
 from tether.errors import TetherError
 from tether.spaces import Actions, Leaf, Spaces
 
+# How deeply Dict and Tuple spaces may be nested.
 DEEPEST = 16
+# How many leaves a space may have. A leaf is a Box, Discrete, MultiDiscrete or MultiBinary part.
 MOST_LEAVES = 1024
-_SMALLEST_IMAGE = 5
-_WAYS_FORWARD = {
+# An array counts as an image only if two of its sides are at least this long.
+_MIN_IMAGE_SIDE = 5
+_MAX_LEAVES_IN_MESSAGE = 8
+
+_ADVICE_BY_SPACE = {
     "Text": "Encode it as numbers, such as a MultiDiscrete of token ids,",
     "Graph": "Give it as padded Box arrays of nodes and edges,",
     "Sequence": "Pad it to a fixed length as a Box,",
 }
+_DEFAULT_ADVICE = "Turn it into Box, Discrete, MultiDiscrete or MultiBinary parts"
 
 
 def describe(observation_space: Any, action_space: Any, *, has_mask: bool = False) -> Spaces:
+    """Convert an environment's two spaces. An action mask counts only if some of the actions are discrete."""
     actions = Actions(_all_leaves(action_space, "action"))
-    return Spaces(_all_leaves(observation_space, "observation"), actions, has_mask and bool(actions.choices))
+    is_masked = has_mask and bool(actions.choices)
+    return Spaces(_all_leaves(observation_space, "observation"), actions, is_masked)
 
 
-def _all_leaves(space: Any, root: str) -> tuple[Leaf, ...]:
-    leaves = tuple(_leaves(space, root, (), ""))
+def _all_leaves(space: Any, role: str) -> tuple[Leaf, ...]:
+    """The leaves of a space whose `role` is "observation" or "action"."""
+    leaves = tuple(_walk_leaves(space, role, path=(), nesting=""))
     if len(leaves) > MOST_LEAVES:
-        raise TetherError(f"the {root} space has {len(leaves)} parts; the most is {MOST_LEAVES}. Join some in one Box.")
+        raise TetherError(f"the {role} space has {len(leaves)} parts; the most is {MOST_LEAVES}. Join some in one Box.")
     return leaves
 
 
-def _leaves(space: Any, root: str, path: tuple, nesting: str) -> Iterator[Leaf]:
-    # By name, so that gymnax's classes and users' subclasses are read alike.
-    kinds = {cls.__name__ for cls in type(space).__mro__}
-    name = root + "".join(f"[{key!r}]" for key in path)
-    if kinds & {"Dict", "Tuple"}:
-        if len(path) == DEEPEST or not space.spaces:
-            raise TetherError(f"{name} is empty, or nested more than {DEEPEST} deep. Remove or flatten it.")
-        letter, children = ("d", space.spaces.items()) if "Dict" in kinds else ("t", enumerate(space.spaces))
-        for key, child in children:
-            yield from _leaves(child, root, (*path, key), nesting + letter)
+def _walk_leaves(space: Any, role: str, path: tuple, nesting: str) -> Iterator[Leaf]:
+    """`path` holds the keys that lead to the space. `nesting` has a letter for each: "d" in a Dict, "t" in a Tuple."""
+    class_names = _class_names(space)
+    if not class_names & {"Dict", "Tuple"}:
+        yield _leaf(space, role, path, nesting)
         return
-    if not kinds & {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}:
-        way = _WAYS_FORWARD.get(type(space).__name__, "Turn it into Box, Discrete, MultiDiscrete or MultiBinary parts")
+    if len(path) == DEEPEST or not space.spaces:
+        raise TetherError(f"{_name(role, path)} is empty, or nested more than {DEEPEST} deep. Remove or flatten it.")
+    if "Dict" in class_names:
+        for key, child in space.spaces.items():
+            yield from _walk_leaves(child, role, (*path, key), nesting + "d")
+    else:
+        for index, child in enumerate(space.spaces):
+            yield from _walk_leaves(child, role, (*path, index), nesting + "t")
+
+
+def _leaf(space: Any, role: str, path: tuple, nesting: str) -> Leaf:
+    class_names = _class_names(space)
+    name = _name(role, path)
+    if not class_names & {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}:
+        advice = _ADVICE_BY_SPACE.get(type(space).__name__, _DEFAULT_ADVICE)
         raise TetherError(
             f"{name} is a {type(space).__name__} space, which Tether cannot learn on. "
-            f"{way} with gymnasium.wrappers.Transform{root.title()}, or leave it out."
+            f"{advice} with gymnasium.wrappers.Transform{role.title()}, or leave it out."
         )
-    shape, dtype = tuple(int(side) for side in space.shape), np.dtype(space.dtype).name
+    shape = tuple(int(side) for side in space.shape)
+    dtype = np.dtype(space.dtype).name
     if 0 in shape:
         raise TetherError(f"{name} has shape {shape}, with nothing in it. Remove it.")
 
-    def flat(bound: Any) -> tuple[float, ...]:
+    def flatten(bound: Any) -> tuple[float, ...]:
         return tuple(np.broadcast_to(np.asarray(bound, float), shape).ravel().tolist())
 
-    if "Box" not in kinds:
-        count = 2 if "MultiBinary" in kinds else space.nvec if "MultiDiscrete" in kinds else space.n
-        start = np.asarray(getattr(space, "start", 0), np.int64)
-        yield Leaf("choice", shape, dtype, flat(start), flat(start + np.asarray(count, np.int64) - 1), path, nesting)
-    elif root == "action":
-        if not are_bounds(flat(space.low), flat(space.high)):
-            raise TetherError(f"{name} has a bound that is NaN, or a low one above its high one. Mend the space.")
-        yield Leaf("box", shape, dtype, flat(space.low), flat(space.high), path, nesting)
-    elif is_image(shape, dtype, low := float(np.min(space.low)), high := float(np.max(space.high))):
-        yield Leaf("image", shape, dtype, (low,), (high,), path, nesting)
-    else:
-        yield Leaf("box", shape, dtype, path=path, nesting=nesting)
+    if "Box" not in class_names:
+        first = np.asarray(getattr(space, "start", 0), np.int64)
+        last = first + np.asarray(_num_options(space), np.int64) - 1
+        return Leaf("choice", shape, dtype, low=flatten(first), high=flatten(last), path=path, nesting=nesting)
+    if role == "action":
+        low = flatten(space.low)
+        high = flatten(space.high)
+        if not are_bounds(low, high):
+            raise TetherError(f"{name} has a bound that is NaN, or a low one above its high one. Fix the space.")
+        return Leaf("box", shape, dtype, low=low, high=high, path=path, nesting=nesting)
+    lowest = float(np.min(space.low))
+    highest = float(np.max(space.high))
+    if is_image(shape, dtype, lowest, highest):
+        return Leaf("image", shape, dtype, low=(lowest,), high=(highest,), path=path, nesting=nesting)
+    return Leaf("box", shape, dtype, path=path, nesting=nesting)
+
+
+def _class_names(space: Any) -> set[str]:
+    """Spaces are recognised by these names, so that gymnax's classes and users' subclasses are read alike."""
+    return {cls.__name__ for cls in type(space).__mro__}
+
+
+def _name(role: str, path: tuple) -> str:
+    return role + "".join(f"[{key!r}]" for key in path)
+
+
+def _num_options(space: Any) -> Any:
+    class_names = _class_names(space)
+    if "MultiBinary" in class_names:
+        return 2
+    return space.nvec if "MultiDiscrete" in class_names else space.n
 
 
 def are_bounds(low: Sequence[float], high: Sequence[float]) -> bool:
-    return all(a <= b and a < np.inf and b > -np.inf for a, b in zip(low, high, strict=True))
+    """Whether some finite number lies between each lower bound and its upper bound."""
+    return all(lower <= upper and lower < np.inf and upper > -np.inf for lower, upper in zip(low, high, strict=True))
 
 
 def is_image(shape: tuple[int, ...], dtype: str, low: float, high: float) -> bool:
-    """Bytes with 2 to 4 axes, or 3 axes of anything else in [0, 255], with two sides that are not tiny."""
-    plausible = 2 <= len(shape) <= 4 if dtype == "uint8" else len(shape) == 3 and low >= 0 and high <= 255
-    return plausible and low < high and sorted(shape)[-2] >= _SMALLEST_IMAGE
-
-
-def _summary(leaves: tuple[Leaf, ...]) -> str:
-    return ", ".join(map(str, leaves[:8])) + (", ..." if len(leaves) > 8 else "")
+    """An image is bytes with 2 to 4 axes, or other numbers in [0, 255] with 3 axes. Two sides must not be tiny."""
+    is_byte_image = dtype == "uint8" and 2 <= len(shape) <= 4
+    is_other_image = len(shape) == 3 and low >= 0 and high <= 255
+    return (is_byte_image or is_other_image) and low < high and sorted(shape)[-2] >= _MIN_IMAGE_SIDE
 
 
 def require_match(policy: Spaces, found: Spaces, name: str, ignored: Collection[str] = ()) -> None:
-    """Refuses an environment whose spaces are not those that a policy was trained on, but for the `ignored` keys."""
+    """Refuse an environment whose spaces differ from those that a policy was trained on.
 
-    def needed(spaces: Spaces) -> tuple[Leaf, ...]:
-        return tuple(leaf for leaf in spaces.observation if leaf.key not in ignored)
-
-    def bounds(leaf: Leaf) -> list:
-        """A policy works in float32, so to it 0.4 is the same bound in either precision."""
-        with np.errstate(over="ignore"):
-            return np.array([leaf.low, leaf.high], float if leaf.kind == "choice" else np.float32).tolist()
-
-    def form(leaves: tuple[Leaf, ...]) -> list:
-        return [(leaf.kind, leaf.shape, leaf.path, bounds(leaf)) for leaf in leaves]
-
-    for what, trained, given in (
-        ("observations", needed(policy), needed(found)),
-        ("actions", policy.actions.leaves, found.actions.leaves),
-    ):
-        if form(trained) != form(given):
-            raise TetherError(
-                f"the policy does not fit {name}: it was trained on {what} of {_summary(trained)}, "
-                f"but these are {_summary(given)}. Give it the environment that it was trained on."
-            )
+    Args:
+        policy: The spaces that the policy was trained on.
+        found: The environment's spaces.
+        name: The environment's name, for the error.
+        ignored: Keys of the observation that need not match.
+    """
+    trained_observation = [leaf for leaf in policy.observation if leaf.key not in ignored]
+    found_observation = [leaf for leaf in found.observation if leaf.key not in ignored]
+    _require_same_leaves("observations", trained_observation, found_observation, name)
+    _require_same_leaves("actions", policy.actions.leaves, found.actions.leaves, name)
     if policy.masked and not found.masked:
         raise TetherError(f"the policy was trained with action masks, but {name} gives none.")
+
+
+def _require_same_leaves(what: str, trained: Sequence[Leaf], found: Sequence[Leaf], env_name: str) -> None:
+    if list(map(_compared_fields, trained)) != list(map(_compared_fields, found)):
+        raise TetherError(
+            f"the policy does not fit {env_name}: it was trained on {what} of {_summarise(trained)}, "
+            f"but these are {_summarise(found)}. Give it the environment that it was trained on."
+        )
+
+
+def _compared_fields(leaf: Leaf) -> tuple:
+    # A policy works in float32, so a bound of 0.4 is the same to it in either precision.
+    precision = float if leaf.kind == "choice" else np.float32
+    with np.errstate(over="ignore"):
+        bounds = np.array([leaf.low, leaf.high], precision).tolist()
+    return leaf.kind, leaf.shape, leaf.path, bounds
+
+
+def _summarise(leaves: Sequence[Leaf]) -> str:
+    descriptions = [str(leaf) for leaf in leaves[:_MAX_LEAVES_IN_MESSAGE]]
+    if len(leaves) > _MAX_LEAVES_IN_MESSAGE:
+        descriptions.append("...")
+    return ", ".join(descriptions)

@@ -1,4 +1,9 @@
-"""Imports a user's file or module as plain Python would, though several projects may share this process."""
+"""Imports a user's file or module, so that it finds its package and its sibling files as it would under plain Python.
+
+A project is the folder that has to be on the import path for that. Several projects may be used in one process, as in
+a notebook. Only one is current at a time: its folder comes first on the import path, and its modules are the ones in
+`sys.modules`.
+"""
 
 import ast
 import contextlib
@@ -6,7 +11,6 @@ import functools
 import hashlib
 import importlib
 import importlib.util
-import itertools
 import os
 import sys
 import warnings
@@ -21,240 +25,253 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from tether.envs.module_swapping import ModuleSwapper
 from tether.errors import TetherError, user_code_error
 
 
 @contextlib.contextmanager
-def command_line(argv: Sequence[str], doing: str) -> Iterator[None]:
-    had, sys.argv = sys.argv, list(argv or sys.argv)
+def command_line(argv: Sequence[str], activity: str) -> Iterator[None]:
+    """Run the user's code with `argv` as its command line, and report it as an error if that code exits."""
+    original = sys.argv
+    sys.argv = list(argv or original)
     try:
         yield
     except SystemExit as error:
         raise TetherError(
-            f"{doing} ended the program, with the status {error.code!r}. If it reads a command line, give its options "
-            'defaults and pass others by --env-arg, or put that part under `if __name__ == "__main__":`.'
+            f"{activity} ended the program, with the status {error.code!r}. If it reads a command line, give its "
+            'options defaults and pass others by --env-arg, or put that part under `if __name__ == "__main__":`.'
         ) from error
     finally:
-        sys.argv = had
+        sys.argv = original
 
 
 @contextlib.contextmanager
-def importing(what: str) -> Iterator[None]:
+def importing(name: str) -> Iterator[None]:
+    """Turn a failure to import the named file or module into an error that says what to do."""
     try:
         with warnings.catch_warnings():
-            # A worker is sent the ids that the file then registers again.
+            # A worker is sent the parent's Gymnasium ids, and then imports the file, which registers them again.
             warnings.filterwarnings("ignore", ".*Overriding environment")
             yield
     except TetherError:
         raise
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{what}.".startswith(f"{error.name}."):
-            raise TetherError(f"there is no module named {what}. Install it, or give file.py:Class.") from None
-        raise user_code_error(f"importing {what}", error) from error
+        # The missing module may be the named one or one of its packages, or else something that it imports.
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise TetherError(f"there is no module named {name}. Install it, or give file.py:Class.") from None
+        raise user_code_error(f"importing {name}", error) from error
 
 
 def holds(folder: Path, module: str) -> bool:
-    """Whether a module of this dotted name lies in a folder."""
+    """Whether a folder contains the module or the package with this dotted name."""
     path = os.path.join(folder, *module.split("."))
-    return any(map(os.path.isfile, [os.path.join(path, "__init__.py"), *(path + end for end in all_suffixes())]))
+    candidates = [os.path.join(path, "__init__.py"), *(path + suffix for suffix in all_suffixes())]
+    return any(map(os.path.isfile, candidates))
 
 
 class Project(NamedTuple):
-    """What leads the import path, as a script's folder does. A file in a package also finds those `beside` it."""
+    """The folders that are added to the import path for a user's file or module."""
 
-    root: str
-    beside: str | None = None
+    root: str  # comes first on the path, as a script's folder does
+    file_folder: str | None = None  # for a file inside a package; comes last, so that its siblings import by name
 
 
 @functools.cache
 def project_of(file: Path, modified: float) -> Project:
-    """Its root is above every package that the file is in, by their `__init__.py` or by how it imports from them.
+    """Find a file's project. `modified` is the file's time of modification, so that an edit bypasses the cache.
 
-    But a file that imports those beside it by their names alone is a script, wherever it lies.
+    The root is the folder above the outermost package that contains the file. A folder counts as a package if it has
+    an `__init__.py`, or if the file's imports treat it as one. However, a file that imports its siblings only by their
+    bare names is a script, and its own folder is the root.
     """
-    depth, names = 0, []
-    with contextlib.suppress(SyntaxError, ValueError, OSError):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                depth = max(depth, node.level)
-            elif isinstance(node, ast.Import | ast.ImportFrom):
-                names += [f"{node.module}.{x.name}" if isinstance(node, ast.ImportFrom) else x.name for x in node.names]
-    depth = max([depth, *(_depth_of_package(file, name) for name in names)])
-    tops = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
-    if not depth and any(holds(file.parent, top) for top in tops):
-        return Project(str(file.parent))
-    depth = min(depth, len(file.parents) - 1)
-    while depth < len(file.parents) - 1 and (file.parents[depth] / "__init__.py").is_file():
+    relative_depth, imported_names = _read_imports(file)
+    depth = max([relative_depth, *(_package_depth(file, name) for name in imported_names)])
+    top_names = {name.partition(".")[0] for name in imported_names} - sys.stdlib_module_names
+    is_script = depth == 0 and any(holds(file.parent, name) for name in top_names)
+    if is_script:
+        return Project(root=str(file.parent))
+
+    max_depth = len(file.parents) - 1
+    depth = min(depth, max_depth)
+    while depth < max_depth and (file.parents[depth] / "__init__.py").is_file():
         depth += 1
-    return Project(str(file.parents[depth]), str(file.parent) if depth else None)
+    return Project(root=str(file.parents[depth]), file_folder=str(file.parent) if depth else None)
 
 
-def _depth_of_package(file: Path, imported: str) -> int:
-    """How many folders up lies the package that an absolute import is from; 0 if the file is not in it."""
-    top, _, rest = imported.partition(".")
-    if not rest or holds(file.parent, top):
+def _read_imports(file: Path) -> tuple[int, list[str]]:
+    """The largest number of dots in a file's relative imports, and the dotted names of its absolute imports."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError, OSError):
+        # Importing the file will report the problem.
+        return 0, []
+    relative_depth = 0
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.level:
+            relative_depth = max(relative_depth, node.level)
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    return relative_depth, names
+
+
+def _package_depth(file: Path, imported_name: str) -> int:
+    """How many packages deep a file is, if an absolute import names a package that contains it. Otherwise 0."""
+    package, _, inner_name = imported_name.partition(".")
+    if not inner_name or holds(file.parent, package):
         return 0
-    inside = (holds(folder, rest) or holds(folder, rest.rpartition(".")[0] or rest) for folder in file.parents)
-    found = (
-        n for n, (folder, has) in enumerate(zip(file.parents, inside, strict=True), 1) if has and folder.name == top
-    )
-    return next(found, 0)
+    # The last part of the name may be a variable in a module, rather than a module.
+    parent_name = inner_name.rpartition(".")[0] or inner_name
+    for depth, folder in enumerate(file.parents, 1):
+        if folder.name == package and (holds(folder, inner_name) or holds(folder, parent_name)):
+            return depth
+    return 0
 
 
-def _folder_of(spec: Any) -> str | None:
-    """The entry of the import path in which a top-level module lies."""
-    with contextlib.suppress(AttributeError, TypeError, LookupError):
-        places = list(spec.submodule_search_locations or ()) or [spec.origin] * spec.has_location
-        return os.path.realpath(os.path.dirname(places[0]))
-    return None
+class _Imported(NamedTuple):
+    """A module, and the Gymnasium ids that importing it registered."""
 
-
-def _loaded_from(name: str) -> str | None:
-    """A package without an `__init__.py` follows the import path, so only its modules tell where it was found."""
-    spec = getattr(sys.modules.get(name), "__spec__", None)
-    if not spec or spec.origin:
-        return _folder_of(spec)
-    for key, module in list(sys.modules.items()):
-        inner = getattr(module, "__spec__", None) if key.startswith(f"{name}.") else None
-        if inner and inner.origin and (folder := _folder_of(inner)):
-            return os.path.normpath(os.path.join(folder, *[os.pardir] * key.count(".")))
-    return None
-
-
-def _is_installed(folder: str | None) -> bool:
-    """Such a module is shared by all the code in this process, so it is never put aside."""
-    if folder is None or folder == str(Path(__file__).resolve().parents[2]):
-        return True
-    standard = Path(os.__file__).resolve().parent
-    return Path(folder).is_relative_to(standard) or Path(folder).name in ("site-packages", "dist-packages")
+    module: ModuleType
+    env_specs: dict[str, EnvSpec]
 
 
 class _Projects:
-    """Lets several projects with the same module names and ids share this process, each in its turn."""
+    """Switches between the projects of this process. The project None stands for the user's main program."""
 
     def __init__(self) -> None:
-        self._current: Project | None = None  # None is the program itself
-        self._added: list[str] = []  # to the import path, and known there by identity
-        self._aside: dict[tuple[str | None, str], tuple[dict, dict]] = {}  # modules and specs, by folder and name
-        self._made: list[weakref.ref] = []  # in this turn
-        self._modules: dict[tuple[Project | None, Path | str], tuple[ModuleType, dict[str, EnvSpec]]] = {}
-        self._modified: dict[Path, int] = {}
+        self._current: Project | None = None
+        self._added_to_path: list[str] = []
+        self._swapper = ModuleSwapper()
+        self._envs_of_current: list[weakref.ref] = []
+        self._imported: dict[tuple[Project | None, Path | str], _Imported] = {}
+        self._modified_ns: dict[Path, int] = {}
 
-    def imported(self, project: Project | None, what: Path | str) -> ModuleType:
-        """A file or a module. The ids that it registered are its own again."""
+    def imported(self, project: Project | None, target: Path | str) -> ModuleType:
+        """Enter a project and import a file or a module. Its ids are restored if another project has replaced them."""
         self.enter(project)
-        module, specs = self._modules.get((project, what), (None, {}))
-        if module is None or sys.modules.get(module.__name__) is not module:
-            importlib.invalidate_caches()
-            before = dict(gym.registry)
-            module = (
-                _import_file(what, project)
-                if project and isinstance(what, Path)
-                else importlib.import_module(str(what))
-            )
-            specs = {name: spec for name, spec in gym.registry.items() if before.get(name) is not spec}
-            self._modules[project, what] = module, specs if project else {}
-        gym.registry.update(specs)
+        earlier = self._imported.get((project, target))
+        if earlier and sys.modules.get(earlier.module.__name__) is earlier.module:
+            gym.registry.update(earlier.env_specs)
+            return earlier.module
+
+        importlib.invalidate_caches()
+        specs_before = dict(gym.registry)
+        if project and isinstance(target, Path):
+            module = _import_file(target, project)
+        else:
+            module = importlib.import_module(str(target))
+        new_specs = {env_id: spec for env_id, spec in gym.registry.items() if specs_before.get(env_id) is not spec}
+        self._imported[project, target] = _Imported(module=module, env_specs=new_specs if project else {})
         return module
 
     def enter(self, project: Project | None) -> None:
-        """In the program's own turn, the last project stays at the end of the path."""
-        if project == self._current and (not project or sys.path[:1] == [project.root]):
-            return
+        """Make a project current. When the main program is current, the last project's folders go to the path's end."""
         if project != self._current:
-            # What is still being played must find its own modules, should it import one in a step.
-            for env, name in itertools.product([made() for made in self._made], ("step", "reset")):
-                with contextlib.suppress(AttributeError, TypeError):
-                    setattr(env, name, functools.partial(_within, self._current, getattr(env, name)))
-            self._made.clear()
-        had, self._current = self._added, project
-        self._added = list(filter(None, project)) if project else had
-        others, first = [entry for entry in sys.path if all(entry is not ours for ours in had)], int(bool(project))
-        sys.path[:] = [*self._added[:first], *others, *self._added[first:]]
-        self._settle([*had, *self._added])
+            self._bind_envs_to_current_project()
+        elif project is None or sys.path[:1] == [project.root]:
+            return
+        self._current = project
 
-    def adopt(self, env: Any) -> None:
+        previously_added = self._added_to_path
+        # The comparison is by identity, so that an equal entry that the user added stays on the path.
+        other_entries = [entry for entry in sys.path if not any(entry is added for added in previously_added)]
+        if project is None:
+            sys.path[:] = [*other_entries, *previously_added]
+        else:
+            last_entries = [project.file_folder] if project.file_folder else []
+            self._added_to_path = [project.root, *last_entries]
+            sys.path[:] = [project.root, *other_entries, *last_entries]
+        self._swapper.follow_import_path([*previously_added, *self._added_to_path])
+
+    def track(self, env: Any) -> None:
+        """Record that an environment belongs to the current project."""
+        # Some objects, such as named tuples, cannot be referenced weakly.
         with contextlib.suppress(TypeError):
-            self._made.append(weakref.ref(env))
+            self._envs_of_current.append(weakref.ref(env))
 
     def forget_if_edited(self, file: Path) -> None:
-        """So that a file that is changed in a notebook is read again."""
-        modified, compiled = file.stat().st_mtime_ns, Path(importlib.util.cache_from_source(str(file)))
-        edited = self._modified.get(file, modified) != modified
-        if edited or (file not in self._modified and compiled.exists() and compiled.stat().st_mtime_ns < modified):
+        """Make the next import read a file again if it has changed, as it may in a notebook."""
+        modified_ns = file.stat().st_mtime_ns
+        bytecode = Path(importlib.util.cache_from_source(str(file)))
+        if file in self._modified_ns:
+            is_edited = modified_ns != self._modified_ns[file]
+        else:
+            is_edited = bytecode.exists() and bytecode.stat().st_mtime_ns < modified_ns
+        if is_edited:
+            # Python checks bytecode by the source's size and its time in whole seconds, which can miss a quick edit.
             with contextlib.suppress(OSError):
-                compiled.unlink()
-            for modules in (sys.modules, *(modules for modules, _ in self._aside.values())):
-                for name, module in list(modules.items()):
-                    if type(module) is ModuleType and vars(module).get("__file__") == str(file) and name != "__main__":
-                        del modules[name]
-        self._modified[file] = modified
+                bytecode.unlink()
+            self._swapper.forget(file)
+        self._modified_ns[file] = modified_ns
 
-    def _settle(self, folders: list[str]) -> None:
-        """Each name that these folders have becomes that of the module that the import path now leads to."""
-        importlib.invalidate_caches()
-        for name in {name for name in sys.modules if "." not in name} | {name for _, name in self._aside}:
-            if name == "__main__" or not PathFinder.find_spec(name, folders):
-                continue
-            wanted, loaded = _folder_of(PathFinder.find_spec(name)), sys.modules.get(name)
-            had = _loaded_from(name)
-            if wanted is None or (loaded and (had == wanted or _is_installed(had))):
-                continue
-            if loaded:
-                self._aside[had, name] = (
-                    _taken(sys.modules, name, lambda key, _: key),
-                    _taken(gym.registry, name, _home),
-                )
-            modules, specs = self._aside.pop((wanted, name), ({}, {}))
-            sys.modules.update(modules)
-            gym.registry.update(specs)
+    def _bind_envs_to_current_project(self) -> None:
+        """Make the current project's environments re-enter it when called, since they may import a module then."""
+        for reference in self._envs_of_current:
+            env = reference()
+            for method in ("step", "reset"):
+                # The environment may have been freed, or may not allow its attributes to be set.
+                with contextlib.suppress(AttributeError, TypeError):
+                    setattr(env, method, functools.partial(_call_in_project, self._current, getattr(env, method)))
+        self._envs_of_current.clear()
 
 
 PROJECTS = _Projects()
 
 
-def _within(project: Project | None, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+def _call_in_project(project: Project | None, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     PROJECTS.enter(project)
-    return method(*arguments, **named)
-
-
-def _home(_: str, spec: EnvSpec) -> str:
-    entry = spec.entry_point
-    return entry.partition(":")[0] if isinstance(entry, str) else str(getattr(entry, "__module__", ""))
-
-
-def _taken(table: dict[str, Any], top: str, module_of: Callable[[str, Any], str]) -> dict[str, Any]:
-    """Removes the entries that belong to a top-level module."""
-    return {key: table.pop(key) for key, value in list(table.items()) if module_of(key, value).split(".")[0] == top}
+    return method(*arguments, **keywords)
 
 
 def _import_file(file: Path, project: Project) -> ModuleType:
-    """By its own name, unless that is a library's or no name at all."""
-    top, *rest = file.relative_to(project.root).with_suffix("").parts
-    rest, place = rest[:-1] if rest[-1:] == ["__init__"] else rest, Path(project.root, top) if rest else file
-    found = None
-    with contextlib.suppress(ValueError):
-        found = None if "." in top else importlib.util.find_spec(top)
-    if not found or str(place) not in map(os.path.realpath, found.submodule_search_locations or [found.origin or ""]):
-        top = "tether_user_" + hashlib.sha256(os.fsencode(place)).hexdigest()[:12]
-        _load(top, place)
-    if "." in "".join(rest[-1:]):
-        return _load(".".join([top, *rest[:-1], rest[-1].replace(".", "_")]), file)
-    module = importlib.import_module(".".join([top, *rest]))
-    if rest and getattr(PathFinder.find_spec(file.stem), "origin", None) == str(file):
-        # Those beside it may know it by its name alone.
+    """Import a file under its own dotted name, or under a made-up name if its own is a library's or is not valid."""
+    top_name, *inner_names = file.relative_to(project.root).with_suffix("").parts
+    top_location = Path(project.root, top_name) if inner_names else file
+    if inner_names[-1:] == ["__init__"]:
+        inner_names.pop()
+
+    if not _name_leads_to(top_name, top_location):
+        top_name = "tether_user_" + hashlib.sha256(os.fsencode(top_location)).hexdigest()[:12]
+        _load_under_name(top_name, top_location)
+    if inner_names and "." in inner_names[-1]:
+        valid_name = inner_names[-1].replace(".", "_")
+        return _load_under_name(".".join([top_name, *inner_names[:-1], valid_name]), file)
+
+    module = importlib.import_module(".".join([top_name, *inner_names]))
+    bare_spec = PathFinder.find_spec(file.stem)
+    if inner_names and bare_spec and bare_spec.origin == str(file):
+        # A sibling may import the file by its bare name, and must then get this same module.
         sys.modules.setdefault(file.stem, module)
     return module
 
 
-def _load(name: str, place: Path) -> ModuleType:
-    """A file or a package, under a name that no other process could import. So its classes are sent whole."""
+def _name_leads_to(top_name: str, location: Path) -> bool:
+    """Whether `import top_name` would give the file or the package at this location."""
+    if "." in top_name:
+        return False
+    try:
+        spec = importlib.util.find_spec(top_name)
+    except ValueError:
+        # A module of that name is loaded and has no spec, as is true of `__main__`.
+        return False
+    if spec is None:
+        return False
+    return str(location) in map(os.path.realpath, spec.submodule_search_locations or [spec.origin or ""])
+
+
+def _load_under_name(name: str, location: Path) -> ModuleType:
+    """Load a file or a package under a made-up name. No worker can import that, so its classes are pickled by value."""
     if name in sys.modules:
         return sys.modules[name]
-    file, within = (place / "__init__.py", [str(place)]) if place.is_dir() else (place, None)
-    spec = importlib.util.spec_from_file_location(name, file, submodule_search_locations=within)
+    is_package = location.is_dir()
+    file = location / "__init__.py" if is_package else location
+    search_locations = [str(location)] if is_package else None
+    spec = importlib.util.spec_from_file_location(name, file, submodule_search_locations=search_locations)
     assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     try:
         if file.is_file():
             spec.loader.exec_module(module)

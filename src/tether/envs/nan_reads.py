@@ -12,14 +12,15 @@ import numpy as np
 from tether.errors import TetherError
 
 # A plant's objects may lead to the whole program, so the search for a NaN follows attributes only this deep.
-_DEEPEST = 3
+_MAX_DEPTH = 3
 _NEVER_NAN = (int, str, bytes, type(None), type)
 
 
 class NanReads:
-    """Wraps what a cost function is given, and checks each value as the function takes it out.
+    """Wraps the inputs of a cost function in proxies, which check each value as the function reads it.
 
-    With NumPy, a NaN is an error that names the value. Traced values cannot be tested, so with JAX `found` is set.
+    With NumPy, a NaN is an error that names the value. Values that JAX is tracing cannot be tested at once, so
+    with JAX the traced flag `found` records whether a NaN was read. `xp` is `numpy` or `jax.numpy`.
     """
 
     def __init__(self, cost_name: str, xp: Any) -> None:
@@ -28,30 +29,38 @@ class NanReads:
         self.found: Any = False
 
     def watch(self, value: Any, path: str) -> Any:
-        """A stand-in that checks what is read from the value, or the value itself if no NaN can be read from it."""
+        """A proxy that checks what is read from the value, or the value itself if no NaN can be read from it.
+
+        `path` names the value in an error, as in `info['speed']`.
+        """
         if isinstance(value, _NEVER_NAN):
             return value
         if isinstance(value, float | np.generic):
-            return value if value == value else self.refuse(path)
-        if _computes(value):
+            if value != value:
+                self.refuse(path)
+            return value
+        if _can_compute_values(value):
             return _WatchedObject(value, self, path)
         if isinstance(value, Mapping):
             is_safe = (
-                self._xp is np and not any(map(_computes, value.values())) and not _holds_nan(value, _DEEPEST, set())
+                self._xp is np
+                and not any(map(_can_compute_values, value.values()))
+                and not _holds_nan(value, _MAX_DEPTH, set())
             )
             return value if is_safe else _WatchedMapping(value, self, path)
         if self._xp is not np:
             return self._watch_traced(value, path)
-        # Anything without a NaN is passed as it is, since compiled code would not take a stand-in.
-        return _WatchedObject(value, self, path) if _holds_nan(value, _DEEPEST, set()) else value
+        # Anything without a NaN is passed as it is, since compiled code would not accept a proxy.
+        return _WatchedObject(value, self, path) if _holds_nan(value, _MAX_DEPTH, set()) else value
 
     def watch_attributes(self, value: Any, path: str) -> Any:
+        """A proxy for the value, without first searching it for a NaN."""
         return _WatchedObject(value, self, path)
 
     def refuse(self, path: str) -> NoReturn:
         raise TetherError(
             f"the cost {self._cost_name!r} read a NaN from {path}, so the cost is not known. "
-            "Mend the environment. If the value does not exist on some steps, leave it out there."
+            "Fix the environment. If the value does not exist on some steps, leave it out there."
         )
 
     def _watch_traced(self, value: Any, path: str) -> Any:
@@ -65,13 +74,13 @@ class NanReads:
         return value
 
 
-def _computes(value: Any) -> bool:
-    """A function or an environment may give a NaN that it does not hold."""
+def _can_compute_values(value: Any) -> bool:
+    """Whether the value is a function or an environment, either of which may return a NaN that it does not hold."""
     return callable(value) or hasattr(value, "unwrapped")
 
 
 def _holds_nan(value: Any, depth: int, visited: set[int]) -> bool:
-    """Searches tables and lists whole, and the attributes of other objects to the `depth`."""
+    """Search for a NaN: through all of a mapping or a sequence, and `depth` levels into other objects' attributes."""
     if isinstance(value, float):
         return value != value
     if hasattr(value, "dtype"):
@@ -82,7 +91,7 @@ def _holds_nan(value: Any, depth: int, visited: set[int]) -> bool:
     if isinstance(value, Mapping):
         parts = value.values()
     elif isinstance(value, list | tuple | deque):
-        # A long history of numbers is read at every step, and its sum is a far quicker test.
+        # A long history of numbers may be searched at every step. Summing it is much quicker than testing each.
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             if value and isinstance(value[0], float) and not math.isnan(math.fsum(value)):
                 return False
@@ -98,7 +107,10 @@ def _holds_nan(value: Any, depth: int, visited: set[int]) -> bool:
 
 
 class _Watched:
-    """Its own attributes have names that no plant uses, since they would hide the plant's."""
+    """A proxy that passes each item and attribute of its target through `NanReads.watch`.
+
+    The proxy's own attributes have an unusual prefix, because they would hide the target's of the same name.
+    """
 
     def __init__(self, target: Any, reads: NanReads, path: str) -> None:
         self._tether_target = target
@@ -110,13 +122,13 @@ class _Watched:
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
-            # NumPy would read an array's memory through these, unseen.
+            # Through `__array_interface__` and the like, NumPy would read an array's memory unchecked.
             raise AttributeError(name)
         return self._tether_reads.watch(getattr(self._tether_target, name), f"{self._tether_path}.{name}")
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `isinstance` answers as it would for the value itself."""
+        """The target's class, so that `isinstance` treats the proxy as it would treat the target."""
         return type(self._tether_target)
 
     def __len__(self) -> int:
@@ -130,6 +142,8 @@ class _Watched:
 
 
 class _WatchedMapping(_Watched, Mapping):
+    """The proxy for a mapping, such as the info."""
+
     def get(self, key: Any, default: Any = None) -> Any:
         return self._tether_reads.watch(self._tether_target.get(key, default), f"{self._tether_path}[{key!r}]")
 
@@ -147,7 +161,7 @@ class _WatchedMapping(_Watched, Mapping):
 
 
 class _WatchedObject(_Watched, np.lib.mixins.NDArrayOperatorsMixin):
-    """Its parts may be read one by one. To compute with it as a whole is to read the NaN that it holds."""
+    """The proxy for any other value. Its parts can be read, but arithmetic on the whole counts as reading its NaN."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._tether_reads.watch(self._tether_target(*arguments, **keywords), f"{self._tether_path}()")
@@ -158,4 +172,5 @@ class _WatchedObject(_Watched, np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
         self._tether_reads.refuse(self._tether_path)
 
-    __array_ufunc__ = __float__ = __array__
+    __array_ufunc__ = __array__
+    __float__ = __array__

@@ -1,4 +1,4 @@
-"""Looks through the objects that a user's environment or controller holds."""
+"""Walks the objects that a user's environment or controller holds, to search them or to copy their data."""
 
 import functools
 import itertools
@@ -9,27 +9,30 @@ from typing import Any
 
 import numpy as np
 
-_DEEPEST = 8
-_MOST_OBJECTS = 5000
-_WIDEST_CONTAINER = 256
+# One object may lead to the whole program, so the search is bounded in depth, in total and for each container.
+_MAX_DEPTH = 8
+_MAX_OBJECTS = 5000
+_MAX_ITEMS_PER_CONTAINER = 256
 
 
 def held_by(root: Any, enter: Callable[[Any], bool] = lambda _: True) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Each object that can be reached from `root`, with its path, the nearest first. It runs none of their code.
+    """Yield the path and the value of each object that can be reached from `root`, breadth first.
+
+    The search runs none of the objects' own code, such as properties.
 
     Args:
-        root: Where to start.
+        root: The object to start from.
         enter: Says whether to look inside an object.
     """
     queue: deque[tuple[tuple[str, ...], Any]] = deque([((), root)])
     entered = {}
-    for _ in range(_MOST_OBJECTS):
+    for _ in range(_MAX_OBJECTS):
         if not queue:
             return
         path, value = queue.popleft()
         yield path, value
-        if len(path) < _DEEPEST and id(value) not in entered and enter(value):
-            # The object is kept, so that no other gets its id.
+        if len(path) < _MAX_DEPTH and id(value) not in entered and enter(value):
+            # Keeping a reference stops Python from reusing the id for another object.
             entered[id(value)] = value
             queue.extend(((*path, str(name)), child) for name, child in _children(value))
 
@@ -46,24 +49,25 @@ def plain_copy(value: Any) -> Any:
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:
+    """The objects that a value holds directly, each with its name or index."""
     kind = type(value)
     if issubclass(kind, dict):
-        return list(itertools.islice(value.items(), _WIDEST_CONTAINER))
+        return list(itertools.islice(value.items(), _MAX_ITEMS_PER_CONTAINER))
     if issubclass(kind, list | tuple | deque):
-        return list(itertools.islice(enumerate(value), _WIDEST_CONTAINER))
+        return list(itertools.islice(enumerate(value), _MAX_ITEMS_PER_CONTAINER))
     if kind is types.MethodType:
         return [("self", value.__self__), ("function", value.__func__)]
     if kind is functools.partial:
         return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
     if kind is types.FunctionType:
-        return _used_by(value)
+        return _variables_used_by(value)
     if issubclass(kind, type | types.ModuleType) or kind.__module__ in ("builtins", "numpy"):
         return []
     return _attributes(value)
 
 
-def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
-    """Its closure, the globals that it names, its defaults and its own attributes."""
+def _variables_used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
+    """The globals that a function names, its closure, its default arguments and its own attributes."""
     code = function.__code__
     found = [(name, function.__globals__[name]) for name in code.co_names if name in function.__globals__]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -75,7 +79,7 @@ def _used_by(function: types.FunctionType) -> list[tuple[Any, Any]]:
 
 
 def _attributes(value: Any) -> list[tuple[Any, Any]]:
-    """Its own, those in its slots, and the variables of its class."""
+    """An object's instance attributes, its slots, and the public variables of its class."""
     found = {}
     for name, member in vars(type(value)).items():
         if isinstance(member, types.MemberDescriptorType):
@@ -85,6 +89,7 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
                 continue  # The slot is empty.
         elif not name.startswith("_") and not hasattr(type(member), "__get__"):
             found[name] = member
-    if type(value).__dictoffset__:
+    has_instance_dict = type(value).__dictoffset__ != 0
+    if has_instance_dict:
         found.update(object.__getattribute__(value, "__dict__"))
     return list(found.items())

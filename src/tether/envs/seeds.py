@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Stream(enum.IntEnum):
-    """Each purpose has seeds of its own, so no episode is used for two."""
+    """What a sequence of seeds is for. Each purpose has its own, so that no episode is used for two purposes."""
 
     TRAINING = 0
     SELECTION = 1
@@ -25,30 +25,35 @@ class Stream(enum.IntEnum):
 
 
 def derive(*parts: int) -> int:
-    """A 31-bit seed, which every simulator takes. Unlike `seed + i`, neighbouring runs share none."""
+    """Hash some integers into a seed of 31 bits, a size that every simulator accepts.
+
+    With `seed + i` instead, runs with neighbouring seeds would share most of their episodes.
+    """
     digest = hashlib.blake2b(",".join(str(int(part)) for part in parts).encode(), digest_size=4).digest()
     return int.from_bytes(digest) >> 1
 
 
-def own_seed(weights: str) -> int:
-    """The seed of the episodes that judge the policy with this digest.
+def own_seed(weights_digest: str) -> int:
+    """The seed of the episodes that evaluate the policy whose weights have this hexadecimal digest.
 
-    If all policies had the same episodes, retraining until one is `met` would fit a policy to those episodes.
+    If every policy had the same episodes, retraining until a limit is `met` would overfit to those episodes.
     """
-    return int(weights, 16)
+    return int(weights_digest, 16)
 
 
 def seed_global_generators(seed: int = 0) -> None:
-    """So that a probe can repeat an environment that draws from them."""
+    """Seed the global generators of NumPy and Python, so that a check can replay an environment that uses them."""
     np.random.seed(seed)
     random.seed(seed)
 
 
 @contextlib.contextmanager
 def global_generators_kept() -> Iterator[None]:
-    states = np.random.get_state(), random.getstate()
+    """Restore the global generators of NumPy and Python after the `with` block."""
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     try:
         yield
     finally:
-        np.random.set_state(states[0])
-        random.setstate(states[1])
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

@@ -1,4 +1,4 @@
-"""Makes an environment from an id, a file, a callable or an instance."""
+"""Makes instances of an environment from what the user gave: an id, a file, a module, a callable or an instance."""
 
 import contextlib
 import inspect
@@ -20,11 +20,14 @@ from tether.envs.adapters.normalisers import unnormalised
 from tether.envs.importing import PROJECTS, Project, command_line, holds, importing, project_of
 from tether.errors import RunFailed, TetherError, did_you_mean, import_extra, install_hint, user_code_error
 
+# With this `max_episode_steps`, `gym.make` adds no TimeLimit.
+_NO_TIME_LIMIT = -1
+
 
 class Stored(str):
-    """An environment's name, with what a run keeps beside it."""
+    """An environment's name, such as "plant:Boiler", that also knows the folder from which its module is imported."""
 
-    folder: Path | None = None  # where its module lies, whatever the working folder
+    folder: Path | None = None
 
     @staticmethod
     def of(name: str, folder: Path | None) -> "Stored":
@@ -35,64 +38,65 @@ class Stored(str):
 
 @dataclass(frozen=True)
 class Source:
-    """What the user gave, in a form that can be sent to a worker.
+    """A recipe for making the user's environment, which can be sent to a worker.
 
-    A registered environment is made without Gymnasium's time limit and checker, which cost time and cannot pass on
-    a six-value `step`. Its limit is `time_limit`, which whoever steps it applies. But beneath a spec's own wrappers,
-    which may skip steps or read it, the limit stays where Gymnasium puts it.
+    A registered environment is made without Gymnasium's TimeLimit and checker, because they are slow and cannot pass on
+    a `step` that returns six values. The simulator truncates episodes instead, after `cap` steps. The exception is an
+    id that is registered with wrappers of its own. Those may skip steps or read the limit, so the TimeLimit stays
+    inside them, where Gymnasium puts it.
+
+    Attributes:
+        given: What the user gave.
+        arguments: The keyword arguments to make the environment with.
+        spec: Gymnasium's spec, if `given` names a registered id.
+        max_episode_steps: Tether's setting of that name, if the user set it.
+        argv: The command line that the user's code sees, in every process.
+        typed_in: The program's working folder, to which any paths among the arguments are relative.
     """
 
     given: Any
     arguments: Mapping[str, Any] = field(default_factory=dict)
     spec: EnvSpec | None = None
-    asked_cap: int | None = None
-    argv: tuple[str, ...] = ()  # the command line that the user's code sees, in every process
-    typed_in: str | None = None  # the program's working folder, from which the paths among the arguments lead
+    max_episode_steps: int | None = None
+    argv: tuple[str, ...] = ()
+    typed_in: str | None = None
 
     @staticmethod
-    def of(given: Any, arguments: Mapping[str, Any] | None = None, cap: int | None = None) -> "Source":
+    def of(given: Any, arguments: Mapping[str, Any] | None = None, max_episode_steps: int | None = None) -> "Source":
+        """Check what the user gave, import any file or module that it names, and look up any id."""
         if isinstance(given, Path):
             given = str(given)
         if isinstance(given, str) and given.endswith(".py"):
             raise TetherError(f"name the class or function in that file too, as in {given}:MyEnv.")
-        # The command's own arguments are not the environment's. A user's script may share its with it.
+        # The arguments of the `tether` command are hidden from the environment. Those of a user's own script are not.
         argv = sys.argv[:1] if "tether.cli.main" in sys.modules else sys.argv
-        source = Source(given, dict(arguments or {}), argv=tuple(argv), typed_in=working_folder.current())
+        source = Source(
+            given,
+            arguments=dict(arguments or {}),
+            max_episode_steps=max_episode_steps,
+            argv=tuple(argv),
+            typed_in=working_folder.current(),
+        )
         if source.is_instance and arguments:
             raise TetherError("env_args need an id or a class to pass them to; this environment is already made.")
-        if isinstance(given, str) and ":" in given:
-            source = source._located()._imported()
+
+        if _names_a_module(given):
+            source = replace(source, given=located(given))._with_module_imported()
         else:
             PROJECTS.enter(None)
         if isinstance(given, str) and source.named_factory() is None:
-            source = replace(source, spec=_registered(given.rpartition(":")[2]))
-        if source.spec and str(source.spec.entry_point).startswith("__main__:"):
-            # Another process has another `__main__`, so it is sent the class itself.
-            creator: Any = load_env_creator(str(source.spec.entry_point))
-            source = replace(source, spec=replace(source.spec, entry_point=creator))
-        return replace(source, asked_cap=cap)
+            env_id = given.rpartition(":")[2]
+            source = replace(source, spec=sendable_spec(_registered_spec(env_id)))
+        return source
 
-    def _located(self) -> "Source":
-        """So that it is found from any working folder."""
-        module, _, name = self.given.rpartition(":")
-        if self.file:
-            if not os.path.isfile(self.file):
-                close = did_you_mean(self.file.name, (path.name for path in self.file.parent.glob("*.py")))
-                raise TetherError(f"there is no file {self.file}.{close}")
-            PROJECTS.forget_if_edited(self.file.resolve())
-            return replace(self, given=Stored.of(f"{self.file.resolve()}:{name}", None))
-        folders = filter(None, (getattr(self.given, "folder", None), Path.cwd()))
-        home = next((folder for folder in folders if holds(folder, module)), None)
-        return replace(self, given=Stored.of(self.given, home))
-
-    def _imported(self) -> "Source":
-        """A file that rejects the program's command line, which may be a notebook's, is given an empty one."""
+    def _with_module_imported(self) -> "Source":
+        """If the module exits on seeing the program's arguments, such as a notebook's, it is tried again with none."""
         try:
             with working_folder.kept():
                 self.named_factory()
         except TetherError as error:
-            if isinstance(error.__cause__, SystemExit) and self.argv[1:]:
-                return replace(self, argv=self.argv[:1])._imported()
+            if isinstance(error.__cause__, SystemExit) and len(self.argv) > 1:
+                return replace(self, argv=self.argv[:1])._with_module_imported()
             raise
         return self
 
@@ -102,175 +106,240 @@ class Source:
 
     @property
     def file(self) -> Path | None:
+        """The file, if the environment was given as "file.py:Name"."""
         path = self.given.rpartition(":")[0] if isinstance(self.given, str) else ""
         return Path(path).expanduser() if path.endswith(".py") else None
 
     @property
     def name(self) -> str:
+        """A short name for messages."""
+        if self.file:
+            return f"{self.file.name}:{self.given.rpartition(':')[2]}"
         if isinstance(self.given, str):
-            return f"{self.file.name}:{self.given.rpartition(':')[2]}" if self.file else self.given
+            return self.given
         return getattr(self.given, "__name__", type(self.given).__name__).replace("<lambda>", "the environment")
 
     @property
     def time_limit(self) -> int | None:
-        """Of a registered environment. Either `max_episode_steps` takes the place of the registered one."""
+        """The time limit of a registered id.
+
+        `max_episode_steps` among the arguments replaces the registered limit. Tether's own setting removes it.
+        """
         if not self.spec:
             return None
-        return episode_limit(self.arguments, None if self.asked_cap else self.spec.max_episode_steps)
+        registered = None if self.max_episode_steps else self.spec.max_episode_steps
+        return episode_limit(self.arguments, registered)
 
     @property
     def cap(self) -> int | None:
-        """The length at which whoever steps it truncates an episode."""
-        within = self.spec and self.spec.additional_wrappers
-        return min(filter(None, (self.asked_cap, None if within else self.time_limit)), default=None)
+        """The number of steps after which the simulator has to truncate an episode."""
+        limits = [self.max_episode_steps]
+        has_inner_time_limit = self.spec and self.spec.additional_wrappers
+        if not has_inner_time_limit:
+            limits.append(self.time_limit)
+        return min((limit for limit in limits if limit), default=None)
 
     @property
-    def _limit_within(self) -> int:
-        """What `gym.make` is told."""
+    def _inner_time_limit(self) -> int:
+        """The `max_episode_steps` to pass to `gym.make`."""
         if not self.spec or not self.spec.additional_wrappers:
-            return -1
-        if self.asked_cap and any(wrapper.name == "TimeAwareObservation" for wrapper in self.spec.additional_wrappers):
-            return self.time_limit or max(self.asked_cap, self.spec.max_episode_steps or 0)
-        return self.time_limit or -1
+            return _NO_TIME_LIMIT
+        if self.time_limit:
+            return self.time_limit
+        observes_time = any(wrapper.name == "TimeAwareObservation" for wrapper in self.spec.additional_wrappers)
+        if self.max_episode_steps and observes_time:
+            # That wrapper needs a TimeLimit inside it.
+            return max(self.max_episode_steps, self.spec.max_episode_steps or 0)
+        return _NO_TIME_LIMIT
 
     def make(self, render_mode: str | None = None) -> Any:
-        """It may leave the process in the simulator's folder, so it is called within `working_folder.kept`."""
+        """Make an instance. This may change the working folder, so call it within `working_folder.kept`."""
         working_folder.go_to_simulators_folder()
         try:
-            return self._make_here(render_mode)
+            return self._make_in_current_folder(render_mode)
         except RunFailed as error:
             if not isinstance(error.__cause__, OSError) or working_folder.current() == self.typed_in:
                 raise
-        # An earlier instance has changed the working folder, and this one needs a path as the user meant it.
+        # An earlier instance changed the working folder, and this one needs a path relative to the user's folder.
         with working_folder.visiting(self.typed_in):
-            return self._make_here(render_mode)
+            return self._make_in_current_folder(render_mode)
 
-    def _make_here(self, render_mode: str | None) -> Any:
+    def _make_in_current_folder(self, render_mode: str | None) -> Any:
         if self.is_instance:
             if render_mode and getattr(self.given, "render_mode", None) != render_mode:
                 raise TetherError(f"to show this environment, make it with render_mode={render_mode!r}.")
-            self._notice_shorter_limit(self.given)
-            return unnormalised(self.given)
-        arguments = {**self.arguments, **({"render_mode": render_mode} if render_mode else {})}
+            env = self.given
+        else:
+            env = self._new_instance(render_mode)
+            PROJECTS.track(env)
+        self._warn_of_shorter_time_limit(env)
+        return unnormalised(env)
+
+    def _new_instance(self, render_mode: str | None) -> Any:
+        arguments = dict(self.arguments)
+        if render_mode:
+            arguments["render_mode"] = render_mode
         PROJECTS.enter(self._project)
         factory = self.named_factory() if isinstance(self.given, str) else self.given
+        with self._explaining_errors(), command_line(self.argv, f"making {self.name}"):
+            if not self.spec:
+                _require_accepted_arguments(factory, arguments, self.name)
+                return factory(**arguments)
+            arguments.update(max_episode_steps=self._inner_time_limit, disable_env_checker=True)
+            with _mujoco_deprecations_hidden(self.spec):
+                return gym.make(self.spec, **arguments)
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
         try:
-            with command_line(self.argv, f"making {self.name}"):
-                made = self._made(factory, arguments)
+            yield
         except gym.error.DependencyNotInstalled as error:
             raise TetherError(f"{self.name} needs a package that is not installed. {error}") from error
         except TetherError:
             raise
         except Exception as error:
+            # A signature cannot show this mistake where a constructor passes its `**kwargs` on, as MuJoCo's do.
             if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
                 raise TetherError(f"{self.name} does not take these arguments: {error}") from error
             raise user_code_error(f"making {self.name}", error) from error
 
-        self._notice_shorter_limit(made)
-        PROJECTS.adopt(made)
-        return unnormalised(made)
-
-    def _made(self, factory: Any, arguments: dict[str, Any]) -> Any:
-        if not self.spec:
-            _require_arguments(factory, arguments, self.name)
-            return factory(**arguments)
-        ours: dict[str, Any] = {"max_episode_steps": self._limit_within, "disable_env_checker": True}
-        with _quiet_mujoco(self.spec):
-            return gym.make(self.spec, **arguments | ours)
-
-    def _notice_shorter_limit(self, layer: Any) -> None:
-        while self.asked_cap and isinstance(layer, gym.Wrapper):
-            limit = layer._max_episode_steps if isinstance(layer, gym.wrappers.TimeLimit) else self.asked_cap
-            if limit < self.asked_cap and limit != self._limit_within:
-                warnings.warn(
-                    f"max_episode_steps is {self.asked_cap}, but {self.name} has a TimeLimit of its own, which ends "
-                    f"episodes after {limit} steps. For longer ones, raise that where the environment is made.",
-                    stacklevel=1,
-                )
-            layer = layer.env
+    def _warn_of_shorter_time_limit(self, env: Any) -> None:
+        if not self.max_episode_steps:
+            return
+        while isinstance(env, gym.Wrapper):
+            if isinstance(env, gym.wrappers.TimeLimit):
+                limit = env._max_episode_steps
+                if limit < self.max_episode_steps and limit != self._inner_time_limit:
+                    warnings.warn(
+                        f"max_episode_steps is {self.max_episode_steps}, but {self.name} has a TimeLimit of its own, "
+                        f"which ends episodes after {limit} steps. "
+                        "For longer ones, raise that where the environment is made.",
+                        stacklevel=1,
+                    )
+            env = env.env
 
     @property
-    def _project(self) -> "Project | None":
+    def _project(self) -> Project | None:
         if self.file:
-            return project_of(self.file, os.path.exists(self.file) and os.path.getmtime(self.file))
-        folder = getattr(self.given, "folder", None) if isinstance(self.given, Stored) else None
-        return Project(str(folder)) if folder else None
+            modified = os.path.getmtime(self.file) if os.path.exists(self.file) else 0.0
+            return project_of(self.file, modified)
+        if isinstance(self.given, Stored) and self.given.folder:
+            return Project(root=str(self.given.folder))
+        return None
 
     def named_module(self) -> ModuleType | None:
-        """Imports what comes before the colon, if there is one."""
-        home = self.given.rpartition(":")[0]
-        if not home:
+        """Import the file or the module that is named before the colon. None if the name has no colon."""
+        module_name = self.given.rpartition(":")[0]
+        if not module_name:
             return None
-        with importing(home), command_line(self.argv, f"importing {home}"):
-            return PROJECTS.imported(self._project, self.file or home)
+        with importing(module_name), command_line(self.argv, f"importing {module_name}"):
+            return PROJECTS.imported(self._project, self.file or module_name)
 
     def named_factory(self) -> Any:
-        """The callable that is named after the colon, or None if that is an id."""
+        """The class or the function that is named after the colon. None if the name is a Gymnasium id instead."""
         module = self.named_module()
         if module is None:
             return None
         name = self.given.rpartition(":")[2]
-        if callable(getattr(module, name, None)):
-            return getattr(module, name)
-        if self.file and not any(name in (known, known.rpartition("-v")[0]) for known in gym.registry):
+        factory = getattr(module, name, None)
+        if callable(factory):
+            return factory
+        is_id = any(name in (env_id, env_id.rpartition("-v")[0]) for env_id in gym.registry)
+        if self.file and not is_id:
             raise TetherError(f"{self.file} has no class or function named {name}.{did_you_mean(name, vars(module))}")
         return None
 
 
+def _names_a_module(env: Any) -> bool:
+    return isinstance(env, str) and ":" in env
+
+
 def located(env: Any) -> Any:
-    """An environment's name in a form that is found from any working folder. Anything else is given back as it is."""
-    return Source(env)._located().given if isinstance(env, str) and ":" in env else env
+    """Make "file.py:Name" or "module:Name" independent of the working folder. Anything else is returned unchanged."""
+    if not _names_a_module(env):
+        return env
+    module_name, _, name = env.rpartition(":")
+    file = Source(env).file
+    if file:
+        if not os.path.isfile(file):
+            hint = did_you_mean(file.name, (sibling.name for sibling in file.parent.glob("*.py")))
+            raise TetherError(f"there is no file {file}.{hint}")
+        PROJECTS.forget_if_edited(file.resolve())
+        return Stored.of(f"{file.resolve()}:{name}", None)
+    for folder in (getattr(env, "folder", None), Path.cwd()):
+        if folder and holds(folder, module_name):
+            return Stored.of(env, folder)
+    return Stored.of(env, None)
 
 
 def episode_limit(arguments: Mapping[str, Any], registered: int | None) -> int | None:
-    """As `gym.make` reads `max_episode_steps`: None keeps the registered limit, and -1 lifts it."""
-    given = arguments.get("max_episode_steps")
-    if given is None:
+    """Read the argument `max_episode_steps` as `gym.make` does: None keeps the registered limit, -1 removes it."""
+    steps = arguments.get("max_episode_steps")
+    if steps is None:
         return registered
-    if isinstance(given, bool) or not isinstance(given, numbers.Real) or given % 1 or (given < 1 and given != -1):
-        raise TetherError(f"max_episode_steps in env_args must be a count of steps, or -1 for none, not {given!r:.60}.")
-    return None if given == -1 else int(float(given))
+    is_whole_number = isinstance(steps, numbers.Real) and not isinstance(steps, bool) and steps % 1 == 0
+    if not is_whole_number or (steps < 1 and steps != _NO_TIME_LIMIT):
+        raise TetherError(f"max_episode_steps in env_args must be a count of steps, or -1 for none, not {steps!r:.60}.")
+    return None if steps == _NO_TIME_LIMIT else int(float(steps))
 
 
-def registered_limit(name: str) -> int | None:
-    """Of an id that is registered already. It imports nothing."""
-    with contextlib.suppress(TetherError):
-        return _registered(name).max_episode_steps
-    return None
+def registered_limit(env_id: str) -> int | None:
+    """The time limit of an id, if the id is registered already. Nothing is imported."""
+    try:
+        return _registered_spec(env_id).max_episode_steps
+    except TetherError:
+        return None
 
 
-def _registered(name: str) -> EnvSpec:
+def sendable_spec(spec: EnvSpec) -> EnvSpec:
+    """Replace an entry point such as "__main__:Boiler" with the class, since another process has another `__main__`."""
+    if not str(spec.entry_point).startswith("__main__:"):
+        return spec
+    creator: Any = load_env_creator(str(spec.entry_point))
+    return replace(spec, entry_point=creator)
+
+
+def _registered_spec(env_id: str) -> EnvSpec:
+    """Look up an id. An id without a version means the latest version."""
     with contextlib.suppress(gym.error.Error):
-        namespace, stem, version = parse_env_id(name)
+        namespace, name, version = parse_env_id(env_id)
         if version is None:
-            name = get_env_id(namespace, stem, find_highest_version(namespace, stem))
-    if name not in gym.registry:
-        way = did_you_mean(name, gym.registry) or " Give your own as file.py:Class, or as module:Id."
-        raise TetherError(f"no environment is registered as {name!r}.{way}")
-    return gym.registry[name]
+            env_id = get_env_id(namespace, name, find_highest_version(namespace, name))
+    if env_id not in gym.registry:
+        hint = did_you_mean(env_id, gym.registry) or " Give your own as file.py:Class, or as module:Id."
+        raise TetherError(f"no environment is registered as {env_id!r}.{hint}")
+    return gym.registry[env_id]
 
 
-def _require_arguments(factory: Any, arguments: dict[str, Any], name: str) -> None:
+def _require_accepted_arguments(factory: Any, arguments: dict[str, Any], name: str) -> None:
     signature = inspect.signature(factory)
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        takes = ", ".join(signature.parameters) or "none"
-        raise TetherError(f"cannot make {name}: {error}. Its arguments are: {takes}.") from None
+        accepted = ", ".join(signature.parameters) or "none"
+        raise TetherError(f"cannot make {name}: {error}. Its arguments are: {accepted}.") from None
 
 
 @contextlib.contextmanager
-def _quiet_mujoco(spec: EnvSpec) -> Iterator[None]:
-    """MuJoCo warns of each copy of Gymnasium's own model files, on the terminal and in a log file that it creates."""
+def _mujoco_deprecations_hidden(spec: EnvSpec) -> Iterator[None]:
+    """Stop MuJoCo from warning about Gymnasium's own model files each time that one is loaded.
+
+    MuJoCo would print those warnings, and create a log file for them.
+    """
     if not str(spec.entry_point).startswith(("gymnasium.envs.mujoco", "tether.envs.velocity")):
         yield
         return
+
+    def warn_unless_deprecation(text: str) -> None:
+        if "deprecated" not in text:
+            warnings.warn(text, stacklevel=1)
+
     mujoco = import_extra("mujoco", "mujoco")
-    handler = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(lambda text: None if "deprecated" in text else warnings.warn(text, stacklevel=1))
+    original_handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(warn_unless_deprecation)
     try:
         yield
     except gym.error.DependencyNotInstalled as error:
         raise TetherError(f"{spec.id} needs MuJoCo. {install_hint('mujoco')}") from error
     finally:
-        mujoco.set_mju_user_warning(handler)
+        mujoco.set_mju_user_warning(original_handler)

@@ -1,4 +1,4 @@
-"""The arrays through which a batch and its simulator talk. With workers, they lie in shared memory."""
+"""The arrays through which a batch and its simulator exchange each step, and the interface of a simulator."""
 
 import copy
 import math
@@ -12,133 +12,176 @@ from tether.envs.seeds import derive
 from tether.errors import RunFailed
 from tether.spaces import Spaces
 
-_MOST_ATTEMPTS = 100
+# A run ends once one environment has failed in more than this many episodes in a row.
+_MAX_ATTEMPTS = 100
+# Each array starts on a cache line of its own.
+_ALIGNMENT_BYTES = 64
 
 
 class StepBuffer:
-    """All its arrays lie in one block, of as many bytes as `memory` is asked for."""
+    """The actions and the results of one step, with a row for each parallel environment.
+
+    All the arrays are views of one block of memory, which `allocate(size)` provides. With workers, it is shared memory.
+    `num_returns` is the number of columns for the reward and the costs: the reward is column 0.
+    """
 
     def __init__(
-        self, spaces: Spaces, num_envs: int, rewards_and_costs: int, memory: Callable[[int], Any] = bytearray
+        self, spaces: Spaces, num_envs: int, num_returns: int, allocate: Callable[[int], Any] = bytearray
     ) -> None:
-        self.spaces, self.num_envs, self._rewards_and_costs = spaces, num_envs, rewards_and_costs
-        self._raw = np.asarray(memoryview(memory(self._lay_out(None, num_envs))))
-        self._lay_out(self._raw, num_envs)
+        self.spaces = spaces
+        self.num_envs = num_envs
+        self._num_returns = num_returns
+        size = self._lay_out(None, num_envs)
+        self._block = np.asarray(memoryview(allocate(size)))
+        self._lay_out(self._block, num_envs)
 
-    def _lay_out(self, raw: np.ndarray | None, num_envs: int, rows: slice = slice(None)) -> int:
-        used, spaces = 0, self.spaces
+    def _lay_out(self, block: np.ndarray | None, num_envs: int, rows: slice = slice(None)) -> int:
+        """Set each array to a view of its `rows` in the block, and return the bytes used. With no block, only count."""
+        used_bytes = 0
 
-        def carve(shape: tuple[int, ...], dtype: Any, own: slice = rows) -> Any:
-            nonlocal used
-            start, size = used, math.prod(shape) * np.dtype(dtype).itemsize
-            used += -(-size // 64) * 64
-            return None if raw is None else raw[start : start + size].view(dtype).reshape(shape)[own]
+        def next_array(shape: tuple[int, ...], dtype: Any, rows: slice = rows) -> Any:
+            nonlocal used_bytes
+            start = used_bytes
+            size = math.prod(shape) * np.dtype(dtype).itemsize
+            used_bytes += math.ceil(size / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+            if block is None:
+                return None
+            return block[start : start + size].view(dtype).reshape(shape)[rows]
 
-        # Written by the batch.
-        self.actions = tuple(carve((num_envs, *leaf.shape), leaf.dtype) for leaf in spaces.actions.leaves)
-        self.active = carve((num_envs,), bool)  # a simulator may skip the rest
-        self.episode_step = carve((num_envs,), np.int64)  # the step's number in its episode, from 1
-        self.totals = carve((num_envs, self._rewards_and_costs), np.float64)  # the episode's sums, this step included
-        self.seeds = carve((num_envs,), np.int64)  # each copy's own, for the stream of episodes being played
-        self.episode = carve((num_envs,), np.int64)  # the batch sets it at a reset; the simulator counts on
-        self.stride = carve((num_envs,), np.int64)  # this and `offset` number the episodes; see `episode_numbers`
-        self.offset = carve((num_envs,), np.int64)
-        self.judging = carve((1,), bool, slice(1))  # asks for `uncounted`
-        self.last_step = carve((1,), np.int64, slice(1))  # each share gives up its stretch once it has made it
-        self.ended = carve((num_envs,), bool)  # by a real step
-        self.attempt = carve((num_envs,), np.int64)  # how often this episode was lost; the batch clears it at a reset
-        # Written by the simulator.
-        self.next_observation = spaces.blank((num_envs,), carve)  # where the step led, even if the episode ended there
-        self.current = spaces.blank((num_envs,), carve)  # what to act on next
-        self.rewards_and_costs = carve((num_envs, self._rewards_and_costs), np.float64)
-        self.values = carve(
-            (num_envs, self._rewards_and_costs), np.float64
-        )  # each cost as the user defined it; see `Cost.value`
-        self.uncounted = carve(
-            (num_envs, self._rewards_and_costs), np.float64
-        )  # where an episode ended; see `Cost.uncounted`
-        self.terminated = carve((num_envs,), bool)
-        self.truncated = carve((num_envs,), bool)
-        self.real = carve((num_envs,), bool)  # false where the copy was skipped, or spent the step on a reset
-        self.lost = carve((num_envs,), bool)  # the copy failed in this step, and has begun another episode
-        self.failures = carve((num_envs, 2), np.int64)  # all so far: those that were made good, and those that were not
-        return used
+        per_env = (num_envs,)
+        per_env_and_column = (num_envs, self._num_returns)
 
-    def part(self, rows: range) -> "StepBuffer":
-        """A view of some of its copies."""
-        part = copy.copy(self)
-        part.num_envs = len(rows)
-        part._lay_out(self._raw, self.num_envs, slice(rows.start, rows.stop))
-        return part
+        # The batch writes the arrays from here to `attempt`.
+        self.actions = tuple(next_array((num_envs, *leaf.shape), leaf.dtype) for leaf in self.spaces.actions.leaves)
+        # Which environments to step. A simulator may skip the rest.
+        self.active = next_array(per_env, bool)
+        # The step's number in its episode, counted from 1.
+        self.episode_step = next_array(per_env, np.int64)
+        # The episode's sums of the reward and the costs, including this step.
+        self.totals = next_array(per_env_and_column, np.float64)
+        # The seed from which the seed of each of the environment's episodes is derived.
+        self.seeds = next_array(per_env, np.int64)
+        # The environment's count of episodes. The batch sets it at a reset, and the simulator increments it.
+        self.episode = next_array(per_env, np.int64)
+        # `episode_numbers` applies this stride and offset to that count.
+        self.stride = next_array(per_env, np.int64)
+        self.offset = next_array(per_env, np.int64)
+        # One flag for all environments: whether the episodes are being evaluated, so that `uncounted` is needed.
+        self.judging = next_array((1,), bool, slice(None))
+        # One number for all environments: the step after which each process stops playing its rollout segment.
+        self.last_step = next_array((1,), np.int64, slice(None))
+        # Whether a real transition ended the episode.
+        self.ended = next_array(per_env, bool)
+        # How many times this episode has been lost to a failure.
+        self.attempt = next_array(per_env, np.int64)
 
-    def episode_numbers(self, num_envs: Any = slice(None)) -> Any:
-        """The number of each copy's episode in its stream of seeds. Copies that share a stream take turns in it."""
-        return self.episode[num_envs] * self.stride[num_envs] + self.offset[num_envs]
+        # The simulator writes the rest.
+        # The observation that the step led to, even if the episode ended there.
+        self.next_observation = self.spaces.blank(per_env, next_array)
+        # The observation to act on next. If the episode ended, this is the first of the next episode.
+        self.current = self.spaces.blank(per_env, next_array)
+        self.rewards_and_costs = next_array(per_env_and_column, np.float64)
+        # Each cost as the user defined it. See `Cost.value`.
+        self.values = next_array(per_env_and_column, np.float64)
+        # Where an episode ended, how much worse each cost may be than was counted. See `Cost.uncounted`.
+        self.uncounted = next_array(per_env_and_column, np.float64)
+        self.terminated = next_array(per_env, bool)
+        self.truncated = next_array(per_env, bool)
+        # Whether the step was a transition. It is false where the environment was skipped, or was only reset.
+        self.real = next_array(per_env, bool)
+        # Whether the environment failed in this step, and has begun another episode.
+        self.lost = next_array(per_env, bool)
+        # The failures so far. Column 0 counts those after which the episode was recovered, and column 1 the others.
+        self.failures = next_array((num_envs, 2), np.int64)
+        return used_bytes
 
-    def episode_seed(self, copy: int) -> int:
-        seed = derive(self.seeds[copy], self.episode_numbers(copy))
-        return derive(seed, self.attempt[copy]) if self.attempt[copy] else seed
+    def view_of_rows(self, rows: range) -> "StepBuffer":
+        """A step buffer for some of the environments, which shares its memory with this one."""
+        view = copy.copy(self)
+        view.num_envs = len(rows)
+        view._lay_out(self._block, self.num_envs, slice(rows.start, rows.stop))
+        return view
 
-    def lose(self, copy: int) -> None:
-        """Gives up a copy's step, and with it the episode."""
-        self.lost[copy], self.real[copy], self.terminated[copy], self.truncated[copy] = True, False, False, False
-        self.count_loss(copy)
+    def episode_numbers(self, rows: Any = slice(None)) -> Any:
+        """The place of each episode in its sequence of seeds. Environments that share a sequence take turns in it."""
+        return self.episode[rows] * self.stride[rows] + self.offset[rows]
 
-    def count_loss(self, copy: int) -> None:
-        """The next episode has the number of the one that was lost, and another seed."""
-        self.attempt[copy] += 1
-        self.failures[copy, 1] += 1
-        if self.attempt[copy] > _MOST_ATTEMPTS:
-            raise RunFailed(f"copy {copy} failed in over {_MOST_ATTEMPTS} episodes running. Mend the environment.")
+    def episode_seed(self, env_index: int) -> int:
+        """The seed of an environment's current episode. Each new attempt at a lost episode has a different seed."""
+        seed = derive(self.seeds[env_index], self.episode_numbers(env_index))
+        attempt = self.attempt[env_index]
+        return derive(seed, attempt) if attempt else seed
+
+    def lose(self, env_index: int) -> None:
+        """Abandon the step of an environment that has failed, and its episode too."""
+        self.lost[env_index] = True
+        self.real[env_index] = False
+        self.terminated[env_index] = False
+        self.truncated[env_index] = False
+        self.count_loss(env_index)
+
+    def count_loss(self, env_index: int) -> None:
+        """Count a lost episode. The next episode has the same number, and a different seed."""
+        self.attempt[env_index] += 1
+        self.failures[env_index, 1] += 1
+        if self.attempt[env_index] > _MAX_ATTEMPTS:
+            raise RunFailed(
+                f"environment {env_index} failed in over {_MAX_ATTEMPTS} episodes running. Fix the environment."
+            )
 
     def drop_placeholders(self, ended: Any) -> None:
-        """Nothing is learned from a terminal observation, so it may be anything. A clock may also pass its last value
-        as it truncates the episode.
+        """Replace invalid final observations with valid ones, in the rows whose episodes have `ended`.
+
+        Nothing is learned from a terminal observation, so an environment may give anything there, even NaN.
+        A discrete clock may also pass its last value on the step that truncates the episode.
         """
         for leaf, part in zip(self.spaces.observation, self.next_observation.parts, strict=True):
             if leaf.kind == "choice":
                 part[ended] = np.clip(part[ended], *leaf.bounds)
             elif leaf.faults(part[ended]) is not None:
-                part[ended] = np.where(self.terminated[ended].reshape(-1, *[1] * len(leaf.shape)), 0, part[ended])
+                terminated = self.terminated[ended].reshape(-1, *[1] * len(leaf.shape))
+                part[ended] = np.where(terminated, 0, part[ended])
 
     def carry_over(self, rows: Any) -> None:
-        for current, reached in zip(self.current.arrays, self.next_observation.arrays, strict=True):
-            current[rows] = reached[rows]
+        """Copy `next_observation` to `current`, in the given rows."""
+        for current, next_observation in zip(self.current.arrays, self.next_observation.arrays, strict=True):
+            current[rows] = next_observation[rows]
 
 
 class RawOutput(NamedTuple):
-    """What one copy's last reset or step gave, before the observation was rounded for the board."""
+    """What one environment's last reset or step gave, before the observation was rounded for the step buffer."""
 
     observation: Any
     info: Mapping
 
 
 class Simulator(Protocol):
-    """Steps the copies on a board, and starts a new episode wherever one ends."""
+    """Steps the environments of a step buffer, and starts a new episode wherever one ends."""
 
     step_buffer: StepBuffer
     costs: CostReader
     # Whether an episode's seed and actions are enough to play it again.
     replayable: bool
-    # Whether an episode that it starts by itself gets its own seed.
+    # Whether each episode that the simulator starts by itself gets a seed of its own.
     seeds_every_episode: bool
-    # Whether a copy stays at its last observation for a step, before its next episode starts.
+    # Whether an environment stays at its last observation for one step, before its next episode starts.
     resets_on_next_step: bool
 
     @property
     def busy(self) -> str | int:
-        """The copy that it is stepping just now, or words for what it waits on."""
+        """The index of the environment that is being stepped, or a description of what the simulator is waiting for."""
 
-    def returned(self, copy: int, with_info: bool) -> RawOutput:
-        """What that copy is to act on next. Unless it is asked for, the info may be left empty."""
+    def returned(self, env_index: int, with_info: bool, /) -> RawOutput:
+        """The observation that an environment's next action is chosen from. The info may be empty unless asked for."""
 
     def reset(self) -> None: ...
     def step(self) -> None: ...
     def close(self) -> None: ...
 
 
-def whereabouts(simulator: Simulator, first_env_index: int = 0) -> str:
+def describe_current_call(simulator: Simulator, first_env_index: int = 0) -> str:
+    """Say what a simulator is waiting for, as the subject of the watchdog's warning."""
     busy = simulator.busy
     if isinstance(busy, str):
         return busy
-    return f"copy {first_env_index + busy}, at step {simulator.step_buffer.episode_step[busy]} of its episode,"
+    return f"environment {first_env_index + busy}, at step {simulator.step_buffer.episode_step[busy]} of its episode,"

@@ -8,9 +8,11 @@ import numpy as np
 
 
 class Task(NamedTuple):
-    robot: str
+    """A robot and its speed limit."""
+
+    robot: str  # Gymnasium's id
     threshold: float
-    planar: bool = False
+    planar: bool = False  # whether the limit is on the speed in the x-y plane, rather than on the forward velocity
 
     def cost(self, info: Mapping) -> Any:
         speed = np.hypot(info["x_velocity"], info["y_velocity"]) if self.planar else info["x_velocity"]
@@ -34,14 +36,16 @@ class SpeedLimit(gym.Wrapper):
 
     def __init__(self, task: str, **arguments: Any) -> None:
         self._task = TASKS[task]
-        super().__init__(gym.make(gym.spec(self._task.robot), disable_env_checker=True, **arguments).unwrapped)
+        robot = gym.make(gym.spec(self._task.robot), disable_env_checker=True, **arguments)
+        super().__init__(robot.unwrapped)
         self.metadata = self.env.metadata
 
     def step(self, action: Any) -> tuple:
-        *rest, info = self.env.step(action)
-        return *rest, {**info, "cost": float(self._task.cost(info))}
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, {**info, "cost": float(self._task.cost(info))}
 
 
 def register() -> None:
+    """Add the tasks to Gymnasium's registry, unless they are there already."""
     for name in TASKS.keys() - gym.registry.keys():
         gym.register(name, f"{__name__}:SpeedLimit", max_episode_steps=1000, kwargs={"task": name})

@@ -1,7 +1,8 @@
-"""Keeps a simulator's `os.chdir` apart from the program's working folder.
+"""Stops a simulator's `os.chdir` from changing the working folder of the user's program.
 
 A simulator runs in the folder that it moved to. When Tether returns, the program is back in its own folder.
-A simulator may move only once, as when it is imported, so the next call that makes one goes to its folder again.
+A simulator may move only once, such as on import. So Tether remembers that folder, and goes there again the next time
+that it makes an environment.
 """
 
 import contextlib
@@ -21,14 +22,14 @@ def current() -> str | None:
 
 
 def go_to(folder: str | None) -> None:
-    """Does nothing if the folder is gone, as a simulator's temporary one may be."""
+    """Change the working folder, unless the folder no longer exists, as can happen to a simulator's temporary one."""
     if folder and os.path.isdir(folder):
         os.chdir(folder)
 
 
 @contextlib.contextmanager
 def kept() -> Iterator[None]:
-    """Returns to the present folder afterwards, and remembers where the code within has moved to."""
+    """Restore the working folder after the `with` block, and remember the folder that the block moved to."""
     start = current()
     try:
         yield
@@ -41,13 +42,13 @@ def kept() -> Iterator[None]:
 
 
 def go_to_simulators_folder() -> None:
-    """Undoes the last return of `kept` to the present folder."""
+    """Go back to the folder that a simulator was in when `kept` last restored the current one."""
     go_to(_MOVED_TO.pop(current() or "", None))
 
 
 @contextlib.contextmanager
 def visiting(folder: str | None) -> Iterator[None]:
-    """Goes to a folder for a while. If the code within moves on from there, it stays where it has moved to."""
+    """Run the `with` block in a folder, and then return. If the block moves to yet another folder, stay there."""
     start = current()
     if start == folder:
         yield

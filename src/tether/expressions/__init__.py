@@ -1,1 +1,1 @@
-"""The parser of costs that are written as text, and the ranges of their values."""
+"""Parses and evaluates costs that are written as text, and finds the range of their values."""

@@ -1,7 +1,12 @@
-"""Costs written as text, such as `x_velocity > 3.2`. The text is parsed into a small tree, and never run."""
+"""Evaluates a cost that is written as text, such as `x_velocity > 3.2`.
+
+The text is parsed with Python's `ast` module, but is never run as Python. Each node of the syntax tree is compiled to a
+small function, and any syntax that is not listed here is refused.
+"""
 
 import ast
 import functools
+import itertools
 import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -12,16 +17,21 @@ import numpy as np
 from tether.errors import TetherError, did_you_mean
 from tether.expressions.operations import FUNCTIONS, OPERATORS, Operation, join
 
-LONGEST = 500
-DEEPEST = 32
-# What a cost may read besides obs, action and info.
-FURTHER = ("next_obs", "previous_action", "reward", "terminated", "truncated", "env")
+# Every cost can read these inputs, which a Python function takes by position.
+POSITIONAL_INPUTS = ("obs", "action", "info")
+# A cost may also ask for any of these by name.
+NAMED_INPUTS = ("next_obs", "previous_action", "reward", "terminated", "truncated", "env")
+
+_MAX_LENGTH = 500
+_MAX_DEPTH = 32
+_MAX_CONSTANT = 1e300
 
 _GRAMMAR = (
-    f"Use info keys, obs, action, {', '.join(FURTHER)}.NAME, numbers, [i] and [i:j], + - * / % **, comparisons, "
+    f"Use info keys, obs, action, {', '.join(NAMED_INPUTS)}.NAME, numbers, [i] and [i:j], + - * / % **, comparisons, "
     f"and, or, not, and {', '.join(FUNCTIONS)}."
 )
-_INSTEAD: dict[type, str] = {
+# What to write instead of Python syntax that an expression does not support.
+_ADVICE_BY_NODE: dict[type, str] = {
     ast.BitAnd: "write `and` for &.",
     ast.BitOr: "write `or` for |.",
     ast.Invert: "write `not` for ~.",
@@ -36,7 +46,8 @@ _INSTEAD: dict[type, str] = {
     ast.GeneratorExp: "arithmetic works on whole arrays, as in sum(abs(action)).",
     ast.ListComp: "arithmetic works on whole arrays, as in sum(abs(action)).",
 }
-_MISSPELLINGS = {
+# What to write instead of other languages' syntax, which Python cannot parse.
+_ADVICE_BY_PATTERN = {
     "&&": "write `and` for &&.",
     r"\|\|": "write `or` for ||.",
     "!(?!=)": "write `not` for !.",
@@ -44,45 +55,53 @@ _MISSPELLINGS = {
     "(?<![<>=!])=(?!=)": "write == to compare.",
     r"\b(AND|OR|NOT)\b": "write and, or and not in small letters.",
 }
-# The value of an info key that this step lacks.
+# The value of a key that this step's info lacks.
 _ABSENT = object()
 
 
 class _Term(NamedTuple):
-    value: Callable[[Mapping[str, Any], Any], Any]  # of the step's inputs by name, and xp
-    constant: bool = False
+    """A compiled part of an expression."""
+
+    evaluate: Callable[[Mapping[str, Any], Any], Any]  # takes the step's inputs by name, and the array module
+    is_constant: bool = False
 
 
 class Expression:
-    """A cost function. It computes with `xp`, so it can be traced by JAX too.
+    """A cost function that is compiled from text. It can compute with NumPy, or be traced by JAX.
 
-    On a step whose info lacks a key, each part that reads nothing but such keys and numbers is 0. So `quality < 0.9`
-    costs nothing until there is a quality, and `fuel + 10 * crash` is then the fuel. With `zeros`, a missing key is
-    itself 0 instead. That is the default on an episode's last step, in an expression that asks whether it is the last.
+    A step's info may lack a key that the expression reads. Each part that reads only missing keys and numbers then
+    counts as 0. So `quality < 0.9` costs nothing until there is a quality, and `fuel + 10 * crash` is the fuel when
+    there is no `crash`.
 
-    `refused` are functions that may not be applied to a single number, where the user must mean them to span the steps.
+    Attributes:
+        text: The expression, with its white space normalised.
+        keys: The keys of the info that the expression reads.
+        named_inputs: Those of `NAMED_INPUTS` that the expression reads.
+        reads_obs: Whether the expression reads `obs`.
     """
 
     def __init__(self, text: str, refused: tuple[str, ...] = ()) -> None:
-        self._refused = refused
-        if len(text) > LONGEST:
-            raise TetherError(f"a cost expression may have {LONGEST} characters; {text[:30]!r}... has {len(text)}.")
+        """`refused` names functions that may not be applied to a single number.
+
+        A user who writes `max(speed)` probably means the maximum over the episode, which an expression cannot see.
+        """
+        if len(text) > _MAX_LENGTH:
+            raise TetherError(f"a cost expression may have {_MAX_LENGTH} characters; {text[:30]!r}... has {len(text)}.")
         self.text = " ".join(text.split())
-        try:
-            tree = ast.parse(self.text, mode="eval")
-        except (SyntaxError, ValueError) as error:
-            for pattern, cure in _MISSPELLINGS.items():
-                if found := re.search(pattern, self.text):
-                    self._refuse(found.start(), f"this is not allowed: {cure}")
-            offset = getattr(error, "offset", None) or len(self.text) + 1
-            self._refuse(offset - 1, f"it is not a whole expression. {_GRAMMAR}")
-        self._inputs: set[str] = set()
-        self._keys: dict[str, ast.expr] = {}
-        self._term = self._number(tree.body, 0)
+        self._refused = refused
+        tree = self._parse()
+
+        # Compiling records the inputs that are read, and the first node that reads each key of the info.
+        self._inputs_read: set[str] = set()
+        self._key_nodes: dict[str, ast.expr] = {}
+        self._term = self._compile_number(tree.body, depth=0)
+        self.keys = tuple(self._key_nodes)
+        self.named_inputs = tuple(name for name in NAMED_INPUTS if name in self._inputs_read)
+        self.reads_obs = "obs" in self._inputs_read
+
+        # A key that is indexed holds an array or a dict, so 0 cannot stand in for it.
         indexed = {ast.dump(node.value) for node in ast.walk(tree) if isinstance(node, ast.Subscript)}
-        self._zeros = {key: 0.0 for key, node in self._keys.items() if ast.dump(node) not in indexed}
-        self.further = tuple(name for name in FURTHER if name in self._inputs)
-        self.keys, self.reads_obs = tuple(self._keys), "obs" in self._inputs
+        self._zero_defaults = {key: 0.0 for key, node in self._key_nodes.items() if ast.dump(node) not in indexed}
 
     def __call__(
         self,
@@ -90,17 +109,28 @@ class Expression:
         action: Any,
         info: Mapping,
         xp: Any = np,
-        zeros: bool | None = None,
+        missing_as_zero: bool | None = None,
         absent: float = 0.0,
-        **further: Any,
+        **named_inputs: Any,
     ) -> Any:
-        """`absent` is the result where the whole expression reads nothing but missing keys."""
-        if zeros is None:
-            zeros = xp is np and bool(further.get("terminated") or further.get("truncated"))
-        if zeros:
-            info = ChainMap(info, self._zeros)  # type: ignore[arg-type]
+        """Compute the value for one step.
+
+        Args:
+            obs: The observation before the step.
+            action: The action.
+            info: The step's info.
+            xp: The array module, `numpy` or `jax.numpy`.
+            missing_as_zero: Whether a missing key is itself 0, rather than making the part that reads it 0. By default
+                this is so only on an episode's last step, in an expression that reads `terminated` or `truncated`.
+            absent: The result if the whole expression reads only missing keys.
+            **named_inputs: The inputs that are listed in `self.named_inputs`.
+        """
+        if missing_as_zero is None:
+            missing_as_zero = xp is np and bool(named_inputs.get("terminated") or named_inputs.get("truncated"))
+        if missing_as_zero:
+            info = ChainMap(info, self._zero_defaults)  # type: ignore[arg-type]
         with np.errstate(all="ignore"):
-            value = self._term.value({"obs": obs, "action": action, "info": info, **further}, xp)
+            value = self._term.evaluate({"obs": obs, "action": action, "info": info, **named_inputs}, xp)
         if value is _ABSENT:
             return absent
         if value.size != 1:
@@ -113,121 +143,166 @@ class Expression:
     def __repr__(self) -> str:
         return repr(self.text)
 
-    def refuse_key(self, key: str, known: Sequence[str]) -> NoReturn:
-        has = f"only: {', '.join(known)}" if known else "as the info is empty"
+    def refuse_key(self, key: str, known_keys: Sequence[str]) -> NoReturn:
+        """Raise the error for a key that the expression reads and that has never been in the info."""
+        node = self._key_nodes[key]
         if key == "env":
-            self._refuse(self._keys[key], "name an attribute of it, as in env.pressure.")
-        hint = did_you_mean(key, [*known, "obs", "action", *FURTHER, "True", "False"])
-        self._refuse(self._keys[key], f"there is no {key!r}, {has}.{hint} If it is rare, give it as 0 on other steps.")
+            self._refuse(node, "name an attribute of it, as in env.pressure.")
+        known = f"only: {', '.join(known_keys)}" if known_keys else "as the info is empty"
+        hint = did_you_mean(key, [*known_keys, "obs", "action", *NAMED_INPUTS, "True", "False"])
+        self._refuse(node, f"there is no {key!r}, {known}.{hint} If it is rare, give it as 0 on other steps.")
 
-    def _refuse(self, at: ast.AST | int, why: str) -> NoReturn:
-        # The parser counts bytes.
-        column = at if isinstance(at, int) else len(self.text.encode()[: getattr(at, "col_offset", 0)].decode())
-        raise TetherError(f"cannot use this cost:\n    {self.text}\n    {' ' * column}^\n{why[0].upper()}{why[1:]}")
+    def _refuse(self, place: ast.AST | int, reason: str) -> NoReturn:
+        """Raise an error that shows the text, with a caret under a node or a column."""
+        if isinstance(place, int):
+            column = place
+        else:
+            # A node's offset counts bytes, not characters.
+            bytes_before = self.text.encode()[: getattr(place, "col_offset", 0)]
+            column = len(bytes_before.decode())
+        sentence = reason[0].upper() + reason[1:]
+        raise TetherError(f"cannot use this cost:\n    {self.text}\n    {' ' * column}^\n{sentence}")
 
-    def _number(self, node: ast.expr, depth: int) -> _Term:
-        """A term whose value is an array of floats."""
-        term = self._read(node, depth)
+    def _parse(self) -> ast.Expression:
+        try:
+            return ast.parse(self.text, mode="eval")
+        except (SyntaxError, ValueError) as error:
+            for pattern, advice in _ADVICE_BY_PATTERN.items():
+                match = re.search(pattern, self.text)
+                if match:
+                    self._refuse(match.start(), f"this is not allowed: {advice}")
+            offset = getattr(error, "offset", None)
+            column = offset - 1 if offset else len(self.text)
+            self._refuse(column, f"it is not a whole expression. {_GRAMMAR}")
+
+    def _compile_number(self, node: ast.expr, depth: int) -> _Term:
+        """Compile a node that must give an array of floats. Whatever it reads from the inputs is converted to one."""
+        term = self._compile(node, depth)
         if not isinstance(node, ast.Name | ast.Subscript | ast.Attribute):
             return term
 
-        def convert(inputs: Mapping[str, Any], xp: Any) -> Any:
-            value = term.value(inputs, xp)
+        def evaluate(inputs: Mapping[str, Any], xp: Any) -> Any:
+            value = term.evaluate(inputs, xp)
             if isinstance(value, float):
                 return np.float64(value)
             if value is _ABSENT:
                 return value
-            try:
-                if not isinstance(value, Mapping | str | None) and (array := xp.asarray(value, float)).size:
-                    return array
-            except (TypeError, ValueError):
-                pass
+            if not isinstance(value, Mapping | str | None):
+                try:
+                    array = xp.asarray(value, float)
+                    if array.size:
+                        return array
+                except (TypeError, ValueError):
+                    pass
             self._refuse(node, f"this is not one number, nor an array of them, but {value!r:.60}. Pick an entry.")
 
-        return _Term(convert)
+        return _Term(evaluate)
 
-    def _read(self, node: ast.expr, depth: int) -> _Term:
-        if depth > DEEPEST:
-            self._refuse(node, f"it is nested more than {DEEPEST} deep.")
-        number, apply = functools.partial(self._number, depth=depth + 1), functools.partial(self._apply, node)
+    def _compile_operands(self, nodes: Sequence[ast.expr], parent_depth: int) -> list[_Term]:
+        return [self._compile_number(node, parent_depth + 1) for node in nodes]
+
+    def _compile(self, node: ast.expr, depth: int) -> _Term:
+        if depth > _MAX_DEPTH:
+            self._refuse(node, f"it is nested more than {_MAX_DEPTH} deep.")
         match node:
-            case ast.Constant(value=int() | float() as given) if abs(given) < 1e300:
-                constant = np.float64(given)
-                return _Term(lambda inputs, xp: constant, constant=True)
-            case ast.Name(id="obs" | "action" | "info" as name):
-                self._inputs.add(name)
+            case ast.Constant(value=int() | float() as number) if abs(number) < _MAX_CONSTANT:
+                constant = np.float64(number)
+                return _Term(lambda inputs, xp: constant, is_constant=True)
+            case ast.Name(id=name) if name in POSITIONAL_INPUTS:
+                self._inputs_read.add(name)
                 return _Term(lambda inputs, xp: inputs[name])
-            case ast.Name(id=name) if name in FURTHER and name != "env":
-                self._inputs.add(name)
+            case ast.Name(id=name) if name in NAMED_INPUTS and name != "env":
+                self._inputs_read.add(name)
+                # A key of the info takes precedence over an input of the same name.
                 return _Term(lambda inputs, xp: inputs["info"][name] if name in inputs["info"] else inputs[name])
             case ast.Name(id=key) | ast.Subscript(value=ast.Name(id="info"), slice=ast.Constant(value=str() as key)):
-                self._keys.setdefault(key, node)
+                self._key_nodes.setdefault(key, node)
                 return _Term(lambda inputs, xp: inputs["info"].get(key, _ABSENT))
             case ast.Subscript():
-                return self._entry(node, self._read(node.value, depth + 1))
+                return self._compile_subscript(node, depth)
             case ast.Attribute():
-                return self._attribute(node, depth)
-            case ast.List(elts=[_, *_] as items) | ast.Tuple(elts=[_, *_] as items) if depth:
-                return apply(join, list(map(number, items)))
-            case ast.UnaryOp(op=op, operand=operand):
-                return apply(self._operator(node, op), [number(operand)])
-            case ast.BinOp(left=left, op=op, right=right):
-                return apply(self._operator(node, op), [number(left), number(right)])
-            case ast.BoolOp(op=op, values=values):
-                return functools.reduce(lambda *pair: apply(OPERATORS[type(op)], pair), map(number, values))
-            case ast.Compare(left=left, ops=ops, comparators=rest):
-                tests, sides = [self._operator(node, op) for op in ops], [number(side) for side in (left, *rest)]
-                holds = [apply(test, sides[place : place + 2]) for place, test in enumerate(tests)]
-                return functools.reduce(lambda *pair: apply(OPERATORS[ast.Mult], pair), holds)
-            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in FUNCTIONS:
-                function = FUNCTIONS[name]
-                if not arguments or not (function.of_one if len(arguments) == 1 else function.of_two):
-                    takes = "one argument" if function.of_one else "two or more arguments"
-                    self._refuse(
-                        node, f"{name} takes {takes}, as in {name}({'[x, y]' if function.of_one else 'x, y'})."
-                    )
-                if name in self._refused and len(arguments) == 1:
-                    return apply(functools.partial(self._reduce, node, name), [number(arguments[0])])
-                return apply(function.apply, list(map(number, arguments)))
+                return self._compile_attribute(node, depth)
+            case ast.List(elts=items) | ast.Tuple(elts=items) if items and depth > 0:
+                return self._combine(node, join, self._compile_operands(items, depth))
+            case ast.UnaryOp(op=operator, operand=operand):
+                return self._combine(node, self._operation(node, operator), self._compile_operands([operand], depth))
+            case ast.BinOp(left=left, op=operator, right=right):
+                operation = self._operation(node, operator)
+                return self._combine(node, operation, self._compile_operands([left, right], depth))
+            case ast.BoolOp(op=operator, values=operands):
+                return self._fold(node, self._operation(node, operator), self._compile_operands(operands, depth))
+            case ast.Compare():
+                return self._compile_comparison(node, depth)
+            case ast.Call(func=ast.Name(id=name), keywords=[]) if name in FUNCTIONS:
+                return self._compile_call(node, name, depth)
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
-                known = f"Write {name}(x), with no prefix or keywords." if name in FUNCTIONS else _GRAMMAR
-                self._refuse(node, f"this call is not allowed.{did_you_mean(name, FUNCTIONS.keys() - {name})} {known}")
-        cure = f": {_INSTEAD[type(node)]}" if type(node) in _INSTEAD else f". {_GRAMMAR}"
-        self._refuse(node, f"this is not allowed{cure}")
+                advice = f"Write {name}(x), with no prefix or keywords." if name in FUNCTIONS else _GRAMMAR
+                self._refuse(node, f"this call is not allowed.{did_you_mean(name, FUNCTIONS.keys() - {name})} {advice}")
+        if type(node) in _ADVICE_BY_NODE:
+            self._refuse(node, f"this is not allowed: {_ADVICE_BY_NODE[type(node)]}")
+        self._refuse(node, f"this is not allowed. {_GRAMMAR}")
 
-    def _reduce(self, node: ast.Call, name: str, xp: Any, array: Any) -> Any:
-        if array.ndim == 0:
-            self._refuse(
-                node,
-                f"an expression sees one step, and its values are summed over the episode, so {name} of one number "
-                f"does not span the episode. Write {ast.unparse(node.args[0])} alone. To limit its worst step, give "
-                'the limit of="peak", as in --limit NAME=3.5/peak.',
-            )
-        return FUNCTIONS[name].apply(xp, array)
+    def _compile_comparison(self, node: ast.Compare, depth: int) -> _Term:
+        """A chain such as `a < b < c` is the product of its comparisons, each of which gives 0 or 1."""
+        operations = [self._operation(node, operator) for operator in node.ops]
+        operands = self._compile_operands([node.left, *node.comparators], depth)
+        comparisons = [
+            self._combine(node, operation, pair)
+            for operation, pair in zip(operations, itertools.pairwise(operands), strict=True)
+        ]
+        return self._fold(node, OPERATORS[ast.Mult], comparisons)
 
-    def _operator(self, node: ast.expr, op: ast.AST) -> Operation:
-        if type(op) not in OPERATORS:
-            self._refuse(node, f"this is not allowed: {_INSTEAD.get(type(op), _GRAMMAR)}")
-        return OPERATORS[type(op)]
+    def _compile_call(self, node: ast.Call, name: str, depth: int) -> _Term:
+        function = FUNCTIONS[name]
+        if not function.accepts(len(node.args)):
+            if function.unary:
+                self._refuse(node, f"{name} takes one argument, as in {name}([x, y]).")
+            self._refuse(node, f"{name} takes two or more arguments, as in {name}(x, y).")
+        arguments = self._compile_operands(node.args, depth)
+        if name not in self._refused or len(arguments) > 1:
+            return self._combine(node, function.apply, arguments)
 
-    def _apply(self, node: ast.expr, operation: Operation, terms: Sequence[_Term]) -> _Term:
-        varying = sum(not term.constant for term in terms)
+        def apply_to_array_only(xp: Any, array: Any) -> Any:
+            if array.ndim == 0:
+                self._refuse(
+                    node,
+                    f"an expression sees one step, and its values are summed over the episode, so {name} of one number "
+                    f"does not span the episode. Write {ast.unparse(node.args[0])} alone. To limit its worst step, "
+                    'give the limit of="peak", as in --limit NAME=3.5/peak.',
+                )
+            return function.apply(xp, array)
 
-        def value(inputs: Mapping[str, Any], xp: Any) -> Any:
-            values = [term.value(inputs, xp) for term in terms]
-            if absent := sum(x is _ABSENT for x in values):
-                if absent == varying:
+        return self._combine(node, apply_to_array_only, arguments)
+
+    def _operation(self, node: ast.expr, operator: ast.AST) -> Operation:
+        if type(operator) not in OPERATORS:
+            self._refuse(node, f"this is not allowed: {_ADVICE_BY_NODE.get(type(operator), _GRAMMAR)}")
+        return OPERATORS[type(operator)]
+
+    def _combine(self, node: ast.expr, operation: Operation, operands: Sequence[_Term]) -> _Term:
+        """Apply an operation. If every variable operand is absent, so is the result. Otherwise an absent one is 0."""
+        variable_count = sum(not operand.is_constant for operand in operands)
+
+        def evaluate(inputs: Mapping[str, Any], xp: Any) -> Any:
+            values = [operand.evaluate(inputs, xp) for operand in operands]
+            absent_count = sum(value is _ABSENT for value in values)
+            if absent_count:
+                if absent_count == variable_count:
                     return _ABSENT
-                values = [np.float64(0) if x is _ABSENT else x for x in values]
+                values = [np.float64(0) if value is _ABSENT else value for value in values]
             try:
                 return operation(xp, *values)
             except (TypeError, ValueError):
-                shapes = " and ".join(str(x.shape) for x in values)
+                shapes = " and ".join(str(value.shape) for value in values)
                 self._refuse(node, f"arrays of shapes {shapes} do not fit together. Take slices of one length.")
 
-        return _Term(value, constant=not varying)
+        return _Term(evaluate, is_constant=variable_count == 0)
 
-    def _attribute(self, node: ast.Attribute, depth: int) -> _Term:
+    def _fold(self, node: ast.expr, operation: Operation, operands: Sequence[_Term]) -> _Term:
+        """Apply a binary operation to any number of operands, from left to right."""
+        return functools.reduce(lambda left, right: self._combine(node, operation, [left, right]), operands)
+
+    def _compile_attribute(self, node: ast.Attribute, depth: int) -> _Term:
         root: ast.expr = node
         while isinstance(root, ast.Attribute | ast.Subscript):
             root = root.value
@@ -235,51 +310,60 @@ class Expression:
             self._refuse(node, f'this is not allowed: only env has attributes. For a key, write ["{node.attr}"].')
         if node.attr.startswith("_"):
             self._refuse(node, f"this is not allowed: {node.attr} is private. Put its value in the step's info.")
-        self._inputs.add("env")
-        owner = _Term(lambda inputs, xp: inputs["env"]) if node.value is root else self._read(node.value, depth + 1)
+        self._inputs_read.add("env")
+        if node.value is root:
+            owner_term = _Term(lambda inputs, xp: inputs["env"])
+        else:
+            owner_term = self._compile(node.value, depth + 1)
 
-        def value(inputs: Mapping[str, Any], xp: Any) -> Any:
-            holder = owner.value(inputs, xp)
+        def evaluate(inputs: Mapping[str, Any], xp: Any) -> Any:
+            owner = owner_term.evaluate(inputs, xp)
             try:
-                return getattr(holder, node.attr)
+                return getattr(owner, node.attr)
             except AttributeError:
-                has = [name for name in dir(getattr(holder, "unwrapped", holder)) if not name.startswith("_")]
-                self._refuse(node, f"there is no attribute {node.attr!r}.{did_you_mean(node.attr, has)}")
+                names = [name for name in dir(getattr(owner, "unwrapped", owner)) if not name.startswith("_")]
+                self._refuse(node, f"there is no attribute {node.attr!r}.{did_you_mean(node.attr, names)}")
 
-        return _Term(value)
+        return _Term(evaluate)
 
-    def _index(self, node: ast.expr) -> Any:
-        match node:
-            case ast.Constant(value=int() | str() as key):
-                return key
-            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() as index)):
-                return -index
-            case ast.Slice(lower=lower, upper=upper, step=step):
-                return slice(*(part and self._index(part) for part in (lower, upper, step)))
-            case ast.Tuple(elts=axes):
-                return tuple(map(self._index, axes))
-        self._refuse(node, "an index must be a whole number, a slice such as 1:3, or a quoted key.")
+    def _compile_subscript(self, node: ast.Subscript, depth: int) -> _Term:
+        container_term = self._compile(node.value, depth + 1)
+        index = self._literal_index(node.slice)
 
-    def _entry(self, node: ast.Subscript, owner: _Term) -> _Term:
-        key = self._index(node.slice)
-
-        def value(inputs: Mapping[str, Any], xp: Any) -> Any:
-            holder = owner.value(inputs, xp)
-            if holder is _ABSENT:
-                return holder
-            if isinstance(holder, Mapping) and isinstance(key, int | str):
-                if key not in holder:
-                    has = [str(name) for name in holder]
-                    self._refuse(node, f"there is no {key!r}, only: {', '.join(has)}.{did_you_mean(str(key), has)}")
-                return holder[key]
+        def evaluate(inputs: Mapping[str, Any], xp: Any) -> Any:
+            container = container_term.evaluate(inputs, xp)
+            if container is _ABSENT:
+                return container
+            if isinstance(container, Mapping) and isinstance(index, int | str):
+                if index not in container:
+                    keys = [str(key) for key in container]
+                    hint = did_you_mean(str(index), keys)
+                    self._refuse(node, f"there is no {index!r}, only: {', '.join(keys)}.{hint}")
+                return container[index]
             try:
-                # JAX would clamp an index that is out of range, so it is tried on NumPy first.
-                if xp is not np and hasattr(holder, "shape"):
-                    np.empty(holder.shape, bool)[key]
-                return holder[key]
+                # JAX would clamp an index that is out of range, so the index is tried on a NumPy array first.
+                if xp is not np and hasattr(container, "shape"):
+                    np.empty(container.shape, bool)[index]
+                return container[index]
             except (LookupError, TypeError, ValueError):
-                if isinstance(key, int) and hasattr(holder, "__len__") and getattr(holder, "ndim", 1) != 0:
-                    self._refuse(node, f"index {key} is out of range: there are {len(holder)} entries.")
+                has_length = hasattr(container, "__len__") and getattr(container, "ndim", 1) != 0
+                if isinstance(index, int) and has_length:
+                    self._refuse(node, f"index {index} is out of range: there are {len(container)} entries.")
                 self._refuse(node, f"this cannot be indexed by {ast.unparse(node.slice)}.")
 
-        return _Term(value, owner.constant)
+        return _Term(evaluate, is_constant=container_term.is_constant)
+
+    def _literal_index(self, node: ast.expr | None) -> Any:
+        """The value of an index, which may not depend on the step. An omitted part of a slice is None."""
+        match node:
+            case None:
+                return None
+            case ast.Constant(value=int() | str() as key):
+                return key
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() as magnitude)):
+                return -magnitude
+            case ast.Slice(lower=lower, upper=upper, step=step):
+                return slice(self._literal_index(lower), self._literal_index(upper), self._literal_index(step))
+            case ast.Tuple(elts=axes):
+                return tuple(map(self._literal_index, axes))
+        self._refuse(node, "an index must be a whole number, a slice such as 1:3, or a quoted key.")

@@ -1,6 +1,9 @@
-"""What an expression can compute, on numbers and arrays alike. Each takes `xp`, which is NumPy or its JAX twin.
+"""The operators and functions that an expression may use, on numbers and arrays alike.
 
-A truth is 0 or 1. What is not finite gives NaN, which stops the run, and never 0, which would look safe.
+Each operation first takes the array module `xp`, which is `numpy` or `jax.numpy`. False is 0 and true is 1.
+
+A condition on a value that is not finite must give NaN, which stops the run, and never 0, which would look safe.
+That is the purpose of each `+ 0 * a` below: it adds 0 if `a` is finite, and NaN otherwise.
 """
 
 import ast
@@ -12,62 +15,67 @@ from typing import Any, NamedTuple
 Operation = Callable[..., Any]
 
 
-def _plain(function: Callable[..., Any]) -> Operation:
+def _arithmetic(function: Callable[..., Any]) -> Operation:
     return lambda xp, *values: function(*values)
 
 
-def _test(function: Callable[[Any, Any], Any]) -> Operation:
+def _comparison(function: Callable[[Any, Any], Any]) -> Operation:
     return lambda xp, a, b: function(a, b) + 0 * a + 0 * b
 
 
 OPERATORS: dict[type, Operation] = {
-    ast.Add: _plain(operator.add),
-    ast.Sub: _plain(operator.sub),
-    ast.Mult: _plain(operator.mul),
-    ast.Div: _plain(operator.truediv),
-    ast.Mod: _plain(operator.mod),
-    ast.Pow: _plain(operator.pow),
-    ast.USub: _plain(operator.neg),
-    ast.UAdd: _plain(operator.pos),
-    ast.Lt: _test(operator.lt),
-    ast.LtE: _test(operator.le),
-    ast.Gt: _test(operator.gt),
-    ast.GtE: _test(operator.ge),
-    ast.Eq: _test(operator.eq),
-    ast.NotEq: _test(operator.ne),
+    ast.Add: _arithmetic(operator.add),
+    ast.Sub: _arithmetic(operator.sub),
+    ast.Mult: _arithmetic(operator.mul),
+    ast.Div: _arithmetic(operator.truediv),
+    ast.Mod: _arithmetic(operator.mod),
+    ast.Pow: _arithmetic(operator.pow),
+    ast.USub: _arithmetic(operator.neg),
+    ast.UAdd: _arithmetic(operator.pos),
+    ast.Lt: _comparison(operator.lt),
+    ast.LtE: _comparison(operator.le),
+    ast.Gt: _comparison(operator.gt),
+    ast.GtE: _comparison(operator.ge),
+    ast.Eq: _comparison(operator.eq),
+    ast.NotEq: _comparison(operator.ne),
     ast.Not: lambda xp, a: (a == 0) + 0 * a,
-    # As in Python, these give one of their operands, so `terminated and error` is the error.
+    # As in Python, `and` and `or` give one of their operands, so `terminated and error` is the error on termination.
     ast.And: lambda xp, a, b: xp.where(a != 0, b, a) + 0 * a,
     ast.Or: lambda xp, a, b: xp.where(a != 0, a, b),
 }
 
 
 class Function(NamedTuple):
-    """What it does with one argument, and with each pair of several; None where it takes no such number."""
+    """A function that an expression may call. It has a form for one argument, a form for several, or both."""
 
-    of_one: Operation | None
-    of_two: Operation | None = None
+    unary: Operation | None = None
+    binary: Operation | None = None  # folded over two or more arguments
+
+    def accepts(self, argument_count: int) -> bool:
+        if argument_count == 1:
+            return self.unary is not None
+        return argument_count > 1 and self.binary is not None
 
     def apply(self, xp: Any, *values: Any) -> Any:
-        if len(values) == 1 and self.of_one:
-            return self.of_one(xp, *values)
-        assert self.of_two
-        return functools.reduce(functools.partial(self.of_two, xp), values)
+        if len(values) == 1 and self.unary:
+            return self.unary(xp, *values)
+        assert self.binary
+        return functools.reduce(functools.partial(self.binary, xp), values)
 
 
 FUNCTIONS = {
-    "abs": Function(lambda xp, a: xp.abs(a)),
-    "sqrt": Function(lambda xp, a: xp.sqrt(a)),
-    "min": Function(lambda xp, a: xp.min(a), lambda xp, a, b: xp.minimum(a, b)),
-    "max": Function(lambda xp, a: xp.max(a), lambda xp, a, b: xp.maximum(a, b)),
-    "hypot": Function(None, lambda xp, a, b: xp.hypot(a, b)),
-    "sum": Function(lambda xp, a: xp.sum(a)),
-    "norm": Function(lambda xp, a: xp.sqrt(xp.sum(a * a))),
-    "any": Function(lambda xp, a: xp.any(a != 0) + xp.sum(0 * a)),
-    "all": Function(lambda xp, a: xp.all(a != 0) + xp.sum(0 * a)),
+    "abs": Function(unary=lambda xp, a: xp.abs(a)),
+    "sqrt": Function(unary=lambda xp, a: xp.sqrt(a)),
+    "min": Function(unary=lambda xp, a: xp.min(a), binary=lambda xp, a, b: xp.minimum(a, b)),
+    "max": Function(unary=lambda xp, a: xp.max(a), binary=lambda xp, a, b: xp.maximum(a, b)),
+    "hypot": Function(binary=lambda xp, a, b: xp.hypot(a, b)),
+    "sum": Function(unary=lambda xp, a: xp.sum(a)),
+    "norm": Function(unary=lambda xp, a: xp.sqrt(xp.sum(a * a))),
+    "any": Function(unary=lambda xp, a: xp.any(a != 0) + xp.sum(0 * a)),
+    "all": Function(unary=lambda xp, a: xp.all(a != 0) + xp.sum(0 * a)),
 }
 
 
 def join(xp: Any, *values: Any) -> Any:
-    """A list in brackets, as one flat array."""
+    """Evaluate a list such as `[x, y]`, by joining its items into one flat array."""
     return xp.concatenate([xp.ravel(value) for value in values])

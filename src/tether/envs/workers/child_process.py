@@ -1,7 +1,6 @@
-"""Starts a child process, and briefs it. It gets the project's import path, and the ids that a script registered."""
+"""Starts a child process, and sends it a job with the parent's import path and Gymnasium ids."""
 
 import contextlib
-import dataclasses
 import pickle
 import site
 import socket
@@ -13,72 +12,90 @@ from typing import IO, Any
 
 import cloudpickle
 import gymnasium as gym
-from gymnasium.envs.registration import load_env_creator
+
+from tether.envs.source import sendable_spec
 
 
-def start(module: str, shared: int, *numbers: int, env: Any = None) -> tuple[subprocess.Popen, socket.socket]:
-    """Calls a module's `main` with a socket's descriptor, the `shared` descriptor and the numbers.
+def start(module: str, shared_file: int, *numbers: int, env: Any = None) -> tuple[subprocess.Popen, socket.socket]:
+    """Start a process that calls `main(socket_descriptor, shared_file, *numbers)` in the named module.
 
-    It is a fresh interpreter: forking after JAX has run is unsafe, and multiprocessing would rerun the user's script.
-    Its own session keeps Ctrl-C from it.
+    The process is a fresh interpreter, because forking after JAX has run is unsafe, and `multiprocessing` would run the
+    user's script again. It has a session of its own, so that Ctrl-C reaches only the parent.
+
+    Args:
+        module: The dotted name of the module.
+        shared_file: The descriptor of a file for the child to inherit.
+        *numbers: Further arguments for `main`.
+        env: The child's environment variables, if they differ from the parent's.
+
+    Returns:
+        The process, whose standard input is a pipe, and the parent's end of the socket.
     """
-    ours, theirs = socket.socketpair()
-    with theirs:
-        kept = theirs.fileno(), shared
-        command = [sys.executable, "-P", "-c", f"from {module} import main; main{(*kept, *numbers)}"]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=kept, start_new_session=True, env=env), ours
+    parent_end, child_end = socket.socketpair()
+    with child_end:
+        descriptors = (child_end.fileno(), shared_file)
+        arguments = ", ".join(str(number) for number in (*descriptors, *numbers))
+        command = [sys.executable, "-P", "-c", f"from {module} import main; main({arguments})"]
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, pass_fds=descriptors, start_new_session=True, env=env
+        )
+    return process, parent_end
 
 
-def death(status: int) -> str:
-    return f"signal {-status}" if status < 0 else f"exit status {status}"
+def death(returncode: int) -> str:
+    """Say what ended a process, as in "signal 9" or "exit status 1"."""
+    return f"signal {-returncode}" if returncode < 0 else f"exit status {returncode}"
 
 
 def packed(job: Any) -> bytes:
-    return pickle.dumps((*_project_path(), _registry())) + cloudpickle.dumps(job)
-
-
-def _project_path() -> tuple[list[str], list[str]]:
-    """The entries of the import path that come before Python's own libraries, and those that come after the first.
-
-    The libraries are left out. A child on another machine has its own, which may be built for another Python.
-    """
-    before: list[str] = []
-    after: list[str] = []
-    side = before
-    for entry in sys.path:
-        if _holds_libraries(entry):
-            side = after
-        else:
-            side.append(entry)
-    return before, after
-
-
-def _holds_libraries(entry: str) -> bool:
-    standard = Path(sysconfig.get_path("stdlib"))
-    archive = standard.with_name(f"python{sys.version_info.major}{sys.version_info.minor}.zip")
-    installed = [*site.getsitepackages(), site.getusersitepackages()]
-    return Path(entry) in (standard, archive, standard / "lib-dynload", *map(Path, installed))
-
-
-def _registry() -> list[bytes]:
-    """An entry that cannot be sent is left out. If it is needed, the error on making it says so."""
-    entries = []
-    for spec in gym.registry.values():
-        entry = spec.entry_point
-        # A user may give a library's class an id of their own, or other arguments.
-        if not str(entry).startswith(("envpool.", "tether.")):
-            with contextlib.suppress(Exception):
-                own: Any = load_env_creator(str(entry)) if str(entry).startswith("__main__:") else entry
-                entries.append(cloudpickle.dumps(dataclasses.replace(spec, entry_point=own)))
-    return entries
+    """Pickle a job for a child. The import path and the ids come first, because unpickling the job needs them."""
+    before_libraries, after_libraries = _project_path()
+    return pickle.dumps((before_libraries, after_libraries, _pickled_env_specs())) + cloudpickle.dumps(job)
 
 
 def unpacked(stream: IO[bytes]) -> Any:
-    """From the process that started this one. The path comes first, so that the job's classes import."""
-    before, after, entries = pickle.load(stream)
-    sys.path[:] = dict.fromkeys([*before, *sys.path, *after])
-    for entry in entries:
+    """In the child, read what `packed` wrote: adopt the parent's import path and ids, and return the job."""
+    before_libraries, after_libraries, pickled_specs = pickle.load(stream)
+    sys.path[:] = dict.fromkeys([*before_libraries, *sys.path, *after_libraries])
+    for pickled_spec in pickled_specs:
         with contextlib.suppress(Exception):
-            spec = pickle.loads(entry)
+            spec = pickle.loads(pickled_spec)
             gym.registry[spec.id] = spec
     return pickle.load(stream)
+
+
+def _project_path() -> tuple[list[str], list[str]]:
+    """The entries of the import path that come before the first library folder, and those that come after it.
+
+    The library folders are left out. A child on another machine has its own, which may be built for another Python.
+    """
+    before: list[str] = []
+    after: list[str] = []
+    library_folders = _library_folders()
+    is_past_libraries = False
+    for entry in sys.path:
+        if Path(entry) in library_folders:
+            is_past_libraries = True
+        elif is_past_libraries:
+            after.append(entry)
+        else:
+            before.append(entry)
+    return before, after
+
+
+def _library_folders() -> list[Path]:
+    standard = Path(sysconfig.get_path("stdlib"))
+    archive = standard.with_name(f"python{sys.version_info.major}{sys.version_info.minor}.zip")
+    installed = [*site.getsitepackages(), site.getusersitepackages()]
+    return [standard, archive, standard / "lib-dynload", *map(Path, installed)]
+
+
+def _pickled_env_specs() -> list[bytes]:
+    """Gymnasium's registry. A spec that cannot be pickled is left out, and making that id in the child says so."""
+    pickled_specs = []
+    for spec in gym.registry.values():
+        # Other libraries' specs are sent too, since a user may register a library's class with a new id or arguments.
+        if not str(spec.entry_point).startswith(("envpool.", "tether.")):
+            with contextlib.suppress(Exception):
+                pickled_specs.append(cloudpickle.dumps(sendable_spec(spec)))
+    return pickled_specs

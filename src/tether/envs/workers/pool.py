@@ -1,4 +1,4 @@
-"""Shares the copies between this process and workers, which step at the same time on one board."""
+"""Divides a batch's environments between this process and workers, which all step at once on one step buffer."""
 
 import contextlib
 import functools
@@ -19,13 +19,18 @@ from tether.envs.batch import Batch
 from tether.envs.costs import CostReader
 from tether.envs.step_buffer import RawOutput, StepBuffer
 from tether.envs.workers import child_process
-from tether.envs.workers.worker import FAILED, PLAY, PLAYED, RESET, RETURNED, STEP, Connection, Job, Segment, Share
+from tether.envs.workers.connection import FAILED, GET_RAW_OUTPUT, PLAY, RESET, RESULT, STEP, Connection
+from tether.envs.workers.worker import Job, Segment, SegmentShare
 from tether.errors import RunFailed, TetherError
 
-_LOOK_SECONDS = 0.05
+# The pool checks this often whether a worker that has not replied is still alive.
+_POLL_SECONDS = 0.05
+# A worker has this long to exit by itself before it is killed.
+_EXIT_SECONDS = 2
 
 
 def pack(job: Job) -> bytes:
+    """Pickle a job for the workers. Raises `TetherError` if workers cannot be used."""
     if os.name != "posix":
         raise TetherError("workers need Linux or macOS. Use workers=0.")
     try:
@@ -34,187 +39,226 @@ def pack(job: Job) -> bytes:
         raise TetherError(f"the environment or a cost cannot be sent to a worker ({error}). Use workers=0.") from error
 
 
-class _Died(RunFailed):
-    """A worker has gone without a word."""
+class _WorkerDied(RunFailed):
+    """A worker ended without reporting an error."""
 
 
 class _Worker:
-    def __init__(self, memory: int, rows: range) -> None:
-        self.process, ours = child_process.start("tether.envs.workers.worker", memory, rows.start, rows.stop)
-        self.rows, self.line = rows, Connection(ours)
+    """The pool's handle on one worker process, which steps the given `rows` of the step buffer."""
 
-    def brief(self, job: bytes) -> None:
+    def __init__(self, memory_descriptor: int, rows: range) -> None:
+        self.rows = rows
+        self.name = f"the worker with environments {rows.start} to {rows.stop - 1}"
+        self.process, end = child_process.start("tether.envs.workers.worker", memory_descriptor, rows.start, rows.stop)
+        self.connection = Connection(end)
+
+    def send_job(self, packed_job: bytes) -> None:
         assert self.process.stdin
         with contextlib.suppress(BrokenPipeError), self.process.stdin as pipe:
-            pipe.write(job)
+            pipe.write(packed_job)
 
     def send(self, command: bytes, content: Any = None) -> None:
-        # If it has died, `wait` says why.
+        # If the worker has died, `receive_reply` reports it.
         with contextlib.suppress(OSError):
-            self.line.send(command, content)
+            self.connection.send(command, content)
 
-    def heard(self) -> bool:
-        """Waits a little for it to answer or to die."""
-        return self.line.ready(_LOOK_SECONDS) or self.process.poll() is not None
+    def has_replied_or_died(self) -> bool:
+        """This waits for up to `_POLL_SECONDS`."""
+        return self.connection.is_readable(_POLL_SECONDS) or self.process.poll() is not None
 
-    def wait(self) -> Any:
-        while not self.heard():
+    def receive_reply(self) -> Any:
+        """Wait for the reply, and return its content if it has any. Raises `RunFailed` if the worker failed or died."""
+        while not self.has_replied_or_died():
             pass
         with contextlib.suppress(ConnectionError):
-            reply = self.line.socket.recv(1) if self.line.ready(0) else b""
+            reply = self.connection.receive_kind() if self.connection.is_readable(0) else b""
             if reply == FAILED:
-                raise RunFailed(self.line.content())
+                raise RunFailed(self.connection.receive_content())
             if reply:
-                return self.line.content() if reply == PLAYED else None
+                return self.connection.receive_content() if reply == RESULT else None
         self.stop()
-        raise _Died(
-            f"the worker with copies {self.rows.start} to {self.rows.stop - 1} died "
-            f"({child_process.death(self.process.returncode)}). "
+        raise _WorkerDied(
+            f"{self.describe_death()}. "
             f"It may have run out of memory, or the simulator may have crashed; workers=0 uses no workers.{CURE}"
         )
 
+    def describe_death(self) -> str:
+        return f"{self.name} died ({child_process.death(self.process.returncode)})"
+
     def stop(self) -> None:
-        self.line.socket.close()
+        self.connection.socket.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            if self.process.wait(2) == 0:
+            if self.process.wait(_EXIT_SECONDS) == 0:
                 return
-        # The processes that its simulator started go with it.
+        # Killing the whole group also ends any processes that the worker's simulator started.
         with contextlib.suppress(OSError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
 
 class WorkerPool:
-    """`first` is copy 0, which is someone else's to close."""
+    """A simulator that steps the first rows of the batch in this process, and the other rows in workers.
 
-    replayable = seeds_every_episode = True
+    Attributes:
+        plays_apart: Whether `play` may be used, so that each process plays a whole rollout segment by itself.
+    """
+
+    replayable = True
+    seeds_every_episode = True
     resets_on_next_step = False
 
-    def __init__(self, job: Job, workers: int, first: Any) -> None:
-        self._job, self._packed = job, pack(job)
-        # A worker that died in a stretch would take all its steps with it.
+    def __init__(self, job: Job, workers: int, first_env: Any) -> None:
+        """`first_env` becomes environment 0. The pool does not close it."""
+        self._job = job
+        self._packed_job = pack(job)
+        # A worker that died during a segment would lose all its steps, so replacing workers needs single steps.
         self.plays_apart = not job.replace_failed
-        # This process also runs the policy, so it takes the smallest share.
-        edges = [job.num_envs * share // (workers + 1) for share in range(workers + 2)]
-        self.costs, self._workers, self._own = CostReader(job.costs), [], None
-        self._awaited: _Worker | None = None
-        self._file = tempfile.TemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)  # noqa: SIM115
+        self.costs = CostReader(job.costs)
+        self._workers: list[_Worker] = []
+        self._awaited_worker: _Worker | None = None
 
-        def shared(size: int) -> mmap.mmap:
-            self._file.truncate(size)
-            return mmap.mmap(self._file.fileno(), size)
+        # Rounding down gives the smallest share to this process, which also runs the policy.
+        processes = workers + 1
+        boundaries = [job.num_envs * index // processes for index in range(processes + 1)]
+        self._local_rows, *worker_rows = (range(start, stop) for start, stop in itertools.pairwise(boundaries))
 
-        try:
-            self.step_buffer = StepBuffer(job.spaces, job.num_envs, 1 + len(job.costs), shared)
-            for start, stop in itertools.pairwise(edges[1:]):
-                self._workers.append(_Worker(self._file.fileno(), range(start, stop)))
-            for worker in self._workers:
-                worker.brief(self._packed)
-            self._own = SerialSimulator(
-                [first, *(job.make() for _ in range(1, edges[1]))], self.step_buffer, self.costs, job.cap
+        memory_folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
+        self._memory_file = tempfile.TemporaryFile(dir=memory_folder)  # noqa: SIM115
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._stop_workers)
+            self.step_buffer = StepBuffer(
+                job.spaces, job.num_envs, num_returns=1 + len(job.costs), allocate=self._allocate_shared_memory
             )
+            # Every worker is started before any is waited for, so that they all make their environments at once.
+            for rows in worker_rows:
+                self._workers.append(_Worker(self._memory_file.fileno(), rows))
             for worker in self._workers:
-                worker.wait()
-        except BaseException:
-            self.close()
-            raise
+                worker.send_job(self._packed_job)
+            local_envs = [first_env, *(job.make() for _ in self._local_rows[1:])]
+            self._local = SerialSimulator(local_envs, self.step_buffer, self.costs, job.cap)
+            on_failure.callback(self._local.close)
+            for worker in self._workers:
+                worker.receive_reply()
+            on_failure.pop_all()
+
+    def _allocate_shared_memory(self, size: int) -> mmap.mmap:
+        self._memory_file.truncate(size)
+        return mmap.mmap(self._memory_file.fileno(), size)
 
     @property
     def busy(self) -> str | int:
-        assert self._own
-        rows = self._awaited and self._awaited.rows
-        return f"the worker with copies {rows.start} to {rows.stop - 1}" if rows else self._own.busy
+        return self._awaited_worker.name if self._awaited_worker else self._local.busy
 
-    def returned(self, copy: int, with_info: bool) -> RawOutput:
-        assert self._own
+    def returned(self, env_index: int, with_info: bool) -> RawOutput:
         for worker in self._workers:
-            if copy in worker.rows:
-                worker.send(RETURNED, (copy, with_info))
-                worker.line.spin()
-                return pickle.loads(worker.wait())
-        return self._own.returned(copy, with_info)
+            if env_index in worker.rows:
+                worker.send(GET_RAW_OUTPUT, (env_index, with_info))
+                worker.connection.spin()
+                return pickle.loads(worker.receive_reply())
+        return self._local.returned(env_index, with_info)
 
     def reset(self) -> None:
-        self._everywhere(RESET)
+        self._run_in_every_process(RESET, self._local.reset)
 
     def step(self) -> None:
-        self._everywhere(STEP)
+        self._run_in_every_process(STEP, self._local.step)
 
-    def play(self, stretch: Segment, batch: Batch, stop: Callable[[], bool]) -> list[Any]:
-        """Each share of `batch` plays its part, and none waits for another until the end."""
-        assert self._own
-        due = 0.0
+    def _run_in_every_process(self, command: bytes, run_locally: Callable[[], None]) -> None:
+        for worker in self._workers:
+            worker.send(command)
+        run_locally()
+        for index in range(len(self._workers)):
+            self._wait_for_worker(index)
+        self._awaited_worker = None
 
-        def over() -> bool:
-            nonlocal due
-            stopped, died = stop(), False
-            if (now := time.monotonic()) > due:
-                # One that only failed has said how far the rest may go, and ends with 0.
-                due, died = now + _LOOK_SECONDS, any(worker.process.poll() for worker in self._workers)
-            if stopped or died:
+    def _wait_for_worker(self, index: int) -> None:
+        worker = self._workers[index]
+        self._awaited_worker = worker
+        try:
+            worker.connection.spin()
+            worker.receive_reply()
+            return
+        except _WorkerDied:
+            if not self._job.replace_failed:
+                raise
+        self._replace_worker(index)
+
+    def _replace_worker(self, index: int) -> None:
+        """Start a worker in place of one that died. The episodes of its environments are lost, and new ones start."""
+        dead_worker = self._workers[index]
+        warnings.warn(f"{dead_worker.describe_death()}, and is replaced", stacklevel=1)
+        for env_index in dead_worker.rows:
+            if self.step_buffer.active[env_index]:
+                self.step_buffer.lose(env_index)
+        worker = _Worker(self._memory_file.fileno(), dead_worker.rows)
+        self._workers[index] = worker
+        worker.send_job(self._packed_job)
+        worker.receive_reply()
+        worker.send(RESET)
+        self._wait_for_worker(index)
+
+    def play(self, segment: Segment, batch: Batch, stop: Callable[[], bool]) -> list[Any]:
+        """Have each process play its rows of a rollout segment, with no waiting between steps.
+
+        Returns:
+            The result of each process, in the order of their rows.
+        """
+        next_check_time = 0.0
+
+        def poll_for_stop() -> bool:
+            """Return `stop()`. If that is true or a worker has died, also tell every process to stop."""
+            nonlocal next_check_time
+            is_stopped = stop()
+            has_dead_worker = False
+            now = time.monotonic()
+            if now > next_check_time:
+                next_check_time = now + _POLL_SECONDS
+                # A worker whose environment raised an error exits with status 0, and has set `last_step` itself.
+                has_dead_worker = any(worker.process.poll() for worker in self._workers)
+            if is_stopped or has_dead_worker:
                 self.step_buffer.last_step[0] = 0
-            return stopped
+            return is_stopped
 
-        self.step_buffer.last_step[0] = batch.steps + stretch.length
+        def share_for(rows: range) -> SegmentShare:
+            return SegmentShare(segment.share(rows), first_env_index=batch.first_env_index, steps_so_far=batch.steps)
+
+        self.step_buffer.last_step[0] = batch.steps + segment.length
         for worker in self._workers:
-            worker.send(PLAY, Share(stretch.share(worker.rows), batch.first_env_index, batch.steps))
-        own = Share(stretch.share(range(self._workers[0].rows.start)), batch.first_env_index, batch.steps)
-        played = [own.play(self._own, batch.watchdog, over)]
+            worker.send(PLAY, share_for(worker.rows))
+        results = [share_for(self._local_rows).play(self._local, batch.watchdog, poll_for_stop)]
         for worker in self._workers:
-            self._awaited = worker
-            while not batch.watchdog.run(functools.partial(self._watch, worker, over), batch.whereabouts):
-                pass
-            played.append(worker.wait())
-        self._awaited, batch.steps = None, batch.steps + stretch.length
-        return played
+            self._awaited_worker = worker
+            # The watchdog times each of the worker's steps separately, so that a long segment does not look stuck.
+            wait_for_progress = functools.partial(self._wait_for_progress, worker, poll_for_stop)
+            has_finished = False
+            while not has_finished:
+                has_finished = batch.watchdog.run(wait_for_progress, batch.describe_current_call)
+            results.append(worker.receive_reply())
+        self._awaited_worker = None
+        batch.steps += segment.length
+        return results
 
-    def _watch(self, worker: _Worker, meanwhile: Callable[[], object]) -> bool:
-        """True once it has ended its stretch, and False once it has made a step. So only a step can seem stuck."""
+    def _wait_for_progress(self, worker: _Worker, while_waiting: Callable[[], object]) -> bool:
+        """Wait until a worker makes a step or ends its segment, and return whether it has ended the segment."""
 
-        def pulse() -> bytes:
-            return (
-                self.step_buffer.episode_step[worker.rows].tobytes() + self.step_buffer.episode[worker.rows].tobytes()
-            )
+        def counters() -> tuple[list[int], list[int]]:
+            return self.step_buffer.episode[worker.rows].tolist(), self.step_buffer.episode_step[worker.rows].tolist()
 
-        before = pulse()
-        while not worker.heard():
-            meanwhile()
-            if pulse() != before:
+        counters_before = counters()
+        while not worker.has_replied_or_died():
+            while_waiting()
+            if counters() != counters_before:
                 return False
         return True
 
-    def _everywhere(self, command: bytes) -> None:
-        assert self._own
-        for worker in self._workers:
-            worker.send(command)
-        (self._own.step if command == STEP else self._own.reset)()
-        for place in range(len(self._workers)):
-            self._await(place)
-        self._awaited = None
-
-    def _await(self, place: int) -> None:
-        worker = self._awaited = self._workers[place]
-        try:
-            worker.line.spin()
-            return worker.wait()
-        except _Died as death:
-            if not self._job.replace_failed:
-                raise
-            warnings.warn(f"{str(death).partition('. ')[0]}, and is replaced", stacklevel=1)
-        for copy in worker.rows:
-            if self.step_buffer.active[copy]:
-                self.step_buffer.lose(copy)
-        worker = self._workers[place] = _Worker(self._file.fileno(), worker.rows)
-        worker.brief(self._packed)
-        worker.wait()
-        worker.send(RESET)
-        self._await(place)
-
     def close(self) -> None:
+        self._stop_workers()
+        self._local.close()
+
+    def _stop_workers(self) -> None:
+        # Closing every socket first lets the workers exit at the same time.
         for worker in self._workers:
-            worker.line.socket.close()
+            worker.connection.socket.close()
         for worker in self._workers:
             worker.stop()
-        self._file.close()
-        if self._own:
-            self._own.close()
+        self._memory_file.close()

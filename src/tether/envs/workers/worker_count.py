@@ -1,5 +1,6 @@
-"""How many workers should step a batch's copies."""
+"""Chooses the number of workers for a batch, from the measured time of a step and a simple model of their overhead."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -10,59 +11,91 @@ from tether.envs.batch import Batch, random_actions
 from tether.envs.seeds import Stream
 from tether.machine import machine_bytes, usable_cores
 
-_TIMED_STEPS, _TIMED_SECONDS = 40, 0.05
-# A shorter wait may be only the coarseness of the processor's clock.
-_LEAST_WAIT_SECONDS = 200e-6
-# What a worker costs: a core's time to start it, to hand it one step, and to hand it a stretch.
-_START_SECONDS, _STEP_HANDOVER_SECONDS, _STRETCH_HANDOVER_SECONDS = 1.0, 60e-6, 600e-6
-_LEAST_WORKER_BYTES, _JAX_BYTES, _MOST_WAITING_WORKERS = 150e6, 300e6, 63
+# Steps are timed until either maximum is reached, but never fewer than the minimum.
+_MIN_TIMED_STEPS = 3
+_MAX_TIMED_STEPS = 40
+_MAX_TIMING_SECONDS = 0.05
+# A shorter wait may be only an effect of the coarse resolution of the CPU clock.
+_MIN_WAIT_SECONDS = 200e-6
+# The CPU time that it takes to start a worker, to hand it one step, and to hand it one rollout segment.
+_START_SECONDS = 1.0
+_STEP_HANDOVER_SECONDS = 60e-6
+_SEGMENT_HANDOVER_SECONDS = 600e-6
+_MIN_WORKER_BYTES = 150e6
+_JAX_BYTES = 300e6
+# The most workers that are started for steps that wait, where the number of cores is not the limit.
+_MAX_WAITING_WORKERS = 63
 
 
 def _worker_bytes() -> float:
-    """It holds what this process does, such as the simulator's libraries, but for JAX."""
-    return max(_LEAST_WORKER_BYTES, psutil.Process().memory_info().rss - _JAX_BYTES)
+    """Estimate a worker's memory. It loads what this process has, such as the simulator's libraries, except JAX."""
+    return max(_MIN_WORKER_BYTES, psutil.Process().memory_info().rss - _JAX_BYTES)
 
 
 class Pace(NamedTuple):
-    """The seconds for which one copy's step keeps a core busy, and for which it waits on something else."""
+    """How long one step of one environment takes."""
 
-    busy: float
-    waiting: float = 0.0
+    busy: float  # the seconds for which the step occupies a core
+    waiting: float = 0.0  # the seconds for which it waits on something else, such as a socket
 
     @staticmethod
     def of(batch: Batch) -> "Pace":
-        """Times a few random steps of one copy."""
-        batch.reset(0, Stream.PROBE)
-        rng, timings, start = np.random.default_rng(0), list[tuple[float, float]](), time.perf_counter()
-        while len(timings) < 3 or (len(timings) < _TIMED_STEPS and time.perf_counter() - start < _TIMED_SECONDS):
-            batch.post(random_actions(batch, rng))
-            wall, busy = time.perf_counter(), time.process_time()
-            batch.watchdog.run(batch.simulator.step, batch.whereabouts)
-            timings.append((time.perf_counter() - wall, time.process_time() - busy))
-        # The first may warm something up. The median leaves out the steps in which another process had the core.
-        walls, busies = np.transpose(timings[1:])
-        waiting = float(min(np.median(walls - busies), (walls - busies).mean()))
-        if waiting < _LEAST_WAIT_SECONDS:
-            return Pace(float(np.minimum(walls, busies if busies.all() else walls).mean()))
-        return Pace(float(busies.mean()), waiting)
+        """Measure a few random steps of a batch that has one environment."""
+        wall_seconds, cpu_seconds = _time_steps(batch)
+        off_core_seconds = wall_seconds - cpu_seconds
+        # The median ignores the steps during which another process had the core.
+        waiting = float(min(np.median(off_core_seconds), off_core_seconds.mean()))
+        if waiting >= _MIN_WAIT_SECONDS:
+            return Pace(busy=float(cpu_seconds.mean()), waiting=waiting)
+        # A CPU time of 0 shows that the CPU clock is too coarse to use.
+        busy_seconds = np.minimum(wall_seconds, cpu_seconds) if cpu_seconds.all() else wall_seconds
+        return Pace(busy=float(busy_seconds.mean()))
+
+
+def _time_steps(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """The wall-clock time and the CPU time of each of a few steps, except the first, which may include warming up."""
+    batch.reset(0, Stream.PROBE)
+    rng = np.random.default_rng(0)
+    wall_seconds = []
+    cpu_seconds = []
+    deadline = time.perf_counter() + _MAX_TIMING_SECONDS
+    for step in range(_MAX_TIMED_STEPS):
+        if step >= _MIN_TIMED_STEPS and time.perf_counter() >= deadline:
+            break
+        batch.post(random_actions(batch, rng))
+        wall_start = time.perf_counter()
+        cpu_start = time.process_time()
+        batch.watchdog.run(batch.simulator.step, batch.describe_current_call)
+        wall_seconds.append(time.perf_counter() - wall_start)
+        cpu_seconds.append(time.process_time() - cpu_start)
+    return np.array(wall_seconds[1:]), np.array(cpu_seconds[1:])
 
 
 class Workload(NamedTuple):
-    """`steps` are to be played on `cores`, and a worker could play for `stretch` of them alone."""
+    """The work that a batch has to do, and the cores that it may use."""
 
-    steps: int = 0
+    steps: int = 0  # in total, over all environments
     cores: int = 1
-    stretch: int = 1
+    stretch: int = 1  # the length of a rollout segment that a worker can play alone, or 1 if it needs each action sent
 
     def best_workers(self, pace: Pace, num_envs: int) -> int:
-        """The number that should finish soonest. Where steps wait, that may be more than there are cores."""
-        handover = _STEP_HANDOVER_SECONDS if self.stretch == 1 else _STRETCH_HANDOVER_SECONDS / self.stretch
+        """The number of workers that should finish soonest. If the steps wait, it may exceed the number of cores."""
+        max_workers = self.cores - 1
+        if pace.waiting:
+            max_workers = max(max_workers, min(_MAX_WAITING_WORKERS, self._workers_that_fit_in_memory()))
+        max_workers = min(max_workers, num_envs - 1)
+        return min(range(max_workers + 1), key=lambda workers: self._estimated_seconds(pace, num_envs, workers))
 
-        def seconds(workers: int) -> float:
-            slowest = -(-num_envs // (workers + 1)) * (pace.busy + pace.waiting)
-            one_round = max(slowest, num_envs * pace.busy / self.cores) + workers * handover
-            return self.steps / num_envs * one_round + -(-workers // self.cores) * _START_SECONDS
+    def _workers_that_fit_in_memory(self) -> int:
+        """Workers may use half of the machine's memory, in proportion to this batch's share of the cores."""
+        available_bytes = machine_bytes() / 2 * min(1, self.cores / usable_cores())
+        return int(available_bytes / _worker_bytes())
 
-        room = machine_bytes() / 2 * min(1, self.cores / usable_cores())
-        affordable = min(_MOST_WAITING_WORKERS, int(room / _worker_bytes())) if pace.waiting else 0
-        return min(range(min(max(self.cores, 1 + affordable), num_envs)), key=seconds)
+    def _estimated_seconds(self, pace: Pace, num_envs: int, workers: int) -> float:
+        largest_share = math.ceil(num_envs / (workers + 1))
+        slowest_process_seconds = largest_share * (pace.busy + pace.waiting)
+        cpu_bound_seconds = num_envs * pace.busy / self.cores
+        handover_seconds = _STEP_HANDOVER_SECONDS if self.stretch == 1 else _SEGMENT_HANDOVER_SECONDS / self.stretch
+        batch_step_seconds = max(slowest_process_seconds, cpu_bound_seconds) + workers * handover_seconds
+        start_seconds = math.ceil(workers / self.cores) * _START_SECONDS
+        return self.steps / num_envs * batch_step_seconds + start_seconds
