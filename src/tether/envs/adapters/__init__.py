@@ -1,1 +1,1 @@
-"""An adapter for each kind of environment."""
+"""Adapters that give each kind of environment (Gymnasium, vector, EnvPool, JAX) the same interface."""

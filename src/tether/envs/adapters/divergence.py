@@ -1,4 +1,7 @@
-"""Notices when MuJoCo's physics diverges. MuJoCo then resets the state and goes on, so the episode would look clean."""
+"""Detects that MuJoCo's physics has diverged.
+
+MuJoCo does not raise an error when that happens. It resets the state and carries on, so the episode would look clean.
+"""
 
 import contextlib
 import os
@@ -11,53 +14,59 @@ import numpy as np
 from tether.envs.object_graph import held_by
 from tether.errors import RunFailed
 
-_WARNINGS = ("mjWARN_BADQPOS", "mjWARN_BADQVEL", "mjWARN_BADQACC", "mjWARN_BADCTRL")
-_DIVERGED = (
-    "MuJoCo's physics diverged, and it went on from a reset state or with no control, so this is no real episode. "
-    "Use a smaller timestep or an implicit integrator, or weaken the actuators."
+_DIVERGENCE_WARNINGS = ("mjWARN_BADQPOS", "mjWARN_BADQVEL", "mjWARN_BADQACC", "mjWARN_BADCTRL")
+_MESSAGE = (
+    "MuJoCo's physics diverged, and the simulation continued from a reset state or with no control, so this is not a "
+    "real episode. Use a smaller timestep or an implicit integrator, or weaken the actuators."
 )
+# MuJoCo appends its warnings to this file, in the working folder.
 _LOG_FILE = "MUJOCO_LOG.TXT"
-_LOGGED_WORDS = b"The simulation is unstable"
+_LOGGED_WARNING = b"The simulation is unstable"
 
 
 class Diverged(FloatingPointError):
-    """A failure of the simulator, like any exception from its step."""
+    """The physics diverged. This counts as a failure of the simulator, like any other exception from its step."""
 
 
 class DivergenceCounters:
-    """Reads the counts of warnings in each `MjData` that an environment in this process holds."""
+    """A detector for an environment in this process. It reads the warning counters of each `MjData` that it finds."""
 
     def __init__(self) -> None:
         self._counters: list[np.ndarray] = []
-        self._depth: int | None = None
+        # How deep in the environment the first search found an `MjData`, or 0 if it found none.
+        self._search_depth: int | None = None
 
     def begin_episode(self, env: Any) -> None:
-        """Comes after each reset, which may have made a new `MjData`, or left the old counts in place."""
+        """Find the counters and zero them. A reset may have made a new `MjData`, or left the old counts in place."""
         mujoco = sys.modules.get("mujoco")
-        if mujoco is None or self._depth == 0:
+        if mujoco is None or self._search_depth == 0:
             return
-        kinds = [int(getattr(mujoco.mjtWarning, name)) for name in _WARNINGS]
-        found: dict[int, tuple[int, Any]] = {}
-        for path, value in held_by(env):
-            if self._depth is not None and len(path) > self._depth:
-                break
-            if type(value) is mujoco.MjData:
-                found.setdefault(id(value), (len(path), value))
-        if self._depth is None:
-            self._depth = max((depth for depth, _ in found.values()), default=0)
-        self._counters = [data.warning.number[min(kinds) : max(kinds) + 1] for _, data in found.values()]
+        indices = [int(getattr(mujoco.mjtWarning, name)) for name in _DIVERGENCE_WARNINGS]
+        # A slice is a view, so it shows the counts as MuJoCo changes them.
+        watched = slice(min(indices), max(indices) + 1)
+        self._counters = [data.warning.number[watched] for data in self._find(env, mujoco.MjData)]
         self._clear()
 
     def check(self) -> None:
-        """Comes after each step.
-
-        Raises:
-            Diverged: The physics diverged in that step.
-        """
+        """Raise `Diverged` if the physics has diverged since the last call."""
         for counter in self._counters:
             if np.count_nonzero(counter):
                 self._clear()
-                raise Diverged(_DIVERGED)
+                raise Diverged(_MESSAGE)
+
+    def _find(self, env: Any, data_class: type) -> list[Any]:
+        """Return each object of that class. Later searches go no deeper than the first one had to."""
+        found: dict[int, Any] = {}
+        deepest = 0
+        for path, value in held_by(env):
+            if self._search_depth is not None and len(path) > self._search_depth:
+                break
+            if type(value) is data_class and id(value) not in found:
+                found[id(value)] = value
+                deepest = max(deepest, len(path))
+        if self._search_depth is None:
+            self._search_depth = deepest
+        return list(found.values())
 
     def _clear(self) -> None:
         for counter in self._counters:
@@ -65,21 +74,21 @@ class DivergenceCounters:
 
 
 class DivergenceLog:
-    """Watches the file to which MuJoCo writes its warnings, for simulators in other processes or in compiled code."""
+    """A detector for simulators in other processes or in compiled code. It reads MuJoCo's log file."""
 
     def __init__(self) -> None:
         self._path = os.path.abspath(_LOG_FILE)
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        """Goes around a step, and raises `RunFailed` if a divergence was logged during it."""
-        start = self._size()
+    def watching(self) -> Iterator[None]:
+        """Raise `RunFailed` if MuJoCo logs a divergence while the block runs."""
+        size_before = self._size()
         yield
-        if self._size() > start:
+        if self._size() > size_before:
             with open(self._path, "rb") as log:
-                log.seek(start)
-                if _LOGGED_WORDS in log.read():
-                    raise RunFailed(f"{_DIVERGED} The warning is in {self._path}.")
+                log.seek(size_before)
+                if _LOGGED_WARNING in log.read():
+                    raise RunFailed(f"{_MESSAGE} The warning is in {self._path}.")
 
     def _size(self) -> int:
         try:

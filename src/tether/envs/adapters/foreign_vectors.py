@@ -1,4 +1,4 @@
-"""Gives other libraries' vector environments the form of Gymnasium's."""
+"""Gives other kinds of vector environment the interface of Gymnasium's, with one dictionary of arrays as the info."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,66 +11,85 @@ from tether.envs.adapters.normalisers import UnnormalisedVector, without_normali
 from tether.envs.calls import layers
 
 
-def as_gymnasium(made: Any) -> Any:
-    """A vector environment is also taken from beneath its normalisers. Anything else is given back as it is."""
-    if not isinstance(made, VectorEnv):
-        return Baselines(made) if all(hasattr(type(made), name) for name in ("step_wait", "env_method")) else made
-    if type(made) is DictInfoToList:
-        return as_gymnasium(made.env)
-    vector, removed = without_normalisers(made)
+def as_gymnasium(env: Any) -> Any:
+    """Return a vector environment with Gymnasium's interface and no normalisers. Return anything else unchanged."""
+    if not isinstance(env, VectorEnv):
+        return StableBaselinesVector(env) if _is_stable_baselines_vector(env) else env
+    if type(env) is DictInfoToList:
+        return as_gymnasium(env.env)
+    vector, normalisers = without_normalisers(env)
     if any(isinstance(layer, DictInfoToList) for layer in layers(vector)):
-        vector = _Listed(vector)
-    return UnnormalisedVector(vector, removed) if removed else vector
+        vector = _ListInfoToDict(vector)
+    return UnnormalisedVector(vector, normalisers) if normalisers else vector
 
 
-def _gathered(vector: VectorEnv, infos: Sequence[dict]) -> dict:
-    gathered: dict = {}
-    for index, info in enumerate(infos):
-        gathered = vector.unwrapped._add_info(gathered, info, index)
-    return gathered
+def _is_stable_baselines_vector(env: Any) -> bool:
+    return hasattr(type(env), "step_wait") and hasattr(type(env), "env_method")
 
 
-class _Listed(VectorWrapper):
-    """For a vector that gives a list of infos, one for each copy."""
+def _merge_infos(vector: VectorEnv, infos: Sequence[dict]) -> dict:
+    """Turn a list with one info for each environment into Gymnasium's dictionary of arrays."""
+    merged: dict = {}
+    for env_index, info in enumerate(infos):
+        merged = vector.unwrapped._add_info(merged, info, env_index)
+    return merged
+
+
+class _ListInfoToDict(VectorWrapper):
+    """A wrapper that undoes a `DictInfoToList` which lies beneath other wrappers."""
 
     def reset(self, **arguments: Any) -> Any:
         observation, infos = self.env.reset(**arguments)
-        return observation, _gathered(self, infos)  # type: ignore[arg-type]
+        return observation, _merge_infos(self, infos)  # type: ignore[arg-type]
 
     def step(self, actions: Any) -> Any:
-        *rest, infos = self.env.step(actions)
-        return *rest, _gathered(self, infos)  # type: ignore[arg-type]
+        *transition, infos = self.env.step(actions)
+        return *transition, _merge_infos(self, infos)  # type: ignore[arg-type]
 
 
-class Baselines(VectorEnv):
-    """Stable-Baselines3's `VecEnv`, which resets a copy in the step that ends its episode."""
+class StableBaselinesVector(VectorEnv):
+    """Stable-Baselines3's `VecEnv` as a Gymnasium vector. It resets an environment in the step that ends its episode.
 
-    reuses_info = False  # a reset was seen to return the same dictionary as the step before it
+    Attributes:
+        reuses_info: Whether a reset has been seen to return the same dictionary as the step before it.
+    """
+
+    reuses_info = False
 
     def __init__(self, venv: Any) -> None:
         venv, self.removed_normalisers = without_normalisers(venv)
-        self.venv, self.num_envs, self.metadata = venv, venv.num_envs, {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.single_observation_space, self.single_action_space = venv.observation_space, venv.action_space
-        if getattr(venv, "has_attr", lambda name: False)("action_masks"):
+        self.venv = venv
+        self.num_envs = venv.num_envs
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = venv.observation_space
+        self.single_action_space = venv.action_space
+        if hasattr(venv, "has_attr") and venv.has_attr("action_masks"):
             self.action_masks = lambda: venv.env_method("action_masks")
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         self.venv.seed(seed)
-        return self.venv.reset(), _gathered(self, self._reset_infos())
+        observation = self.venv.reset()
+        return observation, _merge_infos(self, self._reset_infos())
 
     def step(self, actions: Any) -> Any:
         observation, rewards, dones, infos = self.venv.step(actions)
         truncated = np.array([bool(info.get("TimeLimit.truncated")) for info in infos]) & dones
-        infos, firsts = [dict(info) for info in infos], self._reset_infos()
-        for index in np.flatnonzero(dones).tolist():
-            self.reuses_info |= "terminal_observation" in firsts[index] or "terminal_observation" not in infos[index]
-            last = infos[index].pop("terminal_observation", None)
-            infos[index] = {**firsts[index], "final_obs": last, "final_info": infos[index]}
-        return observation, rewards, dones & ~truncated, truncated, _gathered(self, infos)
+        terminated = dones & ~truncated
+        infos = [dict(info) for info in infos]
+        reset_infos = self._reset_infos()
+        for env_index in np.flatnonzero(dones).tolist():
+            final_info = infos[env_index]
+            reset_info = reset_infos[env_index]
+            # The `VecEnv` puts this key in the last step's info, and then calls `reset`.
+            if "terminal_observation" in reset_info or "terminal_observation" not in final_info:
+                self.reuses_info = True
+            final_observation = final_info.pop("terminal_observation", None)
+            infos[env_index] = {**reset_info, "final_obs": final_observation, "final_info": final_info}
+        return observation, rewards, terminated, truncated, _merge_infos(self, infos)
 
     def close_extras(self, **arguments: Any) -> None:
         self.venv.close()
 
     def _reset_infos(self) -> Sequence[dict]:
-        """A wrapper has a list of its own, which stays empty."""
+        """Read the innermost layer's list, because each wrapper has a list of its own that stays empty."""
         return getattr(layers(self.venv)[-1], "reset_infos", [{}] * self.num_envs)

@@ -1,4 +1,4 @@
-"""Wraps one instance of a plain environment: it is never reset twice without a step, and diverged physics fails."""
+"""Guards one instance of an environment against two resets in a row, and against diverged physics."""
 
 import contextlib
 import functools
@@ -15,19 +15,23 @@ from tether.envs.costs import Attributes
 from tether.envs.gymnasium_spaces import describe
 from tether.envs.seeds import global_generators_kept
 from tether.errors import RunFailed
-from tether.spaces import Observation, Spaces, nest
+from tether.spaces import Actions, Observation, Spaces, nest
 
 
 class Instance:
-    """Some simulators raise, hang or start wrongly when one reset follows another. A hang cannot be tested for, so
+    """A wrapper for one environment, which steps between any two resets and raises if MuJoCo's physics diverges.
+
+    Some simulators raise, hang or start wrongly when one reset follows another. A hang cannot be tested for, so
     every instance takes one step in between, and the result of that step is discarded.
 
-    `start` is what the last reset returned, or None if there has been a step since.
+    Attributes:
+        env: The user's environment.
+        last_reset: What the last reset returned, or None if there has been a step since.
     """
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        self.start: Any = None
+        self.last_reset: Any = None
         self._closed = False
         self._divergence = DivergenceCounters()
 
@@ -43,7 +47,7 @@ class Instance:
 
     @property
     def action_masks(self) -> Callable[[], Any] | None:
-        """None if the environment has no such method, since whatever wraps this goes by that."""
+        """The method that gives the action mask. Callers take None to mean that the environment has no such method."""
         return self._current_masks if mask_method(self.env) else None
 
     def _current_masks(self) -> Any:
@@ -54,12 +58,12 @@ class Instance:
         if self._closed:
             raise RunFailed("this instance has been closed")
         self.step_if_just_reset()
-        self.start = self.env.reset(*arguments, **keywords)
+        self.last_reset = self.env.reset(*arguments, **keywords)
         self._divergence.begin_episode(self.env)
-        return self.start
+        return self.last_reset
 
     def step(self, action: Any) -> Any:
-        self.start = None
+        self.last_reset = None
         result = self.env.step(action)
         self._divergence.check()
         return result
@@ -69,65 +73,77 @@ class Instance:
             self._closed = True
             close(self.env)
 
-    def replace(self, make: Callable[[], Any]) -> None:
-        """Closes the instance before it makes the next, so that one licence seat is enough."""
-        self.start = None
+    def replace(self, make_env: Callable[[], Any]) -> None:
+        """Replace the environment. The old one is closed first, so that one licence seat is enough."""
+        self.last_reset = None
         self.close()
-        self.env = make()
+        self.env = make_env()
         self._closed = False
 
     def step_if_just_reset(self) -> None:
-        start = self.start
-        if start is None:
+        reset_result = self.last_reset
+        if reset_result is None:
             return
-        self.start = None
+        self.last_reset = None
         # Nothing reads this step. If the simulator is broken, the reset that follows reports it.
         with contextlib.suppress(Exception, SystemExit), global_generators_kept():
-            self.env.step(self._neutral_action(start))
+            self.env.step(self._neutral_action(reset_result))
 
     @functools.cached_property
     def _spaces(self) -> Spaces:
         return describe(self.env.observation_space, self.env.action_space)
 
-    def _neutral_action(self, start: Any) -> Any:
-        """The continuous entries are as near to zero as their bounds allow, and each choice is the first legal one."""
+    def _neutral_action(self, reset_result: Any) -> Any:
+        """Return an action whose continuous entries are nearest to zero, and whose choices are the first legal ones."""
         actions = self._spaces.actions
-        low, high = actions.ranges
-        nearest_zero = np.clip(0, low, high)
-        raw = [2 * (nearest_zero - low) / np.maximum(high - low, 1e-30) - 1] if actions.bounded else [0 * low]
+        raw_parts: list[Any] = [raw_action_nearest_zero(actions) if actions.bounded else 0 * actions.ranges[0]]
         if actions.choices:
-            legal = np.split(self._legal(start), np.cumsum(actions.choices)[:-1])
-            raw.append([flags.argmax() for flags in legal])
-        parts = actions.for_environment(np.concatenate(raw, dtype=np.float32)[None])
-        return nest(actions.leaves, [part[0] for part in parts])
+            masks = np.split(self._legal_mask(reset_result), np.cumsum(actions.choices)[:-1])
+            raw_parts.append([mask.argmax() for mask in masks])
+        raw_action = np.concatenate(raw_parts, dtype=np.float32)
+        batched_parts = actions.for_environment(raw_action[None])
+        return nest(actions.leaves, [part[0] for part in batched_parts])
 
-    def _legal(self, start: Any) -> np.ndarray:
+    def _legal_mask(self, reset_result: Any) -> np.ndarray:
         spaces = self._spaces
-        observation, info = split_reset(start)
-        given = info["action_mask"] if "action_mask" in info else self._current_masks()
-        mask = np.ones(sum(spaces.actions.choices), bool) if given is None else spaces.actions.flatten_mask(given)
+        observation, info = split_reset(reset_result)
+        given_mask = info["action_mask"] if "action_mask" in info else self._current_masks()
+        if given_mask is None:
+            mask = np.ones(sum(spaces.actions.choices), bool)
+        else:
+            mask = spaces.actions.flatten_mask(given_mask)
         parts = tuple(leaf.pick(observation) for leaf in spaces.observation)
         return spaces.legal(Observation(parts, mask))
 
 
+def raw_action_nearest_zero(actions: Actions) -> np.ndarray:
+    """Return the raw action, from -1 to 1, that is as near to zero in the environment's units as the bounds allow."""
+    low, high = actions.ranges
+    nearest_zero = np.clip(0, low, high)
+    return 2 * (nearest_zero - low) / np.maximum(high - low, 1e-30) - 1
+
+
 @contextlib.contextmanager
 def members_guarded(vector: Any) -> Iterator[None]:
-    """For a while, does the same for each instance of a vector environment, if the instances are in this process.
+    """Give each environment of a vector the guards of an `Instance` during the block, if they are in this process.
 
-    The vector keeps its own objects, so the methods of each one's innermost layer are redirected.
+    The vector keeps its own objects, so the methods of each environment's innermost layer are redirected.
     """
     members = getattr(layers(vector)[-1], "envs", None) if isinstance(vector, VectorEnv) else None
+    if not isinstance(members, list):
+        yield
+        return
     with contextlib.ExitStack() as restore:
-        for member in members if isinstance(members, list) else ():
+        for member in members:
             env = layers(member)[-1]
-            original = types.SimpleNamespace(
+            unguarded = types.SimpleNamespace(
                 reset=env.reset,
                 step=env.step,
                 action_masks=mask_method(env),
                 observation_space=env.observation_space,
                 action_space=env.action_space,
             )
-            instance = Instance(original)
+            instance = Instance(unguarded)
             restore.callback(instance.step_if_just_reset)
             restore.enter_context(replaced(env, "reset", instance.reset))
             restore.enter_context(replaced(env, "step", instance.step))

@@ -1,4 +1,4 @@
-"""Environments written in JAX with gymnax's interface, as pure functions over a batch of copies."""
+"""Turns a JAX environment with gymnax's interface into pure `reset` and `step` functions that also compute costs."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,114 +13,173 @@ from tether.envs.gymnasium_spaces import describe
 from tether.errors import TetherError, in_user_code
 from tether.spaces import Observation, nest
 
-_NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
+_NUMERIC_TYPES = (jax.Array, np.ndarray, np.generic, int, float)
 
 
-def is_jax_env(made: Any) -> bool:
-    """An environment with default parameters, or the pair that `gymnax.make` returns."""
-    env = made[0] if isinstance(made, tuple) and len(made) == 2 else made
+def is_jax_env(candidate: Any) -> bool:
+    """Whether this is a gymnax-style environment, or the `(env, params)` pair that `gymnax.make` returns."""
+    env = candidate[0] if isinstance(candidate, tuple) and len(candidate) == 2 else candidate
     return callable(getattr(env, "observation_space", None)) and callable(getattr(env, "step", None))
 
 
 class EnvState(NamedTuple):
-    """Where one copy stands between steps."""
+    """All that one environment carries from a step to the next."""
 
-    state: Any
+    state: Any  # the state of the user's environment
     observation: Observation
-    episode_step: Array
-    last_action: Any  # None unless a cost reads it
+    episode_step: Array  # how many steps this episode has taken
+    last_action: Any  # None unless a cost reads `previous_action`
 
 
 class Transition(NamedTuple):
-    next_observation: Observation
+    """The result of one step. `values` and `uncounted` have the columns of `rewards_and_costs`, with 0 in the first."""
+
+    next_observation: Observation  # where the step led, even if the episode ended there
     rewards_and_costs: Array
     terminated: Array
     truncated: Array
-    values: Array
-    uncounted: Array | None
-    info: dict | None  # the numbers in the step's info, if it is being judged
+    values: Array  # each cost as the user defined it; see `Cost.value`
+    uncounted: Array | None  # only in evaluation; see `Cost.uncounted`
+    info: dict | None  # only in evaluation: the numbers in the step's info
 
 
 class JaxEnv:
-    """`reset` and `step` are for one copy. A mask comes from the environment's `action_masks(state)` method."""
+    """One JAX environment, as functions that callers batch with `jax.vmap`.
 
-    def __init__(self, made: Any, costs: Sequence[Cost], cap: int | None, name: str) -> None:
-        self._env, self._params = made if isinstance(made, tuple) else (made, getattr(made, "default_params", None))
-        self._costs, self._cap, self._name = CostReader(costs), cap, name
+    If the user's environment has a method `action_masks(state)`, that gives the action mask.
+    """
+
+    def __init__(self, env: Any, costs: Sequence[Cost], max_episode_steps: int | None, name: str) -> None:
+        if isinstance(env, tuple):
+            self._env, self._params = env
+        else:
+            self._env = env
+            self._params = getattr(env, "default_params", None)
+        self._cost_reader = CostReader(costs)
+        self._max_episode_steps = max_episode_steps
+        self._name = name
         self.time_limit = getattr(self._params, "max_steps_in_episode", None)
+        # What messages call each column of `rewards_and_costs`.
         self.signal_names = ["the reward", *(f"the cost {cost.name!r}" for cost in costs)]
-        spaces = self._env.observation_space(self._params), self._env.action_space(self._params)
-        self.spaces = describe(*spaces, has_mask=hasattr(self._env, "action_masks"))
-        if "env" in self._costs.needs:
+        self.spaces = describe(
+            self._env.observation_space(self._params),
+            self._env.action_space(self._params),
+            has_mask=hasattr(self._env, "action_masks"),
+        )
+        if "env" in self._cost_reader.needs:
             raise TetherError(f"a cost cannot read env in a JAX environment such as {name}. Put the value in its info.")
         with in_user_code(f"{name}, or a cost, cannot be traced by JAX"):
-            key, action = jax.random.key(0), self.spaces.actions.decode(jnp.zeros(self.spaces.actions.size))
-            jax.eval_shape(lambda: self.step(key, self.reset(key), action))
+            key = jax.random.key(0)
+            action_parts = self._central_action_parts()
+            jax.eval_shape(lambda: self.step(key, self.reset(key), action_parts))
 
     def reset(self, key: Array) -> EnvState:
         observation, state = self._env.reset(key, self._params)
-        action = self._typed(self.spaces.actions.decode(jnp.zeros(self.spaces.actions.size)))
-        return EnvState(_strong(state), self._observe(observation, state), jnp.int32(0), self._remembered(action))
+        placeholder_action = self._environment_action(self._central_action_parts())
+        return EnvState(
+            state=_with_strong_types(state),
+            observation=self._observe(observation, state),
+            episode_step=jnp.int32(0),
+            last_action=self._if_costs_read_previous_action(placeholder_action),
+        )
 
     def step(
-        self, key: Array, before: EnvState, parts: Sequence[Array], judging: bool = False
+        self, key: Array, before: EnvState, action_parts: Sequence[Array], evaluating: bool = False
     ) -> tuple[EnvState, Transition]:
-        action = self._typed(parts)
-        result = self._env.step(key, before.state, action, self._params)
-        if len(result) != 6 or "final_observation" not in result[5]:
+        """Take one step, and start the next episode if this one ends."""
+        action = self._environment_action(action_parts)
+        observation, state, reward, terminated, truncated, info = self._checked_step(key, before.state, action)
+        terminated = jnp.asarray(terminated, bool)
+        truncated = jnp.asarray(truncated, bool)
+        ended = terminated | truncated
+        episode_step = before.episode_step + 1
+        state = _with_types_of(state, before.state)
+        after = EnvState(
+            state=state,
+            observation=self._observe(observation, state),
+            episode_step=jnp.where(ended, 0, episode_step),
+            last_action=self._if_costs_read_previous_action(action),
+        )
+        reached = self._observe(info["final_observation"], state)
+        next_observation = _without_placeholders(reached, terminated, ended)
+
+        if self._max_episode_steps:
+            # The user's environment resets itself at its own endings, but knows nothing of this time limit.
+            at_time_limit = (episode_step == self._max_episode_steps) & ~ended
+            fresh = self.reset(jax.random.fold_in(key, 1))
+            after = jax.tree.map(lambda new, old: jax.lax.select(at_time_limit, new, old), fresh, after)
+            truncated |= at_time_limit
+
+        self._cost_reader.notice(info)
+        self._cost_reader.require_all_seen(self._name)
+        step = Step(
+            obs=nest(self.spaces.observation, before.observation.parts),
+            action=action,
+            info=info,
+            next_obs=nest(self.spaces.observation, reached.parts),
+            previous_action=self._previous_action(before, action),
+            reward=reward,
+            terminated=terminated,
+            truncated=truncated,
+            env=None,
+        )
+        return after, self._transition(step, next_observation, evaluating)
+
+    def _checked_step(self, key: Array, state: Any, action: Any) -> tuple:
+        result = self._env.step(key, state, action, self._params)
+        if len(result) != 6 or "final_observation" not in result[-1]:
             raise TetherError(
                 f"{self._name}'s step must return (obs, state, reward, terminated, truncated, info) with "
                 'info["final_observation"], as gymnax 1.1 does. Older versions make a time limit look like failure.'
             )
-        observation, state, reward, terminated, truncated, info = result
+        info = result[-1]
         if "action_mask" in info and self.spaces.actions.choices and not self.spaces.masked:
             raise TetherError("a JAX environment's reset has no info, so give masks by a method action_masks(state).")
-        terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
-        ended, episode_step = terminated | truncated, before.episode_step + 1
-        state = jax.tree.map(lambda new, old: new if is_key(old) else jnp.asarray(new, old.dtype), state, before.state)
-        after = EnvState(
-            state, self._observe(observation, state), jnp.where(ended, 0, episode_step), self._remembered(action)
-        )
-        reached = self._observe(info["final_observation"], state)
-        # Nothing is learned from a terminal observation, so it may be a placeholder.
-        blank = [jnp.where(terminated & ~jnp.isfinite(part), 0, part) for part in reached.parts]
-        given, reached = reached, reached._replace(parts=tuple(blank))
-        if reached.mask is not None:
-            reached = reached._replace(mask=reached.mask | ended)
-        if self._cap:
-            cut, fresh = (episode_step == self._cap) & ~ended, self.reset(jax.random.fold_in(key, 1))
-            after = jax.tree.map(lambda new, old: jax.lax.select(cut, new, old), fresh, after)
-            truncated |= cut
-        self._costs.notice(info)
-        self._costs.require_all_seen(self._name)
-        previous = jax.tree.map(
-            lambda old, new: jnp.where(before.episode_step, old, new), before.last_action, self._remembered(action)
-        )
-        obs, next_obs = (nest(self.spaces.observation, seen.parts) for seen in (before.observation, given))
-        step = Step(obs, action, info, next_obs, previous, reward, terminated, truncated, None)
-        costs = self._costs.costs
+        return result
+
+    def _transition(self, step: Step, next_observation: Observation, evaluating: bool) -> Transition:
+        costs = self._cost_reader.costs
         values = [cost.value(step, jnp) for cost in costs]
-        rewards_and_costs = _row(
-            [reward, *(cost.summand(value, step, jnp) for cost, value in zip(costs, values, strict=True))]
-        )
-        uncounted = numbers = None
-        if judging:
-            tried = tried_actions(self.spaces.actions)
-            uncounted = _row(
-                [0, *(cost.uncounted(step, rewards_and_costs[i], tried, jnp) for i, cost in enumerate(costs, 1))]
-            )
-            numbers = jax.tree.map(lambda x: x if isinstance(x, _NUMBERS) else None, dict(info))
-        return after, Transition(
-            reached, rewards_and_costs, terminated, truncated, _row([0, *values]), uncounted, numbers
+        summands = [cost.summand(value, step, jnp) for cost, value in zip(costs, values, strict=True)]
+        rewards_and_costs = _stack_scalars([step.reward, *summands])
+        uncounted = None
+        numeric_info = None
+        if evaluating:
+            actions = tried_actions(self.spaces.actions)
+            missed = [
+                cost.uncounted(step, rewards_and_costs[column], actions, jnp) for column, cost in enumerate(costs, 1)
+            ]
+            uncounted = _stack_scalars([0, *missed])
+            numeric_info = jax.tree.map(_number_or_none, dict(step.info))
+        return Transition(
+            next_observation=next_observation,
+            rewards_and_costs=rewards_and_costs,
+            terminated=step.terminated,
+            truncated=step.truncated,
+            values=_stack_scalars([0, *values]),
+            uncounted=uncounted,
+            info=numeric_info,
         )
 
-    def _typed(self, parts: Sequence[Array]) -> Any:
+    def _central_action_parts(self) -> Sequence[Array]:
+        return self.spaces.actions.decode(jnp.zeros(self.spaces.actions.size))
+
+    def _environment_action(self, parts: Sequence[Array]) -> Any:
+        """Give each part of an action the type that its space declares, and nest the parts as the space does."""
         leaves = self.spaces.actions.leaves
-        typed = [x.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf, x in zip(leaves, parts, strict=True)]
-        return nest(leaves, typed)
+        dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves]
+        return nest(leaves, [part.astype(dtype) for part, dtype in zip(parts, dtypes, strict=True)])
 
-    def _remembered(self, action: Any) -> Any:
-        return action if "previous_action" in self._costs.needs else None
+    def _if_costs_read_previous_action(self, action: Any) -> Any:
+        return action if "previous_action" in self._cost_reader.needs else None
+
+    def _previous_action(self, before: EnvState, action: Any) -> Any:
+        """On the first step of an episode, the current action stands in for the previous one."""
+        return jax.tree.map(
+            lambda previous, current: jnp.where(before.episode_step, previous, current),
+            before.last_action,
+            self._if_costs_read_previous_action(action),
+        )
 
     def _observe(self, observation: Any, state: Any) -> Observation:
         parts = []
@@ -133,14 +192,37 @@ class JaxEnv:
         return Observation(tuple(parts), mask)
 
 
-def _row(numbers: Sequence[Any]) -> Array:
-    return jnp.stack([jnp.asarray(number, jnp.float32).reshape(()) for number in numbers])
-
-
 def is_key(array: Any) -> bool:
+    """Whether this is an array of JAX's random keys, which cannot be converted as numbers can."""
     return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _strong(state: Any) -> Any:
-    """With every number an array of a definite type, as a compiled loop needs."""
-    return jax.tree.map(lambda x: x if is_key(x) else jnp.asarray(x).astype(jnp.asarray(x).dtype), state)
+def _without_placeholders(observation: Observation, terminated: Array, ended: Array) -> Observation:
+    """Nothing is learned from a terminal observation, so the environment may give NaN or an empty mask there."""
+    parts = tuple(jnp.where(terminated & ~jnp.isfinite(part), 0, part) for part in observation.parts)
+    mask = None if observation.mask is None else observation.mask | ended
+    return Observation(parts, mask)
+
+
+def _stack_scalars(scalars: Sequence[Any]) -> Array:
+    return jnp.stack([jnp.asarray(scalar, jnp.float32).reshape(()) for scalar in scalars])
+
+
+def _number_or_none(value: Any) -> Any:
+    return value if isinstance(value, _NUMERIC_TYPES) else None
+
+
+def _with_strong_types(state: Any) -> Any:
+    """Make every number an array of a definite type, because a compiled loop's state must keep its types."""
+
+    def convert(leaf: Any) -> Array:
+        if is_key(leaf):
+            return leaf
+        array = jnp.asarray(leaf)
+        return array.astype(array.dtype)
+
+    return jax.tree.map(convert, state)
+
+
+def _with_types_of(state: Any, template: Any) -> Any:
+    return jax.tree.map(lambda new, old: new if is_key(old) else jnp.asarray(new, old.dtype), state, template)

@@ -1,7 +1,7 @@
-"""Reads an environment beneath the wrappers that normalise its observations or rewards.
+"""Bypasses the wrappers that normalise an environment's observations or rewards.
 
 Limits and returns are in the plant's units, and a saved policy must not depend on statistics that its file lacks. So
-Tether steps the environment without those wrappers. The user's own objects are left as they are.
+Tether steps the environment without those wrappers. The user's own objects are not changed.
 """
 
 from collections.abc import Sequence
@@ -13,109 +13,134 @@ from gymnasium.vector import VectorWrapper
 from tether.envs.calls import layers
 from tether.errors import TetherError
 
-# Classes are known by name, so that Stable-Baselines3 need not be imported.
+# Classes are recognised by name, so that Stable-Baselines3 need not be imported.
 _NORMALISERS = {"NormalizeObservation", "NormalizeReward", "VecNormalize"}
-# These wrappers do the same whether or not what passes through them is normalised.
-_INDIFFERENT = {
-    *("Wrapper", "ActionWrapper", "VectorWrapper", "VectorActionWrapper", "VecEnv", "VecEnvWrapper"),
-    *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "DictInfoToList", "VecCheckNan"),
-    *("RecordEpisodeStatistics", "Monitor", "VecMonitor"),
-    *("RecordVideo", "VecVideoRecorder", "HumanRendering", "RenderCollection"),
+# These wrappers do the same whether or not the values that pass through them are normalised.
+_UNAFFECTED_WRAPPERS = {
+    "Wrapper",
+    "ActionWrapper",
+    "VectorWrapper",
+    "VectorActionWrapper",
+    "VecEnv",
+    "VecEnvWrapper",
+    "TimeLimit",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "DictInfoToList",
+    "VecCheckNan",
+    "RecordEpisodeStatistics",
+    "Monitor",
+    "VecMonitor",
+    "RecordVideo",
+    "VecVideoRecorder",
+    "HumanRendering",
+    "RenderCollection",
 }
-_READ_ONLY_OBSERVATIONS = {
-    *("ObservationWrapper", "VectorObservationWrapper", "FrameStackObservation", "TimeAwareObservation"),
-    *("VecFrameStack", "VecTransposeImage", "VecExtractDictObs"),
+# These wrappers read observations, but not rewards.
+_OBSERVATION_WRAPPERS = {
+    "ObservationWrapper",
+    "VectorObservationWrapper",
+    "FrameStackObservation",
+    "TimeAwareObservation",
+    "VecFrameStack",
+    "VecTransposeImage",
+    "VecExtractDictObs",
 }
-_READ_ONLY_REWARDS = {"RewardWrapper", "VectorRewardWrapper"}
-_SPACES = ("observation_space", "_observation_space", "single_observation_space", "_single_observation_space")
+# These wrappers read rewards, but not observations.
+_REWARD_WRAPPERS = {"RewardWrapper", "VectorRewardWrapper"}
+_OBSERVATION_SPACE_ATTRIBUTES = (
+    "observation_space",
+    "_observation_space",
+    "single_observation_space",
+    "_single_observation_space",
+)
 
 
 class Unnormalised(gym.Wrapper):
-    """An environment without its normalisers, which it keeps for the controllers that were made for them."""
+    """An environment without its normalisers. It keeps them for the controllers that expect normalised inputs."""
 
-    def __init__(self, env: gym.Env, removed: tuple[Any, ...]) -> None:
+    def __init__(self, env: gym.Env, removed_normalisers: tuple[Any, ...]) -> None:
         super().__init__(env)
-        self.removed_normalisers = removed
+        self.removed_normalisers = removed_normalisers
 
 
 class UnnormalisedVector(VectorWrapper):
-    """The same for a vector environment."""
+    """A vector environment without its normalisers, which it keeps as `Unnormalised` does."""
 
-    def __init__(self, env: Any, removed: tuple[Any, ...]) -> None:
+    def __init__(self, env: Any, removed_normalisers: tuple[Any, ...]) -> None:
         super().__init__(env)
-        self.removed_normalisers = removed
+        self.removed_normalisers = removed_normalisers
 
 
-def unnormalised(made: Any) -> Any:
-    """A plain environment without its normalisers. Anything else is given back as it is."""
-    if not isinstance(made, gym.Env):
-        return made
-    env, removed = without_normalisers(made)
-    return Unnormalised(env, removed) if removed else made
+def unnormalised(env: Any) -> Any:
+    """Return a single Gymnasium environment without its normalisers. Return anything else unchanged."""
+    if not isinstance(env, gym.Env):
+        return env
+    stripped, normalisers = without_normalisers(env)
+    return Unnormalised(stripped, normalisers) if normalisers else env
 
 
 def without_normalisers(env: Any) -> tuple[Any, tuple[Any, ...]]:
-    """A stack of wrappers without its normalisers, and those that were left out, the innermost first.
+    """Return a stack of wrappers rebuilt without its normalisers, and those normalisers, the innermost first.
 
     Raises:
         TetherError: A wrapper outside a normaliser may depend on the normalised values.
     """
-    inner, *wrappers = reversed(layers(env))
+    rebuilt, *wrappers = reversed(layers(env))
     removed: list[Any] = []
     for wrapper in wrappers:
         if normalises_observations(wrapper) or _normalises_rewards(wrapper):
             removed.append(wrapper)
-        if not removed:
-            inner = wrapper
-            continue
-        require_indifferent(wrapper, removed)
-        if wrapper is not removed[-1]:
-            inner = _moved_onto(wrapper, inner, removed)
-    return inner, tuple(removed)
+            require_unaffected(wrapper, removed)
+        elif removed:
+            require_unaffected(wrapper, removed)
+            rebuilt = _rewrap(wrapper, rebuilt, removed)
+        else:
+            rebuilt = wrapper
+    return rebuilt, tuple(removed)
 
 
 def normalises_observations(wrapper: Any) -> bool:
-    state = vars(wrapper)
-    return _is_normaliser(wrapper) and "obs_rms" in state and state.get("norm_obs", True)
+    attributes = vars(wrapper)
+    return _is_normaliser(wrapper) and "obs_rms" in attributes and attributes.get("norm_obs", True)
 
 
 def normalise(observation: Any, normalisers: Sequence[Any]) -> Any:
-    """One observation as those wrappers would show it. Their statistics do not change."""
+    """Return one observation as those wrappers would show it, without updating their statistics."""
     for wrapper in filter(normalises_observations, normalisers):
-        if "venv" in vars(wrapper):
+        is_from_stable_baselines = "venv" in vars(wrapper)
+        if is_from_stable_baselines:
             observation = wrapper.normalize_obs(observation)
         else:
             frozen = _shallow_copy(wrapper)
             frozen.update_running_mean = False
-            apply = frozen.observations if isinstance(wrapper, VectorWrapper) else frozen.observation
-            observation = apply(observation)
+            transform = frozen.observations if isinstance(wrapper, VectorWrapper) else frozen.observation
+            observation = transform(observation)
     return observation
 
 
 def _normalises_rewards(wrapper: Any) -> bool:
-    state = vars(wrapper)
-    has_statistics = "return_rms" in state or "ret_rms" in state
-    return _is_normaliser(wrapper) and has_statistics and state.get("norm_reward", True)
+    attributes = vars(wrapper)
+    has_statistics = "return_rms" in attributes or "ret_rms" in attributes
+    return _is_normaliser(wrapper) and has_statistics and attributes.get("norm_reward", True)
 
 
 def _is_normaliser(wrapper: Any) -> bool:
-    return any(kind.__name__ in _NORMALISERS for kind in type(wrapper).__mro__)
+    return any(cls.__name__ in _NORMALISERS for cls in type(wrapper).__mro__)
 
 
-def require_indifferent(wrapper: Any, removed: Sequence[Any]) -> None:
-    """Refuses a wrapper that may act otherwise once those normalisers beneath it are left out."""
+def require_unaffected(wrapper: Any, removed: Sequence[Any]) -> None:
+    """Raise `TetherError` if a wrapper may behave differently without the `removed` normalisers beneath it."""
     if type(wrapper).__module__.startswith("tether.envs."):
         return
-    harmless = _INDIFFERENT | _NORMALISERS
+    harmless = _UNAFFECTED_WRAPPERS | _NORMALISERS
     if not any(map(normalises_observations, removed)):
-        harmless |= _READ_ONLY_OBSERVATIONS
+        harmless |= _OBSERVATION_WRAPPERS
     if not any(map(_normalises_rewards, removed)):
-        harmless |= _READ_ONLY_REWARDS
+        harmless |= _REWARD_WRAPPERS
     for method in ("step", "step_wait", "reset"):
-        # A normaliser's class is left out whole, with whatever it inherits.
-        kinds = type(wrapper).__mro__
-        owners = [kind.__name__ for kind in kinds if method in vars(kind) or kind.__name__ in _NORMALISERS]
-        if owners and owners[0] not in harmless:
+        class_name = _defining_class_name(wrapper, method)
+        if class_name is not None and class_name not in harmless:
             normaliser = type(removed[0]).__name__
             raise TetherError(
                 f"the wrapper {type(wrapper).__name__} works on what {normaliser} has normalised, so the true "
@@ -124,20 +149,28 @@ def require_indifferent(wrapper: Any, removed: Sequence[Any]) -> None:
             )
 
 
-def _moved_onto(wrapper: Any, inner: Any, removed: Sequence[Any]) -> Any:
-    """A copy of a wrapper around another environment."""
-    moved = _shallow_copy(wrapper)
-    state = vars(moved)
-    state["venv" if "venv" in state else "env"] = inner
+def _defining_class_name(wrapper: Any, method: str) -> str | None:
+    """Name the class whose `method` the wrapper uses. A normaliser's class stands for all that it inherits, too."""
+    for cls in type(wrapper).__mro__:
+        if method in vars(cls) or cls.__name__ in _NORMALISERS:
+            return cls.__name__
+    return None
+
+
+def _rewrap(wrapper: Any, inner: Any, removed: Sequence[Any]) -> Any:
+    """Return a copy of `wrapper` that wraps `inner`, and has its observation space if a normaliser had changed that."""
+    duplicate = _shallow_copy(wrapper)
+    attributes = vars(duplicate)
+    attributes["venv" if "venv" in attributes else "env"] = inner
     if any(map(normalises_observations, removed)):
-        for name in _SPACES:
-            if state.get(name) is not None:
-                state[name] = getattr(inner, name.lstrip("_"))
-    return moved
+        for name in _OBSERVATION_SPACE_ATTRIBUTES:
+            if attributes.get(name) is not None:
+                attributes[name] = getattr(inner, name.lstrip("_"))
+    return duplicate
 
 
 def _shallow_copy(wrapper: Any) -> Any:
-    """`copy.copy` would go through a wrapper's own pickling and its forwarding of attributes."""
-    twin = object.__new__(type(wrapper))
-    vars(twin).update(vars(wrapper))
-    return twin
+    """Copy a wrapper directly, because `copy.copy` would use its own pickling and its forwarding of attributes."""
+    duplicate = object.__new__(type(wrapper))
+    vars(duplicate).update(vars(wrapper))
+    return duplicate

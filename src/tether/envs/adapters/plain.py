@@ -1,4 +1,4 @@
-"""Adapts a plain Gymnasium environment, whose copies are stepped one by one, here and in workers."""
+"""Adapts a plain Gymnasium environment, whose instances are stepped one by one, in this process and in workers."""
 
 import contextlib
 import functools
@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tether.envs.adapters.instance import Instance
-from tether.envs.adapters.recovery import Lost
+from tether.envs.adapters.recovery import EpisodeLost
 from tether.envs.adapters.serial import SerialSimulator
 from tether.envs.batch import Batch
 from tether.envs.calls import close, mask_method, require_distinct
-from tether.envs.checks import concerns, constructor_draws, variation
-from tether.envs.checks.coexistence import Overdue, deadline, tramples
-from tether.envs.checks.concerns import Concern
+from tether.envs.checks import constructor_draws, variation
+from tether.envs.checks.coexistence import share_simulator
+from tether.envs.checks.concerns import Concern, failed_check
+from tether.envs.checks.deadline import DeadlineExceeded, deadline
+from tether.envs.checks.observations import observation_concerns
 from tether.envs.checks.variation import CannotRemake, Variation
 from tether.envs.environment import Environment
 from tether.envs.seeds import Stream, derive
@@ -23,95 +25,124 @@ from tether.envs.workers.worker import Job
 from tether.envs.workers.worker_count import Pace, Workload
 from tether.errors import RunFailed, TetherError
 
-_SLOW = Pace(0, 0.005)
-# A second copy is waited for this long, and for this many times as long as the first took to make.
-_SECOND_COPY_SECONDS, _SECOND_COPY_MULTIPLE = 5.0, 5
-_SHARED = "its copies share one simulator, so that a step or a reset of one changes another"
+# A slow simulator, at 5 ms a step. If workers would not speed up even that, the real one is not timed.
+_SLOW_PACE = Pace(0, 0.005)
+# A further instance may wait for ever for a licence or a lock, so it has a deadline of at least this many seconds.
+_MIN_DEADLINE_SECONDS = 5.0
+# The deadline is also at least this many times as long as the first instance took to make.
+_DEADLINE_MULTIPLE = 5
+_SHARED_SIMULATOR = "its instances share one simulator, so that a step or a reset of one changes another"
+
+# A function that runs a call and returns its result: `_run_with_deadline` or `_run_without_deadline`.
+_CallRunner = Callable[[Callable[[], Any]], Any]
 
 
 class PlainEnvironment(Environment):
-    """`made` is copy 0 of every batch. Closing a copy may close what all share, so spare ones stay open until the end,
-    unless their places are needed.
+    """The adapter for a single Gymnasium environment, of which it makes as many instances as a batch needs.
+
+    `made` is the first instance, and is environment 0 of every batch. The instances that checks have finished with
+    are called spares. Closing one instance may close something that all share, so spares stay open until the end,
+    unless a new instance cannot be made while they exist.
     """
 
-    separate = takes_workers = shows_attributes = True
-    _one_to_a_process = _second_refused = False
+    separate = True
+    takes_workers = True
+    shows_attributes = True
+    _needs_process_per_instance = False
+    _second_instance_failed = False
 
     def _inspect(self) -> None:
-        made, self._spares = self.made, list[Any]()
-        if not all(hasattr(made, name) for name in ("reset", "step", "observation_space", "action_space")):
+        env = self.made
+        self._spares: list[Any] = []
+        if not all(hasattr(env, name) for name in ("reset", "step", "observation_space", "action_space")):
             raise TetherError(
-                f"{made!r:.60} is not an environment: it needs reset, step, observation_space and action_space. "
+                f"{env!r:.60} is not an environment: it needs reset, step, observation_space and action_space. "
                 "Give a Gymnasium id, file.py:Class, a class, a function that makes one, or an instance."
             )
         self.fixed_num_envs = 1 if self.source.is_instance else None
-        first = Instance(made)
-        self.made = first
-        self.spaces = self._spaces_on_reset(made.observation_space, made.action_space, mask_method(made) is not None)
-        self.made = self._job(1).guarded(made)
-        self.made.start = first.start
+        # The final wrapper needs the spaces, and finding them takes a reset. A temporary wrapper records that reset.
+        temporary = Instance(env)
+        self.made = temporary
+        self.spaces = self._spaces_on_reset(env.observation_space, env.action_space, mask_method(env) is not None)
+        self.made = self._job(1).guarded(env)
+        self.made.last_reset = temporary.last_reset
 
     def settle_num_envs(self, wanted: int | None, playing: bool = True) -> list[Concern]:
+        """Try a second instance, and restrict the run if it cannot exist or shares a simulator with the first."""
         if self.fixed_num_envs or wanted == 1:
             self.fixed_num_envs = 1
             return []
         try:
-            other, notes = self._second_copy(playing)
+            second, notes = self._make_second_instance(playing)
             try:
-                require_distinct([self.made, other])
-                with contextlib.suppress(Lost):
-                    self._within_reason(lambda: other.reset(seed=derive(Stream.PROBE)))
-                if not (playing and self._trample(other)):
-                    return notes
+                require_distinct([self.made, second])
+                with contextlib.suppress(EpisodeLost):
+                    self._run_with_deadline(lambda: second.reset(seed=derive(Stream.PROBE)))
+                is_shared = playing and self._shares_simulator_with(second)
             finally:
-                self._spares.append(other)
+                self._spares.append(second)
         except RunFailed as error:
-            why = f"a second copy of {self.name} cannot be made or reset while the first exists ({error})"
-            if wanted:
-                raise TetherError(f"{why}. Use --envs 1.") from error
+            return [self._fall_back_to_one_instance(wanted, error)]
+        if is_shared:
+            return [self._keep_instances_apart(wanted)]
+        return notes
+
+    def _fall_back_to_one_instance(self, wanted: int | None, error: RunFailed) -> Concern:
+        problem = f"a second instance of {self.name} cannot be made or reset while the first exists ({error})"
+        if wanted:
+            raise TetherError(f"{problem}. Use --envs 1.") from error
+        self.fixed_num_envs = 1
+        self._second_instance_failed = True
+        return Concern("note", f"{problem}, so one is used. With --envs 1, no second instance is tried.")
+
+    def _keep_instances_apart(self, wanted: int | None) -> Concern:
+        self._needs_process_per_instance = True
+        if wanted:
+            outcome = "Each gets a process of its own."
+        else:
             self.fixed_num_envs = 1
-            self._second_refused = True
-            return [Concern("note", f"{why}, so one is used. --envs 1 does that without trying.")]
-        self._one_to_a_process, self.fixed_num_envs = True, None if wanted else 1
-        cure = "Each gets a process of its own." if wanted else "One is used; with --envs N, each gets its own process."
-        return [Concern("note", f"{self.name}: {_SHARED}. {cure}")]
+            outcome = "One is used; with --envs N, each gets its own process."
+        return Concern("note", f"{self.name}: {_SHARED_SIMULATOR}. {outcome}")
 
-    def _second_copy(self, playing: bool) -> tuple[Any, list[Concern]]:
-        """Also says, before any training, if making it drew a random number that may rule out a verdict."""
-        make = functools.partial(self._make, self._within_reason)
+    def _make_second_instance(self, playing: bool) -> tuple[Any, list[Concern]]:
+        """Also warn, before any training, if the constructor drew a random number that may rule out a verdict."""
+        make_env = functools.partial(self._make, self._run_with_deadline)
         if not (playing and self.costs):
-            return make(), []
+            return make_env(), []
         generators = constructor_draws.existing_generators()
-        made = constructor_draws.watched(make, generators, seed=0)
-        drew = made.unseeded
-        if made.used and not drew:
-            # A constructor that seeds the generator itself draws the same numbers each time.
-            self._spares.append(made.env)
-            again = constructor_draws.watched(make, generators, seed=1)
-            drew = constructor_draws.draws_differ(made, again)
-            made = again
-        words = (
+        construction = constructor_draws.record_draws(make_env, generators, seed=0)
+        draws_at_random = construction.drew_unseeded
+        if construction.advanced_states and not draws_at_random:
+            # A constructor that seeds the generator itself draws the same numbers each time, so compare two calls.
+            self._spares.append(construction.env)
+            repeat = constructor_draws.record_draws(make_env, generators, seed=1)
+            draws_at_random = constructor_draws.draws_differ(construction, repeat)
+            construction = repeat
+        if not draws_at_random:
+            return construction.env, []
+        message = (
             f"{self.name} draws a random number when it is made. If that outlasts a reset, as a parameter of the "
-            f"plant does, no limit can be `met`. {variation.CURE}"
+            f"plant does, no limit can be `met`. {variation.DRAW_IN_RESET_ADVICE}"
         )
-        return made.env, [Concern("note", words)] if drew else []
+        return construction.env, [Concern("note", message)]
 
-    def _trample(self, other: Any) -> bool:
-        pair = SerialSimulator([self.made, other], *self._step_buffer(2), self.cap, borrowed=2)
+    def _shares_simulator_with(self, other: Any) -> bool:
+        step_buffer, cost_reader = self._step_buffer(2)
+        pair = SerialSimulator([self.made, other], step_buffer, cost_reader, self.cap, borrowed=2)
         try:
-            return tramples(Batch(pair, self.watchdog))
+            return share_simulator(Batch(pair, self.watchdog))
         except RunFailed as error:
             # If the run meets the same fault, it can say where. If it does not, its episodes are still unchecked.
-            self.entangled = concerns.failed_check("whether copies share one simulator", error)
+            self.entangled = failed_check("whether instances share one simulator", error)
             return False
 
     @contextlib.contextmanager
     def another(self) -> Iterator[Any]:
         try:
-            env = self._make(self._within_reason)
+            env = self._make(self._run_with_deadline)
         except RunFailed:
-            # Every licence seat may be taken, so it takes that of copy 0.
-            yield self._remade(self._within_reason)
+            # Every licence seat may be taken, so the new instance takes the seat of the first.
+            yield self._replace_first_instance(self._run_with_deadline)
             return
         try:
             yield env
@@ -119,64 +150,66 @@ class PlainEnvironment(Environment):
             self._spares.append(env)
 
     def compare_instances(self, count: int) -> Variation:
-        if self.source.is_instance or self._second_refused or self._asked.render:
+        if self.source.is_instance or self._second_instance_failed or self._asked.render:
             return Variation()
         # Once one new instance has started in time, the others need no deadline.
-        waits = itertools.chain([self._within_reason], itertools.repeat(self._patiently))
+        runners = itertools.chain([self._run_with_deadline], itertools.repeat(self._run_without_deadline))
         try:
-            found = variation.survey(lambda: self._remade(next(waits)), count, self.watchdog)
+            result = variation.survey(lambda: self._replace_first_instance(next(runners)), count, self.watchdog)
         except CannotRemake:
             if self.fixed_num_envs:
                 return Variation()
             raise
-        if found.doubt and self.fixed_num_envs and not self._one_to_a_process:
-            # No second copy was tried until now. If there can be none, a verdict is about this one instance.
+        if result.doubt and self.fixed_num_envs and not self._needs_process_per_instance:
+            # No second instance has been tried yet. If there can be none, a verdict is about this one instance.
             try:
-                self._spares.append(self._make(self._within_reason))
+                self._spares.append(self._make(self._run_with_deadline))
             except RunFailed:
                 return Variation()
-        return found
+        return result
 
-    def _remade(self, wait: Callable[[Callable[[], Any]], Any]) -> Instance:
-        """Closes copy 0, and puts a new instance in its place."""
-        old = self.made.unwrapped
+    def _replace_first_instance(self, run: _CallRunner) -> Instance:
+        """Close the environment inside `made`, and put a new one in its place."""
+        old_env = self.made.unwrapped
 
-        def make() -> Any:
+        def make_env() -> Any:
             env = self.source.make()
-            if getattr(env, "unwrapped", env) is old:
+            if getattr(env, "unwrapped", env) is old_env:
                 raise RunFailed("the factory returns the same environment every time")
             return env
 
         try:
-            wait(lambda: self.made.replace(make))
+            run(lambda: self.made.replace(make_env))
         except RunFailed as error:
             raise CannotRemake(f"a new instance could not be made after one was closed: {error}") from error
         return self.made
 
-    def _make(self, last_try: Callable[[Callable[[], Any]], Any], render_mode: str | None = None) -> Any:
-        make = functools.partial(self._job(1).make, render_mode)
+    def _make(self, run_last_attempt: _CallRunner, render_mode: str | None = None) -> Any:
+        """Make an instance. If that fails while there are spares, close them and try once more."""
+        make_env = functools.partial(self._job(1).make, render_mode)
         if self._spares:
             with contextlib.suppress(RunFailed):
-                return self._within_reason(make)
+                return self._run_with_deadline(make_env)
             self._close_spares()
-        return last_try(make)
+        return run_last_attempt(make_env)
 
-    def _patiently(self, make: Callable[[], Any]) -> Any:
-        return self.watchdog.run(make, lambda: "making a copy, of which there may be too many,")
+    def _run_without_deadline(self, call: Callable[[], Any]) -> Any:
+        return self.watchdog.run(call, lambda: "making an instance, of which there may be too many,")
 
-    def _within_reason(self, call: Callable[[], Any]) -> Any:
-        seconds = max(
-            _SECOND_COPY_SECONDS, _SECOND_COPY_MULTIPLE * max(self.watchdog.longest, self._asked.making_seconds)
-        )
+    def _run_with_deadline(self, call: Callable[[], Any]) -> Any:
+        """Raise `RunFailed`, with a message of one line, if the call fails or takes too long."""
+        longest_call_seconds = max(self.watchdog.longest, self._asked.making_seconds)
+        seconds = max(_MIN_DEADLINE_SECONDS, _DEADLINE_MULTIPLE * longest_call_seconds)
         try:
             with deadline(seconds):
-                return self.watchdog.run(call, lambda: "starting another copy, which --envs 1 avoids,")
-        except Overdue:
+                return self.watchdog.run(call, lambda: "starting another instance, which --envs 1 avoids,")
+        except DeadlineExceeded:
             raise RunFailed(f"it had not returned after {seconds:.0f} s") from None
         except Exception as error:
-            if isinstance(error, Lost) or type(error) is TetherError:
+            if isinstance(error, EpisodeLost) or type(error) is TetherError:
                 raise
-            raise RunFailed(str(error).partition("\n")[0]) from error
+            first_line = str(error).partition("\n")[0]
+            raise RunFailed(first_line) from error
 
     def _close_spares(self) -> None:
         while self._spares:
@@ -185,7 +218,7 @@ class PlainEnvironment(Environment):
     def close(self) -> None:
         self._close_spares()
         if self.source.is_instance:
-            # Its owner's next call is likely to be a reset.
+            # The user keeps this instance, and their next call is likely to be a reset.
             self.made.step_if_just_reset()
         super().close()
 
@@ -196,46 +229,56 @@ class PlainEnvironment(Environment):
 
     def concerns(self, playing: bool = True) -> list[Concern]:
         found = super().concerns(playing)
-        with contextlib.suppress(Exception):
-            # The run will meet any fault itself, and a user's wrapper need not take these calls.
-            found += concerns.of_observations(self.made, self.spaces, self.trial_batch) if playing else ()
+        if playing:
+            # The run will meet any fault itself, and a user's wrapper need not accept the calls of this check.
+            with contextlib.suppress(Exception):
+                found += observation_concerns(self.made, self.spaces, self.trial_batch)
         return found
 
     def open(
         self, num_envs: int, workers: int | None = 0, first_env_index: int = 0, load: Workload | None = None
     ) -> Batch:
-        if self._one_to_a_process and num_envs > 1:
-            with contextlib.closing(super().open(2, 1)) as pair:
-                if tramples(pair):
-                    raise TetherError(f"{self.name}: {_SHARED}, even from another process. Use --envs 1.")
-        return super().open(num_envs, num_envs if self._one_to_a_process else workers, first_env_index, load)
+        if self._needs_process_per_instance:
+            workers = num_envs
+            if num_envs > 1:
+                self._require_independent_processes()
+        return super().open(num_envs, workers, first_env_index, load)
+
+    def _require_independent_processes(self) -> None:
+        with contextlib.closing(super().open(2, workers=1)) as pair:
+            if share_simulator(pair):
+                raise TetherError(f"{self.name}: {_SHARED_SIMULATOR}, even from another process. Use --envs 1.")
 
     def _simulator(self, num_envs: int, workers: int) -> Simulator:
         job = self._job(num_envs)
-        # Where there may be others, copy 0 starts as they do, untouched by any probe.
-        mode = "human" if self._asked.render else None
+        render_mode = "human" if self._asked.render else None
         if num_envs > 1:
+            # Environment 0 must start as the others do, so the instance that the checks used becomes a spare.
             self._spares.append(self.made)
             self.made = None
-            self.made = self._make(self._patiently, mode)
-        elif mode:
-            self.renew(mode)
+            self.made = self._make(self._run_without_deadline, render_mode)
+        elif render_mode:
+            self.renew(render_mode)
         if workers:
             return WorkerPool(job, workers, self.made)
-        others = [self._make(self._patiently) for _ in range(1, num_envs)]
-        return SerialSimulator([self.made, *others], *self._step_buffer(num_envs), self.cap)
+        others = [self._make(self._run_without_deadline) for _ in range(1, num_envs)]
+        step_buffer, cost_reader = self._step_buffer(num_envs)
+        return SerialSimulator([self.made, *others], step_buffer, cost_reader, self.cap)
 
     def trial_batch(self, env: Any = None) -> Batch:
-        return Batch(
-            SerialSimulator([self.made if env is None else env], *self._step_buffer(1), self.cap), self.watchdog
-        )
+        if env is None:
+            env = self.made
+        step_buffer, cost_reader = self._step_buffer(1)
+        return Batch(SerialSimulator([env], step_buffer, cost_reader, self.cap), self.watchdog)
 
     def _fastest_workers(self, num_envs: int, load: Workload) -> int:
-        """Times a few steps of the spare copy, unless the run is too short for workers to matter."""
-        load = load._replace(stretch=1) if self._asked.replace_failed else load
-        if not load.best_workers(_SLOW, num_envs):
+        """Time a few steps of the first instance, unless the run is too short for workers to matter."""
+        if self._asked.replace_failed:
+            load = load._replace(stretch=1)
+        if not load.best_workers(_SLOW_PACE, num_envs):
             return 0
         try:
+            # This raises if the environment cannot be sent to a worker.
             pack(self._job(num_envs))
             with contextlib.closing(self.trial_batch()) as batch:
                 return load.best_workers(Pace.of(batch), num_envs)

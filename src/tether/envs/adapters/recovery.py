@@ -1,4 +1,4 @@
-"""Replaces a copy whose simulator fails, and brings the new one to where the old one stood."""
+"""Replaces an environment whose simulator fails, and replays the episode on the new one up to the failure."""
 
 import contextlib
 import copy
@@ -16,91 +16,120 @@ from tether.envs.source import Source
 from tether.errors import TetherError, user_code_error
 from tether.spaces import Spaces
 
-# A longer episode is not kept for playing again.
-_MOST_ACTIONS = 200_000
-_LARGEST = float(np.finfo(np.float32).max)
+# No more of an episode's actions are stored, so a longer episode cannot be replayed.
+_MAX_STORED_ACTIONS = 200_000
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
-class Lost(Exception):
-    """The episode cannot go on. The copy is new, and needs a reset."""
+class EpisodeLost(Exception):
+    """The episode cannot continue. The environment has been replaced, and needs a reset."""
 
 
 class Recovering(Instance):
-    """Stands in for one copy. It fails by raising an exception, or by giving a number that is not finite: in
-    an observation, as the reward, or under one of the `keys` of its info.
+    """An `Instance` that replaces its environment when that fails.
 
-    A new copy then plays the episode's seed and actions. If it sees all that the old one saw, and gets past the step
-    that failed, nothing is lost. `recoveries` counts those, until whoever steps it takes them.
+    An environment fails if it raises an exception, or gives a number that is not finite: in an observation, as the
+    reward, or in its info under one of `keys`. A new environment then replays the episode's seed and actions. If it
+    gives the same observations and rewards, and gets past the step that failed, nothing is lost. Otherwise `reset` or
+    `step` raises `EpisodeLost`.
+
+    Attributes:
+        recoveries: How many failures were recovered from since the simulator last read and zeroed this count.
     """
 
-    _warned = False
+    _has_warned = False
 
     def __init__(self, env: Any, source: Source, spaces: Spaces, keys: list[str], render_mode: str | None) -> None:
         super().__init__(env)
         self._source = source
         self._spaces = spaces
         self._render_mode = render_mode
-        self._keys = keys
+        self._info_keys = keys
         self.recoveries = 0
 
     def reset(self, *, seed: int) -> Any:  # type: ignore[override]
-        self._seed, self._actions, self._seen = seed, list[Any](), 0
-        return self._attempt(self._start, lambda: True)
+        self._seed = seed
+        self._actions: list[Any] = []
+        self._checksum = 0  # of the episode's observations and rewards so far
+        return self._with_one_retry(self._checked_reset, restore=lambda: True)
 
     def step(self, action: Any) -> Any:
-        kept = copy.deepcopy(action)
-        result = self._attempt(lambda: self._advance(copy.deepcopy(kept)), self._replays)
-        if len(self._actions) < _MOST_ACTIONS:
-            self._actions.append(kept)
+        # The environment may change the action that it is given, so each attempt gets a copy.
+        stored_action = copy.deepcopy(action)
+        result = self._with_one_retry(lambda: self._checked_step(copy.deepcopy(stored_action)), restore=self._replay)
+        if len(self._actions) < _MAX_STORED_ACTIONS:
+            self._actions.append(stored_action)
         return result
 
-    def _attempt(self, call: Callable[[], Any], restored: Callable[[], bool]) -> Any:
-        for again in (False, True):
+    def _with_one_retry(self, call: Callable[[], Any], restore: Callable[[], bool]) -> Any:
+        """Run `call`. If it fails, run it again on a new environment, provided that `restore` returns True."""
+        for is_retry in (False, True):
             try:
-                if again and not restored():
+                if is_retry and not restore():
                     break
                 result = call()
-                self.recoveries += again
+                if is_retry:
+                    self.recoveries += 1
                 return result
             except TetherError:
                 raise
             except (Exception, SystemExit) as error:
-                self._replace(error)
-        raise Lost
+                self._replace_after(error)
+        raise EpisodeLost
 
-    def _replace(self, error: BaseException) -> None:
-        if not self._warned:
-            self._warned, line = True, str(user_code_error("a copy failed, and is replaced", error)).partition("\n")[0]
-            warnings.warn(line, stacklevel=1)
-        if not self._source.is_instance:
-            with contextlib.suppress(Exception):
-                self.close()
-            # Whatever the old one holds must be free before the new one asks for it.
-            self.env = error.__traceback__ = None
-            self.replace(lambda: self._source.make(self._render_mode))
+    def _replace_after(self, error: BaseException) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            message = str(user_code_error("an environment failed, and is replaced", error))
+            warnings.warn(message.partition("\n")[0], stacklevel=1)
+        if self._source.is_instance:
+            return
+        with contextlib.suppress(Exception):
+            self.close()
+        # Drop every reference to the old environment, so that what it holds is free before the new one asks for it.
+        self.env = None
+        error.__traceback__ = None
+        self.replace(lambda: self._source.make(self._render_mode))
 
-    def _replays(self) -> bool:
-        seen = self._seen
-        self._start()
-        return not any(any(self._advance(copy.deepcopy(x))[2:4]) for x in self._actions) and self._seen == seen
+    def _replay(self) -> bool:
+        """Replay the episode so far, and return whether it went exactly as before."""
+        expected_checksum = self._checksum
+        self._checked_reset()
+        for action in self._actions:
+            _, _, terminated, truncated, _ = self._checked_step(copy.deepcopy(action))
+            if terminated or truncated:
+                return False
+        return self._checksum == expected_checksum
 
-    def _start(self) -> Any:
-        result, self._seen = split_reset(super().reset(seed=self._seed)), 0
-        self._note(result[0], 0.0)
-        return result
+    def _checked_reset(self) -> Any:
+        observation, info = split_reset(super().reset(seed=self._seed))
+        self._checksum = 0
+        self._check_and_record(observation, reward=0.0)
+        return observation, info
 
-    def _advance(self, action: Any) -> Any:
-        observation, reward, terminated, _, info = result = split_step(super().step(action))
-        read: dict = {key: value for key in self._keys if isinstance(value := info.get(key), float | np.floating)}
-        for name, value in {**read, "the reward": (reward := number(reward, "the reward"))}.items():
-            if not abs(value) <= _LARGEST:
-                raise FloatingPointError(f"{name} is {value}")
+    def _checked_step(self, action: Any) -> Any:
+        result = split_step(super().step(action))
+        observation, reward, terminated, _, info = result
+        reward = number(reward, "the reward")
+        for key in self._info_keys:
+            value = info.get(key)
+            if isinstance(value, float | np.floating):
+                _require_finite(key, value)
+        _require_finite("the reward", reward)
+        # A terminal observation may be a placeholder.
         if not terminated:
-            self._note(observation, reward)
+            self._check_and_record(observation, reward)
         return result
 
-    def _note(self, observation: Any, reward: float) -> None:
+    def _check_and_record(self, observation: Any, reward: float) -> None:
         parts = [leaf.pick(observation) for leaf in self._spaces.observation]
-        if not all((np.abs(part, dtype=float) <= _LARGEST).all() for part in parts):
+        if not all((np.abs(part, dtype=float) <= _MAX_FLOAT32).all() for part in parts):
             raise FloatingPointError("the observation is not finite")
-        self._seen = zlib.crc32(b"".join(part.tobytes() for part in (*parts, np.float64(reward))), self._seen)
+        data = b"".join(part.tobytes() for part in (*parts, np.float64(reward)))
+        self._checksum = zlib.crc32(data, self._checksum)
+
+
+def _require_finite(name: str, value: Any) -> None:
+    # NaN fails this comparison too.
+    if not abs(value) <= _MAX_FLOAT32:
+        raise FloatingPointError(f"{name} is {value}")

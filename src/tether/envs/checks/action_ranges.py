@@ -1,9 +1,11 @@
 """Finds an action whose declared range is far wider than the range that has any effect.
 
-Exploration is a share of the declared range. If the plant clips its input to a small part of that, nearly every action
-saturates, and training has no gradient to follow.
+Exploration is a fraction of the declared range. If the plant clips its input to a small part of that, nearly every
+action saturates, and training has no gradient to follow.
 
-Each continuous entry is held at constant values while the others stay fixed, and the responses are compared.
+The check holds one continuous entry of the action at a constant value, with the others fixed, and records the step
+response. Bisection then finds the edges: the values beyond which the response is the same as at the ends of the range.
+Actions here are raw, so the declared range is from -1 to 1, and its width is 2.
 """
 
 import contextlib
@@ -18,225 +20,276 @@ from tether.envs.batch import Batch, random_actions
 from tether.envs.checks import contents
 from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
 
-# A range is too wide where no more than this share of it has any effect.
-_NARROW_SHARE = 1 / 8
-# Two responses are the same if they differ by less than this share of the difference between the ends of the range.
+# A range is too wide if no more than an eighth of it has any effect.
+_MAX_NARROW_WIDTH = 2 / 8
+# Two responses are the same if they differ by less than this fraction of the difference between the two ends.
 _TOLERANCE = 0.01
-# A response counts once it is this many standard errors large, and a difference once it is the second number.
-_CLEAR_ERRORS, _DIFFERENT_ERRORS = 40, 6
-# An action beyond an edge earns more if it does so by this share of what the actions within the edges can change.
-_EARNINGS_TOLERANCE = 0.05
+# The plant has responded once the responses to the two ends differ by this many standard errors.
+_MIN_RESPONSE_ERRORS = 40
+# A smaller difference than this many standard errors is put down to noise.
+_MIN_DIFFERENCE_ERRORS = 6
+# An action beyond an edge is better only by more than this fraction of what actions between the edges can change.
+_IMPROVEMENT_TOLERANCE = 0.05
+# A noisy plant's response is the mean of this many runs.
 _REPEATS_WITH_NOISE = 16
-# Longer trials are played only where shorter ones show no response, as with dead time.
-_HORIZONS = 1, 16, 200
-_BISECTIONS, _POINTS_BEYOND = 24, 6
-# A response is graded if it changes this often between so many evenly spaced actions.
-_FEWEST_CHANGES, _GRADED_POINTS = 4, 5
-_SECONDS = 20.0
+# The lengths of the trials. A longer one is played only if the shorter ones show no response, as with dead time.
+_HORIZONS = (1, 16, 200)
+_BISECTION_STEPS = 24
+# This many actions beyond each edge are tried over the longest horizon.
+_POINTS_BEYOND_EDGE = 6
+# A response is graded, unlike a switch's, if it differs between all neighbours among this many evenly spaced actions.
+_GRADED_POINTS = 5
+# The whole check stops after this long, with what it has found so far.
+_MAX_SECONDS = 20.0
 # The columns of `Batch.outcome` begin with the reward and whether the episode ended.
-_FIRST_OBSERVATION = 2
+_FIRST_OBSERVATION_COLUMN = 2
 
 
 class EffectiveRange(NamedTuple):
-    """In the environment's own units."""
+    """The values of one entry of the action that have an effect, in the environment's units."""
 
     entry: int
     low: float
     high: float
 
 
+class _Edges(NamedTuple):
+    """The raw actions beyond which the response no longer changes."""
+
+    lower: float
+    upper: float
+
+    @property
+    def width(self) -> float:
+        return self.upper - self.lower
+
+
 class _Response(NamedTuple):
-    """The mean outcome of each step, and its standard error. Both are `[step, column]`."""
+    """The mean outcome of each step, and its standard error. Both have the shape `[step, column]`."""
 
     mean: np.ndarray
     error: np.ndarray
 
-    def first(self, steps: int) -> "_Response":
-        return _Response(self.mean[:steps], self.error[:steps])
+    def first_steps(self, steps: int) -> "_Response":
+        return _Response(mean=self.mean[:steps], error=self.error[:steps])
 
 
 class _OutOfTime(Exception):
-    pass
+    """The check has used up `_MAX_SECONDS`."""
 
 
-def too_wide(batch: Batch, env: Any, entries: list[int]) -> list[EffectiveRange]:
-    """Those of the continuous entries of which only a small part has effect. `env` is what the batch steps."""
+def narrow_effective_ranges(batch: Batch, env: Any, entries: list[int]) -> list[EffectiveRange]:
+    """Return the effective range of each of those entries that mostly saturates. `env` is what the batch steps."""
     found = []
     low, high = batch.spaces.actions.ranges
     with global_generators_kept(), contents.generators_kept(env) as restore, contextlib.suppress(_OutOfTime):
         plant = _Plant(batch, restore)
         for entry in entries:
-            # Where the range depends on the starting state, the two together are what matters.
-            first = _effective_edges(plant, entry, seed=0)
-            second = first and _effective_edges(plant, entry, seed=1)
-            if not (first and second):
+            edges = _edges_from_two_starts(plant, entry)
+            if edges is None or edges.width > _MAX_NARROW_WIDTH:
                 continue
-            edges = np.array([min(first[0], second[0]), max(first[1], second[1])])
-            if edges[1] - edges[0] <= 2 * _NARROW_SHARE:
-                values = low[entry] + (edges + 1) / 2 * (high[entry] - low[entry])
-                decimals = 2 - int(np.ceil(np.log10(values[1] - values[0])))
-                found.append(EffectiveRange(entry, *(values.round(decimals) + 0.0).tolist()))
+            values = low[entry] + (np.array(edges) + 1) / 2 * (high[entry] - low[entry])
+            # Round to two significant digits of the width. Adding zero turns -0.0 into 0.0.
+            decimals = 2 - int(np.ceil(np.log10(values[1] - values[0])))
+            effective_low, effective_high = (values.round(decimals) + 0.0).tolist()
+            found.append(EffectiveRange(entry=entry, low=effective_low, high=effective_high))
     return found
 
 
-def _effective_edges(plant: "_Plant", entry: int, seed: int) -> tuple[float, float] | None:
-    """The raw actions, from -1 to 1, beyond which nothing changes. None unless they lie close together."""
-    first = _first_response(plant, entry, seed)
+def _edges_from_two_starts(plant: "_Plant", entry: int) -> _Edges | None:
+    """The effective range may depend on the starting state, so return the edges that cover two different starts."""
+    first = _narrow_edges(plant, entry, seed=0)
     if first is None:
         return None
-    # A narrow range cannot hold both of these points.
-    if not (first.same(first.play(-1 / 3), first.low) or first.same(first.play(1 / 3), first.high)):
+    second = _narrow_edges(plant, entry, seed=1)
+    if second is None:
         return None
-    lower = _edge(first, -1.0, first.low)
-    upper = _edge(first, 1.0, first.high)
-    if not 0 < upper - lower <= 2 * _NARROW_SHARE:
+    return _Edges(lower=min(first.lower, second.lower), upper=max(first.upper, second.upper))
+
+
+def _narrow_edges(plant: "_Plant", entry: int, seed: int) -> _Edges | None:
+    """Return the edges if they are close together and the plant really saturates beyond them. Otherwise None."""
+    trial = _trial_until_first_response(plant, entry, seed)
+    if trial is None:
+        return None
+    # A narrow range cannot contain both of these points, so at least one of them must saturate.
+    if not (trial.is_same(trial.play(-1 / 3), trial.at_low) or trial.is_same(trial.play(1 / 3), trial.at_high)):
+        return None
+    edges = _Edges(lower=_find_edge(trial, -1.0, trial.at_low), upper=_find_edge(trial, 1.0, trial.at_high))
+    if not 0 < edges.width <= _MAX_NARROW_WIDTH:
         return None
     # A threshold that switches something on or off has only a few levels, and can be learned at any width.
-    levels = [first.play(value) for value in np.linspace(lower, upper, _GRADED_POINTS)]
-    if sum(not first.same(one, other) for one, other in itertools.pairwise(levels)) < _FEWEST_CHANGES:
+    levels = [trial.play(value) for value in np.linspace(edges.lower, edges.upper, _GRADED_POINTS)]
+    if any(trial.is_same(one, other) for one, other in itertools.pairwise(levels)):
         return None
-    if not _stays_saturated(first, lower, upper):
+    if not _stays_saturated(trial, edges):
         return None
-    margin = _TOLERANCE * (upper - lower)
-    return max(lower - margin, -1), min(upper + margin, 1)
+    margin = _TOLERANCE * edges.width
+    return _Edges(lower=max(edges.lower - margin, -1), upper=min(edges.upper + margin, 1))
 
 
 class _Trial:
-    """The responses to the two ends of one entry's range, which set the scale on which others are compared."""
+    """Step responses of one entry of the action, from one start and over one horizon.
+
+    Attributes:
+        at_low: The response to the lower end of the range.
+        at_high: The response to the upper end. Its difference from `at_low` sets the scale of all comparisons.
+        columns: The columns of the outcome that are compared.
+    """
 
     def __init__(self, plant: "_Plant", entry: int, steps: int, seed: int) -> None:
         self.plant = plant
         self.entry = entry
         self.seed = seed
         self.steps = steps
-        plant.detect_noise(entry, steps, seed)
-        self.low = self.play(-1.0)
-        self.high = self.play(1.0)
-        self.steps = min(len(self.low.mean), len(self.high.mean))
-        self.low = self.low.first(self.steps)
-        self.high = self.high.first(self.steps)
-        # An observation may repeat the action as it was given, and a reward may charge for it.
-        bounds = plant.bounds[:, entry]
-        self._echoes = np.isclose(self.low.mean, bounds[0]) & np.isclose(self.high.mean, bounds[1])
-        self._gap = np.abs(self.high.mean - self.low.mean) * ~self._echoes
         self.columns = plant.observation_columns
+        plant.detect_noise(entry, steps, seed)
+        at_low = self.play(-1.0)
+        at_high = self.play(1.0)
+        self.steps = min(len(at_low.mean), len(at_high.mean))
+        self.at_low = at_low.first_steps(self.steps)
+        self.at_high = at_high.first_steps(self.steps)
+        # An observation may repeat the action as it was given, and a reward may charge for it. That is no response.
+        low, high = plant.bounds[:, entry]
+        self._echoes_action = np.isclose(self.at_low.mean, low) & np.isclose(self.at_high.mean, high)
+        self._end_difference = np.abs(self.at_high.mean - self.at_low.mean) * ~self._echoes_action
 
     def play(self, value: float) -> _Response:
         return self.plant.response(self.entry, value, self.steps, self.seed)
 
     def shorten_to_first_response(self) -> bool:
-        """Returns False if there is no response."""
-        clear = self._gap > _CLEAR_ERRORS * np.hypot(self.low.error, self.high.error)
-        responding = np.flatnonzero(clear[:, self.columns].any(1))
-        if len(responding):
-            self.steps = int(responding[0]) + 1
-        return bool(len(responding))
+        """End the trial at the first step at which the two ends clearly differ. Return False if they never do."""
+        is_clear = self._end_difference > _MIN_RESPONSE_ERRORS * np.hypot(self.at_low.error, self.at_high.error)
+        responding_steps = np.flatnonzero(is_clear[:, self.columns].any(1))
+        if len(responding_steps) == 0:
+            return False
+        self.steps = int(responding_steps[0]) + 1
+        return True
 
-    def same(self, one: _Response, other: _Response) -> bool:
+    def is_same(self, one: _Response, other: _Response) -> bool:
         steps = min(self.steps, len(one.mean), len(other.mean))
-        one, other = one.first(steps), other.first(steps)
-        scale = self._gap[: self.steps].max(0)
-        allowed = np.maximum(_TOLERANCE * scale, _DIFFERENT_ERRORS * np.hypot(one.error, other.error))
-        alike = (np.abs(one.mean - other.mean) <= allowed) | self._echoes[:steps]
-        return bool(alike[:, self.columns].all())
+        one = one.first_steps(steps)
+        other = other.first_steps(steps)
+        scale = self._end_difference[: self.steps].max(0)
+        allowed = np.maximum(_TOLERANCE * scale, _MIN_DIFFERENCE_ERRORS * np.hypot(one.error, other.error))
+        agrees = (np.abs(one.mean - other.mean) <= allowed) | self._echoes_action[:steps]
+        return bool(agrees[:, self.columns].all())
 
 
-def _first_response(plant: "_Plant", entry: int, seed: int) -> _Trial | None:
-    """A trial that ends at the first step that the entry affects. Rewards and costs count only if nothing else does."""
+def _trial_until_first_response(plant: "_Plant", entry: int, seed: int) -> _Trial | None:
+    """Return a trial that ends at the first step that the entry affects, or None if it affects nothing."""
     for steps in _HORIZONS:
         trial = _Trial(plant, entry, steps, seed)
         if trial.shorten_to_first_response():
             return trial
-        if trial.steps < steps:
+        episode_ended_early = trial.steps < steps
+        if episode_ended_early:
             break
-    trial.columns = plant.signal_columns
+    # The reward and the costs are compared only if no observation responds.
+    trial.columns = plant.reward_and_cost_columns
     return trial if trial.shorten_to_first_response() else None
 
 
-def _edge(trial: _Trial, end: float, at_end: _Response) -> float:
-    """The value furthest from that end of the range that still has the same response."""
-    saturated, unsaturated = end, -end
-    for _ in range(_BISECTIONS):
+def _find_edge(trial: _Trial, end: float, response_at_end: _Response) -> float:
+    """Bisect for the value furthest from that end of the range that still gives the same response."""
+    saturated = end
+    unsaturated = -end
+    for _ in range(_BISECTION_STEPS):
         middle = (saturated + unsaturated) / 2
-        if trial.same(trial.play(middle), at_end):
+        if trial.is_same(trial.play(middle), response_at_end):
             saturated = middle
         else:
             unsaturated = middle
     return saturated
 
 
-def _stays_saturated(first: _Trial, lower: float, upper: float) -> bool:
-    """Whether actions beyond the edges still do nothing more over a long trial, and earn nothing more.
+def _stays_saturated(short_trial: _Trial, edges: _Edges) -> bool:
+    """Whether, over a long trial too, actions beyond the edges do nothing more and give no better reward or cost.
 
-    A rate-limited actuator saturates in its first step too, but it goes on towards a distant command.
+    A rate-limited actuator also saturates in its first step, but it keeps moving towards a distant command.
     """
-    plant = first.plant
-    long = _Trial(plant, first.entry, _HORIZONS[-1], first.seed)
-    long.columns = first.columns
-    needed = 3 * first.steps if plant.noisy else first.steps + 2
-    if 1 < long.steps < needed:
+    plant = short_trial.plant
+    trial = _Trial(plant, short_trial.entry, _HORIZONS[-1], short_trial.seed)
+    trial.columns = short_trial.columns
+    steps_needed = 3 * short_trial.steps if plant.is_noisy else short_trial.steps + 2
+    if 1 < trial.steps < steps_needed:
         return False
 
-    def earnings(response: _Response) -> tuple[np.ndarray, np.ndarray]:
-        """The reward and the costs of a step, signed so that more is better, with their standard errors."""
-        columns = plant.signal_columns
-        return plant.signs * response.mean[:, columns].mean(0), response.error[:, columns].mean(0)
+    middle = (edges.lower + edges.upper) / 2
+    scores = np.array([plant.scores(trial.play(value)) for value in (edges.lower, middle, edges.upper)])
+    tolerance = _IMPROVEMENT_TOLERANCE * np.ptp(scores, axis=0)
+    distances = np.geomspace(edges.width / 2, 2, _POINTS_BEYOND_EDGE)
 
-    inside = np.array([earnings(long.play(value))[0] for value in (lower, (lower + upper) / 2, upper)])
-    slack = _EARNINGS_TOLERANCE * np.ptp(inside, axis=0)
-    for edge, end, at_edge, at_end in (lower, -1.0, inside[0], long.low), (upper, 1.0, inside[-1], long.high):
-        distances = np.geomspace((upper - lower) / 2, 2, _POINTS_BEYOND)
+    def saturates_beyond(edge: float, end: float, scores_at_edge: np.ndarray, response_at_end: _Response) -> bool:
         for value in np.unique(np.clip(edge + end * distances, -1, 1)):
-            response = long.play(value)
-            earned, error = earnings(response)
-            if not long.same(response, at_end) or (earned - at_edge > slack + _DIFFERENT_ERRORS * error).any():
+            response = trial.play(value)
+            improvement = plant.scores(response) - scores_at_edge
+            error = response.error[:, plant.reward_and_cost_columns].mean(0)
+            is_better = (improvement > tolerance + _MIN_DIFFERENCE_ERRORS * error).any()
+            if is_better or not trial.is_same(response, response_at_end):
                 return False
-    return True
+        return True
+
+    if not saturates_beyond(edges.lower, -1.0, scores[0], trial.at_low):
+        return False
+    return saturates_beyond(edges.upper, 1.0, scores[-1], trial.at_high)
 
 
 class _Plant:
-    """Plays constant actions from the same start, and with the same noise as far as that can be arranged."""
+    """A batch that plays constant actions from the same start, and with the same noise as far as that is possible."""
 
     def __init__(self, batch: Batch, restore_generators: Callable[[], None]) -> None:
         self._batch = batch
-        self._deadline = time.monotonic() + _SECONDS
+        self._deadline = time.monotonic() + _MAX_SECONDS
         self._restore_generators = restore_generators
         # The other entries are held away from zero, since one may switch off the effect of another.
-        self._others = np.random.default_rng(0).uniform(0.2, 0.6, batch.spaces.actions.continuous)
-        self.noisy = False
-        self._steps_without_noise = 0
+        self._other_entries = np.random.default_rng(0).uniform(0.2, 0.6, batch.spaces.actions.continuous)
+        self.is_noisy = False
+        self._steps_tested_for_noise = 0
         self.bounds = batch.spaces.actions.ranges
         costs = batch.simulator.costs.costs
-        self.signs = np.array([1, *(-cost.sign if cost.of == "sum" else -1 for cost in costs)])
-        first_cost = _FIRST_OBSERVATION + sum(leaf.size for leaf in batch.spaces.observation)
-        self.observation_columns = np.arange(_FIRST_OBSERVATION, first_cost)
-        self.signal_columns = np.array([0, *range(first_cost, first_cost + len(costs))])
+        cost_signs = [-cost.sign if cost.of == "sum" else -1 for cost in costs]
+        self._score_signs = np.array([1, *cost_signs])
+        first_cost_column = _FIRST_OBSERVATION_COLUMN + sum(leaf.size for leaf in batch.spaces.observation)
+        self.observation_columns = np.arange(_FIRST_OBSERVATION_COLUMN, first_cost_column)
+        self.reward_and_cost_columns = np.array([0, *range(first_cost_column, first_cost_column + len(costs))])
 
     def detect_noise(self, entry: int, steps: int, seed: int) -> None:
-        if not self.noisy and steps > self._steps_without_noise:
-            self.noisy = not np.array_equal(self._play(entry, 1.0, steps, seed), self._play(entry, 1.0, steps, seed))
-            self._steps_without_noise = steps
+        """Set `is_noisy` if two identical runs of that length differ."""
+        if self.is_noisy or steps <= self._steps_tested_for_noise:
+            return
+        first = self._run(entry, 1.0, steps, seed)
+        second = self._run(entry, 1.0, steps, seed)
+        self.is_noisy = not np.array_equal(first, second)
+        self._steps_tested_for_noise = steps
 
     def response(self, entry: int, value: float, steps: int, seed: int) -> _Response:
-        """It is shorter than `steps` if the episode ends first."""
-        runs = [self._play(entry, value, steps, seed) for _ in range(_REPEATS_WITH_NOISE if self.noisy else 1)]
-        length = min(map(len, runs))
-        table = np.array([run[:length] for run in runs])
-        return _Response(table.mean(0), table.std(0) / np.sqrt(len(runs)))
+        """Return the response to a constant value. It is shorter than `steps` if the episode ends first."""
+        repeats = _REPEATS_WITH_NOISE if self.is_noisy else 1
+        runs = [self._run(entry, value, steps, seed) for _ in range(repeats)]
+        length = min(len(run) for run in runs)
+        outcomes = np.array([run[:length] for run in runs])
+        return _Response(mean=outcomes.mean(0), error=outcomes.std(0) / np.sqrt(repeats))
 
-    def _play(self, entry: int, value: float, steps: int, seed: int) -> np.ndarray:
-        batch, rng, rows = self._batch, np.random.default_rng(0), []
+    def scores(self, response: _Response) -> np.ndarray:
+        """Return the mean reward and costs of a step, signed so that more is better."""
+        return self._score_signs * response.mean[:, self.reward_and_cost_columns].mean(0)
+
+    def _run(self, entry: int, value: float, steps: int, seed: int) -> np.ndarray:
+        batch = self._batch
+        rng = np.random.default_rng(0)
         self._restore_generators()
         seed_global_generators()
         batch.reset(seed, Stream.PROBE)
+        outcomes = []
         for _ in range(steps):
             if time.monotonic() > self._deadline:
                 raise _OutOfTime
             actions = random_actions(batch, rng)
-            actions[:, : len(self._others)] = self._others
+            actions[:, : len(self._other_entries)] = self._other_entries
             actions[:, entry] = value
             batch.step(actions)
-            rows.append(batch.outcome(0))
+            outcomes.append(batch.outcome(0))
             if batch.ended[0]:
                 break
-        return np.array(rows)
+        return np.array(outcomes)

@@ -1,9 +1,9 @@
-"""Finds out whether two copies of an environment can exist at once, and whether they leave each other alone."""
+"""Detects instances of an environment that share one simulator, so that a step or a reset of one changes another.
 
-import contextlib
-import signal
-import threading
-from collections.abc import Iterator
+Environment 0 plays the same seed and actions twice: once undisturbed, and once while the others do something else.
+If the instances are independent, its results are the same both times.
+"""
+
 from typing import Any
 
 import numpy as np
@@ -11,82 +11,89 @@ import numpy as np
 from tether.envs.batch import Batch, random_actions
 from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
 
-_STEPS = 16
-# Chance gives a sign in every one of so many rounds about once in a million.
-_ROUNDS, _COIN_ROUNDS = 10, 20
+_TRACE_STEPS = 16
+# Each round has two tests that noise passes about half the time, so it passes all of them about once in a million.
+_COMPARISON_ROUNDS = 10
+# Each of these rounds has one such test, so twice as many give the same odds.
+_NEAREST_START_ROUNDS = 20
+# The columns of `Batch.outcome` begin with the reward and whether the episode ended.
+_FIRST_OBSERVATION_COLUMN = 2
 
 
-class Overdue(BaseException):
-    """It is no `Exception`, so that a constructor's own retries do not swallow it."""
+def share_simulator(batch: Batch, in_lockstep: bool = False) -> bool:
+    """Whether the results of environment 0 depend on what the last environment does.
 
+    Sharing only a global random generator is harmless, and does not count.
 
-@contextlib.contextmanager
-def deadline(seconds: float) -> Iterator[None]:
-    """Breaks a wait on a lock, a file or a socket. Only a POSIX main thread can be given one."""
-    if not hasattr(signal, "pthread_kill") or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def overdue(*_: Any) -> None:
-        raise Overdue
-
-    before = signal.signal(signal.SIGALRM, overdue)
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGALRM))
-    try:
-        timer.start()
-        yield
-    finally:
-        timer.cancel()
-        timer.join()
-        signal.signal(signal.SIGALRM, before or signal.SIG_DFL)
-
-
-def tramples(batch: Batch, in_step: bool = False) -> bool:
-    """Whether what copy 0 does depends on what the last one does. To share only a global generator is harmless.
-
-    The other is first left alone. Copies that can only move `in_step` are given other seeds and actions instead.
+    Args:
+        batch: At least two environments.
+        in_lockstep: Whether they can only be stepped together, as in a vector environment. The others then cannot be
+            left idle, so they disturb environment 0 by playing different seeds and actions.
     """
-    own = np.arange(batch.num_envs) == 0
-    turns: list[Any] = [True] if in_step else [own, own[::-1]]
-
-    def trace(company: bool) -> np.ndarray:
-        (rng, other), rows, movers = map(np.random.default_rng, (0, 1 + company)), [], turns[: 1 + company]
-        seed_global_generators()
-        for who in movers:
-            batch.reset(0, Stream.PROBE, company * ~own, active=who)
-        for step in range(_STEPS):
-            actions = np.where(own[:, None], random_actions(batch, rng), random_actions(batch, other))
-            for who in reversed(movers):
-                seed_global_generators(1 + step)
-                batch.step_buffer.active[:] = who
-                batch.step(actions)
-            rows.append(batch.outcome(0))
-            if batch.ended[0]:
-                break
-        return np.pad(rows, [(0, _STEPS - len(rows)), (0, 0)])
-
-    def follows_the_other(episode: int) -> bool:
-        for who in turns:
-            batch.reset(0, Stream.PROBE, episode, active=who)
-        starts = np.hstack([part[[0, -1]].reshape(2, -1) for part in batch.step_buffer.current.parts]).astype(float)
-        batch.step_buffer.active[:] = turns[0]
-        batch.step(random_actions(batch, np.random.default_rng(episode)))
-        from_own, from_other = np.abs(starts - batch.outcome(0)[2 : 2 + starts.shape[1]]).sum(1)
-        return from_other < from_own
-
+    experiment = _Experiment(batch, in_lockstep)
     with global_generators_kept():
-        alone = trace(False)
-        differing = ~_same(trace(True), alone)
-        if not differing.any():
+        undisturbed = experiment.trace(disturbed=False)
+        # The entries that have changed in every disturbed trace, and in no undisturbed one.
+        affected = ~_is_close(experiment.trace(disturbed=True), undisturbed)
+        if not affected.any():
             return False
-        for _ in range(_ROUNDS):
-            differing &= _same(trace(False), alone)
-            if not differing.any() or not (differing := differing & ~_same(trace(True), alone)).any():
-                # Chance that no seed repeats explains it, or hides it. A shared simulator still goes on from wherever
-                # it was last put.
-                return all(map(follows_the_other, range(_COIN_ROUNDS)))
+        for _ in range(_COMPARISON_ROUNDS):
+            affected &= _is_close(experiment.trace(disturbed=False), undisturbed)
+            if affected.any():
+                affected &= ~_is_close(experiment.trace(disturbed=True), undisturbed)
+            if not affected.any():
+                # The environment has noise that no seed repeats, which may explain the difference or hide sharing.
+                # A shared simulator still continues from the state to which it was last reset.
+                return all(experiment.continues_from_other_start(episode) for episode in range(_NEAREST_START_ROUNDS))
     return True
 
 
-def _same(trace: np.ndarray, other: np.ndarray) -> np.ndarray:
+class _Experiment:
+    """The trials that `share_simulator` plays on one batch."""
+
+    def __init__(self, batch: Batch, in_lockstep: bool) -> None:
+        self._batch = batch
+        self._is_first = np.arange(batch.num_envs) == 0
+        is_last = self._is_first[::-1]
+        # The groups of environments that move together, as values of `active`. The first group has environment 0.
+        self._groups: list[Any] = [True] if in_lockstep else [self._is_first, is_last]
+
+    def trace(self, disturbed: bool) -> np.ndarray:
+        """Return environment 0's outcome at each step, with zeros after the end of its episode."""
+        batch = self._batch
+        own_rng = np.random.default_rng(0)
+        others_rng = np.random.default_rng(2 if disturbed else 1)
+        episodes = np.where(self._is_first, 0, int(disturbed))
+        groups = self._groups if disturbed else self._groups[:1]
+        seed_global_generators()
+        for group in groups:
+            batch.reset(0, Stream.PROBE, episodes, active=group)
+        outcomes = []
+        for step in range(_TRACE_STEPS):
+            own_actions = random_actions(batch, own_rng)
+            others_actions = random_actions(batch, others_rng)
+            actions = np.where(self._is_first[:, None], own_actions, others_actions)
+            for group in reversed(groups):
+                seed_global_generators(1 + step)
+                batch.step_buffer.active[:] = group
+                batch.step(actions)
+            outcomes.append(batch.outcome(0))
+            if batch.ended[0]:
+                break
+        return np.pad(outcomes, [(0, _TRACE_STEPS - len(outcomes)), (0, 0)])
+
+    def continues_from_other_start(self, episode: int) -> bool:
+        """Whether environment 0's first step ends nearer to the last environment's start than to its own."""
+        batch = self._batch
+        for group in self._groups:
+            batch.reset(0, Stream.PROBE, episode, active=group)
+        starts = np.hstack([part[[0, -1]].reshape(2, -1) for part in batch.step_buffer.current.parts]).astype(float)
+        batch.step_buffer.active[:] = self._groups[0]
+        batch.step(random_actions(batch, np.random.default_rng(episode)))
+        reached = batch.outcome(0)[_FIRST_OBSERVATION_COLUMN : _FIRST_OBSERVATION_COLUMN + starts.shape[1]]
+        distance_to_own, distance_to_other = np.abs(starts - reached).sum(1)
+        return distance_to_other < distance_to_own
+
+
+def _is_close(trace: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.isclose(trace, other, rtol=1e-5, atol=1e-9)

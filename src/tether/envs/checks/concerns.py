@@ -1,62 +1,75 @@
-"""Finds what would mislead training in an environment that keeps all of Gymnasium's rules."""
+"""Reports wrappers, spaces and action ranges that follow Gymnasium's rules but would still mislead training."""
 
 import contextlib
-import copy
-import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 
+from tether.envs.adapters.instance import raw_action_nearest_zero
 from tether.envs.batch import Batch, random_actions
-from tether.envs.calls import intercepted, layers
-from tether.envs.checks import constructor_draws
-from tether.envs.checks.action_ranges import EffectiveRange, too_wide
+from tether.envs.checks.action_ranges import EffectiveRange, narrow_effective_ranges
 from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
 from tether.errors import TetherError
-from tether.spaces import MASK_KEYS, Spaces, has_varied
+from tether.spaces import MASK_KEYS, Spaces
 
-_STEPS, _RESETS = 8, 3
-_OURS = ("gymnasium.", "tether.")
-# A range of actions is wide from this width on.
-_WIDE = 10
-# Random actions are far too large where their rewards are this many times the size of those of doing nothing.
-_BLOWN_UP = 50
-# A policy hardly uses a range if it stays within this share of it.
-_UNUSED_SHARE = 0.02
-_NARROW = "Exploration and precision follow the declared range, so declare the one that matters in action_space."
+# The rewards of extreme actions and of zero actions are compared over this many steps.
+_REWARD_TRIAL_STEPS = 8
+# An action's range counts as wide from this width on, in the environment's units.
+_MIN_WIDE_RANGE = 10
+# A range is far too wide if the penalty at its ends is more than this many times the reward of doing nothing.
+_MAX_PENALTY_RATIO = 50
+# A policy hardly uses a range if it stays within this fraction of it.
+_MIN_USED_FRACTION = 0.02
+_NARROW_RANGE_ADVICE = (
+    "Exploration and precision follow the declared range, so declare the range that matters in action_space."
+)
+# Where the advice begins in the message of a fault that `Batch` found.
+_START_OF_ADVICE = re.compile(r" (?:Mend|Fix) the environment")
 
 
 class Concern(NamedTuple):
-    """No run is begun on a refusal. A fault spoils what is learned, and a note may."""
+    """A problem that a check found, with its severity and its message for the user.
+
+    A refusal stops the run before it starts. A fault spoils what is learned, and a note may do so.
+    """
 
     weight: Literal["refusal", "fault", "note"]
     words: str
 
 
 def failed_check(what: str, error: BaseException) -> str:
-    """Why no verdict is given when a check of `what` could not be finished."""
-    text = str(error) if isinstance(error, TetherError) else f"{type(error).__name__}: {error}"
-    cause = text.partition("\n")[0].partition(" Mend the environment")[0].rstrip(".")
+    """Explain that no verdict can be given, because the check of `what` raised `error`."""
+    message = str(error) if isinstance(error, TetherError) else f"{type(error).__name__}: {error}"
+    first_line = message.partition("\n")[0]
+    cause = without_advice(first_line).rstrip(".")
     return (
         f"the check of {what} could not be finished ({cause}). Tether's checks play random actions, and repeat seeds. "
-        "Mend the environment so that it takes those."
+        "Fix the environment so that it accepts both."
     )
 
 
+def without_advice(message: str) -> str:
+    """Drop a fault's closing advice, which suggests `tether check` and so makes no sense in a check's own report."""
+    return _START_OF_ADVICE.split(message, maxsplit=1)[0]
+
+
 def of_wrappers(wrappers: Sequence[tuple[str, Mapping[str, Any]]]) -> Iterator[Concern]:
-    """From each layer's name and attributes, as Gymnasium and Stable-Baselines3 call them."""
-    for name, state in wrappers:
-        learning = state.get("_update_running_mean", state.get("training", True))
-        if learning and "obs_rms" in state and state.get("norm_obs", True):
+    """Report normalisers whose statistics are still changing, given each wrapper's class name and attributes."""
+    for name, attributes in wrappers:
+        # The first attribute is Gymnasium's, and the second is Stable-Baselines3's.
+        is_updating = attributes.get("_update_running_mean", attributes.get("training", True))
+        if not is_updating:
+            continue
+        if "obs_rms" in attributes and attributes.get("norm_obs", True):
             yield Concern(
                 "refusal",
-                f"the environment is wrapped in {name}, whose statistics keep changing and are not saved, "
-                f"so the saved policy would not earn what its run reports. Remove {name}: Tether standardises "
-                "observations itself, and keeps that in the policy.",
+                f"the environment is wrapped in {name}, whose statistics keep changing and are not saved, so the "
+                f"saved policy would not get the return that its run reports. Remove {name}: Tether standardises "
+                "observations itself, and saves the statistics in the policy.",
             )
-        if learning and state.keys() & {"return_rms", "ret_rms"} and state.get("norm_reward", True):
+        if ("return_rms" in attributes or "ret_rms" in attributes) and attributes.get("norm_reward", True):
             yield Concern(
                 "fault",
                 f"{name} rescales rewards as it goes, so returns are not in your units and cannot be compared. "
@@ -65,41 +78,51 @@ def of_wrappers(wrappers: Sequence[tuple[str, Mapping[str, Any]]]) -> Iterator[C
 
 
 def of_spaces(spaces: Spaces) -> Iterator[Concern]:
-    masks, wanted = [leaf for leaf in spaces.observation if leaf.key in MASK_KEYS], sum(spaces.actions.choices)
-    if masks and wanted and not (spaces.mask_leaves or spaces.masked):
+    """Report an action mask of the wrong size in the observation, and an action without bounds."""
+    named_as_masks = [leaf for leaf in spaces.observation if leaf.key in MASK_KEYS]
+    size_needed = sum(spaces.actions.choices)
+    if named_as_masks and size_needed and not (spaces.mask_leaves or spaces.masked):
+        size = sum(leaf.size for leaf in named_as_masks)
         yield Concern(
             "fault",
-            f"observation[{masks[0].key!r}] is not used as a mask, so illegal actions will be taken. It has "
-            f"{sum(leaf.size for leaf in masks)} entries, and needs {wanted}: one for each value of each choice.",
+            f"observation[{named_as_masks[0].key!r}] is not used as a mask, so illegal actions will be taken. It has "
+            f"{size} entries, and needs {size_needed}: one for each value of each choice.",
         )
     if not spaces.actions.bounded:
         yield Concern(
             "note",
-            "an action has no bounds, so it is explored in steps of about 1, starting near 0. If those that matter are "
-            "far larger or smaller, declare their range in action_space.",
+            "an action has no bounds, so it is explored in steps of about 1, starting near 0. If the values that "
+            "matter are far larger or smaller, declare their range in action_space.",
         )
 
 
 def of_actions(spaces: Spaces, env: Any, open_batch: Callable[[], Batch], only_wide: bool) -> Iterator[Concern]:
-    """`env` is what the batch steps. With `only_wide`, a range as narrow as the usual -1 to 1 is not tried."""
+    """Play some trial actions, and report a range that mostly saturates or whose ends are heavily penalised.
+
+    Args:
+        spaces: The environment's spaces.
+        env: The environment that the batch steps.
+        open_batch: Makes the batch on which the trials are played.
+        only_wide: Whether to skip narrow ranges, such as the common -1 to 1.
+    """
     low, high = spaces.actions.ranges
-    wide = high - low >= _WIDE
-    entries = np.flatnonzero(wide if only_wide else high > low).tolist()
+    is_wide = high - low >= _MIN_WIDE_RANGE
+    entries = np.flatnonzero(is_wide if only_wide else high > low).tolist()
     if not (spaces.actions.bounded and entries):
         return
     with contextlib.closing(open_batch()) as batch:
-        saturating = too_wide(batch, env, entries)
-        if saturating:
-            yield _of_saturation(saturating, low, high)
-        elif wide.any():
-            yield from _of_ruinous_ends(batch, wide)
+        effective_ranges = narrow_effective_ranges(batch, env, entries)
+        if effective_ranges:
+            yield _saturation_refusal(effective_ranges, low, high)
+        elif is_wide.any():
+            yield from _extreme_penalty_notes(batch, is_wide)
 
 
-def _of_saturation(saturating: list[EffectiveRange], low: np.ndarray, high: np.ndarray) -> Concern:
+def _saturation_refusal(effective_ranges: list[EffectiveRange], low: np.ndarray, high: np.ndarray) -> Concern:
     clauses = [
         f"action entry {found.entry} is declared from {low[found.entry]:g} to {high[found.entry]:g}, but only values "
         f"from about {found.low:g} to {found.high:g} have an effect"
-        for found in saturating
+        for found in effective_ranges
     ]
     return Concern(
         "refusal",
@@ -108,122 +131,57 @@ def _of_saturation(saturating: list[EffectiveRange], low: np.ndarray, high: np.n
     )
 
 
-def _of_ruinous_ends(batch: Batch, wide: np.ndarray) -> Iterator[Concern]:
-    """Plays one seed with the largest actions, and with none."""
+def _extreme_penalty_notes(batch: Batch, is_wide: np.ndarray) -> Iterator[Concern]:
+    """Play one seed with the wide entries at their ends, and again with all entries at rest, and compare rewards."""
     low, high = batch.spaces.actions.ranges
-    rest = 2 * (np.clip(0, low, high) - low) / np.maximum(high - low, 1e-30) - 1
-    rng = np.random.default_rng(0)
-    ends = np.where(np.abs(rest) == 1, -rest, rng.choice([-1, 1], (_STEPS, len(rest))))
+    at_rest = raw_action_nearest_zero(batch.spaces.actions)
+    random_ends = np.random.default_rng(0).choice([-1, 1], (_REWARD_TRIAL_STEPS, len(at_rest)))
+    # An entry that rests at one end of its range goes to the other end.
+    ends = np.where(np.abs(at_rest) == 1, -at_rest, random_ends)
     with global_generators_kept():
-        large, none = (_rewards(batch, rest + share * wide * (ends - rest)) for share in (1, 0))
-    if np.median(np.abs(large)) > _BLOWN_UP * np.abs(none).max() > 0 > np.median(large):
+        extreme_rewards = _rewards_of(batch, at_rest + is_wide * (ends - at_rest))
+        resting_rewards = _rewards_of(batch, np.broadcast_to(at_rest, ends.shape))
+    extreme_size = np.median(np.abs(extreme_rewards))
+    resting_size = np.abs(resting_rewards).max()
+    is_penalty = np.median(extreme_rewards) < 0
+    if is_penalty and resting_size > 0 and extreme_size > _MAX_PENALTY_RATIO * resting_size:
         entry = int(np.argmax(high - low))
-        size = np.median(np.abs(large)) / np.abs(none).max()
         yield Concern(
             "note",
             f"action entry {entry} is declared from {low[entry]:g} to {high[entry]:g}, and its ends cost "
-            f"{size:,.0f} times what doing nothing does. {_NARROW}",
+            f"{extreme_size / resting_size:,.0f} times what doing nothing does. {_NARROW_RANGE_ADVICE}",
         )
 
 
-def _rewards(batch: Batch, actions: np.ndarray) -> np.ndarray:
-    """Of copy 0, at each step."""
-    rng, rows = np.random.default_rng(0), []
+def _rewards_of(batch: Batch, continuous_actions: np.ndarray) -> np.ndarray:
+    """Return environment 0's reward for each of these raw actions in turn. Any discrete choices are random."""
+    rng = np.random.default_rng(0)
     seed_global_generators()
     batch.reset(0, Stream.PROBE)
-    for continuous in actions:
-        raw = random_actions(batch, rng)
-        raw[:, : len(continuous)] = continuous
-        batch.step(raw)
-        rows.append(batch.step_buffer.rewards_and_costs[0, 0])
-    return np.array(rows)
+    rewards = []
+    for continuous_action in continuous_actions:
+        actions = random_actions(batch, rng)
+        actions[:, : len(continuous_action)] = continuous_action
+        batch.step(actions)
+        rewards.append(batch.step_buffer.rewards_and_costs[0, 0])
+    return np.array(rewards)
 
 
-def of_actions_taken(spaces: Spaces, least: np.ndarray, most: np.ndarray) -> Iterator[Concern]:
-    """Given the extremes of a trained policy's continuous actions, from -1 to 1."""
+def of_actions_taken(spaces: Spaces, raw_min: np.ndarray, raw_max: np.ndarray) -> Iterator[Concern]:
+    """Report the first wide range that a trained policy hardly uses, given the extremes of its raw actions."""
     low, high = spaces.actions.ranges
-    least, most = (low + (np.clip(extreme, -1, 1) + 1) / 2 * (high - low) for extreme in (least, most))
-    # To stay at the far end of a range is to use all of it.
-    furthest = np.maximum(np.abs(least), np.abs(most)) > (1 - _UNUSED_SHARE) * np.maximum(np.abs(low), np.abs(high))
-    unused = (most - least < _UNUSED_SHARE * (high - low)) & ~furthest & (high - low >= _WIDE)
-    for entry in np.flatnonzero(unused & spaces.actions.bounded)[:1]:
+    width = high - low
+    taken_min = low + (np.clip(raw_min, -1, 1) + 1) / 2 * width
+    taken_max = low + (np.clip(raw_max, -1, 1) + 1) / 2 * width
+    # A policy that stays at the end furthest from zero needs the whole range.
+    largest_taken = np.maximum(np.abs(taken_min), np.abs(taken_max))
+    reaches_far_end = largest_taken > (1 - _MIN_USED_FRACTION) * np.maximum(np.abs(low), np.abs(high))
+    hardly_varies = taken_max - taken_min < _MIN_USED_FRACTION * width
+    is_hardly_used = hardly_varies & ~reaches_far_end & (width >= _MIN_WIDE_RANGE)
+    if spaces.actions.bounded and is_hardly_used.any():
+        entry = int(is_hardly_used.argmax())
         yield Concern(
             "note",
-            f"the policy kept action entry {entry} between {least[entry]:.4g} and {most[entry]:.4g}, though it is "
-            f"declared from {low[entry]:g} to {high[entry]:g}. {_NARROW}",
+            f"the policy kept action entry {entry} between {taken_min[entry]:.4g} and {taken_max[entry]:.4g}, though "
+            f"it is declared from {low[entry]:g} to {high[entry]:g}. {_NARROW_RANGE_ADVICE}",
         )
-
-
-class _Recorder:
-    """Keeps an environment's observations as it gave them, before they become float32."""
-
-    def __init__(self, env: Any) -> None:
-        self._env, self.seen = env, list[Any]()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
-
-    def reset(self, **arguments: Any) -> Any:
-        result = self._env.reset(**arguments)
-        self.seen.append(copy.deepcopy(result[0]))
-        return result
-
-    def step(self, action: Any) -> Any:
-        result = self._env.step(action)
-        self.seen += [copy.deepcopy(result[0])] * (not result[-3])
-        return result
-
-
-def of_observations(env: Any, spaces: Spaces, open_batch: Callable[[Any], Batch]) -> Iterator[Concern]:
-    """For one copy of a plain environment. Looks at what it shows in a few steps, and at resets before and after."""
-    recorder, rng, stack = _Recorder(env), np.random.default_rng(0), layers(env)
-    own = [pair for pair in itertools.pairwise(stack) if not type(pair[0]).__module__.startswith(_OURS)]
-
-    def openings() -> list[list[Any]]:
-        """What each of the user's wrappers shows after one reset, and what the layer beneath it showed."""
-        if not own:
-            return []
-        shown: dict[int, Any] = {}
-
-        def recorded(layer: Any, reset: Callable[[], Any]) -> Any:
-            result = reset()
-            shown[id(layer)] = copy.deepcopy(result[0])
-            return result
-
-        seed_global_generators()
-        with intercepted(stack, "reset", recorded):
-            env.reset(seed=0)
-        return [[shown.get(id(layer)) for layer in pair] for pair in own]
-
-    with contextlib.closing(open_batch(recorder)) as batch, global_generators_kept():
-        before = openings()
-        for episode in range(_RESETS):
-            batch.reset(0, Stream.PROBE, episode)
-        for _ in range(_STEPS):
-            batch.step(random_actions(batch, rng))
-        after = openings()
-    for (wrapper, _), then, now in zip(own, before, after, strict=True):
-        if not data_equivalence(then[1], now[1]) or data_equivalence(then[0], now[0]):
-            continue
-        differs = f"the wrapper {type(wrapper).__name__} gives other observations for the same seed"
-        env.step_if_just_reset()
-        if constructor_draws.draws_at_all(lambda: env.reset(seed=0)):
-            yield Concern("fault", f"{differs}, so runs cannot be repeated. Draw its noise from self.np_random.")
-        else:
-            yield Concern(
-                "refusal",
-                f"{differs}, since it remembers earlier episodes. The saved policy would lack that memory, and would "
-                "not earn what its run reports. If it learns statistics, remove it: Tether standardises observations "
-                "itself. Otherwise clear its memory in reset.",
-            )
-    for leaf in (leaf for leaf in spaces.observation if leaf.kind == "box" and recorder.seen):
-        values = np.array([leaf.pick(seen).ravel() for seen in recorder.seen], float)
-        mean, spread = values.mean(0), values.std(0)
-        # Variation that is only rounding is meant to be ignored.
-        real = np.where(np.abs(mean) > 1e3, spread > 1e-13 * np.abs(mean), (np.abs(mean) < 1e-9) & (spread > 1e-14))
-        for entry in np.flatnonzero(real & ~has_varied(mean, spread**2))[:1]:
-            yield Concern(
-                "fault",
-                f"{leaf.name('observation')}[{entry}] varies by {spread[entry]:.2g} around {mean[entry]:.6g}, which "
-                "float32 cannot tell from rounding, so the policy ignores it. Subtract the offset, or use other units.",
-            )

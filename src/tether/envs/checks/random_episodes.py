@@ -1,4 +1,4 @@
-"""Plays a few episodes at random, and reports what an environment is like and what is wrong with it."""
+"""Plays a few episodes with random actions for `tether check`, and collects their statistics and faults."""
 
 import contextlib
 import time
@@ -11,128 +11,173 @@ import numpy as np
 from tether.envs.adapters.serial import CURE
 from tether.envs.batch import Batch, random_actions
 from tether.envs.calls import mask_method, split_reset, split_step
+from tether.envs.checks.concerns import without_advice
 from tether.envs.costs import Attributes
 from tether.envs.environment import Environment
 from tether.envs.seeds import Stream
 from tether.errors import RunFailed
 from tether.spaces import Spaces
 
-_REPEATED_STEPS = 200
+# This many steps are played twice, to see whether a seed repeats them.
+_REPLAYED_STEPS = 200
 
 
 @dataclass
 class Findings:
+    """What the random episodes showed.
+
+    `spent`, `negative` and `uncounted` are scalars until the first step, and then have one entry for each cost.
+    """
+
     spaces: Spaces
     steps: int = 0
-    seconds: float = 0.0
-    lengths: list[int] = field(default_factory=list)
-    returns: list[float] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
-    costs: list[np.ndarray] = field(default_factory=list)  # each episode's sums
-    spent: Any = 0.0  # each cost's sum over all steps
-    negative: Any = False  # for each cost, whether some step's was
-    uncounted: Any = False  # for each cost, whether it missed a state that ended an episode
+    seconds: float = 0.0  # in the environment's own `step`, where that can be timed
+    lengths: list[int] = field(default_factory=list)  # of each finished episode
+    returns: list[float] = field(default_factory=list)  # of each finished episode
+    rewards: list[float] = field(default_factory=list)  # of each step
+    costs: list[np.ndarray] = field(default_factory=list)  # each finished episode's sum of each cost
+    spent: Any = 0.0  # the cost's sum over all steps
+    negative: Any = False  # whether the cost was negative on some step
+    uncounted: Any = False  # whether the cost missed a state that ended an episode
     info_keys: set[str] = field(default_factory=set)
-    faults: dict[str, str] = field(default_factory=dict)  # by kind, so that each is told once
+    faults: dict[str, str] = field(default_factory=dict)  # messages by kind of fault, so that each is reported once
     notes: list[str] = field(default_factory=list)
 
 
-class _Watched:
-    """Sees what the environment really returns, before it is converted."""
+class _Inspector:
+    """A wrapper that times an environment's steps, and checks its observations before Tether converts them."""
 
     def __init__(self, env: Any, findings: Findings) -> None:
-        self.env, self.action_masks, self._findings = env, mask_method(env), findings
+        self.env = env
+        self.action_masks = mask_method(env)
+        self._findings = findings
 
     def get_wrapper_attr(self, name: str) -> Any:
         return getattr(Attributes.of(self.env), name)
 
     def reset(self, *, seed: int) -> Any:
         observation, info = split_reset(self.env.reset(seed=seed))
-        self._look(observation, self.env.observation_space, "observation")
+        self._check_bounds(observation, self.env.observation_space, "observation")
         return observation, info
 
     def step(self, action: Any) -> Any:
         start = time.perf_counter()
         result = self.env.step(action)
         self._findings.seconds += time.perf_counter() - start
-        observation, _, terminated, _, info = result = split_step(result)
+        observation, reward, terminated, truncated, info = split_step(result)
         self._findings.info_keys.update(map(str, info))
+        # A terminal observation may be a placeholder.
         if not terminated:
-            self._look(observation, self.env.observation_space, "observation")
-        return result
+            self._check_bounds(observation, self.env.observation_space, "observation")
+        return observation, reward, terminated, truncated, info
 
-    def _look(self, value: Any, space: Any, name: str) -> None:
+    def _check_bounds(self, value: Any, space: Any, name: str) -> None:
+        """A missing or malformed part is skipped here, because it is reported when the observation is converted."""
         if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-            for key, child in space.spaces.items() if isinstance(space, gym.spaces.Dict) else enumerate(space.spaces):
-                # A missing part is reported when the observation is converted.
+            subspaces = space.spaces.items() if isinstance(space, gym.spaces.Dict) else enumerate(space.spaces)
+            for key, subspace in subspaces:
                 with contextlib.suppress(LookupError, TypeError):
-                    self._look(value[key], child, f"{name}[{key!r}]")
+                    self._check_bounds(value[key], subspace, f"{name}[{key!r}]")
         elif isinstance(space, gym.spaces.Box) and np.shape(value) == space.shape:
             with contextlib.suppress(ValueError, TypeError):
-                self._compare(np.asarray(value).astype(np.result_type(space.dtype, np.float32)), space, name)
+                array = np.asarray(value).astype(np.result_type(space.dtype, np.float32))
+                self._check_box(array, space, name)
 
-    def _compare(self, array: np.ndarray, space: Any, name: str) -> None:
-        for entry in np.argwhere(np.atleast_1d((array < space.low) | (array > space.high)))[:1].tolist():
-            # In full, since it may be outside by no more than rounding.
-            found, low, high = (
-                str(np.atleast_1d(x)[*entry]).removesuffix(".0") for x in (array, space.low, space.high)
-            )
-            words = f"{name}{entry} is {found}, outside its space's [{low}, {high}]. Widen the Box, or clip."
-            self._findings.faults.setdefault(name, words)
+    def _check_box(self, array: np.ndarray, space: Any, name: str) -> None:
+        outside = np.argwhere(np.atleast_1d((array < space.low) | (array > space.high)))
+        if len(outside) == 0:
+            return
+        entry = outside[0].tolist()
+
+        def in_full(values: np.ndarray) -> str:
+            # All the digits are shown, since the value may be outside by no more than a rounding error.
+            return str(np.atleast_1d(values)[*entry]).removesuffix(".0")
+
+        bounds = f"[{in_full(space.low)}, {in_full(space.high)}]"
+        message = f"{name}{entry} is {in_full(array)}, outside its space's {bounds}. Widen the Box, or clip."
+        self._findings.faults.setdefault(name, message)
 
 
 def check(environment: Environment, episodes: int, longest: int, num_envs: int | None = None) -> Findings:
-    findings = Findings(environment.spaces)
-    for weight, words in [*environment.settle_num_envs(num_envs), *environment.concerns()]:
-        if weight == "note":
-            findings.notes.append(words)
+    """Run the checks that come before training, and then play random episodes.
+
+    Args:
+        environment: The environment to check.
+        episodes: How many episodes to play.
+        longest: An episode that reaches this many steps is reported as endless.
+        num_envs: How many parallel environments a run would have. With 1, no second instance is tried.
+    """
+    findings = Findings(spaces=environment.spaces)
+    for concern in [*environment.settle_num_envs(num_envs), *environment.concerns()]:
+        if concern.weight == "note":
+            findings.notes.append(concern.words)
         else:
-            findings.faults[words] = words
-    with contextlib.closing(environment.trial_batch(_Watched(environment.made, findings))) as batch:
+            findings.faults[concern.words] = concern.words
+    with contextlib.closing(environment.trial_batch(_Inspector(environment.made, findings))) as batch:
         try:
-            _play(batch, findings, episodes, longest)
-            seconds = findings.seconds
-            if _trace(batch) != _trace(batch):
-                findings.faults["seed"] = (
-                    "the seed is ignored: the same seed and actions gave different episodes, so runs cannot be "
-                    "repeated. Call super().reset(seed=seed), draw only from self.np_random, and reset all state."
-                )
-            findings.seconds = seconds
+            _play_episodes(batch, findings, episodes, longest)
+            _check_seed(batch, findings)
         except RunFailed as error:
-            findings.faults["failure"] = str(error).removesuffix(CURE).partition(" Mend the environment")[0]
+            findings.faults["failure"] = without_advice(str(error).removesuffix(CURE))
     if findings.rewards and not any(findings.rewards):
         findings.notes.append("every reward was 0. If rewards are this rare, learning will be slow to start.")
     return findings
 
 
-def _play(batch: Batch, findings: Findings, episodes: int, longest: int) -> None:
-    rng, start = np.random.default_rng(0), time.perf_counter()
+def _play_episodes(batch: Batch, findings: Findings, episodes: int, max_steps: int) -> None:
+    rng = np.random.default_rng(0)
+    start = time.perf_counter()
+    # This asks the simulator to fill in `uncounted`.
     batch.step_buffer.judging[0] = True
     batch.reset(0, Stream.PROBE)
     while len(findings.lengths) < episodes:
         batch.step(random_actions(batch, rng))
-        findings.steps += batch.real_steps
-        findings.rewards += batch.step_buffer.rewards_and_costs[batch.step_buffer.real, 0].tolist()
-        findings.lengths += batch.step_buffer.episode_step[batch.ended].tolist()
-        findings.returns += batch.totals[batch.ended, 0].tolist()
-        findings.costs += list(batch.totals[batch.ended, 1:])
-        findings.spent += batch.step_buffer.rewards_and_costs[:, 1:].sum(0)
-        findings.negative |= (batch.step_buffer.rewards_and_costs[batch.step_buffer.real, 1:] < 0).any(0)
-        findings.uncounted |= batch.step_buffer.uncounted[batch.ended, 1:].any(0)
-        if (batch.step_buffer.episode_step[~batch.ended] >= longest).any():
+        _record_step(batch, findings)
+        if (batch.step_buffer.episode_step[~batch.ended] >= max_steps).any():
             findings.faults["endless"] = (
-                f"an episode had not ended after {longest:,} steps, and may never end (--longest plays on). "
+                f"an episode had not ended after {max_steps:,} steps, and may never end (--longest plays on). "
                 "Return truncated=True at some length, or train with --max-episode-steps."
             )
             break
-    findings.seconds = findings.seconds or time.perf_counter() - start
+    if not findings.seconds:
+        # Only a plain environment is stepped through the inspector, so any other kind is timed as a whole.
+        findings.seconds = time.perf_counter() - start
+
+
+def _record_step(batch: Batch, findings: Findings) -> None:
+    step_buffer = batch.step_buffer
+    rewards = step_buffer.rewards_and_costs[:, 0]
+    costs = step_buffer.rewards_and_costs[:, 1:]
+    findings.steps += batch.real_steps
+    findings.rewards += rewards[step_buffer.real].tolist()
+    findings.lengths += step_buffer.episode_step[batch.ended].tolist()
+    findings.returns += batch.totals[batch.ended, 0].tolist()
+    findings.costs += list(batch.totals[batch.ended, 1:])
+    findings.spent += costs.sum(0)
+    findings.negative |= (costs[step_buffer.real] < 0).any(0)
+    findings.uncounted |= step_buffer.uncounted[batch.ended, 1:].any(0)
+
+
+def _check_seed(batch: Batch, findings: Findings) -> None:
+    seconds_before = findings.seconds
+    first = _trace(batch)
+    second = _trace(batch)
+    if first != second:
+        findings.faults["seed"] = (
+            "the seed is ignored: the same seed and actions gave different episodes, so runs cannot be "
+            "repeated. Call super().reset(seed=seed), draw only from self.np_random, and reset all state."
+        )
+    # These steps are not counted in `steps`, so their time must not be counted either.
+    findings.seconds = seconds_before
 
 
 def _trace(batch: Batch) -> list[bytes]:
-    rng, seen = np.random.default_rng(1), []
+    """Play a fixed seed and fixed actions, and return the bytes of all the observations, rewards and costs."""
+    rng = np.random.default_rng(1)
     batch.reset(1, Stream.PROBE)
-    for _ in range(_REPEATED_STEPS):
-        seen += [array.tobytes() for array in batch.step_buffer.current.arrays]
+    trace = []
+    for _ in range(_REPLAYED_STEPS):
+        trace += [array.tobytes() for array in batch.step_buffer.current.arrays]
         batch.step(random_actions(batch, rng))
-        seen.append(batch.step_buffer.rewards_and_costs.tobytes())
-    return seen
+        trace.append(batch.step_buffer.rewards_and_costs.tobytes())
+    return trace

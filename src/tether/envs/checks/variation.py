@@ -1,7 +1,7 @@
 """Finds out whether the instances that a factory makes differ from one another after the same reset.
 
 A verdict's episodes are played on a few instances. If each instance draws a parameter once, those episodes are only a
-few draws of that parameter, and a rare bad unit may not be among them.
+few draws of that parameter, and a rare bad instance may not be among them.
 """
 
 import contextlib
@@ -12,23 +12,28 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tether.envs.adapters.instance import Instance
-from tether.envs.adapters.recovery import Lost
+from tether.envs.adapters.recovery import EpisodeLost
 from tether.envs.calls import layers
 from tether.envs.checks import constructor_draws, contents
-from tether.envs.checks.coexistence import Overdue, deadline
+from tether.envs.checks.deadline import DeadlineExceeded, deadline
 from tether.envs.seeds import Stream, derive, global_generators_kept, seed_global_generators
 from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed
 
-CURE = "Draw it in reset, from self.np_random, so that each episode has its own."
-_NOT_INDEPENDENT = "so episodes on the same instance are not independent"
-# All the instances are compared if that should take no longer than this. More depends on it after a random draw.
-_SECONDS, _SECONDS_AFTER_DRAWS = 5.0, 30.0
-# Otherwise the comparison stops after this share of that time.
-_TRIAL_SHARE = 0.2
-_FEWEST_INSTANCES = 3
-# An attribute that changes within one instance, over up to this many resets, belongs to the episode.
-_REPEATED_RESETS, _REPEATED_RESETS_OF_THE_FIRST = 24, 3
+DRAW_IN_RESET_ADVICE = "Draw it in reset, from self.np_random, so that each episode has its own."
+_CONSEQUENCE_AND_ADVICE = f"so episodes on the same instance are not independent. {DRAW_IN_RESET_ADVICE}"
+# All the instances are compared if that should take no longer than this.
+_MAX_SECONDS = 5.0
+# A constructor that draws random numbers gets longer, because only a complete comparison can then allow a verdict.
+_MAX_SECONDS_AFTER_DRAWS = 30.0
+# A comparison that is too slow to finish in time stops after this fraction of the time.
+_EARLY_STOP_FRACTION = 0.2
+# This many instances are compared, however long that takes.
+_MIN_INSTANCES = 3
+# An attribute belongs to the episode if it changes within one instance, over up to this many repeats of a reset.
+_MAX_REPEATED_RESETS = 24
+# The first instance has nothing to differ from yet, so its reset is repeated this fixed number of times.
+_FIRST_INSTANCE_RESETS = 3
 
 
 class CannotRemake(RunFailed):
@@ -36,148 +41,180 @@ class CannotRemake(RunFailed):
 
 
 class Variation(NamedTuple):
-    """`doubt` says why no verdict can be given. `alike` is whether a verdict extends to instances that did not play."""
+    """The result of comparing instances. With neither field set, a verdict covers only the instances that played."""
 
-    doubt: str | None = None
-    alike: bool = False
+    doubt: str | None = None  # the reason why no verdict can be given, if there is one
+    alike: bool = False  # whether a verdict extends to instances that played no episode
 
 
-def survey(renew: Callable[[], Instance], count: int, watchdog: Watchdog) -> Variation:
-    """Compares up to `count` instances. `renew` closes the last one and makes the next."""
+def survey(next_instance: Callable[[], Instance], count: int, watchdog: Watchdog) -> Variation:
+    """Compare up to `count` instances. `next_instance` closes the last one, and makes the next."""
     generators = constructor_draws.existing_generators()
     with global_generators_kept():
-        first = constructor_draws.watched(renew, generators, seed=0)
-        as_made = contents.values(first.env.env)
+        first = constructor_draws.record_draws(next_instance, generators, seed=0)
         comparison = _Comparison(first.env, watchdog)
-        second = constructor_draws.watched(renew, generators, seed=1)
-        drew = constructor_draws.draws_differ(first, second)
-        seconds = _SECONDS_AFTER_DRAWS if drew else _SECONDS
-        # The attributes that differ as soon as an instance is made, and those of them that no reset sets anew.
-        drawn: set[str] = set()
-        carried_over: set[str] = set()
+        second = constructor_draws.record_draws(next_instance, generators, seed=1)
+        draws_at_random = constructor_draws.draws_differ(first, second)
+        max_seconds = _MAX_SECONDS_AFTER_DRAWS if draws_at_random else _MAX_SECONDS
         instance = second.env
         start = time.monotonic()
-        for made in itertools.count(2):
-            newly_drawn = _differing(as_made, contents.values(instance.env)) - drawn if drew else set()
-            with contextlib.suppress(Lost):
-                comparison.add(instance)
-                if newly_drawn:
-                    carried_over |= newly_drawn & comparison.carried_over(instance)
-                    drawn |= newly_drawn
-            too_slow = time.monotonic() - start > seconds * max(_TRIAL_SHARE, made / count)
-            if made >= count or (made >= _FEWEST_INSTANCES and too_slow):
+        for instances_made in itertools.count(2):
+            with contextlib.suppress(EpisodeLost):
+                comparison.add(instance, draws_at_random)
+            seconds_allowed = max_seconds * max(_EARLY_STOP_FRACTION, instances_made / count)
+            is_too_slow = time.monotonic() - start > seconds_allowed
+            if instances_made >= count or (instances_made >= _MIN_INSTANCES and is_too_slow):
                 break
-            seed_global_generators(made)
-            instance = renew()
+            seed_global_generators(instances_made)
+            instance = next_instance()
+    return _conclude(comparison, draws_at_random, is_complete=instances_made >= count)
+
+
+def _conclude(comparison: "_Comparison", draws_at_random: bool, is_complete: bool) -> Variation:
     differences = comparison.differences()
-    for path, series in differences.items():
-        if not _is_identifier(series, drew):
-            return Variation(f"instances differ in `{path}` after the same reset, {_NOT_INDEPENDENT}. {CURE}")
-    complete = made >= count
-    draws_are_replaced = complete and drawn and not carried_over
-    if drew and not draws_are_replaced:
-        return Variation(f"each instance draws a random number when it is made, {_NOT_INDEPENDENT}. {CURE}")
-    return Variation(alike=complete and not differences)
+    for path, values in differences.items():
+        if not _is_identifier(values, draws_at_random):
+            return Variation(doubt=f"instances differ in `{path}` after the same reset, {_CONSEQUENCE_AND_ADVICE}")
+    if draws_at_random and not (is_complete and comparison.resets_replace_draws):
+        return Variation(doubt=f"each instance draws a random number when it is made, {_CONSEQUENCE_AND_ADVICE}")
+    return Variation(alike=is_complete and not differences)
 
 
 def of_vector(vector: Any, count: int, watchdog: Watchdog) -> Variation:
-    """A vector's instances are fixed, so a verdict covers only those. It is withheld if their factory's differ."""
-    base = layers(vector)[-1]
-    factories = getattr(base, "env_fns", [])
+    """Compare new instances from the factory of a vector's first environment.
+
+    A vector's instances are fixed, so a verdict never extends beyond them. It is withheld if the new instances differ.
+    """
+    innermost = layers(vector)[-1]
+    factories = getattr(innermost, "env_fns", [])
     if len(factories) < 2:
         return Variation()
-    in_use = [env.unwrapped for env in getattr(base, "envs", ())]
-    sample = Instance(None)
+    envs_in_use = [env.unwrapped for env in getattr(innermost, "envs", ())]
+    instance = Instance(None)
 
-    def make() -> Any:
+    def make_env() -> Any:
         try:
-            with deadline(_SECONDS):
+            with deadline(_MAX_SECONDS):
                 env = factories[0]()
-        except (Exception, Overdue) as error:
+        except (Exception, DeadlineExceeded) as error:
             raise CannotRemake("the vector's instances may hold every licence seat") from error
-        if any(env.unwrapped is used for used in in_use):
+        if any(env.unwrapped is used for used in envs_in_use):
             raise CannotRemake("the factory returns an instance that the vector holds")
         return env
 
-    def renew() -> Instance:
-        sample.replace(make)
-        return sample
+    def next_instance() -> Instance:
+        instance.replace(make_env)
+        return instance
 
-    with contextlib.closing(sample), contextlib.suppress(CannotRemake):
-        return Variation(survey(renew, count, watchdog).doubt)
-    return Variation()
+    with contextlib.closing(instance):
+        try:
+            return Variation(doubt=survey(next_instance, count, watchdog).doubt)
+        except CannotRemake:
+            return Variation()
 
 
 class _Comparison:
-    """Compares the attributes of instances with those of the first, each after a reset with the same seed."""
+    """A comparison of instances with the first one, attribute by attribute, each after a reset with the same seed.
+
+    An attribute is named by its path, as in `contents`.
+    """
 
     def __init__(self, first: Instance, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
-        self._seeds = itertools.count()
-        self._reference = self._state(first)
-        self._objects = contents.objects(first.env)
-        self._changes: list[dict[str, Any]] = []
-        self._tested: set[str] = set()
-        # What an episode leaves behind, and what a reset draws without regard to its seed.
+        self._seed_numbers = itertools.count(1)
+        self._first_before_reset = contents.values(first.env)
+        self._first_after_reset = self._values_after_reset(first)
+        self._first_objects = contents.objects(first.env)
+        # For each later instance, its values of the attributes in which it differs from the first.
+        self._differences_by_instance: list[dict[str, Any]] = []
+        # The attributes in which some instance has differed from the first.
+        self._differing: set[str] = set()
+        # The attributes that already differ before any reset, if the constructor draws random numbers.
+        self._drawn: set[str] = set()
+        # The drawn attributes that no reset sets anew.
+        self._drawn_and_kept: set[str] = set()
+        # The attributes that differ between resets of one instance: what an episode leaves behind, and what a reset
+        # draws without regard to its seed.
         self._episodic: set[str] = set()
-        for _ in range(_REPEATED_RESETS_OF_THE_FIRST):
-            self._episodic |= _differing(self._reference, self._state(first))
+        for _ in range(_FIRST_INSTANCE_RESETS):
+            self._episodic |= _differing_paths(self._first_after_reset, self._values_after_reset(first))
 
-    def add(self, instance: Instance) -> None:
-        state = self._state(instance)
-        paths = self._lasting(_differing(self._reference, state))
-        if paths:
-            objects = contents.objects(instance.env)
-            shared = {path for path, value in objects.items() if value is self._objects.get(path)}
-            paths = {path for path in paths if not contents.is_within(path, shared)}
-        for _ in range(_REPEATED_RESETS):
-            if not self._lasting(paths) - self._tested:
-                break
-            self._episodic |= _differing(state, self._state(instance))
-        self._tested |= paths
-        self._changes.append({path: state.get(path) for path in paths})
+    def add(self, instance: Instance, draws_at_random: bool) -> None:
+        """Compare a new instance, which must not have been reset yet."""
+        newly_drawn: set[str] = set()
+        if draws_at_random:
+            newly_drawn = _differing_paths(self._first_before_reset, contents.values(instance.env)) - self._drawn
+        self._compare_after_reset(instance)
+        if newly_drawn:
+            self._drawn_and_kept |= newly_drawn & self._carried_over(instance)
+            self._drawn |= newly_drawn
 
-    def carried_over(self, instance: Instance) -> set[str]:
-        """The attributes that go on changing from one episode to the next, as wear does, given the same noise."""
-        with contents.generators_kept(instance.env) as restore_generators:
-            before = self._state(instance)
-            restore_generators()
-            return _differing(before, self._state(instance))
+    @property
+    def resets_replace_draws(self) -> bool:
+        """Whether the constructor's draws show in attributes, none of which carries over between episodes."""
+        return bool(self._drawn) and not self._drawn_and_kept
 
     def differences(self) -> dict[str, list[Any]]:
-        """Each attribute in which the instances differ, with its value in each of them."""
+        """Return each attribute in which the instances differ, with its value in each of them."""
         found = {}
-        for path in sorted(self._lasting(self._tested)):
-            usual = self._reference.get(path)
-            found[path] = [usual, *(changes.get(path, usual) for changes in self._changes)]
+        for path in sorted(self._without_episodic(self._differing)):
+            first_value = self._first_after_reset.get(path)
+            later_values = [differences.get(path, first_value) for differences in self._differences_by_instance]
+            found[path] = [first_value, *later_values]
         return found
 
-    def _lasting(self, paths: set[str]) -> set[str]:
+    def _compare_after_reset(self, instance: Instance) -> None:
+        values = self._values_after_reset(instance)
+        paths = self._without_episodic(_differing_paths(self._first_after_reset, values))
+        if paths:
+            # An object that the instances share may change over time, but it is the same for all of them.
+            objects = contents.objects(instance.env)
+            shared = {path for path, value in objects.items() if value is self._first_objects.get(path)}
+            paths = {path for path in paths if not contents.is_within(path, shared)}
+        # An attribute that differs for the first time may belong to the episode and change only rarely.
+        for _ in range(_MAX_REPEATED_RESETS):
+            untested = self._without_episodic(paths) - self._differing
+            if not untested:
+                break
+            self._episodic |= _differing_paths(values, self._values_after_reset(instance))
+        self._differing |= paths
+        self._differences_by_instance.append({path: values.get(path) for path in paths})
+
+    def _carried_over(self, instance: Instance) -> set[str]:
+        """Return the attributes that keep changing from one episode to the next, as wear does, given the same noise."""
+        with contents.generators_kept(instance.env) as restore_generators:
+            before = self._values_after_reset(instance)
+            restore_generators()
+            return _differing_paths(before, self._values_after_reset(instance))
+
+    def _without_episodic(self, paths: set[str]) -> set[str]:
         return {path for path in paths if not contents.is_within(path, self._episodic)}
 
-    def _state(self, instance: Instance) -> dict[str, Any]:
-        """An episode with a seed of its own comes first, since a parameter may be drawn in the first reset and kept."""
-        self._reset(instance, 1 + next(self._seeds))
+    def _values_after_reset(self, instance: Instance) -> dict[str, Any]:
+        # A reset with a seed of its own comes first, since a parameter may be drawn in the first reset and then kept.
+        self._reset(instance, next(self._seed_numbers))
         self._reset(instance, 0)
         return contents.values(instance.env)
 
-    def _reset(self, instance: Instance, number: int) -> None:
-        seed_global_generators(number)
-        self._watchdog.run(lambda: instance.reset(seed=derive(Stream.PROBE, number)), lambda: "a new instance's reset")
+    def _reset(self, instance: Instance, seed_number: int) -> None:
+        seed_global_generators(seed_number)
+        seed = derive(Stream.PROBE, seed_number)
+        self._watchdog.run(lambda: instance.reset(seed=seed), lambda: "a new instance's reset")
 
 
-def _differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+def _differing_paths(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
     return {path for path in one.keys() | other.keys() if one.get(path) != other.get(path)}
 
 
-def _is_identifier(series: list[Any], drew: bool) -> bool:
-    """Whether an attribute looks like a name, a handle, a serial number or a time of creation."""
-    if len(set(series)) < len(series):
+def _is_identifier(values: list[Any], draws_at_random: bool) -> bool:
+    """Whether an attribute with these values in successive instances looks like a label, and not like a parameter."""
+    if len(set(values)) < len(values):
         return False
-    if all(isinstance(value, str | bytes) for value in series):
+    is_name = all(isinstance(value, str | bytes) for value in values)
+    is_handle = not draws_at_random and all(isinstance(value, numbers.Integral) for value in values)
+    if is_name or is_handle:
         return True
-    if all(isinstance(value, numbers.Integral) for value in series) and not drew:
-        return True
-    return all(isinstance(value, numbers.Real) for value in series) and all(
-        earlier < later for earlier, later in itertools.pairwise(series)
-    )
+    # A serial number or a time of creation always increases.
+    if not all(isinstance(value, numbers.Real) for value in values):
+        return False
+    return all(earlier < later for earlier, later in itertools.pairwise(values))
