@@ -89,6 +89,14 @@ class EnvPoolSimulator(VectorSimulator):
         self._vector = None
         self._awaiting_reset = np.zeros(step_buffer.num_envs, bool)
         self._watching = DivergenceLog().watching
+        self._latest_outputs = []
+
+    def lacks_key_of_a_cost(self) -> bool:
+        """Whether some cost reads a key that was not in the info of the latest step."""
+        if not self._latest_outputs:
+            return False
+        info = self._latest_outputs[0].info
+        return any(key not in info for cost in self.costs.costs for key in cost.keys)
 
     def close(self) -> None:
         if self._vector is not None:
@@ -120,7 +128,7 @@ class PooledEnvironment(Environment):
 
     takes_workers = True
     follows_seed = True
-    _latest_cost_reader: CostReader | None = None
+    _latest_simulator: EnvPoolSimulator | None = None
 
     def _inspect(self) -> None:
         self._take_over_time_limit()
@@ -155,9 +163,7 @@ class PooledEnvironment(Environment):
         except RunFailed:
             raise
         except TetherError as error:
-            reader = self._latest_cost_reader
-            is_key_missing = reader is not None and reader.keys and reader.unseen
-            if not is_key_missing:
+            if self._latest_simulator is None or not self._latest_simulator.lacks_key_of_a_cost():
                 raise
             raise TetherError(
                 f"{error}\nEnvPool's info lacks some of the keys that Gymnasium's has. "
@@ -166,5 +172,5 @@ class PooledEnvironment(Environment):
 
     def _simulator(self, num_envs: int, workers: int) -> EnvPoolSimulator:
         step_buffer, cost_reader = self._step_buffer(num_envs)
-        self._latest_cost_reader = cost_reader
-        return EnvPoolSimulator(self.source, step_buffer, cost_reader, self.cap, threads=workers + 1)
+        self._latest_simulator = EnvPoolSimulator(self.source, step_buffer, cost_reader, self.cap, threads=workers + 1)
+        return self._latest_simulator

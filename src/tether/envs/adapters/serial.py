@@ -174,7 +174,7 @@ class SerialSimulator:
         previous_action = self._previous_actions.get(env_index, action)
         self._previous_actions[env_index] = action
         env = self._attributes[env_index]
-        # The fields are given by position, because keywords take twice as long, and this runs at every step.
+        # The fields are given by position, because keywords are slower, and this runs at every step.
         step = Step(obs, action, info, next_obs, previous_action, float(reward), bool(terminated), bool(truncated), env)
         self.costs.read(self.step_buffer, env_index, step)
 

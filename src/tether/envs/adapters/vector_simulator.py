@@ -83,6 +83,8 @@ class VectorSimulator:
 
     replayable = False
     busy: str | int = "the vector environment"
+    # The output of the latest full step or reset, followed by that of any partial reset since.
+    _latest_outputs: list[VectorOutput]
     _previous_actions: Sequence[np.ndarray] = ()
     _overwrite_detector: OverwriteDetector | None = None
 
@@ -232,7 +234,7 @@ class VectorSimulator:
             terminated = bool(step_buffer.terminated[env_index])
             truncated = bool(step_buffer.truncated[env_index])
             env = Attributes(lambda name, row=env_index: get_attribute(name)[row])  # type: ignore[misc]
-            # The fields are given by position, because keywords take twice as long, and this runs at every step.
+            # The fields are given by position, because keywords are slower, and this runs at every step.
             step = Step(obs, action, step_info, next_obs, previous_action, reward, terminated, truncated, env)
             self.costs.read(step_buffer, env_index, step)
 

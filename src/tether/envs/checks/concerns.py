@@ -1,7 +1,6 @@
 """Reports wrappers, spaces and action ranges that follow Gymnasium's rules but would still mislead training."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -25,8 +24,6 @@ _MIN_USED_FRACTION = 0.02
 _NARROW_RANGE_ADVICE = (
     "Exploration and precision follow the declared range, so declare the range that matters in action_space."
 )
-# Where the advice begins in the message of a fault that `Batch` found.
-_START_OF_ADVICE = re.compile(r" (?:Mend|Fix) the environment")
 
 
 class Concern(NamedTuple):
@@ -52,7 +49,7 @@ def failed_check(what: str, error: BaseException) -> str:
 
 def without_advice(message: str) -> str:
     """Drop a fault's closing advice, which suggests `tether check` and so makes no sense in a check's own report."""
-    return _START_OF_ADVICE.split(message, maxsplit=1)[0]
+    return message.partition(" Fix the environment")[0]
 
 
 def of_wrappers(wrappers: Sequence[tuple[str, Mapping[str, Any]]]) -> Iterator[Concern]:
