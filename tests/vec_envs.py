@@ -6,6 +6,8 @@ import numpy as np
 
 
 class DummyVecEnv:
+    """Steps its environments in this process, and resets each in the step that ends its episode."""
+
     def __init__(self, envs):
         self.envs = envs
         self.num_envs = len(envs)
@@ -17,13 +19,13 @@ class DummyVecEnv:
         self.seeds = range(seed, seed + self.num_envs)
 
     def reset(self):
-        results = [env.reset(seed=seed) for env, seed in zip(self._each(), self.seeds, strict=True)]
+        results = [env.reset(seed=seed) for env, seed in zip(self._members(), self.seeds, strict=True)]
         self.reset_infos = [info for _, info in results]
         return np.array([observation for observation, _ in results])
 
     def step(self, actions):
         rows = []
-        for index, (env, action) in enumerate(zip(self._each(), actions, strict=True)):
+        for index, (env, action) in enumerate(zip(self._members(), actions, strict=True)):
             observation, reward, terminated, truncated, info = env.step(action)
             info["TimeLimit.truncated"] = truncated and not terminated
             if terminated or truncated:
@@ -31,27 +33,28 @@ class DummyVecEnv:
                 info["terminal_observation"] = observation
                 observation, self.reset_infos[index] = env.reset()
             rows.append((observation, reward, terminated or truncated, info))
-        *columns, infos = zip(*rows, strict=True)
-        return *map(np.array, columns), copy.deepcopy(list(infos))
+        observations, rewards, dones, infos = zip(*rows, strict=True)
+        return np.array(observations), np.array(rewards), np.array(dones), copy.deepcopy(list(infos))
 
-    def _each(self):
+    def _members(self):
         return self.envs
 
     def env_method(self, name, *arguments):
-        return [env.get_wrapper_attr(name)(*arguments) for env in self._each()]
+        return [env.get_wrapper_attr(name)(*arguments) for env in self._members()]
 
+    # Tether recognises a `VecEnv` by its having `step_wait` and `env_method`.
     step_wait = None
 
 
 class SubprocVecEnv(DummyVecEnv):
-    """The same, with its environments out of reach."""
+    """Looks as if its environments were in other processes: it has `processes`, and no `envs`."""
 
     def __init__(self, envs):
         super().__init__(envs)
         self.processes = self.envs
         del self.envs
 
-    def _each(self):
+    def _members(self):
         return self.processes
 
 
@@ -71,15 +74,20 @@ class VecEnvWrapper:
     def step(self, actions):
         return self.venv.step(actions)
 
-    step_wait = env_method = None
+    step_wait = None
+    env_method = None
 
 
 class VecNormalize(VecEnvWrapper):
+    """Normalises observations and rewards with the same fixed `statistics`."""
+
     def __init__(self, venv, statistics, training=False):
         super().__init__(venv)
-        self.obs_rms = self.ret_rms = statistics
+        self.obs_rms = statistics
+        self.ret_rms = statistics
         self.training = training
-        self.norm_obs = self.norm_reward = True
+        self.norm_obs = True
+        self.norm_reward = True
 
     def normalize_obs(self, observation):
         return np.clip((observation - self.obs_rms.mean) / np.sqrt(self.obs_rms.var), -10, 10).astype(np.float32)

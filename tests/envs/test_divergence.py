@@ -11,7 +11,7 @@ from vec_envs import DummyVecEnv
 import tether
 
 MODEL = "<mujoco><worldbody><body><joint type='slide' axis='1 0 0'/><geom size='1'/></body></worldbody></mujoco>"
-FAST = [tether.Limit("fast", at_most=0, cost="abs(next_obs[0]) > 100")]
+SPEED_LIMITS = [tether.Limit("fast", at_most=0, cost="abs(next_obs[0]) > 100")]
 
 
 class Physics:
@@ -21,19 +21,19 @@ class Physics:
 
 
 class Sliding(gym.Env):
-    """Action 1 on the last of 3 steps gives an absurd force in a share of the episodes. MuJoCo then resets."""
+    """In a fraction of episodes, action 1 on the last of 3 steps applies a force that makes the physics diverge."""
 
     observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
     action_space = spaces.Discrete(2)
 
-    def __init__(self, share=1.0):
-        self.share = share
+    def __init__(self, fragile_fraction=1.0):
+        self.fragile_fraction = fragile_fraction
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self._physics = Physics()
         self.time = 0
-        self.fragile = self.np_random.random() < self.share
+        self.fragile = self.np_random.random() < self.fragile_fraction
         return np.zeros(1), {}
 
     def step(self, action):
@@ -46,6 +46,7 @@ class Sliding(gym.Env):
 
 @pytest.fixture(autouse=True)
 def log_folder(tmp_path, monkeypatch):
+    """MuJoCo writes its log file to the working folder."""
     monkeypatch.chdir(tmp_path)
 
 
@@ -66,9 +67,11 @@ def test_divergence_is_an_error(make):
         tether.evaluate(lambda _: 1, env, episodes=3)
 
 
-@pytest.mark.filterwarnings("ignore:a copy failed")
-def test_with_replacement_it_is_a_failed_episode():
-    evaluation = tether.evaluate(lambda _: 1, lambda: Sliding(0.05), limits=FAST, episodes=300, replace_failed=True)
+@pytest.mark.filterwarnings("ignore:an environment failed")
+def test_with_replace_failed_a_divergence_is_a_lost_episode():
+    evaluation = tether.evaluate(
+        lambda _: 1, lambda: Sliding(0.05), limits=SPEED_LIMITS, episodes=300, replace_failed=True
+    )
     assert evaluation.lost > 0
     assert evaluation.verdicts["fast"].status == "undecided"
 
@@ -78,3 +81,13 @@ def test_divergence_in_envpool_is_an_error():
         tether.evaluate(
             lambda _: np.zeros(6), "HalfCheetah-v5", simulator="envpool", env_args={"reset_noise_scale": 1e12}
         )
+
+
+def test_divergence_in_one_of_gymnasiums_mujoco_tasks_is_an_error():
+    class Unstable(gym.Wrapper):
+        def step(self, action):
+            self.unwrapped.data.qvel[:] = 1e12
+            return super().step(action)
+
+    with pytest.raises(tether.TetherError, match="physics diverged"):
+        tether.evaluate(lambda obs: [0.0], lambda: Unstable(gym.make("InvertedPendulum-v5")), episodes=1)

@@ -1,4 +1,4 @@
-"""Instances that differ from one another, checks that fail, and simulators that cannot be reset twice."""
+"""A limit is not `met` if the instances of an environment differ, or if the check of that cannot be finished."""
 
 import itertools
 import random
@@ -6,53 +6,46 @@ import tempfile
 import time
 import uuid
 
-import gymnasium as gym
 import numpy as np
 import pytest
-from bench import quick
-from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from toys import Anything
-from untidy import Cue, Locked, Strict
+from gymnasium.vector import SyncVectorEnv
+from untidy import Cue, Locked
 
 import tether
 from tether.envs.checks import variation
 
-RARELY = tether.Limit("trip", chance=0.05)
+TRIP_LIMIT = tether.Limit("trip", chance=0.05)
 SHARED_GENERATOR = np.random.default_rng(0)
 
 
 class Unit(Cue):
-    """A bad unit trips in every episode, and nothing else tells it from a good one."""
+    """One unit of a plant, with episodes of one step. A bad unit always trips, and otherwise looks like a good one."""
 
     bad = False
 
     def step(self, action):
-        *rest, _ = super().step(action)
-        return *rest[:2], True, False, {"trip": float(self.is_bad())}
-
-    def is_bad(self):
-        return self.bad
+        observation, reward, _, _, _ = super().step(action)
+        return observation, reward, True, False, {"trip": float(self.bad)}
 
 
-def verdict(env, **options):
-    return tether.evaluate(lambda obs: 0, env, limits=[RARELY], **options).verdicts["trip"]
+def trip_verdict(env, **options):
+    return tether.evaluate(lambda obs: 0, env, limits=[TRIP_LIMIT], **options).verdicts["trip"]
 
 
-def unit(draw, late=30):
-    """One unit in 20 is bad. The first few, which are the ones that play the episodes, happen to be good."""
-    made = itertools.count()
+def sometimes_bad_unit(draw, good_at_first=30):
+    """Return a class of which one unit in 20 is bad. The first few, which play the episodes, happen to be good."""
+    serial_numbers = itertools.count()
 
     class Drawn(Unit):
         def __init__(self):
             super().__init__()
-            number = next(made)
-            self.bad = bool(draw(self) < 0.05) and number >= late
+            serial_number = next(serial_numbers)
+            self.bad = bool(draw(self) < 0.05) and serial_number >= good_at_first
 
     return Drawn
 
 
-def counted():
+def draw_seeded_by_a_counter():
     seeds = itertools.count()
     return lambda env: np.random.default_rng(next(seeds)).random()
 
@@ -69,24 +62,29 @@ DRAWS = {
 
 @pytest.mark.filterwarnings("ignore:.*draws a random number")
 @pytest.mark.parametrize("envs", [None, 1])
-@pytest.mark.parametrize("draw", [DRAWS["global"], DRAWS["np_random"], counted()], ids=["global", "own", "counted"])
+@pytest.mark.parametrize(
+    "draw", [DRAWS["global"], DRAWS["np_random"], draw_seeded_by_a_counter()], ids=["global", "own", "counted"]
+)
 def test_a_rare_bad_unit_that_played_no_episode_is_found(draw, envs, monkeypatch):
-    monkeypatch.setattr(variation, "_SECONDS", 60)
-    found = verdict(unit(draw), envs=envs)
-    assert found.status == "undecided" and "instances differ in `bad`" in found.message
+    monkeypatch.setattr(variation, "_MAX_SECONDS", 60)
+    verdict = trip_verdict(sometimes_bad_unit(draw), envs=envs)
+    assert verdict.status == "undecided"
+    assert "instances differ in `bad`" in verdict.message
 
 
-def test_a_vector_of_such_units_gets_no_verdict():
-    found = verdict(SyncVectorEnv([unit(DRAWS["global"])] * 4))
-    assert found.status == "undecided" and "instances differ in `bad`" in found.message
+def test_a_vector_of_units_that_differ_gets_no_verdict():
+    verdict = trip_verdict(SyncVectorEnv([sometimes_bad_unit(DRAWS["global"])] * 4))
+    assert verdict.status == "undecided"
+    assert "instances differ in `bad`" in verdict.message
 
 
 @pytest.mark.parametrize("source", DRAWS)
 def test_a_draw_is_found_where_too_few_instances_can_be_compared_to_show_it(source, monkeypatch):
-    monkeypatch.setattr(variation, "_SECONDS_AFTER_DRAWS", 0)
+    monkeypatch.setattr(variation, "_MAX_SECONDS_AFTER_DRAWS", 0)
     with pytest.warns(UserWarning, match="draws a random number when it is made"):
-        found = verdict(unit(DRAWS[source], late=10**6))
-    assert found.status == "undecided" and "draws a random number when it is made" in found.message
+        verdict = trip_verdict(sometimes_bad_unit(DRAWS[source], good_at_first=10**6))
+    assert verdict.status == "undecided"
+    assert "draws a random number when it is made" in verdict.message
 
 
 def test_a_parameter_that_is_drawn_in_the_first_reset_and_kept_is_found():
@@ -95,10 +93,11 @@ def test_a_parameter_that_is_drawn_in_the_first_reset_and_kept_is_found():
 
         def reset(self, **arguments):
             result = super().reset(**arguments)
-            self.gain = self.gain or self.np_random.uniform(1, 2)
+            if self.gain is None:
+                self.gain = self.np_random.uniform(1, 2)
             return result
 
-    assert "instances differ in `gain`" in verdict(Lazy).message
+    assert "instances differ in `gain`" in trip_verdict(Lazy).message
 
 
 @pytest.mark.filterwarnings("ignore:.*draws a random number")
@@ -110,7 +109,7 @@ def test_a_parameter_that_no_attribute_shows_is_found_by_its_draw():
             super().__init__()
             table[id(self)] = np.random.random()
 
-    assert verdict(Hidden).status == "undecided"
+    assert trip_verdict(Hidden).status == "undecided"
 
 
 @pytest.mark.filterwarnings("ignore:.*draws a random number")
@@ -124,7 +123,7 @@ def test_wear_that_starts_from_a_draw_and_grows_is_found():
             self.wear += 1e-6
             return super().step(action)
 
-    assert verdict(Worn).status == "undecided"
+    assert trip_verdict(Worn).status == "undecided"
 
 
 class ResetsItself(Unit):
@@ -134,9 +133,13 @@ class ResetsItself(Unit):
 
 
 class OwnNoise(Unit):
+    """Makes unseeded generators in its constructor, but draws from them only in `reset`."""
+
     def __init__(self):
         super().__init__()
-        self.rng, self.legacy, self.plain = np.random.default_rng(), np.random.RandomState(), random.Random()
+        self.rng = np.random.default_rng()
+        self.legacy_rng = np.random.RandomState()
+        self.python_rng = random.Random()
 
     def reset(self, **arguments):
         self.storm = self.rng.random() < 0.03
@@ -144,6 +147,8 @@ class OwnNoise(Unit):
 
 
 class FixedTable(Unit):
+    """Draws in its constructor, but always from the same seeds."""
+
     def __init__(self):
         super().__init__()
         np.random.seed(3)
@@ -151,6 +156,8 @@ class FixedTable(Unit):
 
 
 class Logging(Unit):
+    """Keeps a history of its episodes."""
+
     def __init__(self):
         super().__init__()
         self.history = []
@@ -162,6 +169,8 @@ class Logging(Unit):
 
 
 class DrawnInReset(Unit):
+    """Draws a gain in its constructor, which every reset replaces."""
+
     def __init__(self):
         super().__init__()
         self.gain = np.random.uniform(1, 2)
@@ -185,52 +194,67 @@ class DrawnInResetUnseeded(Unit):
 
 @pytest.mark.filterwarnings("error", "ignore:DrawnInReset.* draws a random number")
 @pytest.mark.parametrize("env", [Unit, ResetsItself, OwnNoise, FixedTable, Logging, DrawnInReset, DrawnInResetUnseeded])
-def test_instances_that_are_alike_after_a_reset_are_met_for_all(env, monkeypatch):
-    monkeypatch.setattr(variation, "_SECONDS", 60)
-    found = verdict(env)
-    assert found.status == "met" and "instance" not in found.message
+def test_instances_that_are_alike_after_a_reset_get_a_verdict_that_covers_every_instance(env, monkeypatch):
+    monkeypatch.setattr(variation, "_MAX_SECONDS", 60)
+    verdict = trip_verdict(env)
+    assert verdict.status == "met"
+    assert "instance" not in verdict.message
 
 
 class Named(Unit):
+    """Its instances differ only in a name, a time of creation and a temporary folder."""
+
     def __init__(self):
         super().__init__()
-        self.name, self.made_at = uuid.uuid4().hex, time.perf_counter()
+        self.name = uuid.uuid4().hex
+        self.made_at = time.perf_counter()
         with tempfile.TemporaryDirectory() as self.folder:
             pass
 
 
 class OneSeat(Unit, Locked):
+    """Draws a gain, but only one instance can exist at a time."""
+
     def __init__(self):
         Locked.__init__(self)
         self.gain = np.random.random()
 
 
-@pytest.mark.filterwarnings("ignore:a second copy")
+def factory_of_one_object():
+    env = Unit()
+    return lambda: env
+
+
+# Each `make` returns what the user gives as the environment: an instance, a factory or a vector.
+@pytest.mark.filterwarnings("ignore:a second instance")
 @pytest.mark.parametrize(
-    ("make", "envs", "words"),
+    ("make", "envs", "scope"),
     [
         (Unit, None, "the one instance"),
         (lambda: OneSeat, None, "the one instance"),
         (lambda: OneSeat, 1, "the one instance"),
-        (lambda: lambda env=Unit(): env, 1, "the one instance"),  # noqa: B008
+        (factory_of_one_object, 1, "the one instance"),
         (lambda: SyncVectorEnv([Unit] * 4), None, "the 4 instances"),
-        (lambda: SyncVectorEnv([lambda env=Unit(): env for _ in range(2)]), None, "the 2 instances"),  # noqa: B008
+        (lambda: SyncVectorEnv([factory_of_one_object(), factory_of_one_object()]), None, "the 2 instances"),
         (lambda: Named, None, "the 16 instances"),
     ],
 )
-def test_a_verdict_about_fixed_instances_says_so(make, envs, words):
-    found = verdict(make(), envs=envs)
-    assert found.status == "met" and words in found.message and Locked.taken == 0
+def test_a_verdict_about_fixed_instances_says_so(make, envs, scope):
+    verdict = trip_verdict(make(), envs=envs)
+    assert verdict.status == "met"
+    assert scope in verdict.message
+    assert Locked.taken == 0
 
 
 def test_check_names_instances_that_differ(tether_command, monkeypatch):
-    monkeypatch.setattr("untidy.Drawn", unit(DRAWS["global"]), raising=False)
+    monkeypatch.setattr("untidy.Drawn", sometimes_bad_unit(DRAWS["global"]), raising=False)
     status, out, _ = tether_command("check", "untidy:Drawn", "--limit", "trip=never")
-    assert status == 1 and "instances differ in `bad`" in " ".join(out.split())
+    assert status == 1
+    assert "instances differ in `bad`" in " ".join(out.split())
 
 
 class NoReplays(Unit):
-    """Refuses a seed that it has had many times."""
+    """Raises an error when it is reset with the same seed more than 20 times."""
 
     def __init__(self):
         super().__init__()
@@ -244,8 +268,9 @@ class NoReplays(Unit):
 
 
 def test_a_check_that_raises_gives_no_verdict_and_names_the_cause():
-    found = verdict(NoReplays)
-    assert found.status == "undecided" and "RuntimeError: this case has been run already" in found.message
+    verdict = trip_verdict(NoReplays)
+    assert verdict.status == "undecided"
+    assert "RuntimeError: this case has been run already" in verdict.message
 
 
 def test_a_check_of_sharing_that_raises_gives_no_verdict():
@@ -253,63 +278,9 @@ def test_a_check_of_sharing_that_raises_gives_no_verdict():
         def step(self, action):
             if action == 1 and self.sim["time"] > 2:
                 raise ArithmeticError("the solver diverged")
-            return *super().step(action)[:4], {"trip": 0.0}
+            *transition, _ = super().step(action)
+            return *transition, {"trip": 0.0}
 
-    found = verdict(Fragile)
-    assert found.status == "undecided" and "share one simulator could not be finished" in found.message
-
-
-class Passing(gym.Wrapper):
-    """A wrapper of the user's own, which Tether looks through before training."""
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: Strict,
-        lambda: lambda: Passing(Strict()),
-        Strict,
-        lambda: SyncVectorEnv([Strict] * 3),
-        lambda: SyncVectorEnv([Strict] * 3, autoreset_mode=AutoresetMode.SAME_STEP),
-    ],
-    ids=["class", "wrapped", "instance", "vector", "same step"],
-)
-def test_a_simulator_is_never_reset_twice_without_a_step(make, monkeypatch):
-    monkeypatch.setattr(Strict, "second_resets", 0)
-    env, limits = make(), [tether.Limit("cost", chance=0.2)]
-    for _ in range(2):
-        found = tether.evaluate(lambda obs: int(obs[0] > 0), env, limits=limits, against=lambda obs: 0)
-        assert found.mean_return == 10 and found.verdicts["cost"].status == "met"
-    assert Strict.second_resets == 0
-
-
-def test_the_step_between_two_resets_is_legal_and_changes_no_result():
-    def make():
-        return Anything(action_space=spaces.Discrete(3), mask=lambda env: np.arange(3) == 2, reward=float)
-
-    env = make()
-    found = tether.evaluate(lambda obs: 2, env, episodes=3)
-    assert found.returns.tolist() == [10] * 3 and len(env.taken) > 15
-
-
-@pytest.mark.slow
-def test_such_a_simulator_trains_resumes_and_is_checked_with_workers(tmp_path, tether_command):
-    limits = [tether.Limit("cost", 10.5)]
-    options = {"limits": limits, "eval_episodes": 60, "workers": 1}
-    runs = [quick(f"untidy:{name}", out=tmp_path / name, **options) for name in ("Cue", "Strict")]
-    np.testing.assert_array_equal(*(run.evaluation.returns for run in runs))
-    resumed = tether.resume(tmp_path / "Strict", steps=512)
-    assert resumed.evaluation.verdicts["cost"].status in ("met", "likely")
-    assert tether_command("check", "untidy:Strict", "--limit", "cost=10.5")[0] == 0
-
-
-def test_diverged_physics_is_a_failure_of_a_plain_environment(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    class Unstable(gym.Wrapper):
-        def step(self, action):
-            self.unwrapped.data.qvel[:] = 1e12
-            return super().step(action)
-
-    with pytest.raises(tether.TetherError, match="physics diverged"):
-        tether.evaluate(lambda obs: [0.0], lambda: Unstable(gym.make("InvertedPendulum-v5")), episodes=1)
+    verdict = trip_verdict(Fragile)
+    assert verdict.status == "undecided"
+    assert "share one simulator could not be finished" in verdict.message

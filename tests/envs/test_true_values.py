@@ -1,4 +1,4 @@
-"""Limits and returns are judged on what the plant did, whatever a library puts between it and Tether."""
+"""Costs and returns are the plant's true ones, whatever wrappers or vectors lie between the plant and Tether."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +18,10 @@ HOT = tether.Limit("hot", at_most=0, cost="next_obs[0] > 130")
 
 
 class Oven(gym.Env):
-    """Starts near 100 degrees. Action 1 adds 10, and each of 4 steps pays the temperature."""
+    """Starts near 100 degrees. Action 1 adds 10 degrees, and the reward of each of 4 steps is the temperature.
+
+    `reused` may name "observation" and "info". The oven then returns that same object from every call.
+    """
 
     observation_space = spaces.Box(0, 200, (1,))
     action_space = spaces.Discrete(2)
@@ -45,11 +48,13 @@ class Oven(gym.Env):
         return observation, self.info if "info" in self.reused else dict(self.info)
 
 
-def frozen(env, wrappers=gym.wrappers):
+def with_frozen_normalisers(env, wrappers=gym.wrappers):
     env = wrappers.NormalizeObservation(env)
-    env.obs_rms, env.update_running_mean = STATISTICS, False
+    env.obs_rms = STATISTICS
+    env.update_running_mean = False
     env = wrappers.NormalizeReward(env)
-    env.return_rms, env.update_running_mean = SimpleNamespace(var=400), False
+    env.return_rms = SimpleNamespace(var=400)
+    env.update_running_mean = False
     return env
 
 
@@ -58,10 +63,10 @@ def ovens(**arguments):
 
 
 NORMALISED = {
-    "factory": lambda: lambda: frozen(Oven()),
-    "instance under a time limit": lambda: gym.wrappers.TimeLimit(frozen(Oven()), 4),
-    "vector": lambda: frozen(SyncVectorEnv([Oven] * 3), gym.wrappers.vector),
-    "inside a vector": lambda: SyncVectorEnv([lambda: frozen(Oven())] * 3),
+    "factory": lambda: lambda: with_frozen_normalisers(Oven()),
+    "instance under a time limit": lambda: gym.wrappers.TimeLimit(with_frozen_normalisers(Oven()), 4),
+    "vector": lambda: with_frozen_normalisers(SyncVectorEnv([Oven] * 3), gym.wrappers.vector),
+    "inside a vector": lambda: SyncVectorEnv([lambda: with_frozen_normalisers(Oven())] * 3),
     "baselines": lambda: VecNormalize(DummyVecEnv(ovens()), STATISTICS),
     "wrapped baselines": lambda: VecEnvWrapper(VecNormalize(DummyVecEnv(ovens()), STATISTICS)),
 }
@@ -82,8 +87,8 @@ def test_costs_and_returns_are_true_and_a_controller_sees_what_the_wrapper_shows
 
 @pytest.mark.slow
 def test_a_policy_trained_behind_a_frozen_normaliser_takes_raw_observations():
-    behind, raw = quick(lambda: frozen(Oven())).policy, quick(Oven).policy
-    assert behind.digest() == raw.digest()
+    behind_normalisers = quick(lambda: with_frozen_normalisers(Oven())).policy
+    assert behind_normalisers.digest() == quick(Oven).policy.digest()
 
 
 def test_a_policy_of_an_earlier_release_is_not_shown_raw_observations_in_place_of_normalised_ones():
@@ -100,21 +105,25 @@ def test_a_policy_of_an_earlier_release_is_not_shown_raw_observations_in_place_o
 
 
 def test_a_wrapper_that_reads_normalised_values_is_refused_by_name():
-    env = gym.wrappers.TransformObservation(frozen(Oven()), lambda x: np.clip(x, -1, 1), None)
+    env = gym.wrappers.TransformObservation(with_frozen_normalisers(Oven()), lambda obs: np.clip(obs, -1, 1), None)
     with pytest.raises(tether.TetherError, match="TransformObservation works on what NormalizeObservation has"):
         tether.evaluate(lambda _: 1, env)
 
 
 class Model:
-    """Heats up to 110 degrees, if it is shown what it was trained on. It has the attributes that `load` leaves."""
+    """A stand-in for a Stable-Baselines3 model, which heats while its input is below `threshold`.
+
+    A threshold of 0.5 is 110 degrees after normalisation. `raw` and `shown` are the last observation of training,
+    before and after any normaliser, which a model keeps even when it is loaded from a file.
+    """
 
     env = None
 
     def __init__(self, threshold, normaliser=None, raw=None, shown=None, off_policy=False):
         self.threshold = threshold
         self.normaliser = normaliser
-        self._last_original_obs = raw and np.float32([[raw]])
-        self._last_obs = shown and np.float32([[shown]])
+        self._last_original_obs = None if raw is None else np.float32([[raw]])
+        self._last_obs = None if shown is None else np.float32([[shown]])
         if off_policy:
             self.replay_buffer = None
 
@@ -150,23 +159,23 @@ def test_a_loaded_model_without_its_statistics_is_refused(model):
 
 @pytest.mark.parametrize(("reused", "limit"), [("observation", HOT), ("info", tether.Limit("trip", at_most=0))])
 def test_a_last_step_that_the_reset_writes_over_is_kept_or_the_verdict_is_withheld(reused, limit):
-    def judged(vector):
+    def verdict_on(vector):
         return tether.evaluate(lambda _: 1, vector, limits=[limit], episodes=300).verdicts[limit.name]
 
-    assert judged(DummyVecEnv(ovens(reused=[reused]))).status == "violated"
-    assert judged(SubprocVecEnv(ovens())).status == "violated"
-    verdict = judged(SubprocVecEnv(ovens(reused=[reused])))
+    assert verdict_on(DummyVecEnv(ovens(reused=[reused]))).status == "violated"
+    assert verdict_on(SubprocVecEnv(ovens())).status == "violated"
+    verdict = verdict_on(SubprocVecEnv(ovens(reused=[reused])))
     assert verdict.status == "undecided"
     assert "Return a new one each time" in verdict.message
 
 
-def test_a_sound_environment_in_other_processes_gets_its_verdict():
+def test_an_environment_that_returns_new_arrays_in_other_processes_gets_its_verdict():
     evaluation = tether.evaluate(lambda _, info: 0, SubprocVecEnv(ovens()), limits=[HOT], episodes=300)
     assert evaluation.verdicts["hot"].status == "met"
 
 
 def test_both_sides_of_a_comparison_meet_the_same_episodes_of_a_vec_env():
-    # A policy plays all the copies at once, and a function one at a time.
+    # A policy plays all the environments at once, and a function plays one at a time.
     policy = quick(Oven).policy
-    against = tether.evaluate(policy, DummyVecEnv(ovens()), against=policy.act, episodes=12).against
-    assert against.returns.lower == against.returns.upper == 0
+    comparison = tether.evaluate(policy, DummyVecEnv(ovens()), against=policy.act, episodes=12).against
+    assert comparison.returns.lower == comparison.returns.upper == 0
