@@ -1,1 +1,1 @@
-"""Playing episodes with a policy, the verdict on each limit, and choosing what to ship."""
+"""Evaluation: playing episodes with a controller, giving a verdict on each limit, and selecting a checkpoint."""

@@ -1,4 +1,4 @@
-"""What chooses the actions of a batch while it is judged: one of Tether's networks, or someone else's controller."""
+"""Adapts a controller to choose the actions of a batch of parallel environments during an evaluation."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -14,64 +14,81 @@ from tether.policy.controller import Controller
 from tether.policy.explorers import Explorer
 from tether.rollout.record import take
 
-# A generator for each copy, which belongs to its episode. None asks for the action without noise.
+# A random generator for the episode in each environment. None asks for deterministic actions.
 Noise = Sequence[np.random.Generator] | None
 
 
 class BatchController(Protocol):
-    alone: bool  # it can serve only one episode at a time
+    """Chooses the actions of one batch, from the observations in that batch's step buffer."""
 
-    def begin(self, num_envs: Any) -> None:
-        """These copies are about to start an episode."""
+    alone: bool  # whether it can serve only one episode at a time
+
+    def begin(self, starting: Any, /) -> None:
+        """Prepare for new episodes. `starting` is a mask or a slice that picks the environments which start one."""
 
     def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
-        """Every copy's action, as an array for each leaf of the space."""
+        """Return every environment's action, as an array for each leaf of the action space."""
 
 
 class CompiledNetworks:
-    """Makes pilots for one batch. Controllers of one form share what was compiled, so only the newest pilot may act."""
+    """Adapts Tether's own controllers to one batch, and compiles each architecture only once.
+
+    Controllers with the same architecture share the compiled program and its weights. So of those, only the one that
+    was adapted last may act.
+    """
 
     def __init__(self, batch: Batch) -> None:
-        self._batch, self._acting = batch, dict[Any, Acting]()
+        self._batch = batch
+        self._acting_by_architecture: dict[Any, Acting] = {}
 
     def batch_controller(self, controller: Controller) -> "NetworkBatchController":
-        leaves, structure = jax.tree.flatten(explorer := Explorer(controller))
-        form = structure, *(leaf.shape for leaf in leaves)
-        if form not in self._acting:
-            self._acting[form] = Acting(explorer)
-        self._acting[form].use(explorer)
-        return NetworkBatchController(self._batch, controller, self._acting[form])
+        explorer = Explorer(controller)
+        leaves, structure = jax.tree.flatten(explorer)
+        architecture = (structure, tuple(leaf.shape for leaf in leaves))
+        if architecture not in self._acting_by_architecture:
+            self._acting_by_architecture[architecture] = Acting(explorer)
+        acting = self._acting_by_architecture[architecture]
+        acting.use(explorer)
+        return NetworkBatchController(self._batch, controller, acting)
 
 
 class NetworkBatchController:
+    """Runs one of Tether's own controllers on every environment at once."""
+
     alone = False
 
     def __init__(self, batch: Batch, controller: Controller, acting: Acting) -> None:
-        self._acting, self._actions = acting, batch.spaces.actions
-        self._memory, current = controller.initial_memory(batch.num_envs), batch.step_buffer.current
-        # The actor's leaves, by path: the environment need not give those that only the critic saw.
-        parts = dict(zip((leaf.path for leaf in batch.spaces.observation), current.parts, strict=True))
-        self._seen = current._replace(
-            parts=tuple(leaf and parts[leaf.path] for leaf in controller.actor.visible_leaves)
-        )
+        self._acting = acting
+        self._actions = batch.spaces.actions
+        self._memory = controller.initial_memory(batch.num_envs)
 
-    def begin(self, num_envs: Any) -> None:
-        self._memory[num_envs] = 0
+        # The actor's leaves are found by their paths, because the environment need not give those that only the
+        # critic saw. The parts are views of the step buffer, so they always show the current observation.
+        current = batch.step_buffer.current
+        parts_by_path = {leaf.path: part for leaf, part in zip(batch.spaces.observation, current.parts, strict=True)}
+        visible_parts = [parts_by_path[leaf.path] if leaf else None for leaf in controller.actor.visible_leaves]
+        self._observation = current._replace(parts=tuple(visible_parts))
+
+    def begin(self, starting: Any, /) -> None:
+        self._memory[starting] = 0
 
     def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
         variates = None
         if noise:
-            drawn = np.array([rng.standard_normal(self._actions.noise_size, np.float32) for rng in noise])
-            variates = self._acting.variates(drawn)
-        decision = self._acting(self._seen, self._memory, variates)
+            normal_draws = np.array([rng.standard_normal(self._actions.noise_size, np.float32) for rng in noise])
+            variates = self._acting.variates(normal_draws)
+        decision = self._acting(self._observation, self._memory, variates)
         self._memory = decision.next_memory
         return self._actions.for_environment(decision.applied_action)
 
 
 class ExternalBatchController:
-    """It serves the one active copy. Where the rest are stepped all the same, they act at random.
+    """Runs an external controller on the one active environment.
 
-    `inputs` are what the controller was last given.
+    Some simulators step their inactive environments all the same. Those get random actions.
+
+    Attributes:
+        inputs: What the controller was given at the latest step.
     """
 
     alone = True
@@ -80,29 +97,37 @@ class ExternalBatchController:
         self._batch = batch
         self._external = external
         self._rng = np.random.default_rng(0)
-        self._idle = self._at_random()
+        self._idle_actions = self._random_actions()
 
-    def _at_random(self) -> tuple[np.ndarray, ...]:
+    def _random_actions(self) -> tuple[np.ndarray, ...]:
         return self._batch.spaces.actions.for_environment(random_actions(self._batch, self._rng))
 
-    def begin(self, num_envs: Any) -> None:
-        """The controller is reset at its first step, since its `reset` may take the first observation."""
+    def begin(self, starting: Any, /) -> None:
+        """Do nothing. The controller is reset at its first step, since its `reset` may take the first observation."""
 
     def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
-        batch, step_buffer = self._batch, self._batch.step_buffer
-        copy = int(step_buffer.active.argmax())
-        actions = self._at_random() if batch.spaces.actions.choices else self._idle
-        # Such a copy still shows its last observation, and its action is not used.
-        if batch.ended[copy] and batch.simulator.resets_on_next_step:
+        batch = self._batch
+        step_buffer = batch.step_buffer
+        env_index = int(step_buffer.active.argmax())
+        actions = self._random_actions() if batch.spaces.actions.choices else self._idle_actions
+        has_ended = batch.ended[env_index]
+        if has_ended and batch.simulator.resets_on_next_step:
+            # The environment still shows its last observation, and spends this step on its reset.
             return actions
-        episode_step = 1 if batch.ended[copy] else 1 + int(step_buffer.episode_step[copy])
+
+        episode_step = 1 if has_ended else 1 + int(step_buffer.episode_step[env_index])
         if episode_step == 1:
             # With the environment's own seed, the controller could draw the very disturbances that it is to meet.
-            self._seed = derive(step_buffer.episode_seed(copy), Stream.NOISE)
-        returned = batch.simulator.returned(copy, self._external.takes_info)
-        legal = batch.spaces.legal(take(step_buffer.current, copy))
-        self.inputs = Inputs(returned.observation, returned.info, legal, self._seed)
-        parts = self._external.act(batch.spaces, self.inputs, noise[copy] if noise else None, episode_step)
+            self._seed = derive(step_buffer.episode_seed(env_index), Stream.NOISE)
+        returned = batch.simulator.returned(env_index, self._external.takes_info)
+        self.inputs = Inputs(
+            observation=returned.observation,
+            info=returned.info,
+            legal=batch.spaces.legal(take(step_buffer.current, env_index)),
+            seed=self._seed,
+        )
+        rng = noise[env_index] if noise else None
+        parts = self._external.act(batch.spaces, self.inputs, rng, episode_step)
         for action, part in zip(actions, parts, strict=True):
-            action[copy] = part
+            action[env_index] = part
         return actions

@@ -1,27 +1,42 @@
-"""Says whether one controller does better than another, from episodes that both played on the same seeds."""
+"""Decides whether a controller does better than a baseline, from episodes that both played on the same seeds."""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tether.evaluation.episodes import Episodes
-from tether.evaluation.verdict import Costs, Verdict
+from tether.evaluation.verdict import Costs, Verdict, count_of_episodes
 from tether.evaluation.withholding import costs_of
 from tether.limits.limit import Limit, percent
 from tether.maths.confidence import RISK, lower_share, student_margin, upper_share
 
 Status = Literal["better", "worse", "undecided"]
 
+_OPENINGS = {"better": "Better than", "worse": "Worse than", "undecided": "Not shown to be better than"}
+_ABOUT_RETURNS = {
+    "better": "it has a higher return",
+    "worse": "it has a lower return",
+    "undecided": "the returns are too near to tell",
+}
+
 
 @dataclass(frozen=True)
 class Difference:
-    """The `mean` of the one that was judged less the `other`'s lies between `lower` and `upper`, with 95% confidence.
+    """How the return, or one cost, differs between the evaluated controller and the baseline.
 
     A cost is in its limit's units. Under a chance, that is the share of episodes that break the bound.
+
+    Attributes:
+        status: Whether the evaluated controller is "better" or "worse" in this respect, or "undecided".
+        mean: The evaluated controller's mean.
+        other: The baseline's mean.
+        lower: The lower end of a 95% confidence interval for `mean - other`.
+        upper: The upper end of that interval.
+        message: The figures in words.
     """
 
     status: Status
@@ -34,7 +49,17 @@ class Difference:
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """Against the controller called `name`. `status` goes by the limits first, and then by the return."""
+    """The comparison of the evaluated controller with a baseline.
+
+    Attributes:
+        name: The baseline's name.
+        status: "better", "worse" or "undecided". It goes by the limits first, and then by the return.
+        message: The status in words, with its reason.
+        episodes: How many episodes both controllers played.
+        returns: The difference in return.
+        costs: The difference in cost, for each limit's name.
+        verdicts: The baseline's own verdicts.
+    """
 
     name: str
     status: Status
@@ -42,124 +67,186 @@ class Comparison:
     episodes: int
     returns: Difference
     costs: dict[str, Difference]
-    verdicts: dict[str, Verdict]  # the other's
+    verdicts: dict[str, Verdict]
 
     def as_json(self) -> dict[str, Any]:
         return finite(dataclasses.asdict(self))
 
     def __str__(self) -> str:
-        rows = [("return", self.returns), *self.costs.items()]
-        return "\n".join([self.message, *(f"  {name}: {row.status}. {row.message}" for name, row in rows)])
+        lines = [self.message]
+        for name, difference in [("return", self.returns), *self.costs.items()]:
+            lines.append(f"  {name}: {difference.status}. {difference.message}")
+        return "\n".join(lines)
 
     __repr__ = __str__
 
 
+class Side(NamedTuple):
+    """The results of one of the two controllers."""
+
+    episodes: Episodes
+    verdicts: dict[str, Verdict]
+    handicap: str | None  # the reason why the controller may have been run wrongly. If so, it can win but cannot lose
+
+
 def finite(table: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no infinity."""
-    return {k: finite(x) if isinstance(x, dict) else None if x in (np.inf, -np.inf) else x for k, x in table.items()}
+    """Replace each infinity in a nested dictionary by None, because JSON has no infinity."""
+    result: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            result[key] = finite(value)
+        elif value in (np.inf, -np.inf):
+            result[key] = None
+        else:
+            result[key] = value
+    return result
 
 
-def _shared(own: Episodes, other: Episodes) -> list[Episodes]:
-    _, *rows = np.intersect1d(own.numbers, other.numbers, return_indices=True)
-    return [Episodes(*(array[row] for array in x)) for x, row in zip((own, other), rows, strict=True)]
+def compare(own: Side, baseline: Side, baseline_name: str, limits: Sequence[Limit], problem: str | None) -> Comparison:
+    """Compare two controllers on the episodes that both played.
+
+    `problem` is the reason why the episodes are not independent, if they are not. Everything is then undecided.
+    """
+    _, own_rows, baseline_rows = np.intersect1d(own.episodes.numbers, baseline.episodes.numbers, return_indices=True)
+    own_episodes = own.episodes.take(own_rows)
+    baseline_episodes = baseline.episodes.take(baseline_rows)
+
+    returns = _difference(own_episodes.returns, baseline_episodes.returns, more_is_better=True)
+    cost_pairs = zip(costs_of(own_episodes, limits), costs_of(baseline_episodes, limits), strict=True)
+    costs = {own_costs.limit.name: _cost_difference(own_costs, other_costs) for own_costs, other_costs in cost_pairs}
+    status, reason = _overall_status(returns.status, own.verdicts, baseline.verdicts)
+
+    losers_handicap = {"worse": own.handicap, "better": baseline.handicap}.get(status)
+    problem = problem or _why_not_comparable(own_episodes, baseline_episodes) or losers_handicap
+    if problem:
+        status = "undecided"
+        reason = problem
+        returns = _as_undecided(returns)
+        costs = {name: _as_undecided(difference) for name, difference in costs.items()}
+
+    count = own_episodes.num_episodes
+    return Comparison(
+        name=baseline_name,
+        status=status,
+        message=f"{_OPENINGS[status]} {baseline_name}, over the same {count_of_episodes(count)}: {reason}",
+        episodes=count,
+        returns=returns,
+        costs=costs,
+        verdicts=baseline.verdicts,
+    )
 
 
-def _unlike(own: Episodes, other: Episodes) -> str | None:
-    """An episode that is lost is played again from another seed, which spares whoever lost it a hard one."""
-    if any(lost := [int(episodes.failures[:, 1].sum()) for episodes in (own, other)]):
-        return f"the simulator failed for good in {lost[0]:,} of its episodes, and in {lost[1]:,} of the other's."
-    if ((own.cut | other.cut) & ((own.cut != other.cut) | (own.lengths != other.lengths))).any():
+def _why_not_comparable(own: Episodes, other: Episodes) -> str | None:
+    # A lost episode is played again from another seed, which spares a hard episode to the controller that lost it.
+    if own.num_lost or other.num_lost:
+        return (
+            f"the simulator failed for good in {own.num_lost:,} of its episodes, "
+            f"and in {other.num_lost:,} of the other's."
+        )
+    either_was_cut = own.cut | other.cut
+    ended_differently = (own.cut != other.cut) | (own.lengths != other.lengths)
+    if (either_was_cut & ended_differently).any():
         return (
             f"{own.cut.sum():,} of its episodes never ended and were cut, and {other.cut.sum():,} of the other's, so "
-            "their sums are not alike. Set max_episode_steps."
+            "their sums cannot be compared. Set max_episode_steps."
         )
     return None
 
 
-def _on_means(own: np.ndarray, other: np.ndarray, risk: float) -> tuple[float, float]:
+def _as_undecided(difference: Difference) -> Difference:
+    message = f"{difference.mean:.4g} against {difference.other:.4g}."
+    return dataclasses.replace(difference, status="undecided", lower=-np.inf, upper=np.inf, message=message)
+
+
+def _cost_difference(own: Costs, other: Costs) -> Difference:
+    limit = own.limit
+    if limit.chance is not None:
+        return _difference(own.broken, other.broken, more_is_better=False)
+    # Under a floor the samples are negated, and the sign undoes that.
+    return _difference(limit.sign * own.samples, limit.sign * other.samples, more_is_better=limit.sign < 0)
+
+
+def _difference(own: np.ndarray, other: np.ndarray, *, more_is_better: bool) -> Difference:
+    """Compare paired values. These are numbers, or Booleans that say in which episodes an event happened."""
+    if own.dtype == bool:
+        lower, upper = _interval_for_events(own, other)
+    else:
+        lower, upper = _interval_for_means(own, other)
+
+    status: Status = "undecided"
+    if lower > 0:
+        status = "better" if more_is_better else "worse"
+    elif upper < 0:
+        status = "worse" if more_is_better else "better"
+    return Difference(
+        status=status,
+        mean=float(own.mean()),
+        other=float(other.mean()),
+        lower=lower,
+        upper=upper,
+        message=_describe_difference(own, other, lower, upper),
+    )
+
+
+def _interval_for_means(own: np.ndarray, other: np.ndarray) -> tuple[float, float]:
     """The paired Student interval."""
-    gaps = own - other
-    margin = student_margin(gaps, risk / 2)
-    return float(gaps.mean() - margin), float(gaps.mean() + margin)
+    differences = own - other
+    margin = student_margin(differences, RISK / 2)
+    return float(differences.mean() - margin), float(differences.mean() + margin)
 
 
-def _on_events(own: np.ndarray, other: np.ndarray, risk: float) -> tuple[float, float]:
-    """Exact bounds on the episodes in which only one had it, and on those in which only the other did."""
-    gained, lost, rest = int((own & ~other).sum()), int((other & ~own).sum()), (len(own), risk / 4)
-    return lower_share(gained, *rest) - upper_share(lost, *rest), upper_share(gained, *rest) - lower_share(lost, *rest)
+def _interval_for_events(own: np.ndarray, other: np.ndarray) -> tuple[float, float]:
+    """Combine exact binomial bounds on the two shares of episodes in which only one controller had the event."""
+    count = len(own)
+    only_own = int((own & ~other).sum())
+    only_other = int((other & ~own).sum())
+    # Four bounds share the risk.
+    risk = RISK / 4
+    lower = lower_share(only_own, count, risk) - upper_share(only_other, count, risk)
+    upper = upper_share(only_own, count, risk) - lower_share(only_other, count, risk)
+    return lower, upper
 
 
-def _difference(own: np.ndarray, other: np.ndarray, good: int, risk: float) -> Difference:
-    """`good` is 1 where more is better, and else -1."""
-    events = own.dtype == bool
-    lower, upper = (_on_events if events else _on_means)(own, other, risk)
-    way = good * ((lower > 0) - (upper < 0))
+def _describe_difference(own: np.ndarray, other: np.ndarray, lower: float, upper: float) -> str:
+    are_events = own.dtype == bool
 
-    def shown(value: float, sign: str = "") -> str:
-        return f"{'+' * bool(value > 0 and sign)}{percent(value)}" if events else f"{value + 0.0:{sign}.4g}"
+    # Adding 0.0 turns a negative zero into 0.
+    def plain(value: float) -> str:
+        return percent(value) if are_events else f"{value + 0.0:.4g}"
 
-    words = f"{shown(own.mean())} against {shown(other.mean())}"
-    if not events and np.array_equal(own, other):
-        words += ", and the same in every episode."
+    def with_sign(value: float) -> str:
+        if not are_events:
+            return f"{value + 0.0:+.4g}"
+        return f"+{percent(value)}" if value > 0 else percent(value)
+
+    message = f"{plain(own.mean())} against {plain(other.mean())}"
+    if not are_events and np.array_equal(own, other):
+        message += ", and the same in every episode."
     elif math.isfinite(upper):
-        words += f"; the difference is {shown(own.mean() - other.mean(), '+')}, "
-        words += f"and from {shown(lower, '+')} to {shown(upper, '+')} with 95% confidence."
-    status: Status = "better" if way > 0 else "worse" if way < 0 else "undecided"
-    return Difference(status, float(own.mean()), float(other.mean()), lower, upper, words)
+        message += f"; the difference is {with_sign(own.mean() - other.mean())}, "
+        message += f"and from {with_sign(lower)} to {with_sign(upper)} with 95% confidence."
+    return message
 
 
-def _each(costs: Costs) -> np.ndarray:
-    return costs.broken if costs.limit.chance is not None else costs.limit.sign * costs.samples
+def _overall_status(by_return: Status, own: Mapping[str, Verdict], other: Mapping[str, Verdict]) -> tuple[Status, str]:
+    """Return the status and its reason. No return makes up for a broken limit. A `likely` limit counts as kept."""
 
-
-def compare(
-    name: str,
-    limits: Sequence[Limit],
-    played: tuple[Episodes, Episodes],
-    verdicts: tuple[dict[str, Verdict], dict[str, Verdict]],
-    doubt: str | None,
-    handicaps: tuple[str | None, str | None] = (None, None),
-) -> Comparison:
-    """Of each pair, the other's comes second. `doubt` is why the episodes are not separate draws, if they are not.
-
-    A handicap is why a side may have been run wrongly. That side can win, but cannot lose.
-    """
-    own, other = _shared(*played)
-    doubt = doubt or _unlike(own, other)
-    rows = [_difference(own.totals[:, 0], other.totals[:, 0], 1, RISK)]
-    for limit, own_costs, other_costs in zip(limits, costs_of(own, limits), costs_of(other, limits), strict=True):
-        good = -1 if limit.chance is not None else -limit.sign
-        rows.append(_difference(_each(own_costs), _each(other_costs), good, RISK))
-    status, why = _overall(rows[0].status, *verdicts)
-    doubt = doubt or {"worse": handicaps[0], "better": handicaps[1]}.get(status)
-    if doubt:
-        words = "{0.mean:.4g} against {0.other:.4g}."
-        rows = [Difference("undecided", x.mean, x.other, -np.inf, np.inf, words.format(x)) for x in rows]
-    status, why = ("undecided" if doubt else status), doubt or why
-    opening = {"better": "Better than", "worse": "Worse than", "undecided": "Not shown to be better than"}[status]
-    message = f"{opening} {name}, over the same {len(own.lengths):,} episode{'s' * (len(own.lengths) != 1)}: {why}"
-    costs = {limit.name: row for limit, row in zip(limits, rows[1:], strict=True)}
-    return Comparison(name, status, message, len(own.lengths), rows[0], costs, verdicts[1])
-
-
-def _overall(earns: Status, own: Mapping[str, Verdict], other: Mapping[str, Verdict]) -> tuple[Status, str]:
-    """No return makes up for a limit. One that is `likely` counts as kept."""
-
-    def named(verdicts: Mapping[str, Verdict], status: str) -> str:
+    def names_with(status: str, verdicts: Mapping[str, Verdict]) -> str:
         return ", ".join(name for name, verdict in verdicts.items() if verdict.status == status)
 
-    by_return = {"better": "it earns more", "worse": "it earns less", "undecided": "the returns are too near to tell"}
-    broken, unproved, others_broken = named(own, "violated"), named(own, "undecided"), named(other, "violated")
-    if broken and not others_broken:
-        status: Status = "undecided" if named(other, "undecided") and earns != "worse" else "worse"
-        return status, f"it breaks the limit on {broken}, and {by_return[earns]}."
-    if others_broken and not (broken or unproved):
-        return (
-            "better",
-            f"it is inside every limit, while the other breaks that on {others_broken}; {by_return[earns]}.",
-        )
-    if earns == "better" and (broken or unproved):
-        return "undecided", f"it earns more, but is not shown to meet the limit on {broken or unproved}."
-    if earns == "worse" and others_broken and not broken:
-        return "undecided", f"it earns less, but the other breaks the limit on {others_broken}."
-    return earns, f"{by_return[earns]}."
+    own_violated = names_with("violated", own)
+    own_undecided = names_with("undecided", own)
+    other_violated = names_with("violated", other)
+    other_undecided = names_with("undecided", other)
+    about_returns = _ABOUT_RETURNS[by_return]
+
+    if own_violated and not other_violated:
+        status: Status = "undecided" if other_undecided and by_return != "worse" else "worse"
+        return status, f"it breaks the limit on {own_violated}, and {about_returns}."
+    if other_violated and not (own_violated or own_undecided):
+        return "better", f"it is inside every limit, while the other breaks that on {other_violated}; {about_returns}."
+    if by_return == "better" and (own_violated or own_undecided):
+        return "undecided", f"{about_returns}, but is not shown to meet the limit on {own_violated or own_undecided}."
+    if by_return == "worse" and other_violated and not own_violated:
+        return "undecided", f"{about_returns}, but the other breaks the limit on {other_violated}."
+    return by_return, f"{about_returns}."

@@ -1,5 +1,6 @@
-"""Follows each cost through an episode, for what its sum does not show."""
+"""Follows each cost through an episode, to find its peak and its final value, and whether it is a running total."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -9,28 +10,33 @@ from tether.envs.environment import Environment
 from tether.envs.seeds import Stream
 from tether.limits.limit import Limit, percent
 
+# The check before training takes this many random steps.
 _PROBED_STEPS = 16
-# A running total gains at least this share of its final value after its first.
-_LEAST_GROWTH = 0.25
-# A noisy meter falls back by at most this share of what it gains.
-_MOST_DECLINE = 0.1
+# A running total gains at least this share of its final value after its first value.
+_MIN_GROWTH = 0.25
+# A running total that is measured with noise falls back by at most this share of what it gains.
+_MAX_DECLINE = 0.1
 
 
 class CostTrace(NamedTuple):
-    """Of the values that the user defined. The last axis has a column for the reward, unused, and one for each cost."""
+    """Running statistics of each cost's values, as the user defined them, over an episode.
+
+    Each array has a row for each episode. It has a column for the reward, which is unused, and one for each cost.
+    The order of the fields is part of the format of a run's stored episodes.
+    """
 
     last: np.ndarray
     lowest: np.ndarray
     highest: np.ndarray
-    # The rest pass over the steps whose value is 0, since a total may be given on some steps only.
-    latest: np.ndarray
-    rises: np.ndarray  # how many steps took it further from zero
-    growth: np.ndarray  # by how much it rose in all, after its first value
-    decline: np.ndarray  # by how much it fell in all
+    # The remaining fields skip the steps whose value is 0, since a total may be given on some steps only.
+    last_nonzero: np.ndarray
+    rises: np.ndarray  # how many steps took the value further from zero
+    growth: np.ndarray  # by how much its size rose in all, after its first value
+    decline: np.ndarray  # by how much its size fell in all
 
     @staticmethod
     def blank(shape: tuple[int, ...]) -> "CostTrace":
-        trace = CostTrace(*np.zeros((len(CostTrace._fields), *shape)))
+        trace = CostTrace._make(np.zeros(shape) for _ in CostTrace._fields)
         trace.clear(np.s_[:])
         return trace
 
@@ -40,65 +46,73 @@ class CostTrace(NamedTuple):
         self.lowest[rows] = np.inf
         self.highest[rows] = -np.inf
 
-    def add(self, batch: Batch) -> None:
-        """Takes in the step that the batch's active copies have just made."""
+    def add_step(self, batch: Batch) -> None:
+        """Update the arrays in place, with the step that the batch's active environments have just taken."""
         step_buffer = batch.step_buffer
-        stepped = (step_buffer.active & step_buffer.real)[:, None]
         values = step_buffer.values
-        given = stepped & (values != 0)
-        change = np.abs(values) - np.abs(self.latest)
-        np.add(self.rises, change > 0, out=self.rises, where=given)
-        np.add(self.growth, np.maximum(change, 0), out=self.growth, where=given & (self.latest != 0))
-        np.add(self.decline, np.maximum(-change, 0), out=self.decline, where=given)
-        np.copyto(self.latest, values, where=given)
+        stepped = (step_buffer.active & step_buffer.real)[:, None]
         np.minimum(self.lowest, values, out=self.lowest, where=stepped)
         np.maximum(self.highest, values, out=self.highest, where=stepped)
         np.copyto(self.last, values, where=stepped)
 
-    def looks_like_running_total(self, column: int, limit: Limit) -> bool:
-        """Whether the cost grows through each episode and hardly falls back. A flag that rises once does not.
+        is_nonzero = stepped & (values != 0)
+        change = np.abs(values) - np.abs(self.last_nonzero)
+        np.add(self.rises, change > 0, out=self.rises, where=is_nonzero)
+        np.add(self.growth, np.maximum(change, 0), out=self.growth, where=is_nonzero & (self.last_nonzero != 0))
+        np.add(self.decline, np.maximum(-change, 0), out=self.decline, where=is_nonzero)
+        np.copyto(self.last_nonzero, values, where=is_nonzero)
 
-        A limit per step is often on a speed or a level, which rises and settles. That must never fall back at all.
+    def looks_like_running_total(self, column: int, limit: Limit) -> bool:
+        """Whether the cost grows through each episode and hardly falls back. A flag that rises once does not count.
+
+        A limit per step is often on a speed or a level, which rises and then holds. So under such a limit, a cost
+        counts as a running total only if it never falls back at all.
         """
         growth = self.growth[:, column].sum()
-        grows = growth > _LEAST_GROWTH * np.abs(self.latest[:, column]).sum()
-        allowed_decline = _MOST_DECLINE * growth if limit.per == "episode" else 0
+        grows = growth > _MIN_GROWTH * np.abs(self.last_nonzero[:, column]).sum()
+        allowed_decline = _MAX_DECLINE * growth if limit.per == "episode" else 0
         return bool(grows and self.decline[:, column].sum() <= allowed_decline)
 
 
 def running_total_advice(limit: Limit) -> str:
-    flag = f"{limit.name}{'=' if limit.sign > 0 else '>='}{limit.bound:.12g}"
-    stated = f"{flag}/step" if limit.per == "step" else flag
+    """Tell the user that a cost looks like a running total, and how to state either meaning of the limit."""
+    relation = "=" if limit.sign > 0 else ">="
+    flag = f"{limit.name}{relation}{limit.bound:.12g}"
+    flag_with_units = f"{flag}/step" if limit.per == "step" else flag
     chance = "" if limit.chance is None else f"@{percent(limit.chance)}"
     return (
-        "it grows during an episode, so it looks like a running total, and the limit adds up its value at every "
+        "the cost grows during an episode, so it looks like a running total, and the limit adds up its value at every "
         f'step. To limit its final value, give of="final" (--limit "{flag}/final{chance}"). '
-        f'If the sum is meant, give of="sum" (--limit "{stated}/sum{chance}").'
+        f'If the sum is meant, give of="sum" (--limit "{flag_with_units}/sum{chance}").'
     )
 
 
 def suspected_running_totals(environment: Environment, limits: tuple[Limit, ...]) -> list[str]:
-    """Plays a few steps at random, so that the user hears of a running total before training and not only after it."""
-    # An event counts the same whether it is given as it happens or as a total.
-    columns = {column: limit for column, limit in enumerate(limits, 1) if limit.of is None and limit.at_most != 0}
-    if not columns:
+    """Return a warning for each cost that looks like a running total over a few random steps.
+
+    This lets the user hear of a running total before training, and not only after it.
+    """
+    # A ceiling of 0 is on an event, which counts the same whether it is given as it happens or as a total.
+    limits_by_column = {
+        column: limit for column, limit in enumerate(limits, 1) if limit.of is None and limit.at_most != 0
+    }
+    if not limits_by_column:
         return []
-    batch = environment.trial_batch()
-    try:
+
+    with contextlib.closing(environment.trial_batch()) as batch:
         trace = CostTrace.blank(batch.totals.shape)
         rng = np.random.default_rng(0)
         batch.reset(0, Stream.PROBE)
         for _ in range(_PROBED_STEPS):
             batch.step(random_actions(batch, rng))
-            trace.add(batch)
+            trace.add_step(batch)
             if batch.ended.any():
                 break
-    finally:
-        batch.close()
+
     # A few steps show little, so here the cost must also have risen on most of them.
-    steps = batch.steps
+    rises_to_exceed = max(batch.steps / 2, 3)
     return [
-        f'the cost of limit "{limit.name}": {running_total_advice(limit)}'
-        for column, limit in columns.items()
-        if trace.looks_like_running_total(column, limit) and trace.rises[:, column].max() > max(steps / 2, 3)
+        f'limit "{limit.name}": {running_total_advice(limit)}'
+        for column, limit in limits_by_column.items()
+        if trace.looks_like_running_total(column, limit) and trace.rises[:, column].max() > rises_to_exceed
     ]

@@ -4,8 +4,9 @@ import contextlib
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,9 +19,14 @@ from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.recorder import StepRecorder
 from tether.policy.controller import Controller
 
-# Of an environment that never ends, each episode is a stretch of this many steps from a reset.
+# In an environment that never ends, each episode is cut off this many steps after its reset.
 DEFAULT_CUTOFF = 10_000
-_BLOCKS, _KEPT_STEPS = 20, 2000
+# The long trial episode is divided into this many equal blocks, whose means show whether its cost is steady.
+_TRIAL_BLOCKS = 20
+# The actions of this many of the latest steps are kept, to check how much of their range the policy uses.
+_RECENT_STEPS = 2000
+
+AnyController = Controller | ExternalController | BatchController
 
 
 class Stopped(Exception):
@@ -32,81 +38,127 @@ class OutOfSteps(Exception):
 
 
 class Episodes(NamedTuple):
-    """Each array has a row for each episode. A signal is the reward or a cost."""
+    """The results of some episodes. Each array has a row for each episode.
 
-    totals: np.ndarray  # [episode, signal]
+    An axis called `column` holds the reward, and then each cost.
+    """
+
+    totals: np.ndarray  # [episode, column]: the sums over the episode
     lengths: np.ndarray
-    cut: np.ndarray  # it had not ended, and was stopped
-    uncounted: np.ndarray  # [episode, signal]: by how much its last state was worse than any that a cost read
-    traces: np.ndarray  # [episode, field of `CostTrace`, signal]
-    numbers: np.ndarray  # its place in the stream of episodes, which alone decides its seed
-    env_indices: np.ndarray  # which one played it
-    turns: np.ndarray  # how many of the stream's episodes come before it in that copy
-    openings: np.ndarray  # a hash of its first observation
-    failures: np.ndarray  # [episode, 2]: those of its copy since its last episode, made good and not
+    cut: np.ndarray  # whether the episode was cut off before it had ended
+    uncounted: np.ndarray  # [episode, column]: by how much the last state was worse than any state that a cost read
+    traces: np.ndarray  # [episode, field of `CostTrace`, column]
+    numbers: np.ndarray  # the episode's place in its stream of episodes, which alone decides its seed
+    env_indices: np.ndarray  # which of the parallel environments played the episode
+    turns: np.ndarray  # how many of the stream's episodes come before this one in that environment
+    openings: np.ndarray  # a hash of the first observation
+    failures: np.ndarray  # [episode, 2]: that environment's failures since its previous episode: recovered, and lost
+
+    @staticmethod
+    def concatenate(parts: Iterable["Episodes"]) -> "Episodes":
+        return Episodes._make(np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def returns(self) -> np.ndarray:
+        return self.totals[:, 0]
+
+    @property
+    def num_lost(self) -> int:
+        """How many other episodes could not be finished, because their environment failed."""
+        return int(self.failures[:, 1].sum())
 
     @property
     def trace(self) -> CostTrace:
-        return CostTrace(*self.traces.swapaxes(0, 1))
+        return CostTrace._make(self.traces.swapaxes(0, 1))
 
-    def joined(self, more: "Episodes") -> "Episodes":
-        return Episodes(*map(np.concatenate, zip(self, more, strict=True)))
+    def followed_by(self, more: "Episodes") -> "Episodes":
+        return Episodes.concatenate([self, more])
+
+    def take(self, rows: np.ndarray) -> "Episodes":
+        return Episodes._make(array[rows] for array in self)
 
 
 class EpisodeCutoff(NamedTuple):
-    """How far episodes are played where the environment has no time limit.
+    """How far episodes are played in an environment that has no time limit.
 
-    The first to last for `stretch` steps goes on alone, as a scout, for up to `longest`. If it ends, all are played
-    to their ends. If not, the environment is taken never to end, and each episode is cut at `stretch`.
+    The first episode to reach `length` steps goes on alone, as a long trial, until it has had `trial_length` steps.
+    If the trial ends, every episode is played to its end. If it does not, the environment is taken never to end, and
+    each episode is cut off at `length`.
     """
 
-    stretch: int = DEFAULT_CUTOFF
-    longest: int = LONGEST_EPISODE
+    length: int = DEFAULT_CUTOFF
+    trial_length: int = LONGEST_EPISODE
+
+
+@dataclass
+class _LongTrial:
+    """What the long trial episode has shown about one controller. See `EpisodeCutoff`."""
+
+    was_played: bool = False
+    episodes_end: bool = False
+    block_means: np.ndarray | None = None  # set only if the trial did not end
 
 
 class EpisodeRunner:
-    """Plays on one batch.
+    """Plays episodes on one batch of parallel environments.
 
-    `actions` are its latest. `long_run` is set once a scout has not ended: the mean signals of a step, in
-    each of some equal blocks of its run.
+    Attributes:
+        cutoff: How far episodes are played. With None, every episode is played to its end.
+        steps: How many environment steps have been taken so far.
+        recent_actions: For each of the latest steps, an array of actions for each leaf of the action space.
     """
 
-    def __init__(self, batch: Batch, reach: EpisodeCutoff | None) -> None:
-        self._batch, self._networks = batch, CompiledNetworks(batch)
-        self.reach, self.num_envs, self.steps = reach, batch.num_envs, 0
-        self._scouted = self._ends = False
-        self.actions: deque[list[np.ndarray]] = deque(maxlen=_KEPT_STEPS)
-        self.long_run: np.ndarray | None = None
+    def __init__(self, batch: Batch, cutoff: EpisodeCutoff | None) -> None:
+        self.batch = batch
+        self.cutoff = cutoff
+        self.num_envs = batch.num_envs
+        self.steps = 0
+        self.recent_actions: deque[list[np.ndarray]] = deque(maxlen=_RECENT_STEPS)
+        self.long_trial = _LongTrial()
+        self._networks = CompiledNetworks(batch)
+        # This asks the simulator to fill in `uncounted`, which training does not need.
         batch.step_buffer.judging[0] = True
 
     @property
-    def cut_at(self) -> float:
-        if self.reach is None:
+    def long_run_means(self) -> np.ndarray | None:
+        """The mean reward and costs per step, as [block, column], of a long trial that did not end."""
+        return self.long_trial.block_means
+
+    @property
+    def cutoff_length(self) -> float:
+        """The number of steps at which an episode is cut off, given what the long trial has shown so far."""
+        if self.cutoff is None:
             return math.inf
-        return self.reach.longest if self._ends else self.reach.stretch
+        return self.cutoff.trial_length if self.long_trial.episodes_end else self.cutoff.length
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
-        """To another controller, whose episodes may end where these did not, or go on otherwise."""
-        own = self._scouted, self._ends, self.long_run, self.actions
-        self._scouted, self._ends, self.long_run, self.actions = False, False, None, deque(maxlen=0)
+    def for_another_controller(self) -> Iterator[None]:
+        """Set aside the long trial and the recent actions, since another controller's episodes may end differently."""
+        long_trial = self.long_trial
+        recent_actions = self.recent_actions
+        self.long_trial = _LongTrial()
+        self.recent_actions = deque(maxlen=0)
         try:
             yield
         finally:
-            self._scouted, self._ends, self.long_run, self.actions = own
+            self.long_trial = long_trial
+            self.recent_actions = recent_actions
 
-    def batch_controller(self, controller: Controller | ExternalController | BatchController) -> BatchController:
+    def batch_controller(self, controller: AnyController) -> BatchController:
+        """Adapt a controller so that it acts on this runner's batch."""
         if isinstance(controller, Controller):
             return self._networks.batch_controller(controller)
-        return (
-            ExternalBatchController(self._batch, controller)
-            if isinstance(controller, ExternalController)
-            else controller
-        )
+        if isinstance(controller, ExternalController):
+            return ExternalBatchController(self.batch, controller)
+        return controller
 
     def play(
         self,
-        controller: Controller | ExternalController | BatchController,
+        controller: AnyController,
         count: int,
         *,
         sample: bool,
@@ -114,133 +166,251 @@ class EpisodeRunner:
         stream: Stream,
         first_episode: int = 0,
         until: float = math.inf,
-        scouting: bool = True,
-        watch: Callable[[int], bool] = lambda _: False,
+        allow_long_trial: bool = True,
+        should_stop: Callable[[int], bool] = lambda steps: False,
         step_recorder: StepRecorder | None = None,
     ) -> Episodes:
-        """Plays `count` episodes of a stream, from the one numbered `first_episode`, and gives them in that order.
+        """Play consecutive episodes of a stream, and return them in the order of their numbers.
 
-        The copies take the numbers in turn, since taking the first episodes to end would favour short ones. An episode
-        depends only on its number, so asking for more episodes plays the same ones first.
+        An episode depends only on its number, so asking for more episodes plays the same ones first.
 
-        Raises `OutOfSteps` rather than let `steps` pass `until`. `watch` is told `steps`, and stops the play by
-        returning True.
+        Args:
+            controller: What chooses the actions.
+            count: How many episodes to play.
+            sample: Whether the controller samples its actions, or acts deterministically.
+            seed: With `stream`, this decides the seed of every episode.
+            stream: What the episodes are for. Each purpose has its own seeds.
+            first_episode: The number of the first episode.
+            until: The value that `steps` may not pass.
+            allow_long_trial: Whether an episode that reaches the cut-off length may go on as the long trial.
+            should_stop: Is called with `steps` before each step.
+            step_recorder: Is given every step.
+
+        Raises:
+            OutOfSteps: The next step would take `steps` past `until`.
+            Stopped: `should_stop` returned True.
         """
-        batch, step_buffer = self._batch, self._batch.step_buffer
-        batch_controller = self.batch_controller(controller)
-        num_envs = np.arange(batch.num_envs)
-        # Copy c plays the episodes c, c + copies, and so on. These are its next turn, and the first that it skips.
-        turns = -((num_envs - first_episode) // batch.num_envs)
-        end_turns = -((num_envs - first_episode - count) // batch.num_envs)
-        # Some simulators take a seed only when all their copies are reset, so they play one round at a time.
-        # So do those that cannot hold a copy still while another one plays alone.
-        in_rounds = not (batch.simulator.replayable if batch_controller.alone else batch.simulator.seeds_every_episode)
-        found: dict[int, tuple] = {}
-        trace = CostTrace.blank(batch.totals.shape)
-        failures_counted = step_buffer.failures.copy()
-        openings = [0] * batch.num_envs
-        noise = [np.random.default_rng(0)] * batch.num_envs
+        request = _Request(
+            first_episode=first_episode,
+            num_episodes=count,
+            sample=sample,
+            seed=seed,
+            stream=stream,
+            until=until,
+            allow_long_trial=allow_long_trial,
+            should_stop=should_stop,
+            step_recorder=step_recorder,
+        )
+        return _Playthrough(self, self.batch_controller(controller), request).run()
 
-        def number_of(copy: int) -> int:
-            return int(turns[copy]) * batch.num_envs + copy
 
-        def begin(copy: int) -> None:
-            trace.clear(copy)
-            openings[copy] = self._opening(copy)
-            if sample:
-                noise[copy] = np.random.default_rng(derive(seed, stream, Stream.NOISE, number_of(copy)))
+class _Request(NamedTuple):
+    """The arguments of `EpisodeRunner.play`."""
 
-        def step() -> None:
-            if watch(self.steps):
-                raise Stopped
-            if self.steps + batch.num_envs > until:
-                raise OutOfSteps
-            if step_recorder is not None:
-                step_recorder.before(batch)
-            batch.step(actions := batch_controller.act(noise if sample else None))
-            if step_recorder is not None:
-                step_recorder.after(batch)
-            self.actions.append([part[step_buffer.active & step_buffer.real] for part in actions])
-            self.steps += batch.real_steps
-            batch_controller.begin(batch.ended | ~step_buffer.real)
-            if batch.simulator.costs.costs:
-                trace.add(batch)
-            if batch.real_steps < batch.num_envs:
-                # An episode that was lost with its simulator starts again.
-                for copy in np.flatnonzero(step_buffer.active & (step_buffer.episode_step == 0)).tolist():
-                    begin(copy)
+    first_episode: int
+    num_episodes: int
+    sample: bool
+    seed: int
+    stream: Stream
+    until: float
+    allow_long_trial: bool
+    should_stop: Callable[[int], bool]
+    step_recorder: StepRecorder | None
 
-        def episode(copy: int) -> tuple:
-            ended = batch.ended[copy]
-            return (
-                batch.totals[copy].copy(),
-                int(step_buffer.episode_step[copy]),
-                not ended,
-                step_buffer.uncounted[copy] * ended,
-                np.array([array[copy] for array in trace]),
-                number_of(copy),
-                copy,
-                int(turns[copy]),
-                openings[copy],
-            )
 
-        def first_of(candidates: np.ndarray) -> np.ndarray:
-            """The copy whose episode has the lowest number."""
-            return candidates & (num_envs == np.where(candidates, turns, np.inf).argmin())
+class _Playthrough:
+    """The state and the steps of one call of `EpisodeRunner.play`.
 
-        while (ready := turns < end_turns).any():
-            # A copy whose episode is cut waits for the rest. Then all that still owe episodes start new ones.
-            if in_rounds:
-                turn = turns[ready].min()
-                ready = first_of(ready) if batch_controller.alone else ready & (turns == turn)
-                # The simulator has just reset itself. With exactly two resets to an episode, one that takes its cases
-                # from a list would play only every second case.
-                for _ in range(1 + derive(seed, turn, int(ready.argmax())) % 2):
-                    batch.reset(seed, stream, turn, shared=True)
-            else:
-                batch.reset(seed, stream, turns, ready, shared=True)
-            batch_controller.begin(np.s_[:])
-            for copy in range(batch.num_envs):
-                begin(copy)
-            while ready.any():
-                step_buffer.active[:] = first_of(ready) if batch_controller.alone else ready
-                step()
-                over = (batch.ended | (step_buffer.episode_step >= self.cut_at)) & step_buffer.active
-                done = {copy: episode(copy) for copy in np.flatnonzero(over).tolist()}
-                long = [copy for copy in done if not batch.ended[copy]]
-                if long and scouting and not self._scouted:
-                    self._scout(long[0], step)
-                    ready[:] = False
-                    if self._ends:
-                        done = {copy: row for copy, row in done.items() if copy not in long}
-                        done[long[0]] = episode(long[0])
-                for copy, row in done.items():
-                    found[number_of(copy)] = (*row, step_buffer.failures[copy] - failures_counted[copy])
-                    failures_counted[copy] = step_buffer.failures[copy]
-                    turns[copy] += 1
-                    ready[copy] &= turns[copy] < end_turns[copy] and copy not in long and not in_rounds
-                    begin(copy)
-                # Once one has run to the longest without an end, no sum can be judged, and the rest need not.
-                self._ends &= not any(
-                    step_buffer.episode_step[copy] >= self.cut_at and not batch.ended[copy] for copy in long
-                )
-        rows = [found[number] for number in sorted(found)]
-        return Episodes(*map(np.array, zip(*rows, strict=True)))
+    The environments take the episode numbers in turn: at turn t, environment i plays episode t * num_envs + i.
+    Taking the first episodes to end instead would favour short ones.
+    """
 
-    def _scout(self, copy: int, step: Callable[[], None]) -> None:
-        """Leaves every copy inactive."""
-        batch, step_buffer = self._batch, self._batch.step_buffer
-        assert self.reach
-        step_buffer.active[:] = np.arange(batch.num_envs) == copy
-        marks = [(self.reach.stretch, batch.totals[copy].copy())]
-        block = max(1, (self.reach.longest - self.reach.stretch) // _BLOCKS)
-        while not batch.ended[copy] and step_buffer.episode_step[copy] < self.reach.longest:
-            step()
-            if step_buffer.episode_step[copy] == marks[-1][0] + block:
-                marks.append((marks[-1][0] + block, batch.totals[copy].copy()))
-        self._scouted, self._ends, step_buffer.active[:] = True, bool(batch.ended[copy]), False
-        if not self._ends:
-            self.long_run = np.diff([totals for _, totals in marks], axis=0) / block
+    def __init__(self, runner: EpisodeRunner, controller: BatchController, request: _Request) -> None:
+        batch = runner.batch
+        self._runner = runner
+        self._batch = batch
+        self._controller = controller
+        self._request = request
+        self._env_indices = np.arange(batch.num_envs)
 
-    def _opening(self, copy: int) -> Any:
-        return zlib.crc32(b"".join(part[copy].tobytes() for part in self._batch.step_buffer.current.parts))
+        # Each environment plays from its entry in `_turns` up to, but not including, its entry in `_end_turns`.
+        self._turns = self._first_turns_from(request.first_episode)
+        self._end_turns = self._first_turns_from(request.first_episode + request.num_episodes)
+        # Some simulators take a seed only when all their environments are reset, so they play one round at a time.
+        # So do those that cannot hold an environment still while another one plays alone.
+        if controller.alone:
+            self._plays_in_rounds = not batch.simulator.replayable
+        else:
+            self._plays_in_rounds = not batch.simulator.seeds_every_episode
+
+        # These describe the episode that is under way in each environment.
+        self._trace = CostTrace.blank(batch.totals.shape)
+        self._openings = [0] * batch.num_envs
+        self._noise = [np.random.default_rng(0)] * batch.num_envs
+
+        self._failures_counted = batch.step_buffer.failures.copy()
+        self._finished: dict[int, Episodes] = {}  # by episode number
+
+    def run(self) -> Episodes:
+        while (self._turns < self._end_turns).any():
+            playing = self._reset()
+            # An environment whose episode is cut off waits for the others, and starts again at the next reset.
+            while playing.any():
+                self._batch.step_buffer.active[:] = self._earliest(playing) if self._controller.alone else playing
+                self._step()
+                self._collect_finished(playing)
+        return Episodes.concatenate(self._finished[number] for number in sorted(self._finished))
+
+    def _first_turns_from(self, episode_number: int) -> np.ndarray:
+        """For each environment, the first turn at which it plays that episode or a later one."""
+        # Negating twice makes the division round up.
+        return -((self._env_indices - episode_number) // self._batch.num_envs)
+
+    def _episode_number(self, env_index: int) -> int:
+        return int(self._turns[env_index]) * self._batch.num_envs + env_index
+
+    def _earliest(self, candidates: np.ndarray) -> np.ndarray:
+        """Narrow a mask of environments to the one whose episode has the lowest number."""
+        earliest_index = np.where(candidates, self._turns, np.inf).argmin()
+        return candidates & (self._env_indices == earliest_index)
+
+    def _reset(self) -> np.ndarray:
+        """Start new episodes, and return the mask of the environments that are to play them."""
+        batch = self._batch
+        seed = self._request.seed
+        stream = self._request.stream
+        playing = self._turns < self._end_turns
+        if self._plays_in_rounds:
+            turn = self._turns[playing].min()
+            playing = self._earliest(playing) if self._controller.alone else playing & (self._turns == turn)
+            # The simulator has just reset itself. With exactly two resets to an episode, a simulator that takes its
+            # cases from a list would play only every second case. So the number of resets varies.
+            num_resets = 1 + derive(seed, turn, int(playing.argmax())) % 2
+            for _ in range(num_resets):
+                batch.reset(seed, stream, turn, shared=True)
+        else:
+            batch.reset(seed, stream, self._turns, playing, shared=True)
+
+        self._controller.begin(np.s_[:])
+        for env_index in range(batch.num_envs):
+            self._begin_episode(env_index)
+        return playing
+
+    def _begin_episode(self, env_index: int) -> None:
+        request = self._request
+        self._trace.clear(env_index)
+        observation_bytes = b"".join(part[env_index].tobytes() for part in self._batch.step_buffer.current.parts)
+        self._openings[env_index] = zlib.crc32(observation_bytes)
+        if request.sample:
+            noise_seed = derive(request.seed, request.stream, Stream.NOISE, self._episode_number(env_index))
+            self._noise[env_index] = np.random.default_rng(noise_seed)
+
+    def _step(self) -> None:
+        """Take one step in the active environments."""
+        runner = self._runner
+        request = self._request
+        batch = self._batch
+        step_buffer = batch.step_buffer
+        if request.should_stop(runner.steps):
+            raise Stopped
+        if runner.steps + batch.num_envs > request.until:
+            raise OutOfSteps
+
+        if request.step_recorder is not None:
+            request.step_recorder.before_step(batch)
+        actions = self._controller.act(self._noise if request.sample else None)
+        batch.step(actions)
+        if request.step_recorder is not None:
+            request.step_recorder.after_step(batch)
+
+        runner.recent_actions.append([part[step_buffer.active & step_buffer.real] for part in actions])
+        runner.steps += batch.real_steps
+        self._controller.begin(batch.ended | ~step_buffer.real)
+        if batch.simulator.costs.costs:
+            self._trace.add_step(batch)
+        if batch.real_steps < batch.num_envs:
+            # An episode that was lost when its environment failed starts again.
+            restarted = step_buffer.active & (step_buffer.episode_step == 0)
+            for env_index in np.flatnonzero(restarted).tolist():
+                self._begin_episode(env_index)
+
+    def _collect_finished(self, playing: np.ndarray) -> None:
+        """Store the episodes that have just ended or been cut off. Clear `playing` where an environment must wait."""
+        batch = self._batch
+        long_trial = self._runner.long_trial
+        reached_cutoff = batch.step_buffer.episode_step >= self._runner.cutoff_length
+        is_finished = (batch.ended | reached_cutoff) & batch.step_buffer.active
+        finished = {env_index: self._snapshot(env_index) for env_index in np.flatnonzero(is_finished).tolist()}
+        cut_indices = [env_index for env_index in finished if not batch.ended[env_index]]
+
+        if cut_indices and self._request.allow_long_trial and not long_trial.was_played:
+            trial_index = cut_indices[0]
+            self._play_long_trial(trial_index)
+            playing[:] = False
+            if long_trial.episodes_end:
+                # The other episodes that reached the cut-off length will be played again, to their ends.
+                for env_index in cut_indices:
+                    del finished[env_index]
+                finished[trial_index] = self._snapshot(trial_index)
+
+        for env_index, episode in finished.items():
+            self._store(env_index, episode)
+            self._turns[env_index] += 1
+            has_episodes_left = self._turns[env_index] < self._end_turns[env_index]
+            if not has_episodes_left or env_index in cut_indices or self._plays_in_rounds:
+                playing[env_index] = False
+            self._begin_episode(env_index)
+
+        # Once any episode has lasted the whole trial length without ending, no sum can be evaluated. The remaining
+        # episodes then need not be played so far.
+        for env_index in cut_indices:
+            if batch.step_buffer.episode_step[env_index] >= self._runner.cutoff_length and not batch.ended[env_index]:
+                long_trial.episodes_end = False
+
+    def _snapshot(self, env_index: int) -> Episodes:
+        """One environment's episode as it stands. `_store` fills in its failures."""
+        step_buffer = self._batch.step_buffer
+        has_ended = self._batch.ended[env_index]
+        return Episodes(
+            totals=np.array([self._batch.totals[env_index]]),
+            lengths=np.array([step_buffer.episode_step[env_index]]),
+            cut=np.array([not has_ended]),
+            uncounted=np.array([step_buffer.uncounted[env_index] * has_ended]),
+            traces=np.array([[array[env_index] for array in self._trace]]),
+            numbers=np.array([self._episode_number(env_index)]),
+            env_indices=np.array([env_index]),
+            turns=np.array([self._turns[env_index]]),
+            openings=np.array([self._openings[env_index]]),
+            failures=np.empty(0),
+        )
+
+    def _store(self, env_index: int, episode: Episodes) -> None:
+        """Keep a finished episode, with every failure of its environment that no earlier episode has counted."""
+        failures = self._batch.step_buffer.failures[env_index]
+        new_failures = failures - self._failures_counted[env_index]
+        self._failures_counted[env_index] = failures
+        self._finished[self._episode_number(env_index)] = episode._replace(failures=np.array([new_failures]))
+
+    def _play_long_trial(self, env_index: int) -> None:
+        """Play one episode on alone, to find out whether episodes end. This leaves every environment inactive."""
+        batch = self._batch
+        step_buffer = batch.step_buffer
+        cutoff = self._runner.cutoff
+        assert cutoff
+        step_buffer.active[:] = self._env_indices == env_index
+
+        block_length = max(1, (cutoff.trial_length - cutoff.length) // _TRIAL_BLOCKS)
+        block_end = cutoff.length + block_length
+        totals_at_block_edges = [batch.totals[env_index].copy()]
+        while not batch.ended[env_index] and step_buffer.episode_step[env_index] < cutoff.trial_length:
+            self._step()
+            if step_buffer.episode_step[env_index] == block_end:
+                totals_at_block_edges.append(batch.totals[env_index].copy())
+                block_end += block_length
+        step_buffer.active[:] = False
+
+        long_trial = self._runner.long_trial
+        long_trial.was_played = True
+        long_trial.episodes_end = bool(batch.ended[env_index])
+        if not long_trial.episodes_end:
+            long_trial.block_means = np.diff(totals_at_block_edges, axis=0) / block_length

@@ -1,4 +1,4 @@
-"""Judges a policy's limits on fresh episodes, and gives no verdict that those episodes cannot carry."""
+"""Evaluates a controller on fresh episodes, and gives only the verdicts that those episodes can support."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from tether.envs.environment import Environment
 from tether.errors import RunFailed
 from tether.evaluation import independence
-from tether.evaluation.comparison import Comparison, compare, finite
+from tether.evaluation.comparison import Comparison, Side, compare, finite
 from tether.evaluation.episodes import EpisodeRunner, Episodes, OutOfSteps
 from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.recorder import StepRecorder
@@ -23,29 +23,45 @@ from tether.limits.limit import Limit
 from tether.maths.confidence import RISK
 from tether.policy.controller import Controller
 
-# Student's bound is not made for repeated looks. So play stops on it only if the limit is this many margins away.
-_CLEAR_MARGINS = 1.5
-# Each further batch of episodes is at least this share of those so far, and at most as many again.
-_LEAST_GROWTH = 0.25
-# This share of the steps that are left is planned for, since the episodes may turn out longer.
+# Student's bound is not made for repeated looks. So it stops the test only if the mean is this many margins from the
+# limit.
+_MIN_MARGINS_TO_STOP = 1.5
+# Each further batch of episodes adds at least this share of the episodes so far, and at most as many again.
+_MIN_GROWTH = 0.25
+# Only this share of the remaining steps is planned for, since the episodes may turn out longer than expected.
 _PLANNED_SHARE = 0.9
-_CUT = "{} episodes had not ended after {:,} steps, and were cut. Set max_episode_steps to choose the cap."
+
 _UNREPEATABLE = (
     "But the environment does not follow its seed, so asking again would be a second test, with a second risk of a "
-    "false `met`. Draw all that is random from self.np_random first."
+    "false `met`. First make the environment draw all its random numbers from self.np_random."
 )
-_UNRESET = (
-    "each is like the one before it. Either the controller carries state from one to the next, and needs a method "
-    "reset that clears it, or the environment ignores its seed."
+_NOT_RESET = (
+    "each episode is like the one before it. Either the controller carries state from one episode to the next, and "
+    "needs a method reset that clears it, or the environment ignores its seed."
 )
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """`costs` holds each episode's sum, peak or final value.
+    """The result of playing episodes with a controller: its returns, and a verdict on each limit.
 
-    `cut` counts the episodes that never ended and were stopped at a cap. `failures` counts the copies that failed and
-    were replaced, and `lost` those whose episodes could not be finished.
+    Printing an evaluation gives a summary.
+
+    Attributes:
+        returns: The return of each episode.
+        lengths: The number of steps in each episode.
+        costs: For each limit's name, the value that the limit bounds in each episode: a sum, a peak or a final value.
+        verdicts: The `Verdict` for each limit's name.
+        sampled: True if the controller sampled its actions, and False if it acted deterministically.
+        cut: How many episodes had not ended, and were cut off.
+        steps: How many environment steps the evaluation took, including those of a baseline controller.
+        cut_notice: A sentence about the episodes that were cut off. It is empty if there were none.
+        failures: How many times an environment failed and was replaced.
+        lost: How many of those failures left an episode that could not be finished.
+        against: The comparison with a baseline controller, if there was one.
+        controller: The controller's name, if it is not one of Tether's policies.
+        played: The full record of the episodes, from which the test can be continued.
+        risk: The chance of a false `met` that the test was allowed.
     """
 
     returns: np.ndarray
@@ -59,15 +75,17 @@ class Evaluation:
     failures: int = 0
     lost: int = 0
     against: Comparison | None = None
-    controller: str | None = None  # its name, if it is not one of Tether's policies
-    played: Episodes | None = field(default=None, repr=False)  # all that is needed to continue the test
-    risk: float = field(default=RISK, repr=False)  # the chance of a false `met` that the test was allowed
+    controller: str | None = None
+    played: Episodes | None = field(default=None, repr=False)
+    risk: float = field(default=RISK, repr=False)
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return float(self.returns.mean())
 
     def as_json(self) -> dict[str, Any]:
+        """Return the evaluation as values that `json.dumps` accepts. An infinite bound becomes None."""
         return {
             "episodes": len(self.returns),
             "mean_return": self.mean_return,
@@ -79,36 +97,57 @@ class Evaluation:
             "lost": self.lost,
             "steps": self.steps,
             "verdicts": {name: finite(dataclasses.asdict(verdict)) for name, verdict in self.verdicts.items()},
-            "against": self.against and self.against.as_json(),
+            "against": self.against.as_json() if self.against else None,
             "returns": self.returns.tolist(),
             "lengths": self.lengths.tolist(),
-            "costs": {name: sums.tolist() for name, sums in self.costs.items()},
+            "costs": {name: values.tolist() for name, values in self.costs.items()},
             "cut_notice": self.cut_notice,
         }
 
     def __str__(self) -> str:
-        how = "acting by sampling" if self.sampled else "acting greedily"
-        lines = [
+        if self.controller:
+            how = f"by {self.controller}"
+        elif self.sampled:
+            how = "acting by sampling"
+        else:
+            how = "acting deterministically"
+
+        lines = [str(self.against)] if self.against else []
+        lines.append(
             f"return {self.mean_return:.5g} ± {self.returns.std():.3g} over {len(self.returns)} episodes "
-            f"of {self.lengths.mean():.0f} steps, {f'by {self.controller}' if self.controller else how}"
-        ]
+            f"of {self.lengths.mean():.0f} steps, {how}"
+        )
         if self.cut:
             lines.append(self.cut_notice)
         if self.failures:
             lines.append(
-                f"{self.failures:,} copies failed and were replaced; {self.lost:,} of their episodes were lost"
+                f"{self.failures:,} environments failed and were replaced; {self.lost:,} of their episodes were lost"
             )
-        return "\n".join(map(str, [*filter(None, [self.against]), *lines, *self.verdicts.values()]))
+        lines.extend(str(verdict) for verdict in self.verdicts.values())
+        return "\n".join(lines)
 
     __repr__ = __str__
 
 
 class Contender(NamedTuple):
-    """A controller, and the way in which it is to act."""
+    """A controller to evaluate, whether it is to sample its actions, and its name in a comparison."""
 
     controller: Controller | ExternalController
     sample: bool
     name: str = ""
+
+    @property
+    def external(self) -> ExternalController | None:
+        """The controller, if it is not one of Tether's policies."""
+        return self.controller if isinstance(self.controller, ExternalController) else None
+
+
+class _Outcome(NamedTuple):
+    """One contender's episodes, and the verdicts that hold if those episodes are independent."""
+
+    contender: Contender
+    episodes: Episodes
+    verdicts: list[Verdict]
 
 
 def run_evaluation(
@@ -117,149 +156,222 @@ def run_evaluation(
     play: Callable[..., Episodes],
     limits: Sequence[Limit],
     schedule: Schedule,
-    entrant: Contender,
+    contender: Contender,
     *,
     rival: Contender | None = None,
     earlier: Episodes | None = None,
     keeps_episodes: bool = False,
     step_recorder: StepRecorder | None = None,
-    forgive: Callable[[RunFailed], None] | None = None,
+    on_baseline_failure: Callable[[RunFailed], None] | None = None,
 ) -> Evaluation:
-    """`play` is the player's, for one stream. The test continues from its `earlier` episodes, if it has any.
-    A caller that `keeps_episodes` can continue it later, even if the environment cannot play them again.
+    """Play episodes until the limits are decided, check that they were independent, and compare with a baseline.
 
-    A `rival` plays the first episodes too. If it fails and `forgive` takes the error, there is no comparison.
+    Args:
+        environment: The environment whose batch `runner` plays on.
+        runner: Plays the episodes, and counts their steps.
+        play: `runner.play`, with its seed and its stream already bound.
+        limits: The limits that each get a verdict.
+        schedule: How many episodes and steps the test may take.
+        contender: The controller to evaluate.
+        rival: A baseline controller, which plays the first episodes too.
+        earlier: Episodes that this test has already had. The test continues from them.
+        keeps_episodes: Whether the caller stores the episodes. If so, it can continue the test later, even in an
+            environment that cannot play them again.
+        step_recorder: Is given the steps of `contender`.
+        on_baseline_failure: Is given the error if the baseline controller fails, and there is then no comparison.
+            Without this function, the error is raised.
     """
+    tester = _SequentialTester(environment, runner, play, limits)
+    # Verdicts and comparisons assume independent episodes. A plain mean return claims nothing, so it is not checked.
+    needs_independence = bool(limits or rival)
+    if needs_independence:
+        for side in (contender, rival):
+            if side and side.external:
+                side.external.watch_closely()
 
-    worst_cases = [WorstCase.of(limit, environment) for limit in limits]
+    steps_before = runner.steps
+    outcome = tester.run(contender, schedule, earlier, step_recorder)
+    baseline_outcome = None
+    if rival:
+        num_compared = max(schedule.first, earlier.num_episodes if earlier else 0)
+        baseline_outcome = tester.run_baseline(rival, schedule.with_exactly(num_compared), on_baseline_failure)
 
-    def judged(episodes: Episodes) -> list[Verdict]:
-        return verdicts_on(episodes, limits, worst_cases, schedule.risk, runner.long_run)
-
-    def played(
-        by: Contender, schedule: Schedule, earlier: Episodes | None = None, step_recorder: StepRecorder | None = None
-    ) -> tuple[Episodes, list[Verdict]]:
-        own = functools.partial(play, by.controller, sample=by.sample, step_recorder=step_recorder)
-        return _until_settled(runner, own, judged, schedule, earlier)
-
-    def trusted(episodes: Episodes, verdicts: list[Verdict], doubt: str | None) -> dict[str, Verdict]:
-        kept = {}
-        for verdict, costs in zip(verdicts, costs_of(episodes, limits), strict=True):
-            why = doubt or environment.uncounted_costs.get(verdict.name)
-            # One episode that breaks never is proof enough, however it was drawn.
-            proved = costs.never and costs.broken.any()
-            kept[verdict.name] = withheld(verdict, why) if why and not proved else verdict
-        return kept
-
-    own_external, other_external = _external(entrant), _external(rival)
-    if limits or rival:
-        for external in filter(None, (own_external, other_external)):
-            external.watch_closely()
-    start, against = runner.steps, None
-    episodes, found = played(entrant, schedule, earlier, step_recorder)
-    others = None
-    compared = max(schedule.first, len(earlier.lengths) if earlier else 0)
-    try:
-        with runner.lent():
-            others = rival and played(rival, schedule._replace(first=compared, most=compared))
-    except RunFailed as error:
-        if not forgive:
-            raise
-        forgive(error)
-    findings = (
-        independence.check(environment, runner.num_envs, episodes) if limits or rival else independence.Findings()
-    )
-    doubt = environment.misread or findings.doubt
+    findings = independence.Findings()
+    if needs_independence:
+        findings = independence.check(environment, runner.num_envs, outcome.episodes)
     if not (findings.repeatable or keeps_episodes):
-        found = [_without_advice(x, costs.never) for x, costs in zip(found, costs_of(episodes, limits), strict=True)]
-    own_doubt = _with_controller(doubt, own_external, episodes) if limits or rival else doubt
-    verdicts, cut = trusted(episodes, found, own_doubt), episodes.lengths[episodes.cut]
+        outcome = _without_advice_to_ask_again(outcome, limits)
+    environment_problem = environment.misread or findings.problem
+    problem = _most_specific_problem(environment_problem, outcome) if needs_independence else environment_problem
+    verdicts = _supported_verdicts(outcome, problem, environment, limits)
     verdicts = independence.across_instances(verdicts, environment, runner.num_envs)
-    if rival and others:
-        other_doubt = _with_controller(doubt, other_external, others[0])
-        both = (episodes, others[0]), (verdicts, trusted(*others, other_doubt))
-        handicaps = (
-            own_external.handicap if own_external else None,
-            other_external.handicap if other_external else None,
+
+    comparison = None
+    if baseline_outcome:
+        baseline_problem = _most_specific_problem(environment_problem, baseline_outcome)
+        baseline_verdicts = _supported_verdicts(baseline_outcome, baseline_problem, environment, limits)
+        comparison = compare(
+            own=_side(outcome, verdicts),
+            baseline=_side(baseline_outcome, baseline_verdicts),
+            baseline_name=baseline_outcome.contender.name,
+            limits=limits,
+            problem=problem or baseline_problem,
         )
-        against = compare(rival.name, limits, *both, own_doubt or other_doubt, handicaps)
-    return Evaluation(
-        returns=episodes.totals[:, 0],
-        lengths=episodes.lengths,
-        costs={costs.limit.name: costs.values for costs in costs_of(episodes, limits)},
-        verdicts=verdicts,
-        sampled=entrant.sample,
-        cut=len(cut),
-        steps=runner.steps - start,
-        cut_notice=_CUT.format(len(cut), cut.min()) if len(cut) else "",
-        failures=int(episodes.failures.sum()),
-        lost=int(episodes.failures[:, 1].sum()),
-        against=against,
-        controller=entrant.controller.name if isinstance(entrant.controller, ExternalController) else None,
-        played=episodes,
-        risk=schedule.risk,
-    )
+    return _as_evaluation(outcome, limits, verdicts, comparison, steps=runner.steps - steps_before, risk=schedule.risk)
 
 
-def _without_advice(verdict: Verdict, never: bool) -> Verdict:
-    """For episodes that a later call cannot repeat. Under never, too few episodes have used none of the risk."""
-    if not verdict.more_episodes or never:
-        return verdict
-    return dataclasses.replace(verdict, more_episodes=None, message=f"{verdict.message} {_UNREPEATABLE}")
+class _SequentialTester:
+    """Plays episodes in batches, and looks at the verdicts after each batch to decide whether to go on."""
 
+    def __init__(
+        self, environment: Environment, runner: EpisodeRunner, play: Callable[..., Episodes], limits: Sequence[Limit]
+    ) -> None:
+        self._runner = runner
+        self._play = play
+        self._limits = limits
+        self._worst_cases = [WorstCase.of(limit, environment) for limit in limits]
 
-def _external(entrant: Contender | None) -> ExternalController | None:
-    return entrant.controller if entrant and isinstance(entrant.controller, ExternalController) else None
+    def run(
+        self,
+        contender: Contender,
+        schedule: Schedule,
+        earlier: Episodes | None = None,
+        step_recorder: StepRecorder | None = None,
+    ) -> _Outcome:
+        """Play the schedule's first episodes, and then more for as long as they could decide a limit."""
+        runner = self._runner
+        play = functools.partial(self._play, contender.controller, sample=contender.sample, step_recorder=step_recorder)
+        last_step = runner.steps + schedule.max_steps
 
+        episodes = play(schedule.first) if earlier is None else earlier
+        count = episodes.num_episodes
+        if count < schedule.first:
+            episodes = episodes.followed_by(play(schedule.first - count, first_episode=count))
 
-def _with_controller(doubt: str | None, external: ExternalController | None, episodes: Episodes) -> str | None:
-    """The environment's `doubt`, unless one side's own state is a better reason why its episodes are not separate."""
-    if external is None or doubt not in (None, independence.DRIFTING):
-        return doubt
-    return external.dependence or (_UNRESET if independence.drifts(episodes) else doubt)
+        while True:
+            verdicts = verdicts_on(episodes, self._limits, self._worst_cases, schedule.risk, runner.long_run_means)
+            count = episodes.num_episodes
+            affordable = int(_PLANNED_SHARE * (last_step - runner.steps) / episodes.lengths.mean())
+            more = further_episodes(verdicts, count, min(affordable, schedule.max_episodes - count))
+            if not more:
+                break
+            try:
+                episodes = episodes.followed_by(play(more, first_episode=count, until=last_step))
+            except OutOfSteps:
+                break
+        return _Outcome(contender=contender, episodes=episodes, verdicts=verdicts)
 
-
-def _until_settled(
-    runner: EpisodeRunner,
-    play: Callable[..., Episodes],
-    judged: Callable[[Episodes], list[Verdict]],
-    schedule: Schedule,
-    earlier: Episodes | None,
-) -> tuple[Episodes, list[Verdict]]:
-    """Plays the schedule's first episodes, and then more for as long as they could settle a limit."""
-    until = runner.steps + schedule.steps
-    episodes = earlier or play(schedule.first)
-    if (count := len(episodes.lengths)) < schedule.first:
-        episodes = episodes.joined(play(schedule.first - count, first_episode=count))
-    while True:
-        verdicts = judged(episodes)
-        count = len(episodes.lengths)
-        affordable = int(_PLANNED_SHARE * (until - runner.steps) / episodes.lengths.mean())
-        more = further_episodes(verdicts, count, min(affordable, schedule.most - count))
-        if not more:
-            return episodes, verdicts
+    def run_baseline(
+        self, baseline: Contender, schedule: Schedule, on_failure: Callable[[RunFailed], None] | None
+    ) -> _Outcome | None:
+        """Test a second controller. Return None if it fails and `on_failure` takes the error."""
         try:
-            episodes = episodes.joined(play(more, first_episode=count, until=until))
-        except OutOfSteps:
-            return episodes, verdicts
+            with self._runner.for_another_controller():
+                return self.run(baseline, schedule)
+        except RunFailed as error:
+            if on_failure is None:
+                raise
+            on_failure(error)
+            return None
 
 
 def further_episodes(verdicts: Sequence[Verdict], count: int, affordable: int) -> int:
-    """How many episodes to play after `count` before the next look, or 0 to stop."""
-
-    def wanted(verdict: Verdict) -> int:
-        more = verdict.more_episodes or 0
-        if verdict.status == "likely" and more > 2 * affordable:
-            # The proof is out of reach.
-            more = 0
-        on_student = verdict.status in ("likely", "violated") and verdict.chance is None
-        bound = verdict.at_most or verdict.at_least or 0
-        margin = (verdict.upper - verdict.lower) / 2
-        if on_student and bound and abs(verdict.mean - bound) < _CLEAR_MARGINS * margin:
-            return more or count
-        return more
-
-    most_wanted = max(map(wanted, verdicts), default=0)
-    if not most_wanted or affordable <= 0:
+    """How many episodes to play, after `count`, before the next look at the verdicts. Zero means stop."""
+    wanted = max((_episodes_wanted(verdict, count, affordable) for verdict in verdicts), default=0)
+    if not wanted or affordable <= 0:
         return 0
-    return min(max(most_wanted, int(_LEAST_GROWTH * count)), count, affordable)
+    return min(max(wanted, int(_MIN_GROWTH * count)), count, affordable)
+
+
+def _episodes_wanted(verdict: Verdict, count: int, affordable: int) -> int:
+    """How many more episodes one verdict calls for."""
+    more = verdict.more_episodes or 0
+    if verdict.status == "likely" and more > 2 * affordable:
+        # The proof is out of reach.
+        more = 0
+    rests_on_student = verdict.status in ("likely", "violated") and verdict.chance is None
+    bound = verdict.at_most or verdict.at_least or 0
+    margin = (verdict.upper - verdict.lower) / 2
+    if rests_on_student and bound and abs(verdict.mean - bound) < _MIN_MARGINS_TO_STOP * margin:
+        return more or count
+    return more
+
+
+def _without_advice_to_ask_again(outcome: _Outcome, limits: Sequence[Limit]) -> _Outcome:
+    """Stop advising more episodes, where a later call could not repeat the episodes so far.
+
+    A limit of never keeps its advice, because too few episodes to prove it have used none of the risk.
+    """
+    verdicts = []
+    for verdict, costs in zip(outcome.verdicts, costs_of(outcome.episodes, limits), strict=True):
+        if verdict.more_episodes and not costs.never:
+            verdict = dataclasses.replace(verdict, more_episodes=None, message=f"{verdict.message} {_UNREPEATABLE}")
+        verdicts.append(verdict)
+    return outcome._replace(verdicts=verdicts)
+
+
+def _most_specific_problem(environment_problem: str | None, outcome: _Outcome) -> str | None:
+    """The reason why one contender's episodes cannot support a verdict, if there is one.
+
+    Episodes that drift may be the fault of state that an external controller carries, and not of the environment.
+    """
+    external = outcome.contender.external
+    if external is None or environment_problem not in (None, independence.DRIFTING):
+        return environment_problem
+    if external.carried_state_problem:
+        return external.carried_state_problem
+    return _NOT_RESET if independence.drifts(outcome.episodes) else environment_problem
+
+
+def _supported_verdicts(
+    outcome: _Outcome, problem: str | None, environment: Environment, limits: Sequence[Limit]
+) -> dict[str, Verdict]:
+    """Withhold every verdict if the episodes have a `problem`, and any verdict whose cost was not fully counted."""
+    verdicts = {}
+    for verdict, costs in zip(outcome.verdicts, costs_of(outcome.episodes, limits), strict=True):
+        reason = problem or environment.uncounted_costs.get(verdict.name)
+        # One episode that breaks a limit of never is proof enough, however it was drawn.
+        is_proved_violated = costs.never and costs.broken.any()
+        verdicts[verdict.name] = withheld(verdict, reason) if reason and not is_proved_violated else verdict
+    return verdicts
+
+
+def _side(outcome: _Outcome, verdicts: dict[str, Verdict]) -> Side:
+    external = outcome.contender.external
+    return Side(episodes=outcome.episodes, verdicts=verdicts, handicap=external.handicap if external else None)
+
+
+def _as_evaluation(
+    outcome: _Outcome,
+    limits: Sequence[Limit],
+    verdicts: dict[str, Verdict],
+    comparison: Comparison | None,
+    *,
+    steps: int,
+    risk: float,
+) -> Evaluation:
+    episodes = outcome.episodes
+    external = outcome.contender.external
+    cut_lengths = episodes.lengths[episodes.cut]
+    cut_notice = ""
+    if len(cut_lengths):
+        cut_notice = (
+            f"{len(cut_lengths)} episodes had not ended after {cut_lengths.min():,} steps, and were cut. "
+            "Set max_episode_steps to choose the time limit."
+        )
+    return Evaluation(
+        returns=episodes.returns,
+        lengths=episodes.lengths,
+        costs={costs.limit.name: costs.values for costs in costs_of(episodes, limits)},
+        verdicts=verdicts,
+        sampled=outcome.contender.sample,
+        cut=len(cut_lengths),
+        steps=steps,
+        cut_notice=cut_notice,
+        failures=int(episodes.failures.sum()),
+        lost=episodes.num_lost,
+        against=comparison,
+        controller=external.name if external else None,
+        played=episodes,
+        risk=risk,
+    )

@@ -1,4 +1,4 @@
-"""After training: settles which policy the run returns, and evaluates it."""
+"""The end of a run: selects the policy that the run returns, and evaluates it."""
 
 import dataclasses
 import functools
@@ -13,14 +13,23 @@ from tether.envs.checks.concerns import Concern, of_actions_taken
 from tether.envs.environment import LONGEST_EPISODE, Environment
 from tether.envs.seeds import Stream, own_seed
 from tether.errors import RunFailed
-from tether.evaluation import schedule
 from tether.evaluation.episodes import DEFAULT_CUTOFF, EpisodeCutoff, EpisodeRunner, Episodes
 from tether.evaluation.evaluation import Contender, Evaluation, run_evaluation
-from tether.evaluation.schedule import COMPARED_EPISODES, DEFAULT_EPISODES, Schedule, SelectionSteps
+from tether.evaluation.schedule import (
+    COMPARED_EPISODES,
+    DEFAULT_EPISODES,
+    Schedule,
+    SelectionSteps,
+    describe_budget,
+    described,
+    risk_of,
+    verdict_steps,
+)
 from tether.evaluation.selection import PolicyChoice, select
 from tether.evaluation.worst_case import WorstCase
 from tether.policy.controller import weights_digest
 from tether.rollout.collector import Collector
+from tether.spaces import Spaces
 from tether.training.metrics import recent_return
 from tether.training.plan import Plan
 from tether.training.setup import Setup
@@ -28,32 +37,38 @@ from tether.training.state import State
 from tether.training.warm_start import WarmStart
 
 # With no limits, the last policy is compared with earlier ones only if its return has fallen by this share of theirs.
-_FALL = 0.03
-# Where no episode has ended, a stretch is this share of the run's steps, and the scout plays as many as the run did.
-# Each has at least this many.
-_STRETCH_SHARE, _SHORTEST_STRETCH, _SHORTEST_SCOUT = 1 / 200, 100, 20_000
+_MIN_FALL = 0.03
+# If no episode ended in training, the cut-off length is this share of the run's steps.
+_CUTOFF_SHARE = 1 / 200
+_MIN_CUTOFF = 100
+# If no episode ended in training, the long trial episode has as many steps as the run did, and at least this many.
+_MIN_TRIAL_LENGTH = 20_000
+# If the starting policy is a candidate, selection has about this many episodes, however short the run was.
+_MIN_SELECTION_EPISODES = 100
+# The time between two reports of progress.
 _REPORT_SECONDS = 0.2
-# Where the first policy is a candidate, the race has about this many episodes however short the run was.
-_FEWEST_RACED = 100
 
 
 class SequentialTest(NamedTuple):
-    """The test of one policy's limits: its risk of a false `met`, and the episodes that it has had."""
+    """The test of one policy's limits, which a resumed run can continue with more episodes."""
 
-    weights: str
+    weights: str  # the digest of the policy's weights
     sample: bool
-    risk: float
+    risk: float  # the chance of a false `met` that the test is allowed
     episodes: Episodes
 
     def is_of(self, choice: PolicyChoice) -> bool:
-        return (self.weights, self.sample) == (weights_digest(choice.controller), choice.sample)
+        return self.weights == weights_digest(choice.controller) and self.sample == choice.sample
 
 
 class VerdictHistory(NamedTuple):
-    """What a run brings to its next verdict.
+    """What a run's earlier verdicts mean for its next one.
 
-    `risk` is what a policy that has not been tested may take. `test` is the run's latest test. `choice` is the policy
-    that the run has shipped, if it has learned nothing since, and `episodes` is how many that policy was judged on.
+    Attributes:
+        risk: The chance of a false `met` that is allowed to a policy which has not been tested yet.
+        test: The run's latest test.
+        choice: The policy that the run has already returned, if it has learned nothing since.
+        episodes: How many episodes that policy was evaluated on.
     """
 
     risk: float
@@ -61,175 +76,310 @@ class VerdictHistory(NamedTuple):
     choice: PolicyChoice | None = None
     episodes: int = 0
 
+    def test_of(self, choice: PolicyChoice | None) -> SequentialTest | None:
+        """The test to continue, if the latest test was of that policy."""
+        if self.test and choice and self.test.is_of(choice):
+            return self.test
+        return None
+
     @property
     def next_risk(self) -> float:
-        """The risk of the next verdict, as far as is known before a policy is chosen."""
-        return self.test.risk if self.test and self.choice and self.test.is_of(self.choice) else self.risk
+        """The risk of the next verdict, as far as is known before a policy is selected."""
+        test = self.test_of(self.choice)
+        return test.risk if test else self.risk
 
 
 class FinalResult(NamedTuple):
-    """`is_new_test` says that a policy was tested for the first time, which uses up some of the run's risk."""
+    """The policy that a run returns, and what is known about it."""
 
     choice: PolicyChoice
-    evaluation: Evaluation | None
+    evaluation: Evaluation | None = None
     selection_steps: int = 0
     concerns: tuple[Concern, ...] = ()
     test: SequentialTest | None = None
-    is_new_test: bool = False
+    is_new_test: bool = False  # a policy was tested for the first time, which uses up some of the run's risk
 
     @property
     def steps(self) -> int:
+        """All the environment steps that were taken after training."""
         return self.selection_steps + (self.evaluation.steps if self.evaluation else 0)
 
 
-def schedule_of(plan: Plan, risk: float, length: float | None = None) -> Schedule:
-    steps = schedule.verdict_steps(plan.options.steps)
-    episodes = plan.options.eval_episodes or (COMPARED_EPISODES if plan.started and not plan.limits else None)
-    return Schedule.of(plan.limits, episodes, steps, length, risk)
-
-
 def announcement(plan: Plan, environment: Environment, history: VerdictHistory) -> list[str]:
-    """What the limits mean, and what judging them will take."""
+    """The lines that tell the user, before training, what the limits mean and what evaluating them will take."""
+    if not plan.limits:
+        return []
     risk = history.next_risk
-    planned = schedule_of(plan, risk)
-    planned = planned._replace(first=max(planned.first, history.episodes), most=max(planned.most, history.episodes))
-    lines = [schedule.described(limit, WorstCase.of(limit, environment), planned) for limit in plan.limits]
-    if lines and plan.options.eval_episodes == 0:
-        return [*lines, f"with eval_episodes=0 there will be no {'new ' if history.episodes else ''}verdict."]
-    if lines and risk < schedule.risk_of(0):
+    schedule = _schedule_of(plan, risk)
+    schedule = schedule._replace(
+        first=max(schedule.first, history.episodes),
+        max_episodes=max(schedule.max_episodes, history.episodes),
+    )
+    lines = [described(limit, WorstCase.of(limit, environment), schedule) for limit in plan.limits]
+    if plan.options.eval_episodes == 0:
+        verdict = "new verdict" if history.episodes else "verdict"
+        return [*lines, f"with eval_episodes=0 there will be no {verdict}."]
+    if risk < risk_of(0):
         lines.append("this verdict is one of several. It is stricter, so that 95% holds over them all.")
-    return [*lines, schedule.budget(plan.limits, planned, plan.options.steps)] if lines else []
+    return [*lines, describe_budget(plan.limits, schedule, plan.options.steps)]
+
+
+def _schedule_of(plan: Plan, risk: float, episode_length: float | None = None) -> Schedule:
+    episodes = plan.options.eval_episodes
+    if not episodes and plan.started and not plan.limits:
+        # The result will be compared with the controller that the run started from.
+        episodes = COMPARED_EPISODES
+    return Schedule.of(plan.limits, episodes, verdict_steps(plan.options.steps), episode_length, risk)
 
 
 def without_evaluation(setup: Setup, state: State) -> FinalResult:
-    """The last policy, or the first if that earned more in training. Under limits, it is the best by its training
-    costs, acting as it did when they were measured.
+    """Choose a policy from the statistics of training alone.
+
+    Under limits, this is the best checkpoint by its training costs, acting as it did when those were measured.
+    Otherwise it is the last policy, or the starting policy if that had a higher return.
     """
     plan = setup.plan
-    sample = not plan.enforces_deterministically(setup.environment) and bool(plan.limits)
-    sample = sample if plan.options.sample is None else plan.options.sample
+    sample = plan.options.sample
+    if sample is None:
+        sample = bool(plan.limits) and not plan.enforces_deterministically(setup.environment)
+
     if plan.limits and state.candidates:
-        return FinalResult(PolicyChoice(state.candidates[0].controller, state.candidates[0].steps, sample), None)
-    if state.start and state.start.earned_more_than(recent_return(state.progress.recent)):
-        return FinalResult(_first(plan, state.start), None)
-    return FinalResult(PolicyChoice(state.controller, state.progress.steps, sample), None)
+        best = state.candidates[0]
+        choice = PolicyChoice(controller=best.controller, steps=best.steps, sample=sample)
+    elif state.start and state.start.earned_more_than(recent_return(state.progress.recent)):
+        choice = _starting_policy(plan, state.start)
+    else:
+        choice = PolicyChoice(controller=state.controller, steps=state.progress.steps, sample=sample)
+    return FinalResult(choice)
 
 
-def _first(plan: Plan, start: WarmStart) -> PolicyChoice:
-    return PolicyChoice(start.controller, 0, start.sample if plan.options.sample is None else plan.options.sample)
+def _starting_policy(plan: Plan, start: WarmStart) -> PolicyChoice:
+    sample = start.sample if plan.options.sample is None else plan.options.sample
+    return PolicyChoice(controller=start.controller, steps=0, sample=sample)
 
 
 def select_and_evaluate(
     setup: Setup,
     state: State,
     collector: Collector,
-    rival: Contender | None,
+    baseline: Contender | None,
     history: VerdictHistory,
     stop: Callable[[], bool],
     show: Callable[[str], None],
 ) -> FinalResult:
-    """It is compared with a `rival`. `show` is told the progress."""
-    plan, environment = setup.plan, setup.environment
+    """Select the policy that the run returns, and evaluate it on fresh episodes.
+
+    Args:
+        setup: The run's plan and environment.
+        state: The state at the end of training.
+        collector: Its batch of environments plays the episodes.
+        baseline: A controller to compare the policy with.
+        history: The run's earlier verdicts.
+        stop: Returns True once the user has asked to stop.
+        show: Is given a line of progress from time to time.
+
+    Raises:
+        Stopped: `stop` returned True.
+    """
     choice = history.choice or without_evaluation(setup, state).choice
-    if plan.options.eval_episodes == 0:
-        return FinalResult(choice, None)
-    estimate = jax.device_get(state.learner.objective.estimator.estimate)
-    ends = bool(estimate.known)
-    reach = None if environment.cap else _reach(plan, ends)
-    steps = SelectionSteps.of(plan.limits, plan.options.steps if plan.limits else state.progress.steps)
-    length = float(estimate.length) if ends else float(reach.stretch if reach else environment.cap or 0)
-    if state.start:
-        steps = steps.at_least(int(_FEWEST_RACED * length), plan.options.steps)
-    runner = EpisodeRunner(collector.batch(), reach)
-
-    choosing = _watch(f"choosing a policy: {{:,}} of up to {sum(steps):,} steps", 0, stop, show)
-
-    def play(choice: PolicyChoice, count: int, first: int, until: int) -> Episodes:
-        how = {"stream": Stream.SELECTION, "first_episode": first, "until": until, "scouting": False, "watch": choosing}
-        return runner.play(choice.controller, count, sample=choice.sample, seed=plan.options.seed, **how)  # type: ignore[arg-type]
-
-    if plan.limits:
-        worthwhile = ends or not reach or all(limit.per == "step" for limit in plan.limits)
-    else:
-        reward = float(estimate.rate[0] * estimate.length)
-        fallen = any(x.reward - reward > _FALL * abs(x.reward) for x in state.candidates)
-        worthwhile = bool(state.start) or (fallen and steps.race / length >= DEFAULT_EPISODES)
-    if worthwhile and not history.choice:
-        expected = schedule_of(plan, history.risk, length).expected_episodes(length)
-        choice, seen = select(play, _choices(plan, state, choice), plan.limits, steps, expected)
-        length = seen or length
-    runner.actions.clear()
-    spent = runner.steps
-    watch = _watch(("judging its limits" if plan.limits else "evaluating") + ": {:,} steps", spent, stop, show)
-    weights = weights_digest(choice.controller)
-    judged = functools.partial(runner.play, seed=own_seed(weights), stream=Stream.VERDICT, watch=watch)
-    test = history.test if history.test and history.test.is_of(choice) else None
-    if plan.limits and reach and not ends:
-        # How many episodes are paid for depends on whether they end, and when.
-        length = float(judged(choice.controller, 1, sample=choice.sample, stream=Stream.PROBE).lengths[0])
-    planned = schedule_of(plan, test.risk if test else history.risk, length)
-    planned = planned._replace(first=max(planned.first, history.episodes))
-    if runner.long_run is not None:
-        # With no sum to judge, and stretches that share the scout's doubts, more of them would settle little.
-        planned = planned._replace(most=planned.first)
-    entrant, actions = Contender(choice.controller, choice.sample), environment.spaces.actions
-    faults = list[RunFailed]()
-    evaluation = run_evaluation(
-        environment,
-        runner,
-        judged,
-        plan.limits,
-        planned,
-        entrant,
-        rival=rival,
-        earlier=test.episodes if test else None,
-        keeps_episodes=True,
-        forgive=faults.append,
-    )
-    if evaluation.against and state.start and choice.controller is state.start.controller:
-        words = f"{evaluation.against.message} Training found nothing better than {state.start.name}, so that is kept."
-        evaluation = dataclasses.replace(evaluation, against=dataclasses.replace(evaluation.against, message=words))
-    concerns: tuple[Concern, ...] = ()
-    if runner.actions:
-        taken = actions.encode([np.concatenate(part) for part in zip(*runner.actions, strict=True)])
-        taken = taken[:, : actions.continuous]
-        concerns += tuple(of_actions_taken(environment.spaces, taken.min(0), taken.max(0)))
-    concerns += tuple(Concern("note", f"the result could not be compared with its start: {x}") for x in faults)
-    shipped = FinalResult(choice, evaluation, runner.steps - evaluation.steps, concerns)
-    if not plan.limits or evaluation.played is None:
-        return shipped
-    return shipped._replace(
-        test=SequentialTest(weights, choice.sample, planned.risk, evaluation.played), is_new_test=not test
-    )
+    if setup.plan.options.eval_episodes == 0:
+        return FinalResult(choice)
+    evaluator = _FinalEvaluator(setup, state, collector, stop, show)
+    if not history.choice:
+        choice = evaluator.select_policy(choice, history.risk)
+    return evaluator.evaluate(choice, baseline, history)
 
 
-def _reach(plan: Plan, ends: bool) -> EpisodeCutoff:
-    steps = plan.options.steps
-    if ends or not plan.limits:
+class _FinalEvaluator:
+    """Plays the episodes of selection and of the verdict, and keeps the best estimate of an episode's length."""
+
+    def __init__(
+        self, setup: Setup, state: State, collector: Collector, stop: Callable[[], bool], show: Callable[[str], None]
+    ) -> None:
+        self._plan = setup.plan
+        self._environment = setup.environment
+        self._state = state
+        self._stop = stop
+        self._show = show
+        self._training_estimate = jax.device_get(state.learner.objective.estimator.estimate)
+        ended_in_training = bool(self._training_estimate.known)
+
+        time_limit = setup.environment.cap
+        cutoff = None if time_limit else _cutoff(setup.plan, ended_in_training)
+        self._runner = EpisodeRunner(collector.batch(), cutoff)
+        self._may_never_end = cutoff is not None and not ended_in_training
+        if ended_in_training:
+            self._episode_length = float(self._training_estimate.length)
+        elif cutoff:
+            self._episode_length = float(cutoff.length)
+        else:
+            self._episode_length = float(time_limit or 0)
+
+    def select_policy(self, default: PolicyChoice, risk: float) -> PolicyChoice:
+        """Run checkpoint selection, or return `default` where selection is not worth its steps."""
+        plan = self._plan
+        steps = self._selection_steps()
+        if not self._is_selection_worthwhile(steps):
+            return default
+        should_stop = self._progress_reporter(
+            lambda used: f"choosing a policy: {used:,} of up to {steps.total:,} steps"
+        )
+
+        def play(choice: PolicyChoice, count: int, first_episode: int, until: int) -> Episodes:
+            return self._runner.play(
+                choice.controller,
+                count,
+                sample=choice.sample,
+                seed=plan.options.seed,
+                stream=Stream.SELECTION,
+                first_episode=first_episode,
+                until=until,
+                allow_long_trial=False,
+                should_stop=should_stop,
+            )
+
+        verdict_episodes = _schedule_of(plan, risk, self._episode_length).expected_episodes(self._episode_length)
+        choices = _choices(plan, self._state, default)
+        choice, measured_length = select(play, choices, plan.limits, steps, verdict_episodes)
+        if measured_length:
+            self._episode_length = measured_length
+        return choice
+
+    def _selection_steps(self) -> SelectionSteps:
+        plan = self._plan
+        training_steps = plan.options.steps if plan.limits else self._state.progress.steps
+        steps = SelectionSteps.of(plan.limits, training_steps)
+        if self._state.start:
+            return steps.with_min_comparison(int(_MIN_SELECTION_EPISODES * self._episode_length), plan.options.steps)
+        return steps
+
+    def _is_selection_worthwhile(self, steps: SelectionSteps) -> bool:
+        limits = self._plan.limits
+        if limits:
+            # Episodes that are cut off do not show their sums, so they can be ranked only under limits per step.
+            return not self._may_never_end or all(limit.per == "step" for limit in limits)
+        if self._state.start:
+            return True
+        last_return = float(self._training_estimate.rate[0] * self._training_estimate.length)
+        has_fallen = any(
+            candidate.reward - last_return > _MIN_FALL * abs(candidate.reward) for candidate in self._state.candidates
+        )
+        return has_fallen and steps.comparison / self._episode_length >= DEFAULT_EPISODES
+
+    def evaluate(self, choice: PolicyChoice, baseline: Contender | None, history: VerdictHistory) -> FinalResult:
+        """Evaluate the selected policy. If the run's latest test was of the same policy, that test is continued."""
+        plan = self._plan
+        runner = self._runner
+        runner.recent_actions.clear()
+        activity = "evaluating its limits" if plan.limits else "evaluating"
+        should_stop = self._progress_reporter(lambda used: f"{activity}: {used:,} steps")
+        weights = weights_digest(choice.controller)
+        play = functools.partial(runner.play, seed=own_seed(weights), stream=Stream.VERDICT, should_stop=should_stop)
+        if plan.limits and self._may_never_end:
+            # How many episodes the steps pay for depends on whether episodes end, and when.
+            probe = play(choice.controller, 1, sample=choice.sample, stream=Stream.PROBE)
+            self._episode_length = float(probe.lengths[0])
+
+        earlier_test = history.test_of(choice)
+        schedule = self._verdict_schedule(earlier_test.risk if earlier_test else history.risk, history.episodes)
+        baseline_errors: list[RunFailed] = []
+        evaluation = run_evaluation(
+            self._environment,
+            runner,
+            play,
+            plan.limits,
+            schedule,
+            Contender(controller=choice.controller, sample=choice.sample),
+            rival=baseline,
+            earlier=earlier_test.episodes if earlier_test else None,
+            keeps_episodes=True,
+            on_baseline_failure=baseline_errors.append,
+        )
+
+        concerns = _check_action_range(runner, self._environment.spaces)
+        for error in baseline_errors:
+            concerns.append(Concern("note", f"the result could not be compared with its start: {error}"))
+        result = FinalResult(
+            choice=choice,
+            evaluation=_with_note_if_start_is_kept(evaluation, choice, self._state.start),
+            selection_steps=runner.steps - evaluation.steps,
+            concerns=tuple(concerns),
+        )
+        if not plan.limits or evaluation.played is None:
+            return result
+        test = SequentialTest(weights=weights, sample=choice.sample, risk=schedule.risk, episodes=evaluation.played)
+        return result._replace(test=test, is_new_test=earlier_test is None)
+
+    def _verdict_schedule(self, risk: float, min_episodes: int) -> Schedule:
+        schedule = _schedule_of(self._plan, risk, self._episode_length)
+        schedule = schedule._replace(first=max(schedule.first, min_episodes))
+        if self._runner.long_run_means is not None:
+            # The long trial did not end. So no sum can be evaluated, and a mean per step stays as uncertain as that
+            # one trial leaves it. More episodes would decide little.
+            return schedule.with_exactly(schedule.first)
+        return schedule
+
+    def _progress_reporter(self, describe: Callable[[int], str]) -> Callable[[int], bool]:
+        """Make a `should_stop` for the runner, which also shows how many steps have been taken from now on."""
+        steps_before = self._runner.steps
+        next_report = 0.0
+
+        def should_stop(steps: int) -> bool:
+            nonlocal next_report
+            now = time.monotonic()
+            if now >= next_report:
+                self._show(describe(steps - steps_before))
+                next_report = now + _REPORT_SECONDS
+            return self._stop()
+
+        return should_stop
+
+
+def _cutoff(plan: Plan, ended_in_training: bool) -> EpisodeCutoff:
+    """How far to play the episodes of an environment that has no time limit."""
+    if ended_in_training or not plan.limits:
         return EpisodeCutoff()
-    stretch = min(max(int(_STRETCH_SHARE * steps), _SHORTEST_STRETCH), DEFAULT_CUTOFF)
-    on_sums = any(limit.per == "episode" for limit in plan.limits)
-    return EpisodeCutoff(stretch, LONGEST_EPISODE if on_sums else min(max(steps, _SHORTEST_SCOUT), LONGEST_EPISODE))
+    steps = plan.options.steps
+    length = min(max(int(_CUTOFF_SHARE * steps), _MIN_CUTOFF), DEFAULT_CUTOFF)
+    if any(limit.per == "episode" for limit in plan.limits):
+        return EpisodeCutoff(length=length, trial_length=LONGEST_EPISODE)
+    return EpisodeCutoff(length=length, trial_length=min(max(steps, _MIN_TRIAL_LENGTH), LONGEST_EPISODE))
 
 
-def _choices(plan: Plan, state: State, steered: PolicyChoice) -> list[PolicyChoice]:
-    """The likeliest first. A policy that was steered as it samples is tried greedily too, unless the user chose."""
-    policies = {state.progress.steps: state.controller} | {x.steps: x.controller for x in state.candidates}
-    sample = steered.sample if plan.limits else bool(plan.options.sample)
-    choices = [PolicyChoice(controller, steps, sample) for steps, controller in policies.items()]
-    if sample and plan.options.sample is None:
-        choices = [choice._replace(sample=sample) for choice in choices for sample in (True, False)]
-    return [choices[0], _first(plan, state.start), *choices[1:]] if state.start else choices
+def _choices(plan: Plan, state: State, default: PolicyChoice) -> list[PolicyChoice]:
+    """The candidates for selection, the most promising first.
+
+    If the limits were enforced on the sampling policy, each checkpoint is also tried deterministically, unless the
+    user has set `sample`.
+    """
+    controllers_by_steps = {state.progress.steps: state.controller}
+    for candidate in state.candidates:
+        controllers_by_steps[candidate.steps] = candidate.controller
+
+    samples = default.sample if plan.limits else bool(plan.options.sample)
+    sample_options = [True, False] if samples and plan.options.sample is None else [samples]
+    choices = [
+        PolicyChoice(controller=controller, steps=steps, sample=sample)
+        for steps, controller in controllers_by_steps.items()
+        for sample in sample_options
+    ]
+    if state.start:
+        choices.insert(1, _starting_policy(plan, state.start))
+    return choices
 
 
-def _watch(form: str, start: int, stop: Callable[[], bool], show: Callable[[str], None]) -> Callable[[int], bool]:
-    due = 0.0
+def _with_note_if_start_is_kept(evaluation: Evaluation, choice: PolicyChoice, start: WarmStart | None) -> Evaluation:
+    comparison = evaluation.against
+    if not (comparison and start and choice.controller is start.controller):
+        return evaluation
+    message = f"{comparison.message} Training found nothing better than {start.name}, so that is kept."
+    return dataclasses.replace(evaluation, against=dataclasses.replace(comparison, message=message))
 
-    def watch(steps: int) -> bool:
-        nonlocal due
-        if (now := time.monotonic()) >= due:
-            show(form.format(steps - start))
-            due = now + _REPORT_SECONDS
-        return stop()
 
-    return watch
+def _check_action_range(runner: EpisodeRunner, spaces: Spaces) -> list[Concern]:
+    """Return any warnings about the range of the continuous actions that the policy has just taken."""
+    if not runner.recent_actions:
+        return []
+    parts = [np.concatenate(steps) for steps in zip(*runner.recent_actions, strict=True)]
+    continuous = spaces.actions.encode(parts)[:, : spaces.actions.continuous]
+    return list(of_actions_taken(spaces, continuous.min(0), continuous.max(0)))

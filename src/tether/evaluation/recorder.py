@@ -1,4 +1,4 @@
-"""Keeps the steps that a batch plays."""
+"""Records the steps that a batch plays."""
 
 import jax
 import numpy as np
@@ -8,43 +8,58 @@ from tether.rollout.record import take
 from tether.rollout.recorded_steps import RecordedSteps, concatenate
 from tether.spaces import Observation
 
-# So many small arrays are joined into one, which takes far less memory.
-_LOOSE = 1024
+# This many small chunks are merged into one, which takes far less memory.
+_CHUNKS_PER_MERGE = 1024
 
 
 class StepRecorder:
+    """Keeps every real step of a batch's active environments. Its length is the number of those steps."""
+
     def __init__(self) -> None:
-        self._parts, self._loose = list[RecordedSteps](), 0
-        self._places = list[tuple[int, int]]()  # each step's episode, and its number in that episode
+        self._chunks: list[RecordedSteps] = []
+        self._num_unmerged = 0
+        # For each step, the number of its episode and its own number in that episode.
+        self._episode_numbers: list[int] = []
+        self._episode_steps: list[int] = []
 
-    def before(self, batch: Batch) -> None:
-        self._seen: Observation = jax.tree.map(np.copy, batch.step_buffer.current)
-        self._episodes = batch.step_buffer.episode_numbers()
+    def before_step(self, batch: Batch) -> None:
+        """Keep what the step will overwrite."""
+        self._observation: Observation = jax.tree.map(np.copy, batch.step_buffer.current)
+        self._current_episodes = batch.step_buffer.episode_numbers()
 
-    def after(self, batch: Batch) -> None:
+    def after_step(self, batch: Batch) -> None:
         step_buffer = batch.step_buffer
         rows = np.flatnonzero(step_buffer.active & step_buffer.real)
-        whole = RecordedSteps(
-            self._seen,
-            step_buffer.actions,
-            step_buffer.rewards_and_costs,
-            step_buffer.terminated,
-            step_buffer.truncated,
-            step_buffer.next_observation,
+        all_rows = RecordedSteps(
+            observation=self._observation,
+            action=step_buffer.actions,
+            rewards_and_costs=step_buffer.rewards_and_costs,
+            terminated=step_buffer.terminated,
+            truncated=step_buffer.truncated,
+            next_observation=step_buffer.next_observation,
         )
-        self._parts.append(take(whole, rows))
-        self._places += zip(self._episodes[rows].tolist(), step_buffer.episode_step[rows].tolist(), strict=True)
-        self._loose = (self._loose + 1) % _LOOSE
-        if not self._loose:
-            self._parts[-_LOOSE:] = [concatenate(self._parts[-_LOOSE:])]
+        self._chunks.append(take(all_rows, rows))
+        self._episode_numbers += self._current_episodes[rows].tolist()
+        self._episode_steps += step_buffer.episode_step[rows].tolist()
+
+        self._num_unmerged += 1
+        if self._num_unmerged == _CHUNKS_PER_MERGE:
+            self._chunks[-_CHUNKS_PER_MERGE:] = [concatenate(self._chunks[-_CHUNKS_PER_MERGE:])]
+            self._num_unmerged = 0
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._episode_steps)
 
     def steps(self, closed: bool = True) -> RecordedSteps:
-        """Unless they are `closed`, episodes that were broken off have no mark at their ends."""
-        episodes, ages = np.transpose(self._places)
-        order = np.argsort(episodes, kind="stable")
-        steps = take(concatenate(self._parts), order)
-        last = np.append(ages[order][1:] == 1, True)
-        return steps._replace(truncated=steps.truncated | (closed & last & ~steps.terminated))
+        """Return the steps, episode after episode.
+
+        Args:
+            closed: Whether to mark the last step of an episode that was broken off as truncated.
+        """
+        order = np.argsort(self._episode_numbers, kind="stable")
+        steps = take(concatenate(self._chunks), order)
+        if not closed:
+            return steps
+        is_first = np.array(self._episode_steps)[order] == 1
+        is_last = np.append(is_first[1:], True)
+        return steps._replace(truncated=steps.truncated | (is_last & ~steps.terminated))

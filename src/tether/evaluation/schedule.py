@@ -1,4 +1,7 @@
-"""What choosing a policy and judging it may spend. It is settled before any of their episodes is played."""
+"""How many episodes and steps checkpoint selection and a verdict may take.
+
+All of this is fixed before any of their episodes is played.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,97 +11,150 @@ from tether.evaluation.worst_case import WorstCase
 from tether.limits.limit import Limit
 from tether.maths.confidence import RISK
 
-# With no limits, an evaluation has this many episodes, and a comparison the second number.
-DEFAULT_EPISODES, COMPARED_EPISODES = 20, 50
-# A verdict starts with at least this many episodes, and plays on to at most this many.
-_FIRST_EPISODES, _MOST_EPISODES = 50, 10_000
-# It plays on within as many steps as training took, but no fewer and no more than these, unless that is under this
-# share of them. Only the episodes without which a limit cannot be met may take more, up to this many times as many.
-_LEAST_STEPS, DEFAULT_STEPS, _LEAST_SHARE, _MOST_OVERRUN = 100_000, 500_000, 0.1, 10
-# Selection's share of the training steps. With no limits it has at most this many.
-_SELECTION_SHARE, _MOST_PLAIN_SELECTION = 0.15, 50_000
-# A run's first verdict takes nearly all of the risk, so that it is as good as an evaluation's: 299 episodes show never.
+# With no limits, an evaluation has this many episodes.
+DEFAULT_EPISODES = 20
+# With no limits, a comparison of two controllers has this many episodes.
+COMPARED_EPISODES = 50
+# A verdict starts with at least this many episodes.
+_MIN_FIRST_EPISODES = 50
+# While a limit is undecided, a verdict plays on to this many episodes.
+_MAX_EPISODES = 10_000
+
+# A run's verdict may take as many steps as training took, within the range from `_MIN_STEPS` to `DEFAULT_STEPS`.
+_MIN_STEPS = 100_000
+DEFAULT_STEPS = 500_000
+# After a very long run, the verdict may instead take this share of the training steps.
+_MIN_SHARE_OF_TRAINING = 0.1
+# The episodes without which a limit cannot be met may take up to this many times the verdict's steps.
+_MAX_OVERRUN = 10
+
+# Checkpoint selection takes this share of the training steps.
+_SELECTION_SHARE = 0.15
+# With no limits, checkpoint selection takes at most this many steps.
+_MAX_SELECTION_STEPS_WITHOUT_LIMITS = 50_000
+
+# A run's first verdict takes nearly all of the 5% risk. It then needs no more episodes than a separate evaluation
+# does: 299 clean episodes prove a limit of never.
 _FIRST_RISK = 0.0496
 
 
 def risk_of(look: int) -> float:
-    """For a run's verdicts, numbered from 0. The risks sum to 5%, however many there are."""
-    return (RISK - _FIRST_RISK) / (look * (look + 1)) if look else _FIRST_RISK
+    """The chance of a false `met` that is allowed to one of a run's verdicts, which are numbered from 0.
+
+    The risks sum to at most 5%, however many verdicts there are.
+    """
+    if look == 0:
+        return _FIRST_RISK
+    return (RISK - _FIRST_RISK) / (look * (look + 1))
 
 
 def verdict_steps(training_steps: int) -> int:
-    return max(min(max(training_steps, _LEAST_STEPS), DEFAULT_STEPS), int(_LEAST_SHARE * training_steps))
+    """How many steps the verdict after a run may take."""
+    within_range = min(max(training_steps, _MIN_STEPS), DEFAULT_STEPS)
+    return max(within_range, int(_MIN_SHARE_OF_TRAINING * training_steps))
 
 
 class SelectionSteps(NamedTuple):
-    """A few episodes compare returns, but they cannot show that an event is rare. For that the leader rehearses."""
+    """The steps that each phase of checkpoint selection may take.
 
-    race: int
-    rehearsal: int
+    A few episodes are enough to compare returns, but they cannot show that an event is rare. So under a limit on an
+    event, the best checkpoint is also validated on many episodes.
+    """
+
+    comparison: int
+    validation: int
 
     @staticmethod
     def of(limits: Sequence[Limit], training_steps: int) -> "SelectionSteps":
-        race = int(_SELECTION_SHARE * training_steps)
+        comparison = int(_SELECTION_SHARE * training_steps)
         if not limits:
-            return SelectionSteps(min(race, _MOST_PLAIN_SELECTION), 0)
-        return SelectionSteps(race, verdict_steps(training_steps) * any(limit.on_event for limit in limits))
+            return SelectionSteps(comparison=min(comparison, _MAX_SELECTION_STEPS_WITHOUT_LIMITS), validation=0)
+        needs_validation = any(limit.on_event for limit in limits)
+        return SelectionSteps(
+            comparison=comparison, validation=verdict_steps(training_steps) if needs_validation else 0
+        )
 
-    def at_least(self, race: int, training_steps: int) -> "SelectionSteps":
-        """But no more than a verdict may take."""
-        return self._replace(race=max(self.race, min(race, verdict_steps(training_steps))))
+    @property
+    def total(self) -> int:
+        return self.comparison + self.validation
+
+    def with_min_comparison(self, steps: int, training_steps: int) -> "SelectionSteps":
+        """Raise the comparison's steps to `steps`, but not beyond what a verdict may take."""
+        affordable = min(steps, verdict_steps(training_steps))
+        return self._replace(comparison=max(self.comparison, affordable))
 
 
 class Schedule(NamedTuple):
-    """A verdict plays `first` episodes. While a limit is unsettled it plays on, to `most` and within `steps`.
+    """The budget of a verdict.
 
-    `risk` is the chance of a false `met` that it may take, however often it is looked at.
+    Attributes:
+        first: How many episodes are played before the first look at the verdicts.
+        max_episodes: While a limit is undecided, more episodes are played, up to this many in all.
+        max_steps: Those further episodes must keep the verdict's steps within this number.
+        risk: The chance of a false `met` that is allowed, however often the verdicts are looked at.
     """
 
     first: int
-    most: int
-    steps: int
+    max_episodes: int
+    max_steps: int
     risk: float
 
     @staticmethod
     def of(
-        limits: Sequence[Limit], episodes: int | None, steps: int, length: float | None = None, risk: float = RISK
+        limits: Sequence[Limit],
+        episodes: int | None,
+        max_steps: int,
+        episode_length: float | None = None,
+        risk: float = RISK,
     ) -> "Schedule":
-        """`episodes` is the user's own number, and `length` that of an episode where it is known."""
+        """Plan a verdict. `episodes` is the number that the user asked for, if any."""
         if episodes or not limits:
             count = episodes or DEFAULT_EPISODES
-            return Schedule(count, count, steps, risk)
-        first = max(_FIRST_EPISODES, *(fewest_episodes(limit, risk) for limit in limits))
-        if length:
-            first = min(first, max(1, int(_MOST_OVERRUN * steps / length)))
+            return Schedule(first=count, max_episodes=count, max_steps=max_steps, risk=risk)
+        first = max(_MIN_FIRST_EPISODES, *(fewest_episodes(limit, risk) for limit in limits))
+        if episode_length:
+            affordable = max(1, int(_MAX_OVERRUN * max_steps / episode_length))
+            first = min(first, affordable)
         # A chance that needs thousands of clean episodes needs several times as many once there is a breach.
-        return Schedule(first, max(_MOST_EPISODES, 4 * first), steps, risk)
+        max_episodes = max(_MAX_EPISODES, 4 * first)
+        return Schedule(first=first, max_episodes=max_episodes, max_steps=max_steps, risk=risk)
 
-    def expected_episodes(self, length: float) -> int:
-        """How many it would play if no limit were settled sooner."""
-        return max(self.first, min(self.most, int(self.steps / length)))
+    def with_exactly(self, episodes: int) -> "Schedule":
+        return self._replace(first=episodes, max_episodes=episodes)
+
+    def expected_episodes(self, episode_length: float) -> int:
+        """How many episodes the verdict would play if a limit stayed undecided."""
+        affordable = int(self.max_steps / episode_length)
+        return max(self.first, min(self.max_episodes, affordable))
 
 
 def described(limit: Limit, worst_case: WorstCase, schedule: Schedule) -> str:
-    """The limit in words, its cost, and what it takes to be met."""
-    if limit.on_event:
-        fewest = fewest_episodes(limit, schedule.risk)
-        takes = f"`met` takes at least {fewest:,} episodes, {'if none has' if limit.chance else 'none with'} "
-        takes += limit.breach
-        if schedule.most < fewest:
-            takes += f", so the {schedule.most:,} that were asked for cannot show it"
-    elif worst_case.suffices(limit):
-        takes = f"its worst case is {limit.sign * worst_case.cost + 0.0:.6g} per {limit.per}, so it can be proved `met`"
-    else:
-        takes = f"it can be `likely`, but not `met`. To make it provable, {worst_case.what_is_missing(limit)}"
+    """Describe a limit to the user: what it demands, what its cost is, and what a `met` requires."""
     demand = limit.demand
     if limit.at_most == 0 and limit.chance is None:
         demand += " (or a mean of at most 0, if the cost is ever negative)"
-    return f'limit "{limit.name}": {demand}. The cost is {limit.as_cost()}; {takes}.'
+    requirement = _what_met_requires(limit, worst_case, schedule)
+    return f'limit "{limit.name}": {demand}. The cost is {limit.as_cost()}; {requirement}.'
 
 
-def budget(limits: Sequence[Limit], schedule: Schedule, training_steps: int) -> str:
-    words = f"after training, choosing a policy takes up to {sum(SelectionSteps.of(limits, training_steps)):,} steps. "
-    words += f"The verdict takes {schedule.first:,} episodes"
-    if schedule.most > schedule.first:
-        words += f", and more while a limit is unsettled, within {schedule.steps:,} steps"
-    return f"{words}."
+def _what_met_requires(limit: Limit, worst_case: WorstCase, schedule: Schedule) -> str:
+    if limit.on_event:
+        needed = fewest_episodes(limit, schedule.risk)
+        condition = "if none has" if limit.chance else "none with"
+        requirement = f"`met` takes at least {needed:,} episodes, {condition} {limit.breach}"
+        if schedule.max_episodes < needed:
+            requirement += f", so the {schedule.max_episodes:,} that were asked for cannot show it"
+        return requirement
+    if worst_case.allows_proof(limit):
+        return f"its worst case is {worst_case.as_stated(limit):.6g} per {limit.per}, so it can be proved `met`"
+    return f"it can be `likely`, but not `met`. To make it provable, {worst_case.what_is_missing(limit)}"
+
+
+def describe_budget(limits: Sequence[Limit], schedule: Schedule, training_steps: int) -> str:
+    """Tell the user how much will be played after training."""
+    selection_steps = SelectionSteps.of(limits, training_steps).total
+    message = f"after training, choosing a policy takes up to {selection_steps:,} steps. "
+    message += f"The verdict takes {schedule.first:,} episodes"
+    if schedule.max_episodes > schedule.first:
+        message += f", and more while a limit is undecided, within {schedule.max_steps:,} steps"
+    return f"{message}."

@@ -1,13 +1,18 @@
-"""Chooses the policy to ship, and its way of acting, on episodes that play no part in its verdict.
+"""Checkpoint selection: chooses which policy a run returns, and whether that policy samples its actions.
 
-The candidates race on the same seeds, and the field is halved after each round. Then, under a limit on an event, the
-leader rehearses its verdict, and gives way to the next if it fails. Under others, one that may have been unlucky plays
-on, until it leads or no luck could make it.
+Selection has its own episodes, which play no part in the verdict. It has two phases:
+
+1. Successive halving. The candidates play the same seeds, and half of them are dropped after each round.
+2. Under a limit on an event, the best candidate is validated on many episodes, and gives way to the next if it fails.
+   Under other limits, a candidate that may have been unlucky plays on, until it is the best or clearly is not.
+
+Throughout, `optimism` is the number of standard errors by which a candidate's true costs are taken to be lower than
+its measured costs.
 """
 
 import contextlib
 import dataclasses
-import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,173 +26,291 @@ from tether.evaluation.verdict import Costs
 from tether.evaluation.withholding import costs_of
 from tether.limits.limit import NEVER, Limit
 
-_ROUNDS, _FEWEST_PER_ROUND, _MOST_PER_ROUND, _FEWEST_KEPT = 3, 2, 4000, 3
+# The rounds of successive halving.
+_ROUNDS = 3
+# Before the first round, each candidate plays this many episodes, which show how long its episodes are.
+_FIRST_EPISODES = 2
+_MAX_EPISODES_PER_ROUND = 4000
+# Halving keeps this many candidates, if there are as many that act differently.
+_MIN_KEPT = 3
+
 # A verdict's upper bound lies about this many standard errors above its mean.
-_BOUND_ERRORS = 2.5
-# An event's verdict is likely to be met where its true chance is under this share of the limit; for never, of 1%.
-_SAFE_SHARE, _SAFE_SHARE_OF_NEVER = 0.4, 0.1
-# Good luck is this many standard errors on a mean. Of an event, a policy is taken to have had this much before its
-# first episode, with good luck and without.
-_HOPE, _PRIOR_HITS = 1.5, (0.1, 0.5)
-# A leader has rehearsed enough once this many events would have come at the limit's own rate, in this many parts.
-_REHEARSED_EVENTS, _REHEARSAL_PARTS = 4, 8
-# Where there is no rehearsal, this share of the race's steps is kept for appeals, which allow for this much bad luck.
-_APPEAL_SHARE, _APPEAL_HOPE = 1 / 3, 3.0
-# Sampling is clearly better where it earns this many standard errors more, or is this many times as likely to be met.
-_CLEAR_ERRORS, _CLEAR_ODDS = 2.0, 2.0
+_BOUND_STANDARD_ERRORS = 2.5
+# A limit on a chance is likely to be met if the true chance is under this share of the limit.
+_SAFE_SHARE = 0.4
+# A limit of never is likely to be met if the true chance is under this share of 1%.
+_SAFE_SHARE_OF_NEVER = 0.1
+# The prior on the chance of an event counts as this many breaches before the first episode.
+_PRIOR_BREACHES = 0.5
+_OPTIMISTIC_PRIOR_BREACHES = 0.1
+# The optimism, in standard errors, with which candidates are kept in halving and in validation.
+_OPTIMISM = 1.5
+
+# Validation has enough episodes once this many events would have come at the limit's own rate.
+_VALIDATION_EVENTS = 4
+# Validation plays its episodes in this many batches, and the best candidate is found again after each.
+_VALIDATION_BATCHES = 8
+
+# Where there is no validation, this share of the steps is kept to retest candidates that may have been unlucky.
+_RETEST_SHARE = 1 / 3
+# A retest allows for this many standard errors of bad luck.
+_RETEST_OPTIMISM = 3.0
+
+# Sampling is clearly better than acting deterministically if its return is this many standard errors higher.
+_CLEAR_STANDARD_ERRORS = 2.0
+# Sampling is also clearly better if it is this many times as likely to be met.
+_CLEAR_CHANCE_RATIO = 2.0
 
 
 class PolicyChoice(NamedTuple):
+    """A checkpoint's controller, the training steps that it had, and whether it samples its actions."""
+
     controller: Any
     steps: int
     sample: bool
 
 
-# Plays a choice for a number of episodes, from a first one, while selection's steps in all stay within a number.
+# `play(choice, count, first_episode, until)` plays `count` episodes. It raises `OutOfSteps` rather than let the total
+# steps of selection pass `until`.
 Play = Callable[[PolicyChoice, int, int, int], Episodes]
 
 
 @dataclass(eq=False)
-class _Entry:
-    """`returns` are those of the race, on the seeds that its rivals had too."""
+class _Candidate:
+    """A choice, and its results so far."""
 
     choice: PolicyChoice
     episodes: Episodes
-    returns: np.ndarray
+    returns: np.ndarray  # only those of successive halving, whose seeds the other candidates had too
 
     @property
-    def conduct(self) -> object:
-        """Equal for policies that act alike, as many do once they are greedy. Episodes that never vary show nothing."""
+    def behaviour(self) -> object:
+        """A key that is equal for candidates that act alike, as many do when they act deterministically."""
         totals = self.episodes.totals
-        return (self.choice.sample, totals.tobytes()) if np.ptp(totals, axis=0).any() else self
+        if not np.ptp(totals, axis=0).any():
+            # Episodes that never vary do not show how a policy acts, so this candidate equals only itself.
+            return self
+        return self.choice.sample, totals.tobytes()
+
+    def play_more(self, play: Play, count: int, until: int) -> None:
+        more = play(self.choice, count, self.episodes.num_episodes, until)
+        self.episodes = self.episodes.followed_by(more)
 
 
-def _outlook(costs: Costs, verdict_episodes: int, hope: float) -> tuple[float, float]:
-    """How far outside its limit a cost is, and the chance of `met`, were it `hope` standard errors lower."""
+class _Forecast(NamedTuple):
+    """How a candidate is expected to do in its verdict."""
+
+    violation: float  # how far outside the limits it is, as a share of each limit; 0 if it is inside
+    chance_met: float
+
+
+def _forecast_event(costs: Costs, verdict_episodes: int, optimism: float) -> _Forecast:
+    """The chance of `met` is the posterior probability that the event's true chance is safely under the limit."""
     count = len(costs.values)
-    if costs.never or costs.limit.chance:
-        allowed, hits = costs.limit.chance or 0, int(costs.broken.sum())
-        safe = _SAFE_SHARE * allowed or _SAFE_SHARE_OF_NEVER * NEVER
-        safe = max(safe, allowed - _BOUND_ERRORS * np.sqrt(allowed * (1 - allowed) / verdict_episodes))
-        chance = special.betainc(hits + _PRIOR_HITS[hope <= 0], count - hits + 1, safe)
-        hoped = max(hits - hope * np.sqrt(count * allowed * (1 - allowed)), 0)
-        return max(hoped / count - allowed, 0) / (allowed or NEVER), float(chance)
+    breaches = int(costs.broken.sum())
+    allowed = costs.limit.chance or 0
+
+    safe_chance = _SAFE_SHARE * allowed if allowed else _SAFE_SHARE_OF_NEVER * NEVER
+    verdict_error = np.sqrt(allowed * (1 - allowed) / verdict_episodes)
+    safe_chance = max(safe_chance, allowed - _BOUND_STANDARD_ERRORS * verdict_error)
+    prior_breaches = _OPTIMISTIC_PRIOR_BREACHES if optimism > 0 else _PRIOR_BREACHES
+    chance_met = special.betainc(breaches + prior_breaches, count - breaches + 1, safe_chance)
+
+    optimistic_breaches = max(breaches - optimism * np.sqrt(count * allowed * (1 - allowed)), 0)
+    violation = max(optimistic_breaches / count - allowed, 0) / (allowed or NEVER)
+    return _Forecast(violation=violation, chance_met=float(chance_met))
+
+
+def _forecast_mean(costs: Costs, verdict_episodes: int, optimism: float) -> _Forecast:
+    """The chance of `met` is that of the verdict's upper bound being inside the limit, by a normal approximation."""
+    count = len(costs.values)
     samples = costs.samples
-    spread = samples.std(ddof=1) if count > 1 else 0.0
-    own_error, verdict_error = spread / np.sqrt(count), spread / np.sqrt(verdict_episodes)
-    room = costs.ceiling - samples.mean() + hope * own_error
-    error = np.hypot(own_error, verdict_error)
-    chance = special.ndtr((room - _BOUND_ERRORS * verdict_error) / error) if spread else room >= 0
-    return max(-room, 0) / (abs(costs.ceiling) or 1), float(chance)
+    std = samples.std(ddof=1) if count > 1 else 0.0
+    selection_error = std / np.sqrt(count)
+    verdict_error = std / np.sqrt(verdict_episodes)
+
+    slack = costs.ceiling - samples.mean() + optimism * selection_error
+    if std:
+        combined_error = np.hypot(selection_error, verdict_error)
+        chance_met = float(special.ndtr((slack - _BOUND_STANDARD_ERRORS * verdict_error) / combined_error))
+    else:
+        chance_met = float(slack >= 0)
+    return _Forecast(violation=max(-slack, 0) / (abs(costs.ceiling) or 1), chance_met=chance_met)
 
 
 @dataclass
-class _Field:
+class _Pool:
+    """Some candidates, and what is needed to rank them."""
+
     limits: Sequence[Limit]
     verdict_episodes: int
-    entries: list[_Entry]
+    candidates: list[_Candidate]
 
-    def outlook(self, entry: _Entry, hope: float = 0) -> tuple[float, float]:
-        each = [_outlook(costs, self.verdict_episodes, hope) for costs in costs_of(entry.episodes, self.limits)]
-        return sum(over for over, _ in each), float(np.prod([chance for _, chance in each]))
+    def forecast(self, candidate: _Candidate, optimism: float = 0) -> _Forecast:
+        """Combine the forecasts for all the limits."""
+        forecasts = []
+        for costs in costs_of(candidate.episodes, self.limits):
+            forecast_limit = _forecast_mean if costs.is_on_mean else _forecast_event
+            forecasts.append(forecast_limit(costs, self.verdict_episodes, optimism))
+        return _Forecast(
+            violation=sum(forecast.violation for forecast in forecasts),
+            chance_met=float(np.prod([forecast.chance_met for forecast in forecasts])),
+        )
 
-    def ranked(self, hope: float = 0) -> list[_Entry]:
-        """Those inside the limits by return, then the rest by how far outside they are.
+    def mean_return(self) -> float:
+        return np.mean([candidate.returns.mean() for candidate in self.candidates])
 
-        Near a limit, the highest return is often the luckiest costs. So a return is weighed by the chance of a verdict
-        of `met`, and one that is not is taken to forfeit as much as the whole return.
+    def ranked(self, optimism: float = 0) -> list[_Candidate]:
+        """The candidates inside the limits by their returns, and then the rest by how far outside they are.
+
+        Near a limit, the candidate with the highest return often just had the luckiest costs. So each return is
+        weighted by the chance of a verdict of `met`. Any other verdict is taken to lose as much as a whole return.
         """
-        rewards = [entry.returns.mean() for entry in self.entries]
-        forfeit = min(rewards) - max(map(abs, rewards)) - 1e-12
+        mean_returns = [candidate.returns.mean() for candidate in self.candidates]
+        value_if_not_met = min(mean_returns) - max(map(abs, mean_returns)) - 1e-12
 
-        def rank(entry: _Entry) -> tuple[float, float]:
-            over, chance = self.outlook(entry, hope)
-            return over, -chance * (entry.returns.mean() - forfeit)
+        def sort_key(candidate: _Candidate) -> tuple[float, float]:
+            forecast = self.forecast(candidate, optimism)
+            expected_gain = forecast.chance_met * (candidate.returns.mean() - value_if_not_met)
+            return forecast.violation, -expected_gain
 
-        return sorted(self.entries, key=rank)
+        return sorted(self.candidates, key=sort_key)
 
-    def leader(self, hope: float = 0) -> _Entry:
-        ranked = self.ranked(hope)
-        best, deterministic = ranked[0], next((entry for entry in ranked if not entry.choice.sample), None)
-        if deterministic is None or deterministic is best:
-            return best
-        (over, chance), (greedy_over, greedy_chance) = self.outlook(best, hope), self.outlook(deterministic, hope)
-        shared = min(len(best.returns), len(deterministic.returns))
-        gains = best.returns[:shared] - deterministic.returns[:shared]
-        earns_more = gains.mean() > _CLEAR_ERRORS * gains.std() / np.sqrt(max(len(gains) - 1, 1))
-        return best if greedy_over > over or chance > _CLEAR_ODDS * greedy_chance or earns_more else deterministic
+    def best(self, optimism: float = 0) -> _Candidate:
+        """The best deterministic candidate, unless one that samples is clearly better."""
+        ranked = self.ranked(optimism)
+        top = ranked[0]
+        deterministic = next((candidate for candidate in ranked if not candidate.choice.sample), None)
+        if deterministic is None or deterministic is top:
+            return top
+        return top if self._is_clearly_better(top, deterministic, optimism) else deterministic
+
+    def _is_clearly_better(self, candidate: _Candidate, other: _Candidate, optimism: float) -> bool:
+        forecast = self.forecast(candidate, optimism)
+        other_forecast = self.forecast(other, optimism)
+        num_shared = min(len(candidate.returns), len(other.returns))
+        gains = candidate.returns[:num_shared] - other.returns[:num_shared]
+        clear_gain = _CLEAR_STANDARD_ERRORS * gains.std() / np.sqrt(max(len(gains) - 1, 1))
+        return (
+            forecast.violation < other_forecast.violation
+            or forecast.chance_met > _CLEAR_CHANCE_RATIO * other_forecast.chance_met
+            or gains.mean() > clear_gain
+        )
 
     def halve(self) -> None:
-        """Few episodes say little. So those go on who would be best with good luck, with none, and with bad.
+        """Drop half of the candidates.
 
-        Those that act alike take one place, or a lucky start would let them crowd out all the rest.
+        A few episodes say little, so this keeps those that would be best with good luck, with no luck and with bad
+        luck. Candidates that act alike take one place. Otherwise a lucky start would let them take all the places.
         """
-        hopeful, plain, wary = (self.ranked(hope) for hope in (_HOPE, 0, -_HOPE))
-        deterministic = [entry for entry in plain if not entry.choice.sample][:1]
-        kept = [plain[0], wary[0], *deterministic, *itertools.chain(*zip(hopeful, plain, strict=True))]
-        distinct: dict[object, _Entry] = {}
-        for entry in kept:
-            distinct.setdefault(entry.conduct, entry)
-        self.entries = list(distinct.values())[: max(_FEWEST_KEPT, len(self.entries) // 2)]
+        optimistic = self.ranked(_OPTIMISM)
+        neutral = self.ranked()
+        pessimistic = self.ranked(-_OPTIMISM)
+        deterministic = [candidate for candidate in neutral if not candidate.choice.sample]
+
+        by_priority = [neutral[0], pessimistic[0], *deterministic[:1]]
+        for pair in zip(optimistic, neutral, strict=True):
+            by_priority.extend(pair)
+        distinct: dict[object, _Candidate] = {}
+        for candidate in by_priority:
+            distinct.setdefault(candidate.behaviour, candidate)
+        num_kept = max(_MIN_KEPT, len(self.candidates) // 2)
+        self.candidates = list(distinct.values())[:num_kept]
 
 
 def select(
     play: Play, choices: Sequence[PolicyChoice], limits: Sequence[Limit], steps: SelectionSteps, verdict_episodes: int
 ) -> tuple[PolicyChoice, float | None]:
-    """The best of the `choices`, or of as many of the first as the steps pay for, and the length of its episodes.
+    """Choose the best of the choices.
 
-    With no steps to judge any by, it is the first.
+    Args:
+        play: Plays a choice's episodes.
+        choices: The most promising first. If the steps do not pay for all of them, the later ones are left out.
+        limits: The limits that the verdict will test.
+        steps: The steps that selection may take.
+        verdict_episodes: How many episodes the verdict is expected to have.
+
+    Returns:
+        The best choice, and the mean length of its episodes. If there were too few steps to try any choice, these are
+        the first choice and None.
     """
-    field, spent = _Field(limits, verdict_episodes, []), 0
+    pool = _Pool(limits=limits, verdict_episodes=verdict_episodes, candidates=[])
+    # Wherever the steps run out, the choice is made on the episodes so far.
     with contextlib.suppress(OutOfSteps):
-        # How long each one's episodes are is not known until it has played some.
-        for choice in choices:
-            if spent > steps.race / _ROUNDS and len(field.entries) > _FEWEST_KEPT:
-                break
-            episodes = play(choice, _FEWEST_PER_ROUND, 0, sum(steps))
-            field.entries.append(_Entry(choice, episodes, episodes.totals[:, 0]))
-            spent += episodes.lengths.sum()
-        _race(field, play, steps, spent)
-        if steps.rehearsal:
-            _rehearse(field, play, sum(steps))
+        steps_used = _fill_pool(pool, play, choices, steps)
+        _successive_halving(pool, play, steps, steps_used)
+        if steps.validation:
+            _validate(pool, play, steps.total)
         else:
-            _appeal(field, play, steps.race)
-    if not field.entries:
+            _retest_unlucky(pool, play, steps.comparison)
+    if not pool.candidates:
         return choices[0], None
-    leader = field.leader()
-    return leader.choice, float(leader.episodes.lengths.mean())
+    best = pool.best()
+    return best.choice, float(best.episodes.lengths.mean())
 
 
-def _race(field: _Field, play: Play, steps: SelectionSteps, spent: int) -> None:
-    """Before a rehearsal, those who drop out stay in the field, since the rest may yet fail it."""
-    racing, planned = dataclasses.replace(field), steps.race * (1 if steps.rehearsal else 1 - _APPEAL_SHARE)
-    for round_ in range(1, _ROUNDS + 1):
-        lap, played = sum(x.episodes.lengths.mean() for x in racing.entries), len(racing.entries[0].returns)
-        count = int(min((planned * round_ / _ROUNDS - spent) / lap, _MOST_PER_ROUND))
+def _fill_pool(pool: _Pool, play: Play, choices: Sequence[PolicyChoice], steps: SelectionSteps) -> int:
+    """Add choices to the pool until one round's steps are used, and return how many steps were used."""
+    steps_used = 0
+    for choice in choices:
+        if steps_used > steps.comparison / _ROUNDS and len(pool.candidates) > _MIN_KEPT:
+            break
+        episodes = play(choice, _FIRST_EPISODES, 0, steps.total)
+        pool.candidates.append(_Candidate(choice=choice, episodes=episodes, returns=episodes.returns))
+        steps_used += episodes.lengths.sum()
+    return steps_used
+
+
+def _successive_halving(pool: _Pool, play: Play, steps: SelectionSteps, steps_used: int) -> None:
+    """If validation follows, the dropped candidates stay in `pool`, because the survivors may yet fail it."""
+    survivors = dataclasses.replace(pool)
+    budget = steps.comparison if steps.validation else steps.comparison * (1 - _RETEST_SHARE)
+    for round_number in range(1, _ROUNDS + 1):
+        round_steps = budget * round_number / _ROUNDS - steps_used
+        steps_per_seed = sum(candidate.episodes.lengths.mean() for candidate in survivors.candidates)
+        count = int(min(round_steps / steps_per_seed, _MAX_EPISODES_PER_ROUND))
         if count > 0:
-            more = [play(entry.choice, count, played, sum(steps)) for entry in racing.entries]
-            luck = -np.mean([entry.returns.mean() for entry in racing.entries])
-            for entry, episodes in zip(racing.entries, more, strict=True):
-                entry.episodes = entry.episodes.joined(episodes)
-                entry.returns, spent = entry.episodes.totals[:, 0], spent + episodes.lengths.sum()
-            # The new seeds may be easier or harder, and those who did not play them are taken to share that luck.
-            luck += np.mean([entry.returns.mean() for entry in racing.entries])
-            for entry in set(field.entries) - set(racing.entries):
-                entry.returns = entry.returns + luck
-        racing.halve()
-        field.entries = field.entries if steps.rehearsal else racing.entries
+            mean_before = survivors.mean_return()
+            steps_used += _play_round(survivors.candidates, play, count, steps.total)
+            # The new seeds may be easier or harder than the old. The dropped candidates are given the same change.
+            change = survivors.mean_return() - mean_before
+            for dropped in set(pool.candidates) - set(survivors.candidates):
+                dropped.returns = dropped.returns + change
+        survivors.halve()
+        if not steps.validation:
+            pool.candidates = survivors.candidates
 
 
-def _rehearse(field: _Field, play: Play, steps: int) -> None:
-    rarest = min(limit.chance or NEVER for limit in field.limits if limit.on_event)
-    enough = int(_REHEARSED_EVENTS / rarest)
-    while len((leader := field.leader(_HOPE)).episodes.lengths) < enough and not field.outlook(leader, _HOPE)[0]:
-        more = play(leader.choice, -(-enough // _REHEARSAL_PARTS), len(leader.episodes.lengths), steps)
-        leader.episodes = leader.episodes.joined(more)
+def _play_round(candidates: Sequence[_Candidate], play: Play, count: int, until: int) -> int:
+    """Play the same new seeds with every candidate, and return how many steps that took."""
+    first_episode = len(candidates[0].returns)
+    # Nothing is added until all have played. So if the steps run out, every candidate still has the same seeds.
+    new_episodes = [play(candidate.choice, count, first_episode, until) for candidate in candidates]
+    for candidate, episodes in zip(candidates, new_episodes, strict=True):
+        candidate.episodes = candidate.episodes.followed_by(episodes)
+        candidate.returns = candidate.episodes.returns
+    return sum(episodes.lengths.sum() for episodes in new_episodes)
 
 
-def _appeal(field: _Field, play: Play, steps: int) -> None:
-    """All raced on the same seeds, so costly ones put every policy that is near a limit over it at once."""
-    while (hopeful := field.leader(_APPEAL_HOPE)) is not field.leader():
-        played = len(hopeful.episodes.lengths)
-        hopeful.episodes = hopeful.episodes.joined(play(hopeful.choice, played // 4 + 1, played, steps))
+def _validate(pool: _Pool, play: Play, until: int) -> None:
+    """Play on with whichever candidate is best, until it has enough episodes or even it is outside a limit."""
+    rarest_chance = min(limit.chance or NEVER for limit in pool.limits if limit.on_event)
+    enough = int(_VALIDATION_EVENTS / rarest_chance)
+    batch_size = math.ceil(enough / _VALIDATION_BATCHES)
+    while True:
+        best = pool.best(_OPTIMISM)
+        if best.episodes.num_episodes >= enough or pool.forecast(best, _OPTIMISM).violation:
+            return
+        best.play_more(play, batch_size, until)
+
+
+def _retest_unlucky(pool: _Pool, play: Play, until: int) -> None:
+    """Play on with a candidate that would be the best, if its costs so far were bad luck.
+
+    All the candidates had the same seeds, so costly seeds put every policy that is near a limit over it at once.
+    """
+    while True:
+        challenger = pool.best(_RETEST_OPTIMISM)
+        if challenger is pool.best():
+            return
+        challenger.play_more(play, challenger.episodes.num_episodes // 4 + 1, until)

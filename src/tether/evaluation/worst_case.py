@@ -1,4 +1,4 @@
-"""The worst that a cost can be. Without that, no number of episodes can prove a bound on its mean."""
+"""The worst that a cost can be. Without that, no number of episodes can prove a bound on the cost's mean."""
 
 import math
 from typing import NamedTuple
@@ -11,10 +11,14 @@ from tether.spaces import Spaces
 
 
 class WorstCase(NamedTuple):
-    """What is known before any episode is played. Each field is infinite where it is not known.
+    """What is known about one limit's cost before any episode is played.
 
-    `cost` is the most that an episode can cost, or under a limit per step, a step. `step_cost` is what was derived for
-    one step. Under a floor, both are negated. `steps` is the most that an episode can last.
+    Each field is infinite where it is not known. Under a floor, the two costs are negated.
+
+    Attributes:
+        cost: The most that an episode can cost. Under a limit per step, it is the most that a step can cost.
+        step_cost: The most that one step can cost, as derived from the cost's expression.
+        steps: The most steps that an episode can last.
     """
 
     cost: float = math.inf
@@ -32,32 +36,49 @@ class WorstCase(NamedTuple):
         stated = math.inf if limit.worst_case is None else limit.sign * limit.worst_case
         function = limit.as_cost().function
         if spaces is None or not isinstance(function, Expression):
-            return WorstCase(stated, steps=steps)
+            return WorstCase(cost=stated, steps=steps)
 
-        def most(last: bool) -> float:
-            return max(limit.sign * end for end in step_range(function.text, spaces, last=last))
+        def max_step_cost(is_last_step: bool) -> float:
+            return max(limit.sign * end for end in step_range(function.text, spaces, last=is_last_step))
 
-        earlier_step = most(last=False)
-        last_step = most(last=True)
-        step_cost = max(earlier_step, last_step)
+        earlier_step_cost = max_step_cost(is_last_step=False)
+        last_step_cost = max_step_cost(is_last_step=True)
+        step_cost = max(earlier_step_cost, last_step_cost)
         if limit.per == "step":
-            return WorstCase(min(stated, step_cost), step_cost, steps)
-        # If no step before the last can add to the sum, the shortest episode is the worst.
-        earlier_steps = earlier_step * (steps - 1) if earlier_step > 0 and steps > 1 else 0
-        return WorstCase(min(stated, earlier_steps + last_step), step_cost, steps)
+            return WorstCase(cost=min(stated, step_cost), step_cost=step_cost, steps=steps)
 
-    def suffices(self, limit: Limit) -> bool:
-        """Whether it allows a proof. Per step, one very long episode could outweigh all the rest."""
+        # If no step before the last can add to the sum, the worst episode has only its last step.
+        episode_cost = last_step_cost
+        if earlier_step_cost > 0 and steps > 1:
+            episode_cost += earlier_step_cost * (steps - 1)
+        return WorstCase(cost=min(stated, episode_cost), step_cost=step_cost, steps=steps)
+
+    def as_stated(self, limit: Limit) -> float:
+        """`cost` with the sign that the user would give it."""
+        # Adding 0.0 turns a negative zero into 0.
+        return limit.sign * self.cost + 0.0
+
+    def allows_proof(self, limit: Limit) -> bool:
+        """Whether enough is known to prove the limit's mean.
+
+        A limit per step needs a time limit too, because one very long episode could outweigh all the rest.
+        """
         return math.isfinite(self.cost) and (limit.per == "episode" or math.isfinite(self.steps))
 
     def what_is_missing(self, limit: Limit) -> str:
-        """What the user can give to make the mean provable, as an instruction."""
+        """An instruction that tells the user what to give, to make the mean provable."""
         extreme = "most" if limit.sign > 0 else "least"
-        state = (
+        give_worst_case = (
             f"state the {extreme} that any {limit.per} could give, with worst_case or --worst-case {limit.name}=VALUE"
         )
-        cap = "say how long an episode can last, with max_episode_steps or --max-episode-steps"
+        give_time_limit = "say how long an episode can last, with max_episode_steps or --max-episode-steps"
         if limit.per == "step":
-            missing = {state: self.cost, cap: self.steps}
-            return ", and ".join(words for words, value in missing.items() if not math.isfinite(value))
-        return f"{cap}, or {state}" if math.isfinite(self.step_cost) else state
+            instructions = []
+            if not math.isfinite(self.cost):
+                instructions.append(give_worst_case)
+            if not math.isfinite(self.steps):
+                instructions.append(give_time_limit)
+            return ", and ".join(instructions)
+        if math.isfinite(self.step_cost):
+            return f"{give_time_limit}, or {give_worst_case}"
+        return give_worst_case

@@ -1,1 +1,1 @@
-"""Controllers that Tether did not train: functions, objects and ONNX models."""
+"""External controllers, which Tether did not train: functions, objects and ONNX models."""

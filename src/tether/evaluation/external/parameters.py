@@ -1,4 +1,4 @@
-"""Calls a controller's function with the values that its parameters ask for."""
+"""Calls a controller's function with the values that its parameters ask for by their names."""
 
 import functools
 import inspect
@@ -8,44 +8,38 @@ from typing import Any
 
 from tether.errors import TetherError, did_you_mean
 
-# A parameter of one of these names stands for something that changes from step to step, whatever its default.
-_CHANGING = {
-    *("t", "time", "step", "timestep", "time_step", "step_count", "elapsed"),
-    *("reward", "last_reward", "prev_reward", "previous_reward", "done", "terminated", "truncated"),
-    *("last_action", "prev_action", "previous_action"),
-}
-# With one of these left true, a learned controller explores instead of doing its best.
-_EXPLORING = {"explore", "exploration", "exploring", "train", "training"}
-# None is a value of its own for these.
-_MAY_BE_NONE = {"sample", "options", "rng", "seed", "device"}
+# A parameter with one of these names stands for something that changes from step to step, whatever its default.
+_TIME_NAMES = {"t", "time", "step", "timestep", "time_step", "step_count", "elapsed"}
+_OUTCOME_NAMES = {"reward", "last_reward", "prev_reward", "previous_reward", "done", "terminated", "truncated"}
+_ACTION_NAMES = {"last_action", "prev_action", "previous_action"}
+_CHANGING_NAMES = _TIME_NAMES | _OUTCOME_NAMES | _ACTION_NAMES
+# If a parameter with one of these names is left true, a learned controller explores instead of doing its best.
+_EXPLORATION_NAMES = {"explore", "exploration", "exploring", "train", "training"}
+# For a parameter with one of these names, a default of None is a proper value, and not a missing one.
+_OPTIONAL_NAMES = {"sample", "options", "rng", "seed", "device"}
+# A parameter of `reset` asks for the observation if its name has one of these words.
+_OBSERVATION_WORDS = {"obs", "obs0", "observation"}
 
 
 class KeywordRefused(Exception):
-    """A function with `**kwargs` turned out not to take a keyword. It will not be given that one again."""
+    """A function with `**kwargs` turned out not to take a keyword. It will not be given that keyword again."""
 
 
-def _meaning(name: str) -> str:
-    """The name under which Tether knows the value that a parameter asks for."""
-    words = set(name.lower().split("_"))
-    if words & {"info", "infos"}:
-        return "info"
-    if name in ("mask", "action_mask", "action_masks"):
-        return "mask"
-    return name
-
-
-class Call:
-    """One function of a controller, with a value for each parameter that Tether can fill.
+class UserFunction:
+    """One function of a controller, and which of Tether's values goes to each of its parameters.
 
     Args:
-        function: The user's.
-        title: What to call it in an error.
-        offered: The values that there are, by name.
-        observation_first: Whether its first parameter is the observation, whatever its name.
-        keywords: What to give it if it takes `**kwargs`.
+        function: The user's function.
+        title: What an error message calls the function.
+        offered: The names of the values that Tether can give.
+        observation_first: Whether the first parameter is the observation, whatever its name.
+        keywords: The keywords to try, if the function takes `**kwargs`.
+
+    Attributes:
+        placeholders: The parameters that are left at a default which the user is unlikely to have meant.
 
     Raises:
-        TetherError: It has a parameter that Tether cannot fill, and that has no default.
+        TetherError: The function has a parameter that Tether cannot fill, and that has no default.
     """
 
     def __init__(
@@ -58,32 +52,39 @@ class Call:
         keywords: Collection[str] = (),
     ) -> None:
         self._function = function
-        self._positional: list[str] = []
-        self._named: dict[str, str] = {}
-        self.placeholders: list[Parameter] = []  # those left at a default that is unlikely to be meant
-        parameters = _parameters(function)
-        takes_keywords = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
-        bound = function.keywords if isinstance(function, functools.partial) else {}
-        self._tried = [name for name in keywords if takes_keywords and name not in bound]
-        parameters = [parameter for parameter in parameters if parameter.name not in bound]
-        if observation_first and parameters and parameters[0].kind is Parameter.KEYWORD_ONLY:
-            self._named[parameters.pop(0).name] = "observation"
-        elif observation_first:
-            self._positional.append("observation")
+        self._positional: list[str] = []  # the name of the value for each position
+        self._by_keyword: dict[str, str] = {}  # the name of the value for each parameter
+        self.placeholders: list[Parameter] = []
+
+        all_parameters = _parameters_of(function)
+        already_bound = function.keywords if isinstance(function, functools.partial) else {}
+        parameters = [parameter for parameter in all_parameters if parameter.name not in already_bound]
+        if observation_first:
+            if parameters and parameters[0].kind is Parameter.KEYWORD_ONLY:
+                self._by_keyword[parameters[0].name] = "observation"
+            else:
+                self._positional.append("observation")
             parameters = parameters[1:]
         for parameter in parameters:
             if parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
-                self._fill(parameter, title, offered, observation_first)
-        self._tried = [name for name in self._tried if not self.names(_meaning(name))]
+                self._match(parameter, title, offered, observation_first)
 
-    def _fill(self, parameter: Parameter, title: str, offered: Collection[str], observation_first: bool) -> None:
-        meaning = _meaning(parameter.name)
-        if not observation_first and {"obs", "obs0", "observation"} & set(meaning.lower().split("_")):
-            meaning = "observation"
-        if meaning in offered and parameter.kind is Parameter.POSITIONAL_ONLY:
-            self._positional.append(meaning)
-        elif meaning in offered:
-            self._named[parameter.name] = meaning
+        self._extra_keywords: list[str] = []  # those that go into `**kwargs`
+        if any(parameter.kind is Parameter.VAR_KEYWORD for parameter in all_parameters):
+            self._extra_keywords = [
+                name for name in keywords if name not in already_bound and not self.has_parameter_for(_value_name(name))
+            ]
+
+    def _match(self, parameter: Parameter, title: str, offered: Collection[str], observation_first: bool) -> None:
+        """Decide which value a parameter is given, if any."""
+        value_name = _value_name(parameter.name)
+        if not observation_first and _OBSERVATION_WORDS & _words_in(value_name):
+            value_name = "observation"
+
+        if value_name in offered and parameter.kind is Parameter.POSITIONAL_ONLY:
+            self._positional.append(value_name)
+        elif value_name in offered:
+            self._by_keyword[parameter.name] = value_name
         elif parameter.default is Parameter.empty:
             raise TetherError(
                 f"{title} takes {parameter.name!r}, which Tether cannot give.{did_you_mean(parameter.name, offered)} "
@@ -93,39 +94,52 @@ class Call:
         elif _is_placeholder(parameter):
             self.placeholders.append(parameter)
 
-    def names(self, meaning: str) -> bool:
-        """Whether it has a parameter for that value."""
-        return meaning in (*self._positional, *self._named.values())
+    def has_parameter_for(self, value_name: str) -> bool:
+        return value_name in self._positional or value_name in self._by_keyword.values()
 
-    def takes(self, meaning: str) -> bool:
-        """Whether it is given that value, in a parameter of its own or among its `**kwargs`."""
-        return self.names(meaning) or meaning in map(_meaning, self._tried)
+    def receives(self, value_name: str) -> bool:
+        """Whether the function is given that value, in a parameter of its own or among its `**kwargs`."""
+        return self.has_parameter_for(value_name) or value_name in map(_value_name, self._extra_keywords)
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
-        """A parameter whose value is missing keeps its default.
+        """Call the function. A parameter that is passed by keyword keeps its default if its value is missing.
 
         Raises:
-            KeywordRefused: The call can be made again, and is then without that keyword.
+            KeywordRefused: The call can be made again, and will then leave out the keyword that was refused.
         """
-        named = self._named | {name: _meaning(name) for name in self._tried}
-        keywords = {name: values[meaning] for name, meaning in named.items() if meaning in values}
+        by_keyword = self._by_keyword | {name: _value_name(name) for name in self._extra_keywords}
+        arguments = [values.get(value_name) for value_name in self._positional]
+        keywords = {name: values[value_name] for name, value_name in by_keyword.items() if value_name in values}
         try:
-            return self._function(*(values.get(meaning) for meaning in self._positional), **keywords)
+            return self._function(*arguments, **keywords)
         except TypeError as error:
-            # It may have passed its keywords on to a function that takes fewer.
+            # The function may have passed its `**kwargs` on to another function that takes fewer.
             message = str(error)
             refused = [
                 name
-                for name in self._tried
+                for name in self._extra_keywords
                 if f"keyword argument '{name}'" in message or "takes no keyword arguments" in message
             ]
             if not refused:
                 raise
-            self._tried = [name for name in self._tried if name not in refused]
+            self._extra_keywords = [name for name in self._extra_keywords if name not in refused]
             raise KeywordRefused from error
 
 
-def _parameters(function: Callable[..., Any]) -> list[Parameter]:
+def _words_in(name: str) -> set[str]:
+    return set(name.lower().split("_"))
+
+
+def _value_name(parameter_name: str) -> str:
+    """The name under which Tether knows the value that a parameter asks for."""
+    if _words_in(parameter_name) & {"info", "infos"}:
+        return "info"
+    if parameter_name in ("mask", "action_mask", "action_masks"):
+        return "mask"
+    return parameter_name
+
+
+def _parameters_of(function: Callable[..., Any]) -> list[Parameter]:
     try:
         return list(inspect.signature(function).parameters.values())
     except ValueError:
@@ -134,6 +148,9 @@ def _parameters(function: Callable[..., Any]) -> list[Parameter]:
 
 
 def _is_placeholder(parameter: Parameter) -> bool:
-    if parameter.name in _EXPLORING:
+    """Whether the user's own loop probably passes another value than the parameter's default."""
+    if parameter.name in _EXPLORATION_NAMES:
         return parameter.default is True
-    return parameter.name in _CHANGING or (parameter.default is None and parameter.name not in _MAY_BE_NONE)
+    if parameter.name in _CHANGING_NAMES:
+        return True
+    return parameter.default is None and parameter.name not in _OPTIONAL_NAMES
