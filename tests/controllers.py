@@ -1,4 +1,4 @@
-"""Controllers for the toys, as a user would write them, and a plant that needs an integral."""
+"""Controllers for the toy environments, written as a user would, and a plant that needs integral action."""
 
 import gymnasium as gym
 import numpy as np
@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 
 def proportional(observation, gain=0.5):
-    """For `toys.Drift`."""
+    """A proportional controller for `toys.Drift`."""
     return np.clip(-gain * observation, -1, 1)
 
 
@@ -19,23 +19,27 @@ def deadbeat(observation):
 
 
 class Loaded(gym.Env):
-    """Hold a level at zero for 20 steps, against a load that is not shown. Passing 1.5 is a `spill`."""
+    """Hold a level at zero for 20 steps, against a load that is not observed. Passing 1.5 is a `spill`."""
 
     observation_space = spaces.Box(-np.inf, np.inf, (1,))
     action_space = spaces.Box(-2, 4, (1,))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.level, self.load, self.time = *self.np_random.uniform(-1, 1, 2), 0
+        self.level, self.load = self.np_random.uniform(-1, 1, 2)
+        self.time = 0
         return np.float32([self.level]), {}
 
     def step(self, action):
-        self.level, self.time = self.level + 0.3 * (float(action[0]) + self.load), self.time + 1
+        self.level += 0.3 * (float(action[0]) + self.load)
+        self.time += 1
         info = {"spill": float(abs(self.level) > 1.5), "effort": abs(float(action[0]))}
         return np.float32([self.level]), -abs(self.level), False, self.time == 20, info
 
 
 class PI:
+    """A proportional-integral controller for `Loaded`."""
+
     def __init__(self):
         self.reset()
 

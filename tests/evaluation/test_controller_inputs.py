@@ -65,7 +65,7 @@ class Predictor:
         return follow(observation, info), state
 
 
-def undeclared(function):
+def without_signature(function):
     """A decorator that hides the signature."""
     return lambda *arguments, **keywords: function(*arguments, **keywords)
 
@@ -78,7 +78,7 @@ def undeclared(function):
         lambda observation, *, info: info["hint"],
         lambda observation, step_info, /: step_info["hint"],
         lambda observation, **keywords: follow(observation, keywords.get("info")),
-        undeclared(follow),
+        without_signature(follow),
         Follower,
         functools.partial(Follower().act),
         Predictor(),
@@ -90,12 +90,14 @@ def test_every_form_of_controller_gets_the_info(controller):
 
 def test_keywords_that_are_passed_on_to_a_function_without_info_are_left_out():
     expected = tether.evaluate(proportional, Loaded, episodes=3).returns
-    np.testing.assert_array_equal(tether.evaluate(undeclared(proportional), Loaded, episodes=3).returns, expected)
+    np.testing.assert_array_equal(
+        tether.evaluate(without_signature(proportional), Loaded, episodes=3).returns, expected
+    )
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
 @pytest.mark.parametrize("mode", AutoresetMode)
-def test_a_vector_gives_each_copys_own_info(mode, wrapped):
+def test_a_vector_gives_each_environments_own_info(mode, wrapped):
     vector = SyncVectorEnv([Hinted] * 3, autoreset_mode=mode)
     evaluation = tether.evaluate(Follower, VectorWrapper(vector) if wrapped else vector, episodes=7)
     assert evaluation.returns.tolist() == [10] * 7
@@ -113,7 +115,7 @@ def test_a_jax_environment_gives_its_steps_info_and_none_at_a_reset():
     assert "cost" in seen[1]
 
 
-def test_envpool_gives_each_copys_own_info():
+def test_envpool_gives_each_environments_own_info():
     def controller(observation, info):
         return int(info["elapsed_step"] % 2)
 
@@ -129,13 +131,12 @@ def test_envpool_gives_each_copys_own_info():
     assert both.against.returns.lower == both.against.returns.upper == 0
 
 
-def test_a_controller_gets_the_info_of_copies_in_a_worker():
+def test_a_controller_gets_the_info_of_environments_in_a_worker():
     with contextlib.closing(adapt(Hinted)) as environment, contextlib.closing(environment.open(4, workers=1)) as batch:
-        episodes = EpisodeRunner(batch, None).play(
-            ExternalController(Follower), 8, sample=False, seed=0, stream=Stream.EVALUATION
-        )
+        runner = EpisodeRunner(batch, cutoff=None)
+        episodes = runner.play(ExternalController(Follower), 8, sample=False, seed=0, stream=Stream.EVALUATION)
     assert batch.workers == 1
-    assert episodes.totals[:, 0].tolist() == [10] * 8
+    assert episodes.returns.tolist() == [10] * 8
 
 
 @pytest.mark.slow
@@ -150,11 +151,11 @@ def test_the_controller_that_a_run_starts_from_gets_the_info():
 def test_a_film_shows_the_controller_with_its_info(tmp_path):
     class Drawn(Hinted):
         render_mode = "rgb_array"
-        earned = 0
+        total_reward = 0
 
         def step(self, action):
             result = super().step(action)
-            self.earned += result[1]
+            self.total_reward += result[1]
             return result
 
         def render(self):
@@ -162,7 +163,7 @@ def test_a_film_shows_the_controller_with_its_info(tmp_path):
 
     env = Drawn()
     film(ExternalController(Follower), env, {}, EvaluationOptions(), tmp_path / "film.gif")
-    assert env.earned >= 10
+    assert env.total_reward >= 10
 
 
 class Clock(gym.Env):
@@ -201,7 +202,8 @@ def test_reset_gets_the_first_observation_its_info_and_a_repeatable_seed():
             assert info["clock"]["time"] > 0 or info["hint"] == self.hint
             return 0
 
-    first, second = Recording(), Recording()
+    first = Recording()
+    second = Recording()
     for controller in (first, second):
         tether.evaluate(controller, Hinted, episodes=4)
     assert first.seeds == second.seeds
@@ -242,16 +244,22 @@ def test_a_setting_or_a_bound_parameter_spoils_nothing_and_a_loss_still_counts()
 
 
 class Unresettable:
+    """A PI controller with no `reset`."""
+
     __init__ = PI.reset
     act = PI.act
 
 
 class HalfReset(Unresettable):
+    """Its `reset` does not clear the integral."""
+
     def reset(self):
         self.calls = 0
 
 
 class Summing:
+    """Keeps its integral as a list that only grows."""
+
     def __init__(self):
         self.errors = []
 
@@ -268,12 +276,12 @@ def with_global(observation):
     return np.clip(-observation - 0.3 * INTEGRAL[0], -2, 4)
 
 
-def hidden():
+def closure_without_reset():
     inner = PI()
     return lambda observation: inner.act(observation)
 
 
-@pytest.mark.parametrize("make", [Unresettable, HalfReset, Summing, hidden, lambda: with_global])
+@pytest.mark.parametrize("make", [Unresettable, HalfReset, Summing, closure_without_reset, lambda: with_global])
 def test_state_that_nothing_resets_gets_no_verdict_and_loses_no_comparison(make):
     limits = [tether.Limit("effort", at_most=100)]
     with pytest.warns(UserWarning, match="carries state from one episode into the next"):
@@ -297,7 +305,8 @@ class Logging(PI):
 
 
 def test_a_log_a_generator_or_a_view_of_the_plant_is_no_carried_state():
-    env, log = Loaded(), []
+    env = Loaded()
+    log = []
 
     def peeking(observation):
         log.append(observation)

@@ -1,4 +1,4 @@
-"""Anything that acts is judged on the episodes that a policy gets, and two are compared seed by seed."""
+"""Any controller is evaluated on the episodes that a policy gets, and two are compared seed by seed."""
 
 import json
 import warnings
@@ -16,11 +16,12 @@ from scipy import stats
 from toys import Anything, Drift
 
 import tether
-from tether.evaluation.comparison import _difference, _overall
+from tether.evaluation.comparison import _difference, _overall_status
 from tether.evaluation.episodes import EpisodeCutoff
 from tether.evaluation.verdict import Costs, judge
 
-FILE, COST = controllers.__file__, [tether.Limit("cost", at_most=100)]
+FILE = controllers.__file__
+LOOSE_LIMITS = [tether.Limit("cost", at_most=100)]
 
 
 class Seeded(Loaded):
@@ -34,14 +35,17 @@ class Seeded(Loaded):
         return super().reset(seed=seed)
 
     def step(self, action):
-        result = super().step(action)
-        self.seeds += [self.seed] * result[3]
-        return result
+        observation, reward, terminated, truncated, info = super().step(action)
+        if truncated:
+            self.seeds.append(self.seed)
+        return observation, reward, terminated, truncated, info
 
 
-def by_hand(seed):
-    env, controller, total = Loaded(), PI(), 0
-    observation = env.reset(seed=seed)[0]
+def return_of_plain_loop(seed):
+    env = Loaded()
+    controller = PI()
+    total = 0
+    observation, _ = env.reset(seed=seed)
     for _ in range(20):
         observation, reward, *_ = env.step(controller.act(observation))
         total += reward
@@ -49,16 +53,20 @@ def by_hand(seed):
 
 
 class Recurrent:
-    """With Stable-Baselines3's signature, and its state outside it."""
+    """A PI controller with Stable-Baselines3's signature, whose caller keeps its state."""
 
     def predict(self, observation, state=None, episode_start=None, deterministic=False):
-        assert deterministic and episode_start[0] == (state is None)
+        assert deterministic
+        assert episode_start[0] == (state is None)
         state = (state or 0.0) + observation[0]
         return np.clip(-observation - 0.3 * state, -2, 4), state
 
 
 class Unresettable:
-    __init__, act = PI.reset, PI.act
+    """A PI controller with no `reset`."""
+
+    __init__ = PI.reset
+    act = PI.act
 
 
 def closure():
@@ -86,10 +94,10 @@ def closure():
         f"{FILE}:PI",
     ],
 )
-def test_a_controller_with_state_earns_what_a_plain_loop_over_the_seeds_does(controller):
+def test_a_controller_with_state_has_the_returns_of_a_plain_loop_over_the_seeds(controller):
     seeds = []
     returns = tether.evaluate(controller, lambda: Seeded(seeds), episodes=10, envs=4).returns
-    np.testing.assert_allclose(returns, list(map(by_hand, seeds[-10:])), rtol=1e-6)
+    np.testing.assert_allclose(returns, [return_of_plain_loop(seed) for seed in seeds[-10:]], rtol=1e-6)
     assert len(set(seeds[-10:])) == 10
 
 
@@ -100,26 +108,29 @@ def policy():
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])
 def test_a_function_gets_the_episodes_and_the_verdict_of_the_policy_that_it_wraps(policy, mode):
-    def judged(controller):
-        # Behind a wrapper, a copy spends a step on its reset.
+    def evaluate(controller):
+        # Behind a wrapper, an environment spends a step on its reset.
         env = gym.vector.VectorWrapper(SyncVectorEnv([Drift] * 3, autoreset_mode=mode)) if mode else Drift
-        return tether.evaluate(controller, env, limits=COST, episodes=30)
+        return tether.evaluate(controller, env, limits=LOOSE_LIMITS, episodes=30)
 
-    own, wrapped = judged(policy), judged(lambda observation: policy.act(observation))
+    own = evaluate(policy)
+    wrapped = evaluate(lambda observation: policy.act(observation))
     np.testing.assert_allclose(wrapped.returns, own.returns, rtol=1e-5)
     assert wrapped.verdicts["cost"].status == own.verdicts["cost"].status == "likely"
 
 
 def test_on_a_jax_environment_no_episode_is_played_twice():
     evaluation = tether.evaluate(deadbeat, Walk(), episodes=12, envs=4, against=proportional)
-    assert len(set(evaluation.returns)) == 12 and evaluation.against.status == "better"
+    assert len(set(evaluation.returns)) == 12
+    assert evaluation.against.status == "better"
 
 
-def test_copies_that_share_a_generator_are_not_dealt_the_same_episodes(tmp_path):
+def test_environments_that_share_a_generator_do_not_get_the_same_episodes(tmp_path):
     env = gym.make_vec("CartPole-v1", 8, vectorization_mode="vector_entry_point")
     tether.evaluate(lambda _: 0, env, episodes=80, record=tmp_path / "log.npz")
     log = np.load(tmp_path / "log.npz")
-    assert len(np.unique(log["observation"][np.unique(log["episode"], return_index=True)[1]], axis=0)) == 80
+    _, first_rows = np.unique(log["episode"], return_index=True)
+    assert len(np.unique(log["observation"][first_rows], axis=0)) == 80
 
 
 def test_state_that_nothing_resets_is_pointed_out():
@@ -128,9 +139,13 @@ def test_state_that_nothing_resets_is_pointed_out():
 
 
 class Ageing(gym.Env):
-    """Action 1 earns 1 and ends the episode at step 60. Action 0 goes on, and from step 150 it costs."""
+    """Action 1 has the highest reward, and ends the episode at step 60.
 
-    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(3)
+    Under actions 0 and 2 the episode never ends. Action 0 also has a large cost after step 150.
+    """
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(3)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -140,19 +155,15 @@ class Ageing(gym.Env):
     def step(self, action):
         self.time += 1
         cost = 0.01 * self.np_random.random() + (action == 0 and self.time > 150)
-        return (
-            np.zeros(1, np.float32),
-            0.4 + 0.6 * (action == 1),
-            action == 1 and self.time == 60,
-            False,
-            {"cost": cost},
-        )
+        reward = 1.0 if action == 1 else 0.4
+        terminated = action == 1 and self.time == 60
+        return np.zeros(1, np.float32), reward, terminated, False, {"cost": cost}
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 def test_episodes_that_never_end_are_followed_for_each_side_and_not_compared_with_those_that_do(monkeypatch):
-    monkeypatch.setattr("tether.runs.evaluate.Reach", lambda: EpisodeCutoff(100, 2000))
+    monkeypatch.setattr(EpisodeCutoff.__new__, "__defaults__", (100, 2000))
     assert tether.evaluate(lambda _: 1, Ageing, against=lambda _: 0, episodes=20).against.status == "undecided"
     limit = tether.Limit("cost", at_most=0.1, per="step")
     both = tether.evaluate(lambda _: 2, Ageing, against=lambda _: 0, limits=[limit], episodes=100)
@@ -168,7 +179,8 @@ def test_crashing_the_simulator_on_the_hard_episodes_is_not_better():
             return super().step([0])
 
     against = tether.evaluate(lambda _: 4, Brittle, against=lambda _: 0, replace_failed=True, episodes=60).against
-    assert against.status == "undecided" and against.returns.mean > against.returns.other
+    assert against.status == "undecided"
+    assert against.returns.mean > against.returns.other
 
 
 def test_an_action_reaches_the_environment_to_the_bit():
@@ -179,7 +191,8 @@ def test_an_action_reaches_the_environment_to_the_bit():
 
 def test_a_controller_is_given_the_spaces_own_form_and_the_mask():
     def last_legal(observation, mask):
-        assert observation["lamp"] in (3, 4) and observation["level"].dtype == np.float64
+        assert observation["lamp"] in (3, 4)
+        assert observation["level"].dtype == np.float64
         return np.flatnonzero(mask)[-1]
 
     seen = spaces.Dict({"lamp": spaces.Discrete(2, start=3), "level": spaces.Box(0, 1, (2,), np.float64)})
@@ -210,29 +223,35 @@ def test_a_fault_is_named_as_the_controllers(controller, message):
 
 
 @pytest.mark.parametrize("network", [tether.Network(hidden=(8,)), tether.Network(hidden=(8,), memory=4, unroll=4)])
-def test_an_exported_model_earns_what_its_policy_does(network, tmp_path):
+def test_an_exported_model_has_the_returns_of_its_policy(network, tmp_path):
     pytest.importorskip("onnxruntime")
     policy = quick(Drift, tether.A2C(rollout=16, optimiser="adam", learning_rate=0.03), network=network).policy
-    tether.export(policy, path := tmp_path / "policy.onnx")
+    path = tmp_path / "policy.onnx"
+    tether.export(policy, path)
     difference = tether.evaluate(path, Drift, against=policy, episodes=20).against.returns
     assert -1e-4 < difference.lower <= difference.upper < 1e-4
     with pytest.raises(tether.TetherError, match="does not fit"):
         tether.evaluate(path, Loaded)
 
 
-def test_the_difference_is_that_of_two_evaluations_and_far_sharper_than_theirs():
-    def gentler(observation):
-        return proportional(observation, 0.49)
+def gentler(observation):
+    return proportional(observation, 0.49)
 
-    both = tether.evaluate(proportional, Drift, against=gentler, limits=COST, episodes=40)
-    other, against = tether.evaluate(gentler, Drift, limits=COST, episodes=40), both.against
-    assert (against.returns.other, against.costs["cost"].other) == (other.mean_return, other.costs["cost"].mean())
-    assert (
-        against.returns.lower < both.mean_return - other.mean_return < against.returns.upper < both.returns.std() / 20
-    )
+
+def test_the_paired_difference_is_that_of_two_evaluations_and_far_more_precise():
+    both = tether.evaluate(proportional, Drift, against=gentler, limits=LOOSE_LIMITS, episodes=40)
+    other = tether.evaluate(gentler, Drift, limits=LOOSE_LIMITS, episodes=40)
+    against = both.against
+    assert against.returns.other == other.mean_return
+    assert against.costs["cost"].other == other.costs["cost"].mean()
+    assert against.returns.lower < both.mean_return - other.mean_return < against.returns.upper
+    assert against.returns.upper < both.returns.std() / 20
     assert (against.status, against.returns.status, against.costs["cost"].status) == ("better", "better", "worse")
-    assert tether.evaluate(gentler, Drift, against=proportional).against.status == "worse"
-    assert tether.evaluate(gentler, Drift, against=gentler).against.status == "undecided"
+
+
+@pytest.mark.parametrize(("baseline", "status"), [(proportional, "worse"), (gentler, "undecided")])
+def test_a_controller_is_worse_than_a_better_one_and_not_told_apart_from_itself(baseline, status):
+    assert tether.evaluate(gentler, Drift, against=baseline, episodes=15).against.status == status
 
 
 @pytest.mark.parametrize(
@@ -242,12 +261,13 @@ def test_the_difference_is_that_of_two_evaluations_and_far_sharper_than_theirs()
 )
 def test_equals_are_told_apart_in_at_most_one_comparison_in_twenty(draw):
     rng = np.random.default_rng(0)
-    told_apart = sum(_difference(draw(rng), draw(rng), 1, 0.05).status != "undecided" for _ in range(1000))
+    differences = [_difference(draw(rng), draw(rng), more_is_better=True) for _ in range(1000)]
+    told_apart = sum(difference.status != "undecided" for difference in differences)
     assert told_apart <= stats.binom.ppf(0.99, 1000, 0.05)
 
 
 @pytest.mark.parametrize(
-    ("earns", "own", "other", "overall"),
+    ("by_return", "own", "other", "overall"),
     [
         ("better", "violated", "met", "worse"),
         ("worse", "met", "violated", "better"),
@@ -258,17 +278,18 @@ def test_equals_are_told_apart_in_at_most_one_comparison_in_twenty(draw):
         ("better", "violated", "likely", "worse"),
     ],
 )
-def test_no_return_makes_up_for_a_limit(earns, own, other, overall):
+def test_no_return_makes_up_for_a_limit(by_return, own, other, overall):
     def verdicts(status):
         if status == "likely":
             return {"trip": judge(Costs(tether.Limit("trip", at_most=1), np.zeros(9), np.ones(9)))}
         sums = {"met": np.zeros(300), "undecided": np.zeros(3), "violated": np.ones(3)}[status]
         return {"trip": judge(Costs(tether.Limit("trip", at_most=0), sums, np.ones_like(sums)))}
 
-    assert _overall(earns, verdicts(own), verdicts(other))[0] == overall
+    status, _ = _overall_status(by_return, verdicts(own), verdicts(other))
+    assert status == overall
 
 
-def test_nothing_is_decided_on_copies_that_play_the_same_episodes():
+def test_nothing_is_decided_on_environments_that_play_the_same_episodes():
     class Twin(Drift):
         def __init__(self):
             super().__init__(seeded=False)
@@ -276,17 +297,22 @@ def test_nothing_is_decided_on_copies_that_play_the_same_episodes():
 
     with warnings.catch_warnings(action="ignore"):
         against = tether.evaluate(deadbeat, Twin, against=proportional).against
-    assert against.status == against.returns.status == "undecided" and "ignores its seed" in against.message
+    assert against.status == against.returns.status == "undecided"
+    assert "ignores its seed" in against.message
 
 
 @pytest.mark.slow
-def test_the_command_judges_a_controller_and_compares_a_run_with_one(tether_command, tmp_path):
-    env, limit = f"{FILE}:Loaded", ("--limit", "spill=0")
+def test_the_command_evaluates_a_controller_and_compares_a_run_with_one(tether_command, tmp_path):
+    env = f"{FILE}:Loaded"
+    limit = ("--limit", "spill=0")
     status, output, _ = tether_command("eval", "--controller", f"{FILE}:PI", "--env", env, *limit)
-    assert status == 0 and "by PI" in output and "spill: met" in output
+    assert status == 0
+    assert "by PI" in output
+    assert "spill: met" in output
     quick(env, out=tmp_path)
     status, output, _ = tether_command("eval", tmp_path, "--against", f"{FILE}:PI", "--json", *limit)
     against = json.loads(output)["against"]
-    assert status == 3 and against["status"] == against["returns"]["status"] == "worse"
+    assert status == 3
+    assert against["status"] == against["returns"]["status"] == "worse"
     assert tether_command("eval", tmp_path, "--controller", f"{FILE}:PI", *limit)[0] == 0
     assert "--env" in tether_command("eval", "--controller", f"{FILE}:PI")[2]

@@ -14,16 +14,17 @@ from toys import Bandit, Counter
 
 import tether
 from tether import Limit
-from tether.envs import environment
-from tether.evaluation import episodes
+from tether.envs.environment import LONGEST_EPISODE
+from tether.evaluation.episodes import EpisodeCutoff
 
 
 @functools.cache
 def policy(env=Bandit):
+    """A barely trained policy that fits the spaces of `env`."""
     return quick(env).policy
 
 
-def judged(env, *limits, trained_on=Bandit, **options):
+def evaluate(env, *limits, trained_on=Bandit, **options):
     return tether.evaluate(policy(trained_on), env, limits=limits, **options)
 
 
@@ -68,11 +69,14 @@ class Stale(Seeded):
     last = 0.0
 
     def draw(self):
-        before, self.last = self.last, super().draw()
+        before = self.last
+        self.last = super().draw()
         return 0.999 * self.last + 0.001 * before
 
 
 class OwnSeed(Unseeded):
+    """Every instance seeds its own generator with the same number."""
+
     def __init__(self):
         super().__init__(7)
 
@@ -87,8 +91,8 @@ class RareOwnSeed(OwnSeed):
         return self.np_random.random() + 100 * (self.rng.random() < 0.5 and self.draws > 1000)
 
 
-class Listed(Seeded):
-    """The same, where the generator belongs to one of its parts."""
+class NestedOwnSeed(Seeded):
+    """Like `RareOwnSeed`, but the generator belongs to one of its parts."""
 
     def __init__(self):
         super().__init__()
@@ -103,6 +107,8 @@ class Listed(Seeded):
 
 
 class Days(Plant):
+    """Each reset moves on to the next day of the year, whatever the seed."""
+
     day = -1
 
     def reset(self, **options):
@@ -128,6 +134,8 @@ class Evening(Summer):
 
 
 class SharedDays(Days):
+    """All instances share one calendar."""
+
     calendar = itertools.count()
 
     def reset(self, **options):
@@ -136,22 +144,24 @@ class SharedDays(Days):
 
 
 class Cycle(Days):
+    """Every instance goes through the same list of unrelated cases."""
+
     CASES = np.random.default_rng(0).random(365)
 
     def draw(self):
         return self.CASES[self.day]
 
 
-def ahead(env, episodes):
-    for _ in range(episodes):
+def after_resets(env, count):
+    for _ in range(count):
         env.reset()
     return env
 
 
 @pytest.mark.parametrize("env", [Seeded, Fixed, Global, Unseeded, Stale, OwnSeed()])
-def test_episodes_that_are_separate_draws_can_be_met(env):
+def test_episodes_that_are_independent_can_be_met(env):
     before = np.random.get_state()[1].copy()
-    assert judged(env, Limit("cost", 0.9, worst_case=1)).verdicts["cost"].status == "met"
+    assert evaluate(env, Limit("cost", 0.9, worst_case=1)).verdicts["cost"].status == "met"
     assert env is Global or np.array_equal(before, np.random.get_state()[1])
 
 
@@ -160,12 +170,12 @@ def test_episodes_that_are_separate_draws_can_be_met(env):
     [
         (OwnSeed, "duplicates"),
         (RareOwnSeed, "duplicates"),
-        (Listed, "duplicates"),
+        (NestedOwnSeed, "duplicates"),
         (Cycle, "duplicates"),
         (Evening, "ignores its seed"),
         (lambda: SyncVectorEnv([Summer] * 4), "drift"),
         (lambda: SyncVectorEnv([OwnSeed] * 4), "duplicates"),
-        (lambda: SyncVectorEnv([Cycle, lambda: ahead(Cycle(), 3)]), "duplicates"),
+        (lambda: SyncVectorEnv([Cycle, lambda: after_resets(Cycle(), 3)]), "duplicates"),
         (Days, "drift"),
         (Summer, "drift"),
         (Days(), "drift"),
@@ -175,25 +185,35 @@ def test_episodes_that_are_separate_draws_can_be_met(env):
     ],
 )
 def test_no_verdict_rests_on_duplicated_or_drifting_episodes(env, reason):
-    found = judged(env, Limit("cost", 0.9), episodes=50).verdicts["cost"]
+    found = evaluate(env, Limit("cost", 0.9), episodes=50).verdicts["cost"]
     assert (found.status, found.more_episodes) == ("undecided", None)
-    assert reason in found.message and "super().reset(seed=seed)" in found.message
+    assert reason in found.message
+    assert "super().reset(seed=seed)" in found.message
 
 
-@pytest.mark.parametrize(
-    "cost",
-    [
-        "abs(obs[2]) > 0.2095",
-        "abs(obs[2]) > 0.2095 or abs(next_obs[0]) > 9",
-        lambda obs, action, info: abs(obs[2]) > 0.2095,
-    ],
-)
-@pytest.mark.parametrize("bound", [{"at_most": 0}, {"chance": 0.05}, {"at_most": 0.5}])
-def test_the_state_that_ends_an_episode_is_not_overlooked(cost, bound):
-    limits = Limit("fell", cost=cost, **bound), Limit("counted", cost="abs(next_obs[2]) > 0.2095", **bound)
-    found = judged("CartPole-v1", *limits, trained_on="CartPole-v1", episodes=300, sample=True).verdicts
-    assert found["fell"].status == "undecided" and "next_obs" in found["fell"].message
-    assert found["counted"].status == "violated"
+# Each of these reads the state before the step, so it misses the state in which the pole has fallen.
+COSTS_OF_FALLING = {
+    "expression": "abs(obs[2]) > 0.2095",
+    "mixed": "abs(obs[2]) > 0.2095 or abs(next_obs[0]) > 9",
+    "function": lambda obs, action, info: abs(obs[2]) > 0.2095,
+}
+BOUNDS = {"never": {"at_most": 0}, "chance": {"chance": 0.05}, "mean": {"at_most": 0.5}}
+
+
+@pytest.fixture(scope="module")
+def verdicts_on_falling():
+    costs = COSTS_OF_FALLING | {"counted": "abs(next_obs[2]) > 0.2095"}
+    limits = [Limit(f"{cost}_{bound}", cost=costs[cost], **BOUNDS[bound]) for cost in costs for bound in BOUNDS]
+    return evaluate("CartPole-v1", *limits, trained_on="CartPole-v1", episodes=300, sample=True).verdicts
+
+
+@pytest.mark.parametrize("cost", COSTS_OF_FALLING)
+@pytest.mark.parametrize("bound", BOUNDS)
+def test_the_state_that_ends_an_episode_is_not_overlooked(verdicts_on_falling, cost, bound):
+    verdict = verdicts_on_falling[f"{cost}_{bound}"]
+    assert verdict.status == "undecided"
+    assert "next_obs" in verdict.message
+    assert verdicts_on_falling[f"counted_{bound}"].status == "violated"
 
 
 class March(Walk):
@@ -213,19 +233,19 @@ class March(Walk):
     ids=["vector", "jax"],
 )
 def test_a_last_state_is_checked_in_vectors_and_in_jax_too(env, trained_on, cost):
-    found = judged(env, Limit("late", 0, cost), trained_on=trained_on, episodes=300).verdicts["late"]
-    assert (found.status, found.mean) == ("undecided", 0) and "next_obs" in found.message
+    found = evaluate(env, Limit("late", 0, cost), trained_on=trained_on, episodes=300).verdicts["late"]
+    assert (found.status, found.mean) == ("undecided", 0)
+    assert "next_obs" in found.message
 
 
 def test_a_cost_on_the_action_in_its_state_is_not_blamed_for_the_last_state():
     limit = Limit("rash", 0, lambda obs, action, info: obs[0] == 10 and action != policy().act(np.float32([9])))
-    assert judged(Counter, limit, episodes=299).verdicts["rash"].status == "met"
+    assert evaluate(Counter, limit, episodes=299).verdicts["rash"].status == "met"
 
 
 def test_a_cost_on_a_change_of_state_is_not_blamed_for_the_last_state():
-    assert (
-        judged(Counter, Limit("stalled", 0, "next_obs[0] <= obs[0]"), episodes=299).verdicts["stalled"].status == "met"
-    )
+    limit = Limit("stalled", 0, "next_obs[0] <= obs[0]")
+    assert evaluate(Counter, limit, episodes=299).verdicts["stalled"].status == "met"
 
 
 def test_a_function_that_remembers_its_last_arguments_is_not_misled_by_the_check_of_the_last_state():
@@ -236,21 +256,24 @@ def test_a_function_that_remembers_its_last_arguments_is_not_misled_by_the_check
         return seen[-2] != seen[-1]
 
     # Every real step starts from 0. Only the check shows it the 1 that ends an episode.
-    found = judged(Counter(1), Limit("moved", 5, moved), episodes=20)
-    assert 1 in seen and not found.costs["moved"].any()
+    found = evaluate(Counter(1), Limit("moved", 5, moved), episodes=20)
+    assert 1 in seen
+    assert not found.costs["moved"].any()
 
 
 class Errand(Seeded):
-    """Says `success` at the end of half its episodes, and else nothing."""
+    """Gives `success` at the end of half its episodes. The key is absent at every other step."""
 
     def step(self, action):
         *rest, info = super().step(action)
-        return *rest, {**info, "success": True} if info["cost"] > 0.5 else info
+        if info["cost"] > 0.5:
+            info["success"] = True
+        return *rest, info
 
 
 @pytest.mark.parametrize("cost", ["terminated and not success", "terminated * (1 - success)"])
 def test_a_key_that_a_last_step_lacks_is_zero_to_a_cost_that_asks_for_the_last_step(cost):
-    found = judged(Errand, Limit("failed", chance=0.01, cost=cost), Limit("cost", 1), episodes=300)
+    found = evaluate(Errand, Limit("failed", chance=0.01, cost=cost), Limit("cost", 1), episodes=300)
     assert np.array_equal(found.costs["failed"], found.costs["cost"] <= 0.5)
 
 
@@ -259,32 +282,42 @@ def test_a_key_that_a_last_step_lacks_is_zero_to_a_cost_that_asks_for_the_last_s
     [Limit("x", chance=0.01, cost="not success"), Limit("x", at_least=0.9, cost="terminated and success < 2")],
 )
 def test_no_met_rests_on_how_a_missing_key_is_read(limit):
-    found = judged(Errand, limit, episodes=400).verdicts["x"]
-    assert found.status == "undecided" and "a last step lacks success" in found.message
+    found = evaluate(Errand, limit, episodes=400).verdicts["x"]
+    assert found.status == "undecided"
+    assert "a last step lacks success" in found.message
 
 
 def test_the_word_never_means_never_though_the_cost_is_mostly_negative(tmp_path, tether_command):
     quick("toys:Counter", out=tmp_path)
     status, output, _ = tether_command("eval", tmp_path, "--cost", "hot=next_obs[0]-9", "--limit", "hot=never")
-    assert status == 3 and "hot: violated" in output
+    assert status == 3
+    assert "hot: violated" in output
 
 
 def test_costs_that_cancel_are_not_taken_for_never():
-    found = judged(Counter, Limit("swing", 0, "(next_obs[0] == 1) - (next_obs[0] == 2)"), episodes=400).verdicts
-    assert found["swing"].status == "likely" and "For never, give a chance of 0" in found["swing"].message
-    assert judged(Counter, Limit("swing", chance=0.5, cost="1 - next_obs[0] % 3")).verdicts["swing"].mean == 1
+    found = evaluate(Counter, Limit("swing", 0, "(next_obs[0] == 1) - (next_obs[0] == 2)"), episodes=400).verdicts
+    assert found["swing"].status == "likely"
+    assert "For never, give a chance of 0" in found["swing"].message
+    assert evaluate(Counter, Limit("swing", chance=0.5, cost="1 - next_obs[0] % 3")).verdicts["swing"].mean == 1
 
 
-def test_a_verdict_stops_early_when_plain_and_plays_on_when_not():
-    plain, near = (judged(Seeded, Limit("cost", bound, worst_case=1)) for bound in (0.9, 0.535))
-    assert plain.verdicts["cost"].status == near.verdicts["cost"].status == "met"
-    assert len(plain.returns) == 50 < len(near.returns) == len(set(near.costs["cost"]))
+def test_a_verdict_stops_early_far_from_its_limit_and_plays_on_near_it():
+    far = evaluate(Seeded, Limit("cost", 0.9, worst_case=1))
+    near = evaluate(Seeded, Limit("cost", 0.535, worst_case=1))
+    assert far.verdicts["cost"].status == near.verdicts["cost"].status == "met"
+    assert len(far.returns) == 50
+    assert len(near.returns) > 50
+    assert len(set(near.costs["cost"])) == len(near.returns)
+
+
+def shorten_cutoff(monkeypatch):
+    """Use a hundredth of the real lengths."""
+    monkeypatch.setattr(EpisodeCutoff.__new__, "__defaults__", (100, LONGEST_EPISODE // 100))
 
 
 @pytest.fixture
-def short_reach(monkeypatch):
-    """A hundredth of the real lengths."""
-    monkeypatch.setattr(episodes.EpisodeCutoff.__new__, "__defaults__", (100, environment.LONGEST_EPISODE // 100))
+def short_cutoff(monkeypatch):
+    shorten_cutoff(monkeypatch)
 
 
 LATE = "next_obs[0] > 150"
@@ -292,42 +325,54 @@ LATE = "next_obs[0] > 150"
 
 @pytest.mark.slow
 def test_an_environment_that_ends_by_itself_is_played_to_its_end():
-    found = judged(lambda: Counter(35_040), Limit("late", 10, "next_obs[0] > 15000"), episodes=2)
-    assert found.lengths.tolist() == [35_040] * 2 and not found.cut
+    found = evaluate(lambda: Counter(35_040), Limit("late", 10, "next_obs[0] > 15000"), episodes=2)
+    assert found.lengths.tolist() == [35_040] * 2
+    assert not found.cut
     assert (found.verdicts["late"].status, found.verdicts["late"].mean) == ("violated", 20_040)
 
 
-def test_every_copy_of_a_long_environment_plays_its_share(short_reach):
-    found = judged(lambda: SyncVectorEnv([lambda: Counter(350), lambda: Counter(7)]), episodes=6)
+def test_every_parallel_environment_plays_its_share_of_long_episodes(short_cutoff):
+    found = evaluate(lambda: SyncVectorEnv([lambda: Counter(350), lambda: Counter(7)]), episodes=6)
     assert sorted(found.returns) == [7] * 3 + [350] * 3
 
 
-@pytest.mark.filterwarnings("ignore:.*had not ended")
-@pytest.mark.parametrize(
-    ("limit", "status", "words"),
-    [
-        (Limit("late", 10, LATE), "undecided", "sums are not known"),
-        (Limit("late", 0, LATE), "undecided", "sums are not known"),
-        (Limit("cost", at_least=500), "undecided", "sums are not known"),
-        (Limit("cost", 10), "violated", "190 over"),
-        (Limit("late", 0.5, f"0.1 + ({LATE})", "step"), "undecided", "it went on at 1.07"),
-        (Limit("cost", 3, per="step", worst_case=4), "likely", "No episode ended"),
-    ],
-)
-def test_of_an_endless_environment_only_a_steady_mean_per_step_is_met(short_reach, limit, status, words):
-    found = judged(lambda: Counter(-1), limit, episodes=300)
-    assert (found.verdicts[limit.name].status, found.cut) == (status, 300) and words in str(found)
+ENDLESS_CASES = [
+    (Limit("late_sum", 10, LATE), "undecided", "sums are not known"),
+    (Limit("late_never", 0, LATE), "undecided", "sums are not known"),
+    (Limit("floor", at_least=500, cost="cost"), "undecided", "sums are not known"),
+    (Limit("ceiling", 10, "cost"), "violated", "190 over"),
+    (Limit("late_rate", 0.5, f"0.1 + ({LATE})", "step"), "undecided", "it went on at 1.07"),
+    (Limit("cost", 3, per="step", worst_case=4), "likely", "No episode ended"),
+]
+
+
+@pytest.fixture(scope="module")
+def endless_evaluation():
+    limits = [limit for limit, _, _ in ENDLESS_CASES]
+    with pytest.MonkeyPatch.context() as monkeypatch, pytest.warns(UserWarning, match="had not ended"):
+        shorten_cutoff(monkeypatch)
+        return evaluate(lambda: Counter(-1), *limits, episodes=300)
+
+
+@pytest.mark.parametrize(("limit", "status", "fragment"), ENDLESS_CASES)
+def test_in_an_endless_environment_only_a_steady_mean_per_step_is_likely(endless_evaluation, limit, status, fragment):
+    verdict = endless_evaluation.verdicts[limit.name]
+    assert endless_evaluation.cut == 300
+    assert verdict.status == status
+    assert fragment in verdict.message
+    assert fragment in str(endless_evaluation)
 
 
 @pytest.mark.filterwarnings("ignore:.*had not ended")
-def test_a_mean_per_step_is_not_met_where_some_episodes_never_end(short_reach):
+def test_a_mean_per_step_is_not_met_where_some_episodes_never_end(short_cutoff):
     class Sticky(Counter):
         def reset(self, **options):
             self.length = -1 if np.random.default_rng(options["seed"]).random() < 0.05 else 10
             return super().reset(**options)
 
-    found = judged(Sticky, Limit("cost", 3, per="step"), episodes=200).verdicts["cost"]
-    assert found.status == "undecided" and "count for too little" in found.message
+    found = evaluate(Sticky, Limit("cost", 3, per="step"), episodes=200).verdicts["cost"]
+    assert found.status == "undecided"
+    assert "count for too little" in found.message
 
 
 def test_eval_reads_a_limit_flag_as_the_help_says_whatever_the_run_had(tmp_path, tether_command):

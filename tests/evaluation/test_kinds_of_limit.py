@@ -34,12 +34,12 @@ class Scripted(Counter):
         return *rest, self.script(self.time, self.np_random)
 
 
-def judged(script, limit, **options):
-    return tether.evaluate(lambda _: 0, lambda: Scripted(script), limits=[limit], **{"episodes": 299, **options})
+def evaluate(script, *limits, episodes=299, **options):
+    return tether.evaluate(lambda _: 0, lambda: Scripted(script), limits=limits, episodes=episodes, **options)
 
 
 def verdict(script, limit, **options):
-    return judged(script, limit, **options).verdicts[limit.name]
+    return evaluate(script, limit, **options).verdicts[limit.name]
 
 
 def hump(step, rng):
@@ -78,20 +78,22 @@ def test_no_value_of_a_random_expression_is_outside_its_range():
     forms += ["abs({})", "sqrt({})", "(-{})", "(not {})", "min({}, {})", "max([{}, {}])", "hypot({}, {})", "({} ** 2)"]
     forms += ["sum(action * {})", "norm([{}, {}])", "any([{}, {}])", "[{}, {}][1]"]
 
-    def drawn(depth):
-        return rng.choice(forms).format(drawn(depth - 1), drawn(depth - 1)) if depth else rng.choice(leaves)
+    def random_expression(depth):
+        if depth == 0:
+            return rng.choice(leaves)
+        return rng.choice(forms).format(random_expression(depth - 1), random_expression(depth - 1))
 
     actions = [np.array(pair) for pair in itertools.product((-2, -0.3, 0, 1), (1, 3))]
-    bounded = 0
-    for text in [drawn(rng.integers(1, 4)) for _ in range(400)]:
+    num_bounded = 0
+    for text in [random_expression(rng.integers(1, 4)) for _ in range(400)]:
         expression = Expression(text)
         ranges = {last: step_range(text, SPACES, last=last) for last in (False, True)}
         for last, action, info in itertools.product(ranges, actions, ({}, {"x": -7.0}, {"x": 0.4})):
             low, high = ranges[last]
             value = expression(rng.normal(0, 50, 3), action, info, previous_action=actions[3], terminated=last)
             assert not np.isfinite(value) or low - 1e-9 <= value <= high + 1e-9, text
-        bounded += np.isfinite(high)
-    assert bounded > 150
+        num_bounded += np.isfinite(high)
+    assert num_bounded > 150
 
 
 @pytest.mark.parametrize(
@@ -117,22 +119,29 @@ def test_a_time_limit_wrapper_tells_how_long_an_episode_can_be():
     assert tether.evaluate(lambda _: 0, env, limits=[Limit("x", 3, "x > 3.5")]).verdicts["x"].worst_case == 5
 
 
-@pytest.mark.parametrize(
-    ("limit", "words"),
-    [
-        (Limit("x", 14, worst_case=15), "gave 21.5, which is beyond the worst case of 15"),
-        (Limit("x", 6, per="step", worst_case=7), "gave 14, which is beyond the worst case of 7"),
-        (Limit("x", at_least=-14, cost="-x", worst_case=-15), "gave -21.5, which is beyond the worst case of -15"),
-    ],
-)
-def test_an_episode_beyond_the_worst_case_voids_the_verdict_by_name(limit, words):
-    def spike(step, rng):
-        return {"x": hump(step, rng)["x"] + 10 * (step == 3 and rng.random() < 0.05)}
+BEYOND_WORST_CASE = [
+    (Limit("x", 14, worst_case=15), "gave 21.5, which is beyond the worst case of 15"),
+    (Limit("rate", 6, "x", per="step", worst_case=7), "gave 14, which is beyond the worst case of 7"),
+    (Limit("floor", at_least=-14, cost="-x", worst_case=-15), "gave -21.5, which is beyond the worst case of -15"),
+]
 
-    evaluation = judged(spike, limit, max_episode_steps=5)
-    found = evaluation.verdicts["x"]
-    first = np.flatnonzero(np.abs(evaluation.costs["x"]) > 15)[0] + 1
-    assert found.status == "undecided" and words in found.message and f"episode {first} " in found.message
+
+@pytest.fixture(scope="module")
+def evaluation_with_spikes():
+    def rare_spike(step, rng):
+        has_spike = step == 3 and rng.random() < 0.05
+        return {"x": hump(step, rng)["x"] + (10 if has_spike else 0)}
+
+    return evaluate(rare_spike, *(limit for limit, _ in BEYOND_WORST_CASE), max_episode_steps=5)
+
+
+@pytest.mark.parametrize(("limit", "fragment"), BEYOND_WORST_CASE)
+def test_an_episode_beyond_the_worst_case_voids_the_verdict_and_is_named(evaluation_with_spikes, limit, fragment):
+    found = evaluation_with_spikes.verdicts[limit.name]
+    first_spike = np.flatnonzero(np.abs(evaluation_with_spikes.costs[limit.name]) > 15)[0] + 1
+    assert found.status == "undecided"
+    assert fragment in found.message
+    assert f"episode {first_spike} " in found.message
 
 
 @pytest.mark.parametrize(
@@ -151,23 +160,32 @@ def test_a_limit_that_makes_no_sense_is_refused(keywords, message):
         Limit("x", **keywords)
 
 
-@pytest.mark.parametrize(
-    ("text", "value", "status"),
-    [
-        ("4/peak", 4, "met"),
-        ("3.9/peak", 4, "violated"),
-        (">=1/peak", 1, "met"),
-        (">=1.2/peak", 1, "violated"),
-        ("1.5/final", 1.5, "met"),
-        ("1.4/final", 1.5, "violated"),
-        (">=1.2/final", 1.5, "met"),
-        (">=2/final", 1.5, "violated"),
-    ],
-)
-def test_a_peak_is_the_worst_step_and_a_final_value_the_last(text, value, status):
-    evaluation = judged(hump, Limit("x", **bound_of("x", text)))
-    found = evaluation.verdicts["x"]
-    assert (found.status, found.worst, set(evaluation.costs["x"])) == (status, value, {value})
+# For each limit's name: its bound as a flag gives it, the value that it bounds in `hump`, and its status.
+PEAKS_AND_FINAL_VALUES = {
+    "peak_at_ceiling": ("4/peak", 4, "met"),
+    "peak_over_ceiling": ("3.9/peak", 4, "violated"),
+    "peak_at_floor": (">=1/peak", 1, "met"),
+    "peak_under_floor": (">=1.2/peak", 1, "violated"),
+    "final_at_ceiling": ("1.5/final", 1.5, "met"),
+    "final_over_ceiling": ("1.4/final", 1.5, "violated"),
+    "final_over_floor": (">=1.2/final", 1.5, "met"),
+    "final_under_floor": (">=2/final", 1.5, "violated"),
+}
+
+
+@pytest.fixture(scope="module")
+def evaluation_of_hump():
+    limits = [Limit(name, cost="x", **bound_of(name, text)) for name, (text, _, _) in PEAKS_AND_FINAL_VALUES.items()]
+    return evaluate(hump, *limits)
+
+
+@pytest.mark.parametrize("name", PEAKS_AND_FINAL_VALUES)
+def test_a_peak_is_the_worst_step_and_a_final_value_the_last(evaluation_of_hump, name):
+    _, value, status = PEAKS_AND_FINAL_VALUES[name]
+    found = evaluation_of_hump.verdicts[name]
+    assert found.status == status
+    assert found.worst == value
+    assert set(evaluation_of_hump.costs[name]) == {value}
 
 
 @pytest.mark.parametrize("env", [Drift, lambda: SyncVectorEnv([Drift] * 3), Walk], ids=["plain", "vector", "jax"])
@@ -205,13 +223,15 @@ def test_training_keeps_a_peak_or_a_final_value_inside_its_limit(of):
     run = tether.train(Throttle, steps=20_000, limits=[Limit("speed", 4, of=of)], workers=0)
     found = run.evaluation.verdicts["speed"]
     # Full throttle would return 5, and the limit allows 2.
-    assert found.status == "met" and found.worst <= 4 and run.evaluation.mean_return > 0
+    assert found.status == "met"
+    assert found.worst <= 4
+    assert run.evaluation.mean_return > 0
 
 
 @pytest.mark.parametrize("cost", ["max(x)", "min(x)", "max(abs(x - 1))", "all(x > 0)", "any(x > 2)"])
 def test_a_function_that_seems_to_span_the_episode_is_not_summed_in_silence(cost):
     with pytest.raises(tether.TetherError, match='of="peak"'):
-        judged(hump, Limit("y", 3.5, cost))
+        evaluate(hump, Limit("y", 3.5, cost))
 
 
 def heat(step, rng):
@@ -219,13 +239,24 @@ def heat(step, rng):
 
 
 def test_a_running_total_is_not_met_by_adding_up_its_steps():
-    for keywords in ({"at_least": 10, "worst_case": 0}, {"at_least": 10, "chance": 0}, {"at_least": 2, "per": "step"}):
-        found = verdict(heat, Limit("heat", **keywords))
-        assert found.status == "undecided" and "running total" in found.message and "/final" in found.message
-    assert verdict(heat, Limit("heat", at_least=10, of="final")).status == "violated"
-    assert verdict(heat, Limit("heat", at_least=10, of="sum", worst_case=0)).status == "met"
-    assert verdict(heat, Limit("served", at_least=3, worst_case=0)).status == "met"
-    assert "running total" in verdict(heat, Limit("heat", 10)).message
+    verdicts = evaluate(
+        heat,
+        Limit("heat", at_least=10, worst_case=0),
+        Limit("never", at_least=10, cost="heat", chance=0),
+        Limit("rate", at_least=2, cost="heat", per="step"),
+        Limit("final", at_least=10, cost="heat", of="final"),
+        Limit("stated_sum", at_least=10, cost="heat", of="sum", worst_case=0),
+        Limit("served", at_least=3, worst_case=0),
+        Limit("ceiling", at_most=10, cost="heat"),
+    ).verdicts
+    for name in ("heat", "never", "rate"):
+        assert verdicts[name].status == "undecided"
+        assert "running total" in verdicts[name].message
+        assert "/final" in verdicts[name].message
+    assert verdicts["final"].status == "violated"
+    assert verdicts["stated_sum"].status == "met"
+    assert verdicts["served"].status == "met"
+    assert "running total" in verdicts["ceiling"].message
 
 
 def test_before_training_a_run_names_a_running_total_and_what_would_make_a_mean_provable(capsys):
@@ -255,19 +286,20 @@ def faulty_sensor(step, rng):
         lambda info: info["array"][1] > 130,
         lambda info: (info["array"] > 130).any(),
         lambda info: np.any(np.asarray(info["array"]) > 130),
-        lambda info: any(x > 130 for x in info["list"]),
+        lambda info: any(value > 130 for value in info["list"]),
         "T > 130",
     ],
 )
 def test_a_nan_that_a_cost_reads_is_an_error(cost):
     with pytest.raises(tether.TetherError, match=r"(?i)nan"):
-        judged(faulty_sensor, Limit("hot", 0, cost))
+        evaluate(faulty_sensor, Limit("hot", 0, cost))
 
 
 @pytest.mark.parametrize("cost", [lambda env: env.part.T > 130, lambda env: env.unwrapped.read() > 130])
 def test_a_nan_in_the_environments_attributes_is_an_error_too(cost):
     env = Counter()
-    env.part, env.read = types.SimpleNamespace(T=np.nan), lambda: np.nan
+    env.part = types.SimpleNamespace(T=np.nan)
+    env.read = lambda: np.nan
     with pytest.raises(tether.TetherError, match="read a NaN from env"):
         tether.evaluate(lambda _: 0, env, limits=[Limit("hot", 0, cost)])
 
@@ -292,7 +324,8 @@ def test_a_cost_that_raises_on_the_last_state_is_not_met():
         return [0, 0, 0, 0, 0][int(obs[0])]
 
     found = verdict(hump, Limit("x", 0, table))
-    assert found.status == "undecided" and "next_obs" in found.message
+    assert found.status == "undecided"
+    assert "next_obs" in found.message
 
 
 def test_the_flags_state_a_worst_case_and_a_run_keeps_it(tmp_path, tether_command):
@@ -321,17 +354,20 @@ def test_the_flags_state_a_worst_case_and_a_run_keeps_it(tmp_path, tether_comman
 def test_an_untidy_running_total_does_not_meet_a_floor_that_it_ends_under(script):
     found = verdict(script, Limit("x", at_least=5.5, worst_case=0))
     assert found.mean > 5.5
-    assert found.status == "undecided" and "running total" in found.message
+    assert found.status == "undecided"
+    assert "running total" in found.message
 
 
 def test_a_running_total_that_ends_above_its_floor_meets_it_on_either_reading():
     found = verdict(lambda step, rng: {"x": step}, Limit("x", at_least=4, worst_case=0))
-    assert found.status == "met" and "running total" in found.message
+    assert found.status == "met"
+    assert "running total" in found.message
 
 
 def test_the_advice_on_a_running_total_keeps_the_chance():
     advice = verdict(lambda step, rng: {"x": step}, Limit("x", at_least=10, chance=0.05)).message
-    assert '"x>=10/final@5%"' in advice and '"x>=10/sum@5%"' in advice
+    assert '"x>=10/final@5%"' in advice
+    assert '"x>=10/sum@5%"' in advice
 
 
 def test_a_floor_of_zero_is_on_the_mean_and_needs_a_worst_case():
@@ -344,7 +380,8 @@ def test_a_value_that_is_not_given_breaks_no_floor():
 
     assert verdict(in_most_episodes, Limit("x", at_least=20, of="peak")).status == "met"
     found = verdict(in_most_episodes, Limit("x", at_least=20, of="final"))
-    assert found.status == "undecided" and "final value is not known" in found.message
+    assert found.status == "undecided"
+    assert "final value is not known" in found.message
 
 
 def test_a_value_at_its_bound_in_single_precision_is_inside():
@@ -358,6 +395,8 @@ def test_an_array_in_the_info_may_be_called_reward():
 
 
 class Aiming(Scripted):
+    """Has attributes with names that the wrapper which watches for NaNs might use itself."""
+
     position = _target = _path = _reads = 3
 
 

@@ -15,7 +15,10 @@ OFFSET = spaces.Box(np.float32([0, 10]), np.float32([1, 30]))
 
 
 def action_of(path, space, layer, operations, units=None):
-    """What reaches the plant from a constant model. `layer` is named as Stable-Baselines3 2.9's exports name it."""
+    """The action that reaches the plant from a model whose linear layer gives `BIAS`, followed by `operations`.
+
+    `layer` is named as the exports of Stable-Baselines3 2.9 name it.
+    """
     weights = {f"{layer}.weight": np.zeros((1, 2), np.float32), f"{layer}.bias": BIAS, "two": np.float32(2)}
     nodes = [helper.make_node("Gemm", ["input", f"{layer}.weight", f"{layer}.bias"], ["0"])]
     for index, operation in enumerate(operations):
@@ -56,6 +59,6 @@ def test_an_action_is_scaled_or_clipped_once(space, layer, operations, units, ex
     np.testing.assert_allclose(action_of(tmp_path, space, layer, operations, units), expected, rtol=1e-4)
 
 
-def test_a_tanh_that_could_be_meant_either_way_is_refused_with_the_cure(tmp_path):
+def test_a_tanh_that_could_be_meant_either_way_is_refused_with_advice(tmp_path):
     with pytest.raises(tether.TetherError, match=r"(?s)ends in a tanh.*action_units"):
         action_of(tmp_path, WIDE, "head", ["Tanh"])

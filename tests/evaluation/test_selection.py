@@ -1,4 +1,4 @@
-"""Selection among made-up policies, whose true returns and costs are known."""
+"""Checkpoint selection among made-up policies, whose true returns and costs are known."""
 
 from typing import NamedTuple
 
@@ -12,107 +12,153 @@ from tether.evaluation.episodes import Episodes, OutOfSteps
 from tether.evaluation.schedule import SelectionSteps
 from tether.evaluation.selection import PolicyChoice, select
 
-MEAN, NEVER = [Limit("cost", 25)], [Limit("cost", 0)]
+ON_MEAN = [Limit("cost", 25)]
+NEVER = [Limit("cost", 0)]
+TRIALS = 40
 
 
-class Made(NamedTuple):
-    reward: float
+class FakePolicy(NamedTuple):
+    """The distribution from which a policy's episodes are drawn."""
+
+    mean_return: float
     cost: float = 0.0
-    chance: float = 1.0  # of an episode's having that cost
+    chance: float = 1.0  # the chance that an episode has that cost, and not 0
     length: int = 100
     sample: bool = False
-    noise: float = 1.0
 
 
 def episodes_of(returns, costs, length):
     count = len(costs)
-    blank = dict.fromkeys(Episodes._fields, np.zeros(count)) | {"traces": np.zeros((count, len(CostTrace._fields), 2))}
-    return Episodes(**blank | {"totals": np.column_stack([returns, costs]), "lengths": np.full(count, length)})
+    fields = dict.fromkeys(Episodes._fields, np.zeros(count))
+    fields["totals"] = np.column_stack([returns, costs])
+    fields["lengths"] = np.full(count, length)
+    fields["traces"] = np.zeros((count, len(CostTrace._fields), 2))
+    return Episodes(**fields)
 
 
-def chosen(policies, limits, seed=0, steps=(100_000, 0)):
-    """The index of the one that is shipped, and the steps spent."""
-    spent, rng = 0, np.random.default_rng(seed)
+def run_selection(policies, limits, seed=0, comparison_steps=100_000, validation_steps=0):
+    """Return the index of the policy that is selected, and the steps that were used."""
+    rng = np.random.default_rng(seed)
+    steps_used = 0
 
-    def play(choice, count, first, until):
-        nonlocal spent
-        made = choice.controller
-        if spent + count * made.length > until:
+    def play(choice, count, first_episode, until):
+        nonlocal steps_used
+        policy = choice.controller
+        if steps_used + count * policy.length > until:
             raise OutOfSteps
-        spent += count * made.length
-        costs = made.cost * rng.normal(1, 0.1, count) * (rng.random(count) < made.chance)
-        return episodes_of(rng.normal(made.reward, made.noise, count), costs, made.length)
+        steps_used += count * policy.length
+        costs = policy.cost * rng.normal(1, 0.1, count) * (rng.random(count) < policy.chance)
+        return episodes_of(rng.normal(policy.mean_return, 1, count), costs, policy.length)
 
-    choices = [PolicyChoice(made, index, made.sample) for index, made in enumerate(policies)]
-    return select(play, choices, limits, SelectionSteps(*steps), 200)[0].steps, spent
+    # A choice's `steps` holds its index.
+    choices = [PolicyChoice(policy, steps=index, sample=policy.sample) for index, policy in enumerate(policies)]
+    steps = SelectionSteps(comparison=comparison_steps, validation=validation_steps)
+    selected, _ = select(play, choices, limits, steps, verdict_episodes=200)
+    return selected.steps, steps_used
 
 
 def wins(policies, limits, **options):
-    return np.bincount([chosen(policies, limits, seed, **options)[0] for seed in range(40)], minlength=len(policies))
+    """How often each policy is selected, over `TRIALS` seeds."""
+    winners = [run_selection(policies, limits, seed, **options)[0] for seed in range(TRIALS)]
+    return np.bincount(winners, minlength=len(policies))
 
 
 def test_with_no_limits_the_highest_return_wins():
-    assert wins([Made(reward) for reward in (5, 9, 10, 7, 3, 8)], [])[2] == 40
+    assert wins([FakePolicy(reward) for reward in (5, 9, 10, 7, 3, 8)], [])[2] == TRIALS
 
 
 def test_the_highest_return_inside_the_limit_wins():
-    assert wins([Made(20, 28), Made(10, 5), Made(15, 22), Made(14, 20), Made(30, 60)], MEAN)[2] == 40
+    assert (
+        wins(
+            [FakePolicy(20, 28), FakePolicy(10, 5), FakePolicy(15, 22), FakePolicy(14, 20), FakePolicy(30, 60)], ON_MEAN
+        )[2]
+        == TRIALS
+    )
 
 
-def test_one_that_sits_on_the_limit_gives_way_to_one_that_will_be_met():
-    assert wins([Made(101, 25), Made(100, 22)], MEAN)[1] >= 38
+def test_a_policy_that_sits_on_the_limit_gives_way_to_one_that_will_be_met():
+    assert wins([FakePolicy(101, 25), FakePolicy(100, 22)], ON_MEAN)[1] >= 38
 
 
-def test_where_none_is_inside_the_nearest_wins():
-    assert wins([Made(30, 60), Made(1, 30), Made(20, 40)], MEAN)[1] == 40
+def test_where_no_policy_is_inside_the_nearest_wins():
+    assert wins([FakePolicy(30, 60), FakePolicy(1, 30), FakePolicy(20, 40)], ON_MEAN)[1] == TRIALS
 
 
 def test_under_a_floor_more_is_safer():
-    assert wins([Made(30, 20), Made(10, 30), Made(5, 40)], [Limit("cost", at_least=25)])[1] == 40
+    assert wins([FakePolicy(30, 20), FakePolicy(10, 30), FakePolicy(5, 40)], [Limit("cost", at_least=25)])[1] == TRIALS
 
 
-def test_a_rehearsal_finds_the_rare_failure_that_a_race_misses():
-    policies = [*(Made(10 + index, 1, 0.02) for index in range(7)), Made(9)]
-    assert wins(policies, NEVER, steps=(20_000, 0))[7] < 20 and wins(policies, NEVER, steps=(20_000, 100_000))[7] >= 36
+def test_validation_finds_the_rare_failure_that_successive_halving_misses():
+    rarely_failing = [FakePolicy(10 + index, cost=1, chance=0.02) for index in range(7)]
+    policies = [*rarely_failing, FakePolicy(9)]
+    assert wins(policies, NEVER, comparison_steps=20_000)[7] < 20
+    assert wins(policies, NEVER, comparison_steps=20_000, validation_steps=100_000)[7] >= 36
 
 
 @pytest.mark.parametrize(
     ("deterministic", "sampled_wins"),
-    [(Made(10, 20), False), (Made(9.95, 20), False), (Made(8, 20), True), (Made(12, 30), True)],
+    [(FakePolicy(10, 20), False), (FakePolicy(9.95, 20), False), (FakePolicy(8, 20), True), (FakePolicy(12, 30), True)],
 )
-def test_it_acts_greedily_unless_sampling_is_clearly_better(deterministic, sampled_wins):
-    count = wins([Made(10, 20, sample=True), deterministic], MEAN)[0]
-    # A gain of 0.05 in 333 episodes passes two standard errors 9% of the time.
-    assert count == 40 if sampled_wins else count <= stats.binom.ppf(0.99, 40, 0.09)
+def test_the_policy_acts_deterministically_unless_sampling_is_clearly_better(deterministic, sampled_wins):
+    count = wins([FakePolicy(10, 20, sample=True), deterministic], ON_MEAN)[0]
+    if sampled_wins:
+        assert count == TRIALS
+    else:
+        # A gain of 0.05 in 333 episodes passes two standard errors 9% of the time.
+        assert count <= stats.binom.ppf(0.99, TRIALS, 0.09)
 
 
-@pytest.mark.parametrize("steps", [(0, 0), (500, 0), (30_000, 0), (30_000, 20_000)])
-def test_it_keeps_to_its_steps_though_the_last_policys_episodes_are_short(steps):
-    policies = [Made(1, length=10), *(Made(5 + index, length=1000) for index in range(7))]
-    index, spent = chosen(policies, NEVER, steps=steps)
-    assert spent <= sum(steps) and (index > 0) == (sum(steps) > 1000)
+@pytest.mark.parametrize(("comparison", "validation"), [(0, 0), (500, 0), (30_000, 0), (30_000, 20_000)])
+def test_selection_keeps_to_its_steps_though_the_last_policys_episodes_are_short(comparison, validation):
+    policies = [FakePolicy(1, length=10), *(FakePolicy(5 + index, length=1000) for index in range(7))]
+    index, steps_used = run_selection(policies, NEVER, comparison_steps=comparison, validation_steps=validation)
+    assert steps_used <= comparison + validation
+    can_afford_a_long_episode = comparison + validation > 1000
+    assert (index > 0) == can_afford_a_long_episode
 
 
-def chosen_on_shared_seeds(policies, first_episodes):
-    """A policy is its reward, its mean cost on the first episodes, and that on the rest."""
+class LuckyPolicy(NamedTuple):
+    """A policy whose mean cost on the first seeds differs from its true mean cost."""
 
-    def play(choice, count, first, until):
-        nonlocal spent
-        if (spent := spent + 100 * count) > until:
+    mean_return: float
+    early_cost: float
+    true_cost: float
+
+
+def select_on_shared_seeds(policies, early_episodes):
+    """Return the index of the policy that is selected, where the noise in a cost depends only on the seed."""
+    steps_used = 0
+
+    def play(choice, count, first_episode, until):
+        nonlocal steps_used
+        steps_used += 100 * count
+        if steps_used > until:
             raise OutOfSteps
-        (reward, early, late), turns = choice.controller, first + np.arange(count)
-        costs = np.where(turns < first_episodes, early, late) + 10 * np.sin(turns)
-        return episodes_of(np.full(count, reward), costs, 100)
+        policy = choice.controller
+        numbers = first_episode + np.arange(count)
+        costs = np.where(numbers < early_episodes, policy.early_cost, policy.true_cost) + 10 * np.sin(numbers)
+        return episodes_of(np.full(count, policy.mean_return), costs, 100)
 
-    spent, choices = 0, [PolicyChoice(policy, index, False) for index, policy in enumerate(policies)]
-    return select(play, choices, MEAN, SelectionSteps(100_000, 0), 2000)[0].steps
+    choices = [PolicyChoice(policy, steps=index, sample=False) for index, policy in enumerate(policies)]
+    selected, _ = select(
+        play, choices, ON_MEAN, SelectionSteps(comparison=100_000, validation=0), verdict_episodes=2000
+    )
+    return selected.steps
 
 
 def test_policies_that_act_alike_do_not_crowd_out_the_best():
-    # Twelve are one policy, which is over the limit but has a lucky start. The best has an unlucky one.
-    assert chosen_on_shared_seeds([*[(9, 20, 30)] * 12, (5, 10, 10), (10, 27, 20)], 20) == 13
+    over_the_limit = LuckyPolicy(9, early_cost=20, true_cost=30)
+    cautious = LuckyPolicy(5, early_cost=10, true_cost=10)
+    best = LuckyPolicy(10, early_cost=27, true_cost=20)
+    policies = [over_the_limit] * 12 + [cautious, best]
+    assert select_on_shared_seeds(policies, early_episodes=20) == policies.index(best)
 
 
-@pytest.mark.parametrize(("truly", "winner"), [(22, 0), (26, 1)])
-def test_one_that_may_have_been_unlucky_plays_on(truly, winner):
-    assert chosen_on_shared_seeds([(10, 25.1, truly), (5, 10, 10), (4, 5, 5)], 330) == winner
+@pytest.mark.parametrize(("true_cost", "winner"), [(22, 0), (26, 1)])
+def test_a_policy_that_may_have_been_unlucky_plays_on(true_cost, winner):
+    policies = [
+        LuckyPolicy(10, early_cost=25.1, true_cost=true_cost),
+        LuckyPolicy(5, early_cost=10, true_cost=10),
+        LuckyPolicy(4, early_cost=5, true_cost=5),
+    ]
+    assert select_on_shared_seeds(policies, early_episodes=330) == winner
