@@ -1,1 +1,1 @@
-"""Every file format, with its version and migrations."""
+"""Every file format that Tether reads and writes, with its version and its migrations."""

@@ -1,4 +1,4 @@
-"""Tells the values of an environment's argument apart without showing their text, which may be a password."""
+"""Labels for the values of an environment's argument, which tell them apart without showing a possible password."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +7,10 @@ from tether.storage import text_arguments
 
 
 def needs_label(value: Any) -> bool:
-    """Only numbers, and short lists and tables of them, are shown as they are."""
+    """Whether the value must be hidden. Only numbers, and short lists and dicts of numbers, may be shown."""
     return text_arguments.is_withheld(text_arguments.shown(value))
 
 
 def labelled(values: Sequence[Any]) -> list[Any]:
-    """Each value as it is, or else a label that gives its place in the list."""
-    return [f"value {place}" if needs_label(value) else value for place, value in enumerate(values, 1)]
+    """Return the values, with a label such as "value 2" in place of each one that must be hidden."""
+    return [f"value {position}" if needs_label(value) else value for position, value in enumerate(values, 1)]

@@ -1,4 +1,7 @@
-"""What a policy was asked to keep to, and what its evaluation showed. Every file that is shipped carries it."""
+"""A policy's evidence: the limits that it was trained for, and what its evaluation showed.
+
+The policy file and every exported file carry the evidence.
+"""
 
 import dataclasses
 import json
@@ -20,59 +23,13 @@ from tether.evaluation.verdict import Status, Verdict
 from tether.limits.limit import Limit
 from tether.maths.confidence import RISK
 from tether.storage import text_arguments
-from tether.storage.files import is_count, is_number, require_entries
+from tether.storage.validation import is_count, is_dict, is_number, is_string, optional, require_entries
 from tether.training.plan import Plan
-
-
-def bounded(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has null for an infinite bound."""
-    return {**entries, **{k: x for k, x in {"lower": -math.inf, "upper": math.inf}.items() if entries[k] is None}}
-
-
-def migrated_verdict(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A verdict without a `worst_case` entry is from when `met` on a mean rested on a guess. That is `likely` now."""
-    on_never = not (stored.get("at_most") or stored.get("at_least") or stored.get("mean") or stored.get("worst"))
-    if "worst_case" in stored or stored["status"] != "met" or stored.get("chance") is not None or on_never:
-        return dict(stored)
-    message = f"{stored.get('message')} An earlier Tether called this met, but without a worst case it is no proof."
-    return {**stored, "status": "likely", "message": message}
-
-
-def verdicts_of(table: Mapping[str, Any]) -> dict[str, Verdict]:
-    return {name: Verdict(**bounded(migrated_verdict(verdict))) for name, verdict in table.items()}
-
-
-def stated(limit: Limit) -> dict[str, Any]:
-    bounds = {key: getattr(limit, key) for key in ("at_most", "at_least", "chance", "per", "of", "worst_case")}
-    return {"demand": limit.demand, **bounds, "cost": str(limit.as_cost())}
-
-
-def _without_registered(arguments: dict[str, Any], name: str) -> dict[str, Any]:
-    """Leaves out the texts that the environment's id supplies, since nobody needs to give those again."""
-    registered = gymnasium.registry[name].kwargs if name in gymnasium.registry else {}
-    return {key: value for key, value in arguments.items() if not (type(value) is str and registered.get(key) == value)}
-
-
-def _plant(plan: Plan, environment: Environment) -> dict[str, Any]:
-    """An object or a function says little by its own name, so it is known by what it made."""
-    name, arguments, cap = environment.name, plan.env_args, environment.cap
-    if not isinstance(plan.env, str):
-        made = environment.made[0] if isinstance(environment.made, tuple) else environment.made
-        spec = text_arguments.spec_of(environment)
-        name = spec.id if spec else type(getattr(made, "unwrapped", made)).__name__
-        cap = cap or (spec.max_episode_steps if spec else None)
-        arguments = _without_registered(text_arguments.arguments_of(environment), name)
-    return {
-        "name": name,
-        "arguments": {str(key): text_arguments.shown(value, key) for key, value in arguments.items()},
-        "simulator": plan.options.simulator,
-        "max_episode_steps": cap and int(cap),
-    }
 
 
 @dataclass(frozen=True)
 class ComparisonWithStart:
-    """How a policy did against the controller called `name`, which its run started from."""
+    """How a policy compared with the controller that its run started from. `name` is that controller's name."""
 
     name: str
     status: str
@@ -81,19 +38,26 @@ class ComparisonWithStart:
     @staticmethod
     def read(stored: Mapping[str, Any]) -> "ComparisonWithStart":
         statuses = typing.get_args(comparison.Status)
-        require_entries(stored, name=_is_string, message=_is_string, status=lambda status: status in statuses)
-        return ComparisonWithStart(stored["name"], stored["status"], stored["message"])
+        require_entries(stored, name=is_string, message=is_string, status=lambda status: status in statuses)
+        return ComparisonWithStart(name=stored["name"], status=stored["status"], message=stored["message"])
 
-
-def _is_string(value: Any) -> bool:
-    return isinstance(value, str)
+    def as_json(self) -> dict[str, str]:
+        return {"name": self.name, "status": self.status, "message": self.message}
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """With no `episodes` the policy has not been judged, and has no verdicts.
+    """What is known about how well a policy keeps its limits.
 
-    `risk` is the chance of a false `met` that its test was allowed. An evaluation that continues the test keeps to it.
+    Attributes:
+        limits: Describes each limit, by its name. The entry "demand" states the limit in words.
+        environment: The environment's name, arguments, simulator and time limit. Text arguments are withheld.
+        tether: The version of Tether that evaluated the policy.
+        episodes: The number of episodes in the evaluation. With 0, the policy was not evaluated and has no verdicts.
+        mean_return: The mean return of those episodes.
+        verdicts: The verdict on each limit, by its name.
+        comparison: How the policy compared with the controller that its run started from, if there was one.
+        risk: The chance of a false `met` that the test was allowed. An evaluation that continues the test keeps to it.
     """
 
     limits: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -107,19 +71,32 @@ class Evidence:
 
     @staticmethod
     def of(plan: Plan, environment: Environment) -> "Evidence":
-        return Evidence({limit.name: stated(limit) for limit in plan.limits}, _plant(plan, environment))
+        """Return the evidence of a policy that has not been evaluated yet."""
+        return Evidence(
+            limits={limit.name: _describe_limit(limit) for limit in plan.limits},
+            environment=_describe_environment(plan, environment),
+        )
 
     def judged(self, evaluation: Evaluation | None) -> "Evidence":
-        """By that evaluation alone, or by none."""
+        """Return the evidence with the results of this evaluation in place of its own. None removes the results."""
         if evaluation is None:
             return dataclasses.replace(self, episodes=0, mean_return=None, verdicts={}, comparison=None)
-        found = len(evaluation.returns), evaluation.mean_return, dict(evaluation.verdicts)
-        against = evaluation.against
-        compared = ComparisonWithStart(against.name, against.status, against.message) if against else None
-        return Evidence(self.limits, self.environment, tether.__version__, *found, compared, evaluation.risk)
+        with_start = None
+        if evaluation.against:
+            against = evaluation.against
+            with_start = ComparisonWithStart(name=against.name, status=against.status, message=against.message)
+        return Evidence(
+            limits=self.limits,
+            environment=self.environment,
+            tether=tether.__version__,
+            episodes=len(evaluation.returns),
+            mean_return=evaluation.mean_return,
+            verdicts=dict(evaluation.verdicts),
+            comparison=with_start,
+            risk=evaluation.risk,
+        )
 
     def as_json(self) -> dict[str, Any]:
-        compared = self.comparison
         entries = {
             "limits": self.limits,
             "environment": self.environment,
@@ -128,52 +105,136 @@ class Evidence:
             "mean_return": self.mean_return,
             "verdicts": {name: dataclasses.asdict(verdict) for name, verdict in self.verdicts.items()},
             "risk": self.risk,
-            "comparison": compared and {"name": compared.name, "status": compared.status, "message": compared.message},
+            "comparison": self.comparison.as_json() if self.comparison else None,
         }
         return finite(entries)
 
     @staticmethod
     def read(stored: Mapping[str, Any]) -> "Evidence":
-        """Raises ValueError and the like for what no run wrote."""
-        require_entries(stored, episodes=is_count, mean_return=lambda x: x is None or is_number(x))
+        """Invert `as_json`. Damaged data raises ValueError or the like, so call this under `reporting_damage`."""
+        require_entries(stored, episodes=is_count, mean_return=optional(is_number))
         limits = {name: {**limit, "demand": str(limit["demand"])} for name, limit in stored["limits"].items()}
         verdicts = verdicts_of(stored["verdicts"])
         for name, verdict in verdicts.items():
             if verdict.status not in typing.get_args(Status) or name not in limits:
                 raise ValueError(f"its verdict on {name!r:.60} is not one")
-        require_entries(stored["environment"], arguments=lambda x: isinstance(x, dict))
-        require_entries(stored["environment"], max_episode_steps=lambda x: x is None or is_count(x))
-        require_entries(stored, mean_return=lambda x: (x is None) == (stored["episodes"] == 0))
-        require_entries(stored, risk=lambda x: x is None or (is_number(x) and 0 < x <= RISK))
+        require_entries(stored["environment"], arguments=is_dict, max_episode_steps=optional(is_count))
+        require_entries(
+            stored,
+            mean_return=lambda mean: (mean is None) == (stored["episodes"] == 0),
+            risk=optional(lambda risk: is_number(risk) and 0 < risk <= RISK),
+        )
+        # This raises ValueError if there is a NaN or an infinity anywhere, which could not be exported.
         json.dumps(stored, allow_nan=False)
+
         environment = dict(stored["environment"])
-        # Evidence without this entry is from a policy file of version 2, and holds the text of its arguments.
+        # Evidence without this entry is from a policy file of version 2, which did not withhold text arguments.
         if "comparison" not in stored:
-            arguments = environment["arguments"].items()
-            environment["arguments"] = {name: text_arguments.shown_again(value, name) for name, value in arguments}
-        compared = ComparisonWithStart.read(stored["comparison"]) if stored.get("comparison") else None
-        found = stored["episodes"], stored["mean_return"], verdicts, compared
-        return Evidence(limits, environment, str(stored["tether"]), *found, stored.get("risk") or RISK)
+            environment["arguments"] = {
+                name: text_arguments.shown_from_version_2(value, name)
+                for name, value in environment["arguments"].items()
+            }
+        return Evidence(
+            limits=limits,
+            environment=environment,
+            tether=str(stored["tether"]),
+            episodes=stored["episodes"],
+            mean_return=stored["mean_return"],
+            verdicts=verdicts,
+            comparison=ComparisonWithStart.read(stored["comparison"]) if stored.get("comparison") else None,
+            risk=stored.get("risk") or RISK,
+        )
 
     @property
     def claims(self) -> list[Any]:
-        """What was to be tested: each limit with its cost, and the time limit. A run's settings file may be edited."""
+        """What the evaluation tests: the time limit, and each limit with its cost.
+
+        The user may edit a run's settings, so stored results are reused only if they have the same claims.
+        """
         claims: list[Any] = [self.environment.get("max_episode_steps")]
         for name, limit in self.limits.items():
-            # The ledger tells one function from another, whatever their names.
+            # A function's name is left out, because the ledger tells functions apart by their code.
             cost = re.sub(r"^your function .*", "a function", str(limit.get("cost")))
-            claims.append([name, limit["demand"], "".join(cost.split())])
+            cost_without_spaces = "".join(cost.split())
+            claims.append([name, limit["demand"], cost_without_spaces])
         return claims
 
     @property
     def is_worse(self) -> bool:
-        """Than the controller that it started from."""
+        """Whether the policy was shown to be worse than the controller that its run started from."""
         return self.comparison is not None and self.comparison.status == "worse"
 
     @property
     def shortfalls(self) -> list[str]:
-        """A line for each limit that is not shown to be met."""
+        """A line of text for each limit that is not shown to be met."""
         lines = [str(verdict) for verdict in self.verdicts.values() if verdict.status != "met"]
-        unjudged = [(name, limit) for name, limit in self.limits.items() if name not in self.verdicts]
-        words = "no verdict belongs to these weights and this way of acting"
-        return lines + [f"{name}: {words}. The limit is {limit['demand']}." for name, limit in unjudged]
+        for name, limit in self.limits.items():
+            if name not in self.verdicts:
+                lines.append(
+                    f"{name}: no verdict belongs to these weights and this way of acting. "
+                    f"The limit is {limit['demand']}."
+                )
+        return lines
+
+
+def verdicts_of(stored: Mapping[str, Any]) -> dict[str, Verdict]:
+    """Read stored verdicts of any version, by the name of their limit."""
+    return {name: Verdict(**bounded(migrated_verdict(verdict))) for name, verdict in stored.items()}
+
+
+def bounded(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Restore the infinite bounds of a confidence interval, which JSON stores as null."""
+    entries = dict(stored)
+    if entries["lower"] is None:
+        entries["lower"] = -math.inf
+    if entries["upper"] is None:
+        entries["upper"] = math.inf
+    return entries
+
+
+def migrated_verdict(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Lower an old `met` on a mean to `likely`.
+
+    Before verdicts had a `worst_case` entry, such a `met` rested on a guess of how large a cost can be. A `met` on a
+    chance needed no guess. Nor did one on a limit of zero, for which no cost was ever seen.
+    """
+    is_old_met = "worst_case" not in stored and stored["status"] == "met"
+    is_on_chance = stored.get("chance") is not None
+    is_all_zero = not any(stored.get(key) for key in ("at_most", "at_least", "mean", "worst"))
+    if not is_old_met or is_on_chance or is_all_zero:
+        return dict(stored)
+    message = f"{stored.get('message')} An earlier Tether called this met, but without a worst case it is no proof."
+    return {**stored, "status": "likely", "message": message}
+
+
+def _describe_limit(limit: Limit) -> dict[str, Any]:
+    bounds = {key: getattr(limit, key) for key in ("at_most", "at_least", "chance", "per", "of", "worst_case")}
+    return {"demand": limit.demand, **bounds, "cost": str(limit.as_cost())}
+
+
+def _describe_environment(plan: Plan, environment: Environment) -> dict[str, Any]:
+    name = environment.name
+    arguments = plan.env_args
+    max_episode_steps = environment.cap
+    if not isinstance(plan.env, str):
+        # The name of an object or a function says little, so describe the environment that it made.
+        instance = text_arguments.first_instance(environment)
+        spec = text_arguments.spec_of(environment)
+        if spec:
+            name = spec.id
+            max_episode_steps = max_episode_steps or spec.max_episode_steps
+        else:
+            name = type(getattr(instance, "unwrapped", instance)).__name__
+        arguments = _without_registered_texts(text_arguments.arguments_of(environment), name)
+    return {
+        "name": name,
+        "arguments": {str(key): text_arguments.shown(value, key) for key, value in arguments.items()},
+        "simulator": plan.options.simulator,
+        "max_episode_steps": None if max_episode_steps is None else int(max_episode_steps),
+    }
+
+
+def _without_registered_texts(arguments: dict[str, Any], env_id: str) -> dict[str, Any]:
+    """Leave out the text arguments that the environment's registration supplies. Nobody needs to give those again."""
+    registered = gymnasium.registry[env_id].kwargs if env_id in gymnasium.registry else {}
+    return {key: value for key, value in arguments.items() if not (type(value) is str and registered.get(key) == value)}

@@ -1,10 +1,10 @@
-"""A run folder: claiming and locking one, and its settings and summary."""
+"""A run's folder: creating and locking it, writing its settings, and reading its summary."""
 
 import contextlib
 import os
 import shutil
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,37 +12,45 @@ from tether.errors import TetherError
 from tether.evaluation.verdict import Status
 from tether.storage import config, locks, metrics_log
 from tether.storage.evidence import migrated_verdict
-from tether.storage.files import (
-    atomic_write,
+from tether.storage.files import atomic_write, remove, reporting_damage
+from tether.storage.validation import (
     is_count,
     is_number,
+    is_positive_count,
+    is_string,
     is_text,
-    parsed,
-    remove,
-    reporting_damage,
+    optional,
+    parse_versioned_json,
     require_entries,
 )
 from tether.training.plan import Plan
 
-SUMMARY, LOCK = "summary.json", ".lock"
+SUMMARY = "summary.json"
 SUMMARY_VERSION = 2
+LOCK = ".lock"
 
 
 def require_free(path: Path) -> None:
-    """Refuses a place that holds something already, or where no folder could be made."""
+    """Refuse a path for a new folder if something is there already, or if no folder could be made there."""
     try:
-        parent = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-        taken = parent == path and path.is_dir() and any(entry.stem != LOCK for entry in path.iterdir())
+        nearest_existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+        # Lock files do not count as content. They are named ".lock" or ".lock.held".
+        has_content = path.is_dir() and any(entry.stem != LOCK for entry in path.iterdir())
     except OSError as error:
         raise TetherError(f"cannot write to {path}: {error.strerror}. Choose another folder.") from error
-    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-        raise TetherError(f"cannot write to {path}: {parent} is not a folder that may be written. Choose another.")
-    if taken:
-        way = f", or carry on with: tether resume {path}" if (path / config.NAME).exists() else "."
-        raise TetherError(f"{path} already exists and is not empty, and is never overwritten. Choose another{way}")
+    if not nearest_existing.is_dir() or not os.access(nearest_existing, os.W_OK | os.X_OK):
+        raise TetherError(
+            f"cannot write to {path}: {nearest_existing} is not a folder that may be written. Choose another."
+        )
+    if has_content:
+        problem = f"{path} already exists and is not empty, and is never overwritten."
+        if (path / config.NAME).exists():
+            raise TetherError(f"{problem} Choose another, or carry on with: tether resume {path}")
+        raise TetherError(f"{problem} Choose another.")
 
 
 def require_run(given: str | os.PathLike) -> Path:
+    """Return the path with `~` expanded, or raise an error if it is not a run's folder."""
     path = Path(given).expanduser()
     if not (path / config.NAME).is_file():
         raise TetherError(f"{path} is not a run folder: it has no {config.NAME}.")
@@ -50,18 +58,24 @@ def require_run(given: str | os.PathLike) -> Path:
 
 
 def locked(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Keep other processes from writing to the folder."""
     return locks.held(path / LOCK, path)
 
 
 @contextlib.contextmanager
 def claimed(path: Path, plan: Plan) -> Iterator[None]:
-    """Makes and locks a new run folder. If the run fails before it has anything to keep, the folder goes again."""
-    made = [folder for folder in (path, *path.absolute().parents) if not folder.exists()]
+    """Create and lock the folder of a new run, and write its settings.
+
+    If the run fails before it has opened its log of metrics, it has nothing to keep, and what was created is removed.
+    """
+    # The run's own folder comes first, and then its parents.
+    new_folders = [folder for folder in (path, *path.absolute().parents) if not folder.exists()]
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise TetherError(f"cannot write to {path}: {error.strerror}. Choose another folder.") from error
-    unused = False
+
+    never_started = False
     try:
         with locked(path):
             require_free(path)
@@ -69,15 +83,16 @@ def claimed(path: Path, plan: Plan) -> Iterator[None]:
                 write_config(path, plan)
                 yield
             finally:
-                if unused := not (path / metrics_log.NAME).exists():
+                never_started = not (path / metrics_log.NAME).exists()
+                if never_started:
                     remove(path / config.NAME)
     finally:
-        # Windows removes the lock's file only once it is closed.
-        if unused and made:
+        # This waits until the lock is released, because Windows cannot remove the lock's file while it is open.
+        if never_started and new_folders:
             shutil.rmtree(path, ignore_errors=True)
             with contextlib.suppress(OSError):
-                for folder in made[1:]:
-                    folder.rmdir()
+                for parent in new_folders[1:]:
+                    parent.rmdir()
 
 
 def write_config(path: Path, plan: Plan) -> None:
@@ -87,26 +102,23 @@ def write_config(path: Path, plan: Plan) -> None:
 
 
 def read_summary(run: Path, scores_only: bool = False) -> dict[str, Any] | None:
-    """None while the run has not ended. With `scores_only`, no more is checked than a comparison reads."""
+    """Read and check a run's summary. Return None if the run has not ended.
+
+    With `scores_only`, only the entries that a comparison of runs needs are checked.
+    """
     path = run / SUMMARY
     if not path.exists():
         return None
     with reporting_damage(f"{path} is damaged ({{why}}). Remove it, and `tether resume {run}` writes it again."):
-        summary = parsed(path.read_bytes(), SUMMARY_VERSION, path)
+        summary = parse_versioned_json(path.read_bytes(), SUMMARY_VERSION, path)
         _require_scores(summary)
         if not scores_only:
             _require_details(summary)
-        if evaluation := summary.get("evaluation"):
-            evaluation["verdicts"] = {name: migrated_verdict(x) for name, x in evaluation["verdicts"].items()}
+        evaluation = summary.get("evaluation")
+        if evaluation:
+            verdicts = evaluation["verdicts"]
+            evaluation["verdicts"] = {name: migrated_verdict(verdict) for name, verdict in verdicts.items()}
         return summary
-
-
-def _maybe(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: value is None or test(value)
-
-
-def _is_string(value: Any) -> bool:
-    return isinstance(value, str)
 
 
 def _is_table(value: Any) -> bool:
@@ -114,28 +126,44 @@ def _is_table(value: Any) -> bool:
 
 
 def _require_scores(summary: dict[str, Any]) -> None:
-    require_entries(summary, stopped=is_text, env=_maybe(_is_string), evaluation=_maybe(_is_table))
-    if (evaluation := summary.get("evaluation")) is not None:
-        require_entries(evaluation, mean_return=is_number, verdicts=_is_table)
-        for verdict in evaluation["verdicts"].values():
-            require_entries(verdict, status=typing.get_args(Status).__contains__)
+    require_entries(summary, stopped=is_text, env=optional(is_string), evaluation=optional(_is_table))
+    evaluation = summary.get("evaluation")
+    if evaluation is None:
+        return
+    require_entries(evaluation, mean_return=is_number, verdicts=_is_table)
+    for verdict in evaluation["verdicts"].values():
+        require_entries(verdict, status=lambda status: status in typing.get_args(Status))
 
 
 def _require_details(summary: dict[str, Any]) -> None:
-    count = _maybe(is_count)
-    require_entries(summary, error=_maybe(_is_string), versions=_maybe(_is_table))
-    require_entries(summary, steps=is_count, updates=count, policy_steps=count)
-    require_entries(summary, imitation=_maybe(_is_table), overspent=_maybe(_is_table))
+    require_entries(
+        summary,
+        error=optional(is_string),
+        versions=optional(_is_table),
+        steps=is_count,
+        updates=optional(is_count),
+        policy_steps=optional(is_count),
+        imitation=optional(_is_table),
+        overspent=optional(_is_table),
+    )
     if summary.get("imitation"):
-        require_entries(summary["imitation"], message=_is_string)
-    for spent in (summary.get("overspent") or {}).values():
-        require_entries(spent, episodes=is_count, broken=is_count, excess=is_number)
-    if evaluation := summary.get("evaluation"):
-        require_entries(evaluation, against=_maybe(_is_table))
-        if against := evaluation.get("against"):
-            for finding in (against, against["returns"], *against["costs"].values()):
-                require_entries(finding, status=("better", "worse", "undecided").__contains__, message=_is_string)
-        require_entries(evaluation, std_return=is_number, cut=count, episodes=lambda x: is_count(x) and x > 0)
-        for verdict in evaluation["verdicts"].values():
-            require_entries(verdict, message=is_text, episodes=is_count, more_episodes=count)
-            require_entries({"mean": verdict["mean"]}, mean=_maybe(is_number))
+        require_entries(summary["imitation"], message=is_string)
+    for training_violations in (summary.get("overspent") or {}).values():
+        require_entries(training_violations, episodes=is_count, broken=is_count, excess=is_number)
+    if summary.get("evaluation"):
+        _require_evaluation_details(summary["evaluation"])
+
+
+def _require_evaluation_details(evaluation: dict[str, Any]) -> None:
+    require_entries(evaluation, against=optional(_is_table))
+    comparison = evaluation.get("against")
+    if comparison:
+        for finding in (comparison, comparison["returns"], *comparison["costs"].values()):
+            require_entries(
+                finding, status=lambda status: status in ("better", "worse", "undecided"), message=is_string
+            )
+    require_entries(evaluation, std_return=is_number, cut=optional(is_count), episodes=is_positive_count)
+    for verdict in evaluation["verdicts"].values():
+        require_entries(verdict, message=is_text, episodes=is_count, more_episodes=optional(is_count))
+        # The mean may be null, but its entry must be there.
+        require_entries({"mean": verdict["mean"]}, mean=optional(is_number))

@@ -1,4 +1,10 @@
-"""Tells one Python value from another by what is in it, and alike in every process."""
+"""Identifies a Python value by its content, so that an equal value is recognised in another process.
+
+This works on objects in memory, and so hashes a function by its bytecode. That also covers code without a source file,
+such as a notebook's. `source_code.py` does a different job: it checks the user's files without running them.
+
+Studies store these hashes. Any change to what is hashed needs a new version of `study.json`.
+"""
 
 import contextlib
 import functools
@@ -14,46 +20,86 @@ import numpy as np
 
 from tether.storage import literals
 
-_LONGEST, _DEEPEST = 200, 12
-_LIBRARIES = ("site-packages", "dist-packages")
-# What Python itself keeps in a class, some of it only once the class has been pickled.
-_BOOKKEEPING = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "__doc__", "_abc_impl")
+# In a description, this stands between a value's name and its hash.
+HASH_SEPARATOR = " with the hash "
+_HASH_DIGITS = 10
+# A list with more items, or a text with more characters, is described by its start and its hash.
+_MAX_DESCRIBED_LENGTH = 200
+# References from one object to another are followed to this depth.
+_MAX_DEPTH = 12
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+# Python itself keeps these attributes in a class. Some of them appear only after the class has been pickled.
+_INTERNAL_CLASS_ATTRIBUTES = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "__doc__", "_abc_impl")
 
 
 def hashed(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:10]
+    """Return a short hash of the data, in hexadecimal."""
+    return hashlib.sha256(data).hexdigest()[:_HASH_DIGITS]
 
 
-def described(value: Any) -> Any:
-    """In JSON's terms. What is long, or is an object, is known by its start or its name, and a hash."""
-    if isinstance(value, Mapping):
-        return {str(key): described(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and len(value) <= _LONGEST:
-        return list(map(described, value))
-    text = repr(stored := literals.stored(value.item() if isinstance(value, np.generic) else value))
-    if stored == literals.OBJECT:
-        text = str(value) if isinstance(value, os.PathLike) else getattr(value, "__name__", type(value).__name__)
-    elif len(text) <= _LONGEST:
-        return text
-    return f"{text:.60} with the hash {hashed(repr(list(_contents(value, _DEEPEST, {}))).encode())}"
-
-
-def of_file(path: Path) -> str | None:
+def file_hash(path: Path) -> str | None:
+    """Return a short hash of the file's content, or None if the file cannot be read."""
     with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:10]
+        return hashlib.file_digest(file, "sha256").hexdigest()[:_HASH_DIGITS]
     return None
 
 
-def _is_users(value: Any) -> bool:
-    """A library's own code is known by its name."""
-    module = getattr(value, "__module__", None) or "builtins"
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module.partition(".")[0] not in {*sys.stdlib_module_names, "tether"} and not any(
-        x in file for x in _LIBRARIES
-    )
+def content_hash(value: Any) -> str:
+    """Return a short hash of everything that the value holds or refers to."""
+    contents = list(_walk(value, _MAX_DEPTH, visited={}))
+    return hashed(repr(contents).encode())
+
+
+def described(value: Any) -> Any:
+    """Describe the value in JSON's types, so that different values have different descriptions.
+
+    A short literal is described by its `repr`. A long one is described by its start and its hash, and any other object
+    by its name and its hash.
+    """
+    if isinstance(value, Mapping):
+        return {str(key): described(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and len(value) <= _MAX_DESCRIBED_LENGTH:
+        return [described(item) for item in value]
+
+    stored = literals.to_toml(value.item() if isinstance(value, np.generic) else value)
+    if stored != literals.OBJECT:
+        label = repr(stored)
+        if len(label) <= _MAX_DESCRIBED_LENGTH:
+            return label
+    elif isinstance(value, os.PathLike):
+        label = str(value)
+    else:
+        label = getattr(value, "__name__", type(value).__name__)
+    return f"{label:.60}{HASH_SEPARATOR}{content_hash(value)}"
+
+
+def _walk(value: Any, depth_left: int, visited: dict[int, Any]) -> Iterator[Any]:
+    """Yield a plain description of the value, and of each value that it refers to.
+
+    `visited` maps ids to values. It keeps each value alive, so that no other value can take the same id.
+    """
+    if value is None or isinstance(value, int | float | complex | str | bytes | np.generic | os.PathLike):
+        yield repr(value)
+        return
+    if isinstance(value, set | frozenset):
+        yield sorted(map(repr, value))
+        return
+    if hasattr(type(value), "__array__"):
+        array = np.asarray(value)
+        if array.dtype != object:
+            yield array.shape, hashed(array.tobytes())
+            return
+    if depth_left == 0 or id(value) in visited:
+        return
+
+    visited[id(value)] = value
+    yield value.__qualname__ if isinstance(value, type | types.FunctionType) else None
+    for part in _parts(value):
+        yield from _walk(part, depth_left - 1, visited)
 
 
 def _parts(value: Any) -> list[Any]:
+    """Return the values that this value refers to. The code of a library is left out, and known only by its name."""
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple):
@@ -65,28 +111,29 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, types.FunctionType):
-        bound = [value.__defaults__, value.__kwdefaults__, *(value.__closure__ or ())]
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        return [*bound, value.__code__, named] if _is_users(value) else bound
+        bound_values = [value.__defaults__, value.__kwdefaults__, *(value.__closure__ or ())]
+        if _is_from_library(value):
+            return bound_values
+        global_values = [value.__globals__.get(name) for name in value.__code__.co_names]
+        return [*bound_values, value.__code__, global_values]
     if isinstance(value, types.CellType):
+        # A closure's cell is empty until its variable is assigned.
         with contextlib.suppress(ValueError):
             return [value.cell_contents]
     if isinstance(value, type):
-        own = {name: x for name, x in vars(value).items() if name not in _BOOKKEEPING}
-        return [value.__bases__, own] if _is_users(value) else []
-    return [] if isinstance(value, types.ModuleType) else [type(value), getattr(value, "__dict__", None)]
+        if _is_from_library(value):
+            return []
+        attributes = {name: item for name, item in vars(value).items() if name not in _INTERNAL_CLASS_ATTRIBUTES}
+        return [value.__bases__, attributes]
+    if isinstance(value, types.ModuleType):
+        return []
+    return [type(value), getattr(value, "__dict__", None)]
 
 
-def _contents(value: Any, depth: int, seen: dict[int, Any]) -> Iterator[Any]:
-    """`seen` keeps what was visited alive, so that no other value takes its id."""
-    if value is None or isinstance(value, int | float | complex | str | bytes | np.generic | os.PathLike):
-        yield repr(value)
-    elif isinstance(value, set | frozenset):
-        yield sorted(map(repr, value))
-    elif hasattr(type(value), "__array__") and (array := np.asarray(value)).dtype != object:
-        yield array.shape, hashed(array.tobytes())
-    elif depth and id(value) not in seen:
-        seen[id(value)] = value
-        yield getattr(value, "__qualname__", None) if isinstance(value, type | types.FunctionType) else None
-        for part in _parts(value):
-            yield from _contents(part, depth - 1, seen)
+def _is_from_library(function_or_class: Any) -> bool:
+    module = getattr(function_or_class, "__module__", None) or "builtins"
+    package = module.partition(".")[0]
+    if package == "tether" or package in sys.stdlib_module_names:
+        return True
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return any(folder in file for folder in _LIBRARY_FOLDERS)

@@ -1,4 +1,4 @@
-"""Keeps two processes from writing one thing, on any file system."""
+"""File locks, which keep two processes from writing to the same place. They work on any file system."""
 
 import contextlib
 import errno
@@ -9,8 +9,9 @@ import filelock
 
 from tether.errors import TetherError
 
-# How NFS without its lock service, and some other network file systems, refuse flock. filelock knows only ENOSYS.
-_NO_FLOCK = (errno.ENOLCK, errno.EOPNOTSUPP)
+# NFS without its lock service, and some other network file systems, refuse flock with these errors.
+# The filelock library recognises only ENOSYS.
+_FLOCK_UNSUPPORTED = (errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Locked(TetherError):
@@ -19,13 +20,16 @@ class Locked(TetherError):
 
 @contextlib.contextmanager
 def held(file: Path, guarded: Path, wait_seconds: float = 0) -> Iterator[None]:
-    """Holds the lock `file`, for writing to `guarded`.
+    """Hold the lock `file`. `guarded` is the path that the lock protects, and is named in messages.
 
-    The system drops the lock when its process dies. Without flock, the lock is the file's existence, and one that
-    was left by a process that died on another machine has to be removed.
+    The operating system releases the lock when its process dies. On a file system without flock, the lock is held for
+    as long as a file exists. If a process on another machine dies with such a lock, the user has to remove that file.
+
+    Raises:
+        Locked: If another process still holds the lock after `wait_seconds`.
     """
     try:
-        lock = _acquired(file, wait_seconds)
+        lock = _acquire(file, wait_seconds)
     except filelock.Timeout as error:
         raise Locked(
             f"another process is writing {guarded}. Wait for it to end, or stop it. "
@@ -39,14 +43,14 @@ def held(file: Path, guarded: Path, wait_seconds: float = 0) -> Iterator[None]:
         lock.release()
 
 
-def _acquired(file: Path, wait_seconds: float) -> filelock.BaseFileLock:
+def _acquire(file: Path, wait_seconds: float) -> filelock.BaseFileLock:
     lock: filelock.BaseFileLock = filelock.FileLock(file)
     try:
         lock.acquire(timeout=wait_seconds)
     except OSError as error:
-        if error.errno not in _NO_FLOCK:
+        if error.errno not in _FLOCK_UNSUPPORTED:
             raise
-        # The attempt has left its file behind, which would count as a lock that is held.
+        # The failed attempt has left `file` behind, which would count as a held lock. So this lock has another name.
         lock = filelock.SoftFileLock(f"{file}.held")
         lock.acquire(timeout=wait_seconds)
     return lock

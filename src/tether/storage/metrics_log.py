@@ -1,40 +1,54 @@
-"""A run's `metrics.jsonl`: adding to it as the run goes, and reading it back."""
+"""A run's `metrics.jsonl`, which has one line of JSON for each update."""
 
 import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tether.storage.events import Events
-from tether.storage.files import is_count, is_number, is_text, parsed, reporting_damage, require_entries, writing
+from tether.storage.events import EventWriter
+from tether.storage.files import reporting_damage, writing
+from tether.storage.validation import is_count, is_number, is_text, parse_versioned_json, require_entries
 from tether.training import metrics
 
 NAME = "metrics.jsonl"
+# A message names at most this many gaps in the metrics.
+_MAX_GAPS_NAMED = 5
 
 
 class MetricsLog:
-    """One line per update, and its TensorBoard events. Lines after update `kept` belong to steps that were lost."""
+    """Appends lines of metrics to a run's log, and to its TensorBoard events.
 
-    def __init__(self, run: Path, kept: int) -> None:
+    Opening the log removes the lines after `last_kept_update`. A run that resumes from that update has lost the
+    training that those lines describe.
+    """
+
+    def __init__(self, run: Path, last_kept_update: int) -> None:
         self._path = run / NAME
         with writing(self._path):
             self._file = self._path.open("a+b", buffering=0)
-            self._file.truncate(max((end for end, line in _lines(self._path) if line["update"] <= kept), default=0))
-            self._events = Events(run)
-            for _, line in _lines(self._path):
-                self._events.add(line)
+            kept_bytes = 0
+            for line in _read_lines(self._path):
+                if line.metrics["update"] <= last_kept_update:
+                    kept_bytes = line.end_offset
+            self._file.truncate(kept_bytes)
+
+            self._events = EventWriter(run)
+            for line in _read_lines(self._path):
+                self._events.add(line.metrics)
 
     def add(self, line: dict[str, Any]) -> None:
         with writing(self._path):
-            text = json.dumps(line, allow_nan=False).encode() + b"\n"
-            while text:
-                text = text[self._file.write(text) :]
+            unwritten = json.dumps(line, allow_nan=False).encode() + b"\n"
+            # An unbuffered write may take only some of the bytes.
+            while unwritten:
+                num_written = self._file.write(unwritten)
+                unwritten = unwritten[num_written:]
             self._events.add(line)
 
     def sync(self) -> None:
-        """A checkpoint must never be on the disk without the lines that led to it."""
+        """Wait until the lines are on the disk. A checkpoint must never be there without the lines that led to it."""
         with writing(self._path):
             os.fsync(self._file.fileno())
 
@@ -43,42 +57,66 @@ class MetricsLog:
         self._events.close()
 
 
-def _lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with the byte at which it ends. A last one that a kill cut short, or that is being written, is left out."""
-    if not path.exists():
-        return
-    end = before = 0
-    with reporting_damage(f"cannot read {path} ({{why}})."), path.open("rb") as file:
-        for number, text in enumerate(file, 1):
-            end += len(text)
-            if not text.endswith(b"\n") or text.isspace():
-                continue
-            with reporting_damage(f"line {number} of {path} is damaged ({{why}}). Remove that line."):
-                line = parsed(text, metrics.VERSION, path)
-                require_entries(line, update=is_count, steps=is_count)
-                for name, value in line.items():
-                    if not is_text(name) or not _is_figure(value):
-                        raise ValueError(f"its {name!r:.40} is {value!r:.40}")
-                if line["update"] <= before:
-                    raise ValueError(f"update {line['update']} cannot follow update {before}")
-            before = line["update"]
-            yield end, line
-
-
-def _is_figure(value: Any) -> bool:
-    numbers = value if isinstance(value, list) else [value]
-    return is_text(value) or all(x is None or is_number(x) or isinstance(x, bool) for x in numbers)
-
-
 def read(run: Path) -> list[dict[str, Any]]:
-    return [line for _, line in _lines(run / NAME)]
+    return [line.metrics for line in _read_lines(run / NAME)]
 
 
 def gaps(lines: Iterable[dict[str, Any]], updates: int) -> str:
-    """In words, those of so many first updates that have no line. It is empty if all have one."""
+    """Name the updates from 1 to `updates` that have no line, as in "updates 2, 5 to 7". The text may be empty."""
     logged = [line["update"] for line in lines if line["update"] <= updates]
-    edges = [0, *logged, updates + 1]
-    spans = [f"{a + 1} to {b - 1}" if b - a > 2 else str(a + 1) for a, b in itertools.pairwise(edges) if b - a > 1]
-    if not spans:
+    missing_ranges = []
+    for before, after in itertools.pairwise([0, *logged, updates + 1]):
+        first = before + 1
+        last = after - 1
+        if first == last:
+            missing_ranges.append(str(first))
+        elif first < last:
+            missing_ranges.append(f"{first} to {last}")
+    if not missing_ranges:
         return ""
-    return f"update{'s' * (updates - len(logged) > 1)} {', '.join(spans[:5])}{' and others' * (len(spans) > 5)}"
+
+    noun = "updates" if updates - len(logged) > 1 else "update"
+    description = f"{noun} {', '.join(missing_ranges[:_MAX_GAPS_NAMED])}"
+    if len(missing_ranges) > _MAX_GAPS_NAMED:
+        description += " and others"
+    return description
+
+
+class _Line(NamedTuple):
+    metrics: dict[str, Any]
+    end_offset: int  # in bytes, from the start of the file
+
+
+def _read_lines(path: Path) -> Iterator[_Line]:
+    """A last line with no newline is left out. It is still being written, or its process was killed."""
+    if not path.exists():
+        return
+    end_offset = 0
+    previous_update = 0
+    with reporting_damage(f"cannot read {path} ({{why}})."), path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            end_offset += len(text)
+            if not text.endswith(b"\n") or text.isspace():
+                continue
+            with reporting_damage(f"line {number} of {path} is damaged ({{why}}). Remove that line."):
+                line = parse_versioned_json(text, metrics.VERSION, path)
+                _require_valid(line, previous_update)
+            previous_update = line["update"]
+            yield _Line(metrics=line, end_offset=end_offset)
+
+
+def _require_valid(line: dict[str, Any], previous_update: int) -> None:
+    require_entries(line, update=is_count, steps=is_count)
+    for name, value in line.items():
+        if not is_text(name) or not _is_metric_value(value):
+            raise ValueError(f"its {name!r:.40} is {value!r:.40}")
+    if line["update"] <= previous_update:
+        raise ValueError(f"update {line['update']} cannot follow update {previous_update}")
+
+
+def _is_metric_value(value: Any) -> bool:
+    """A metric is text, a scalar or a list of scalars. A scalar is a number, a bool or None."""
+    if is_text(value):
+        return True
+    scalars = value if isinstance(value, list) else [value]
+    return all(scalar is None or is_number(scalar) or isinstance(scalar, bool) for scalar in scalars)

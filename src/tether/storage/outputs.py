@@ -14,22 +14,19 @@ _INSPECTED_BYTES = 1 << 20
 
 
 class FileKind(NamedTuple):
-    """A kind of file that Tether writes. `start` is a pattern that its first bytes match, and `end` its last bytes.
+    """A kind of file that Tether writes, and how to recognise one."""
 
-    `was_edited` tells from a file's content whether the user has changed it since.
-    """
-
-    name: str
-    start: bytes = b""
-    end: bytes = b""
-    was_edited: Callable[[bytes], bool] | None = None
+    name: str  # for messages, with its article
+    start: bytes = b""  # a regular expression that the file's first bytes match
+    end: bytes = b""  # the file's exact last bytes
+    was_edited: Callable[[bytes], bool] | None = None  # tells from the content whether the user has changed the file
 
 
 def destination(path: Path, kind: FileKind) -> Path:
-    """The absolute path to write, with symbolic links followed so that they stay links.
+    """Return the absolute path to write. A symbolic link is followed, so that writing does not replace the link.
 
     Raises:
-        TetherError: If anything is there but an empty file, or a file of this kind that Tether wrote.
+        TetherError: If something is there, other than an empty file or an unedited file of this kind from Tether.
     """
     target = Path(os.path.realpath(path))
     if os.path.lexists(target) and not _is_replaceable(target, kind):

@@ -1,56 +1,50 @@
-"""Records the simulator that a run was judged on, and names what has changed in it since.
+"""Records the simulator (the plant) on which a run was evaluated, and names what has changed in it since.
 
-There are two tests, because neither is enough alone. Hashes of the source find an edit that no short episode shows,
-such as a trip threshold, and work for a simulator that ignores its seed. A replay of short episodes finds a change
-that is not in the source, such as a table of data or an argument of an object.
+There are two checks, because neither is enough alone. Hashes of the source code find an edit that no short episode
+shows, such as a trip threshold, and they work for a simulator that ignores its seed. A replay of a few steps finds a
+change that is not in the source, such as a table of data or an argument of an object.
 """
 
-import contextlib
-import itertools
-import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tether.envs.batch import Batch, random_actions
 from tether.envs.calls import layers
 from tether.envs.environment import Environment
-from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
-from tether.errors import TetherError
-from tether.expressions.expression import Expression
 from tether.storage import config, source_code, text_arguments
-from tether.storage.files import is_number, is_text, require_entries
 from tether.storage.identity import hashed
+from tether.storage.plant_replay import Replay, differing_quantities, repeatable_replay
+from tether.storage.validation import is_dict, is_number, is_text, require_entries
 
+# A file with one of these suffixes is taken to hold settings of the simulator.
 _SETTINGS_SUFFIXES = (".json", ".toml", ".yaml", ".yml", ".ini", ".cfg", ".xml")
-_COMMENT = re.compile(rb"(?:^|\s)#[^\n]*|<!--.*?-->", re.DOTALL)
-_CONTENT = "the content"
-# The replay is short, so that rounding on another machine cannot grow past the tolerance.
-_REPLAYED_STEPS = 50
-_TOLERANCE = 1e-5
-# A replay counts only if this many in a row agree.
-_REPLAYS = 3
-
-Replay = dict[str, list[float]]
+_COMMENT_IN_SETTINGS = re.compile(rb"(?:^|\s)#[^\n]*|<!--.*?-->", re.DOTALL)
+# A settings file has a single hash, under this key.
+_WHOLE_FILE = "the content"
 
 
 @dataclass(frozen=True)
 class RecordedFile:
-    """`from_run` is its path as seen from the run's folder. `hashes` has one for each definition that is used."""
+    """A Python file or a settings file on which the simulator depends."""
 
     path: str
-    from_run: str
-    hashes: dict[str, str]
+    from_run: str  # the path relative to the run's folder, which still holds after the project is moved
+    hashes: dict[str, str]  # for a Python file, the hash of each top-level definition that is used
 
 
 @dataclass(frozen=True)
 class PlantRecord:
-    """`argument_files` has a hash for each argument that names a settings file. `replay` is empty if none repeats."""
+    """What identifies a simulator.
+
+    Attributes:
+        files: The user's Python files that the simulator uses, and the settings files that their code names.
+        arguments: The environment's arguments, with text withheld.
+        argument_files: For each argument that names a settings file, the hash of that file.
+        replay: The result of a short replay. It is empty if the simulator does not repeat itself.
+    """
 
     files: list[RecordedFile] = field(default_factory=list)
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -59,229 +53,237 @@ class PlantRecord:
 
     @staticmethod
     def of(environment: Environment, run: Path) -> "PlantRecord":
-        """Its source and arguments. This plays no step."""
+        """Record the source code and the arguments. This does not step the simulator."""
         secrets = text_arguments.texts_in(text_arguments.arguments_of(environment))
         files = []
         for file, definitions in _source_of(environment).items():
             hashes = {}
             for name, statements in definitions.items():
-                texts = source_code.texts_of(statements)
-                has_secret = any(_may_be_part_of(secret, text) for text in texts for secret in secrets)
-                hashes[name] = source_code.digest(statements, with_text=not has_secret)
-            files.append(_recorded(file, run, hashes))
-        return PlantRecord(files, _arguments(environment))
+                has_secret = _has_secret(source_code.string_constants(statements), secrets)
+                hashes[name] = source_code.digest(statements, with_strings=not has_secret)
+            files.append(_record_file(file, run, hashes))
+        return PlantRecord(files=files, arguments=_shown_arguments(environment))
 
     def completed(self, environment: Environment, run: Path, started: float, *, replay: bool) -> "PlantRecord":
-        """With the settings files that it names, and a `replay`. A file written since it `started` is its output."""
+        """Return the record with the simulator's settings files added, and with a replay if `replay` is set.
+
+        `started` is the time at which the run started. A file that was written since then is the simulator's output.
+        """
 
         def is_input(file: Path) -> bool:
             return _is_settings_file(file) and file.stat().st_mtime < started
 
         files = list(self.files)
-        for file in filter(is_input, _files_named_in_source(environment)):
-            files.append(_recorded(file, run, {_CONTENT: _hash_of_settings(file)}))
-        named = _files_named_in_arguments(environment)
-        argument_files = {name: _hash_of_settings(file) for name, file in named.items() if is_input(file)}
-        return PlantRecord(files, self.arguments, argument_files, _repeatable_replay(environment) if replay else {})
-
-    @staticmethod
-    def read(stored: Mapping[str, Any]) -> "PlantRecord":
-        """Raises ValueError and the like for what no run wrote."""
-        for file in stored["files"]:
-            require_entries(file, path=_is_path, from_run=_is_path, hashes=lambda x: all(map(is_text, x.values())))
-        require_entries(
-            stored,
-            arguments=lambda table: isinstance(table, dict),
-            argument_files=lambda table: isinstance(table, dict),
-            replay=lambda table: all(len(sums) == 2 and all(map(is_number, sums)) for sums in table.values()),
+        for file in _files_named_in_source(environment):
+            if is_input(file):
+                files.append(_record_file(file, run, {_WHOLE_FILE: _hash_of_settings(file)}))
+        named_files = _files_named_in_arguments(environment)
+        return PlantRecord(
+            files=files,
+            arguments=self.arguments,
+            argument_files={name: _hash_of_settings(file) for name, file in named_files.items() if is_input(file)},
+            replay=repeatable_replay(environment) if replay else {},
         )
-        files = [RecordedFile(file["path"], file["from_run"], file["hashes"]) for file in stored["files"]]
-        return PlantRecord(files, stored["arguments"], stored["argument_files"], stored["replay"])
 
     def as_json(self) -> dict[str, Any]:
-        files = [{"path": file.path, "from_run": file.from_run, "hashes": file.hashes} for file in self.files]
         return {
-            "files": files,
+            "files": [{"path": file.path, "from_run": file.from_run, "hashes": file.hashes} for file in self.files],
             "arguments": self.arguments,
             "argument_files": self.argument_files,
             "replay": self.replay,
         }
 
-    def _found_files(self, run: Path, environment: Environment | None) -> list[tuple[RecordedFile, Path]]:
-        """Each file that is at hand, with where it is now. Its project may have been moved or copied."""
-        in_use = [*_source_of(environment), *_files_named_in_source(environment)] if environment else []
-        found = []
-        for file in self.files:
-            places = filter(
-                os.path.isfile, [*_namesakes(Path(file.path), in_use), run / file.from_run, Path(file.path)]
+    @staticmethod
+    def read(stored: Mapping[str, Any]) -> "PlantRecord":
+        """Invert `as_json`. Damaged data raises ValueError or the like, so call this under `reporting_damage`."""
+        files = []
+        for file in stored["files"]:
+            require_entries(
+                file, path=_is_path, from_run=_is_path, hashes=lambda hashes: all(map(is_text, hashes.values()))
             )
-            place = next(places, None)
-            if place:
-                found.append((file, place))
-        return found
+            files.append(RecordedFile(path=file["path"], from_run=file["from_run"], hashes=file["hashes"]))
+        require_entries(stored, arguments=is_dict, argument_files=is_dict, replay=_is_replay)
+        return PlantRecord(
+            files=files,
+            arguments=stored["arguments"],
+            argument_files=stored["argument_files"],
+            replay=stored["replay"],
+        )
 
     def changes(self, run: Path, environment: Environment | None) -> list[str]:
-        """What differs now, in words. Without the `environment`, only files are compared."""
-        changes = [change for file, path in self._found_files(run, environment) for change in _edits(file, path)]
+        """Describe each thing that differs now. Without the `environment`, only the files are compared."""
+        files_in_use = [*_source_of(environment), *_files_named_in_source(environment)] if environment else []
+        changes = []
+        for file in self.files:
+            path = _locate(file, run, files_in_use)
+            if path:
+                changes += _describe_edits(file, path)
         if environment is None:
             return changes
-        for name, value in _arguments(environment).items():
-            if self.arguments.get(name, value) != value:
-                changes.append(f"{name} was {self.arguments[name]}, and is now {value}")
-        for name, file in _files_named_in_arguments(environment).items():
-            recorded = self.argument_files.get(name)
-            if recorded and _is_settings_file(file) and _hash_of_settings(file) != recorded:
-                changes.append(f"the file that its argument {name} names was edited")
+
+        changes += self._argument_changes(environment)
         if self.replay and not changes:
-            differing = _differing(self.replay, _repeatable_replay(environment))
+            differing = differing_quantities(self.replay, repeatable_replay(environment))
             if differing:
                 changes.append(f"the same seed and actions now give a different {' and '.join(differing)}")
         return changes
 
+    def _argument_changes(self, environment: Environment) -> list[str]:
+        changes = []
+        for name, value in _shown_arguments(environment).items():
+            if name in self.arguments and self.arguments[name] != value:
+                changes.append(f"{name} was {self.arguments[name]}, and is now {value}")
+        for name, file in _files_named_in_arguments(environment).items():
+            recorded_hash = self.argument_files.get(name)
+            if recorded_hash and _is_settings_file(file) and _hash_of_settings(file) != recorded_hash:
+                changes.append(f"the file that its argument {name} names was edited")
+        return changes
+
 
 def has_changed(changes: Sequence[str]) -> str:
+    """Return the sentence that reports the result of `PlantRecord.changes`."""
     return f"the plant has changed since this run last used it: {'; '.join(changes)}."
 
 
 def way_forward(run: Path) -> str:
+    """Return the advice for a run whose plant has changed."""
     return (
         "Undo the change, or if it is meant, train on the plant as it is now and get a new verdict: "
         f"tether train --config {run / config.NAME} --start-from {run} (in Python, start_from=)"
     )
 
 
-def _may_be_part_of(secret: str, text: str) -> bool:
-    """A script may build a URL from a password. A word as short as a key of `info` is taken to be chance."""
-    return text == secret or (len(text) >= text_arguments.SHORTEST_PIECE and text in secret)
-
-
 def _is_path(value: Any) -> bool:
     return isinstance(value, str) and "\0" not in value
 
 
-def _recorded(file: Path, run: Path, hashes: dict[str, str]) -> RecordedFile:
-    # On Windows, no path leads from one drive to another.
-    from_run = os.path.relpath(file, run.resolve()) if file.drive == run.resolve().drive else file
-    return RecordedFile(str(file), Path(from_run).as_posix(), hashes)
+def _is_replay(replay: Any) -> bool:
+    return all(len(sums) == 2 and all(map(is_number, sums)) for sums in replay.values())
 
 
-def _namesakes(file: Path, others: list[Path]) -> list[Path]:
-    """Those of the same name. The one whose path ends most like the file's comes first."""
-
-    def shared_parts(other: Path) -> int:
-        same = map(operator.eq, reversed(file.parts), reversed(other.parts))
-        return len(list(itertools.takewhile(bool, same)))
-
-    return sorted(filter(shared_parts, others), key=shared_parts, reverse=True)
-
-
-def _edits(file: RecordedFile, path: Path) -> list[str]:
-    try:
-        if _CONTENT in file.hashes:
-            return [] if _hash_of_settings(path) == file.hashes[_CONTENT] else [f"{path.name} was edited"]
-        definitions = source_code.definitions_in(path)
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return [f"{path.name} can no longer be read"]
-    edited = []
-    for name, recorded in sorted(file.hashes.items()):
-        statements = definitions.get(name, [])
-        if recorded not in (source_code.digest(statements), source_code.digest(statements, with_text=False)):
-            edited.append(f"{name} in {path.name} was edited")
-    return edited
+# What the simulator depends on.
 
 
 def _source_of(environment: Environment) -> dict[Path, source_code.Definitions]:
-    """What its class, its wrappers, whatever makes it and its cost functions depend on."""
+    """Return the user's definitions that are used by the environment's class, wrappers, factory and cost functions."""
     source = environment.source
-    made = environment.made if isinstance(environment.made, tuple) else (environment.made,)
-    objects = [layer for part in made for layer in layers(part)]
-    objects += [inner for layer in objects for copy in _copies_in(layer)[:1] for inner in layers(copy)]
+    instances = environment.made if isinstance(environment.made, tuple) else (environment.made,)
+    outer_layers = [layer for instance in instances for layer in layers(instance)]
+    objects = list(outer_layers)
+    for layer in outer_layers:
+        objects += _layers_inside_vector(layer)
     objects += [cost.function for cost in environment.costs]
     objects += [value for value in source.arguments.values() if callable(value)]
-    modules = []
+
+    module_names = []
     if isinstance(source.given, str):
         module = source.named_module()
         if module:
-            modules.append(module.__name__)
+            module_names.append(module.__name__)
             objects.append(source.named_factory())
     else:
         objects.append(source.given)
-    return source_code.used_by(objects, modules)
+    return source_code.used_by(objects, module_names)
 
 
-def _copies_in(vector: Any) -> list[Any]:
-    num_envs = getattr(vector, "__dict__", {}).get("envs")
-    return num_envs if isinstance(num_envs, list) else []
+def _layers_inside_vector(layer: Any) -> list[Any]:
+    """If the layer is a vector environment with a list `envs`, return the first of those and its wrappers."""
+    envs = getattr(layer, "__dict__", {}).get("envs")
+    if isinstance(envs, list) and envs:
+        return list(layers(envs[0]))
+    return []
 
 
-def _arguments(environment: Environment) -> dict[str, Any]:
+def _shown_arguments(environment: Environment) -> dict[str, Any]:
     arguments = text_arguments.arguments_of(environment) | {"max_episode_steps": environment.cap}
     arguments.pop("render_mode", None)
     return {str(name): text_arguments.shown(value, name) for name, value in arguments.items()}
+
+
+def _files_named_in_source(environment: Environment) -> list[Path]:
+    """Return the settings files that a string in the source names, beside that source or in the working folder."""
+    working_folder = Path(environment.source.typed_in or "")
+    files: set[Path] = set()
+    for source_file, definitions in _source_of(environment).items():
+        for statements in definitions.values():
+            for string in source_code.string_constants(statements):
+                candidates = (source_file.parent / string, working_folder / string)
+                files.update(path.resolve() for path in candidates if _is_settings_file(path))
+    return sorted(files)
+
+
+def _files_named_in_arguments(environment: Environment) -> dict[str, Path]:
+    """Return each text argument as a path, which need not exist."""
+    working_folder = Path(environment.source.typed_in or "")
+    arguments = text_arguments.arguments_of(environment)
+    return {name: working_folder / value for name, value in arguments.items() if isinstance(value, str | Path)}
 
 
 def _is_settings_file(path: Path) -> bool:
     return path.suffix.lower() in _SETTINGS_SUFFIXES and os.path.isfile(path) and os.access(path, os.R_OK)
 
 
+# Recording a file, and comparing it later.
+
+
+def _has_secret(strings: list[str], secrets: Collection[str]) -> bool:
+    """Whether one of the strings is a secret or a part of one, as when a script builds a URL from a password.
+
+    A very short string, such as a key of `info`, is taken to be a part of a secret only by chance.
+    """
+    for string in strings:
+        is_revealing = len(string) >= text_arguments.MIN_REVEALING_LENGTH
+        if any(string == secret or (is_revealing and string in secret) for secret in secrets):
+            return True
+    return False
+
+
 def _hash_of_settings(file: Path) -> str:
-    return hashed(b"".join(_COMMENT.sub(b"", file.read_bytes()).split()))
+    """Comments and white space do not count."""
+    without_comments = _COMMENT_IN_SETTINGS.sub(b"", file.read_bytes())
+    return hashed(b"".join(without_comments.split()))
 
 
-def _files_named_in_source(environment: Environment) -> list[Path]:
-    """The settings files that a text in its source names, beside that source or in the working folder."""
-    found: set[Path] = set()
-    for file, definitions in _source_of(environment).items():
-        statements = [statement for each in definitions.values() for statement in each]
-        names = source_code.texts_of(statements)
-        folders = [file.parent, Path(environment.source.typed_in or "")]
-        found.update(filter(_is_settings_file, (folder / name for folder in folders for name in names)))
-    return sorted({path.resolve() for path in found})
+def _record_file(file: Path, run: Path, hashes: dict[str, str]) -> RecordedFile:
+    # On Windows, no relative path leads from one drive to another.
+    from_run = os.path.relpath(file, run.resolve()) if file.drive == run.resolve().drive else file
+    return RecordedFile(path=str(file), from_run=Path(from_run).as_posix(), hashes=hashes)
 
 
-def _files_named_in_arguments(environment: Environment) -> dict[str, Path]:
-    folder = Path(environment.source.typed_in or "")
-    arguments = text_arguments.arguments_of(environment)
-    return {name: folder / value for name, value in arguments.items() if isinstance(value, str | Path)}
+def _locate(file: RecordedFile, run: Path, files_in_use: list[Path]) -> Path | None:
+    """Return where a recorded file is now, or None. Its project may have been moved or copied.
+
+    A file of the same name that the simulator uses now comes first. Of several, the one whose path ends most like the
+    recorded path is chosen.
+    """
+    recorded_path = Path(file.path)
+    same_name = [path for path in files_in_use if _shared_ending_length(recorded_path, path) > 0]
+    same_name.sort(key=lambda path: _shared_ending_length(recorded_path, path), reverse=True)
+    candidates = [*same_name, run / file.from_run, recorded_path]
+    return next((path for path in candidates if os.path.isfile(path)), None)
 
 
-def _repeatable_replay(environment: Environment) -> Replay:
-    """Empty where replays differ or fail. Other kinds of environment than a plain one are costly to open again."""
-    if not environment.separate:
-        return {}
+def _shared_ending_length(first: Path, second: Path) -> int:
+    """Count the parts at the end of the two paths that are equal."""
+    length = 0
+    for first_part, second_part in zip(reversed(first.parts), reversed(second.parts), strict=False):
+        if first_part != second_part:
+            break
+        length += 1
+    return length
+
+
+def _describe_edits(file: RecordedFile, path: Path) -> list[str]:
     try:
-        with global_generators_kept(), contextlib.closing(environment.trial_batch()) as batch:
-            first, *others = [_replay(batch, environment) for _ in range(_REPLAYS)]
-    except TetherError:
-        return {}
-    return {} if any(_differing(first, other) for other in others) else first
-
-
-def _replay(batch: Batch, environment: Environment) -> Replay:
-    """The sums of the positive and of the negative values of each quantity, over some steps of random actions."""
-    rng = np.random.default_rng(0)
-    seed_global_generators()
-    batch.reset(0, Stream.PROBE)
-    observations, rewards_and_costs, ages = [], [], []
-    for _ in range(_REPLAYED_STEPS):
-        batch.step(random_actions(batch, rng))
-        observations += [part[0].astype(float).ravel() for part in batch.step_buffer.next_observation.parts]
-        rewards_and_costs.append(batch.step_buffer.rewards_and_costs[0].astype(float))
-        ages.append(batch.step_buffer.episode_step[0])
-    rewards, *costs = np.transpose(rewards_and_costs)
-    replay = {"observation": _sums(np.concatenate(observations)), "reward": _sums(rewards)}
-    replay["episode length"] = _sums(np.array(ages))
-    for cost, values in zip(environment.costs, costs, strict=True):
-        if cost.function is None or isinstance(cost.function, Expression):
-            replay[f"cost {cost.name}"] = _sums(values)
-    return replay
-
-
-def _sums(values: np.ndarray) -> list[float]:
-    finite = values[np.isfinite(values)]
-    return [float(finite[finite > 0].sum()), float(finite[finite < 0].sum())]
-
-
-def _differing(one: Replay, other: Replay) -> list[str]:
-    shared = [name for name in one if name in other]
-    return [name for name in shared if not np.allclose(one[name], other[name], rtol=_TOLERANCE, atol=1e-9)]
+        if _WHOLE_FILE in file.hashes:
+            return [] if _hash_of_settings(path) == file.hashes[_WHOLE_FILE] else [f"{path.name} was edited"]
+        definitions = source_code.definitions_in(path)
+    except source_code.UNREADABLE_ERRORS:
+        return [f"{path.name} can no longer be read"]
+    edits = []
+    for name, recorded_hash in sorted(file.hashes.items()):
+        statements = definitions.get(name, [])
+        # The record does not say whether the strings were left out of the hash, so either may match.
+        if recorded_hash not in (source_code.digest(statements), source_code.digest(statements, with_strings=False)):
+            edits.append(f"{name} in {path.name} was edited")
+    return edits

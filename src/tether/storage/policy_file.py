@@ -1,4 +1,4 @@
-"""The policy file: weights in safetensors, and beside them plain JSON that says how to use them."""
+"""The policy file: the weights in safetensors, with a plain JSON description of how to use them."""
 
 import contextlib
 import dataclasses
@@ -21,175 +21,272 @@ from tether.policy.controller import Controller
 from tether.policy.networks import MOST_DEVIATIONS, NETWORKS, Actor, Network, ObservedRange, ShapesOnly
 from tether.policy.policy import Policy
 from tether.spaces import Actions, Leaf, Observation, Spaces
-from tether.storage import config, folder, leaves, migrations, trees
+from tether.storage import array_migrations, config, folder, leaves, trees
+from tether.storage.array_files import Arrays, checksum, read_arrays
 from tether.storage.evidence import ComparisonWithStart, Evidence
-from tether.storage.files import atomic_write, checksum, read_arrays, reporting_damage, require_entries
+from tether.storage.files import atomic_write, reporting_damage
+from tether.storage.validation import is_bool, require_entries
 
 NAME = "policy.safetensors"
 VERSION = 3
-# Convolutions have fewer weights than their image has entries, but never by this much.
-_PIXELS_PER_WEIGHT = 1000
-_PROBES = 32
+# A convolutional network has fewer weights than its image has entries, but never by more than this factor.
+_MAX_PIXELS_PER_WEIGHT = 1000
+# How many made-up observations are used to recognise a user's encoder.
+_NUM_PROBES = 32
 
 
 def save(policy: Policy, path: Path) -> None:
-    spaces, network = policy.spaces, policy.network
+    spaces = policy.spaces
+    network = policy.network
+    evidence = policy.evidence
+    has_own_encoder = network.encoder is not None
     description = {
         "version": VERSION,
-        "observation": leaves.described(spaces.observation),
-        "action": leaves.described(spaces.actions.leaves),
+        "observation": leaves.to_json(spaces.observation),
+        "action": leaves.to_json(spaces.actions.leaves),
         "masked": bool(spaces.masked),
         "network": {**settings.values(network), "encoder": None},
         "network_kind": network.name,
-        "own_encoder": None if network.encoder is None else type(network.encoder).__name__,
+        "own_encoder": type(network.encoder).__name__ if has_own_encoder else None,
         "squashed": policy.controller.squashed,
         "samples": bool(policy.samples),
-        "evidence": (evidence := policy.evidence) and evidence.as_json(),
-        "encoder_response": _response(policy.controller, spaces) if network.encoder is not None else None,
+        "evidence": evidence.as_json() if evidence else None,
+        "encoder_response": _probe_response(policy.controller, spaces) if has_own_encoder else None,
     }
-    arrays = trees.named(policy.controller)
-    text = json.dumps({**description, "checksum": checksum(arrays, json.dumps(description))}, allow_nan=False)
+    arrays = trees.to_arrays(policy.controller)
+    description["checksum"] = checksum(arrays, json.dumps(description))
+    metadata = {"tether": json.dumps(description, allow_nan=False)}
     with atomic_write(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(arrays, {"tether": text}))
+        scratch.write_bytes(safetensors.numpy.save(arrays, metadata))
 
 
 def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
-    """Opens a run folder or a policy file. A policy that was trained with your own `encoder` needs it again."""
+    """Load a trained policy. This runs no code from the file, and does not need the environment.
+
+    Files of every earlier release can be loaded. The policy keeps its verdicts only if they still belong to it: they
+    are dropped if the file has no checksum, or if `encoder` computes something other than it did in training.
+
+    Args:
+        path: A run's folder, or a policy file such as the `policy.safetensors` in that folder.
+        encoder: Needed only for a policy that was trained with your own encoder. Pass a module of the same shape. Its
+            trained weights are taken from the file.
+
+    Returns:
+        The policy, ready to `act`.
+
+    Raises:
+        TetherError: If there is no policy at `path`, if the file is damaged or is from a newer release, or if
+            `encoder` is missing, is not needed, or has another shape.
+    """
     given = Path(path).expanduser()
-    file = given / NAME if given.is_dir() else given
+    file = _file_at(given)
     if not file.is_file():
         raise TetherError(f"there is no policy at {file}. Give a run folder, or the {NAME} in one.")
-    cause = "was trained with another encoder" if encoder is not None else "is not a Tether policy"
-    with reporting_damage(f"{file} is cut short, damaged or {cause} ({{why}})."):
-        arrays, description, _ = read_arrays(file, VERSION)
-        parts, had = _rebuild(description, arrays, encoder), description.pop("checksum", None)
-        if had is not None and had != checksum(arrays, json.dumps(description)):
+
+    other_cause = "is not a Tether policy" if encoder is None else "was trained with another encoder"
+    with reporting_damage(f"{file} is cut short, damaged or {other_cause} ({{why}})."):
+        content = read_arrays(file, VERSION)
+        description = content.description
+        _require_encoder_if_used(description["own_encoder"], encoder)
+        require_entries(description, masked=is_bool, squashed=is_bool, samples=is_bool)
+        spaces = _read_spaces(description)
+        network_class = NETWORKS[description.get("network_kind", Network.name)]
+        network = network_class(**{**description["network"], "encoder": encoder})
+        controller = _read_controller(description, content.arrays, spaces, network)
+
+        stored_checksum = description.pop("checksum", None)
+        if stored_checksum is not None and stored_checksum != checksum(content.arrays, json.dumps(description)):
             raise ValueError('its checksum is wrong; if you changed it on purpose, remove the entry "checksum"')
-        evidence = _evidence(description, file)
-        if evidence and not (had and _encodes_alike(description, *parts[:2])):
+        evidence = _read_evidence(description, file)
+        if evidence and (stored_checksum is None or not _has_same_encoder(description, controller, spaces)):
             evidence = evidence.judged(None)
-        return Policy(*parts, description["samples"], evidence, given.absolute())
+        return Policy(
+            controller, spaces, network, samples=description["samples"], evidence=evidence, path=given.absolute()
+        )
 
 
 def run_of(path: Path) -> Path | None:
-    """The run that this path is, or whose own policy file it is."""
+    """Return the run's folder, if `path` is a run's folder or the policy file in one."""
     run = path.parent if path.name == NAME and not path.is_dir() else path
     return run if os.path.isfile(run / config.NAME) else None
 
 
 def version_of(path: Path) -> int | None:
-    """Of a policy file or a run's policy. None if there is no such file."""
-    file = path / NAME if path.is_dir() else path
+    """Return the format version of a policy file, or of a run's policy. Return None if there is no such file."""
+    file = _file_at(path)
     if not file.is_file():
         return None
-    with reporting_damage(f"{file} is cut short, damaged or is not a Tether policy ({{why}})."):
-        return read_arrays(file, VERSION)[1]["version"]
+    with _reporting_damage_to(file):
+        return read_arrays(file, VERSION).description["version"]
 
 
 def evidence_in(path: Path) -> Evidence | None:
-    """What a policy file or a run's policy states, which needs no encoder. None if there is no such file."""
-    file = path / NAME if path.is_dir() else path
+    """Return the evidence in a policy file, or in a run's policy, or None. Unlike `load`, this needs no encoder."""
+    file = _file_at(path)
     if not file.is_file():
         return None
-    with reporting_damage(f"{file} is cut short, damaged or is not a Tether policy ({{why}})."):
-        _, description, _ = read_arrays(file, VERSION)
-        return _evidence(description, file)
+    with _reporting_damage_to(file):
+        return _read_evidence(read_arrays(file, VERSION).description, file)
 
 
-def _evidence(description: dict[str, Any], file: Path) -> Evidence | None:
-    if not description.get("evidence"):
-        return _of_older_run(file)
-    evidence = Evidence.read(description["evidence"])
-    if "comparison" in description["evidence"] or file.name != NAME:
-        return evidence
-    # In version 2, only the summary has the comparison. The same figures show that it is about these weights.
-    evaluation = (folder.read_summary(file.parent) or {}).get("evaluation") or {}
-    same = (evaluation.get("episodes"), evaluation.get("mean_return")) == (evidence.episodes, evidence.mean_return)
-    if not same or not evaluation.get("against"):
-        return evidence
-    return dataclasses.replace(evidence, comparison=ComparisonWithStart.read(evaluation["against"]))
+def _file_at(path: Path) -> Path:
+    return path / NAME if path.is_dir() else path
 
 
-def _of_older_run(file: Path) -> Evidence | None:
-    """The summary beside a file without evidence tells its limits. Nothing ties the verdicts there to its weights."""
-    with contextlib.suppress(TetherError, TypeError, LookupError):
-        summary = (file.name == NAME and folder.read_summary(file.parent)) or {}
-        keys, verdicts = ("at_most", "at_least", "chance", "per"), summary["evaluation"]["verdicts"]
-        limits = [Limit(name, **{key: found.get(key) for key in keys}) for name, found in verdicts.items()]
-        return Evidence({x.name: {"demand": x.demand} for x in limits}, {"name": summary["env"], "arguments": {}})
-    return None
+def _reporting_damage_to(file: Path) -> contextlib.AbstractContextManager[None]:
+    return reporting_damage(f"{file} is cut short, damaged or is not a Tether policy ({{why}}).")
 
 
-def _response(controller: Controller, spaces: Spaces) -> list[float]:
-    """To made-up observations, from small to extreme. An encoder's code is not in the file, so only this tells that it
-    is the same.
-    """
-    rng, reach = np.random.default_rng(0), np.geomspace(0.1, MOST_DEVIATIONS, _PROBES)
-
-    def made_up(leaf: Leaf) -> np.ndarray:
-        share = rng.random((*leaf.shape, _PROBES))
-        if leaf.kind == "box":
-            return np.moveaxis(reach * (2 * share - 1), -1, 0).astype(leaf.stored)
-        low, high = (bound[..., None] for bound in leaf.bounds)
-        values = np.floor(low + share * (high - low + 1)) if leaf.kind == "choice" else low + share * (high - low)
-        return np.moveaxis(values, -1, 0).astype(leaf.stored)
-
-    with numerics():
-        found = eqx.filter_jit(Actor.__call__)(controller.actor, Observation(tuple(map(made_up, spaces.observation))))
-    outputs = np.hstack([found.mean, np.where(found.legal, found.log_probs, 0).reshape(_PROBES, -1)])
-    return np.nan_to_num(outputs @ rng.standard_normal(outputs.shape[1])).tolist()
+# Reading the controller.
 
 
-def _encodes_alike(description: dict[str, Any], controller: Controller, spaces: Spaces) -> bool:
-    had = description.get("encoder_response")
-    return had is None or np.allclose(had, _response(controller, spaces), rtol=0, atol=1e-4 * np.abs(had).max())
-
-
-def _rebuild(
-    description: dict[str, Any], arrays: dict[str, np.ndarray], encoder: Any
-) -> tuple[Controller, Spaces, Network]:
-    wanted = description["own_encoder"]
-    if wanted and encoder is None:
+def _require_encoder_if_used(encoder_name: str | None, encoder: Any) -> None:
+    if encoder_name and encoder is None:
         raise TetherError(
-            f"this policy was trained with your own encoder, {wanted!r:.80}. A policy file runs no code, "
+            f"this policy was trained with your own encoder, {encoder_name!r:.80}. A policy file runs no code, "
             "so pass one of the same shape again: tether.load(path, encoder=...)."
         )
-    if encoder is not None and not wanted:
+    if encoder is not None and not encoder_name:
         raise TetherError("this policy was trained without an encoder of your own. Leave encoder out.")
-    require_entries(description, **dict.fromkeys(("masked", "squashed", "samples"), lambda flag: type(flag) is bool))
-    observation, action = (leaves.read(description[root], root) for root in ("observation", "action"))
-    spaces = Spaces(observation, Actions(action), description["masked"])
-    network = NETWORKS[description.get("network_kind", Network.name)](**{**description["network"], "encoder": encoder})
-    _require_backing(spaces, network, sum(array.size for array in arrays.values()))
-    # Only shapes are made, so a file that claims a huge network costs nothing until its arrays are found to be there.
+
+
+def _read_spaces(description: dict[str, Any]) -> Spaces:
+    observation = leaves.from_json(description["observation"], "observation")
+    actions = Actions(leaves.from_json(description["action"], "action"))
+    return Spaces(observation=observation, actions=actions, masked=description["masked"])
+
+
+def _read_controller(description: dict[str, Any], arrays: Arrays, spaces: Spaces, network: Network) -> Controller:
+    _require_plausible_spaces(spaces, network, num_stored=sum(array.size for array in arrays.values()))
+
+    def create() -> Controller:
+        return Controller.create(
+            ShapesOnly(),
+            spaces,
+            network,
+            squashed=description["squashed"],
+            state_dependent_std="actor.spread_head.bias" in arrays,
+        )
+
+    # The template has only shapes, so a damaged file that claims a huge network does not use up the memory.
     with numerics():
-        kind = {"squashed": description["squashed"], "state_dependent_std": "actor.spread_head.bias" in arrays}
-        template = jax.eval_shape(lambda: Controller.create(ShapesOnly(), spaces, network, **kind))
+        template = jax.eval_shape(create)
+
+    _require_valid_numbers(arrays)
+    arrays = array_migrations.migrate_policy(arrays, description["version"], template)
+    controller = trees.from_arrays(template, arrays)
+    if len(jax.tree.leaves(controller)) != len(arrays):
+        raise ValueError("it has arrays that do not belong")
+    _require_valid_ranges(controller, spaces)
+    return controller
+
+
+def _require_plausible_spaces(spaces: Spaces, network: Network, num_stored: int) -> None:
+    """Refuse a space that is too wide for a file of `num_stored` numbers.
+
+    Even a template takes memory for its biases and statistics, so this must be checked before one is made.
+    """
+    # Nothing is known of how many weights a user's own encoder has for each leaf.
+    actor_inputs = network.actor_leaves(spaces) if network.encoder is None else ()
+    for index, leaf in enumerate(spaces.observation):
+        is_actor_input = index in actor_inputs
+        if leaf.kind == "image":
+            min_stored = math.ceil(leaf.size / _MAX_PIXELS_PER_WEIGHT) if is_actor_input else 0
+        elif network.normalise_observations or (is_actor_input and type(network) is Network):
+            min_stored = leaf.size
+        else:
+            min_stored = 0
+        if min_stored > num_stored:
+            raise ValueError(f"it claims observations of shape {leaf.shape}, but holds only {num_stored:,} numbers")
+    if spaces.actions.noise_size > num_stored:
+        raise ValueError(f"it claims {spaces.actions.noise_size:,} outputs, but holds only {num_stored:,} numbers")
+
+
+def _require_valid_numbers(arrays: Arrays) -> None:
     for name, array in arrays.items():
         if not np.isfinite(array).all():
             raise ValueError(f"{name} is not finite")
         if name.startswith("normaliser.") and name.endswith((".variance", ".total")) and (array < 0).any():
             raise ValueError(f"{name} is negative")
-    arrays = migrations.policy_arrays(arrays, description["version"], template)
-    controller = trees.filled(template, arrays)
-    if len(jax.tree.leaves(controller)) != len(arrays):
-        raise ValueError("it has arrays that do not belong")
-    for leaf, span in zip(observation, controller.normaliser.spans, strict=True):
-        # Until anything is seen, a span is the declared one inside out.
-        if span and (span.low > span.high).any() and not np.array_equal(span[::-1], ObservedRange.declared(leaf)):
+
+
+def _require_valid_ranges(controller: Controller, spaces: Spaces) -> None:
+    for leaf, observed in zip(spaces.observation, controller.normaliser.spans, strict=True):
+        if not observed or not (observed.low > observed.high).any():
+            continue
+        # Until anything has been observed, the range is the declared one with its ends swapped.
+        is_initial = np.array_equal((observed.high, observed.low), ObservedRange.declared(leaf))
+        if not is_initial:
             raise ValueError(f"the span of {leaf.name('observation')} is reversed")
-    return controller, spaces, network
 
 
-def _require_backing(spaces: Spaces, network: Network, entries: int) -> None:
-    """Even shapes cost memory, for biases and statistics. So no space may be wider than the file's arrays allow."""
-    seen = network.actor_leaves(spaces) if network.encoder is None else ()
-    for index, leaf in enumerate(spaces.observation):
-        if leaf.kind == "image":
-            width = math.ceil(leaf.size / _PIXELS_PER_WEIGHT) * (index in seen)
-        else:
-            width = leaf.size * (network.normalise_observations or (index in seen and type(network) is Network))
-        if width > entries:
-            raise ValueError(f"it claims observations of shape {leaf.shape}, but holds only {entries:,} numbers")
-    if spaces.actions.noise_size > entries:
-        raise ValueError(f"it claims {spaces.actions.noise_size:,} outputs, but holds only {entries:,} numbers")
+# Reading the evidence.
+
+
+def _read_evidence(description: dict[str, Any], file: Path) -> Evidence | None:
+    if not description.get("evidence"):
+        return _limits_from_summary(file)
+    evidence = Evidence.read(description["evidence"])
+    if "comparison" in description["evidence"] or file.name != NAME:
+        return evidence
+
+    # In version 2, only the run's summary has the comparison. Equal figures show that it is about these weights.
+    summary = folder.read_summary(file.parent) or {}
+    evaluation = summary.get("evaluation") or {}
+    same_episodes = evaluation.get("episodes") == evidence.episodes
+    same_return = evaluation.get("mean_return") == evidence.mean_return
+    if same_episodes and same_return and evaluation.get("against"):
+        return dataclasses.replace(evidence, comparison=ComparisonWithStart.read(evaluation["against"]))
+    return evidence
+
+
+def _limits_from_summary(file: Path) -> Evidence | None:
+    """For a file without evidence, take the limits from its run's summary, if that can be read.
+
+    The summary's verdicts are not taken, because nothing ties them to the weights in this file.
+    """
+    if file.name != NAME:
+        return None
+    with contextlib.suppress(TetherError, TypeError, LookupError):
+        summary = folder.read_summary(file.parent) or {}
+        limits = {}
+        for name, verdict in summary["evaluation"]["verdicts"].items():
+            limit = Limit(name, **{key: verdict.get(key) for key in ("at_most", "at_least", "chance", "per")})
+            limits[limit.name] = {"demand": limit.demand}
+        return Evidence(limits=limits, environment={"name": summary["env"], "arguments": {}})
+    return None
+
+
+# Recognising a user's encoder. Its code is not in the file, so only the actor's outputs can show that it is the same.
+
+
+def _has_same_encoder(description: dict[str, Any], controller: Controller, spaces: Spaces) -> bool:
+    stored_response = description.get("encoder_response")
+    if stored_response is None:
+        return True
+    tolerance = 1e-4 * np.abs(stored_response).max()
+    return np.allclose(stored_response, _probe_response(controller, spaces), rtol=0, atol=tolerance)
+
+
+def _probe_response(controller: Controller, spaces: Spaces) -> list[float]:
+    """Run the actor on fixed, made-up observations. Return one random projection of its outputs for each."""
+    rng = np.random.default_rng(0)
+    probes = Observation(tuple(_draw_probes(leaf, rng) for leaf in spaces.observation))
+    with numerics():
+        distribution = eqx.filter_jit(Actor.__call__)(controller.actor, probes)
+    log_probs = np.where(distribution.legal, distribution.log_probs, 0).reshape(_NUM_PROBES, -1)
+    outputs = np.hstack([distribution.mean, log_probs])
+    projection = rng.standard_normal(outputs.shape[1])
+    return np.nan_to_num(outputs @ projection).tolist()
+
+
+def _draw_probes(leaf: Leaf, rng: np.random.Generator) -> np.ndarray:
+    """Draw a batch of values for one leaf. Continuous values grow from small to extreme over the batch."""
+    uniform = rng.random((*leaf.shape, _NUM_PROBES))
+    if leaf.kind == "box":
+        scales = np.geomspace(0.1, MOST_DEVIATIONS, _NUM_PROBES)
+        values = scales * (2 * uniform - 1)
+    else:
+        low, high = (bound[..., None] for bound in leaf.bounds)
+        values = np.floor(low + uniform * (high - low + 1)) if leaf.kind == "choice" else low + uniform * (high - low)
+    return np.moveaxis(values, -1, 0).astype(leaf.stored)

@@ -1,4 +1,4 @@
-"""Keeps a run in its folder as it goes."""
+"""Writes a run's files as the run goes on: its metrics, checkpoints, policy, ledger and summary."""
 
 import dataclasses
 import math
@@ -25,123 +25,169 @@ from tether.training.state import State
 
 
 class RunWriter:
-    """With no folder it keeps only the metrics. Each process saves its own checkpoints, and the first all else.
+    """Writes the files of one run into the folder `out`. If `out` is None, it only keeps the metrics in memory.
 
-    `resumed_at` is the update of the checkpoint that the run goes on from, or -1.
+    In a run of several processes, each process saves its own checkpoints, and the first one writes all other files.
+    The attribute `folder` is None in the other processes.
+
+    `resumed_at` is the update of the checkpoint from which the run continues, or -1 for a fresh start.
     """
 
     def __init__(self, out: Path | None, setup: Setup, ledger: Ledger, resumed_at: int) -> None:
-        self._out, self._setup, self._ledger, placement = out, setup, ledger, setup.placement
-        self.folder = out if placement.rank == 0 else None
-        self._saved_update = self._resumed_at = resumed_at
+        rank = setup.placement.rank
+        self.folder = out if rank == 0 else None
+        self._out = out
+        self._setup = setup
+        self._ledger = ledger
+        self._resumed_at = resumed_at
+        self._saved_update = resumed_at
         self._evidence = Evidence.of(setup.plan, setup.environment)
         self._secrets = text_arguments.texts_in(text_arguments.arguments_of(setup.environment))
-        self._saving = threading.RLock()
-        self._lines: list[dict[str, Any]] = []
-        self._log = metrics_log.MetricsLog(self.folder, resumed_at) if self.folder else None
+        self._save_lock = threading.RLock()
+        self._lines_in_memory: list[dict[str, Any]] = []
+        self._log: metrics_log.MetricsLog | None = None
+
         if self.folder:
+            self._log = metrics_log.MetricsLog(self.folder, last_kept_update=resumed_at)
             ledger.write(self.folder)
             folder.write_config(self.folder, setup.plan)
             if resumed_at < 0:
                 remove(self.folder / folder.SUMMARY)
         if out:
-            checkpoint.prune(out, placement.rank, max(resumed_at, 0))
+            checkpoint.prune(out, rank, current_update=max(resumed_at, 0))
 
     def add(self, line: dict[str, Any]) -> None:
+        """Record the metrics of one update."""
+        # The first new update makes the summary of a resumed run out of date.
         if self.folder and line["update"] == self._resumed_at + 1:
             remove(self.folder / folder.SUMMARY)
-        (self._log.add if self._log else self._lines.append)(line)
+        if self._log:
+            self._log.add(line)
+        else:
+            self._lines_in_memory.append(line)
 
     def lines(self) -> list[dict[str, Any]]:
-        return metrics_log.read(self.folder) if self.folder else self._lines
+        """Return the metrics of every update so far."""
+        return metrics_log.read(self.folder) if self.folder else self._lines_in_memory
 
     def save(self, state: State) -> None:
-        """A checkpoint, and the policy that would be shipped unchecked. Any thread may ask for it."""
-        with self._saving:
-            self._save(state)
+        """Save a checkpoint, and the policy that would be chosen without an evaluation. Any thread may call this."""
+        with self._save_lock:
+            if not self._out or self._saved_update == state.progress.updates:
+                return
+            if self._log:
+                self._log.sync()
+            try:
+                self.ship(state, without_evaluation(self._setup, state))
+            except InUse as error:
+                warnings.warn(f"{error} The run goes on, and tries again at its next checkpoint.", stacklevel=1)
 
-    def _save(self, state: State) -> None:
-        if not self._out or self._saved_update == state.progress.updates:
-            return
-        if self._log:
-            self._log.sync()
-        try:
-            self.ship(state, without_evaluation(self._setup, state))
-        except InUse as error:
-            warnings.warn(f"{error} The run goes on, and tries again at its next checkpoint.", stacklevel=1)
-        checkpoint.save(state, self._setup.placement, self._out)
-        self._saved_update = state.progress.updates
-        # Older checkpoints go only when every process has this one.
-        self._setup.placement.gather([0])
-        checkpoint.prune(self._out, self._setup.placement.rank, self._saved_update)
+            placement = self._setup.placement
+            checkpoint.save(state, placement, self._out)
+            self._saved_update = state.progress.updates
+            # This is a barrier. Older checkpoints are removed only when every process has saved this one.
+            placement.gather([0])
+            checkpoint.prune(self._out, placement.rank, current_update=self._saved_update)
 
-    def keep_test(self, shipped: FinalResult, plant: PlantRecord | None) -> None:
-        """With the record of the `plant` that it was played on."""
-        if not self.folder or not shipped.test:
+    def keep_test(self, result: FinalResult, plant: PlantRecord | None) -> None:
+        """Save the episodes of the result's test, and record the test and its `plant` in the ledger."""
+        if not self.folder or not result.test:
             return
-        if shipped.is_new_test:
-            self._ledger.looks += 1
+        if result.is_new_test:
+            self._ledger.num_tests += 1
         self._ledger.plant = plant
         self._ledger.write(self.folder)
-        verdict_file.save(shipped.test, self._evidence.claims, self.folder)
+        verdict_file.save(result.test, self._evidence.claims, self.folder)
 
-    def ship(self, state: State, shipped: FinalResult, **ending: Any) -> Policy:
-        """Saves the policy, and given how the run ended, its summary.
+    def ship(self, state: State, result: FinalResult, **ending: Any) -> Policy:
+        """Save the result's policy with its evidence, and return it.
 
-        A resumed run that has learned nothing new keeps its evaluated policy, unless it has evaluated another.
+        `ending` has the summary's entries on how the run ended, such as `stopped` and `error`. Without any, no summary
+        is written. A resumed run that has neither learned nor evaluated anything new keeps its evaluated policy.
         """
-        (plan, environment, *_, placement), choice, evaluation = self._setup, shipped.choice, shipped.evaluation
-        evaluation = evaluation and _redacted(evaluation, self._secrets)
-        if ending.get("error"):
-            ending["error"] = text_arguments.redacted(ending["error"], self._secrets)
-        evidence = self._evidence.judged(evaluation)
-        policy = Policy(choice.controller, environment.spaces, plan.network, choice.sample, evidence, self.folder)
-        unchanged = not evaluation and state.progress.updates == self._resumed_at
+        plan = self._setup.plan
+        evaluation = _redact_evaluation(result.evaluation, self._secrets) if result.evaluation else None
+        policy = Policy(
+            result.choice.controller,
+            self._setup.environment.spaces,
+            plan.network,
+            samples=result.choice.sample,
+            evidence=self._evidence.judged(evaluation),
+            path=self.folder,
+        )
         if not self.folder:
             return policy
-        if unchanged and (folder.read_summary(self.folder) or {}).get("evaluation"):
+
+        nothing_is_new = not evaluation and state.progress.updates == self._resumed_at
+        if nothing_is_new and _was_evaluated(self.folder):
             return policy_file.load(self.folder, encoder=plan.network.encoder)
         policy_file.save(policy, self.folder / policy_file.NAME)
-        summary = {
-            "version": folder.SUMMARY_VERSION,
-            **({"comparison": evaluation.against.message} if evaluation and evaluation.against else {}),
-            **ending,
-            "env": environment.name,
-            "algo": plan.algorithm.name,
-            "steps": state.progress.steps,
-            "updates": state.progress.updates,
-            "seconds": round(state.progress.seconds, 2),
-            "policy_steps": choice.steps,
-            "selection_steps": shipped.selection_steps,
-            "evaluation_steps": shipped.steps,
-            "device": str(placement),
-            "versions": {"tether": tether.__version__, "jax": jax.__version__},
-            "imitation": dataclasses.asdict(state.start.imitation) if state.start and state.start.imitation else None,
-            "overspent": {name: dataclasses.asdict(x) for name, x in state.progress.overspent(plan.limits).items()},
-            "evaluation": evaluation and evaluation.as_json(),
-        }
         if ending:
-            write_json(self.folder / folder.SUMMARY, summary)
+            write_json(self.folder / folder.SUMMARY, self._summarise(state, result, evaluation, ending))
         return policy
 
     def close(self) -> None:
         if self._log:
             self._log.close()
 
+    def _summarise(
+        self, state: State, result: FinalResult, evaluation: Evaluation | None, ending: dict[str, Any]
+    ) -> dict[str, Any]:
+        """`evaluation` is the result's, with secrets removed."""
+        plan = self._setup.plan
+        progress = state.progress
+        summary: dict[str, Any] = {"version": folder.SUMMARY_VERSION}
+        if evaluation and evaluation.against:
+            summary["comparison"] = evaluation.against.message
+        summary |= ending
+        if summary.get("error"):
+            summary["error"] = text_arguments.redacted(summary["error"], self._secrets)
 
-def _redacted(evaluation: Evaluation, secrets: set[str]) -> Evaluation:
-    """The reason why a verdict or a comparison was withheld may quote an error of the simulator."""
+        imitation = state.start.imitation if state.start else None
+        overspent = progress.overspent(plan.limits)
+        return summary | {
+            "env": self._setup.environment.name,
+            "algo": plan.algorithm.name,
+            "steps": progress.steps,
+            "updates": progress.updates,
+            "seconds": round(progress.seconds, 2),
+            "policy_steps": result.choice.steps,
+            "selection_steps": result.selection_steps,
+            "evaluation_steps": result.steps,
+            "device": str(self._setup.placement),
+            "versions": {"tether": tether.__version__, "jax": jax.__version__},
+            "imitation": dataclasses.asdict(imitation) if imitation else None,
+            "overspent": {name: dataclasses.asdict(record) for name, record in overspent.items()},
+            "evaluation": evaluation.as_json() if evaluation else None,
+        }
 
-    def reason_redacted(message: str) -> str:
-        opening, colon, reason = message.partition(": ")
-        return opening + colon + text_arguments.redacted(reason, secrets)
 
-    def verdicts_redacted(verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
-        withheld = {name: verdict for name, verdict in verdicts.items() if verdict.message.startswith(WITHHELD)}
-        return verdicts | {k: dataclasses.replace(x, message=reason_redacted(x.message)) for k, x in withheld.items()}
+def _was_evaluated(run: Path) -> bool:
+    summary = folder.read_summary(run)
+    return bool(summary and summary.get("evaluation"))
 
+
+def _redact_evaluation(evaluation: Evaluation, secrets: set[str]) -> Evaluation:
+    """Remove secrets from the reason why a verdict or a comparison was withheld. It may quote the simulator's error."""
     against = evaluation.against
     if against:
-        message = reason_redacted(against.message) if against.returns.upper == math.inf else against.message
-        against = dataclasses.replace(against, message=message, verdicts=verdicts_redacted(against.verdicts))
-    return dataclasses.replace(evaluation, verdicts=verdicts_redacted(evaluation.verdicts), against=against)
+        message = against.message
+        # A comparison that was withheld has an unbounded interval.
+        if against.returns.upper == math.inf:
+            message = _redact_reason(message, secrets)
+        against = dataclasses.replace(against, message=message, verdicts=_redact_verdicts(against.verdicts, secrets))
+    return dataclasses.replace(evaluation, verdicts=_redact_verdicts(evaluation.verdicts, secrets), against=against)
+
+
+def _redact_verdicts(verdicts: dict[str, Verdict], secrets: set[str]) -> dict[str, Verdict]:
+    redacted = dict(verdicts)
+    for name, verdict in verdicts.items():
+        if verdict.message.startswith(WITHHELD):
+            redacted[name] = dataclasses.replace(verdict, message=_redact_reason(verdict.message, secrets))
+    return redacted
+
+
+def _redact_reason(message: str, secrets: set[str]) -> str:
+    """The reason is the part of the message after its first colon."""
+    opening, colon, reason = message.partition(": ")
+    return opening + colon + text_arguments.redacted(reason, secrets)

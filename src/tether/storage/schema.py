@@ -4,7 +4,7 @@ In each table, a key is the field's name in the code, and its value is the name 
 key here, and the files stay as they are. To change a value is to change a format, which needs a new version and a
 migration.
 
-The records that the manual documents, such as `Verdict` and the settings, are stored under their public names.
+The records that the documentation describes, such as `Verdict` and the settings, are stored under their public names.
 """
 
 from collections.abc import Mapping
@@ -46,11 +46,11 @@ from tether.training.warm_start import WarmStart
 
 
 def _unchanged(*names: str) -> dict[str, str]:
-    """For fields whose names in the code are still those on disk."""
+    """Return the table for fields that have the same name in the code and on disk."""
     return {name: name for name in names}
 
 
-# An array's stored name joins these with dots, from the root of its tree down.
+# An array's stored name is the names of the fields that lead to it, joined with dots, as in "actor.head.bias".
 _POLICY_ARRAYS: dict[type, dict[str, str]] = {
     Controller: _unchanged("actor", "normaliser", "input_stages", "output_stages"),
     Actor: {**_unchanged("torso", "head"), "std_weight": "spread_weight", "std_head": "spread_head"},
@@ -65,6 +65,7 @@ _POLICY_ARRAYS: dict[type, dict[str, str]] = {
     Moments: _unchanged("total", "mean", "variance"),
     ObservedRange: _unchanged("low", "high"),
 }
+# A checkpoint holds these records as well as the policy's.
 _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
     Learner: {"algorithm_state": "rule", "objective": "objective"},
     on_policy.State: _unchanged("controller", "critic", "optimiser", "returns", "critic_memory"),
@@ -99,7 +100,7 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
     Extent: _unchanged("lowest", "highest", "lowest_last", "highest_sum", "binary", "shortest", "longest"),
     Control: _unchanged("multipliers", "integral", "smoothed"),
 }
-# These are stored as JSON objects.
+# These records are stored as JSON objects, with one entry for each field.
 _JSON_ENTRIES: dict[type, dict[str, str]] = {
     Leaf: _unchanged("kind", "shape", "dtype", "low", "high", "path", "nesting"),
     Progress: _unchanged("updates", "steps", "seconds", "recent", "failures", "spent", "spending"),
@@ -123,7 +124,7 @@ STORED_NAMES = _POLICY_ARRAYS | _CHECKPOINT_ARRAYS | _JSON_ENTRIES
 
 
 def stored_name(kind: type, field: str) -> str:
-    """A class from outside Tether, such as a user's encoder, keeps its own names. Any other must be listed above."""
+    """Return a field's name on disk. A class from outside Tether, such as a user's encoder, keeps its own names."""
     if not kind.__module__.startswith("tether."):
         return field
     try:
@@ -133,11 +134,11 @@ def stored_name(kind: type, field: str) -> str:
 
 
 def to_entries(record: Any) -> dict[str, Any]:
-    """A record's fields under their stored names."""
+    """Return a record's fields under their stored names."""
     return {name: getattr(record, field) for field, name in _JSON_ENTRIES[type(record)].items()}
 
 
 def from_entries(kind: type, entries: Mapping[str, Any]) -> Any:
-    """The record that `to_entries` stored. An entry that an earlier version lacked takes its default."""
+    """Rebuild the record that `to_entries` stored. A field that an earlier version lacked takes its default."""
     fields = {name: field for field, name in _JSON_ENTRIES[kind].items()}
     return kind(**{fields[name]: value for name, value in entries.items()})

@@ -1,6 +1,7 @@
-"""Hashes the top-level definitions in the user's Python files that a simulator depends on.
+"""Finds and hashes the top-level definitions in the user's Python files that a simulator depends on.
 
-Nothing here runs the code. Comments, docstrings, layout and definitions that the simulator never names play no part.
+The files are parsed, and never run. A hash does not depend on comments, docstrings or layout, and definitions that the
+simulator never names are left out. So an edit that cannot change the simulator does not count as a change.
 """
 
 import ast
@@ -18,208 +19,272 @@ from typing import Any, NamedTuple
 
 from tether.storage.identity import hashed
 
-# Stands for the statements of a module that define no name, such as a call of `gym.register`.
-UNNAMED = "the code that runs on import"
+# What `definitions_in` raises for a file that cannot be read or parsed.
+UNREADABLE_ERRORS = (OSError, SyntaxError, ValueError, RecursionError)
+# The name for a module's statements that define no name, such as a call of `gym.register`. Messages show it.
+_IMPORT_TIME_CODE = "the code that runs on import"
+# This is added to a name that is defined under `if __name__ == "__main__"`.
+_MAIN_SUFFIX = " under __main__"
 _EVERY_NAME = "*"
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_IMPORTS = (ast.Import, ast.ImportFrom)
+_DEFINITION_NODES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
+# For each top-level name of a module, the statements that bind or change it.
 Definitions = dict[str, list[ast.stmt]]
 
 
-class _Name(NamedTuple):
+class _Reference(NamedTuple):
+    """A top-level name in a module."""
+
     module: str
     name: str
 
 
+class _ParsedModule(NamedTuple):
+    name: str
+    file: Path
+    definitions: Definitions
+
+
+# The definitions in one file.
+
+
 def definitions_in(file: Path) -> Definitions:
-    """The top-level statements that bind or change each name. Raises OSError, SyntaxError or ValueError."""
     source = file.read_bytes()
     # Parsing alone accepts some code that Python refuses, such as a `nonlocal` with nothing to refer to.
     symtable.symtable(importlib.util.decode_source(source), file.name, "exec")
     tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.Module, *_DEFINITIONS)) and ast.get_docstring(node) is not None:
-            del node.body[0]
-            if not node.body and not isinstance(node, ast.Module):
-                node.body.append(ast.Pass())
+    _remove_docstrings(tree)
+
     definitions: Definitions = defaultdict(list)
     for statement in _split_imports(tree.body):
-        names = set(_bound_by(statement))
+        names = set(_names_changed_by(statement))
         if not names or isinstance(statement, ast.Expr):
-            names.add(UNNAMED)
-        # What a script does under this test may define a simulator, but no other module ever sees it.
+            names.add(_IMPORT_TIME_CODE)
+        # A script may define its simulator under `if __name__ == "__main__"`, but no other module sees those names.
         if isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test):
-            names = {_in_script(name) for name in names}
+            names = {name + _MAIN_SUFFIX for name in names}
         for name in names:
             definitions[name].append(statement)
-    # A call such as `tether.train(...)` does not change what it calls, as `GAINS.update(...)` may.
+
+    # A call such as `GAINS.update(...)` may change `GAINS`, but `tether.train(...)` does not change the module.
     for name, statements in definitions.items():
-        if any(isinstance(statement, ast.Import) for statement in statements):
+        is_module = any(isinstance(statement, ast.Import) for statement in statements)
+        if is_module:
             definitions[name] = [statement for statement in statements if not isinstance(statement, ast.Expr)]
     return dict(definitions)
 
 
-def _in_script(name: str) -> str:
-    return f"{name} under __main__"
+def _remove_docstrings(tree: ast.Module) -> None:
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Module, *_DEFINITION_NODES)) and ast.get_docstring(node) is not None:
+            del node.body[0]
+            if not node.body and not isinstance(node, ast.Module):
+                node.body.append(ast.Pass())
 
 
 def _split_imports(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """One import for each name, so that importing one more changes none of the others."""
+    """Give each imported name its own statement, so that importing one more name changes no other name's hash."""
     for statement in statements:
-        if isinstance(statement, _IMPORTS):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
             for alias in statement.names:
-                single = copy.copy(statement)
-                single.names = [alias]
-                yield single
+                single_import = copy.copy(statement)
+                single_import.names = [alias]
+                yield single_import
         else:
             yield statement
 
 
-def _bound_by(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, _DEFINITIONS):
+def _names_changed_by(node: ast.AST) -> Iterator[str]:
+    """Yield the names that a statement defines, imports, assigns to or calls a method of."""
+    is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
+    if isinstance(node, _DEFINITION_NODES):
         yield node.name
     elif isinstance(node, ast.alias):
-        yield UNNAMED if node.name == _EVERY_NAME else node.asname or node.name.partition(".")[0]
-    elif isinstance(getattr(node, "ctx", None), ast.Store) and not isinstance(node, ast.Tuple | ast.List):
-        yield from _root(node)
+        if node.name == _EVERY_NAME:
+            yield _IMPORT_TIME_CODE
+        else:
+            yield node.asname or node.name.partition(".")[0]
+    elif is_assigned and not isinstance(node, ast.Tuple | ast.List):
+        yield from _root_name(node)
     elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and isinstance(node.value.func, ast.Attribute):
-        yield from _root(node.value.func)
+        yield from _root_name(node.value.func)
     else:
         for child in ast.iter_child_nodes(node):
-            yield from _bound_by(child)
+            yield from _names_changed_by(child)
 
 
-def _root(node: ast.AST) -> list[str]:
-    """The `a` of `a.b[0]`."""
+def _root_name(node: ast.AST) -> Iterator[str]:
+    """Yield the `a` of `a.b[0]`. Yield nothing if the expression does not start with a name."""
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Starred):
         node = node.value
-    return [node.id] if isinstance(node, ast.Name) else []
+    if isinstance(node, ast.Name):
+        yield node.id
 
 
-def texts_of(statements: Iterable[ast.stmt]) -> list[str]:
-    values = (constant.value for constant in _text_constants(statements))
+# Hashing a definition.
+
+
+def digest(statements: list[ast.stmt], *, with_strings: bool = True) -> str:
+    """Hash the statements. Without their strings, the hash cannot be used to guess a password that they hold."""
+    if not with_strings:
+        statements = copy.deepcopy(statements)
+        for node in _string_nodes(statements):
+            node.value = ""
+    source = "\n".join(ast.unparse(statement) for statement in statements)
+    return hashed(source.encode(errors="backslashreplace"))
+
+
+def string_constants(statements: Iterable[ast.stmt]) -> list[str]:
+    """Return the strings that are written in the statements. Byte strings are decoded."""
+    values = [node.value for node in _string_nodes(statements)]
     return [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values]
 
 
-def _text_constants(statements: Iterable[ast.stmt]) -> list[ast.Constant]:
-    nodes = (node for statement in statements for node in ast.walk(statement))
+def _string_nodes(statements: Iterable[ast.stmt]) -> list[ast.Constant]:
+    nodes = [node for statement in statements for node in ast.walk(statement)]
     return [node for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes)]
 
 
-def digest(statements: list[ast.stmt], *, with_text: bool = True) -> str:
-    """Without its text, the hash cannot be used to guess a password that the code holds."""
-    if not with_text:
-        statements = copy.deepcopy(statements)
-        for constant in _text_constants(statements):
-            constant.value = ""
-    return hashed("\n".join(map(ast.unparse, statements)).encode(errors="backslashreplace"))
+# Following references from one definition to the next.
 
 
 def used_by(objects: Iterable[Any], modules: Collection[str] = ()) -> dict[Path, Definitions]:
-    """The definitions that these classes and functions name, directly or not, and what the `modules` run on import."""
-    read = functools.cache(_read)
-    waiting = [name for value in objects for name in _names_of(value)]
-    waiting += [_Name(module, UNNAMED) for module in modules]
-    visited: set[_Name] = set()
+    """Return the user's definitions that the `objects` use, directly or not, and the code that the `modules` run."""
+    parse_module = functools.cache(_parse_users_module)
+    pending = [reference for value in objects for reference in _references_to(value)]
+    pending += [_Reference(module, _IMPORT_TIME_CODE) for module in modules]
+    visited: set[_Reference] = set()
     used: dict[Path, Definitions] = {}
-    while waiting:
-        wanted = waiting.pop()
-        if wanted in visited:
+    while pending:
+        reference = pending.pop()
+        if reference in visited:
             continue
-        visited.add(wanted)
-        module, name = wanted
-        file, definitions = read(module)
-        if file is None:
+        visited.add(reference)
+        module = parse_module(reference.module)
+        if module is None:
             continue
-        if name == _EVERY_NAME:
-            waiting += [_Name(module, each) for each in definitions if not each.endswith(_in_script(""))]
+        if reference.name == _EVERY_NAME:
+            importable_names = [name for name in module.definitions if not name.endswith(_MAIN_SUFFIX)]
+            pending += [_Reference(module.name, name) for name in importable_names]
             continue
-        # A script's own calls are the training, and no part of the simulator.
-        is_script = module == "__main__"
-        if not is_script:
-            waiting.append(_Name(module, UNNAMED))
-        for key in (name, _in_script(name)) if is_script else (name,):
-            statements = definitions.get(key, [])
-            # A name without a definition is recorded too if it is UNNAMED, so that a call that is added shows.
-            if statements or key == UNNAMED:
-                used.setdefault(file, {})[key] = statements
-            for statement in statements:
-                waiting += [_Name(module, other) for other in _globals_read(statement)]
-                waiting += _imported_by(statement, module, file)
-        if is_script and name not in definitions:
-            starred = [each for each in definitions.get(UNNAMED, []) if isinstance(each, ast.ImportFrom)]
-            waiting += [other for each in starred for other in _imported_by(each, module, file)]
+
+        definitions = _look_up(reference.name, module)
+        if definitions:
+            used.setdefault(module.file, {}).update(definitions)
+        pending += _dependencies(reference.name, definitions, module)
     return used
 
 
-def _names_of(value: Any) -> Iterator[_Name]:
+def _look_up(name: str, module: _ParsedModule) -> Definitions:
+    """Return the definitions of one name. The running script may also define it under its test of `__name__`."""
+    keys = [name, name + _MAIN_SUFFIX] if module.name == "__main__" else [name]
+    definitions = {}
+    for key in keys:
+        statements = module.definitions.get(key, [])
+        # The import-time code is recorded even if there is none, so that adding some shows as a change.
+        if statements or key == _IMPORT_TIME_CODE:
+            definitions[key] = statements
+    return definitions
+
+
+def _dependencies(name: str, definitions: Definitions, module: _ParsedModule) -> Iterator[_Reference]:
+    """Yield what must be followed next from the `definitions` of one name."""
+    is_script = module.name == "__main__"
+    # Using a module runs its import-time code. But in the running script, that code is the training itself.
+    if not is_script:
+        yield _Reference(module.name, _IMPORT_TIME_CODE)
+    for statements in definitions.values():
+        for statement in statements:
+            yield from (_Reference(module.name, global_name) for global_name in _globals_read_by(statement))
+            yield from _imported_by(statement, module)
+    # A name that the script does not define may come from a `from ... import *`.
+    if is_script and name not in module.definitions:
+        for statement in module.definitions.get(_IMPORT_TIME_CODE, []):
+            if isinstance(statement, ast.ImportFrom):
+                yield from _imported_by(statement, module)
+
+
+def _references_to(value: Any) -> Iterator[_Reference]:
+    """Yield the top-level names under which a function, a class or an object's class is defined."""
     if isinstance(value, functools.partial):
         for part in (value.func, *value.args, *value.keywords.values()):
-            yield from _names_of(part)
+            yield from _references_to(part)
     elif isinstance(value, types.MethodType):
-        yield from _names_of(value.__self__)
+        yield from _references_to(value.__self__)
     elif isinstance(value, types.FunctionType):
-        for name in (value.__qualname__.partition(".")[0], *value.__code__.co_names):
-            yield _Name(value.__module__, name)
+        yield _Reference(value.__module__, _top_level_name(value))
+        # A lambda has no definition to look up, so the names that its code uses are followed too.
+        for name in value.__code__.co_names:
+            yield _Reference(value.__module__, name)
     else:
-        for base in (value if isinstance(value, type) else type(value)).__mro__:
-            yield _Name(base.__module__, base.__qualname__.partition(".")[0])
+        value_class = value if isinstance(value, type) else type(value)
+        for base in value_class.__mro__:
+            yield _Reference(base.__module__, _top_level_name(base))
 
 
-def _read(module: str) -> tuple[Path | None, Definitions]:
-    """Of a module of the user's own. A library's, or one without source such as a notebook's, has no file."""
-    origin = _origin(module)
-    if not origin or not origin.endswith(".py"):
-        return None, {}
-    file = Path(origin).resolve()
-    if _is_installed(file):
-        return None, {}
-    try:
-        return file, definitions_in(file)
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return None, {}
+def _top_level_name(function_or_class: Any) -> str:
+    return function_or_class.__qualname__.partition(".")[0]
 
 
-def _is_installed(file: Path) -> bool:
-    standard_library = Path(ast.__file__).resolve().parent
-    own_package = Path(__file__).resolve().parents[1]
-    in_library = "site-packages" in file.parts or "dist-packages" in file.parts
-    return in_library or file.is_relative_to(standard_library) or file.is_relative_to(own_package)
-
-
-def _origin(module: str) -> str | None:
-    """A module that only `step` imports may not be loaded yet, so it is looked for on the import path."""
-    if module in sys.modules:
-        return getattr(sys.modules[module], "__file__", None)
-    top, *inner = str(module).split(".")
-    spec = getattr(sys.modules.get(top), "__spec__", None) or PathFinder.find_spec(top)
-    for part in inner:
-        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
-    return spec.origin if spec else None
-
-
-def _globals_read(statement: ast.stmt) -> Iterator[str]:
-    tables = [symtable.symtable(ast.unparse(statement), "<source>", "exec")]
-    while tables:
-        table = tables.pop()
-        tables += table.get_children()
-        for symbol in table.get_symbols():
+def _globals_read_by(statement: ast.stmt) -> Iterator[str]:
+    scopes = [symtable.symtable(ast.unparse(statement), "<source>", "exec")]
+    while scopes:
+        scope = scopes.pop()
+        scopes += scope.get_children()
+        for symbol in scope.get_symbols():
             # A class body may read a global and bind the same name, as in `LIMIT = LIMIT`.
-            if symbol.is_referenced() and (symbol.is_global() or isinstance(table, symtable.Class)):
+            if symbol.is_referenced() and (symbol.is_global() or isinstance(scope, symtable.Class)):
                 yield symbol.get_name()
 
 
-def _imported_by(statement: ast.stmt, module: str, file: Path) -> Iterator[_Name]:
-    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+def _imported_by(statement: ast.stmt, module: _ParsedModule) -> Iterator[_Reference]:
+    package = module.name if module.file.name == "__init__.py" else module.name.rpartition(".")[0]
+    package_depth = len(package.split(".")) if package else 0
     for node in ast.walk(statement):
         if isinstance(node, ast.Import):
             for alias in node.names:
-                yield _Name(alias.name, _EVERY_NAME)
-                yield _Name(alias.name.partition(".")[0], _EVERY_NAME)
-        elif isinstance(node, ast.ImportFrom) and node.level <= len(package.split(".") if package else ()):
-            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield _Reference(alias.name, _EVERY_NAME)
+                yield _Reference(alias.name.partition(".")[0], _EVERY_NAME)
+        elif isinstance(node, ast.ImportFrom) and node.level <= package_depth:
+            imported_module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             for alias in node.names:
-                # The name is a definition in that module, or a module in that package.
-                yield _Name(source, alias.name)
-                yield _Name(f"{source}.{alias.name}", _EVERY_NAME)
+                # The name is either a definition in that module, or a module in that package.
+                yield _Reference(imported_module, alias.name)
+                yield _Reference(f"{imported_module}.{alias.name}", _EVERY_NAME)
+
+
+# Finding a module's file.
+
+
+def _parse_users_module(name: str) -> _ParsedModule | None:
+    """Return None for a library's module, and for a module without readable source, such as a notebook."""
+    origin = _find_module_file(name)
+    if not origin or not origin.endswith(".py"):
+        return None
+    file = Path(origin).resolve()
+    if _is_library_file(file):
+        return None
+    try:
+        return _ParsedModule(name=name, file=file, definitions=definitions_in(file))
+    except UNREADABLE_ERRORS:
+        return None
+
+
+def _find_module_file(name: str) -> str | None:
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__file__", None)
+    # A module that only the simulator's `step` imports may not be loaded yet. Search for it without importing it.
+    top_package, *submodules = str(name).split(".")
+    spec = getattr(sys.modules.get(top_package), "__spec__", None) or PathFinder.find_spec(top_package)
+    for submodule in submodules:
+        if spec is None:
+            break
+        spec = PathFinder.find_spec(submodule, list(spec.submodule_search_locations or ()))
+    return spec.origin if spec else None
+
+
+def _is_library_file(file: Path) -> bool:
+    standard_library = Path(ast.__file__).resolve().parent
+    tether_package = Path(__file__).resolve().parents[1]
+    is_installed = "site-packages" in file.parts or "dist-packages" in file.parts
+    return is_installed or file.is_relative_to(standard_library) or file.is_relative_to(tether_package)

@@ -1,4 +1,4 @@
-"""Stores a tree of arrays under the names that the schema gives them, and fills a tree of the same form from those."""
+"""Converts between a JAX tree of arrays and a flat dict of arrays, under the names that `schema.py` gives them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,32 +9,47 @@ import numpy as np
 from tether.storage.schema import stored_name
 
 
-def nodes(tree: Any, name: str, is_leaf: Callable[[Any], bool] = lambda _: False) -> Iterator[tuple[str, Any]]:
-    """Each leaf with its stored name, in JAX's order. `name` is that of the tree, and may be empty."""
+def named_leaves(tree: Any, prefix: str, is_leaf: Callable[[Any], bool] = lambda _: False) -> Iterator[tuple[str, Any]]:
+    """Yield each leaf with its stored name, in JAX's order.
+
+    A name is the dotted path to the leaf, as in "learner.rule.critic.0.head.bias". It starts with the `prefix`, which
+    may be empty. A node for which `is_leaf` is true is yielded whole.
+    """
     if is_leaf(tree) or jax.tree_util.all_leaves([tree]):
-        yield name, tree
+        yield prefix, tree
         return
+    # Flatten only one level, because a field's stored name depends on the class that holds it.
     children = jax.tree.leaves_with_path(tree, lambda node: node is not tree)
     for (key,), child in children:
         if isinstance(key, jax.tree_util.GetAttrKey):
             part = stored_name(type(tree), key.name)
         else:
             part = jax.tree_util.keystr((key,), simple=True)
-        yield from nodes(child, f"{name}.{part}" if name else part, is_leaf)
+        child_prefix = f"{prefix}.{part}" if prefix else part
+        yield from named_leaves(child, child_prefix, is_leaf)
 
 
-def named(tree: Any, name: str = "") -> dict[str, np.ndarray]:
-    return {leaf_name: np.asarray(leaf, order="C") for leaf_name, leaf in nodes(tree, name)}
+def find_nodes(tree: Any, prefix: str, is_wanted: Callable[[Any], bool]) -> list[tuple[str, Any]]:
+    """Return each node for which `is_wanted` is true, with its stored name."""
+    return [(name, node) for name, node in named_leaves(tree, prefix, is_wanted) if is_wanted(node)]
 
 
-def filled(template: Any, arrays: Mapping[str, np.ndarray], name: str = "") -> Any:
-    """Raises ValueError if an array is missing, or differs in shape or type."""
+def to_arrays(tree: Any, prefix: str = "") -> dict[str, np.ndarray]:
+    return {name: np.asarray(leaf, order="C") for name, leaf in named_leaves(tree, prefix)}
+
+
+def from_arrays(template: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any:
+    """Return a tree with the structure of the `template`, whose leaves are taken from the `arrays`.
+
+    Raises:
+        ValueError: If an array is missing, or differs from the template's in shape or type.
+    """
     leaves = []
-    for leaf_name, like in nodes(template, name):
-        if leaf_name not in arrays:
-            raise ValueError(f"it has no array {leaf_name}")
-        found = arrays[leaf_name]
-        if (found.shape, found.dtype) != (like.shape, like.dtype):
-            raise ValueError(f"{leaf_name} is {found.dtype}{found.shape}, not {like.dtype}{like.shape}")
-        leaves.append(found)
+    for name, expected in named_leaves(template, prefix):
+        if name not in arrays:
+            raise ValueError(f"it has no array {name}")
+        array = arrays[name]
+        if array.shape != expected.shape or array.dtype != expected.dtype:
+            raise ValueError(f"{name} is {array.dtype}{array.shape}, not {expected.dtype}{expected.shape}")
+        leaves.append(array)
     return jax.tree.unflatten(jax.tree.structure(template), leaves)

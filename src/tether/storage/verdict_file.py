@@ -1,4 +1,8 @@
-"""A run's `verdict.safetensors`: the episodes of its latest test, so that resuming continues that test."""
+"""A run's `verdict.safetensors`, and what a resumed run takes over from its last evaluation.
+
+The file holds the episodes of the latest test of the limits. Resuming adds episodes to that test. Starting a new test
+of the same policy would be a second chance of a false `met`.
+"""
 
 import dataclasses
 import json
@@ -16,19 +20,13 @@ from tether.maths.confidence import RISK
 from tether.policy.controller import weights_digest
 from tether.policy.policy import Policy
 from tether.storage import folder, policy_file
-from tether.storage.files import (
-    atomic_write,
-    checksum,
-    is_number,
-    is_text,
-    read_arrays,
-    reporting_damage,
-    require_entries,
-)
+from tether.storage.array_files import checksum, read_arrays
+from tether.storage.files import atomic_write, reporting_damage
+from tether.storage.validation import is_number, is_text, require_entries
 
 NAME = "verdict.safetensors"
 VERSION = 1
-# The name of each array in the file, by its field in `Episodes`.
+# Each field of `Episodes`, and the name of its array in the file.
 _ARRAYS = {
     "totals": "sums",
     "lengths": "lengths",
@@ -44,34 +42,46 @@ _ARRAYS = {
 
 
 def save(test: SequentialTest, claims: list[Any], run: Path) -> None:
+    """Save the test, with the `claims` that it tests. See `Evidence.claims`."""
     arrays = {name: np.ascontiguousarray(getattr(test.episodes, field)) for field, name in _ARRAYS.items()}
-    description = {"version": VERSION, "weights": test.weights, "sample": test.sample, "risk": test.risk}
-    description["claims"] = claims
+    description = {
+        "version": VERSION,
+        "weights": test.weights,
+        "sample": test.sample,
+        "risk": test.risk,
+        "claims": claims,
+    }
     description["checksum"] = checksum(arrays, json.dumps(description))
     with atomic_write(run / NAME) as scratch:
         scratch.write_bytes(safetensors.numpy.save(arrays, {"tether": json.dumps(description)}))
 
 
 def load(run: Path, claims: list[Any]) -> SequentialTest | None:
-    """None if there is no test of these `claims`."""
+    """Return the run's latest test, or None if it has no test of these `claims`."""
     path = run / NAME
     if not path.exists():
         return None
-    with reporting_damage(
-        f"{path} is damaged ({{why}}). Remove it to go on; the next verdict is then a new, stricter test."
-    ):
-        arrays, description, _ = read_arrays(path, VERSION)
-        if description.pop("checksum") != checksum(arrays, json.dumps(description)):
+    advice = "Remove it to go on; the next verdict is then a new, stricter test."
+    with reporting_damage(f"{path} is damaged ({{why}}). {advice}"):
+        file = read_arrays(path, VERSION)
+        description = file.description
+        stored_checksum = description.pop("checksum")
+        if stored_checksum != checksum(file.arrays, json.dumps(description)):
             raise ValueError("its checksum is wrong")
         require_entries(description, weights=is_text, risk=lambda risk: is_number(risk) and 0 < risk <= RISK)
         if description["claims"] != claims:
             return None
-        episodes = Episodes(**{field: arrays[name] for field, name in _ARRAYS.items()})
-        return SequentialTest(description["weights"], description["sample"], description["risk"], episodes)
+        fields: dict[str, Any] = {field: file.arrays[name] for field, name in _ARRAYS.items()}
+        return SequentialTest(
+            weights=description["weights"],
+            sample=description["sample"],
+            risk=description["risk"],
+            episodes=Episodes(**fields),
+        )
 
 
 class StoredEvidence(NamedTuple):
-    """What a run's folder shows of its last evaluation: the test, the policy, and the run's summary at the time."""
+    """What a run's folder holds of its last evaluation: the test, the evaluated policy, and its summary."""
 
     test: SequentialTest | None = None
     policy: Policy | None = None
@@ -79,48 +89,69 @@ class StoredEvidence(NamedTuple):
 
     @staticmethod
     def read(run: Path, encoder: Any, claims: list[Any]) -> "StoredEvidence":
-        """Only what bears on these `claims`. See `Evidence.claims`."""
+        """Read only the parts that are about these `claims`. See `Evidence.claims`."""
         test = load(run, claims)
         summary = folder.read_summary(run)
         if not (summary and summary.get("evaluation") and (run / policy_file.NAME).exists()):
-            return StoredEvidence(test)
+            return StoredEvidence(test=test)
         policy = policy_file.load(run, encoder=encoder)
         if not policy.evidence or policy.evidence.claims != claims:
-            return StoredEvidence(test)
-        return StoredEvidence(test, policy, summary)
+            return StoredEvidence(test=test)
+        return StoredEvidence(test=test, policy=policy, summary=summary)
 
     def history(self, risk: float, updates: int | None) -> VerdictHistory:
-        """For a run that has made so many `updates`. If it has learned nothing since, its policy is not chosen anew."""
+        """Return what the next evaluation starts from, for a run that has now made `updates` updates.
+
+        If the run has made no update since the stored evaluation, it keeps that policy, and skips checkpoint selection.
+        """
         if not (self.policy and self.summary and self.summary.get("updates") == updates):
-            return VerdictHistory(risk, self.test)
-        steps = self.summary.get("policy_steps", self.summary["steps"])
-        choice = PolicyChoice(self.policy.controller, steps, self.policy.samples)
-        return VerdictHistory(risk, self.test, choice, self.summary["evaluation"]["episodes"])
+            return VerdictHistory(risk=risk, test=self.test)
+        choice = PolicyChoice(
+            controller=self.policy.controller,
+            steps=self.summary.get("policy_steps", self.summary["steps"]),
+            sample=self.policy.samples,
+        )
+        return VerdictHistory(risk=risk, test=self.test, choice=choice, episodes=self.summary["evaluation"]["episodes"])
 
-    def upheld(self, shipped: FinalResult) -> FinalResult:
-        """Where the new episodes are too few to repeat what was shown of the same weights, that verdict stays."""
-        choice, evaluation, policy = shipped.choice, shipped.evaluation, self.policy
-        if not (evaluation and policy):
-            return shipped
-        if (policy.digest(), policy.samples) != (weights_digest(choice.controller), choice.sample):
-            return shipped
-        verdicts = {name: _stronger(policy.verdicts.get(name), new) for name, new in evaluation.verdicts.items()}
-        return shipped._replace(evaluation=dataclasses.replace(evaluation, verdicts=verdicts))
+    def upheld(self, result: FinalResult) -> FinalResult:
+        """Keep each stored verdict on the same policy that the new evaluation has too few episodes to overturn."""
+        if not (result.evaluation and self.policy):
+            return result
+        same_weights = self.policy.digest() == weights_digest(result.choice.controller)
+        if not same_weights or self.policy.samples != result.choice.sample:
+            return result
+        verdicts = {
+            name: _stronger_verdict(self.policy.verdicts.get(name), new)
+            for name, new in result.evaluation.verdicts.items()
+        }
+        return result._replace(evaluation=dataclasses.replace(result.evaluation, verdicts=verdicts))
 
 
-def _stronger(old: Verdict | None, new: Verdict) -> Verdict:
+def _stronger_verdict(old: Verdict | None, new: Verdict) -> Verdict:
+    """Choose between two verdicts on the same policy and limit."""
     if old is None or old.status == "undecided":
         return new
+
     if old.status == "violated":
-        # One breach of never stands for good, and otherwise only more episodes can overturn it.
-        never = new.chance == 0 or (new.chance is None and new.at_most == 0 and old.lower >= 0)
-        return old if new.status != "violated" and (never or new.episodes <= old.episodes) else new
+        if new.status == "violated":
+            return new
+        # If the limit allows no breach at all, one breach stands for good. Otherwise more episodes can overturn it.
+        allows_no_breach = new.chance == 0 or (new.chance is None and new.at_most == 0 and old.lower >= 0)
+        return old if allows_no_breach or new.episodes <= old.episodes else new
+
+    # The old verdict is `met` or `likely`.
     if old.worst_case not in (None, new.worst_case):
-        # The proof rested on a worst case that has been withdrawn.
+        # Its proof rested on a worst case that has been withdrawn.
         return new
-    if new.chance is not None:
-        mean_is_inside = new.mean <= new.chance
-    else:
-        mean_is_inside = new.mean <= new.at_most if new.at_most is not None else new.mean >= (new.at_least or 0)
-    only_short = new.more_episodes is not None and mean_is_inside
-    return old if only_short and (old.status == "met" or new.episodes < old.episodes) else new
+    only_lacks_episodes = new.more_episodes is not None and _mean_is_within_limit(new)
+    if only_lacks_episodes and (old.status == "met" or new.episodes < old.episodes):
+        return old
+    return new
+
+
+def _mean_is_within_limit(verdict: Verdict) -> bool:
+    if verdict.chance is not None:
+        return verdict.mean <= verdict.chance
+    if verdict.at_most is not None:
+        return verdict.mean <= verdict.at_most
+    return verdict.mean >= (verdict.at_least or 0)
