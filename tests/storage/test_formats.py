@@ -1,4 +1,7 @@
-"""`samples/` holds a run in each released format. It is never rewritten: later releases must open it as it is."""
+"""Stored files open as they were written, and a file that cannot be used is refused with its reason.
+
+`samples/` holds a run in each released format. It is never rewritten, because later releases must open it as it is.
+"""
 
 import json
 import pickle
@@ -24,9 +27,10 @@ def run(tmp_path):
     return shutil.copytree(SAMPLES / "version-1/first", tmp_path / "run")
 
 
-def rewrite(path, change):
+def edit_description(path, change):
     with safetensors.safe_open(path, "numpy") as opened:
-        arrays, metadata = opened.get_tensors(), opened.metadata()
+        arrays = opened.get_tensors()
+        metadata = opened.metadata()
     description = json.loads(metadata["tether"])
     change(description)
     safetensors.numpy.save_file(arrays, path, {**metadata, "tether": json.dumps(description)})
@@ -34,31 +38,39 @@ def rewrite(path, change):
 
 def test_the_sample_run_opens_whole(run, tether_command):
     arrays = safetensors.numpy.load_file(run / "policy.safetensors")
-    x = (np.ones(3) - arrays["normaliser.moments.0.mean"]) / np.sqrt(arrays["normaliser.moments.0.variance"])
-    x = np.tanh(x @ arrays["actor.torso.stack.layers.0.weight"] + arrays["actor.torso.stack.layers.0.bias"])
-    by_hand = 2 * np.clip(x @ arrays["actor.head.weight"] + arrays["actor.head.bias"], -1, 1)
+    scaled = (np.ones(3) - arrays["normaliser.moments.0.mean"]) / np.sqrt(arrays["normaliser.moments.0.variance"])
+    hidden = np.tanh(scaled @ arrays["actor.torso.stack.layers.0.weight"] + arrays["actor.torso.stack.layers.0.bias"])
+    by_hand = 2 * np.clip(hidden @ arrays["actor.head.weight"] + arrays["actor.head.bias"], -1, 1)
     np.testing.assert_allclose(tether.load(run).act(np.ones(3), sample=False), by_hand, atol=1e-5)
     assert tether_command("report", run)[0] == 0
     assert [line["update"] for line in tether.resume(run, steps=160).metrics] == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(
-    "name", ["config.toml", "metrics.jsonl", "summary.json", "policy.safetensors", "checkpoints/*"]
+    ("name", "command"),
+    [
+        ("config.toml", "resume"),
+        ("metrics.jsonl", "resume"),
+        ("summary.json", "report"),
+        ("policy.safetensors", "eval"),
+        ("checkpoints/*", "resume"),
+    ],
 )
-def test_a_newer_format_is_refused_by_name(run, name, tether_command):
+def test_a_newer_format_is_refused_by_name(run, name, command, tether_command):
     path = sorted(run.glob(name))[-1]
     if path.suffix == ".safetensors":
-        rewrite(path, lambda description: description.update(version=9))
+        edit_description(path, lambda description: description.update(version=9))
     else:
         path.write_text(path.read_text().replace("version = 1", "version = 9").replace('"version": 1', '"version": 9'))
-    status, _, error = tether_command({"policy.safetensors": "eval", "summary.json": "report"}.get(name, "resume"), run)
-    assert status == 2 and f"{path.name} is in format version 9" in error
+    status, _, error = tether_command(command, run)
+    assert status == 2
+    assert f"{path.name} is in format version 9" in error
 
 
-@pytest.mark.parametrize("keep", [0, 7, 200, -1])
-def test_a_truncated_policy_file_is_a_clear_error(run, keep):
+@pytest.mark.parametrize("kept_bytes", [0, 7, 200, -1])
+def test_a_truncated_policy_file_is_a_clear_error(run, kept_bytes):
     path = run / "policy.safetensors"
-    path.write_bytes(path.read_bytes()[:keep])
+    path.write_bytes(path.read_bytes()[:kept_bytes])
     with pytest.raises(tether.TetherError, match="cut short"):
         tether.load(run)
 
@@ -66,17 +78,17 @@ def test_a_truncated_policy_file_is_a_clear_error(run, keep):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda d: d["network"].update(hidden=[10**9]),
-        lambda d: d["network"].update(hidden=[8192] * 16),
-        lambda d: d["network"].update(activation="os.system"),
-        lambda d: d["observation"][0].update(shape=[10**6, 10**6]),
-        lambda d: d["action"][0].update(kind="choice", high=[1e12]),
-        lambda d: d["action"][0].update(dtype="object"),
-        lambda d: d.pop("masked"),
+        lambda description: description["network"].update(hidden=[10**9]),
+        lambda description: description["network"].update(hidden=[8192] * 16),
+        lambda description: description["network"].update(activation="os.system"),
+        lambda description: description["observation"][0].update(shape=[10**6, 10**6]),
+        lambda description: description["action"][0].update(kind="choice", high=[1e12]),
+        lambda description: description["action"][0].update(dtype="object"),
+        lambda description: description.pop("masked"),
     ],
 )
 def test_a_policy_file_that_claims_something_absurd_is_refused(run, change):
-    rewrite(run / "policy.safetensors", change)
+    edit_description(run / "policy.safetensors", change)
     with pytest.raises(tether.TetherError, match=r"hidden must be|activation must be|damaged"):
         tether.load(run)
 
@@ -101,38 +113,48 @@ def test_a_runs_own_settings_file_gives_the_same_run(run, tmp_path, tether_comma
         assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
 
 
-CLEAN = 'env = "CartPole-v1"\nalgo = "trpo"\nsteps = 1000000\nmax_kl = 0.02\nhidden = [32, 32]\n[limits]\ncost = 25\n'
+SETTINGS = """\
+env = "CartPole-v1"
+algo = "trpo"
+steps = 1000000
+max_kl = 0.02
+hidden = [32, 32]
+[limits]
+cost = 25
+"""
 
 
 @pytest.mark.parametrize(
     "saved",
     [
-        CLEAN.replace("\n", "\r\n"),
-        "\ufeff" + CLEAN,
-        *(CLEAN.replace("1000000", steps) for steps in ("1e6", '"1M"', '"1,000,000"', "1_000_000", '"1000k"')),
-        CLEAN.replace("trpo", "TRPO"),
-        CLEAN.replace("max_kl", "max-kl"),
-        CLEAN.replace("[32, 32]", '"32,32"'),
-        CLEAN.replace("= 25", '= "25"').replace("0.02", '"0.02"'),
+        SETTINGS.replace("\n", "\r\n"),
+        "\ufeff" + SETTINGS,
+        *(SETTINGS.replace("1000000", steps) for steps in ("1e6", '"1M"', '"1,000,000"', "1_000_000", '"1000k"')),
+        SETTINGS.replace("trpo", "TRPO"),
+        SETTINGS.replace("max_kl", "max-kl"),
+        SETTINGS.replace("[32, 32]", '"32,32"'),
+        SETTINGS.replace("= 25", '= "25"').replace("0.02", '"0.02"'),
     ],
 )
 def test_a_settings_file_as_people_save_it_gives_the_same_plan(saved, tmp_path):
     (tmp_path / "run.toml").write_bytes(saved.encode())
     plan = config.to_plan(config.read(tmp_path / "run.toml"))
-    assert (plan.algorithm, plan.options.steps, plan.network.hidden) == (tether.TRPO(max_kl=0.02), 10**6, (32, 32))
+    assert plan.algorithm == tether.TRPO(max_kl=0.02)
+    assert plan.options.steps == 10**6
+    assert plan.network.hidden == (32, 32)
     assert plan.limits == (tether.Limit("cost", 25),)
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace("max_kl", "maxkl").encode(), "'maxkl'. Did you mean max_kl"),
-        (CLEAN.replace("1000000", "1M").encode(), "line 3"),
-        (CLEAN.replace("1000000", '"1e999999"').encode(), "steps must be"),
-        (CLEAN.replace("32, 32", "1000000000").encode(), "at most 8,192"),
-        (CLEAN.replace("algo = ", "algo =\xa0").encode(), r"line 2.*algo =\\xa0"),
-        (CLEAN.replace("= 25", '= "nan"').encode(), "finite number"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (SETTINGS.replace("max_kl", "maxkl").encode(), "'maxkl'. Did you mean max_kl"),
+        (SETTINGS.replace("1000000", "1M").encode(), "line 3"),
+        (SETTINGS.replace("1000000", '"1e999999"').encode(), "steps must be"),
+        (SETTINGS.replace("32, 32", "1000000000").encode(), "at most 8,192"),
+        (SETTINGS.replace("algo = ", "algo =\xa0").encode(), r"line 2.*algo =\\xa0"),
+        (SETTINGS.replace("= 25", '= "nan"').encode(), "finite number"),
+        (SETTINGS.encode("utf-16"), "not UTF-8"),
         (b"a = " + b"[" * 5000, "nested too deeply"),
         (b"#" * 2_000_000, "larger than"),
     ],

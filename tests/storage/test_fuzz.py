@@ -1,5 +1,6 @@
-"""Whatever a stored file has become, its reader gives the right result or a TetherError."""
+"""However a stored file is damaged, its reader gives the right result or raises a TetherError."""
 
+import contextlib
 import copy
 import json
 import math
@@ -23,143 +24,189 @@ from tether.report import charts
 from tether.report.comparison import Comparison
 from tether.report.single import report
 from tether.runs import session
-from tether.storage import checkpoint, metrics_log
+from tether.storage import checkpoint, config, metrics_log
+from tether.training.setup import set_up
+from tether.training.state import first_state
 
 SAMPLES = Path(__file__).parent / "samples"
 TRIALS = 40
-ODD = [None, True, -1, 0, 0.5, 7, 10**8, 10**30, 10**400, 1e308, math.nan, math.inf, "", "x", "\ud800", "\0", [], {}]
-ODD += [[[]], [None], [-1], [10**8], ["x"], [math.nan], {"x": 1}, {"python_literal": "("}]
-SEEN = spaces.Dict(a=spaces.Box(-1, 1, (2,)), b=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 255, (5, 5), "uint8")]))
+ODD_VALUES = [
+    *(None, True, -1, 0, 0.5, 7, 10**8, 10**30, 10**400, 1e308, math.nan, math.inf),
+    *("", "x", "\ud800", "\0"),
+    *([], {}, [[]], [None], [-1], [10**8], ["x"], [math.nan], {"x": 1}, {"python_literal": "("}),
+]
+OBSERVATIONS = spaces.Dict(
+    a=spaces.Box(-1, 1, (2,)), b=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 255, (5, 5), "uint8")])
+)
 ACTIONS = spaces.Dict(x=spaces.Box(np.float32([-1, 0]), np.float32([1, np.inf])), y=spaces.Discrete(3))
 
 
-def mutated(tree, rng):
-    """With one entry, anywhere in it, removed or replaced."""
-    tree, places = copy.deepcopy(tree), []
-
-    def visit(node):
-        keys = list(node) if isinstance(node, dict) else range(min(len(node), 4)) if isinstance(node, list) else ()
-        for key in keys:
-            places.append((node, key))
-            visit(node[key])
-
-    visit(tree)
-    node, key = rng.choice(places)
-    if rng.random() < 0.15:
-        del node[key]
+def entries_of(node):
+    """Yield (container, key) for each entry at any depth. Of a list, only the first four entries are taken."""
+    if isinstance(node, dict):
+        keys = list(node)
+    elif isinstance(node, list):
+        keys = range(min(len(node), 4))
     else:
-        node[key] = rng.choice(ODD)
+        return
+    for key in keys:
+        yield node, key
+        yield from entries_of(node[key])
+
+
+def with_one_entry_changed(tree, rng):
+    """Return a copy of the nested dicts and lists, with one entry removed or replaced by an odd value."""
+    tree = copy.deepcopy(tree)
+    container, key = rng.choice(list(entries_of(tree)))
+    if rng.random() < 0.15:
+        del container[key]
+    else:
+        container[key] = rng.choice(ODD_VALUES)
     return tree
 
 
-def scarred(data, rng, within=None):
-    at = rng.randrange(within or len(data))
-    flipped = data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :]
-    return rng.choice([flipped, flipped, flipped, data[:at], data[:at] + data[at + rng.randrange(1, 40) :]])
+def with_bytes_damaged(data, rng, in_header=False):
+    """Flip one bit, cut off the end, or remove a few bytes. `in_header` is for safetensors files."""
+    end = int.from_bytes(data[:8], "little") if in_header else len(data)
+    at = rng.randrange(end)
+    flipped = data[:at] + bytes([data[at] ^ (1 << rng.randrange(8))]) + data[at + 1 :]
+    truncated = data[:at]
+    with_gap = data[:at] + data[at + rng.randrange(1, 40) :]
+    return rng.choice([flipped, flipped, flipped, truncated, with_gap])
 
 
-def attempt(function, *arguments, **named):
+def unless_refused(function, *arguments):
+    """Return the function's result, or None if it raises a TetherError. Any other error fails the test."""
     try:
-        return function(*arguments, **named)
+        return function(*arguments)
     except tether.TetherError:
         return None
 
 
-def opened(path):
+def read_policy_file(path):
     with safetensors.safe_open(path, "numpy") as file:
         return file.get_tensors(), json.loads(file.metadata()["tether"])
 
 
-def unsealed(path, arrays, description):
-    """With no checksum to give the change away."""
+def write_without_checksum(path, arrays, description):
+    """Without a checksum, only the reader's other checks can notice a change."""
     description = {name: value for name, value in description.items() if name != "checksum"}
     safetensors.numpy.save_file(arrays, path, {"tether": json.dumps(description)})
     return path
 
 
 @pytest.fixture(scope="module")
-def policy(tmp_path_factory):
-    run = quick(lambda: Anything(SEEN, ACTIONS), steps=64, out=tmp_path_factory.mktemp("policy"))
+def policy_path(tmp_path_factory):
+    run = quick(lambda: Anything(OBSERVATIONS, ACTIONS), steps=64, out=tmp_path_factory.mktemp("policy"))
     return run.folder / "policy.safetensors"
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
+def intact_run(tmp_path_factory):
     options = {"limits": [tether.Limit("cost", 8)], "eval_episodes": 4, "env_args": {"scale": 2.0}}
-    return quick("toys:Drift", out=tmp_path_factory.mktemp("whole"), **options).folder
+    return quick("toys:Drift", out=tmp_path_factory.mktemp("intact"), **options).folder
 
 
-def test_a_policys_metadata_is_strict_json(policy):
-    with safetensors.safe_open(policy, "numpy") as file:
+def test_a_policys_metadata_is_strict_json(policy_path):
+    with safetensors.safe_open(policy_path, "numpy") as file:
+        arrays = file.get_tensors()
         description = json.loads(file.metadata()["tether"], parse_constant=pytest.fail)
     assert description["action"][0]["high"] == [1, "Infinity"]
-    assert tether.load(policy).spaces.actions.leaves[0].high == (1, math.inf)
+    assert tether.load(policy_path).spaces.actions.leaves[0].high == (1, math.inf)
+
+    # An earlier release wrote the bare word Infinity, which is not JSON.
     description["action"][0]["high"][1] = math.inf
-    older = unsealed(policy.with_name("older"), opened(policy)[0], description)
-    assert tether.load(older).spaces == tether.load(policy).spaces
+    older = write_without_checksum(policy_path.with_name("older"), arrays, description)
+    assert tether.load(older).spaces == tether.load(policy_path).spaces
 
 
-def test_a_scarred_policy_is_the_same_or_refused(policy, tmp_path):
-    rng, data, right = random.Random(0), policy.read_bytes(), tether.load(policy)
+def test_a_damaged_policy_is_the_same_or_refused(policy_path, tmp_path):
+    rng = random.Random(0)
+    data = policy_path.read_bytes()
+    intact = tether.load(policy_path)
     for trial in range(200):
-        (tmp_path / "p").write_bytes(scarred(data, rng, int.from_bytes(data[:8], "little") * (trial % 2)))
-        if found := attempt(tether.load, tmp_path / "p"):
-            assert found.spaces == right.spaces and np.array_equal(flat(found.controller), flat(right.controller))
+        (tmp_path / "damaged").write_bytes(with_bytes_damaged(data, rng, in_header=trial % 2 == 1))
+        loaded = unless_refused(tether.load, tmp_path / "damaged")
+        if loaded:
+            assert loaded.spaces == intact.spaces
+            np.testing.assert_array_equal(flat(loaded.controller), flat(intact.controller))
 
 
-def test_a_policy_that_says_anything_acts_in_numbers_or_is_refused(policy, tmp_path):
-    rng, (arrays, description), right = random.Random(0), opened(policy), tether.load(policy)
-    SEEN.seed(0)
+def test_a_policy_with_any_description_gives_finite_actions_or_is_refused(policy_path, tmp_path):
+    rng = random.Random(0)
+    arrays, description = read_policy_file(policy_path)
+    intact = tether.load(policy_path)
+    OBSERVATIONS.seed(0)
     for _ in range(300):
-        found = attempt(tether.load, unsealed(tmp_path / "p", arrays, mutated(description, rng)))
-        if found and found.spaces != right.spaces and (action := attempt(found.act, SEEN.sample())):
+        path = write_without_checksum(tmp_path / "changed", arrays, with_one_entry_changed(description, rng))
+        loaded = unless_refused(tether.load, path)
+        if not loaded or loaded.spaces == intact.spaces:
+            continue
+        action = unless_refused(loaded.act, OBSERVATIONS.sample())
+        if action:
             assert all(np.isfinite(part).all() for part in action.values())
 
 
-@pytest.mark.parametrize(
-    ("change", "why"),
-    [
-        (lambda a, d: d["action"][0].update(low=[math.nan, 0]), "NaN or reversed"),
-        (lambda a, d: d["action"][0].update(low=[2, 0]), "NaN or reversed"),
-        (lambda a, d: d["action"][0].update(low=[], high=[]), "number of bounds"),
-        (lambda a, d: d["action"][1].update(path=["x"]), "each other's places"),
-        (lambda a, d: d["observation"][2].update(high=[0]), "not an image"),
-        (lambda a, d: a["normaliser.moments.0.variance"].fill(-1), "variance is negative"),
-        (lambda a, d: a["normaliser.spans.1.low"].fill(9), "span of .* is reversed"),
-        (lambda a, d: d["observation"][0].update(shape=[10**8]), "claims observations"),
-        (lambda a, d: d["observation"][1].update(high=[10**8 - 1]), "weight is"),
-        (lambda a, d: d["observation"][2].update(shape=[100, 100, 100, 100]), "claims observations"),
-        (lambda a, d: d["action"][1].update(high=[10**8 - 1]), "claims .* outputs"),
-    ],
-)
-def test_an_impossible_policy_is_refused_by_name_and_cheaply(change, why, policy, tmp_path):
-    change(*(content := opened(policy)))
-    path = unsealed(tmp_path / "p", *content)
+def assert_refused_in_little_memory(path, reason):
     tracemalloc.start()
     try:
-        with pytest.raises(tether.TetherError, match=why):
+        with pytest.raises(tether.TetherError, match=reason):
             tether.load(path)
-        assert tracemalloc.get_traced_memory()[1] < 10e6
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        assert peak_bytes < 10e6
     finally:
         tracemalloc.stop()
 
 
-class Resumed(BaseException):
-    """Carries the state from which a run would go on."""
+@pytest.mark.parametrize(
+    ("space", "leaf_index", "changes", "reason"),
+    [
+        ("action", 0, {"low": [math.nan, 0]}, "NaN or reversed"),
+        ("action", 0, {"low": [2, 0]}, "NaN or reversed"),
+        ("action", 0, {"low": [], "high": []}, "number of bounds"),
+        ("action", 1, {"path": ["x"]}, "each other's places"),
+        ("action", 1, {"high": [10**8 - 1]}, "claims .* outputs"),
+        ("observation", 0, {"shape": [10**8]}, "claims observations"),
+        ("observation", 1, {"high": [10**8 - 1]}, "weight is"),
+        ("observation", 2, {"high": [0]}, "not an image"),
+        ("observation", 2, {"shape": [100, 100, 100, 100]}, "claims observations"),
+    ],
+)
+def test_an_impossible_space_is_refused_by_name_and_cheaply(space, leaf_index, changes, reason, policy_path, tmp_path):
+    arrays, description = read_policy_file(policy_path)
+    description[space][leaf_index].update(changes)
+    assert_refused_in_little_memory(write_without_checksum(tmp_path / "changed", arrays, description), reason)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        ("normaliser.moments.0.variance", -1, "variance is negative"),
+        ("normaliser.spans.1.low", 9, "span of .* is reversed"),
+    ],
+)
+def test_impossible_statistics_are_refused_by_name_and_cheaply(name, value, reason, policy_path, tmp_path):
+    arrays, description = read_policy_file(policy_path)
+    arrays[name].fill(value)
+    assert_refused_in_little_memory(write_without_checksum(tmp_path / "changed", arrays, description), reason)
+
+
+class ReachedFirstUpdate(BaseException):
+    """Stops a resumed run, and carries the state from which it would continue."""
 
 
 @pytest.fixture
-def resumed(monkeypatch):
-    """Resumes as far as the first update, without compiling it."""
+def resume_until_first_update(monkeypatch):
+    """A function that returns the state from which a run resumes, or None if it is refused. Nothing is compiled."""
 
     def stop(self, state, *_, **__):
-        raise Resumed(state)
+        raise ReachedFirstUpdate(state)
 
     def resume(run):
         with warnings.catch_warnings(action="ignore"):
             try:
-                return attempt(tether.resume, run)
-            except Resumed as reached:
+                return unless_refused(tether.resume, run)
+            except ReachedFirstUpdate as reached:
                 return reached.args[0]
 
     monkeypatch.setattr(session, "compile_step", lambda *_, **__: None)
@@ -167,77 +214,107 @@ def resumed(monkeypatch):
     return resume
 
 
+def fresh_state_of(run):
+    with warnings.catch_warnings(action="ignore"):
+        plan = config.to_plan(config.read(run / config.NAME))
+    with contextlib.closing(plan.environment()) as environment:
+        return first_state(set_up(plan.resolved(environment), environment))
+
+
 @pytest.mark.parametrize("sample", [None, "version-2/replay-trpo-pid"])
-def test_a_scarred_checkpoint_is_the_same_or_refused(sample, whole, resumed, tmp_path):
-    run, rng = shutil.copytree(SAMPLES / sample if sample else whole, tmp_path / "run"), random.Random(0)
-    path, right = checkpoint.path_of(run, checkpoint.saved_updates(run, 0)[0], 0), resumed(run)
+def test_a_damaged_checkpoint_is_the_same_or_refused(sample, intact_run, resume_until_first_update, tmp_path):
+    run = shutil.copytree(SAMPLES / sample if sample else intact_run, tmp_path / "run")
+    path = checkpoint.path_of(run, checkpoint.saved_updates(run, 0)[0], 0)
     data = path.read_bytes()
+    template = fresh_state_of(run)
+    intact = checkpoint.load(path, template)
+    assert resume_until_first_update(run).progress == intact.progress
+
+    # Setting up a run is slow, so the trials call only the reader.
+    rng = random.Random(0)
     for trial in range(TRIALS):
-        path.write_bytes(scarred(data, rng, int.from_bytes(data[:8], "little") * (trial % 4 > 0)))
-        if found := resumed(run):
-            np.testing.assert_array_equal(flat(found.learner), flat(right.learner))
-            np.testing.assert_equal({**found.position, "actions": 0}, {**right.position, "actions": 0})
-            assert found.progress == right.progress
+        path.write_bytes(with_bytes_damaged(data, rng, in_header=trial % 4 > 0))
+        loaded = unless_refused(checkpoint.load, path, template)
+        if loaded:
+            np.testing.assert_array_equal(flat(loaded.learner), flat(intact.learner))
+            np.testing.assert_equal(loaded.position, intact.position)
+            assert loaded.progress == intact.progress
+
+    path.write_bytes(data[:-1])
+    assert resume_until_first_update(run) is None
 
 
-def changed(path, rng):
+def damaged_content(path, rng):
+    """Return the content of a text file, with either its bytes damaged or one of its entries changed."""
     data = path.read_bytes()
     if rng.random() < 0.25:
-        return scarred(data, rng)
+        return with_bytes_damaged(data, rng)
     if path.suffix == ".toml":
         try:
-            return tomli_w.dumps(mutated(tomllib.loads(data.decode()), rng)).encode()
+            return tomli_w.dumps(with_one_entry_changed(tomllib.loads(data.decode()), rng)).encode()
         except (TypeError, ValueError):
-            return changed(path, rng)
+            # TOML cannot hold some of the odd values, so draw again.
+            return damaged_content(path, rng)
     if path.suffix == ".json":
-        return json.dumps(mutated(json.loads(data), rng)).encode()
-    return "".join(json.dumps(x) + "\n" for x in mutated(list(map(json.loads, data.splitlines())), rng)).encode()
+        return json.dumps(with_one_entry_changed(json.loads(data), rng)).encode()
+    lines = with_one_entry_changed([json.loads(line) for line in data.splitlines()], rng)
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
 
 @pytest.mark.parametrize("name", ["config.toml", "metrics.jsonl", "summary.json", "ledger.json"])
 @pytest.mark.slow
-def test_a_runs_other_files_raise_nothing_raw(name, whole, resumed, tmp_path, monkeypatch):
+def test_a_damaged_text_file_raises_only_a_tether_error(
+    name, intact_run, resume_until_first_update, tmp_path, monkeypatch
+):
+    run = tmp_path / "run"
+
     def image(chart, large=False):
         assert all(not (abs(curve.y) > 1e200).any() for curve in chart.curves)
 
     def compare():
-        comparison = Comparison.of([whole, run])
+        comparison = Comparison.of([intact_run, run])
         json.dumps(comparison.as_json(), allow_nan=False)
         str(comparison).encode()
         comparison.write(tmp_path / "both.html")
 
     monkeypatch.setattr(charts, "image", image)
-    rng, run = random.Random(name), tmp_path / "run"
+    rng = random.Random(name)
     for _ in range(TRIALS):
-        shutil.copytree(whole, run, dirs_exist_ok=True)
-        (run / name).write_bytes(changed(whole / name, rng))
+        shutil.copytree(intact_run, run, dirs_exist_ok=True)
+        (run / name).write_bytes(damaged_content(intact_run / name, rng))
         if name != "ledger.json":
-            attempt(report, run)
-            attempt(compare)
-        resumed(run)
+            unless_refused(report, run)
+            unless_refused(compare)
+        resume_until_first_update(run)
 
 
 @pytest.mark.parametrize(
     ("damage", "missing"),
     [
-        (lambda lines: [lines[0], lines[1][:50]], "updates 2 to 4 "),
-        (lambda lines: [lines[0], *lines[2:]], "update 2 "),
-        (lambda lines: [*lines[:3], lines[3].strip()], "update 4 "),
-        (lambda lines: [], "updates 1 to 4 "),
+        (lambda lines: [lines[0], lines[1][:50]], "updates 2 to 4"),
+        (lambda lines: [lines[0], *lines[2:]], "update 2"),
+        (lambda lines: [*lines[:3], lines[3].strip()], "update 4"),
+        (lambda lines: [], "updates 1 to 4"),
     ],
 )
-def test_a_gap_in_the_metrics_is_named_on_resuming_and_in_the_report(damage, missing, whole, tmp_path, monkeypatch):
-    monkeypatch.setattr(charts, "image", lambda chart, large=False: "")
-    charts.image.__name__ = "image"
-    path = shutil.copytree(whole, tmp_path / "run") / metrics_log.NAME
+def test_a_gap_in_the_metrics_is_named_on_resuming_and_in_the_report(
+    damage, missing, intact_run, tmp_path, monkeypatch
+):
+    def image(chart, large=False):
+        return ""
+
+    monkeypatch.setattr(charts, "image", image)
+    run = shutil.copytree(intact_run, tmp_path / "run")
+    path = run / metrics_log.NAME
     path.write_text("".join(damage(path.read_text().splitlines(keepends=True))))
-    with pytest.warns(UserWarning, match=f"metrics of {missing}are missing"):
-        assert tether.resume(path.parent, steps=320, eval_episodes=0).metrics[-1]["update"] == 5
-    assert f"no line for {missing.strip()}," in report(path.parent).read_text(encoding="utf-8")
+    with pytest.warns(UserWarning, match=f"metrics of {missing} are missing"):
+        assert tether.resume(run, steps=320, eval_episodes=0).metrics[-1]["update"] == 5
+    assert f"no line for {missing}," in report(run).read_text(encoding="utf-8")
 
 
-def test_a_doubled_line_of_metrics_is_named(whole, tmp_path):
-    path = shutil.copytree(whole, tmp_path / "run") / metrics_log.NAME
+def test_a_doubled_line_of_metrics_is_named(intact_run, tmp_path):
+    run = shutil.copytree(intact_run, tmp_path / "run")
+    path = run / metrics_log.NAME
     path.write_text(path.read_text() * 2)
     with pytest.raises(tether.TetherError, match=r"line 5 .*update 1 cannot follow update 4"):
-        tether.resume(path.parent)
+        tether.resume(run)
