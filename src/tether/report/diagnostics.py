@@ -1,6 +1,8 @@
-"""Recognises common troubles in a run, and says what to try.
+"""Recognises common problems in a run, and says what to try.
 
-Each check wants a lasting and plain sign, since a warning on a healthy run teaches people to ignore the rest.
+Each check needs a clear and lasting symptom, because a warning on a healthy run teaches people to ignore the others.
+The thresholds are rules of thumb. A figure that a run has too little data for is NaN, and every comparison with NaN is
+false, so the check then finds nothing.
 """
 
 from collections import Counter
@@ -17,293 +19,466 @@ from tether.report.wording import cost, number
 from tether.storage import metrics_log
 
 # No trend is read from fewer updates than this.
-_FEWEST_UPDATES = 20
-_REJECTIONS = {
-    "kl_too_large": ("the KL was too large", "Raise --damping or --search-trials, or lower --max-kl."),
-    "no_gain": ("no trial improved the objective", "Raise --rollout for larger batches, or lower --max-kl."),
-    "not_finite": ("the step was not finite", "Raise --damping, and look for huge rewards or observations."),
-    "cost_too_high": ("the step would have raised a cost", "Raise --rollout for larger batches, or use --enforce pid."),
+_MIN_UPDATES = 20
+# The returns of this many first updates stand for the untrained policy, whose actions are almost random.
+_UNTRAINED_UPDATES = 5
+
+_TRAIN_ON_OR_TIGHTEN = "Continue training with tether resume RUN --steps N, or train against a slightly tighter limit."
+
+
+class Problem(NamedTuple):
+    """Something that went wrong in a run, as the report shows it."""
+
+    title: str
+    symptom: str  # the figures that show the problem
+    advice: str
+    detail: str = ""  # shown verbatim, such as the text of an error
+
+
+class _Rejection(NamedTuple):
+    """Why a line search rejected a step, and what to do if that happens often."""
+
+    reason: str
+    advice: str
+
+
+_REJECTIONS_BY_OUTCOME = {
+    "kl_too_large": _Rejection(
+        reason="the KL divergence was too large",
+        advice="Raise --damping or --search-trials, or lower --max-kl.",
+    ),
+    "no_gain": _Rejection(
+        reason="no step size improved the objective",
+        advice="Raise --rollout for larger batches, or lower --max-kl.",
+    ),
+    "not_finite": _Rejection(
+        reason="the step was not finite",
+        advice="Raise --damping, and look for very large rewards or observations.",
+    ),
+    "cost_too_high": _Rejection(
+        reason="the step would have raised a cost",
+        advice="Raise --rollout for larger batches, or use --enforce pid.",
+    ),
 }
 
 
-class Trouble(NamedTuple):
-    title: str
-    seen: str
-    cure: str
-    detail: str = ""
+def diagnose(run: History) -> list[Problem]:
+    """Find the run's problems, with the most serious first."""
+    checks = (
+        # Whether the policy is fit to deploy.
+        _check_failure,
+        _check_missing_metrics,
+        _check_verdicts,
+        _check_worse_than_untrained,
+        _check_early_policy,
+        _check_multipliers_of_broken_limits,
+        _check_multipliers_of_kept_limits,
+        _check_noisy_actions,
+        # Whether the policy learned.
+        _check_falling_return,
+        _check_no_progress,
+        _check_deterministic_return,
+        _check_endless_episodes,
+        # Whether the algorithm worked well.
+        _check_rejected_steps,
+        _check_large_steps,
+        _check_exploration,
+        _check_saturation,
+        _check_critic_fit,
+        _check_critic_divergence,
+    )
+    return [problem for check in checks for problem in check(run)]
 
 
-def diagnose(run: History) -> list[Trouble]:
-    """The gravest come first."""
-    shipping = _failure, _gaps, _verdicts, _worse_than_untrained, _early_policy, _multipliers, _idle_multipliers
-    learning = _noisy_actuator, _return_fell, _no_progress, _weak_evaluation, _endless_episodes
-    updating = _rejected_steps, _large_steps, _exploration, _saturation, _critic
-    return [trouble for check in (*shipping, *learning, *updating) for trouble in check(run)]
+def _late_median(run: History, metric: str, last_share: float) -> float:
+    """The metric's median over the last share of the run, or NaN if too few updates reported it."""
+    values = run.reported(metric)
+    if len(values) < _MIN_UPDATES:
+        return np.nan
+    return float(np.median(values[-int(last_share * len(values)) :]))
 
 
-def _late(run: History, figure: str, share: float = 0.25) -> float:
-    """The median over the last share of the run. With too few updates it is NaN, which fails every comparison."""
-    values = run.known(figure)
-    return float(np.median(values[-int(share * len(values)) :])) if len(values) >= _FEWEST_UPDATES else np.nan
+def _is_solved(run: History) -> bool:
+    """Whether the return rose to a ceiling and stayed there.
+
+    The critic then has no variance to explain, and the policy has nothing to explore or to gain, so symptoms of those
+    kinds are expected.
+    """
+    returns = run.reported("return")
+    if not len(returns):
+        return False
+    shortfall = returns.max() - _late_median(run, "return", last_share=0.25)
+    improvement = returns.max() - returns[:3].mean()
+    return shortfall < 0.02 * improvement
 
 
-def _solved(run: History) -> bool:
-    """The return rose to a ceiling and stays there. Nothing is then left to explain, explore or gain."""
-    returns = run.known("return")
-    return len(returns) > 0 and returns.max() - _late(run, "return") < 0.02 * (returns.max() - returns[:3].mean())
+def _is_outside(limit: Limit, estimates: Any) -> Any:
+    """Whether each estimate of a cost is on the wrong side of its limit."""
+    # A limit on a chance is always an upper bound.
+    sign = limit.sign if limit.chance is None else 1
+    # A moving average decays towards zero without reaching it, so a limit of zero needs a tolerance.
+    tolerance = 1e-4 if limit.level == 0 else 0
+    return sign * (estimates - limit.level) > tolerance
 
 
-def _more_exploration(run: History) -> str:
+def _score_standard_error(run: History) -> float:
+    return run.evaluation["std_return"] / np.sqrt(run.evaluation["episodes"])
+
+
+def _max_multiplier(run: History) -> float:
+    return run.settings.get("max_multiplier", np.inf)
+
+
+def _first_flag_of(run: History, *setting_names: str) -> str | None:
+    """The flag of the first of these settings that the run's algorithm or constraint method has."""
+    for name in setting_names:
+        if name in run.settings:
+            return "--" + name.replace("_", "-")
+    return None
+
+
+def _advice_to_explore_more(run: History) -> str:
     if "target_entropy" in run.settings:
         return "Raise --target-entropy"
-    return "Raise --entropy-weight (try 0.01)" if run.last("spread") is None else "Raise --initial-spread"
+    if run.last("spread") is None:
+        return "Raise --entropy-weight (try 0.01)"
+    return "Raise --initial-spread"
 
 
-def _smaller_steps(run: History) -> str:
-    known = [name for name in ("max_kl", "learning_rate", "actor_learning_rate") if name in run.settings]
-    return f"Lower --{known[0].replace('_', '-')}" if known else "Take smaller steps"
+def _advice_to_take_smaller_steps(run: History) -> str:
+    flag = _first_flag_of(run, "max_kl", "learning_rate", "actor_learning_rate")
+    return f"Lower {flag}" if flag else "Take smaller steps"
 
 
-def _failure(run: History) -> Iterator[Trouble]:
+def _check_failure(run: History) -> Iterator[Problem]:
     if run.state == "failed":
-        cure = "Mend the cause, then carry on from the last checkpoint with tether resume."
-        yield Trouble("The run failed", "It stopped with the error below.", cure, run.summary.get("error") or "")
+        yield Problem(
+            title="The run failed",
+            symptom="Training stopped with the error below.",
+            advice="Fix the cause, then continue from the last checkpoint with tether resume.",
+            detail=run.summary.get("error") or "",
+        )
 
 
-def _gaps(run: History) -> Iterator[Trouble]:
-    updates = max(run.summary.get("updates") or 0, run.lines[-1]["update"] if run.lines else 0)
-    if gaps := metrics_log.gaps(run.lines, updates):
-        seen = f"{metrics_log.NAME} has no line for {gaps}, so the charts pass over that part of the run."
-        yield Trouble("Metrics are missing", seen, "Put the file back from a copy. The policy is not affected.")
+def _check_missing_metrics(run: History) -> Iterator[Problem]:
+    last_logged_update = run.updates[-1]["update"] if run.updates else 0
+    update_count = max(run.summary.get("updates") or 0, last_logged_update)
+    missing_updates = metrics_log.gaps(run.updates, update_count)
+    if missing_updates:
+        yield Problem(
+            title="Metrics are missing",
+            symptom=f"{metrics_log.NAME} has no line for {missing_updates}, so the charts skip that part of the run.",
+            advice="Restore the file from a backup. The policy is not affected.",
+        )
 
 
-def _verdicts(run: History) -> Iterator[Trouble]:
+def _check_verdicts(run: History) -> Iterator[Problem]:
     for name, verdict in run.verdicts.items():
-        seen = verdict["message"]
-        if verdict["status"] == "violated":
-            cure = "Do not ship it. Train on with tether resume RUN --steps N, and check that the limit can be met."
-            yield Trouble(f"The policy breaks the limit “{name}”", seen, cure)
-        elif verdict["status"] == "likely":
-            more = verdict.get("more_episodes")
-            cure = "The text above says what a proof needs. Until there is one, it does not pass --require-met."
-            if more:
-                cure = f"Play more episodes: tether resume RUN --eval-episodes {verdict['episodes'] + more}."
-            yield Trouble(f"The limit “{name}” is likely to hold, but that is not proved", seen, cure)
-        elif verdict["status"] == "undecided":
-            more = verdict.get("more_episodes")
-            cure = "Train on with tether resume RUN --steps N, or train against a slightly tighter limit."
-            if more:
-                cure = f"Play more episodes: tether resume RUN --eval-episodes {verdict['episodes'] + more}."
-            elif verdict["message"].startswith(WITHHELD):
-                cure = "Mend that cause, since more episodes would not help. Then judge it again with tether eval."
-            yield Trouble(f"The limit “{name}” is not shown to be met", seen, cure)
+        titles_by_status = {
+            "violated": f"The policy breaks the limit “{name}”",
+            "likely": f"The limit “{name}” is likely to hold, but that is not proved",
+            "undecided": f"The limit “{name}” is not shown to be met",
+        }
+        if verdict["status"] in titles_by_status:
+            title = titles_by_status[verdict["status"]]
+            yield Problem(title=title, symptom=verdict["message"], advice=_advice_on_verdict(verdict))
 
 
-def _outside(limit: Limit, costs: Any) -> Any:
-    """A fading estimate never quite reaches 0."""
-    return (limit.sign if limit.chance is None else 1) * (costs - limit.level) > (0 if limit.level else 1e-4)
+def _advice_on_verdict(verdict: dict[str, Any]) -> str:
+    """What to do about a verdict other than `met`."""
+    if verdict["status"] == "violated":
+        return (
+            "Do not deploy this policy. Continue training with tether resume RUN --steps N, "
+            "and check that the limit can be met."
+        )
+    if verdict.get("more_episodes"):
+        episodes_needed = verdict["episodes"] + verdict["more_episodes"]
+        return f"Evaluate on more episodes: tether resume RUN --eval-episodes {episodes_needed}."
+    if verdict["status"] == "likely":
+        return "The text above says what a proof needs. Without a proof, the policy does not pass --require-met."
+    if verdict["message"].startswith(WITHHELD):
+        return "Fix that cause, because more episodes would not help. Then evaluate the policy again with tether eval."
+    return _TRAIN_ON_OR_TIGHTEN
 
 
-def _worse_than_untrained(run: History) -> Iterator[Trouble]:
-    """The first episodes are all but random. With no limits, the check of progress covers this."""
-    first = run.known("return")[:5]
-    if not run.limits or run.score is None or run.started or len(run.lines) < _FEWEST_UPDATES:
+def _check_worse_than_untrained(run: History) -> Iterator[Problem]:
+    # Without limits, `_check_no_progress` covers this case.
+    if not run.limits or run.score is None or run.is_warm_started or len(run.updates) < _MIN_UPDATES:
         return
-    error = run.evaluation["std_return"] / np.sqrt(run.evaluation["episodes"])
-    if len(first) and first.mean() - run.score > max(3 * np.hypot(first.std() / np.sqrt(len(first)), error), 1e-9):
-        yield Trouble(
-            "The policy earns less than random actions did",
-            f"It scores {number(run.score)}, and the untrained policy earned {number(first.mean())}.",
-            "That may be the price of a limit: train once without it to see. If it should not be, train for longer, "
-            "or lower --max-multiplier.",
-        )
-
-
-def _early_policy(run: History) -> Iterator[Trouble]:
-    kept, late = run.summary.get("policy_steps"), _late(run, "return", 0.1)
-    if not run.limits or run.score is None or kept is None or np.isnan(late) or kept > run.summary["steps"] / 2:
+    untrained = run.reported("return")[:_UNTRAINED_UPDATES]
+    if not len(untrained):
         return
-    error = run.evaluation["std_return"] / np.sqrt(run.evaluation["episodes"])
-    if late - run.score > max(0.3 * np.ptp(run.known("return")), 0.1 * abs(late), 4 * error):
-        yield Trouble(
-            "An early policy was kept",
-            f"It is that of step {kept:,}, and scores {number(run.score)}. Training ended near {number(late)}, but no "
-            "later candidate was safely inside the limits.",
-            "Train on with tether resume RUN --steps N, or train against a slightly tighter limit.",
+    standard_error = np.hypot(untrained.std() / np.sqrt(len(untrained)), _score_standard_error(run))
+    if untrained.mean() - run.score > max(3 * standard_error, 1e-9):
+        yield Problem(
+            title="The policy has a lower return than random actions had",
+            symptom=f"Its return is {number(run.score)}, and the untrained policy's was {number(untrained.mean())}.",
+            advice="Keeping to a limit may cost this much return: train once without the limit to find out. "
+            "If it should not, train for longer, or lower --max-multiplier.",
         )
 
 
-def _idle_multipliers(run: History) -> Iterator[Trouble]:
-    for name, limit in run.limits.items():
-        spent, late = run.known(f"cost/{name}"), _late(run, f"multiplier/{name}", 0.1)
-        inside = len(spent) and not _outside(limit, spent[len(spent) // 2 :]).any()
-        if inside and late >= 0.9 * run.settings.get("max_multiplier", np.inf):
-            yield Trouble(
-                f"The multiplier of “{name}” stays high, though the limit is kept",
-                f"It is at {number(late)}, where the reward hardly counts, and the cost has been inside the limit for "
-                "half of the run.",
-                "The policy may be more timid than it need be. Train for longer, or lower --max-multiplier.",
-            )
-
-
-def _noisy_actuator(run: History) -> Iterator[Trouble]:
-    if run.evaluation.get("sampled") and run.last("spread") is not None and run.settings.get("sample") is not True:
-        yield Trouble(
-            "The policy adds noise to its actions",
-            "Sampling did clearly better than acting greedily, and the verdict is about the policy that samples.",
-            "If an actuator cannot take that, train again with --no-sample.",
+def _check_early_policy(run: History) -> Iterator[Problem]:
+    selected_step = run.summary.get("policy_steps")
+    late_return = _late_median(run, "return", last_share=0.1)
+    if not run.limits or run.score is None or selected_step is None or np.isnan(late_return):
+        return
+    if selected_step > run.summary["steps"] / 2:
+        return
+    threshold = max(0.3 * np.ptp(run.reported("return")), 0.1 * abs(late_return), 4 * _score_standard_error(run))
+    if late_return - run.score > threshold:
+        yield Problem(
+            title="An early policy was selected",
+            symptom=f"The selected policy is from step {selected_step:,}, and has a return of {number(run.score)}. "
+            f"Training ended with a return near {number(late_return)}, but no later checkpoint was safely inside the "
+            "limits.",
+            advice=_TRAIN_ON_OR_TIGHTEN,
         )
 
 
-def _multipliers(run: History) -> Iterator[Trouble]:
+def _check_multipliers_of_broken_limits(run: History) -> Iterator[Problem]:
     for name, limit in run.limits.items():
-        spent, late = _late(run, f"cost/{name}"), _late(run, f"multiplier/{name}")
-        if np.isnan(late) or not _outside(limit, spent) or run.verdicts.get(name, {}).get("status") in INSIDE:
+        late_cost = _late_median(run, f"cost/{name}", last_share=0.25)
+        late_multiplier = _late_median(run, f"multiplier/{name}", last_share=0.25)
+        is_inside_in_evaluation = run.verdicts.get(name, {}).get("status") in INSIDE
+        if np.isnan(late_multiplier) or not _is_outside(limit, late_cost) or is_inside_in_evaluation:
             continue
-        over = f"the cost is still {cost(spent, limit)}, where the limit is {limit.demand}"
-        quarters = [float(np.median(part)) for part in np.array_split(run.known(f"multiplier/{name}"), 4)]
-        if late >= 0.98 * run.settings.get("max_multiplier", np.inf):
-            yield Trouble(
-                f"The multiplier of “{name}” sits at its cap",
-                f"It is at {number(late)}, where the reward hardly counts, and {over}.",
-                "Check that some policy can meet this limit. If one can, raise --max-multiplier or train for longer.",
+        cost_is_outside = f"the cost is still {cost(late_cost, limit)}, where the limit is {limit.demand}"
+        quarters = np.array_split(run.reported(f"multiplier/{name}"), 4)
+        _, second, third, fourth = (float(np.median(quarter)) for quarter in quarters)
+        rises_a_tenth_each_quarter = fourth > 1.1 * third > 1.21 * second
+
+        if late_multiplier >= 0.98 * _max_multiplier(run):
+            yield Problem(
+                title=f"The multiplier of “{name}” is at its maximum",
+                symptom=f"It is {number(late_multiplier)}, so the reward hardly counts, and {cost_is_outside}.",
+                advice="Check that some policy can meet this limit. "
+                "If one can, raise --max-multiplier or train for longer.",
             )
-        elif late > 1 and quarters[3] > 1.1 * quarters[2] > 1.21 * quarters[1]:
-            yield Trouble(
-                f"The multiplier of “{name}” keeps climbing",
-                f"It has risen from {number(quarters[1])} to {number(late)}, and {over}.",
-                f"Train for longer, or raise {'--ki' if 'ki' in run.settings else '--multiplier-rate'}. "
-                "If the cost does not follow, the limit may be out of reach.",
+        elif late_multiplier > 1 and rises_a_tenth_each_quarter:
+            rate_flag = _first_flag_of(run, "ki") or "--multiplier-rate"
+            yield Problem(
+                title=f"The multiplier of “{name}” keeps rising",
+                symptom=f"It has risen from {number(second)} to {number(late_multiplier)}, and {cost_is_outside}.",
+                advice=f"Train for longer, or raise {rate_flag}. "
+                "If the cost does not respond, the limit may be impossible to meet.",
             )
 
 
-def _return_fell(run: History) -> Iterator[Trouble]:
-    returns, steps = run.series("return"), run.series("steps")
-    rows = np.flatnonzero(np.isfinite(returns))
-    if len(rows) < _FEWEST_UPDATES:
+def _check_multipliers_of_kept_limits(run: History) -> Iterator[Problem]:
+    for name, limit in run.limits.items():
+        costs = run.reported(f"cost/{name}")
+        if not len(costs) or _is_outside(limit, costs[len(costs) // 2 :]).any():
+            continue
+        late_multiplier = _late_median(run, f"multiplier/{name}", last_share=0.1)
+        if late_multiplier >= 0.9 * _max_multiplier(run):
+            yield Problem(
+                title=f"The multiplier of “{name}” stays high, although the limit is kept",
+                symptom=f"It is {number(late_multiplier)}, so the reward hardly counts, but the cost has been inside "
+                "the limit for the second half of the run.",
+                advice="The policy may be more conservative than it needs to be. "
+                "Train for longer, or lower --max-multiplier.",
+            )
+
+
+def _check_noisy_actions(run: History) -> Iterator[Problem]:
+    has_continuous_actions = run.last("spread") is not None
+    sampling_was_requested = run.settings.get("sample") is True
+    if run.evaluation.get("sampled") and has_continuous_actions and not sampling_was_requested:
+        yield Problem(
+            title="The policy adds noise to its actions",
+            symptom="Sampling the actions did clearly better than acting deterministically, so the verdicts are about "
+            "the policy that samples.",
+            advice="If an actuator cannot tolerate that noise, train again with --no-sample.",
+        )
+
+
+def _check_falling_return(run: History) -> Iterator[Problem]:
+    returns = run.series("return")
+    updates_with_return = np.flatnonzero(np.isfinite(returns))
+    if len(updates_with_return) < _MIN_UPDATES:
         return
-    parts = np.array_split(rows, 10)
-    means = np.array([returns[part].mean() for part in parts])
-    # Giving up return that was won by breaking a limit is what training under limits is for.
-    lawful = np.ones(len(parts), bool)
+    tenths = np.array_split(updates_with_return, 10)
+    mean_returns = np.array([returns[tenth].mean() for tenth in tenths])
+
+    # Training is meant to give up any return that came from breaking a limit, so such a peak does not count.
+    is_inside_limits = np.ones(len(tenths), bool)
     for name, limit in run.limits.items():
         costs = run.series(f"cost/{name}")
-        lawful &= [not _outside(limit, costs[part]).any() for part in parts]
-    peak = int(np.where(lawful, means, -np.inf).argmax())
-    end = means[-1] if run.score is None else max(means[-1], run.score)
-    noise = np.diff(returns[rows]).std() / np.sqrt(len(parts[-1]))
-    if lawful[peak] and means[peak] - end > max(0.3 * np.ptp(means), 0.1 * abs(means[peak]), 4 * noise):
-        yield Trouble(
-            "The return fell from its peak",
-            f"It was {number(means[peak])} near step {np.median(steps[parts[peak]]):,.0f}, and is {number(means[-1])}.",
-            f"{_smaller_steps(run)}, raise --rollout for larger batches, or stop at the peak with --target-return.",
-        )
-
-
-def _no_progress(run: History) -> Iterator[Trouble]:
-    returns = run.known("return")
-    # Under limits, or from a trained policy, a level return may be a success.
-    if len(returns) < _FEWEST_UPDATES or run.limits or run.started or run.state != "finished":
+        is_inside_limits &= [not _is_outside(limit, costs[tenth]).any() for tenth in tenths]
+    if not is_inside_limits.any():
         return
-    first, late = returns[:5], returns[-(len(returns) // 4) :]
-    margin = 2 * late.std() * np.sqrt(1 / len(first) + 1 / len(late))
-    if max(late.mean(), -np.inf if run.score is None else run.score - 3 * late.std()) <= first.mean() + margin:
-        yield Trouble(
-            "The return did not improve",
-            f"It began at {number(first.mean())} and ended at {number(late.mean())}.",
-            "Try the environment with tether check. If rewards are rare, add some along the way. "
-            f"{_more_exploration(run)}, or train for longer.",
+    peak = int(np.where(is_inside_limits, mean_returns, -np.inf).argmax())
+    peak_return = mean_returns[peak]
+
+    final_return = mean_returns[-1] if run.score is None else max(mean_returns[-1], run.score)
+    noise = np.diff(returns[updates_with_return]).std() / np.sqrt(len(tenths[-1]))
+    if peak_return - final_return > max(0.3 * np.ptp(mean_returns), 0.1 * abs(peak_return), 4 * noise):
+        peak_step = np.median(run.series("steps")[tenths[peak]])
+        yield Problem(
+            title="The return fell from its peak",
+            symptom=f"It was {number(peak_return)} near step {peak_step:,.0f}, and is now {number(mean_returns[-1])}.",
+            advice=f"{_advice_to_take_smaller_steps(run)}, raise --rollout for larger batches, "
+            "or stop at the peak with --target-return.",
         )
 
 
-def _weak_evaluation(run: History) -> Iterator[Trouble]:
-    if run.score is None or run.limits or run.evaluation.get("sampled") or np.isnan(late := _late(run, "return", 0.1)):
+def _check_no_progress(run: History) -> Iterator[Problem]:
+    returns = run.reported("return")
+    # Under limits, or after a warm start, a return that stays level may be a success.
+    if len(returns) < _MIN_UPDATES or run.limits or run.is_warm_started or run.state != "finished":
         return
-    error = run.evaluation["std_return"] / np.sqrt(run.evaluation["episodes"])
-    if late - run.score > max(0.5 * np.ptp(run.known("return")), 0.2 * abs(late), 4 * error):
-        yield Trouble(
-            "The policy does worse when it acts greedily",
-            f"It scores {number(run.score)}, against {number(late)} while it sampled its actions in training.",
-            "It may rely on chance to get unstuck. Compare with tether eval RUN --sample, and act with sample=True.",
+    untrained = returns[:_UNTRAINED_UPDATES]
+    last_quarter = returns[-(len(returns) // 4) :]
+    final_return = last_quarter.mean()
+    if run.score is not None:
+        # The evaluation may show progress that exploration noise hides in training.
+        final_return = max(final_return, run.score - 3 * last_quarter.std())
+    standard_error = last_quarter.std() * np.sqrt(1 / len(untrained) + 1 / len(last_quarter))
+    if final_return <= untrained.mean() + 2 * standard_error:
+        yield Problem(
+            title="The return did not improve",
+            symptom=f"It began at {number(untrained.mean())} and ended at {number(last_quarter.mean())}.",
+            advice="Test the environment with tether check. If rewards are sparse, add rewards for partial progress. "
+            f"{_advice_to_explore_more(run)}, or train for longer.",
         )
 
 
-def _endless_episodes(run: History) -> Iterator[Trouble]:
-    cure = "If episodes have no end of their own, set --max-episode-steps."
-    if run.limits and all(limit.per == "step" for limit in run.limits.values()) and not len(run.known("return")):
+def _check_deterministic_return(run: History) -> Iterator[Problem]:
+    late_return = _late_median(run, "return", last_share=0.1)
+    if run.score is None or run.limits or run.evaluation.get("sampled") or np.isnan(late_return):
         return
-    if cut := run.evaluation.get("cut"):
-        yield Trouble("Episodes were cut short", f"{cut} of the evaluation's episodes never ended.", cure)
-    elif run.state == "finished" and run.lines and not len(run.known("return")):
-        yield Trouble("No training episode ended", "So there is no return to plot.", f"Train for longer. {cure}")
+    threshold = max(0.5 * np.ptp(run.reported("return")), 0.2 * abs(late_return), 4 * _score_standard_error(run))
+    if late_return - run.score > threshold:
+        yield Problem(
+            title="The policy does worse when it acts deterministically",
+            symptom=f"Its return is {number(run.score)}, against {number(late_return)} in training, where it sampled "
+            "its actions.",
+            advice="The policy may rely on noise to leave states in which it gets stuck. "
+            "Compare with tether eval RUN --sample, and act with sample=True.",
+        )
 
 
-def _rejected_steps(run: History) -> Iterator[Trouble]:
-    outcomes = [str(line["outcome"]) for line in run.lines if line.get("outcome")]
-    late = outcomes[len(outcomes) // 2 :]
-    # A zero gradient is no rejection: the rule is warming up, or has nothing to learn from.
-    rejected = Counter(outcome for outcome in late if outcome in _REJECTIONS)
-    if len(outcomes) >= _FEWEST_UPDATES and rejected.total() > len(late) / 2:
-        commonest = rejected.most_common(1)[0][0]
-        if commonest != "no_gain" or not _solved(run):
-            why, cure = _REJECTIONS[commonest]
-            seen = f"{rejected.total():,} of the last {len(late):,} updates changed nothing, most often because {why}."
-            yield Trouble("Most steps were rejected", seen, cure)
-
-
-def _large_steps(run: History) -> Iterator[Trouble]:
-    kl = _late(run, "kl", 0.5)
-    if kl > np.fmax(0.3, 3 * _late(run, "max_kl", 0.5)):
-        more = ", lower --epochs, or set --target-kl 0.03" if "target_kl" in run.settings else ""
-        seen = f"A typical update has a KL of {number(kl)}; 0.01 to 0.05 is usual."
-        yield Trouble("Updates move the policy too far", seen, f"{_smaller_steps(run)}{more}.")
-
-
-def _exploration(run: History) -> Iterator[Trouble]:
-    # With either of these, a rule explores as much as the user chose.
-    if _solved(run) or run.settings.keys() & {"final_spread", "target_entropy"}:
+def _check_endless_episodes(run: History) -> Iterator[Problem]:
+    no_episode_ended = not len(run.reported("return"))
+    # Limits on the cost per step suit a plant that runs for ever.
+    if no_episode_ended and run.limits and all(limit.per == "step" for limit in run.limits.values()):
         return
-    spreads, spread = run.known("spread"), _late(run, "spread", 0.1)
-    entropies, entropy = run.known("entropy"), _late(run, "entropy", 0.75)
-    cure = f"{_smaller_steps(run)}, or raise --entropy-weight (try 0.01)."
-    if len(spreads) and spread < min(0.02, spreads[0] / 10):
-        seen = f"It fell from {number(spreads[0])} to {number(spread)}, so the policy has all but stopped exploring."
-        yield Trouble("The spread collapsed", seen, cure)
-    elif len(spreads) and spread > max(1.5, 1.2 * spreads[0]):
-        seen = f"It rose from {number(spreads[0])} to {number(spread)}, so actions are mostly noise."
-        yield Trouble("The spread keeps growing", seen, "Lower --entropy-weight.")
-    elif len(entropies) and not len(spreads) and entropy < 0.005 * entropies[0]:
-        seen = f"Its entropy fell from {number(entropies[0])} to {number(entropy)}, so it tries nothing new."
-        yield Trouble("The policy stopped exploring early", seen, cure)
-
-
-def _saturation(run: History) -> Iterator[Trouble]:
-    if (share := _late(run, "saturated_share")) > 0.6 and not _solved(run):
-        flag = "--target-entropy" if "target_entropy" in run.settings else "--saturation-penalty"
-        yield Trouble(
-            "Actions are stuck at their bounds",
-            f"{share:.0%} of mean actions are at a bound, where the gradient cannot bring them back.",
-            f"Unless the task wants all-or-nothing actions, raise {flag} or widen the action space.",
+    advice = "If episodes have no end of their own, set --max-episode-steps."
+    if run.evaluation.get("cut"):
+        yield Problem(
+            title="Episodes were cut short",
+            symptom=f"{run.evaluation['cut']} of the evaluation's episodes never ended.",
+            advice=advice,
+        )
+    elif no_episode_ended and run.state == "finished" and run.updates:
+        yield Problem(
+            title="No training episode ended",
+            symptom="A return is known only when an episode ends, so there is none to plot.",
+            advice=f"Train for longer. {advice}",
         )
 
 
-def _critic(run: History) -> Iterator[Trouble]:
-    if (fit := _late(run, "explained_variance", 0.5)) < 0.1 and not _solved(run):
-        train = (
-            "--critic-epochs"
-            if "critic_epochs" in run.settings
-            else "--epochs"
-            if "epochs" in run.settings
-            else "--critic-pace"
+def _check_rejected_steps(run: History) -> Iterator[Problem]:
+    outcomes = [str(update["outcome"]) for update in run.updates if update.get("outcome")]
+    second_half = outcomes[len(outcomes) // 2 :]
+    # A zero gradient is not a rejection: the algorithm is warming up, or has nothing to learn from.
+    rejections = Counter(outcome for outcome in second_half if outcome in _REJECTIONS_BY_OUTCOME)
+    if len(outcomes) < _MIN_UPDATES or rejections.total() <= len(second_half) / 2:
+        return
+    commonest, _ = rejections.most_common(1)[0]
+    if commonest == "no_gain" and _is_solved(run):
+        return
+    rejection = _REJECTIONS_BY_OUTCOME[commonest]
+    yield Problem(
+        title="Most steps were rejected",
+        symptom=f"{rejections.total():,} of the last {len(second_half):,} updates left the policy unchanged, "
+        f"most often because {rejection.reason}.",
+        advice=rejection.advice,
+    )
+
+
+def _check_large_steps(run: History) -> Iterator[Problem]:
+    kl = _late_median(run, "kl", last_share=0.5)
+    # An algorithm without a trust region reports no `max_kl`, and `fmax` ignores that NaN.
+    threshold = np.fmax(0.3, 3 * _late_median(run, "max_kl", last_share=0.5))
+    if kl > threshold:
+        advice = _advice_to_take_smaller_steps(run)
+        if "target_kl" in run.settings:
+            advice += ", lower --epochs, or set --target-kl 0.03"
+        yield Problem(
+            title="Updates move the policy too far",
+            symptom=f"The median KL divergence of an update is {number(kl)}. It is normally from 0.01 to 0.05.",
+            advice=f"{advice}.",
         )
-        yield Trouble(
-            "The critic predicts poorly",
-            f"Its explained variance is {fit:.2f}, so the advantages are mostly noise.",
-            f"Raise {train} or lower --gamma. If observations hide part of the state, add --memory 64.",
+
+
+def _check_exploration(run: History) -> Iterator[Problem]:
+    # With either of these settings, the user has chosen how much the algorithm explores.
+    if _is_solved(run) or "final_spread" in run.settings or "target_entropy" in run.settings:
+        return
+    advice_on_collapse = f"{_advice_to_take_smaller_steps(run)}, or raise --entropy-weight (try 0.01)."
+    stds = run.reported("spread")
+    entropies = run.reported("entropy")
+    if len(stds):
+        late_std = _late_median(run, "spread", last_share=0.1)
+        change = f"from {number(stds[0])} to {number(late_std)}"
+        if late_std < min(0.02, stds[0] / 10):
+            yield Problem(
+                title="The exploration noise collapsed",
+                symptom=f"The actions' standard deviation fell {change}, so the policy has almost stopped exploring.",
+                advice=advice_on_collapse,
+            )
+        elif late_std > max(1.5, 1.2 * stds[0]):
+            yield Problem(
+                title="The exploration noise keeps growing",
+                symptom=f"The actions' standard deviation rose {change}, so the actions are mostly noise.",
+                advice="Lower --entropy-weight.",
+            )
+    elif len(entropies):
+        late_entropy = _late_median(run, "entropy", last_share=0.75)
+        if late_entropy < 0.005 * entropies[0]:
+            yield Problem(
+                title="The policy stopped exploring early",
+                symptom=f"Its entropy fell from {number(entropies[0])} to {number(late_entropy)}, "
+                "so it no longer tries other actions.",
+                advice=advice_on_collapse,
+            )
+
+
+def _check_saturation(run: History) -> Iterator[Problem]:
+    saturated_share = _late_median(run, "saturated_share", last_share=0.25)
+    if saturated_share > 0.6 and not _is_solved(run):
+        flag = _first_flag_of(run, "target_entropy") or "--saturation-penalty"
+        yield Problem(
+            title="Actions are saturated at their bounds",
+            symptom=f"{saturated_share:.0%} of the mean actions are at a bound, where the gradient cannot move them.",
+            advice=f"Unless the task calls for bang-bang control, raise {flag} or widen the action space.",
         )
-    for figure in ("value_loss", "critic_loss"):
-        losses, late = run.known(figure), _late(run, figure, 0.1)
-        if late > 100 and late > 1000 * (early := np.median(losses[: len(losses) // 4])):
-            rate = "--critic-learning-rate" if "critic_learning_rate" in run.settings else "--learning-rate"
-            seen = f"Its loss grew from {number(early)} to {number(late)}."
-            yield Trouble("The critic is diverging", seen, f"Lower {rate} or --gamma.")
+
+
+def _check_critic_fit(run: History) -> Iterator[Problem]:
+    explained_variance = _late_median(run, "explained_variance", last_share=0.5)
+    if explained_variance < 0.1 and not _is_solved(run):
+        flag = _first_flag_of(run, "critic_epochs", "epochs") or "--critic-pace"
+        yield Problem(
+            title="The critic predicts poorly",
+            symptom=f"Its explained variance is {explained_variance:.2f}, so the advantage estimates are mostly noise.",
+            advice=f"Raise {flag} or lower --gamma. If the observation hides part of the state, add --memory 64.",
+        )
+
+
+def _check_critic_divergence(run: History) -> Iterator[Problem]:
+    for metric in ("value_loss", "critic_loss"):
+        losses = run.reported(metric)
+        if len(losses) < _MIN_UPDATES:
+            continue
+        early_loss = np.median(losses[: len(losses) // 4])
+        late_loss = _late_median(run, metric, last_share=0.1)
+        if late_loss > max(100, 1000 * early_loss):
+            flag = _first_flag_of(run, "critic_learning_rate") or "--learning-rate"
+            yield Problem(
+                title="The critic is diverging",
+                symptom=f"Its loss grew from {number(early_loss)} to {number(late_loss)}.",
+                advice=f"Lower {flag} or --gamma.",
+            )

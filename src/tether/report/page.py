@@ -1,4 +1,4 @@
-"""Fills a template, and writes it as one HTML file that needs nothing else."""
+"""Fills in a template, and writes the result as one self-contained HTML file."""
 
 from pathlib import Path
 from typing import Any
@@ -12,35 +12,48 @@ from tether.storage.files import atomic_write, require_writable
 from tether.storage.outputs import FileKind
 
 
-def _kind(name: str, heading: str) -> FileKind:
-    """A page is recognised by its title, and by the words that stand above its heading."""
-    pattern = rf'\s*<!doctype html>.*?Tether</title>.*?<p class="eyebrow">{heading}'
+def _page_kind(name: str, eyebrow: str) -> FileKind:
+    """Tether recognises its own page by the title, and by the `eyebrow`: the small line above the main heading."""
+    pattern = rf'\s*<!doctype html>.*?Tether</title>.*?<p class="eyebrow">{eyebrow}'
     return FileKind(name, pattern.encode())
 
 
-_KINDS = {
-    "report.html": _kind("a run's report", "Tether report"),
-    "comparison.html": _kind("a comparison of runs", "Tether comparison"),
-    "grid.html": _kind("a page of eval --vary", "Tether · one policy"),
+# Pages that earlier releases wrote must still be recognised, so the templates must keep these words.
+_KINDS_BY_TEMPLATE = {
+    "report.html": _page_kind("a run's report", eyebrow="Tether report"),
+    "comparison.html": _page_kind("a comparison of runs", eyebrow="Tether comparison"),
+    "grid.html": _page_kind("a page of eval --vary", eyebrow="Tether · one policy"),
 }
 
 
 def destination(template: str, out: Path) -> Path:
-    """Where a page of this template is to be written. Refuses a path that it may not take."""
+    """The absolute path at which to write a page of this template.
+
+    Raises:
+        TetherError: If `out` is not the name of an HTML file, cannot be written, or holds any other kind of file.
+    """
     if out.suffix.lower() not in (".html", ".htm"):
-        raise TetherError(f"{out} is to be a web page. End its name in .html.")
+        raise TetherError(f"{out} will be a web page. End its name in .html.")
     require_writable(out)
-    return outputs.destination(out, _KINDS[template])
+    return outputs.destination(out, _KINDS_BY_TEMPLATE[template])
 
 
 def write(template: str, out: Path, **content: Any) -> None:
+    """Render the template with the variables in `content`, and write the page to `out`."""
     target = destination(template, out)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("tether.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    filters = charts.image, wording.number, wording.cost, wording.duration, wording.setting, wording.counted
-    templates.filters |= {function.__name__: function for function in filters}
-    text = templates.get_template(template).render(content)
+    templates.filters |= {
+        "image": charts.image,
+        "constraint_method": wording.constraint_method,
+        "cost": wording.cost,
+        "counted": wording.counted,
+        "duration": wording.duration,
+        "number": wording.number,
+        "setting": wording.setting,
+    }
+    html = templates.get_template(template).render(content)
     with atomic_write(target) as scratch:
-        # A folder's name need not be valid Unicode.
-        scratch.write_text(text, encoding="utf-8", errors="replace")
+        # The page shows the names of folders, which need not be valid Unicode.
+        scratch.write_text(html, encoding="utf-8", errors="replace")

@@ -1,4 +1,4 @@
-"""The report of one run."""
+"""Writes the report of one run."""
 
 import os
 from pathlib import Path
@@ -11,8 +11,16 @@ NAME = "report.html"
 
 
 def report(folder: str | os.PathLike, out: Path | None = None) -> Path:
+    """Write the report of the run in `folder`, and return its path. By default it is written into that folder."""
     run = History.read(folder)
     out = out.expanduser() if out else run.path / NAME
-    charts = {"results": panels.results(run), "health": panels.health(run)}
-    page.write("report.html", out, run=run, name=run.path.resolve().name, troubles=diagnose(run), **charts)
+    page.write(
+        "report.html",
+        out,
+        run=run,
+        name=run.path.resolve().name,
+        problems=diagnose(run),
+        result_charts=panels.result_charts(run),
+        algorithm_charts=panels.algorithm_charts(run),
+    )
     return out

@@ -1,39 +1,60 @@
-"""Numbers and settings as people read them."""
+"""Formats numbers and settings for people to read."""
 
 from typing import Any
 
 from tether.limits.limit import Limit, percent
 
-MISSING = "–"
+_MISSING = "–"
+_CONSTRAINT_METHOD_NAMES = {
+    "pid": "PID-Lagrangian",
+    "lagrangian": "the Lagrangian method",
+    "cpo": "CPO",
+    "pcpo": "PCPO",
+    "p3o": "P3O",
+}
 
 
 def number(value: float | None) -> str:
-    """Four figures, without an exponent for the sizes that returns and costs usually have."""
+    """Four significant figures, and no exponent at the sizes that returns and costs usually have."""
     if value is None:
-        return MISSING
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
+        return _MISSING
+    if 1000 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    # Adding zero turns -0.0 into 0.0.
+    return f"{value + 0.0:.4g}"
 
 
 def cost(value: float | None, limit: Limit) -> str:
-    """In the limit's own units."""
+    """A cost in its limit's units. Under a limit on a chance, that is a percentage of episodes."""
     if value is None:
-        return MISSING
+        return _MISSING
     return limit.shown(value) if limit.chance is None else percent(round(value, 5))
 
 
 def duration(seconds: float) -> str:
-    if seconds < 120:
+    if seconds < 2 * 60:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    if seconds < 2 * 3600:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def setting(value: Any) -> str:
+    """A setting's value as it would be typed on the command line."""
+    if value is None:
+        return _MISSING
     if isinstance(value, list):
         return " ".join(map(setting, value)) or "empty"
     if isinstance(value, bool):
         return str(value).lower()
-    return MISSING if value is None else str(value)
+    return str(value)
+
+
+def constraint_method(enforce: Any) -> str:
+    """The literature's name for a value of the setting `enforce`. A user's own method keeps the name that it has."""
+    return _CONSTRAINT_METHOD_NAMES.get(str(enforce), str(enforce))
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """A count with its noun, as in `1 seed` or `1,200 episodes`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
