@@ -1,4 +1,4 @@
-"""Writes a policy as an ONNX model or as C, once that has been seen to agree with it."""
+"""Exports a policy as an ONNX model or as C, after checking that the exported form acts as the policy does."""
 
 import contextlib
 import dataclasses
@@ -16,62 +16,78 @@ from tether.storage import outputs
 from tether.storage.files import atomic_write, writing
 
 # An ONNX file starts with its IR version and the name of its producer, as fields 1 and 2 of a protocol buffer.
-_ONNX = outputs.FileKind("an ONNX model", rb"\x08.\x12\x06tether")
+_ONNX_KIND = outputs.FileKind("an ONNX model", rb"\x08.\x12\x06tether")
+# Only .c is accepted. The others are refused with advice, and not taken for the names of ONNX models.
+_C_SUFFIXES = (".c", ".h", ".cc", ".cpp")
 
 
 def export(policy: Policy, path: str | os.PathLike, *, require_met: bool = False, force: bool = False) -> Interface:
-    """Writes C and its header to a path that ends in .c, and else an ONNX model.
+    """Export a policy for deployment: as C if the path ends in .c, and otherwise as an ONNX model.
 
-    Nothing is written unless it agrees with `policy.act`. The policy's memory and random state are left alone.
-    If the policy came from a run's folder, the environment that the run names is made again and checked for changes.
+    The exported file maps raw observations to actions in the environment's units, and carries the policy's verdicts.
+    A C file's header is written beside it. The exported form is first run beside `policy.act`, and nothing is written
+    if the two disagree. Without a C compiler that check is impossible, and C is written with a warning.
+
+    If the policy came from a run's folder, the run's environment is made again and checked for changes since training.
+    Exporting does not change the policy's memory or its random state.
 
     Args:
         policy: A run's `policy`, or what `tether.load` returns.
-        path: The file to write. One that exists is replaced only if Tether exported it, in the same format.
-        require_met: Refuse unless every limit is `met`, the plant is unchanged, and the policy is not `worse` than the
-            controller that it started from.
-        force: Export a policy that is `violated` or `worse`. It overrides neither `require_met` nor a file in the way.
+        path: The file to write. An existing file is replaced only if Tether exported it, in the same format.
+        require_met: Refuse to export unless every limit is `met`, the plant is unchanged, and the policy is not `worse`
+            than the controller that it started from.
+        force: Export a policy although a limit is `violated`, or it is `worse` than the controller that it started
+            from. This does not override `require_met`, and does not allow any other file to be replaced.
 
     Returns:
-        The inputs and outputs of what was written.
+        The inputs and outputs of the exported file.
 
     Raises:
-        TetherError: If the policy or the path is refused.
+        TetherError: If the policy's verdicts forbid the export, the format cannot express the policy, the exported
+            form disagrees with the policy, or the path cannot be used.
     """
     if not isinstance(policy, Policy):
         raise TetherError(f"export takes a policy, not a {type(policy).__name__}. Pass run.policy or tether.load(RUN).")
     file = Path(path).expanduser()
-    as_c = file.suffix.lower() in (".c", ".h", ".cc", ".cpp")
-    return write_files(policy, {file: "c" if as_c else "onnx"}, require_met=require_met, force=force)[file]
+    format_name = "c" if file.suffix.lower() in _C_SUFFIXES else "onnx"
+    interfaces = write_files(policy, {file: format_name}, require_met=require_met, force=force)
+    return interfaces[file]
 
 
 def write_files(
     policy: Policy, formats: Mapping[Path, str], *, require_met: bool, force: bool
 ) -> dict[Path, Interface]:
-    """Writes each file, or none if any is refused."""
+    """Export the policy to each path in its format, which is `c` or `onnx`. If one is refused, none is written."""
     targets = _destinations(formats)
-    export_metadata = gate.cleared(policy, require_met=require_met, force=force)
-    made = {
-        file: (c_export.as_c if kind == "c" else _as_onnx)(policy, export_metadata, file)
-        for file, kind in formats.items()
-    }
-    # All are written out before any takes its place, and a header does so after its source.
+    metadata = gate.approve(policy, require_met=require_met, force=force)
+    statuses = {name: verdict["status"] for name, verdict in metadata.as_json["verdicts"].items()}
+
+    interfaces = {}
+    contents: dict[Path, bytes] = {}
+    for file, format_name in formats.items():
+        build = c_export.build_files if format_name == "c" else _build_onnx_file
+        interface, file_contents = build(policy, metadata, file)
+        interfaces[file] = dataclasses.replace(interface, verdicts=statuses)
+        contents |= file_contents
+
+    # Every file is written under a temporary name first. The stack then renames them in reverse order, so a C header
+    # takes its place only after its source has.
     with contextlib.ExitStack() as stack:
-        for file, content in (pair for _, contents in made.values() for pair in contents.items()):
+        for file, content in contents.items():
             with writing(file):
                 targets[file].parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(atomic_write(targets[file])).write_bytes(content)
-    verdicts = {name: verdict["status"] for name, verdict in export_metadata.as_json["verdicts"].items()}
-    return {file: dataclasses.replace(interface, verdicts=verdicts) for file, (interface, _) in made.items()}
+            scratch = stack.enter_context(atomic_write(targets[file]))
+            scratch.write_bytes(content)
+    return interfaces
 
 
 def _destinations(formats: Mapping[Path, str]) -> dict[Path, Path]:
-    """Where each file is to be written, headers among them. Refuses a path that holds something else."""
+    """The absolute path of each file to write, including C headers. A path that holds anything else is refused."""
     targets: dict[Path, Path] = {}
     for file, format_name in formats.items():
         if os.path.isdir(file):
             raise TetherError(f"{file} is a folder. Name the file to write, such as {file / f'policy.{format_name}'}.")
-        kinds = c_export.kinds_of(file) if format_name == "c" else {file: _ONNX}
+        kinds = c_export.file_kinds(file) if format_name == "c" else {file: _ONNX_KIND}
         for path, kind in kinds.items():
             target = outputs.destination(path, kind)
             if target in targets.values():
@@ -80,12 +96,14 @@ def _destinations(formats: Mapping[Path, str]) -> dict[Path, Path]:
     return targets
 
 
-def _as_onnx(policy: Policy, export_metadata: Metadata, file: Path) -> tuple[Interface, dict[Path, bytes]]:
+def _build_onnx_file(policy: Policy, metadata: Metadata, file: Path) -> tuple[Interface, dict[Path, bytes]]:
+    """Build the ONNX model and check it against the policy. Returns its interface, and its content by its path."""
     for module in ("onnx", "onnxruntime"):
         import_extra(module, "onnx")
+    # This module imports the two optional packages.
     from tether.exporting import onnx_file
 
     interface = Interface.of(policy)
-    model = onnx_file.build(policy, interface, export_metadata)
+    model = onnx_file.build(policy, interface, metadata)
     require_agreement(policy, interface, onnx_file.runner(model, interface), "the ONNX model")
     return dataclasses.replace(interface, checked_by="onnxruntime"), {file: model}

@@ -1,8 +1,7 @@
-"""Plays made-up episodes through a policy and through its exported form, and refuses one that acts otherwise."""
+"""Checks that an exported model acts as its policy does, by giving both the same random inputs."""
 
 import copy
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,145 +15,236 @@ from tether.policy.explorers import Explorer
 from tether.policy.policy import Policy
 from tether.spaces import Actions, Leaf, Observation, nest
 
+# The largest relative difference that is put down to rounding.
 TOLERANCE = 1e-4
-_BATCHES = (1, 3, 8)
-# For each step, how far observations stray, in the normaliser's standard deviations. It clips at 10.
-_STRAYS = (1, 1, 3, 10, 30, 1)
+_BATCH_SIZES = (1, 3, 8)
+# The size of the observations at each step of an episode, in the normaliser's standard deviations. The normaliser clips
+# at 10, so the largest sizes test its clipping.
+_OBSERVATION_SCALES = (1, 1, 3, 10, 30, 1)
+# An action whose half range is at least this is treated as unbounded.
+_UNBOUNDED = 1e17
 
 Arrays = dict[str, np.ndarray]
+# Runs an exported model for one step of a batch. Its inputs and outputs are keyed by the names of their ports.
+ModelRunner = Callable[[Arrays], Arrays]
 
 
-class _Step(NamedTuple):
-    """One step of one episode: the model's inputs and outputs by name, without the batch axis."""
+class _ModelStep(NamedTuple):
+    """The exported model's inputs and outputs at one step of one episode, without the batch axis."""
 
-    fed: Arrays
-    found: Arrays
+    inputs: Arrays
+    outputs: Arrays
 
 
-def require_agreement(policy: Policy, interface: Interface, run: Callable[[Arrays], Arrays], what: str) -> None:
-    policy, rng = copy.copy(policy), np.random.default_rng(0)
-    for batch in _BATCHES:
-        seeds = rng.integers(2**31, size=batch).tolist()
-        for seed, episode in zip(seeds, _episodes(run, policy, interface, rng, seeds), strict=True):
+def require_agreement(policy: Policy, interface: Interface, run_model: ModelRunner, model_name: str) -> None:
+    """Run the model on batches of short episodes, and then replay each episode through `policy.act`.
+
+    Raises:
+        RunFailed: If any output of the model differs from the policy's by more than rounding explains.
+    """
+    # Acting changes a policy's memory and random state, and the caller's policy must keep its own.
+    policy = copy.copy(policy)
+    rng = np.random.default_rng(0)
+    for batch_size in _BATCH_SIZES:
+        seeds = rng.integers(2**31, size=batch_size).tolist()
+        episodes = _run_episodes(run_model, policy, interface, rng, seeds)
+        for seed, episode in zip(seeds, episodes, strict=True):
             policy.reset(seed)
-            for number, step in enumerate(episode, 1):
-                if fault := _fault(policy, interface, step):
+            for step_number, step in enumerate(episode, 1):
+                disagreement = _act_and_compare(policy, interface, step)
+                if disagreement:
                     raise RunFailed(
-                        f"{what} disagrees with policy.act, so it was not written: at step {number} in a batch "
-                        f"of {batch}, {fault}. The policy file is sound: ship that, and report this as a bug."
+                        f"{model_name} disagrees with policy.act, so it was not written: at step {step_number} in a "
+                        f"batch of {batch_size}, {disagreement}. The policy file is not affected: deploy that, and "
+                        "report this as a bug."
                     )
 
 
-def _episodes(
-    run: Callable[[Arrays], Arrays], policy: Policy, interface: Interface, rng: np.random.Generator, seeds: list[int]
-) -> list[list[_Step]]:
-    """One episode for each seed, played as a batch by the model, which carries its own memory."""
-    batch, streams = len(seeds), [np.random.default_rng(seed) for seed in seeds]
-    memory = np.zeros((batch, *policy.memory.shape), np.float32)
-    episodes: list[list[_Step]] = [[] for _ in seeds]
-    for stray in _STRAYS:
-        fed = {}
-        for index, port in interface.observations.items():
-            leaf, moments = policy.spaces.observation[index], policy.controller.normaliser.moments[index]
-            fed[port.name] = _observations(rng, leaf, moments, batch, stray).astype(port.dtype)
-        masks = _masks(rng, policy.spaces.actions, batch) if policy.spaces.actions.choices else np.zeros((batch, 0))
-        if interface.mask:
-            fed[interface.mask.name] = masks
-        for port in filter(None, map(interface.observations.get, policy.spaces.mask_leaves)):
-            own, masks = np.split(masks, [math.prod(port.shape)], 1)
-            fed[port.name] = own.reshape(batch, *port.shape).astype(port.dtype)
+def _run_episodes(
+    run_model: ModelRunner, policy: Policy, interface: Interface, rng: np.random.Generator, seeds: list[int]
+) -> list[list[_ModelStep]]:
+    """Run one episode for each seed through the model, as a batch. The model's own memory is fed back to it."""
+    batch_size = len(seeds)
+    # Each of these draws the same numbers as the policy does after `reset(seed)`.
+    noise_rngs = [np.random.default_rng(seed) for seed in seeds]
+    memory = np.zeros((batch_size, *policy.memory.shape), np.float32)
+    episodes: list[list[_ModelStep]] = [[] for _ in seeds]
+    for scale in _OBSERVATION_SCALES:
+        inputs = _random_observations(rng, policy, interface, batch_size, scale)
+        # Masks come second, because they replace any part of the observation that holds a mask.
+        inputs |= _random_mask_inputs(rng, policy, interface, batch_size)
         if interface.memory:
-            fed[interface.memory.name] = memory
-        if interface.noise:  # The numbers that the policy draws after `reset(seed)`.
-            draws = [stream.standard_normal(interface.noise.shape, np.float32) for stream in streams]
-            fed[interface.noise.name] = np.stack(draws)
-        found = run(fed)
+            inputs[interface.memory.name] = memory
+        if interface.noise:
+            noise = [noise_rng.standard_normal(interface.noise.shape, np.float32) for noise_rng in noise_rngs]
+            inputs[interface.noise.name] = np.stack(noise)
+
+        outputs = run_model(inputs)
         for port in interface.outputs:
-            if (shape := found[port.name].shape) != (batch, *port.shape):
-                raise RunFailed(f"nothing was written: for a batch of {batch}, {port.name} is {shape}.")
-        memory = found[interface.next_memory.name] if interface.next_memory else memory
+            shape = outputs[port.name].shape
+            if shape != (batch_size, *port.shape):
+                raise RunFailed(f"nothing was written: for a batch of {batch_size}, {port.name} has the shape {shape}.")
+        if interface.next_memory:
+            memory = outputs[interface.next_memory.name]
         for row, episode in enumerate(episodes):
-            episode.append(_Step(*({name: array[row] for name, array in side.items()} for side in (fed, found))))
+            episode.append(_ModelStep(inputs=_row_of(inputs, row), outputs=_row_of(outputs, row)))
     return episodes
 
 
-def _observations(rng: np.random.Generator, leaf: Leaf, moments: Moments | None, batch: int, stray: int) -> np.ndarray:
-    shape = (batch, *leaf.shape)
+def _row_of(batch: Arrays, row: int) -> Arrays:
+    return {name: array[row] for name, array in batch.items()}
+
+
+def _random_observations(
+    rng: np.random.Generator, policy: Policy, interface: Interface, batch_size: int, scale: int
+) -> Arrays:
+    inputs = {}
+    for index, port in interface.observations.items():
+        leaf = policy.spaces.observation[index]
+        moments = policy.controller.normaliser.moments[index]
+        inputs[port.name] = _random_leaf(rng, leaf, moments, batch_size, scale).astype(port.dtype)
+    return inputs
+
+
+def _random_leaf(
+    rng: np.random.Generator, leaf: Leaf, moments: Moments | None, batch_size: int, scale: int
+) -> np.ndarray:
+    """Random values for one array of the observation. `moments` are the normaliser's statistics for it, if any."""
+    shape = (batch_size, *leaf.shape)
     if leaf.kind == "choice":
         low, high = (bound.astype(np.int64) for bound in leaf.bounds)
         return rng.integers(low, high, shape, endpoint=True)
-    deviations = stray * rng.standard_normal(shape)
+    deviations = scale * rng.standard_normal(shape)
     if leaf.kind == "image":
-        return leaf.low[0] + (leaf.high[0] - leaf.low[0]) * np.clip(0.5 + deviations / 4, 0, 1)
-    return deviations if moments is None else np.asarray(moments.mean) + np.asarray(moments.std) * deviations
+        brightness = np.clip(0.5 + deviations / 4, 0, 1)
+        return leaf.low[0] + (leaf.high[0] - leaf.low[0]) * brightness
+    if moments is None:
+        return deviations
+    return np.asarray(moments.mean) + np.asarray(moments.std) * deviations
 
 
-def _masks(rng: np.random.Generator, actions: Actions, batch: int) -> np.ndarray:
-    """From one legal value for each choice to nearly all."""
-    draws = [rng.random((batch, count)) for count in actions.choices]
-    return np.hstack([(x < rng.random((batch, 1))) | (x == x.min(1, keepdims=True)) for x in draws])
+def _random_mask_inputs(rng: np.random.Generator, policy: Policy, interface: Interface, batch_size: int) -> Arrays:
+    """Random action masks, for the model's mask input and for each part of the observation that holds a mask."""
+    if not policy.spaces.actions.choices:
+        return {}
+    masks = _random_masks(rng, policy.spaces.actions, batch_size)
+    inputs = {interface.mask.name: masks} if interface.mask else {}
+    start = 0
+    for index in policy.spaces.mask_leaves:
+        port = interface.observations.get(index)
+        if port:
+            stop = start + port.size
+            inputs[port.name] = masks[:, start:stop].reshape(batch_size, *port.shape).astype(port.dtype)
+            start = stop
+    return inputs
 
 
-def _fault(policy: Policy, interface: Interface, step: _Step) -> str | None:
-    """Steps the policy, and says how the model differed from it, if it did."""
-    leaves, seen = policy.spaces.actions.leaves, _seen(policy, interface, step)
-    action = policy.act(nest(policy.spaces.observation, seen.parts), mask=seen.mask)
-    for index, (leaf, port) in enumerate(zip(leaves, interface.actions, strict=True)):
-        expected, found = leaf.pick(action), step.found[port.name]
-        low, high = leaf.bounds
-        # A C float may hold no value between bounds that are very near.
-        if np.any(((found < low) | (found > high)) & (high - low > 1e-6 * np.abs(found))):
+def _random_masks(rng: np.random.Generator, actions: Actions, batch_size: int) -> np.ndarray:
+    """Masks that allow anything from one value of each discrete action to all of them."""
+    draws_by_action = [rng.random((batch_size, value_count)) for value_count in actions.choices]
+    masks = []
+    for draws in draws_by_action:
+        legal_share = rng.random((batch_size, 1))
+        # The value with the lowest draw is always legal, so that no mask is empty.
+        is_lowest = draws == draws.min(1, keepdims=True)
+        masks.append((draws < legal_share) | is_lowest)
+    return np.hstack(masks)
+
+
+def _act_and_compare(policy: Policy, interface: Interface, step: _ModelStep) -> str | None:
+    """Advance the policy by one step on the model's inputs. Returns how the model's outputs differ, if they do."""
+    observation = _observation_of(policy, interface, step)
+    action = policy.act(nest(policy.spaces.observation, observation.parts), mask=observation.mask)
+    for index, (leaf, port) in enumerate(zip(policy.spaces.actions.leaves, interface.actions, strict=True)):
+        expected = leaf.pick(action)
+        actual = step.outputs[port.name]
+        if _is_out_of_bounds(leaf, actual):
             return f"{port.name} is out of bounds"
         if leaf.dtype.startswith("float"):
-            # Rounding grows with an action's range, and a float16 is coarser than the tolerance to begin with.
-            reach = np.where(high / 2 - low / 2 < 1e17, high / 2 - low / 2, 1)
-            wrong = _apart(found, expected, reach, max(TOLERANCE, float(np.finfo(leaf.dtype).eps)))
-        elif (wrong := found != expected).any():
-            tipped = _tipped(policy, interface, step, action)[index]
-            between = (np.minimum(expected, tipped) <= found) & (found <= np.maximum(expected, tipped))
-            wrong &= ~between if leaf.kind == "box" else found != tipped
-        if wrong.any():
-            return _difference(port, found, expected, wrong)
-    if memory := interface.next_memory:
-        wrong = _apart(step.found[memory.name], policy.memory)
-        return _difference(memory, step.found[memory.name], policy.memory, wrong) if wrong.any() else None
+            is_wrong = _continuous_action_differs(leaf, actual, expected)
+        else:
+            is_wrong = actual != expected
+            if is_wrong.any():
+                nudged = _nudged_action(policy, interface, step, action)[index]
+                is_wrong &= ~_is_near_tie(leaf, actual, expected, nudged)
+        if is_wrong.any():
+            return _describe_difference(port, actual, expected, is_wrong)
+
+    if interface.next_memory:
+        actual = step.outputs[interface.next_memory.name]
+        is_wrong = _differs(actual, policy.memory)
+        if is_wrong.any():
+            return _describe_difference(interface.next_memory, actual, policy.memory, is_wrong)
     return None
 
 
-def _seen(policy: Policy, interface: Interface, step: _Step) -> Observation:
+def _observation_of(policy: Policy, interface: Interface, step: _ModelStep) -> Observation:
+    """The model's inputs as an observation. A part that only the critic sees is None."""
     parts: list[Any] = [None] * len(policy.spaces.observation)
     for index, port in interface.observations.items():
-        parts[index] = np.asarray(step.fed[port.name], policy.spaces.observation[index].stored)
-    return Observation(tuple(parts), step.fed[interface.mask.name] if interface.mask else None)
+        parts[index] = np.asarray(step.inputs[port.name], policy.spaces.observation[index].stored)
+    mask = step.inputs[interface.mask.name] if interface.mask else None
+    return Observation(parts=tuple(parts), mask=mask)
 
 
-def _apart(found: np.ndarray, expected: np.ndarray, reach: Any = 1, tolerance: float = TOLERANCE) -> np.ndarray:
-    """True for NaN as well."""
-    scale = np.maximum(np.maximum(reach, 1), np.abs(expected))
-    return ~(np.abs(np.asarray(found, float) - expected) <= tolerance * scale)
+def _is_out_of_bounds(leaf: Leaf, action: np.ndarray) -> bool:
+    low, high = leaf.bounds
+    is_outside = (action < low) | (action > high)
+    # If two bounds are very close together, no value of a C float may lie between them.
+    has_room_for_a_float = high - low > 1e-6 * np.abs(action)
+    return bool(np.any(is_outside & has_room_for_a_float))
 
 
-def _difference(port: Port, found: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str:
-    first = np.argmax(wrong)
-    return f"{port.name} has {np.ravel(found)[first]} in place of {np.ravel(expected)[first]}"
+def _continuous_action_differs(leaf: Leaf, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    low, high = leaf.bounds
+    # Rounding errors grow with the action's range. Each bound is halved first, so that the range cannot overflow.
+    half_range = high / 2 - low / 2
+    scale = np.where(half_range < _UNBOUNDED, half_range, 1)
+    # The precision of a float16 is coarser than the tolerance.
+    tolerance = max(TOLERANCE, float(np.finfo(leaf.dtype).eps))
+    return _differs(actual, expected, scale, tolerance)
 
 
-def _tipped(policy: Policy, interface: Interface, step: _Step, action: Any) -> tuple[np.ndarray, ...]:
-    """The policy's action once its last layer leans towards the model's by the tolerance.
+def _differs(actual: np.ndarray, expected: np.ndarray, scale: Any = 1, tolerance: float = TOLERANCE) -> np.ndarray:
+    """Marks the entries that are NaN, or differ by more than `tolerance * max(1, scale, abs(expected))`."""
+    allowed = tolerance * np.maximum(np.maximum(scale, 1), np.abs(expected))
+    is_close = np.abs(np.asarray(actual, float) - expected) <= allowed
+    return ~is_close
 
-    Rounding may settle a near tie between whole numbers either way, and only a near tie can be tipped like this.
+
+def _nudged_action(policy: Policy, interface: Interface, step: _ModelStep, action: Any) -> tuple[np.ndarray, ...]:
+    """The policy's action after its network's outputs are shifted by `TOLERANCE` towards the model's action.
+
+    Rounding may decide a near tie between two integer actions either way. So small a shift changes the action only at
+    such a tie.
     """
-    actions, boxes, choices = policy.spaces.actions, [], []
+    actions = policy.spaces.actions
+    mean_directions = []
+    logit_directions = []
     for leaf, port in zip(actions.leaves, interface.actions, strict=True):
-        found = np.ravel(step.found[port.name]).astype(float)
+        actual = np.ravel(step.outputs[port.name]).astype(float)
         if leaf.kind == "box":
-            boxes.append(np.sign(found - leaf.pick(action).ravel()))
+            mean_directions.append(np.sign(actual - leaf.pick(action).ravel()))
         else:
-            choices.append(((found - leaf.low)[:, None] == np.arange(max(actions.choices))).ravel())
-    lean = (TOLERANCE * np.concatenate(boxes + choices)).astype(np.float32)
-    controller = dataclasses.replace(policy.controller, actor=policy.controller.actor.with_output_shift(lean))
-    memory = step.fed[interface.memory.name] if interface.memory else controller.initial_memory()
+            one_hot = (actual - leaf.low)[:, None] == np.arange(max(actions.choices))
+            logit_directions.append(one_hot.ravel())
+    shift = (TOLERANCE * np.concatenate(mean_directions + logit_directions)).astype(np.float32)
+    controller = dataclasses.replace(policy.controller, actor=policy.controller.actor.with_output_shift(shift))
+
     acting = Acting(Explorer(controller))
-    variates = acting.variates(step.fed[interface.noise.name]) if interface.noise else None
-    decision = acting(_seen(policy, interface, step), memory, variates)
+    memory = step.inputs[interface.memory.name] if interface.memory else controller.initial_memory()
+    variates = acting.variates(step.inputs[interface.noise.name]) if interface.noise else None
+    decision = acting(_observation_of(policy, interface, step), memory, variates)
     return actions.for_environment(decision.applied_action)
+
+
+def _is_near_tie(leaf: Leaf, actual: np.ndarray, expected: np.ndarray, nudged: np.ndarray) -> np.ndarray:
+    """Marks the entries of an integer action at which the nudge moved the policy's action as far as the model's."""
+    if leaf.kind == "box":
+        return (np.minimum(expected, nudged) <= actual) & (actual <= np.maximum(expected, nudged))
+    return actual == nudged
+
+
+def _describe_difference(port: Port, actual: np.ndarray, expected: np.ndarray, is_wrong: np.ndarray) -> str:
+    first_wrong = np.argmax(is_wrong)
+    return f"{port.name} has {np.ravel(actual)[first_wrong]} in place of {np.ravel(expected)[first_wrong]}"

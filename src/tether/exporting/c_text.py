@@ -1,4 +1,4 @@
-"""Numbers and users' text as C source, in which text stays text."""
+"""Writes numbers and text as C source. The user's text is escaped, so that it can never become code."""
 
 import json
 import re
@@ -7,39 +7,54 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_WIDTH = 112
+_COMMENT_WIDTH = 112
+# A C compiler need not accept a long string literal, so long text is cut into pieces of this many characters.
+_STRING_PIECE_LENGTH = 80
+_NUMBERS_PER_LINE = 7
 
 
 def identifier(stem: str) -> str:
+    """A valid C identifier that resembles a file's name."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_")
-    return name if name[:1].isalpha() else f"policy_{name}".rstrip("_")
+    if name[:1].isalpha():
+        return name
+    return f"policy_{name}" if name else "policy"
 
 
 def number(value: Any) -> str:
-    if not np.isfinite(value):
-        return "NAN" if np.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    """The value as a C `float`."""
+    if np.isnan(value):
+        return "NAN"
+    if np.isinf(value):
+        return "INFINITY" if value > 0 else "-INFINITY"
     return f"{np.float32(value)!s}f"
 
 
 def comment(text: object, indent: str = "") -> list[str]:
-    """Lines of ASCII that neither end a comment, nor start one, nor hold a trigraph."""
-    plain = re.sub(r"[^ -~]", lambda found: ascii(found[0])[1:-1], str(text))
-    plain = re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", plain)
-    return textwrap.wrap(plain, _WIDTH, initial_indent=indent, subsequent_indent=f"{indent}  ") or [""]
+    """Wrap the text into lines of ASCII that are safe to put inside a C comment."""
+    printable = re.sub(r"[^ -~]", lambda match: ascii(match[0])[1:-1], str(text))
+    # A space is put inside each `*/` and `/*`, which end and start a comment, and each `??`, which starts a trigraph.
+    safe = re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", printable)
+    return textwrap.wrap(safe, _COMMENT_WIDTH, initial_indent=indent, subsequent_indent=f"{indent}  ") or [""]
 
 
 def strings(content: Any) -> list[str]:
-    """Literals that spell its JSON. A compiler need not take a long one."""
+    """C string literals that, joined together, are the content as JSON."""
     text = json.dumps(content, allow_nan=False).replace("\x7f", "\\u007f")
-    pieces = (text[start : start + 80] for start in range(0, len(text), 80))
-    return ['"' + re.sub(r'[\\"?]', r"\\\g<0>", piece) + '"' for piece in pieces]
+    literals = []
+    for start in range(0, len(text), _STRING_PIECE_LENGTH):
+        piece = text[start : start + _STRING_PIECE_LENGTH]
+        # A question mark is escaped because it could start a trigraph.
+        escaped = re.sub(r'[\\"?]', r"\\\g<0>", piece)
+        literals.append(f'"{escaped}"')
+    return literals
 
 
 class Table(NamedTuple):
-    """A constant array."""
+    """A constant array in the C source."""
 
     name: str
-    type: str
+    type: str  # the C type of an entry
     values: np.ndarray
 
     @property
@@ -48,5 +63,10 @@ class Table(NamedTuple):
 
     @property
     def lines(self) -> list[str]:
-        words = [f"{number(x) if self.type == 'float' else int(x)}," for x in self.values.ravel()]
-        return [" ".join(words[start : start + 7]) for start in range(0, len(words), 7)]
+        """The lines between the braces of the array's initialiser."""
+        if self.type == "float":
+            entries = [f"{number(value)}," for value in self.values.ravel()]
+        else:
+            entries = [f"{int(value)}," for value in self.values.ravel()]
+        starts = range(0, len(entries), _NUMBERS_PER_LINE)
+        return [" ".join(entries[start : start + _NUMBERS_PER_LINE]) for start in starts]

@@ -1,4 +1,4 @@
-"""An ONNX graph under construction, whose only unknown size is the batch."""
+"""Builds an ONNX graph, node by node. The batch size is the only size that is unknown until the model runs."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,108 +14,135 @@ from tether.errors import TetherError
 from tether.exporting.interface import Port
 from tether.policy.jaxprs import Unsupported
 
-# Those of ONNX 1.8, from 2020. Nothing here needs more, and runtimes on devices lag by years.
-OPSET, IR_VERSION = 13, 7
-_MOST_BYTES = 2**31 - 2**24
+# These are the versions of ONNX 1.8, from 2020. No policy needs a later one, and runtimes on devices lag by years.
+OPSET = 13
+IR_VERSION = 7
+# An ONNX file holds at most 2 GiB. This leaves 16 MiB for everything but the weights.
+_MAX_WEIGHT_BYTES = 2**31 - 2**24
 
 
 class Tensor(NamedTuple):
-    """A value that is known only when the model runs. Its shape, where noted, may hold multiples of the batch."""
+    """A value that is known only when the model runs."""
 
     name: str
-    shape: tuple[Any, ...] | None = None
+    shape: tuple[Any, ...] | None = None  # None if it was not recorded; a size may be an expression in the batch size
 
 
+# A NumPy array is a constant, which is known when the model is built.
 Value = Tensor | np.ndarray
 
 
 def integers(values: Any) -> np.ndarray:
+    """A constant of the type that ONNX uses for sizes, axes and indices."""
     return np.array(values, np.int64)
 
 
-def _type(dtype: Any) -> int:
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
 def is_fixed(shape: Sequence[Any]) -> bool:
+    """Whether no size in the shape depends on the batch size."""
     return not any(map(jax.export.is_symbolic_dim, shape))
 
 
 class Graph:
+    """An ONNX graph under construction. `batch` is JAX's symbol for the batch size."""
+
     def __init__(self, inputs: Sequence[Port]) -> None:
         (self.batch,) = jax.export.symbolic_shape("batch")
         self._inputs = inputs
         self._outputs: list[Port] = []
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, np.ndarray] = {}
-        self._numbers = itertools.count()
+        self._name_counter = itertools.count()
 
     def input(self, port: Port) -> Tensor:
         return Tensor(port.name, (self.batch, *port.shape))
 
-    def output(self, port: Port, value: Value) -> None:
-        self._nodes.append(helper.make_node("Identity", [self._name(value)], [port.name], port.name))
+    def add_output(self, port: Port, value: Value) -> None:
+        self._nodes.append(helper.make_node("Identity", [self._name_of(value)], [port.name], name=port.name))
         self._outputs.append(port)
 
-    def op(self, kind: str, *inputs: Value, **attributes: Any) -> Tensor:
-        names, output = [self._name(value) for value in inputs], f"{kind}_{next(self._numbers)}"
-        # onnxruntime 1.20 names the nodes that it fuses after these, and refuses a model where two then clash.
-        self._nodes.append(helper.make_node(kind, names, [output], output, **attributes))
-        return Tensor(output)
+    def op(self, operator: str, *inputs: Value, **attributes: Any) -> Tensor:
+        """Add a node for an ONNX operator that has one output, and return that output."""
+        input_names = [self._name_of(value) for value in inputs]
+        name = f"{operator}_{next(self._name_counter)}"
+        # Each node needs a unique name. When onnxruntime 1.20 fuses nodes, it derives the new names from these, and it
+        # refuses the model if two of the new names are equal.
+        self._nodes.append(helper.make_node(operator, input_names, [name], name=name, **attributes))
+        return Tensor(name)
 
-    def _name(self, value: Value) -> str:
+    def _name_of(self, value: Value) -> str:
+        """The name by which a node refers to the value. A constant is first added to the graph."""
         if isinstance(value, Tensor):
             return value.name
-        name = f"constant_{next(self._numbers)}"
+        name = f"constant_{next(self._name_counter)}"
         self._constants[name] = value
         return name
 
     def cast(self, value: Value, dtype: Any) -> Tensor:
-        return self.op("Cast", value, to=_type(dtype))._replace(shape=value.shape)
+        return self.op("Cast", value, to=_onnx_type(dtype))._replace(shape=value.shape)
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
+        """Permute the axes. No node is added for a constant, or if the order changes nothing."""
         order = [int(axis) for axis in order]
         if order == sorted(order):
             return value
         if isinstance(value, np.ndarray):
             return value.transpose(order)
-        shape = value.shape and tuple(value.shape[axis] for axis in order)
+        shape = None if value.shape is None else tuple(value.shape[axis] for axis in order)
         return self.op("Transpose", value, perm=order)._replace(shape=shape)
 
     def reshape(self, value: Value, shape: Sequence[Any]) -> Value:
+        """Change the shape. No node is added for a constant, or if the value already has this shape."""
         if value.shape == tuple(shape):
             return value
         if isinstance(value, np.ndarray):
             return value.reshape(shape)
-        sides = [side if is_fixed([side]) else -1 for side in shape]
-        return self.op("Reshape", value, self.sizes(sides if sides.count(-1) < 2 else shape))._replace(shape=(*shape,))
+        # ONNX infers one size that is given as -1. If more depend on the batch size, the model must compute them.
+        with_inferred_size = [size if is_fixed([size]) else -1 for size in shape]
+        target = with_inferred_size if with_inferred_size.count(-1) < 2 else shape
+        return self.op("Reshape", value, self.size_vector(target))._replace(shape=tuple(shape))
 
-    def sizes(self, shape: Sequence[Any]) -> Value:
-        """A shape as a vector, worked out from the first input's batch size where it depends on that."""
-        if is_fixed(shape):
-            return integers(shape)
-        slopes = [0 if is_fixed([side]) else side // self.batch for side in shape]
-        offsets = [side - slope * self.batch for side, slope in zip(shape, slopes, strict=True)]
+    def size_vector(self, sizes: Sequence[Any]) -> Value:
+        """The sizes as a vector of integers. Each size must have the form `slope * batch + offset`."""
+        if is_fixed(sizes):
+            return integers(sizes)
+        slopes = [0 if is_fixed([size]) else size // self.batch for size in sizes]
+        offsets = [size - slope * self.batch for size, slope in zip(sizes, slopes, strict=True)]
         if not is_fixed(slopes + offsets):
-            raise Unsupported(f"an array of shape {tuple(shape)}")
-        batch = self.op("Gather", self.op("Shape", self.input(self._inputs[0])), integers([0]))
-        return self.op("Add", self.op("Mul", batch, integers(slopes)), integers(offsets))
+            raise Unsupported(f"an array of shape {tuple(sizes)}")
+        first_input_shape = self.op("Shape", self.input(self._inputs[0]))
+        batch_size = self.op("Gather", first_input_shape, integers([0]))
+        return self.op("Add", self.op("Mul", batch_size, integers(slopes)), integers(offsets))
 
-    def serialised(self, about: str, metadata: dict[str, str]) -> bytes:
-        if (size := sum(array.nbytes for array in self._constants.values())) > _MOST_BYTES:
+    def serialise(self, doc_string: str, properties: dict[str, str]) -> bytes:
+        """The content of the model's file. `properties` become its `metadata_props`."""
+        weight_bytes = sum(array.nbytes for array in self._constants.values())
+        if weight_bytes > _MAX_WEIGHT_BYTES:
             raise TetherError(
-                f"the weights take {size / 2**30:.1f} GiB, but an ONNX file holds 2. Train a smaller network."
+                f"the weights take {weight_bytes / 2**30:.1f} GiB, but an ONNX file holds 2. Train a smaller network."
             )
-        inputs, outputs = (
-            [helper.make_tensor_value_info(x.name, _type(x.dtype), ["batch", *x.shape], x.meaning) for x in ports]
-            for ports in (self._inputs, self._outputs)
+        graph = helper.make_graph(
+            nodes=self._nodes,
+            name="policy",
+            inputs=[_value_info(port) for port in self._inputs],
+            outputs=[_value_info(port) for port in self._outputs],
+            initializer=[onnx.numpy_helper.from_array(array, name) for name, array in self._constants.items()],
         )
-        weights = [onnx.numpy_helper.from_array(array, name) for name, array in self._constants.items()]
-        graph, opsets = (
-            helper.make_graph(self._nodes, "policy", inputs, outputs, weights),
-            [helper.make_opsetid("", OPSET)],
+        model = helper.make_model(
+            graph,
+            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            doc_string=doc_string,
+            # Tether recognises its own models by this name.
+            producer_name="tether",
+            producer_version=tether.__version__,
         )
-        producer: dict[str, Any] = {"producer_name": "tether", "producer_version": tether.__version__}
-        model = helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets, doc_string=about, **producer)
-        helper.set_model_props(model, metadata)
+        helper.set_model_props(model, properties)
         return model.SerializeToString()
+
+
+def _onnx_type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _value_info(port: Port) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(port.name, _onnx_type(port.dtype), ["batch", *port.shape], port.meaning)

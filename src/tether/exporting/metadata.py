@@ -1,4 +1,4 @@
-"""The evidence that an exported file carries, as data and in words."""
+"""The evidence that an exported file carries: the policy's environment, its limits and its verdicts."""
 
 from typing import Any, NamedTuple
 
@@ -6,50 +6,78 @@ import tether
 from tether.policy.policy import Policy
 from tether.storage.evidence import Evidence
 
-NOT_SHOWN = "this policy is not shown to keep its limits"
+LIMITS_NOT_SHOWN = "this policy is not shown to keep its limits"
 
 
 class Metadata(NamedTuple):
-    lines: list[str]
+    """The evidence about a policy, in one form for people and in another for programs."""
+
+    lines: list[str]  # the opening comment of a C file, or the doc string of an ONNX model
     as_json: dict[str, Any]
 
     @staticmethod
     def of(policy: Policy, evidence: Evidence, plant_check: str | None = None) -> "Metadata":
-        """`plant_check` says whether the plant was found unchanged at the time of the export."""
-        own = {
+        """`plant_check` is a sentence on whether the plant was still unchanged at the time of the export."""
+        lines = [
+            *_warning_lines(evidence),
+            *_environment_lines(evidence),
+            _evaluation_line(policy, evidence),
+            *_limit_lines(evidence),
+        ]
+        if evidence.comparison:
+            lines.append(f"Comparison: {evidence.comparison.status}. {evidence.comparison.message}")
+        if plant_check:
+            lines.append(plant_check)
+        lines.append(f"Exported by Tether {tether.__version__}. Weights: {policy.digest()}")
+
+        about_the_export = {
             "samples": bool(policy.samples),
             "weights": policy.digest(),
             "exported_by": tether.__version__,
             "plant_check": plant_check,
         }
-        lines = _in_words(policy, evidence)
-        if plant_check:
-            lines.append(plant_check)
-        lines.append(f"Exported by Tether {tether.__version__}. Weights: {policy.digest()}")
-        return Metadata(lines, evidence.as_json() | own)
+        return Metadata(lines=lines, as_json=evidence.as_json() | about_the_export)
 
 
-def _in_words(policy: Policy, evidence: Evidence) -> list[str]:
+def _warning_lines(evidence: Evidence) -> list[str]:
     lines = []
     if evidence.shortfalls:
-        lines.append(f"WARNING: {NOT_SHOWN}.")
+        lines.append(f"WARNING: {LIMITS_NOT_SHOWN}.")
     if evidence.is_worse:
         lines.append("WARNING: this policy is worse than the controller that it started from.")
-    plant = evidence.environment
-    if plant:
-        settings = {**plant.get("arguments", {}), "max_episode_steps": plant.get("max_episode_steps")}
-        given = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
-        lines.append(f"Environment: {plant.get('name')}" + (f", with {given}" if given else ""))
-    how = "by sampling" if policy.samples else "greedily"
-    if evidence.episodes:
-        judged = f"Judged by Tether {evidence.tether} on {evidence.episodes:,} episodes"
-        lines.append(f"{judged}, acting {how}. The mean return was {evidence.mean_return:.5g}.")
-    else:
-        lines.append(f"It acts {how}. No evaluation belongs to these weights and that way of acting.")
+    return lines
+
+
+def _environment_lines(evidence: Evidence) -> list[str]:
+    environment = evidence.environment
+    if not environment:
+        return []
+    line = f"Environment: {environment.get('name')}"
+    settings = {**environment.get("arguments", {}), "max_episode_steps": environment.get("max_episode_steps")}
+    assignments = [f"{name}={value}" for name, value in settings.items() if value is not None]
+    if assignments:
+        line += f", with {', '.join(assignments)}"
+    return [line]
+
+
+def _evaluation_line(policy: Policy, evidence: Evidence) -> str:
+    manner = "by sampling" if policy.samples else "deterministically"
+    if not evidence.episodes:
+        return f"This policy acts {manner}. No evaluation belongs to these weights and that way of acting."
+    return (
+        f"Evaluated by Tether {evidence.tether} on {evidence.episodes:,} episodes, acting {manner}. "
+        f"The mean return was {evidence.mean_return:.5g}."
+    )
+
+
+def _limit_lines(evidence: Evidence) -> list[str]:
+    """A line that states each limit, and an indented line with its verdict."""
+    lines = []
     for name, limit in evidence.limits.items():
+        statement = f"Limit {name}: {limit['demand']}"
+        if "cost" in limit:
+            statement += f", of {limit['cost']}"
+        lines.append(statement)
         verdict = evidence.verdicts.get(name)
-        lines.append(f"Limit {name}: {limit['demand']}" + (f", of {limit['cost']}" if "cost" in limit else ""))
         lines.append(f"  {verdict.status}. {verdict.message}" if verdict else "  no verdict.")
-    if evidence.comparison:
-        lines.append(f"Comparison: {evidence.comparison.status}. {evidence.comparison.message}")
     return lines

@@ -1,18 +1,18 @@
-"""Makes a policy's ONNX model by tracing the very code that acts, so that no network is defined twice."""
+"""Builds and runs a policy's ONNX model. It is traced from the code that acts, so no network is defined twice."""
 
+import contextlib
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 import onnx
-import onnxruntime as runtime
+import onnxruntime
 
 from tether.compiling import numerics
 from tether.errors import RunFailed, TetherError, user_code_error
 from tether.exporting import traced_step
-from tether.exporting.agreement import Arrays
+from tether.exporting.agreement import Arrays, ModelRunner
 from tether.exporting.graph import Graph, Value
 from tether.exporting.interface import Interface, Port
 from tether.exporting.metadata import Metadata
@@ -22,12 +22,16 @@ from tether.policy.policy import Policy
 from tether.runs.terminal import escaped
 from tether.spaces import Leaf
 
+# At this level onnxruntime logs only fatal errors. Its other errors reach the user as exceptions.
+_LOG_ONLY_FATAL_ERRORS = 4
 
-def build(policy: Policy, interface: Interface, export_metadata: Metadata) -> bytes:
+
+def build(policy: Policy, interface: Interface, metadata: Metadata) -> bytes:
+    """The content of the policy's ONNX file."""
     graph = Graph(interface.inputs)
     try:
         with numerics():
-            results = _acting(graph, policy, interface)
+            results = _add_control_step(graph, policy, interface)
     except Unsupported as error:
         if policy.network.encoder is None:
             raise RunFailed(
@@ -35,54 +39,76 @@ def build(policy: Policy, interface: Interface, export_metadata: Metadata) -> by
             ) from error
         raise TetherError(
             f"your encoder, {type(policy.network.encoder).__name__}, uses {error}, which export cannot write as ONNX. "
-            "Compute the same with other operations, or ship the policy file."
+            "Compute the same thing with other operations, or deploy the policy file."
         ) from error
-    for leaf, port, part in zip(policy.spaces.actions.leaves, interface.actions, results, strict=False):
-        graph.output(port, _for_environment(graph, leaf, port, part))
+
+    action_parts = results[: len(interface.actions)]
+    for leaf, port, part in zip(policy.spaces.actions.leaves, interface.actions, action_parts, strict=True):
+        graph.add_output(port, _cast_action(graph, leaf, port, part))
     if interface.next_memory:
-        graph.output(interface.next_memory, results[-1])
-    words = "\n".join(escaped(line) for line in export_metadata.lines)
-    return graph.serialised(words, {"tether": json.dumps(export_metadata.as_json, allow_nan=False)})
+        graph.add_output(interface.next_memory, results[-1])
+    return graph.serialise(
+        doc_string="\n".join(escaped(line) for line in metadata.lines),
+        properties={"tether": json.dumps(metadata.as_json, allow_nan=False)},
+    )
 
 
-def runner(model: bytes, interface: Interface) -> Callable[[Arrays], Arrays]:
-    options, names = runtime.SessionOptions(), [port.name for port in interface.outputs]
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+def runner(model: bytes, interface: Interface) -> ModelRunner:
+    """Validate the model, and return a function that runs it in onnxruntime."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
+    with _reporting_model_errors():
+        onnx.checker.check_model(model, full_check=True)
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    output_names = [port.name for port in interface.outputs]
 
-    def attempt(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        try:
-            return function(*arguments, **keywords)
-        except Exception as error:  # Their errors share no narrower class.
-            raise RunFailed(f"the ONNX model does not run, so it was not written: {error}") from error
+    def run_model(inputs: Arrays) -> Arrays:
+        with _reporting_model_errors():
+            outputs = session.run(output_names, inputs)
+        return dict(zip(output_names, outputs, strict=True))
 
-    attempt(onnx.checker.check_model, model, full_check=True)
-    session = attempt(runtime.InferenceSession, model, options, providers=["CPUExecutionProvider"])
-    return lambda fed: dict(zip(names, attempt(session.run, names, fed), strict=True))
+    return run_model
 
 
-def _acting(graph: Graph, policy: Policy, interface: Interface) -> list[Value]:
-    """Each leaf of the action, and then the next memory."""
-
-    def graph_input(port: Port) -> Value:
-        dtype = traced_step.traced_dtype(port)
-        return graph.input(port) if dtype == port.dtype else graph.cast(graph.input(port), dtype)
-
-    shapes = traced_step.input_shapes(policy, interface, batch=(graph.batch,))
+@contextlib.contextmanager
+def _reporting_model_errors() -> Iterator[None]:
     try:
-        traced = jax.make_jaxpr(traced_step.outputs)(policy.controller, shapes)
+        yield
+    except Exception as error:  # The errors of onnx and onnxruntime have no narrower class in common.
+        raise RunFailed(f"the ONNX model does not run, so it was not written: {error}") from error
+
+
+def _add_control_step(graph: Graph, policy: Policy, interface: Interface) -> list[Value]:
+    """Trace one step of the controller into the graph. Returns each array of the action, and then any next memory."""
+    input_shapes = traced_step.input_shapes(policy, interface, batch=(graph.batch,))
+    try:
+        jaxpr = jax.make_jaxpr(traced_step.outputs)(policy.controller, input_shapes)
     except Exception as error:
         if policy.network.encoder is None:
             raise
         raise user_code_error("your encoder cannot be traced for a batch of any size", error) from error
     weights = [np.asarray(array) for array in jax.tree.leaves(policy.controller)]
-    return translate(graph, traced, [*weights, *map(graph_input, interface.inputs)])
+    inputs = [_input_as_traced(graph, port) for port in interface.inputs]
+    return translate(graph, jaxpr, [*weights, *inputs])
 
 
-def _for_environment(graph: Graph, leaf: Leaf, port: Port, part: Value) -> Value:
-    """What `Actions.for_environment` adds to `decode`. It works in float64, where it cannot be traced."""
+def _input_as_traced(graph: Graph, port: Port) -> Value:
+    """The model's input, in the type that JAX traced it with."""
+    dtype = traced_step.traced_dtype(port)
+    return graph.input(port) if dtype == port.dtype else graph.cast(graph.input(port), dtype)
+
+
+def _cast_action(graph: Graph, leaf: Leaf, port: Port, action: Value) -> Value:
+    """Convert an array of the action to its type in the environment, and keep it inside its bounds.
+
+    `Actions.for_environment` does the same, but cannot be traced because it works in float64.
+    """
     if port.dtype == "float32":
-        return part
-    if leaf.kind == "box" and np.dtype(leaf.dtype).itemsize > 2:  # A float32 holds the bounds of any narrower type.
+        return action
+    # A float32 holds the bounds of a 16-bit type exactly, but may round those of a wider type outwards.
+    if leaf.kind == "box" and np.dtype(leaf.dtype).itemsize > 2:
         low, high = (np.asarray(bound, np.float64) for bound in leaf.bounds)
-        part = graph.op("Min", graph.op("Max", graph.cast(part, np.float64), low), high)
-    return graph.cast(part, port.dtype)
+        action = graph.cast(action, np.float64)
+        action = graph.op("Min", graph.op("Max", action, low), high)
+    return graph.cast(action, port.dtype)
