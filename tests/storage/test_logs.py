@@ -1,4 +1,4 @@
-"""A log gives the steps that were played, however it was saved, or else names the place that is wrong."""
+"""A log gives the steps that were played, however it was saved, or else the error says where it is wrong."""
 
 import contextlib
 import re
@@ -29,13 +29,20 @@ def read(given, env=Drift, limits=()):
         return log_reader.read(given, environment, 10**6)
 
 
-def saved(tmp_path, text, encoding="utf-8"):
-    (path := tmp_path / "plant.csv").write_bytes(text.encode(encoding))
+def save_csv(tmp_path, text, encoding="utf-8"):
+    path = tmp_path / "plant.csv"
+    path.write_bytes(text.encode(encoding))
     return path
 
 
 def each_line(text, change):
+    """Replace each line by `change(line, number)`. The header is number 0."""
     return "".join(f"{change(line, number)}\n" for number, line in enumerate(text.splitlines()))
+
+
+def with_time_and_remark(line, number):
+    time = f"08:0{number}" if number else "Time"
+    return f'{time},{line},"a, b",'
 
 
 FORMS = {
@@ -43,7 +50,7 @@ FORMS = {
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": EUROPEAN,
     "thousands": EUROPEAN.replace("-1250", "-1.250"),
-    "quoted decimal commas": each_line(EUROPEAN, lambda line, _: ",".join(f'"{x}"' for x in line.split(";"))),
+    "quoted decimal commas": each_line(EUROPEAN, lambda line, _: ",".join(f'"{cell}"' for cell in line.split(";"))),
     "tabs": CLEAN.replace(",", "\t"),
     "byte-order mark": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "blank rows": CLEAN.replace("\n", "\n\n,,,,,,,\n"),
@@ -52,7 +59,7 @@ FORMS = {
     "other names": CLEAN.replace("observation_1", "Obs 2 (K)")
     .replace("observation_0", "obs[1]")
     .replace("action_", "act"),
-    "extra columns": each_line(CLEAN, lambda line, n: f'{f"08:0{n}" if n else "Time"},{line},"a, b",'),
+    "extra columns": each_line(CLEAN, with_time_and_remark),
     "reordered": each_line(CLEAN, lambda line, _: ", ".join(line.split(",")[::-1])),
     "words": CLEAN.replace(",1,0\n", ",TRUE,FALSE\n").replace("\n1,", "\nrun A,").replace("\n2,", "\nrun B,"),
     "joined": CLEAN.replace("2,1e-3", CLEAN.splitlines()[0] + "\n2,1e-3"),
@@ -61,18 +68,21 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_as_people_save_it_gives_the_same_steps(form, tmp_path):
-    steps, followed, _ = read(saved(tmp_path, FORMS[form]))
+    log = read(save_csv(tmp_path, FORMS[form]))
+    steps = log.steps
     np.testing.assert_array_equal(
         steps.observation.parts[0], np.float32([[0.5, -1250.25], [0.25, 2], [1e-3, 3.5], [7, 8]])
     )
     assert steps.action[0].tolist() == [[0.125, 1], [-0.5, 0], [0, 0.75], [0, 0]]
-    assert steps.rewards_and_costs[:, 0].tolist() == [-1.5, -2, 4, 5] and steps.episode_step.tolist() == [1, 2, 1, 2]
-    assert steps.terminated.tolist() == [0, 1, 0, 0] and followed.tolist() == [1, 1, 1, 0]
+    assert steps.rewards_and_costs[:, 0].tolist() == [-1.5, -2, 4, 5]
+    assert steps.episode_step.tolist() == [1, 2, 1, 2]
+    assert steps.terminated.tolist() == [0, 1, 0, 0]
+    assert log.followed.tolist() == [1, 1, 1, 0]
     assert steps.next_observation.parts[0][2].tolist() == [7, 8]
 
 
 @pytest.mark.parametrize(
-    ("text", "ages", "terminated"),
+    ("text", "episode_steps", "terminated"),
     [
         ("obs,act,done\n0,0,0\n0,0,1\n0,0,0\n0,0,0\n0,0,1\n", [1, 2, 1, 2, 3], [0, 1, 0, 0, 0]),
         ("obs,act\n0,0\nobs,act\n0,0\n# a remark\n0,0\n", [1, 1, 2], [0, 0, 0]),
@@ -80,20 +90,21 @@ def test_a_file_as_people_save_it_gives_the_same_steps(form, tmp_path):
     ],
     ids=["done", "joined", "long labels"],
 )
-def test_episodes_end_where_the_log_says(text, ages, terminated, tmp_path):
+def test_episodes_end_where_the_log_says(text, episode_steps, terminated, tmp_path):
     with contextlib.closing(adapt(Anything, max_episode_steps=3)) as environment:
-        steps = log_reader.read(saved(tmp_path, text), environment, 9).steps
-    assert (steps.episode_step.tolist(), steps.terminated.tolist()) == (ages, terminated)
+        steps = log_reader.read(save_csv(tmp_path, text), environment, 9).steps
+    assert steps.episode_step.tolist() == episode_steps
+    assert steps.terminated.tolist() == terminated
 
 
 def test_a_key_that_ends_in_a_digit_is_not_taken_for_an_entry(tmp_path):
-    seen = spaces.Dict({"temp": spaces.Box(0, 9, (1,)), "temp1": spaces.Box(0, 9, (1,))})
-    steps = read(saved(tmp_path, "Temp,Temp1,action\n3,4,0\n"), lambda: Anything(seen)).steps
+    observations = spaces.Dict({"temp": spaces.Box(0, 9, (1,)), "temp1": spaces.Box(0, 9, (1,))})
+    steps = read(save_csv(tmp_path, "Temp,Temp1,action\n3,4,0\n"), lambda: Anything(observations)).steps
     assert [part.item() for part in steps.observation.parts] == [3, 4]
 
 
-def test_a_remark_in_windows_own_encoding_costs_no_number(tmp_path):
-    path = saved(tmp_path, each_line(CLEAN, lambda line, _: f"{line},°C"), "cp1252")
+def test_a_remark_in_windows_own_encoding_loses_no_number(tmp_path):
+    path = save_csv(tmp_path, each_line(CLEAN, lambda line, _: f"{line},°C"), "cp1252")
     assert read(path).steps.rewards_and_costs[:, 0].tolist() == [-1.5, -2, 4, 5]
 
 
@@ -122,69 +133,82 @@ def test_a_remark_in_windows_own_encoding_costs_no_number(tmp_path):
 )
 def test_what_is_wrong_or_ambiguous_is_named(text, message, tmp_path):
     with pytest.raises(tether.TetherError, match=message):
-        read(saved(tmp_path, text))
+        read(save_csv(tmp_path, text))
 
 
 def test_an_observation_beyond_its_bounds_is_left_out_if_rare_and_else_a_warning(tmp_path):
     rows = ["observation,action", *["0.5,1"] * 20]
-    log = read(saved(tmp_path, "\n".join([*rows, "50,1"])), Anything)
-    assert (
-        len(log.followed) == 20 and "1 row outside the space (line 22, column 1 (observation) is '50')" in log.summary
-    )
+    log = read(save_csv(tmp_path, "\n".join([*rows, "50,1"])), Anything)
+    assert len(log.followed) == 20
+    assert "1 row outside the space (line 22, column 1 (observation) is '50')" in log.summary
     with pytest.warns(UserWarning, match="So are 9 rows"):
-        read(saved(tmp_path, "\n".join([*rows, *["50,1"] * 9])), Anything)
+        read(save_csv(tmp_path, "\n".join([*rows, *["50,1"] * 9])), Anything)
 
 
-def test_a_file_too_large_or_with_a_pickle_is_refused_unread(tmp_path):
-    with (path := tmp_path / "year.csv").open("wb") as file:
-        file.truncate(sources.LARGEST_CSV_BYTES + 10**6)
+def test_a_file_that_is_too_large_holds_a_pickle_or_is_utf_16_is_refused(tmp_path):
+    with (tmp_path / "year.csv").open("wb") as file:
+        file.truncate(sources.MAX_CSV_BYTES + 10**6)
+    with pytest.raises(tether.TetherError, match="the maximum is 256"):
+        read(tmp_path / "year.csv")
+
     np.savez(tmp_path / "objects.npz", observations=np.array([{}, {}]), actions=np.zeros((2, 2)))
-    wide = saved(tmp_path, CLEAN, "utf-16")
-    for given, message in (path, "the most is 256"), (tmp_path / "objects.npz", "plain arrays"), (wide, "not UTF-8"):
-        with pytest.raises(tether.TetherError, match=message):
-            read(given)
+    with pytest.raises(tether.TetherError, match="plain arrays"):
+        read(tmp_path / "objects.npz")
+
+    with pytest.raises(tether.TetherError, match="not UTF-8"):
+        read(save_csv(tmp_path, CLEAN, "utf-16"))
 
 
-def mixed():
-    seen = spaces.Dict({"=T": spaces.Box(0, 1, (2, 2)), "t": spaces.Discrete(3, start=-1), "T": spaces.Box(0, 9, ())})
+def mixed_spaces():
+    """An environment with nested spaces, a mask, keys that differ only in case, and a key that looks like a formula."""
+    observations = spaces.Dict(
+        {"=T": spaces.Box(0, 1, (2, 2)), "t": spaces.Discrete(3, start=-1), "T": spaces.Box(0, 9, ())}
+    )
     actions = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 5, (1,), np.float64)])
-    return Anything(seen, actions, reward=lambda action: action[1][0], mask=lambda env: np.arange(3) != env.time % 2)
+    return Anything(
+        observations, actions, reward=lambda action: action[1][0], mask=lambda env: np.arange(3) != env.time % 2
+    )
 
 
 @pytest.mark.parametrize("name", ["log.csv", "log.npz"])
 def test_what_is_recorded_is_read_back(name, tmp_path):
-    shown, limits = [], [tether.Limit("=fuel", at_most=9, cost=lambda obs, action, info: action[0])]
+    shown = []
+    limits = [tether.Limit("=fuel", at_most=9, cost=lambda obs, action, info: action[0])]
 
     def controller(observation):
         shown.append(observation)
         return 2, [float(observation["T"]) / 3]
 
-    evaluation = tether.evaluate(controller, mixed, limits=limits, episodes=4, record=tmp_path / name)
-    steps = read(tmp_path / name, mixed, limits).steps
-    # Between episodes, the controller is shown the first again, to check that it keeps no state.
+    evaluation = tether.evaluate(controller, mixed_spaces, limits=limits, episodes=4, record=tmp_path / name)
+    steps = read(tmp_path / name, mixed_spaces, limits).steps
+    # Between episodes, the controller is shown the first observation again, to check that it keeps no state.
     shown = list({observation["=T"].tobytes(): observation for observation in shown}.values())
-    for key, part in zip(mixed().observation_space, steps.observation.parts, strict=True):
+    for key, part in zip(mixed_spaces().observation_space, steps.observation.parts, strict=True):
         np.testing.assert_array_equal(part, [observation[key] for observation in shown])
     totals = steps.rewards_and_costs.reshape(4, 5, 2).sum(1)
     np.testing.assert_allclose(totals, np.transpose([evaluation.returns, evaluation.costs["=fuel"]]))
-    assert steps.episode_step.tolist() == [1, 2, 3, 4, 5] * 4 and steps.observation.mask[1].tolist() == [1, 0, 1]
-    assert name.endswith("npz") or not re.search(r"(^|,)[=+@]", (tmp_path / name).read_text(), re.M)
+    assert steps.episode_step.tolist() == [1, 2, 3, 4, 5] * 4
+    assert steps.observation.mask[1].tolist() == [1, 0, 1]
+    if name.endswith(".csv"):
+        # No cell starts as a spreadsheet's formula does.
+        assert not re.search(r"(^|,)[=+@]", (tmp_path / name).read_text(), re.M)
     with pytest.raises(tether.TetherError, match="never overwritten"):
-        tether.evaluate(controller, mixed, record=tmp_path / name)
+        tether.evaluate(controller, mixed_spaces, record=tmp_path / name)
 
 
-def test_a_cost_is_worked_out_where_the_log_shows_enough_and_is_else_unknown(tmp_path):
-    path = saved(tmp_path, each_line(CLEAN, lambda line, n: f"{line},{100 * n or 'Heat'}"))
+def test_a_cost_is_computed_where_the_log_has_its_inputs_and_is_otherwise_unknown(tmp_path):
+    path = save_csv(tmp_path, each_line(CLEAN, lambda line, number: f"{line},{100 * number if number else 'Heat'}"))
     costs = "heat > 250", "abs(action[0] - previous_action[0])", "next_obs[1]", "pressure", "env.level"
     limits = [tether.Limit(str(number), at_most=1, cost=cost) for number, cost in enumerate(costs)]
     limits.append(tether.Limit("lenient", at_most=1, cost=lambda obs, action, info: info.get("leak", 0)))
-    expected = [[0, 0, 1, 1], [0, 0.625, 0, 0], [2, np.nan, 8, np.nan], *[[np.nan] * 4] * 3]
+    unknown = [np.nan] * 4
+    expected = [[0, 0, 1, 1], [0, 0.625, 0, 0], [2, np.nan, 8, np.nan], unknown, unknown, unknown]
     np.testing.assert_array_equal(read(path, limits=limits).steps.rewards_and_costs[:, 1:].T, expected)
 
 
-def test_a_peak_is_judged_alike_from_its_values_and_from_a_record(tmp_path):
+def test_a_peak_gives_its_excess_both_from_logged_values_and_from_a_recording(tmp_path):
     limits = [tether.Limit("high", at_most=0.25, of="peak", cost="obs[0]")]
-    path = saved(tmp_path, "obs,act,cost.high\n0,0,0.125\n0,0,1\n")
+    path = save_csv(tmp_path, "obs,act,cost.high\n0,0,0.125\n0,0,1\n")
     assert read(path, Anything, limits).steps.rewards_and_costs[:, 1].tolist() == [0, 0.75]
     tether.evaluate(lambda _: 0, Anything, limits=limits, episodes=2, record=tmp_path / "record.csv")
     steps = read(tmp_path / "record.csv", Anything, limits).steps
@@ -195,39 +219,58 @@ def test_a_peak_is_judged_alike_from_its_values_and_from_a_record(tmp_path):
 
 def test_arrays_under_their_customary_names_are_the_same_steps(tmp_path):
     tether.evaluate(proportional, Drift, episodes=3, record=tmp_path / "ours.npz")
-    ours, names = np.load(tmp_path / "ours.npz"), "observation action reward terminated truncated".split()  # noqa: SIM905
-    theirs = ["observations", "actions", "rewards", "terminals", "timeouts"]
-    np.savez(tmp_path / "theirs.npz", **{new: ours[old] for new, old in zip(theirs, names, strict=True)})
-    jax.tree.map(np.testing.assert_array_equal, *(read(tmp_path / f"{x}.npz").steps[:5] for x in ("ours", "theirs")))
+    ours = np.load(tmp_path / "ours.npz")
+    np.savez(
+        tmp_path / "theirs.npz",
+        observations=ours["observation"],
+        actions=ours["action"],
+        rewards=ours["reward"],
+        terminals=ours["terminated"],
+        timeouts=ours["truncated"],
+    )
+    # Only our own file has the last next observation of each episode.
+    our_steps = read(tmp_path / "ours.npz").steps._replace(next_observation=None)
+    their_steps = read(tmp_path / "theirs.npz").steps._replace(next_observation=None)
+    jax.tree.map(np.testing.assert_array_equal, our_steps, their_steps)
+
+
+def test_arrays_of_different_lengths_are_refused(tmp_path):
     np.savez(tmp_path / "long.npz", observations=np.zeros((4, 2)), actions=np.zeros((3, 2)))
     with pytest.raises(tether.TetherError, match="4 rows of observations, but 3 of actions"):
         read(tmp_path / "long.npz")
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_minari_dataset_by_object_id_or_folder(tmp_path, monkeypatch):
+def test_a_minari_dataset_is_read_as_an_object_by_its_id_or_from_its_folder(tmp_path, monkeypatch):
     minari = pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
-    class Informative(gym.Wrapper):
+    class WithInfoOnReset(gym.Wrapper):
         def reset(self, **options):
-            return self.env.reset(**options)[0], {"spill": 0.0, "effort": 0.0}
+            observation, _ = self.env.reset(**options)
+            return observation, {"spill": 0.0, "effort": 0.0}
 
-    env, rows = minari.DataCollector(Informative(Loaded()), record_infos=True), []
+    env = minari.DataCollector(WithInfoOnReset(Loaded()), record_infos=True)
+    expected_rows = []
     for seed in range(2):
-        observation, controller = env.reset(seed=seed)[0], PI()
+        observation, _ = env.reset(seed=seed)
+        controller = PI()
         for _ in range(20):
-            reached, reward, *_, info = env.step(action := controller.act(observation).astype(np.float32))
-            rows.append([*observation, *action, reward, info["effort"], *(observation := reached)])
+            action = controller.act(observation).astype(np.float32)
+            next_observation, reward, _, _, info = env.step(action)
+            expected_rows.append([*observation, *action, reward, info["effort"], *next_observation])
+            observation = next_observation
     dataset = env.create_dataset("plant/pi-v0")
-    for given in dataset, "plant/pi-v0", tmp_path / "plant" / "pi-v0":
-        steps, followed, _ = read(given, Loaded, [tether.Limit("effort", at_most=9)])
-        found = np.hstack(
-            [*steps.observation.parts, *steps.action, steps.rewards_and_costs, *steps.next_observation.parts]
-        )
-        np.testing.assert_allclose(found, rows, rtol=1e-6)
-        assert followed.all() and steps.truncated.sum() == 2
 
+    for given in dataset, "plant/pi-v0", tmp_path / "plant" / "pi-v0":
+        log = read(given, Loaded, [tether.Limit("effort", at_most=9)])
+        steps = log.steps
+        columns = [*steps.observation.parts, *steps.action, steps.rewards_and_costs, *steps.next_observation.parts]
+        np.testing.assert_allclose(np.hstack(columns), expected_rows, rtol=1e-6)
+        assert log.followed.all()
+        assert steps.truncated.sum() == 2
+
+    # Without its spaces, the dataset could be opened only by making its environment.
     metadata = tmp_path / "plant/pi-v0/data/metadata.json"
     metadata.write_text(metadata.read_text().replace('"action_space"', '"other_space"'))
     for given in "plant/pi-v0", tmp_path / "plant" / "pi-v0":

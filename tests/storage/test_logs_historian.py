@@ -31,6 +31,8 @@ def plant():
 
 @pytest.fixture
 def read(tmp_path):
+    """A function that saves a list of CSV lines or a dict of arrays, and reads that file as a log."""
+
     def read_log(given, env=plant, limits=(), **options):
         if isinstance(given, dict):
             path = tmp_path / "plant.npz"
@@ -59,6 +61,7 @@ def iso(number):
 
 
 def export(numbers, stamp=iso, header="Timestamp"):
+    """The lines of a CSV file with these steps. Each row starts with `stamp(number)`, under the given `header`."""
     return [f"{header},obs,action", *(f"{stamp(number)},{number},0.5" for number in numbers)]
 
 
@@ -67,6 +70,7 @@ def formatted(pattern):
 
 
 def serial(number):
+    """The step's time as a spreadsheet stores it, in days."""
     return (START + number * MINUTE - datetime(1899, 12, 30)) / timedelta(days=1)
 
 
@@ -136,7 +140,7 @@ def test_a_repeated_hour_that_was_sorted_by_local_time_is_left_out(read):
     assert sequences(read([header, *sorted(rows)])) == [ALL[:12], ALL[24:]]
 
 
-def test_exports_that_overlap_by_that_very_hour_are_no_change_of_the_clocks(read):
+def test_exports_that_overlap_by_that_hour_are_not_taken_for_a_change_of_the_clocks(read):
     def utc(number):
         return f"{berlin(number).astimezone(UTC):%Y-%m-%d %H:%M}"
 
@@ -273,9 +277,9 @@ def test_lines_are_counted_as_an_editor_does(read):
         (export(ALL, lambda number: iso(number // 2)), "line 2 and line 3 .* column named episode"),
         (export(ALL, lambda number: f"{('01/02', '02/01')[number // 20]}/2024 8:{number:02}"), "day or the month"),
         (export(ALL, lambda number: f"{('13/02', '02/13')[number // 20]}/2024 8:{number:02}"), "line 22, .* month f"),
-        (export(ALL, lambda number: iso(number) + "Z"[: number // 20]), "line 22, .* with a time zone"),
+        (export(ALL, lambda number: iso(number) + ("Z" if number >= 20 else "")), "line 22, .* with a time zone"),
         (export(ALL, lambda number: number**2), "not evenly spaced"),
-        (export(ALL, lambda number: f"shift {number}"), "line 2, column 1 .* no time that can be read"),
+        (export(ALL, lambda number: f"shift {number}"), "line 2, column 1 .* cannot be read as a time"),
         (export(ALL, lambda number: f"{iso(number)},{iso(2 * number)}", "Time,Time"), "all tags at the same times"),
         (export(ALL, lambda number: number % 2, "quality"), "which quality code is good"),
         (export(ALL, lambda number: -5 if number == 9 else "", "reward"), "line 2, .* either zero or unknown"),
@@ -297,7 +301,7 @@ def test_a_break_does_not_turn_a_time_limit_into_a_failure(read):
     assert read(rows, max_episode_steps=5).steps.terminated.tolist() == [0, 0, 0, 0, 1]
 
 
-def test_no_cost_is_worked_out_across_a_break_or_from_a_missing_reading(read):
+def test_no_cost_is_computed_across_a_break_or_from_a_missing_reading(read):
     rows = ["time,obs,action,heat", "0,0,0,140", "1,1,0.25,Bad", "2,2,0.5,-9999", "9,9,1,100", "10,10,0.5,100"]
     costs = "heat > 130", "abs(action[0] - previous_action[0])", "next_obs[0]"
     limits = [tether.Limit(f"limit{number}", at_most=1, cost=cost) for number, cost in enumerate(costs)]

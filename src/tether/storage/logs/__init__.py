@@ -1,1 +1,1 @@
-"""Reads and writes logs of a plant."""
+"""Reads logs of a plant's past operation as steps to learn from, and writes recorded steps as logs."""

@@ -1,4 +1,4 @@
-"""Finds which of a log's columns hold the parts of a step."""
+"""Finds which of a log's columns hold the observation, the action and the other parts of a step."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,11 @@ _EPISODE_NAMES = ("episode", "episode_id", "episode_number", "episode_no", "epis
 
 
 class Layout(NamedTuple):
-    """The places of the columns. An observation or an action has a list of places for each leaf of its space."""
+    """The index of the column that holds each part of a step, or None where the log has no such column.
+
+    An observation or an action has a list of columns for each leaf of its space. A leaf is one array of a space, so
+    only a Dict or a Tuple space has several.
+    """
 
     observation: list[list[int]]
     action: list[list[int]]
@@ -23,80 +27,92 @@ class Layout(NamedTuple):
     truncated: int | None
     done: int | None
     reward: int | None
-    costs: list[int | None]
-    excesses: list[int | None]  # how far a peak or a final value is beyond its bound
-    infos: dict[str, int]
+    costs: list[int | None]  # one for each limit
+    excesses: list[int | None]  # one for each limit: how far a peak or a final value is beyond its bound
+    infos: dict[str, int]  # by the key of `info` that a cost reads
     episode: int | None
 
     @property
     def flags(self) -> list[int]:
-        return [place for place in (self.terminated, self.truncated, self.done) if place is not None]
+        """The columns that mark the end of an episode."""
+        return [column for column in (self.terminated, self.truncated, self.done) if column is not None]
 
     @property
     def essential(self) -> list[int]:
-        """A row that lacks one of these is no step."""
+        """The columns without which a row is not a step."""
         groups = (*self.observation, *self.action, *self.next_observation, self.mask, self.flags)
-        return [place for group in groups for place in group]
+        return [column for group in groups for column in group]
 
     @property
     def for_critics(self) -> list[int]:
-        """A row that lacks one of these can still be imitated."""
-        places = dict.fromkeys((self.reward, *self.costs, *self.excesses, *self.infos.values()))
+        """The columns that only the critics need. A row that lacks one of them can still be imitated."""
+        distinct = dict.fromkeys((self.reward, *self.costs, *self.excesses, *self.infos.values()))
         essential = self.essential
-        return [place for place in places if place is not None and place not in essential]
+        return [column for column in distinct if column is not None and column not in essential]
 
     @property
     def numeric(self) -> list[int]:
+        """Every column that is read as numbers."""
         return self.essential + self.for_critics
 
 
 def find_layout(table: Table, spaces: Spaces, costs: Sequence[Cost]) -> Layout:
-    observation = _required_places(table, "observation", spaces.observation)
-    action = _required_places(table, "action", spaces.actions.leaves)
-    place, claims = Counter(place for places in (*observation, *action) for place in places).most_common(1)[0]
-    if claims > 1:
-        raise TetherError(f"{table.names[place]} in {table.title} could be either of two parts. Name them in full.")
+    """Match the table's column names to the parts of a step. Only the observation and the action are required."""
+    observation = _require_leaf_columns(table, "observation", spaces.observation)
+    action = _require_leaf_columns(table, "action", spaces.actions.leaves)
+    uses = Counter(column for columns in (*observation, *action) for column in columns)
+    most_used_column, use_count = uses.most_common(1)[0]
+    if use_count > 1:
+        name = table.names[most_used_column]
+        raise TetherError(f"{name} in {table.title} could be either of two parts. Name them in full.")
 
-    next_observation = _places(table, "next_observation", spaces.observation)
-    infos = {key: _first_of(table, (f"info.{key}", key)) for cost in costs for key in cost.keys}
+    next_observation = _find_leaf_columns(table, "next_observation", spaces.observation)
+    infos = {key: _find_first(table, (f"info.{key}", key)) for cost in costs for key in cost.keys}
     layout = Layout(
         observation=observation,
         action=action,
         next_observation=next_observation if all(next_observation) else [],
-        mask=table.find_all(["mask"], sum(spaces.actions.choices)) if spaces.masked else [],
+        mask=table.find_array(["mask"], sum(spaces.actions.choices)) if spaces.masked else [],
         terminated=table.find("terminated"),
         truncated=table.find("truncated"),
         done=table.find("done"),
         reward=table.find("reward"),
         costs=[table.find(f"cost.{cost.name}") for cost in costs],
         excesses=[None if cost.of == "sum" else table.find(f"excess.{cost.name}") for cost in costs],
-        infos={key: place for key, place in infos.items() if place is not None},
-        episode=_first_of(table, _EPISODE_NAMES),
+        infos={key: column for key, column in infos.items() if column is not None},
+        episode=_find_first(table, _EPISODE_NAMES),
     )
-    for place in (*layout.flags, *layout.for_critics, *layout.infos.values()):
-        if table.width(place) != 1:
-            raise TetherError(f"{table.names[place]} in {table.title} should have one number a step.")
+    for column in (*layout.flags, *layout.for_critics, *layout.infos.values()):
+        if table.width(column) != 1:
+            raise TetherError(f"{table.names[column]} in {table.title} should have one number for each step.")
     return layout
 
 
-def _first_of(table: Table, names: Sequence[str]) -> int | None:
-    places = (table.find(name) for name in names)
-    return next((place for place in places if place is not None), None)
+def _find_first(table: Table, names: Sequence[str]) -> int | None:
+    """The column of the first of these names that the table has."""
+    for name in names:
+        column = table.find(name)
+        if column is not None:
+            return column
+    return None
 
 
-def _places(table: Table, root: str, leaves: Sequence[Leaf]) -> list[list[int]]:
-    """A part of a Dict may also go by its key alone."""
-    found = []
-    for name, leaf in zip(port_names(root, leaves), leaves, strict=True):
-        bare = [name.partition(".")[2]] if leaf.key and not root.startswith("next") else []
-        found.append(table.find_all([name, *bare], leaf.size))
-    return found
+def _find_leaf_columns(table: Table, root: str, leaves: Sequence[Leaf]) -> list[list[int]]:
+    """The columns of each leaf, or an empty list for a leaf that the table lacks."""
+    columns_by_leaf = []
+    for full_name, leaf in zip(port_names(root, leaves), leaves, strict=True):
+        names = [full_name]
+        # A column may be named by its key in a Dict space alone, such as `level` for `observation.level`.
+        if leaf.key and root != "next_observation":
+            names.append(full_name.removeprefix(f"{root}."))
+        columns_by_leaf.append(table.find_array(names, leaf.size))
+    return columns_by_leaf
 
 
-def _required_places(table: Table, root: str, leaves: Sequence[Leaf]) -> list[list[int]]:
-    found = _places(table, root, leaves)
-    for name, leaf, places in zip(port_names(root, leaves), leaves, found, strict=True):
-        if not places:
-            names = f"{name}_0 to {name}_{leaf.size - 1}" if leaf.size > 1 else name
-            raise TetherError(f"{table.title} lacks {names}. It has: {', '.join(table.names):.300}.")
-    return found
+def _require_leaf_columns(table: Table, root: str, leaves: Sequence[Leaf]) -> list[list[int]]:
+    columns_by_leaf = _find_leaf_columns(table, root, leaves)
+    for name, leaf, columns in zip(port_names(root, leaves), leaves, columns_by_leaf, strict=True):
+        if not columns:
+            missing = f"{name}_0 to {name}_{leaf.size - 1}" if leaf.size > 1 else name
+            raise TetherError(f"{table.title} lacks {missing}. It has: {', '.join(table.names):.300}.")
+    return columns_by_leaf

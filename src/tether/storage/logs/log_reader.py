@@ -1,6 +1,5 @@
-"""Turns a log into steps of an environment's spaces, and says which of its rows were used."""
+"""Turns a log into steps of an environment, and tells the user which of its rows were used."""
 
-import contextlib
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,211 +17,279 @@ from tether.spaces import Spaces, nest
 from tether.storage.logs import clocks, markers, sources
 from tether.storage.logs.layout import Layout, find_layout
 from tether.storage.logs.order import Order
+from tether.storage.logs.screening import screen_rows
 from tether.storage.logs.table import Table
 from tether.storage.logs.tally import Tally, counted
-from tether.storage.logs.timeline import arrange
-from tether.storage.logs.values import Values, screen
+from tether.storage.logs.timeline import order_rows
+from tether.storage.logs.values import Values
 
 
 class Log(NamedTuple):
-    """`followed` marks the steps whose next observation is known, or not needed."""
+    """The steps that were read from a log."""
 
     steps: RecordedSteps
-    followed: np.ndarray
-    summary: str  # how many rows were used, and why the others were not
+    followed: np.ndarray  # marks the steps whose next observation is known, or is not needed
+    summary: str  # tells the user how many rows were used, and why the others were not
 
 
 class _Sequence(NamedTuple):
-    """The rows that are used, in order. The other fields have an element for each of them."""
+    """The rows that are used, in order of time. Every other field has an element for each of those rows."""
 
     rows: np.ndarray
     is_last: np.ndarray  # the next row is not the next step
-    is_interrupted: np.ndarray  # it is last only because a gap or a bad row follows
-    is_resumed: np.ndarray  # it follows a gap or a bad row within its episode
-    ages: np.ndarray  # its number in its episode, counting the rows that are missing
+    is_interrupted: np.ndarray  # the row is last only because a gap or a bad row follows it
+    is_resumed: np.ndarray  # the row follows a gap or a bad row within its episode
+    episode_steps: np.ndarray  # the row's step number in its episode, from 1, counting the rows that are missing
 
 
-def read(given: Any, environment: Environment, costed: int) -> Log:
-    """A cost that has no column is worked out where that can be done, for the last `costed` steps."""
-    spaces = environment.spaces
-    table = sources.opened(given, spaces)
-    layout = find_layout(table, spaces, environment.costs)
-    table.prepare(layout.numeric, [clock.places[-1] for clock in clocks.named_candidates(table, layout)])
-    if not table.rows:
+def read(given: Any, environment: Environment, max_computed_steps: int) -> Log:
+    """Read a log of the environment.
+
+    Args:
+        given: The path of a CSV or an .npz file, or a Minari dataset, its folder or its id.
+        environment: Supplies the spaces, the costs and the time limit.
+        max_computed_steps: A cost that has no column is computed from the other columns if that is possible, but only
+            for this many of the last steps.
+    """
+    table = sources.open_table(given, environment.spaces)
+    layout = find_layout(table, environment.spaces, environment.costs)
+    time_columns = [candidate.columns[-1] for candidate in clocks.named_candidates(table, layout)]
+    table.load_rows(needed=layout.numeric, optional=time_columns)
+    if not table.row_count:
         raise TetherError(f"{table.title} has no steps in it.")
 
     values = Values(table, layout)
-    is_units = markers.unit_rows(table, layout, values.readings())
-    tally = Tally(~is_units)
-    tally.leave_out(table.overfull, "with more cells than the header", table.row_name)
+    tally = Tally(is_body=~markers.unit_rows(table, layout, values.readable_cells()))
+    tally.leave_out(table.has_extra_cells, "with more cells than the header", table.row_name)
     tally.leave_out(markers.summary_rows(table), "of summary figures", table.row_name)
+    # A row that screening leaves out still has a place in time, so ordering needs the rows as they are at this point.
     is_data = tally.kept
-    screen(table, layout, values, environment, tally)
-    _require_rows(table, tally)
-    timeline = arrange(table, layout, values, is_data, tally)
-    _require_rows(table, tally)
+    screen_rows(table, layout, values, environment, tally)
+    _require_some_rows(table, tally)
+    timeline = order_rows(table, layout, values, is_data, tally)
+    _require_some_rows(table, tally)
 
-    sequence = _sequence(timeline.order, tally.kept, values.ends())
-    steps, followed = _steps(table, layout, values, sequence, environment)
-    infos = {key: values.signal(place)[sequence.rows] for key, place in layout.infos.items()}
-    has_next = followed if layout.next_observation else ~sequence.is_last
-    for index, cost in enumerate(environment.costs):
-        if layout.costs[index] is not None:
-            cost_values = values.signal(layout.costs[index])[sequence.rows]
-            is_cut = steps.truncated & ~sequence.is_interrupted
-            ends = Step(None, None, {}, None, None, None, steps.terminated, is_cut, None)
-            steps.rewards_and_costs[:, 1 + index] = cost.summand(cost_values, ends)
-        elif layout.excesses[index] is None and set(cost.keys) <= infos.keys():
-            known = _has_inputs(cost, steps, infos, has_next, sequence.is_resumed)
-            known[:-costed] = False
-            steps.rewards_and_costs[:, 1 + index] = _worked_out(
-                cost, spaces, steps, infos, known, sequence.is_interrupted
-            )
+    sequence = _sequence_of(timeline.order, tally.kept, values.episode_ends())
+    terminated = _terminations(table, layout, values, sequence, environment.cap)
+    steps = _recorded_steps(layout, values, sequence, terminated, environment.spaces)
+    followed = _has_next_observation(layout, values, sequence, terminated, environment.spaces)
+    _fill_in_costs(steps, followed, layout, values, sequence, environment, max_computed_steps)
 
-    sentences = [
-        _rows_used(table, tally, timeline.description),
-        *_remarks(table, layout, values, timeline.order, tally),
-    ]
-    return Log(steps, followed, " ".join(sentences))
+    sentences = [_describe_rows_used(table, tally, timeline.description)]
+    sentences += _remarks(table, layout, values, timeline.order, tally)
+    return Log(steps=steps, followed=followed, summary=" ".join(sentences))
 
 
-def _require_rows(table: Table, tally: Tally) -> None:
-    if not tally.kept.any():
-        reasons = f" It has {', and '.join(tally.reasons())}. Mend those." if tally.reasons() else ""
-        raise TetherError(f"{table.title} has no steps in it.{reasons}")
+def _require_some_rows(table: Table, tally: Tally) -> None:
+    if tally.kept.any():
+        return
+    message = f"{table.title} has no steps in it."
+    if tally.reasons():
+        message += f" It has {', and '.join(tally.reasons())}. Fix those rows."
+    raise TetherError(message)
 
 
-def _sequence(order: Order, kept: np.ndarray, ends: np.ndarray) -> _Sequence:
-    good = kept[order.rows]
-    starts = order.starts | np.roll(ends[order.rows], 1)
-    continues = ~starts & ~order.gaps & good & np.roll(good, 1)
-    is_broken = ~starts & ~continues
+def _sequence_of(order: Order, kept: np.ndarray, episode_ends: np.ndarray) -> _Sequence:
+    """Find where the ordered rows break into separate runs of steps, and drop the rows that are not kept."""
+    # `np.roll(array, 1)` gives each row's predecessor, and `np.roll(array, -1)` its successor.
+    is_kept = kept[order.rows]
+    starts_episode = order.starts | np.roll(episode_ends[order.rows], 1)
+    continues = ~starts_episode & ~order.gaps & is_kept & np.roll(is_kept, 1)
+    follows_break = ~starts_episode & ~continues
 
-    elapsed = np.cumsum(np.where(starts, 1, np.maximum(np.round(order.periods), 1)))
-    ages = 1 + elapsed - np.maximum.accumulate(np.where(starts, elapsed, 0))
+    steps_since_previous_row = np.where(starts_episode, 1, np.maximum(np.round(order.periods), 1))
+    elapsed = np.cumsum(steps_since_previous_row)
+    elapsed_at_episode_start = np.maximum.accumulate(np.where(starts_episode, elapsed, 0))
     return _Sequence(
-        rows=order.rows[good],
-        is_last=~np.roll(continues, -1)[good],
-        is_interrupted=np.roll(is_broken, -1)[good],
-        is_resumed=is_broken[good],
-        ages=ages[good],
+        rows=order.rows[is_kept],
+        is_last=~np.roll(continues, -1)[is_kept],
+        is_interrupted=np.roll(follows_break, -1)[is_kept],
+        is_resumed=follows_break[is_kept],
+        episode_steps=(1 + elapsed - elapsed_at_episode_start)[is_kept],
     )
 
 
-def _steps(
-    table: Table, layout: Layout, values: Values, sequence: _Sequence, environment: Environment
-) -> tuple[RecordedSteps, np.ndarray]:
-    """Also marks the steps whose next observation is known, or not needed."""
-    spaces = environment.spaces
-    rows = sequence.rows
-    terminated = values.flag(layout.terminated)[rows]
-    truncated = values.flag(layout.truncated)[rows]
-    done = values.flag(layout.done)[rows]
-    if layout.terminated is None:
-        terminated = done & ~truncated & (sequence.ages < (environment.cap or 0))
-        if layout.reward is not None and layout.truncated is None and not (environment.cap and done.any()):
-            warnings.warn(
-                f"{table.title} does not say how its episodes end, so no critic learns from their last rows. "
-                "If a failure can end one, mark that in a column named terminated.",
-                stacklevel=1,
-            )
+def _terminations(
+    table: Table, layout: Layout, values: Values, sequence: _Sequence, max_episode_steps: int | None
+) -> np.ndarray:
+    """Marks the steps at which an episode terminated, and was not merely truncated."""
+    if layout.terminated is not None:
+        return values.flag(layout.terminated)[sequence.rows]
+    # `done` does not say how an episode ended, but an end before the time limit must be a termination.
+    done = values.flag(layout.done)[sequence.rows]
+    truncated = values.flag(layout.truncated)[sequence.rows]
+    can_tell_endings = layout.truncated is not None or (max_episode_steps and done.any())
+    if layout.reward is not None and not can_tell_endings:
+        warnings.warn(
+            f"{table.title} does not say how its episodes end, so no critic learns from their last rows. "
+            "If a failure can end an episode, mark that in a column named terminated.",
+            stacklevel=1,
+        )
+    return done & ~truncated & (sequence.episode_steps < (max_episode_steps or 0))
 
+
+def _recorded_steps(
+    layout: Layout, values: Values, sequence: _Sequence, terminated: np.ndarray, spaces: Spaces
+) -> RecordedSteps:
+    """The steps. Each cost is still NaN, unless the log has a column of its excess."""
+    rows = sequence.rows
     observation = values.observation(spaces, rows)
     next_observation = jax.tree.map(lambda array: np.roll(array, -1, 0), observation)
-    followed = ~sequence.is_last | terminated
     if layout.next_observation:
         leaves = zip(spaces.observation, layout.next_observation, strict=True)
-        next_parts = tuple(values.leaf(leaf, places, rows) for leaf, places in leaves)
+        next_parts = tuple(values.leaf(leaf, columns, rows) for leaf, columns in leaves)
         next_observation = next_observation._replace(parts=next_parts)
-        followed |= truncated
-        # The legal actions after a step are those of the next row, and only a flag shows that the episode went on.
-        if layout.flags and not spaces.masked:
-            followed |= sequence.is_interrupted
-
-    rewards_and_costs = np.column_stack([values.signal(place)[rows] for place in (layout.reward, *layout.excesses)])
-    action = values.action(spaces, rows)
-    steps = RecordedSteps(
-        observation, action, rewards_and_costs, terminated, sequence.is_last & ~terminated, next_observation
+    rewards_and_costs = [values.scalars(column)[rows] for column in (layout.reward, *layout.excesses)]
+    return RecordedSteps(
+        observation=observation,
+        action=values.action(spaces, rows),
+        rewards_and_costs=np.column_stack(rewards_and_costs),
+        terminated=terminated,
+        truncated=sequence.is_last & ~terminated,
+        next_observation=next_observation,
     )
-    return steps, followed
 
 
-def _has_inputs(
-    cost: Cost, steps: RecordedSteps, infos: Mapping[str, np.ndarray], has_next: np.ndarray, is_resumed: np.ndarray
+def _has_next_observation(
+    layout: Layout, values: Values, sequence: _Sequence, terminated: np.ndarray, spaces: Spaces
 ) -> np.ndarray:
-    """Marks the steps for which the log shows what the cost reads."""
-    known = np.ones(len(has_next), bool)
-    for key in cost.keys:
-        known &= ~np.isnan(infos[key])
-    if "next_obs" in cost.named:
-        known &= has_next
-    if "previous_action" in cost.named:
-        known &= ~is_resumed
-    if "reward" in cost.named:
-        known &= ~np.isnan(steps.rewards_and_costs[:, 0])
+    """Marks the steps whose next observation is known. A step that terminated needs none, so it is marked too."""
+    known = ~sequence.is_last | terminated
+    if layout.next_observation:
+        known |= values.flag(layout.truncated)[sequence.rows]
+        # The row before a gap is complete if a flag shows that its episode went on. With action masks it is not,
+        # because the next mask comes from the next row.
+        if layout.flags and not spaces.masked:
+            known |= sequence.is_interrupted
     return known
 
 
-def _worked_out(
+def _fill_in_costs(
+    steps: RecordedSteps,
+    followed: np.ndarray,
+    layout: Layout,
+    values: Values,
+    sequence: _Sequence,
+    environment: Environment,
+    max_computed_steps: int,
+) -> None:
+    """Write each cost into `steps`, from its own column if it has one, and otherwise by evaluating it."""
+    infos = {key: values.scalars(column)[sequence.rows] for key, column in layout.infos.items()}
+    has_next_observation = followed if layout.next_observation else ~sequence.is_last
+    # The row before a gap is not its episode's last, so a limit on the final value must not see it as truncated.
+    episode_truncated = steps.truncated & ~sequence.is_interrupted
+    only_endings = Step(
+        obs=None,
+        action=None,
+        info={},
+        next_obs=None,
+        previous_action=None,
+        reward=None,
+        terminated=steps.terminated,
+        truncated=episode_truncated,
+        env=None,
+    )
+    for index, cost in enumerate(environment.costs):
+        if layout.costs[index] is not None:
+            logged = values.scalars(layout.costs[index])[sequence.rows]
+            steps.rewards_and_costs[:, 1 + index] = cost.summand(logged, only_endings)
+        elif layout.excesses[index] is None and set(cost.keys) <= infos.keys():
+            is_computable = _has_inputs(cost, steps, infos, has_next_observation, sequence.is_resumed)
+            is_computable[:-max_computed_steps] = False
+            computed = _compute_cost(cost, environment.spaces, steps, infos, is_computable, episode_truncated)
+            steps.rewards_and_costs[:, 1 + index] = computed
+
+
+def _has_inputs(
+    cost: Cost,
+    steps: RecordedSteps,
+    infos: Mapping[str, np.ndarray],
+    has_next_observation: np.ndarray,
+    is_resumed: np.ndarray,
+) -> np.ndarray:
+    """Marks the steps for which the log has everything that the cost reads."""
+    has_inputs = np.ones(len(is_resumed), bool)
+    for key in cost.keys:
+        has_inputs &= ~np.isnan(infos[key])
+    if "next_obs" in cost.named:
+        has_inputs &= has_next_observation
+    if "previous_action" in cost.named:
+        has_inputs &= ~is_resumed
+    if "reward" in cost.named:
+        has_inputs &= ~np.isnan(steps.rewards_and_costs[:, 0])
+    return has_inputs
+
+
+def _compute_cost(
     cost: Cost,
     spaces: Spaces,
     steps: RecordedSteps,
     infos: Mapping[str, np.ndarray],
-    known: np.ndarray,
-    is_interrupted: np.ndarray,
+    is_computable: np.ndarray,
+    episode_truncated: np.ndarray,
 ) -> np.ndarray:
-    """The cost of each `known` step, and NaN for the others. NaN throughout if it reads what the log lacks."""
-    costs = np.full(len(known), np.nan)
+    """The cost of each computable step, and NaN for the others."""
+    costs = np.full(len(is_computable), np.nan)
     starts = steps.starts
-    with contextlib.suppress(Exception):
-        for row in np.flatnonzero(known):
-            step = take(steps, row)
-            observation = nest(spaces.observation, step.observation.parts)
-            next_observation = nest(spaces.observation, step.next_observation.parts)
-            action = nest(spaces.actions.leaves, step.action)
-            previous_action = action if starts[row] else nest(spaces.actions.leaves, take(steps.action, row - 1))
-            info = _Info({key: column[row] for key, column in infos.items()})
-            # The row before a gap is not its episode's last, so it has no final value.
-            outcome = (step.rewards_and_costs[0], step.terminated, step.truncated & ~is_interrupted[row])
-            costs[row] = cost.at(Step(observation, action, info, next_observation, previous_action, *outcome, None))
-        return costs
-    return np.full(len(known), np.nan)
+    try:
+        for row in np.flatnonzero(is_computable):
+            recorded = take(steps, row)
+            action = nest(spaces.actions.leaves, recorded.action)
+            step = Step(
+                obs=nest(spaces.observation, recorded.observation.parts),
+                action=action,
+                info=_InfoWithoutDefaults({key: readings[row] for key, readings in infos.items()}),
+                next_obs=nest(spaces.observation, recorded.next_observation.parts),
+                previous_action=action if starts[row] else nest(spaces.actions.leaves, take(steps.action, row - 1)),
+                reward=recorded.rewards_and_costs[0],
+                terminated=recorded.terminated,
+                truncated=episode_truncated[row],
+                env=None,
+            )
+            costs[row] = cost.at(step)
+    except Exception:
+        # The cost reads something that no log has, such as an attribute of the environment, so it stays unknown.
+        costs[:] = np.nan
+    return costs
 
 
-class _Info(dict):
-    """A key that a log lacks is not known, so no function may take it for its default."""
+class _InfoWithoutDefaults(dict):
+    """An `info` whose `get` raises KeyError. A key that the log lacks is unknown, so no default may stand in for it."""
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key]
 
 
-def _rows_used(table: Table, tally: Tally, ordering: str) -> str:
+def _describe_rows_used(table: Table, tally: Tally, ordering: str) -> str:
     used = int(tally.kept.sum())
-    total = int(tally.counted.sum())
-    share = f"all {counted(total, 'row')}" if used == total else f"{used:,} of the {total:,} rows"
+    total = int(tally.is_body.sum())
+    rows = f"all {counted(total, 'row')}" if used == total else f"{used:,} of the {total:,} rows"
     name = Path(table.title).name if Path(table.title).is_absolute() else table.title
-    return f"Used {share} of {name}, {ordering}."
+    return f"Used {rows} of {name}, {ordering}."
 
 
 def _remarks(table: Table, layout: Layout, values: Values, order: Order, tally: Tally) -> list[str]:
+    """Sentences on the rows that were left out, on units, on gaps in time, and on missing rewards and costs."""
     remarks = [f"Left out {reason}." for reason in tally.reasons()]
-    if not tally.counted.all():
-        remarks.append(f"Read {table.row_name(int(tally.counted.argmin()))} as units, which are not converted.")
+    if not tally.is_body.all():
+        first_unit_row = int(tally.is_body.argmin())
+        remarks.append(f"Read {table.row_name(first_unit_row)} as units, which are not converted.")
 
-    gaps = np.flatnonzero(order.gaps & ~np.roll(values.ends()[order.rows], 1))
+    # A pause between two episodes is not a gap.
+    follows_episode_end = np.roll(values.episode_ends()[order.rows], 1)
+    gaps = np.flatnonzero(order.gaps & ~follows_episode_end)
     if len(gaps):
         longest = gaps[order.periods[gaps].argmax()]
-        before, after = (table.row_name(row) for row in order.rows[longest - 1 : longest + 1])
-        where = f"between {before} and {after}"
+        where = f"between {table.row_name(order.rows[longest - 1])} and {table.row_name(order.rows[longest])}"
         if len(gaps) > 1:
             where = f"the longest: {where}"
         remarks.append(f"Broke the sequence at {counted(len(gaps), 'gap')} in time ({where}).")
 
-    for place in layout.for_critics:
-        unknown = np.isnan(values.signal(place)) & tally.kept
-        if unknown.any():
+    for column in layout.for_critics:
+        is_missing = np.isnan(values.scalars(column)) & tally.kept
+        if is_missing.any():
             remarks.append(
-                f"No critic learns from {counted(int(unknown.sum()), 'row')} without {table.names[place]} "
-                f"({table.quote(int(unknown.argmax()), place)})."
+                f"No critic learns from {counted(int(is_missing.sum()), 'row')} without {table.names[column]} "
+                f"({table.quote(int(is_missing.argmax()), column)})."
             )
     return remarks

@@ -1,166 +1,214 @@
-"""Finds the rows that an export itself marks as no measurements: units, summaries, and those of bad quality."""
+"""Finds the rows that a log itself marks as not being measurements: units, summary figures, and bad quality."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
 from tether.errors import TetherError
 from tether.storage.logs.layout import Layout
-from tether.storage.logs.table import Table, matches, plain, words_of
+from tether.storage.logs.table import Table, canonical_name, matches, words_of
 
-_MOST_UNIT_ROWS = 4
+# Units are looked for in this many rows under a header, and a footer in this many rows at the end of a file.
+_MAX_UNIT_ROWS = 4
+_MAX_FOOTER_ROWS = 12
+
 _STARTS_AS_NUMBER = r"[+−-]?[.,]?\d.*"
+# These units start as a number does: `1`, `1/min`, and ranges such as `0-100%`.
 _UNIT_WITH_DIGITS = r"1|1/\D.*|0 ?(-|–|/|\.\.+) ?10*\D*"
-
-_MOST_FOOTER_ROWS = 12
 _STATISTIC = (
     r"averages?|avg|mean|median|min|minimum|max|maximum|sum|summary|(sub|grand )?totals?|count|variance"
     r"|st(an)?d(ard)?\.? ?(dev(iation)?)?|st\.? ?dev|mittelwert|summe|moyenne"
 )
-_SUMMARY = rf"(.* )?({_STATISTIC})\b.*"
+_SUMMARY_LABEL = rf"(.* )?({_STATISTIC})\b.*"
 
+# The words in the name of a quality column.
 _QUALITY_WORDS = {"quality", "qual", "qualität", "qualité", "qc", "valid", "validity"}
-# These may also tell of the plant, as a pump's status does, so only what plainly concerns the data counts.
+# A column with one of these words may describe the plant and not the data, as a pump's status does. In such a column,
+# only values that clearly concern the data count.
 _STATUS_WORDS = {"status", "flag", "q"}
 _FILLER_WORDS = {"data", "opc", "code", "value", "tag", "row", "sample", "signal", "is"}
+
+# The text in the cells of a quality column.
 _GOOD = r"good.*|ok|g|gut|valid|normal|true|yes"
 _BAD = (
     r"(bad|uncertain|questionable|doubtful|suspect|invalid|stale|substituted|not good|schlecht).*"
     r"|i/?o time ?out|comm\w* ?(fail|error|loss).*|no data|not connected|(sensor|device) fail.*|out of serv.*"
 )
-# In OPC DA a code is good if both high bits of its low byte are set. In OPC UA it is bad if either of its top two is.
+# In OPC DA, a code is good if the two high bits of its low byte are both set.
 _OPC_DA_GOOD = 192
+# In OPC UA, a code is not good if either of its top two bits is set.
 _OPC_UA_NOT_GOOD = 2**30
-_MOST_QUALITY_CODES = 8
-_GOOD_MAJORITY = 0.75
+# A column with more distinct numbers than this holds measurements, and not codes.
+_MAX_QUALITY_CODES = 8
+# Where no standard applies, the commonest code is the good one, if at least this share of the rows have it.
+_MIN_GOOD_SHARE = 0.75
 
 
-def unit_rows(table: Table, layout: Layout, is_reading: dict[int, np.ndarray]) -> np.ndarray:
+def unit_rows(table: Table, layout: Layout, is_readable: dict[int, np.ndarray]) -> np.ndarray:
     """Marks the rows right under a header that have words where readings belong, and no number or time anywhere.
 
-    `is_reading` marks, for each numeric column, the cells that hold a number or a switch's state.
+    `is_readable` marks, for each numeric column, the cells that hold a number or the state of a switch.
     """
-    places = [place for place in table.single_columns() if table.is_text(place)]
-    numeric = [index for index, place in enumerate(places) if place in layout.numeric]
-    marked = np.zeros(table.rows, bool)
-    if not numeric:
+    text_columns = [column for column in table.scalar_columns() if table.is_text(column)]
+    reading_columns = [column for column in text_columns if column in layout.numeric]
+    marked = np.zeros(table.row_count, bool)
+    if not reading_columns:
         return marked
-    first_rows = np.flatnonzero(np.diff(table.exports, prepend=-1))
-    tops = np.minimum(first_rows[:, None] + np.arange(_MOST_UNIT_ROWS), table.rows - 1)
-    cells = np.stack([table.texts(place)[tops] for place in places], axis=-1)  # [export, row, column]
-    flat = cells.ravel()
-    has_number = (matches(flat, _STARTS_AS_NUMBER) & ~matches(flat, _UNIT_WITH_DIGITS)).reshape(cells.shape).any(-1)
-    has_word = np.any([(cells[..., index] != "") & ~is_reading[places[index]][tops] for index in numeric], axis=0)
-    is_units = np.logical_and.accumulate(has_word & ~has_number, axis=1)
-    marked[tops[is_units]] = True
 
-    labelled = np.flatnonzero(is_units[:, 0])
-    for export in labelled[1:]:
-        for index in numeric:
-            if cells[export, 0, index] != cells[labelled[0], 0, index]:
-                earlier, later = (table.quote(first_rows[x], places[index]) for x in (labelled[0], export))
-                raise TetherError(f"the units in {table.title} change: {earlier}, but {later}. Export all in one unit.")
+    # If several files were joined together, each has its own header. These arrays are [file, row under the header].
+    first_rows = np.flatnonzero(np.diff(table.file_numbers, prepend=-1))
+    top_rows = np.minimum(first_rows[:, None] + np.arange(_MAX_UNIT_ROWS), table.row_count - 1)
+    has_number = np.zeros(top_rows.shape, bool)
+    has_word = np.zeros(top_rows.shape, bool)
+    for column in text_columns:
+        cells = table.texts(column)[top_rows]
+        is_number = matches(cells.ravel(), _STARTS_AS_NUMBER) & ~matches(cells.ravel(), _UNIT_WITH_DIGITS)
+        has_number |= is_number.reshape(top_rows.shape)
+        if column in reading_columns:
+            has_word |= (cells != "") & ~is_readable[column][top_rows]
+    # The units end at the first row that is anything else.
+    is_units = np.logical_and.accumulate(has_word & ~has_number, axis=1)
+
+    _require_same_units(table, first_rows[is_units[:, 0]], reading_columns)
+    marked[top_rows[is_units]] = True
     return marked
+
+
+def _require_same_units(table: Table, rows: np.ndarray, columns: Sequence[int]) -> None:
+    """`rows` has the first row of units of each of the files that were joined together."""
+    if len(rows) < 2:
+        return
+    units = np.column_stack([table.texts(column)[rows] for column in columns])
+    changes = np.argwhere(units != units[0])
+    if len(changes):
+        row_index, column_index = changes[0]
+        earlier = table.quote(rows[0], columns[column_index])
+        later = table.quote(rows[row_index], columns[column_index])
+        raise TetherError(f"the units in {table.title} change: {earlier}, but {later}. Export all in one unit.")
 
 
 def summary_rows(table: Table) -> np.ndarray:
     """Marks the rows with a label such as `Average`, either in a column of numbers or times, or in a footer."""
-    rows_below = np.searchsorted(table.exports, table.exports, side="right") - np.arange(table.rows)
-    in_footer = rows_below <= _MOST_FOOTER_ROWS
-    marked = np.zeros(table.rows, bool)
-    for place in filter(table.is_text, table.single_columns()):
-        cells = table.texts(place)
+    end_of_own_file = np.searchsorted(table.file_numbers, table.file_numbers, side="right")
+    rows_to_end = end_of_own_file - np.arange(table.row_count)  # 1 for the last row of a file
+    is_near_end = rows_to_end <= _MAX_FOOTER_ROWS
+    marked = np.zeros(table.row_count, bool)
+    for column in filter(table.is_text, table.scalar_columns()):
+        cells = table.texts(column)
+        # The slow pattern is tried only on the cells that start with a letter.
         starts_with_letter = np.strings.isalpha(cells.astype("U1"))
-        labelled = np.zeros(table.rows, bool)
-        labelled[starts_with_letter] = matches(cells[starts_with_letter], _SUMMARY)
-        if not labelled.any():
+        has_label = np.zeros(table.row_count, bool)
+        has_label[starts_with_letter] = matches(cells[starts_with_letter], _SUMMARY_LABEL)
+        if not has_label.any():
             continue
-        if matches(cells, _STARTS_AS_NUMBER).mean() >= 0.5:
-            marked |= labelled & (in_footer | (place == 0))
-        elif not (labelled & ~in_footer).any():
-            # A footer names each statistic once, and nothing but statistics follows it.
-            follows = np.append(labelled[1:], True) | (rows_below == 1)
-            is_once = len(set(zip(table.exports[labelled], cells[labelled], strict=True))) == labelled.sum()
-            if is_once and follows[labelled].all():
-                marked |= labelled
+        is_mostly_numbers = matches(cells, _STARTS_AS_NUMBER).mean() >= 0.5
+        if is_mostly_numbers:
+            marked |= has_label & (is_near_end | (column == 0))
+        elif is_near_end[has_label].all():
+            # In a column of words, `Max` may be an operating mode. A footer differs in that it names each statistic
+            # once, and nothing but statistics follows it.
+            distinct_labels = set(zip(table.file_numbers[has_label], cells[has_label], strict=True))
+            next_is_label_or_end = np.append(has_label[1:], True) | (rows_to_end == 1)
+            if len(distinct_labels) == has_label.sum() and next_is_label_or_end[has_label].all():
+                marked |= has_label
     return marked
 
 
-def bad_quality(table: Table, layout: Layout, rows: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
-    """For the place and entry of each quality column that concerns the steps, marks the rows that it calls bad.
+def bad_quality(table: Table, layout: Layout, kept: np.ndarray) -> dict[tuple[int, int], np.ndarray]:
+    """Marks the rows that each quality column calls bad. The result is keyed by that column and its entry.
 
-    Only the given `rows` show which codes a column uses.
+    A quality column is ignored if it describes a column that the steps do not use. Only the `kept` rows are used to
+    learn which codes a column has.
     """
-    found = {}
-    used = {*layout.numeric, layout.episode}
-    names = [words_of(name) for name in table.names]
-    for place, words in enumerate(names):
-        if place in used or not table.is_column(place):
+    is_bad_by_column = {}
+    used_columns = {*layout.numeric, layout.episode}
+    words_by_column = [words_of(name) for name in table.names]
+    for column, words in enumerate(words_by_column):
+        if column in used_columns or not table.is_per_row(column):
             continue
-        subject = _subject(words)
-        is_quality = bool(_QUALITY_WORDS.intersection(words))
-        if not is_quality and not _STATUS_WORDS.intersection(words):
-            if table.is_text(place) and table.width(place) == 1 and _holds_only_quality(table.texts(place)[rows]):
-                found[place, 0] = matches(table.texts(place), _BAD)
+        is_named_quality = bool(_QUALITY_WORDS.intersection(words))
+        if not is_named_quality and not _STATUS_WORDS.intersection(words):
+            if _holds_only_quality_words(table, column, kept):
+                is_bad_by_column[column, 0] = matches(table.texts(column), _BAD)
             continue
 
-        described = [other for other, name in enumerate(names) if subject and name in (subject, [*subject, "value"])]
-        if not subject and names.count(words) > 1:
-            described = [place - 1]
-        if described and not used.intersection(described):
+        described = _described_columns(column, words_by_column)
+        if described and not used_columns.intersection(described):
             continue
-        # A name such as `steam quality` may be that of a measurement.
-        is_quality = is_quality and (not subject or bool(described))
-        for entry in range(table.width(place)):
-            found[place, entry] = _called_bad(table, place, entry, rows, is_quality)
-    return found
+        # `steam quality` is a measurement, unless there is also a column named `steam`.
+        may_be_measurement = bool(_subject_of(words)) and not described
+        is_certain = is_named_quality and not may_be_measurement
+        for entry in range(table.width(column)):
+            is_bad_by_column[column, entry] = _is_called_bad(table, column, entry, kept, is_certain)
+    return is_bad_by_column
 
 
-def _subject(words: list[str]) -> list[str]:
+def _subject_of(words: list[str]) -> list[str]:
     """What a quality column is about: `level` for `Level quality code`, and nothing for `OPC quality`."""
     rest = [word for word in words if word not in _QUALITY_WORDS | _STATUS_WORDS | _FILLER_WORDS]
     return words_of(" ".join(rest)) if rest else []
 
 
-def _holds_only_quality(cells: np.ndarray) -> bool:
+def _described_columns(quality_column: int, words_by_column: list[list[str]]) -> list[int]:
+    """The columns whose quality this column gives. There is none if it is about the whole row or an absent tag."""
+    words = words_by_column[quality_column]
+    subject = _subject_of(words)
+    if subject:
+        return [column for column, name in enumerate(words_by_column) if name in (subject, [*subject, "value"])]
+    # If several columns are named just `Quality`, each belongs to the column on its left.
+    return [quality_column - 1] if words_by_column.count(words) > 1 else []
+
+
+def _holds_only_quality_words(table: Table, column: int, kept: np.ndarray) -> bool:
+    """Whether every cell is blank or a word such as Good or Bad, which shows a quality column under any name."""
+    if not table.is_text(column) or table.width(column) != 1:
+        return False
     pattern = re.compile(rf"|{_GOOD}|{_BAD}", re.IGNORECASE)
-    return all(map(pattern.fullmatch, cells))
+    return all(map(pattern.fullmatch, table.texts(column)[kept]))
 
 
-def _called_bad(table: Table, place: int, entry: int, rows: np.ndarray, is_quality: bool) -> np.ndarray:
-    codes = table.numbers(place)[:, entry].astype(float)
-    bad = _bad_codes(table, place, entry, codes, rows, is_quality)
-    if table.is_text(place):
-        cells = table.texts(place, entry)
-        bad |= matches(cells, _BAD)
-        good = matches(cells, _GOOD)
-        if is_quality and good.any():
-            bad |= ~good & (cells != "") & np.isnan(codes)
-    return bad
+def _is_called_bad(table: Table, column: int, entry: int, kept: np.ndarray, is_certain: bool) -> np.ndarray:
+    """Marks the bad rows. If the column `is_certain` to be about quality, anything but its good value is bad."""
+    codes = table.numbers(column)[:, entry].astype(float)
+    is_bad = _has_bad_code(table, column, entry, codes, kept, is_certain)
+    if table.is_text(column):
+        cells = table.texts(column, entry)
+        is_bad |= matches(cells, _BAD)
+        is_good = matches(cells, _GOOD)
+        if is_certain and is_good.any():
+            is_word = (cells != "") & np.isnan(codes)
+            is_bad |= is_word & ~is_good
+    return is_bad
 
 
-def _bad_codes(
-    table: Table, place: int, entry: int, codes: np.ndarray, rows: np.ndarray, is_quality: bool
+def _has_bad_code(
+    table: Table, column: int, entry: int, codes: np.ndarray, kept: np.ndarray, is_certain: bool
 ) -> np.ndarray:
-    known = np.isfinite(codes)
-    distinct, counts = np.unique(codes[known & rows], return_counts=True)
-    if not 1 < len(distinct) <= _MOST_QUALITY_CODES or (distinct % 1).any():
-        return np.zeros(len(codes), bool)
+    """Marks the rows whose numeric quality code is bad. `codes` is NaN where a cell holds no number."""
+    none_is_bad = np.zeros(len(codes), bool)
+    has_code = np.isfinite(codes)
+    distinct, counts = np.unique(codes[has_code & kept], return_counts=True)
+    are_whole_numbers = not (distinct % 1).any()
+    if not are_whole_numbers or not 1 < len(distinct) <= _MAX_QUALITY_CODES:
+        return none_is_bad
     if _OPC_DA_GOOD in distinct:
-        return known & (np.where(known, codes, 0) % 256 < _OPC_DA_GOOD)
+        low_bytes = np.where(has_code, codes, 0) % 256
+        return has_code & (low_bytes < _OPC_DA_GOOD)
     if 0 in distinct and np.abs(distinct).max() >= _OPC_UA_NOT_GOOD:
-        return known & (np.abs(codes) >= _OPC_UA_NOT_GOOD)
-    if not is_quality:
-        return np.zeros(len(codes), bool)
-    if "valid" in plain(table.names[place]) and distinct.tolist() == [0, 1]:
+        return has_code & (np.abs(codes) >= _OPC_UA_NOT_GOOD)
+    if not is_certain:
+        return none_is_bad
+    if "valid" in canonical_name(table.names[column]) and distinct.tolist() == [0, 1]:
         return codes == 0
-    # Historians disagree on whether 0 or 1 is good, but most of a useful log is.
-    usual = distinct[counts.argmax()]
-    bad = known & (codes != usual)
-    if counts.max() < _GOOD_MAJORITY * counts.sum():
-        other = table.quote(int((bad & rows).argmax()), place, entry)
+
+    # Historians disagree on whether 0 or 1 means good, but most rows of a useful log are good.
+    commonest = distinct[counts.argmax()]
+    is_bad = has_code & (codes != commonest)
+    if counts.max() < _MIN_GOOD_SHARE * counts.sum():
+        other = table.quote(int((is_bad & kept).argmax()), column, entry)
         raise TetherError(
             f"cannot tell which quality code is good in {table.title}: {other}, and {counts.max():,} of "
-            f"{counts.sum():,} rows have {usual:.0f}. Write Good and Bad there, or rename the column to ignore it."
+            f"{counts.sum():,} rows have {commonest:.0f}. Write Good and Bad there, or rename the column to ignore it."
         )
-    return bad
+    return is_bad

@@ -1,4 +1,4 @@
-"""Chooses the clock that orders a log, and refuses a log whose order is ambiguous."""
+"""Chooses the clock that orders a log's rows, and refuses a log whose order is ambiguous."""
 
 import functools
 from typing import NamedTuple
@@ -6,159 +6,185 @@ from typing import NamedTuple
 import numpy as np
 
 from tether.errors import TetherError
-from tether.storage.logs.clocks import DAY, DAY_FIRST, MONTH_FIRST, Candidate, Clock, find_candidates, readings
+from tether.storage.logs.clocks import Candidate, Clock, find_candidates, interpretations
 from tether.storage.logs.layout import Layout
-from tether.storage.logs.order import Order, Rows, as_written, by_clock, find_moves
-from tether.storage.logs.table import Table, plain
+from tether.storage.logs.order import Order, RowFacts, clock_increments, order_as_written, order_by_clock
+from tether.storage.logs.table import Table, canonical_name
 from tether.storage.logs.tally import Tally
+from tether.storage.logs.timestamps import DAY, DAY_FIRST, MONTH_FIRST
 from tether.storage.logs.values import Values
 
-# A column that may not be a clock is taken for one if it changes in this share of the rows, mostly in one direction.
-_LEAST_CHANGING_SHARE = 0.1
-_ONE_DIRECTION_SHARE = 0.75
-# If this share of the rows repeat a time, the clock is too coarse for them, and a finer one may do.
-_COARSE_SHARE = 0.25
+# A column whose name may not be a clock's is tried as one only if it changes in more than this share of the rows.
+_MIN_CHANGING_SHARE = 0.1
+# If such a column gives no valid order, the log is refused only if this share of its changes go in one direction.
+_MIN_ONE_DIRECTION_SHARE = 0.75
+# If this share of the rows repeat a time, the clock is too coarse, and a finer clock may still order them. Fewer
+# conflicts than that are errors in the data.
+_MIN_CONFLICT_SHARE_OF_COARSE_CLOCK = 0.25
 
 
 class Timeline(NamedTuple):
+    """The order of a log's rows, and a phrase that tells the user how it was found."""
+
     order: Order
-    description: str  # how the rows were ordered
+    description: str
 
 
-def arrange(table: Table, layout: Layout, values: Values, is_data: np.ndarray, tally: Tally) -> Timeline:
-    """Orders the rows that `is_data` marks, and leaves out those that are duplicates or have no time."""
-    labels = _labels(table, layout.episode, is_data)
-    table_rows = Rows(labels, table.exports, values.ends(), tally.kept, list(values.columns.values()))
+def order_rows(table: Table, layout: Layout, values: Values, is_data: np.ndarray, tally: Tally) -> Timeline:
+    """Order the rows that `is_data` marks by the first clock that gives a valid order, or else as they are written.
+
+    Rows that are duplicates or have no time are left out of `tally`.
+    """
+    facts = RowFacts(
+        labels=_episode_labels(table, layout.episode, is_data),
+        file_numbers=table.file_numbers,
+        ends_episode=values.episode_ends(),
+        is_kept=tally.kept,
+        readings=list(values.by_column.values()),
+    )
     candidates = find_candidates(table, layout, is_data)
 
-    refusal = None
+    first_error = None
     for candidate in candidates:
-        clocks = readings(table, candidate, is_data)
-        if not clocks or not (candidate.is_certain or _changes_often(table_rows, clocks[0])):
+        clocks = interpretations(table, candidate, is_data)
+        if not clocks or not (candidate.is_certain or _changes_often(facts, clocks[0])):
             continue
-        clock, order = _best_reading(table, table_rows, clocks)
-        if order.is_sound:
-            _require_one_time_a_row(table, layout, candidates, clock, order, is_data)
+        clock, order = _best_interpretation(table, facts, clocks)
+        if order.is_valid:
+            _require_one_time_per_row(table, layout, candidates, clock, order, is_data)
             _leave_out_unordered(table, clock, order, tally)
             order = _split_where_counter_restarts(table, candidates, order)
-            return Timeline(order, _description(table, clock, order, states_date_order=len(clocks) > 1))
-        if candidate.is_certain or _runs_one_way(table_rows, clock):
-            refusal = refusal or _refusal(table, clock, order)
-            if 0 < len(order.conflicts) < _COARSE_SHARE * is_data.sum():
+            return Timeline(order, _describe(table, clock, order, was_date_order_chosen=len(clocks) > 1))
+        if candidate.is_certain or _runs_one_way(facts, clock):
+            first_error = first_error or _invalid_order_error(table, clock, order)
+            if 0 < len(order.conflicts) < _MIN_CONFLICT_SHARE_OF_COARSE_CLOCK * is_data.sum():
                 break
-    if refusal:
-        raise refusal
-    # A summary or a garbled line stays in the order, where it breaks the sequence as any bad row does.
-    order = as_written(table_rows, np.flatnonzero(tally.counted))
+    if first_error:
+        raise first_error
+    # A summary or a garbled line stays in the order, so that it breaks the sequence as any other bad row does.
+    order = order_as_written(facts, np.flatnonzero(tally.is_body))
     return Timeline(order, "in the order given, since no column tells the time")
 
 
-def _labels(table: Table, place: int | None, is_data: np.ndarray) -> np.ndarray:
-    """A number for each row's episode label, in the order of first appearance. A blank label is as the one above."""
+def _episode_labels(table: Table, column: int | None, is_data: np.ndarray) -> np.ndarray:
+    """Number each row's episode label, in order of first appearance. A blank label continues the one above it."""
     import pandas as pd
 
-    if place is None or not table.is_column(place):
-        return np.zeros(table.rows, int)
-    labels = pd.Series(table.texts(place), dtype=object)
+    if column is None or not table.is_per_row(column):
+        return np.zeros(table.row_count, int)
+    labels = pd.Series(table.texts(column), dtype=object)
+    # `factorize` gives -1 to a row that has no label.
     codes, _ = pd.factorize(labels.where(is_data & ~labels.isin(["", "nan"])))
-    last_labelled = np.maximum.accumulate(np.where(codes >= 0, np.arange(table.rows), 0))
-    return codes[last_labelled] + 1
+    last_labelled_row = np.maximum.accumulate(np.where(codes >= 0, np.arange(table.row_count), 0))
+    return codes[last_labelled_row] + 1
 
 
-def _changes_often(table_rows: Rows, clock: Clock) -> bool:
-    moves = find_moves(table_rows, clock.times)
-    return int(np.count_nonzero(moves)) > _LEAST_CHANGING_SHARE * len(moves)
+def _changes_often(facts: RowFacts, clock: Clock) -> bool:
+    increments = clock_increments(facts, clock)
+    return int(np.count_nonzero(increments)) > _MIN_CHANGING_SHARE * len(increments)
 
 
-def _runs_one_way(table_rows: Rows, clock: Clock) -> bool:
-    moves = find_moves(table_rows, clock.times)
-    return max((moves > 0).sum(), (moves < 0).sum()) >= _ONE_DIRECTION_SHARE * np.count_nonzero(moves)
+def _runs_one_way(facts: RowFacts, clock: Clock) -> bool:
+    increments = clock_increments(facts, clock)
+    rises = int((increments > 0).sum())
+    falls = int((increments < 0).sum())
+    return max(rises, falls) >= _MIN_ONE_DIRECTION_SHARE * (rises + falls)
 
 
-def _best_reading(table: Table, table_rows: Rows, clocks: list[Clock]) -> tuple[Clock, Order]:
-    """In the wrong order of day and month, a log has a gap of a month at each midnight."""
-    orders = {clock.date_order: by_clock(table_rows, clock) for clock in clocks}
-    best = min(clocks, key=lambda clock: orders[clock.date_order].flaws)
-    order = orders[best.date_order]
-    rival = orders.get(MONTH_FIRST) if best.date_order == DAY_FIRST else None
-    if rival and order.is_sound and rival.flaws == order.flaws:
-        is_same = np.array_equal(rival.rows, order.rows) and np.array_equal(rival.gaps, order.gaps)
-        if not is_same:
-            row = int(np.nanargmax(np.abs(clocks[0].times - clocks[1].times) > 0))
+def _best_interpretation(table: Table, facts: RowFacts, clocks: list[Clock]) -> tuple[Clock, Order]:
+    """Choose the order of day and month that gives the fewest flaws.
+
+    If day and month are read the wrong way round, the log seems to have a gap of a month at each midnight.
+    """
+    orders = {clock.date_order: order_by_clock(facts, clock) for clock in clocks}
+    best_clock = min(clocks, key=lambda clock: orders[clock.date_order].flaws)
+    best_order = orders[best_clock.date_order]
+
+    # `min` takes the day first when there is a tie, which is safe only if both orders give the same steps.
+    alternative = orders.get(MONTH_FIRST) if best_clock.date_order == DAY_FIRST else None
+    if alternative and best_order.is_valid and alternative.flaws == best_order.flaws:
+        has_same_rows = np.array_equal(alternative.rows, best_order.rows)
+        if not has_same_rows or not np.array_equal(alternative.gaps, best_order.gaps):
+            first_ambiguous_row = int(np.argmax(np.abs(clocks[0].times - clocks[1].times) > 0))
             raise TetherError(
-                f"in {table.title}, {table.quote(row, best.places[0])}. No date shows whether the day or the month "
-                "comes first, and that changes the order of the rows. Write dates as 2024-03-01."
+                f"in {table.title}, {table.quote(first_ambiguous_row, best_clock.columns[0])}. No date shows whether "
+                "the day or the month comes first, and that changes the order of the rows. Write dates as 2024-03-01."
             )
-    return best, order
+    return best_clock, best_order
 
 
-def _refusal(table: Table, clock: Clock, order: Order) -> TetherError:
-    place = clock.places[-1]
+def _invalid_order_error(table: Table, clock: Clock, order: Order) -> TetherError:
+    time_column = clock.columns[-1]
     if len(order.conflicts):
         first, second = sorted(order.conflicts[0])
-        time = " ".join(table.texts(place)[first] for place in clock.places)
+        time = " ".join(table.texts(column)[first] for column in clock.columns)
         return TetherError(
             f"{table.row_name(first)} and {table.row_name(second)} of {table.title} differ, but both have "
-            f"{table.names[place]} {time:.60}. Remove the wrong one. If they belong to different units or episodes, "
-            "tell those apart in a column named episode. If the times are rounded, export them in full."
+            f"{table.names[time_column]} {time:.60}. Remove the wrong one. If they belong to different units or "
+            "episodes, tell those apart in a column named episode. If the times are rounded, export them in full."
         )
     return TetherError(
         f"the rows of {table.title} are not evenly spaced in time, so they are not steps of one length: "
-        f"{table.quote(order.irregular[0], place)}, and the commonest interval is {_interval(clock, order.period)}. "
-        "Export them at the controller's period. If each row is one step all the same, remove or rename that column."
+        f"{table.quote(order.irregular[0], time_column)}, and the commonest interval is {_period_text(clock, order)}. "
+        "Export them at the controller's period. If each row really is one step, remove or rename that column."
     )
 
 
-def _require_one_time_a_row(
+def _require_one_time_per_row(
     table: Table, layout: Layout, candidates: list[Candidate], clock: Clock, order: Order, is_data: np.ndarray
 ) -> None:
-    """Some historians give each tag a time column of its own. The cells of a row must then be of one moment."""
-    own_name = plain(table.names[clock.places[-1]])
-    tags = tuple(f"{plain(table.names[place])}." for place in layout.numeric)
+    """Some historians give each tag its own time column. The cells of a row must then all be from the same moment."""
+    clock_name = canonical_name(table.names[clock.columns[-1]])
+    tag_prefixes = tuple(f"{canonical_name(table.names[column])}." for column in layout.numeric)
     for candidate in candidates:
-        place = candidate.places[-1]
-        name = plain(table.names[place])
-        if place in clock.places or not (name == own_name or (name.startswith(tags) and own_name.startswith(tags))):
+        column = candidate.columns[-1]
+        name = canonical_name(table.names[column])
+        # The time columns of tags either all have the same name, or each have a name that starts with the tag's.
+        is_tag_clock = name == clock_name or (name.startswith(tag_prefixes) and clock_name.startswith(tag_prefixes))
+        if column in clock.columns or not is_tag_clock:
             continue
-        others = readings(table, candidate, is_data)
-        apart = [np.abs(other.times - clock.times) >= order.period / 2 for other in others]
-        if apart and all(rows.any() for rows in apart):
-            row = int(apart[0].argmax())
+        others = interpretations(table, candidate, is_data)
+        disagreements = [np.abs(other.times - clock.times) >= order.period / 2 for other in others]
+        if others and all(disagrees.any() for disagrees in disagreements):
+            row = int(disagreements[0].argmax())
             raise TetherError(
-                f"in {table.title}, {table.quote(row, clock.places[-1])}, but {table.quote(row, place)}. "
+                f"in {table.title}, {table.quote(row, clock.columns[-1])}, but {table.quote(row, column)}. "
                 "Export all tags at the same times, with one time column."
             )
 
 
 def _leave_out_unordered(table: Table, clock: Clock, order: Order, tally: Tally) -> None:
-    every_row = np.arange(table.rows)
-    describe_time = functools.partial(table.quote, place=clock.places[0])
-    tally.leave_out(np.isnan(clock.times), "with no time", describe_time)
+    every_row = np.arange(table.row_count)
+    quote_time = functools.partial(table.quote, column=clock.columns[0])
+    tally.leave_out(np.isnan(clock.times), "with no time", quote_time)
     tally.leave_out(np.isin(every_row, order.duplicates), "in duplicate", table.row_name)
-    tally.leave_out(np.isin(every_row, order.unplaced), "in the hour that daylight saving repeats", describe_time)
+    tally.leave_out(np.isin(every_row, order.unplaced), "in the hour that daylight saving repeats", quote_time)
 
 
 def _split_where_counter_restarts(table: Table, candidates: list[Candidate], order: Order) -> Order:
-    """Beside a time that runs on, a step number that goes back shows a new episode."""
+    """Start a new episode wherever a step counter goes back, although the time runs on."""
     starts = order.starts
     for candidate in candidates:
         if candidate.is_counter:
-            moves = np.diff(table.numbers(candidate.places[0])[order.rows, 0].astype(float), prepend=np.nan)
-            if (moves == 1).mean() >= 0.5:
-                starts = starts | (moves < 0)
+            counts = table.numbers(candidate.columns[0])[order.rows, 0].astype(float)
+            increments = np.diff(counts, prepend=np.nan)
+            mostly_counts_up = (increments == 1).mean() >= 0.5
+            if mostly_counts_up:
+                starts = starts | (increments < 0)
     return order._replace(starts=starts)
 
 
-def _interval(clock: Clock, period: float) -> str:
-    return f"{period:.6g} s" if clock.in_seconds else f"{period:.6g}"
+def _period_text(clock: Clock, order: Order) -> str:
+    return f"{order.period:.6g} s" if clock.in_seconds else f"{order.period:.6g}"
 
 
-def _description(table: Table, clock: Clock, order: Order, states_date_order: bool) -> str:
-    names = " and ".join(table.names[place] or f"column {place + 1}" for place in clock.places)
-    words = f"in order of {names}"
-    spans_days = np.nanmax(clock.times) // DAY > np.nanmin(clock.times) // DAY
-    if states_date_order and spans_days:
-        words += f" (read {clock.date_order})"
+def _describe(table: Table, clock: Clock, order: Order, was_date_order_chosen: bool) -> str:
+    """A phrase such as `in order of Timestamp (read day first), 60 s apart`."""
+    names = " and ".join(table.names[column] or f"column {column + 1}" for column in clock.columns)
+    phrase = f"in order of {names}"
+    spans_several_days = np.nanmax(clock.times) // DAY > np.nanmin(clock.times) // DAY
+    if was_date_order_chosen and spans_several_days:
+        phrase += f" (read {clock.date_order})"
     if not np.isnan(order.period):
-        words += f", {_interval(clock, order.period)} apart"
-    return words
+        phrase += f", {_period_text(clock, order)} apart"
+    return phrase
