@@ -8,5 +8,6 @@ __version__ = "0.1.0"
 
 _velocity.register()
 
-# The names are listed in __init__.pyi. They are imported lazily, so that workers and `tether --help` never import JAX.
+# The public names are listed in __init__.pyi. Each is imported when it is first used, so that worker processes and
+# `tether --help` never import JAX.
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

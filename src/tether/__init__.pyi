@@ -21,7 +21,7 @@ from .policy.networks.network import Network as Network
 from .policy.policy import Policy as Policy
 from .runs.evaluate import evaluate as evaluate
 from .runs.observer import Run as Run
-from .runs.train import resume as resume
+from .runs.resume import resume as resume
 from .runs.train import train as train
 from .storage.policy_file import load as load
 from .studies.study import Study as Study

@@ -1,4 +1,4 @@
-"""`python -m tether`."""
+"""Runs the `tether` command as `python -m tether`."""
 
 from tether.cli.main import main
 

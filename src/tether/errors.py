@@ -1,4 +1,4 @@
-"""The errors that users see, and the phrases they share."""
+"""The exceptions that users see, and functions that build the common parts of their messages."""
 
 import contextlib
 import difflib
@@ -10,22 +10,26 @@ from types import ModuleType
 
 
 class TetherError(Exception):
-    """Something the user can mend. The message names the cause and the cure."""
+    """A problem that the user can fix, such as an invalid setting, a faulty environment or a damaged file.
+
+    The message names the cause and says what to do. If an environment or a controller raised an exception of its own,
+    the message includes that traceback. The `tether` command prints the message after "error:".
+    """
 
 
 class RunFailed(TetherError):
-    """The input was acceptable, but the run could not go on."""
+    """The input was valid, but the run could not continue."""
 
 
 class NotMet(TetherError):
-    """A limit is not shown to be met, and the caller required that it be."""
+    """The caller required every limit to be met, and at least one is not shown to be."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """' Did you mean ...?', or nothing when no known name is close."""
-    spelled = {word.lower(): word for word in known}
-    close = difflib.get_close_matches(name.lower(), spelled, n=1)
-    return f" Did you mean {spelled[close[0]]}?" if close else ""
+    """Return " Did you mean X?" for the known name that is closest to `name`, or "" if none is close."""
+    by_lower_case = {known_name.lower(): known_name for known_name in known}
+    matches = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[matches[0]]}?" if matches else ""
 
 
 def install_hint(extra: str) -> str:
@@ -33,6 +37,7 @@ def install_hint(extra: str) -> str:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or raise an error that names the package extra that provides it."""
     try:
         return import_module(module)
     except ImportError as error:
@@ -43,18 +48,19 @@ def is_tether_code(frame: traceback.FrameSummary) -> bool:
     return Path(__file__).parent in Path(frame.filename).parents
 
 
-def user_code_error(where: str, error: BaseException, cure: str = "") -> TetherError:
-    """An exception from the user's own code, with their frames and none of ours."""
+def user_code_error(where: str, error: BaseException, advice: str = "") -> TetherError:
+    """Wrap an exception from the user's code. The message has its traceback, without Tether's own frames."""
     if isinstance(error, TetherError):
         return RunFailed(f"{where}: {error}")
     trace = traceback.TracebackException.from_exception(error)
     trace.stack[:] = [frame for frame in trace.stack if not is_tether_code(frame)]
-    return RunFailed(f"{where}: {type(error).__name__}: {error}\n\n{''.join(trace.format()).rstrip()}{cure}")
+    traceback_text = "".join(trace.format()).rstrip()
+    return RunFailed(f"{where}: {type(error).__name__}: {error}\n\n{traceback_text}{advice}")
 
 
 @contextlib.contextmanager
 def in_user_code(where: str) -> Iterator[None]:
-    """Our own refusals pass as they are."""
+    """Wrap any exception from the block with `user_code_error`. A `TetherError` passes through unchanged."""
     try:
         yield
     except TetherError:

@@ -1,9 +1,9 @@
-"""Opens whatever the user gives as something that acts."""
+"""Opens a controller in any form that the user may give: an object, a run, a policy file, ONNX or `file.py:Name`."""
 
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tether.envs import working_folder
 from tether.envs.adapters.normalisers import normalises_observations
@@ -19,62 +19,82 @@ from tether.storage import policy_file
 from tether.storage.evidence import Evidence
 from tether.storage.files import reporting_damage
 
-# From this version of its file on, a policy takes raw observations, whatever it was trained behind.
+# From this version of the policy file on, a policy takes raw observations, even if its environment was wrapped in a
+# normaliser for training.
 _FIRST_RAW_VERSION = 3
+# Files of these kinds hold pickles, and loading a pickle can run any code.
+_PICKLE_SUFFIXES = (".zip", ".pkl", ".pt", ".pth")
 
 
 class OnnxFile(OnnxModel):
-    """An ONNX model, with its `evidence` if Tether exported it."""
+    """An ONNX model from a file. `evidence` is None unless Tether exported the model."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         model = import_extra("onnx", "onnx").load(path, format="protobuf", load_external_data=False)
-        stored = {entry.key: entry.value for entry in model.metadata_props}.get("tether")
+        metadata_json = {entry.key: entry.value for entry in model.metadata_props}.get("tether")
         with reporting_damage(f"the evidence in {path} is damaged ({{why}}). Export the policy again."):
-            export_metadata = json.loads(stored) if stored else {}
-            self.evidence = Evidence.read(export_metadata) if export_metadata else None
-            self._weights = str(export_metadata.get("weights"))
+            metadata = json.loads(metadata_json) if metadata_json else {}
+            self.evidence = Evidence.read(metadata) if metadata else None
+            self._weights_digest = str(metadata.get("weights"))
 
     def digest(self) -> str:
-        """That of the policy that was exported."""
-        return self._weights
+        """Return the digest of the weights of the policy that was exported."""
+        return self._weights_digest
 
 
-def _split(given: str | os.PathLike) -> tuple[Path, str]:
-    """The file, and the name within it if it is Python's."""
+class _Location(NamedTuple):
+    """Where a controller is kept."""
+
+    file: Path
+    name: str = ""  # of the class or function, if the file is Python
+
+
+def _parse_location(given: str | os.PathLike) -> _Location:
     file, _, name = os.fspath(given).rpartition(":")
-    return (Path(file).expanduser(), name) if file.endswith(".py") else (Path(given).expanduser(), "")
+    if file.endswith(".py"):
+        return _Location(file=Path(file).expanduser(), name=name)
+    return _Location(file=Path(given).expanduser())
 
 
 def anchored(given: Any) -> Any:
-    """A path as text that leads to the same place from any working folder."""
+    """Return a controller's path as absolute text, which is valid in any working folder. An object is unchanged."""
     if not isinstance(given, str | os.PathLike):
         return given
-    file, name = _split(given)
-    return f"{file.absolute()}:{name}" if name else str(file.absolute())
+    location = _parse_location(given)
+    file = location.file.absolute()
+    return f"{file}:{location.name}" if location.name else str(file)
 
 
 def file_of(given: Any) -> Path | None:
-    """The one that it is read from, if any."""
-    file = _split(given)[0] if isinstance(given, str) else None
-    return file / policy_file.NAME if file and file.is_dir() else file
+    """Return the file that a controller is read from, or None if the controller is not given as text."""
+    if not isinstance(given, str):
+        return None
+    path = _parse_location(given).file
+    return path / policy_file.NAME if path.is_dir() else path
 
 
 def python_file(given: Any) -> Path | None:
-    """The one that opening it would import."""
-    file, name = _split(given) if isinstance(given, str) else (None, "")
-    return file if name else None
+    """Return the Python file that opening this controller would import, or None if it would import nothing."""
+    if not isinstance(given, str):
+        return None
+    location = _parse_location(given)
+    return location.file if location.name else None
 
 
 def open_controller(given: Any, encoder: Any = None) -> Policy | ExternalController:
-    """Text is the path of a run, a policy file or an ONNX model, or is `file.py:Name`."""
+    """Load the controller that a path names, or wrap a function or an object that the user wrote."""
+    if isinstance(given, Policy | ExternalController):
+        return given
     if not isinstance(given, str | os.PathLike):
-        return given if isinstance(given, Policy | ExternalController) else ExternalController(given)
-    file, name = _split(given)
-    suffix = file.suffix.lower() * (not file.is_dir())
-    if suffix == ".py" and not name:
+        return ExternalController(given)
+
+    location = _parse_location(given)
+    file = location.file
+    suffix = "" if file.is_dir() else file.suffix.lower()
+    if suffix == ".py" and not location.name:
         raise TetherError(f"name the class or function in that file too, as in {given}:MyController.")
-    if suffix in (".zip", ".pkl", ".pt", ".pth"):
+    if suffix in _PICKLE_SUFFIXES:
         raise TetherError(
             f"opening {file} would run code from it. Load it yourself and pass the model, or write a Python file "
             f'with, say, model = PPO.load("{file.name}") and give that as control.py:model.'
@@ -82,41 +102,46 @@ def open_controller(given: Any, encoder: Any = None) -> Policy | ExternalControl
     if suffix not in (".py", ".onnx"):
         return policy_file.load(file, encoder=encoder)
     if not file.is_file():
-        close = did_you_mean(file.name, (path.name for path in file.parent.glob(f"*{suffix}")))
-        raise TetherError(f"there is no file {file}.{close}")
-    return _imported(file.resolve(), name) if name else OnnxFile(file)
+        hint = did_you_mean(file.name, (path.name for path in file.parent.glob(f"*{suffix}")))
+        raise TetherError(f"there is no file {file}.{hint}")
+    if location.name:
+        return _import_controller(file.resolve(), location.name)
+    return OnnxFile(file)
 
 
-def _imported(file: Path, name: str) -> ExternalController:
+def _import_controller(file: Path, name: str) -> ExternalController:
     PROJECTS.forget_if_edited(file)
     with working_folder.kept(), importing(str(file)), command_line([str(file)], f"importing {file}"):
         module = PROJECTS.imported(project_of(file, file.stat().st_mtime), file)
     if not hasattr(module, name):
         raise TetherError(f"{file} has nothing named {name}.{did_you_mean(name, vars(module))}")
-    found = getattr(module, name)
-    return ExternalController(found, name)
+    return ExternalController(getattr(module, name), name)
 
 
 def as_contender(
     controller: Policy | ExternalController, environment: Environment, sample: bool | None = None
 ) -> Contender:
-    """Refuses one that does not fit the environment."""
-    sample = controller.samples if sample is None else sample
+    """Check that an opened controller fits the environment, and return it in the form that an evaluation plays."""
+    if sample is None:
+        sample = controller.samples
     if isinstance(controller, ExternalController):
         controller.check(environment, sample)
-        return Contender(controller, sample, controller.title)
+        return Contender(controller=controller, sample=sample, name=controller.title)
     require_match(controller.spaces, environment.spaces, environment.name, controller.network.critic_only)
     require_raw_observations(controller.path, environment)
-    return Contender(controller.controller, sample, "the other policy")
+    return Contender(controller=controller.controller, sample=sample, name="the other policy")
 
 
 def require_raw_observations(path: Path | None, environment: Environment) -> None:
-    """Refuses a stored policy that may expect what a normaliser shows, since the environment is read beneath it."""
+    """Refuse an old policy file that may expect normalised observations, because Tether bypasses such wrappers."""
     normalisers = [type(wrapper).__name__ for wrapper in environment.normalisers if normalises_observations(wrapper)]
-    version = policy_file.version_of(path) if path and normalisers else None
+    if not path or not normalisers:
+        return
+    version = policy_file.version_of(path)
     if version is not None and version < _FIRST_RAW_VERSION:
+        wrapper_name = normalisers[0]
         raise TetherError(
-            f"{path} is from a release of Tether that trained on what {normalisers[0]} shows, and this one reads the "
-            f"environment beneath that. If the policy was trained behind {normalisers[0]}, give tether.load(path).act "
+            f"{path} is from a release of Tether that trained on the output of {wrapper_name}, and this release "
+            f"bypasses that wrapper. If the policy was trained behind {wrapper_name}, give tether.load(path).act "
             "as the controller, to evaluate or as start_from. If not, remove the wrapper."
         )

@@ -1,8 +1,11 @@
-"""Makes a run's first policy by imitation: of a controller on the simulator, or of the actions in a log."""
+"""Makes a run's first policy by imitation: of a controller with DAgger, or of a log with behaviour cloning.
+
+In DAgger (Ross et al. 2011) the teacher labels every visited state with the action that it would take there, even
+while the student is in control. The student therefore learns to recover from its own mistakes.
+"""
 
 import contextlib
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -24,157 +27,241 @@ from tether.training.imitation import Examples, Imitator, explained
 from tether.training.setup import Setup
 from tether.training.warm_start import INITIAL_STD, Imitation
 
-# Imitation takes this share of a run's steps, up to so many.
-_SHARE, _MOST_STEPS = 0.1, 20_000
-# How those are divided: the teacher drives, then the pupil twice with a little noise, and then the pupil is tested.
-_ROUNDS = 0.4, 0.2, 0.2, 0.2
-# So many observations are shown to the teacher out of their place. It has state if that moves its action this much,
-# as a share of the action's spread.
-_PROBES, _MOVED = 50, 0.005
-# The normaliser counts for this many times the run's steps. If it moved, the imitation would change with it.
+# DAgger takes this share of a run's steps,
+_STEP_SHARE = 0.1
+# but no more than this many.
+_MAX_STEPS = 20_000
+# The share of those steps in each round. The teacher controls the first round. The student controls the next two, with
+# a little action noise. The last round tests the student, without noise.
+_ROUND_SHARES = (0.4, 0.2, 0.2, 0.2)
+# To find out whether the teacher has internal state, this many inputs are shown to it again without their history.
+_NUM_PROBES = 50
+# The teacher has state if that changes its action by more than this share of the actions' standard deviation.
+_STATE_THRESHOLD = 0.005
+# The observation normaliser is given the weight of this many times the run's steps, so that training hardly moves it.
+# If it moved, the imitated policy would change with it.
 _NORMALISER_WEIGHT = 10
-# A log's last steps are kept for the test.
-_TESTED_SHARE, _MOST_TESTED = 0.1, 10_000
-# Memory is worked out step by step, so only this many of a log's steps train it.
-_MOST_REMEMBERED = 50_000
+# This share of a log, at its end, is held out to test the imitation,
+_HELD_OUT_SHARE = 0.1
+# but no more than this many steps.
+_MAX_HELD_OUT_STEPS = 10_000
+# A policy with memory must process a log one step at a time, so it learns from only this many of the newest steps.
+_MAX_LOG_STEPS_WITH_MEMORY = 50_000
+
+
+class SimulatedSteps(NamedTuple):
+    """The steps that DAgger took on the simulator."""
+
+    steps: RecordedSteps
+    # True where an episode really ended. It is False where the end of a round broke an episode off.
+    completes_episode: np.ndarray
 
 
 class ImitationResult(NamedTuple):
-    """`played` has the steps that it took on the simulator, if any."""
+    """The student, with a report of how well it imitates."""
 
     controller: Controller
     imitation: Imitation
-    played: RecordedSteps | None
-    whole: np.ndarray | None = None  # marks those that truly ended an episode
+    simulated: SimulatedSteps | None = None
 
 
-class _Probes:
-    """What the teacher was given at the first step, and at a random sample of the others, by their row."""
+class _Demonstrations:
+    """The teacher's labelled examples so far, in a list with one entry for each step of the parallel environments.
 
-    def __init__(self, step_count: int) -> None:
-        drawn = np.random.default_rng(0).integers(step_count, size=_PROBES)
-        self.rows = {0, *drawn.tolist()}
-        self.inputs: dict[int, Inputs] = {}
+    `probes` keeps the teacher's complete inputs at the first step and at a random sample of the others, by step.
+    """
+
+    def __init__(self, expected_steps: int) -> None:
+        self.examples: list[Examples] = []
+        self.probes: dict[int, Inputs] = {}
+        sampled_steps = np.random.default_rng(0).integers(expected_steps, size=_NUM_PROBES)
+        self.steps_to_probe = {0, *sampled_steps.tolist()}
 
 
-class _Lesson:
-    """The teacher says what it would do at each step, also where the pupil drives (DAgger, Ross et al. 2011)."""
+class _LabellingController:
+    """A batch controller that records the teacher's action at every step. The student acts, once there is one."""
 
+    # The episode runner then plays one episode at a time.
     alone = True
 
     def __init__(
-        self, batch: Batch, teacher: BatchController, pupil: BatchController | None, rows: list, probes: _Probes
+        self, batch: Batch, teacher: BatchController, student: BatchController | None, demonstrations: _Demonstrations
     ) -> None:
         self._batch = batch
         self._teacher = teacher
-        self._pupil = pupil
-        self._rows = rows
-        self._probes = probes
+        self._student = student
+        self._demonstrations = demonstrations
 
-    def begin(self, num_envs: Any) -> None:
-        for batch_controller in filter(None, (self._teacher, self._pupil)):
-            batch_controller.begin(num_envs)
+    def begin(self, env_indices: Any) -> None:
+        self._teacher.begin(env_indices)
+        if self._student:
+            self._student.begin(env_indices)
 
     def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
-        batch, advice = self._batch, self._teacher.act(None)
-        playing = np.flatnonzero(batch.step_buffer.active)
-        starts = batch.ended[playing] | (batch.step_buffer.episode_step[playing] == 0)
-        if isinstance(self._teacher, ExternalBatchController) and len(self._rows) in self._probes.rows:
-            self._probes.inputs[len(self._rows)] = self._teacher.inputs.copied()
-        self._rows.append(
-            Examples(take(batch.step_buffer.current, playing), batch.spaces.actions.encode(advice)[playing], starts)
+        teacher_action = self._teacher.act(None)
+        self._record(teacher_action)
+        return self._student.act(noise) if self._student else teacher_action
+
+    def _record(self, teacher_action: tuple[np.ndarray, ...]) -> None:
+        demonstrations = self._demonstrations
+        step = len(demonstrations.examples)
+        if isinstance(self._teacher, ExternalBatchController) and step in demonstrations.steps_to_probe:
+            demonstrations.probes[step] = self._teacher.inputs.copied()
+
+        step_buffer = self._batch.step_buffer
+        active = np.flatnonzero(step_buffer.active)
+        examples = Examples(
+            observation=take(step_buffer.current, active),
+            action=self._batch.spaces.actions.encode(teacher_action)[active],
+            starts=self._batch.ended[active] | (step_buffer.episode_step[active] == 0),
         )
-        return self._pupil.act(noise) if self._pupil else advice
+        demonstrations.examples.append(examples)
 
 
-def _quiet(fresh: Controller) -> Controller:
-    return dataclasses.replace(fresh, actor=fresh.actor.with_std(INITIAL_STD, jnp.minimum))
+def imitate_controller(setup: Setup, teacher: Contender, untrained: Controller) -> ImitationResult:
+    """Train a student to imitate `teacher` on the simulator, with DAgger."""
+    environment = setup.environment
+    options = setup.plan.options
+    num_envs = environment.fixed_num_envs or 1
+    round_ends = _round_ends(options.steps, num_envs)
+    total_steps = round_ends[-1]
+    if total_steps > options.steps:
+        raise TetherError(f"imitating {teacher.name} takes at least {total_steps} steps. Set steps to more.")
 
-
-def from_controller(setup: Setup, teacher: Contender, fresh: Controller) -> ImitationResult:
-    (plan, environment, *_), rows, step_recorder = setup, list[Examples](), StepRecorder()
-    seed, num_envs = plan.options.seed, environment.fixed_num_envs or 1
-    budget = min(int(_SHARE * plan.options.steps), _MOST_STEPS)
-    ends = np.cumsum([num_envs * max(1, int(share * budget) // num_envs) for share in _ROUNDS]).tolist()
-    if ends[-1] > plan.options.steps:
-        raise TetherError(f"imitating {teacher.name} takes at least {ends[-1]} steps. Set steps to more.")
-    imitator, marks = (
-        Imitator(_quiet(fresh), ends[-2] // num_envs, _NORMALISER_WEIGHT * plan.options.steps),
-        list[tuple[int, int]](),
+    low_noise_actor = untrained.actor.with_std(INITIAL_STD, jnp.minimum)
+    max_examples = round_ends[-2] // num_envs  # the last round is never fitted to
+    imitator = Imitator(
+        dataclasses.replace(untrained, actor=low_noise_actor), max_examples, _NORMALISER_WEIGHT * options.steps
     )
-    probes = _Probes(ends[-1] // num_envs)
+    demonstrations = _Demonstrations(total_steps // num_envs)
+    recorder = StepRecorder()
+    # Where each round begins, in the demonstrations and in the recorder.
+    first_examples = []
+    first_steps = []
     with contextlib.closing(environment.open(num_envs)) as batch:
         runner = EpisodeRunner(batch, None)
-        play = functools.partial(
-            runner.play, count=10**9, seed=seed, stream=Stream.IMITATION, step_recorder=step_recorder
-        )
-        for number, until in enumerate(ends):
-            if number:
-                imitator.fit(concatenate(rows), derive(seed, Stream.IMITATION, number))
-            pupil = runner.batch_controller(imitator.controller) if imitator.controller else None
+        for round_index, round_end in enumerate(round_ends):
+            first_examples.append(len(demonstrations.examples))
+            first_steps.append(len(recorder))
+            if round_index > 0:
+                imitator.fit(concatenate(demonstrations.examples), derive(options.seed, Stream.IMITATION, round_index))
+            student = runner.batch_controller(imitator.controller) if imitator.controller else None
+            labeller = _LabellingController(batch, runner.batch_controller(teacher.controller), student, demonstrations)
+            # A round ends when its steps run out, so the number of episodes is set beyond reach.
             with contextlib.suppress(OutOfSteps):
-                lesson = _Lesson(batch, runner.batch_controller(teacher.controller), pupil, rows, probes)
-                play(lesson, sample=until < ends[-1], first_episode=number * _MOST_STEPS, until=until + num_envs - 1)
-            marks.append((len(rows), len(step_recorder)))
+                runner.play(
+                    labeller,
+                    count=10**9,
+                    seed=options.seed,
+                    stream=Stream.IMITATION,
+                    step_recorder=recorder,
+                    sample=round_end < total_steps,
+                    first_episode=round_index * _MAX_STEPS,
+                    until=round_end + num_envs - 1,
+                )
     assert imitator.controller
-    played, (last_row, last_step) = step_recorder.steps(), marks[-2]
-    share = explained(imitator.controller, concatenate(rows[last_row:]))
-    own, teachers = _returns(take(played, np.s_[last_step:])), _returns(take(played, np.s_[: marks[0][1]]))
-    words = f"imitated {teacher.name} in {runner.steps:,} steps. Where it drives itself, the imitation "
-    words += _quality(environment.spaces, share) + f"; it earned {own}, and {teacher.name} {teachers}." * bool(
-        own and teachers
+
+    steps = recorder.steps()
+    test_examples = concatenate(demonstrations.examples[first_examples[-1] :])
+    explained_share = explained(imitator.controller, test_examples)
+    message = f"imitated {teacher.name} in {runner.steps:,} steps. When it is in control, the imitation "
+    message += _describe_fit(environment.spaces, explained_share)
+    teacher_return = _describe_return(take(steps, np.s_[: first_steps[1]]))
+    student_return = _describe_return(take(steps, np.s_[first_steps[-1] :]))
+    if student_return and teacher_return:
+        message += f"; its return was {student_return}, and that of {teacher.name} was {teacher_return}"
+    imitation = Imitation(
+        teacher=teacher.name,
+        steps=runner.steps,
+        explained=explained_share,
+        stateful=_has_state(teacher, environment.spaces, demonstrations),
+        message=f"{message}.",
     )
-    stateful = _has_state(teacher, environment.spaces, concatenate(rows), probes)
-    imitation = Imitation(teacher.name, runner.steps, share, stateful, words.removesuffix(".") + ".")
-    return ImitationResult(
-        imitator.controller, imitation, played, played.terminated | step_recorder.steps(closed=False).truncated
+    completes_episode = steps.terminated | recorder.steps(closed=False).truncated
+    simulated = SimulatedSteps(steps=steps, completes_episode=completes_episode)
+    return ImitationResult(controller=imitator.controller, imitation=imitation, simulated=simulated)
+
+
+def _round_ends(run_steps: int, num_envs: int) -> list[int]:
+    """Return the step count at the end of each round. Every environment takes at least one step in each round."""
+    budget = min(int(_STEP_SHARE * run_steps), _MAX_STEPS)
+    round_lengths = [num_envs * max(1, int(share * budget) // num_envs) for share in _ROUND_SHARES]
+    return np.cumsum(round_lengths).tolist()
+
+
+def imitate_log(setup: Setup, steps: RecordedSteps, untrained: Controller) -> ImitationResult:
+    """Fit a student to the logged actions. It is first tested on held-out steps, and then fitted to those too."""
+    plan = setup.plan
+    spaces = setup.problem.spaces
+    examples = Examples(observation=steps.observation, action=spaces.actions.encode(steps.action), starts=steps.starts)
+    if plan.network.memory:
+        examples = take(examples, np.s_[-_MAX_LOG_STEPS_WITH_MEMORY:])
+    num_examples = len(examples.action)
+    num_held_out = min(int(_HELD_OUT_SHARE * num_examples), _MAX_HELD_OUT_STEPS)
+    # A log that is too short to hold any steps out is tested on the steps that it was fitted to.
+    num_tested = num_held_out or num_examples
+
+    seed = derive(plan.options.seed, Stream.IMITATION)
+    imitator = Imitator(untrained, num_examples, _NORMALISER_WEIGHT * plan.options.steps)
+    trial_student = imitator.fit(take(examples, np.s_[: num_examples - num_held_out]), seed)
+    explained_share = explained(trial_student, take(examples, np.s_[num_examples - num_tested :]))
+    student = imitator.fit(examples, seed + 1)
+
+    unseen = "before it had seen them, " if num_held_out else ""
+    message = (
+        f"imitated {num_examples:,} logged steps. On the last {num_tested:,}, {unseen}the imitation "
+        f"{_describe_fit(spaces, explained_share)}."
     )
+    imitation = Imitation(teacher="the logs", steps=0, explained=explained_share, stateful=False, message=message)
+    return ImitationResult(controller=student, imitation=imitation)
 
 
-def from_log(setup: Setup, steps: RecordedSteps, fresh: Controller) -> ImitationResult:
-    plan, spaces = setup.plan, setup.problem.spaces
-    examples = Examples(steps.observation, spaces.actions.encode(steps.action), steps.starts)
-    examples = take(examples, np.s_[-_MOST_REMEMBERED:]) if plan.network.memory else examples
-    count, seed = len(examples.action), derive(plan.options.seed, Stream.IMITATION)
-    kept, imitator = (
-        count - min(int(_TESTED_SHARE * count), _MOST_TESTED),
-        Imitator(fresh, count, _NORMALISER_WEIGHT * plan.options.steps),
-    )
-    first = imitator.fit(take(examples, np.s_[:kept]), seed)
-    share = explained(first, take(examples, np.s_[kept % count :]))
-    words = f"imitated {count:,} logged steps. On the last {count - kept % count:,}, "
-    words += f"{'before it had seen them, ' * (kept < count)}the imitation {_quality(spaces, share)}."
-    return ImitationResult(imitator.fit(examples, seed + 1), Imitation("the logs", 0, share, False, words), None)
-
-
-def _quality(spaces: Spaces, share: float) -> str:
+def _describe_fit(spaces: Spaces, explained_share: float) -> str:
     if spaces.actions.continuous:
-        return f"explains {share:.1%} of the variance in the actions"
-    return f"makes the same choice on {share:.1%} of the steps"
+        return f"explains {explained_share:.1%} of the variance in the actions"
+    return f"makes the same choice on {explained_share:.1%} of the steps"
 
 
-def _returns(steps: RecordedSteps) -> str:
-    """Of the episodes before the last, which was broken off."""
-    returns = (
-        np.add.reduceat(steps.rewards_and_costs[:, 0], np.flatnonzero(steps.starts))[:-1]
-        if len(steps.rewards_and_costs)
-        else ()
-    )
-    return f"{np.mean(returns):.4g} over {len(returns):,} episode{'s' * (len(returns) > 1)}" if len(returns) else ""
+def _describe_return(steps: RecordedSteps) -> str | None:
+    """Describe the mean return of one round, or return None if it completed no episode."""
+    rewards = steps.rewards_and_costs[:, 0]
+    if len(rewards) == 0:
+        return None
+    # The last episode is left out, because the end of the round broke it off.
+    returns = np.add.reduceat(rewards, np.flatnonzero(steps.starts))[:-1]
+    if len(returns) == 0:
+        return None
+    episodes = "1 episode" if len(returns) == 1 else f"{len(returns):,} episodes"
+    return f"{np.mean(returns):.4g} over {episodes}"
 
 
-def _has_state(teacher: Contender, spaces: Spaces, examples: Examples, probes: _Probes) -> bool:
-    """Asked twice with no history, its answers differ from what it did by more than from each other."""
-    external = teacher.controller
-    if not isinstance(external, ExternalController):
-        return bool(external.initial_memory().size)
+def _has_state(teacher: Contender, spaces: Spaces, demonstrations: _Demonstrations) -> bool:
+    """Return whether the teacher's action depends on earlier steps of the episode, as that of a PI controller does.
 
-    def afresh(row: int) -> np.ndarray:
-        # The info of a reset may differ from that of a step, so each episode begins with one.
-        steps = [probes.inputs[row]] if examples.starts[row] else [probes.inputs[0], probes.inputs[row]]
-        return spaces.actions.encode(external.replay(spaces, steps)[-1])
+    Each probe is shown to the teacher twice more, without its history. The difference between those two actions
+    measures the teacher's randomness. The teacher has state if its original action differs by clearly more than that.
+    """
+    controller = teacher.controller
+    if not isinstance(controller, ExternalController):
+        return bool(controller.initial_memory().size)
+    examples = concatenate(demonstrations.examples)
+    probes = demonstrations.probes
 
-    rows = list(probes.inputs)
-    first, second = np.swapaxes([(afresh(row), afresh(row)) for row in rows], 0, 1)
-    history, chance = (np.sqrt(((first - other) ** 2).mean(0)) for other in (examples.action[rows], second))
-    return bool((history > 2 * chance + _MOVED * examples.action.std(0) + 1e-6).any())
+    def action_without_history(step: int) -> np.ndarray:
+        # The info of a reset may differ from that of a step, so each replay begins with the inputs from a reset.
+        inputs = [probes[step]] if examples.starts[step] else [probes[0], probes[step]]
+        return spaces.actions.encode(controller.replay(spaces, inputs)[-1])
+
+    first_actions = []
+    second_actions = []
+    for step in probes:
+        first_actions.append(action_without_history(step))
+        second_actions.append(action_without_history(step))
+    history_effect = _rms_difference(np.array(first_actions), examples.action[list(probes)])
+    randomness = _rms_difference(np.array(first_actions), np.array(second_actions))
+    threshold = 2 * randomness + _STATE_THRESHOLD * examples.action.std(0) + 1e-6
+    return bool((history_effect > threshold).any())
+
+
+def _rms_difference(actions: np.ndarray, other_actions: np.ndarray) -> np.ndarray:
+    return np.sqrt(((actions - other_actions) ** 2).mean(0))

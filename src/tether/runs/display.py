@@ -1,4 +1,4 @@
-"""Shows a run's progress, for the command and for Python alike."""
+"""Turns a run's metrics into a picture of its progress, and draws that on a panel."""
 
 import math
 import time
@@ -9,32 +9,43 @@ from typing import Any
 from tether.limits.limit import Limit, percent
 from tether.runs.observer import Callback, Observer
 from tether.runs.panels import Lines, Picture
-from tether.runs.terminal import escaped
+from tether.runs.terminal import escaped, format_number
+
+# The speed, and from it the time left, is averaged over this many updates.
+_SPEED_WINDOW = 30
 
 
 class Display(Observer):
+    """An observer that shows progress. The commands and the Python functions both use it."""
+
     def __init__(self, panel: Lines, callback: Callback | None = None) -> None:
         super().__init__(callback)
-        self._panel, self._drawn_at = panel, -math.inf
+        self._panel = panel
         self._picture: Picture | None = None
-        self._recent: deque[dict[str, Any]] = deque(maxlen=30)
+        self._last_draw_time = -math.inf
+        self._recent_metrics: deque[dict[str, Any]] = deque(maxlen=_SPEED_WINDOW)
 
-    def started(self, budget: int, limits: tuple[Limit, ...], lines: list[str]) -> None:
-        self._budget, self._limits = budget, limits
+    def started(self, total_steps: int, limits: tuple[Limit, ...], lines: list[str]) -> None:
+        self._total_steps = total_steps
+        self._limits = limits
         for line in lines:
             self.announce(escaped(line))
-        self._picture = Picture(budget=budget, compiling=True)
+        self._picture = Picture(total_steps=total_steps, compiling=True)
         self._panel.draw(self._picture)
 
-    def reported(self, line: dict[str, Any]) -> bool:
-        self._recent.append(line)
-        self._draw("")
-        return super().reported(line)
+    def reported(self, metrics: dict[str, Any]) -> bool:
+        self._recent_metrics.append(metrics)
+        self._draw_if_due(phase="")
+        return super().reported(metrics)
 
     def evaluating(self, progress: str) -> None:
+        # The text before the colon names the phase, and a new phase is drawn at once.
         if self._picture and self._picture.phase.partition(":")[0] != progress.partition(":")[0]:
-            self._drawn_at = -math.inf
-        self._draw(progress)
+            self._last_draw_time = -math.inf
+        self._draw_if_due(phase=progress)
+
+    def detail(self, message: str) -> None:
+        self.announce(escaped(message))
 
     def announce(self, message: str) -> None:
         self._panel.add(message)
@@ -42,37 +53,57 @@ class Display(Observer):
     def close(self) -> None:
         try:
             if self._picture:
-                self._panel.draw(self._latest())
+                self._panel.draw(self._latest_picture())
         finally:
             self._panel.close()
 
-    def _draw(self, phase: str) -> None:
-        if time.monotonic() - self._drawn_at >= self._panel.seconds:
-            self._picture, self._drawn_at = self._latest()._replace(phase=phase), time.monotonic()
+    def _draw_if_due(self, phase: str) -> None:
+        if time.monotonic() - self._last_draw_time >= self._panel.seconds:
+            self._picture = self._latest_picture()._replace(phase=phase)
+            self._last_draw_time = time.monotonic()
             self._panel.draw(self._picture)
 
-    def _latest(self) -> Picture:
-        if not self._recent:
-            return Picture(budget=self._budget)
-        first, line, budget = self._recent[0], self._recent[-1], self._budget
-        elapsed = line["seconds"] - first["seconds"]
-        speed = (line["steps"] - first["steps"]) / elapsed if elapsed > 0 else line["steps_per_second"]
-        left = timedelta(seconds=round((budget - line["steps"]) / speed)) if elapsed > 0 else "?"
-        status = f"{line['steps']:,}/{budget:,}  {speed:,.0f} steps/s  {left} left"
-        status += f"  return {_figure(line['recent_return'])}"
-        return Picture(line["steps"], budget, status, tuple(_standing(limit, line) for limit in self._limits))
+    def _latest_picture(self) -> Picture:
+        if not self._recent_metrics:
+            return Picture(total_steps=self._total_steps)
+        oldest = self._recent_metrics[0]
+        latest = self._recent_metrics[-1]
+        steps = latest["steps"]
+        elapsed = latest["seconds"] - oldest["seconds"]
+        if elapsed > 0:
+            speed = (steps - oldest["steps"]) / elapsed
+            time_left = str(timedelta(seconds=round((self._total_steps - steps) / speed)))
+        else:
+            speed = latest["steps_per_second"]
+            time_left = "?"
+        recent_return = "-" if latest["recent_return"] is None else format_number(latest["recent_return"])
+        return Picture(
+            steps=steps,
+            total_steps=self._total_steps,
+            status=f"{steps:,}/{self._total_steps:,}  {speed:,.0f} steps/s  {time_left} left  return {recent_return}",
+            costs=tuple(_describe_cost(limit, latest) for limit in self._limits),
+        )
 
 
-def _standing(limit: Limit, line: dict[str, Any]) -> str:
-    cost, multiplier = line[f"cost/{limit.name}"], line.get(f"multiplier/{limit.name}")
+def _describe_cost(limit: Limit, metrics: dict[str, Any]) -> str:
+    """Describe a cost's running estimate beside its bound, as in "heat 4.2 of 5 (multiplier 0.31)"."""
+    estimate = _format_estimate(limit, metrics[f"cost/{limit.name}"])
     if limit.chance is not None:
-        text = f"{'-' if cost is None else percent(round(cost, 4))} of {percent(limit.chance)}"
+        text = f"{limit.name} {estimate} of {percent(limit.chance)}"
+    elif limit.sign > 0:
+        text = f"{limit.name} {estimate} of {limit.bound:.12g}"
     else:
-        # A fading estimate never quite reaches 0.
-        text = "-" if cost is None else limit.shown(cost if limit.bound else round(cost, 6))
-        text += f"{' of' if limit.sign > 0 else ', floor'} {limit.bound:.12g}"
-    return f"{limit.name} {text}" + ("" if multiplier is None else f" (multiplier {multiplier:.2f})")
+        text = f"{limit.name} {estimate}, floor {limit.bound:.12g}"
+    multiplier = metrics.get(f"multiplier/{limit.name}")
+    return text if multiplier is None else f"{text} (multiplier {multiplier:.2f})"
 
 
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+def _format_estimate(limit: Limit, estimate: float | None) -> str:
+    if estimate is None:
+        return "-"
+    if limit.chance is not None:
+        return percent(round(estimate, 4))
+    if limit.bound == 0:
+        # The estimate decays exponentially, so without rounding it would never show 0.
+        estimate = round(estimate, 6)
+    return limit.shown(estimate)

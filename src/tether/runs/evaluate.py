@@ -1,4 +1,4 @@
-"""`evaluate`, as users call it."""
+"""The public function `evaluate`, which plays a policy or a controller on fresh episodes and tests its limits."""
 
 import contextlib
 import dataclasses
@@ -13,8 +13,10 @@ from gymnasium.wrappers import TimeLimit
 
 from tether import settings
 from tether.envs import working_folder
+from tether.envs.batch import Batch
 from tether.envs.calls import layers
 from tether.envs.catalogue import adapt
+from tether.envs.environment import Environment
 from tether.envs.seeds import Stream, own_seed
 from tether.envs.workers.worker_count import Workload
 from tether.evaluation.episodes import EpisodeCutoff, EpisodeRunner
@@ -37,7 +39,8 @@ from tether.storage.evidence import Evidence
 from tether.storage.logs import log_writer
 from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, ReplaceFailed, Simulator
 
-_MOST_COPIES = 16
+# Unless the user sets `envs`, an evaluation has one environment for each episode, up to this many.
+_MAX_DEFAULT_ENVS = 16
 
 
 @settings.record
@@ -46,14 +49,24 @@ class EvaluationOptions:
 
     episodes: Annotated[
         int | None,
-        Setting("Episodes to play; none is 20, 50 to compare, or as many as settle the limits", 1, MOST_EPISODES),
+        Setting(
+            "Episodes to play; none is 20, or 50 for a comparison, or as many as the verdicts need",
+            low=1,
+            high=MOST_EPISODES,
+        ),
     ] = None
     seed: Annotated[
         int | None,
-        Setting("Seed of the episodes; none continues a policy's own test of limits, and else is 0", 0, 2**63 - 1),
+        Setting(
+            "Seed of the episodes; none continues a policy's own test of its limits, and otherwise is 0",
+            low=0,
+            high=2**63 - 1,
+        ),
     ] = None
-    sample: Annotated[bool | None, Setting("Sample actions, or act greedily; none does as the policy does")] = None
-    envs: Annotated[int | None, Setting("Copies of the environment; none is up to 16", 1, 2**20)] = None
+    sample: Annotated[
+        bool | None, Setting("Sample actions, or act deterministically; none uses the policy's own setting")
+    ] = None
+    envs: Annotated[int | None, Setting("Parallel environments; none is up to 16", low=1, high=2**20)] = None
     replace_failed: ReplaceFailed = False
     simulator: Simulator = "gymnasium"
     max_episode_steps: MaxEpisodeSteps = None
@@ -78,45 +91,72 @@ def evaluate(
     render: bool = False,
     **unknown: Never,
 ) -> Evaluation:
-    """Plays fresh episodes, and gives their returns and a verdict on each limit. docs/settings.md has the settings.
+    """Play a policy or a controller on fresh episodes, and give their returns and a verdict on each limit.
 
-    `policy` is a policy or its path, a function, an object with `act` or `predict`, or an ONNX file. Another of those,
-    `against`, plays the same seeds, and the two are compared. `record` is a .csv or .npz file to write the steps to.
+    Args:
+        policy: What to evaluate. It may be a `tether.Policy`, a function from an observation to an action, or an object
+            with a method `act` or `predict`. It may also be the path of a run's folder, a policy file or an ONNX model,
+            or `"file.py:Name"`.
+        env: The environment, in any form that `train` accepts.
+        against: A baseline, in any form that `policy` may take. It plays the same seeds, and the result's `against`
+            compares the two.
+        record: A .csv or .npz file to write the steps to. `train` accepts that file as `logs`.
+        limits: The `tether.Limit`s to test. By default a policy is tested on the limits that it was trained under, with
+            the time limit that it had. Pass `[]` to test none.
+        env_args: Keyword arguments for the environment.
+        episodes: The number of episodes. The default is 20, or 50 for a comparison, or under limits as many as the
+            verdicts need.
+        seed: The seed of the episodes. By default, a policy that was trained under limits plays the episodes of its own
+            test of those limits, and anything else uses the seed 0.
+        sample: Whether to sample actions or to act deterministically. The default is the policy's own setting.
+        envs: The number of parallel environments. The default is up to 16.
+        replace_failed: Whether to replace an environment whose simulator fails, count the failure, and continue.
+        simulator: What runs the environment: `"gymnasium"` or `"envpool"`.
+        max_episode_steps: A time limit, at which episodes are truncated.
+        render: Whether to show the episodes.
+        **unknown: Any other keyword is refused, and the error names the closest setting.
 
-    Without `limits`, a policy is judged on those that it was trained under, with the time limit that it had.
-    `limits=[]` judges none.
+    Returns:
+        A `tether.Evaluation`, with the `returns`, `lengths` and `costs` of the episodes, and `verdicts` by the name of
+        the limit.
+
+    Raises:
+        TetherError: If an argument is invalid, the policy does not fit the environment, or the environment or the
+            controller fails.
     """
-    given = dict(locals())
-    settings.refuse_unknown(unknown, list(given)[:-1], "evaluate")
+    arguments = dict(locals())
+    settings.refuse_unknown(unknown, [name for name in arguments if name != "unknown"], "evaluate")
     check_words(env, env_args or {})
-    options = settings.from_table(EvaluationOptions, given)
+    options = settings.from_table(EvaluationOptions, arguments)
     controller = open_controller(policy)
+
     evidence = stored_limits.evidence_of(controller)
-    unjudged: dict[str, Verdict] = {}
-    missing: dict[str, Any] = {}
+    untested_verdicts: dict[str, Verdict] = {}
+    missing_args: dict[str, Any] = {}
     if limits is None and evidence.limits:
-        limits, unjudged = _own_limits(controller)
-        options = _with_time_limit(options, evidence, env, env_args or {})
+        limits, untested_verdicts = _limits_from_training(controller)
+        options = _with_time_limit_from_training(options, evidence, env, env_args or {})
         if isinstance(env, str | type):
-            missing = stored_limits.arguments_not_given(evidence, env, env_args or {})
+            missing_args = stored_limits.missing_arguments(evidence, env, env_args or {})
+
     evaluation = evaluate_with_options(controller, env, checked(limits), env_args, options, against, record)
-    verdicts = _on_another_plant(evaluation.verdicts, missing) if missing else evaluation.verdicts
-    evaluation = dataclasses.replace(evaluation, verdicts=verdicts | unjudged)
+    verdicts = evaluation.verdicts
+    if missing_args:
+        verdicts = _withhold_for_missing_arguments(verdicts, missing_args)
     if evaluation.cut:
         warnings.warn(evaluation.cut_notice, stacklevel=2)
-    return evaluation
+    return dataclasses.replace(evaluation, verdicts=verdicts | untested_verdicts)
 
 
-def _own_limits(controller: Policy | ExternalController) -> tuple[tuple[Limit, ...], dict[str, Verdict]]:
-    """The limits that a policy states. One whose cost was a function cannot be judged, and is `undecided`."""
+def _limits_from_training(controller: Policy | ExternalController) -> tuple[tuple[Limit, ...], dict[str, Verdict]]:
+    """Return the policy's limits that can be tested, and an `undecided` verdict for each whose cost was a function."""
     entries = stored_limits.entries_of(controller)
-    unjudged = {}
-    for name in stored_limits.on_functions(entries):
+    untested_verdicts = {}
+    for name in stored_limits.names_with_function_costs(entries):
         entry = entries.pop(name)
-        message = "It was not judged, since its cost was a Python function. Pass the limits again as limits=[...]."
-        unjudged[name] = Verdict(
-            name,
-            "undecided",
+        untested_verdicts[name] = Verdict(
+            name=name,
+            status="undecided",
             at_most=entry.get("at_most"),
             at_least=entry.get("at_least"),
             chance=entry.get("chance"),
@@ -128,35 +168,39 @@ def _own_limits(controller: Policy | ExternalController) -> tuple[tuple[Limit, .
             share_over=math.nan,
             episodes=0,
             more_episodes=None,
-            message=message,
+            message="It was not tested, since its cost was a Python function. Pass the limits again as limits=[...].",
         )
-        warnings.warn(str(unjudged[name]), stacklevel=3)
-    return config.limits_of({"limits": entries}), unjudged
+        warnings.warn(str(untested_verdicts[name]), stacklevel=3)
+    return config.limits_of({"limits": entries}), untested_verdicts
 
 
-def _on_another_plant(verdicts: dict[str, Verdict], missing: Mapping[str, Any]) -> dict[str, Verdict]:
-    """A policy's own limits are about the plant that it was trained on, which had the `missing` arguments."""
-    why = (
-        f"the policy was trained with {stored_limits.in_words(missing)}, and is judged without. "
-        "To judge it on the same plant, pass env_args. To judge it on this one, pass limits."
+def _withhold_for_missing_arguments(
+    verdicts: dict[str, Verdict], missing_args: Mapping[str, Any]
+) -> dict[str, Verdict]:
+    """Withhold each `met` and `likely`, because without its arguments this is not the plant that the limits are for."""
+    reason = (
+        f"the policy was trained with {stored_limits.describe_arguments(missing_args)}, and is evaluated without. "
+        "To evaluate it on the same plant, pass env_args. To evaluate it on this one, pass limits."
     )
-    warnings.warn(why, stacklevel=3)
-    return {name: withheld(x, why) if x.status in INSIDE else x for name, x in verdicts.items()}
+    warnings.warn(reason, stacklevel=3)
+    return {
+        name: withheld(verdict, reason) if verdict.status in INSIDE else verdict for name, verdict in verdicts.items()
+    }
 
 
-def _with_time_limit(
+def _with_time_limit_from_training(
     options: EvaluationOptions, evidence: Evidence, env: Any, env_args: Mapping[str, Any]
 ) -> EvaluationOptions:
-    """With the policy's time limit, unless the caller has set one."""
-    has_time_limit = any(isinstance(layer, TimeLimit) for layer in layers(env))
-    if options.max_episode_steps or "max_episode_steps" in env_args or has_time_limit:
+    """Return the options with the time limit that the policy was trained with, unless the caller has set one."""
+    has_time_limit_wrapper = any(isinstance(layer, TimeLimit) for layer in layers(env))
+    if options.max_episode_steps or "max_episode_steps" in env_args or has_time_limit_wrapper:
         return options
     return dataclasses.replace(options, max_episode_steps=stored_limits.time_limit_of(evidence))
 
 
 @working_folder.kept()
 def evaluate_with_options(
-    given: Any,
+    policy: Any,
     env: Any,
     limits: tuple[Limit, ...],
     env_args: Mapping[str, Any] | None,
@@ -165,44 +209,66 @@ def evaluate_with_options(
     record: str | os.PathLike | None = None,
     risk_share: float = 1.0,
 ) -> Evaluation:
-    """`risk_share` is the share of the 5% risk of a false `met` that this evaluation may take."""
-    path = None if record is None else log_writer.checked(record).absolute()
-    controllers = [open_controller(given), *([] if against is None else [open_controller(against)])]
-    episodes = options.episodes or (COMPARED_EPISODES if against is not None and not limits else None)
-    seed, stream = _episodes_for(controllers[0], limits, options.seed)
+    """Evaluate on exactly the limits and options that are given. The other arguments are as in `evaluate`.
+
+    `risk_share` is the share of the 5% risk of a false `met` that this evaluation may take.
+    """
+    record_path = None if record is None else log_writer.checked(record).absolute()
+    controller = open_controller(policy)
+    baseline = None if against is None else open_controller(against)
+
+    episodes = options.episodes
+    if episodes is None and baseline is not None and not limits:
+        episodes = COMPARED_EPISODES
+    seed, stream = _seed_and_stream(controller, limits, options.seed)
     risk = risk_share * RISK
     if stream == Stream.VERDICT:
-        risk = min(risk, stored_limits.evidence_of(controllers[0]).risk)
+        # This continues the run's own test, so it may take no more risk than that test was allowed.
+        risk = min(risk, stored_limits.evidence_of(controller).risk)
     schedule = Schedule.of(limits, episodes, DEFAULT_STEPS, risk=risk)
-    count, costs = schedule.first, [limit.as_cost() for limit in limits]
-    how = options.simulator, options.max_episode_steps, options.render, options.replace_failed
-    environment = adapt(env, env_args, costs, *how)
+
+    costs = [limit.as_cost() for limit in limits]
+    environment = adapt(
+        env, env_args, costs, options.simulator, options.max_episode_steps, options.render, options.replace_failed
+    )
     with contextlib.closing(environment):
-        entrant = as_contender(controllers[0], environment, options.sample)
-        rival = as_contender(controllers[1], environment) if controllers[1:] else None
+        contender = as_contender(controller, environment, options.sample)
+        baseline_contender = None if baseline is None else as_contender(baseline, environment)
         environment.check_costs()
-        wanted = 1 if options.render or count == 1 else options.envs
-        for concern in [*environment.settle_num_envs(wanted), *environment.wrapper_concerns()]:
-            warnings.warn(concern.words, stacklevel=3)
-        num_envs = environment.fixed_num_envs or wanted or min(count, _MOST_COPIES)
-        # A worker is no use to a controller that plays one episode at a time.
-        workers = 0 if all(isinstance(x, ExternalController) for x in controllers) else None
-        steps, step_recorder = count * (environment.cap or 1), StepRecorder() if path else None
-        with contextlib.closing(environment.open(num_envs, workers, load=Workload(steps, usable_cores()))) as batch:
+        only_external = not isinstance(controller, Policy) and not isinstance(baseline, Policy)
+        recorder = StepRecorder() if record_path else None
+        with contextlib.closing(_open_batch(environment, options, schedule.first, only_external)) as batch:
+            # Without a time limit, an episode that never ends must be cut off.
             runner = EpisodeRunner(batch, None if environment.cap else EpisodeCutoff())
             play = functools.partial(runner.play, seed=seed, stream=stream)
             evaluation = run_evaluation(
-                environment, runner, play, limits, schedule, entrant, rival=rival, step_recorder=step_recorder
+                environment, runner, play, limits, schedule, contender, rival=baseline_contender, step_recorder=recorder
             )
-    if path and step_recorder:
-        log_writer.write(path, step_recorder.steps(), environment.spaces, environment.costs)
+    if record_path and recorder:
+        log_writer.write(record_path, recorder.steps(), environment.spaces, environment.costs)
     return evaluation
 
 
-def _episodes_for(
+def _open_batch(environment: Environment, options: EvaluationOptions, episodes: int, only_external: bool) -> Batch:
+    """Open as many parallel environments as suit the number of episodes, and warn of any problems with them."""
+    requested_envs = 1 if options.render or episodes == 1 else options.envs
+    for finding in [*environment.settle_num_envs(requested_envs), *environment.wrapper_concerns()]:
+        warnings.warn(finding.words, stacklevel=4)
+    num_envs = environment.fixed_num_envs or requested_envs or min(episodes, _MAX_DEFAULT_ENVS)
+    # An external controller plays one episode at a time, so worker processes would not speed it up.
+    workers = 0 if only_external else None
+    expected_steps = episodes * (environment.cap or 1)
+    return environment.open(num_envs, workers, load=Workload(expected_steps, usable_cores()))
+
+
+def _seed_and_stream(
     controller: Policy | ExternalController, limits: tuple[Limit, ...], seed: int | None
 ) -> tuple[int, Stream]:
-    """A policy that its run tests has its own episodes. Playing others would be a second test, with a second risk."""
+    """Choose the episodes to play.
+
+    A policy that was trained under limits plays the episodes of its run's own test, unless the user gives a seed.
+    Other episodes would be a second test, with a second risk of a false `met`.
+    """
     if seed is None and limits and stored_limits.evidence_of(controller).limits:
         assert isinstance(controller, Policy | OnnxFile)
         return own_seed(controller.digest()), Stream.VERDICT

@@ -1,4 +1,4 @@
-"""Keeps a run's record of its plant, and refuses to resume a judged run on a plant that has changed."""
+"""Keeps a run's record of its plant, and refuses to resume a run that has verdicts if the plant has changed."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -15,22 +15,26 @@ from tether.storage.plant_record import PlantRecord
 
 
 class PlantWatch(NamedTuple):
-    """`at_start` is the plant's source as it was at the time `started`, which is the code that runs."""
+    """A run's plant (its environment), with a record of the plant's source code from when the run began.
+
+    The record is taken at the start because that is the code that runs, even if the user edits the files meanwhile.
+    """
 
     environment: Environment
     run: Path
-    started: float
-    at_start: PlantRecord
+    start_time: float
+    record_at_start: PlantRecord
 
     @staticmethod
-    def of(environment: Environment, run: Path, started: float) -> "PlantWatch":
-        return PlantWatch(environment, run, started, PlantRecord.of(environment, run))
+    def of(environment: Environment, run: Path, start_time: float) -> "PlantWatch":
+        record = PlantRecord.of(environment, run)
+        return PlantWatch(environment=environment, run=run, start_time=start_time, record_at_start=record)
 
-    def resume(self, ledger: Ledger, observer: Observer) -> bool:
-        """Brings the ledger up to date, and says whether the plant has changed.
+    def check_on_resume(self, ledger: Ledger, observer: Observer) -> bool:
+        """Return whether the plant differs from the record in the run's ledger, and bring that record up to date.
 
         Raises:
-            TetherError: If it has changed, and the run's policy has verdicts, which would be lost or made false.
+            TetherError: If the plant has changed and the policy has verdicts, which would be lost or become false.
         """
         changes = ledger.plant.changes(self.run, self.environment) if ledger.plant else []
         if ledger.plant and not changes:
@@ -42,15 +46,17 @@ class PlantWatch(NamedTuple):
                     f"{plant_record.has_changed(changes)} The run's verdicts are about the plant as it was, so the run "
                     f"is left as it is. {plant_record.way_forward(self.run)}"
                 )
-            # A run of an earlier release gets its record with its next verdict.
+            # The run is from a release that kept no record of the plant. It gets a record with its next verdict.
             return False
         if changes:
-            observer.notice(f"{plant_record.has_changed(changes)} The run goes on with the plant as it is now.")
+            observer.notice(f"{plant_record.has_changed(changes)} The run continues with the plant as it is now.")
             remove(self.run / verdict_file.NAME)
-        ledger.plant = self.at_start
+        ledger.plant = self.record_at_start
         return bool(changes)
 
-    def judged(self, evaluation: Evaluation) -> PlantRecord:
-        """A verdict that was withheld may mean that instances differ, and then a replay would too."""
-        repeats = any(verdict.status in INSIDE for verdict in evaluation.verdicts.values())
-        return self.at_start.completed(self.environment, self.run, self.started, replay=repeats)
+    def record_after(self, evaluation: Evaluation) -> PlantRecord:
+        """Return the completed record of the plant, to be stored with the evaluation's verdicts."""
+        # The record includes a replay only if some limit is met or likely. A verdict may have been withheld because
+        # instances of the environment differ, and a later replay would then differ too.
+        is_repeatable = any(verdict.status in INSIDE for verdict in evaluation.verdicts.values())
+        return self.record_at_start.completed(self.environment, self.run, self.start_time, replay=is_repeatable)

@@ -1,4 +1,4 @@
-"""Finds out whether the plant that a policy was judged on is still the same, before its verdicts are shipped."""
+"""Checks, before a policy is exported with its verdicts, that the plant has not changed since it was evaluated."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,50 +12,56 @@ from tether.envs.environment import Environment
 from tether.errors import TetherError
 from tether.policy.policy import Policy
 from tether.runs import stored_limits
-from tether.runs.train import announce_imports
+from tether.runs.import_notices import announce_imports
 from tether.storage import config, ledger, policy_file
 from tether.training.plan import Options
 
 
 class Recheck(NamedTuple):
-    """`changes` names what differs. `skipped` says why the plant itself could not be tried, if it could not."""
+    """The result of comparing a plant with the run's record of it."""
 
-    changes: list[str]
-    skipped: str | None = None
+    changes: list[str]  # a description of each difference that was found
+    skipped: str | None = None  # the reason why the environment itself could not be run, if it could not
 
 
 def recheck(policy: Policy, announce: Callable[[str], None]) -> Recheck:
-    """Only a policy that came from a run's folder makes the environment that the run's settings name."""
-    run = policy.path and policy_file.run_of(policy.path)
-    stored = run and policy_file.evidence_in(run)
-    if not run or not stored or stored.as_json() != policy.evidence.as_json():
-        return Recheck([], "this policy is not in the folder of its run")
+    """Compare the policy's plant with the record that its run kept.
+
+    The environment is imported and run only if the policy was loaded from the run's folder. If it was loaded from the
+    policy file inside that folder, only the plant's files are compared.
+    """
+    run = policy_file.run_of(policy.path) if policy.path else None
+    run_evidence = policy_file.evidence_in(run) if run else None
+    if not run or not run_evidence or run_evidence.as_json() != policy.evidence.as_json():
+        return Recheck(changes=[], skipped="this policy is not in the folder of its run")
     record = ledger.plant_of(run)
     if record is None:
-        return Recheck([], "the run is from a release that kept no record of it")
+        return Recheck(changes=[], skipped="the run is from a release that kept no record of it")
     if run != policy.path:
-        return Recheck(record.changes(run, None), "a policy file imports nothing. Give the run's folder instead")
+        reason = "a policy file imports nothing. Give the run's folder instead"
+        return Recheck(changes=record.changes(run, None), skipped=reason)
     try:
-        with _environment_of(run, announce) as environment:
-            return Recheck(record.changes(run, environment))
+        with _open_environment(run, announce) as environment:
+            return Recheck(changes=record.changes(run, environment))
     except TetherError as error:
-        return Recheck(record.changes(run, None), str(error).partition("\n")[0].removesuffix("."))
+        first_line = str(error).partition("\n")[0]
+        return Recheck(changes=record.changes(run, None), skipped=first_line.removesuffix("."))
 
 
 @contextlib.contextmanager
-def _environment_of(run: Path, announce: Callable[[str], None]) -> Iterator[Environment]:
-    """Without the costs that were Python functions."""
+def _open_environment(run: Path, announce: Callable[[str], None]) -> Iterator[Environment]:
+    """Make the environment that the run's settings name. Costs that were Python functions are left out."""
     table = config.read(run / config.NAME)
-    arguments = config.arguments_of(table)
-    if "env" not in table or any(map(config.is_object, [table["env"], *arguments.values()])):
+    env_args = config.arguments_of(table)
+    if "env" not in table or any(config.is_object(value) for value in [table["env"], *env_args.values()]):
         raise TetherError("it was given as a Python object.")
     entries = config.limit_entries(table)
-    for name in stored_limits.on_functions(entries):
+    for name in stored_limits.names_with_function_costs(entries):
         del entries[name]
     costs = [limit.as_cost() for limit in config.limits_of({"limits": entries})]
     options = settings.from_table(Options, table)
     announce_imports(table["env"], announce)
     with working_folder.kept():
-        environment = adapt(table["env"], arguments, costs, options.simulator, options.max_episode_steps)
+        environment = adapt(table["env"], env_args, costs, options.simulator, options.max_episode_steps)
         with contextlib.closing(environment):
             yield environment

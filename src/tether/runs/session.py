@@ -1,31 +1,31 @@
-"""Carries out one plan in this process: sets it up, trains, saves as it goes, and ships."""
+"""Carries out a run in this process: sets it up, trains with checkpoints, evaluates, and saves the policy."""
 
 import contextlib
-import dataclasses
 import math
 import signal
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tether.envs import working_folder
-from tether.envs.checks.concerns import Concern
-from tether.envs.environment import Environment
-from tether.errors import RunFailed, TetherError
+from tether.errors import RunFailed
 from tether.evaluation import final_evaluation
-from tether.evaluation.cost_traces import suspected_running_totals
 from tether.evaluation.episodes import Stopped
-from tether.policy.controller import weights_digest
+from tether.evaluation.final_evaluation import FinalResult
+from tether.policy.policy import Policy
 from tether.rollout.collector import Collector
-from tether.runs import starts, stored
+from tether.runs import preflight, starts, stored
+from tether.runs.announcement import announce_start
 from tether.runs.observer import Observer, Run
 from tether.runs.plant_watch import PlantWatch
+from tether.runs.restore import restore_state
 from tether.runs.stop_request import StopRequest
-from tether.spaces import MASK_KEYS
-from tether.storage import config, folder, verdict_file
+from tether.storage import folder
 from tether.storage.evidence import Evidence
 from tether.storage.ledger import Ledger
 from tether.storage.run_writer import RunWriter
+from tether.storage.verdict_file import StoredEvidence
 from tether.training import demonstrations
 from tether.training.cluster import Cluster
 from tether.training.plan import Plan
@@ -33,206 +33,247 @@ from tether.training.setup import Setup, set_up
 from tether.training.state import State
 from tether.training.step import Step, compile_step, compile_update, on_devices, open_collector, reached_target
 
-_FEWEST_VETTED_STEPS = 1000
-
 
 class Task(NamedTuple):
+    """A run to carry out, and the folder to keep it in."""
+
     plan: Plan
     out: Path | None
     resuming: bool = False
-    risk_share: float = 1.0  # of the 5% risk of a false `met`; a study divides that among its runs
+    # The run's share of the 5% risk of a false `met`. A study divides that risk among its runs.
+    risk_share: float = 1.0
+
+
+class _InitialState(NamedTuple):
+    """The state in which training begins."""
+
+    state: State
+    resumed_at: int = -1  # the number of updates in the checkpoint that was restored, or -1 if none was
+    compiled_update: Any = None  # set if learning from demonstrations has already compiled the update
 
 
 def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> Run:
-    # The signals are left last, so that a SIGTERM is passed on only after the workers and the lock are gone.
-    with contextlib.ExitStack() as signals, working_folder.kept(), contextlib.ExitStack() as stack:
-        started = time.time()
-        shared = None if cluster and cluster.rank else task.out
-        if shared and task.resuming:
-            stack.enter_context(folder.locked(shared))
-        environment = stack.enter_context(contextlib.closing(task.plan.environment()))
-        environment.check_costs()
-        _vet(task, environment, observer)
-        plan = _agreed(task, environment, cluster)
+    """Carry out the task. `cluster` is given if this process is one of several that train together."""
+    # The signal handlers are removed last, so that a SIGTERM is passed on only after the workers and the lock are gone.
+    with contextlib.ExitStack() as signal_handlers, working_folder.kept(), contextlib.ExitStack() as resources:
+        start_time = time.time()
+        # Only rank 0 owns the folder. The other ranks write nothing there but their own checkpoints.
+        owned_folder = None if cluster and cluster.rank != 0 else task.out
+        if owned_folder and task.resuming:
+            resources.enter_context(folder.locked(owned_folder))
+
+        # Make the environment, check it, and fill in the settings that depend on it.
+        environment = resources.enter_context(contextlib.closing(task.plan.environment()))
+        preflight.check_environment(environment, task.plan, observer, resuming=task.resuming)
+        plan = preflight.resolve_plan(task.plan, environment)
+        if cluster:
+            preflight.require_agreement(cluster, plan, environment, saved=task.out is not None, resuming=task.resuming)
         setup = set_up(plan, environment, cluster.machines if cluster else 1)
 
-        ledger, state = Ledger.of(plan, environment, task.risk_share), None
-        watch = PlantWatch.of(environment, shared, started) if shared else None
+        # Record the plant, or on resuming compare it with its record.
+        ledger = Ledger.of(plan, environment, task.risk_share)
+        plant_watch = PlantWatch.of(environment, owned_folder, start_time) if owned_folder else None
         plant_changed = False
-        if watch and task.resuming:
-            ledger = ledger.continued(watch.run)
-            plant_changed = watch.resume(ledger, observer)
-        elif watch:
-            ledger.plant = watch.at_start
-        if task.out and task.resuming:
-            state = starts.saved_state(setup, task.out, observer)
-        resumed_at = state.progress.updates if state else -1
-        state, rows = (state, None) if state else starts.fresh_state(setup, observer)
-        state, update = on_devices(setup, state), None
-        if rows:
-            state = demonstrations.learn_from(setup, update := compile_update(setup, state), state, rows)
-        if shared and not task.resuming:
-            stack.enter_context(folder.claimed(shared, plan))
+        if plant_watch and task.resuming:
+            ledger = ledger.continued(plant_watch.run)
+            plant_changed = plant_watch.check_on_resume(ledger, observer)
+        elif plant_watch:
+            ledger.plant = plant_watch.record_at_start
 
-        collector = stack.enter_context(contextlib.closing(open_collector(setup, state)))
-        position, exact = collector.go_to(state.position)
-        if not setup.placement.gather([exact]).all():
-            cause = "has changed" if plant_changed else "has changed, ignores its seed, or runs its own resets"
-            observer.notice(
-                f"the episodes in progress could not be played again (the environment {cause}), so they start afresh. "
-                "The run goes on, but not bit for bit as an unbroken one would."
-            )
-        stop = signals.enter_context(StopRequest())
-        earlier = verdict_file.StoredEvidence()
-        if shared and task.resuming:
-            earlier = verdict_file.StoredEvidence.read(
-                shared, plan.network.encoder, Evidence.of(plan, environment).claims
-            )
-        finished = state.progress.steps + math.prod(plan.shape) > plan.options.steps
-        history = earlier.history(ledger.risk, state.progress.updates if finished else None)
-        lines = [_headline(setup, collector.workers, state.progress.steps)]
-        lines += final_evaluation.announcement(plan, environment, history)
-        lines += [str(state.start.imitation)] if state.start and state.start.imitation else []
-        observer.started(plan.options.steps, state.learner.objective.estimator.limits, lines)
-        step, state = compile_step(setup, collector, state, update), state._replace(position=position)
-        run_writer = stack.enter_context(contextlib.closing(RunWriter(task.out, setup, ledger, resumed_at)))
-        return _Session(setup, collector, step, run_writer, observer, cluster, watch).run(
-            state, ledger.risk, earlier, stop
+        # Restore or create the training state, and bring the environments to where that state left them.
+        initial = _initial_state(task, setup, observer)
+        if owned_folder and not task.resuming:
+            resources.enter_context(folder.claimed(owned_folder, plan))
+        collector = resources.enter_context(contextlib.closing(open_collector(setup, initial.state)))
+        state = _replay_episodes_in_progress(setup, collector, initial.state, observer, plant_changed)
+
+        stop = signal_handlers.enter_context(StopRequest())
+        earlier_evidence = _read_evidence(setup, owned_folder) if owned_folder and task.resuming else StoredEvidence()
+        nothing_to_train = state.progress.steps + math.prod(plan.shape) > plan.options.steps
+        history = earlier_evidence.history(ledger.risk, state.progress.updates if nothing_to_train else None)
+        announce_start(observer, setup, state, history, collector.workers)
+
+        step = compile_step(setup, collector, initial.state, initial.compiled_update)
+        run_writer = resources.enter_context(contextlib.closing(RunWriter(task.out, setup, ledger, initial.resumed_at)))
+        session = _Session(
+            setup=setup,
+            collector=collector,
+            step=step,
+            run_writer=run_writer,
+            observer=observer,
+            cluster=cluster,
+            plant_watch=plant_watch,
+            stop=stop,
         )
+        return session.run(state, ledger.risk, earlier_evidence)
 
 
-def _headline(setup: Setup, workers: int, done: int) -> str:
-    plan, (rollout, num_envs), processes = setup.plan, setup.plan.shape, setup.plan.options.processes
-    return (
-        f"{plan.algorithm.name} on {setup.environment.name}: {plan.options.steps:,} steps in batches of {num_envs} "
-        f"copies × {rollout}, {f'{processes} processes' if processes > 1 else 'one process'} with {workers} "
-        f"worker{'s' * (workers != 1)}, updates on {setup.placement}{f'; from step {done:,}' * (done > 0)}"
-    )
+def _initial_state(task: Task, setup: Setup, observer: Observer) -> _InitialState:
+    """Restore the newest checkpoint if there is one. Otherwise make a new state, and learn from any demonstrations."""
+    restored = restore_state(setup, task.out, observer) if task.out and task.resuming else None
+    if restored:
+        return _InitialState(state=on_devices(setup, restored), resumed_at=restored.progress.updates)
+    state, demonstrated_steps = starts.new_state(setup, observer)
+    state = on_devices(setup, state)
+    if not demonstrated_steps:
+        return _InitialState(state=state)
+    update = compile_update(setup, state)
+    state = demonstrations.learn_from(setup, update, state, demonstrated_steps)
+    return _InitialState(state=state, compiled_update=update)
 
 
-def _vet(task: Task, environment: Environment, observer: Observer) -> None:
-    """A run that has begun may go on whatever is found. A tiny one that judges nothing spends no steps on looking."""
-    options = task.plan.options
-    playing = options.steps >= _FEWEST_VETTED_STEPS or options.eval_episodes != 0
-    found = environment.settle_num_envs(options.envs and options.envs // options.processes, playing)
-    spaces = environment.spaces
-    if not spaces.masked and (hidden := {*MASK_KEYS} & {*task.plan.network.critic_only}) and spaces.mask_leaves:
-        found.append(Concern("refusal", f"critic_only hides {hidden.pop()} from the policy, which needs it as a mask."))
-    for weight, words in [*found, *environment.concerns(playing and not task.resuming)]:
-        if weight == "refusal" and not task.resuming:
-            raise TetherError(words)
-        observer.notice(words)
-    if playing and not task.resuming and not environment.compiled:
-        # The run itself will meet any fault, and can say where.
-        with contextlib.suppress(RunFailed):
-            for words in suspected_running_totals(environment, task.plan.limits):
-                observer.notice(words)
+def _replay_episodes_in_progress(
+    setup: Setup, collector: Collector, state: State, observer: Observer, plant_changed: bool
+) -> State:
+    """Replay each environment's episode up to the checkpoint. Return the state with the position that was reached."""
+    position, is_exact = collector.go_to(state.position)
+    if not setup.placement.gather([is_exact]).all():
+        cause = "has changed" if plant_changed else "has changed, ignores its seed, or runs its own resets"
+        observer.notice(
+            f"the episodes in progress could not be played again (the environment {cause}), so they start afresh. "
+            "The run continues, but will not match an uninterrupted run bit for bit."
+        )
+    return state._replace(position=position)
 
 
-def _agreed(task: Task, environment: Environment, cluster: Cluster | None) -> Plan:
-    plan = task.plan.resolved(environment)
-    if isinstance(plan.env, str):
-        plan = dataclasses.replace(plan, env=environment.source.given)
-    if cluster:
-        # These may differ between machines; the spaces stand in for the environment.
-        own = {"env": repr(environment.spaces), "workers": 0, "render": 0, "start_from": plan.start_from is None}
-        own["logs"] = plan.logs is None
-        cluster.agree({**config.to_table(plan), **own, "out": task.out is not None, "resume": task.resuming})
-    return plan
+def _read_evidence(setup: Setup, run: Path) -> StoredEvidence:
+    """Read the policy and the evaluation that the run saved before it was resumed."""
+    claims = Evidence.of(setup.plan, setup.environment).claims
+    return StoredEvidence.read(run, setup.plan.network.encoder, claims)
 
 
-def _with_stronger_comparison(
-    shipped: final_evaluation.FinalResult, earlier: verdict_file.StoredEvidence
-) -> final_evaluation.FinalResult:
-    """The same weights keep their comparison, unless the new one is with the same controller, and no smaller."""
-    choice, evaluation, policy = shipped.choice, shipped.evaluation, earlier.policy
-    if not (evaluation and policy and policy.path and earlier.summary and earlier.summary["evaluation"].get("against")):
-        return shipped
-    if (policy.digest(), policy.samples) != (weights_digest(choice.controller), choice.sample):
-        return shipped
-    old = stored.evaluation_of(earlier.summary["evaluation"], policy.path).against
-    new = evaluation.against
-    if old and new and new.name == old.name and new.episodes >= old.episodes:
-        return shipped
-    return shipped._replace(evaluation=dataclasses.replace(evaluation, against=old))
+@dataclass
+class _Session:
+    """A run that has been set up, and is ready to train."""
 
-
-class _Session(NamedTuple):
     setup: Setup
     collector: Collector
     step: Step
     run_writer: RunWriter
     observer: Observer
     cluster: Cluster | None
-    watch: PlantWatch | None
+    plant_watch: PlantWatch | None
+    stop: StopRequest
+    # The state after the latest update. The watchdog's thread and the error handler save it.
+    state: State = field(init=False)
 
-    def run(self, state: State, risk: float, earlier: verdict_file.StoredEvidence, stop: StopRequest) -> Run:
-        (setup, collector, step, run_writer, observer, cluster, watch) = self
-        gather = setup.placement.gather
-
-        def waiting(stuck: bool) -> None:
-            """From the watchdog's thread. The processes of a cluster can only save together."""
-            if ((overdue := stop.overdue()) or stuck) and not cluster:
-                with contextlib.suppress(RunFailed):
-                    run_writer.save(state)
-            if overdue:
-                stop.force()
-
-        def counts() -> dict[str, int]:
-            return {"workers": collector.workers, "failures": state.progress.failures}
-
-        setup.environment.watchdog.waiting = waiting
+    def run(self, state: State, risk: float, earlier_evidence: StoredEvidence) -> Run:
+        """Train, evaluate and save. `risk` is the chance of a false `met` that a new verdict may take."""
+        self.state = state
+        self.setup.environment.watchdog.waiting = self._while_simulator_is_busy
         try:
-            stopped, last_save = "target_return" * reached_target(setup, state), time.monotonic()
-            while not stopped:
-                state, line = step(state, stop)
-                if line is None:
-                    stopped = "interrupted" if gather([stop()]).any() else "finished"
-                    break
-                run_writer.add(line)
-                due = time.monotonic() - last_save >= setup.plan.options.checkpoint_seconds
-                asked, due = gather([observer.reported(line), due]).sum(0)
-                stopped = "callback" if asked else "target_return" * reached_target(setup, state)
-                if due:
-                    run_writer.save(state)
-                    last_save = time.monotonic()
-            run_writer.save(state)
-            if cluster:
-                cluster.leave()
-            shipped = final_evaluation.without_evaluation(setup, state)
-            if stopped != "interrupted" and setup.placement.rank == 0:
-                rival = starts.rival(setup, state, observer) if setup.plan.options.eval_episodes != 0 else None
-                history = earlier.history(risk, state.progress.updates)
-                shipped = earlier.upheld(
-                    final_evaluation.select_and_evaluate(
-                        setup, state, collector, rival, history, stop, observer.evaluating
-                    )
-                )
-                shipped = _with_stronger_comparison(shipped, earlier)
-                plant = watch.judged(shipped.evaluation) if watch and shipped.evaluation and shipped.test else None
-                if stop():
-                    raise Stopped
-                # Kept before it is shown, so that no verdict is seen for free.
-                run_writer.keep_test(shipped, plant)
+            stopped = self._train()
+            self.run_writer.save(self.state)
+            if self.cluster:
+                self.cluster.leave()
+            if stopped != "interrupted" and self.setup.placement.rank == 0:
+                result = self._select_and_evaluate(risk, earlier_evidence)
+            else:
+                result = final_evaluation.without_evaluation(self.setup, self.state)
         except (KeyboardInterrupt, Exception) as error:
-            # Keep what is sound: the last policy, and a checkpoint unless an update was under way.
-            stopped, shipped = "interrupted", final_evaluation.without_evaluation(setup, state)
-            if not state.used_up and not cluster:
-                with contextlib.suppress(RunFailed):
-                    run_writer.save(state)
-            # A scheduler's SIGTERM reaches the workers too, and their death is then no fault.
-            if not isinstance(error, KeyboardInterrupt | Stopped) and stop.signal != signal.SIGTERM:
-                with contextlib.suppress(RunFailed):
-                    run_writer.ship(state, shipped, stopped="failed", error=str(error), **counts())
-                if run_writer.folder and isinstance(error, RunFailed):
-                    error.args = (str(error).replace("tether resume RUN", f"tether resume {run_writer.folder}"),)
+            # Keep what is still valid: the last policy, and a checkpoint unless an update was under way.
+            stopped = "interrupted"
+            result = final_evaluation.without_evaluation(self.setup, self.state)
+            if not self.state.used_up:
+                self._try_to_save_checkpoint()
+            # A scheduler's SIGTERM reaches the workers too, so an error after it is not a failure of the run.
+            was_asked_to_stop = isinstance(error, KeyboardInterrupt | Stopped) or self.stop.signal == signal.SIGTERM
+            if not was_asked_to_stop:
+                self._record_failure(result, error)
                 raise
-        policy = run_writer.ship(state, shipped, stopped=stopped, error=None, **counts())
-        if state.progress.failures:
-            observer.notice(f"{state.progress.failures:,} copies failed in training, and were replaced.")
-        for concern in shipped.concerns:
-            observer.notice(concern.words)
-        if (evaluation := shipped.evaluation) and evaluation.cut:
-            observer.notice(evaluation.cut_notice)
-        counted = state.progress.steps, evaluation, shipped.steps, stopped, run_writer.folder, run_writer.lines()
-        return Run(policy, *counted, state.progress.overspent(setup.plan.limits), state.start and state.start.imitation)
+        return self._finish(result, stopped)
+
+    def _train(self) -> str:
+        """Make updates until there is a reason to stop. Return that reason, as `Run.stopped` names it."""
+        gather = self.setup.placement.gather
+        last_save_time = time.monotonic()
+        while not reached_target(self.setup, self.state):
+            self.state, metrics = self.step(self.state, self.stop)
+            if metrics is None:
+                return "interrupted" if gather([self.stop()]).any() else "finished"
+            self.run_writer.add(metrics)
+
+            save_is_due = time.monotonic() - last_save_time >= self.setup.plan.options.checkpoint_seconds
+            callback_stops = self.observer.reported(metrics)
+            # All processes must stop and save at the same update, so each does so if any of them would.
+            callback_stops, save_is_due = gather([callback_stops, save_is_due]).sum(0)
+            if save_is_due:
+                self.run_writer.save(self.state)
+                last_save_time = time.monotonic()
+            if callback_stops:
+                return "callback"
+        return "target_return"
+
+    def _select_and_evaluate(self, risk: float, earlier_evidence: StoredEvidence) -> FinalResult:
+        """Select the policy to return, evaluate it on fresh episodes, and store the test of its limits."""
+        baseline = None
+        if self.setup.plan.options.eval_episodes != 0:
+            baseline = starts.baseline_controller(self.setup, self.state, self.observer)
+        history = earlier_evidence.history(risk, self.state.progress.updates)
+        result = final_evaluation.select_and_evaluate(
+            self.setup, self.state, self.collector, baseline, history, self.stop, self.observer.evaluating
+        )
+        result = earlier_evidence.upheld(result)
+        result = stored.with_earlier_comparison(result, earlier_evidence)
+
+        plant_record = None
+        if self.plant_watch and result.evaluation and result.test:
+            plant_record = self.plant_watch.record_after(result.evaluation)
+        if self.stop():
+            raise Stopped
+        # The test is stored before its verdicts are shown, so that every verdict that is seen counts against the risk.
+        self.run_writer.keep_test(result, plant_record)
+        return result
+
+    def _while_simulator_is_busy(self, stuck: bool) -> None:
+        """Save if the simulator is stuck or is delaying a stop request. The watchdog calls this from its thread."""
+        stop_is_overdue = self.stop.overdue()
+        if stop_is_overdue or stuck:
+            self._try_to_save_checkpoint()
+        if stop_is_overdue:
+            self.stop.force()
+
+    def _try_to_save_checkpoint(self) -> None:
+        # The processes of a cluster can only save together.
+        if not self.cluster:
+            with contextlib.suppress(RunFailed):
+                self.run_writer.save(self.state)
+
+    def _record_failure(self, result: FinalResult, error: BaseException) -> None:
+        """Save the last policy with the error, and put the run's folder into any advice that the error gives."""
+        with contextlib.suppress(RunFailed):
+            self._save_result(result, stopped="failed", error=str(error))
+        if self.run_writer.folder and isinstance(error, RunFailed):
+            error.args = (str(error).replace("tether resume RUN", f"tether resume {self.run_writer.folder}"),)
+
+    def _save_result(self, result: FinalResult, stopped: str, error: str | None = None) -> Policy:
+        return self.run_writer.ship(
+            self.state,
+            result,
+            stopped=stopped,
+            error=error,
+            workers=self.collector.workers,
+            failures=self.state.progress.failures,
+        )
+
+    def _finish(self, result: FinalResult, stopped: str) -> Run:
+        """Save the policy and the summary, and report any problems that were found on the way."""
+        policy = self._save_result(result, stopped)
+        progress = self.state.progress
+        if progress.failures:
+            self.observer.notice(f"{progress.failures:,} environments failed in training, and were replaced.")
+        for concern in result.concerns:
+            self.observer.notice(concern.words)
+        if result.evaluation and result.evaluation.cut:
+            self.observer.notice(result.evaluation.cut_notice)
+        return Run(
+            policy=policy,
+            steps=progress.steps,
+            evaluation=result.evaluation,
+            evaluation_steps=result.steps,
+            stopped=stopped,
+            folder=self.run_writer.folder,
+            metrics=self.run_writer.lines(),
+            overspent=progress.overspent(self.setup.plan.limits),
+            imitation=self.state.start.imitation if self.state.start else None,
+        )
