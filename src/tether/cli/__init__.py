@@ -1,1 +1,1 @@
-"""One file per command: parse, call, print."""
+"""The `tether` command. Each subcommand has a file of its name, and the other files parse arguments or print."""

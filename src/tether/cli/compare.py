@@ -1,12 +1,13 @@
-"""`tether compare`."""
+"""`tether compare`, which prints the scores of several runs and draws their learning curves."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from tether.cli.flags import Parser
+from tether.cli import exit_status
+from tether.cli.parser import Parser
 from tether.report.comparison import NAME, Comparison
-from tether.runs.terminal import escaped, lines_of, print_notice, print_output
+from tether.runs.terminal import escaped, print_notice, print_output, split_lines
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -15,14 +16,23 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--out", type=Path, metavar="FILE.html", help=f"Where to write the curves (default {NAME})")
     parser.add_switch("--json", "Print the result as JSON")
     flags = parser.read(arguments)
-    comparison, out = Comparison.of(flags["run"]), flags.get("out", Path(NAME))
+
+    comparison = Comparison.of(flags["run"])
     if flags.get("json"):
-        # An environment's argument may be a date, which TOML has and JSON has not.
-        print_output(*lines_of(json.dumps(comparison.as_json(), indent=2, default=str)))
+        # An environment's argument may be a date, which TOML has and JSON lacks.
+        print_output(*split_lines(json.dumps(comparison.as_json(), indent=2, default=str)))
     else:
-        runs = [run for group in comparison.groups for run in group.runs]
-        names = [x for run in runs for x in (run.path, run.env, *run.verdicts, *run.settings, *run.settings.values())]
-        print_output(*lines_of(comparison, names))
+        print_output(*split_lines(comparison, _names_from_runs(comparison)))
+    out = flags.get("out", Path(NAME))
     comparison.write(out)
     print_notice(f"wrote the curves to {escaped(out)}")
-    return 0
+    return exit_status.SUCCESS
+
+
+def _names_from_runs(comparison: Comparison) -> list[object]:
+    """Return all the text that comes from the runs' files. A line break in any of it must not start a new line."""
+    names: list[object] = []
+    for group in comparison.groups:
+        for run in group.runs:
+            names += [run.path, run.env, *run.verdicts, *run.settings, *run.settings.values()]
+    return names

@@ -1,4 +1,4 @@
-"""Picks the command, and turns errors into messages and exit statuses."""
+"""Runs the subcommand that the user named, and turns errors into messages and exit statuses."""
 
 import functools
 import importlib
@@ -10,17 +10,15 @@ import warnings
 from collections.abc import Sequence
 
 import tether
-from tether.cli import streams
+from tether.cli import exit_status, streams
 from tether.envs import working_folder
 from tether.errors import NotMet, RunFailed, TetherError, did_you_mean
-from tether.runs.terminal import lines_of, print_notice, print_output
-
-FAILED, BAD_INPUT, NOT_MET, INTERRUPTED = 1, 2, 3, 130
+from tether.runs.terminal import print_notice, print_output, split_lines, without_colours
 
 _COMMANDS = {
     "train": "Train a policy on an environment",
-    "eval": "Play a policy or a controller, judge its limits, and compare it with another",
-    "resume": "Carry on a run from its checkpoint, or extend it",
+    "eval": "Play a policy or a controller, test its limits, and compare it with another",
+    "resume": "Continue a run from its checkpoint, or extend it",
     "sweep": "Train over seeds and values of settings or limits, and compare them",
     "tune": "Search for better settings",
     "check": "Try an environment, and report its faults",
@@ -28,12 +26,13 @@ _COMMANDS = {
     "compare": "Compare runs, grouping seeds of the same settings",
     "export": "Write a policy as C or as an ONNX model, with its evidence",
 }
-_OTHER_NAMES = {"evaluate": "eval", "continue": "resume"}
+_COMMAND_ALIASES = {"evaluate": "eval", "continue": "resume"}
+_COMMAND_LIST = "\n".join(f"  {name:9}{description}" for name, description in _COMMANDS.items())
 _HELP = f"""usage: tether COMMAND ...
 
-{tether.__doc__.partition(". ")[0]}.
+Reinforcement learning that stays inside the limits you state.
 
-{chr(10).join(f"  {name:9}{job}" for name, job in _COMMANDS.items())}
+{_COMMAND_LIST}
 
   tether train CartPole-v1 --steps 100k --out runs/cartpole
   tether eval runs/cartpole
@@ -45,53 +44,76 @@ or export refuses a policy that is violated or worse than its start."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. Without `arguments`, this process is itself the `tether` command."""
     if arguments is None:
-        _take_over_process()
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if arguments is None:
-        # A module of the user's that reads the command line must not find ours there.
-        del sys.argv[1:]
+        arguments = _take_over_process()
+    command, *rest = arguments or ["--help"]
     if command.lower() in ("-h", "--help", "help", "/?"):
-        if not (rest and rest[0] in _COMMANDS):
-            print_output(*lines_of(_HELP))
-            return 0
-        command, rest = rest[0], [*rest[1:], "--help"]
+        if not rest or rest[0] not in _COMMANDS:
+            print_output(*split_lines(_HELP))
+            return exit_status.SUCCESS
+        # `tether help train` is `tether train --help`.
+        command = rest.pop(0)
+        rest.append("--help")
     if command in ("-V", "--version", "version"):
         print_output(tether.__version__)
-        return 0
+        return exit_status.SUCCESS
+
     try:
         with warnings.catch_warnings(), working_folder.kept():
-            warnings.showwarning = functools.partial(_show_warning, set())
-            return importlib.import_module(f"tether.cli.{_named(command, rest)}").main(rest)
+            warnings.showwarning = functools.partial(_show_warning_once, set())
+            # A command is imported only when it runs, so that `tether --help` does not import JAX.
+            module = importlib.import_module(f"tether.cli.{_command_name(command, rest)}")
+            return module.main(rest)
     except TetherError as error:
         print_notice(f"error: {error}")
-        return NOT_MET if isinstance(error, NotMet) else FAILED if isinstance(error, RunFailed) else BAD_INPUT
+        return _exit_status_of(error)
     except KeyboardInterrupt:
         print_notice("interrupted")
-        return INTERRUPTED
+        return exit_status.INTERRUPTED
 
 
-def _named(word: str, rest: Sequence[str]) -> str:
-    if (command := _OTHER_NAMES.get(word.lower(), word.lower())) in _COMMANDS:
+def _take_over_process() -> list[str]:
+    """Make the process-wide settings that suit a command, and return the command line's arguments."""
+    streams.process_is_command = True
+    sys.excepthook = lambda _, error, __: print_notice("".join(traceback.format_exception(error)).rstrip())
+    # What an environment prints must not fail on a narrow encoding either.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:]
+    # The user's environment may parse the command line when it is imported, and must not find Tether's flags there.
+    del sys.argv[1:]
+    return arguments
+
+
+def _command_name(word: str, rest: Sequence[str]) -> str:
+    """Return the command that `word` names, or raise an error that guesses what the user meant."""
+    command = _COMMAND_ALIASES.get(word.lower(), word.lower())
+    if command in _COMMANDS:
         return command
-    hint = did_you_mean(word, _COMMANDS)
-    if later := [name for name in rest if name in _COMMANDS]:
-        hint = f" The command comes first: tether {later[0]} {word} ..."
-    elif re.search(r":|-v\d+$", word):
+    later_commands = [name for name in rest if name in _COMMANDS]
+    looks_like_environment = re.search(r":|-v\d+$", word)
+    if later_commands:
+        hint = f" The command comes first: tether {later_commands[0]} {word} ..."
+    elif looks_like_environment:
         hint = f" To train on it: tether train {word}."
+    else:
+        hint = did_you_mean(word, _COMMANDS)
     raise TetherError(f"there is no command {word!r}.{hint} See tether --help.")
 
 
-def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
-    """Once, though each copy of an environment may give it. Gymnasium colours its own."""
-    if (text := re.sub(r"\x1b\[[\d;]*m", "", str(message))) not in shown:
-        shown.add(text)
+def _exit_status_of(error: TetherError) -> int:
+    if isinstance(error, NotMet):
+        return exit_status.NOT_MET
+    if isinstance(error, RunFailed):
+        return exit_status.FAILED
+    return exit_status.BAD_INPUT
+
+
+def _show_warning_once(already_shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    """Print a warning only the first time, because each of the parallel environments may give the same one."""
+    # Gymnasium colours its warnings.
+    text = without_colours(str(message))
+    if text not in already_shown:
+        already_shown.add(text)
         print_notice(f"warning: {text}")
-
-
-def _take_over_process() -> None:
-    streams.whole_process = True
-    sys.excepthook = lambda _, error, __: print_notice("".join(traceback.format_exception(error)).rstrip())
-    # An environment's own prints must not fail on a narrow encoding either.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,9 +1,10 @@
-"""`tether report`."""
+"""`tether report`, which writes the HTML report of a run."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from tether.cli.flags import Parser
+from tether.cli import exit_status
+from tether.cli.parser import Parser
 from tether.report.single import NAME, report
 from tether.runs.terminal import print_output
 
@@ -14,4 +15,4 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--out", type=Path, metavar="FILE.html", help=f"Where to write it (default RUN/{NAME})")
     flags = parser.read(arguments)
     print_output(report(flags["run"], flags.get("out")))
-    return 0
+    return exit_status.SUCCESS

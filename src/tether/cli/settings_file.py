@@ -1,21 +1,20 @@
-"""Reads the file that `--config` names."""
+"""Reads the settings file that `--config` names."""
 
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tether import settings
 from tether.algorithms.catalogue import ALGORITHMS
-from tether.cli.flags import Parser
-from tether.envs.source import Source
+from tether.cli.parser import Parser
 from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.policy.networks import NETWORKS
-from tether.runs.terminal import escaped
+from tether.runs.import_notices import announce_imports
+from tether.runs.terminal import print_notice
 from tether.storage import config
 from tether.training.plan import Options
 
-_OF_THE_PLANT = ("env", "env_args", "limits", "max_episode_steps", "simulator", "replace_failed")
+_PLANT_SETTINGS = ("env", "env_args", "limits", "max_episode_steps", "simulator", "replace_failed")
 
 
 def add_flag(parser: Parser) -> None:
@@ -23,40 +22,49 @@ def add_flag(parser: Parser) -> None:
 
 
 def read(given: Path) -> dict[str, Any]:
-    """TOML reads `steps = 100.000` as 100.0, so a setting that is written so is passed on as its text."""
+    """Read a settings file, and keep each top-level float as the text that was typed.
+
+    TOML reads `steps = 100.000` as 100.0, though the user may mean 100,000. From the text, the setting can tell that
+    the value is ambiguous.
+    """
     path = given.expanduser()
     table = config.read(path, may_import=True)
     if path.is_file():
-        for key, typed in tomllib.loads(path.read_text("utf-8-sig"), parse_float=str).items():
+        for key, typed_value in tomllib.loads(path.read_text("utf-8-sig"), parse_float=str).items():
             name = key.strip().lower().replace("-", "_")
             if isinstance(table.get(name), float):
-                table[name] = typed
+                table[name] = typed_value
     return table
 
 
-def plant_of(table: dict[str, Any]) -> dict[str, Any]:
-    """The settings that say what is simulated and what is asked of it, without those of training."""
-    plant = {name: table[name] for name in _OF_THE_PLANT if name in table}
-    # A run of one copy may be of a simulator that can have no more.
+def training_setting_names() -> set[str]:
+    """Return the name of every setting of a run, an algorithm, a constraint method or a network."""
+    records = (Options, *ALGORITHMS.values(), *CONSTRAINT_METHODS.values(), *NETWORKS.values())
+    return {name for record in records for name in settings.fields(record)}
+
+
+def plant_settings(table: dict[str, Any]) -> dict[str, Any]:
+    """Return only the settings that say what is simulated, and under which limits."""
+    plant = {name: table[name] for name in _PLANT_SETTINGS if name in table}
+    # A run may have had a single environment because its simulator allows no more.
     if table.get("envs") == 1:
         plant["envs"] = 1
     return plant
 
 
-def taken_from(flags: dict[str, Any], own: type, announce: Callable[[str], None]) -> dict[str, Any]:
-    """For a command that does not train: the plant in its `--config`, and the settings that only its `own` record has.
+def pop_config_flag(flags: dict[str, Any], command_options: type) -> dict[str, Any]:
+    """Remove `--config` from the flags of a command that does not train, and return what its file sets for it.
 
-    It removes that flag from `flags`.
+    That is the plant, and the settings of `command_options` that training does not also have. The file may hold
+    settings of training too, which are ignored.
     """
     if "config" not in flags:
         return {}
     path = flags.pop("config")
     table = read(path)
-    records = (Options, *ALGORITHMS.values(), *CONSTRAINT_METHODS.values(), *NETWORKS.values())
-    of_training = {name for record in records for name in settings.fields(record)}
-    of_command = settings.fields(own).keys() - of_training
-    settings.refuse_unknown(table, sorted({*config.STRUCTURAL, *of_training, *of_command}), str(path))
-    env = table.get("env", "")
-    if ":" in env and "env" not in flags:
-        announce(escaped(f"importing {Source(env).file or env.rpartition(':')[0]}, as {path.name} asks"))
-    return plant_of(table) | {name: table[name] for name in of_command if name in table}
+    training_names = training_setting_names()
+    command_names = settings.fields(command_options).keys() - training_names
+    settings.refuse_unknown(table, sorted({*config.STRUCTURAL, *training_names, *command_names}), str(path))
+    if "env" not in flags:
+        announce_imports(table.get("env"), print_notice, settings_file=path.name)
+    return plant_settings(table) | {name: table[name] for name in command_names if name in table}

@@ -1,4 +1,7 @@
-"""Puts a command's words into the one form that its parser takes, or says why they have none."""
+"""Rewrites the many ways in which people type a flag into the one form that argparse accepts.
+
+For example, `—Max_KL 0.1 --render --limits a = 1 b=2` becomes `--max-kl 0.1 --render=true --limit=a=1 --limit=b=2`.
+"""
 
 import argparse
 import os
@@ -6,22 +9,21 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tether.algorithms.catalogue import ALGORITHMS
 from tether.parsing import NOTHING, TRUTHS, unquoted
 
+# A parser's flags, by the name that is typed, as in "--max-kl".
+Flags = Mapping[str, argparse.Action]
+
+# Matches `CartPole-v1`, `module:Id` and `file.py:Name`.
 ENV_NAME = re.compile(r".+(:[\w/.-]+|-v\d+)")
-# What a word looks like that has lost its flag.
-_VALUES = {
-    "--algo": "|".join(ALGORITHMS),
-    "--config": r".+\.toml",
-    "--onnx": r".+\.onnx",
-    "--out": r".+\.html",
-    "--video": r".+\.(mp4|gif)",
-    "--env": ENV_NAME.pattern,
-}
-_PAIRED = ("--env-arg", "--limit", "--cost", "--worst-case")
-# Tried where a command has no flag of the name.
-_OTHER_NAMES = {
+# These flags take NAME=VALUE, and may be given several times.
+PAIR_FLAGS = ("--env-arg", "--limit", "--cost", "--worst-case")
+
+_FLAG = re.compile(r"(?P<dashes>--|[-–—])(?P<name>[A-Za-z][\w-]*)(=(?P<value>.*))?", re.DOTALL)
+_LONG_FLAG_WITHOUT_VALUE = re.compile(r"--[\w-]+")
+_NEGATIVE_NUMBER = re.compile(r"-[\d.]\S*")
+# Other names that people use for a flag. An alias applies only in a command that has no flag of that name.
+_ALIASES = {
     "--limit": ["--limits"],
     "--cost": ["--costs"],
     "--env-arg": ["--env-args", "--env-kwargs"],
@@ -38,93 +40,115 @@ _OTHER_NAMES = {
 
 
 class Switch(argparse.Action):
-    """A flag and its --no- form. `respelled` gives each a value, and the help shows none."""
+    """The action of a Boolean flag, which may also have a `--no-` form as its second name.
+
+    The user may type `--render`, `--render false` or `--render=false`. `normalise_arguments` turns each into the last
+    form, so this action always receives a value.
+    """
+
+    def __init__(self, *args: Any, allows_none: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._allows_none = allows_none
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
         word = unquoted(value).lower()
-        if word not in TRUTHS and not (word in NOTHING and self.const):
+        if word in NOTHING and self._allows_none:
+            setattr(namespace, self.dest, None)
+        elif word in TRUTHS:
+            is_no_form = option_string != self.option_strings[0]
+            setattr(namespace, self.dest, not TRUTHS[word] if is_no_form else TRUTHS[word])
+        else:
             raise argparse.ArgumentError(self, f"takes true or false, not {value!r:.60}")
-        setattr(
-            namespace, self.dest, None if word in NOTHING else TRUTHS[word] == (option_string == self.option_strings[0])
-        )
 
 
-def respelled(arguments: Sequence[str], flags: Mapping[str, argparse.Action]) -> list[str]:
+def normalise_arguments(arguments: Sequence[str], flags: Flags) -> list[str]:
     words: list[str] = []
-    for word in arguments:
-        word = word if os.path.exists(word) or unquoted(word) == word.strip() else unquoted(word)
-        # What follows a flag is its value, which argparse would take for a flag if it were -1e3.
-        if re.fullmatch(r"-[\d.]\S*", word) and words and re.fullmatch(r"--[\w-]+", words[-1]):
+    for argument in arguments:
+        word = _without_quotes(argument)
+        follows_flag = words and _LONG_FLAG_WITHOUT_VALUE.fullmatch(words[-1])
+        if follows_flag and _NEGATIVE_NUMBER.fullmatch(word):
+            # argparse would take a separate -1e3 for another flag.
             words[-1] += f"={word}"
         else:
-            words.append(_flag(word, flags))
-    return _with_pairs(_with_switches(words, flags))
+            words.append(normalise_flag(word, flags))
+    return _join_pairs(_give_switches_values(words, flags))
 
 
-def _flag(word: str, flags: Mapping[str, argparse.Action]) -> str:
-    """`--Max_KL`, `-max-kl` and `—max-kl` are `--max-kl`."""
-    if not (found := re.fullmatch(r"(--|[-–—])([A-Za-z][\w-]*)(=.*)?", word, re.S)):
+def _without_quotes(word: str) -> str:
+    """Remove quotes that the shell left around a word, unless a file really has that name."""
+    has_quotes = unquoted(word) != word.strip()
+    return unquoted(word) if has_quotes and not os.path.exists(word) else word
+
+
+def normalise_flag(word: str, flags: Flags) -> str:
+    """Return `--max-kl` for `--Max_KL`, `-max-kl` or `—max-kl`, and resolve aliases. Other words are unchanged."""
+    match = _FLAG.fullmatch(word)
+    if not match:
         return word
-    name = ("--" if len(found[2]) > 1 else found[1]) + found[2].lower().replace("_", "-")
+    dashes = "--" if len(match["name"]) > 1 else match["dashes"]
+    flag = _resolve_alias(dashes + match["name"].lower().replace("_", "-"), flags)
+    if flag not in flags and match["dashes"] != "--":
+        # The word has a single dash and names no flag, so it may be a value.
+        return word
+    return flag if match["value"] is None else f"{flag}={unquoted(match['value'])}"
+
+
+def _resolve_alias(name: str, flags: Flags) -> str:
     if name not in flags:
-        name = next((own for own, others in _OTHER_NAMES.items() if name in others and own in flags), name)
-    return name + (f"={unquoted(found[3][1:])}" if found[3] else "") if name in flags or found[1] == "--" else word
+        for flag, aliases in _ALIASES.items():
+            if name in aliases and flag in flags:
+                return flag
+    return name
 
 
-def _with_switches(words: list[str], flags: Mapping[str, argparse.Action]) -> list[str]:
-    """`--render false` is `--render=false`, and `--render` is `--render=true`."""
-    result: list[str] = []
-    while words:
-        word, *words = words
-        name, equals, value = word.partition("=")
-        if isinstance(flags.get(name), Switch):
-            if not equals and words and not os.path.exists(words[0]) and words[0].lower() in (*TRUTHS, *NOTHING):
-                value, *words = words
-            word = f"{name}={value or 'true'}"
+def _give_switches_values(words: list[str], flags: Flags) -> list[str]:
+    """Turn `--render` into `--render=true`, and `--render false` into `--render=false`."""
+    result = []
+    remaining = list(words)
+    while remaining:
+        word = remaining.pop(0)
+        flag, equals_sign, value = word.partition("=")
+        if isinstance(flags.get(flag), Switch):
+            if not equals_sign and remaining and _is_switch_value(remaining[0]):
+                value = remaining.pop(0)
+            word = f"{flag}={value or 'true'}"
         result.append(word)
     return result
 
 
-def _with_pairs(words: list[str]) -> list[str]:
-    """`--limit a = 1 b=2` is `--limit=a=1 --limit=b=2`."""
+def _is_switch_value(word: str) -> bool:
+    return word.lower() in (*TRUTHS, *NOTHING) and not os.path.exists(word)
+
+
+def _join_pairs(words: list[str]) -> list[str]:
+    """Give each NAME=VALUE a flag of its own, so that `--limit a = 1 b=2` becomes `--limit=a=1 --limit=b=2`."""
     result: list[str] = []
     for word in words:
-        flag, equals, pair = (result[-1] if result else "").partition("=")
-        unfinished = re.fullmatch(r"[^=]*=", pair) and not ENV_NAME.fullmatch(word)
-        if flag not in _PAIRED or word.startswith("--"):
+        previous = result[-1] if result else ""
+        flag, equals_sign, pair_so_far = previous.partition("=")
+        if flag not in PAIR_FLAGS or word.startswith("--"):
             result.append(word)
-        elif not equals:
-            result[-1] += f"={word}"
-        elif re.match(r"[<>]?=", word) if "=" not in pair else unfinished:
-            result[-1] += word
-        elif re.match(r"[\w.-]+[<>]?=", word) and not os.path.exists(word.partition(":")[0]):
-            result[-1:] = [result[-1].removesuffix(","), f"{flag}={word}"]
+        elif not equals_sign:
+            result[-1] = f"{flag}={word}"
+        elif _continues_pair(pair_so_far, word):
+            result[-1] = previous + word
+        elif _is_new_pair(word):
+            result[-1] = previous.removesuffix(",")
+            result.append(f"{flag}={word}")
         else:
             result.append(word)
     return result
 
 
-def ends_with_environment(items: Sequence[str]) -> bool:
-    named = items and ENV_NAME.fullmatch(items[-1])
-    return bool(named or (len(items) > 1 and items[0][:1].isdigit() and items[-1][:1].isalpha()))
+def _continues_pair(pair_so_far: str, word: str) -> bool:
+    """Return whether `word` is the next piece of a pair that was typed with spaces, as in `a = 1` or `a >= 1`."""
+    _, equals_sign, value = pair_so_far.partition("=")
+    if not equals_sign:
+        return word.startswith(("=", "<=", ">="))
+    return not value and not ENV_NAME.fullmatch(word)
 
 
-def why_too_many(name: str, subjects: list[str], arguments: Sequence[str], flags: Mapping[str, argparse.Action]) -> str:
-    """Several words stand where the command takes one. Most likely one has lost its flag, or been cut in two."""
-    for word in subjects:
-        key, equals, value = word.partition("=")
-        if equals and (flag := _flag(f"--{key}", flags)) in flags:
-            return f"{word} needs its flag. Write {flag} {value}"
-        for flag, pattern in _VALUES.items():
-            if flag in flags and flag != f"--{name}" and re.fullmatch(pattern, word, re.I):
-                return f"{word} needs its flag. Write {flag} {word}"
-    words = respelled(arguments, flags)
-    strays = [word for word in subjects if not (ENV_NAME.fullmatch(word) or os.path.exists(word))]
-    for before, last, word in zip(["", *words], words, words[1:], strict=False):
-        flag, _, value = last.partition("=") if last.startswith("--") else (before, "", last)
-        if word in strays and flag in flags and value:
-            if isinstance(flags[flag], Switch):
-                return f"{flag} takes true, false or nothing, not {word}"
-            form = "NAME=VALUE" if flag in _PAIRED else "one value"
-            return f"{flag} takes {form}, but {value} is followed by {word}. Write it without spaces, or in quotes"
-    return f"it takes one {name.upper()}, but was given {' and '.join(subjects)}. Put a name with spaces in quotes"
+def _is_new_pair(word: str) -> bool:
+    # A path may contain an equals sign too, as in `seed=1/plant.py:Plant`.
+    is_path = os.path.exists(word.partition(":")[0])
+    return bool(re.match(r"[\w.-]+[<>]?=", word)) and not is_path

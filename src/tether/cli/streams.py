@@ -1,4 +1,4 @@
-"""Keeps standard output for a result that a program will read."""
+"""Reserves standard output for a result that a program will read, such as JSON."""
 
 import contextlib
 import ctypes
@@ -7,29 +7,38 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
-# Whether the process ends with the command, or goes on, as under a test.
-whole_process = False
+# True if this process exits when the command ends. It is False if a program, such as a test, calls `main` itself.
+process_is_command = False
+
+_STDOUT_DESCRIPTOR = 1
+_STDERR_DESCRIPTOR = 2
 
 
 @contextlib.contextmanager
 def reserved_output() -> Iterator[TextIO]:
-    """Gives the only way to standard output. What Python, C or a child process prints goes to standard error.
+    """Yield a stream to standard output, and send whatever Python, C or a child process prints to standard error.
 
-    Where this process is the command, that lasts until it ends, since a simulator may have its last word at exit.
+    If this process is the command, the redirection is never undone, because a simulator may still print at exit.
     """
-    ours = sys.stdout
-    ours.flush()
-    with open(os.dup(1), "w", encoding="utf-8") as kept, contextlib.redirect_stdout(sys.stderr):
-        os.dup2(2, 1)
+    python_stdout = sys.stdout
+    python_stdout.flush()
+    with (
+        open(os.dup(_STDOUT_DESCRIPTOR), "w", encoding="utf-8") as real_stdout,
+        contextlib.redirect_stdout(sys.stderr),
+    ):
+        os.dup2(_STDERR_DESCRIPTOR, _STDOUT_DESCRIPTOR)
+        # A calling program that has replaced `sys.stdout` expects the result on its own stream.
+        caller_captures_output = not process_is_command and python_stdout is not sys.__stdout__
         try:
-            yield kept if whole_process or ours is sys.__stdout__ else ours
+            yield python_stdout if caller_captures_output else real_stdout
         finally:
-            if not whole_process:
-                _flush_buffers()
-                os.dup2(kept.fileno(), 1)
+            if not process_is_command:
+                _flush_python_and_c_buffers()
+                os.dup2(real_stdout.fileno(), _STDOUT_DESCRIPTOR)
 
 
-def _flush_buffers() -> None:
+def _flush_python_and_c_buffers() -> None:
     if sys.__stdout__:
         sys.__stdout__.flush()
-    ctypes.CDLL(None if os.name == "posix" else "ucrtbase").fflush(None)
+    c_library = ctypes.CDLL(None if os.name == "posix" else "ucrtbase")
+    c_library.fflush(None)

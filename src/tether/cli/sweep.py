@@ -1,13 +1,15 @@
-"""`tether sweep`."""
+"""`tether sweep`, which trains every combination of some values over several seeds."""
 
 import functools
 from collections.abc import Sequence
 
-from tether.cli import studies
+from tether.cli.parser import Parser
+from tether.cli.studies import run_study_command
 from tether.studies.sweeping import USUAL_SEEDS, run_sweep
 
 
 def main(arguments: Sequence[str]) -> int:
     description = "Train each seed with each value of settings, limits.NAME or env_args.NAME, and compare them."
-    counts = {"seeds": f"How many, from --seed on (default {USUAL_SEEDS})"}
-    return studies.run("sweep", description, arguments, counts, functools.partial(run_sweep, seeds=USUAL_SEEDS))
+    count_flags = {"seeds": f"The number of seeds, counting up from --seed (default {USUAL_SEEDS})"}
+    run_study = functools.partial(run_sweep, seeds=USUAL_SEEDS)
+    return run_study_command(Parser("sweep", description), arguments, count_flags, run_study)

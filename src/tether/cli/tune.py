@@ -1,17 +1,18 @@
-"""`tether tune`."""
+"""`tether tune`, which searches for better settings than the defaults."""
 
 import functools
 from collections.abc import Sequence
 
-from tether.cli import studies
+from tether.cli.parser import Parser
+from tether.cli.studies import run_study_command
 from tether.studies.tuning import USUAL_SEEDS, USUAL_TRIALS, run_search
 
 
 def main(arguments: Sequence[str]) -> int:
-    description = "Search a rule's settings, or only those of --vary, and test the winner against the defaults."
-    counts = {
-        "trials": f"How many, the defaults first (default {USUAL_TRIALS})",
-        "seeds": f"The most fresh ones on which the winner is tested (default {USUAL_SEEDS})",
+    description = "Search an algorithm's settings, or only those of --vary, and test the winner against the defaults."
+    count_flags = {
+        "trials": f"The number of trials, of which the first uses the defaults (default {USUAL_TRIALS})",
+        "seeds": f"The most fresh seeds on which the winner is tested (default {USUAL_SEEDS})",
     }
-    search = functools.partial(run_search, trials=USUAL_TRIALS, seeds=USUAL_SEEDS)
-    return studies.run("tune", description, arguments, counts, search)
+    run_study = functools.partial(run_search, trials=USUAL_TRIALS, seeds=USUAL_SEEDS)
+    return run_study_command(Parser("tune", description), arguments, count_flags, run_study)
