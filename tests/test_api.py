@@ -11,7 +11,7 @@ import pytest
 import tether
 from tether import settings
 from tether.runs.evaluate import EvaluationOptions
-from tether.runs.train import Watching
+from tether.runs.interactive import InteractiveOptions
 from tether.training.cluster import Membership
 from tether.training.plan import Options
 
@@ -44,8 +44,9 @@ evaluation.mean_return + ""  # wrong
 def test_a_type_checker_finds_the_mistakes_in_a_program_and_nothing_else(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     found = subprocess.run([sys.executable, "-m", "mypy", "program.py"], cwd=tmp_path, capture_output=True, text=True)
-    lines = {int(number) for number in re.findall(r"^program.py:(\d+): error", found.stdout, re.M)}
-    assert lines == {number for number, line in enumerate(PROGRAM.split("\n"), 1) if "# wrong" in line}, found.stdout
+    reported_lines = {int(number) for number in re.findall(r"^program.py:(\d+): error", found.stdout, re.M)}
+    wrong_lines = {number for number, line in enumerate(PROGRAM.split("\n"), 1) if "# wrong" in line}
+    assert reported_lines == wrong_lines, found.stdout
 
 
 @pytest.mark.parametrize(
@@ -53,12 +54,19 @@ def test_a_type_checker_finds_the_mistakes_in_a_program_and_nothing_else(tmp_pat
     [
         ("train", Options),
         ("evaluate", EvaluationOptions),
-        *itertools.product(["train", "resume"], [Membership, Watching]),
+        *itertools.product(["train", "resume"], [Membership, InteractiveOptions]),
     ],
 )
 def test_a_signature_shows_each_declared_setting_with_its_default(function, record):
     parameters = inspect.signature(getattr(tether, function)).parameters
     assert {name: parameters[name].default for name in settings.fields(record)} == settings.values(record())
+
+
+@pytest.mark.parametrize("name", ["train", "resume", "evaluate"])
+def test_the_docstring_of_a_public_function_explains_every_argument(name):
+    function = getattr(tether, name)
+    documented = re.findall(r"^    \**(\w+): ", inspect.getdoc(function), re.MULTILINE)
+    assert set(inspect.signature(function).parameters) <= set(documented)
 
 
 def test_importing_the_package_imports_no_jax_and_every_name_is_there():

@@ -1,3 +1,5 @@
+"""The commands work from end to end, document their flags, and name the cause of bad input."""
+
 import json
 import os
 import pty
@@ -12,26 +14,37 @@ from toys import Counter
 from tether import settings
 from tether.algorithms.catalogue import ALGORITHMS
 
-BRIEF = "--algo", "a2c", "--optimiser", "adam", "--steps", "0.5k", "--hidden", "8", "--eval-episodes", "2"
+SHORT_RUN = ("--algo", "a2c", "--optimiser", "adam", "--steps", "0.5k", "--hidden", "8", "--eval-episodes", "2")
 
 
-def test_train_then_eval(tether_command, tmp_path, monkeypatch):
+def test_train_stores_its_flags_and_a_policy_that_eval_can_play_and_no_run_overwrites(
+    tether_command, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
-    status, output, progress = tether_command("train", "CartPole-v1", *BRIEF, "--gamma=0.9", "--no-normalise-values")
+    status, output, progress = tether_command(
+        "train", "CartPole-v1", *SHORT_RUN, "--gamma=0.9", "--no-normalise-values"
+    )
     (run,) = (tmp_path / "runs").iterdir()
-    assert status == 0 and "over 2 episodes" in output and "steps/s" in progress and "\x1b" not in progress
+    assert status == 0
+    assert "over 2 episodes" in output
+    assert "steps/s" in progress
+    assert "\x1b" not in progress
     stored = tomllib.loads((run / "config.toml").read_text())
     assert (stored["gamma"], stored["normalise_values"], stored["steps"], stored["envs"]) == (0.9, False, 500, 16)
     status, output, _ = tether_command("eval", run, "--json", "--episodes", "3")
-    assert status == 0 and len(json.loads(output)["returns"]) == 3
+    assert status == 0
+    assert len(json.loads(output)["returns"]) == 3
     status, _, error = tether_command("eval", run / "policy.safetensors", "--env", "Pendulum-v1")
-    assert status == 2 and "does not fit Pendulum-v1" in error
+    assert status == 2
+    assert "does not fit Pendulum-v1" in error
     before = (run / "policy.safetensors").read_bytes()
-    status, _, error = tether_command("train", "CartPole-v1", *BRIEF, "--seed", "1", "--out", run)
-    assert status == 2 and "never overwritten" in error and (run / "policy.safetensors").read_bytes() == before
+    status, _, error = tether_command("train", "CartPole-v1", *SHORT_RUN, "--seed", "1", "--out", run)
+    assert status == 2
+    assert "never overwritten" in error
+    assert (run / "policy.safetensors").read_bytes() == before
 
 
-def test_render_shows_one_copy(tether_command, tmp_path):
+def test_render_shows_one_environment(tether_command, tmp_path):
     modes = []
 
     class Shown(Counter):
@@ -47,7 +60,7 @@ def test_render_shows_one_copy(tether_command, tmp_path):
 
     gym.register("toys/Shown-v0", Shown)
     tether_command(
-        "train", "toys/Shown-v0", *BRIEF, "--eval-episodes", 0, "--render", "--workers", 0, "--out", tmp_path
+        "train", "toys/Shown-v0", *SHORT_RUN, "--eval-episodes", 0, "--render", "--workers", 0, "--out", tmp_path
     )
     assert modes.count("human") * 16 == len(modes) > 0
     modes.clear()
@@ -86,14 +99,17 @@ def test_bad_input_is_named_and_leaves_no_folder(arguments, message, tether_comm
         pytest.importorskip("envpool")
     monkeypatch.chdir(tmp_path)
     status, output, error = tether_command("train", *arguments.split())
-    assert (status, output) == (2, "") and message in error and not list(tmp_path.iterdir())
+    assert (status, output) == (2, "")
+    assert message in error
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("module", "flags"), [("mujoco", []), ("envpool", ["--simulator", "envpool"])])
 def test_a_missing_extra_gives_the_install_command(module, flags, tether_command, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     status, _, error = tether_command("train", "HalfCheetah-v5", *flags)
-    assert status == 2 and f'pip install ".[{module}]"' in error
+    assert status == 2
+    assert f'pip install ".[{module}]"' in error
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -102,14 +118,14 @@ def test_every_setting_is_a_flag_with_help(name, tether_command, capsys):
         tether_command("train", "--algo", name, "--help")
     shown = "".join(capsys.readouterr().out.split())
     for field in settings.fields(ALGORITHMS[name]).values():
-        assert f"--{field.name.replace('_', '-')}" in shown and "".join(field.setting.help.split()) in shown
+        assert f"--{field.name.replace('_', '-')}" in shown
+        assert "".join(field.setting.help.split()) in shown
 
 
 def test_the_top_level_help_does_not_import_jax():
     script = "import sys; from tether.cli.main import main; main(['--help']); sys.exit('jax' in sys.modules)"
-    assert (
-        "compare" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    )
+    process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "compare" in process.stdout
 
 
 def test_a_terminal_gets_a_bar(tether_command, tmp_path, monkeypatch):
@@ -117,6 +133,8 @@ def test_a_terminal_gets_a_bar(tether_command, tmp_path, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     with open(terminal, "w", encoding="utf-8") as stream, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stream)
-        tether_command("train", "CartPole-v1", *BRIEF, "--out", tmp_path)
+        tether_command("train", "CartPole-v1", *SHORT_RUN, "--out", tmp_path)
         shown = os.read(screen, 65536).decode()
-    assert "━" in shown and "steps/s" in shown and "left" in shown
+    assert "━" in shown
+    assert "steps/s" in shown
+    assert "left" in shown

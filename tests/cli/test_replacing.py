@@ -15,7 +15,7 @@ from tether.storage import policy_file
 SAMPLE = Path(__file__).parents[1] / "storage/samples/version-2/replay-trpo-pid"
 FILM = "eval --controller control.py:act --env control.py:Lamp --episodes 1 --video"
 VARY = "eval --controller control.py:act --env control.py:Lamp --episodes 2 --vary length=1,2 --out"
-WRITERS = {
+COMMAND_FOR_FILE = {
     "model.onnx": "export run --onnx",
     "policy.c": "export run --c",
     "report.html": "report run --out",
@@ -50,29 +50,31 @@ def project(tmp_path, monkeypatch):
     Path("control.py").write_text(CONTROL)
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", COMMAND_FOR_FILE)
 def test_a_command_replaces_only_its_own_file_and_a_link_stays_a_link(name, tether_command):
-    command = WRITERS[name].split()
+    command = COMMAND_FOR_FILE[name].split()
     link = Path(name)
     link.symlink_to("target")
     Path("target").write_text("<!doctype html><title>Mine</title>")
     status, _, error = tether_command(*command, name)
-    assert status == 2 and "would be lost" in error
+    assert status == 2
+    assert "would be lost" in error
     assert "Mine" in link.read_text()
 
     Path("target").write_text("")
     assert tether_command(*command, name)[0] == 0
     assert tether_command(*command, name)[0] == 0
-    assert link.is_symlink() and Path("target").stat().st_size > 0
+    assert link.is_symlink()
+    assert Path("target").stat().st_size > 0
 
 
-def test_a_file_of_tethers_is_not_replaced_by_another_kind(tether_command):
+def test_a_file_that_tether_wrote_is_not_replaced_by_another_kind(tether_command):
     assert tether_command("report", "run", "--out", "page.html")[0] == 0
     assert tether_command("export", "run", "--c", "p.c")[0] == 0
     for command in "compare run --out page.html", "export run --onnx p.h", "export run --onnx run/config.toml":
-        kept = Path(command.split()[-1]).read_bytes()
+        before = Path(command.split()[-1]).read_bytes()
         assert tether_command(*command.split())[0] == 2
-        assert Path(command.split()[-1]).read_bytes() == kept
+        assert Path(command.split()[-1]).read_bytes() == before
     assert tether_command("export", "run", "--c", "q.c", "--onnx", "q.h")[0] == 2
     with pytest.raises(tether.TetherError, match="would be lost"):
         tether.export(make(), "run/policy.safetensors")
@@ -84,7 +86,7 @@ def test_a_file_of_the_same_format_from_another_program_is_kept(tether_command):
     assert tether_command("export", "run", "--c", "p.c")[0] == 0
     Path("policy.c").write_text("int mine;\n" + Path("p.c").read_text())
     for name in "model.onnx", "film.mp4", "policy.c":
-        assert tether_command(*WRITERS[name].split(), name)[0] == 2
+        assert tether_command(*COMMAND_FOR_FILE[name].split(), name)[0] == 2
 
 
 @pytest.mark.filterwarnings("ignore:it was NOT checked")
@@ -97,5 +99,6 @@ def test_edits_to_exported_c_are_kept_but_its_line_endings_do_not_matter(name, t
     assert tether_command(*export)[0] == 0
     file.write_text(file.read_text() + "int mine(void);\n")
     status, _, error = tether_command(*export)
-    assert status == 2 and "was edited" in error
+    assert status == 2
+    assert "was edited" in error
     assert "mine" in file.read_text()

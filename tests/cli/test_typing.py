@@ -12,20 +12,22 @@ from tether.storage import config
 
 
 class Typed(Counter):
+    """An environment with an argument of each type. Nothing shows the type of `free`."""
+
     def __init__(self, flag=False, count=1, rate=0.5, word="a", shape=(1, 2), later: bool | None = None, free=None):
         super().__init__()
 
 
 @pytest.fixture
 def planned(monkeypatch, tmp_path):
-    """The plan that a train command comes to."""
+    """Return the plan that `tether train` would carry out, without training."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(train, "begin", lambda plan, *_: plan)
-    monkeypatch.setattr(train, "conclude", lambda plan, _: plan)
+    monkeypatch.setattr(train, "conclude", lambda plan, *_: plan)
     return lambda words: train.main(words.split())
 
 
-def argument(text):
+def parse_env_arg(text):
     (value,) = merged({"env": Typed}, {"env_arg": [text]})["env_args"].values()
     return value
 
@@ -83,7 +85,7 @@ ARGUMENTS = {
 
 @pytest.mark.parametrize("text", ARGUMENTS)
 def test_an_environments_argument_has_the_value_and_type_that_was_meant(text):
-    assert repr(argument(text)) == repr(ARGUMENTS[text])
+    assert repr(parse_env_arg(text)) == repr(ARGUMENTS[text])
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_an_environments_argument_has_the_value_and_type_that_was_meant(text):
 )
 def test_an_argument_with_two_readings_is_refused_with_how_to_write_each(text, message):
     with pytest.raises(tether.TetherError) as caught:
-        argument(text)
+        parse_env_arg(text)
     assert message in str(caught.value)
 
 
@@ -112,9 +114,11 @@ def test_an_argument_with_two_readings_is_refused_with_how_to_write_each(text, m
     ("text", "value", "message"),
     [("off", "off", "write false"), ("007", "007", "write 7"), ("1,5", (1, 5), "Write 1.5"), ("a,b=c", "a,b=c", "own")],
 )
-def test_one_that_a_working_command_may_hold_is_read_as_python_would_with_a_warning(text, value, message):
+def test_an_ambiguous_argument_that_a_working_command_may_hold_is_read_as_python_would_with_a_warning(
+    text, value, message
+):
     with pytest.warns(UserWarning, match=message):
-        assert argument(f"free={text}") == value
+        assert parse_env_arg(f"free={text}") == value
 
 
 def test_a_word_in_quotes_does_not_switch_an_argument_on(tether_command, tmp_path):
@@ -122,7 +126,9 @@ def test_a_word_in_quotes_does_not_switch_an_argument_on(tether_command, tmp_pat
         tether.train(Typed, env_args={"word": "off", "flag": "Off"})
     (tmp_path / "a.toml").write_text('env = "FrozenLake-v1"\nenv_args = {desc = "none", is_slippery = "FALSE"}')
     status, _, error = tether_command("train", "--config", tmp_path / "a.toml", "--out", tmp_path / "run")
-    assert status == 2 and "--env-arg desc=None" in error and "in a settings file false" in error
+    assert status == 2
+    assert "--env-arg desc=None" in error
+    assert "in a settings file false" in error
 
 
 def test_a_registered_environments_signature_is_read_too(planned):
@@ -135,7 +141,7 @@ def test_a_registered_environments_signature_is_read_too(planned):
 @pytest.mark.parametrize(
     "text", ["1500000", "1.5M", "1,5m", "1.500M", "1500 k", "1.5e6", "1,500,000", "1.500.000", "1 500 000", "15,00,000"]
 )
-def test_a_count_is_read_however_it_is_marked(text, planned, tmp_path):
+def test_a_count_is_read_with_any_separators(text, planned, tmp_path):
     (tmp_path / "a.toml").write_text(f'steps = "{text}"')
     assert planned("X-v0 --config a.toml").options.steps == 1_500_000
     assert train.main(["X-v0", "--steps", f"'{text}'"]).options.steps == 1_500_000
@@ -155,8 +161,18 @@ def test_a_point_that_may_mark_thousands_is_refused_in_a_flag_a_file_and_python(
     assert (options.steps, options.target_return) == (10**6, 1000.5)
 
 
-SIZES = {"64,64": (64, 64), "128,128": (128, 128), "8,128": (8, 128), "1,024": (1024,), "[1,200]": (1, 200)}
-SIZES |= {"1,024 512": (1024, 512), "2,048,2,048": (2048, 2048), "1 200": (1, 200), "'64 64'": (64, 64), "": ()}
+SIZES = {
+    "64,64": (64, 64),
+    "128,128": (128, 128),
+    "8,128": (8, 128),
+    "1,024": (1024,),
+    "[1,200]": (1, 200),
+    "1,024 512": (1024, 512),
+    "2,048,2,048": (2048, 2048),
+    "1 200": (1, 200),
+    "'64 64'": (64, 64),
+    "": (),
+}
 
 
 @pytest.mark.parametrize("text", SIZES)
@@ -168,7 +184,7 @@ def test_sizes_are_the_same_from_a_flag_and_from_python(text, planned):
     ("text", "level"),
     [("1,000,000", 1e6), ("1,000.5", 1000.5), ("1.000,5", 1000.5), ("1 000", 1000), ("0,5/step", 0.5), ("2,5%", 0.025)],
 )
-def test_a_limit_is_read_however_it_is_marked(text, level):
+def test_a_limit_is_read_with_any_separators(text, level):
     assert config.limits_of(merged({}, {"limit": [f"x={text}"]}))[0].level == level
 
 
@@ -180,7 +196,7 @@ def test_a_limit_that_may_be_in_thousands_says_how_it_was_read():
 
 
 @pytest.mark.parametrize(
-    ("typed", "usual"),
+    ("typed", "canonical"),
     [
         ("--env X-v0", "X-v0"),
         ("--hidden 32 32 X-v0", "X-v0 --hidden 32 32"),
@@ -195,8 +211,8 @@ def test_a_limit_that_may_be_in_thousands_says_how_it_was_read():
         ("X-v0 --algo ppo --gamma 0,9 --target-return −1,000.5", "X-v0 --algo ppo --gamma 0.9 --target-return=-1000.5"),
     ],
 )
-def test_a_plain_meaning_is_accepted(typed, usual, planned):
-    assert planned(typed) == planned(usual)
+def test_an_unusual_spelling_with_a_clear_meaning_is_accepted(typed, canonical, planned):
+    assert planned(typed) == planned(canonical)
 
 
 @pytest.mark.parametrize(
@@ -233,4 +249,5 @@ def test_a_plain_meaning_is_accepted(typed, usual, planned):
 def test_a_refusal_names_its_cause(words, message, tether_command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     status, output, error = tether_command(*words.split())
-    assert (status, output) == (2, "") and message in error
+    assert (status, output) == (2, "")
+    assert message in error

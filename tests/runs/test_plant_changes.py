@@ -1,4 +1,4 @@
-"""A verdict is about the plant that was played, so `export` and `resume` name a change in it."""
+"""A verdict is about the plant that it was given on, so `export` and `resume` report any change to that plant."""
 
 import contextlib
 import shutil
@@ -60,7 +60,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def project(trained, tmp_path, monkeypatch):
-    """A copy, so every test also shows that moving a project is no change."""
+    """Work in a copy of the project, so every test also shows that moving a project does not count as a change."""
     monkeypatch.chdir(shutil.copytree(trained, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__")))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
@@ -80,15 +80,25 @@ def edit(name, old, new):
         ("run", ("prices.txt", "1.0", "1.1"), "a different reward"),
     ],
 )
-def test_a_change_is_named_and_the_verdict_is_neither_shipped_nor_replaced(run, change, named, project, tether_command):
+def test_a_change_is_named_and_the_verdict_is_neither_exported_nor_replaced(
+    run, change, named, project, tether_command
+):
     edit(*change)
     policy = Path(run, "policy.safetensors").read_bytes()
     status, _, error = tether_command("export", run, "--onnx", "p.onnx", "--require-met", "--force")
-    assert status == 3 and named in error and "--start-from" in error and not Path("p.onnx").exists()
+    assert status == 3
+    assert named in error
+    assert "--start-from" in error
+    assert not Path("p.onnx").exists()
     status, _, error = tether_command("resume", run, "--steps", 512)
-    assert status == 2 and named in error and Path(run, "policy.safetensors").read_bytes() == policy
+    assert status == 2
+    assert named in error
+    assert Path(run, "policy.safetensors").read_bytes() == policy
     status, output, error = tether_command("export", run, "--onnx", "p.onnx")
-    assert status == 0 and named in error and "trip met" not in output and b'"met"' not in Path("p.onnx").read_bytes()
+    assert status == 0
+    assert named in error
+    assert "trip met" not in output
+    assert b'"met"' not in Path("p.onnx").read_bytes()
 
 
 @pytest.mark.parametrize("run", ["run", "noisy"])
@@ -98,20 +108,25 @@ def test_comments_and_code_that_the_plant_never_uses_are_no_change(run, project,
     edit("limits.py", "1000.0\nUNUSED = 1", "1_000.0  # kelvin\nUNUSED = 2")
     edit("tuning.json", "{", "{\n  ")
     status, _, error = tether_command("export", run, "--onnx", "p.onnx", "--require-met")
-    assert status == 0 and "importing" in error and "not rechecked" not in error
+    assert status == 0
+    assert "importing" in error
+    assert "not rechecked" not in error
 
 
 def test_without_the_plant_export_works_and_says_so(trained, tmp_path, tether_command):
     copy = shutil.copy(trained / "run/policy.safetensors", tmp_path / "copy.safetensors")
     status, _, error = tether_command("export", copy, "--onnx", tmp_path / "p.onnx", "--require-met")
-    assert status == 0 and "not rechecked" in error and "importing" not in error
+    assert status == 0
+    assert "not rechecked" in error
+    assert "importing" not in error
     run = shutil.copytree(trained / "run", tmp_path / "run")
     edit(run / "config.toml", "boiler.py", "gone.py")
     status, _, error = tether_command("export", run, "--onnx", tmp_path / "p.onnx", "--require-met")
-    assert status == 0 and "not rechecked" in error
+    assert status == 0
+    assert "not rechecked" in error
 
 
-def test_the_way_forward_gives_a_verdict_on_the_new_plant(project, tether_command):
+def test_starting_from_the_old_run_gives_a_verdict_on_the_new_plant(project, tether_command):
     edit("limits.py", "1000.0", "1.0")
     with pytest.raises(tether.TetherError, match="TRIP"):
         tether.export(tether.load("run"), "p.onnx", require_met=True)
@@ -128,7 +143,7 @@ def test_an_object_that_is_passed_again_must_behave_as_it_did(tmp_path):
     assert tether.resume(tmp_path, env=Bandit(length=2)).policy.verdicts["nothing"].status == "met"
 
 
-def test_a_run_without_a_verdict_goes_on_after_an_edit_and_names_it(project):
+def test_a_run_without_a_verdict_continues_after_an_edit_and_names_it(project):
     quick("boiler.py:Boiler", limits=LIMITS, out="early")
     edit("limits.py", "1000.0", "900.0")
     with pytest.warns(UserWarning, match="TRIP in limits.py"):

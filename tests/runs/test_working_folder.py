@@ -1,4 +1,4 @@
-"""A path means what it meant when it was typed, wherever the simulator moves the process."""
+"""A relative path keeps its meaning, even if the simulator changes the working folder."""
 
 import os
 from pathlib import Path
@@ -15,23 +15,23 @@ from toys import Bandit
 
 BUILD = Path(__file__).parent / "build"
 
-def reach(moment):
+def change_folder_at(moment):
     if moment == {moment!r}:
         os.chdir(BUILD)
 
-reach("import")
+change_folder_at("import")
 
 class Plant(Bandit):
     def __init__(self, table=None):
         super().__init__(2, float(Path(table).read_text()) if table else 1.0)
-        reach("init")
+        change_folder_at("init")
 
     def reset(self, **options):
-        reach("reset")
+        change_folder_at("reset")
         return super().reset(**options)
 
     def step(self, action):
-        reach("step")
+        change_folder_at("step")
         assert Path("model.dat").exists(), "the simulator needs its own folder"
         return super().step(action)
 """
@@ -46,7 +46,8 @@ def project(request, tmp_path, monkeypatch):
     Path("plant.py").write_text(PLANT.format(moment=request.param))
     Path("control.py").write_text("def act(observation):\n    return 1\n")
     yield tmp_path
-    assert Path.cwd() == tmp_path and os.listdir("build") == ["model.dat"]
+    assert Path.cwd() == tmp_path
+    assert os.listdir("build") == ["model.dat"]
 
 
 def test_a_program_and_its_simulator_each_keep_their_folder(project):
@@ -54,20 +55,24 @@ def test_a_program_and_its_simulator_each_keep_their_folder(project):
         Path("notes.txt").touch()
 
     run = quick("plant.py:Plant", out="runs/a", callback=note)
-    assert run.folder == Path("runs/a") and Path("notes.txt").exists()
+    assert run.folder == Path("runs/a")
+    assert Path("notes.txt").exists()
     tether.resume("runs/a")
     limits = [tether.Limit("cost", at_most=9)]
-    how = {"env_args": {"table": "table.txt"}, "limits": limits, "episodes": 4}
-    evaluation = tether.evaluate("control.py:act", "plant.py:Plant", against="runs/a", record="steps.csv", **how)
+    options = {"env_args": {"table": "table.txt"}, "limits": limits, "episodes": 4}
+    evaluation = tether.evaluate("control.py:act", "plant.py:Plant", against="runs/a", record="steps.csv", **options)
     assert evaluation.costs["cost"].tolist() == [6] * 4
     tether.export(tether.load("runs/a"), "policy.onnx")
-    assert Path("steps.csv").exists() and Path("policy.onnx").exists()
+    assert Path("steps.csv").exists()
+    assert Path("policy.onnx").exists()
 
 
 def test_the_commands_write_where_they_say(project, tether_command):
     train = "train plant.py:Plant --algo a2c --optimiser adam --steps 64 --hidden 8 --envs 4 --env-arg table=table.txt"
     status, output, _ = tether_command(*train.split())
-    folder = output.rpartition("saved in ")[2].strip()
-    assert status == 0 and folder == "runs/Plant-a2c-seed0-1" and Path(folder, "summary.json").exists()
+    folder = output.rpartition("files: ")[2].split()[0]
+    assert status == 0
+    assert folder == "runs/Plant-a2c-seed0-1"
+    assert Path(folder, "summary.json").exists()
     assert tether_command("eval", folder, "--episodes", 2, "--vary", "table=table.txt,./table.txt")[0] == 0
     assert Path("vary.html").exists()
