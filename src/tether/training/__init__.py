@@ -1,1 +1,1 @@
-"""A run's plan, its state and its step, and the processes that share it."""
+"""The training loop: a run's plan, state and step, warm starts, and training in several processes."""

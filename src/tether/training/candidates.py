@@ -1,4 +1,9 @@
-"""Keeps the few policies that looked best while they trained."""
+"""Keeps the few policies that looked best during training, as candidates for checkpoint selection.
+
+The list of candidates has a fixed number of slots. Each slot holds the policy with the highest return among those
+whose estimated costs were far enough below their targets. If there has been no such policy, the slot holds the one
+that came closest.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,45 +13,70 @@ import numpy as np
 from tether.policy.controller import Controller
 from tether.training.metrics import RunningEstimates
 
-# The best-looking policy at the aim is often one whose costs were lucky. So one is kept for each of these depths
-# inside the aim, in units of the aim's own distance from the limit. The first is shipped if none can be checked.
-_DEPTHS = (1.0, 0.0, 0.5, 1.5, 0.0, 3.0, 1.0)
-# One lucky dip would fill every place with the same policy. So all but the first take turns, each this share of a run.
-_TURN = 0.015
-# A policy that is steered to its aim is seldom deep inside it, so those places may go to early and poor ones. And
-# training sees too few episodes to tell which late one is inside. So the best of each late stretch is kept too.
-_STRETCHES, _STRETCH = 5, 0.08
+# The policy that looks best at the cost target is often one whose costs were lucky. So each slot asks for a cost that
+# is some depth below the target, in units of the safety margin between the target and the limit.
+# The policy in the first slot is shipped if no candidate can be validated.
+_SLOT_DEPTHS = (1.0, 0.0, 0.5, 1.5, 0.0, 3.0, 1.0)
+# One lucky dip in the costs would fill every slot with the same policy. So all slots but the first take turns to accept
+# a policy, and each turn lasts this fraction of the run.
+_TURN_FRACTION = 0.015
+# A policy that is driven to its target is seldom far below it, so the deep slots may go to early and poor policies.
+# Training also sees too few episodes to tell which late policy is within its limits. So a run with limits has this many
+# more slots, which hold the best policy of each of the latest periods.
+_PERIOD_SLOTS = 5
+# Each of those periods lasts this fraction of the run.
+_PERIOD_FRACTION = 0.08
 
 
 class Candidate(NamedTuple):
-    violation: float
-    reward: float
-    steps: int
+    """A policy from some point in training, with the running estimates of that time."""
+
+    violation: float  # how far its costs were above what its slot asks for, summed over the limits
+    reward: float  # its estimated return
+    steps: int  # the training steps that had been made by then
     controller: Controller
 
 
 def consider(
-    kept: list[Candidate], controller: Controller, standing: RunningEstimates, steps: int, budget: int
+    candidates: list[Candidate], controller: Controller, estimates: RunningEstimates, steps: int, budget: int
 ) -> list[Candidate]:
-    """One for each place: the highest reward among those inside its depth, or else the least violation."""
-    limited = len(standing.violations) > 0
-    depths = _DEPTHS + _DEPTHS[:1] * _STRETCHES * limited
+    """Offer a policy to the slots that are open after `steps` of the `budget`, and return the new candidates."""
+    has_limits = len(estimates.violations) > 0
+    depths = list(_SLOT_DEPTHS)
+    if has_limits:
+        depths += [_SLOT_DEPTHS[0]] * _PERIOD_SLOTS
 
-    def at(place: int) -> Candidate:
-        over = float(np.maximum(standing.violations + depths[place] * standing.margins, 0).sum())
-        return Candidate(over, float(standing.reward), steps, controller)
+    def candidate_for(slot: int) -> Candidate:
+        excess = np.maximum(estimates.violations + depths[slot] * estimates.margins, 0)
+        return Candidate(
+            violation=float(excess.sum()), reward=float(estimates.reward), steps=steps, controller=controller
+        )
 
-    def stretch(steps: int) -> int:
-        return int(steps / budget / _STRETCH)
+    # A policy whose costs are still unknown must not be taken for a safe one.
+    if not math.isfinite(candidate_for(0).violation):
+        return candidates
 
-    # An unknown cost is never safe.
-    if not math.isfinite(at(0).violation):
-        return kept
-    kept = [*kept, *map(at, range(len(kept), len(depths)))]
-    places = [0, 1 + int(steps / budget / _TURN) % (len(_DEPTHS) - 1)]
-    if limited:
-        places.append(place := len(_DEPTHS) + stretch(steps) % _STRETCHES)
-        kept[place] = kept[place] if stretch(kept[place].steps) == stretch(steps) else at(place)
-    for place in places:
-        kept[place] = min(at(place), kept[place], key=lambda x: (x.violation, -x.reward))
-    return kept
+    empty_slots = range(len(candidates), len(depths))
+    candidates = candidates + [candidate_for(slot) for slot in empty_slots]
+
+    turn = int(steps / budget / _TURN_FRACTION)
+    open_slots = [0, 1 + turn % (len(_SLOT_DEPTHS) - 1)]
+    if has_limits:
+        period = _period_at(steps, budget)
+        period_slot = len(_SLOT_DEPTHS) + period % _PERIOD_SLOTS
+        if _period_at(candidates[period_slot].steps, budget) != period:
+            candidates[period_slot] = candidate_for(period_slot)
+        open_slots.append(period_slot)
+
+    for slot in open_slots:
+        candidates[slot] = min(candidate_for(slot), candidates[slot], key=_rank)
+    return candidates
+
+
+def _period_at(steps: int, budget: int) -> int:
+    return int(steps / budget / _PERIOD_FRACTION)
+
+
+def _rank(candidate: Candidate) -> tuple[float, float]:
+    """Lower is better: the smaller violation wins, and then the higher return."""
+    return candidate.violation, -candidate.reward

@@ -1,4 +1,4 @@
-"""Joins processes into one run, on JAX's distributed runtime."""
+"""Joins several processes into one run, through JAX's distributed runtime."""
 
 import contextlib
 import dataclasses
@@ -26,67 +26,88 @@ _HEARTBEAT_SECONDS = 20
 
 @record
 class Membership:
-    """Where this command stands in a run that spans several. It is not stored with the run."""
+    """The settings by which this process finds the others of its run. They are not stored with the run."""
 
-    coordinator: Annotated[str | None, Setting("HOST:PORT of rank 0, across machines; off ignores SLURM")] = None
-    rank: Annotated[int | None, Setting("This command's number among the processes, from 0", 0, 4095)] = None
-    join_seconds: Annotated[int, Setting("How long to wait for the other processes", 1, 86_400)] = 300
+    coordinator: Annotated[
+        str | None, Setting("The HOST:PORT of rank 0, for a run across machines; off ignores SLURM")
+    ] = None
+    rank: Annotated[int | None, Setting("This process's number among the run's processes, from 0", 0, 4095)] = None
+    join_seconds: Annotated[int, Setting("How long to wait for the other processes, in seconds", 1, 86_400)] = 300
 
     def __post_init__(self) -> None:
-        if self.coordinator not in (None, "off"):
+        has_address = self.coordinator not in (None, "off")
+        if has_address:
             host, _, port = str(self.coordinator).rpartition(":")
             if not host or not port.isdigit() or not 0 < int(port) < 65536:
                 raise TetherError(f"coordinator must be HOST:PORT, as in node1:7000, not {self.coordinator!r:.60}.")
-        if (self.rank is None) != (self.coordinator in (None, "off")):
+        has_rank = self.rank is not None
+        if has_address != has_rank:
             raise TetherError("a run across machines needs all of --coordinator HOST:PORT, --processes N and --rank R.")
 
     @property
     def slurm_tasks(self) -> int:
-        """How many tasks `srun` started with this one; 0 if SLURM has no say."""
+        """The number of tasks that `srun` started. It is 0 outside SLURM, or if `coordinator` overrides SLURM."""
         return slurm.tasks() if self.coordinator is None else 0
 
     @property
     def own_rank(self) -> int:
-        return slurm.rank() if self.slurm_tasks else self.rank or 0
+        """This process's rank, whether SLURM or the user gave it. A process that runs alone has rank 0."""
+        if self.slurm_tasks:
+            return slurm.rank()
+        return self.rank or 0
 
 
-def local_memberships(processes: int, like: Membership) -> list[Membership]:
+def local_memberships(processes: int, template: Membership) -> list[Membership]:
+    """A membership for each process of a run on this machine. They meet on a free loopback port."""
     with socket.create_server((LOOPBACK, 0)) as server:
-        address = f"{LOOPBACK}:{server.getsockname()[1]}"
-    return [dataclasses.replace(like, coordinator=address, rank=rank) for rank in range(processes)]
+        _, port = server.getsockname()
+    return [dataclasses.replace(template, coordinator=f"{LOOPBACK}:{port}", rank=rank) for rank in range(processes)]
 
 
-def slurm_membership(like: Membership) -> Membership:
-    """A step on one machine meets on loopback. For one on several, JAX finds the first in SLURM's list."""
-    if not slurm.on_one_machine():
-        return like
-    return dataclasses.replace(like, coordinator=f"{LOOPBACK}:{slurm.port()}", rank=slurm.rank())
+def slurm_membership(template: Membership) -> Membership:
+    """This SLURM task's membership.
+
+    Tasks on one machine meet on loopback. On several machines, JAX finds the coordinator in SLURM's list of nodes.
+    """
+    if not slurm.is_on_one_machine():
+        return template
+    return dataclasses.replace(template, coordinator=f"{LOOPBACK}:{slurm.port()}", rank=slurm.rank())
 
 
 def require_free_port(membership: Membership) -> None:
-    """The runtime shares a busy port without a word, so the port is tried first."""
-    if membership.own_rank == 0 and (membership.slurm_tasks or membership.rank is not None):
-        host, _, port = (membership.coordinator or f":{slurm.port()}").rpartition(":")
-        try:
-            socket.create_server((LOOPBACK if _is_loopback(host) else "", int(port))).close()
-        except OSError as error:
-            cure = "Set JAX_COORDINATOR_PORT to another." if slurm.tasks() else "Choose another."
-            raise TetherError(f"cannot listen on port {port}: it is in use or not allowed ({error}). {cure}") from error
+    """On rank 0, refuse a coordinator's port that is in use. JAX's runtime would share it without any error."""
+    is_distributed = membership.slurm_tasks > 0 or membership.rank is not None
+    if not is_distributed or membership.own_rank != 0:
+        return
+    address = membership.coordinator or f":{slurm.port()}"
+    _, _, port = address.rpartition(":")
+    interface = LOOPBACK if _is_loopback(address) else ""
+    try:
+        socket.create_server((interface, int(port))).close()
+    except OSError as error:
+        advice = "Set JAX_COORDINATOR_PORT to another." if slurm.tasks() else "Choose another."
+        raise TetherError(f"cannot listen on port {port}: it is in use or not allowed ({error}). {advice}") from error
 
 
-def _is_loopback(host: str) -> bool:
+def _is_loopback(address: str) -> bool:
+    host, _, _ = address.rpartition(":")
     return host in (LOOPBACK, "localhost")
 
 
 class Cluster:
-    """Joining changes JAX for the whole process, and the runtime aborts it on a fault. So it is for child processes."""
+    """This process's connection to the other processes of its run. Creating it waits until all have joined.
+
+    Joining changes JAX for the whole process, and the runtime aborts the process on a fault. So only a child process
+    should create one.
+    """
 
     def __init__(self, membership: Membership, processes: int, own_device: int | None = None) -> None:
-        address, self.rank = membership.coordinator, membership.own_rank
-        private = address is not None and _is_loopback(address.rpartition(":")[0])
+        self.rank = membership.own_rank
+        address = membership.coordinator
+        on_loopback = address is not None and _is_loopback(address)
         if not address:
             os.environ["JAX_COORDINATOR_PORT"] = str(slurm.port())
-        # JAX would otherwise take SIGTERM for itself.
+        # JAX would otherwise install its own handler for SIGTERM.
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(
             address,
@@ -96,41 +117,46 @@ class Cluster:
             cluster_detection_method="deactivate" if address else "slurm",
             initialization_timeout=membership.join_seconds + _HEARTBEAT_SECONDS,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-            coordinator_bind_address=address if private else None,
+            coordinator_bind_address=address if on_loopback else None,
         )
-        if private:
-            _keep_exchanges_on_loopback()
-        _cache_every_rank()
-        claims = [Claim(*claim) for claim in self._share(Claim.own())]
+        if on_loopback:
+            _keep_collectives_on_loopback()
+        _let_every_rank_cache_compiled_code()
+        claims = [Claim(**fields) for fields in _gather_json(Claim.own()._asdict())]
         self.machines = len({claim.host for claim in claims})
         share_cores(claims)
 
     def agree(self, table: Mapping[str, Any]) -> None:
-        tables = self._share(table)
+        """Refuse to continue unless every process has the same settings in its `table`."""
+        tables = _gather_json(table)
+        first = tables[0]
         for rank, other in enumerate(tables):
-            for name in sorted({*tables[0], *other}):
-                if other.get(name) != tables[0].get(name):
+            for name in sorted(first.keys() | other.keys()):
+                if other.get(name) != first.get(name):
                     raise TetherError(
-                        f"the processes' settings differ: {name} is {tables[0].get(name)!r:.200} on rank 0 and "
+                        f"the processes' settings differ: {name} is {first.get(name)!r:.200} on rank 0 and "
                         f"{other.get(name)!r:.200} on rank {rank}. Start each with the same settings; "
                         "for separate runs under one srun, pass --coordinator off."
                     )
 
     def leave(self) -> None:
-        """After training, so that rank 0 can evaluate for as long as it likes."""
+        """Disconnect after training, so that no timeout limits how long rank 0 spends on the evaluation."""
         jax.distributed.shutdown()
 
-    @staticmethod
-    def _share(value: Any) -> list[Any]:
-        own = json.dumps(value, default=str).encode()
-        longest = int(multihost_utils.process_allgather(np.int32(len(own))).max())
-        rows = multihost_utils.process_allgather(np.frombuffer(own.ljust(longest), np.uint8))
-        return [json.loads(row.tobytes()) for row in rows]
+
+def _gather_json(value: Any) -> list[Any]:
+    """Every process's `value`, in order of rank. Each is sent as JSON, padded with spaces to one length."""
+    encoded = json.dumps(value, default=str).encode()
+    lengths = multihost_utils.process_allgather(np.int32(len(encoded)))
+    padded = encoded.ljust(int(lengths.max()))
+    rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]
 
 
-def _cache_every_rank() -> None:
-    """JAX lets only rank 0 write compiled code to the cache, though on a CPU each rank's has a key of its own. So its
-    compiler is told that this process is alone. If that fails, starting is only slower.
+def _let_every_rank_cache_compiled_code() -> None:
+    """JAX lets only rank 0 write to the compilation cache, although on a CPU each rank's code has its own key.
+
+    So JAX's compiler is told that this process runs alone. If that fails, the only harm is a slower start.
     """
     with contextlib.suppress(ImportError, AttributeError, TypeError):
         from jax._src import compiler, distributed
@@ -139,15 +165,18 @@ def _cache_every_rank() -> None:
             compiler.distributed = types.SimpleNamespace(global_state=distributed.State())  # type: ignore[assignment]
 
 
-def _keep_exchanges_on_loopback() -> None:
-    """Gloo listens on the machine's own address, and JAX has no public option to say otherwise."""
+def _keep_collectives_on_loopback() -> None:
+    """Gloo, which carries arrays between CPU processes, listens on the machine's network address by default.
+
+    JAX has no public option to change that.
+    """
     try:
         from jax._src import distributed, xla_bridge
         from jax._src.lib import _jax
 
         gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=LOOPBACK)
-        client = functools.partial(xla_bridge.make_cpu_client, collectives=gloo)
-        xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
+        make_client = functools.partial(xla_bridge.make_cpu_client, collectives=gloo)
+        xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
     except (ImportError, AttributeError, TypeError) as error:
         raise RunFailed(
             f"with JAX {jax.__version__}, processes cannot be kept to loopback ({error}). "

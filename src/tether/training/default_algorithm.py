@@ -1,4 +1,4 @@
-"""The rule of a run that names none: ReplayTRPO where that suits, and else PPO."""
+"""Chooses the algorithm for a run that names none: ReplayTRPO where it suits the problem, and otherwise PPO."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,37 +12,50 @@ from tether.errors import TetherError
 from tether.limits.method import ConstraintMethod
 from tether.policy.networks import Network
 
-DEFAULT_RULES: tuple[type[Algorithm], ...] = ReplayTRPO, PPO
-# A shorter run only tries the plumbing, and PPO compiles sooner.
-_FEWEST_STEPS = 2000
-# More copies say that steps are cheap, and then the critics would take all the time.
-_MOST_COPIES = 32
-# A full buffer of larger observations would pass 4 GB.
-_MOST_OBSERVATION_BYTES = 2048
+DEFAULT_RULES: tuple[type[Algorithm], ...] = (ReplayTRPO, PPO)
+# A shorter run is only a check that everything is connected, and PPO compiles sooner.
+_MIN_REPLAY_STEPS = 2000
+# More parallel environments suggest that steps are cheap, and then training the critics would take most of the time.
+_MAX_REPLAY_ENVS = 32
+# A full replay buffer of larger observations would take more than 4 GB.
+_MAX_REPLAY_OBSERVATION_BYTES = 2048
 
 
 def suits_replay(
     environment: Environment, network: Network, enforce: ConstraintMethod | None, steps: int, num_envs: int
 ) -> bool:
-    """Replay pays where steps are dear. A JAX environment's are so cheap that the critic would take all the time."""
+    """Whether ReplayTRPO can solve this problem, and is likely to be the better choice for it.
+
+    Replay is worth its extra computation where environment steps are expensive. The steps of a JAX environment are so
+    cheap that training the critics would take most of the time.
+    """
     spaces = environment.spaces
     return (
         spaces.actions.bounded
         and not spaces.actions.choices
-        and spaces.observation_bytes <= _MOST_OBSERVATION_BYTES
+        and spaces.observation_bytes <= _MAX_REPLAY_OBSERVATION_BYTES
         and all(leaf.kind != "image" for leaf in spaces.observation)
         and not (network.memory or network.shared)
         and (enforce is None or enforce.acts_on in ReplayTRPO.enforceable)
         and not environment.compiled
-        and steps >= _FEWEST_STEPS
-        and num_envs <= _MOST_COPIES
+        and steps >= _MIN_REPLAY_STEPS
+        and num_envs <= _MAX_REPLAY_ENVS
     )
 
 
 def default_algorithm(given: Mapping[str, Any], replay: bool | None) -> Algorithm:
-    """With the `given` settings. One that ReplayTRPO lacks makes it PPO. Until `replay` is known, a stand-in."""
-    only_replay, only_ppo = ([x for x in given if x not in settings.fields(rule)] for rule in (PPO, ReplayTRPO))
-    if only_replay and (only_ppo or replay is False):
-        why = f"{only_ppo[0]} is one of ppo" if only_ppo else "this run would use ppo"
-        raise TetherError(f"{only_replay[0]} is a setting of replay-trpo, and {why}. Name a rule with --algo.")
-    return ReplayTRPO(**given) if only_replay or (replay and not only_ppo) else PPO(**given)
+    """Build the default algorithm with the `given` settings.
+
+    `replay` says whether ReplayTRPO suits the run. It is None until the environment has been made, and the result is
+    then only a placeholder. A setting that ReplayTRPO lacks selects PPO.
+    """
+    replay_only = [name for name in given if name not in settings.fields(PPO)]
+    ppo_only = [name for name in given if name not in settings.fields(ReplayTRPO)]
+    if replay_only and (ppo_only or replay is False):
+        conflict = f"{ppo_only[0]} is one of ppo" if ppo_only else "this run would use ppo"
+        raise TetherError(
+            f"{replay_only[0]} is a setting of replay-trpo, and {conflict}. Name an algorithm with --algo."
+        )
+    if replay_only or (replay and not ppo_only):
+        return ReplayTRPO(**given)
+    return PPO(**given)

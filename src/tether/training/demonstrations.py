@@ -1,6 +1,6 @@
-"""Lets a rule learn from steps that were played before, as if it had collected them. Its actor waits meanwhile."""
+"""Feeds recorded steps to an algorithm as if it had collected them, while its actor is frozen."""
 
-from collections.abc import Callable
+import math
 
 import jax
 import numpy as np
@@ -12,59 +12,87 @@ from tether.rollout.recorded_steps import RecordedSteps
 from tether.rollout.replay import is_buffer
 from tether.training.setup import Setup
 from tether.training.state import State
+from tether.training.step import CompiledUpdate
 
-# Before a tanh, a bound lies at infinity.
-_FURTHEST = 0.9999
+# The inverse of tanh is infinite at an action's bound, so actions are first clipped to this magnitude.
+_MAX_SQUASHED_ACTION = 0.9999
 
 
 def as_rows(steps: RecordedSteps, usable: np.ndarray, setup: Setup, squashed: bool) -> Rollout:
-    """The `usable` steps, with one axis. Where a step is left out, its episode is taken to be truncated before it."""
-    action, episode_step = setup.problem.spaces.actions.encode(steps.action), steps.episode_step
-    sums = np.nan_to_num(steps.rewards_and_costs).cumsum(0)
-    totals = sums - (sums - np.nan_to_num(steps.rewards_and_costs))[np.arange(len(episode_step)) + 1 - episode_step]
+    """Convert the steps that the mask `usable` selects to a rollout with a single axis.
+
+    Where a step is left out, its episode counts as truncated at the step before. `squashed` says that the policy passes
+    its actions through a tanh.
+    """
+    count = len(steps.episode_step)
+    applied_action = setup.problem.spaces.actions.encode(steps.action)
+    action = applied_action
+    if squashed:
+        action = np.arctanh(np.clip(applied_action, -_MAX_SQUASHED_ACTION, _MAX_SQUASHED_ACTION))
+    next_is_left_out = ~np.roll(usable, -1)
     rows = Rollout(
         observation=steps.observation,
-        memory=np.zeros((len(episode_step), setup.rollout.memory.shape[-1]), np.float32),  # type: ignore[arg-type]
-        action=np.arctanh(np.clip(action, -_FURTHEST, _FURTHEST)) if squashed else action,  # type: ignore[arg-type]
-        applied_action=action,  # type: ignore[arg-type]
-        log_prob=np.zeros(len(episode_step), np.float32),  # type: ignore[arg-type]
-        policy_version=np.full(len(episode_step), NO_VERSION, np.int32),  # type: ignore[arg-type]
+        memory=np.zeros((count, setup.rollout.memory.shape[-1]), np.float32),  # type: ignore[arg-type]
+        action=action,  # type: ignore[arg-type]
+        applied_action=applied_action,  # type: ignore[arg-type]
+        log_prob=np.zeros(count, np.float32),  # type: ignore[arg-type]
+        policy_version=np.full(count, NO_VERSION, np.int32),  # type: ignore[arg-type]
         rewards_and_costs=steps.rewards_and_costs.astype(np.float32),  # type: ignore[arg-type]
         terminated=steps.terminated,  # type: ignore[arg-type]
-        truncated=steps.truncated | (~np.roll(usable, -1) & ~steps.terminated),  # type: ignore[arg-type]
+        truncated=steps.truncated | (next_is_left_out & ~steps.terminated),  # type: ignore[arg-type]
         next_observation=steps.next_observation,
-        episode_step=episode_step.astype(np.int32),  # type: ignore[arg-type]
-        totals=totals.astype(np.float32),
-        deterministic=np.zeros(len(episode_step), bool),  # type: ignore[arg-type]
+        episode_step=steps.episode_step.astype(np.int32),  # type: ignore[arg-type]
+        totals=_episode_totals(steps).astype(np.float32),  # type: ignore[arg-type]
+        deterministic=np.zeros(count, bool),  # type: ignore[arg-type]
     )
     return take(rows, usable)
 
 
-def learn_from(setup: Setup, update: Callable, state: State, rows: Rollout) -> State:
-    """Each copy gets a stretch of the `rows`, which repeat to fill the last batch.
+def _episode_totals(steps: RecordedSteps) -> np.ndarray:
+    """For each step, the sums of the reward and the costs from the start of its episode. A missing value adds 0."""
+    rewards_and_costs = np.nan_to_num(steps.rewards_and_costs)
+    sums_after = rewards_and_costs.cumsum(0)
+    sums_before = sums_after - rewards_and_costs
+    episode_starts = np.arange(len(steps.episode_step)) + 1 - steps.episode_step
+    return sums_after - sums_before[episode_starts]
 
-    How the limits stand is left as it was, since that is of the policy in training, on the simulator.
+
+def learn_from(setup: Setup, update: CompiledUpdate, state: State, rows: Rollout) -> State:
+    """Run the update over all the `rows`, one batch at a time.
+
+    The cost estimates and the multipliers are left as they were, because they must describe the policy that is being
+    trained, on the simulator.
     """
-    (length, num_envs), placement, count = setup.plan.shape, setup.placement, len(rows.episode_step)
     assert state.start
-    batches, objective = (
-        -(-count // (length * num_envs)),
-        jax.tree.map(np.array, placement.get(state.learner.objective)),
-    )
-    own = np.split(np.arange(batches * length * num_envs).reshape(num_envs, -1).T % count, placement.processes, 1)
+    placement = setup.placement
     learner = state.learner
-    # A rule with no buffer would take them for samples of its own policy, which they may be very far from.
-    rows = rows._replace(
-        deterministic=rows.deterministic | (not any(map(is_buffer, jax.tree.leaves(learner, is_buffer))))
-    )
-    for number, places in enumerate(np.split(own[placement.rank], batches)):
-        rollout, seed = (
-            placement.put_rollout(take(rows, places)),
-            derive(setup.plan.options.seed, Stream.LESSONS, number),
-        )
-        learner, _, (*_, sound) = update(learner, rollout, np.int32(seed), np.float32(0), state.start.move(0))
-        if not placement.get(sound):
+    objective_before = jax.tree.map(np.array, placement.get(learner.objective))
+
+    has_replay_buffer = any(is_buffer(node) for node in jax.tree.leaves(learner, is_buffer))
+    if not has_replay_buffer:
+        # An on-policy algorithm would take the rows for samples of its own policy, which may be very far from them.
+        # It does not do so with steps that are marked as deterministic.
+        rows = rows._replace(deterministic=np.ones_like(rows.deterministic))  # type: ignore[arg-type]
+
+    frozen_actor = state.start.adjustment_at(steps=0)
+    for batch_index, row_indices in enumerate(_batch_indices(setup, len(rows.episode_step))):
+        rollout = placement.put_rollout(take(rows, row_indices))
+        seed = np.int32(derive(setup.plan.options.seed, Stream.LESSONS, batch_index))
+        learner, _, summary = update(learner, rollout, seed, np.float32(0), frozen_actor)
+        if not placement.get(summary.is_finite):
             raise RunFailed(
                 "learning from the steps given made the weights NaN. Look for huge rewards or observations."
             )
-    return state._replace(learner=learner._replace(objective=placement.put(objective)))
+    return state._replace(learner=learner._replace(objective=placement.put(objective_before)))
+
+
+def _batch_indices(setup: Setup, row_count: int) -> list[np.ndarray]:
+    """The row indices of this process's part of each batch, shaped (time, environment).
+
+    Each parallel environment gets consecutive rows. The rows repeat from the start to fill the last batch.
+    """
+    length, num_envs = setup.plan.shape
+    batch_count = math.ceil(row_count / (length * num_envs))
+    indices = np.arange(batch_count * length * num_envs).reshape(num_envs, -1).T % row_count
+    own_indices = np.split(indices, setup.placement.processes, axis=1)[setup.placement.rank]
+    return np.split(own_indices, batch_count)

@@ -1,4 +1,4 @@
-"""Turns what an update reports into one flat line of plain numbers."""
+"""Turns what an update reports into one line of metrics: a flat dictionary of plain numbers."""
 
 import math
 from collections.abc import Sequence
@@ -14,83 +14,120 @@ from tether.limits.overspending import count_breaches
 from tether.rollout.record import Rollout
 
 VERSION = 1
-# The recent return is the mean over the newest updates that hold at least this many episodes.
+# The recent return is the mean over the newest updates that together hold at least this many episodes.
 RECENT_EPISODES = 20
+
+# For each of those updates, oldest first: [the number of episodes that ended, the sum of their returns].
+RecentWindow = list[list[float]]
 
 
 class EpisodeTotals(NamedTuple):
-    """Sums over the episodes that ended in a rollout. Only `spending` is of those that go on."""
+    """Sums over the episodes that ended in one rollout.
+
+    A row of breach counts holds the number of episodes, how many of them broke the limit, and their summed excess.
+    """
 
     episodes: Array
-    length: Array
-    totals: Float[Array, " signal"]
-    spent: Float[Array, "limit 3"]
-    spending: Float[Array, "limit 3"]
+    steps: Array
+    rewards_and_costs: Float[Array, " column"]
+    breaches: Float[Array, "limit 3"]
+    unfinished_breaches: Float[Array, "limit 3"]  # of the episodes that are still going on at the rollout's end
 
     @staticmethod
     def of(rollout: Rollout, limits: Sequence[Limit]) -> "EpisodeTotals":
-        ended, episode_step, totals = rollout.ended, rollout.episode_step, rollout.totals
-        spent = (
-            count_breaches(limits, totals, episode_step, ended, True),
-            count_breaches(limits, totals[-1], episode_step[-1], ~ended[-1], False),
+        ended = rollout.ended
+        breaches = count_breaches(limits, rollout.totals, rollout.episode_step, ended, True)
+        unfinished_breaches = count_breaches(limits, rollout.totals[-1], rollout.episode_step[-1], ~ended[-1], False)
+        return EpisodeTotals(
+            episodes=ended.sum(),
+            steps=(ended * rollout.episode_step).sum(),
+            rewards_and_costs=(ended[..., None] * rollout.totals).sum((0, 1)),
+            breaches=breaches,
+            unfinished_breaches=unfinished_breaches,
         )
-        return EpisodeTotals(ended.sum(), (ended * episode_step).sum(), (ended[..., None] * totals).sum((0, 1)), *spent)
 
 
 class RunningEstimates(NamedTuple):
-    """The running estimates for the policy that collected a rollout."""
+    """The running estimates of the return and the costs of the policy that collected a rollout.
 
-    reward: Array
+    `costs` and `targets` are in the user's units. `violations` and `margins` are scaled to have no units.
+    """
+
+    reward: Array  # the return of an episode
     costs: Float[Array, " limit"]
-    targets: Float[Array, " limit"]
-    violations: Float[Array, " limit"]  # this and `margins` are free of units
-    margins: Float[Array, " limit"]
+    targets: Float[Array, " limit"]  # what training drives each cost to, which is a little inside its limit
+    violations: Float[Array, " limit"]  # how far each cost is beyond its target; negative if there is slack
+    margins: Float[Array, " limit"]  # the safety margin of each target, which is mostly its distance from the limit
     multipliers: Float[Array, " limit"] | None
 
     @staticmethod
     def of(objective: Objective) -> "RunningEstimates":
-        estimate, reading = objective.estimator.estimate, objective.estimator.read()
-        figures = reading.costs, reading.targets, reading.worst_violations, reading.margins
-        return RunningEstimates(estimate.rate[0] * estimate.length, *figures, objective.enforcement.multipliers)
+        estimate = objective.estimator.estimate
+        reading = objective.estimator.read()
+        return RunningEstimates(
+            reward=estimate.rate[0] * estimate.length,
+            costs=reading.costs,
+            targets=reading.targets,
+            violations=reading.worst_violations,
+            margins=reading.margins,
+            multipliers=objective.enforcement.multipliers,
+        )
 
 
-def recent_window(window: list[list[float]], tally: EpisodeTotals) -> list[list[float]]:
-    """The `[episodes, sum of returns]` of each recent update."""
-    window = [*window, [int(tally.episodes), float(tally.totals[0])]] if tally.episodes else window
-    while sum(count for count, _ in window[1:]) >= RECENT_EPISODES:
+def advance_window(window: RecentWindow, totals: EpisodeTotals) -> RecentWindow:
+    """Add a rollout's episodes to the window, and drop the oldest updates that it no longer needs."""
+    if totals.episodes:
+        window = [*window, [int(totals.episodes), float(totals.rewards_and_costs[0])]]
+    while count_episodes(window[1:]) >= RECENT_EPISODES:
         window = window[1:]
     return window
 
 
-def recent_return(window: list[list[float]]) -> float | None:
-    episodes = sum(count for count, _ in window)
-    return _plain(sum(total for _, total in window) / episodes) if episodes else None
+def count_episodes(window: RecentWindow) -> float:
+    return sum(episodes for episodes, _ in window)
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN, so a figure that does not exist is None."""
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    number = value.item() if isinstance(value, np.ndarray | np.generic) else value
-    return None if isinstance(number, float) and not math.isfinite(number) else number
+def recent_return(window: RecentWindow) -> float | None:
+    """The mean return of the episodes in the window, or None if there are none."""
+    episodes = count_episodes(window)
+    if not episodes:
+        return None
+    return _json_value(sum(summed_return for _, summed_return in window) / episodes)
 
 
-def figures(
-    report: Report, tally: EpisodeTotals, window: list[list[float]], standing: RunningEstimates, limits: Sequence[Limit]
+def learning_metrics(
+    report: Report, totals: EpisodeTotals, window: RecentWindow, estimates: RunningEstimates, limits: Sequence[Limit]
 ) -> dict[str, Any]:
-    episodes = int(tally.episodes)
+    """One update's metrics of the episodes, the limits and the algorithm, under their documented names."""
+    episodes = int(totals.episodes)
+
+    def per_episode(total: Any) -> float | None:
+        return _json_value(total / episodes) if episodes else None
+
     line: dict[str, Any] = {
         "episodes": episodes,
-        "return": _plain(tally.totals[0] / episodes) if episodes else None,
+        "return": per_episode(totals.rewards_and_costs[0]),
         "recent_return": recent_return(window),
-        "episode_length": int(tally.length) / episodes if episodes else None,
+        "episode_length": per_episode(int(totals.steps)),
     }
     for index, limit in enumerate(limits):
-        line[f"cost/{limit.name}"] = _plain(standing.costs[index])
+        _, broken_episodes, _ = totals.breaches[index]
+        line[f"cost/{limit.name}"] = _json_value(estimates.costs[index])
         line[f"limit/{limit.name}"] = limit.level
-        line[f"aim/{limit.name}"] = _plain(standing.targets[index])
-        line[f"episode_cost/{limit.name}"] = _plain(tally.totals[1 + index] / episodes) if episodes else None
-        line[f"broken/{limit.name}"] = int(tally.spent[index, 1])
-        if standing.multipliers is not None:
-            line[f"multiplier/{limit.name}"] = _plain(standing.multipliers[index])
-    return line | {name: _plain(value) for name, value in report.figures().items()}
+        line[f"aim/{limit.name}"] = _json_value(estimates.targets[index])
+        line[f"episode_cost/{limit.name}"] = per_episode(totals.rewards_and_costs[1 + index])
+        line[f"broken/{limit.name}"] = int(broken_episodes)
+        if estimates.multipliers is not None:
+            line[f"multiplier/{limit.name}"] = _json_value(estimates.multipliers[index])
+    return line | {name: _json_value(value) for name, value in report.figures().items()}
+
+
+def _json_value(value: Any) -> Any:
+    """Convert NumPy's numbers to Python's. JSON has no NaN or infinity, so those become None."""
+    if isinstance(value, list):
+        return [_json_value(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

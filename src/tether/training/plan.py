@@ -1,8 +1,9 @@
-"""Everything that defines a run, checked as a whole."""
+"""The plan of a run: everything that defines it, checked as a whole, and the choice of its automatic settings."""
 
 import dataclasses
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -19,50 +20,73 @@ from tether.settings import Setting, Sizes, record, with_automatic_values
 from tether.training.default_algorithm import default_algorithm, suits_replay
 
 MOST_EPISODES = 10**7
-# A short run gets smaller batches, so that it has about this many updates.
-_WANTED_UPDATES = 64
-_SHORTEST_ROLLOUT = 8
+# A short run gets smaller batches, so that it still makes about this many updates.
+_TARGET_UPDATES = 64
+_MIN_AUTOMATIC_ROLLOUT = 8
 
-Simulator: TypeAlias = Annotated[Literal["gymnasium", "envpool"], Setting("What runs the environment")]
-ReplaceFailed = Annotated[bool, Setting("Replace a copy whose simulator fails, count that, and go on")]
-MaxEpisodeSteps = Annotated[int | None, Setting("Truncate episodes at this length", 1, 2**31 - 1)]
+Simulator: TypeAlias = Annotated[Literal["gymnasium", "envpool"], Setting("The library that runs the environment")]
+ReplaceFailed = Annotated[
+    bool, Setting("When an environment's simulator fails, replace it, count the failure and continue")
+]
+MaxEpisodeSteps = Annotated[int | None, Setting("Truncate each episode after this many steps", 1, 2**31 - 1)]
 
 
 @record
 class Options:
-    """The settings of a run that belong to no rule or network."""
+    """The settings of a run that belong to neither the algorithm, the network nor the constraint method."""
 
-    steps: Annotated[int, Setting("Training steps, never exceeded: 200000, 200k, 1M or 1e6", 1, 10**13)] = 1_000_000
-    seed: Annotated[int, Setting("Seed of the weights, the actions and every episode", 0, 2**63 - 1)] = 0
-    envs: Annotated[int | None, Setting("Copies of the environment, over all processes", 1, 2**20)] = None
-    workers: Annotated[int | None, Setting("Extra processes that step copies; none picks the fastest", 0, 1024)] = None
+    steps: Annotated[
+        int, Setting("The most environment steps to train for, written as 200000, 200k, 1M or 1e6", 1, 10**13)
+    ] = 1_000_000
+    seed: Annotated[int, Setting("The random seed of the weights, the actions and every episode", 0, 2**63 - 1)] = 0
+    envs: Annotated[int | None, Setting("The number of parallel environments, over all processes", 1, 2**20)] = None
+    workers: Annotated[
+        int | None,
+        Setting("The number of extra processes that step environments; none picks the fastest number", 0, 1024),
+    ] = None
     replace_failed: ReplaceFailed = False
     simulator: Simulator = "gymnasium"
     max_episode_steps: MaxEpisodeSteps = None
-    target_return: Annotated[float | None, Setting("Stop once the recent mean return reaches this")] = None
+    target_return: Annotated[
+        float | None, Setting("Stop once the mean return of recent episodes reaches this value")
+    ] = None
     eval_episodes: Annotated[
         int | None,
-        Setting("Episodes of the final evaluation; none is 20, or enough for a verdict under limits", 0, MOST_EPISODES),
+        Setting(
+            "The number of episodes in the final evaluation; none means 20, or under limits enough for a verdict",
+            0,
+            MOST_EPISODES,
+        ),
     ] = None
     sample: Annotated[
         bool | None,
-        Setting("Ship a policy that samples, or a greedy one; none is greedy unless sampling is clearly better"),
+        Setting(
+            "Whether the final policy samples its actions; none makes it deterministic unless sampling is clearly "
+            "better"
+        ),
     ] = None
-    render: Annotated[bool, Setting("Show one copy, which slows the run to the display's pace")] = False
-    checkpoint_seconds: Annotated[float, Setting("Time between checkpoints", low=0)] = 60.0
-    device: Annotated[Literal["auto", "cpu", "gpu"], Setting("Where updates run; auto picks the faster")] = "auto"
-    processes: Annotated[int, Setting("Processes that train together", 1, 4096)] = 1
+    render: Annotated[bool, Setting("Show one environment, which slows the run to the display's frame rate")] = False
+    checkpoint_seconds: Annotated[float, Setting("The time between checkpoints, in seconds", low=0)] = 60.0
+    device: Annotated[
+        Literal["auto", "cpu", "gpu"], Setting("The device that runs the updates; auto picks the faster one")
+    ] = "auto"
+    processes: Annotated[int, Setting("The number of processes that train one policy together", 1, 4096)] = 1
 
     def __post_init__(self) -> None:
         if self.envs and self.envs % self.processes:
             raise TetherError(
-                f"{self.envs} copies do not divide among {self.processes} processes. Set envs to a multiple."
+                f"{self.envs} environments do not divide among {self.processes} processes. "
+                f"Set envs to a multiple of {self.processes}."
             )
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Where the user named no rule, `open_algorithm` has the settings for it, and `algorithm` only stands in."""
+    """Everything that defines a run.
+
+    A plan begins as the user gave it, with automatic settings left as None. `resolved` fills those in, once the
+    environment has been made.
+    """
 
     env: Any
     algorithm: Algorithm
@@ -72,94 +96,153 @@ class Plan:
     enforce: ConstraintMethod | None = None
     env_args: Mapping[str, Any] = field(default_factory=dict)
     start_from: Any = None
+    # If the user named no algorithm, these are the settings for whichever is chosen, and `algorithm` is a placeholder.
     open_algorithm: Mapping[str, Any] | None = None
-    stored: bool = False  # it is that of a run that has begun
+    stored: bool = False  # the plan was read from the folder of a run that has already begun
     logs: Any = None
-    keeps_actor: bool = False  # that of the policy that it starts from
+    keeps_actor: bool = False  # the run continues to train the actor of the policy in `start_from`
 
     def __post_init__(self) -> None:
-        for value, kinds, what in (
-            (self.algorithm, ALGORITHMS.values(), "the algorithm"),
-            (self.network, NETWORKS.values(), "network"),
-            (self.enforce or CONSTRAINT_METHODS["pid"](), CONSTRAINT_METHODS.values(), "enforce"),
-        ):
-            if type(value) not in kinds:
-                names = ", ".join(f"tether.{kind.__name__}()" for kind in kinds)
-                raise TetherError(f"{what} must be one of {names}, not {value!r:.60}.")
-        if self.enforce is None:
-            object.__setattr__(self, "enforce", CONSTRAINT_METHODS["pid"]() if self.limits else None)
-            return
-        method, rule = type(self.enforce).__name__, type(self.algorithm).__name__
-        if self.enforce.acts_on not in self.algorithm.enforceable:
-            partners = " or ".join(r.__name__ for r in ALGORITHMS.values() if self.enforce.acts_on in r.enforceable)
-            raise TetherError(f"{method} does not work with {rule}. Use it with {partners}, or use PID or Lagrangian.")
+        _require_one_of(self.algorithm, ALGORITHMS.values(), "the algorithm")
+        _require_one_of(self.network, NETWORKS.values(), "network")
+        if self.enforce is not None:
+            _require_one_of(self.enforce, CONSTRAINT_METHODS.values(), "enforce")
+            self._require_enforceable(self.enforce)
+        elif self.limits:
+            object.__setattr__(self, "enforce", CONSTRAINT_METHODS["pid"]())
+
+    def _require_enforceable(self, method: ConstraintMethod) -> None:
+        method_name = type(method).__name__
+        if method.acts_on not in self.algorithm.enforceable:
+            suitable = [kind.__name__ for kind in ALGORITHMS.values() if method.acts_on in kind.enforceable]
+            raise TetherError(
+                f"{method_name} does not work with {type(self.algorithm).__name__}. "
+                f"Use it with {' or '.join(suitable)}, or use PID or Lagrangian."
+            )
         if not self.limits:
-            raise TetherError(f"{method} has no limit to enforce. State one, as in --limit cost=25.")
+            raise TetherError(f"{method_name} has no limit to enforce. State one, as in --limit cost=25.")
 
     def environment(self) -> Environment:
-        options, costs = self.options, [limit.as_cost() for limit in self.limits]
-        how = options.simulator, options.max_episode_steps, options.render, options.replace_failed
-        return adapt(self.env, self.env_args, costs, *how)
+        """Make the environment, with a cost for each limit. The caller must close it."""
+        return adapt(
+            self.env,
+            self.env_args,
+            [limit.as_cost() for limit in self.limits],
+            simulator=self.options.simulator,
+            max_episode_steps=self.options.max_episode_steps,
+            render=self.options.render,
+            replace_failed=self.options.replace_failed,
+        )
 
     @property
     def started(self) -> bool:
-        """From something that the user has, and not from fresh weights."""
+        """Whether the run has a warm start from a policy, a controller or logs, in place of fresh weights."""
         return self.start_from is not None or self.logs is not None
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The length of a rollout and the number of parallel environments. The plan must be resolved."""
+        assert self.algorithm.rollout and self.options.envs
+        return self.algorithm.rollout, self.options.envs
+
+    def enforces_deterministically(self, environment: Environment) -> bool:
+        """Whether training enforces the limits on the deterministic policy, and not on the one that explores.
+
+        With discrete actions, the best policy under a limit is often stochastic. So there the answer is no, unless the
+        user asked for a deterministic policy.
+        """
+        if not self.limits or (environment.compiled and self.options.envs == 1):
+            return False
+        if self.options.sample is None:
+            return not environment.spaces.actions.choices
+        return not self.options.sample
+
     def with_algorithm(self, replay: bool) -> "Plan":
-        """Closes an open choice of rule."""
+        """Choose the algorithm, if the user named none. `replay` says whether ReplayTRPO suits the run."""
         if self.open_algorithm is None:
             return self
         return dataclasses.replace(self, algorithm=default_algorithm(self.open_algorithm, replay), open_algorithm=None)
 
     def resolved(self, environment: Environment) -> "Plan":
-        """With every setting settled. The copies and the rollout let at least one batch fit in the budget."""
-        options, algorithm, processes = self.options, self.algorithm, self.options.processes
+        """The plan with a value for every automatic setting. At least one batch fits in its budget of steps."""
         if self.open_algorithm is not None:
-            wanted = options.envs or processes * (environment.fixed_num_envs or 1)
-            replay = suits_replay(environment, self.network, self.enforce, options.steps, wanted)
+            requested_envs = self.options.envs or self.options.processes * (environment.fixed_num_envs or 1)
+            replay = suits_replay(environment, self.network, self.enforce, self.options.steps, requested_envs)
             return self.with_algorithm(replay).resolved(environment)
-        num_envs = options.envs or processes * -(-min(algorithm.defaults.num_envs, options.steps) // processes)
-        if environment.fixed_num_envs:
-            num_envs = environment.fixed_num_envs * processes
-            if options.envs not in (None, num_envs):
-                raise TetherError(
-                    f"envs is {options.envs}, but {environment.name} is already made, "
-                    f"with {environment.fixed_num_envs}. "
-                    "Leave envs out, or give a class or a function that makes one copy."
-                )
-        if options.workers and not environment.takes_workers:
-            raise TetherError(f"{environment.name} steps all its copies itself, so leave workers out.")
-        if num_envs > options.steps:
-            raise TetherError(
-                f"steps is {options.steps}, less than one step for each of {num_envs} copies. Lower envs."
-            )
-        batch = algorithm.defaults.batch
-        while batch > algorithm.defaults.smallest_batch and batch * _WANTED_UPDATES > options.steps:
-            batch //= 2
-        usual = max(batch // num_envs, _SHORTEST_ROLLOUT)
-        # Where copies drift apart, a batch may take up to twice its own steps.
-        room = max(1, options.steps // num_envs // (2 if environment.drifts else 1))
-        # With memory, a rollout is cut into equal sequences, so it is best a multiple of their length.
-        unit = self.network.unroll if self.network.memory else 1
-        rollout = min(algorithm.rollout or max(usual // unit, 1) * unit, room // unit * unit or room)
-        if algorithm.rollout and rollout > unit and 4 * sequence_length(rollout, unit) < unit:
-            raise TetherError(
-                f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unit}, so memory would "
-                f"hardly be trained. Use a multiple, such as {rollout // unit * unit}."
-            )
-        options = dataclasses.replace(options, envs=num_envs)
+
+        num_envs = self._choose_num_envs(environment)
+        rollout = self._choose_rollout_length(environment, num_envs)
+        options = dataclasses.replace(self.options, envs=num_envs)
         deterministic = dataclasses.replace(self, options=options).enforces_deterministically(environment)
-        sampling = bool(self.limits) and not deterministic
-        sizes = Sizes(environment.spaces, options.steps, rollout * num_envs, sampling, self.started)
+        sizes = Sizes(
+            spaces=environment.spaces,
+            steps=options.steps,
+            batch=rollout * num_envs,
+            enforces_while_sampling=bool(self.limits) and not deterministic,
+            started=self.started,
+        )
+        algorithm = self.algorithm
         if deterministic:
             algorithm = algorithm.defaults.for_deterministic_enforcement(algorithm, options.steps)
         algorithm = dataclasses.replace(with_automatic_values(algorithm, sizes), rollout=rollout)  # type: ignore[type-var]
         network = with_automatic_values(self._network_for(environment), sizes)
         return dataclasses.replace(self, algorithm=algorithm, network=network, options=options)
 
+    def _choose_num_envs(self, environment: Environment) -> int:
+        options = self.options
+        if environment.fixed_num_envs:
+            num_envs = environment.fixed_num_envs * options.processes
+            if options.envs not in (None, num_envs):
+                raise TetherError(
+                    f"envs is {options.envs}, but {environment.name} is already made, "
+                    f"with {environment.fixed_num_envs}. "
+                    "Leave envs out, or give a class or a function that makes one environment."
+                )
+        elif options.envs:
+            num_envs = options.envs
+        else:
+            default_envs = min(self.algorithm.defaults.num_envs, options.steps)
+            num_envs = options.processes * math.ceil(default_envs / options.processes)
+
+        if options.workers and not environment.takes_workers:
+            raise TetherError(f"{environment.name} steps all its parallel environments itself, so leave workers out.")
+        if num_envs > options.steps:
+            raise TetherError(
+                f"steps is {options.steps}, less than one step for each of {num_envs} environments. Lower envs."
+            )
+        return num_envs
+
+    def _choose_rollout_length(self, environment: Environment, num_envs: int) -> int:
+        defaults = self.algorithm.defaults
+        budget = self.options.steps
+        # A recurrent network trains on equal sequences cut from the rollout, so a multiple of their length is best.
+        unroll = self.network.unroll if self.network.memory else 1
+
+        batch = defaults.batch
+        while batch > defaults.smallest_batch and batch * _TARGET_UPDATES > budget:
+            batch //= 2
+        automatic = max(batch // num_envs, _MIN_AUTOMATIC_ROLLOUT)
+        automatic = max(automatic // unroll, 1) * unroll
+
+        # Where the parallel environments drift out of step, collecting a batch may take up to twice its own steps.
+        step_overhead = 2 if environment.drifts else 1
+        longest = max(1, budget // num_envs // step_overhead)
+        if longest >= unroll:
+            longest = longest // unroll * unroll
+
+        rollout = min(self.algorithm.rollout or automatic, longest)
+        if self.algorithm.rollout and rollout > unroll and 4 * sequence_length(rollout, unroll) < unroll:
+            raise TetherError(
+                f"a rollout of {rollout} cannot be cut into equal sequences near unroll={unroll}, so memory would "
+                f"hardly be trained. Use a multiple, such as {rollout // unroll * unroll}."
+            )
+        return rollout
+
     def _network_for(self, environment: Environment) -> Network:
-        """Hides from a new actor what the environment means for a critic, unless the user has chosen what to hide."""
+        """The network, with the observations that the environment marks as critic-only hidden from the actor.
+
+        An actor that exists already is left alone, and so is the user's own choice of what to hide.
+        """
         if not environment.critic_only or self.network.critic_only or self.stored or self.keeps_actor:
             return self.network
         if self.network.shared:
@@ -171,17 +254,8 @@ class Plan:
             return self.network
         return dataclasses.replace(self.network, critic_only=environment.critic_only)
 
-    def enforces_deterministically(self, environment: Environment) -> bool:
-        """Whether training holds the greedy policy to the limits, and not the one that explores.
 
-        Among discrete choices, the best policy under a limit is often a mixture, so there it must be asked for.
-        """
-        if not self.limits or (environment.compiled and self.options.envs == 1):
-            return False
-        return not (bool(environment.spaces.actions.choices) if self.options.sample is None else self.options.sample)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """A resolved plan's rollout and copies."""
-        assert self.algorithm.rollout and self.options.envs
-        return self.algorithm.rollout, self.options.envs
+def _require_one_of(value: Any, kinds: Collection[type], argument: str) -> None:
+    if type(value) not in kinds:
+        names = ", ".join(f"tether.{kind.__name__}()" for kind in kinds)
+        raise TetherError(f"{argument} must be one of {names}, not {value!r:.60}.")

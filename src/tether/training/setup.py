@@ -1,4 +1,4 @@
-"""Sets a run up from its shapes alone: chooses its devices, and refuses it if it would not fit in memory."""
+"""Sets a run up without allocating its arrays: chooses its devices, and refuses it if it would not fit in memory."""
 
 from typing import Any, NamedTuple
 
@@ -17,113 +17,140 @@ from tether.rollout.placement import Placement, choose_devices
 from tether.rollout.record import Rollout, shared_arrays
 from tether.training.plan import Plan
 
-# A rollout is held on the host and on the device, and so are the weights, which also have gradients.
-_COPIES, _BYTES_PER_ENVIRONMENT = 3, 20_000
-# From about this many bytes of weights and optimisers, or with images, a GPU repays its transfers.
-_LARGE_BYTES = 8_000_000
+# On a CPU, memory holds an array up to this many times: the host's, the device's and, for weights, the gradient.
+_COPIES_ON_CPU = 3
+# The memory that is allowed for the simulator of each parallel environment.
+_BYTES_PER_SIMULATOR = 20_000
+# From about this many bytes of weights and optimiser state, or with images, a GPU is worth the cost of its transfers.
+_LARGE_MODEL_BYTES = 8_000_000
+_USABLE_MEMORY_FRACTION = 0.9
 
 
 class Setup(NamedTuple):
-    """All that is fixed while a run goes on. `rollout` has only shapes."""
+    """Everything that stays fixed during a run."""
 
     plan: Plan
     environment: Environment
     problem: Problem
-    rollout: Rollout
+    rollout: Rollout  # shapes and types only
     placement: Placement
 
 
 class Shapes(NamedTuple):
-    """`state` is the algorithm's. Like `rollout`, it has only shapes."""
+    """The sizes of a run. `algorithm_state` and `rollout` hold shapes and types in place of arrays."""
 
     problem: Problem
-    state: Any
+    algorithm_state: Any
     rollout: Rollout
 
 
-class _Need(NamedTuple):
-    """Some bytes of memory, what they are for, and the settings that lower them."""
+class _MemoryNeed(NamedTuple):
+    """One part of the memory that a run needs, with the words for it in an error message."""
 
-    size: int
+    size: int  # in bytes
     purpose: str
-    settings: str
+    settings_to_lower: str
 
 
 def shapes_of(plan: Plan, environment: Environment) -> Shapes:
-    """Refuses an algorithm that does not suit the environment. It asks nothing of this machine."""
-    rollout, num_envs = plan.shape
-    problem = Problem(environment.spaces, plan.network, 1 + len(plan.limits), num_envs, rollout)
+    """Work out the sizes of a resolved plan, and refuse an algorithm that does not suit the environment.
+
+    The result does not depend on this machine's devices or memory.
+    """
+    rollout_length, num_envs = plan.shape
+    problem = Problem(
+        spaces=environment.spaces,
+        network=plan.network,
+        num_returns=1 + len(plan.limits),
+        num_envs=num_envs,
+        rollout=rollout_length,
+    )
     with numerics():
-        state = eqx.filter_eval_shape(lambda: plan.algorithm.init(ShapesOnly(), problem))
-    memory = state.explorer.controller.initial_memory().size
-    return Shapes(problem, state, Rollout.described(problem.spaces, problem.num_returns, memory, plan.shape))
+        algorithm_state = eqx.filter_eval_shape(lambda: plan.algorithm.init(ShapesOnly(), problem))
+    memory_size = algorithm_state.explorer.controller.initial_memory().size
+    rollout = Rollout.described(problem.spaces, problem.num_returns, memory_size, plan.shape)
+    return Shapes(problem=problem, algorithm_state=algorithm_state, rollout=rollout)
 
 
 def set_up(plan: Plan, environment: Environment, machines: int = 1) -> Setup:
-    """For a resolved plan. The batch, and what the rule keeps of each copy, are spread over the `machines`."""
-    steps, num_envs = plan.shape
-    problem, state, rollout = shapes_of(plan, environment)
-    weights = _bytes(shared_arrays(state))
-    kept = _bytes(state) - weights
-    large = weights > _LARGE_BYTES or any(leaf.kind == "image" for leaf in problem.spaces.observation)
-    devices = choose_devices(plan.options.device, large or environment.compiled, num_envs)
+    """Choose the devices for a resolved plan, and check that the run fits in their memory.
 
-    def needs(batch_bytes: int, weight_bytes: int, shares: int) -> list[_Need]:
+    The batch and the algorithm's per-environment state, such as a replay buffer, are divided among the `machines`.
+    """
+    rollout_length, num_envs = plan.shape
+    shapes = shapes_of(plan, environment)
+    weight_bytes = _bytes_of(shared_arrays(shapes.algorithm_state))
+    per_env_bytes = _bytes_of(shapes.algorithm_state) - weight_bytes
+    rollout_bytes = _bytes_of(shapes.rollout)
+    simulator_bytes = num_envs * _BYTES_PER_SIMULATOR
+
+    has_images = any(leaf.kind == "image" for leaf in environment.spaces.observation)
+    is_large = weight_bytes > _LARGE_MODEL_BYTES or has_images
+    devices = choose_devices(plan.options.device, is_large or environment.compiled, num_envs)
+    placement = Placement(devices, machines, is_large)
+
+    def needs(batch: int, weights: int, shards: int) -> list[_MemoryNeed]:
+        batch_purpose = f"a batch of {num_envs:,} environments × {rollout_length:,} steps"
         return [
-            _Need(batch_bytes // shares, f"a batch of {num_envs:,} copies × {steps:,} steps", "envs or rollout"),
-            _Need(kept // shares, "the steps that the rule keeps", _sizing(plan, "state")),
-            _Need(weight_bytes, "the networks", _sizing(plan, "weights")),
+            _MemoryNeed(batch // shards, batch_purpose, "envs or rollout"),
+            _MemoryNeed(per_env_bytes // shards, "the steps that the algorithm keeps", _settings_sizing(plan, "state")),
+            _MemoryNeed(weights, "the networks", _settings_sizing(plan, "weights")),
         ]
 
-    simulators = num_envs * _BYTES_PER_ENVIRONMENT
-    placement = Placement(devices, machines, large)
     if placement.local_device.platform == "cpu":
-        _require_room(needs(_COPIES * _bytes(rollout) + simulators, _COPIES * weights, machines))
+        batch_bytes = _COPIES_ON_CPU * rollout_bytes + simulator_bytes
+        _require_memory(needs(batch_bytes, _COPIES_ON_CPU * weight_bytes, shards=machines))
     else:
-        _require_room(needs(_bytes(rollout), weights, len(devices)), placement.local_device)
+        _require_memory(needs(rollout_bytes, weight_bytes, shards=len(devices)), placement.local_device)
         # A checkpoint passes through the host. A compiled environment and its rollouts never leave the GPU.
-        host_batch = 0 if environment.compiled else _bytes(rollout) + simulators
-        _require_room(needs(host_batch, weights, machines))
-    return Setup(plan, environment, problem, rollout, placement)
+        host_batch_bytes = 0 if environment.compiled else rollout_bytes + simulator_bytes
+        _require_memory(needs(host_batch_bytes, weight_bytes, shards=machines))
+    return Setup(
+        plan=plan, environment=environment, problem=shapes.problem, rollout=shapes.rollout, placement=placement
+    )
 
 
 def require_working_room(plan: Plan, update: Any) -> None:
-    """The compiler knows what an update needs on each device, once it has compiled it."""
-    if analysis := update.memory_analysis():
+    """Refuse a compiled update whose working memory, as the compiler reports it, would not fit on its device."""
+    analysis = update.memory_analysis()
+    if analysis:
         size = analysis.temp_size_in_bytes + analysis.argument_size_in_bytes
-        _require_room([_Need(size, "an update", _sizing(plan, "update"))], _device_of(update))
+        _require_memory([_MemoryNeed(size, "an update", _settings_sizing(plan, "update"))], _device_of(update))
 
 
 def _device_of(update: Any) -> Any:
-    """One of this process's that runs the update. An update that is compiled in stages runs on the CPU."""
+    """One of this process's devices that runs the update. It is None for a `ParallelUpdate`, which runs on the CPU."""
     if isinstance(update, ParallelUpdate):
         return None
-    return next(iter(jax.tree.leaves(update.input_shardings)[0].addressable_devices))
+    first_sharding = jax.tree.leaves(update.input_shardings)[0]
+    return next(iter(first_sharding.addressable_devices))
 
 
-def _bytes(tree: Any) -> int:
+def _bytes_of(tree: Any) -> int:
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
 
 
-def _sizing(plan: Plan, part: str) -> str:
-    declared = settings.fields(type(plan.network)) | settings.fields(type(plan.algorithm))
-    return " or ".join(name for name, field in declared.items() if field.setting.sizes == part) or "envs or rollout"
+def _settings_sizing(plan: Plan, part: str) -> str:
+    """Name the settings that are declared to determine the size of this `part` of the run."""
+    fields = settings.fields(type(plan.network)) | settings.fields(type(plan.algorithm))
+    names = [name for name, field in fields.items() if field.setting.sizes == part]
+    return " or ".join(names) if names else "envs or rollout"
 
 
-def _require_room(needs: list[_Need], device: Any = None) -> None:
-    """In the memory of the `device` if it has its own, and otherwise in the machine's."""
+def _require_memory(needs: list[_MemoryNeed], device: Any = None) -> None:
+    """Check the needs against the memory of the `device` if it has its own, and otherwise against the machine's."""
     # JAX gives no statistics for a CPU.
     device_statistics = device.memory_stats() if device else None
     if device_statistics and "bytes_limit" in device_statistics:
-        room = device_statistics["bytes_limit"]
-        available = f"JAX may use {room / 1e9:,.1f} GB of this GPU"
+        usable_bytes = device_statistics["bytes_limit"]
+        available = f"JAX may use {usable_bytes / 1e9:,.1f} GB of this GPU"
     else:
-        room = 0.9 * machine_bytes()
+        usable_bytes = _USABLE_MEMORY_FRACTION * machine_bytes()
         available = f"this machine has {machine_bytes() / 1e9:,.1f} GB"
     total = sum(need.size for need in needs)
-    largest = max(needs)
-    if total > room:
+    if total > usable_bytes:
+        largest = max(needs, key=lambda need: need.size)
         raise TetherError(
             f"{largest.purpose} would need about {largest.size / 1e9:,.1f} GB of memory, and the whole run "
-            f"{total / 1e9:,.1f} GB; {available}. Lower {largest.settings}."
+            f"{total / 1e9:,.1f} GB; {available}. Lower {largest.settings_to_lower}."
         )

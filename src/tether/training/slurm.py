@@ -1,27 +1,32 @@
-"""What SLURM's variables say of the step that this process is a task of."""
+"""Reads SLURM's environment variables, to find this process's place in a job step that `srun` started."""
 
 import os
 
 import psutil
 
-_STEP = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
-# Above the ports that Linux hands out. The stride keeps the steps of neighbouring jobs apart.
-_FIRST_PORT, _PORTS, _STRIDE = 61_440, 4096, 2531
+_STEP_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
+# The coordinator's port comes from a range above the ports that Linux hands out by itself.
+_FIRST_PORT = 61_440
+_PORT_COUNT = 4096
+# Consecutive jobs start this many ports apart, so that their steps do not get the same port.
+_PORTS_BETWEEN_JOBS = 2531
 
 
 def tasks() -> int:
-    """How many tasks `srun` started with this one; 0 if it is alone."""
-    if not all(name in os.environ for name in _STEP) or _typed_in_a_shell() or _in_a_batch_script():
+    """The number of tasks that `srun` started, including this one. It is 0 if this process runs alone."""
+    if not all(name in os.environ for name in _STEP_VARIABLES):
         return 0
-    # SLURM_NTASKS may count the whole allocation, as in the shell that `salloc` opens.
+    if _was_typed_in_a_shell() or _is_in_a_batch_script():
+        return 0
+    # SLURM_NTASKS may count the whole allocation, as it does in the shell that `salloc` opens.
     count = int(os.environ.get("SLURM_STEP_NUM_TASKS", os.environ["SLURM_NTASKS"]))
     return count if count > 1 else 0
 
 
-def _typed_in_a_shell() -> bool:
-    """After `srun -n 4 --pty bash`, the step has four tasks, but only one hears what is typed.
+def _was_typed_in_a_shell() -> bool:
+    """After `srun -n 4 --pty bash`, the step has four tasks, but only one of them runs the commands that are typed.
 
-    A step started from that shell inherits its variables, but not its terminal.
+    A new step that is started from that shell inherits the shell's variables, but not its terminal.
     """
     if "SLURM_PTY_PORT" not in os.environ:
         return False
@@ -29,40 +34,49 @@ def _typed_in_a_shell() -> bool:
         os.close(os.open(os.ctermid(), os.O_RDONLY))
     except OSError:
         return False
-    # A shell that takes commands gives each a process group of its own.
+    # An interactive shell gives each command a process group of its own.
     return os.getpgrp() != os.getsid(0)
 
 
-def _in_a_batch_script() -> bool:
-    """One that was submitted from inside a step inherits that step's variables."""
+def _is_in_a_batch_script() -> bool:
+    """A batch script that was submitted from inside a step inherits that step's variables, but is not its task."""
     try:
-        return any(
-            word.endswith("/slurm_script") for word in psutil.Process(int(os.environ["SLURM_TASK_PID"])).cmdline()
-        )
+        command_line = psutil.Process(int(os.environ["SLURM_TASK_PID"])).cmdline()
     except (KeyError, psutil.Error):
         return False
+    return any(argument.endswith("/slurm_script") for argument in command_line)
 
 
 def rank() -> int:
     return int(os.environ["SLURM_PROCID"])
 
 
-def on_one_machine() -> bool:
+def is_on_one_machine() -> bool:
     return os.environ.get("SLURM_STEP_NUM_NODES") == "1"
 
 
 def port() -> int:
-    """JAX's own choice depends on the job alone, so two steps of one job would meet each other's tasks."""
-    if chosen := os.environ.get("JAX_COORDINATOR_PORT"):
+    """The coordinator's port for this step.
+
+    JAX's own choice depends on the job alone, so the tasks of two steps of one job would connect to each other.
+    """
+    chosen = os.environ.get("JAX_COORDINATOR_PORT")
+    if chosen:
         return int(chosen)
-    job, step = int(os.environ["SLURM_JOB_ID"]), int(os.environ.get("SLURM_STEP_ID", 0))
-    return _FIRST_PORT + (job * _STRIDE + step) % _PORTS
+    job = int(os.environ["SLURM_JOB_ID"])
+    step = int(os.environ.get("SLURM_STEP_ID", 0))
+    return _FIRST_PORT + (job * _PORTS_BETWEEN_JOBS + step) % _PORT_COUNT
 
 
 def device() -> int | None:
-    """Which of the GPUs that it sees is this task's. Under --gpus-per-task=1, each task sees only a GPU 0."""
+    """The index of this task's GPU among those that it can see, or None if the user has told JAX which to use.
+
+    Under --gpus-per-task=1, each task sees a single GPU, whose index is 0.
+    """
     if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
-    own, seen = int(os.environ["SLURM_LOCALID"]), os.environ.get("CUDA_VISIBLE_DEVICES")
-    seen = seen or os.environ.get("ROCR_VISIBLE_DEVICES")
-    return own % len(seen.split(",")) if seen else own
+    local_rank = int(os.environ["SLURM_LOCALID"])
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+    if not visible:
+        return local_rank
+    return local_rank % len(visible.split(","))

@@ -1,4 +1,4 @@
-"""All that a run has done, as one value. A checkpoint is that value."""
+"""The state of a run: one value that holds everything that training changes. A checkpoint stores that value."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tether.compiling import cached, host_device, numerics
@@ -19,7 +20,7 @@ from tether.policy.explorers import Explorer
 from tether.rollout.collector import Position
 from tether.training.candidates import Candidate
 from tether.training.setup import Setup
-from tether.training.warm_start import INITIAL_STD, UNCAPPED, Imitation, WarmStart, held_steps
+from tether.training.warm_start import INITIAL_STD, MAX_STD_CAP, Imitation, WarmStart, end_of_freeze
 
 
 class Learner(NamedTuple):
@@ -30,82 +31,123 @@ class Learner(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """The counters of a run, as plain numbers on the host."""
+
     updates: int = 0
     steps: int = 0
     seconds: float = 0.0
-    recent: Any = ()  # see `metrics.recent_window`
-    failures: int = 0
-    spent: Any = ()  # see `spending.tallied`; of the episodes that have ended, and of those that have not
-    spending: Any = ()
+    recent: Any = ()  # the returns of the latest episodes, as a `metrics.RecentWindow`
+    failures: int = 0  # simulators that failed and were replaced
+    # The next two have a row for each limit, as `count_breaches` gives it.
+    spent: Any = ()  # the breaches in all the episodes that have ended
+    spending: Any = ()  # the breaches so far in the episodes that are still going on
 
     def overspent(self, limits: Sequence[Limit]) -> dict[str, Overspent]:
+        """How often, and by how much, the episodes of training broke each limit."""
         return overspent(limits, add_counts(self.spent, self.spending))
 
 
 class State(NamedTuple):
-    """A step uses up the `learner`, whose arrays it writes over. The rest stays good, so it has its own `explorer`."""
+    """The whole state of a run between two steps.
+
+    An update writes over the arrays of `learner`, so a state's learner cannot be read after its step. The other fields
+    stay valid. That is why `explorer` is kept here as well as inside the learner.
+    """
 
     learner: Learner
-    explorer: Explorer
-    position: Position | None
+    explorer: Explorer  # the policy that collects the next rollout
+    position: Position | None  # where the environments are in their episodes; None before they have been reset
     candidates: list[Candidate]
     progress: Progress
     start: WarmStart | None = None
 
     @property
     def controller(self) -> Controller:
-        """The newest sound policy, brought to the host."""
+        """The newest policy whose weights are finite, copied to the host."""
         return jax.device_get(self.explorer.controller)
 
     @property
     def used_up(self) -> bool:
+        """Whether an update has already written over the learner's arrays."""
         return any(array.is_deleted() for array in jax.tree.leaves(self.learner))
 
 
 def first_state(setup: Setup) -> State:
-    """This process's part of it, on the host, with fresh weights."""
-    plan, environment, problem, _, placement = setup
+    """This process's part of the initial state, on the host, with fresh weights."""
+    plan = setup.plan
 
-    def fresh() -> Learner:
-        rule = plan.algorithm.init(np.random.default_rng(derive(plan.options.seed, Stream.WEIGHTS)), problem)
-        deterministic = plan.enforces_deterministically(environment)
-        return Learner(rule, Objective.create(plan.limits, plan.enforce, plan.options.steps, deterministic))
+    def initial_learner() -> Learner:
+        rng = np.random.default_rng(derive(plan.options.seed, Stream.WEIGHTS))
+        algorithm_state = plan.algorithm.init(rng, setup.problem)
+        deterministic = plan.enforces_deterministically(setup.environment)
+        objective = Objective.create(plan.limits, plan.enforce, plan.options.steps, deterministic)
+        return Learner(algorithm_state=algorithm_state, objective=objective)
 
     with numerics(), jax.default_device(host_device()):
-        learner = placement.blank(cached(fresh))
-    return State(learner, learner.algorithm_state.explorer, None, [], Progress())
+        learner = setup.placement.blank(cached(initial_learner))
+    explorer = learner.algorithm_state.explorer
+    return State(learner=learner, explorer=explorer, position=None, candidates=[], progress=Progress())
 
 
 def started(setup: Setup, fresh: State, given: Controller, sample: bool, imitation: Imitation | None) -> State:
-    """With the `given` actor and normaliser. The noise of one that is to `sample` is part of it, and is left alone."""
-    # Whether the spread varies is the rule's choice.
-    own = fresh.explorer.controller.actor.std_head
-    kept = own and (given.actor.std_head or own)
-    given = eqx.tree_at(lambda x: x.actor.std_head, given, kept, is_leaf=lambda x: x is None)
-    max_std = UNCAPPED if sample else INITIAL_STD
+    """Turn the `fresh` state into a warm start from the actor and the normaliser of the `given` controller.
+
+    Exploration begins with little noise. But if the given policy is meant to `sample` its actions, its noise is part of
+    its behaviour, and is left alone.
+    """
+    given = _with_std_head_like(given, fresh.explorer.controller)
+    max_std = MAX_STD_CAP if sample else INITIAL_STD
     with numerics(), jax.default_device(host_device()):
-        first = dataclasses.replace(given, actor=given.actor.with_std(max_std, jax.numpy.minimum))
-    learner = with_controller(fresh.learner, jax.tree.map(np.array, first))
-    held = max(held_steps(setup.plan.options.steps), int(1.5 * imitation.steps) if imitation else 0)
+        capped = dataclasses.replace(given, actor=given.actor.with_std(max_std, jnp.minimum))
+    learner = with_controller(fresh.learner, jax.tree.map(np.array, capped))
     start = WarmStart(
-        jax.tree.unflatten(jax.tree.structure(fresh.controller), jax.tree.leaves(given)),
-        sample,
-        imitation,
-        held,
-        max_std,
+        controller=_with_arrays_of(fresh.controller, given),
+        sample=sample,
+        imitation=imitation,
+        held_until=end_of_freeze(setup.plan.options.steps, imitation),
+        max_std=max_std,
     )
-    return State(learner, learner.algorithm_state.explorer, None, [], fresh.progress, start)
+    explorer = learner.algorithm_state.explorer
+    return State(learner=learner, explorer=explorer, position=None, candidates=[], progress=fresh.progress, start=start)
+
+
+def _with_std_head_like(given: Controller, fresh: Controller) -> Controller:
+    """Add or remove the layer that makes the standard deviation depend on the observation.
+
+    The algorithm decides whether an actor has that layer, so the `given` controller must match the `fresh` one.
+    """
+    if fresh.actor.std_head is None:
+        std_head = None
+    elif given.actor.std_head is None:
+        std_head = fresh.actor.std_head
+    else:
+        std_head = given.actor.std_head
+    return eqx.tree_at(lambda controller: controller.actor.std_head, given, std_head, is_leaf=lambda node: node is None)
+
+
+def _with_arrays_of(controller: Controller, source: Controller) -> Controller:
+    """The `controller` with its own static fields, and the arrays of `source`."""
+    return jax.tree.unflatten(jax.tree.structure(controller), jax.tree.leaves(source))
 
 
 def with_controller(learner: Learner, controller: Controller) -> Learner:
     """The learner with this controller's arrays in place of its own."""
-    own = learner.algorithm_state.explorer.controller
-    replacement = jax.tree.unflatten(jax.tree.structure(own), jax.tree.leaves(controller))
-    return jax.tree.map(lambda node: replacement if node is own else node, learner, is_leaf=lambda node: node is own)
+    current = learner.algorithm_state.explorer.controller
+    replacement = _with_arrays_of(current, controller)
+
+    # Each algorithm keeps its controller in a different place, so it is found by identity.
+    def is_current(node: Any) -> bool:
+        return node is current
+
+    return jax.tree.map(lambda node: replacement if is_current(node) else node, learner, is_leaf=is_current)
 
 
 def with_budget(state: State, steps: int) -> State:
-    """A saved state, aiming at the verdict that this run's budget pays for."""
+    """Give a saved state a new budget of steps.
+
+    The cost targets depend on the budget, because it determines how many episodes the final verdict can have.
+    """
     if state.progress.steps > steps:
         raise TetherError(f"this run has made {state.progress.steps:,} steps already. Set steps to more.")
-    return state._replace(learner=eqx.tree_at(lambda x: x.objective.estimator.budget, state.learner, np.float32(steps)))
+    learner = eqx.tree_at(lambda learner: learner.objective.estimator.budget, state.learner, np.float32(steps))
+    return state._replace(learner=learner)

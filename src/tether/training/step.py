@@ -1,183 +1,283 @@
-"""The one step of every run: collect a rollout, and update on it."""
+"""The step that every run repeats: collect a rollout, and update the learner on it.
+
+`update` is the pure part, which is compiled and runs on the devices. `compile_step` wraps it in the part that runs on
+the host: collecting, counting, keeping candidates and writing the metrics.
+"""
 
 import dataclasses
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tether.algorithms.contract import Algorithm
+from tether.algorithms.contract import Algorithm, Report
 from tether.compiling import Compiled
 from tether.envs.adapters.jax_simulator import JaxEnvironment
 from tether.envs.seeds import Stream, derive
 from tether.errors import RunFailed
-from tether.limits import overspending
+from tether.limits.overspending import add_counts
 from tether.parallel_update import ParallelUpdate
+from tether.policy.explorers import Explorer
 from tether.rollout.collector import Collector, CollectorOptions
 from tether.rollout.compiled_collector import CompiledCollector
 from tether.rollout.host_collector import HostCollector
 from tether.rollout.record import PerEnv, Rollout, shared_arrays
 from tether.training import candidates, metrics
+from tether.training.metrics import EpisodeTotals, RunningEstimates
+from tether.training.plan import Plan
 from tether.training.setup import Setup, require_working_room
 from tether.training.state import Learner, Progress, State, with_controller
 from tether.training.warm_start import UpdateAdjustment, UpdateOutcome
 
-# Gives the next state and its metrics. There are none if the budget has no room for a batch, or `stop` said so.
+
+class UpdateSummary(NamedTuple):
+    """The few numbers that the host needs from an update."""
+
+    report: Report
+    episode_totals: EpisodeTotals
+    estimates: RunningEstimates
+    largest_std: Array  # of the new policy's continuous actions; 0 if it has none
+    is_finite: Array  # False if the update made the weights NaN or infinite
+
+
+# Takes a state, and a function that says whether to stop early. Returns the next state and its line of metrics.
+# The line is None if the rest of the budget is too small for a batch, or if the step was stopped.
 Step = Callable[[State, Callable[[], bool]], tuple[State, dict[str, Any] | None]]
-# `update`, compiled for one rule.
-Update = Callable[..., tuple[Learner, Any, Any]]
+# `update`, compiled for one algorithm. It takes the arguments after `algorithm`.
+CompiledUpdate = Callable[..., tuple[Learner, Explorer, UpdateSummary]]
 
 
 def update(
-    rule: Algorithm,
+    algorithm: Algorithm,
     learner: Learner,
     rollout: Rollout,
     seed: Array,
     progress: Array,
-    move: UpdateAdjustment | None = None,
-) -> tuple[Learner, Any, Any]:
-    """The next learner, a copy of its explorer, and the few numbers that the host needs."""
-    objective = learner.objective.updated(
-        rollout._replace(deterministic=rollout.deterministic | move.guarded) if move else rollout
-    )
-    observation, next_observation, memory = learner.algorithm_state.explorer.controller.network_inputs(
+    adjustment: UpdateAdjustment | None = None,
+) -> tuple[Learner, Explorer, UpdateSummary]:
+    """Update the cost estimates and the multipliers on a rollout, and then run the algorithm's own update.
+
+    `progress` is the fraction of the run's steps that came before the rollout. Only a warm start has an `adjustment`.
+    The explorer is returned separately too, so that it stays valid when the next update writes over the learner.
+    """
+    counted_rollout = rollout
+    update_limits = None
+    if adjustment is not None:
+        # Marking a step as deterministic makes its costs count towards the limits.
+        counted_rollout = rollout._replace(deterministic=rollout.deterministic | adjustment.enforce_while_exploring)
+        update_limits = adjustment.update_limits
+    objective = learner.objective.updated(counted_rollout)
+
+    old_controller = learner.algorithm_state.explorer.controller
+    observation, next_observation, memory = old_controller.network_inputs(
         rollout.observation, rollout.next_observation, rollout.memory
     )
-    learned = rollout._replace(
+    training_rollout = rollout._replace(
         observation=observation,
         next_observation=next_observation,
         memory=memory,
         rewards_and_costs=objective.estimator.rewards_and_costs(rollout),
     )
-    asked = dataclasses.replace(objective, update_limits=move.update_limits if move else None)
-    state, report = rule.update(learner.algorithm_state, learned, jax.random.key(seed), asked, progress)
-    if move:
-        controller = move.made(learner.algorithm_state.explorer.controller, state.explorer.controller)
-        state = with_controller(Learner(state, objective), controller).algorithm_state
-    # An infinity may have a meaning in a rule's own state, but not in what acts.
-    sound = jnp.isfinite(sum(array.sum() for array in jax.tree.leaves(state.explorer)))
-    sound &= ~jnp.stack([jnp.isnan(array).any() for array in shared_arrays(state)]).any()
-    spread = state.explorer.controller.actor.std.max(initial=0)
-    figures = (
-        report,
-        metrics.EpisodeTotals.of(rollout, objective.estimator.limits),
-        metrics.RunningEstimates.of(objective),
-        spread,
-        sound,
+    training_objective = dataclasses.replace(objective, update_limits=update_limits)
+    algorithm_state, report = algorithm.update(
+        learner.algorithm_state, training_rollout, jax.random.key(seed), training_objective, progress
     )
-    return Learner(state, objective), state.explorer, figures
+    learner = Learner(algorithm_state=algorithm_state, objective=objective)
+    if adjustment is not None:
+        learner = with_controller(learner, adjustment.apply(old_controller, algorithm_state.explorer.controller))
+
+    explorer = learner.algorithm_state.explorer
+    is_finite = _has_finite_weights(learner.algorithm_state)
+    largest_std = explorer.controller.actor.std.max(initial=0)
+    summary = UpdateSummary(
+        report=report,
+        episode_totals=EpisodeTotals.of(rollout, objective.estimator.limits),
+        estimates=RunningEstimates.of(objective),
+        largest_std=largest_std,
+        is_finite=is_finite,
+    )
+    return learner, explorer, summary
+
+
+def _has_finite_weights(algorithm_state: Any) -> Array:
+    """The policy must be finite. The rest of an algorithm's state may use an infinity on purpose, but never a NaN."""
+    policy_is_finite = jnp.isfinite(sum(array.sum() for array in jax.tree.leaves(algorithm_state.explorer)))
+    has_nan = jnp.stack([jnp.isnan(array).any() for array in shared_arrays(algorithm_state)]).any()
+    return policy_is_finite & ~has_nan
 
 
 def on_devices(setup: Setup, state: State) -> State:
-    put = setup.placement.put
-    return state._replace(learner=put(state.learner), explorer=put(jax.tree.map(np.array, state.explorer)))
+    """Move a state to the run's devices. The explorer is copied first, so that it shares no array with the learner."""
+    learner = setup.placement.put(state.learner)
+    explorer = setup.placement.put(jax.tree.map(np.array, state.explorer))
+    return state._replace(learner=learner, explorer=explorer)
 
 
 def open_collector(setup: Setup, state: State) -> Collector:
-    (plan, environment, _, _, placement), options = setup, setup.plan.options
-    steps, deterministic = (
-        (options.steps - state.progress.steps) // placement.processes,
-        plan.enforces_deterministically(environment),
+    """Start the parallel environments that collect this process's rollouts. The caller must close the result."""
+    plan = setup.plan
+    options = CollectorOptions(
+        explorer=state.explorer,
+        shape=plan.shape,
+        seed=plan.options.seed,
+        deterministic=plan.enforces_deterministically(setup.environment),
+        placement=setup.placement,
+        workers=plan.options.workers,
+        steps=_steps_left_per_process(setup, state.progress),
     )
-    asked = CollectorOptions(state.explorer, plan.shape, options.seed, deterministic, placement, options.workers, steps)
-    if isinstance(environment, JaxEnvironment):
-        return CompiledCollector(environment, asked)
-    return HostCollector(environment, asked)
+    if isinstance(setup.environment, JaxEnvironment):
+        return CompiledCollector(setup.environment, options)
+    return HostCollector(setup.environment, options)
 
 
-def compile_update(setup: Setup, first: State) -> Update:
-    """For states like `first`, which is on the devices."""
-    plan, placement, function = setup.plan, setup.placement, functools.partial(update, setup.plan.algorithm)
-    like = placement.described(PerEnv(setup.rollout)).value
-    example = first.learner, like, np.int32(0), np.float32(0), first.start and first.start.move(0)
+def _steps_left_per_process(setup: Setup, progress: Progress) -> int:
+    return (setup.plan.options.steps - progress.steps) // setup.placement.processes
+
+
+def compile_update(setup: Setup, example: State) -> CompiledUpdate:
+    """Compile `update` for states like the `example`, which must be on the devices."""
+    placement = setup.placement
+    function = functools.partial(update, setup.plan.algorithm)
+    rollout_shapes = placement.described(PerEnv(setup.rollout)).value
+    adjustment = example.start.adjustment_at(steps=0) if example.start else None
+    arguments = (example.learner, rollout_shapes, np.int32(0), np.float32(0), adjustment)
     if len(placement.devices) == 1 and placement.local_device.platform == "cpu":
-        compiled: Any = ParallelUpdate(function, example, placement.whole, small=not placement.large)
+        compiled: Any = ParallelUpdate(function, arguments, placement.whole, small=not placement.large)
     else:
-        shardings = placement.shardings(first.learner), placement.whole, placement.whole
-        compiled = Compiled(function, donate_argnums=0, out_shardings=shardings).prepare(*example)
-    require_working_room(plan, compiled)
+        result_shardings = (placement.shardings(example.learner), placement.whole, placement.whole)
+        compiled = Compiled(function, donate_argnums=0, out_shardings=result_shardings).prepare(*arguments)
+    require_working_room(setup.plan, compiled)
     return compiled
 
 
-def compile_step(setup: Setup, collector: Collector, first: State, compiled: Update | None = None) -> Step:
-    """Its clock starts now."""
-    plan, placement, started = setup.plan, setup.placement, time.perf_counter() - first.progress.seconds
-    budget, batch, compiled = (
-        plan.options.steps,
-        setup.rollout.episode_step.size,
-        compiled or compile_update(setup, first),
-    )
+def compile_step(setup: Setup, collector: Collector, first: State, compiled: CompiledUpdate | None = None) -> Step:
+    """Build the step of a run that is in the state `first`. The run's clock starts at this call."""
+    clock_origin = time.perf_counter() - first.progress.seconds
+    compiled_update = compiled or compile_update(setup, first)
+    plan = setup.plan
+    placement = setup.placement
+    budget = plan.options.steps
+    batch_steps = setup.rollout.episode_step.size
 
-    def step(state: State, stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
-        done = state.progress
-        if done.steps + batch > budget:
+    def step(state: State, should_stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
+        before = state.progress
+        if before.steps + batch_steps > budget:
             return state, None
-        assert state.position
-        room = (budget - done.steps) // placement.processes
-        rollout, steps, position, failures = collector.collect(state.explorer, state.position, done.updates, room, stop)
-        steps, failures, abandoned = placement.gather([steps, failures, rollout is None]).sum(0).tolist()
-        if abandoned:
-            # Steps before a stop will be played again on resuming. Steps at the budget's end are spent.
-            spent = 0 if placement.gather([stop()]).any() else steps
-            return state._replace(progress=done._replace(steps=done.steps + spent)), None
 
-        collected, seed = time.perf_counter(), np.int32(derive(plan.options.seed, Stream.UPDATES, done.updates))
-        move = (start := state.start) and start.move(done.steps + steps)
-        learner, explorer, figures = compiled(state.learner, rollout, seed, np.float32(done.steps / budget), move)
-        report, tally, standing, spread, sound = placement.get(figures)
-        if not sound:
+        assert state.position
+        max_steps = _steps_left_per_process(setup, before)
+        collected = collector.collect(state.explorer, state.position, before.updates, max_steps, should_stop)
+        own_counts = [collected.steps, collected.failures, collected.rollout is None]
+        steps, failures, abandoned_rollouts = placement.gather(own_counts).sum(0).tolist()
+        if abandoned_rollouts:
+            # After a stop, a resumed run plays these steps again. If the budget ran out, they count as used.
+            was_stopped = placement.gather([should_stop()]).any()
+            used_steps = 0 if was_stopped else steps
+            return state._replace(progress=before._replace(steps=before.steps + used_steps)), None
+
+        update_began = time.perf_counter()
+        seed = np.int32(derive(plan.options.seed, Stream.UPDATES, before.updates))
+        fraction_done = np.float32(before.steps / budget)
+        adjustment = state.start.adjustment_at(before.steps + steps) if state.start else None
+        learner, explorer, summary = compiled_update(state.learner, collected.rollout, seed, fraction_done, adjustment)
+        summary = placement.get(summary)
+        if not summary.is_finite:
             raise RunFailed(
-                f"update {done.updates + 1} made the weights NaN or infinite; the policy before it is kept. "
+                f"update {before.updates + 1} made the weights NaN or infinite; the policy before it is kept. "
                 "Lower the learning rate, or look for huge rewards or observations."
             )
-        kept = state.candidates
-        if plan.limits or done.recent:
-            kept = candidates.consider(kept, placement.local(state.explorer.controller), standing, done.steps, budget)
+        next_candidates = _next_candidates(setup, state, summary.estimates)
+        update_ended = time.perf_counter()
 
-        now = time.perf_counter()
-        recent = metrics.recent_window(done.recent, tally)
-        counts = done.updates + 1, done.steps + steps, now - started, recent, done.failures + failures
-        progress = Progress(
-            *counts, overspending.add_counts(done.spent, tally.spent), overspending.add_counts(tally.spending)
+        after = _next_progress(before, summary.episode_totals, steps, failures, seconds=update_ended - clock_origin)
+        start = state.start
+        if start and adjustment:
+            start = start.updated(plan.limits, _outcome(adjustment, summary, after, run_fraction=steps / budget))
+        next_state = State(
+            learner=learner,
+            explorer=explorer,
+            position=collected.position,
+            candidates=next_candidates,
+            progress=after,
+            start=start,
         )
-        if start and move:
-            earned = metrics.recent_return(recent)
-            news = UpdateOutcome(
-                not move.update_limits.stride,
-                steps / budget,
-                standing,
-                tally.spent,
-                earned,
-                float(spread),
-                progress.spent,
-            )
-            start = start.updated(plan.limits, news)
-        line = {
-            "version": metrics.VERSION,
-            "update": progress.updates,
-            "steps": progress.steps,
-            "seconds": round(progress.seconds, 4),
-            "steps_per_second": round(steps / (progress.seconds - done.seconds), 1),
-            "update_seconds": round(now - collected, 5),
-            **({"failures": progress.failures} if plan.options.replace_failed else {}),
-            **({"stride": round(float(move.update_limits.stride), 4)} if move else {}),
-            **metrics.figures(report, tally, recent, standing, plan.limits),
-        }
-        return State(learner, explorer, position, kept, progress, start), line
+        return next_state, _metrics_line(plan, before, after, update_ended - update_began, adjustment, summary)
 
     return step
 
 
-def reached_target(setup: Setup, state: State) -> bool:
-    """Only over enough episodes, and only inside the limits."""
-    target, (episodes, total) = setup.plan.options.target_return, np.reshape(state.progress.recent, (-1, 2)).sum(0)
-    if target is None or episodes < metrics.RECENT_EPISODES or total / episodes < target:
-        return False
-    return bool(
-        (jax.jit(metrics.RunningEstimates.of)(setup.placement.get(state.learner.objective)).violations <= 0).all()
+def _next_candidates(setup: Setup, state: State, estimates: RunningEstimates) -> list[candidates.Candidate]:
+    """Consider the policy from before the update, because the estimates come from the rollout that it collected."""
+    if not setup.plan.limits and not state.progress.recent:
+        # No episode has ended yet, so there is nothing to rank the policy by.
+        return state.candidates
+    controller = setup.placement.local(state.explorer.controller)
+    return candidates.consider(state.candidates, controller, estimates, state.progress.steps, setup.plan.options.steps)
+
+
+def _next_progress(before: Progress, totals: EpisodeTotals, steps: int, failures: int, seconds: float) -> Progress:
+    return Progress(
+        updates=before.updates + 1,
+        steps=before.steps + steps,
+        seconds=seconds,
+        recent=metrics.advance_window(before.recent, totals),
+        failures=before.failures + failures,
+        spent=add_counts(before.spent, totals.breaches),
+        spending=add_counts(totals.unfinished_breaches),
     )
+
+
+def _outcome(
+    adjustment: UpdateAdjustment, summary: UpdateSummary, progress: Progress, run_fraction: float
+) -> UpdateOutcome:
+    return UpdateOutcome(
+        actor_was_frozen=not adjustment.update_limits.stride,
+        run_fraction=run_fraction,
+        estimates=summary.estimates,
+        breaches=np.asarray(summary.episode_totals.breaches),
+        recent_return=metrics.recent_return(progress.recent),
+        largest_std=float(summary.largest_std),
+        run_breaches=progress.spent,
+    )
+
+
+def _metrics_line(
+    plan: Plan,
+    before: Progress,
+    after: Progress,
+    update_seconds: float,
+    adjustment: UpdateAdjustment | None,
+    summary: UpdateSummary,
+) -> dict[str, Any]:
+    line: dict[str, Any] = {
+        "version": metrics.VERSION,
+        "update": after.updates,
+        "steps": after.steps,
+        "seconds": round(after.seconds, 4),
+        "steps_per_second": round((after.steps - before.steps) / (after.seconds - before.seconds), 1),
+        "update_seconds": round(update_seconds, 5),
+    }
+    if plan.options.replace_failed:
+        line["failures"] = after.failures
+    if adjustment is not None:
+        line["stride"] = round(float(adjustment.update_limits.stride), 4)
+    return line | metrics.learning_metrics(
+        summary.report, summary.episode_totals, after.recent, summary.estimates, plan.limits
+    )
+
+
+def reached_target(setup: Setup, state: State) -> bool:
+    """Whether the return has reached `target_return` over enough episodes, with no cost beyond its target."""
+    target_return = setup.plan.options.target_return
+    if target_return is None or metrics.count_episodes(state.progress.recent) < metrics.RECENT_EPISODES:
+        return False
+    recent_return = metrics.recent_return(state.progress.recent)
+    if recent_return is None or recent_return < target_return:
+        return False
+    estimates = jax.jit(RunningEstimates.of)(setup.placement.get(state.learner.objective))
+    return bool((estimates.violations <= 0).all())

@@ -1,4 +1,16 @@
-"""Where a run began, if not from fresh weights, and the care with which it moves away from there."""
+"""Warm starts: how a run that begins from a working policy moves away from it without breaking its limits.
+
+At first the actor is frozen, while the critic learns its values. After that, four quantities restrain each update:
+
+- a cap on the standard deviation of the exploration noise;
+- the trust: the fraction of its trust region that an algorithm may use;
+- the step fraction: how much of the algorithm's change to the actor is applied;
+- the rollback: a fraction of the way back to the starting actor.
+
+The cap and the trust begin small and grow. They shrink at each alarm, which means that more episodes broke a limit than
+the limit allows. There are two kinds of limit here. An event limit bounds the chance that an episode breaks it, and a
+mean limit bounds the mean of a cost.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,49 +28,53 @@ from tether.policy.controller import Controller
 from tether.policy.networks import Actor
 from tether.training.metrics import RunningEstimates
 
-# The actor waits for its critic for this share of the run, up to so many steps.
-_HELD_SHARE, _MOST_HELD = 0.1, 20_000
-# At its aim, a policy takes this share of each step.
-_LEAST_STRIDE = 0.3
-# At each alarm the cap on the spread and the trust fall by this factor, and after an event so does the way that the
-# actor has come. The first two may double in this share of a run.
-_FALL, _DOUBLING_SHARE = 0.8, 0.15
-# Under a limit on the mean, this share of episodes may be beyond it. It takes so many more to raise an alarm.
-_USUAL_SHARE, _SLACK_OF_MEAN, _SLACK_OF_CHANCE = 0.5, 3, 1
-# A mean that is past its limit turns the actor back too: in each update, as so many alarms for each unit of violation.
-_ALARMS_BEYOND, _FURTHEST = 0.1, 5
-# A start is not inside after all once it has had so many events, at this many times their chance.
-_MANY_EVENTS, _PLAINLY = 10, 2
-_NARROWEST, INITIAL_STD, UNCAPPED = 0.03, 0.1, 1.9
-_LEAST_TRUST, _FIRST_TRUST = 0.01, 0.03
+# The actor is frozen for this fraction of the run, so that the critic can learn first.
+_FROZEN_FRACTION = 0.1
+_MAX_FROZEN_STEPS = 20_000
+# Imitation's own steps count towards the run, so after imitation the freeze lasts to at least this multiple of them.
+_MIN_FROZEN_IMITATION_MULTIPLE = 1.5
 
+# The cap on the standard deviation starts at INITIAL_STD, and stays within these bounds. The upper one is no restraint.
+INITIAL_STD = 0.1
+_MIN_STD_CAP = 0.03
+MAX_STD_CAP = 1.9
+_INITIAL_TRUST = 0.03
+_MIN_TRUST = 0.01
+# The cap and the trust can double in this fraction of the run.
+_DOUBLING_FRACTION = 0.15
+# Each alarm multiplies the cap and the trust by this factor. An alarm on an event limit also multiplies the actor's
+# distance from the starting actor by it.
+_SHRINK_PER_ALARM = 0.8
+# The step fraction of a policy whose cost is exactly at its target.
+_MIN_STEP_FRACTION = 0.3
 
-class UpdateAdjustment(NamedTuple):
-    """What is made of an update. The actor also goes back by the share `retreat` of its way from `home`. While
-    `guarded`, the episodes that explore are held to the limits too.
-    """
+# A policy that meets a mean limit may still exceed it in this fraction of its episodes.
+_MEAN_LIMIT_ALLOWED_FRACTION = 0.5
+# Alarms begin once this many more episodes have broken a limit than it allows. A limit of "never" has no such slack.
+_MEAN_LIMIT_SLACK = 3
+_CHANCE_LIMIT_SLACK = 1
+# A mean cost that is past its limit also rolls the actor back. In each update, a unit of violation counts as this many
+# alarms, up to the largest violation below.
+_ALARMS_PER_VIOLATION = 0.1
+_MAX_COUNTED_VIOLATION = 5
 
-    update_limits: UpdateLimits
-    retreat: Any
-    home: Actor
-    guarded: Any
-
-    def made(self, old: Controller, new: Controller) -> Controller:
-        """The normaliser is part of the policy too, so it waits while the actor does."""
-        stride, max_std, _ = self.update_limits
-
-        def moved(old: Array, new: Array, home: Array) -> Array:
-            return old + stride * (new - old) + self.retreat * (home - old)
-
-        actor = jax.tree.map(moved, old.actor, new.actor, self.home).with_std(max_std, jnp.minimum)
-        normaliser = jax.tree.map(lambda a, b: jnp.where(stride > 0, b, a), old.normaliser, new.normaliser)
-        return dataclasses.replace(new, actor=actor, normaliser=normaliser)
+# A start turns out to break an event limit once it has had more than this many events, and their rate is shown to be
+# more than this multiple of the allowed chance.
+_MANY_EVENTS = 10
+_CLEAR_EXCESS_MULTIPLE = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Imitation:
-    """`explained` is the share of the variance in the `teacher`'s actions that the imitation has, on steps that it was
-    not fitted to; of choices, it is the share that agree. `stateful` says that the teacher goes by more than it sees.
+    """The result of imitating a controller or logs before training.
+
+    Attributes:
+        teacher: The name of what was imitated.
+        steps: The number of environment steps that imitation used.
+        explained: The fraction of the variance in the teacher's actions that the imitation explains, on steps that it
+            was not fitted to. For discrete actions, it is the fraction of choices that agree.
+        stateful: Whether the teacher's actions depend on more than its current observation.
+        message: The result in a sentence.
     """
 
     teacher: str
@@ -71,97 +87,193 @@ class Imitation:
         return self.message
 
 
-class UpdateOutcome(NamedTuple):
-    """Of an update that took this `share` of the run. `earned` is the recent return, and `spread` the actor's."""
+class UpdateAdjustment(NamedTuple):
+    """The restraints on one update, as arrays that the compiled update takes."""
 
-    held: bool
-    share: float
-    standing: RunningEstimates
-    spent: np.ndarray
-    earned: float | None
-    std: float
-    so_far: Sequence[Sequence[float]]  # as `spent`, over the whole run
+    update_limits: UpdateLimits
+    rollback: Any  # the actor also moves this fraction of the way back to `starting_actor`
+    starting_actor: Actor
+    enforce_while_exploring: Any  # whether the limits also apply to the episodes that have exploration noise
+
+    def apply(self, old: Controller, new: Controller) -> Controller:
+        """The controller that is kept when an algorithm proposes to change `old` into `new`."""
+        step_fraction = self.update_limits.stride
+
+        def blend(old_weights: Array, new_weights: Array, starting_weights: Array) -> Array:
+            stepped = old_weights + step_fraction * (new_weights - old_weights)
+            return stepped + self.rollback * (starting_weights - old_weights)
+
+        def new_unless_frozen(old_statistic: Array, new_statistic: Array) -> Array:
+            return jnp.where(step_fraction > 0, new_statistic, old_statistic)
+
+        actor = jax.tree.map(blend, old.actor, new.actor, self.starting_actor)
+        actor = actor.with_std(self.update_limits.max_std, jnp.minimum)
+        # The normaliser changes the policy's actions too, so it is frozen whenever the actor is.
+        normaliser = jax.tree.map(new_unless_frozen, old.normaliser, new.normaliser)
+        return dataclasses.replace(new, actor=actor, normaliser=normaliser)
+
+
+class UpdateOutcome(NamedTuple):
+    """What a warm start needs to know about the update that has just been made."""
+
+    actor_was_frozen: bool
+    run_fraction: float  # the update's steps, as a fraction of the run's budget
+    estimates: RunningEstimates
+    breaches: np.ndarray  # a row for each limit: the episodes that ended, those that broke it, and their summed excess
+    recent_return: float | None
+    largest_std: float  # of the actor's continuous actions; 0 if it has none
+    run_breaches: Sequence[Sequence[float]]  # like `breaches`, but over the whole run so far
 
 
 class WarmStart(NamedTuple):
-    """`earned` and `inside` are how it did in training while the actor was held, as far as that showed."""
+    """The policy that a run started from, and the current restraints on moving away from it."""
 
     controller: Controller
-    sample: bool
+    sample: bool  # whether the starting policy samples its actions
     imitation: Imitation | None
-    held_until: int
-    max_std: float
-    trust: float = _FIRST_TRUST
-    stride: float = 1.0
-    earned: float | None = None
-    inside: bool = True
-    warned: bool = False  # an event has raised an alarm
-    retreat: float = 0.0
-    debts: Sequence[float] = ()  # for each limit, the episodes that broke it beyond the share that may
+    held_until: int  # the actor is frozen until the run has made this many steps
+    max_std: float  # the cap on the standard deviation of the exploration noise
+    trust: float = _INITIAL_TRUST
+    stride: float = 1.0  # the step fraction
+    earned: float | None = None  # the starting policy's return, as measured while the actor was frozen
+    inside: bool = True  # whether the starting policy is within its limits, as far as training has shown
+    warned: bool = False  # whether an event limit has ever raised an alarm
+    retreat: float = 0.0  # the rollback of the next update
+    debts: Sequence[float] = ()  # for each limit, how many more episodes have broken it than it allows
 
     @property
     def name(self) -> str:
+        """What messages call the starting policy."""
         return f"the imitation of {self.imitation.teacher}" if self.imitation else "the starting policy"
 
-    def earned_more_than(self, later: float | None) -> bool:
-        return self.earned is not None and later is not None and later < self.earned
+    def earned_more_than(self, later_return: float | None) -> bool:
+        """Whether the starting policy's return was higher than a later one. It is False if either is unknown."""
+        return self.earned is not None and later_return is not None and later_return < self.earned
 
-    def move(self, steps: int) -> UpdateAdjustment:
-        """For the update that brings the run to so many steps."""
+    def adjustment_at(self, steps: int) -> UpdateAdjustment:
+        """The restraints on the update that brings the run to this many steps."""
+        step_fraction = np.float32(self.stride if steps > self.held_until else 0)
         update_limits = UpdateLimits(
-            *map(np.float32, (self.stride * (steps > self.held_until), self.max_std, self.trust))
+            stride=step_fraction, max_std=np.float32(self.max_std), trust=np.float32(self.trust)
         )
         return UpdateAdjustment(
-            update_limits,
-            np.float32(self.retreat),
-            self.controller.actor,
-            np.bool_(self.inside and update_limits.stride),
+            update_limits=update_limits,
+            rollback=np.float32(self.retreat),
+            starting_actor=self.controller.actor,
+            enforce_while_exploring=np.bool_(self.inside and step_fraction > 0),
         )
 
-    def updated(self, limits: Sequence[Limit], news: UpdateOutcome) -> "WarmStart":
-        """Until an event raises an alarm, noise and trust grow; trust only while episodes earn what they did at first.
+    def updated(self, limits: Sequence[Limit], outcome: UpdateOutcome) -> "WarmStart":
+        """Set the restraints for the next update from the outcome of the last."""
+        violations = np.nan_to_num(outcome.estimates.violations)
+        start = self
+        if outcome.actor_was_frozen:
+            # The rollout came from the starting policy, so it measures that policy.
+            start = start._replace(earned=outcome.recent_return, inside=bool((violations <= 1).all()))
+            growth = 1.0
+        else:
+            growth = 2 ** (outcome.run_fraction / _DOUBLING_FRACTION)
 
-        Near its aim a step is short, which gives the multipliers time. Far beyond it, it is long again, to come back
-        quickly. A start that is outside its limits has nothing to keep, so all that is left of this is the growth.
-        """
-        events, violations = np.array([x.on_event for x in limits], bool), np.nan_to_num(news.standing.violations)
-        start = self._replace(earned=news.earned, inside=bool((violations <= 1).all())) if news.held else self
-        start = start._replace(inside=start.inside and not _plainly_outside(limits, news.so_far))
-        growth = 1 if news.held else 2 ** (news.share / _DOUBLING_SHARE)
-        if not start.inside:
-            max_std, trust = min(self.max_std * growth, UNCAPPED), min(self.trust * growth, 1)
-            return start._replace(max_std=max_std, trust=trust, stride=1.0, retreat=0.0)
-        alarms, debts = _alarms(limits, self.debts, news.spent)
-        fall, warned = _FALL ** float(alarms.sum()), self.warned or bool(alarms[events].any())
-        beyond = (violations - news.standing.margins)[~events].max(initial=0)
-        growth = 1 if warned else growth
-        max_std = min(self.max_std, news.std or UNCAPPED) * fall if fall < 1 else self.max_std * growth
-        trust = self.trust * fall * (1 if start.earned_more_than(news.earned) else growth)
+        if start.inside and not _clearly_breaks_an_event_limit(limits, outcome.run_breaches):
+            return start._restrained(limits, outcome, violations, growth)
+        # A start that breaks its limits has no safety to preserve, so only the gradual growth remains.
         return start._replace(
-            max_std=float(np.clip(max_std, _NARROWEST, UNCAPPED)),
-            trust=float(np.clip(trust, _LEAST_TRUST, 1)),
-            stride=_LEAST_STRIDE + (1 - _LEAST_STRIDE) * float(np.abs(violations[~events]).min(initial=1)),
-            retreat=1 - _FALL ** float(alarms[events].sum() + _ALARMS_BEYOND * min(beyond, _FURTHEST)),
-            warned=warned,
-            debts=debts.tolist(),
+            inside=False,
+            max_std=min(start.max_std * growth, MAX_STD_CAP),
+            trust=min(start.trust * growth, 1),
+            stride=1.0,
+            retreat=0.0,
+        )
+
+    def _restrained(
+        self, limits: Sequence[Limit], outcome: UpdateOutcome, violations: np.ndarray, growth: float
+    ) -> "WarmStart":
+        """The next restraints for a start that is within its limits."""
+        is_event_limit = np.array([limit.on_event for limit in limits], bool)
+        is_mean_limit = ~is_event_limit
+        alarms, excess_breaches = _count_alarms(limits, self.debts, outcome.breaches)
+        shrink = _SHRINK_PER_ALARM ** float(alarms.sum())
+
+        # After the first alarm on an event limit, the cap and the trust never grow again.
+        had_event_alarm = self.warned or bool(alarms[is_event_limit].any())
+        if had_event_alarm:
+            growth = 1.0
+
+        if shrink < 1:
+            # The actor's noise may be below the cap already, and it is the noise itself that must shrink.
+            current_std = min(self.max_std, outcome.largest_std or MAX_STD_CAP)
+            max_std = current_std * shrink
+        else:
+            max_std = self.max_std * growth
+
+        # The trust grows only while the return is at least that of the starting policy.
+        trust_growth = 1.0 if self.earned_more_than(outcome.recent_return) else growth
+        trust = self.trust * shrink * trust_growth
+
+        # Near a cost target the steps are short, which gives the multipliers time to adapt. Far beyond the target they
+        # are long again, so that the policy comes back quickly.
+        distance_to_target = float(np.abs(violations[is_mean_limit]).min(initial=1))
+        step_fraction = _MIN_STEP_FRACTION + (1 - _MIN_STEP_FRACTION) * distance_to_target
+
+        beyond_limit = (violations - outcome.estimates.margins)[is_mean_limit].max(initial=0)
+        mean_alarms = _ALARMS_PER_VIOLATION * min(beyond_limit, _MAX_COUNTED_VIOLATION)
+        rollback = 1 - _SHRINK_PER_ALARM ** float(alarms[is_event_limit].sum() + mean_alarms)
+
+        return self._replace(
+            max_std=float(np.clip(max_std, _MIN_STD_CAP, MAX_STD_CAP)),
+            trust=float(np.clip(trust, _MIN_TRUST, 1)),
+            stride=step_fraction,
+            retreat=rollback,
+            warned=had_event_alarm,
+            debts=excess_breaches.tolist(),
         )
 
 
-def _plainly_outside(limits: Sequence[Limit], so_far: Sequence[Sequence[float]]) -> bool:
-    """The first few episodes may have been lucky. Turning back at each event would then keep the actor outside."""
-    return any(
-        limit.on_event and broken > _MANY_EVENTS and lower_share(broken, episodes) > _PLAINLY * (limit.chance or NEVER)
-        for limit, (episodes, broken, _) in zip(limits, so_far, strict=True)
-    )
+def end_of_freeze(budget: int, imitation: Imitation | None) -> int:
+    """The step count up to which the actor is frozen, in a run of `budget` steps."""
+    frozen_steps = min(int(_FROZEN_FRACTION * budget), _MAX_FROZEN_STEPS)
+    if imitation is None:
+        return frozen_steps
+    return max(frozen_steps, int(_MIN_FROZEN_IMITATION_MULTIPLE * imitation.steps))
 
 
-def _alarms(limits: Sequence[Limit], debts: Sequence[float], spent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each limit, and the debts that are left: a cumulative sum chart (Page 1954)."""
-    allowed = np.array([(x.chance or 0) if x.on_event else _USUAL_SHARE for x in limits])
-    slack = np.array([_SLACK_OF_CHANCE * bool(x.chance) if x.on_event else _SLACK_OF_MEAN for x in limits])
-    owed = np.maximum(np.array(debts or 0) + spent[:, 1] - allowed * spent[:, 0], 0)
-    return np.maximum(owed - slack, 0), np.minimum(owed, slack)
+def _clearly_breaks_an_event_limit(limits: Sequence[Limit], run_breaches: Sequence[Sequence[float]]) -> bool:
+    """Whether the run has had far more events than a limit allows.
+
+    The few episodes with a frozen actor may have been lucky. Rolling back at each event would then hold the actor at a
+    starting policy that breaks the limit.
+    """
+    for limit, (episodes, broken, _) in zip(limits, run_breaches, strict=True):
+        if limit.on_event and broken > _MANY_EVENTS:
+            allowed_chance = limit.chance or NEVER
+            if lower_share(broken, episodes) > _CLEAR_EXCESS_MULTIPLE * allowed_chance:
+                return True
+    return False
 
 
-def held_steps(budget: int) -> int:
-    return min(int(_HELD_SHARE * budget), _MOST_HELD)
+def _count_alarms(
+    limits: Sequence[Limit], earlier_excess: Sequence[float], breaches: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Advance a cumulative sum (CUSUM) chart for each limit (Page 1954).
+
+    The chart sums how many more episodes broke the limit than it allows. The part of that sum above the limit's slack
+    is returned as alarms, and the rest is returned as the excess to carry forward.
+    """
+    allowed_fraction = np.array([_allowed_fraction(limit) for limit in limits])
+    slack = np.array([_alarm_slack(limit) for limit in limits])
+    episodes = breaches[:, 0]
+    broken = breaches[:, 1]
+    excess = np.maximum(np.array(earlier_excess or 0) + broken - allowed_fraction * episodes, 0)
+    return np.maximum(excess - slack, 0), np.minimum(excess, slack)
+
+
+def _allowed_fraction(limit: Limit) -> float:
+    if not limit.on_event:
+        return _MEAN_LIMIT_ALLOWED_FRACTION
+    return limit.chance or 0
+
+
+def _alarm_slack(limit: Limit) -> int:
+    if not limit.on_event:
+        return _MEAN_LIMIT_SLACK
+    return _CHANCE_LIMIT_SLACK if limit.chance else 0
