@@ -1,1 +1,1 @@
-"""Many ordinary runs that answer one question: sweeps, and the search for settings."""
+"""Studies, which answer one question with many ordinary runs: sweeps, searches for settings, and robustness grids."""

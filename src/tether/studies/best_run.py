@@ -1,86 +1,129 @@
-"""Which of a study's runs is best, and what it is worth on fresh episodes."""
+"""Ranks a study's runs, and evaluates the best one again on fresh episodes."""
 
 import dataclasses
+import enum
 import json
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from tether.errors import RunFailed
 from tether.evaluation.evaluation import Evaluation
+from tether.evaluation.verdict import Verdict
 from tether.runs import stored
 from tether.runs.observer import Run
 from tether.storage import folder, identity, text_arguments
-from tether.studies import evidence, rejudging, risk
-from tether.studies.study import Ended, OpenStudy
+from tether.studies import reevaluation, risk, seed_results
+from tether.studies.study import FinishedRun, OpenStudy
 from tether.training.plan import Plan
 
 
-def standing(evaluation: Evaluation | None) -> tuple[int, float]:
-    """Lower is better: inside all limits, then none passed on average, then the rest. The first two go by return."""
+class Tier(enum.IntEnum):
+    """How a run did against its limits, from best to worst."""
+
+    WITHIN_LIMITS = 0  # every verdict is `met` or `likely`
+    UNDECIDED = 1  # some verdict is undecided, but no mean cost is past its limit
+    OUTSIDE_LIMITS = 2
+    STOPPED_EARLY = 3  # the run has no evaluation
+    UNFINISHED = 4  # the run failed, or is still going
+
+
+class Rank(NamedTuple):
+    """A key by which runs are sorted. Lower is better."""
+
+    tier: Tier
+    # In the first two tiers, this is the negative of the return. Outside the limits, it is the summed relative excess.
+    loss: float = 0.0
+
+
+def rank_of(evaluation: Evaluation | None) -> Rank:
+    """Rank a run by its limits first, so that no return can make up for breaking one."""
     if evaluation is None:
-        return 3, 0.0
-    if evidence.is_inside(evaluation):
-        return 0, -evaluation.mean_return
-    over = 0.0
-    for verdict in evaluation.verdicts.values():
-        floor = verdict.chance is None and verdict.at_least is not None
-        level = next(x for x in (verdict.chance, verdict.at_most, verdict.at_least) if x is not None)
-        over += max((level - verdict.mean if floor else verdict.mean - level) / (abs(level) or 1), 0)
-    return (2, over) if over or evidence.is_violated(evaluation) else (1, -evaluation.mean_return)
+        return Rank(Tier.STOPPED_EARLY)
+    if seed_results.is_within_limits(evaluation):
+        return Rank(Tier.WITHIN_LIMITS, -evaluation.mean_return)
+    excess = sum(_relative_excess(verdict) for verdict in evaluation.verdicts.values())
+    if excess or seed_results.is_violated(evaluation):
+        return Rank(Tier.OUTSIDE_LIMITS, excess)
+    return Rank(Tier.UNDECIDED, -evaluation.mean_return)
 
 
-def judged_again(site: OpenStudy, found: Ended) -> Run | None:
-    """The best of many was picked for its luck too, so it is judged on episodes that played no part in the choice.
+def _relative_excess(verdict: Verdict) -> float:
+    """How far the measured mean is past the limit, as a fraction of the limit. It is 0 within the limit."""
+    level = next(level for level in (verdict.chance, verdict.at_most, verdict.at_least) if level is not None)
+    is_lower_bound = verdict.chance is None and verdict.at_least is not None
+    excess = level - verdict.mean if is_lower_bound else verdict.mean - level
+    return max(excess / (abs(level) or 1), 0)
 
-    The result is kept, so that asking again takes no further risk.
+
+def reevaluate_best(study: OpenStudy, finished: Sequence[FinishedRun]) -> Run | None:
+    """Pick the best of the `finished` runs, and return it with an evaluation on fresh episodes.
+
+    The best of many runs was picked partly for its luck, so its own evaluation is too favourable. The new evaluation is
+    also stored in the run's policy file.
     """
-    if not found:
+    if not finished:
         return None
-    file = site.file
-    job, run = min(found, key=lambda pair: standing(pair[1].evaluation))
+    best = min(finished, key=lambda candidate: rank_of(candidate.run.evaluation))
+    run = best.run
     assert run.evaluation
-    # A run may since have been made or judged anew.
-    subject = {
-        "run": job.run.name,
-        "weights": run.policy.digest(),
-        "samples": run.policy.samples,
-        "own": identity.hashed(json.dumps(run.evaluation.as_json()).encode()),
-    }
-    if not file.best or file.best.get("subject") != subject:
-        share = risk.of_best_run(file, len(job.plan.limits))
-        site.crew.add(rejudging.job_for(job.plan, job.run, run.policy, share, occasion=1 + file.looks))
-        site.crew.wait()
-        file.best = {"subject": subject, "evaluation": rejudging.result_for(site, job.run).as_json()}
-        file.looks += 1
-        file.write(site.path)
-    second = stored.evaluation_of(file.best["evaluation"], site.path)
-    evaluation = rejudging.combined(run.evaluation.verdicts, second, upheld=("violated", "met"))
-    evaluation = rejudging.combined(run.policy.verdicts, evaluation, upheld=("violated",))
+    evaluation = _fresh_evaluation(study, best)
+    evaluation = reevaluation.with_upheld_verdicts(evaluation, run.evaluation.verdicts, upheld=("violated", "met"))
+    evaluation = reevaluation.with_upheld_verdicts(evaluation, run.policy.verdicts, upheld=("violated",))
     try:
-        with folder.locked(job.run):
-            policy = rejudging.put_in_policy_file(evaluation, run.policy, job.run)
+        with folder.locked(best.job.folder):
+            policy = reevaluation.store_in_policy_file(evaluation, run.policy, best.job.folder)
     except RunFailed:
-        file.best = None
-        file.write(site.path)
+        study.file.best = None
+        study.save()
         raise
     return dataclasses.replace(run, policy=policy, evaluation=evaluation)
 
 
-def about(runs: Sequence[Run], best: Run | None, failures: Mapping[str, str], plans: Sequence[Plan]) -> list[str]:
-    """The findings that every study ends with."""
-    # A simulator's error may quote its arguments.
-    texts = {text for plan in plans for text in text_arguments.texts_in(plan.env_args)}
-    lines = [
-        f"{name} failed: {text_arguments.redacted(error, texts).splitlines()[0]}" for name, error in failures.items()
-    ]
-    if short := [run.folder.name for run in runs if run.stopped == "callback" and run.folder]:
-        lines.append(f"A callback stopped these before their steps were spent: {', '.join(short)}.")
+def _fresh_evaluation(study: OpenStudy, best: FinishedRun) -> Evaluation:
+    """The study's file keeps the result, so that repeating the call takes no further risk of a false verdict."""
+    file = study.file
+    job = best.job
+    policy = best.run.policy
+    assert best.run.evaluation
+    # A kept result is out of date if its run has since been trained or evaluated anew.
+    subject = {
+        "run": job.folder.name,
+        "weights": policy.digest(),
+        "samples": policy.samples,
+        "own": identity.hashed(json.dumps(best.run.evaluation.as_json()).encode()),
+    }
+    if not file.best or file.best.get("subject") != subject:
+        risk_share = risk.share_of_best_run(file, len(job.plan.limits))
+        study.scheduler.add(reevaluation.job_for(job.plan, job.folder, policy, risk_share, occasion=1 + file.looks))
+        study.scheduler.wait()
+        file.best = {"subject": subject, "evaluation": reevaluation.take_result(study, job.folder).as_json()}
+        file.looks += 1
+        study.save()
+    return stored.evaluation_of(file.best["evaluation"], study.path)
+
+
+def closing_findings(
+    runs: Sequence[Run], best: Run | None, failures: Mapping[str, str], plans: Sequence[Plan]
+) -> list[str]:
+    """The findings that every study ends with: the runs that failed or were cut short, and the best run."""
+    findings = []
+    # A simulator's error may quote its arguments, and those may be passwords.
+    secrets = {text for plan in plans for text in text_arguments.texts_in(plan.env_args)}
+    for name, error in failures.items():
+        first_line = text_arguments.redacted(error, secrets).splitlines()[0]
+        findings.append(f"{name} failed: {first_line}")
+
+    cut_short = [run.folder.name for run in runs if run.stopped == "callback" and run.folder]
+    if cut_short:
+        findings.append(f"A callback stopped these runs before they had made all their steps: {', '.join(cut_short)}.")
+
     if best and best.folder and best.evaluation:
         evaluation = best.evaluation
-        lines.append(
-            f"The best run is {best.folder.name}. Judged again on {len(evaluation.returns):,} fresh episodes, "
-            f"it earns {evaluation.mean_return:.4g}."
+        findings.append(
+            f"The best run is {best.folder.name}. Evaluated again on {len(evaluation.returns):,} fresh episodes, "
+            f"it has a return of {evaluation.mean_return:.4g}."
         )
-        lines += [str(verdict) for verdict in evaluation.verdicts.values()]
+        findings += [str(verdict) for verdict in evaluation.verdicts.values()]
         if evaluation.against:
-            lines.append(evaluation.against.message)
-    return lines
+            findings.append(evaluation.against.message)
+    return findings

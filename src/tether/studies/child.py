@@ -1,4 +1,8 @@
-"""A process that does a study's jobs one after another, so that a crash costs one run and start-up is paid once."""
+"""The child process that does a study's jobs.
+
+A crash in a child loses one run, and not the study. A child can do several jobs in turn, and then starts up only once.
+The parent sends it pickled jobs on its standard input, and reads pickled results from its standard output.
+"""
 
 import contextlib
 import io
@@ -12,41 +16,52 @@ import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from tether.envs import working_folder
 from tether.envs.workers import child_process
 from tether.errors import RunFailed, TetherError, user_code_error
 from tether.studies.cores import claimed_cores
 
-# By default a process's first array on a GPU takes three quarters of the card, which leaves none for the other runs.
-SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+# By default, a process's first array on a GPU takes three quarters of its memory, which leaves none for the other runs.
+SHARED_GPU_VARIABLES = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
-_own = threading.local()
+# Each thread of the local executor keeps its child here.
+_this_thread = threading.local()
 
 
 class Child:
-    """It is a fresh interpreter, held to some `cores` where the system allows. It ends when its parent does."""
+    """The parent's handle on a child: a fresh Python interpreter, which starts with the first job.
+
+    If `cores` are given, the child runs only on those. It ends when its parent does.
+    """
 
     def __init__(self, cores: Sequence[int] = ()) -> None:
         self._cores = list(cores)
         self._process: Any = None
-        self.exit_status: int | None = None  # of its process, if that died at work
+        self.exit_status: int | None = None  # set if the process died during a job
 
-    def _started(self) -> Any:
-        pin = f"import os; os.sched_setaffinity(0, {self._cores}); " if self._cores else ""
-        command = [sys.executable, "-P", "-c", f"{pin}from tether.studies.child import main; main()"]
-        variables = SHARED_GPU | dict(os.environ)
-        # Its own session keeps Ctrl-C from it.
+    def _start_process(self) -> Any:
+        code = "from tether.studies.child import main; main()"
+        if self._cores:
+            code = f"import os; os.sched_setaffinity(0, {self._cores}); {code}"
         return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True, env=variables
+            [sys.executable, "-P", "-c", code],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # In a session of its own, the child does not receive the terminal's Ctrl-C.
+            start_new_session=True,
+            env=SHARED_GPU_VARIABLES | dict(os.environ),
         )
 
-    def do(self, job: bytes, home: str) -> Any:
-        """Gives the job's result, or its error. The job starts in the working folder `home`."""
-        process = self._process = self._process or self._started()
+    def run(self, job: bytes, start_folder: str) -> Any:
+        """Run a pickled job with `start_folder` as its working folder. Return its result, or return its error."""
+        if self._process is None:
+            self._process = self._start_process()
+        # Another thread may close this child meanwhile.
+        process = self._process
         try:
-            pickle.dump((job, home), process.stdin)
+            pickle.dump((job, start_folder), process.stdin)
             process.stdin.flush()
             return pickle.load(process.stdout)
         except (EOFError, OSError):
@@ -55,71 +70,78 @@ class Child:
             return RunFailed(f"its process died ({child_process.death(process.returncode)}).")
 
     def interrupt(self, seconds: float) -> None:
-        """As Ctrl-C does, and then waits for the run to save."""
-        if process := self._process:
+        """Stop the current job as Ctrl-C would, and wait up to this many seconds for its run to save."""
+        process = self._process
+        if process is not None:
             process.send_signal(signal.SIGINT)
             select.select([process.stdout], [], [], seconds)
 
     def close(self) -> None:
-        if process := self._process:
+        process = self._process
+        if process is not None:
             self._process = None
             process.kill()
             process.communicate()
 
 
-def adopt(spare: "queue.Queue[Child]") -> None:
-    """Gives this thread a child to keep."""
-    _own.child = spare.get()
+def assign_child_to_thread(unassigned: "queue.Queue[Child]") -> None:
+    """Take a child from the queue, to run all the jobs of the calling thread."""
+    _this_thread.child = unassigned.get()
 
 
 @dataclass(frozen=True)
-class InChild:
-    """What an executor calls with each job. A job starts in the folder `home`, and gets so many `cores`."""
+class RunInChild:
+    """The function that an executor calls with each pickled job.
 
-    home: str
-    cores: int
+    It uses the thread's own child if there is one. Otherwise it starts a child on `core_count` cores for this one job.
+    """
+
+    start_folder: str
+    core_count: int
 
     def __call__(self, job: bytes) -> Any:
-        if hasattr(_own, "child"):
-            return _own.child.do(job, self.home)
-        with claimed_cores(self.cores) as cores, contextlib.closing(Child(cores)) as child:
-            return child.do(job, self.home)
+        if hasattr(_this_thread, "child"):
+            return _this_thread.child.run(job, self.start_folder)
+        with claimed_cores(self.core_count) as cores, contextlib.closing(Child(cores)) as child:
+            return child.run(job, self.start_folder)
 
 
-def _listen(jobs: "queue.Queue[tuple[bytes, str]]", source: Any) -> None:
+def main() -> None:
+    """The child's main loop."""
+    # The pipes are moved off standard input and output, so that a simulator that reads or prints cannot disturb them.
+    from_parent = os.fdopen(os.dup(0), "rb")
+    to_parent = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    if "SUBMITIT_EXECUTOR" in os.environ:
+        # Slurm sends this signal when a job's time is nearly up. The parent handles it, and it must not kill the run.
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    jobs = queue.Queue[tuple[bytes, str]]()
+    threading.Thread(target=_receive_jobs, args=(from_parent, jobs), daemon=True).start()
+    while True:
+        job, start_folder = jobs.get()
+        working_folder.go_to(start_folder)
+        to_parent.write(pickle.dumps(_result_or_error(job)))
+        to_parent.flush()
+
+
+def _receive_jobs(from_parent: BinaryIO, jobs: "queue.Queue[tuple[bytes, str]]") -> None:
+    """Queue each job that arrives. When the parent's pipe closes, end this process, even in the middle of a job."""
     try:
         while True:
-            jobs.put(pickle.load(source))
+            jobs.put(pickle.load(from_parent))
     finally:
         os._exit(0)
 
 
-def _result_of(job: bytes) -> Any:
+def _result_or_error(pickled_job: bytes) -> Any:
     try:
-        # Unpacking may import the simulator.
+        # Unpickling may import the simulator, and an import may change the working folder.
         with working_folder.kept():
-            work = child_process.unpacked(io.BytesIO(job))
+            job = child_process.unpacked(io.BytesIO(pickled_job))
         with working_folder.kept():
-            return work()
+            return job()
     except TetherError as error:
         return error
     except (Exception, SystemExit) as error:
         return user_code_error("it failed", error)
-
-
-def main() -> None:
-    # What the environment reads or prints must not meet the jobs.
-    source = os.fdopen(os.dup(0), "rb")
-    results = os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    if "SUBMITIT_EXECUTOR" in os.environ:
-        # Slurm warns of a job's end with this signal. The parent acts on it, and it must not kill the run.
-        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    jobs = queue.Queue[tuple[bytes, str]]()
-    threading.Thread(target=_listen, args=(jobs, source), daemon=True).start()
-    while True:
-        job, home = jobs.get()
-        working_folder.go_to(home)
-        results.write(pickle.dumps(_result_of(job)))
-        results.flush()

@@ -1,7 +1,6 @@
-"""Gives each run that an executor starts on a machine cores of its own, since executors do not."""
+"""Gives each run on a machine its own CPU cores, because executors do not. A lock file marks each claim on a core."""
 
 import contextlib
-import itertools
 import os
 import random
 import tempfile
@@ -15,22 +14,26 @@ from tether.machine import usable_cores
 
 @contextlib.contextmanager
 def claimed_cores(count: int) -> Iterator[list[int]]:
-    """So many of this process's cores, those with the fewest runs first. It is empty if there are no more to be had."""
+    """Claim `count` of this process's cores until the context ends, preferring those with the fewest runs on them.
+
+    The list is empty if there is no choice to make: the system cannot pin processes, or has no more than `count` cores.
+    """
     if not hasattr(os, "sched_setaffinity") or usable_cores() <= count:
         yield []
         return
-    free = sorted(os.sched_getaffinity(0))
-    # Containers on one machine do not see each other's claims, and must not all choose the first core.
-    random.SystemRandom().shuffle(free)
-    claims = Path(tempfile.gettempdir(), f"tether-cores-{os.getuid()}")
+    cores = sorted(os.sched_getaffinity(0))
+    # Containers on one machine cannot see each other's claims, so they must not all choose the first core.
+    random.SystemRandom().shuffle(cores)
+    lock_folder = Path(tempfile.gettempdir(), f"tether-cores-{os.getuid()}")
     chosen: list[int] = []
-    with contextlib.ExitStack() as held:
-        for runs_before in itertools.count():
-            for core in free:
+    with contextlib.ExitStack() as held_locks:
+        # The first run on a core holds its lock 0, the second its lock 1, and so on.
+        lock_number = 0
+        while len(chosen) < count:
+            for core in cores:
                 if len(chosen) < count and core not in chosen:
                     with contextlib.suppress(filelock.Timeout):
-                        held.enter_context(filelock.FileLock(claims / f"{core}.{runs_before}", timeout=0))
+                        held_locks.enter_context(filelock.FileLock(lock_folder / f"{core}.{lock_number}", timeout=0))
                         chosen.append(core)
-            if len(chosen) == count:
-                break
+            lock_number += 1
         yield sorted(chosen)

@@ -1,5 +1,6 @@
-"""What a study asks of a child: to bring one run to its end, or to judge one again."""
+"""The two jobs that a study gives to a child process: to train one run to its end, and to evaluate one again."""
 
+import abc
 import contextlib
 import dataclasses
 import uuid
@@ -11,107 +12,150 @@ from typing import Any
 
 from tether import settings
 from tether.errors import RunFailed
+from tether.evaluation.evaluation import Evaluation
 from tether.runs import controllers, launch, starts
 from tether.runs.evaluate import EvaluationOptions, evaluate_with_options
 from tether.runs.observer import Observer
 from tether.runs.session import Task
-from tether.storage import config, folder, locks, metrics_log, policy_file, study_file
+from tether.storage import config, locks, metrics_log, policy_file, study_file
+from tether.storage.folder import read_summary
 from tether.training.cluster import Membership
 from tether.training.plan import Plan
 
-ENDED = "finished", "target_return", "callback"
-# In a file beside the run, these stop it: to be judged and kept, or to be carried on later.
-ENOUGH, INTERRUPT = "enough", "interrupt"
-SHARE_THE_FOLDER = "Put `out` on a file system that all the machines share at the same path."
-# A job waits for a run's lock until the run has been silent for this long.
-_SILENT_SECONDS = 600
+# A study and a run on another machine share only files. So they communicate through these marker files.
+FINISH = "enough"  # asks the run to stop training, and to be evaluated and kept
+INTERRUPT = "interrupt"  # asks the run to save a checkpoint and stop, so that it can be continued later
+LOCK = "lock"  # held by the job that is working on the run
+
+SHARED_FOLDER_ADVICE = "Put `out` on a file system that all the machines share at the same path."
+# A run that stopped for any other reason can be continued.
+_FINAL_STOP_REASONS = ("finished", "target_return", "callback")
+# A job gives up waiting for a run's lock once the run has logged nothing for this long.
+_MAX_SILENT_SECONDS = 600
 
 
-def has_ended(run: Path) -> bool:
-    return (folder.read_summary(run) or {}).get("stopped") in ENDED
+def has_finished(folder: Path) -> bool:
+    summary = read_summary(folder) or {}
+    return summary.get("stopped") in _FINAL_STOP_REASONS
 
 
-def beside(run: Path, word: str) -> Path:
-    """Files are all that a study shares with a run on another machine."""
-    return run.parent / ".signals" / f"{run.name}.{word}"
+def marker_path(folder: Path, marker: str) -> Path:
+    """The path of one of the marker files of the run in this folder."""
+    return folder.parent / ".signals" / f"{folder.name}.{marker}"
 
 
-@contextlib.contextmanager
-def _turn_at(run: Path) -> Iterator[None]:
-    """A job of a study that was killed may still be at work on a cluster. It is waited for while it makes progress."""
-
-    def logged_bytes() -> int:
-        log = run / metrics_log.NAME
-        return log.stat().st_size if log.exists() else 0
-
-    with contextlib.ExitStack() as stack:
-        while True:
-            before = logged_bytes()
-            try:
-                stack.enter_context(locks.held(beside(run, "lock"), run, _SILENT_SECONDS))
-                break
-            except locks.Locked:
-                if logged_bytes() == before:
-                    raise
-        yield
-
-
-class _Quiet(Observer):
-    def __init__(self, run: Path) -> None:
-        self._run = run
-
-    def reported(self, line: dict[str, Any]) -> bool:
-        self.evaluating("")
-        return beside(self._run, ENOUGH).exists()
-
-    def evaluating(self, progress: str) -> None:
-        if beside(self._run, INTERRUPT).exists():
-            raise KeyboardInterrupt
+def logged_bytes(folder: Path) -> int:
+    """The size of the run's metrics log, which grows as long as the run makes progress."""
+    log = folder / metrics_log.NAME
+    return log.stat().st_size if log.exists() else 0
 
 
 @dataclass(frozen=True)
-class Training:
-    """It gives the run's warnings. `ticket` keeps an engine from answering with an earlier result."""
+class Job(abc.ABC):
+    """Work on the run in one folder. It is pickled, and called in a child process, perhaps on another machine."""
 
     plan: Plan
-    run: Path
-    risk_share: float = 1.0
-    ticket: str = field(default_factory=lambda: uuid.uuid4().hex)
+    folder: Path
+    risk_share: float = 1.0  # the fraction of the study's risk of a false `met` that each verdict may take
+    # This makes every job unique, so that an executor that caches results cannot answer with an earlier one.
+    unique_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __call__(self) -> Any:
-        if not (self.run.parent / study_file.NAME).exists():
-            raise RunFailed(f"its machine does not see the study in {self.run.parent}. {SHARE_THE_FOLDER}")
-        with _turn_at(self.run), warnings.catch_warnings(record=True) as warned:
+        """Do the work. Return its evaluation if it makes one, and otherwise the messages of its warnings."""
+        study_folder = self.folder.parent
+        if not (study_folder / study_file.NAME).exists():
+            raise RunFailed(f"its machine does not see the study in {study_folder}. {SHARED_FOLDER_ADVICE}")
+        with _exclusive_access(self.folder), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("default", UserWarning)
-            with contextlib.suppress(KeyboardInterrupt):
-                return self._work() or list(dict.fromkeys(str(warning.message) for warning in warned))
-        return []
+            try:
+                evaluation = self._work()
+            except KeyboardInterrupt:
+                return []
+        if evaluation is not None:
+            return evaluation
+        return list(dict.fromkeys(str(warning.message) for warning in caught))
 
-    def _work(self) -> Any:
-        if not (has_ended(self.run) or beside(self.run, INTERRUPT).exists()):
-            if not (resuming := (self.run / config.NAME).exists()):
-                for scratch in self.run.glob(".*.partial"):
-                    scratch.unlink()
-            plan = starts.with_starting_network(self.plan)
-            if resuming:
-                # What the actor may not see is settled only as a run begins.
-                hidden = config.read(self.run / config.NAME)["critic_only"]
-                plan = dataclasses.replace(plan, network=dataclasses.replace(plan.network, critic_only=hidden))
-            launch.run(Task(plan, self.run, resuming, self.risk_share), _Quiet(self.run), Membership(coordinator="off"))
+    @abc.abstractmethod
+    def _work(self) -> Evaluation | None: ...
 
 
 @dataclass(frozen=True)
-class Judging(Training):
-    """It gives an evaluation on the episodes of `seed`, against where the run started if it was given that."""
+class Training(Job):
+    """Trains a run to its end, from its checkpoint if it has already begun."""
+
+    def _work(self) -> None:
+        if has_finished(self.folder) or marker_path(self.folder, INTERRUPT).exists():
+            return
+        resuming = (self.folder / config.NAME).exists()
+        plan = starts.with_starting_network(self.plan)
+        if resuming:
+            # Which observations are hidden from the actor is decided when a run begins, so it is read from the run.
+            critic_only = config.read(self.folder / config.NAME)["critic_only"]
+            plan = dataclasses.replace(plan, network=dataclasses.replace(plan.network, critic_only=critic_only))
+        else:
+            # An earlier attempt may have been killed while it wrote its first files.
+            for partial_file in self.folder.glob(".*.partial"):
+                partial_file.unlink()
+        task = Task(plan, self.folder, resuming, self.risk_share)
+        launch.run(task, _MarkerObserver(self.folder), Membership(coordinator="off"))
+
+
+@dataclass(frozen=True)
+class Reevaluation(Job):
+    """Evaluates a finished run on the episodes of `seed`, and compares it with its `start_from` if it has one."""
 
     seed: int = 0
 
-    def _work(self) -> Any:
-        plan, given = self.plan, dataclasses.asdict(self.plan.options)
-        given |= {"episodes": given["eval_episodes"], "seed": self.seed, "envs": 1 if given["envs"] == 1 else None}
-        options = settings.from_table(EvaluationOptions, given | {"sample": None, "render": False})
-        policy = policy_file.load(self.run, encoder=plan.network.encoder)
-        start = None if plan.start_from is None else controllers.open_controller(plan.start_from, plan.network.encoder)
+    def _work(self) -> Evaluation:
+        plan = self.plan
+        encoder = plan.network.encoder
+        overrides = {
+            "episodes": plan.options.eval_episodes,
+            "seed": self.seed,
+            "envs": 1 if plan.options.envs == 1 else None,
+            "sample": None,
+            "render": False,
+        }
+        options = settings.from_table(EvaluationOptions, dataclasses.asdict(plan.options) | overrides)
+        policy = policy_file.load(self.folder, encoder=encoder)
+        baseline = None if plan.start_from is None else controllers.open_controller(plan.start_from, encoder)
         return evaluate_with_options(
-            policy, plan.env, plan.limits, plan.env_args, options, start, risk_share=self.risk_share
+            policy, plan.env, plan.limits, plan.env_args, options, baseline, risk_share=self.risk_share
         )
+
+
+class _MarkerObserver(Observer):
+    """Shows nothing of a run, and stops it when one of its marker files appears."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def reported(self, line: dict[str, Any]) -> bool:
+        self._raise_if_interrupted()
+        return marker_path(self._folder, FINISH).exists()
+
+    def evaluating(self, progress: str) -> None:
+        self._raise_if_interrupted()
+
+    def _raise_if_interrupted(self) -> None:
+        if marker_path(self._folder, INTERRUPT).exists():
+            raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _exclusive_access(folder: Path) -> Iterator[None]:
+    """Hold the run's lock.
+
+    After a study is killed, one of its jobs may still be running on a cluster. This waits for such a job for as long as
+    that job makes progress.
+    """
+    with contextlib.ExitStack() as stack:
+        while True:
+            logged_before = logged_bytes(folder)
+            try:
+                stack.enter_context(locks.held(marker_path(folder, LOCK), folder, _MAX_SILENT_SECONDS))
+                break
+            except locks.Locked:
+                if logged_bytes(folder) == logged_before:
+                    raise
+        yield

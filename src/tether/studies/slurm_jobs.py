@@ -1,4 +1,4 @@
-"""Runs a study's jobs on Slurm through submitit, which this module needs."""
+"""Runs a study's jobs on Slurm. This module needs the optional package submitit."""
 
 import contextlib
 import math
@@ -12,19 +12,19 @@ import submitit
 from submitit.slurm.slurm import SlurmInfoWatcher
 
 from tether.errors import TetherError
-from tether.studies.child import Child, InChild
+from tether.studies.child import Child, RunInChild
 from tether.studies.cores import claimed_cores
 
 # Slurm's manual asks that sacct not be called in a tight loop, since each call is a request to its database.
 _SACCT_SECONDS = 30
-# Looking for a job's result touches the shared file system.
+# Looking for a job's result touches the shared file system, so it is done at most this often.
 _RESULT_SECONDS = 1
-# submitit has Slurm warn a job 90 seconds before its time is up.
+# submitit has Slurm warn a job 90 seconds before its time is up. The run may use this much of that to save.
 _SAVING_SECONDS = 60
 # After SIGTERM, Slurm requeues or kills a job within about this long.
 _PREEMPTION_SECONDS = 300
 # From any other state, such as SUSPENDED or REQUEUE_HOLD, a job may still go on.
-_ENDED = (
+_FINAL_STATES = (
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -37,13 +37,13 @@ _ENDED = (
 )
 
 
-def minutes(text: str) -> int:
-    """Reads a time limit in any of sbatch's forms. Like sbatch, it rounds up."""
-    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text.strip())
-    if not found:
+def parse_minutes(text: str) -> int:
+    """Read a time limit in any of sbatch's forms. Like sbatch, this rounds up to whole minutes."""
+    match = re.fullmatch(r"(?:(?P<days>\d+)-)?(?P<clock>\d+(?::\d+){0,2})", text.strip())
+    if not match:
         raise TetherError(f"Slurm's time must be minutes, or as in 01:30:00 or 2-12:00:00, not {text!r:.60}.")
-    days = found[1]
-    parts = [int(part) for part in found[2].split(":")]
+    days = match["days"]
+    parts = [int(part) for part in match["clock"].split(":")]
     starts_with_hours = days is not None or len(parts) == 3
     seconds_in_part = (3600, 60, 1) if starts_with_hours else (60, 1)
     seconds = sum(part * size for part, size in zip(parts, seconds_in_part, strict=False))
@@ -51,46 +51,49 @@ def minutes(text: str) -> int:
 
 
 class SlurmExecutor:
-    """One of submitit's executors, whose jobs are requeued when their time is up and are watched sparingly."""
+    """Wraps one of submitit's executors, so that a job is requeued when its time is up, and Slurm is seldom polled."""
 
     def __init__(self, executor: submitit.Executor) -> None:
         self._executor = executor
         self._watcher = _Watcher()
-        # submitit computes with the time limit when a job is signalled, and so needs a number.
+        # submitit does arithmetic with the time limit when a job is signalled, so the limit must be a number.
         if isinstance(executor.parameters.get("time"), str):
-            executor.parameters["time"] = minutes(executor.parameters["time"])
+            executor.parameters["time"] = parse_minutes(executor.parameters["time"])
 
-    def submit(self, work: InChild, job: bytes) -> "_Job":
-        submitted = self._executor.submit(_Requeueable(work), job)
+    def submit(self, run_in_child: RunInChild, job: bytes) -> "_Future":
+        submitted = self._executor.submit(_Requeueable(run_in_child), job)
         if isinstance(submitted, submitit.SlurmJob):
             submitted.watcher = self._watcher
             self._watcher.register_job(submitted.job_id)
-        return _Job(submitted)
+        return _Future(submitted)
 
 
 class _Requeueable:
-    """submitit requeues a job only if its function has a method `checkpoint`."""
+    """The function that runs on the cluster. submitit requeues a job only if its function has a `checkpoint` method."""
 
-    def __init__(self, work: InChild) -> None:
-        self._work = work
+    def __init__(self, run_in_child: RunInChild) -> None:
+        self._run_in_child = run_in_child
 
     def __call__(self, job: bytes) -> Any:
-        count = int(os.environ.get("SLURM_CPUS_PER_TASK", self._work.cores))
-        with claimed_cores(count) as cores, contextlib.closing(Child(cores)) as self._child:
-            result = self._child.do(job, self._work.home)
+        core_count = int(os.environ.get("SLURM_CPUS_PER_TASK", self._run_in_child.core_count))
+        with claimed_cores(core_count) as cores, contextlib.closing(Child(cores)) as self._child:
+            result = self._child.run(job, self._run_in_child.start_folder)
         if self._child.exit_status == -signal.SIGTERM:
-            # The job is being preempted. A result would tell the study that it will not come back.
+            # The job is being preempted. Returning a result now would tell the study that the job will not come back.
             time.sleep(_PREEMPTION_SECONDS)
         return result
 
     def checkpoint(self, job: bytes) -> submitit.helpers.DelayedSubmission:
-        """The same job again carries its run on from the checkpoint that is saved here."""
+        """Make the run save a checkpoint, and submit the same job again, which will continue from there."""
         self._child.interrupt(_SAVING_SECONDS)
-        return submitit.helpers.DelayedSubmission(_Requeueable(self._work), job)
+        return submitit.helpers.DelayedSubmission(_Requeueable(self._run_in_child), job)
 
 
 class _Watcher(SlurmInfoWatcher):
-    """submitit's own calls sacct after every submission, and takes a suspended job for one that has ended."""
+    """Reads the states of jobs from sacct.
+
+    submitit's own watcher calls sacct after every submission, and takes a suspended job for one that has ended.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -103,20 +106,20 @@ class _Watcher(SlurmInfoWatcher):
 
     def is_done(self, job_id: str, mode: str = "standard") -> bool:
         # sacct may add to a state, as in "CANCELLED by 1000".
-        return self.get_state(job_id, mode).startswith(_ENDED)
+        return self.get_state(job_id, mode).startswith(_FINAL_STATES)
 
 
-class _Job:
-    """What a study asks of a future."""
+class _Future:
+    """Gives a submitit job the three methods of a future that the scheduler uses."""
 
     def __init__(self, job: submitit.Job) -> None:
         self._job = job
         self._done = False
-        self._next_look = 0.0
+        self._next_check = 0.0
 
     def done(self) -> bool:
-        if not self._done and time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + _RESULT_SECONDS
+        if not self._done and time.monotonic() >= self._next_check:
+            self._next_check = time.monotonic() + _RESULT_SECONDS
             self._done = self._job.done()
             if self._done:
                 self._remove_pickle()
@@ -130,5 +133,5 @@ class _Job:
         self._remove_pickle()
 
     def _remove_pickle(self) -> None:
-        """It holds the environment's arguments, which may be passwords."""
+        """The pickled job holds the environment's arguments, which may be passwords."""
         self._job.paths.submitted_pickle.unlink(missing_ok=True)

@@ -1,8 +1,7 @@
-"""The values that a search may try, and Optuna's choice of the next."""
+"""The search space of `tune`: the values that each setting may take, and the choice of the next trial."""
 
-import itertools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,83 +11,130 @@ from scipy import stats
 from tether import settings
 from tether.envs.seeds import derive
 from tether.errors import TetherError
-from tether.storage import config
 from tether.studies import design
 from tether.training.plan import Options, Plan
 
-# A trial as the place of each setting's value in its list.
-Places = dict[str, int]
-_ATTEMPTS = 20
+# A point of the space: for each setting, the index of its value in that setting's list.
+Point = dict[str, int]
+
+# Optuna may suggest a point that has been tried. It is asked this many times, and then random points are drawn.
+_MAX_SUGGESTIONS = 20
+_MAX_RANDOM_DRAWS = 2000
 
 
 class Space:
-    """Each setting's values are in order where they are numbers, and have its default among them."""
+    """The settings to search, each with a list of values that includes its default. Lists of numbers are sorted.
 
-    def __init__(self, plan: Plan, table: design.Table, narrowed: dict[str, list[Any]]) -> None:
-        """`plan` is the resolved one of the `table`. What that gives is not searched, unless it is `narrowed` too."""
-        records = [record for record in (plan.algorithm, plan.network, plan.enforce) if record]
-        fields = {name: (field, getattr(x, name)) for x in records for name, field in settings.fields(type(x)).items()}
-        for key in narrowed.keys() - fields.keys():
-            if key.startswith(("limits.", "env_args.")) or key in ("env", "algo", "enforce", *settings.fields(Options)):
-                raise TetherError(f"tune searches the settings of one rule on one task. To compare {key}, use sweep.")
-        settings.refuse_unknown(narrowed, fields, f"{plan.algorithm.name}, in a search,")
-        own = {name: list(field.setting.tried) for name, (field, _) in fields.items() if name not in table}
+    Args:
+        plan: The resolved plan of the `table`. Its values are the defaults of the search.
+        table: The settings that the user gave.
+        vary: The settings and values to search. If this is empty, the search covers the values that each setting
+            declares, and leaves out the settings in the `table`.
+    """
+
+    def __init__(self, plan: Plan, table: design.Table, vary: dict[str, list[Any]]) -> None:
+        fields = {}
+        default_values = {}
+        for record in (plan.algorithm, plan.network, plan.enforce):
+            if record is not None:
+                for name, field in settings.fields(type(record)).items():
+                    fields[name] = field
+                    default_values[name] = getattr(record, name)
+
+        for key in vary.keys() - fields.keys():
+            if _changes_the_task_or_algorithm(key):
+                raise TetherError(
+                    f"tune searches the settings of one algorithm on one task. To compare {key}, use sweep."
+                )
+        settings.refuse_unknown(vary, fields, f"{plan.algorithm.name}, in a search,")
+        if not vary:
+            free_fields = {name: field for name, field in fields.items() if name not in table}
+            vary = {name: list(field.setting.tried) for name, field in free_fields.items() if field.setting.tried}
+
         self.values: dict[str, list[Any]] = {}
-        self.defaults: Places = {}
-        for name, given in (narrowed or {name: values for name, values in own.items() if values}).items():
-            field, usual = fields[name]
-            values = list(dict.fromkeys([usual, *map(field.read, given)]))
-            self.values[name] = sorted(values) if all(isinstance(x, numbers.Real) for x in values) else values
-            self.defaults[name] = self.values[name].index(usual)
+        self.defaults: Point = {}
+        for name, given_values in vary.items():
+            parsed_values = [fields[name].read(value) for value in given_values]
+            values = list(dict.fromkeys([default_values[name], *parsed_values]))
+            if all(isinstance(value, numbers.Real) for value in values):
+                values.sort()
+            self.values[name] = values
+            self.defaults[name] = values.index(default_values[name])
 
-    def changes(self, places: Places) -> design.Table:
-        return {name: self.values[name][place] for name, place in places.items() if place != self.defaults[name]}
+    def changes(self, point: Point) -> design.Table:
+        """The settings in which a point differs from the defaults, with their values."""
+        return {name: self.values[name][index] for name, index in point.items() if index != self.defaults[name]}
 
-    def others(self, name: str) -> list[Any]:
-        """Its values but the default."""
-        return [value for place, value in enumerate(self.values[name]) if place != self.defaults[name]]
+    def non_default_values(self, name: str) -> list[Any]:
+        return [value for index, value in enumerate(self.values[name]) if index != self.defaults[name]]
 
-    def drop_impossible(self, table: design.Table) -> None:
-        """Of the values that the rule declares, some may not suit what the user has fixed."""
+    def drop_conflicting_settings(self, table: design.Table) -> None:
+        """Stop searching any setting that has a value that cannot be combined with the user's `table`."""
         for name in list(self.values):
             try:
-                for value in self.others(name):
-                    config.to_plan(design.changed(table, {name: value}))
+                for value in self.non_default_values(name):
+                    design.plan_of(table, {name: value})
             except TetherError:
-                del self.values[name], self.defaults[name]
+                del self.values[name]
+                del self.defaults[name]
 
-    def next(self, tried: Sequence[Places], standings: Sequence[tuple], trials: int, seed: int) -> Places | None:
-        """One that has not been `tried`, if any is found. Lower `standings` are better, and only their order counts."""
-        rng = np.random.default_rng(derive(seed, len(tried)))
-        suggested = (self._suggested(tried, standings, int(rng.integers(2**31))) for _ in range(_ATTEMPTS))
-        drawn = ({k: int(rng.integers(len(x))) for k, x in self.values.items()} for _ in range(100 * _ATTEMPTS))
-        ways = [dict(self.defaults)], self._screening(trials // 2, seed)[max(len(tried) - 1, 0) :], suggested, drawn
-        return next((places for places in itertools.chain(*ways) if places not in tried), None)
+    def next_point(self, tried: Sequence[Point], ranks: Sequence[tuple], trial_count: int, seed: int) -> Point | None:
+        """Choose a point that has not been `tried`, or return None if none can be found.
 
-    def _screening(self, most: int, seed: int) -> list[Places]:
-        """Each value once. The defaults are good, and a trial that changes them all is almost surely worse, so the
-        values are dealt out over as many trials as there may be.
+        `ranks` has a sort key for each point that was tried. Lower is better, and only their order counts.
         """
-        rng, names = np.random.default_rng(seed), list(self.values)
-        pairs = [
-            (names[index], place)
-            for index in rng.permutation(len(names))
-            for place in rng.permutation(len(self.values[names[index]])).tolist()
-            if place != self.defaults[names[index]]
-        ]
-        count = min(most, len(pairs))
-        return [self.defaults | dict(pairs[first::count]) for first in range(count)]
+        proposals = self._proposals(tried, ranks, trial_count, seed)
+        return next((point for point in proposals if point not in tried), None)
 
-    def _suggested(self, tried: Sequence[Places], standings: Sequence[tuple], seed: int) -> Places:
-        kinds: Any = {name: optuna.distributions.IntDistribution(0, len(x) - 1) for name, x in self.values.items()}
-        order = sorted(set(standings))
-        ranks = stats.rankdata([order.index(standing) for standing in standings])
+    def _proposals(
+        self, tried: Sequence[Point], ranks: Sequence[tuple], trial_count: int, seed: int
+    ) -> Iterator[Point]:
+        """In order of preference: the defaults, the screening points, Optuna's suggestions, and random points."""
+        yield dict(self.defaults)
+
+        screening_trials_done = max(len(tried) - 1, 0)
+        yield from self._screening_points(trial_count // 2, seed)[screening_trials_done:]
+
+        rng = np.random.default_rng(derive(seed, len(tried)))
+        for _ in range(_MAX_SUGGESTIONS):
+            yield self._suggest(tried, ranks, seed=int(rng.integers(2**31)))
+        for _ in range(_MAX_RANDOM_DRAWS):
+            yield {name: int(rng.integers(len(values))) for name, values in self.values.items()}
+
+    def _screening_points(self, max_count: int, seed: int) -> list[Point]:
+        """Points that between them try each value once.
+
+        The defaults are good, and a trial that changes all of them is almost surely worse. So the values are divided
+        among as many points as are allowed.
+        """
+        rng = np.random.default_rng(seed)
+        names = list(self.values)
+        single_changes = []
+        for name_index in rng.permutation(len(names)):
+            name = names[name_index]
+            for index in rng.permutation(len(self.values[name])).tolist():
+                if index != self.defaults[name]:
+                    single_changes.append((name, index))
+        count = min(max_count, len(single_changes))
+        return [self.defaults | dict(single_changes[first::count]) for first in range(count)]
+
+    def _suggest(self, tried: Sequence[Point], ranks: Sequence[tuple], seed: int) -> Point:
+        """Ask Optuna's tree-structured Parzen estimator for a point, given the order of the trials so far."""
+        distributions: Any = {
+            name: optuna.distributions.IntDistribution(0, len(values) - 1) for name, values in self.values.items()
+        }
+        distinct_ranks = sorted(set(ranks))
+        losses = stats.rankdata([distinct_ranks.index(rank) for rank in ranks]).tolist()
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         try:
             search = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
-            for places, rank in zip(tried, ranks.tolist(), strict=True):
-                search.add_trial(optuna.trial.create_trial(params=places, distributions=kinds, value=rank))
-            return dict(search.ask(kinds).params)
+            for point, loss in zip(tried, losses, strict=True):
+                search.add_trial(optuna.trial.create_trial(params=point, distributions=distributions, value=loss))
+            return dict(search.ask(distributions).params)
         finally:
             optuna.logging.set_verbosity(verbosity)
+
+
+def _changes_the_task_or_algorithm(key: str) -> bool:
+    return key.startswith(("limits.", "env_args.")) or key in ("env", "algo", "enforce", *settings.fields(Options))

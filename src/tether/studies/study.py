@@ -1,4 +1,4 @@
-"""What sweeps and searches share: their folder, their crew and their result."""
+"""What sweeps and searches share: opening a study in its folder, running its jobs, and its result."""
 
 import contextlib
 import glob
@@ -21,22 +21,26 @@ from tether.runs.terminal import escaped, print_notice
 from tether.storage import folder, ledger, study_file
 from tether.storage.files import writing
 from tether.storage.study_file import StudyFile
-from tether.studies import design, jobs, risk
-from tether.studies.child import SHARED_GPU
-from tether.studies.jobs import Training
-from tether.studies.scheduler import Scheduler, one_core_each
+from tether.studies import design, executors, jobs, risk
+from tether.studies.jobs import Job, Training
+from tether.studies.scheduler import Scheduler
 from tether.training.plan import Plan
 
 PAGE = "study.html"
-# Runs that ended, each with its job.
-Ended = list[tuple[Training, Run]]
 
 
 @dataclass(eq=False)
 class Study:
-    """`runs` are those that ended, and `failures` has the error of each that did not, by the name of its folder.
+    """The result of `sweep` or `tune`. Printing it shows its findings.
 
-    `best` is one of them, but with an evaluation on fresh episodes. `findings` say in words what the study shows.
+    Attributes:
+        runs: The runs that finished.
+        best: The best run, with an evaluation on fresh episodes in place of its own. Runs are ranked first by whether
+            they keep their limits, and then by their return. It is None if the study was interrupted.
+        failures: The error message of each run that failed, by the name of the run's folder.
+        findings: What the study shows, in sentences.
+        folder: The study's folder, which holds a folder for each run and the page `study.html`.
+        interrupted: Whether Ctrl-C stopped the study. Repeating the call continues it.
     """
 
     runs: list[Run]
@@ -51,7 +55,7 @@ class Study:
 
 
 class ExecutionOptions(NamedTuple):
-    """How a study is carried out and watched. None of it is stored."""
+    """Where a study runs and how it is watched. None of this is stored with the study."""
 
     out: str | os.PathLike | None = None
     executor: Any = None
@@ -59,111 +63,141 @@ class ExecutionOptions(NamedTuple):
     progress: bool | None = None
 
 
-class Size(NamedTuple):
-    """The most that a call may do, and what is said of it first. `plans` has one of each kind of run."""
+class Workload(NamedTuple):
+    """The most work that one call may do, and the lines that announce it."""
 
     runs: int
     steps: int
-    plans: Sequence[Plan]
-    words: str
+    plans: Sequence[Plan]  # one for each variant
+    headline: str
     notes: Sequence[str] = ()
 
 
+class FinishedRun(NamedTuple):
+    job: Training
+    run: Run
+
+
 class OpenStudy(NamedTuple):
+    """A study whose folder this process has locked, and whose jobs it can run."""
+
     path: Path
     file: StudyFile
-    crew: Scheduler
+    scheduler: Scheduler
 
-    def job(self, plan: Plan, name: str) -> Training:
-        """The training of a run, with its share of the risk. The file is to be written before the job is started."""
-        run = self.path / name
-        return Training(plan, run, risk.of_run(self.file, self.file.index_of(run), len(plan.limits)))
-
-    def carry_out(self, work: Sequence[Training]) -> None:
+    def save(self) -> None:
         self.file.write(self.path)
-        for job in work:
-            self.crew.add(job)
-        self.crew.wait()
+
+    def training_job(self, plan: Plan, name: str) -> Training:
+        """Make the job that trains a run, and give the run its share of the risk. Save the study before starting it."""
+        run_folder = self.path / name
+        risk_share = risk.share_of_run(self.file, self.file.index_of(run_folder), len(plan.limits))
+        return Training(plan=plan, folder=run_folder, risk_share=risk_share)
+
+    def run_all(self, new_jobs: Sequence[Job]) -> None:
+        """Save the study, start the jobs, and wait for them to end."""
+        self.save()
+        for job in new_jobs:
+            self.scheduler.add(job)
+        self.scheduler.wait()
+
+    def finish(self, runs: list[Run], best: Run | None, findings: list[str]) -> Study:
+        """Save the findings, and return the study's result."""
+        self.file.findings = findings
+        self.save()
+        return Study(runs=runs, best=best, failures=self.scheduler.failures, findings=findings, folder=self.path)
+
+    def interrupted_result(self, trainings: Sequence[Training]) -> Study:
+        """The result after Ctrl-C, which has only the runs that had finished."""
+        runs = [finished.run for finished in load_finished(trainings)]
+        failures = self.scheduler.failures
+        return Study(runs=runs, best=None, failures=failures, findings=[], folder=self.path, interrupted=True)
+
+    def first_failure(self) -> str:
+        """The reason to report when no run has finished."""
+        return next(iter(self.scheduler.failures.values()), "it was stopped.")
 
 
-def portable(table: design.Table) -> design.Table:
-    """With paths that lead to the same place from any working folder."""
-    table = design.anchored(table)
-    return table | {"env": _anchored_env(table["env"])} if "env" in table else table
+def load_finished(trainings: Sequence[Training]) -> list[FinishedRun]:
+    """Load the runs of those jobs that have finished."""
+    return [
+        FinishedRun(job=job, run=stored.run_in(job.folder, job.plan.network.encoder))
+        for job in trainings
+        if jobs.has_finished(job.folder)
+    ]
 
 
-def identified(kind: str, table: design.Table, vary: Mapping[str, Any]) -> StudyFile:
-    """Runs are only kept for the very plant, controller and logs that they were made with."""
-    env = Source.of(table["env"]) if isinstance(table.get("env"), str) else None
-    start, logs = table.get("start_from"), table.get("logs")
-    files = {
-        "env": env and env.file,
-        "start_from": controllers.file_of(start),
-        "logs": isinstance(logs, str) and Path(logs),
-    }
-    made = (
-        {"registration": (env.spec.entry_point, env.spec.kwargs, env.spec.max_episode_steps)}
-        if env and env.spec
-        else {}
-    )
-    return StudyFile.of(
-        kind, table | made, vary, {name: path for name, path in files.items() if isinstance(path, Path)}
-    )
+def new_study_file(kind: str, table: design.Table, vary: Mapping[str, Any]) -> StudyFile:
+    """Describe what a "sweep" or a "tune" is a study of.
 
-
-def _anchored_env(env: Any) -> Any:
-    return Source.of(env).given if isinstance(env, str | Path) else env
-
-
-def seeds_of(given: Any, first: int) -> list[int]:
-    """So many from the `first`, or just those listed."""
-    if type(given) is int and 0 < given <= design.MOST_RUNS:
-        return list(range(first, first + given))
-    if (
-        isinstance(given, Sequence)
-        and 0 < len(given) <= design.MOST_RUNS
-        and all(type(x) is int and x >= 0 for x in given)
-    ):
-        return list(dict.fromkeys(given))
-    raise TetherError(f"seeds must be a count from 1 to {design.MOST_RUNS:,}, or a list of seeds, not {given!r:.60}.")
+    Earlier runs may be reused only with the very plant, controller and logs that they were made with. So the
+    description covers the contents of those files, and the registration of a Gymnasium id.
+    """
+    subject = dict(table)
+    files: dict[str, Any] = {}
+    if isinstance(table.get("env"), str):
+        source = Source.of(table["env"])
+        files["env"] = source.file
+        if source.spec:
+            subject["registration"] = (source.spec.entry_point, source.spec.kwargs, source.spec.max_episode_steps)
+    files["start_from"] = controllers.file_of(table.get("start_from"))
+    if isinstance(table.get("logs"), str):
+        files["logs"] = Path(table["logs"])
+    return StudyFile.of(kind, subject, vary, {name: path for name, path in files.items() if isinstance(path, Path)})
 
 
 @contextlib.contextmanager
-def sharing_the_gpu() -> Iterator[None]:
-    """This process checks the runs and loads their policies, and must leave the card to them."""
-    added = {name: value for name, value in SHARED_GPU.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
+def open_study(
+    file: StudyFile, table: design.Table, execution: ExecutionOptions, workload: Workload
+) -> Iterator[OpenStudy]:
+    """Create or continue the study's folder, and lock it. When the context ends, any running jobs save and stop."""
+    executor = executors.adapt_executor(execution.executor)
+    observer = Observer(execution.callback)
+    shown_path = _default_folder(file, table) if execution.out is None else Path(execution.out).expanduser()
+    path = shown_path.absolute()
+    file.require_place(path)
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+
+    def run_callback(run_folder: Path, line: dict[str, Any]) -> None:
+        should_finish = observer.reported({**line, "run": run_folder.name})
+        if should_finish:
+            jobs.marker_path(run_folder, jobs.FINISH).touch()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(folder.locked(path))
+        file = _continue_in_folder(file, path, workload)
+
+        panel = _progress_panel(execution.progress)
+        if panel:
+            stack.callback(panel.close)
+        if execution.progress is not False:
+            show = panel.add if panel else print_notice
+            for line in _announcement(file, workload, path, shown_path):
+                show(escaped(line))
+
+        if executor is None:
+            executor = stack.enter_context(executors.local_executor())
+        scheduler = Scheduler(executor, panel, notify=panel.add if panel else _warn, planned_steps=workload.steps)
+        scheduler.metrics_listeners.append(run_callback)
+        stack.callback(_record_evaluated_runs, file, path)
+        stack.callback(scheduler.interrupt_all)
+        yield OpenStudy(path=path, file=file, scheduler=scheduler)
 
 
-def _executor_of(given: Any) -> Any:
-    executor = given.get_executor() if hasattr(given, "get_executor") else given
-    if executor is not None and not hasattr(executor, "submit"):
-        raise TetherError(
-            f"executor must be a concurrent.futures executor, or one of submitit's, not {executor!r:.60}."
-        )
-    if any(kind.__module__.startswith("submitit.") for kind in type(executor).__mro__):
-        # Imported only here, since submitit is an extra.
-        from tether.studies.slurm_jobs import SlurmExecutor
-
-        return SlurmExecutor(executor)
-    return executor
-
-
-def _usual_folder(file: StudyFile, table: design.Table) -> Path:
-    """The one under runs/ that holds this study, or else a new one. Its name says nothing of the settings."""
-    name = re.sub(r"[^\w.-]+", "-", Source(table.get("env")).name.rpartition(":")[2])
-    stem = f"{name}-{file.subject['kind']}-"
-    for stored_file in sorted(Path("runs").glob(f"{glob.escape(stem)}*/{study_file.NAME}")):
+def _default_folder(file: StudyFile, table: design.Table) -> Path:
+    """The folder under runs/ that already holds this study, or else a new one. Its name reveals no settings."""
+    env_name = Source(table.get("env")).name.rpartition(":")[2]
+    safe_name = re.sub(r"[^\w.-]+", "-", env_name)
+    prefix = f"{safe_name}-{file.subject['kind']}-"
+    for stored_file in sorted(Path("runs").glob(f"{glob.escape(prefix)}*/{study_file.NAME}")):
+        path = stored_file.parent
+        # Both calls raise if the folder holds a different study.
         with contextlib.suppress(TetherError):
-            _require_same_plant(stored_file.parent, file.continued(stored_file.parent))
-            return stored_file.parent
+            _require_same_plant(path, file.continued(path))
+            return path
     for number in itertools.count(1):
-        path = Path("runs", f"{stem}{number}")
+        path = Path("runs", f"{prefix}{number}")
         with writing(path):
             path.parent.mkdir(exist_ok=True)
             with contextlib.suppress(FileExistsError):
@@ -172,68 +206,56 @@ def _usual_folder(file: StudyFile, table: design.Table) -> Path:
     return path
 
 
-@contextlib.contextmanager
-def opened(file: StudyFile, table: design.Table, how: ExecutionOptions, size: Size) -> Iterator[OpenStudy]:
-    executor = _executor_of(how.executor)
-    observer = Observer(how.callback)
-    out = Path(how.out).expanduser() if how.out is not None else _usual_folder(file, table)
-    path = out.absolute()
-    file.require_place(path)
-    with writing(path):
-        path.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(folder.locked(path))
-        file = file.continued(path)
-        _require_same_plant(path, file)
-        page.destination("comparison.html", path / PAGE)
-        if file.subject["kind"] == "tune":
-            file.require_own_settings(path)
-        if not file.runs:
-            file.planned_runs = size.runs
-        file.write(path)
-        panel = None if how.progress is False else watched_panel() or (Lines() if how.progress else None)
-        stack.callback(panel.close if panel else int)
-        headline = size.words
-        if kept := sum(jobs.has_ended(run) for run in path.iterdir() if run.is_dir()):
-            headline += f"; {kept} kept from before"
-        if how.progress is not False:
-            for line in (f"{headline}, in {out}", *size.notes, *risk.announcement(file, size.runs, size.plans)):
-                (panel.add if panel else print_notice)(escaped(line))
-        executor = stack.enter_context(one_core_each()) if executor is None else executor
-        crew = Scheduler(executor, panel, panel.add if panel else _warn, size.steps)
+def _continue_in_folder(file: StudyFile, path: Path, workload: Workload) -> StudyFile:
+    """Add what the folder already records to the `file`.
 
-        def heard(run: Path, line: dict[str, Any]) -> None:
-            if observer.reported({**line, "run": run.name}):
-                crew.signal(run, jobs.ENOUGH)
-
-        crew.heard = heard
-        stack.callback(_note_judged_runs, file, path)
-        stack.callback(crew.dismiss)
-        yield OpenStudy(path, file, crew)
+    This refuses a folder that holds another study, or in which the study would later overwrite a file of the user's.
+    """
+    file = file.continued(path)
+    _require_same_plant(path, file)
+    page.destination("comparison.html", path / PAGE)
+    if file.subject["kind"] == "tune":
+        file.require_own_settings(path)
+    if not file.runs:
+        file.planned_runs = workload.runs
+    file.write(path)
+    return file
 
 
 def _require_same_plant(path: Path, file: StudyFile) -> None:
-    """Refuses to mix new runs with those made before an edit to a file that the plant imports or reads."""
-    for name in filter(None, file.runs):
-        plant = ledger.plant_of(path / name)
+    """Refuse to mix new runs with runs from before an edit to a file that the plant imports or reads."""
+    for name in file.runs:
+        # A run that the user removed keeps its place in the list, with an empty name.
+        plant = ledger.plant_of(path / name) if name else None
         changes = plant.changes(path / name, None) if plant else []
         if changes:
             raise TetherError(f"{path} holds a study of another plant: {'; '.join(changes)}. Choose another folder.")
 
 
-def _note_judged_runs(file: StudyFile, path: Path) -> None:
-    judged = [name for name in file.runs if name and (path / name / folder.SUMMARY).exists()]
-    file.ended = list(dict.fromkeys([*file.ended, *judged]))
+def _progress_panel(progress: bool | None) -> Lines | None:
+    """By default, progress is drawn only in a terminal or a notebook. With True, it is printed anywhere else too."""
+    if progress is False:
+        return None
+    panel = watched_panel()
+    if panel is None and progress:
+        return Lines()
+    return panel
+
+
+def _announcement(file: StudyFile, workload: Workload, path: Path, shown_path: Path) -> list[str]:
+    headline = workload.headline
+    finished_count = sum(jobs.has_finished(entry) for entry in path.iterdir() if entry.is_dir())
+    if finished_count:
+        headline += f"; {finished_count} kept from before"
+    return [f"{headline}, in {shown_path}", *workload.notes, *risk.announcement(file, workload.runs, workload.plans)]
+
+
+def _record_evaluated_runs(file: StudyFile, path: Path) -> None:
+    """Note the runs that have used their share of the risk. If one is removed and made again, it needs a new share."""
+    evaluated = [name for name in file.runs if name and (path / name / folder.SUMMARY).exists()]
+    file.ended = list(dict.fromkeys([*file.ended, *evaluated]))
     file.write(path)
 
 
-def _warn(words: str) -> None:
-    warnings.warn(words, stacklevel=1)
-
-
-def ended(work: Sequence[Training]) -> Ended:
-    return [(job, stored.run_in(job.run, job.plan.network.encoder)) for job in work if jobs.has_ended(job.run)]
-
-
-def interrupted(site: OpenStudy, work: Sequence[Training]) -> Study:
-    return Study([run for _, run in ended(work)], None, site.crew.failures, [], site.path, interrupted=True)
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
