@@ -4,23 +4,31 @@ from toys import Bandit
 
 
 class Remote(Bandit):
-    """Pays for actions that alternate, and never shows whose turn it is. It quotes its login when it fails."""
+    """Rewards actions that alternate, but its observation never shows which action is due.
+
+    At step `fails_after` it raises an error that quotes its password and its login.
+    """
 
     def __init__(self, url=None, login=None, gains=(1, 2), fails_after=None):
         super().__init__(length=4)
-        self.url, self.login, self.fails_after, self.steps = url, login, fails_after, 0
+        self.url = url
+        self.login = login
+        self.fails_after = fails_after
+        self.steps = 0
 
     def step(self, action):
         self.steps += 1
         if self.steps == self.fails_after:
             password = self.url.split(":")[2].partition("@")[0]
             raise ConnectionError(f"the server refused {password} and {self.login!r}")
-        paid = action == self.time % 2
-        observation, _, *rest = super().step(action)
-        return observation, float(paid), *rest
+        reward = float(action == self.time % 2)
+        observation, _, terminated, truncated, info = super().step(action)
+        return observation, reward, terminated, truncated, info
 
 
 class Alternating:
+    """Gets every reward of `Remote`, by counting the steps."""
+
     def reset(self):
         self.time = -1
 

@@ -1,4 +1,7 @@
-"""Run as a script, since JAX fixes its devices at the start: prints how far updates on 2 and 4 are from those on 1."""
+"""Prints, for each algorithm, how far its update on 2 and on 4 devices is from its update on 1.
+
+This is a script, because JAX fixes its number of devices when it starts.
+"""
 
 import functools
 import json
@@ -16,7 +19,7 @@ from tether.compiling import Compiled  # noqa: E402
 from tether.rollout.placement import Placement  # noqa: E402
 from tether.training.step import update  # noqa: E402
 
-REPLAY = {
+REPLAY_SETTINGS = {
     "rollout": 16,
     "critic_hidden": [8],
     "critic_steps": 2,
@@ -30,28 +33,34 @@ CASES = {
     "npg": (tether.NPG(rollout=16, critic_epochs=1), None),
     "trpo": (tether.TRPO(rollout=16, critic_epochs=1), None),
     "cpo": (tether.TRPO(rollout=16, critic_epochs=1), tether.CPO()),
-    "actor-critic": (tether.ActorCritic(learning_starts=0, **REPLAY), None),
-    "replay-trpo": (tether.ReplayTRPO(random_steps=0, rounds=2, **REPLAY), None),
+    "actor-critic": (tether.ActorCritic(learning_starts=0, **REPLAY_SETTINGS), None),
+    "replay-trpo": (tether.ReplayTRPO(random_steps=0, rounds=2, **REPLAY_SETTINGS), None),
     "sac": (tether.SAC(random_steps=0, rollout=16, critic_hidden=[8], replay_ratio=0.06, buffer_size=256), None),
 }
 
 
-def differences(rule, way):
-    with on_bench(Drift, rule, limits=[tether.Limit("cost", 8)], enforce=way) as bench:
-        fresh, rollout = jax.device_get((bench.state.learner, bench.collect()))
-    moves = []
-    for count in (1, 2, 4):
-        placement = Placement(jax.devices("cpu")[:count])
-        placed = placement.put_rollout(rollout)
-        assert count == 1 or placed.action.addressable_shards[0].data.shape[1] == 4 // count
-        after = Compiled(functools.partial(update, bench.setup.plan.algorithm))(
-            placement.put(fresh), placed, np.int32(0), np.float32(0)
-        )[0]
-        moves.append(
-            np.subtract(*(flat((x.algorithm_state.controller.actor, x.algorithm_state.critic)) for x in (after, fresh)))
-        )
-    return [float(np.linalg.norm(move - moves[0]) / np.linalg.norm(moves[0])) for move in moves[1:]]
+def weights_of(learner):
+    state = learner.algorithm_state
+    return flat((state.controller.actor, state.critic))
+
+
+def relative_differences(algorithm, constraint_method):
+    with on_bench(Drift, algorithm, limits=[tether.Limit("cost", 8)], enforce=constraint_method) as bench:
+        before = jax.device_get(bench.state.learner)
+        rollout = jax.device_get(bench.collect())
+
+    def weight_change_on(device_count):
+        placement = Placement(jax.devices("cpu")[:device_count])
+        placed_rollout = placement.put_rollout(rollout)
+        if device_count > 1:
+            assert placed_rollout.action.addressable_shards[0].data.shape[1] == 4 // device_count
+        compiled = Compiled(functools.partial(update, bench.setup.plan.algorithm))
+        after, _, _ = compiled(placement.put(before), placed_rollout, np.int32(0), np.float32(0))
+        return weights_of(after) - weights_of(before)
+
+    reference = weight_change_on(1)
+    return [float(np.linalg.norm(weight_change_on(count) - reference) / np.linalg.norm(reference)) for count in (2, 4)]
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: differences(*case) for name, case in CASES.items()}))
+    print(json.dumps({name: relative_differences(algorithm, method) for name, (algorithm, method) in CASES.items()}))

@@ -1,4 +1,4 @@
-"""What a study says of its seeds holds as often as it says, though some seeds collapse."""
+"""A study's claims about its seeds are true as often as it says, even when some seeds collapse."""
 
 import types
 
@@ -12,9 +12,9 @@ from tether.studies import confirmation, risk
 SEEDS = confirmation.USUAL_SEEDS
 
 
-def collapsing(rng, count, usual=100.0, deviation=1.0):
-    """One seed in ten earns nothing."""
-    return np.where(rng.random(count) < 0.1, 0.0, rng.normal(usual, deviation, count))
+def collapsing(rng, count, mean=100.0, std=1.0):
+    """Normally distributed returns, except that one seed in ten has a return of 0."""
+    return np.where(rng.random(count) < 0.1, 0.0, rng.normal(mean, std, count))
 
 
 @pytest.mark.parametrize("seeds", [6, 10, 30])
@@ -39,43 +39,41 @@ def test_the_share_of_runs_below_the_worst_seed_is_bounded_19_times_in_20():
 
 
 def runs(returns, statuses=()):
-    verdicts = [{"fuel": types.SimpleNamespace(status=status)} for status in statuses] or [{}] * len(returns)
-    return {
-        seed: types.SimpleNamespace(mean_return=float(earned), verdicts=verdicts[seed])
-        for seed, earned in enumerate(returns)
-    }
+    """Stand-ins for the evaluations of several seeds. With `statuses`, each has a verdict on one limit."""
+    evaluations = {}
+    for seed, mean_return in enumerate(returns):
+        verdicts = {"fuel": types.SimpleNamespace(status=statuses[seed])} if statuses else {}
+        evaluations[seed] = types.SimpleNamespace(mean_return=float(mean_return), verdicts=verdicts)
+    return evaluations
 
 
 def wins(tuned, defaults):
-    return confirmation.outcome(tuned, defaults, risk=0.05 * risk.share(0)).better
+    return confirmation.compare(tuned, defaults, risk=0.05 * risk.share(0)).better
 
 
-@pytest.mark.parametrize("deviation", [0.5, 3, 10])
-def test_a_winner_that_is_usually_ahead_but_no_better_on_average_seldom_wins(deviation):
+@pytest.mark.parametrize("std", [0.5, 3, 10])
+def test_a_winner_that_is_usually_ahead_but_no_better_on_average_seldom_wins(std):
     rng = np.random.default_rng(0)
-    found = [
-        wins(runs(collapsing(rng, SEEDS, 100 / 0.9, deviation)), runs(rng.normal(100, deviation, SEEDS)))
-        for _ in range(1000)
-    ]
+    won = [wins(runs(collapsing(rng, SEEDS, 100 / 0.9, std)), runs(rng.normal(100, std, SEEDS))) for _ in range(1000)]
     # The true rate is about 4.3%, and this allows for two standard errors.
-    assert np.mean(found) <= 0.056
+    assert np.mean(won) <= 0.056
 
 
 @pytest.mark.parametrize("seeds", [3, 5, 10])
 def test_with_few_seeds_a_winner_that_is_ahead_on_only_half_of_all_seeds_seldom_wins(seeds):
     rng = np.random.default_rng(0)
-    found = [wins(runs(rng.choice([99, 150], seeds)), runs(np.full(seeds, 100))) for _ in range(1000)]
-    assert np.mean(found) <= 0.05
+    won = [wins(runs(rng.choice([99, 150], seeds)), runs(np.full(seeds, 100))) for _ in range(1000)]
+    assert np.mean(won) <= 0.05
 
 
 def test_a_large_gain_is_found_though_both_sides_collapse():
     rng = np.random.default_rng(0)
-    found = [wins(runs(collapsing(rng, SEEDS, 200)), runs(collapsing(rng, SEEDS))) for _ in range(200)]
-    assert np.mean(found) > 0.95
+    won = [wins(runs(collapsing(rng, SEEDS, 200)), runs(collapsing(rng, SEEDS))) for _ in range(200)]
+    assert np.mean(won) > 0.95
     assert wins(runs([20, 21, 19, 22, 20]), runs([10, 11, 9, 10, 12]))
 
 
-def test_the_limits_come_before_the_return_and_likely_is_inside():
+def test_the_limits_come_before_the_return_and_likely_counts_as_within_them():
     high = [20, 21, 19, 22, 20]
     low = [10, 11, 9, 10, 12]
     assert wins(runs(low, ["likely"] * 5), runs(high, ["violated"] * 5))

@@ -1,4 +1,4 @@
-"""A study on other machines: what they are sent, how they share a machine, and what they may do to a job."""
+"""A study's jobs on an executor: what is sent, how runs share a machine, and jobs that are refused or requeued."""
 
 import io
 import os
@@ -18,8 +18,8 @@ import tether
 from tether.envs.workers import child_process
 from tether.errors import TetherError
 from tether.storage import config
-from tether.studies import cores, design, scheduler
-from tether.studies.child import InChild
+from tether.studies import cores, preflight, scheduler
+from tether.studies.child import RunInChild
 from tether.studies.jobs import Training
 from tether.training import setup
 
@@ -46,16 +46,18 @@ def test_runs_on_one_machine_get_different_cores_while_there_are_any(monkeypatch
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cores can be chosen only on Linux")
-def test_an_executors_child_has_one_core_leaves_the_gpu_to_others_and_starts_at_home(tmp_path, monkeypatch):
+def test_an_executors_child_has_one_core_leaves_the_gpu_to_others_and_starts_in_the_studys_working_folder(
+    tmp_path, monkeypatch
+):
     def surroundings():
         return len(os.sched_getaffinity(0)), os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"], os.getcwd()
 
     monkeypatch.setattr(cores, "usable_cores", lambda: len(os.sched_getaffinity(0)))
-    assert InChild(str(tmp_path), 1)(child_process.packed(surroundings)) == (1, "false", str(tmp_path))
+    assert RunInChild(str(tmp_path), 1)(child_process.packed(surroundings)) == (1, "false", str(tmp_path))
 
 
-class Queue:
-    """An executor that takes only one job at a time, and never those that are `barred`. It does nothing with them."""
+class OneAtATime:
+    """An executor that accepts one job at a time, and never a job that is `barred`. It does not run the jobs."""
 
     def __init__(self, barred=()):
         self.barred = barred
@@ -64,9 +66,9 @@ class Queue:
 
     def submit(self, _, sent):
         job = child_process.unpacked(io.BytesIO(sent))
-        if job.run.name in self.barred or time.monotonic() < self.free_at:
+        if job.folder.name in self.barred or time.monotonic() < self.free_at:
             raise RuntimeError("QOSMaxSubmitJobPerUserLimit")
-        self.taken.append(job.run.name)
+        self.taken.append(job.folder.name)
         self.free_at = time.monotonic() + 0.09
         future = Future()
         future.set_result([])
@@ -74,22 +76,23 @@ class Queue:
 
 
 def test_a_refused_job_waits_for_room_and_stops_no_other(tmp_path, monkeypatch):
-    executor = Queue(barred=["b"])
-    monkeypatch.setattr(scheduler.jobs, "has_ended", lambda run: run.name in executor.taken)
-    team = scheduler.Scheduler(executor, None, print, 1)
+    executor = OneAtATime(barred=["b"])
+    monkeypatch.setattr(scheduler.jobs, "has_finished", lambda run: run.name in executor.taken)
+    job_scheduler = scheduler.Scheduler(executor, None, print, 1)
     for name in "abcd":
-        team.add(Training(PLAN, tmp_path / name))
-    team.wait()
+        job_scheduler.add(Training(PLAN, tmp_path / name))
+    job_scheduler.wait()
     assert sorted(executor.taken) == ["a", "c", "d"]
-    assert list(team.failures) == ["b"] and "QOSMaxSubmit" in team.failures["b"]
+    assert list(job_scheduler.failures) == ["b"]
+    assert "QOSMaxSubmit" in job_scheduler.failures["b"]
 
 
 def test_a_run_whose_folder_the_driver_cannot_see_is_a_failure(tmp_path, monkeypatch):
-    monkeypatch.setattr(scheduler, "_SHOWING_SECONDS", 0)
-    team = scheduler.Scheduler(Queue(), None, print, 1)
-    team.add(Training(PLAN, tmp_path / "seed0"))
-    team.wait()
-    assert "sees no finished run" in team.failures["seed0"]
+    monkeypatch.setattr(scheduler, "_FILE_DELAY_SECONDS", 0)
+    job_scheduler = scheduler.Scheduler(OneAtATime(), None, print, 1)
+    job_scheduler.add(Training(PLAN, tmp_path / "seed0"))
+    job_scheduler.wait()
+    assert "sees no finished run" in job_scheduler.failures["seed0"]
 
 
 def test_a_job_that_cannot_see_the_study_trains_nothing(tmp_path):
@@ -102,15 +105,15 @@ def test_runs_for_other_machines_need_not_suit_this_one(monkeypatch):
     monkeypatch.setattr(setup, "machine_bytes", lambda: 1000)
     table = {"env": toys.Bandit, "algo": "a2c"}
     with pytest.raises(TetherError, match="this machine has"):
-        design.checked(table, [{}])
-    assert design.checked(table | {"device": "gpu"}, [{}], here=False)
+        preflight.resolve_plans(table, [{}])
+    assert preflight.resolve_plans(table | {"device": "gpu"}, [{}], runs_locally=False)
 
 
-def test_an_update_on_a_gpu_is_measured_against_the_card(monkeypatch):
+def test_an_update_on_a_gpu_is_measured_against_the_gpus_memory(monkeypatch):
     def update(gigabytes):
-        card = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 60e9})
+        gpu = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 60e9})
         analysis = types.SimpleNamespace(temp_size_in_bytes=gigabytes * 1e9, argument_size_in_bytes=0)
-        sharding = types.SimpleNamespace(addressable_devices=[card])
+        sharding = types.SimpleNamespace(addressable_devices=[gpu])
         return types.SimpleNamespace(memory_analysis=lambda: analysis, input_shardings=((sharding,), {}))
 
     monkeypatch.setattr(setup, "machine_bytes", lambda: 16e9)
@@ -138,7 +141,7 @@ def slurm(tmp_path, monkeypatch):
     [("90", 90), ("5:30", 6), ("01:00:00", 60), ("2-0", 2880), ("1-2:30", 1590), ("1-00:00:01", 1441)],
 )
 def test_a_time_limit_is_read_as_sbatch_reads_it(text, minutes):
-    assert pytest.importorskip("tether.studies.slurm_jobs").minutes(text) == minutes
+    assert pytest.importorskip("tether.studies.slurm_jobs").parse_minutes(text) == minutes
 
 
 def test_a_suspended_job_is_waited_for_and_slurm_is_seldom_asked(slurm, tmp_path, monkeypatch):
@@ -150,9 +153,10 @@ def test_a_suspended_job_is_waited_for_and_slurm_is_seldom_asked(slurm, tmp_path
     clock = types.SimpleNamespace(now=0)
     monkeypatch.setattr(slurm_jobs, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     executor = slurm_jobs.SlurmExecutor(submitit.AutoExecutor(tmp_path / "logs", cluster="slurm"))
-    job = executor.submit(InChild(".", 1), b"hunter2")
+    job = executor.submit(RunInChild(".", 1), b"hunter2")
     (tmp_path / "state").write_text("JobID|State\n7|SUSPENDED\n")
-    for clock.now in range(60):
+    for second in range(60):
+        clock.now = second
         assert not job.done()
     assert len((tmp_path / "calls").read_text()) == 2
     (tmp_path / "state").write_text("JobID|State\n7|CANCELLED by 1000\n")
@@ -170,15 +174,17 @@ def test_a_job_whose_time_is_up_saves_and_is_requeued(slurm, tmp_path):
         scontrol=f"job=$2; touch {tmp_path}/requeued; (sleep 2; {start}) &> /dev/null &",
         sacct="",
     )
-    words = "sweep toys:Drift --algo a2c --rollout 16 --hidden 8 --envs 4 --steps 40000 --seeds 1 --slurm time=00:05:00"
-    command = [sys.executable, "-m", "tether", *words.split(), "--out", str(tmp_path / "study")]
+    arguments = "sweep toys:Drift --algo a2c --rollout 16 --hidden 8 --envs 4 --workers 0 "
+    arguments += "--optimiser adam --eval-episodes 30 --steps 40000 --seeds 1 --slurm time=00:05:00"
+    command = [sys.executable, "-m", "tether", *arguments.split(), "--out", str(tmp_path / "study")]
     metrics = tmp_path / "study/seed0/metrics.jsonl"
     with subprocess.Popen(command, cwd=Path(toys.__file__).parent) as driver:
         while driver.poll() is None and not (metrics.exists() and metrics.stat().st_size):
             time.sleep(0.02)
         first_line = metrics.read_text().splitlines()[0]
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGUSR2)
-    assert driver.returncode == 0 and (tmp_path / "requeued").exists()
+    assert driver.returncode == 0
+    assert (tmp_path / "requeued").exists()
     assert metrics.read_text().splitlines()[0] == first_line
 
 
@@ -190,19 +196,28 @@ def test_a_controller_is_found_though_making_the_simulator_changes_folder(tmp_pa
     (tmp_path / "build").mkdir()
     (tmp_path / "steering.py").write_text("def steer(obs):\n    return -obs")
     monkeypatch.chdir(tmp_path)
-    (plan,) = design.checked({"env": make, "algo": "a2c"}, [{"start_from": "steering.py:steer"}])
-    assert plan.start_from == f"{tmp_path / 'steering.py'}:steer" and Path.cwd() == tmp_path
+    (plan,) = preflight.resolve_plans({"env": make, "algo": "a2c"}, [{"start_from": "steering.py:steer"}])
+    assert plan.start_from == f"{tmp_path / 'steering.py'}:steer"
+    assert Path.cwd() == tmp_path
 
 
 @pytest.mark.slow
 def test_paths_mean_what_they_did_though_the_simulator_changes_folder(tmp_path, monkeypatch):
-    source = "import os, toys\nos.chdir('build')\nclass Plant(toys.Bandit):\n    def __init__(self, length):\n"
-    (tmp_path / "moving.py").write_text(f"{source}        open('model').close()\n        super().__init__(length)")
+    (tmp_path / "moving.py").write_text(
+        "import os, toys\n"
+        "os.chdir('build')\n"
+        "class Plant(toys.Bandit):\n"
+        "    def __init__(self, length):\n"
+        "        open('model').close()\n"
+        "        super().__init__(length)\n"
+    )
     (tmp_path / "build").mkdir()
     (tmp_path / "build/model").touch()
     monkeypatch.chdir(tmp_path)
-    brief = {"steps": 64, "envs": 4, "workers": 0, "seeds": 1, "vary": {"env_args.length": [1, 2]}}
+    options = {"steps": 64, "envs": 4, "workers": 0, "seeds": 1, "vary": {"env_args.length": [1, 2]}}
     with ThreadPoolExecutor(1) as executor:
-        study = tether.sweep("moving.py:Plant", tether.A2C(rollout=16), out="study", executor=executor, **brief)
-    assert len(study.runs) == 2 and (tmp_path / "study/study.html").exists()
-    assert Path.cwd() == tmp_path and os.listdir("build") == ["model"]
+        study = tether.sweep("moving.py:Plant", tether.A2C(rollout=16), out="study", executor=executor, **options)
+    assert len(study.runs) == 2
+    assert (tmp_path / "study/study.html").exists()
+    assert Path.cwd() == tmp_path
+    assert os.listdir("build") == ["model"]

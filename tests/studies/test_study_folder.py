@@ -1,62 +1,48 @@
 """A study's verdicts share one risk, and its folder leaks no argument and loses no file."""
 
 import errno
-import io
 import json
 import math
 import shutil
-from concurrent.futures import Future
 from pathlib import Path
 
 import controllers
 import pytest
 from bench import SMALL
+from in_process import InProcessExecutor
 
 import tether
-from tether.envs.workers.child_process import unpacked
 from tether.storage import config, folder
 from tether.storage.study_file import StudyFile
-from tether.studies import best_run, rejudging
+from tether.studies import best_run, reevaluation
 
-RULE = tether.A2C(rollout=16, optimiser="adam")
+ALGORITHM = tether.A2C(rollout=16, optimiser="adam")
 # Episodes of one step that cost nothing, so that "never" is met as soon as there are enough of them.
-RUN = {"steps": 64, "envs": 4, "workers": 0, "network": SMALL, "progress": False}
-RUN |= {"env_args": {"length": 1, "cost": 0}, "limits": [tether.Limit("cost", at_most=0)]}
+OPTIONS = {"steps": 64, "envs": 4, "workers": 0, "network": SMALL, "progress": False}
+OPTIONS |= {"env_args": {"length": 1, "cost": 0}, "limits": [tether.Limit("cost", at_most=0)]}
 ENDINGS = ["terminated", "truncated"]
 
 
-class Here:
-    """An executor that does each job at once in this process."""
-
-    def __init__(self):
-        self.jobs = []
-
-    def submit(self, _, sent):
-        job = unpacked(io.BytesIO(sent))
-        self.jobs.append(job)
-        future = Future()
-        future.set_result(job())
-        return future
-
-
-def swept(executor, endings=ENDINGS, **changes):
-    return tether.sweep("toys:Counter", RULE, vary={"env_args.ending": endings}, executor=executor, **RUN | changes)
+def sweep_endings(executor, endings=ENDINGS, **changes):
+    return tether.sweep(
+        "toys:Counter", ALGORITHM, vary={"env_args.ending": endings}, executor=executor, **OPTIONS | changes
+    )
 
 
 def risk_taken(evaluation):
-    """The chance that so many episodes are all clean, where one in a hundred truly is not."""
+    """The chance that this many episodes all keep the limit, if in truth one in a hundred breaks it."""
     assert evaluation.verdicts["cost"].status == "met"
     return 0.99 ** evaluation.verdicts["cost"].episodes
 
 
 def test_all_the_verdicts_of_a_study_take_five_percent_together(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    first = swept(Here(), seeds=1, progress=True)
+    first = sweep_endings(InProcessExecutor(), seeds=1, progress=True)
     announced = capsys.readouterr().err
     assert f"takes {first.runs[0].evaluation.verdicts['cost'].episodes} episodes or more in place of 299" in announced
     removed = first.runs[1]
     shutil.rmtree(removed.folder)
-    again = swept(Here(), seeds=1)
+    again = sweep_endings(InProcessExecutor(), seeds=1)
     assert again.folder == first.folder
     assert risk_taken(again.runs[1].evaluation) < risk_taken(removed.evaluation)
     evaluations = [run.evaluation for run in (*again.runs, removed, first.best)]
@@ -64,53 +50,63 @@ def test_all_the_verdicts_of_a_study_take_five_percent_together(tmp_path, monkey
 
     shown = [path.name for path in tmp_path.rglob("*")]
     shown += [(first.folder / name).read_text() for name in ("study.json", "study.html")]
-    assert "value 2" in str(first) and "truncated" not in str(shown) + str(first) + announced
+    assert "value 2" in str(first)
+    assert "truncated" not in str(shown) + str(first) + announced
     with pytest.raises(tether.TetherError, match="holds another study: its vary is not this one's"):
-        swept(Here(), endings=ENDINGS[::-1], seeds=1, out=first.folder)
+        sweep_endings(InProcessExecutor(), endings=ENDINGS[::-1], seeds=1, out=first.folder)
     (first.folder / "study.html").write_text("my notes")
     with pytest.raises(tether.TetherError, match="would be lost"):
-        swept(Here(), seeds=1)
+        sweep_endings(InProcessExecutor(), seeds=1)
 
 
-def test_a_study_of_version_1_carries_on_and_its_runs_are_judged_at_their_shares(tmp_path):
+def test_a_study_of_version_1_continues_and_its_runs_are_evaluated_at_their_shares_of_the_risk(tmp_path):
     shutil.copy(Path(__file__).parent / "samples/study-version-1.json", tmp_path / "study.json")
-    arguments = RUN["env_args"] | {"ending": "terminated"}
+    arguments = OPTIONS["env_args"] | {"ending": "terminated"}
     old = tether.train(
-        "toys:Counter", RULE, out=tmp_path / "1-ending=terminated-seed0", **RUN | {"env_args": arguments}
+        "toys:Counter", ALGORITHM, out=tmp_path / "1-ending=terminated-seed0", **OPTIONS | {"env_args": arguments}
     )
     assert risk_taken(old.evaluation) > 0.049
 
-    executor = Here()
-    study = swept(executor, seeds=1, out=tmp_path)
-    assert [type(job).__name__ for job in executor.jobs] == ["Judging", "Training", "Judging"]
+    executor = InProcessExecutor()
+    study = sweep_endings(executor, seeds=1, out=tmp_path)
+    assert [type(job).__name__ for job in executor.jobs] == ["Reevaluation", "Training", "Reevaluation"]
     assert study.runs[0].policy.digest() == old.policy.digest()
     assert sum(risk_taken(run.evaluation) for run in (*study.runs, study.best)) <= 0.05
     assert executor.jobs[0].seed != executor.jobs[2].seed
     assert "terminated" not in (tmp_path / "study.json").read_text() + str(list(tmp_path.rglob("*")))
 
 
-def test_a_breach_that_was_seen_outlasts_a_second_judgement():
-    def judged(cost, episodes):
-        arguments = {"length": 1, "cost": cost}
-        given = {"limits": RUN["limits"], "env_args": arguments, "episodes": episodes}
-        return tether.evaluate(controllers.idle, "toys:Counter", **given)
+def test_a_violation_that_was_seen_outlasts_a_second_evaluation():
+    def evaluate(cost, episodes):
+        options = {"limits": OPTIONS["limits"], "env_args": {"length": 1, "cost": cost}, "episodes": episodes}
+        return tether.evaluate(controllers.idle, "toys:Counter", **options)
 
-    met, undecided, violated = judged(0, 300), judged(0, 10), judged(1, 10)
-    for first, second, status in (violated, met, "violated"), (met, violated, "violated"), (met, undecided, "met"):
-        assert rejudging.combined(first.verdicts, second, ("violated", "met")).verdicts["cost"].status == status
+    def final_status(first, second):
+        combined = reevaluation.with_upheld_verdicts(second, first.verdicts, upheld=("violated", "met"))
+        return combined.verdicts["cost"].status
+
+    met = evaluate(cost=0, episodes=300)
+    undecided = evaluate(cost=0, episodes=10)
+    violated = evaluate(cost=1, episodes=10)
+    assert final_status(violated, met) == "violated"
+    assert final_status(met, violated) == "violated"
+    assert final_status(met, undecided) == "met"
 
 
-@pytest.mark.parametrize("wrapped", [str, lambda text: {"servers": [f"tcp://me:{text}@plant"]}, lambda x: x * 300])
+@pytest.mark.parametrize(
+    "wrapped", [str, lambda text: {"servers": [f"tcp://me:{text}@plant"]}, lambda text: text * 300]
+)
 def test_arguments_are_told_apart_by_nothing_that_can_be_guessed(wrapped, tmp_path):
     def study_of(password):
         return StudyFile.of("sweep", {"env_args": {"login": wrapped(password)}}, {}, {})
 
     stored = []
-    for place in (tmp_path / "a", tmp_path / "b"):
-        place.mkdir()
-        study_of("1234").write(place)
-        stored.append(json.loads((place / "study.json").read_text())["subject"]["env_args.login"])
-    assert stored[0] != stored[1] and "1234" not in str(stored)
+    for study_folder in (tmp_path / "a", tmp_path / "b"):
+        study_folder.mkdir()
+        study_of("1234").write(study_folder)
+        stored.append(json.loads((study_folder / "study.json").read_text())["subject"]["env_args.login"])
+    assert stored[0] != stored[1]
+    assert "1234" not in str(stored)
     study_of("1234").continued(tmp_path / "a")
     with pytest.raises(tether.TetherError, match=r"its env_args\.login is not this one's\. Choose"):
         study_of("1235").continued(tmp_path / "a")
@@ -118,8 +114,9 @@ def test_arguments_are_told_apart_by_nothing_that_can_be_guessed(wrapped, tmp_pa
 
 def test_a_failure_is_reported_without_the_password_that_it_quotes():
     plan = config.to_plan({"env": "toys:Counter", "env_args": {"servers": ["tcp://me:hunter2@plant"]}})
-    (line,) = best_run.about([], None, {"seed0": "login with hunter2 refused"}, [plan])
-    assert "refused" in line and "hunter2" not in line
+    (line,) = best_run.closing_findings([], None, {"seed0": "login with hunter2 refused"}, [plan])
+    assert "refused" in line
+    assert "hunter2" not in line
 
 
 def test_settings_that_the_search_did_not_write_are_never_replaced(tmp_path):
@@ -134,12 +131,13 @@ def test_settings_that_the_search_did_not_write_are_never_replaced(tmp_path):
         file.require_own_settings(tmp_path)
 
 
-def test_a_grid_judges_each_plant_and_numbers_its_text(tether_command, tmp_path):
-    words = "eval --env toys:Counter --env-arg length=1 --env-arg cost=0 --limit cost=0 --json"
+def test_a_grid_evaluates_each_plant_and_numbers_its_text(tether_command, tmp_path):
+    command = "eval --env toys:Counter --env-arg length=1 --env-arg cost=0 --limit cost=0 --json"
     grid = "--vary", "ending=terminated,truncated", "--out", tmp_path / "a.html"
-    status, output, errors = tether_command(*words.split(), *grid, "--controller", f"{controllers.__file__}:idle")
+    status, output, errors = tether_command(*command.split(), *grid, "--controller", f"{controllers.__file__}:idle")
     cells = json.loads(output)
-    assert status == 0 and [cell["env_args"]["ending"] for cell in cells] == ["value 1", "value 2"]
+    assert status == 0
+    assert [cell["env_args"]["ending"] for cell in cells] == ["value 1", "value 2"]
     assert cells[0]["episodes"] == math.ceil(math.log(0.05, 0.99))
     assert "truncated" not in output + errors + (tmp_path / "a.html").read_text()
 
@@ -166,8 +164,8 @@ def test_a_study_is_not_continued_after_an_edit_to_a_file_that_its_plant_imports
         "def make(length, cost):\n"
         "    return Counter(length + EXTRA_STEPS, cost=cost)\n"
     )
-    options = RUN | {"executor": Here(), "out": tmp_path / "study", "eval_episodes": 2}
-    tether.sweep(f"{tmp_path}/longer_counter.py:make", RULE, seeds=1, **options)
+    options = OPTIONS | {"executor": InProcessExecutor(), "out": tmp_path / "study", "eval_episodes": 2}
+    tether.sweep(f"{tmp_path}/longer_counter.py:make", ALGORITHM, seeds=1, **options)
     constants.write_text("EXTRA_STEPS = 1\n")
     with pytest.raises(tether.TetherError, match=r"another plant: EXTRA_STEPS in counter_constants\.py was edited"):
-        tether.sweep(f"{tmp_path}/longer_counter.py:make", RULE, seeds=2, **options)
+        tether.sweep(f"{tmp_path}/longer_counter.py:make", ALGORITHM, seeds=2, **options)

@@ -1,6 +1,9 @@
+"""One run on several devices or processes, started by Tether, by hand or by SLURM."""
+
 import contextlib
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -20,16 +23,27 @@ from tether.training import slurm
 from tether.training.cluster import Membership
 
 TESTS = Path(toys.__file__).parent
-BRIEF = [f"{toys.__file__}:Drift", "--algo", "a2c", "--optimiser", "adam", "--hidden", 8, "--envs", 4, "--rollout", 16]
+DRIFT = f"{toys.__file__}:Drift"
+FLAGS = [DRIFT, *shlex.split("--algo a2c --optimiser adam --hidden 8 --envs 4 --workers 0 --rollout 16")]
 # The second task of `srun -n 2`, as SLURM 22.05 describes it.
-TASK = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NODELIST": "localhost", "NTASKS": 2, "STEP_NUM_TASKS": 2, "PROCID": 1}
-TASK = {f"SLURM_{name}": str(value) for name, value in {**TASK, "LOCALID": 1}.items()}
+TASK = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NODELIST": "localhost",
+    "SLURM_NTASKS": "2",
+    "SLURM_STEP_NUM_TASKS": "2",
+    "SLURM_PROCID": "1",
+    "SLURM_LOCALID": "1",
+}
+# A shell command whose exit status is the number of tasks that Tether finds.
 COUNT_TASKS = f"'{sys.executable}' -c 'from tether.training import slurm; exit(slurm.tasks())'; exit $?"
 
 
-def command(*arguments, **environment):
-    words = [sys.executable, "-m", "tether", *map(str, arguments)]
-    return psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | environment)
+def start_command(*arguments, **environment):
+    command_line = [sys.executable, "-m", "tether", *map(str, arguments)]
+    return psutil.Popen(
+        command_line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | environment
+    )
 
 
 def free_port():
@@ -37,13 +51,13 @@ def free_port():
         return server.getsockname()[1]
 
 
-def states(run):
+def saved_arrays_by_rank(run):
     update = checkpoint.saved_updates(run, 0)[0]
     return [safetensors.numpy.load_file(checkpoint.path_of(run, update, rank)) for rank in (0, 1)]
 
 
 def assert_one_policy(run):
-    first, second = states(run)
+    first, second = saved_arrays_by_rank(run)
     shared = [name for name in first if name.startswith("learner.") and ".value" not in name]
     np.testing.assert_equal({name: first[name] for name in shared}, {name: second[name] for name in shared})
     assert (first["position.observation.0"] != second["position.observation.0"]).all()
@@ -57,36 +71,43 @@ def test_an_update_on_1_2_and_4_devices_agrees():
 
 
 def test_two_processes_hold_one_policy_and_half_a_buffer_each(tmp_path):
-    rule = tether.ReplayTRPO(rollout=16, buffer_size=512, critic_hidden=[8], critic_steps=2, random_steps=0)
+    algorithm = tether.ReplayTRPO(rollout=16, buffer_size=512, critic_hidden=[8], critic_steps=2, random_steps=0)
     limits = [tether.Limit("push", 5, lambda obs, action, info: abs(action[0]))]
-    run = quick(
-        toys.Drift, rule, processes=2, limits=limits, out=tmp_path, eval_episodes=4, callback=lambda x: x["update"] == 3
-    )
+    options = {"processes": 2, "limits": limits, "out": tmp_path, "eval_episodes": 4}
+    run = quick(toys.Drift, algorithm, callback=lambda report: report["update"] == 3, **options)
     assert (run.steps, run.stopped, len(run.evaluation.returns)) == (192, "callback", 4)
     assert_one_policy(tmp_path)
-    assert states(tmp_path)[0]["learner.rule.buffer.store.value.age"].shape == (48, 2)
+    assert saved_arrays_by_rank(tmp_path)[0]["learner.rule.buffer.store.value.age"].shape == (48, 2)
 
 
 @pytest.mark.slow
 def test_when_a_process_dies_the_rest_stop_and_the_run_resumes_exactly(tmp_path):
-    flags, run = [*BRIEF, "--steps", 6400, "--processes", 2, "--checkpoint-seconds", 0], tmp_path / "killed"
-    launcher = command("train", *flags, "--out", run)
+    flags = [*FLAGS, "--steps", 6400, "--processes", 2, "--checkpoint-seconds", 0]
+    run = tmp_path / "killed"
+    launcher = start_command("train", *flags, "--out", run)
     while len(checkpoint.saved_updates(run, 1)) < 2:
         assert launcher.poll() is None, launcher.stderr.read()
         time.sleep(0.01)
     members = launcher.children()
-    listening = {x.laddr.ip for member in members for x in member.net_connections() if x.status == "LISTEN"}
+    connections = [connection for member in members for connection in member.net_connections()]
+    listening = {connection.laddr.ip for connection in connections if connection.status == "LISTEN"}
     members[1].kill()
     error = launcher.communicate(timeout=30)[1]
-    assert launcher.returncode == 1 and "died (signal 9)" in error and not any(x.is_running() for x in members)
-    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    assert launcher.returncode == 1
+    assert "died (signal 9)" in error
+    assert not any(member.is_running() for member in members)
+    assert listening
+    assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
     tether.resume(run, checkpoint_seconds=60)
     assert [line["update"] for line in metrics_log.read(run)] == list(range(1, 101))
 
     # The unbroken run is started by separate commands, as on two machines.
-    whole, meeting = tmp_path / "whole", ["--coordinator", f"127.0.0.1:{free_port()}", "--checkpoint-seconds", 60]
-    commands = [command("train", *flags, *meeting, "--rank", rank, "--out", whole) for rank in (0, 1)]
-    assert [each.communicate()[1] if each.wait() else "" for each in commands] == ["", ""]
+    whole = tmp_path / "whole"
+    meeting = ["--coordinator", f"127.0.0.1:{free_port()}", "--checkpoint-seconds", 60]
+    commands = [start_command("train", *flags, *meeting, "--rank", rank, "--out", whole) for rank in (0, 1)]
+    for process in commands:
+        _, error = process.communicate()
+        assert process.returncode == 0, error
     assert_one_policy(whole)
     assert (whole / "policy.safetensors").read_bytes() == (run / "policy.safetensors").read_bytes()
 
@@ -117,15 +138,21 @@ def test_a_command_typed_into_a_steps_terminal_runs_alone(typed, tasks):
     login = "import os, sys; os.login_tty(0); os.execvp('sh', sys.argv[1:])"
     with contextlib.ExitStack() as stack:
         _, terminal = (stack.enter_context(open(end, "rb", 0)) for end in os.openpty())
-        words = [sys.executable, "-c", login, "sh", *["-m"] * typed, "-c", COUNT_TASKS]
-        assert (
-            subprocess.run(words, stdin=terminal, env=os.environ | TASK | {"SLURM_PTY_PORT": "1"}).returncode == tasks
-        )
+        # With -m the shell has job control, as an interactive one does.
+        shell = ["sh", "-m"] if typed else ["sh"]
+        command_line = [sys.executable, "-c", login, *shell, "-c", COUNT_TASKS]
+        finished = subprocess.run(command_line, stdin=terminal, env=os.environ | TASK | {"SLURM_PTY_PORT": "1"})
+    assert finished.returncode == tasks
 
 
 def test_the_steps_of_neighbouring_jobs_each_have_a_port(as_task):
-    ports = {as_task(SLURM_JOB_ID=job, SLURM_STEP_ID=step) or slurm.port() for job in range(20) for step in range(100)}
-    assert len(ports) == 2000 and max(ports) < 65536
+    ports = set()
+    for job in range(20):
+        for step in range(100):
+            as_task(SLURM_JOB_ID=job, SLURM_STEP_ID=step)
+            ports.add(slurm.port())
+    assert len(ports) == 2000
+    assert max(ports) < 65536
 
 
 @pytest.mark.parametrize(("seen", "device"), [("0", 0), ("3", 0), ("GPU-8a", 0), ("2,3", 1), ("", 1)])
@@ -137,23 +164,25 @@ def test_a_task_takes_one_of_the_gpus_that_it_sees(seen, device, as_task):
 @pytest.mark.parametrize("machines", [1, 2])
 @pytest.mark.slow
 def test_under_slurm_no_flags_are_needed_and_settings_that_differ_are_named(machines, tmp_path):
-    port, flags = free_port(), ["train", *BRIEF, "--out", tmp_path / "run"]
+    port = free_port()
+    flags = ["train", *FLAGS, "--out", tmp_path / "run"]
     step = TASK | {"SLURM_STEP_NUM_NODES": str(machines)}
     step |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
-    commands = [command(*flags, "--seed", n, **step | {"SLURM_PROCID": str(n)}) for n in (0, 1)]
+    commands = [start_command(*flags, "--seed", n, **step | {"SLURM_PROCID": str(n)}) for n in (0, 1)]
     for each in commands:
-        assert "seed is 0 on rank 0 and 1 on rank 1" in each.communicate()[1] and each.returncode == 2
+        assert "seed is 0 on rank 0 and 1 on rank 1" in each.communicate()[1]
+        assert each.returncode == 2
     assert not (tmp_path / "run").exists()
 
 
 def test_a_port_in_use_a_missing_peer_and_an_uneven_split_are_named(tether_command, tmp_path):
-    flags = ["train", *BRIEF, "--processes", 2, "--out", tmp_path / "run"]
+    flags = ["train", *FLAGS, "--processes", 2, "--out", tmp_path / "run"]
     with contextlib.closing(socket.create_server(("127.0.0.1", 0))) as server:
         port = server.getsockname()[1]
-        assert (
-            f"port {port}: it is in use" in tether_command(*flags, "--coordinator", f"127.0.0.1:{port}", "--rank", 0)[2]
-        )
+        _, _, error = tether_command(*flags, "--coordinator", f"127.0.0.1:{port}", "--rank", 0)
+    assert f"port {port}: it is in use" in error
     status, _, error = tether_command(*flags, "--coordinator", f"127.0.0.1:{port}", "--rank", 0, "--join-seconds", 3)
-    assert status == 1 and "not all 2 processes arrived" in error
-    with pytest.raises(tether.TetherError, match="5 copies do not divide among 2 processes"):
+    assert status == 1
+    assert "not all 2 processes arrived" in error
+    with pytest.raises(tether.TetherError, match="5 environments do not divide among 2 processes"):
         quick(toys.Drift, envs=5, processes=2)
