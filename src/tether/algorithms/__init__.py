@@ -1,1 +1,1 @@
-"""The contract of an update rule, the rules, and their parts."""
+"""The algorithms, one to a file, and the contract that they implement."""

@@ -1,4 +1,4 @@
-"""The update rules by name. Flags, settings files and the reference page all find them here."""
+"""The algorithms by name. Flags, settings files and the reference page all find them here."""
 
 from tether.algorithms.a2c import A2C
 from tether.algorithms.actor_critic import ActorCritic
@@ -10,5 +10,5 @@ from tether.algorithms.sac import SAC
 from tether.algorithms.trpo import TRPO
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
-    rule.name: rule for rule in (A2C, PPO, NPG, TRPO, ActorCritic, ReplayTRPO, SAC)
+    algorithm.name: algorithm for algorithm in (A2C, PPO, NPG, TRPO, ActorCritic, ReplayTRPO, SAC)
 }

@@ -1,4 +1,4 @@
-"""The contract that every update rule keeps, and the settings that several rules share."""
+"""The contract that every algorithm implements, and the settings that all of Tether's algorithms have."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
@@ -16,71 +16,95 @@ from tether.spaces import Spaces
 
 
 class Problem(NamedTuple):
+    """What an algorithm needs to know to create its state."""
+
     spaces: Spaces
     network: Network
-    num_returns: int
+    num_returns: int  # 1 for the reward, plus 1 for each limit's cost
     num_envs: int
-    rollout: int
+    rollout: int  # the steps of each environment in one batch
 
 
 class Defaults(NamedTuple):
-    """What a rule gets unless the user says otherwise."""
+    """How training is set up for an algorithm, unless the user says otherwise."""
 
     num_envs: int
-    batch: int  # steps, over all copies
-    smallest_batch: int = 512  # that a short run halves it down to
-    # Its settings for a run of so many steps that steers the greedy policy to a limit.
-    for_deterministic_enforcement: Callable[[Any, int], Any] = lambda settings, _: settings
+    # The steps in one batch, over all environments.
+    batch: int
+    # A short run halves the batch, down to this size.
+    smallest_batch: int = 512
+    # Adapts the algorithm's settings to a run of the given number of steps, if that run enforces limits on the
+    # deterministic policy.
+    for_deterministic_enforcement: Callable[[Any, int], Any] = lambda settings, _steps: settings
 
 
 class State(Protocol):
-    """Any tree of arrays. Those inside a `PerCopy` start as zeros, and may be only described."""
+    """An algorithm's state, which may be any tree of arrays.
+
+    Arrays inside a `PerEnv` start as zeros, so `init` may give just their shapes and types, as `jax.ShapeDtypeStruct`.
+    """
 
     @property
     def explorer(self) -> Explorer:
-        """What collects the next rollout. Its controller is what a run starts from, and what it ships."""
+        """The explorer that collects the next rollout. Its controller is the policy that the run ships.
+
+        That controller must be a node of the state: the very same object, and not one that is built on each call.
+        A warm start replaces the controller, and finds it in the state by its identity.
+        """
 
 
 class Report(eqx.Module):
-    """What an update says of itself."""
+    """The metrics of one update. The name of each field is the name of a metric."""
 
     def figures(self) -> dict[str, Any]:
-        """A metric for each field, from arrays on the host. A report within it gives its own."""
-        line: dict[str, Any] = {}
+        """Convert the fields, which must be on the host, to plain values. A nested report adds its own fields."""
+        metrics: dict[str, Any] = {}
         for name, value in vars(self).items():
-            line |= value.figures() if isinstance(value, Report) else {name: value.tolist()}
-        return line
+            if isinstance(value, Report):
+                metrics |= value.figures()
+            else:
+                metrics[name] = value.tolist()
+        return metrics
 
 
 class Algorithm(Protocol):
-    """A frozen record of settings, with a pure `init` and `update`. Nothing else is asked of a rule.
+    """A frozen record of settings, with a pure `init` and `update`.
 
-    Both are called on a settled record: one with a value for each setting that was left to depend on the sizes.
+    Training first resolves the record, so both methods see a value for each setting that has an automatic default.
     """
 
     name: ClassVar[str]
-    # What a way of enforcing limits may act on here.
+    # What a constraint method may change in this algorithm: any of "advantages", "loss" and "step".
     enforceable: ClassVar[tuple[str, ...]]
     defaults: ClassVar[Defaults]
 
     @property
-    def rollout(self) -> int | None: ...
+    def rollout(self) -> int | None:
+        """The steps of each environment in one batch, or None to let training choose."""
 
-    def init(self, rng: np.random.Generator, problem: Problem) -> State: ...
+    def init(self, rng: np.random.Generator, problem: Problem) -> State:
+        """Create the initial state."""
 
     def update(
         self, state: Any, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
-        """The next state and a report. `progress` is the share of the run's steps spent before this rollout."""
+        """Learn from one rollout. `progress` is the fraction of the run's steps that came before it."""
 
 
 @record
 class Settings:
-    """Those that each of Tether's rules has."""
+    """The settings that each of Tether's algorithms has."""
 
-    gamma: Annotated[float, Setting("Discount per step", 0, 1, tried=(0.9, 0.97, 0.997, 0.999, 0.9999))] = 0.99
+    gamma: Annotated[
+        float, Setting("Discount factor per step", low=0, high=1, tried=(0.9, 0.97, 0.997, 0.999, 0.9999))
+    ] = 0.99
     rollout: Annotated[
-        int | None, Setting("Steps per copy in a batch; none picks it from the copies and the budget", 1, 10**8)
+        int | None,
+        Setting(
+            "Steps of each environment in a batch; none chooses it from the number of environments and the budget",
+            low=1,
+            high=10**8,
+        ),
     ] = None
     schedule: Annotated[
         Literal["linear", "cosine", "constant"], Setting("How learning rates and the trust region shrink over the run")

@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017): several epochs on a clipped surrogate."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -10,158 +11,236 @@ import numpy as np
 from jaxtyping import Array
 
 from tether.algorithms import contract
-from tether.algorithms.parts import descent, on_policy, optimisers
-from tether.algorithms.parts.descent import Descent, Losses
+from tether.algorithms.parts import joint_loss, on_policy, optimisers
+from tether.algorithms.parts.joint_loss import JointLossAlgorithm, Losses
 from tether.algorithms.parts.on_policy import PreparedBatch, State
 from tether.algorithms.parts.samples import Model, Samples
+from tether.limits.method import Enforcement
 from tether.limits.objective import Objective
 from tether.maths.surrogates import clipped_surrogate, value_error
 from tether.policy.networks import Actor, StateCritic
 from tether.rollout.record import Rollout
 from tether.settings import Setting, Sizes, record
 
+_DEFAULT_LEARNING_RATE = 3e-4
+# A shorter run that enforces limits on the deterministic policy gets a higher learning rate, up to the maximum.
+_SHORT_RUN_STEPS = 200_000
+_MAX_SHORT_RUN_LEARNING_RATE = 1e-3
 
-def _usual_optimiser(sizes: Sizes, _: Any) -> str:
-    """SOAP makes more of a batch. Where each state has weights of its own, it also commits to that state's luck."""
-    vectors = all(leaf.kind == "box" for leaf in sizes.spaces.observation)
-    return "soap" if vectors and not sizes.spaces.actions.continuous else "adam"
+
+def _default_optimiser(sizes: Sizes, _settings: Any) -> str:
+    """SOAP learns more from a batch. But where each state has its own weights, it also fits that state's noise."""
+    observes_vectors = all(leaf.kind == "box" for leaf in sizes.spaces.observation)
+    return "soap" if observes_vectors and not sizes.spaces.actions.continuous else "adam"
+
+
+def _default_learning_rate(_sizes: Sizes, settings: "PPO") -> float | None:
+    return None if optimisers.is_optax(settings.optimiser) else _DEFAULT_LEARNING_RATE
+
+
+def _with_short_run_learning_rate(settings: "PPO", steps: int) -> "PPO":
+    """To keep a limit, a policy must change sharply near it. A short run does not learn that at the default rate."""
+    if settings.learning_rate is not None or optimisers.is_optax(settings.optimiser):
+        return settings
+    rate = _DEFAULT_LEARNING_RATE * max(1, _SHORT_RUN_STEPS / steps) ** 0.5
+    return dataclasses.replace(settings, learning_rate=min(round(rate, 5), _MAX_SHORT_RUN_LEARNING_RATE))
 
 
 _OPTIMISER = Setting(
-    "The optimiser; from Python, any Optax transformation too; "
-    "none is soap where actions are discrete and observations are vectors, else adam",
+    "The optimiser, which in Python may also be any Optax transformation; "
+    "none means soap for discrete actions with vector observations, and otherwise adam",
     accepts=optimisers.is_optax,
-    automatic=_usual_optimiser,
+    automatic=_default_optimiser,
 )
-_USUAL_RATE, _MOST_RATE, _UNHURRIED_STEPS = 3e-4, 1e-3, 200_000
-_RATE = f"none is {_USUAL_RATE:g}, or up to {_MOST_RATE:g} in a short run that steers the greedy policy to a limit"
 _LEARNING_RATE = Setting(
-    f"Learning rate at the start; {_RATE}",
+    f"Initial learning rate; none means {_DEFAULT_LEARNING_RATE:g}, or up to {_MAX_SHORT_RUN_LEARNING_RATE:g} "
+    "in a short run that enforces limits on the deterministic policy",
     low=0,
     high=100,
-    automatic=lambda _, settings: None if optimisers.is_optax(settings.optimiser) else _USUAL_RATE,
-    tried=optimisers.RATES,
+    automatic=_default_learning_rate,
+    tried=optimisers.TUNED_LEARNING_RATES,
 )
-
-
-def _hastened(settings: "PPO", steps: int) -> "PPO":
-    """Keeping a limit takes a sharp bend in the policy, which the usual rate does not make in a short run."""
-    if settings.learning_rate is not None or optimisers.is_optax(settings.optimiser):
-        return settings
-    rate = _USUAL_RATE * max(1, _UNHURRIED_STEPS / steps) ** 0.5
-    return dataclasses.replace(settings, learning_rate=min(round(rate, 5), _MOST_RATE))
 
 
 class Report(contract.Report):
-    shared: descent.Report
+    joint: joint_loss.Report
     clipped_share: Array
     epochs: Array
 
 
-class _Epochs(NamedTuple):
-    done: Array
+class _EpochLoop(NamedTuple):
+    """The state of the loop over epochs."""
+
+    epochs_done: Array
     model: Model
-    optimiser: Any
-    losses: Losses
+    optimiser_state: Any
+    summed_losses: Losses
     kl: Array
 
 
 @record
-class PPO(Descent):
-    """Proximal policy optimisation."""
+class PPO(JointLossAlgorithm):
+    """Proximal policy optimisation (Schulman et al. 2017, arXiv 1707.06347).
+
+    Each update makes several passes over a batch, in shuffled minibatches, and maximises the clipped surrogate
+    objective. Choose it for discrete or mixed actions, images, memory, and very fast simulators. It is the default
+    algorithm wherever `ReplayTRPO` is not. It enforces limits with PID, Lagrangian or P3O.
+
+        tether.train("CartPole-v1", tether.PPO(epochs=4, clip=0.1))
+
+    Args:
+        **settings: Keywords such as `epochs`, `minibatch`, `clip` and `learning_rate`. docs/settings.md lists them all,
+            under "PPO", and docs/algorithms/ppo.md describes the algorithm.
+
+    Raises:
+        TetherError: If a setting is unknown or out of range.
+    """
 
     name: ClassVar[str] = "ppo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "loss")
-    defaults: ClassVar[contract.Defaults] = on_policy.DEFAULTS._replace(for_deterministic_enforcement=_hastened)
+    defaults: ClassVar[contract.Defaults] = on_policy.DEFAULTS._replace(
+        for_deterministic_enforcement=_with_short_run_learning_rate
+    )
 
-    gae_lambda: Annotated[float | None, on_policy.lambda_setting(0.95)] = None
+    gae_lambda: Annotated[float | None, on_policy.gae_lambda_setting(if_continuous=0.95)] = None
     epochs: Annotated[int, Setting("Passes over each batch", low=1, high=1000, tried=(4, 20))] = 10
     minibatch: Annotated[int, Setting("Samples in each gradient step", low=1, tried=(64, 256))] = 128
     clip: Annotated[
-        float, Setting("How far the probability ratio may move from 1 and still gain", above=0, tried=(0.1, 0.3))
+        float, Setting("The surrogate clips the probability ratio to within this of 1", above=0, tried=(0.1, 0.3))
     ] = 0.2
-    dual_clip: Annotated[float | None, Setting("Ratio beyond which a negative advantage costs no more", above=1)] = None
-    value_clip: Annotated[
-        float | None, Setting("How far a value may move and still gain, in the critic's units", above=0)
+    dual_clip: Annotated[
+        float | None, Setting("Upper bound on the probability ratio where the advantage is negative", above=1)
     ] = None
-    target_kl: Annotated[float | None, Setting("Skip the remaining epochs once the KL passes this", above=0)] = None
-    recompute_advantages: Annotated[bool, Setting("Estimate the advantages afresh before each epoch")] = False
+    value_clip: Annotated[
+        float | None, Setting("The value loss clips a value's change to this, in the critic's units", above=0)
+    ] = None
+    target_kl: Annotated[
+        float | None, Setting("Skip the remaining epochs once the KL divergence exceeds this", above=0)
+    ] = None
+    recompute_advantages: Annotated[bool, Setting("Estimate the advantages again before each epoch")] = False
     optimiser: Annotated[optimisers.Choice | None, _OPTIMISER] = None
     learning_rate: Annotated[float | None, _LEARNING_RATE] = None
 
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
-        first, pace = (
-            on_policy.prepare_batch(state, rollout, self, objective),
-            optimisers.remaining(self.schedule, progress),
-        )
-        # Epochs follow each other unbroken, unless something is to be looked at between them.
-        stride = 1 if self.target_kl or self.recompute_advantages else self.epochs
+        batch = on_policy.prepare_batch(state, rollout, self, objective)
+        decay = optimisers.remaining(self.schedule, progress)
+        # All the epochs run in one go, unless the KL or the advantages must be computed between them.
+        epochs_at_once = 1 if self.target_kl or self.recompute_advantages else self.epochs
 
-        def unfinished(so_far: _Epochs) -> Array:
-            return (so_far.done < self.epochs) & (so_far.kl <= (self.target_kl or jnp.inf))
+        def is_unfinished(loop: _EpochLoop) -> Array:
+            return (loop.epochs_done < self.epochs) & (loop.kl <= (self.target_kl or jnp.inf))
 
-        def further(so_far: _Epochs) -> _Epochs:
-            studied = first
+        def run_next_epochs(loop: _EpochLoop) -> _EpochLoop:
+            epoch_batch = batch
             if self.recompute_advantages:
-                again = on_policy.prepare_batch(
-                    state._replace(returns=first.returns), rollout, self, objective, so_far.model
-                )
-                again = again._replace(samples=again.samples._replace(value=first.samples.value))
-                # Until the critic has been fitted to the new statistics, its values are in the old ones.
-                studied = jax.tree.map(lambda new, old: jnp.where(so_far.done > 0, new, old), again, first)
-            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, so_far.done + np.arange(stride))
-            model, optimiser, losses = self._epochs(so_far.model, so_far.optimiser, studied, objective, keys, pace)
-            kl = first.old.kl(first.samples.distribution(model.actor)).mean() if self.target_kl else so_far.kl
-            return _Epochs(so_far.done + stride, model, optimiser, jax.tree.map(jnp.add, so_far.losses, losses), kl)
+                epoch_batch = self._with_recomputed_advantages(batch, state, rollout, objective, loop)
+            epoch_indices = loop.epochs_done + np.arange(epochs_at_once)
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, epoch_indices)
+            model, optimiser_state, losses = self._run_epochs(
+                loop.model, loop.optimiser_state, epoch_batch, objective, keys, decay
+            )
+            kl = loop.kl
+            if self.target_kl:
+                kl = batch.old_distribution.kl(batch.samples.distribution(model.actor)).mean()
+            return _EpochLoop(
+                epochs_done=loop.epochs_done + epochs_at_once,
+                model=model,
+                optimiser_state=optimiser_state,
+                summed_losses=loop.summed_losses + losses,
+                kl=kl,
+            )
 
         zero = jnp.float32(0)
-        start = _Epochs(jnp.int32(0), state.model, state.optimiser, Losses(zero, zero, zero), zero)
-        end = further(start) if stride == self.epochs else jax.lax.while_loop(unfinished, further, start)
-        losses, actor = jax.tree.map(lambda total: total / end.done, end.losses), end.model.actor
-        clipped = jnp.abs(first.samples.ratio(first.samples.distribution(actor)) - 1) > self.clip
-        report = Report(descent.Report.of(losses, first, actor), clipped.mean(), end.done)
-        return on_policy.advance(state, rollout, first, end.model, end.optimiser, objective, progress), report
+        loop = _EpochLoop(
+            epochs_done=jnp.int32(0),
+            model=state.model,
+            optimiser_state=state.optimiser,
+            summed_losses=Losses(loss=zero, policy_loss=zero, value_loss=zero),
+            kl=zero,
+        )
+        if epochs_at_once == self.epochs:
+            loop = run_next_epochs(loop)
+        else:
+            loop = jax.lax.while_loop(is_unfinished, run_next_epochs, loop)
 
-    def _epochs(
-        self, model: Model, optimiser: Any, studied: PreparedBatch, objective: Objective, keys: Array, pace: Array
+        mean_losses = jax.tree.map(lambda total: total / loop.epochs_done, loop.summed_losses)
+        ratio = batch.samples.ratio(batch.samples.distribution(loop.model.actor))
+        report = Report(
+            joint=joint_loss.Report.of(mean_losses, batch, loop.model.actor),
+            clipped_share=(jnp.abs(ratio - 1) > self.clip).mean(),
+            epochs=loop.epochs_done,
+        )
+        state = on_policy.next_state(state, rollout, batch, loop.model, loop.optimiser_state, objective, progress)
+        return state, report
+
+    def _actor_losses(
+        self, actor: Actor, samples: Samples, batch: PreparedBatch, weights: Array, enforcement: Enforcement
+    ) -> Losses:
+        distribution = samples.distribution(actor)
+        ratio = samples.ratio(distribution)
+        advantage = (samples.advantage * weights).sum(-1)
+        policy_loss = -clipped_surrogate(ratio, advantage, self.clip, self.dual_clip).mean()
+        if enforcement.penalty:
+            excess = enforcement.excess / batch.advantage_unit[1:]
+            policy_loss += enforcement.penalty(ratio, samples.advantage[..., 1:], excess, self.clip)
+        return self.joint_loss(policy_loss, jnp.float32(0), distribution, batch)
+
+    def _critic_losses(self, model: Model, samples: Samples) -> Losses:
+        value_loss = value_error(samples.values(model), samples.value, samples.target, self.value_clip).sum(-1).mean()
+        return Losses(loss=self.value_weight * value_loss, policy_loss=jnp.float32(0), value_loss=value_loss)
+
+    def _with_recomputed_advantages(
+        self, batch: PreparedBatch, state: State, rollout: Rollout, objective: Objective, loop: _EpochLoop
+    ) -> PreparedBatch:
+        recomputed = on_policy.prepare_batch(
+            state._replace(returns=batch.returns), rollout, self, objective, loop.model
+        )
+        # The value clip is still measured from the values that the update began with.
+        recomputed = recomputed._replace(samples=recomputed.samples._replace(value=batch.samples.value))
+        # Before the first epoch, the critic's outputs are still standardised by the old statistics of the returns.
+        # So that epoch uses the original batch.
+        return jax.tree.map(lambda new, old: jnp.where(loop.epochs_done > 0, new, old), recomputed, batch)
+
+    def _run_epochs(
+        self, model: Model, optimiser_state: Any, batch: PreparedBatch, objective: Objective, keys: Array, decay: Array
     ) -> tuple[Model, Any, Losses]:
-        """One for each key, and the sum of their losses. Shared layers cannot descend apart."""
-        weights, enforcement, zero = objective.weights, objective.enforcement, jnp.float32(0)
+        """Run one epoch for each key. Return the model, the optimiser's state and the sum of the epochs' losses."""
+        optimiser = self.joint_optimiser
+        weights = objective.weights
+        enforcement = objective.enforcement
 
-        def of_actor(actor: Actor, batch: Samples) -> Losses:
-            distribution = batch.distribution(actor)
-            ratio, advantage = batch.ratio(distribution), (batch.advantage * weights).sum(-1)
-            policy = -clipped_surrogate(ratio, advantage, self.clip, self.dual_clip).mean()
-            if enforcement.penalty:
-                policy += enforcement.penalty(
-                    ratio, batch.advantage[..., 1:], enforcement.excess / studied.unit[1:], self.clip
-                )
-            return self.joint_loss(policy, zero, distribution, studied)[1]
+        def actor_losses(actor: Actor, samples: Samples) -> Losses:
+            return self._actor_losses(actor, samples, batch, weights, enforcement)
 
-        def of_critic(critic: StateCritic, batch: Samples, actor: Actor = model.actor) -> Losses:
-            values = batch.values(Model(actor, critic))
-            value = value_error(values, batch.value, batch.target, self.value_clip).sum(-1).mean()
-            return Losses(self.value_weight * value, zero, value)
+        def critic_losses(critic: StateCritic, samples: Samples) -> Losses:
+            return self._critic_losses(Model(actor=model.actor, critic=critic), samples)
 
-        def of_both(model: Model, batch: Samples) -> Losses:
-            return jax.tree.map(jnp.add, of_actor(model.actor, batch), of_critic(model.critic, batch, model.actor))
+        def model_losses(model: Model, samples: Samples) -> Losses:
+            return actor_losses(model.actor, samples) + self._critic_losses(model, samples)
 
-        def descend(losses_of: Callable[[Any, Samples], Losses], part: Any, optimiser: Any) -> tuple[Any, Any, Losses]:
-            def loss(part: Any, batch: Samples) -> tuple[Array, Losses]:
-                return (losses := losses_of(part, batch)).loss, losses
+        def train(losses_of: Callable[[Any, Samples], Losses], network: Any, state: Any) -> tuple[Any, Any, Losses]:
+            def loss(network: Any, samples: Samples) -> tuple[Array, Losses]:
+                losses = losses_of(network, samples)
+                return losses.loss, losses
 
             def epoch(carry: tuple[Any, Any], key: Array) -> tuple[tuple[Any, Any], Losses]:
-                batches = studied.samples.minibatches(key, self.minibatch)
-                part, optimiser, losses = self.descent.descend(*carry, loss, batches, pace)
-                return (part, optimiser), losses
+                network, state = carry
+                minibatches = batch.samples.minibatches(key, self.minibatch)
+                network, state, losses = optimiser.descend(network, state, loss, minibatches, decay)
+                return (network, state), losses
 
-            (part, optimiser), losses = jax.lax.scan(epoch, (part, optimiser), keys)
-            return part, optimiser, jax.tree.map(jnp.sum, losses)
+            (network, state), losses = jax.lax.scan(epoch, (network, state), keys)
+            return network, state, jax.tree.map(jnp.sum, losses)
 
-        if not (model.critic.torso and self.descent.divides):
-            return descend(of_both, model, optimiser)
-        of_part: Any = of_actor, of_critic
-        parts, optimiser, losses = self.descent.each_part(lambda i, *own: descend(of_part[i], *own), model, optimiser)
-        return Model(*parts), optimiser, jax.tree.map(jnp.add, *losses)
+        shares_layers = model.critic.torso is None
+        if shares_layers or not optimiser.is_separable:
+            return train(model_losses, model, optimiser_state)
+
+        # The actor and the critic are independent, so they train on a core each.
+        trainers = [functools.partial(train, actor_losses), functools.partial(train, critic_losses)]
+        (actor, critic), optimiser_state, (actor_total, critic_total) = optimiser.train_in_parallel(
+            trainers, model, optimiser_state
+        )
+        return Model(actor=actor, critic=critic), optimiser_state, actor_total + critic_total

@@ -1,4 +1,4 @@
-"""Trust region policy optimisation (Schulman et al. 2015): a checked natural step, then epochs for the critic."""
+"""Trust region policy optimisation (Schulman et al. 2015): a natural-gradient step, checked by a line search."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -9,25 +9,33 @@ from jaxtyping import Array
 
 from tether.algorithms import contract
 from tether.algorithms.parts import on_policy, optimisers, trust_region
-from tether.algorithms.parts.on_policy import State
+from tether.algorithms.parts.on_policy import PreparedBatch, State
 from tether.algorithms.parts.optimisers import Optimiser
 from tether.algorithms.parts.samples import Model, Samples
 from tether.limits.objective import Objective
 from tether.policy.networks import Actor, Distribution, StateCritic
 from tether.rollout.record import Rollout, take
-from tether.settings import Setting, record
+from tether.settings import Setting, Sizes, record
 
-# A natural step fills the trust region however weak its gradient. Where a batch shows no action to be better than
-# another, that gradient is mostly the critic's error, and full steps would walk a solved task back into failure.
-_UNEVENTFUL_SHARE = 0.05
+# A natural-gradient step fills the trust region, however small the gradient is. If a batch shows no action to be better
+# than another, the gradient is mostly the critic's error, and full steps would make a solved task fail again.
+# So such a batch gets only this fraction of the trust region.
+_UNINFORMATIVE_KL_FRACTION = 0.05
+
+
+def _default_max_kl(sizes: Sizes, _settings: Any) -> float:
+    """The KL divergence is summed over an action's dimensions, so a region that suits several is too wide for one."""
+    actions = sizes.spaces.actions
+    return 0.03 if actions.choices else min(0.03, 0.01 * actions.continuous)
+
 
 _MAX_KL = Setting(
-    "The trust region: mean KL of a step, unchecked in NPG; none is 0.01 per continuous entry, up to 0.03",
+    "Size of the trust region: the mean KL divergence of one step, which NPG does not check; "
+    "none means 0.01 for each continuous action dimension, up to 0.03, or 0.03 with discrete actions",
     above=0,
     high=10,
     tried=(0.003, 0.01, 0.03, 0.1),
-    # KL is summed over an action's entries, so a region that suits several is too wide for one.
-    automatic=lambda x, _: 0.03 if x.spaces.actions.choices else min(0.03, 0.01 * x.spaces.actions.continuous),
+    automatic=_default_max_kl,
 )
 
 
@@ -39,13 +47,14 @@ class Report(contract.Report):
     explained_variance: Array
 
 
-def _uneventful(rollout: Rollout) -> Array:
+def _is_uninformative(rollout: Rollout) -> Array:
+    """Whether every step had the same reward and costs, and no episode terminated."""
     return (rollout.rewards_and_costs == rollout.rewards_and_costs[0, 0]).all() & ~rollout.terminated.any()
 
 
 @record
-class Natural(trust_region.Solver, on_policy.Settings):
-    """All of TRPO but its line search."""
+class NaturalGradient(trust_region.SolverSettings, on_policy.Settings):
+    """What NPG and TRPO share, which is everything but the line search."""
 
     enforceable: ClassVar[tuple[str, ...]] = ("advantages", "step")
     defaults: ClassVar[contract.Defaults] = on_policy.DEFAULTS
@@ -53,66 +62,111 @@ class Natural(trust_region.Solver, on_policy.Settings):
     max_kl: Annotated[float | None, _MAX_KL] = None
     critic_epochs: Annotated[int, Setting("Passes of the critic over each batch", low=1, high=1000)] = 4
     critic_minibatch: Annotated[
-        int | None, Setting("Samples in each step of the critic; none is the whole batch", low=1)
+        int | None, Setting("Samples in each gradient step of the critic; none means the whole batch", low=1)
     ] = 256
     critic_optimiser: optimisers.OptimiserChoice = "soap"
     critic_learning_rate: optimisers.LearningRate = 1e-3
 
     def __post_init__(self) -> None:
-        optimisers.refuse_unused_rate(self, "critic_")
+        optimisers.refuse_unused_learning_rate(self, "critic_")
 
     @property
-    def search(self) -> trust_region.LineSearch | None:
+    def line_search(self) -> trust_region.LineSearch | None:
         return None
 
     def init(self, rng: np.random.Generator, problem: contract.Problem) -> State:
-        state = on_policy.fresh_state(rng, problem)
+        state = on_policy.initial_state(rng, problem)
         return state._replace(optimiser=Optimiser.of(self, "critic_").init(state.critic))
 
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
-        studied = on_policy.prepare_batch(state, rollout, self, objective)
-        samples, pace = studied.samples, optimisers.remaining(self.schedule, progress)
-        constraints, advantage = None, (samples.advantage * objective.weights).sum(-1, keepdims=True)
-        if (enforcement := objective.enforcement).correct_step:
-            constraints = trust_region.Constraints(enforcement.correct_step, enforcement.excess / studied.unit[1:])
+        batch = on_policy.prepare_batch(state, rollout, self, objective)
+        decay = optimisers.remaining(self.schedule, progress)
+        assert self.max_kl
+        max_kl = self.max_kl * (decay * jnp.where(_is_uninformative(rollout), _UNINFORMATIVE_KL_FRACTION, 1))
+
+        actor, step_report = self._step_actor(state.controller.actor, batch, objective, max_kl)
+        critic, optimiser_state, value_loss = self._fit_critic(state, actor, batch.samples, key, decay)
+
+        report = Report(
+            step=step_report,
+            value_loss=value_loss,
+            entropy=batch.old_distribution.entropy().mean(),
+            spread=actor.std.mean(),
+            explained_variance=batch.explained_variance,
+        )
+        model = Model(actor=actor, critic=critic)
+        return on_policy.next_state(state, rollout, batch, model, optimiser_state, objective, progress), report
+
+    def _step_actor(
+        self, actor: Actor, batch: PreparedBatch, objective: Objective, max_kl: Array
+    ) -> tuple[Actor, trust_region.StepReport]:
+        samples = batch.samples
+        enforcement = objective.enforcement
+        if enforcement.correct_step:
+            # CPO and PCPO need one surrogate for the reward, and one for each cost.
             advantage = samples.advantage
+            excess = enforcement.excess / batch.advantage_unit[1:]
+            constraints = trust_region.Constraints(correct_step=enforcement.correct_step, excess=excess)
+        else:
+            advantage = (samples.advantage * objective.weights).sum(-1, keepdims=True)
+            constraints = None
 
         def distribution_of(actor: Actor, stride: int) -> Distribution:
             return take(samples, np.s_[:, ::stride]).distribution(actor)
 
         def surrogates_of(distribution: Distribution) -> Array:
             surrogates = (samples.ratio(distribution)[..., None] * advantage).mean((0, 1))
-            return surrogates.at[0].add(on_policy.entropy_bonus(distribution, self.entropy_weight, studied))
+            return surrogates.at[0].add(on_policy.entropy_bonus(distribution, self.entropy_weight, batch))
 
-        assert self.max_kl
-        max_kl = self.max_kl * (pace * jnp.where(_uneventful(rollout), _UNEVENTFUL_SHARE, 1))
-        actor, step = trust_region.step(
-            state.controller.actor, distribution_of, surrogates_of, self, max_kl, self.search, constraints
-        )
+        return trust_region.step(actor, distribution_of, surrogates_of, self, max_kl, self.line_search, constraints)
 
-        # Only the critic's own weights descend. With shared layers, anything more would leave the trust region.
-        def value_loss(critic: StateCritic, batch: Samples) -> tuple[Array, Array]:
-            loss = ((batch.values(Model(actor, critic)) - batch.target) ** 2).sum(-1).mean()
-            return loss, loss
+    def _fit_critic(
+        self, state: State, actor: Actor, samples: Samples, key: Array, decay: Array
+    ) -> tuple[StateCritic, Any, Array]:
+        """Return the fitted critic, the optimiser's state and the mean loss.
+
+        Only the critic's own weights change. Training shared layers would move the policy out of the trust region.
+        """
+        optimiser = Optimiser.of(self, "critic_")
+
+        def loss(critic: StateCritic, minibatch: Samples) -> tuple[Array, Array]:
+            values = minibatch.values(Model(actor=actor, critic=critic))
+            value_loss = ((values - minibatch.target) ** 2).sum(-1).mean()
+            return value_loss, value_loss
 
         def epoch(carry: tuple[StateCritic, Any], key: Array) -> tuple[tuple[StateCritic, Any], Array]:
-            size = self.critic_minibatch
-            batches = samples.minibatches(key, size) if size else samples.as_one_batch()
-            critic, optimiser, loss = Optimiser.of(self, "critic_").descend(*carry, value_loss, batches, pace)
-            return (critic, optimiser), loss
+            critic, optimiser_state = carry
+            if self.critic_minibatch:
+                minibatches = samples.minibatches(key, self.critic_minibatch)
+            else:
+                minibatches = samples.as_one_minibatch()
+            critic, optimiser_state, value_loss = optimiser.descend(critic, optimiser_state, loss, minibatches, decay)
+            return (critic, optimiser_state), value_loss
 
         keys = jax.random.split(key, self.critic_epochs)
-        (critic, optimiser), losses = jax.lax.scan(epoch, (state.critic, state.optimiser), keys)
-        entropy = studied.old.entropy().mean()
-        report = Report(step, jnp.mean(losses), entropy, actor.std.mean(), studied.explained_variance)
-        return on_policy.advance(state, rollout, studied, Model(actor, critic), optimiser, objective, progress), report
+        (critic, optimiser_state), losses = jax.lax.scan(epoch, (state.critic, state.optimiser), keys)
+        return critic, optimiser_state, jnp.mean(losses)
 
 
 @record
-class TRPO(Natural):
-    """Trust region policy optimisation."""
+class TRPO(NaturalGradient):
+    """Trust region policy optimisation (Schulman et al. 2015, arXiv 1502.05477).
+
+    Each update takes one natural-gradient step, and then fits the critic. A line search shrinks the step until it
+    improves the surrogate objective with a KL divergence of at most `max_kl`. Like `PPO`, it takes any spaces and
+    memory. Choose it to have each step checked, or to enforce limits with CPO or PCPO. PID and Lagrangian work too.
+
+        tether.train("CartPole-v1", tether.TRPO(max_kl=0.01))
+
+    Args:
+        **settings: Keywords such as `max_kl`, `damping` and `search_trials`. docs/settings.md lists them all, under
+            "TRPO", and docs/algorithms/trpo.md describes the algorithm.
+
+    Raises:
+        TetherError: If a setting is unknown or out of range.
+    """
 
     name: ClassVar[str] = "trpo"
 
@@ -121,5 +175,7 @@ class TRPO(Natural):
     search_gain: trust_region.SearchGain = 0.0
 
     @property
-    def search(self) -> trust_region.LineSearch:
-        return trust_region.LineSearch(self.search_trials, self.search_shrink, self.search_gain)
+    def line_search(self) -> trust_region.LineSearch:
+        return trust_region.LineSearch(
+            trials=self.search_trials, shrink=self.search_shrink, min_gain_fraction=self.search_gain
+        )

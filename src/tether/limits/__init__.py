@@ -1,1 +1,1 @@
-"""What a limit is, how a cost stands against it in training, and the ways to enforce it."""
+"""What a limit is, how training estimates each cost, and the constraint methods that enforce limits."""

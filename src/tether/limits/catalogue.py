@@ -1,4 +1,4 @@
-"""The ways of enforcing limits by name. Flags, settings files and the reference page all find them here."""
+"""The constraint methods by name. Flags, settings files and the reference page all find them here."""
 
 from tether.limits.corrections import CPO, P3O, PCPO
 from tether.limits.method import ConstraintMethod

@@ -1,4 +1,8 @@
-"""Running estimates of what the current policy earns and spends. Here every limit is a ceiling."""
+"""Running statistics of the reward and costs in training.
+
+Every limit here is an upper bound, because the caller negates a cost that has a lower bound.
+Along the axis `column`, the reward comes first, and then the cost of each limit.
+"""
 
 from typing import NamedTuple
 
@@ -7,99 +11,155 @@ from jaxtyping import Array, Bool, Float
 
 from tether.rollout.record import Rollout
 
-# How many finished episodes, and at least how many steps, the averages look back over.
-_EPISODES, _STEPS = 16, 1024
+# The averages over episodes look back over about this many finished episodes.
+_EPISODE_WINDOW = 16
+# The averages over steps look back over at least this many steps.
+_MIN_STEP_WINDOW = 1024
 
 
-def _blend(old: Array, new: Float[Array, "time copy signal"], share: Float[Array, "time copy"]) -> Array:
-    """Written so that rounding cannot make a variance negative."""
-    return jnp.maximum(1 - share.sum(), 0) * old + (share[..., None] * new).sum((0, 1))
+def _moving_average(
+    average: Float[Array, " column"], samples: Float[Array, "time env column"], weights: Float[Array, "time env"]
+) -> Float[Array, " column"]:
+    """Mix weighted samples into an average. The old weight is clipped, so rounding cannot make a variance negative."""
+    return jnp.maximum(1 - weights.sum(), 0) * average + (weights[..., None] * samples).sum((0, 1))
 
 
 class Estimate(NamedTuple):
-    """Finished episodes are out of date, and long ones end rarely. So an episode's sum is taken to be the recent mean
-    per step, which every batch refreshes, times the length of recent episodes.
+    """Moving averages that estimate the current policy's return and costs.
+
+    Finished episodes are out of date, and long episodes finish rarely. So the newest estimate of an episode's sum is
+    `rate * length`: the recent mean per step, which every batch refreshes, times the length of recent episodes.
     """
 
-    steps: Array  # this and `episodes` are counts that fade
-    rate: Float[Array, " signal"]
-    step_variance: Float[Array, " signal"]
-    episodes: Array
-    finished_length: Array
-    length: Array
-    mean: Float[Array, " signal"]
-    variance: Float[Array, " signal"]
-    broken: Float[Array, " limit"]  # the share of episodes
+    steps: Float[Array, ""]  # a decaying count of steps
+    rate: Float[Array, " column"]  # the mean per step
+    step_variance: Float[Array, " column"]
+    episodes: Float[Array, ""]  # a decaying count of finished episodes
+    finished_length: Float[Array, ""]  # the mean length of finished episodes
+    length: Float[Array, ""]  # the same, or the mean age of the episodes in progress if that is more
+    mean: Float[Array, " column"]  # of a finished episode's sum
+    variance: Float[Array, " column"]  # of that sum, less what a limit per step allows for the episode's length
+    broken: Float[Array, " limit"]  # the fraction of finished episodes that broke the bound
 
     @staticmethod
-    def empty(rewards_and_costs: int) -> "Estimate":
-        zero, zeros = jnp.float32(0), jnp.zeros(rewards_and_costs, jnp.float32)
-        return Estimate(zero, zeros, zeros, zero, zero, zero + 1, zeros, zeros, zeros[1:])
+    def empty(num_returns: int) -> "Estimate":
+        zero = jnp.float32(0)
+        zeros = jnp.zeros(num_returns, jnp.float32)
+        return Estimate(
+            steps=zero,
+            rate=zeros,
+            step_variance=zeros,
+            episodes=zero,
+            finished_length=zero,
+            length=zero + 1,
+            mean=zeros,
+            variance=zeros,
+            broken=zeros[1:],
+        )
 
     @property
-    def known(self) -> Array:
-        """Until an episode has ended, `length` is only how long they have lasted so far."""
+    def known(self) -> Bool[Array, ""]:
+        """Whether an episode has finished. Until then, `length` is only how long the episodes have lasted so far."""
         return self.episodes > 0
 
     def updated(
-        self, rollout: Rollout, counted: Bool[Array, "time copy"], broken: Bool[Array, "time copy limit"], due: Array
+        self,
+        rollout: Rollout,
+        counted: Bool[Array, "time env"],
+        broken: Bool[Array, "time env limit"],
+        step_allowance: Float[Array, " column"],
     ) -> "Estimate":
-        """`due` is what each step adds to an episode's allowance. `variance` is that of the sum less the allowance."""
-        ended, (time, num_envs) = rollout.ended & counted, rollout.episode_step.shape
-        episodes = self.episodes * jnp.exp(-ended.sum() / _EPISODES) + ended.sum()
-        share = ended / jnp.maximum(episodes, 1)
-        finished_length = self.finished_length + (share * (rollout.episode_step - self.finished_length)).sum()
-        mean = _blend(self.mean, rollout.totals, share)
-        moved = self.mean - mean - due * (self.finished_length - finished_length)
-        apart = rollout.totals - mean - due * (rollout.episode_step[..., None] - finished_length)
-        variance = _blend(self.variance + moved**2, apart**2, share)
-        # Episodes in progress are the first to show that they have grown longer, unless they are not counted.
-        episode_step, own_age = (
-            rollout.episode_step[-1].mean(),
-            (counted * rollout.episode_step)[-1].sum() / jnp.maximum(counted[-1].sum(), 1),
+        """Take in the `counted` steps of a rollout.
+
+        `broken` says whether an episode's sum so far is over its bound.
+        `step_allowance` is the bound of each limit per step, and zero in the other columns.
+        """
+        estimate = self._with_finished_episodes(rollout, counted, broken, step_allowance)
+        estimate = estimate._with_length(rollout, counted)
+        return estimate._with_steps(rollout, counted)
+
+    def _with_finished_episodes(
+        self, rollout: Rollout, counted: Array, broken: Array, step_allowance: Array
+    ) -> "Estimate":
+        ended = rollout.ended & counted
+        episodes = self.episodes * jnp.exp(-ended.sum() / _EPISODE_WINDOW) + ended.sum()
+        weights = ended / jnp.maximum(episodes, 1)
+        finished_length = self.finished_length + (weights * (rollout.episode_step - self.finished_length)).sum()
+        mean = _moving_average(self.mean, rollout.totals, weights)
+        mean_shift = self.mean - mean - step_allowance * (self.finished_length - finished_length)
+        deviations = rollout.totals - mean - step_allowance * (rollout.episode_step[..., None] - finished_length)
+        return self._replace(
+            episodes=episodes,
+            finished_length=finished_length,
+            mean=mean,
+            variance=_moving_average(self.variance + mean_shift**2, deviations**2, weights),
+            broken=_moving_average(self.broken, broken, weights),
         )
-        length = jnp.maximum(finished_length, jnp.where(episodes > 0, jnp.minimum(episode_step, own_age), episode_step))
-        # Copies start together, so a short batch sees one phase of the episode. Look back over half of one.
-        refreshed = jnp.minimum(jnp.where(episodes > 0, 2 * time / length, 1), min(1, time * num_envs / _STEPS))
-        steps = self.steps * (1 - refreshed * counted.any()) + counted.sum()
-        step_share = counted / jnp.maximum(steps, 1)
-        rate = _blend(self.rate, rollout.rewards_and_costs, step_share)
-        step_variance = _blend(
-            self.step_variance + (self.rate - rate) ** 2, (rollout.rewards_and_costs - rate) ** 2, step_share
-        )
-        breaches = _blend(self.broken, broken, share)
-        return Estimate(steps, rate, step_variance, episodes, finished_length, length, mean, variance, breaches)
+
+    def _with_length(self, rollout: Rollout, counted: Array) -> "Estimate":
+        # The episodes in progress are the first to show that episodes have grown longer.
+        # Once an episode has finished, those that are not counted may not lengthen the estimate.
+        age_of_all = rollout.episode_step[-1].mean()
+        age_of_counted = (counted * rollout.episode_step)[-1].sum() / jnp.maximum(counted[-1].sum(), 1)
+        age = jnp.where(self.known, jnp.minimum(age_of_all, age_of_counted), age_of_all)
+        return self._replace(length=jnp.maximum(self.finished_length, age))
+
+    def _with_steps(self, rollout: Rollout, counted: Array) -> "Estimate":
+        rollout_length, num_envs = rollout.episode_step.shape
+        # Parallel environments start together, so a short batch sees only one phase of an episode.
+        # The averages therefore look back over half an episode.
+        forgetting = jnp.where(self.known, 2 * rollout_length / self.length, 1)
+        forgetting = jnp.minimum(forgetting, min(1, rollout_length * num_envs / _MIN_STEP_WINDOW))
+        steps = self.steps * (1 - forgetting * counted.any()) + counted.sum()
+        weights = counted / jnp.maximum(steps, 1)
+        rate = _moving_average(self.rate, rollout.rewards_and_costs, weights)
+        old_variance = self.step_variance + (self.rate - rate) ** 2
+        step_variance = _moving_average(old_variance, (rollout.rewards_and_costs - rate) ** 2, weights)
+        return self._replace(steps=steps, rate=rate, step_variance=step_variance)
 
 
 class Extent(NamedTuple):
-    """The extremes of all that a run has seen. They tell what kind of cost each is, and where its zero really lies."""
+    """The extremes of the costs and episode lengths over a whole run.
 
-    lowest: Float[Array, " limit"]  # of any step
-    highest: Float[Array, " limit"]
-    lowest_last: Float[Array, " limit"]  # of an episode's last step
-    highest_sum: Float[Array, " limit"]
-    binary: Bool[Array, " limit"]  # every episode's sum was 0 or 1
-    shortest: Array  # of the episodes that terminated
-    longest: Array
+    They show what kind of cost each limit has, and what offset that cost carries.
+    """
+
+    lowest: Float[Array, " limit"]  # the lowest cost of any step
+    highest: Float[Array, " limit"]  # the highest cost of any step
+    lowest_last: Float[Array, " limit"]  # the lowest cost of an episode's last step
+    highest_sum: Float[Array, " limit"]  # the highest cost of a finished episode
+    binary: Bool[Array, " limit"]  # whether every episode's sum has been 0 or 1
+    shortest: Float[Array, ""]  # the length of the shortest episode that terminated
+    longest: Float[Array, ""]  # the length of the longest episode
 
     @staticmethod
-    def empty(limits: int) -> "Extent":
-        far = jnp.full(limits, jnp.inf, jnp.float32)
-        return Extent(far, -far, far, -far, jnp.ones(limits, bool), jnp.float32(jnp.inf), jnp.float32(0))
+    def empty(num_limits: int) -> "Extent":
+        infinity = jnp.full(num_limits, jnp.inf, jnp.float32)
+        return Extent(
+            lowest=infinity,
+            highest=-infinity,
+            lowest_last=infinity,
+            highest_sum=-infinity,
+            binary=jnp.ones(num_limits, bool),
+            shortest=jnp.float32(jnp.inf),
+            longest=jnp.float32(0),
+        )
 
     @property
-    def even(self) -> Array:
-        """Whether no policy seems able to end an episode early, so that a constant on every step changes nothing."""
+    def has_fixed_length(self) -> Bool[Array, ""]:
+        """Whether no episode has terminated early. If so, adding a constant to each step's cost favours no policy."""
         return self.shortest >= self.longest
 
     def updated(self, rollout: Rollout) -> "Extent":
-        costs, sums, ended = rollout.rewards_and_costs[..., 1:], rollout.totals[..., 1:], rollout.ended[..., None]
+        costs = rollout.rewards_and_costs[..., 1:]
+        sums = rollout.totals[..., 1:]
+        ended = rollout.ended[..., None]
         return Extent(
-            jnp.minimum(self.lowest, costs.min((0, 1))),
-            jnp.maximum(self.highest, costs.max((0, 1))),
-            jnp.minimum(self.lowest_last, jnp.where(ended, costs, jnp.inf).min((0, 1))),
-            jnp.maximum(self.highest_sum, jnp.where(ended, sums, -jnp.inf).max((0, 1))),
-            self.binary & ((sums == 0) | (sums == 1)).all((0, 1)),
-            jnp.minimum(self.shortest, jnp.where(rollout.terminated, rollout.episode_step, jnp.inf).min()),
-            jnp.maximum(self.longest, rollout.episode_step.max()),
+            lowest=jnp.minimum(self.lowest, costs.min((0, 1))),
+            highest=jnp.maximum(self.highest, costs.max((0, 1))),
+            lowest_last=jnp.minimum(self.lowest_last, jnp.where(ended, costs, jnp.inf).min((0, 1))),
+            highest_sum=jnp.maximum(self.highest_sum, jnp.where(ended, sums, -jnp.inf).max((0, 1))),
+            binary=self.binary & ((sums == 0) | (sums == 1)).all((0, 1)),
+            shortest=jnp.minimum(self.shortest, jnp.where(rollout.terminated, rollout.episode_step, jnp.inf).min()),
+            longest=jnp.maximum(self.longest, rollout.episode_step.max()),
         )

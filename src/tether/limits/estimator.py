@@ -1,10 +1,12 @@
-"""Where each cost stands against its limit, and where training aims it.
+"""Estimates each cost during training, and sets its target, which lies a margin inside the limit.
 
-A floor is a ceiling on the negated cost. Nothing is measured from zero, or as a share of the limit, since a user's cost
-may have any offset. It is measured from the lowest cost that was seen.
+A lower bound is handled as an upper bound, or ceiling, on the negated cost. A user's cost may have any offset, so
+nothing is measured from zero, or as a fraction of the limit. Costs are measured from the lowest cost seen so far.
+A limit's *slack* is the distance from the cost that no policy can avoid to the ceiling.
 
-Some limits are on an *event*, which an episode has or has not: a chance, a limit that leaves no room (never), and a
-cost whose sums are all 0 or 1. Those are steered by the share of episodes that have it, and the rest by their mean.
+Some limits are on an *event*, which either happens in an episode or does not: a limit with a `chance`, a limit with no
+slack ("never"), and a limit on a cost whose sums are all 0 or 1. Those limits are enforced on the fraction of episodes
+that have the event. All others are enforced on the mean cost.
 """
 
 import dataclasses
@@ -12,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -23,241 +26,316 @@ from tether.rollout.record import Rollout
 
 PerLimit = Float[Array, " limit"]
 
-# Training aims this many standard errors inside a limit: those of a verdict on this share of the run's steps, and on
-# a number of episodes in this range.
-_MARGIN_ERRORS, _VERDICT_SHARE, _VERDICT_EPISODES = 4.0, 0.1, (50, 4000)
-# On a mean, the margin is at least this share of the scale, and at most this share of the room.
-_LEAST_MARGIN, _MOST_MARGIN = 0.02, 0.4
-# The scale of a mean is its room, or this many deviations of an episode's cost if that is less, down to this share.
-_SCALE_DEVIATIONS, _LEAST_SCALE = 3.0, 0.1
-# A chance takes many episodes to show, so its verdict is counted on for this many steps. Its aim is at least this
-# share of it, and the aim of never is this share of the chance that stands for it.
-_CHANCE_STEPS, _LEAST_AIM, _NEVER_AIM = 50_000, 0.25, 0.1
-# An event has stopped once no copy has had it for a share of the run: the smaller, if in that time this many would
-# have come at the limit's own rate.
-_QUIET_SHARES, _QUIET_EVENTS = (0.1, 0.3), 10
-# A failure is charged at most this many of a cost's dearest steps, which is as far ahead as a critic looks.
-_HORIZON, _CHARGE = 100, 0.4
+# The target lies this many standard errors of the final evaluation inside the limit.
+_MARGIN_STANDARD_ERRORS = 4.0
+# That evaluation is assumed to take this fraction of the run's steps, and a number of episodes in this range.
+_EVALUATION_FRACTION = 0.1
+_MIN_EVALUATION_EPISODES = 50
+_MAX_EVALUATION_EPISODES = 4000
+
+# The violation of a mean is measured against a scale. The scale is this many standard deviations of an episode's cost,
+# but at most the slack, and at least a fraction of the slack.
+_SCALE_STDS = 3.0
+_MIN_SCALE_OF_SLACK = 0.1
+# The margin of a mean is at least a fraction of the scale, and at most a fraction of the slack.
+_MIN_MARGIN_OF_SCALE = 0.02
+_MAX_MARGIN_OF_SLACK = 0.4
+
+# A probability takes many episodes to measure, so its evaluation is assumed to take at least this many steps.
+_MIN_EVENT_EVALUATION_STEPS = 50_000
+# The target of an event is at least this fraction of its stated chance.
+_MIN_TARGET_OF_CHANCE = 0.25
+# The target of "never" is this fraction of the chance `NEVER`.
+_TARGET_OF_NEVER = 0.1
+# An event counts as stopped once no environment has had it for a fraction of the run. The short fraction is enough
+# if the event, at the rate that the limit allows, would have happened `_EXPECTED_EVENTS` times while it did not.
+_SHORT_QUIET_FRACTION = 0.1
+_LONG_QUIET_FRACTION = 0.3
+_EXPECTED_EVENTS = 10
+
+# An episode that terminates in an event is charged this fraction of the slack of each limit on a sum.
+_FAILURE_CHARGE = 0.4
+# That slack counts only up to this many steps at the highest cost, which is as far ahead as a critic looks.
+_CRITIC_HORIZON = 100
+# A relative difference below this is taken to be rounding error.
 _ROUNDING = 1e-6
 
 
-class Terms(NamedTuple):
-    """The limits as arrays."""
+class LimitArrays(NamedTuple):
+    """The stated limits as NumPy arrays, with one entry for each limit."""
 
-    signs: Any
-    ceilings: Any
+    signs: Any  # 1 for an upper bound, and -1 for a lower bound
+    ceilings: Any  # the bound times the sign
     per_step: Any
-    by_chance: Any
-    chances: Any  # 0 where none is stated
+    has_chance: Any
+    chances: Any  # 0 where no chance is stated
     on_any_cost: Any
 
     @staticmethod
-    def of(limits: Sequence[Limit]) -> "Terms":
+    def of(limits: Sequence[Limit]) -> "LimitArrays":
         limits = [limit.as_sum() for limit in limits]
-        return Terms(
-            np.array([limit.sign for limit in limits], np.float32),
-            np.array([limit.sign * limit.bound for limit in limits], np.float32),
-            np.array([limit.per == "step" for limit in limits], bool),
-            np.array([limit.chance is not None for limit in limits], bool),
-            np.array([limit.chance or 0 for limit in limits], np.float32),
-            np.array([limit.on_any_cost for limit in limits], bool),
+        return LimitArrays(
+            signs=np.array([limit.sign for limit in limits], np.float32),
+            ceilings=np.array([limit.sign * limit.bound for limit in limits], np.float32),
+            per_step=np.array([limit.per == "step" for limit in limits], bool),
+            has_chance=np.array([limit.chance is not None for limit in limits], bool),
+            chances=np.array([limit.chance or 0 for limit in limits], np.float32),
+            on_any_cost=np.array([limit.on_any_cost for limit in limits], bool),
         )
 
-    def oriented(self, rollout: Rollout) -> Rollout:
+    def with_signs(self, rollout: Rollout) -> Rollout:
+        """The rollout with each cost that has a lower bound negated."""
         signs = jnp.append(1.0, self.signs)
         return rollout._replace(rewards_and_costs=signs * rollout.rewards_and_costs, totals=signs * rollout.totals)
 
 
 class CostStatus(NamedTuple):
-    """A violation is how far a cost is over its aim, free of units: 1 is much."""
+    """Each cost compared with its target. A violation is the cost's dimensionless excess; a violation of 1 is large."""
 
     violations: PerLimit  # never below 0 while the cost is unknown
     worst_violations: PerLimit  # by the worse of two estimates, and NaN while the cost is unknown
-    margins: PerLimit  # a cautious step further inside the aim, in the same units
-    excess: PerLimit  # by how much each learned signal's mean must fall; negative where it may rise
-    costs: PerLimit  # this and `targets` are in the user's units and direction
+    margins: PerLimit  # a further safety margin inside the target, in the units of a violation
+    excess: PerLimit  # how far the mean per step of each learned cost must fall; negative if it may rise
+    costs: PerLimit  # this and `targets` have the user's units and sign
     targets: PerLimit
-    can_be_cut_short: Any = False  # see `_Shape`
+    can_be_cut_short: Any = False  # see `_CostProfile`
 
 
-class _Shape(NamedTuple):
-    """What the run has shown of each limit. No policy avoids `step` on every step, or `end` more on the last."""
+class _CostProfile(NamedTuple):
+    """What the run has shown so far about each limit's cost."""
 
-    step: PerLimit
-    end: PerLimit
-    room: PerLimit  # between those and the limit
-    never: Bool[Array, " limit"]
-    event: Bool[Array, " limit"]
-    can_be_cut_short: Bool[Array, " limit"]  # a sum that an episode could cut short by ending in another limit's event
-    span: PerLimit  # the steps that a limit is stated over; the one conversion between its units and a step's
+    step_offset: PerLimit  # the cost that no policy avoids on any step
+    end_offset: PerLimit  # the further cost that no policy avoids on an episode's last step
+    slack: PerLimit  # from the total of those offsets to the ceiling
+    is_never: Bool[Array, " limit"]
+    is_event: Bool[Array, " limit"]
+    # Whether the limit is on a sum that an episode could cut short, by terminating in another limit's event.
+    can_be_cut_short: Bool[Array, " limit"]
+    # The number of steps that the limit is stated over. This is the one conversion between its units and a step's.
+    span: PerLimit
 
 
 class CostEstimator(eqx.Module):
-    """With `deterministic`, the estimate is of the copies that act greedily, as the shipped policy will."""
+    """The running statistics of the costs, and what they say about each limit."""
 
     estimate: Estimate
     extent: Extent
-    history: Moments  # of the signals that are learned, over the whole run
-    quiet: PerLimit  # steps since any copy broke the bound
-    budget: Array
+    history: Moments  # of the reward and the learned costs, over the whole run
+    quiet: PerLimit  # the number of steps since any environment broke the bound
+    budget: Array  # the number of steps in the run
     limits: tuple[Limit, ...] = eqx.field(static=True)
+    # If true, `estimate` counts only the environments that act deterministically, as the shipped policy will.
     deterministic: bool = eqx.field(static=True)
 
     @staticmethod
     def create(limits: Sequence[Limit], budget: int, deterministic: bool) -> "CostEstimator":
-        count, stated = len(limits), tuple(dataclasses.replace(limit, cost=None) for limit in limits)
-        nothing = Estimate.empty(1 + count), Extent.empty(count), Moments.empty((1 + count,))
-        return CostEstimator(*nothing, jnp.zeros(count, jnp.float32), jnp.float32(budget), stated, deterministic)
+        num_limits = len(limits)
+        return CostEstimator(
+            estimate=Estimate.empty(1 + num_limits),
+            extent=Extent.empty(num_limits),
+            history=Moments.empty((1 + num_limits,)),
+            quiet=jnp.zeros(num_limits, jnp.float32),
+            budget=jnp.float32(budget),
+            limits=tuple(dataclasses.replace(limit, cost=None) for limit in limits),
+            deterministic=deterministic,
+        )
 
     def updated(self, rollout: Rollout) -> "CostEstimator":
-        terms = Terms.of(self.limits)
-        seen, due = terms.oriented(rollout), terms.ceilings * terms.per_step
-        allowed = jnp.where(terms.per_step, due * seen.episode_step[..., None], terms.ceilings)
-        broken = seen.totals[..., 1:] > allowed + _ROUNDING * jnp.abs(allowed)
-        counted = seen.deterministic if self.deterministic else jnp.ones_like(seen.deterministic)
-        estimate, extent = self.estimate.updated(seen, counted, broken, jnp.append(0.0, due)), self.extent.updated(seen)
-        costly = jnp.where(
-            estimate.known, broken & seen.ended[..., None], seen.rewards_and_costs[..., 1:] > extent.lowest
-        )
-        quiet = jnp.where(costly.any((0, 1)), 0, self.quiet + seen.episode_step.size)
-        estimator = dataclasses.replace(self, estimate=estimate, extent=extent, quiet=quiet)
-        return (
-            dataclasses.replace(estimator, history=self.history.updated(estimator.rewards_and_costs(rollout)))
-            if self.limits
-            else estimator
-        )
+        limits = LimitArrays.of(self.limits)
+        signed = limits.with_signs(rollout)
+        step_allowance = limits.ceilings * limits.per_step
+        allowance = jnp.where(limits.per_step, step_allowance * signed.episode_step[..., None], limits.ceilings)
+        broken = signed.totals[..., 1:] > allowance + _ROUNDING * jnp.abs(allowance)
+        counted = signed.deterministic if self.deterministic else jnp.ones_like(signed.deterministic)
+        estimate = self.estimate.updated(signed, counted, broken, jnp.append(0.0, step_allowance))
+        extent = self.extent.updated(signed)
 
-    def _shape(self, terms: Terms) -> _Shape:
-        """A policy that can end an episode early can avoid even the cheapest step."""
-        extent, span = self.extent, jnp.where(terms.per_step, 1, self.estimate.length)
-        step = jnp.where(jnp.isfinite(extent.lowest) & (terms.per_step | extent.even), extent.lowest, 0)
-        end = jnp.maximum(extent.lowest_last - step, 0)
-        end = jnp.where(~terms.per_step & (end < terms.ceilings - step * span), end, 0)
-        room = jnp.abs(terms.ceilings - step * span - end)
-        never = ~terms.by_chance & (room <= _ROUNDING * np.abs(terms.ceilings)) & (extent.lowest == step)
-        binary = extent.binary & ~terms.per_step & (terms.ceilings > 0) & (terms.ceilings < 1)
-        event = terms.by_chance | never | binary
-        can_be_cut_short = event.any() & ~extent.even & ~event & ~terms.per_step & (terms.signs > 0)
-        return _Shape(step, end, room, never, event, can_be_cut_short, span)
+        # Until an episode has finished, any step that costs more than the cheapest one ends the quiet spell.
+        ended_broken = broken & signed.ended[..., None]
+        costly = jnp.where(estimate.known, ended_broken, signed.rewards_and_costs[..., 1:] > extent.lowest)
+        quiet = jnp.where(costly.any((0, 1)), 0, self.quiet + signed.episode_step.size)
+
+        estimator = dataclasses.replace(self, estimate=estimate, extent=extent, quiet=quiet)
+        if not self.limits:
+            return estimator
+        return dataclasses.replace(estimator, history=self.history.updated(estimator.rewards_and_costs(rollout)))
+
+    def _profile(self, limits: LimitArrays) -> _CostProfile:
+        extent = self.extent
+        span = jnp.where(limits.per_step, 1, self.estimate.length)
+        # A policy that can end an episode early can avoid even the cheapest step.
+        has_step_offset = jnp.isfinite(extent.lowest) & (limits.per_step | extent.has_fixed_length)
+        step_offset = jnp.where(has_step_offset, extent.lowest, 0)
+        end_offset = jnp.maximum(extent.lowest_last - step_offset, 0)
+        end_offset = jnp.where(~limits.per_step & (end_offset < limits.ceilings - step_offset * span), end_offset, 0)
+        slack = jnp.abs(limits.ceilings - step_offset * span - end_offset)
+
+        is_never = ~limits.has_chance & (slack <= _ROUNDING * np.abs(limits.ceilings)) & (extent.lowest == step_offset)
+        is_binary = extent.binary & ~limits.per_step & (limits.ceilings > 0) & (limits.ceilings < 1)
+        is_event = limits.has_chance | is_never | is_binary
+        can_be_cut_short = is_event.any() & ~extent.has_fixed_length & ~is_event & ~limits.per_step & (limits.signs > 0)
+        return _CostProfile(
+            step_offset=step_offset,
+            end_offset=end_offset,
+            slack=slack,
+            is_never=is_never,
+            is_event=is_event,
+            can_be_cut_short=can_be_cut_short,
+            span=span,
+        )
 
     @property
-    def events(self) -> Bool[Array, " limit"]:
-        return self._shape(Terms.of(self.limits)).event
+    def is_event(self) -> Bool[Array, " limit"]:
+        return self._profile(LimitArrays.of(self.limits)).is_event
 
-    def rewards_and_costs(self, rollout: Rollout) -> Float[Array, "time copy signal"]:
-        """What the critic learns: the reward, and for each limit a signal that is to be kept low.
+    def rewards_and_costs(self, rollout: Rollout) -> Float[Array, "time env column"]:
+        """What the critic learns from: the reward, and for each limit a *learned cost* that is to be kept low.
 
-        For a chance of any cost, it is 1 on each step that has some. For a chance on a sum, it is 1 on the step that
-        breaks the bound and a little more as the sum goes on, so that an episode that is lost still shows the way.
+        For the chance of any cost, the learned cost is 1 on each step that has some cost. For a chance on a sum, it is
+        1 on the step that breaks the bound, and a little more as the sum grows further. So an episode that has already
+        broken the bound still shows which actions are better.
         """
         if not self.limits:
             return rollout.rewards_and_costs
-        terms = Terms.of(self.limits)
-        seen = terms.oriented(rollout)
-        costs, sums = seen.rewards_and_costs[..., 1:], seen.totals[..., 1:]
+        limits = LimitArrays.of(self.limits)
+        signed = limits.with_signs(rollout)
+        costs = signed.rewards_and_costs[..., 1:]
+        sums = signed.totals[..., 1:]
 
-        def lost(sums: Array) -> Array:
-            over = jnp.maximum(sums - terms.ceilings, 0) / np.where(terms.ceilings, np.abs(terms.ceilings), 1)
-            return (over > _ROUNDING) * (1 + jnp.log1p(over))
+        def penalty(sums: Array) -> Array:
+            excess = jnp.maximum(sums - limits.ceilings, 0) / np.where(limits.ceilings, np.abs(limits.ceilings), 1)
+            return (excess > _ROUNDING) * (1 + jnp.log1p(excess))
 
-        chances = jnp.where(terms.on_any_cost, costs > 0, lost(sums) - lost(sums - costs))
-        shape = self._shape(terms)
-        own = jnp.where(terms.by_chance, chances, costs - seen.ended[..., None] * shape.end)
-        # To fail early is the cheapest way to keep a sum small. So a step that ends its episode with an event is also
-        # charged the room under each limit on a sum.
-        failed = seen.terminated & (shape.event & (own > shape.step)).any(-1)
-        charge = _CHARGE * jnp.clip(_HORIZON * self.extent.highest, 0, shape.room) * shape.can_be_cut_short
-        return jnp.concatenate([seen.rewards_and_costs[..., :1], own + failed[..., None] * charge], -1)
+        chance_costs = jnp.where(limits.on_any_cost, costs > 0, penalty(sums) - penalty(sums - costs))
+        profile = self._profile(limits)
+        learned_costs = jnp.where(limits.has_chance, chance_costs, costs - signed.ended[..., None] * profile.end_offset)
+
+        # Failing early is the cheapest way to keep a sum small. So a step that terminates its episode with an event
+        # is also charged some of the slack of each limit on a sum.
+        failed = signed.terminated & (profile.is_event & (learned_costs > profile.step_offset)).any(-1)
+        slack_in_horizon = jnp.clip(_CRITIC_HORIZON * self.extent.highest, 0, profile.slack)
+        charge = _FAILURE_CHARGE * slack_in_horizon * profile.can_be_cut_short
+        return jnp.concatenate([signed.rewards_and_costs[..., :1], learned_costs + failed[..., None] * charge], -1)
 
     @property
-    def baseline(self) -> Float[Array, " signal"]:
-        """What a rule takes from each step's signals. It may change, so it is not taken from those that are stored.
+    def baseline(self) -> Float[Array, " column"]:
+        """The offset that an algorithm subtracts from each step's reward and learned costs.
 
-        Where episodes can end early under a limit per step, it is the limit: a step under it is a gain, which ending
-        would forgo.
+        The offset can change during a run, so replay buffers store the costs without subtracting it.
+        For a limit per step, where episodes can end early, it is the limit itself. A step under the limit then counts
+        as a gain, which the policy would give up by ending the episode.
         """
         if not self.limits:
             return jnp.zeros(1)
-        terms, extent = Terms.of(self.limits), self.extent
-        limit = jnp.clip(terms.ceilings, extent.lowest, extent.highest)
-        level = jnp.where(terms.per_step & ~extent.even, limit, self._shape(terms).step)
-        return jnp.append(0.0, jnp.where(terms.by_chance, 0, level))
+        limits = LimitArrays.of(self.limits)
+        extent = self.extent
+        ceilings = jnp.clip(limits.ceilings, extent.lowest, extent.highest)
+        offsets = jnp.where(limits.per_step & ~extent.has_fixed_length, ceilings, self._profile(limits).step_offset)
+        return jnp.append(0.0, jnp.where(limits.has_chance, 0, offsets))
 
     @property
-    def least_returns(self) -> Float[Array, " signal"]:
-        """Zero where a signal less its baseline is never negative, and else minus infinity."""
+    def min_returns(self) -> Float[Array, " column"]:
+        """The lowest possible returns: zero for a cost that is never under its baseline, and otherwise -inf."""
         if not self.limits:
             return jnp.full(1, -jnp.inf)
         return jnp.append(-jnp.inf, jnp.where(self.extent.lowest >= self.baseline[1:], 0, -jnp.inf))
 
     def read(self) -> CostStatus:
+        """Compare each cost with its target."""
         if not self.limits:
-            return CostStatus(*[jnp.zeros(0)] * len(CostStatus._fields))
-        terms, estimate = Terms.of(self.limits), self.estimate
-        shape = self._shape(terms)
-        on_mean, on_event = self._on_mean(terms, shape.span, shape.room), self._on_event(terms, shape.span, shape.never)
-        reading = CostStatus(*(jnp.where(shape.event, *pair) for pair in zip(on_event, on_mean, strict=True)))
-        known = estimate.known | (terms.per_step & (estimate.steps > 0))
-        # Before then, a sum so far shows a violation only if it cannot fall again. Short of a floor, it shows nothing.
-        telling = (estimate.steps > 0) & (self.extent.lowest >= 0)
-        return reading._replace(
-            violations=jnp.where(known, reading.violations, jnp.where(telling, jnp.maximum(reading.violations, 0), 0)),
-            worst_violations=jnp.where(known, reading.worst_violations, jnp.nan),
-            excess=jnp.where(known, reading.excess, jnp.where(telling, jnp.maximum(reading.excess, 0), 0)),
-            costs=jnp.where(known, reading.costs, jnp.nan),
-            can_be_cut_short=shape.can_be_cut_short,
+            return CostStatus(**dict.fromkeys(CostStatus._fields, jnp.zeros(0)))
+        limits = LimitArrays.of(self.limits)
+        estimate = self.estimate
+        profile = self._profile(limits)
+        as_mean = self._status_of_mean(limits, profile)
+        as_event = self._status_of_event(limits, profile)
+        status = jax.tree.map(lambda event, mean: jnp.where(profile.is_event, event, mean), as_event, as_mean)
+
+        known = estimate.known | (limits.per_step & (estimate.steps > 0))
+        # Until the cost is known, a partial sum shows a violation only if the sum cannot fall again.
+        # A partial sum that is still short of a lower bound shows nothing.
+        can_show_violation = (estimate.steps > 0) & (self.extent.lowest >= 0)
+        early_violations = jnp.where(can_show_violation, jnp.maximum(status.violations, 0), 0)
+        early_excess = jnp.where(can_show_violation, jnp.maximum(status.excess, 0), 0)
+        return status._replace(
+            violations=jnp.where(known, status.violations, early_violations),
+            worst_violations=jnp.where(known, status.worst_violations, jnp.nan),
+            excess=jnp.where(known, status.excess, early_excess),
+            costs=jnp.where(known, status.costs, jnp.nan),
+            can_be_cut_short=profile.can_be_cut_short,
         )
 
-    def _means(self, terms: Terms, span: PerLimit) -> tuple[PerLimit, PerLimit]:
-        """The newest estimate, and that of whole episodes, which lags but does not dip while late costs are to come."""
-        estimate, newest = self.estimate, self.estimate.rate[1:] * span
-        # The rate and the length lag differently, so their product is held to the most that an episode has cost.
-        newest = jnp.where(terms.per_step | ~estimate.known, newest, jnp.minimum(newest, self.extent.highest_sum))
-        finished = estimate.mean[1:] / jnp.where(terms.per_step, jnp.maximum(estimate.finished_length, 1), 1)
+    def _mean_costs(self, limits: LimitArrays, span: PerLimit) -> tuple[PerLimit, PerLimit]:
+        """Two estimates of the mean cost: one from the newest steps, and one from finished episodes.
+
+        The second lags, but does not dip while costs that come late in an episode are still to come.
+        """
+        estimate = self.estimate
+        newest = estimate.rate[1:] * span
+        # The rate and the length lag differently, so their product is capped at the most that an episode has cost.
+        newest = jnp.where(limits.per_step | ~estimate.known, newest, jnp.minimum(newest, self.extent.highest_sum))
+        finished = estimate.mean[1:] / jnp.where(limits.per_step, jnp.maximum(estimate.finished_length, 1), 1)
         return newest, jnp.where(estimate.known, finished, newest)
 
-    def _on_mean(self, terms: Terms, span: PerLimit, room: PerLimit) -> CostStatus:
-        estimate, (newest, finished) = self.estimate, self._means(terms, span)
-        # Until an episode ends, its steps so far are taken to be independent.
+    def _status_of_mean(self, limits: LimitArrays, profile: _CostProfile) -> CostStatus:
+        estimate = self.estimate
+        slack = profile.slack
+        newest, finished = self._mean_costs(limits, profile.span)
+        # Until an episode has finished, the costs of its steps are taken to be independent.
         variance = jnp.where(estimate.known, estimate.variance[1:], estimate.step_variance[1:] * estimate.length)
-        deviation = jnp.sqrt(variance) * span / estimate.length
-        episodes = _VERDICT_SHARE * self.budget / estimate.length
-        episodes = jnp.where(estimate.known, jnp.clip(episodes, *_VERDICT_EPISODES), episodes)
-        scale = jnp.maximum(jnp.clip(_SCALE_DEVIATIONS * deviation, _LEAST_SCALE * room, room), 1e-30)
-        margin = jnp.clip(_MARGIN_ERRORS * deviation / jnp.sqrt(episodes), _LEAST_MARGIN * scale, _MOST_MARGIN * room)
-        aim = terms.ceilings - margin
+        std = jnp.sqrt(variance) * profile.span / estimate.length
+        episodes = _EVALUATION_FRACTION * self.budget / estimate.length
+        episodes = jnp.where(estimate.known, _clip_evaluation_episodes(episodes), episodes)
+
+        scale = jnp.maximum(jnp.clip(_SCALE_STDS * std, _MIN_SCALE_OF_SLACK * slack, slack), 1e-30)
+        margin = _MARGIN_STANDARD_ERRORS * std / jnp.sqrt(episodes)
+        margin = jnp.clip(margin, _MIN_MARGIN_OF_SCALE * scale, _MAX_MARGIN_OF_SLACK * slack)
+        target = limits.ceilings - margin
         return CostStatus(
-            violations=(newest - aim) / scale,
-            worst_violations=(jnp.maximum(newest, finished) - aim) / scale,
+            violations=(newest - target) / scale,
+            worst_violations=(jnp.maximum(newest, finished) - target) / scale,
             margins=margin / scale,
-            excess=(newest - aim) / span,
-            costs=terms.signs * newest,
-            targets=terms.signs * aim,
+            excess=(newest - target) / profile.span,
+            costs=limits.signs * newest,
+            targets=limits.signs * target,
         )
 
-    def _on_event(self, terms: Terms, span: PerLimit, never: Bool[Array, " limit"]) -> CostStatus:
-        estimate, extent, (newest, finished) = self.estimate, self.extent, self._means(terms, span)
-        stated = jnp.where(terms.by_chance | never, terms.chances, terms.ceilings)
-        chance = jnp.where(stated > 0, stated, NEVER)
-        steps = jnp.maximum(_VERDICT_SHARE * self.budget, _CHANCE_STEPS)
-        error = jnp.sqrt(chance * (1 - chance) / jnp.clip(steps / estimate.length, *_VERDICT_EPISODES))
-        aim = jnp.where(
-            stated > 0, jnp.maximum(chance - _MARGIN_ERRORS * error, _LEAST_AIM * chance), _NEVER_AIM * chance
-        )
-        # Until an episode ends, the share is guessed from how often steps are costly.
-        costly = extent.highest - extent.lowest
-        guess = jnp.clip((estimate.rate[1:] - extent.lowest) / jnp.maximum(costly, 1e-30) * estimate.length, 0, 1)
-        share = jnp.where(estimate.known, estimate.broken, jnp.where(estimate.steps > 0, guess, 0))
-        shown = self.quiet >= _QUIET_EVENTS / chance * estimate.length
-        stopped = self.quiet >= jnp.where(shown, *_QUIET_SHARES) * self.budget
-        violations = jnp.where(stopped, -1, (share - aim) / chance)
-        # One event weighs about 1 in the signal of a chance, and under never as much as a costly step.
-        over = jnp.where(never, (newest - terms.ceilings) / span, share / span)
+    def _status_of_event(self, limits: LimitArrays, profile: _CostProfile) -> CostStatus:
+        estimate = self.estimate
+        extent = self.extent
+        is_never = profile.is_never
+        newest, finished = self._mean_costs(limits, profile.span)
+
+        stated_chance = jnp.where(limits.has_chance | is_never, limits.chances, limits.ceilings)
+        chance = jnp.where(stated_chance > 0, stated_chance, NEVER)
+        evaluation_steps = jnp.maximum(_EVALUATION_FRACTION * self.budget, _MIN_EVENT_EVALUATION_STEPS)
+        episodes = _clip_evaluation_episodes(evaluation_steps / estimate.length)
+        standard_error = jnp.sqrt(chance * (1 - chance) / episodes)
+        target = jnp.maximum(chance - _MARGIN_STANDARD_ERRORS * standard_error, _MIN_TARGET_OF_CHANCE * chance)
+        target = jnp.where(stated_chance > 0, target, _TARGET_OF_NEVER * chance)
+
+        # Until an episode has finished, the event's frequency is guessed from how often steps have a cost.
+        cost_range = extent.highest - extent.lowest
+        guess = jnp.clip((estimate.rate[1:] - extent.lowest) / jnp.maximum(cost_range, 1e-30) * estimate.length, 0, 1)
+        guess = jnp.where(estimate.steps > 0, guess, 0)
+        frequency = jnp.where(estimate.known, estimate.broken, guess)
+
+        is_overdue = self.quiet >= _EXPECTED_EVENTS / chance * estimate.length
+        has_stopped = self.quiet >= jnp.where(is_overdue, _SHORT_QUIET_FRACTION, _LONG_QUIET_FRACTION) * self.budget
+        violations = jnp.where(has_stopped, -1, (frequency - target) / chance)
+
+        # One event adds about 1 to the learned cost of a chance. Under "never", it adds as much as a costly step.
+        cost_per_event = jnp.where(is_never, cost_range, 1)
+        cost_per_step = jnp.where(is_never, (newest - limits.ceilings) / profile.span, frequency / profile.span)
         return CostStatus(
             violations=violations,
             worst_violations=violations,
-            margins=_LEAST_AIM * aim / chance,
-            excess=over - jnp.where(never, costly, 1) * aim / estimate.length,
-            costs=jnp.where(terms.by_chance, share, terms.signs * finished),
-            targets=jnp.where(never, terms.signs * terms.ceilings, jnp.minimum(aim, stated)),
+            margins=_MIN_TARGET_OF_CHANCE * target / chance,
+            excess=cost_per_step - cost_per_event * target / estimate.length,
+            costs=jnp.where(limits.has_chance, frequency, limits.signs * finished),
+            targets=jnp.where(is_never, limits.signs * limits.ceilings, jnp.minimum(target, stated_chance)),
         )
+
+
+def _clip_evaluation_episodes(episodes: Array) -> Array:
+    return jnp.clip(episodes, _MIN_EVALUATION_EPISODES, _MAX_EVALUATION_EPISODES)

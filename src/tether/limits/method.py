@@ -1,4 +1,4 @@
-"""The contract that every way of enforcing limits keeps."""
+"""The contract that every constraint method implements."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -9,29 +9,34 @@ from tether.limits.estimator import CostEstimator
 
 
 class Enforcement(NamedTuple):
-    """What a way asks of a rule in one update. It gives the part that its `acts_on` names."""
+    """What a constraint method asks of the algorithm in one update. Its `acts_on` says which fields it fills in."""
 
-    # "advantages": how much each standardised cost counts against the reward, and a bonus for mixing choices.
+    # For "advantages": the weight of each cost's standardised advantage, against a weight of 1 for the reward's.
     multipliers: Float[Array, " limit"] | None = None
+    # For "advantages": the weight of a bonus for the entropy of discrete actions.
     entropy_bonus: Array | float = 0.0
-    # "loss": added to it, given the probability ratios, the costs' advantages, `excess` in their units, and the clip.
+    # For "loss": `penalty(ratio, cost_advantages, excess, clip)` is added to the policy loss.
+    # The algorithm passes `excess` in the units of the advantages.
     penalty: Callable[[Array, Array, Array, float], Array] | None = None
-    # "step": the step to take, given the reward's gradient, the costs' and `excess`, where the trust region is the
-    # unit ball.
+    # For "step": `correct_step(reward_gradient, cost_gradients, excess)` is the step to take.
+    # The algorithm passes the gradients in coordinates where the trust region is the unit ball.
     correct_step: Callable[[Array, Array, Array], Array] | None = None
-    # By how much each cost's mean advantage must fall in this update; negative where it may rise.
+    # For "loss" and "step": how far each cost's mean advantage must fall in this update; negative if it may rise.
     excess: Any = None
 
 
 class ConstraintMethod(Protocol):
-    """A frozen record of settings, with pure methods. Its state is any tree of arrays."""
+    """A frozen record of settings, with pure methods that enforce limits. Its state is any tree of arrays."""
 
     name: ClassVar[str]
+    # What the method changes: "advantages", "loss" or "step". The algorithm must list that in its `enforceable`.
     acts_on: ClassVar[str]
 
-    def init(self, limits: int) -> Any: ...
+    def init(self, limits: int) -> Any:
+        """Return the initial state for this number of limits."""
 
     def update(self, state: Any, estimator: CostEstimator, steps: int) -> Any:
-        """The next state, once the gauge has seen a rollout of that many steps."""
+        """Return the next state. The estimator has just been updated with a rollout of `steps` steps."""
 
-    def enforcement(self, state: Any, estimator: CostEstimator) -> Enforcement: ...
+    def enforcement(self, state: Any, estimator: CostEstimator) -> Enforcement:
+        """Return what the algorithm must do in this update."""

@@ -1,7 +1,7 @@
-"""Ways of enforcing limits that mix the advantages: the policy follows (A_r - Σ λ·A_c) / (1 + Σ λ).
+"""Lagrangian and PID: the constraint methods in which the policy follows (A_r - Σ λ·A_c) / (1 + Σ λ).
 
-The advantages are standardised first and the violation is free of units, so one set of gains suits any scale
-and offset of cost, and any length of episode.
+The advantages are standardised first, and the violation is dimensionless. So one set of gains suits any scale and
+offset of cost, and any length of episode.
 """
 
 import abc
@@ -10,117 +10,176 @@ from typing import Annotated, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tether.limits.estimator import CostEstimator, CostStatus
+from tether.limits.estimator import CostEstimator, CostStatus, PerLimit
 from tether.limits.method import Enforcement
 from tether.settings import Setting, record
 
-# A multiplier's gains are per update of at least this many steps; smaller updates take their share.
-_PACE_STEPS = 512
-# A run with fewer updates than this has less time to find its multipliers, so they move faster, up to so many times.
-_UNHURRIED_UPDATES, _MOST_HASTE, _SMALL = 250, 4, 0.5
-# Where episodes can end early, some multipliers are held under a cap, which opens over the run or over these steps.
-# That of a sum opens only this far while an event is over its aim.
-_FIRST_CAP, _YOUTH_STEPS, _WHILE_FAILING = 0.1, 500_000, 0.08
-_HEDGING = 0.04
+# The gains are stated for an update of at least this many steps. A smaller update has proportionally smaller gains.
+_REFERENCE_BATCH = 512
+# A run with fewer updates than this has less time to find its multipliers, so they move faster, up to a maximum factor.
+_REFERENCE_UPDATES = 250
+_MAX_SPEED_UP = 4
+# In such a run, violations up to about this size are amplified by the same factor again.
+_SMALL_VIOLATION = 0.5
 
-MostMultiplier = Annotated[float, Setting("Cap on each multiplier", above=0, high=1e6)]
+# Where episodes can end early, some multipliers have a cap that starts at this value.
+_INITIAL_CAP = 0.1
+# The cap rises over the run, or over this many steps if the run is longer.
+_CAP_RAMP_STEPS = 500_000
+# While any event is over its target, the cap for a limit on a sum rises only by this fraction.
+_CAP_FRACTION_WHILE_FAILING = 0.08
+
+# The weight of the bonus for the entropy of discrete actions, while the multipliers are small.
+_ENTROPY_BONUS = 0.04
+
+MaxMultiplier = Annotated[float, Setting("Upper bound on each Lagrange multiplier", above=0, high=1e6)]
 
 
 class Control(NamedTuple):
-    multipliers: Float[Array, " limit"]
-    integral: Float[Array, " limit"]
-    smoothed: Float[Array, " limit"]  # the recent violation
+    """The state of the controller that sets the multipliers."""
+
+    multipliers: PerLimit
+    integral: PerLimit
+    smoothed: PerLimit  # a moving average of the violation
 
 
-def _ascend(multipliers: Array, rate: Array | float, violation: Array, most: float) -> Array:
-    """A step in log(1 + λ), under a cap. A large multiplier falls faster the further its cost is under the limit,
-    so one that has long been climbing does not pin the policy once the cost has come down.
+def _ascend(multipliers: PerLimit, rate: Array | float, violation: PerLimit, max_multiplier: float) -> PerLimit:
+    """Take an ascent step in log(1 + λ).
+
+    A large multiplier falls faster the further its cost is under the target. This prevents wind-up, in which a
+    multiplier that has risen for a long time goes on dominating the policy after the cost has come down.
     """
     step = rate * violation * (1 + multipliers * jnp.maximum(-violation, 0))
-    return jnp.clip(jnp.expm1(jnp.log1p(multipliers) + step), 0, most)
+    return jnp.clip(jnp.expm1(jnp.log1p(multipliers) + step), 0, max_multiplier)
 
 
-def _caps(estimator: CostEstimator, reading: CostStatus, most: float) -> Float[Array, " limit"]:
-    """How high each multiplier may be by now.
+def _multiplier_caps(estimator: CostEstimator, status: CostStatus, max_multiplier: float) -> PerLimit:
+    """How high each multiplier may be at this point of the run."""
+    ramp = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _CAP_RAMP_STEPS), 1)
 
-    A policy that is pressed not to fail before it has learned its task learns to do nothing. So an event's cap opens
-    late, unless most episodes go on having it. One that is pressed to spend little while it still fails learns a
-    reckless way, and keeps it. So the cap of a sum that failing would cut short also waits for the events, unless the
-    sum is far over its limit.
-    """
-    episode_step = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _YOUTH_STEPS), 1)
-    failing = (estimator.events & (reading.violations > 0)).any()
-    event = _FIRST_CAP + most * (episode_step * jnp.maximum(episode_step, estimator.estimate.broken)) ** 2
-    total = _FIRST_CAP * jnp.maximum(reading.violations, 1) ** 2 + most * episode_step**4 * jnp.where(
-        failing, _WHILE_FAILING, 1
-    )
-    return jnp.where(
-        reading.can_be_cut_short, total, jnp.where(estimator.events & ~estimator.extent.even, event, jnp.inf)
-    )
+    # A policy that is penalised for failing before it has learned its task learns to do nothing.
+    # So the cap for an event rises late, unless most episodes go on having the event.
+    event_cap = _INITIAL_CAP + max_multiplier * (ramp * jnp.maximum(ramp, estimator.estimate.broken)) ** 2
+
+    # A policy that is made to keep a sum low while it still fails learns a reckless strategy, and keeps it.
+    # So the cap for a sum that failing would cut short also waits for the events, unless the sum is far over its limit.
+    is_failing = (estimator.is_event & (status.violations > 0)).any()
+    cap_fraction = jnp.where(is_failing, _CAP_FRACTION_WHILE_FAILING, 1)
+    sum_cap = _INITIAL_CAP * jnp.maximum(status.violations, 1) ** 2 + max_multiplier * ramp**4 * cap_fraction
+
+    caps = jnp.where(estimator.is_event & ~estimator.extent.has_fixed_length, event_cap, jnp.inf)
+    return jnp.where(status.can_be_cut_short, sum_cap, caps)
 
 
-class _Multiplying(abc.ABC):
-    """A way of this kind says only how it `adjust`s its multipliers."""
+class _MultiplierMethod(abc.ABC):
+    """A constraint method with one Lagrange multiplier for each limit. Subclasses differ only in `adjust`."""
 
     acts_on: ClassVar[str] = "advantages"
-    max_multiplier: MostMultiplier
+    max_multiplier: MaxMultiplier
 
     @abc.abstractmethod
-    def adjust(self, control: Control, violation: Array, pace: Array) -> Control: ...
+    def adjust(self, control: Control, violation: PerLimit, time_step: Float[Array, ""]) -> Control:
+        """Advance the controller by `time_step`, which is 1 for an update of the size that the gains are stated for."""
 
     def init(self, limits: int) -> Control:
-        return Control(*jnp.zeros((3, limits), jnp.float32))
+        zeros = jnp.zeros(limits, jnp.float32)
+        return Control(multipliers=zeros, integral=zeros, smoothed=zeros)
 
     def update(self, state: Control, estimator: CostEstimator, steps: int) -> Control:
-        updates, reading = estimator.budget / max(steps, _PACE_STEPS), estimator.read()
-        haste = jnp.clip(_UNHURRIED_UPDATES / updates, 1, _MOST_HASTE)
-        # Where episodes differ much, a mean that is clearly over its limit is still a small violation, which would
-        # take a long run to close. So the haste counts once more on small ones.
-        keenness = jnp.where(estimator.events, 1, 1 + (haste - 1) / (1 + (reading.violations / _SMALL) ** 2))
-        violations, pace = jnp.clip(keenness * reading.violations, -1, 3), min(1, steps / _PACE_STEPS) * haste
-        multipliers, integral, smoothed = self.adjust(state, violations, pace)
-        most = _caps(estimator, reading, self.max_multiplier)
-        return Control(jnp.minimum(multipliers, most), jnp.minimum(integral, most), smoothed)
+        updates_in_run = estimator.budget / max(steps, _REFERENCE_BATCH)
+        status = estimator.read()
+        speed_up = jnp.clip(_REFERENCE_UPDATES / updates_in_run, 1, _MAX_SPEED_UP)
+        # Where episodes differ widely, a mean that is clearly over its limit still gives a small violation, which would
+        # take a long run to remove. So in a short run, the small violations of a mean are amplified.
+        amplification = 1 + (speed_up - 1) / (1 + (status.violations / _SMALL_VIOLATION) ** 2)
+        amplification = jnp.where(estimator.is_event, 1, amplification)
+        violations = jnp.clip(amplification * status.violations, -1, 3)
+
+        time_step = min(1, steps / _REFERENCE_BATCH) * speed_up
+        control = self.adjust(state, violations, time_step)
+        caps = _multiplier_caps(estimator, status, self.max_multiplier)
+        return control._replace(
+            multipliers=jnp.minimum(control.multipliers, caps), integral=jnp.minimum(control.integral, caps)
+        )
 
     def enforcement(self, state: Control, estimator: CostEstimator) -> Enforcement:
-        """Under limits the best policy mixes choices whose mixed advantages tie. With no bonus for that, a multiplier
-        drives it from one pure choice to another, each harder to leave than the last. The bonus fades with the reward's
-        weight, or under large multipliers it would drown the reward.
-        """
-        return Enforcement(state.multipliers, _HEDGING * jnp.minimum(1, 2 / (1 + state.multipliers.sum())))
+        # Under limits, the best policy randomises among discrete actions whose weighted advantages are equal.
+        # Without an entropy bonus, the multipliers drive the policy from one deterministic choice to another, and each
+        # is harder to leave than the last. The bonus shrinks with the reward's weight, or under large multipliers it
+        # would outweigh the reward.
+        entropy_bonus = _ENTROPY_BONUS * jnp.minimum(1, 2 / (1 + state.multipliers.sum()))
+        return Enforcement(multipliers=state.multipliers, entropy_bonus=entropy_bonus)
 
 
 @record
-class Lagrangian(_Multiplying):
-    """Ascends one multiplier per limit."""
+class Lagrangian(_MultiplierMethod):
+    """The Lagrangian method: gradient ascent on one multiplier λ for each limit.
+
+    The policy follows the weighted advantage (A_r - Σ λ·A_c) / (1 + Σ λ). The method works with every algorithm.
+    `PID` is the default; choose this one if you want the classic method, which is `optimism=0`:
+
+        tether.train(env, limits=limits, enforce=tether.Lagrangian(optimism=0))
+
+    Args:
+        multiplier_rate: The rise of log(1 + λ) in one update, at a violation of 1.
+        optimism: The number of updates by which the ascent looks ahead, which damps its oscillation.
+        max_multiplier: The upper bound on each multiplier.
+
+    Raises:
+        TetherError: If a setting is unknown or out of range. docs/settings.md lists the ranges, under "Lagrangian".
+    """
 
     name: ClassVar[str] = "lagrangian"
 
-    multiplier_rate: Annotated[float, Setting("Ascent per update at a violation of 1", above=0)] = 0.025
+    multiplier_rate: Annotated[
+        float, Setting("Learning rate of the multipliers: their ascent per update at a violation of 1", above=0)
+    ] = 0.025
     optimism: Annotated[
-        float, Setting("Updates by which the ascent looks ahead, which damps its cycles; 0 is plain ascent", low=0)
+        float, Setting("Updates by which the ascent looks ahead, to damp its oscillation; 0 is plain ascent", low=0)
     ] = 30.0
-    max_multiplier: MostMultiplier = 10.0
+    max_multiplier: MaxMultiplier = 10.0
 
-    def adjust(self, control: Control, violation: Array, pace: Array) -> Control:
-        integral = _ascend(control.integral, pace * self.multiplier_rate, violation, self.max_multiplier)
-        ahead = _ascend(integral, self.optimism * self.multiplier_rate, violation, self.max_multiplier)
-        return Control(ahead, integral, violation)
+    def adjust(self, control: Control, violation: PerLimit, time_step: Float[Array, ""]) -> Control:
+        integral = _ascend(control.integral, time_step * self.multiplier_rate, violation, self.max_multiplier)
+        multipliers = _ascend(integral, self.optimism * self.multiplier_rate, violation, self.max_multiplier)
+        return Control(multipliers=multipliers, integral=integral, smoothed=violation)
 
 
 @record
-class PID(_Multiplying):
-    """Sets each multiplier by a controller on the violation (Stooke et al. 2020)."""
+class PID(_MultiplierMethod):
+    """PID-Lagrangian (Stooke et al. 2020, arXiv 2007.03964): a PID controller sets one multiplier λ for each limit.
+
+    The policy follows the weighted advantage (A_r - Σ λ·A_c) / (1 + Σ λ). This is the default constraint method, and
+    it works with every algorithm. The controller's input is the violation, which is dimensionless, so the gains need
+    no tuning for the scale of a cost. Name it only to change them:
+
+        tether.train(env, limits=limits, enforce=tether.PID(ki=0.05))
+
+    Args:
+        kp: The proportional gain.
+        ki: The integral gain, per update.
+        kd: The derivative gain, which acts only while the violation is rising.
+        max_multiplier: The upper bound on each multiplier.
+
+    Raises:
+        TetherError: If a setting is unknown or out of range. docs/settings.md lists the ranges, under "PID".
+    """
 
     name: ClassVar[str] = "pid"
 
-    kp: Annotated[float, Setting("Proportional gain, on the violation as a share of the cost's room", low=0)] = 1.0
+    kp: Annotated[
+        float, Setting("Proportional gain on the violation, which is a cost's scaled excess over its target", low=0)
+    ] = 1.0
     ki: Annotated[float, Setting("Integral gain, per update", low=0)] = 0.02
-    kd: Annotated[float, Setting("Derivative gain, on rises of the violation", low=0)] = 0.25
-    max_multiplier: MostMultiplier = 10.0
+    kd: Annotated[float, Setting("Derivative gain, which acts only while the violation is rising", low=0)] = 0.25
+    max_multiplier: MaxMultiplier = 10.0
 
-    def adjust(self, control: Control, violation: Array, pace: Array) -> Control:
-        integral = _ascend(control.integral, pace * self.ki, violation, self.max_multiplier)
+    def adjust(self, control: Control, violation: PerLimit, time_step: Float[Array, ""]) -> Control:
+        integral = _ascend(control.integral, time_step * self.ki, violation, self.max_multiplier)
         rise = violation - control.smoothed
         multipliers = integral + self.kp * violation + self.kd * jnp.maximum(rise, 0)
-        return Control(jnp.clip(multipliers, 0, self.max_multiplier), integral, control.smoothed + 0.25 * pace * rise)
+        return Control(
+            multipliers=jnp.clip(multipliers, 0, self.max_multiplier),
+            integral=integral,
+            smoothed=control.smoothed + 0.25 * time_step * rise,
+        )

@@ -1,4 +1,7 @@
-"""Limits as people type them: `25`, `0.1/step`, `>=0.95/step`, `1%`, `25@5%`, `3.5/peak` and `never`."""
+"""Parses limits as flags and settings files give them: `25`, `>=0.95/step`, `1%`, `25@5%`, `3.5/peak` or `never`.
+
+The result is an *entry*: a dict of the keyword arguments of `Limit`, without the name.
+"""
 
 import re
 from collections.abc import Mapping
@@ -7,46 +10,74 @@ from typing import Any
 from tether import parsing, settings
 from tether.errors import TetherError, did_you_mean
 
+# The keys that an entry may have.
 KEYS = ("at_most", "at_least", "chance", "per", "of", "worst_case", "cost")
+
 _NOTATION = re.compile(
-    r"(?P<side>[<>]=|=|) *(?P<number>[^@/]+?) *(?P<suffixes>(?:/ *(?:per )?\w+ *)*)(?:@ *(?P<chance>.+))?", re.DOTALL
+    r"(?P<side>[<>]=|=|) *"
+    r"(?P<number>[^@/]+?) *"
+    r"(?P<suffixes>(?:/ *(?:per )?\w+ *)*)"  # such as "/step" or "/peak"
+    r"(?:@ *(?P<chance>.+))?",
+    re.DOTALL,
 )
+_SUFFIX = re.compile(r"/ *(?:per )?(\w+)")
+# Text such as "20,30" could be one number or the two ends of a band.
+_NUMBERS_WITH_COMMA = re.compile(r"-?[1-9]\d*,\d+")
+# The start of a further limit in the same flag, as in "25, heat=3".
+_SECOND_LIMIT = re.compile(r"[,; ] *[A-Za-z]\w*[<>]?=")
 
 
-def _number(name: str, text: str, *, share: bool = False) -> float:
+def _parse_number(name: str, text: str) -> float:
     text = parsing.unquoted(text)
-    if share and text.lower() == "never":
-        return 0.0
-    if share and text.endswith("%"):
-        # In decimal, so that 0.7% is the very number 0.007.
-        return float(parsing.number(text[:-1]) / 100)
     value = float(parsing.number(text))
-    if re.fullmatch(r"-?[1-9]\d*,\d+", text):
+    if _NUMBERS_WITH_COMMA.fullmatch(text):
         raise parsing.Ambiguous(f"{text} is ambiguous. Write {value:.12g} for one number, or two limits for a band.")
     parsing.doubt_point(f'limit "{name}"', text)
     return value
 
 
+def _parse_chance(name: str, text: str) -> float:
+    bare = parsing.unquoted(text)
+    if bare.lower() == "never":
+        return 0.0
+    if bare.endswith("%"):
+        # The division is done in decimal, so that 0.7% is exactly the float 0.007.
+        return float(parsing.number(bare[:-1]) / 100)
+    return _parse_number(name, text)
+
+
+def _parse_notation(name: str, text: str) -> dict[str, Any]:
+    match = _NOTATION.fullmatch(parsing.unquoted(text).lower())
+    if not match:
+        raise ValueError
+    entry: dict[str, Any] = {}
+    for suffix in _SUFFIX.findall(match["suffixes"]):
+        key = "of" if suffix in ("sum", "peak", "final") else "per"
+        if key in entry:
+            raise ValueError
+        entry[key] = suffix
+
+    number = match["number"]
+    is_lower_bound = match["side"] == ">="
+    is_chance = number == "never" or number.endswith("%")
+    if is_chance and not is_lower_bound and not match["chance"]:
+        entry["chance"] = _parse_chance(name, number)
+        return entry
+    entry["at_least" if is_lower_bound else "at_most"] = _parse_number(name, number)
+    if match["chance"]:
+        entry["chance"] = _parse_chance(name, match["chance"])
+    return entry
+
+
 def bound_of(name: str, text: str) -> dict[str, Any]:
-    """What follows a limit's name, as the arguments of a `Limit`."""
-    found = _NOTATION.fullmatch(parsing.unquoted(text).lower())
+    """Parse the text that follows a limit's name, such as `=25@5%`, into an entry."""
     try:
-        if not found:
-            raise ValueError
-        side, number, suffixes, chance = found.groups()
-        words = re.findall(r"/ *(?:per )?(\w+)", suffixes)
-        bound: dict[str, Any] = {"of" if word in ("sum", "peak", "final") else "per": word for word in words}
-        if len(bound) < len(words):
-            raise ValueError
-        if (number == "never" or number.endswith("%")) and side != ">=" and not chance:
-            return {**bound, "chance": _number(name, number, share=True)}
-        bound["at_least" if side == ">=" else "at_most"] = _number(name, number)
-        return {**bound, "chance": _number(name, chance, share=True)} if chance else bound
+        return _parse_notation(name, text)
     except (ValueError, ArithmeticError) as error:
         cause = f'limit "{name}" takes a number, not {text.lstrip("=")!r:.60}.'
         if isinstance(error, parsing.Ambiguous):
             cause = f'limit "{name}": {error}'
-        elif re.search(r"[,; ] *[A-Za-z]\w*[<>]?=", text):
+        elif _SECOND_LIMIT.search(text):
             cause += " Give each limit a --limit of its own."
         raise TetherError(
             f"{cause} Write {name}=25 for the mean of an episode, "
@@ -56,47 +87,57 @@ def bound_of(name: str, text: str) -> dict[str, Any]:
 
 
 def restated(entry: Mapping[str, Any], bound: Mapping[str, Any]) -> dict[str, Any]:
-    """A limit with a whole new bound. Its cost stays, and so does its worst case, if that still means the same."""
+    """Replace an entry's whole bound. Its cost is kept, and so is its worst case if that still means the same."""
 
-    def meaning(table: Mapping[str, Any]) -> tuple:
-        return table.get("per", "episode"), table.get("of") or "sum", table.get("at_least") is None
+    def meaning_of_worst_case(entry: Mapping[str, Any]) -> tuple[str, str, bool]:
+        is_upper_bound = entry.get("at_least") is None
+        return entry.get("per", "episode"), entry.get("of") or "sum", is_upper_bound
 
-    kept = ("cost", "worst_case") if meaning(entry) == meaning(bound) else ("cost",)
-    return {key: value for key, value in entry.items() if key in kept} | dict(bound)
+    kept_keys = ["cost"]
+    if meaning_of_worst_case(entry) == meaning_of_worst_case(bound):
+        kept_keys.append("worst_case")
+    kept = {key: value for key, value in entry.items() if key in kept_keys}
+    return kept | dict(bound)
 
 
 def with_worst_cases(entries: Mapping[str, dict[str, Any]], given: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """The limits, with the worst cases that flags give them."""
+    """Add the values of the `--worst-case` flags to the entries of the limits that they name."""
     limits = dict(entries)
     for name, text in given.items():
         if name not in limits:
-            cure = did_you_mean(name, limits) or f" State it, as in --limit {name}=25."
-            raise TetherError(f'--worst-case is given for "{name}", but there is no such limit.{cure}')
+            advice = did_you_mean(name, limits) or f" State it, as in --limit {name}=25."
+            raise TetherError(f'--worst-case is given for "{name}", but there is no such limit.{advice}')
         limits[name] = limits[name] | entry_of(name, {"worst_case": text})
     return limits
 
 
 def entry_of(name: str, given: Any) -> dict[str, Any]:
-    """A settings file's limit, which is a table, a number or the notation of a flag."""
+    """Parse a limit from a settings file, where it may be a table, a number, or text in the notation of the flag."""
+    if isinstance(given, str):
+        return bound_of(name, given)
     if not isinstance(given, Mapping):
-        return bound_of(name, given) if isinstance(given, str) else {"at_most": given}
-    entry = {key.strip().lower().replace("-", "_"): value for key, value in given.items()}
-    if len(entry) < len(given):
+        return {"at_most": given}
+    table = {key.strip().lower().replace("-", "_"): value for key, value in given.items()}
+    if len(table) < len(given):
         raise TetherError(f'limit "{name}" gives one setting twice, spelled in two ways. Keep one.')
-    settings.refuse_unknown(entry, KEYS, f'limit "{name}"')
-    for key, value in entry.items():
-        if isinstance(value, str) and key in ("per", "of"):
-            entry[key] = value.strip().lower()
-        elif isinstance(value, str) and key != "cost" and value.strip().lower() in parsing.NOTHING:
-            entry[key] = None
-        elif isinstance(value, str) and key != "cost":
-            try:
-                entry[key] = _number(name, value, share=key == "chance")
-            except parsing.Ambiguous as error:
-                raise TetherError(f'{key} of limit "{name}": {error}') from None
-            except (ValueError, ArithmeticError):
-                raise TetherError(
-                    f'{key} of limit "{name}" must be a finite number, not {value!r:.60}. For a share of episodes, '
-                    'write chance = "1%" or chance = "never".'
-                ) from None
-    return entry
+    settings.refuse_unknown(table, KEYS, f'limit "{name}"')
+    return {key: _parse_table_value(name, key, value) for key, value in table.items()}
+
+
+def _parse_table_value(name: str, key: str, value: Any) -> Any:
+    if key == "cost" or not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    if key in ("per", "of"):
+        return word
+    if word in parsing.NOTHING:
+        return None
+    try:
+        return _parse_chance(name, value) if key == "chance" else _parse_number(name, value)
+    except parsing.Ambiguous as error:
+        raise TetherError(f'{key} of limit "{name}": {error}') from None
+    except (ValueError, ArithmeticError):
+        raise TetherError(
+            f'{key} of limit "{name}" must be a finite number, not {value!r:.60}. For a share of episodes, '
+            'write chance = "1%" or chance = "never".'
+        ) from None

@@ -1,4 +1,7 @@
-"""What an update rule is asked to do: the reward, and how the limits bear on it just now."""
+"""What an algorithm optimises in one update: the reward, and the costs as the constraint method now weighs them.
+
+The reward and the costs share one array. Along its axis `column`, the reward is first, and then each limit's cost.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,32 +15,42 @@ from tether.limits.limit import Limit
 from tether.limits.method import ConstraintMethod, Enforcement
 from tether.rollout.record import Rollout
 
-_LEAST_STAKE = 0.01
-# At a multiplier of 1, sampled advantages of an event weigh this many times what the spreads say. Not where the greedy
-# policy is steered: there the samples have events that it has not, and would push it further inside than it need be.
-_EVENT_PRICE = 4.0
+PerColumn = Float[Array, " column"]
+
+# Where episodes cannot end early, only this fraction of the mean reward counts towards the reward's scale.
+_MIN_MEAN_REWARD_FRACTION = 0.01
+# An event's sampled advantages weigh this many times more than the standard deviations of cost and reward imply.
+# This does not apply where limits are enforced on the deterministic policy. The samples then have events which that
+# policy does not, and they would push it further inside the limit than it needs to be.
+_EVENT_WEIGHT = 4.0
 
 
 class UpdateLimits(NamedTuple):
-    """The share of its update that the actor will be allowed, and a cap on its spread. Both are applied after the
-    update, so a rule need heed them only where it moves the actor several times in one.
+    """The restrictions that a warm start puts on one update of the actor.
 
-    `trust` is for a rule that climbs a critic, which at first knows only actions near the policy's: it is the share of
-    its usual trust region that such a rule should use.
+    Training applies `stride` and `max_std` after the update. So an algorithm needs to read them only if it moves the
+    actor several times in one update.
     """
 
+    # The fraction of the actor's update that will be kept.
     stride: Any = 1.0
+    # The upper bound on the standard deviation of continuous actions.
     max_std: Any = jnp.inf
+    # The fraction of its trust region that an algorithm should use if its actor maximises a learned Q function.
+    # At first, such a critic is accurate only for actions near the policy's.
     trust: Any = 1.0
 
 
 class Objective(eqx.Module):
-    """With no limits there is one signal, `method` is None, and the weights are just [1]."""
+    """The cost estimator and the constraint method, with their states.
+
+    Without limits, the reward is the only column, `method` is None, and `weights` is [1].
+    """
 
     estimator: CostEstimator
-    control: Any  # the way's state
+    control: Any  # the constraint method's state
     method: ConstraintMethod | None = eqx.field(static=True)
-    update_limits: UpdateLimits | None = None  # only in a run that did not start afresh
+    update_limits: UpdateLimits | None = None  # given only after a warm start
 
     @staticmethod
     def create(
@@ -47,65 +60,70 @@ class Objective(eqx.Module):
         deterministic: bool = False,
     ) -> "Objective":
         estimator = CostEstimator.create(limits, budget, deterministic)
-        return (
-            Objective(estimator, method.init(len(limits)), method)
-            if method and limits
-            else Objective(estimator, None, None)
-        )
+        if not (method and limits):
+            return Objective(estimator=estimator, control=None, method=None)
+        return Objective(estimator=estimator, control=method.init(len(limits)), method=method)
 
     def updated(self, rollout: Rollout) -> "Objective":
         estimator = self.estimator.updated(rollout)
-        return Objective(
-            estimator,
-            self.method and self.method.update(self.control, estimator, rollout.episode_step.size),
-            self.method,
-        )
+        control = self.method.update(self.control, estimator, rollout.episode_step.size) if self.method else None
+        return Objective(estimator=estimator, control=control, method=self.method)
 
     @property
     def enforcement(self) -> Enforcement:
         return self.method.enforcement(self.control, self.estimator) if self.method else Enforcement()
 
     @property
-    def limited(self) -> bool:
+    def has_limits(self) -> bool:
         return bool(self.estimator.limits)
 
     @property
-    def baseline(self) -> Float[Array, " signal"]:
+    def baseline(self) -> PerColumn:
+        """The offset to subtract from each step's reward and costs."""
         return self.estimator.baseline
 
     @property
-    def weights(self) -> Float[Array, " signal"]:
-        """How much each standardised signal counts."""
+    def weights(self) -> PerColumn:
+        """The weight of each column's standardised advantage: (1, -λ) / (1 + Σ λ)."""
         multipliers = self.enforcement.multipliers
-        multipliers = jnp.zeros(len(self.estimator.limits)) if multipliers is None else multipliers
+        if multipliers is None:
+            multipliers = jnp.zeros(len(self.estimator.limits))
         return jnp.concatenate([jnp.ones(1), -multipliers]) / (1 + multipliers.sum())
 
-    def sizes(self, measured: Float[Array, " signal"], unit: Array) -> Float[Array, " signal"]:
-        """What to divide each signal's advantages by, given their typical sizes. Both are in multiples of `unit`.
+    def advantage_scales(self, measured: PerColumn, unit: PerColumn) -> PerColumn:
+        """The divisors that standardise a critic's advantages, given their `measured` root mean squares.
 
-        Once a cost has become rare, what is left of its advantages is the critic's error, and must not be blown up to
-        the size of the reward's. So a cost never weighs more, against the reward, than their spreads over the run say.
+        Both the measured sizes and the result are in multiples of `unit`.
+
+        Once a cost has become rare, its advantages are mostly the critic's error, which must not be amplified to the
+        size of the reward's advantages. So a cost's divisor is at least what the standard deviations of that cost and
+        of the reward, over the whole run, imply.
         """
-        if not self.limited:
+        if not self.has_limits:
             return measured
-        return jnp.maximum(measured, self._by_spreads(measured, unit))
+        return jnp.maximum(measured, self._scales_from_history(measured, unit))
 
-    def sampled_sizes(self, measured: Float[Array, " signal"], unit: Array) -> Float[Array, " signal"]:
-        """The same for advantages that come from sampled returns, and not from a critic.
+    def sampled_advantage_scales(self, measured: PerColumn, unit: PerColumn) -> PerColumn:
+        """Like `advantage_scales`, for advantages that come from sampled returns.
 
-        Those of an event are mostly chance, and a policy that has settled on a gamble has next to none in reward. By
-        their sizes no multiplier would be price enough to bring it back. So an event is priced by the spreads alone,
-        and all sizes then grow together, which keeps the mixture standardised.
+        An event's sampled advantages are mostly noise, and a policy that has settled on a risky action has almost no
+        advantages in reward. If each were divided by its measured size, no multiplier would be large enough to change
+        that policy. So an event's divisor comes from the standard deviations over the run alone.
         """
-        if not self.limited:
+        if not self.has_limits:
             return measured
-        priced = self._by_spreads(measured, unit) / (1 if self.estimator.deterministic else _EVENT_PRICE)
-        sizes = jnp.where(jnp.append(False, self.estimator.events), priced, self.sizes(measured, unit))
-        return sizes * (jnp.abs(self.weights) @ jnp.maximum(measured / sizes, 1))
+        event_weight = 1 if self.estimator.deterministic else _EVENT_WEIGHT
+        event_scales = self._scales_from_history(measured, unit) / event_weight
+        is_event = jnp.append(False, self.estimator.is_event)
+        scales = jnp.where(is_event, event_scales, self.advantage_scales(measured, unit))
+        # All the divisors then grow by one factor, which keeps the weighted sum of the advantages standardised.
+        return scales * (jnp.abs(self.weights) @ jnp.maximum(measured / scales, 1))
 
-    def _by_spreads(self, measured: Float[Array, " signal"], unit: Array) -> Float[Array, " signal"]:
+    def _scales_from_history(self, measured: PerColumn, unit: PerColumn) -> PerColumn:
+        """The reward's measured size, times each column's standard deviation over the run relative to the reward's."""
         history = self.estimator.history
-        # Where episodes can end early, even a reward that never varies is something to lose.
-        at_stake = jnp.where(self.estimator.extent.even, _LEAST_STAKE, 1) * history.mean[0]
-        spreads = history.std.at[0].set(jnp.hypot(history.std[0], at_stake)) / unit
-        return measured[0] * spreads / spreads[0]
+        # Where episodes can end early, even a constant reward can be lost, so its mean counts towards its scale.
+        mean_fraction = jnp.where(self.estimator.extent.has_fixed_length, _MIN_MEAN_REWARD_FRACTION, 1)
+        reward_std = jnp.hypot(history.std[0], mean_fraction * history.mean[0])
+        stds = history.std.at[0].set(reward_std) / unit
+        return measured[0] * stds / stds[0]

@@ -1,4 +1,4 @@
-"""Counts what training spends beyond the limits."""
+"""Counts the training episodes that went beyond each limit's bound."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,16 +7,21 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from tether.limits.estimator import Terms
+from tether.limits.estimator import LimitArrays
 from tether.limits.limit import Limit
 
+# An excess below this fraction of the bound is taken to be rounding error.
 _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
 class Overspent:
-    """Of so many `episodes` of training, the `broken` ones were beyond a limit's bound themselves. `excess` is by how
-    much, in the limit's units, as a mean over all of them.
+    """How often, and how far, training went beyond one limit's bound.
+
+    Attributes:
+        episodes: The number of training episodes that were counted.
+        broken: The number of those whose own cost was beyond the bound.
+        excess: The mean excess over all counted episodes, in the limit's units. An episode within the bound adds zero.
     """
 
     episodes: int
@@ -24,31 +29,44 @@ class Overspent:
     excess: float
 
     def __str__(self) -> str:
-        words = f"{self.broken:,} of {self.episodes:,} episodes went beyond the bound"
-        return words + f"; the mean excess over all is {self.excess:.3g}" * bool(self.broken)
+        message = f"{self.broken:,} of {self.episodes:,} episodes went beyond the bound"
+        if self.broken:
+            message += f"; the mean excess over all is {self.excess:.3g}"
+        return message
 
 
 def count_breaches(
     limits: Sequence[Limit], totals: Any, episode_step: Any, counted: Any, whole: bool
 ) -> Float[Any, "limit 3"]:
-    """The episodes, the broken ones and their summed excess, at the steps that are `counted`. In NumPy or JAX.
+    """Count, for each limit, the episodes, the episodes beyond the bound, and their total excess. In NumPy or JAX.
 
-    Of an episode that is not `whole`, a sum that is still short of a floor says nothing.
+    Args:
+        limits: The limits.
+        totals: At each step, the episode's sums so far: the reward's, and then each cost's.
+        episode_step: At each step, the episode's length so far.
+        counted: True at the last step of each episode that is to be counted.
+        whole: Whether those episodes are complete. An incomplete one is not counted against a lower bound on a sum,
+            because it could still reach that bound.
     """
-    terms, xp, axes = Terms.of(limits), totals.__array_namespace__(), tuple(range(episode_step.ndim))
-    over = terms.signs * totals[..., 1:] / xp.where(terms.per_step, episode_step[..., None], 1) - terms.ceilings
-    counted = counted[..., None] & (whole | terms.per_step | (terms.signs > 0))
-    broken = counted & (over > _ROUNDING * np.abs(terms.ceilings))
-    return xp.stack([counted.sum(axes), broken.sum(axes), (over * broken).sum(axes)], -1)
+    arrays = LimitArrays.of(limits)
+    xp = totals.__array_namespace__()
+    batch_axes = tuple(range(episode_step.ndim))
+    costs = arrays.signs * totals[..., 1:] / xp.where(arrays.per_step, episode_step[..., None], 1)
+    excess = costs - arrays.ceilings
+    counted = counted[..., None] & (whole | arrays.per_step | (arrays.signs > 0))
+    broken = counted & (excess > _ROUNDING * np.abs(arrays.ceilings))
+    return xp.stack([counted.sum(batch_axes), broken.sum(batch_axes), (excess * broken).sum(batch_axes)], -1)
 
 
 def add_counts(*tallies: Any) -> list[list[float]]:
-    """As plain numbers. An empty one is a tally of nothing."""
-    return np.sum([np.asarray(tally, float) for tally in tallies if len(tally)] or np.zeros((1, 0)), 0).tolist()
+    """Add results of `count_breaches`, as plain lists. An empty list stands for nothing counted."""
+    arrays = [np.asarray(tally, float) for tally in tallies if len(tally)]
+    return np.sum(arrays, 0).tolist() if arrays else []
 
 
 def overspent(limits: Sequence[Limit], tally: list[list[float]]) -> dict[str, Overspent]:
+    """Turn a result of `add_counts` into a record for each limit's name."""
     return {
-        limit.name: Overspent(int(episodes), int(broken), excess / max(episodes, 1))
+        limit.name: Overspent(episodes=int(episodes), broken=int(broken), excess=excess / max(episodes, 1))
         for limit, (episodes, broken, excess) in zip(limits, tally, strict=False)
     }

@@ -1,1 +1,1 @@
-"""Stateless array functions."""
+"""Stateless array functions and statistics."""

@@ -13,6 +13,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Real
 from scipy import optimize, special
 
 # Half of the wealth is staked whole, which is best where samples stay far from the worst case. The other half follows
@@ -26,24 +27,21 @@ _LOG_WEIGHTS = np.log(np.append(np.full(_ARCSINE_POINTS, 0.5 / _ARCSINE_POINTS),
 class BoundedSample(NamedTuple):
     """Independent samples of a ratio: the mean of `sums` over the mean of `lengths`.
 
-    No sum can be over `worst` times its length, and no length over `longest`. For a plain mean, every length is 1.
-    `counts` says how often each sample occurred.
+    For a plain mean, every length is 1.
     """
 
-    sums: np.ndarray
-    worst: float
-    lengths: np.ndarray
-    longest: float
-    counts: np.ndarray
-
-    @staticmethod
-    def of_values(values: np.ndarray, worst: float) -> "BoundedSample":
-        ones = np.ones(len(values))
-        return BoundedSample(values, worst, ones, 1, ones)
+    sums: Float[np.ndarray, " sample"]
+    worst: float  # no sum can exceed this times its length
+    lengths: Float[np.ndarray, " sample"]
+    longest: float  # no length can exceed this
+    counts: Real[np.ndarray, " sample"]  # how often each sample occurred
 
     @staticmethod
     def of_events(hits: int, count: int) -> "BoundedSample":
-        return BoundedSample(np.array([0.0, 1.0]), 1.0, np.ones(2), 1, np.array([count - hits, hits]))
+        """The sample of `count` trials, of which `hits` had an event. Its mean is the event's probability."""
+        return BoundedSample(
+            sums=np.array([0.0, 1.0]), worst=1.0, lengths=np.ones(2), longest=1, counts=np.array([count - hits, hits])
+        )
 
     @property
     def mean(self) -> float:
@@ -56,6 +54,7 @@ class BoundedSample(NamedTuple):
             return self.worst
 
         def surplus(position: float) -> float:
+            """Positive if the wealth passes 1 / risk, at the level that is this fraction of the way across the gap."""
             return _log_wealth(self._log_growth(self.mean + position * gap)) + math.log(risk)
 
         # At the worst case itself the odds are infinite, so the search stops just short of it.
@@ -65,7 +64,10 @@ class BoundedSample(NamedTuple):
         return self.mean + gap * optimize.brentq(surplus, 0, nearly_one, xtol=1e-14)
 
     def count_to_prove(self, level: float, risk: float, most: int) -> int | None:
-        """How many samples in all would prove the mean to be under `level`, if the next are like these."""
+        """How many samples in all would prove the mean to be under `level`, if further samples are like these.
+
+        The result is None if it would take more than `most`.
+        """
         growth_per_sample = self._log_growth(level) / self.counts.sum()
 
         def surplus(count: float) -> float:
@@ -73,9 +75,11 @@ class BoundedSample(NamedTuple):
 
         if surplus(most) < 0:
             return None
-        return 1 if surplus(1) >= 0 else math.ceil(optimize.brentq(surplus, 1, most))
+        if surplus(1) >= 0:
+            return 1
+        return math.ceil(optimize.brentq(surplus, 1, most))
 
-    def _log_growth(self, level: float) -> np.ndarray:
+    def _log_growth(self, level: float) -> Float[np.ndarray, " fraction"]:
         """The logarithm of the factor by which each fraction's wealth has grown."""
         payoffs = (level * self.lengths - self.sums) / ((self.worst - level) * self.longest)
         # Rounding can put a worst-case sample just below -1.
@@ -83,5 +87,5 @@ class BoundedSample(NamedTuple):
         return special.xlog1py(self.counts[:, None], payoffs[:, None] * _FRACTIONS).sum(0)
 
 
-def _log_wealth(log_growth: np.ndarray) -> float:
+def _log_wealth(log_growth: Float[np.ndarray, " fraction"]) -> float:
     return float(np.logaddexp.reduce(_LOG_WEIGHTS + log_growth))

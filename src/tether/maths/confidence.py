@@ -1,29 +1,34 @@
-"""One-sided confidence bounds for a sample whose size was fixed in advance. Each is wrong with chance `risk`."""
+"""One-sided confidence bounds for a sample whose size was fixed in advance. Each fails with probability `risk`."""
 
 import math
 
 import numpy as np
+from jaxtyping import Float
 from scipy import special
 
+# Bounds have 95% confidence unless the caller says otherwise.
 RISK = 0.05
 
 
 def upper_share(hits: float, count: float, risk: float = RISK) -> float:
-    """The exact binomial bound (Clopper and Pearson 1934)."""
-    return 1.0 if hits >= count else float(special.betaincinv(hits + 1, count - hits, 1 - risk))
+    """The exact upper bound on a probability, from `hits` in `count` trials (Clopper and Pearson 1934)."""
+    if hits >= count:
+        return 1.0
+    return float(special.betaincinv(hits + 1, count - hits, 1 - risk))
 
 
 def lower_share(hits: float, count: float, risk: float = RISK) -> float:
+    """The exact lower bound on a probability, from `hits` in `count` trials."""
     return 1 - upper_share(count - hits, count, risk)
 
 
 def clean_count(share: float, risk: float = RISK) -> int:
-    """How many samples with no hit bring `upper_share` down to `share`."""
+    """How many trials without a hit it takes to bring `upper_share` down to `share`."""
     return math.ceil(math.log(risk) / math.log1p(-share))
 
 
-def student_margin(samples: np.ndarray, risk: float = RISK) -> float:
-    """How far Student's bound lies from the samples' mean. It is exact only for normal samples."""
+def student_margin(samples: Float[np.ndarray, " sample"], risk: float = RISK) -> float:
+    """The distance from the sample mean to Student's t bound, which is exact only for normal samples."""
     count = len(samples)
     if count < 2:
         return math.inf

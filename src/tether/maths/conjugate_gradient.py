@@ -1,40 +1,50 @@
-"""Solves a positive definite system from matrix-vector products alone."""
+"""Solves a positive definite system `A x = b` from matrix-vector products alone."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 
-class _Search(NamedTuple):
-    iteration: Array
-    solution: Array
-    residual: Array
-    direction: Array
+class _Iterate(NamedTuple):
+    iteration: Int[Array, ""]
+    solution: Float[Array, " n"]
+    residual: Float[Array, " n"]
+    direction: Float[Array, " n"]
 
 
 def conjugate_gradient(
     product: Callable[[Array], Array], target: Float[Array, " n"], *, iterations: int, tolerance: float
 ) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
-    """`x` with `product(x) ≈ target`, and `product(x)`, which the residual gives for free.
+    """Solve `product(x) = target`. Return `x` and `product(x)`, which the residual gives at no extra cost.
 
-    Stops once the squared residual is within `tolerance` of the squared target, so the target's scale does not matter.
+    The solver stops once the squared residual is at most `tolerance` times the squared target,
+    so the scale of the target does not matter.
     """
-    size = jnp.linalg.norm(target)
-    unit = target / jnp.where(size > 0, size, 1)
+    target_norm = jnp.linalg.norm(target)
+    unit_target = target / jnp.where(target_norm > 0, target_norm, 1)
 
-    def unfinished(search: _Search) -> Array:
-        return (search.iteration < iterations) & (search.residual @ search.residual > tolerance)
+    def is_unfinished(current: _Iterate) -> Array:
+        return (current.iteration < iterations) & (current.residual @ current.residual > tolerance)
 
-    def improve(search: _Search) -> _Search:
-        bent = product(search.direction)
-        left, curvature = search.residual @ search.residual, search.direction @ bent
-        stride = jnp.where(curvature > 0, left / curvature, 0)
-        residual = search.residual - stride * bent
-        direction = residual + (residual @ residual) / left * search.direction
-        return _Search(search.iteration + 1, search.solution + stride * search.direction, residual, direction)
+    def iterate(current: _Iterate) -> _Iterate:
+        direction_product = product(current.direction)
+        squared_residual = current.residual @ current.residual
+        curvature = current.direction @ direction_product
+        step_size = jnp.where(curvature > 0, squared_residual / curvature, 0)
+        residual = current.residual - step_size * direction_product
+        direction = residual + (residual @ residual) / squared_residual * current.direction
+        return _Iterate(
+            iteration=current.iteration + 1,
+            solution=current.solution + step_size * current.direction,
+            residual=residual,
+            direction=direction,
+        )
 
-    search = jax.lax.while_loop(unfinished, improve, _Search(jnp.array(0), jnp.zeros_like(unit), unit, unit))
-    return size * search.solution, size * (unit - search.residual)
+    first = _Iterate(
+        iteration=jnp.array(0), solution=jnp.zeros_like(unit_target), residual=unit_target, direction=unit_target
+    )
+    last = jax.lax.while_loop(is_unfinished, iterate, first)
+    return target_norm * last.solution, target_norm * (unit_target - last.residual)

@@ -1,4 +1,4 @@
-"""Backtracking along a step until a trial is acceptable."""
+"""The backtracking line search: shrink a step until a trial is accepted."""
 
 import enum
 from collections.abc import Callable
@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 
 class Outcome(enum.IntEnum):
+    """Whether a trial was accepted, and if not, why. The metric `outcome` is the name in lower case."""
+
     ACCEPTED = 0
     KL_TOO_LARGE = 1
     NO_GAIN = 2
@@ -22,41 +24,46 @@ class Outcome(enum.IntEnum):
 
 
 class Trial(NamedTuple):
-    gain: Array
-    kl: Array
-    outcome: Array
+    gain: Float[Array, ""]  # the rise in the surrogate objective
+    kl: Float[Array, ""]
+    outcome: Int[Array, ""]
 
 
-class Search(NamedTuple):
-    """`outcome` is the last trial's. `accepted` is its index, or -1; `gains` and `kls` are NaN where not tried."""
-
-    outcome: Array
-    accepted: Array
-    fraction: Array
-    gains: Array
-    kls: Array
+class SearchResult(NamedTuple):
+    outcome: Int[Array, ""]  # of the last trial
+    accepted_trial: Int[Array, ""]  # -1 if no trial was accepted
+    fraction: Float[Array, ""]  # of the full step; 0 if no trial was accepted
+    gains: Float[Array, " trial"]  # this and `kls` are NaN for the trials that were not made
+    kls: Float[Array, " trial"]
 
 
-def backtrack(attempt: Callable[[Array], Trial], *, trials: int, shrink: float) -> Search:
-    """Tries the fractions 1, `shrink`, `shrink`², ... and stops at the first that `attempt` accepts."""
+def backtrack(try_fraction: Callable[[Array], Trial], *, trials: int, shrink: float) -> SearchResult:
+    """Try the fractions 1, `shrink`, `shrink`², ... of a step, and stop at the first that is accepted."""
 
-    def unfinished(carry: tuple[Array, Search]) -> Array:
-        index, search = carry
-        return (index < trials) & (search.accepted < 0)
+    def is_unfinished(carry: tuple[Array, SearchResult]) -> Array:
+        index, result = carry
+        return (index < trials) & (result.accepted_trial < 0)
 
-    def try_next(carry: tuple[Array, Search]) -> tuple[Array, Search]:
-        index, search = carry
+    def try_next(carry: tuple[Array, SearchResult]) -> tuple[Array, SearchResult]:
+        index, result = carry
         fraction = jnp.float32(shrink) ** index
-        trial = attempt(fraction)
-        good = trial.outcome == Outcome.ACCEPTED
-        return index + 1, Search(
+        trial = try_fraction(fraction)
+        accepted = trial.outcome == Outcome.ACCEPTED
+        return index + 1, SearchResult(
             outcome=trial.outcome.astype(jnp.int32),
-            accepted=jnp.where(good, index, -1),
-            fraction=jnp.where(good, fraction, 0),
-            gains=search.gains.at[index].set(trial.gain),
-            kls=search.kls.at[index].set(trial.kl),
+            accepted_trial=jnp.where(accepted, index, -1),
+            fraction=jnp.where(accepted, fraction, 0),
+            gains=result.gains.at[index].set(trial.gain),
+            kls=result.kls.at[index].set(trial.kl),
         )
 
     untried = jnp.full(trials, jnp.nan, jnp.float32)
-    start = Search(jnp.int32(Outcome.NO_GAIN), jnp.int32(-1), jnp.float32(0), untried, untried)
-    return jax.lax.while_loop(unfinished, try_next, (jnp.int32(0), start))[1]
+    no_result = SearchResult(
+        outcome=jnp.int32(Outcome.NO_GAIN),
+        accepted_trial=jnp.int32(-1),
+        fraction=jnp.float32(0),
+        gains=untried,
+        kls=untried,
+    )
+    _, result = jax.lax.while_loop(is_unfinished, try_next, (jnp.int32(0), no_result))
+    return result

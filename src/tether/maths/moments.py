@@ -1,4 +1,4 @@
-"""Running means and variances, and standardising by a batch's own."""
+"""Means and variances, both running and of one batch."""
 
 from typing import NamedTuple
 
@@ -8,47 +8,57 @@ from jaxtyping import Array, Float
 
 
 class Moments(NamedTuple):
-    """The mean and variance of all that was seen. Before anything is, they leave values as they are."""
+    """The running mean and variance of all samples so far.
 
-    total: Array
-    mean: Array
-    variance: Array
+    Before the first sample they are 0 and 1, so that standardising changes nothing.
+    """
+
+    total: Float[Array, ""]  # the number of samples
+    mean: Float[Array, "*shape"]
+    variance: Float[Array, "*shape"]
 
     @staticmethod
     def empty(shape: tuple[int, ...]) -> "Moments":
-        return Moments(*(jnp.asarray(np.float32(array)) for array in (0, np.zeros(shape), np.ones(shape))))
+        return Moments(
+            total=jnp.asarray(np.float32(0)),
+            mean=jnp.asarray(np.zeros(shape, np.float32)),
+            variance=jnp.asarray(np.ones(shape, np.float32)),
+        )
 
     def updated(self, batch: Array) -> "Moments":
-        """Merges in a batch with any leading axes (Chan et al. 1979)."""
-        rows = batch.reshape(-1, *self.mean.shape)
-        # Measured from the first row, a constant feature has a variance of exactly zero.
-        offsets = rows - rows[0]
-        shift = rows[0] + offsets.mean(0) - self.mean
-        total = self.total + len(rows)
-        share = len(rows) / total
-        variance = (1 - share) * self.variance + share * offsets.var(0) + share * (1 - share) * shift**2
-        return Moments(total, self.mean + share * shift, variance)
+        """Merge in a batch that has any leading axes (Chan et al. 1979)."""
+        samples = batch.reshape(-1, *self.mean.shape)
+        # Measuring from the first sample gives a constant feature a variance of exactly zero.
+        offsets = samples - samples[0]
+        mean_difference = samples[0] + offsets.mean(0) - self.mean
+        total = self.total + len(samples)
+        weight = len(samples) / total
+        variance = (1 - weight) * self.variance + weight * offsets.var(0) + weight * (1 - weight) * mean_difference**2
+        return Moments(total=total, mean=self.mean + weight * mean_difference, variance=variance)
 
     @property
-    def std(self) -> Array:
-        """The standard deviation, kept clear of zero and of the mean's rounding error."""
-        return self.variance.__array_namespace__().sqrt(self.variance + (1e-5 * self.mean) ** 2 + 1e-12)
+    def std(self) -> Float[Array, "*shape"]:
+        """The standard deviation, kept above zero and above the mean's rounding error. It works in NumPy too."""
+        xp = self.variance.__array_namespace__()
+        return xp.sqrt(self.variance + (1e-5 * self.mean) ** 2 + 1e-12)
 
     @property
-    def magnitude(self) -> Array:
-        """The root mean square."""
+    def root_mean_square(self) -> Float[Array, "*shape"]:
         return jnp.sqrt(self.variance + self.mean**2 + 1e-12)
 
 
-def centre(values: Float[Array, "*batch signal"]) -> Float[Array, "*batch signal"]:
-    return values - values.mean(tuple(range(values.ndim - 1)))
+def centre(values: Float[Array, "*batch column"]) -> Float[Array, "*batch column"]:
+    """Subtract each column's mean."""
+    batch_axes = tuple(range(values.ndim - 1))
+    return values - values.mean(batch_axes)
 
 
-def typical_size(values: Float[Array, "*batch signal"]) -> Float[Array, " signal"]:
-    """Each signal's root mean square, safe to divide by."""
-    return jnp.sqrt((values**2).mean(tuple(range(values.ndim - 1)))) + 1e-8
+def root_mean_square(values: Float[Array, "*batch column"]) -> Float[Array, " column"]:
+    """Each column's root mean square, plus a little so that it is safe to divide by."""
+    batch_axes = tuple(range(values.ndim - 1))
+    return jnp.sqrt((values**2).mean(batch_axes)) + 1e-8
 
 
-def explained_variance(predicted: Array, target: Array) -> Array:
-    """1 for a perfect critic, 0 for one no better than a constant; NaN where the target does not vary."""
+def explained_variance(predicted: Float[Array, "*batch"], target: Float[Array, "*batch"]) -> Float[Array, ""]:
+    """1 for a perfect prediction, 0 for one that is no better than a constant, and NaN if the target does not vary."""
     return 1 - (target - predicted).var() / jnp.where(target.var() > 0, target.var(), jnp.nan)

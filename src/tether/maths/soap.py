@@ -6,98 +6,144 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
-# A side longer than this is left unrotated: its eigenvectors would cost more than they bring.
-_LONGEST_SIDE = 512
+# A longer axis is not rotated, because computing its eigenvectors would cost more than it gains.
+_MAX_AXIS_LENGTH = 512
 
 
 class AxisStatistics(NamedTuple):
-    covariance: Array
-    basis: Array
+    """The running covariance of a matrix's gradients along one axis, and its eigenvectors when last computed."""
+
+    covariance: Float[Array, "n n"]
+    basis: Float[Array, "n n"]
 
 
 class MatrixState(NamedTuple):
-    first_moment: Array
-    second_moment: Array
+    """The state of one array of weights. Adam's moments are in the eigenbasis. An axis that is not rotated has None."""
+
+    first_moment: Float[Array, "*shape"]
+    second_moment: Float[Array, "*shape"]
     rows: AxisStatistics | None
     columns: AxisStatistics | None
 
 
 class SoapState(NamedTuple):
-    steps: Array
-    matrices: list[MatrixState]
+    steps: Int[Array, ""]
+    matrices: list[MatrixState]  # one for each leaf of the model
 
 
-def _rotate(slot: MatrixState, matrix: Array) -> Array:
-    matrix = slot.rows.basis.T @ matrix if slot.rows else matrix
-    return matrix @ slot.columns.basis if slot.columns else matrix
+def _initial_statistics(weights: Array, axis: int) -> AxisStatistics | None:
+    if weights.ndim != 2 or not 1 < weights.shape[axis] <= _MAX_AXIS_LENGTH:
+        return None
+    length = weights.shape[axis]
+    return AxisStatistics(covariance=jnp.zeros((length, length)), basis=jnp.eye(length))
 
 
-def _restore(slot: MatrixState, matrix: Array) -> Array:
-    matrix = slot.rows.basis @ matrix if slot.rows else matrix
-    return matrix @ slot.columns.basis.T if slot.columns else matrix
+def _initial_state(weights: Array) -> MatrixState:
+    return MatrixState(
+        first_moment=jnp.zeros_like(weights),
+        second_moment=jnp.zeros_like(weights),
+        rows=_initial_statistics(weights, axis=0),
+        columns=_initial_statistics(weights, axis=1),
+    )
 
 
-def _realign(slot: MatrixState) -> MatrixState:
-    """Moves to the current eigenvectors, and carries Adam's two averages over to them."""
-    momentum, power, rows, columns = slot
-    if rows:
-        basis = jnp.linalg.eigh(rows.covariance)[1]
-        turn = basis.T @ rows.basis
-        momentum, power, rows = turn @ momentum, turn**2 @ power, rows._replace(basis=basis)
-    if columns:
-        basis = jnp.linalg.eigh(columns.covariance)[1]
-        turn = columns.basis.T @ basis
-        momentum, power, columns = momentum @ turn, power @ turn**2, columns._replace(basis=basis)
-    return MatrixState(momentum, power, rows, columns)
+def _to_eigenbasis(state: MatrixState, matrix: Array) -> Array:
+    if state.rows:
+        matrix = state.rows.basis.T @ matrix
+    if state.columns:
+        matrix = matrix @ state.columns.basis
+    return matrix
+
+
+def _from_eigenbasis(state: MatrixState, matrix: Array) -> Array:
+    if state.rows:
+        matrix = state.rows.basis @ matrix
+    if state.columns:
+        matrix = matrix @ state.columns.basis.T
+    return matrix
+
+
+def _update_covariances(state: MatrixState, gradient: Array, decay: float) -> MatrixState:
+    if state.rows:
+        covariance = decay * state.rows.covariance + gradient @ gradient.T
+        state = state._replace(rows=state.rows._replace(covariance=covariance))
+    if state.columns:
+        covariance = decay * state.columns.covariance + gradient.T @ gradient
+        state = state._replace(columns=state.columns._replace(covariance=covariance))
+    return state
+
+
+def _update_bases(state: MatrixState) -> MatrixState:
+    """Recompute the eigenvectors, and rotate Adam's moments into the new basis."""
+    if state.rows:
+        basis = jnp.linalg.eigh(state.rows.covariance).eigenvectors
+        rotation = basis.T @ state.rows.basis
+        state = state._replace(
+            first_moment=rotation @ state.first_moment,
+            second_moment=rotation**2 @ state.second_moment,
+            rows=state.rows._replace(basis=basis),
+        )
+    if state.columns:
+        basis = jnp.linalg.eigh(state.columns.covariance).eigenvectors
+        rotation = state.columns.basis.T @ basis
+        state = state._replace(
+            first_moment=state.first_moment @ rotation,
+            second_moment=state.second_moment @ rotation**2,
+            columns=state.columns._replace(basis=basis),
+        )
+    return state
 
 
 def scale_by_soap(
-    momentum_decay: float = 0.9, power_decay: float = 0.99, realign_period: int = 64, sample_period: int = 4
+    beta1: float = 0.9, beta2: float = 0.99, basis_period: int = 64, covariance_period: int = 4
 ) -> optax.GradientTransformation:
-    def side(weights: Array, axis: int) -> AxisStatistics | None:
-        if weights.ndim != 2 or not 1 < weights.shape[axis] <= _LONGEST_SIDE:
-            return None
-        return AxisStatistics(jnp.zeros((weights.shape[axis],) * 2), jnp.eye(weights.shape[axis]))
+    """SOAP without its learning rate. The two periods are the steps between updates of the bases and covariances."""
 
     def init(model: Any) -> SoapState:
-        slots = [
-            MatrixState(jnp.zeros_like(w), jnp.zeros_like(w), side(w, 0), side(w, 1)) for w in jax.tree.leaves(model)
-        ]
-        return SoapState(jnp.int32(0), slots)
+        matrices = [_initial_state(weights) for weights in jax.tree.leaves(model)]
+        return SoapState(steps=jnp.int32(0), matrices=matrices)
 
-    def sample(slot: MatrixState, gradient: Array) -> MatrixState:
-        def blend(old: AxisStatistics, half: Array) -> AxisStatistics:
-            return old._replace(covariance=power_decay**sample_period * old.covariance + half @ half.T)
+    def adam_step(state: MatrixState, gradient: Array, steps: Array) -> tuple[Array, MatrixState]:
+        rotated = _to_eigenbasis(state, gradient)
+        first_moment = beta1 * state.first_moment + (1 - beta1) * rotated
+        second_moment = beta2 * state.second_moment + (1 - beta2) * rotated**2
+        direction = first_moment / (1 - beta1**steps) / (jnp.sqrt(second_moment / (1 - beta2**steps)) + 1e-8)
+        state = state._replace(first_moment=first_moment, second_moment=second_moment)
+        return _from_eigenbasis(state, direction), state
 
-        rows = blend(slot.rows, gradient) if slot.rows else None
-        return slot._replace(rows=rows, columns=blend(slot.columns, gradient.T) if slot.columns else None)
+    def update(gradient_tree: Any, state: SoapState, model: Any = None) -> tuple[Any, SoapState]:
+        gradients, structure = jax.tree.flatten(gradient_tree)
+        steps = state.steps + 1
 
-    def update(gradients: Any, state: SoapState, model: Any = None) -> tuple[Any, SoapState]:
-        leaves, structure = jax.tree.flatten(gradients)
-        steps, moves, after = state.steps + 1, [], []
-        slots = jax.lax.cond(
-            steps % sample_period == 0, lambda old: list(map(sample, old, leaves)), lambda old: old, state.matrices
-        )
-        slots = jax.lax.cond(steps % realign_period == 0, lambda old: list(map(_realign, old)), lambda old: old, slots)
-        for slot, gradient in zip(slots, leaves, strict=True):
-            turned = _rotate(slot, gradient)
-            momentum = momentum_decay * slot.first_moment + (1 - momentum_decay) * turned
-            power = power_decay * slot.second_moment + (1 - power_decay) * turned**2
-            move = momentum / (1 - momentum_decay**steps) / (jnp.sqrt(power / (1 - power_decay**steps)) + 1e-8)
-            moves.append(_restore(slot, move))
-            after.append(slot._replace(first_moment=momentum, second_moment=power))
-        return jax.tree.unflatten(structure, moves), SoapState(steps, after)
+        def with_new_covariances(matrices: list[MatrixState]) -> list[MatrixState]:
+            pairs = zip(matrices, gradients, strict=True)
+            return [_update_covariances(matrix, gradient, beta2**covariance_period) for matrix, gradient in pairs]
+
+        def with_new_bases(matrices: list[MatrixState]) -> list[MatrixState]:
+            return [_update_bases(matrix) for matrix in matrices]
+
+        matrices = jax.lax.cond(steps % covariance_period == 0, with_new_covariances, lambda same: same, state.matrices)
+        matrices = jax.lax.cond(steps % basis_period == 0, with_new_bases, lambda same: same, matrices)
+
+        directions = []
+        next_matrices = []
+        for matrix, gradient in zip(matrices, gradients, strict=True):
+            direction, next_matrix = adam_step(matrix, gradient, steps)
+            directions.append(direction)
+            next_matrices.append(next_matrix)
+        return jax.tree.unflatten(structure, directions), SoapState(steps=steps, matrices=next_matrices)
 
     return optax.GradientTransformation(init, update)
 
 
-def divided(state: Any, parts: Sequence[Any]) -> list[Any]:
-    """The state of each of a model's `parts`."""
-    slots = iter(state.matrices)
-    return [SoapState(state.steps, [next(slots) for _ in jax.tree.leaves(part)]) for part in parts]
+def split_state(state: Any, parts: Sequence[Any]) -> list[Any]:
+    """Split the state among the `parts` of a model."""
+    matrices = iter(state.matrices)
+    return [SoapState(steps=state.steps, matrices=[next(matrices) for _ in jax.tree.leaves(part)]) for part in parts]
 
 
-def joined(states: Sequence[Any]) -> Any:
-    return SoapState(states[0].steps, [slot for state in states for slot in state.matrices])
+def join_states(states: Sequence[Any]) -> Any:
+    """Undo `split_state`."""
+    return SoapState(steps=states[0].steps, matrices=[matrix for state in states for matrix in state.matrices])

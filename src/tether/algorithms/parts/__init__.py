@@ -1,1 +1,1 @@
-"""What several rules share: settings, state and plain functions."""
+"""The settings, state and functions that several algorithms share."""

@@ -1,4 +1,7 @@
-"""What the replay rules share: some settings, their state, and taking a rollout into it."""
+"""What the algorithms with a replay buffer share: some settings, their state, and storing a rollout in it.
+
+Along the axis `column`, the reward comes first, and then the cost of each limit.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,44 +16,49 @@ from tether.errors import TetherError
 from tether.maths.moments import Moments
 from tether.policy.controller import Controller
 from tether.policy.explorers import EpsilonExplorer
-from tether.policy.networks import Distribution
+from tether.policy.networks import Actor, Distribution
 from tether.rollout.record import Rollout
 from tether.rollout.replay import Buffer, rows_for
 from tether.settings import Setting
 
-# Returns are predicted in units of this many typical signals, which keeps the critic's outputs within a few tens.
+# Critics predict returns in units of this many typical steps, which keeps their outputs within a few tens.
 _STEPS_PER_UNIT = 10
-# The log density of an action that was not sampled. It gives an importance ratio of zero.
-_CERTAIN = 1e4
-_SATURATED = 0.99
-# Folding in a small number gives the same key as splitting does.
-_NEXT_KEY = 2**16
+# The log density that is stored for a deterministic action. It makes the importance ratio zero.
+_DETERMINISTIC_LOG_PROB = 1e4
+# An action counts as saturated beyond this fraction of its bound.
+_SATURATION_THRESHOLD = 0.99
+# Folded into one round's key to give the next. A small number would give a key that `jax.random.split` also gives.
+_NEXT_ROUND_SALT = 2**16
 
-BufferSize = Annotated[int, Setting("Steps that the replay buffer holds", 1, 2 * 10**9, sizes="state")]
-RandomSteps = Annotated[int, Setting("First steps, in which actions are drawn uniformly", low=0, high=2 * 10**9)]
-RandomStart = Annotated[
+BufferSize = Annotated[int, Setting("Steps that the replay buffer holds", low=1, high=2 * 10**9, sizes="state")]
+RandomSteps = Annotated[int, Setting("Initial steps in which actions are uniformly random", low=0, high=2 * 10**9)]
+AutomaticRandomSteps = Annotated[
     int | None,
     Setting(
-        "First steps, in which actions are drawn uniformly; "
-        "none is a tenth of the run, up to 4,096, or 0 with start_from or logs",
-        0,
-        2 * 10**9,
-        automatic=lambda sizes, _: 0 if sizes.started else min(4096, sizes.steps // 10),
+        "Initial steps in which actions are uniformly random; "
+        "none means a tenth of the run, up to 4,096, or 0 with start_from or logs",
+        low=0,
+        high=2 * 10**9,
+        automatic=lambda sizes, _settings: 0 if sizes.started else min(4096, sizes.steps // 10),
     ),
 ]
-CriticSteps = Annotated[int, Setting("Gradient steps of the critic in an update", 1, 10**4, sizes="update")]
-CriticBatch = Annotated[int, Setting("Replayed samples in each step of the critic", 1, 10**6, sizes="update")]
-CriticHidden = Annotated[tuple[int, ...] | list[int], Setting("Sizes of the critic's layers", 1, 8192, sizes="weights")]
-ActorBatch = Annotated[int, Setting("Recent samples in each step of the actor", 1, 10**6, sizes="update")]
+CriticSteps = Annotated[int, Setting("Gradient steps of the critic in each update", low=1, high=10**4, sizes="update")]
+CriticBatch = Annotated[
+    int, Setting("Replayed samples in each gradient step of the critic", low=1, high=10**6, sizes="update")
+]
+CriticHidden = Annotated[
+    tuple[int, ...] | list[int], Setting("Sizes of the critic's hidden layers", low=1, high=8192, sizes="weights")
+]
+ActorBatch = Annotated[int, Setting("Recent samples in each step of the actor", low=1, high=10**6, sizes="update")]
 
 
 class State(NamedTuple):
     explorer: EpsilonExplorer
-    critic: Any
-    target: Any
-    critic_optimiser: Any
-    actor_state: Any  # whatever the rule needs to move its actor
-    rewards_and_costs: Moments
+    critic: Any  # one critic, or a tuple of them
+    target: Any  # the target network of each critic
+    critic_optimiser: Any  # the optimiser's state
+    actor_state: Any  # whatever else the algorithm needs to train its actor
+    rewards_and_costs: Moments  # of every step so far
     buffer: Buffer
     updates: Array
 
@@ -58,79 +66,114 @@ class State(NamedTuple):
     def controller(self) -> Controller:
         return self.explorer.controller
 
-    def acting(self, epsilon: Array, **parts: Any) -> "State":
-        """With another epsilon, and other `parts` of its controller."""
-        controller = dataclasses.replace(self.controller, **parts)
-        return self._replace(explorer=dataclasses.replace(self.explorer, controller=controller, epsilon=epsilon))
-
-    def unit(self, baseline: Array) -> Float[Array, " signal"]:
-        """The return that an output of 1 stands for."""
-        return _STEPS_PER_UNIT * self.rewards_and_costs._replace(mean=self.rewards_and_costs.mean - baseline).magnitude
-
     @property
     def steps(self) -> Array:
+        """The number of steps that have been stored so far."""
         return self.rewards_and_costs.total
 
+    def with_controller(self, controller: Controller) -> "State":
+        return self._replace(explorer=dataclasses.replace(self.explorer, controller=controller))
 
-def refuse_unsupported(name: str, problem: Problem) -> None:
+    def with_actor(self, actor: Actor) -> "State":
+        return self.with_controller(dataclasses.replace(self.controller, actor=actor))
+
+    def with_epsilon(self, epsilon: Array) -> "State":
+        return self._replace(explorer=dataclasses.replace(self.explorer, epsilon=epsilon))
+
+    def return_unit(self, baseline: Float[Array, " column"]) -> Float[Array, " column"]:
+        """The return that a critic's output of 1 stands for, when `baseline` is subtracted from every step."""
+        less_baseline = self.rewards_and_costs._replace(mean=self.rewards_and_costs.mean - baseline)
+        return _STEPS_PER_UNIT * less_baseline.root_mean_square
+
+
+def refuse_unsupported_network(name: str, problem: Problem) -> None:
     if problem.network.memory:
         raise TetherError(f"{name} learns from replay, which cannot be combined with memory. Use PPO or TRPO.")
     if problem.network.shared:
         raise TetherError(f"{name} has a critic of its own, so it cannot use shared networks. Turn shared off.")
 
 
-def starting_at_random(controller: Controller, random_steps: int | None, correlation: float = 0) -> EpsilonExplorer:
-    """A held action carries a vehicle to a far reward, but throws a jointed body onto its back. So the more entries an
-    action has, the shorter a random one is held.
-    """
+def initial_explorer(controller: Controller, random_steps: int | None, correlation: float = 0) -> EpsilonExplorer:
+    """An explorer that starts with uniformly random actions, if the run has any `random_steps`."""
+    # Holding a random action for many steps takes a vehicle to a distant reward, but makes a legged robot fall over.
+    # So the more dimensions an action has, the shorter the time for which it is held.
     held_steps = int(min(32, max(1, 64 / controller.actor.actions.size**2)))
-    return EpsilonExplorer(controller, jnp.float32(bool(random_steps)), held_steps, correlation)
+    epsilon = jnp.float32(1 if random_steps else 0)
+    return EpsilonExplorer(controller, epsilon, held_steps, correlation)
 
 
-def fresh_state(
-    problem: Problem, capacity: int, explorer: EpsilonExplorer, critic: Any, critic_optimiser: Any, actor_state: Any
+def initial_state(
+    problem: Problem,
+    *,
+    buffer_size: int,
+    explorer: EpsilonExplorer,
+    critic: Any,
+    critic_optimiser: Any,
+    actor_state: Any,
 ) -> State:
-    rows = rows_for(capacity, problem.num_envs, problem.rollout)
-    buffer = Buffer.create(problem.spaces, problem.num_returns, rows, problem.num_envs)
-    rewards_and_costs = Moments.empty((problem.num_returns,))
-    return State(explorer, critic, critic, critic_optimiser, actor_state, rewards_and_costs, buffer, jnp.int32(0))
-
-
-def absorb(state: State, rollout: Rollout) -> State:
-    """Stores a rollout with the probabilities that chose it, and only then lets the statistics move."""
-    distribution = state.controller.actor(state.controller.normaliser(rollout.observation))
-    log_prob = rollout.behaviour_log_prob(state.explorer.log_prob(distribution, rollout.action))
-    log_prob = jnp.where(rollout.deterministic, _CERTAIN, log_prob)
-    state = state.acting(state.explorer.epsilon, normaliser=state.controller.normaliser.updated(rollout.observation))
-    rewards_and_costs, buffer = (
-        state.rewards_and_costs.updated(rollout.rewards_and_costs),
-        state.buffer.add(rollout, log_prob),
+    rows = rows_for(buffer_size, problem.num_envs, problem.rollout)
+    return State(
+        explorer=explorer,
+        critic=critic,
+        target=critic,
+        critic_optimiser=critic_optimiser,
+        actor_state=actor_state,
+        rewards_and_costs=Moments.empty((problem.num_returns,)),
+        buffer=Buffer.create(problem.spaces, problem.num_returns, rows, problem.num_envs),
+        updates=jnp.int32(0),
     )
-    return state._replace(rewards_and_costs=rewards_and_costs, buffer=buffer, updates=state.updates + 1)
 
 
-def repeated(
-    once: Callable[[State, Array], tuple[State, Any]], state: State, key: Array, times: int
+def store_rollout(state: State, rollout: Rollout) -> State:
+    """Add a rollout to the buffer, with the probability of each action, and update the running statistics."""
+    controller = state.controller
+    # The probabilities are computed first, with the normaliser that collected the rollout.
+    distribution = controller.actor(controller.normaliser(rollout.observation))
+    log_prob = rollout.behaviour_log_prob(state.explorer.log_prob(distribution, rollout.action))
+    log_prob = jnp.where(rollout.deterministic, _DETERMINISTIC_LOG_PROB, log_prob)
+    controller = dataclasses.replace(controller, normaliser=controller.normaliser.updated(rollout.observation))
+    return state.with_controller(controller)._replace(
+        rewards_and_costs=state.rewards_and_costs.updated(rollout.rewards_and_costs),
+        buffer=state.buffer.add(rollout, log_prob),
+        updates=state.updates + 1,
+    )
+
+
+def run_rounds(
+    run_round: Callable[[State, Array], tuple[State, Any]], state: State, key: Array, rounds: int
 ) -> tuple[State, Any]:
-    """With each time's report. The buffer is only read, so it stays out of the loop's state, and is never copied."""
+    """Call `run_round` repeatedly, each time with a new key. Return the last state and the stacked reports.
 
-    def step(carry: tuple[Any, Array], _: None) -> tuple[tuple[Any, Array], Any]:
-        after, report = once(carry[0]._replace(buffer=state.buffer), carry[1])
-        return (after._replace(buffer=None), jax.random.fold_in(carry[1], _NEXT_KEY)), report  # type: ignore[arg-type]
+    The rounds only read the buffer. It is therefore kept out of the loop's carry, so that it is never copied.
+    """
+    buffer = state.buffer
 
-    (last, _), reports = jax.lax.scan(step, (state._replace(buffer=None), key), length=times)  # type: ignore[arg-type]
-    return last._replace(buffer=state.buffer), reports
+    def without_buffer(state: State) -> State:
+        return state._replace(buffer=None)  # type: ignore[arg-type]
+
+    def step(carry: tuple[State, Array], _: None) -> tuple[tuple[State, Array], Any]:
+        state, key = carry
+        state, report = run_round(state._replace(buffer=buffer), key)
+        return (without_buffer(state), jax.random.fold_in(key, _NEXT_ROUND_SALT)), report
+
+    (state, _), reports = jax.lax.scan(step, (without_buffer(state), key), length=rounds)
+    return state._replace(buffer=buffer), reports
 
 
-def pace(left: Array) -> Array:
-    """Learning rates fall with the schedule only to a fifth, since a critic's targets move to the end."""
-    return 0.2 + 0.8 * left
+def learning_rate_scale(decay: Array) -> Array:
+    """Learning rates decay only to a fifth of their initial value, because a critic's targets move until the end."""
+    return 0.2 + 0.8 * decay
 
 
-def saturated_share(distribution: Distribution) -> Array:
-    return (jnp.abs(jnp.tanh(distribution.mean)) > _SATURATED).mean()
+def saturated_share(distribution: Distribution) -> Float[Array, ""]:
+    """The fraction of the mean action's entries that the tanh has pushed close to a bound."""
+    return (jnp.abs(jnp.tanh(distribution.mean)) > _SATURATION_THRESHOLD).mean()
 
 
-def chosen(q: Float[Array, "*batch action signal"], action: Array) -> Float[Array, "*batch signal"]:
-    """The values of the action taken. A V critic has one column, which serves every action."""
-    return q[..., 0, :] if q.shape[-2] == 1 else jnp.take_along_axis(q, action.astype(int)[..., None], -2)[..., 0, :]
+def at_action(
+    q: Float[Array, "*batch action column"], action: Float[Array, "*batch entry"]
+) -> Float[Array, "*batch column"]:
+    """Select the values of the action taken. Only the Q critic of a discrete action has several to select from."""
+    if q.shape[-2] == 1:
+        return q[..., 0, :]
+    return jnp.take_along_axis(q, action.astype(int)[..., None], -2)[..., 0, :]

@@ -1,4 +1,7 @@
-"""What the on-policy rules share: some settings, their state, and turning a rollout into samples with advantages."""
+"""What the on-policy algorithms share: some settings, their state, and turning a rollout into samples with advantages.
+
+Along the axis `column`, the reward comes first, and then the cost of each limit.
+"""
 
 import dataclasses
 from typing import Annotated, Any, NamedTuple
@@ -6,43 +9,47 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from tether.algorithms import contract
 from tether.algorithms.parts.samples import Model, Samples
 from tether.limits.objective import Objective
-from tether.maths.moments import Moments, explained_variance, typical_size
-from tether.maths.returns import advantages
+from tether.maths.moments import Moments, explained_variance, root_mean_square
+from tether.maths.returns import generalised_advantages
 from tether.policy.controller import Controller
 from tether.policy.explorers import Explorer
 from tether.policy.networks import Distribution, SequenceStart, StateCritic, sequence_length
 from tether.rollout.record import PerEnv, Rollout
 from tether.settings import Setting, record
 
-# Copies start together, so with many short rollouts a batch would see only one phase of the episode.
+# Parallel environments start together, so a batch of many short rollouts would see only one phase of the episode.
 DEFAULTS = contract.Defaults(num_envs=8, batch=2048)
-# Where the greedy policy is steered to a limit, the spread is held under a cap that falls from one to the other.
-_FIRST_SPREAD, _LAST_SPREAD = 0.8, 0.05
-# The bonus for mixing choices where nothing happens. It is gone by the time a few times this share of steps differ.
-_RESTLESS_BONUS, _RESTLESS_SHARE = 2.0, 0.02
+
+# Where limits are enforced on the deterministic policy, a falling cap holds down the actions' standard deviation.
+_INITIAL_STD_CAP = 0.8
+_FINAL_STD_CAP = 0.05
+# The weight of the entropy bonus for discrete actions, in a batch where the policy is stuck.
+_STUCK_ENTROPY_WEIGHT = 2.0
+# That weight falls by a factor of e for each such fraction of the steps that has less than the best reward.
+_STUCK_DECAY_FRACTION = 0.02
 
 
-def lambda_setting(if_continuous: float) -> Setting:
-    words = f"Lambda of the advantage estimates; none is {if_continuous} if any action is continuous, else 0.98"
+def gae_lambda_setting(if_continuous: float) -> Setting:
     return Setting(
-        words,
-        0,
-        1,
-        automatic=lambda sizes, _: if_continuous if sizes.spaces.actions.continuous else 0.98,
+        "Lambda of generalised advantage estimation; "
+        f"none means {if_continuous} if any action is continuous, and otherwise 0.98",
+        low=0,
+        high=1,
+        automatic=lambda sizes, _settings: if_continuous if sizes.spaces.actions.continuous else 0.98,
         tried=(0.8, 0.9, 0.95, 0.98, 0.995),
     )
 
 
 @record
 class Settings(contract.Settings):
-    """Those that every on-policy rule has. A rule's record adds its own to them."""
+    """The settings that every on-policy algorithm has."""
 
-    gae_lambda: Annotated[float | None, lambda_setting(0.9)] = None
+    gae_lambda: Annotated[float | None, gae_lambda_setting(if_continuous=0.9)] = None
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus", low=0, tried=(0.003, 0.01, 0.03))] = 0.0
     normalise_values: Annotated[bool, Setting("Fit the critic to returns standardised by running statistics")] = True
     normalise_advantages: Annotated[bool, Setting("Standardise each batch's advantages")] = True
@@ -51,9 +58,9 @@ class Settings(contract.Settings):
 class State(NamedTuple):
     controller: Controller
     critic: StateCritic
-    optimiser: Any
-    returns: Moments
-    critic_memory: PerEnv
+    optimiser: Any  # the optimiser's state
+    returns: Moments  # the statistics that standardise the critic's targets
+    critic_memory: PerEnv  # a recurrent critic's memory at the end of the last rollout
 
     @property
     def explorer(self) -> Explorer:
@@ -61,129 +68,183 @@ class State(NamedTuple):
 
     @property
     def model(self) -> Model:
-        return Model(self.controller.actor, self.critic)
+        return Model(actor=self.controller.actor, critic=self.critic)
 
 
-def fresh_state(rng: np.random.Generator, problem: contract.Problem) -> State:
-    """Without its optimiser, which each rule sets up over the weights that it descends on."""
+def initial_state(rng: np.random.Generator, problem: contract.Problem) -> State:
+    """Create a state with no optimiser. Each algorithm adds one, for the weights that it trains by gradient descent."""
     controller = Controller.create(rng, problem.spaces, problem.network)
-    critic = StateCritic(rng, problem.spaces, problem.network, problem.num_returns, controller.actor)
-    memory = controller.actor.initial_memory(1, problem.num_envs)
-    return State(controller, critic, None, Moments.empty((problem.num_returns,)), PerEnv(memory))
+    return State(
+        controller=controller,
+        critic=StateCritic(rng, problem.spaces, problem.network, problem.num_returns, controller.actor),
+        optimiser=None,
+        returns=Moments.empty((problem.num_returns,)),
+        critic_memory=PerEnv(controller.actor.initial_memory(1, problem.num_envs)),
+    )
 
 
 class PreparedBatch(NamedTuple):
-    """What was made of a rollout. `unit` is the size of one unit of `samples.advantage`, in each signal's own units."""
+    """A rollout that is ready to learn from."""
 
     samples: Samples
-    unit: Float[Array, " signal"]
-    old: Distribution
-    returns: Moments
+    advantage_unit: Float[Array, " column"]  # the reward or cost that 1 in `samples.advantage` stands for
+    old_distribution: Distribution  # of the policy that collected the samples
+    returns: Moments  # this and `critic_memory` go into the next state
     critic_memory: PerEnv
     explained_variance: Array
-    mixing: Array | float  # the weight of a bonus for the entropy of choices
+    discrete_entropy_weight: Array | float  # of a further bonus, for the entropy of discrete actions
 
 
 def prepare_batch(
     state: State, rollout: Rollout, settings: Settings, objective: Objective, model: Model | None = None
 ) -> PreparedBatch:
-    """Scores a rollout with the weights and statistics that collected it, or its values with a later `model`."""
-    actor, critic = model or state.model
+    """Compute a rollout's values, advantages and log-probabilities, with the weights and statistics that collected it.
+
+    If a later `model` is given, the values come from that model, and the statistics of the returns are not updated.
+    """
+    is_first_pass = model is None
+    model = model or state.model
+
     observation = state.controller.normaliser(rollout.observation)
-    first_memory = critic.memory(state.critic_memory.value, rollout.memory[:1])
-    output, memory = critic.unroll(actor, observation, SequenceStart(first_memory[0], rollout.starts))
-    next_output = critic.step(actor, state.controller.normaliser(rollout.next_observation), memory)
-    value, next_value = (state.returns.mean + state.returns.std * x for x in (output, next_output))
+    first_memory = model.critic.memory(state.critic_memory.value, rollout.memory[:1])
+    output, memory = model.critic.unroll(model.actor, observation, SequenceStart(first_memory[0], rollout.starts))
+    next_output = model.critic.step(model.actor, state.controller.normaliser(rollout.next_observation), memory)
+    value = state.returns.mean + state.returns.std * output
+    next_value = state.returns.mean + state.returns.std * next_output
+
+    # An episode whose simulator failed has no last step. Its end shows only in that the next step starts an episode.
+    truncated = rollout.truncated | jnp.roll(rollout.starts, -1, 0)
     assert settings.gae_lambda is not None
-    # An episode that was lost with its simulator has no last step, so it shows only by the next one's start.
-    cut_short = rollout.truncated | jnp.roll(rollout.starts, -1, 0)
-    rewards_and_costs, ends = (
+    advantage = generalised_advantages(
         rollout.rewards_and_costs - objective.baseline,
-        (rollout.terminated[..., None], cut_short[..., None]),
-    )
-    advantage = advantages(
-        rewards_and_costs, value, next_value, *ends, gamma=settings.gamma, trace_decay=settings.gae_lambda
+        value,
+        next_value,
+        rollout.terminated[..., None],
+        truncated[..., None],
+        gamma=settings.gamma,
+        gae_lambda=settings.gae_lambda,
     )
     target = value + advantage
-    returns = state.returns.updated(target) if settings.normalise_values and model is None else state.returns
-    unit = returns.std
-    # An action that was not sampled says nothing of the policy's gradient. The rest stand in for it in every mean.
-    sampled = ~rollout.deterministic[..., None]
-    share = jnp.maximum(sampled.mean(), 1 / sampled.size)
-    advantage *= sampled
-    if settings.normalise_advantages:
-        advantage = sampled * (advantage - advantage.mean((0, 1)) / share)
-        if objective.limited:
-            advantage = _less_common_part(advantage, sampled)
-        unit *= objective.sampled_sizes(typical_size(advantage / unit) / jnp.sqrt(share), unit)
+    returns = state.returns.updated(target) if settings.normalise_values and is_first_pass else state.returns
+    advantage, advantage_unit = _scale_advantages(advantage, returns.std, rollout, settings, objective)
 
-    length = sequence_length(len(value), actor.longest_sequence)
+    length = sequence_length(len(value), model.actor.longest_sequence)
 
-    def cut(array: Array) -> Array:
-        # Copy by copy, so that sequences stay on the device that holds their copy.
-        time, num_envs, *rest = array.shape
-        return array.swapaxes(0, 1).reshape(num_envs * time // length, length, *rest).swapaxes(0, 1)
+    def to_sequences(array: Array) -> Array:
+        # Each environment's sequences stay together, so that they stay on the device that holds that environment.
+        time, num_envs, *entry_shape = array.shape
+        return array.swapaxes(0, 1).reshape(num_envs * time // length, length, *entry_shape).swapaxes(0, 1)
 
     samples = Samples(
-        observation=jax.tree.map(cut, observation),
-        starts=cut(rollout.starts),
-        actor_memory=cut(rollout.memory)[:1],
-        critic_memory=cut(jnp.concatenate([first_memory, memory[:-1]]))[:1],
-        action=cut(rollout.action),
-        log_prob=jnp.zeros(()),
-        value=cut(output),
-        target=cut((target - returns.mean) / returns.std),
-        advantage=cut(advantage / unit / share),
+        observation=jax.tree.map(to_sequences, observation),
+        starts=to_sequences(rollout.starts),
+        actor_memory=to_sequences(rollout.memory)[:1],
+        critic_memory=to_sequences(jnp.concatenate([first_memory, memory[:-1]]))[:1],
+        action=to_sequences(rollout.action),
+        log_prob=jnp.zeros(()),  # filled in below, from the other fields
+        value=to_sequences(output),
+        target=to_sequences((target - returns.mean) / returns.std),
+        advantage=to_sequences(advantage),
     )
-    old = samples.distribution(state.controller.actor)
-    fit = explained_variance(value[..., 0], target[..., 0])
-    samples = samples._replace(log_prob=jax.tree.map(cut, rollout).behaviour_log_prob(old.log_prob(samples.action)))
-    mixing = objective.enforcement.entropy_bonus if objective.limited else _restlessness(rollout)
-    return PreparedBatch(samples, unit, old, returns, PerEnv(memory[-1:]), fit, mixing)
+    old_distribution = samples.distribution(state.controller.actor)
+    log_prob = jax.tree.map(to_sequences, rollout).behaviour_log_prob(old_distribution.log_prob(samples.action))
+    entropy_weight = objective.enforcement.entropy_bonus if objective.has_limits else _entropy_weight_if_stuck(rollout)
+    return PreparedBatch(
+        samples=samples._replace(log_prob=log_prob),
+        advantage_unit=advantage_unit,
+        old_distribution=old_distribution,
+        returns=returns,
+        critic_memory=PerEnv(memory[-1:]),
+        explained_variance=explained_variance(value[..., 0], target[..., 0]),
+        discrete_entropy_weight=entropy_weight,
+    )
 
 
-def _restlessness(rollout: Rollout) -> Array:
-    """A policy that has learned to avoid every penalty, and still earns nothing and arrives nowhere, has only the
-    critic's errors left to climb. They would fix it in one corner for good.
-    """
-    reward = rollout.rewards_and_costs[..., 0]
-    stuck = (reward.max() <= 0) & ~rollout.terminated.any()
-    return stuck * _RESTLESS_BONUS * jnp.exp(-(reward < reward.max()).mean() / _RESTLESS_SHARE)
+def _scale_advantages(
+    advantage: Float[Array, "time env column"],
+    return_std: Float[Array, " column"],
+    rollout: Rollout,
+    settings: Settings,
+    objective: Objective,
+) -> tuple[Float[Array, "time env column"], Float[Array, " column"]]:
+    """Return the advantages that the policy learns from, and the unit that they are measured in."""
+    # A deterministic action says nothing about the policy gradient, so its advantage is set to zero.
+    # Dividing by `sampled_fraction` then turns a mean over all steps into a mean over the sampled steps.
+    sampled = ~rollout.deterministic[..., None]
+    sampled_fraction = jnp.maximum(sampled.mean(), 1 / sampled.size)
+    advantage *= sampled
+    unit = return_std
+    if settings.normalise_advantages:
+        advantage = sampled * (advantage - advantage.mean((0, 1)) / sampled_fraction)
+        if objective.has_limits:
+            advantage = _subtract_time_baseline(advantage, sampled)
+        measured = root_mean_square(advantage / unit) / jnp.sqrt(sampled_fraction)
+        unit *= objective.sampled_advantage_scales(measured, unit)
+    return advantage / unit / sampled_fraction, unit
 
 
-def _less_common_part(advantage: Float[Array, "time copy signal"], sampled: Array) -> Array:
-    """Takes out what the copies have in common at each step, as far as that is more than chance would give.
+def _subtract_time_baseline(
+    advantage: Float[Array, "time env column"], sampled: Bool[Array, "time env 1"]
+) -> Float[Array, "time env column"]:
+    """Subtract the mean over the environments at each time, as far as those means vary by more than chance.
 
-    Where they keep time, much of an advantage only says how near an end is that the critic cannot see. No action caused
-    that, and it would swell one signal's size against another's.
+    If the environments' episodes are synchronised, much of an advantage only says how near the episode's end is, which
+    the critic cannot see. No action caused that part, and it would inflate one column's scale against another's.
     """
     count = sampled.sum(1, keepdims=True)
-    common = advantage.sum(1, keepdims=True) / jnp.maximum(count, 1)
-    within = (sampled * (advantage - common) ** 2).sum((0, 1)) / jnp.maximum(jnp.maximum(count - 1, 0).sum(), 1)
-    between = (count * common**2).mean((0, 1))
-    real = jnp.where((count > 1).all(), jnp.maximum(1 - within / (between + 1e-30), 0), 0)
-    return sampled * (advantage - real * common)
+    mean_at_time = advantage.sum(1, keepdims=True) / jnp.maximum(count, 1)
+    # This is a one-way analysis of variance, with one group for each time.
+    degrees_of_freedom = jnp.maximum(jnp.maximum(count - 1, 0).sum(), 1)
+    variance_within = (sampled * (advantage - mean_at_time) ** 2).sum((0, 1)) / degrees_of_freedom
+    variance_between = (count * mean_at_time**2).mean((0, 1))
+    systematic_fraction = jnp.maximum(1 - variance_within / (variance_between + 1e-30), 0)
+    systematic_fraction = jnp.where((count > 1).all(), systematic_fraction, 0)
+    return sampled * (advantage - systematic_fraction * mean_at_time)
 
 
-def advance(
+def _entropy_weight_if_stuck(rollout: Rollout) -> Float[Array, ""]:
+    """The weight of an entropy bonus that keeps a stuck policy exploring.
+
+    A policy is stuck if it avoids every penalty, but gets no positive reward and terminates no episode. Its advantages
+    are then only the critic's errors, and following those would trap it in one part of the state space for good.
+    """
+    reward = rollout.rewards_and_costs[..., 0]
+    is_stuck = (reward.max() <= 0) & ~rollout.terminated.any()
+    penalised_fraction = (reward < reward.max()).mean()
+    return is_stuck * _STUCK_ENTROPY_WEIGHT * jnp.exp(-penalised_fraction / _STUCK_DECAY_FRACTION)
+
+
+def entropy_bonus(distribution: Distribution, weight: float, batch: PreparedBatch) -> Array | float:
+    """The user's bonus for the whole action's entropy, plus the batch's bonus for that of its discrete part."""
+    bonus = weight * distribution.entropy().mean() if weight else 0.0
+    has_discrete_actions = distribution.legal.size > 0
+    if not has_discrete_actions:
+        return bonus
+    return bonus + batch.discrete_entropy_weight * distribution.choice_entropy().mean()
+
+
+def next_state(
     state: State,
     rollout: Rollout,
-    studied: PreparedBatch,
+    batch: PreparedBatch,
     model: Model,
-    optimiser: Any,
+    optimiser_state: Any,
     objective: Objective,
     progress: Array,
 ) -> State:
-    """The next state. Only now does the normaliser see the rollout, so the first ratio of an update is 1."""
-    actor, normaliser = model.actor, state.controller.normaliser.updated(rollout.observation)
+    """Assemble the state at the end of an update."""
+    # The normaliser sees the rollout only now, so that the first probability ratio of an update is 1.
+    normaliser = state.controller.normaliser.updated(rollout.observation)
+    actor = model.actor
     if objective.estimator.deterministic:
-        # The gradient is that of the policy that explores. Where the greedy one must keep a limit, the two have to
-        # meet, and a spread that is learned shrinks too slowly for that in a short run.
-        actor = actor.with_std(_LAST_SPREAD + (1 - progress) ** 2 * (_FIRST_SPREAD - _LAST_SPREAD), jnp.minimum)
-    controller = dataclasses.replace(state.controller, actor=actor, normaliser=normaliser)
-    return State(controller, model.critic, optimiser, studied.returns, studied.critic_memory)
-
-
-def entropy_bonus(distribution: Distribution, weight: float, studied: PreparedBatch) -> Array | float:
-    bonus = weight * distribution.entropy().mean() if weight else 0.0
-    return bonus + studied.mixing * distribution.choice_entropy().mean() if distribution.legal.size else bonus
+        # The gradient is that of the sampling policy, but the deterministic policy must keep the limits. So the two
+        # must converge, and a learned standard deviation shrinks too slowly for that in a short run.
+        std_cap = _FINAL_STD_CAP + (1 - progress) ** 2 * (_INITIAL_STD_CAP - _FINAL_STD_CAP)
+        actor = actor.with_std(std_cap, jnp.minimum)
+    return State(
+        controller=dataclasses.replace(state.controller, actor=actor, normaliser=normaliser),
+        critic=model.critic,
+        optimiser=optimiser_state,
+        returns=batch.returns,
+        critic_memory=batch.critic_memory,
+    )
