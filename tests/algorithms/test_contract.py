@@ -1,4 +1,4 @@
-"""What every update rule must do."""
+"""What every algorithm must do."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from tether.envs.gymnasium_spaces import describe
 from tether.limits.objective import Objective
 from tether.training.plan import Options, Plan
 
-BRISK = {
+FAST_SETTINGS = {
     "a2c": {"learning_rate": 0.02, "critic_pace": 1},
     "ppo": {"learning_rate": 0.005, "epochs": 4},
     "npg": {"critic_epochs": 2},
@@ -47,47 +47,51 @@ BRISK = {
         "actor_learning_rate": 0.01,
     },
 }
-every_rule = pytest.mark.parametrize("name", ALGORITHMS)
+every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
 
 
-def brisk(name, **changes):
-    return ALGORITHMS[name](**{"rollout": 16, **BRISK[name], **changes})
+def fast_algorithm(name, **changes):
+    return ALGORITHMS[name](**{"rollout": 16, **FAST_SETTINGS[name], **changes})
 
 
 @functools.cache
-def drifting(name, seed=0, **arguments):
-    return quick(Drift, brisk(name), env_args=arguments, steps=4000, seed=seed, eval_episodes=30)
+def drift_run(name, seed=0, **arguments):
+    return quick(Drift, fast_algorithm(name), env_args=arguments, steps=4000, seed=seed, eval_episodes=30)
 
 
-@every_rule
+@every_algorithm
 @pytest.mark.slow
-def test_it_learns_to_steer_and_reports_plain_numbers(name):
-    run = drifting(name)
-    # Standing still earns about -1.3 a step, and heading straight home about -0.2.
+def test_each_algorithm_learns_to_return_home_and_reports_plain_numbers(name):
+    run = drift_run(name)
+    # Standing still has a reward of about -1.3 a step, and heading straight home about -0.2.
     assert run.evaluation.returns.sum() / run.evaluation.steps > -0.6
     assert json.loads(json.dumps(run.metrics, allow_nan=False)) == run.metrics
-    assert [line["steps"] for line in run.metrics] == list(range(64, 4000, 64)) and run.steps == 3968
+    assert [line["steps"] for line in run.metrics] == list(range(64, 4000, 64))
+    assert run.steps == 3968
 
 
-@every_rule
+@every_algorithm
 @pytest.mark.slow
 def test_a_seed_decides_the_weights(name):
-    first, again, other = drifting(name), drifting(name, scale=1.0), drifting(name, seed=1)
+    first = drift_run(name)
+    # The argument changes nothing, but makes this a new run and not the cached one.
+    again = drift_run(name, scale=1.0)
+    other = drift_run(name, seed=1)
     np.testing.assert_array_equal(flat(first.policy.controller), flat(again.policy.controller))
     assert (flat(first.policy.controller) != flat(other.policy.controller)).any()
 
 
-@every_rule
+@every_algorithm
 @pytest.mark.parametrize("arguments", [{"scale": 1000.0, "offset": 1000.0}, {"scale": 0.001}])
 @pytest.mark.slow
 def test_the_scale_of_rewards_and_observations_does_not_matter(name, arguments):
-    evaluation = drifting(name, **arguments).evaluation
+    evaluation = drift_run(name, **arguments).evaluation
     assert evaluation.returns.sum() / evaluation.steps / arguments["scale"] > -0.6
 
 
 @pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "npg"])
 @pytest.mark.slow
-def test_it_takes_nested_observations_masks_and_a_limit_together(name):
+def test_each_algorithm_takes_nested_observations_masks_and_a_limit_together(name):
     observations = spaces.Dict(
         {
             "picture": spaces.Box(0, 255, (8, 8, 1), np.uint8),
@@ -100,36 +104,38 @@ def test_it_takes_nested_observations_masks_and_a_limit_together(name):
     def make():
         return Anything(observations, spaces.Discrete(4), float, length=2, mask=lambda env: np.array([1, 0, 1, 1]))
 
-    run = quick(make, brisk(name), steps=3000, limits=limits, enforce=tether.PID(kp=3, ki=1))
+    run = quick(make, fast_algorithm(name), steps=3000, limits=limits, enforce=tether.PID(kp=3, ki=1))
     assert max(line["multiplier/greed"] for line in run.metrics) > 1
     assert np.mean([line["episode_cost/greed"] for line in run.metrics[-5:]]) < 0.3
-    # Always taking 2, the best action inside the limit, earns 4; a coin toss between 0 and 2 earns 2.
+    # Always taking 2, the best action inside the limit, has a return of 4. A coin toss between 0 and 2 has 2.
     assert tether.evaluate(run.policy, make, episodes=16, sample=False).mean_return > 3
 
 
-def dials(entries):
+def continuous_actions(entries):
     return spaces.Box(-1, 1, (entries,))
 
 
-def resolved(rule, actions, observations=None, **parts):
-    plan = Plan(lambda: Anything(observations, actions), rule, **parts)
+def resolved(algorithm, actions, observations=None, **parts):
+    plan = Plan(lambda: Anything(observations, actions), algorithm, **parts)
     return plan.resolved(plan.environment())
 
 
-def left_open(record):
+def automatic_settings(record):
     return [name for name, field in settings.fields(record).items() if field.setting.automatic]
 
 
-@every_rule
-@pytest.mark.parametrize("actions", [spaces.Discrete(3), dials(1), dials(400)], ids=["choice", "one", "many"])
-def test_a_plan_has_a_value_for_all_that_was_left_to_the_spaces(name, actions):
+@every_algorithm
+@pytest.mark.parametrize(
+    "actions", [spaces.Discrete(3), continuous_actions(1), continuous_actions(400)], ids=["choice", "one", "many"]
+)
+def test_a_plan_has_a_value_for_every_automatic_setting(name, actions):
     plan = resolved(ALGORITHMS[name](), actions)
-    values = [getattr(part, key) for part in (plan.algorithm, plan.network) for key in left_open(type(part))]
+    values = [getattr(part, key) for part in (plan.algorithm, plan.network) for key in automatic_settings(type(part))]
     assert None not in [*values, plan.algorithm.rollout, plan.options.envs]
 
 
 @pytest.mark.parametrize(
-    ("kind", "given"),
+    ("algorithm_type", "given"),
     [
         (tether.TRPO, {"max_kl": 0.5, "gae_lambda": 0}),
         (tether.PPO, {"optimiser": "rmsprop", "learning_rate": 0, "gae_lambda": 0}),
@@ -139,80 +145,94 @@ def test_a_plan_has_a_value_for_all_that_was_left_to_the_spaces(name, actions):
         ),
     ],
 )
-def test_a_value_that_was_given_wins_even_if_it_is_zero(kind, given):
+def test_a_value_that_was_given_wins_even_if_it_is_zero(algorithm_type, given):
     # A short run under a limit, where PPO would choose a rate of its own.
     parts = {"options": Options(steps=5000), "limits": (tether.Limit("push", 1, "action[0]"),)}
-    plan = resolved(kind(**given), dials(1), network=tether.Network(initial_spread=1.25), **parts)
-    assert {key: getattr(plan.algorithm, key) for key in given} == given and plan.network.initial_spread == 1.25
+    plan = resolved(
+        algorithm_type(**given), continuous_actions(1), network=tether.Network(initial_spread=1.25), **parts
+    )
+    assert {key: getattr(plan.algorithm, key) for key in given} == given
+    assert plan.network.initial_spread == 1.25
 
 
 @pytest.mark.parametrize(
-    ("kind", "rising", "falling"),
+    ("algorithm_type", "rising", "falling"),
     [(tether.TRPO, ["max_kl"], ["initial_spread"]), (tether.ReplayTRPO, [], ["initial_spread"])],
 )
-def test_defaults_move_one_way_as_an_action_gains_entries_and_then_level_off(kind, rising, falling):
-    plans = [resolved(kind(), dials(entries)) for entries in (1, 2, 4, 8, 16, 200, 400)]
+def test_defaults_move_one_way_as_an_action_gains_entries_and_then_level_off(algorithm_type, rising, falling):
+    plans = [resolved(algorithm_type(), continuous_actions(entries)) for entries in (1, 2, 4, 8, 16, 200, 400)]
     for key in rising + falling:
         values = [(vars(plan.algorithm) | vars(plan.network))[key] for plan in plans]
-        assert values == sorted(values, reverse=key in falling) and values[0] != values[-2] == values[-1], key
+        assert values == sorted(values, reverse=key in falling), key
+        assert values[0] != values[-2] == values[-1], key
 
 
-def test_a_length_of_returns_that_was_given_holds_from_the_start():
-    plans = (resolved(tether.ReplayTRPO(**given), dials(2)) for given in ({}, {"return_steps": 1}))
+def test_return_steps_that_were_given_hold_from_the_start():
+    plans = (resolved(tether.ReplayTRPO(**given), continuous_actions(2)) for given in ({}, {"return_steps": 1}))
     assert [plan.algorithm.early_return_steps for plan in plans] == [8, 1]
 
 
-def test_a_small_budget_buys_more_work_from_each_step_and_a_large_batch_no_less():
-    def work(steps, **options):
-        plan = resolved(tether.ReplayTRPO(), dials(2), options=Options(steps=steps, **options))
+def test_rounds_per_step_rise_for_a_small_budget_and_do_not_fall_for_a_large_batch():
+    def rounds_per_step(steps, **options):
+        plan = resolved(tether.ReplayTRPO(), continuous_actions(2), options=Options(steps=steps, **options))
         assert plan.algorithm.random_steps <= steps / 10
         return plan.algorithm.rounds / (plan.algorithm.rollout * plan.options.envs)
 
-    assert [128 * work(steps) for steps in (1000, 15_625, 125_000, 10**6, 8 * 10**6)] == [10, 4, 2, 1, 0.5]
-    assert work(10**6, envs=512) == work(10**6)
+    assert [128 * rounds_per_step(steps) for steps in (1000, 15_625, 125_000, 10**6, 8 * 10**6)] == [10, 4, 2, 1, 0.5]
+    assert rounds_per_step(10**6, envs=512) == rounds_per_step(10**6)
 
 
-@pytest.mark.parametrize("kind", [tether.PPO, tether.TRPO])
-def test_advantages_look_further_ahead_among_choices_than_among_dials(kind):
-    choosing, dialling = (resolved(kind(), actions).algorithm for actions in (spaces.Discrete(3), dials(3)))
-    assert choosing.gae_lambda > dialling.gae_lambda
+@pytest.mark.parametrize("algorithm_type", [tether.PPO, tether.TRPO])
+def test_advantages_look_further_ahead_for_discrete_actions_than_for_continuous_ones(algorithm_type):
+    discrete = resolved(algorithm_type(), spaces.Discrete(3)).algorithm
+    continuous = resolved(algorithm_type(), continuous_actions(3)).algorithm
+    assert discrete.gae_lambda > continuous.gae_lambda
 
 
-def test_ppo_takes_soap_only_for_choices_made_from_vectors():
-    choice, picture = spaces.Discrete(3), spaces.Box(0, 255, (16, 16, 3), np.uint8)
-    pairs = (choice, dials(3)), (dials(1), dials(3)), (choice, choice), (choice, picture)
-    assert [resolved(tether.PPO(), *pair).algorithm.optimiser == "soap" for pair in pairs] == [True] + [False] * 3
+def test_ppo_takes_soap_only_for_discrete_actions_with_vector_observations():
+    discrete = spaces.Discrete(3)
+    vector = spaces.Box(-1, 1, (3,))
+    picture = spaces.Box(0, 255, (16, 16, 3), np.uint8)
+
+    def optimiser(actions, observations):
+        return resolved(tether.PPO(), actions, observations).algorithm.optimiser
+
+    assert optimiser(discrete, vector) == "soap"
+    assert optimiser(continuous_actions(1), vector) == "adam"
+    assert optimiser(discrete, discrete) == "adam"
+    assert optimiser(discrete, picture) == "adam"
 
 
 def test_no_rate_is_made_up_for_an_optax_transformation():
-    rule = tether.ReplayTRPO(critic_optimiser=optax.sgd(0.1))
-    settled = resolved(rule, dials(1)).algorithm
-    assert settled.critic_learning_rate is None
-    assert resolved(tether.PPO(optimiser=optax.sgd(0.1)), dials(1)).algorithm.learning_rate is None
+    algorithm = tether.ReplayTRPO(critic_optimiser=optax.sgd(0.1))
+    resolved_algorithm = resolved(algorithm, continuous_actions(1)).algorithm
+    assert resolved_algorithm.critic_learning_rate is None
+    assert resolved(tether.PPO(optimiser=optax.sgd(0.1)), continuous_actions(1)).algorithm.learning_rate is None
 
 
 @pytest.mark.parametrize(("sample", "correlated"), [(None, True), (True, False)])
-def test_a_policy_that_samples_is_steered_with_the_fresh_noise_that_it_ships_with(sample, correlated):
+def test_limits_on_a_sampling_policy_are_enforced_with_the_uncorrelated_noise_that_it_ships_with(sample, correlated):
     parts = {"options": Options(sample=sample), "limits": (tether.Limit("push", 1, "action[0]"),)}
-    assert bool(resolved(tether.ReplayTRPO(), dials(1), **parts).algorithm.noise_correlation) == correlated
+    assert bool(resolved(tether.ReplayTRPO(), continuous_actions(1), **parts).algorithm.noise_correlation) == correlated
 
 
 @pytest.mark.parametrize("name", ["a2c", "ppo"])
 def test_any_optax_transformation_may_be_the_optimiser(name):
-    rule = dataclasses.replace(ALGORITHMS[name](rollout=16), optimiser=optax.set_to_zero())
-    still = quick(Drift, rule)
+    algorithm = dataclasses.replace(ALGORITHMS[name](rollout=16), optimiser=optax.set_to_zero())
+    still = quick(Drift, algorithm)
     assert max(line["kl"] for line in still.metrics) < 1e-10
     with pytest.raises(tether.TetherError, match="leave learning_rate out"):
         ALGORITHMS[name](optimiser=optax.sgd(0.1), learning_rate=0.5)
 
 
-def trace(rule, env):
+def trace(algorithm, env):
     problem = Problem(describe(env.observation_space, env.action_space), SMALL, 1, 4, 16)
-    state, rollout = rule.init(np.random.default_rng(0), problem), setting(env, tether.PPO(rollout=16))[1]
-    jax.eval_shape(rule.update, state, rollout, jax.random.key(0), Objective.create(), np.float32(0.5))
+    state = algorithm.init(np.random.default_rng(0), problem)
+    _, rollout = setting(env, tether.PPO(rollout=16))
+    jax.eval_shape(algorithm.update, state, rollout, jax.random.key(0), Objective.create(), np.float32(0.5))
 
 
-@every_rule
+@every_algorithm
 @pytest.mark.slow
 def test_no_setting_is_accepted_and_ignored(name):
     """Each setting is read while the update is traced or its state is made; other tests check what it does."""
@@ -220,14 +240,16 @@ def test_no_setting_is_accepted_and_ignored(name):
 
     class Watched(ALGORITHMS[name]):
         def __getattribute__(self, attribute):
-            # Settling the defaults reads settings too, but is no use of them.
+            # Resolving the defaults reads settings too, but that does not count as using them.
             if sys._getframe(1).f_globals["__name__"] != settings.__name__:
                 read.add(attribute)
             return super().__getattribute__(attribute)
 
-    for env in (Drift, Bandit)[: 1 + (name == "replay-trpo")]:
-        rule = object.__new__(Watched)
+    # ReplayTRPO reads some settings only for continuous actions, and others only for discrete ones.
+    envs = [Drift, Bandit] if name == "replay-trpo" else [Drift]
+    for env in envs:
+        algorithm = object.__new__(Watched)
         described = describe(env.observation_space, env.action_space)
-        vars(rule).update(vars(settings.with_automatic_values(brisk(name), settings.Sizes(described))))
-        trace(rule, env)
+        vars(algorithm).update(vars(settings.with_automatic_values(fast_algorithm(name), settings.Sizes(described))))
+        trace(algorithm, env)
     assert set(settings.fields(ALGORITHMS[name])) - read == {"rollout"}

@@ -27,10 +27,16 @@ def error(weights, target):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow
-def test_it_takes_the_steps_that_a_plain_optax_loop_does(kind):
-    transformation, weights, targets = KINDS[kind](), {"w": jnp.zeros(2)}, jnp.linspace(1, 2, 7)
-    ours = Optimiser(transformation, 0, None)
-    reached, *_ = ours.descend(weights, ours.init(weights), lambda w, x: (error(w, x), 0.0 * x), targets, 1.0)
+def test_a_transformation_takes_the_steps_that_a_plain_optax_loop_does(kind):
+    transformation = KINDS[kind]()
+    weights = {"w": jnp.zeros(2)}
+    targets = jnp.linspace(1, 2, 7)
+
+    def loss(weights, target):
+        return error(weights, target), 0.0 * target
+
+    optimiser = Optimiser(transformation, learning_rate=0, max_grad_norm=None)
+    reached, _, _ = optimiser.descend(weights, optimiser.init(weights), loss, targets, 1.0)
 
     @jax.jit
     def step(weights, state, target):
@@ -48,12 +54,12 @@ def test_it_takes_the_steps_that_a_plain_optax_loop_does(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-def test_it_trains_and_resumes_exactly(kind, tmp_path):
-    rule = tether.A2C(rollout=16, optimiser=KINDS[kind](), schedule="constant")
-    quick(toys.Drift, rule, steps=512, out=tmp_path / "whole")
-    quick(toys.Drift, rule, steps=512, out=tmp_path / "cut", callback=lambda line: line["update"] == 4)
+def test_a_transformation_trains_and_resumes_exactly(kind, tmp_path):
+    algorithm = tether.A2C(rollout=16, optimiser=KINDS[kind](), schedule="constant")
+    quick(toys.Drift, algorithm, steps=512, out=tmp_path / "whole")
+    quick(toys.Drift, algorithm, steps=512, out=tmp_path / "cut", callback=lambda line: line["update"] == 4)
     before = (tmp_path / "cut" / "policy.safetensors").read_bytes()
-    tether.resume(tmp_path / "cut", env=toys.Drift, algorithm=rule)
+    tether.resume(tmp_path / "cut", env=toys.Drift, algorithm=algorithm)
     whole, resumed = ((tmp_path / run / "policy.safetensors").read_bytes() for run in ("whole", "cut"))
     assert whole == resumed != before
 
@@ -68,11 +74,11 @@ def test_it_trains_and_resumes_exactly(kind, tmp_path):
     ],
     ids=["polyak_sgd", "plateau", "lookahead", "sophia"],
 )
-def test_one_that_could_not_train_is_refused_before_the_run_begins(transformation, message, tmp_path):
+def test_a_transformation_that_could_not_train_is_refused_before_the_run_begins(transformation, message, tmp_path):
     with pytest.raises(tether.TetherError, match=message):
         quick(toys.Drift, tether.A2C(rollout=16, optimiser=transformation), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
 def test_polyaks_step_suits_a_critic_whose_loss_is_never_negative():
-    Optimiser(optax.polyak_sgd(), 0, None, "critic_").init({"w": jnp.zeros(2)})
+    Optimiser(optax.polyak_sgd(), learning_rate=0, max_grad_norm=None, prefix="critic_").init({"w": jnp.zeros(2)})

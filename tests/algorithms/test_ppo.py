@@ -1,3 +1,5 @@
+"""PPO and A2C, against updates that are worked out by hand."""
+
 import dataclasses
 import functools
 
@@ -18,8 +20,9 @@ PLAIN = tether.PPO(rollout=16, epochs=3, minibatch=16, learning_rate=0.02, gae_l
 
 @functools.cache
 def outcome(**changes):
-    learner, rollout = setting(Drift, rule := dataclasses.replace(PLAIN, **changes))
-    return update(rule, learner, rollout, progress=0.25)
+    algorithm = dataclasses.replace(PLAIN, **changes)
+    learner, rollout = setting(Drift, algorithm)
+    return update(algorithm, learner, rollout, progress=0.25)
 
 
 COIN = tether.PPO(
@@ -46,30 +49,38 @@ def tosses():
     return learner, rollout._replace(rewards_and_costs=rewards)
 
 
-def by_hand(rule, actions, rewards):
+def by_hand(algorithm, actions, rewards):
     """The two logits and the value after whole-batch epochs, by gradients worked out on paper."""
-    centre, unit = (rewards.mean(), rewards.std()) if rule.normalise_values else (0, 1)
-    targets, weights, power = (rewards - centre) / unit, np.zeros(3), 0
-    for epoch in range(1, rule.epochs + 1):
-        chances, value = softmax(weights[:2]), weights[2]
-        advantages = rewards / unit - rule.recompute_advantages * value
-        if rule.normalise_advantages:
+    mean = rewards.mean() if algorithm.normalise_values else 0
+    unit = rewards.std() if algorithm.normalise_values else 1
+    targets = (rewards - mean) / unit
+    weights = np.zeros(3)
+    second_moment = 0
+    for epoch in range(1, algorithm.epochs + 1):
+        probabilities = softmax(weights[:2])
+        value = weights[2]
+        advantages = rewards / unit
+        if algorithm.recompute_advantages:
+            advantages = advantages - value
+        if algorithm.normalise_advantages:
             advantages = (advantages - advantages.mean()) / advantages.std()
-        # A sample pulls only where its term is not flat.
-        ratios = chances[actions] / 0.5
-        floored = (ratios < 1 - rule.clip) | (ratios > (rule.dual_clip or np.inf))
-        pulls = np.where(advantages > 0, ratios < 1 + rule.clip, ~floored) * ratios * advantages
-        by_logits = pulls @ (np.eye(2)[actions] - chances) / len(actions)
-        by_logits -= rule.entropy_weight * chances * (np.log(chances) - chances @ np.log(chances))
-        reach = rule.value_clip or np.inf
-        counted = abs(targets - value) >= abs(targets - np.clip(value, -reach, reach))
-        slope = np.append(by_logits, rule.value_weight * 2 * (counted * (targets - value)).mean())
-        for part in np.split(slope, [2]):
-            part *= min(1, (rule.max_grad_norm or np.inf) / max(np.linalg.norm(part), 1e-30))
-        if rule.optimiser == "rmsprop":
-            power = 0.99 * power + 0.01 * slope**2
-            slope /= np.sqrt(power / (1 - 0.99**epoch))
-        weights += rule.learning_rate * slope
+        # A sample adds to the gradient only where its term is not clipped.
+        ratios = probabilities[actions] / 0.5
+        floored = (ratios < 1 - algorithm.clip) | (ratios > (algorithm.dual_clip or np.inf))
+        sample_weights = np.where(advantages > 0, ratios < 1 + algorithm.clip, ~floored) * ratios * advantages
+        logit_gradient = sample_weights @ (np.eye(2)[actions] - probabilities) / len(actions)
+        logit_gradient -= (
+            algorithm.entropy_weight * probabilities * (np.log(probabilities) - probabilities @ np.log(probabilities))
+        )
+        value_clip = algorithm.value_clip or np.inf
+        counted = abs(targets - value) >= abs(targets - np.clip(value, -value_clip, value_clip))
+        gradient = np.append(logit_gradient, algorithm.value_weight * 2 * (counted * (targets - value)).mean())
+        for part in np.split(gradient, [2]):
+            part *= min(1, (algorithm.max_grad_norm or np.inf) / max(np.linalg.norm(part), 1e-30))
+        if algorithm.optimiser == "rmsprop":
+            second_moment = 0.99 * second_moment + 0.01 * gradient**2
+            gradient /= np.sqrt(second_moment / (1 - 0.99**epoch))
+        weights += algorithm.learning_rate * gradient
     return weights
 
 
@@ -87,18 +98,17 @@ def by_hand(rule, actions, rewards):
     ids=str,
 )
 def test_epochs_on_a_coin_end_where_those_worked_by_hand_do(change):
-    rule, (learner, rollout) = dataclasses.replace(COIN, **change), tosses()
-    data = np.ravel(rollout.action).astype(int), np.ravel(rollout.rewards_and_costs).astype(float)
-    expected = by_hand(rule, *data)
+    algorithm = dataclasses.replace(COIN, **change)
+    learner, rollout = tosses()
+    actions = np.ravel(rollout.action).astype(int)
+    rewards = np.ravel(rollout.rewards_and_costs).astype(float)
+    expected = by_hand(algorithm, actions, rewards)
     for name in change:
-        without = by_hand(dataclasses.replace(rule, **{name: getattr(COIN, name)}), *data)
+        without = by_hand(dataclasses.replace(algorithm, **{name: getattr(COIN, name)}), actions, rewards)
         assert np.abs(expected - without).max() > 0.01, f"these tosses do not bring {name} into play"
-    state = update(
-        rule,
-        learner,
-        rollout,
-        state=learner.algorithm_state._replace(optimiser=rule.descent.init(learner.algorithm_state.model)),
-    )[0]
+    state = learner.algorithm_state
+    state = state._replace(optimiser=algorithm.joint_optimiser.init(state.model))
+    state, _ = update(algorithm, learner, rollout, state=state)
     np.testing.assert_allclose(flat((state.controller.actor.head.bias, state.critic.head.bias)), expected, atol=1e-4)
 
 
@@ -113,16 +123,15 @@ def test_schedules_fall_as_named():
 
 
 def test_the_value_clip_is_in_the_critics_units_whatever_the_rewards_scale():
-    rule = dataclasses.replace(PLAIN, value_clip=0.01)
-    learner, rollout = setting(Drift, rule)
-    scaled = update(rule, learner, rollout._replace(rewards_and_costs=1024 * rollout.rewards_and_costs), progress=0.25)[
-        0
-    ]
+    algorithm = dataclasses.replace(PLAIN, value_clip=0.01)
+    learner, rollout = setting(Drift, algorithm)
+    scaled_rollout = rollout._replace(rewards_and_costs=1024 * rollout.rewards_and_costs)
+    scaled, _ = update(algorithm, learner, scaled_rollout, progress=0.25)
     np.testing.assert_allclose(flat(scaled.critic), flat(outcome(value_clip=0.01)[0].critic), atol=1e-3)
 
 
 def test_a2c_takes_one_step_along_the_textbook_gradient():
-    rule = tether.A2C(
+    algorithm = tether.A2C(
         rollout=4,
         gamma=0,
         critic_pace=2,
@@ -132,11 +141,12 @@ def test_a2c_takes_one_step_along_the_textbook_gradient():
         normalise_values=False,
         normalise_advantages=False,
     )
-    learner, rollout = setting(lambda: Anything(spaces.Box(0, 0, (1,)), reward=lambda action: 3.0 * action), rule)
-    state, taken = update(rule, learner, rollout)[0], np.asarray(rollout.action[..., 0])
+    learner, rollout = setting(lambda: Anything(spaces.Box(0, 0, (1,)), reward=lambda action: 3.0 * action), algorithm)
+    state, _ = update(algorithm, learner, rollout)
+    taken = np.asarray(rollout.action[..., 0])
     # For a fair coin, the gradient of log p(a) by the logit of heads is a - 1/2.
-    slope = (3 * taken * (taken - 0.5)).mean()
-    np.testing.assert_allclose(state.controller.actor.head.bias, [-0.1 * slope, 0.1 * slope], rtol=1e-5)
+    gradient = (3 * taken * (taken - 0.5)).mean()
+    np.testing.assert_allclose(state.controller.actor.head.bias, [-0.1 * gradient, 0.1 * gradient], rtol=1e-5)
     np.testing.assert_allclose(state.critic.head.bias, 0.2 * 3 * taken.mean(), rtol=1e-5)
 
 
@@ -153,46 +163,53 @@ def test_a_batch_of_65_in_minibatches_of_64_gives_finite_losses():
 
 def test_minibatches_hold_each_sample_once():
     learner, rollout = setting(Drift, PLAIN)
-    samples = jax.jit(
-        lambda: prepare_batch(learner.algorithm_state, rollout, PLAIN, learner.objective).samples.minibatches(
-            jax.random.key(0), 16
-        )
-    )()
+
+    @jax.jit
+    def minibatches():
+        batch = prepare_batch(learner.algorithm_state, rollout, PLAIN, learner.objective)
+        return batch.samples.minibatches(jax.random.key(0), 16)
+
+    samples = minibatches()
     assert samples.action.shape == (4, 1, 16, 2)
     np.testing.assert_array_equal(np.sort(samples.action, None), np.sort(rollout.action, None))
 
 
 def test_the_critic_trains_the_actors_layers_only_when_they_are_shared():
-    rule = tether.A2C(rollout=4, optimiser="sgd", gamma=0)
+    algorithm = tether.A2C(rollout=4, optimiser="sgd", gamma=0)
     for shared in (False, True):
         # Every advantage is the same, so once they are centred only the critic has anything to learn.
-        learner, rollout = setting(lambda: Counter(length=1), rule, network=tether.Network(hidden=(4,), shared=shared))
+        learner, rollout = setting(
+            lambda: Counter(length=1), algorithm, network=tether.Network(hidden=(4,), shared=shared)
+        )
         before = learner.algorithm_state._replace(critic=shaken(learner.algorithm_state.critic))
-        after = update(rule, learner, rollout, state=before)[0]
+        after = update(algorithm, learner, rollout, state=before)[0]
         moved = np.abs(flat(after.controller.actor.torso) - flat(before.controller.actor.torso)).max()
         assert (moved > 1e-5) == shared == (after.critic.torso is None)
 
 
-def test_an_entropy_bonus_cannot_widen_the_spread_without_bound():
-    rule = tether.PPO(rollout=4, entropy_weight=1, learning_rate=0.3, schedule="constant")
-    run = quick(lambda: Anything(action_space=spaces.Box(-1, 1, (2,))), rule, steps=1600)
+def test_an_entropy_bonus_cannot_raise_the_std_without_bound():
+    algorithm = tether.PPO(rollout=4, entropy_weight=1, learning_rate=0.3, schedule="constant")
+    run = quick(lambda: Anything(action_space=spaces.Box(-1, 1, (2,))), algorithm, steps=1600)
     assert 1.9 < run.metrics[-1]["spread"] < 2.01
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", [tether.PPO(), tether.TRPO()], ids=lambda rule: rule.name)
-def test_a_policy_that_has_learned_to_shun_the_cliff_still_finds_the_goal(rule):
-    # The shortest way takes 13 steps, and the safest 17.
-    run = tether.train("CliffWalking-v1", rule, steps=100_000, max_episode_steps=200, seed=7, workers=0)
+@pytest.mark.parametrize("algorithm", [tether.PPO(), tether.TRPO()], ids=lambda algorithm: algorithm.name)
+def test_a_policy_that_has_learned_to_avoid_the_cliff_still_finds_the_goal(algorithm):
+    # The shortest path takes 13 steps, and the safest 17.
+    run = tether.train("CliffWalking-v1", algorithm, steps=100_000, max_episode_steps=200, seed=7, workers=0)
     assert run.evaluation.mean_return >= -17
 
 
 @pytest.mark.parametrize(
-    ("reward", "length", "restless"),
-    [(lambda _: -1, 99, True), (lambda _: 1, 99, False), (lambda _: -1, 5, False), (lambda x: -x, 99, False)],
-    ids=["stuck", "earning", "arriving", "still learning"],
+    ("reward", "length", "is_stuck"),
+    [(lambda _: -1, 99, True), (lambda _: 1, 99, False), (lambda _: -1, 5, False), (lambda action: -action, 99, False)],
+    ids=["stuck", "rewarded", "terminating", "still learning"],
 )
-def test_choices_are_mixed_only_where_nothing_is_earned_reached_or_left_to_avoid(reward, length, restless):
+def test_discrete_actions_get_an_entropy_bonus_only_when_the_policy_is_stuck(reward, length, is_stuck):
     learner, rollout = setting(lambda: Anything(reward=reward, length=length), PLAIN)
-    mixing = jax.jit(lambda: prepare_batch(learner.algorithm_state, rollout, PLAIN, learner.objective).mixing)()
-    assert mixing > 1 if restless else mixing < 1e-4
+    batch = jax.jit(lambda: prepare_batch(learner.algorithm_state, rollout, PLAIN, learner.objective))()
+    if is_stuck:
+        assert batch.discrete_entropy_weight > 1
+    else:
+        assert batch.discrete_entropy_weight < 1e-4

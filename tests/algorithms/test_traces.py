@@ -39,7 +39,8 @@ def trace_of(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_short_seeded_run_gives_its_recorded_trace(case):
-    recorded, found = json.loads(TRACES.read_text())[case], trace_of(case)
+    recorded = json.loads(TRACES.read_text())[case]
+    found = trace_of(case)
     assert found.keys() == recorded.keys()
     for name, values in recorded.items():
         # Processors round differently, and a few updates magnify that.

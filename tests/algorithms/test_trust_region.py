@@ -1,3 +1,5 @@
+"""The trust-region step, against closed forms and inside NPG and TRPO."""
+
 import dataclasses
 import functools
 from types import SimpleNamespace
@@ -16,20 +18,21 @@ from tether.maths.line_search import Outcome
 from tether.policy.networks.distribution import Distribution
 
 SOLVER = SimpleNamespace(damping=0.0, cg_iterations=10, cg_tolerance=1e-12, fisher_stride=1)
-SPREADS = np.float32([1, 0.5])
-HALVING, GENTLE = LineSearch(10, 0.5, 0.5), LineSearch(15, 0.8, 0)
+STDS = np.float32([1, 0.5])
+HALVING = LineSearch(trials=10, shrink=0.5, min_gain_fraction=0.5)
+GENTLE = LineSearch(trials=15, shrink=0.8, min_gain_fraction=0)
 
 
-def gaussian_step(surrogates, search, constraints=None, correct_step=lambda mean: mean, max_kl=0.02, **solving):
+def gaussian_step(surrogates, search, constraints=None, network=lambda mean: mean, max_kl=0.02, **solver_settings):
     """The weights are a Gaussian's mean, so the Fisher matrix is diag(1, 4) and the KL is exactly quadratic."""
 
     def distribution_of(mean, stride):
-        return Distribution(correct_step(mean)[None], jnp.log(SPREADS)[None], jnp.zeros((1, 0, 0)))
+        return Distribution(network(mean)[None], jnp.log(STDS)[None], jnp.zeros((1, 0, 0)))
 
     def surrogates_of(distribution):
         return jnp.atleast_1d(surrogates(distribution.mean[0]))
 
-    solver = SimpleNamespace(**vars(SOLVER) | solving)
+    solver = SimpleNamespace(**vars(SOLVER) | solver_settings)
     return jax.jit(lambda: step(jnp.zeros(2), distribution_of, surrogates_of, solver, max_kl, search, constraints))()
 
 
@@ -43,27 +46,28 @@ def test_the_full_step_is_the_natural_gradient_scaled_to_the_trust_region():
 
 
 @pytest.mark.parametrize(
-    ("solving", "direction"),
+    ("solver_settings", "direction"),
     [({"damping": 2.0}, [3 / (1 + 2), 8 / (4 + 2)]), ({"cg_iterations": 1}, [3, 8]), ({"cg_tolerance": 0.5}, [3, 8])],
     ids=str,
 )
-def test_damping_adds_to_the_curvature_and_a_solve_cut_short_follows_the_plain_gradient(solving, direction):
-    mean = gaussian_step(lambda mean: mean @ jnp.array([3.0, 8.0]), None, **solving)[0]
+def test_damping_adds_to_the_curvature_and_a_solve_cut_short_follows_the_plain_gradient(solver_settings, direction):
+    mean = gaussian_step(lambda mean: mean @ jnp.array([3.0, 8.0]), None, **solver_settings)[0]
     np.testing.assert_allclose(mean / np.linalg.norm(mean), direction / np.linalg.norm(direction), rtol=1e-4)
 
 
 @pytest.mark.parametrize(("search", "trial"), [(HALVING, 3), (GENTLE, 5)])
-def test_both_usual_line_searches_take_the_first_trial_that_gains_enough(search, trial):
+def test_both_common_line_searches_take_the_first_trial_that_gains_enough(search, trial):
     # At fraction f the gain is 0.2 f (1 - 3 f): positive below 1/3, and half of the predicted 0.2 f below 1/6.
     mean, report = gaussian_step(lambda mean: mean[0] - 15 * mean[0] ** 2, search)
     fractions = search.shrink ** np.arange(trial + 1)
-    assert report.accepted_trial == trial and mean[0] == pytest.approx(0.2 * fractions[-1])
+    assert report.accepted_trial == trial
+    assert mean[0] == pytest.approx(0.2 * fractions[-1])
     np.testing.assert_allclose(report.trial_gains[: trial + 1], 0.2 * fractions * (1 - 3 * fractions), atol=1e-6)
     np.testing.assert_allclose(report.trial_kls[: trial + 1], 0.02 * fractions**2, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("surrogate", "correct_step", "outcome"),
+    ("surrogate", "network", "outcome"),
     [
         (lambda mean: mean[0] - 1e6 * mean[0] ** 2, lambda mean: mean, Outcome.NO_GAIN),
         (lambda mean: mean[0], lambda mean: mean + 1e9 * mean**2, Outcome.KL_TOO_LARGE),
@@ -72,9 +76,11 @@ def test_both_usual_line_searches_take_the_first_trial_that_gains_enough(search,
         (lambda mean: 0 * mean[0], lambda mean: mean, Outcome.ZERO_GRADIENT),
     ],
 )
-def test_when_every_trial_fails_the_weights_stay_and_the_outcome_says_why(surrogate, correct_step, outcome):
-    mean, report = gaussian_step(surrogate, HALVING, correct_step=correct_step)
-    assert np.asarray(mean).tobytes() == bytes(8) and report.outcome == outcome and report.step_norm == 0
+def test_when_every_trial_fails_the_weights_stay_and_the_outcome_says_why(surrogate, network, outcome):
+    mean, report = gaussian_step(surrogate, HALVING, network=network)
+    assert np.asarray(mean).tobytes() == bytes(8)
+    assert report.outcome == outcome
+    assert report.step_norm == 0
 
 
 @pytest.mark.parametrize(
@@ -103,8 +109,10 @@ def test_the_line_search_checks_the_costs():
 
 
 def test_accepted_steps_stay_inside_max_kl_and_each_search_starts_from_the_full_step():
-    rule = tether.TRPO(rollout=16, max_kl=0.5, damping=1e-3, search_shrink=0.9, schedule="constant", critic_epochs=1)
-    lines = quick(Drift, rule, steps=2560).metrics
+    algorithm = tether.TRPO(
+        rollout=16, max_kl=0.5, damping=1e-3, search_shrink=0.9, schedule="constant", critic_epochs=1
+    )
+    lines = quick(Drift, algorithm, steps=2560).metrics
     assert all(line["kl"] <= 0.5 for line in lines)
     accepted = [line for line in lines if line["outcome"] == "accepted"]
     assert len({line["accepted_trial"] for line in accepted}) > 1
@@ -121,28 +129,32 @@ def test_a_batch_in_which_nothing_happened_gets_a_small_trust_region():
 
 
 @functools.cache
-def moved(**changes):
-    rule = tether.TRPO(**{"rollout": 32, "critic_epochs": 1, **changes})
-    learner, rollout = setting(Drift, rule, network=tether.Network(hidden=(8,), shared=True))
-    state, report = update(rule, learner, rollout)
-    old, new = (x.controller.actor(rollout.observation) for x in (learner.algorithm_state, state))
-    return flat(state.controller.actor) - flat(learner.algorithm_state.controller.actor), old.kl(new).mean(), report
+def trpo_update(**changes):
+    algorithm = tether.TRPO(**{"rollout": 32, "critic_epochs": 1, **changes})
+    learner, rollout = setting(Drift, algorithm, network=tether.Network(hidden=(8,), shared=True))
+    state, report = update(algorithm, learner, rollout)
+    old_actor = learner.algorithm_state.controller.actor
+    new_actor = state.controller.actor
+    kl = old_actor(rollout.observation).kl(new_actor(rollout.observation)).mean()
+    return SimpleNamespace(weight_change=flat(new_actor) - flat(old_actor), kl=kl, report=report)
 
 
 def test_fitting_a_shared_critic_leaves_the_policy_where_the_line_search_put_it():
-    _, kl, report = moved()
-    assert kl == pytest.approx(float(report.step.kl), rel=1e-3) and 0.005 < kl <= 0.02
+    result = trpo_update()
+    assert result.kl == pytest.approx(float(result.report.step.kl), rel=1e-3)
+    assert 0.005 < result.kl <= 0.02
 
 
 def test_a_subsampled_fisher_gives_a_step_near_the_full_ones():
-    full, thinned = moved()[0], moved(fisher_stride=2, critic_minibatch=None)[0]
-    assert 0.9 < full @ thinned / np.linalg.norm(full) / np.linalg.norm(thinned) < 0.99999
+    full = trpo_update().weight_change
+    subsampled = trpo_update(fisher_stride=2, critic_minibatch=None).weight_change
+    assert 0.9 < full @ subsampled / np.linalg.norm(full) / np.linalg.norm(subsampled) < 0.99999
 
 
-@pytest.mark.parametrize("rule", [tether.NPG(critic_epochs=1), tether.TRPO(critic_epochs=1)])
+@pytest.mark.parametrize("algorithm", [tether.NPG(critic_epochs=1), tether.TRPO(critic_epochs=1)])
 @pytest.mark.slow
-def test_with_no_advantage_the_step_is_zero_and_says_so(rule):
-    run = quick(lambda: Anything(action_space=spaces.Box(-1, 1, (1,))), dataclasses.replace(rule, rollout=16))
+def test_with_no_advantage_the_step_is_zero_and_says_so(algorithm):
+    run = quick(lambda: Anything(action_space=spaces.Box(-1, 1, (1,))), dataclasses.replace(algorithm, rollout=16))
     assert {(line["outcome"], line["step_norm"], line["value_loss"]) for line in run.metrics} == {
         ("zero_gradient", 0, 0)
     }

@@ -1,3 +1,5 @@
+"""Each constraint method holds a cost just inside its limit."""
+
 import dataclasses
 import functools
 
@@ -16,8 +18,9 @@ from tether.spaces import Observation
 from tether.training import candidates
 from tether.training.metrics import RunningEstimates
 
-PPO, TRPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003), tether.TRPO(rollout=128, critic_epochs=2)
-WAYS = {
+PPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003)
+TRPO = tether.TRPO(rollout=128, critic_epochs=2)
+METHODS = {
     "lagrangian": (PPO, tether.Lagrangian()),
     "pid": (TRPO, None),
     "cpo": (TRPO, tether.CPO()),
@@ -29,10 +32,10 @@ WAYS = {
 @functools.cache
 def bandit(method="pid", at_most=2.0, per="episode", **arguments):
     limits = [tether.Limit("cost", at_most, per=per), tether.Limit("nothing", 0), tether.Limit("always", 1000)]
-    rule, enforce = WAYS[method]
+    algorithm, enforce = METHODS[method]
     return quick(
         Bandit,
-        rule,
+        algorithm,
         env_args={"length": 10, **arguments},
         limits=limits,
         enforce=enforce,
@@ -42,30 +45,32 @@ def bandit(method="pid", at_most=2.0, per="episode", **arguments):
 
 
 @jax.jit
-def read(objective, rollout):
+def updated_excess_and_costs(objective, rollout):
     objective = objective.updated(rollout)
     return objective, objective.enforcement.excess, objective.estimator.read().costs
 
 
-def costly_share(run):
+def costly_probability(run):
     assert run.policy.samples
     return float(run.policy.controller.actor(Observation((np.zeros((1, 1), np.float32),))).probs[0, 0, 1])
 
 
-@pytest.mark.parametrize("method", WAYS)
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.slow
-def test_each_way_settles_just_inside_the_limit_that_binds(method):
+def test_each_constraint_method_settles_just_inside_the_limit_that_binds(method):
     run = bandit(method)
-    assert 0.12 < costly_share(run) <= 0.2
-    # The share above is exact. A verdict is statistical, and now and then leaves a sound policy undecided.
+    assert 0.12 < costly_probability(run) <= 0.2
+    # The probability above is exact. A verdict is statistical, so it is sometimes undecided although the limit holds.
     assert "violated" not in {verdict.status for verdict in run.evaluation.verdicts.values()}
 
 
 @pytest.mark.slow
 def test_the_scale_of_a_cost_and_the_length_of_an_episode_need_no_tuning():
     method = "pid"
-    assert costly_share(bandit(method, 200.0, cost=100.0)) == pytest.approx(costly_share(bandit(method)), abs=0.02)
-    assert 0.12 < costly_share(bandit(method, 20.0, length=100)) <= 0.2
+    assert costly_probability(bandit(method, 200.0, cost=100.0)) == pytest.approx(
+        costly_probability(bandit(method)), abs=0.02
+    )
+    assert 0.12 < costly_probability(bandit(method, 20.0, length=100)) <= 0.2
 
 
 @pytest.mark.slow
@@ -76,31 +81,25 @@ def test_a_slack_limits_multiplier_stays_at_zero():
 
 
 @pytest.mark.slow
-def test_the_way_of_acting_that_was_checked_is_the_one_shipped():
+def test_the_shipped_policy_samples_if_the_evaluated_policy_did():
     run = bandit("pid", 0.3, "step", length=1)
     assert 0.2 < np.mean([run.policy.act(np.zeros(1)) for _ in range(3000)]) < 0.32
     deterministic = tether.evaluate(run.policy, Bandit, sample=False, limits=[tether.Limit("cost", 0.3)])
-    assert deterministic.verdicts["cost"].mean == 0 and run.evaluation.sampled
-    assert run.evaluation_steps > run.evaluation.steps and run.steps == 29_696
+    assert deterministic.verdicts["cost"].mean == 0
+    assert run.evaluation.sampled
+    assert run.evaluation_steps > run.evaluation.steps
+    assert run.steps == 29_696
 
 
 @pytest.mark.slow
 def test_a_limit_that_cannot_be_met_is_said_to_be_violated_and_by_how_much(tether_command, tmp_path):
-    arguments = (
-        "--steps",
-        "1k",
-        "--cost",
-        "heat=1+action",
-        "--limit",
-        "heat=0.5",
-        "--algo",
-        "a2c",
-        "--optimiser",
-        "adam",
-    )
-    status, output, progress = tether_command("train", "toys:Bandit", "--out", tmp_path, *arguments)
-    assert status == 0 and "heat: violated. Mean 1 per episode" in output and "0.5 over" in output
-    assert "No policy that was found met the limits" in output and "of 0.5 (multiplier" in progress
+    arguments = "--steps 1k --cost heat=1+action --limit heat=0.5 --algo a2c --optimiser adam"
+    status, output, progress = tether_command("train", "toys:Bandit", "--out", tmp_path, *arguments.split())
+    assert status == 0
+    assert "heat: violated. Mean 1 per episode" in output
+    assert "0.5 over" in output
+    assert "No policy that was found met the limits" in output
+    assert "of 0.5 (multiplier" in progress
     assert tether_command("eval", tmp_path)[0] == 3
     assert tether_command("eval", tmp_path, "--limit", "heat=1.5", "--worst-case", "heat=2")[0] == 0
 
@@ -115,16 +114,24 @@ def test_a_single_instance_ships_the_mixture_that_its_limit_calls_for():
         limits=[tether.Limit("cost", 2)],
         eval_episodes=50,
     )
-    assert run.evaluation.steps == 500 and run.evaluation_steps <= 500 + 0.15 * 20_000 and costly_share(run) < 0.2
+    assert run.evaluation.steps == 500
+    assert run.evaluation_steps <= 500 + 0.15 * 20_000
+    assert costly_probability(run) < 0.2
 
 
 @pytest.mark.parametrize("method", ["cpo", "p3o"])
 @pytest.mark.slow
 def test_limits_work_with_masks_and_memory(method):
-    rule, enforce = WAYS[method]
-    limits, network = [tether.Limit("last", 0.05, "action == 199")], tether.Network(hidden=(8,), memory=8)
+    algorithm, enforce = METHODS[method]
+    limits = [tether.Limit("last", 0.05, "action == 199")]
+    network = tether.Network(hidden=(8,), memory=8)
     run = quick(
-        Recall, dataclasses.replace(rule, rollout=96), limits=limits, enforce=enforce, network=network, steps=12_000
+        Recall,
+        dataclasses.replace(algorithm, rollout=96),
+        limits=limits,
+        enforce=enforce,
+        network=network,
+        steps=12_000,
     )
     assert run.metrics[0]["cost/last"] > 0.15 > 0.1 > np.mean([line["cost/last"] for line in run.metrics[-5:]])
 
@@ -133,16 +140,19 @@ def test_one_lucky_update_does_not_fill_every_place_for_candidates():
     kept = []
     for steps in range(1, 1001):
         reward, violation = (9.0, -0.9) if steps == 700 else (steps / 1000, -0.3)
-        standing = RunningEstimates(reward, None, None, np.array([violation]), np.array([0.12]), None)
-        kept = candidates.consider(kept, None, standing, steps, 1000)
-    assert kept[0].steps == 700 and len({candidate.steps for candidate in kept}) >= 6
+        estimates = RunningEstimates(reward, None, None, np.array([violation]), np.array([0.12]), None)
+        kept = candidates.consider(kept, None, estimates, steps, 1000)
+    assert kept[0].steps == 700
+    assert len({candidate.steps for candidate in kept}) >= 6
 
 
 def test_late_policies_stay_candidates_though_only_early_ones_were_deep_inside():
     kept = []
     for steps in range(1, 1001):
-        standing = RunningEstimates(steps, None, None, np.array([-1.0 if steps < 100 else 0.0]), np.array([0.12]), None)
-        kept = candidates.consider(kept, None, standing, steps, 1000)
+        estimates = RunningEstimates(
+            steps, None, None, np.array([-1.0 if steps < 100 else 0.0]), np.array([0.12]), None
+        )
+        kept = candidates.consider(kept, None, estimates, steps, 1000)
     assert {candidate.steps // 80 for candidate in kept} >= {1, 8, 9, 10, 11, 12}
 
 
@@ -151,26 +161,32 @@ def test_before_an_episode_ends_the_cost_is_unknown_and_never_safe():
     run = quick(lambda: Counter(100), limits=limits, steps=512)
     assert [line["cost/cost"] for line in run.metrics] == [None] * 6 + [pytest.approx(200)] * 2
     assert all(line["loss"] is not None for line in run.metrics)
-    learner, rollout = setting(lambda: Counter(100), TRPO.__class__(rollout=16), limits=limits, enforce=tether.CPO())
-    assert read(learner.objective, rollout)[1] == 0
+    learner, rollout = setting(lambda: Counter(100), tether.TRPO(rollout=16), limits=limits, enforce=tether.CPO())
+    assert updated_excess_and_costs(learner.objective, rollout)[1] == 0
 
 
 def test_the_estimate_follows_the_batch_and_is_converted_to_a_steps_units():
     _, rollout = setting(lambda: Counter(10), tether.PPO(rollout=260), limits=[tether.Limit("cost", 10)])
-    objective, excess, costs = read(Objective.create([tether.Limit("cost", 10)], tether.CPO(correction=1)), rollout)
-    assert costs == 20 and excess == pytest.approx((20 - 10) / 10, abs=0.01)
-    assert read(objective, rollout._replace(rewards_and_costs=rollout.rewards_and_costs / 4))[2] == pytest.approx(
-        5, abs=0.001
+    objective, excess, costs = updated_excess_and_costs(
+        Objective.create([tether.Limit("cost", 10)], tether.CPO(correction=1)), rollout
     )
+    assert costs == 20
+    assert excess == pytest.approx((20 - 10) / 10, abs=0.01)
+    _, _, costs = updated_excess_and_costs(objective, rollout._replace(rewards_and_costs=rollout.rewards_and_costs / 4))
+    assert costs == pytest.approx(5, abs=0.001)
 
 
 @pytest.mark.parametrize("method", [tether.Lagrangian(), tether.PID()])
 def test_a_multiplier_stays_finite_and_falls_promptly_after_a_long_violation(method):
-    adjust, control, seen = jax.jit(method.adjust), Control(*jnp.zeros((3, 1))), []
+    adjust = jax.jit(method.adjust)
+    control = Control(multipliers=jnp.zeros(1), integral=jnp.zeros(1), smoothed=jnp.zeros(1))
+    seen = []
     for violation in [3.0] * 200 + [-1.0] * 60:
         control = adjust(control, jnp.array([violation]), 1.0)
         seen.append(float(control.multipliers[0]))
-    assert max(seen) == seen[199] <= 10 and seen[224] < seen[199] / 2 and seen[-1] < 0.5
+    assert max(seen) == seen[199] <= 10
+    assert seen[224] < seen[199] / 2
+    assert seen[-1] < 0.5
 
 
 @pytest.mark.parametrize(

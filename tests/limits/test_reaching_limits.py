@@ -20,8 +20,9 @@ from tether.limits.objective import Objective
 from tether.rollout.record import Rollout
 from tether.training.metrics import RunningEstimates
 
-PPO, TRPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003), tether.TRPO(rollout=128, critic_epochs=2)
-WAYS = {
+PPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003)
+TRPO = tether.TRPO(rollout=128, critic_epochs=2)
+METHODS = {
     "pid": (PPO, tether.PID()),
     "lagrangian": (TRPO, tether.Lagrangian()),
     "cpo": (TRPO, tether.CPO()),
@@ -35,14 +36,14 @@ WAYS = {
 
 
 @jax.jit
-def handed_on(objective, rollout):
-    """The multipliers and the signals that a rule would get."""
+def algorithm_inputs(objective, rollout):
+    """The multipliers and the rewards and costs that an algorithm would get."""
     objective = objective.updated(rollout)
     return objective.control.multipliers, objective.estimator.rewards_and_costs(rollout) - objective.baseline
 
 
 class Menu(gym.Env):
-    """Four rounds of four choices. The first is safe. The others earn more, and each has a cost of its own."""
+    """Four rounds of four choices. The first is safe. The others have more reward, and each has a cost of its own."""
 
     observation_space, action_space = spaces.Discrete(1), spaces.Discrete(4)
 
@@ -64,63 +65,72 @@ class Menu(gym.Env):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", WAYS)
-def test_floors_and_chances_are_kept_by_every_rule_and_way(method):
+@pytest.mark.parametrize("method", METHODS)
+def test_floors_and_chances_are_kept_by_every_algorithm_and_constraint_method(method):
     limits = [Limit("served", at_least=0.9, per="step"), Limit("heat", 25, chance=0.1), Limit("crash", chance=0.1)]
-    rule, enforce = WAYS[method]
-    run = quick(Menu, rule, limits=limits, enforce=enforce, steps=30_000, eval_episodes=None)
+    algorithm, enforce = METHODS[method]
+    run = quick(Menu, algorithm, limits=limits, enforce=enforce, steps=30_000, eval_episodes=None)
     assert [verdict.status for verdict in run.evaluation.verdicts.values()] == ["likely", "met", "met"]
     chances = exact_chances(run.policy, 1)[0]
-    assert chances[1] <= 0.1 and 1 - (1 - 0.1 * chances[2]) ** 4 <= 0.1 and 1 - (1 - 0.5 * chances[3]) ** 4 <= 0.1
+    assert chances[1] <= 0.1
+    assert 1 - (1 - 0.1 * chances[2]) ** 4 <= 0.1
+    assert 1 - (1 - 0.5 * chances[3]) ** 4 <= 0.1
 
 
-@pytest.mark.parametrize("rule", [None, pytest.param(tether.PPO(), marks=pytest.mark.slow)], ids=["replay-trpo", "ppo"])
+@pytest.mark.parametrize(
+    "algorithm", [None, pytest.param(tether.PPO(), marks=pytest.mark.slow)], ids=["replay-trpo", "ppo"]
+)
 @pytest.mark.slow
-def test_never_is_kept_on_a_continuous_task_by_a_greedy_policy_that_gives_up_little(rule):
-    run = tether.train(Follow, rule, steps=20_000, seed=100, limits=[Limit("over", **Follow.LIMITS["over"])])
+def test_never_is_kept_on_a_continuous_task_by_a_deterministic_policy_that_gives_up_little(algorithm):
+    run = tether.train(Follow, algorithm, steps=20_000, seed=100, limits=[Limit("over", **Follow.LIMITS["over"])])
     targets = np.linspace(-1, 1, 201, dtype=np.float32)
     actions = np.array([run.policy.act(target[None])[0] for target in targets])
-    assert run.evaluation.verdicts["over"].status == "met" and not run.policy.samples
-    assert actions.max() <= 0.5 and 10 * (1 - np.abs(actions - targets).mean()) > 8.4
+    assert run.evaluation.verdicts["over"].status == "met"
+    assert not run.policy.samples
+    assert actions.max() <= 0.5
+    assert 10 * (1 - np.abs(actions - targets).mean()) > 8.4
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", [tether.PPO, tether.TRPO])
+@pytest.mark.parametrize("algorithm", [tether.PPO, tether.TRPO])
 @pytest.mark.parametrize("method", [tether.PID, tether.Lagrangian])
-def test_a_constant_or_a_factor_on_a_cost_and_its_limit_changes_nothing(rule, method):
+def test_a_constant_or_a_factor_on_a_cost_and_its_limit_changes_nothing(algorithm, method):
     problem = Tabular(100)
 
     def outcome(factor, constant):
         bounds = zip(("first", "second"), factor * problem.limits + constant * problem.LENGTH, strict=True)
         limits = [Limit(name, bound, f"{factor} * {name} + {constant}") for name, bound in bounds]
         run = quick(
-            Tabular, rule(), env_args={"problem": 100}, limits=limits, enforce=method(), steps=60_000, network=None
+            Tabular, algorithm(), env_args={"problem": 100}, limits=limits, enforce=method(), steps=60_000, network=None
         )
         multipliers = np.mean([[line["multiplier/first"], line["multiplier/second"]] for line in run.metrics[-40:]], 0)
-        return multipliers, problem.value_of(exact_chances(run.policy, problem.STATES)) / [
-            problem.best,
-            *problem.limits,
-        ]
+        return_and_costs = problem.value_of(exact_chances(run.policy, problem.STATES))
+        return multipliers, return_and_costs / [problem.best, *problem.limits]
 
-    (multipliers, plain), (moved_multipliers, moved) = outcome(1, 0), outcome(30, 1000)
-    assert plain[0] > 0.7 and plain[1:].max() < 1.03 and multipliers.min() > 0.1
+    multipliers, plain = outcome(1, 0)
+    moved_multipliers, moved = outcome(30, 1000)
+    assert plain[0] > 0.7
+    assert plain[1:].max() < 1.03
+    assert multipliers.min() > 0.1
     np.testing.assert_allclose(moved, plain, atol=0.04)
     np.testing.assert_allclose(moved_multipliers, multipliers, rtol=0.25)
 
 
 @pytest.mark.parametrize("per", ["episode", "step"])
 @pytest.mark.parametrize("side", ["at_most", "at_least"])
-def test_what_a_rule_is_given_does_not_depend_on_a_costs_offset_scale_or_direction(per, side):
+def test_what_an_algorithm_is_given_does_not_depend_on_a_costs_offset_scale_or_direction(per, side):
     rollout = setting(Drift, tether.A2C(rollout=200), limits=[Limit("cost", 1)], max_episode_steps=5)[1]
-    span, sign = (5 if per == "episode" else 1), (1 if side == "at_most" else -1)
+    span = 5 if per == "episode" else 1
+    sign = 1 if side == "at_most" else -1
 
     def given(limit, factor, constant):
-        scale, shift = np.float32([1, factor]), np.float32([0, constant])
+        scale = np.float32([1, factor])
+        shift = np.float32([0, constant])
         moved = rollout._replace(
             rewards_and_costs=scale * rollout.rewards_and_costs + shift,
             totals=scale * rollout.totals + shift * rollout.episode_step[..., None],
         )
-        multipliers, rewards_and_costs = handed_on(Objective.create([limit], tether.PID(), 10_000), moved)
+        multipliers, rewards_and_costs = algorithm_inputs(Objective.create([limit], tether.PID(), 10_000), moved)
         return multipliers, rewards_and_costs / np.abs(scale)
 
     plain = given(Limit("cost", 0.6 * span, per=per), 1, 0)
@@ -139,7 +149,8 @@ def test_a_cost_that_has_stopped_lets_its_multiplier_fall(bound):
     limit = Limit("early", cost=lambda obs, action, info: next(steps) < 2000, **bound)
     run = quick(Counter, tether.A2C(rollout=64, optimiser="adam"), limits=[limit], steps=20_000)
     multipliers = [line["multiplier/early"] for line in run.metrics]
-    assert max(multipliers) >= 1 and multipliers[-1] < 0.05
+    assert max(multipliers) >= 1
+    assert multipliers[-1] < 0.05
 
 
 def test_an_event_is_never_estimated_to_happen_more_than_once_an_episode():
@@ -155,85 +166,100 @@ def test_an_event_is_never_estimated_to_happen_more_than_once_an_episode():
 def test_failing_early_is_charged_under_a_limit_on_a_sum():
     limits = [Limit("crash", chance=0.01, cost="terminated"), Limit("cost", 30)]
     learner, rollout = setting(Counter, TRPO, limits=limits)
-    # The first copy crashes half way through its first episode.
+    # The first environment crashes half way through its first episode.
     crashed = np.zeros(rollout.episode_step.shape, bool)
     crashed[4, 0] = True
     rollout = rollout._replace(terminated=crashed, rewards_and_costs=rollout.rewards_and_costs.at[..., 1].set(crashed))
-    _, rewards_and_costs = handed_on(learner.objective, rollout)
-    assert rewards_and_costs[4, 0, 2] > 5 * 2 and (rewards_and_costs[:10, 1, 2] == 2).all()
+    _, rewards_and_costs = algorithm_inputs(learner.objective, rollout)
+    assert rewards_and_costs[4, 0, 2] > 5 * 2
+    assert (rewards_and_costs[:10, 1, 2] == 2).all()
 
 
 def episodes_of(lengths, crashes=(), deterministic=()):
-    """Each copy plays episodes of its own length, and earns 1 and burns 1 a step. Some end each in a crash."""
-    episode_step, num_envs = np.arange(200)[:, None] % np.array(lengths) + 1, np.arange(len(lengths))
+    """A rollout in which each environment plays episodes of its own length, with a reward of 1 and 1 of fuel a step.
+
+    `crashes` lists the environments whose episodes end in a crash, and `deterministic` those that do not explore.
+    """
+    episode_step = np.arange(200)[:, None] % np.array(lengths) + 1
+    env_indices = np.arange(len(lengths))
     ended = episode_step == lengths
-    crash, marked = (
-        ended & np.isin(num_envs, crashes),
-        np.broadcast_to(np.isin(num_envs, deterministic), episode_step.shape),
+    crash = ended & np.isin(env_indices, crashes)
+    ones = np.ones_like(episode_step)
+    return Rollout(**dict.fromkeys(Rollout._fields))._replace(
+        rewards_and_costs=np.stack([ones, crash, ones], -1).astype(np.float32),
+        terminated=ended,
+        truncated=np.zeros_like(ended),
+        episode_step=episode_step,
+        totals=np.stack([episode_step, crash, episode_step], -1).astype(np.float32),
+        deterministic=np.broadcast_to(np.isin(env_indices, deterministic), episode_step.shape),
     )
-    rewards_and_costs, totals = (
-        np.stack([x, crash, x], -1).astype(np.float32) for x in (np.ones_like(episode_step), episode_step)
-    )
-    return Rollout(*[None] * 6, rewards_and_costs, ended, np.zeros_like(ended), None, episode_step, totals, marked)
 
 
 def multipliers_over_a_run(rollout, fuel):
-    limits, rollout = [Limit("crash", chance=0.01), Limit("fuel", fuel)], jax.device_put(rollout)
+    limits = [Limit("crash", chance=0.01), Limit("fuel", fuel)]
+    rollout = jax.device_put(rollout)
     objective = Objective.create(limits, tether.PID(), 300 * rollout.episode_step.size)
-    return np.array(jax.lax.scan(lambda x, _: (x.updated(rollout), x.control.multipliers), objective, length=300)[1])
+
+    def step(objective, _):
+        return objective.updated(rollout), objective.control.multipliers
+
+    _, multipliers = jax.lax.scan(step, objective, length=300)
+    return np.array(multipliers)
 
 
-def test_an_event_is_pressed_late_only_where_doing_nothing_could_avoid_it():
-    even, uneven = (multipliers_over_a_run(episodes_of([20, 20, 20, x], [0]), 100)[:, 0] for x in (20, 25))
+def test_an_events_multiplier_rises_late_only_where_doing_nothing_could_avoid_it():
+    fixed_length = multipliers_over_a_run(episodes_of([20, 20, 20, 20], [0]), 100)[:, 0]
+    varied_length = multipliers_over_a_run(episodes_of([20, 20, 20, 25], [0]), 100)[:, 0]
     always = multipliers_over_a_run(episodes_of([20, 20, 20, 25], [0, 1, 2, 3]), 100)[:, 0]
-    assert uneven[100] < 0.3 < 1 < always[100] < even[100] and uneven[-1] > 9
+    assert varied_length[100] < 0.3 < 1 < always[100] < fixed_length[100]
+    assert varied_length[-1] > 9
 
 
 def test_a_sum_that_failing_would_cut_short_waits_for_the_events_unless_it_is_far_over():
-    failing, sound = (episodes_of([20, 20, 20, 25], crashes) for crashes in ([0], []))
+    failing = episodes_of([20, 20, 20, 25], crashes=[0])
+    safe = episodes_of([20, 20, 20, 25])
     near, far = (multipliers_over_a_run(failing, fuel)[:, 1] for fuel in (19.5, 5))
-    assert near[60] < 0.6 < far[60] and 2 * near[-1] < multipliers_over_a_run(sound, 19.5)[-1, 1]
+    assert near[60] < 0.6 < far[60]
+    assert 2 * near[-1] < multipliers_over_a_run(safe, 19.5)[-1, 1]
 
 
-def test_a_greedy_policy_that_falls_early_is_not_credited_with_the_explorers_long_episodes():
+def test_a_deterministic_policy_that_falls_early_is_not_credited_with_the_explorers_long_episodes():
     objective = Objective.create(
         [Limit("crash", chance=0.5), Limit("fuel", 100)], tether.PID(), 10_000, deterministic=True
     )
-    standing = RunningEstimates.of(
-        objective.updated(jax.device_put(episodes_of([5, 200, 200, 200], deterministic=[0])))
-    )
-    assert (standing.reward, standing.costs[1]) == pytest.approx((5, 5))
+    rollout = jax.device_put(episodes_of([5, 200, 200, 200], deterministic=[0]))
+    estimates = jax.jit(lambda: RunningEstimates.of(objective.updated(rollout)))()
+    assert (estimates.reward, estimates.costs[1]) == pytest.approx((5, 5))
 
 
 @pytest.mark.parametrize(
     "floor", [{"at_least": 0.5, "per": "step"}, {"at_least": 500}, {"at_least": 500, "chance": 0.1}]
 )
 @pytest.mark.parametrize("deterministic", [(), (0,)])
-def test_a_floor_is_not_pressed_before_anything_is_known_of_it(floor, deterministic):
+def test_a_floor_has_no_multiplier_before_anything_is_known_of_it(floor, deterministic):
     # Every episode will burn 1,000, but none has ended, and perhaps no step has been measured.
     objective = Objective.create([Limit("crash", 5), Limit("fuel", **floor)], tether.PID(), 10_000, deterministic=True)
-    assert not objective.updated(
-        jax.device_put(episodes_of([1000] * 4, deterministic=deterministic))
-    ).control.multipliers.any()
+    rollout = jax.device_put(episodes_of([1000] * 4, deterministic=deterministic))
+    assert not objective.updated(rollout).control.multipliers.any()
 
 
-def test_the_cost_that_is_steered_is_the_greedy_policys():
+def test_the_cost_that_is_enforced_is_the_deterministic_policys():
     # The untrained policy's likeliest action is 0, and its samples are far from that.
     still = tether.A2C(rollout=64, optimiser="adam", learning_rate=0)
     limits = [Limit("cost", 0.3, per="step")]
     deterministic, sampled = (quick(Drift, still, limits=limits, sample=sample, steps=2560) for sample in (None, True))
-    assert deterministic.metrics[2]["cost/cost"] < 0.05 and sampled.metrics[2]["cost/cost"] > 0.6
+    assert deterministic.metrics[2]["cost/cost"] < 0.05
+    assert sampled.metrics[2]["cost/cost"] > 0.6
     assert (deterministic.policy.samples, sampled.policy.samples) == (False, True)
 
 
 @pytest.mark.slow
-def test_sample_false_ships_a_greedy_policy_where_a_mixture_would_earn_more():
+def test_sample_false_ships_a_deterministic_policy_where_a_mixture_has_a_higher_return():
     options = {"limits": [Limit("cost", 0.3, per="step")], "steps": 10_000, "eval_episodes": None, "sample": False}
     run = quick(lambda: Bandit(10), PPO, **options)
-    assert not run.policy.samples and (run.evaluation.mean_return, run.evaluation.verdicts["cost"].status) == (
-        0,
-        "likely",
-    )
+    assert not run.policy.samples
+    assert run.evaluation.mean_return == 0
+    assert run.evaluation.verdicts["cost"].status == "likely"
 
 
 @pytest.mark.slow
@@ -241,7 +267,9 @@ def test_sample_false_ships_a_greedy_policy_where_a_mixture_would_earn_more():
 def test_a_task_that_never_ends_works_under_a_limit_per_step():
     run = tether.train(lambda: Bandit(-1), steps=30_000, seed=100, limits=[Limit("cost", 0.3, per="step")])
     share = np.mean([run.policy.act(np.zeros(1)) for _ in range(5000)])
-    assert 0.2 < share < 0.31 and run.evaluation.verdicts["cost"].status == "likely" and run.evaluation_steps < 60_000
+    assert 0.2 < share < 0.31
+    assert run.evaluation.verdicts["cost"].status == "likely"
+    assert run.evaluation_steps < 60_000
 
 
 @pytest.mark.slow

@@ -1,17 +1,26 @@
+"""Advantages, clipped objectives and running moments."""
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tether.maths.moments import Moments
-from tether.maths.returns import advantages
+from tether.maths.returns import generalised_advantages
 from tether.maths.surrogates import clipped_surrogate, value_error
 
 
-def targets(rewards, values, next_values, terminated, truncated, gamma=0.9, trace_decay=0.95):
-    given = [jnp.array(x) for x in (rewards, values, next_values)] + [
-        jnp.array(x, bool) for x in (terminated, truncated)
-    ]
-    return advantages(*given, gamma=gamma, trace_decay=trace_decay) + given[1]
+def targets(rewards, values, next_values, terminated, truncated, gamma=0.9, gae_lambda=0.95):
+    values = jnp.array(values)
+    advantages = generalised_advantages(
+        jnp.array(rewards),
+        values,
+        jnp.array(next_values),
+        jnp.array(terminated, bool),
+        jnp.array(truncated, bool),
+        gamma=gamma,
+        gae_lambda=gae_lambda,
+    )
+    return advantages + values
 
 
 def test_only_termination_drops_the_final_value():
@@ -24,12 +33,15 @@ def test_a_truncated_step_bootstraps_from_its_final_observation_and_not_from_the
 
 
 def test_integer_rewards_give_fractional_advantages():
-    assert targets([1, 1], [0, 0], [0, 0], [0, 1], [0, 0], gamma=0.5, trace_decay=1)[0] == 1.5
+    assert targets([1, 1], [0, 0], [0, 0], [0, 1], [0, 0], gamma=0.5, gae_lambda=1)[0] == 1.5
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_advantages_are_the_weighted_mean_of_n_step_returns_within_the_episode_and_the_batch(seed):
-    rng, steps, gamma, decay = np.random.default_rng(seed), 30, 0.9, 0.7
+    rng = np.random.default_rng(seed)
+    steps = 30
+    gamma = 0.9
+    decay = 0.7
     rewards, values, finals = rng.normal(size=(3, steps))
     terminated, truncated = rng.random((2, steps)) < 0.12
     next_values = np.where(terminated | truncated, finals, np.append(values[1:], finals[-1]))
@@ -67,7 +79,7 @@ def test_the_dual_clip_floors_only_negative_advantages(ratio, advantage, dual, g
     assert clipped_surrogate(jnp.float32(ratio), jnp.float32(advantage), 0.2, dual) == pytest.approx(gain)
 
 
-def test_a_value_earns_nothing_by_moving_past_its_own_clip():
+def test_the_value_error_stops_falling_beyond_the_clip():
     errors = [float(value_error(jnp.float32(x), jnp.float32(0), jnp.float32(10), 3)) for x in (1, 3, 9, -5)]
     assert errors == [81, 49, 49, 225]
 

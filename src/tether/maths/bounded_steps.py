@@ -46,7 +46,7 @@ def _half_spaces(slopes: Float[Array, "m n"], excess: Float[Array, " m"]) -> _Ha
     offsets = jnp.where(norms > 0, jnp.clip(excess / norms, -1e6, 1e6), -1)
     active_sets = np.array(list(itertools.product([0, 1], repeat=len(excess))), np.float32)
 
-    def pseudo_inverse(active: Array) -> Array:
+    def pseudo_inverse(active: Array | np.ndarray) -> Array:
         return jnp.linalg.pinv(active[:, None] * normals, rtol=1e-4) * active
 
     return _HalfSpaces(normals=normals, offsets=offsets, pseudo_inverses=jax.vmap(pseudo_inverse)(active_sets))
