@@ -94,7 +94,7 @@ def score_random(table):
 def score(table):
     from benchmarks.tasks import Tabular
     from tether.runs.observer import Observer
-    from tether.runs.train import begin
+    from tether.runs.train import begin_run
     from tether.storage import config
     from tether.training.cluster import Membership
 
@@ -104,7 +104,7 @@ def score(table):
         table = {**table, "env_args": {"problem": table["seed"]}, "limits": limits}
     with tempfile.TemporaryDirectory() as scratch:
         plan, start = config.to_plan(with_start(table, scratch)), sum(os.times()[:4])
-        run = begin(plan, None, Observer(), Membership())
+        run = begin_run(plan, None, Observer(), Membership())
     result = {
         "score": run.evaluation.mean_return,
         **summarised(run.evaluation.verdicts.values()),

@@ -82,7 +82,7 @@ def simulator(kind, seconds):
             if steps % (16 * 128 * 8) == 0:
                 batch.reset(0, 0)
             for row in actions:
-                batch.post(row)
+                batch.write_actions(row)
                 batch.simulator.step()
             steps += 16 * 128
     watch.report()

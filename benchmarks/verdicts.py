@@ -7,7 +7,7 @@ import numpy as np
 import tether
 from benchmarks import records
 from tether.evaluation.evaluation import further_episodes
-from tether.evaluation.verdict import Costs, judge
+from tether.evaluation.verdict import Costs, verdict_for
 from tether.evaluation.worst_case import WorstCase
 
 
@@ -40,7 +40,7 @@ def statuses(draw, worst_case, most_episodes, trials):
     def status(sums):
         count = FIRST_EPISODES
         while True:
-            verdict = judge(Costs(limit, sums[:count], np.ones(count), worst_case=WorstCase.derived(limit)))
+            verdict = verdict_for(Costs(limit, sums[:count], np.ones(count), worst_case=WorstCase.derived(limit)))
             more = further_episodes([verdict], count, most_episodes - count)
             if not more:
                 return verdict.status

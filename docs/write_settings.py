@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tether import settings
 from tether.algorithms.catalogue import ALGORITHMS
-from tether.cli.flags import shown
+from tether.cli.flags import format_setting
 from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.policy.networks.network import Network
 from tether.runs.evaluate import EvaluationOptions
@@ -26,7 +26,12 @@ def page():
     for title, record in records.items():
         lines += [f"## {title}", "", "| Setting | Default | Meaning | Takes | `tune` tries |", "|---|---|---|---|---|"]
         for field in settings.fields(record).values():
-            cells = shown(field.default), field.setting.help, field.allowed, ", ".join(map(shown, field.setting.tried))
+            cells = (
+                format_setting(field.default),
+                field.setting.help,
+                field.allowed,
+                ", ".join(map(format_setting, field.setting.tried)),
+            )
             lines.append(f"| `{field.name}` | {' | '.join(cells)} |")
         lines.append("")
     return "\n".join(lines)

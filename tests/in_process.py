@@ -3,7 +3,7 @@
 import io
 from concurrent.futures import Future
 
-from tether.envs.workers.child_process import unpacked
+from tether.envs.workers.child_process import unpack_job
 
 
 class InProcessExecutor:
@@ -13,7 +13,7 @@ class InProcessExecutor:
         self.jobs = []
 
     def submit(self, _, pickled_job):
-        job = unpacked(io.BytesIO(pickled_job))
+        job = unpack_job(io.BytesIO(pickled_job))
         self.jobs.append(job)
         future = Future()
         future.set_result(job())

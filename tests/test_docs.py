@@ -76,7 +76,7 @@ def test_every_train_command_and_settings_file_in_the_manual_is_accepted(monkeyp
 
     settings = [text for page in PAGES if page.name != "tutorial.md" for text in blocks(page, "toml")]
     plans = [config.to_plan(tomllib.loads(text)) for text in settings]
-    monkeypatch.setattr(train, "begin", lambda plan, *_: plans.append(plan))
+    monkeypatch.setattr(train, "begin_run", lambda plan, *_: plans.append(plan))
     monkeypatch.setattr(train, "conclude", lambda *_: 0)
     monkeypatch.chdir(ROOT)
     for line in (line for page in PAGES for text in blocks(page, "") for line in text.splitlines()):

@@ -15,7 +15,7 @@ import pytest
 
 from tether import machine
 from tether.compiling import Compiled
-from tether.machine import Claim
+from tether.machine import CpuAllowance
 
 V2 = "30 24 0:26 / {}/all rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1 = (
@@ -68,7 +68,7 @@ def test_the_tightest_limit_of_any_cgroup_above_the_process_holds(tree, tmp_path
 
 def test_only_what_processes_have_in_common_is_divided():
     def shares(*claims):
-        claims = [Claim(host, list(cores), quotas) for host, cores, quotas in claims]
+        claims = [CpuAllowance(host, list(cores), quotas) for host, cores, quotas in claims]
         return [claim.share(claims) for claim in claims]
 
     assert shares(("a", range(4), {}), ("a", range(4, 8), {})) == [4, 4]

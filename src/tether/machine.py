@@ -14,7 +14,7 @@ _PROCESS = Path("/proc/self")
 _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
-class Claim(NamedTuple):
+class CpuAllowance(NamedTuple):
     """The CPU that a process may use: the cores that it may run on, and each cgroup's quota as a number of cores."""
 
     host: str
@@ -22,16 +22,16 @@ class Claim(NamedTuple):
     quotas: dict[str, float]
 
     @staticmethod
-    def own() -> "Claim":
+    def own() -> "CpuAllowance":
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         quotas = {}
         for group in _cgroups("cpu"):
             match _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
                 case [quota, period]:
                     quotas[str(group)] = quota / period
-        return Claim(socket.gethostname(), sorted(cores), quotas)
+        return CpuAllowance(socket.gethostname(), sorted(cores), quotas)
 
-    def share(self, claims: Sequence["Claim"]) -> int:
+    def share(self, claims: Sequence["CpuAllowance"]) -> int:
         """This process's cores, once each core and quota is divided among `claims`, which include this one."""
         on_this_host = [claim for claim in claims if claim.host == self.host]
         limits = [sum(1 / sum(core in claim.cores for claim in on_this_host) for core in self.cores)]
@@ -45,14 +45,14 @@ class Claim(NamedTuple):
 _joined_share: int | None = None
 
 
-def share_cores(claims: Sequence[Claim]) -> None:
+def share_cores(claims: Sequence[CpuAllowance]) -> None:
     """Record this process's share, given the claims of all the processes of its run."""
     global _joined_share
-    _joined_share = Claim.own().share(claims)
+    _joined_share = CpuAllowance.own().share(claims)
 
 
 def usable_cores() -> int:
-    own = Claim.own()
+    own = CpuAllowance.own()
     return own.share([own])
 
 

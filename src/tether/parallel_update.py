@@ -146,7 +146,7 @@ class _Loop:
 
     def run(self, values: Values, threads: ThreadPoolExecutor | None) -> list[Any]:
         inputs = [
-            np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
+            np.asarray(atom.val, atom.aval.dtype) if hasattr(atom, "val") else values[atom]
             for atom in self._equation.invars
         ]
         constants = inputs[: len(inputs) - self._carry_size]

@@ -5,8 +5,17 @@ import re
 import warnings
 from decimal import Decimal, DecimalException
 
-TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-NOTHING = ("none", "null")
+BOOLEAN_WORDS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+NONE_WORDS = ("none", "null")
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
 # A count with more digits is refused before it is expanded, since 1e999999999 would take long.
 _MAX_DIGITS = 30
@@ -88,7 +97,7 @@ def items(text: str) -> list[str]:
     return [unquoted(item) for item in re.findall(r"[^,\s()\[\]]+", unquoted(text))]
 
 
-def doubt_point(what: str, text: str) -> None:
+def warn_if_point_may_mark_thousands(what: str, text: str) -> None:
     """Warn that `25.000` is read as 25, since someone who meant 25 would seldom write the zeros."""
     text = unquoted(text)
     if re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d\d0", text):

@@ -78,7 +78,7 @@ class Field:
 
     def read(self, value: Any) -> Any:
         """The checked value, from Python, from TOML or from the text of a flag."""
-        is_none = value is None or (isinstance(value, str) and parsing.unquoted(value).lower() in parsing.NOTHING)
+        is_none = value is None or (isinstance(value, str) and parsing.unquoted(value).lower() in parsing.NONE_WORDS)
         if self.optional and is_none:
             return None
         if self.setting.accepts and self.setting.accepts(value):
@@ -104,12 +104,12 @@ class Field:
 
     def _convert(self, kind: Any, value: Any) -> Any:
         if get_origin(kind) is Literal:
-            choices = {plain(choice): choice for choice in get_args(kind)}
-            return choices[plain(parsing.unquoted(str(value)))]
+            choices = {normalised_name(choice): choice for choice in get_args(kind)}
+            return choices[normalised_name(parsing.unquoted(str(value)))]
         if get_origin(kind) is tuple:
             return self._convert_list(get_args(kind)[0], value)
         if kind is bool:
-            return parsing.TRUTHS[parsing.unquoted(str(value)).lower()]
+            return parsing.BOOLEAN_WORDS[parsing.unquoted(str(value)).lower()]
         if kind is str and isinstance(value, str):
             return value
         if kind not in (int, float) or isinstance(value, bool):
@@ -134,7 +134,7 @@ class Field:
             return float(value)
         may_be_thousands = (self.setting.high or self.setting.below or math.inf) >= 1000
         if may_be_thousands:
-            parsing.doubt_point(self.name, value)
+            parsing.warn_if_point_may_mark_thousands(self.name, value)
         return float(parsing.number(value))
 
 
@@ -149,7 +149,7 @@ _KINDS = {
 }
 
 
-def plain(name: str) -> str:
+def normalised_name(name: str) -> str:
     """A name without its case and punctuation, so that `ReplayTRPO` is `replay-trpo`."""
     return re.sub(r"[-_\s]", "", name.lower())
 

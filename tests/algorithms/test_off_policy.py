@@ -15,7 +15,7 @@ from toys import Anything, Bandit, Counter, Drift
 
 import tether
 from tether.algorithms.parts import q_critics
-from tether.limits.multipliers import Control
+from tether.limits.multipliers import MultiplierState
 from tether.policy.explorers import EpsilonExplorer
 from tether.rollout.replay import Indices
 from tether.spaces import Observation
@@ -167,7 +167,7 @@ def test_under_limits_reward_and_cost_bootstrap_from_the_legal_action_with_the_b
     head = jax.tree.map(np.zeros_like, state.critic.head)
     table = np.float32([[9, 9], [5, 2], [0, 0], [99, 0]])
     critic = eqx.tree_at(lambda c: c.head, state.critic, eqx.tree_at(lambda h: h.bias, head, table.ravel()))
-    objective = dataclasses.replace(learner.objective, control=Control(*np.ones((3, 1), np.float32)))
+    objective = dataclasses.replace(learner.objective, control=MultiplierState(*np.ones((3, 1), np.float32)))
     estimate = jax.jit(lambda: algorithm.n_step_estimate(state, critic, state.buffer.recent(4), objective))()
     np.testing.assert_allclose(estimate.targets, [[5, 2]] * 4, atol=1e-5)
 
@@ -194,7 +194,7 @@ def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position(ste
     recent = jax.device_get(buffer.recent(4))
     assert sorted(zip(recent.row.tolist(), recent.copy.tolist(), strict=True)) == [(2, 0), (2, 1), (3, 0), (3, 1)]
     drawn = buffer.uniform(jax.random.key(0), (24_000,))
-    np.testing.assert_allclose(np.bincount(2 * drawn.row + drawn.copy), 1000, atol=130)
+    np.testing.assert_allclose(np.bincount(2 * drawn.row + drawn.env), 1000, atol=130)
     # The chance of being among the newest share x of the steps is x^(1/recency).
     drawn = buffer.favouring_new(jax.random.key(0), (24_000,), 3.0)
     steps_ago = 2 * ((3 - drawn.row) % 12) + drawn.copy
@@ -310,7 +310,7 @@ def test_exploring_noise_is_standard_normal_and_correlated_within_each_block(arr
 )
 def test_an_update_never_copies_the_buffer(kind, own, monkeypatch):
     seen = []
-    monkeypatch.setattr("tether.training.step.require_working_room", lambda _, x: seen.append(x.memory_analysis()))
+    monkeypatch.setattr("tether.training.step.require_update_memory", lambda _, x: seen.append(x.memory_analysis()))
     algorithm = kind(rollout=8, buffer_size=4_000_000, critic_hidden=(8,), critic_steps=2, critic_batch=8, **own)
     with on_bench(Drift, algorithm) as bench:
         list(itertools.islice(bench.updates(), 1))

@@ -13,7 +13,7 @@ from toys import Anything, Counter, Drift
 
 import tether
 from tether.algorithms.parts.on_policy import prepare_batch
-from tether.algorithms.parts.optimisers import remaining
+from tether.algorithms.parts.optimisers import decay_factor
 
 PLAIN = tether.PPO(rollout=16, epochs=3, minibatch=16, learning_rate=0.02, gae_lambda=0.9)
 
@@ -117,7 +117,7 @@ def test_a_large_kl_skips_the_remaining_epochs():
 
 
 def test_schedules_fall_as_named():
-    assert [remaining(name, np.float32(1 / 3)) for name in ("constant", "linear", "cosine")] == pytest.approx(
+    assert [decay_factor(name, np.float32(1 / 3)) for name in ("constant", "linear", "cosine")] == pytest.approx(
         [1, 2 / 3, 0.75]
     )
 

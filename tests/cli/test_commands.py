@@ -77,7 +77,7 @@ def test_render_shows_one_environment(tether_command, tmp_path):
         ("toys:Counter --env-arg lenght=3", "Its arguments are: length"),
         ("CartPole-v1 --env-arg gravity=3", "does not take these arguments"),
         ("CartPole-v1 --gama 0.9", "Did you mean gamma"),
-        ("CartPole-v1 --max-kl 0.1", "and this run would use ppo. Name a rule"),
+        ("CartPole-v1 --max-kl 0.1", "and this run would use ppo. Name an algorithm"),
         ("CartPole-v1 --algo ppo --max-kl 0.1", "setting of npg, trpo, replay-trpo, but this run uses ppo"),
         ("CartPole-v1 --algo pop", "must be one of"),
         ("CartPole-v1 --gamma 1.5", "at least 0 and at most 1"),

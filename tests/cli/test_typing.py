@@ -7,7 +7,7 @@ from toys import Counter
 
 import tether
 from tether.cli import train
-from tether.cli.flags import merged
+from tether.cli.flags import merge_flags
 from tether.storage import config
 
 
@@ -22,13 +22,13 @@ class Typed(Counter):
 def planned(monkeypatch, tmp_path):
     """Return the plan that `tether train` would carry out, without training."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(train, "begin", lambda plan, *_: plan)
+    monkeypatch.setattr(train, "begin_run", lambda plan, *_: plan)
     monkeypatch.setattr(train, "conclude", lambda plan, *_: plan)
     return lambda words: train.main(words.split())
 
 
 def parse_env_arg(text):
-    (value,) = merged({"env": Typed}, {"env_arg": [text]})["env_args"].values()
+    (value,) = merge_flags({"env": Typed}, {"env_arg": [text]})["env_args"].values()
     return value
 
 
@@ -185,7 +185,7 @@ def test_sizes_are_the_same_from_a_flag_and_from_python(text, planned):
     [("1,000,000", 1e6), ("1,000.5", 1000.5), ("1.000,5", 1000.5), ("1 000", 1000), ("0,5/step", 0.5), ("2,5%", 0.025)],
 )
 def test_a_limit_is_read_with_any_separators(text, level):
-    assert config.limits_of(merged({}, {"limit": [f"x={text}"]}))[0].level == level
+    assert config.limits_of(merge_flags({}, {"limit": [f"x={text}"]}))[0].level == level
 
 
 def test_a_limit_that_may_be_in_thousands_says_how_it_was_read():

@@ -73,7 +73,7 @@ def rate_limited(rate):
 
 def refusals(make):
     with contextlib.closing(adapt(make)) as environment:
-        return [concern.words for concern in environment.concerns() if concern.weight == "refusal"]
+        return [concern.message for concern in environment.concerns() if concern.severity == "refusal"]
 
 
 UNIT_CLIP = clipped(-1, 1)

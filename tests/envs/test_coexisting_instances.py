@@ -189,7 +189,7 @@ def sharing_detections_in_20_checks(make_env):
     detections = 0
     for _ in range(20):
         with contextlib.closing(adapt(make_env)) as environment:
-            if environment.settle_num_envs(None):
+            if environment.resolve_num_envs(None):
                 detections += 1
     return detections
 

@@ -18,7 +18,7 @@ from untidy import Cue, Flaky
 
 import tether
 from tether.algorithms.parts.on_policy import prepare_batch
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.evaluation.episodes import EpisodeCutoff
 from tether.runs.stop_request import StopRequest
 
@@ -121,7 +121,7 @@ def test_a_failure_during_the_long_trial_episode_is_counted(policy, monkeypatch)
         """The first evaluated episode does not end, and fails at step 30, which is past the cut-off length."""
 
         def reset(self, *, seed=None, options=None):
-            self.runs_away = not untidy.STEPS[0] and seed != derive(Stream.PROBE)
+            self.runs_away = not untidy.STEPS[0] and seed != derive_seed(Stream.PROBE)
             return super().reset(seed=seed)
 
         def step(self, action):

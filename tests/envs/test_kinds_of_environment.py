@@ -19,7 +19,7 @@ from vec_envs import DummyVecEnv
 
 import tether
 from benchmarks.tasks import Recall
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.envs.workers.worker_count import Workload
 
 COST_LIMIT = tether.Limit("cost", 100)
@@ -149,9 +149,9 @@ def test_no_episode_seed_repeats_across_environments_runs_and_evaluations():
         run = quick(make_env, seed=seed, eval_episodes=4)
         tether.evaluate(run.policy, make_env, episodes=4, seed=seed)
     # The checks before a run repeat their own seeds on purpose.
-    probe_seeds = {derive(Stream.PROBE)}
+    probe_seeds = {derive_seed(Stream.PROBE)}
     for env_index, episode in itertools.product(range(2), range(9)):
-        probe_seeds.add(derive(derive(0, Stream.PROBE, env_index), episode))
+        probe_seeds.add(derive_seed(derive_seed(0, Stream.PROBE, env_index), episode))
     seeds = [seed for env in envs for seed in env.seeds if seed not in probe_seeds]
     assert len(seeds) > 60
     assert len(set(seeds)) == len(seeds)

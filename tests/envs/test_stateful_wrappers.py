@@ -84,5 +84,5 @@ def test_a_wrapper_that_adds_unseeded_noise_is_reported_and_not_refused():
 
     with contextlib.closing(adapt(lambda: Noisy(Drift()))) as environment:
         (concern,) = environment.concerns()
-    assert concern.weight == "fault"
-    assert "Draw its noise from self.np_random" in concern.words
+    assert concern.severity == "fault"
+    assert "Draw its noise from self.np_random" in concern.message

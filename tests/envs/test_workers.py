@@ -13,7 +13,7 @@ from toys import Anything, Counter, Drift
 
 import tether
 from tether.envs.catalogue import adapt
-from tether.envs.workers.worker_count import Pace, Workload
+from tether.envs.workers.worker_count import StepTime, Workload
 
 LIMITS = [tether.Limit("far", 5, lambda obs, action, info: abs(obs[0])), tether.Limit("wide", 5, "action[0] > 0")]
 
@@ -136,22 +136,22 @@ def test_when_one_process_fails_the_other_stops_soon_and_closes_its_environments
         pytest.param(Workload(steps=10**6, cores=2), 60e-6, 16, 1, id="two cores"),
         pytest.param(Workload(steps=10**6, cores=8), 2e-3, 16, 7, id="eight cores"),
         pytest.param(Workload(steps=10**6, cores=2), 3e-6, 16, 0, id="steps quicker than a handover"),
-        pytest.param(Workload(steps=10**7, cores=2, stretch=128), 3e-6, 16, 1, id="one handover for a segment"),
+        pytest.param(Workload(steps=10**7, cores=2, segment_length=128), 3e-6, 16, 1, id="one handover for a segment"),
         pytest.param(Workload(steps=5000, cores=2), 60e-6, 16, 0, id="short run"),
         pytest.param(Workload(steps=10**6, cores=2), 1, 1, 0, id="one environment"),
         pytest.param(Workload(steps=10**6, cores=1), 1, 16, 0, id="one core"),
     ],
 )
 def test_workers_are_chosen_only_where_they_save_time(workload, step_seconds, num_envs, workers):
-    assert workload.best_workers(Pace(busy=step_seconds), num_envs) == workers
+    assert workload.best_workers(StepTime(busy=step_seconds), num_envs) == workers
 
 
 def test_steps_that_wait_get_more_workers_than_there_are_cores(monkeypatch):
     with contextlib.closing(adapt(lambda: Slow(0.005))) as environment:
-        pace = Pace.of(environment.trial_batch())
+        pace = StepTime.of(environment.trial_batch())
     assert pace.waiting > 0.004 > pace.busy
 
-    workload = Workload(steps=10**6, cores=2, stretch=128)
+    workload = Workload(steps=10**6, cores=2, segment_length=128)
     monkeypatch.setattr("tether.envs.workers.worker_count._worker_bytes", lambda: 150e6)
     monkeypatch.setattr("tether.envs.workers.worker_count.usable_cores", lambda: 2)
     monkeypatch.setattr("tether.envs.workers.worker_count.machine_bytes", lambda: 16e9)

@@ -18,7 +18,7 @@ from toys import Anything, Drift
 import tether
 from tether.evaluation.comparison import _difference, _overall_status
 from tether.evaluation.episodes import EpisodeCutoff
-from tether.evaluation.verdict import Costs, judge
+from tether.evaluation.verdict import Costs, verdict_for
 
 FILE = controllers.__file__
 LOOSE_LIMITS = [tether.Limit("cost", at_most=100)]
@@ -281,9 +281,9 @@ def test_equals_are_told_apart_in_at_most_one_comparison_in_twenty(draw):
 def test_no_return_makes_up_for_a_limit(by_return, own, other, overall):
     def verdicts(status):
         if status == "likely":
-            return {"trip": judge(Costs(tether.Limit("trip", at_most=1), np.zeros(9), np.ones(9)))}
+            return {"trip": verdict_for(Costs(tether.Limit("trip", at_most=1), np.zeros(9), np.ones(9)))}
         sums = {"met": np.zeros(300), "undecided": np.zeros(3), "violated": np.ones(3)}[status]
-        return {"trip": judge(Costs(tether.Limit("trip", at_most=0), sums, np.ones_like(sums)))}
+        return {"trip": verdict_for(Costs(tether.Limit("trip", at_most=0), sums, np.ones_like(sums)))}
 
     status, _ = _overall_status(by_return, verdicts(own), verdicts(other))
     assert status == overall

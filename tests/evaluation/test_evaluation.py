@@ -14,7 +14,7 @@ from toys import Bandit, Counter
 
 import tether
 from tether import Limit
-from tether.envs.environment import LONGEST_EPISODE
+from tether.envs.environment import MAX_EPISODE_STEPS
 from tether.evaluation.episodes import EpisodeCutoff
 
 
@@ -312,7 +312,7 @@ def test_a_verdict_stops_early_far_from_its_limit_and_plays_on_near_it():
 
 def shorten_cutoff(monkeypatch):
     """Use a hundredth of the real lengths."""
-    monkeypatch.setattr(EpisodeCutoff.__new__, "__defaults__", (100, LONGEST_EPISODE // 100))
+    monkeypatch.setattr(EpisodeCutoff.__new__, "__defaults__", (100, MAX_EPISODE_STEPS // 100))
 
 
 @pytest.fixture

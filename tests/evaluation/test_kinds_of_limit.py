@@ -19,7 +19,7 @@ from tether import Limit
 from tether.envs.gymnasium_spaces import describe
 from tether.expressions.expression import Expression
 from tether.expressions.ranges import step_range
-from tether.limits.notation import bound_of
+from tether.limits.notation import parse_bound
 
 
 class Scripted(Counter):
@@ -175,7 +175,7 @@ PEAKS_AND_FINAL_VALUES = {
 
 @pytest.fixture(scope="module")
 def evaluation_of_hump():
-    limits = [Limit(name, cost="x", **bound_of(name, text)) for name, (text, _, _) in PEAKS_AND_FINAL_VALUES.items()]
+    limits = [Limit(name, cost="x", **parse_bound(name, text)) for name, (text, _, _) in PEAKS_AND_FINAL_VALUES.items()]
     return evaluate(hump, *limits)
 
 

@@ -7,7 +7,7 @@ from scipy import stats
 from benchmarks import verdicts
 from tether import Limit
 from tether.evaluation.schedule import risk_of
-from tether.evaluation.verdict import Costs, judge
+from tether.evaluation.verdict import Costs, verdict_for
 from tether.evaluation.worst_case import WorstCase
 from tether.maths.betting import BoundedSample
 
@@ -16,7 +16,7 @@ def verdict(costs, *bound, lengths=None, time_limit=None, risk=0.05, **keywords)
     limit = Limit("cost", *bound, **keywords)
     lengths = np.ones(len(costs)) if lengths is None else lengths
     worst_case = WorstCase.derived(limit, time_limit=time_limit)
-    return judge(Costs(limit, np.asarray(costs, float), lengths, worst_case=worst_case), risk)
+    return verdict_for(Costs(limit, np.asarray(costs, float), lengths, worst_case=worst_case), risk)
 
 
 def events(hits, count):

@@ -228,7 +228,7 @@ def test_a_wrong_model_is_caught_and_the_existing_file_is_kept(fault, tmp_path, 
     actions, settings, primitive, wrong_translation, message = FAULTS[fault]
     export(make(VECTOR, Discrete(2)), tmp_path / "model.onnx")
     before = (tmp_path / "model.onnx").read_bytes()
-    monkeypatch.setitem(primitives.RULES, primitive, wrong_translation)
+    monkeypatch.setitem(primitives.TRANSLATIONS, primitive, wrong_translation)
     with pytest.raises(RunFailed, match=message):
         export(make(VECTOR, actions, **settings), tmp_path / "model.onnx")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]

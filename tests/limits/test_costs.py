@@ -1,6 +1,5 @@
 """A cost can read every part of a transition, in each kind of environment."""
 
-
 import gymnasium as gym
 import numpy as np
 import pytest

@@ -12,7 +12,7 @@ from toys import Bandit, Counter
 
 import tether
 from benchmarks.tasks import Recall
-from tether.limits.multipliers import Control
+from tether.limits.multipliers import MultiplierState
 from tether.limits.objective import Objective
 from tether.spaces import Observation
 from tether.training import candidates
@@ -141,7 +141,7 @@ def test_one_lucky_update_does_not_fill_every_place_for_candidates():
     for steps in range(1, 1001):
         reward, violation = (9.0, -0.9) if steps == 700 else (steps / 1000, -0.3)
         estimates = RunningEstimates(reward, None, None, np.array([violation]), np.array([0.12]), None)
-        kept = candidates.consider(kept, None, estimates, steps, 1000)
+        kept = candidates.update_candidates(kept, None, estimates, steps, 1000)
     assert kept[0].steps == 700
     assert len({candidate.steps for candidate in kept}) >= 6
 
@@ -152,7 +152,7 @@ def test_late_policies_stay_candidates_though_only_early_ones_were_deep_inside()
         estimates = RunningEstimates(
             steps, None, None, np.array([-1.0 if steps < 100 else 0.0]), np.array([0.12]), None
         )
-        kept = candidates.consider(kept, None, estimates, steps, 1000)
+        kept = candidates.update_candidates(kept, None, estimates, steps, 1000)
     assert {candidate.steps // 80 for candidate in kept} >= {1, 8, 9, 10, 11, 12}
 
 
@@ -179,7 +179,7 @@ def test_the_estimate_follows_the_batch_and_is_converted_to_a_steps_units():
 @pytest.mark.parametrize("method", [tether.Lagrangian(), tether.PID()])
 def test_a_multiplier_stays_finite_and_falls_promptly_after_a_long_violation(method):
     adjust = jax.jit(method.adjust)
-    control = Control(multipliers=jnp.zeros(1), integral=jnp.zeros(1), smoothed=jnp.zeros(1))
+    control = MultiplierState(multipliers=jnp.zeros(1), integral=jnp.zeros(1), smoothed=jnp.zeros(1))
     seen = []
     for violation in [3.0] * 200 + [-1.0] * 60:
         control = adjust(control, jnp.array([violation]), 1.0)

@@ -6,7 +6,7 @@ import pytest
 
 import tether
 from tether import Limit
-from tether.cli.flags import merged
+from tether.cli.flags import merge_flags
 from tether.storage import config
 from tether.training.plan import Plan
 
@@ -26,7 +26,7 @@ def test_a_limit_is_the_same_from_python_a_flag_and_a_file(flag):
     limit = Limit("x", cost="y", **NOTATIONS[flag])
     # The flag replaces the stored bound, and keeps the stored cost.
     stored = {"limits": {"x": {"at_least": 3, "per": "step", "cost": "y"}}}
-    assert config.limits_of(merged(stored, {"limit": [flag]})) == (limit,)
+    assert config.limits_of(merge_flags(stored, {"limit": [flag]})) == (limit,)
     written = config.to_text(Plan("Boiler-v0", tether.A2C(rollout=40, optimiser="adam"), limits=(limit,)))
     assert config.limits_of(tomllib.loads(written)) == (limit,)
     assert config.limits_of({"limits": {"x": flag.removeprefix("x")}}) == (Limit("x", **NOTATIONS[flag]),)
@@ -51,7 +51,7 @@ def test_a_table_takes_a_chance_in_percent_and_other_spellings_of_its_keys():
 )
 def test_a_limit_that_cannot_be_read_says_how_to_write_one(flag, message):
     with pytest.raises(tether.TetherError, match=message):
-        config.limits_of(merged({}, {"limit": [flag]}))
+        config.limits_of(merge_flags({}, {"limit": [flag]}))
 
 
 @pytest.mark.slow
@@ -65,7 +65,7 @@ def test_before_training_each_limit_is_described_with_the_episodes_that_its_verd
     assert "choosing a policy takes up to" in before
     assert "cost 20, floor 15" in after
     assert "late 100% of 5%" in after
-    assert "judging its limits: " in after
+    assert "evaluating its limits: " in after
     assert status == 0
     assert "cost: likely. Mean 20 per episode" in output
     assert "late: violated. 67 of 67" in output

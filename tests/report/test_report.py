@@ -14,7 +14,7 @@ from tether import settings
 from tether.algorithms.catalogue import ALGORITHMS
 from tether.cli.main import main
 from tether.evaluation.evaluation import Evaluation
-from tether.evaluation.verdict import Costs, judge
+from tether.evaluation.verdict import Costs, verdict_for
 from tether.evaluation.worst_case import WorstCase
 from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.limits.limit import Limit
@@ -66,7 +66,8 @@ def evaluation_json(score, limits, cost, worst_case):
     episode_costs = cost + np.linspace(-1.7, 1.7, 50)
     lengths = np.full(50, 100)
     verdicts = {
-        limit.name: judge(Costs(limit, episode_costs, lengths, worst_case=WorstCase(worst_case))) for limit in limits
+        limit.name: verdict_for(Costs(limit, episode_costs, lengths, worst_case=WorstCase(worst_case)))
+        for limit in limits
     }
     return Evaluation(np.full(50, score), lengths, {}, verdicts, False, 0, 5000).as_json()
 

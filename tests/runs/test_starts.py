@@ -261,16 +261,16 @@ def after(start, violation=-3.0, broken=0, recent_return=0.0, held=False, so_far
 
 def test_a_warm_start_adapts_its_step_and_its_noise_to_the_slack_and_the_breaches():
     start = after(WarmStart(None, False, None, 0, 0.1), held=True)
-    step_fractions = [after(start, violation).stride for violation in (-3, -0.5, 0, 3)]
+    step_fractions = [after(start, violation).step_fraction for violation in (-3, -0.5, 0, 3)]
     assert step_fractions[0] == step_fractions[3] == 1 > step_fractions[1] > step_fractions[2] > 0
     assert after(start).max_std > 0.1
     assert after(start).trust > after(start, recent_return=-1.0).trust == start.trust
     assert after(start, broken=4).max_std > 0.1 > after(start, broken=8).max_std
-    assert not after(start, broken=8).retreat
-    assert after(start, 3.0).retreat > after(start, 1.0).retreat > after(start, 0.1).retreat == 0
+    assert not after(start, broken=8).rollback
+    assert after(start, 3.0).rollback > after(start, 1.0).rollback > after(start, 0.1).rollback == 0
     outside = after(start, violation=2.0, held=True)
     assert after(outside, 0.0, broken=8).max_std > 0.1
-    assert after(outside, 0.0).stride == 1
+    assert after(outside, 0.0).step_fraction == 1
 
 
 def test_a_breach_moves_the_actor_back_towards_its_start_unless_its_chance_allows_it():
@@ -278,10 +278,10 @@ def test_a_breach_moves_the_actor_back_towards_its_start_unless_its_chance_allow
     never = Limit("trip", at_most=0)
     often = Limit("trip", chance=0.2)
     tripped = after(start, broken=1, limit=never)
-    assert tripped.retreat > 0 == after(tripped, limit=never).retreat
+    assert tripped.rollback > 0 == after(tripped, limit=never).rollback
     assert after(tripped, limit=never).max_std == tripped.max_std < 0.1
     for _ in range(20):
         start = after(start, broken=1, limit=often)
-        assert not start.retreat
-    assert after(start, broken=4, limit=often).retreat
-    assert not after(tripped, broken=1, so_far=(100, 11, 0), limit=never).retreat
+        assert not start.rollback
+    assert after(start, broken=4, limit=often).rollback
+    assert not after(tripped, broken=1, so_far=(100, 11, 0), limit=never).rollback

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tether.report.scores import median_interval, unseen_share
+from tether.report.scores import max_share_below_worst, median_interval
 from tether.studies import confirmation, risk
 
-SEEDS = confirmation.USUAL_SEEDS
+SEEDS = confirmation.DEFAULT_SEEDS
 
 
 def collapsing(rng, count, mean=100.0, std=1.0):
@@ -35,7 +35,7 @@ def test_the_interval_is_scipys_and_too_few_seeds_have_none():
 
 def test_the_share_of_runs_below_the_worst_seed_is_bounded_19_times_in_20():
     shares_below_the_worst = np.random.default_rng(0).random((10_000, 5)).min(axis=1)
-    assert np.mean(shares_below_the_worst <= unseen_share(5)) == pytest.approx(0.95, abs=0.01)
+    assert np.mean(shares_below_the_worst <= max_share_below_worst(5)) == pytest.approx(0.95, abs=0.01)
 
 
 def runs(returns, statuses=()):

@@ -29,9 +29,9 @@ PLAN = config.to_plan({"env": "toys:Bandit", "algo": "a2c", "steps": 64})
 def test_a_child_keeps_its_own_libraries_and_gains_the_project(monkeypatch):
     libraries = [os.path.dirname(os.__file__), *site.getsitepackages()]
     monkeypatch.setattr(sys, "path", ["/project", *libraries, "/shared/code"])
-    sent = child_process.packed(None)
+    sent = child_process.pack_job(None)
     monkeypatch.setattr(sys, "path", ["/node/python", "/node/site-packages"])
-    child_process.unpacked(io.BytesIO(sent))
+    child_process.unpack_job(io.BytesIO(sent))
     assert sys.path == ["/project", "/node/python", "/node/site-packages", "/shared/code"]
 
 
@@ -53,7 +53,7 @@ def test_an_executors_child_has_one_core_leaves_the_gpu_to_others_and_starts_in_
         return len(os.sched_getaffinity(0)), os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"], os.getcwd()
 
     monkeypatch.setattr(cores, "usable_cores", lambda: len(os.sched_getaffinity(0)))
-    assert RunInChild(str(tmp_path), 1)(child_process.packed(surroundings)) == (1, "false", str(tmp_path))
+    assert RunInChild(str(tmp_path), 1)(child_process.pack_job(surroundings)) == (1, "false", str(tmp_path))
 
 
 class OneAtATime:
@@ -65,7 +65,7 @@ class OneAtATime:
         self.free_at = 0
 
     def submit(self, _, sent):
-        job = child_process.unpacked(io.BytesIO(sent))
+        job = child_process.unpack_job(io.BytesIO(sent))
         if job.folder.name in self.barred or time.monotonic() < self.free_at:
             raise RuntimeError("QOSMaxSubmitJobPerUserLimit")
         self.taken.append(job.folder.name)
@@ -117,9 +117,9 @@ def test_an_update_on_a_gpu_is_measured_against_the_gpus_memory(monkeypatch):
         return types.SimpleNamespace(memory_analysis=lambda: analysis, input_shardings=((sharding,), {}))
 
     monkeypatch.setattr(setup, "machine_bytes", lambda: 16e9)
-    setup.require_working_room(PLAN, update(40))
+    setup.require_update_memory(PLAN, update(40))
     with pytest.raises(TetherError, match=r"60\.0 GB of this GPU"):
-        setup.require_working_room(PLAN, update(70))
+        setup.require_update_memory(PLAN, update(70))
 
 
 @pytest.fixture

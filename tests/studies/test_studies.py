@@ -23,9 +23,9 @@ from bench import SMALL, flat, quick
 from in_process import InProcessExecutor
 
 import tether
-from tether.envs.workers.child_process import packed, unpacked
+from tether.envs.workers.child_process import pack_job, unpack_job
 from tether.evaluation.evaluation import Evaluation
-from tether.evaluation.verdict import Costs, judge
+from tether.evaluation.verdict import Costs, verdict_for
 from tether.storage.identity import described
 from tether.studies import best_run, design, limit_price, preflight, study
 from tether.studies.space import Space
@@ -176,9 +176,9 @@ def test_an_edited_plant_makes_another_study(tmp_path):
 
 def test_an_id_that_a_script_registers_reaches_the_processes_of_its_runs():
     gym.register("toys/Heavy-v0", "gymnasium.envs.classic_control:PendulumEnv", kwargs={"g": 15.0})
-    sent = packed(None)
+    sent = pack_job(None)
     del gym.registry["toys/Heavy-v0"]
-    unpacked(io.BytesIO(sent))
+    unpack_job(io.BytesIO(sent))
     assert gym.spec("toys/Heavy-v0").kwargs == {"g": 15.0}
 
 
@@ -194,7 +194,7 @@ def test_an_environment_that_would_lose_its_changes_when_pickled_is_refused():
 def evaluation_with(mean_return, cost=0.0):
     """An evaluation under a limit of 10 on fuel, in which every episode has this cost."""
     sums = np.full(400, cost)
-    verdicts = {"fuel": judge(Costs(tether.Limit("fuel", at_most=10), sums, np.ones(400)))}
+    verdicts = {"fuel": verdict_for(Costs(tether.Limit("fuel", at_most=10), sums, np.ones(400)))}
     return Evaluation(np.array([mean_return], float), np.ones(1), {}, verdicts, False, 0, 1)
 
 

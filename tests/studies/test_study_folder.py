@@ -82,7 +82,7 @@ def test_a_violation_that_was_seen_outlasts_a_second_evaluation():
         return tether.evaluate(controllers.idle, "toys:Counter", **options)
 
     def final_status(first, second):
-        combined = reevaluation.with_upheld_verdicts(second, first.verdicts, upheld=("violated", "met"))
+        combined = reevaluation.with_upheld_verdicts(second, first.verdicts, kept_statuses=("violated", "met"))
         return combined.verdicts["cost"].status
 
     met = evaluate(cost=0, episodes=300)

@@ -52,7 +52,7 @@ class A2C(JointLossAlgorithm):
             losses = self.joint_loss(policy_loss, value_loss, distribution, batch)
             return losses.loss, losses
 
-        decay = optimisers.remaining(self.schedule, progress)
+        decay = optimisers.decay_factor(self.schedule, progress)
         rate_scales = Model(actor=decay, critic=self.critic_pace * decay)  # type: ignore[arg-type]
         model, optimiser_state, losses = self.joint_optimiser.descend(
             state.model, state.optimiser, loss, batch.samples.as_one_minibatch(), rate_scales

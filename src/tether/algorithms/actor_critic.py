@@ -138,7 +138,7 @@ class ActorCritic(contract.Settings):
     def update(
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
-        decay = optimisers.remaining(self.schedule, progress)
+        decay = optimisers.decay_factor(self.schedule, progress)
         state = off_policy.store_rollout(state, rollout)
         has_started = state.steps >= self.learning_starts
         nan = jnp.float32(jnp.nan)
@@ -199,7 +199,7 @@ class ActorCritic(contract.Settings):
     ) -> NStepEstimate:
         """Sum the TD errors that follow each index, weighted by truncated importance ratios (V-trace and Retrace)."""
         window = state.buffer.window(indices, self.return_steps)
-        steps = state.buffer.at(window.places)
+        steps = state.buffer.at(window.indices)
         actor = state.controller.actor
         observation = state.controller.normaliser(steps.observation)
         next_observation = state.controller.normaliser(steps.next_observation)

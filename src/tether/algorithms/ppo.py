@@ -125,7 +125,7 @@ class PPO(JointLossAlgorithm):
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
         batch = on_policy.prepare_batch(state, rollout, self, objective)
-        decay = optimisers.remaining(self.schedule, progress)
+        decay = optimisers.decay_factor(self.schedule, progress)
         # All the epochs run in one go, unless the KL or the advantages must be computed between them.
         epochs_at_once = 1 if self.target_kl or self.recompute_advantages else self.epochs
 

@@ -183,14 +183,14 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
     ) -> tuple[State, Report]:
         assert self.rounds and self.random_steps is not None
         state = off_policy.store_rollout(state, rollout)
-        decay = optimisers.remaining(self.schedule, progress)
+        decay = optimisers.decay_factor(self.schedule, progress)
         has_started = state.steps >= self.random_steps
         initial_std = state.actor_state
         update_limits = objective.update_limits or UpdateLimits()
 
         def run_round(state: State, key: Array) -> tuple[State, Report]:
             critic_key, actor_key = jax.random.split(key)
-            actor_may_move = has_started & (update_limits.stride > 0)
+            actor_may_move = has_started & (update_limits.step_fraction > 0)
             # The actor maximises the previous round's critics, so it can step while the targets are being computed.
             (actor, step_report, old_distribution), (minibatches, return_steps) = in_parallel(
                 [

@@ -162,7 +162,7 @@ class SAC(contract.Settings):
         state = off_policy.store_rollout(state, rollout)
         weights_key, rounds_key = jax.random.split(key)
         has_started = state.steps >= self.random_steps
-        rate_scale = off_policy.learning_rate_scale(optimisers.remaining(self.schedule, progress))
+        rate_scale = off_policy.learning_rate_scale(optimisers.decay_factor(self.schedule, progress))
         weights = self._q_weights(state, weights_key, objective)
 
         def run_round(state: State, key: Array) -> tuple[State, Report]:

@@ -82,7 +82,7 @@ class NaturalGradient(trust_region.SolverSettings, on_policy.Settings):
         self, state: State, rollout: Rollout, key: Array, objective: Objective, progress: Array
     ) -> tuple[State, Report]:
         batch = on_policy.prepare_batch(state, rollout, self, objective)
-        decay = optimisers.remaining(self.schedule, progress)
+        decay = optimisers.decay_factor(self.schedule, progress)
         assert self.max_kl
         max_kl = self.max_kl * (decay * jnp.where(_is_uninformative(rollout), _UNINFORMATIVE_KL_FRACTION, 1))
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from tether import settings
 from tether.cli import exit_status, settings_file
-from tether.cli.flags import add_plant_flags, merged
+from tether.cli.flags import add_plant_flags, merge_flags
 from tether.cli.parser import Parser
 from tether.envs.catalogue import adapt
 from tether.envs.checks.random_episodes import Findings, check
 from tether.envs.environment import Environment
 from tether.evaluation.cost_traces import suspected_running_totals
 from tether.evaluation.episodes import DEFAULT_CUTOFF
-from tether.evaluation.independence import doubt_before
-from tether.evaluation.schedule import DEFAULT_STEPS, Schedule, described
-from tether.evaluation.verdict import SIGNED, Costs
+from tether.evaluation.independence import problem_before_evaluation
+from tether.evaluation.schedule import DEFAULT_STEPS, Schedule, describe_limit
+from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Costs
 from tether.evaluation.worst_case import WorstCase
 from tether.limits.limit import Limit
 from tether.runs.terminal import indented_lines, print_output
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str]) -> int:
     lines = [f"{environment.name}, played at random for {findings.steps:,} steps", *_describe_environment(findings)]
     schedule = Schedule.of(limits, None, DEFAULT_STEPS)
     for column, limit in enumerate(limits):
-        lines.append(described(limit, worst_cases[column], schedule))
+        lines.append(describe_limit(limit, worst_cases[column], schedule))
         lines.append(f"  at random: {_describe_cost(limit, column, findings)}")
     for note in findings.notes:
         lines += indented_lines(f"note: {note}")
@@ -81,7 +81,7 @@ def _read_settings(arguments: Sequence[str]) -> dict[str, Any]:
     parser.add_settings("the check", CheckOptions)
     flags = parser.read(arguments)
     from_file = settings_file.pop_config_flag(flags, CheckOptions)
-    table = merged(from_file, flags)
+    table = merge_flags(from_file, flags)
     if "env" not in table:
         parser.error("ENV is missing (a Gymnasium id, module:Id or file.py:Name). Give it, or --config")
     config.refuse_objects(table, "Name them, as in tether check file.py:Name --cost NAME=EXPR.")
@@ -95,7 +95,7 @@ def _add_obstacles_to_verdicts(findings: Findings, environment: Environment, lim
     findings.notes += suspected_running_totals(environment, limits)
     if limits:
         episode_length = max(findings.lengths, default=findings.steps // _NUM_REPLAYS)
-        reason = doubt_before(environment, episode_length)
+        reason = problem_before_evaluation(environment, episode_length)
         if reason:
             findings.faults["seed"] = f"no verdict can be given, since {reason}"
 
@@ -105,7 +105,9 @@ def _add_uncounted_costs(findings: Findings, limits: tuple[Limit, ...]) -> None:
     for column, limit in enumerate(limits):
         if not _is_flagged(findings.uncounted, column):
             continue
-        message = f'the cost of "{limit.name}" misses the state that ends an episode. {limit.as_cost().blind_spots}'
+        message = (
+            f'the cost of "{limit.name}" misses the state that ends an episode. {limit.as_cost().missed_ending_advice}'
+        )
         if limit.on_event:
             findings.faults[f"cost {limit.name}"] = message
         else:
@@ -144,18 +146,17 @@ def _describe_range(values: Sequence[float]) -> str:
 def _describe_cost(limit: Limit, column: int, findings: Findings) -> str:
     """Describe what random actions cost, in the terms of the limit."""
     if limit.per == "step" and findings.steps:
-        return f"a mean of {limit.shown(findings.spent[column] / findings.steps)} per step"
+        return f"a mean of {limit.format_cost(findings.spent[column] / findings.steps)} per step"
     if not findings.costs:
         return "not known, since no episode ended"
     sums = np.array(findings.costs)[:, column]
     if not limit.on_sum:
         return f"{np.count_nonzero(sums)} of {len(sums)} episodes had {limit.breach}"
 
-    statistics = (
-        f"a mean of {limit.shown(sums.mean())} per episode, from {limit.shown(sums.min())} to {limit.shown(sums.max())}"
-    )
+    mean, lowest, highest = map(limit.format_cost, (sums.mean(), sums.min(), sums.max()))
+    statistics = f"a mean of {mean} per episode, from {lowest} to {highest}"
     was_ever_negative = _is_flagged(findings.negative, column)
     costs = Costs(limit, sums, np.array(findings.lengths), was_ever_negative)
     if limit.chance or costs.never:
         return f"{costs.broken.sum()} of {len(sums)} episodes had {limit.breach}; {statistics}"
-    return f"{statistics}. {SIGNED}" if limit.at_most == 0 else statistics
+    return f"{statistics}. {NEGATIVE_COST_NOTE}" if limit.at_most == 0 else statistics

@@ -13,7 +13,7 @@ from typing import Any
 
 from tether import parsing
 from tether.errors import TetherError
-from tether.parsing import NOTHING, TRUTHS, Ambiguous
+from tether.parsing import BOOLEAN_WORDS, NONE_WORDS, Ambiguous
 from tether.runs.arguments import expected_type
 
 # These words stand for constants, in upper or lower case.
@@ -23,7 +23,7 @@ _CONSTANTS = {
     "inf": math.inf,
     "infinity": math.inf,
     "nan": math.nan,
-    **dict.fromkeys(NOTHING),
+    **dict.fromkeys(NONE_WORDS),
 }
 _PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
@@ -56,15 +56,15 @@ def parse_env_arg(name: str, text: str, env: Any) -> Any:
 def _parse(name: str, text: str, expected: type | None) -> Any:
     bare = parsing.unquoted(text)
     text_advice = f"""For text, write "{name}='{text:.60}'"."""
-    if expected is bool and bare.lower() in TRUTHS:
-        return TRUTHS[bare.lower()]
+    if expected is bool and bare.lower() in BOOLEAN_WORDS:
+        return BOOLEAN_WORDS[bare.lower()]
     # Quotes make a string, except around digits where the environment expects a number.
     is_expected_number = expected in (int, float) and re.fullmatch(r"[-+.,\d]+", bare)
     if bare != text and not is_expected_number:
         return _parse_quoted(text, bare)
     if expected is str:
         return _parse_expected_string(text, text_advice)
-    if expected is bool and text.isalpha() and text.lower() not in NOTHING:
+    if expected is bool and text.isalpha() and text.lower() not in NONE_WORDS:
         raise Ambiguous(f"it takes true or false, not {text:.60}. {text_advice}")
     if _SEVERAL_ARGUMENTS.fullmatch(text):
         raise Ambiguous(f"{text:.60} looks like several arguments. Give each its own --env-arg. {text_advice}")
@@ -123,7 +123,7 @@ def _parse_number(name: str, text: str, expected: type | None, text_advice: str)
         except ValueError:
             pass
     # This warns if the point may be a mark of thousands, as in 25.000.
-    parsing.doubt_point(f"--env-arg {name}", text)
+    parsing.warn_if_point_may_mark_thousands(f"--env-arg {name}", text)
     has_typographic_minus = text.startswith("−")
     if expects_number or has_typographic_minus:
         with contextlib.suppress(ValueError):
@@ -193,9 +193,9 @@ class _WordsToConstants(ast.NodeTransformer):
         word = node.id.lower()
         if word in _CONSTANTS:
             return ast.Constant(_CONSTANTS[word])
-        if word in TRUTHS:
+        if word in BOOLEAN_WORDS:
             # A word such as `yes` or `off` could be a truth value or a string.
-            truth = str(TRUTHS[word]).lower()
+            truth = str(BOOLEAN_WORDS[word]).lower()
             advice = self._text_advice if node.id == self._text else "For text, put it in quotes."
             raise Ambiguous(f"{node.id} is ambiguous. For a truth value, write {truth}. {advice}")
         return ast.Constant(node.id) if self._is_collection else node

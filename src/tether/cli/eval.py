@@ -14,7 +14,7 @@ from tether.cli.flags import add_plant_flags
 from tether.cli.parser import Parser
 from tether.cli.streams import reserved_output
 from tether.cli.vary import parse_vary
-from tether.envs.source import Source, located
+from tether.envs.source import Source, with_absolute_location
 from tether.errors import TetherError
 from tether.evaluation.evaluation import Evaluation
 from tether.report import page
@@ -116,7 +116,7 @@ def _evaluate_grid(flags: dict[str, Any], controller: Any, table: dict[str, Any]
     options = settings.from_table(EvaluationOptions, table)
     if "video" in flags or "record" in flags:
         raise TetherError("--vary plays many environments, but a film or a log is of one. Pick that with --env-arg.")
-    env = located(table["env"])
+    env = with_absolute_location(table["env"])
     out = flags.get("out", Path(robustness.NAME)).expanduser()
     # An output file that cannot be written is refused now, before any episode is played.
     page.destination("grid.html", out)
@@ -131,7 +131,7 @@ def _evaluate_grid(flags: dict[str, Any], controller: Any, table: dict[str, Any]
         print_notice(escaped(message))
 
     env_args = config.arguments_of(table)
-    grid = robustness.Grid.judged(controller, env, limits, env_args, vary, options, baseline, show_progress)
+    grid = robustness.Grid.evaluate(controller, env, limits, env_args, vary, options, baseline, show_progress)
     grid.write(absolute_out, f"{flags.get('controller') or flags['run']} on {Source(env).name}")
     print_notice(f"wrote the picture to {escaped(out)}")
     return grid

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tether.cli import settings_file
-from tether.cli.flags import merged
+from tether.cli.flags import merge_flags
 from tether.envs.source import Source
 from tether.errors import TetherError
 from tether.policy.policy import Policy
@@ -37,7 +37,7 @@ def gather_settings(flags: dict[str, Any], controller: Any) -> dict[str, Any]:
     if flags.get("render"):
         # Only Gymnasium's simulator, which is the default, can open a window.
         table.pop("simulator", None)
-    table = merged(table, flags)
+    table = merge_flags(table, flags)
 
     if "env" not in table:
         subject = "a policy file" if isinstance(controller, Policy) else "a controller"

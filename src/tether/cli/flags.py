@@ -6,7 +6,7 @@ from typing import Any
 
 from tether.cli.env_args import parse_env_arg
 from tether.errors import TetherError
-from tether.limits.notation import bound_of, restated, with_worst_cases
+from tether.limits.notation import parse_bound, with_bound, with_worst_cases
 from tether.parsing import unquoted
 from tether.storage.config import limit_entries, subtable
 
@@ -38,7 +38,7 @@ def add_worst_case_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def shown(value: Any) -> str:
+def format_setting(value: Any) -> str:
     """Return a setting's value as the user would type it after a flag."""
     if isinstance(value, tuple):
         return " ".join(str(item) for item in value) or "empty"
@@ -73,7 +73,7 @@ def _accepted_forms(flag: str, text: str) -> str:
     return 'NAME=VALUE or "NAME>=VALUE", in quotes, which keep it from the shell'
 
 
-def merged(table: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+def merge_flags(table: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Return the table of settings, overridden by the flags. Environment arguments and limits merge name by name."""
     flags = dict(flags)
     limits = limit_entries(table)
@@ -83,7 +83,7 @@ def merged(table: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     env_args = {name: parse_env_arg(name, text, env) for name, text in env_arg_texts.items()}
 
     for name, text in parse_pairs("limit", flags.pop("limit", ())).items():
-        limits[name] = restated(limits.get(name, {}), bound_of(name, text))
+        limits[name] = with_bound(limits.get(name, {}), parse_bound(name, text))
     limits = with_worst_cases(limits, parse_pairs("worst-case", flags.pop("worst_case", ())))
     for name, text in parse_pairs("cost", flags.pop("cost", ())).items():
         limits[name] = {**limits.get(name, {}), "cost": unquoted(text)}

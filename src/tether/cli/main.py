@@ -60,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return exit_status.SUCCESS
 
     try:
-        with warnings.catch_warnings(), working_folder.kept():
+        with warnings.catch_warnings(), working_folder.restoring():
             warnings.showwarning = functools.partial(_show_warning_once, set())
             # A command is imported only when it runs, so that `tether --help` does not import JAX.
             module = importlib.import_module(f"tether.cli.{_command_name(command, rest)}")

@@ -7,7 +7,7 @@ from tether.cli.parser import Parser
 from tether.errors import TetherError
 from tether.runs.display import Display
 from tether.runs.observer import Run
-from tether.runs.panels import Lines, watched_panel
+from tether.runs.panels import LinePanel, interactive_panel
 from tether.runs.terminal import escaped, print_notice
 
 
@@ -15,7 +15,7 @@ class CommandDisplay(Display):
     """The display of a command. It shows progress even when that is piped, and prints notices as ordinary lines."""
 
     def __init__(self, verbose: bool) -> None:
-        super().__init__(watched_panel() or Lines())
+        super().__init__(interactive_panel() or LinePanel())
         self._verbose = verbose
 
     def detail(self, message: str) -> None:

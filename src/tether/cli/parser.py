@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn, get_origin
 
 from tether import settings
-from tether.cli.flags import shown
+from tether.cli.flags import format_setting
 from tether.cli.spelling import ENV_NAME, Switch, normalise_arguments
 from tether.cli.stray_words import explain_stray_words
 from tether.errors import TetherError, did_you_mean
@@ -135,7 +135,7 @@ def _setting_help(field: settings.Field, show_default: bool) -> str:
     if field.kind not in (bool, str):
         notes.append(field.allowed)
     if show_default:
-        notes.append(f"default {shown(field.default)}")
+        notes.append(f"default {format_setting(field.default)}")
     text = f"{field.setting.help} ({'; '.join(notes)})" if notes else field.setting.help
     # argparse treats the help as a format string.
     return text.replace("%", "%%")

@@ -64,7 +64,7 @@ def pop_config_flag(flags: dict[str, Any], command_options: type) -> dict[str, A
     table = read(path)
     training_names = training_setting_names()
     command_names = settings.fields(command_options).keys() - training_names
-    settings.refuse_unknown(table, sorted({*config.STRUCTURAL, *training_names, *command_names}), str(path))
+    settings.refuse_unknown(table, sorted({*config.STRUCTURAL_KEYS, *training_names, *command_names}), str(path))
     if "env" not in flags:
         announce_imports(table.get("env"), print_notice, settings_file=path.name)
     return plant_settings(table) | {name: table[name] for name in command_names if name in table}

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tether.parsing import NOTHING, TRUTHS, unquoted
+from tether.parsing import BOOLEAN_WORDS, NONE_WORDS, unquoted
 
 # A parser's flags, by the name that is typed, as in "--max-kl".
 Flags = Mapping[str, argparse.Action]
@@ -52,11 +52,11 @@ class Switch(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
         word = unquoted(value).lower()
-        if word in NOTHING and self._allows_none:
+        if word in NONE_WORDS and self._allows_none:
             setattr(namespace, self.dest, None)
-        elif word in TRUTHS:
+        elif word in BOOLEAN_WORDS:
             is_no_form = option_string != self.option_strings[0]
-            setattr(namespace, self.dest, not TRUTHS[word] if is_no_form else TRUTHS[word])
+            setattr(namespace, self.dest, not BOOLEAN_WORDS[word] if is_no_form else BOOLEAN_WORDS[word])
         else:
             raise argparse.ArgumentError(self, f"takes true or false, not {value!r:.60}")
 
@@ -117,7 +117,7 @@ def _give_switches_values(words: list[str], flags: Flags) -> list[str]:
 
 
 def _is_switch_value(word: str) -> bool:
-    return word.lower() in (*TRUTHS, *NOTHING) and not os.path.exists(word)
+    return word.lower() in (*BOOLEAN_WORDS, *NONE_WORDS) and not os.path.exists(word)
 
 
 def _join_pairs(words: list[str]) -> list[str]:

@@ -34,7 +34,7 @@ def run_study_command(
     add_executor_flags(parser)
     table, flags = read_training_flags(parser, arguments, ("out", "vary", *count_flags, "executor", "slurm"))
 
-    vary = design.listed(parse_vary(flags.get("vary", ())))
+    vary = design.read_vary(parse_vary(flags.get("vary", ())))
     for key, texts in vary.items():
         if key.startswith("env_args."):
             vary[key] = [parse_env_arg(key.removeprefix("env_args."), text, table.get("env")) for text in texts]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from tether.evaluation.comparison import Comparison
 from tether.evaluation.evaluation import Evaluation
-from tether.evaluation.verdict import SIGNED, Verdict
+from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Verdict
 from tether.limits.limit import Limit, percent
 from tether.runs.observer import Run
 from tether.runs.terminal import encodable, format_number, print_output, split_lines
@@ -108,14 +108,14 @@ def _describe_cost(verdict: Verdict) -> str:
         of=verdict.of,  # type: ignore[arg-type]
     )
     # A ceiling of 0 means never, unless the cost can be negative. Then it bounds the mean like any other ceiling.
-    cost_can_be_negative = verdict.mean < 0 or SIGNED in verdict.message
+    cost_can_be_negative = verdict.mean < 0 or NEGATIVE_COST_NOTE in verdict.message
     means_never = verdict.at_most == 0 and not cost_can_be_negative
     if verdict.chance is not None or means_never:
         breaches = round(verdict.share_over * verdict.episodes)
         allowed = percent(verdict.chance) if verdict.chance else "never"
         return f"{breaches:,} of {_counted(verdict.episodes, 'episode')} had {limit.breach}; the limit is {allowed}"
     kind = "limit" if verdict.at_least is None else "floor"
-    return f"mean {limit.shown(verdict.mean)} per {verdict.per}; the {kind} is {limit.bound:.12g}"
+    return f"mean {limit.format_cost(verdict.mean)} per {verdict.per}; the {kind} is {limit.bound:.12g}"
 
 
 def _comparison_row(comparison: Comparison, own_verdicts: dict[str, Verdict], verbose: bool) -> _Row:

@@ -11,7 +11,7 @@ from tether import settings
 from tether.cli.outcome import CommandDisplay, add_outcome_flags, check_verdict_is_possible, conclude
 from tether.cli.parser import Parser
 from tether.cli.training_flags import read_training_flags
-from tether.runs.train import begin
+from tether.runs.train import begin_run
 from tether.storage import config
 from tether.training.cluster import Membership
 from tether.training.plan import Plan
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> int:
         check_verdict_is_possible(plan.limits, plan.options.eval_episodes)
     out = flags["out"].expanduser() if "out" in flags else _default_folder(plan, membership)
     with contextlib.closing(CommandDisplay(verbose)) as display:
-        run = begin(plan, out, display, membership)
+        run = begin_run(plan, out, display, membership)
     # Only rank 0 evaluates the policy, so only its exit status can depend on the verdicts.
     return conclude(run, require_met and membership.own_rank == 0, verbose)
 
@@ -43,7 +43,7 @@ def _default_folder(plan: Plan, membership: Membership) -> Path:
     """Return a name such as `runs/CartPole-v1-ppo-seed0-1`. It includes the algorithm only if the user chose one."""
     env_name = re.split(r"[/\\:]", str(plan.env))[-1]
     stem = "runs/" + re.sub(r"[^\w.-]+", "-", env_name)
-    if plan.open_algorithm is None:
+    if plan.default_algorithm_settings is None:
         stem += f"-{plan.algorithm.name}"
     # The commands of a run on several machines must all choose the same name, whichever of them makes the folder.
     if membership.slurm_tasks:

@@ -11,7 +11,7 @@ from typing import Any
 from tether import settings
 from tether.algorithms.catalogue import ALGORITHMS
 from tether.cli import settings_file
-from tether.cli.flags import add_plant_flags, merged, parse_pairs
+from tether.cli.flags import add_plant_flags, merge_flags, parse_pairs
 from tether.cli.parser import Parser
 from tether.cli.spelling import ENV_NAME
 from tether.errors import TetherError
@@ -21,7 +21,7 @@ from tether.runs import controllers, stored_limits
 from tether.runs.import_notices import announce_imports
 from tether.runs.terminal import escaped, print_notice
 from tether.storage import config
-from tether.training.default_algorithm import DEFAULT_RULES
+from tether.training.default_algorithm import DEFAULT_ALGORITHMS
 
 # Headings in the help. Any other group of settings is headed by the name of its class.
 _GROUP_TITLES = {"options": "the run", "network": "the network"}
@@ -41,7 +41,7 @@ def read_training_flags(
     """
     choices = _read_choices(parser.command, arguments)
     from_file = settings_file.read(choices.pop("config")) if "config" in choices else {}
-    chosen_table = merged(from_file, choices)
+    chosen_table = merge_flags(from_file, choices)
     _add_training_flags(parser, chosen_table)
 
     def explain_unknown(name: str) -> None:
@@ -61,7 +61,7 @@ def read_training_flags(
     table = _merge_with_inherited_limits(from_file, flags)
     # A study opens `start_from` only after it has made a simulator, which may change the working folder.
     if "start_from" in table and not config.is_object(table["start_from"]):
-        table["start_from"] = controllers.anchored(table["start_from"])
+        table["start_from"] = controllers.with_absolute_path(table["start_from"])
     return table, command_flags
 
 
@@ -92,7 +92,7 @@ def _add_training_flags(parser: Parser, chosen_table: dict[str, Any]) -> None:
     parser.add_switch("--no-limits", "Train without the limits that --start-from or --config would bring")
     parser.add_argument("--logs", metavar="FILE", help="Learn from logged steps: .csv, .npz or a Minari dataset")
     _add_choice_flags(parser)
-    for group, record in config.records_of(chosen_table).items():
+    for group, record in config.record_classes_of(chosen_table).items():
         parser.add_settings(_GROUP_TITLES.get(group, record.__name__), record)
     if "algo" not in chosen_table:
         _add_default_algorithm_flags(parser)
@@ -100,9 +100,9 @@ def _add_training_flags(parser: Parser, chosen_table: dict[str, Any]) -> None:
 
 def _add_default_algorithm_flags(parser: Parser) -> None:
     """Add the settings of each algorithm that may be chosen by default. The choice awaits the environment."""
-    shared = set.intersection(*(set(settings.fields(algorithm)) for algorithm in DEFAULT_RULES))
-    parser.add_settings("whichever algorithm is chosen", DEFAULT_RULES[-1], only=shared, show_defaults=False)
-    for algorithm in DEFAULT_RULES:
+    shared = set.intersection(*(set(settings.fields(algorithm)) for algorithm in DEFAULT_ALGORITHMS))
+    parser.add_settings("whichever algorithm is chosen", DEFAULT_ALGORITHMS[-1], only=shared, show_defaults=False)
+    for algorithm in DEFAULT_ALGORITHMS:
         parser.add_settings(f"{algorithm.__name__} alone", algorithm, only=settings.fields(algorithm).keys() - shared)
 
 
@@ -118,10 +118,10 @@ def _merge_with_inherited_limits(from_file: dict[str, Any], flags: dict[str, Any
     if flags.pop("no_limits", False):
         if "limit" in flags or "cost" in flags:
             raise TetherError("--no-limits contradicts --limit and --cost. Leave one of them out.")
-        return merged(from_file | {"limits": {}}, flags)
+        return merge_flags(from_file | {"limits": {}}, flags)
     start_from = flags.get("start_from", from_file.get("start_from"))
     if start_from is None or config.is_object(start_from) or "limits" in from_file:
-        return merged(from_file, flags)
+        return merge_flags(from_file, flags)
 
     start_limits = stored_limits.entries_of_start(start_from)
     stated_limits = parse_pairs("limit", flags.get("limit", ()))
@@ -129,7 +129,7 @@ def _merge_with_inherited_limits(from_file: dict[str, Any], flags: dict[str, Any
     if stated_limits:
         # `--limit` replaces the starting policy's limits, but a limit with the same name as before keeps its cost.
         inherited = {name: entry for name, entry in start_limits.items() if name in stated_limits}
-    table = merged(from_file | {"limits": inherited}, flags)
+    table = merge_flags(from_file | {"limits": inherited}, flags)
     advice = 'Give it as an expression with --cost "NAME=EXPR", state others with --limit, or add --no-limits.'
     stored_limits.refuse_function_costs(table["limits"], advice)
 

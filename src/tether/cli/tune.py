@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from tether.cli.parser import Parser
 from tether.cli.studies import run_study_command
-from tether.studies.tuning import USUAL_SEEDS, USUAL_TRIALS, run_search
+from tether.studies.tuning import DEFAULT_SEEDS, DEFAULT_TRIALS, run_search
 
 
 def main(arguments: Sequence[str]) -> int:
     description = "Search an algorithm's settings, or only those of --vary, and test the winner against the defaults."
     count_flags = {
-        "trials": f"The number of trials, of which the first uses the defaults (default {USUAL_TRIALS})",
-        "seeds": f"The most fresh seeds on which the winner is tested (default {USUAL_SEEDS})",
+        "trials": f"The number of trials, of which the first uses the defaults (default {DEFAULT_TRIALS})",
+        "seeds": f"The most fresh seeds on which the winner is tested (default {DEFAULT_SEEDS})",
     }
-    run_study = functools.partial(run_search, trials=USUAL_TRIALS, seeds=USUAL_SEEDS)
+    run_study = functools.partial(run_search, trials=DEFAULT_TRIALS, seeds=DEFAULT_SEEDS)
     return run_study_command(Parser("tune", description), arguments, count_flags, run_study)

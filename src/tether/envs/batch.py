@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.envs.step_buffer import Simulator, describe_current_call
 from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed
@@ -63,11 +63,13 @@ class Batch:
         """
         step_buffer = self.step_buffer
         if shared:
-            step_buffer.seeds[:] = derive(seed, stream, 0)
+            step_buffer.seeds[:] = derive_seed(seed, stream, 0)
             step_buffer.stride[:] = self.num_envs
             step_buffer.offset[:] = np.arange(self.num_envs)
         else:
-            step_buffer.seeds[:] = [derive(seed, stream, self.first_env_index + row) for row in range(self.num_envs)]
+            step_buffer.seeds[:] = [
+                derive_seed(seed, stream, self.first_env_index + row) for row in range(self.num_envs)
+            ]
             step_buffer.stride[:] = 1
             step_buffer.offset[:] = 0
         step_buffer.episode[:] = episodes
@@ -83,7 +85,7 @@ class Batch:
         self._check_observation(step_buffer.current, "the first observation")
         self._check_masks()
 
-    def post(self, actions: np.ndarray | tuple) -> None:
+    def write_actions(self, actions: np.ndarray | tuple) -> None:
         """Write the actions into the step buffer, without stepping."""
         parts = actions if isinstance(actions, tuple) else self.spaces.actions.for_environment(actions)
         for destination, part in zip(self.step_buffer.actions, parts, strict=True):
@@ -97,7 +99,7 @@ class Batch:
         # This code runs at every step, after the simulator has evicted it from the processor's caches.
         # Each NumPy call then takes a measurable time, so quick tests skip the work that is seldom needed.
         step_buffer = self.step_buffer
-        self.post(actions)
+        self.write_actions(actions)
         if np.count_nonzero(self.ended):
             step_buffer.episode_step[self.ended] = 0
             self.totals[self.ended] = 0
@@ -175,7 +177,7 @@ class Batch:
             return
         # An environment that will spend the next step on its reset still shows its last observation.
         must_act = self.step_buffer.active & ~(self.ended & self.simulator.resets_on_next_step)
-        stuck_rows = np.flatnonzero(self.spaces.actions.stuck(mask) & must_act)
+        stuck_rows = np.flatnonzero(self.spaces.actions.leaves_no_action(mask) & must_act)
         if len(stuck_rows):
             raise self._error(stuck_rows[0], "the action mask leaves no legal action, yet the episode has not ended")
 

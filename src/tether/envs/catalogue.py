@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from tether.envs.adapters.envpool import PooledEnvironment
+from tether.envs.adapters.envpool import EnvPoolEnvironment
 from tether.envs.adapters.foreign_vectors import as_gymnasium
 from tether.envs.adapters.jax_env import is_jax_env
 from tether.envs.adapters.jax_simulator import JaxEnvironment
@@ -30,10 +30,10 @@ def adapt(
     """Make one instance of the `given` environment, and wrap it in the adapter for its kind."""
     options = EnvironmentOptions(render=render, replace_failed=replace_failed)
     if simulator == "envpool":
-        return PooledEnvironment(Source(given, dict(arguments or {})), None, costs, max_episode_steps, options)
+        return EnvPoolEnvironment(Source(given, dict(arguments or {})), None, costs, max_episode_steps, options)
 
     source = Source.of(given, arguments, max_episode_steps)
-    step_limit = source.cap
+    step_limit = source.step_limit
     start = time.monotonic()
     env = as_gymnasium(source.make())
     options = options._replace(making_seconds=time.monotonic() - start)

@@ -19,7 +19,7 @@ from tether.spaces import Actions, nest
 # A cost is tried on an episode's final state with this many actions, evenly spaced from the lowest to the highest.
 _NUM_TRIED_ACTIONS = 17
 # Stands for an uncounted cost at an episode's end that could be of any size.
-UNKNOWN = 1e30
+UNKNOWN_COST = 1e30
 # A value that meets a bound exactly may exceed it by this fraction after rounding to float32.
 ROUNDING = float(np.finfo(np.float32).eps)
 _SCALAR_TYPES = (float, np.float32, bool, np.bool_)
@@ -39,7 +39,7 @@ class Step(NamedTuple):
     env: Any
 
 
-class Attributes:
+class WrapperAttributes:
     """An environment as a cost sees it: each attribute comes from the outermost wrapper that has it."""
 
     def __init__(self, find: Callable[[str], Any]) -> None:
@@ -50,7 +50,7 @@ class Attributes:
 
     @staticmethod
     def of(env: Any) -> Any:
-        return Attributes(env.get_wrapper_attr) if hasattr(env, "get_wrapper_attr") else env
+        return WrapperAttributes(env.get_wrapper_attr) if hasattr(env, "get_wrapper_attr") else env
 
 
 class Cost(NamedTuple):
@@ -108,7 +108,7 @@ class Cost(NamedTuple):
         return self.positional > 0 or "obs" in self.named
 
     @property
-    def blind_spots(self) -> str:
+    def missed_ending_advice(self) -> str:
         """A message that says how the cost may miss the end of an episode, and what to do about it."""
         sentences = []
         if self.misses_last_state:
@@ -156,7 +156,7 @@ class Cost(NamedTuple):
         return xp.where(is_unknown, np.nan, value)[()]
 
     def _as_number(self, value: Any, xp: Any) -> Any:
-        return number(value, f"the cost {self.name!r}") if xp is np else xp.asarray(value, float).reshape(())
+        return to_float(value, f"the cost {self.name!r}") if xp is np else xp.asarray(value, float).reshape(())
 
     def summand(self, value: Any, step: Step, xp: Any = np) -> Any:
         """What a step with this value adds to its episode's sum."""
@@ -173,7 +173,7 @@ class Cost(NamedTuple):
         return self.summand(self.value(step, xp, missing_as_zero), step, xp)
 
     def uncounted(self, last_step: Step, counted: Any, actions: Sequence[Any], xp: Any = np) -> Any:
-        """How much worse the end of an episode may be than was counted, or `UNKNOWN` if it could be anything.
+        """How much worse the end of an episode may be than was counted, or `UNKNOWN_COST` if it could be anything.
 
         Args:
             last_step: The step that ended the episode.
@@ -184,17 +184,17 @@ class Cost(NamedTuple):
         amounts: list[Any] = [0.0]
         if self.misses_last_state:
             amounts.append(self._worsening_in_final_state(last_step, counted, actions, xp))
-            amounts.append(xp.where(_is_finite(last_step.next_obs, xp), 0.0, UNKNOWN))
+            amounts.append(xp.where(_is_finite(last_step.next_obs, xp), 0.0, UNKNOWN_COST))
         if any(key not in last_step.info for key in self.keys):
             if self.of == "final":
-                amounts.append(UNKNOWN)
+                amounts.append(UNKNOWN_COST)
             elif self.function is not None:
                 # An expression can treat a missing key in two ways, and the worse of them counts.
                 for missing_as_zero in (False, True):
                     amounts.append(self._worsening(self.at(last_step, xp, missing_as_zero), counted))
         worst = functools.reduce(xp.maximum, amounts)
-        # A NaN fails this comparison, and so becomes `UNKNOWN` too.
-        return xp.where(worst < UNKNOWN, worst, UNKNOWN)
+        # A NaN fails this comparison, and so becomes `UNKNOWN_COST` too.
+        return xp.where(worst < UNKNOWN_COST, worst, UNKNOWN_COST)
 
     def _worsening(self, summand: Any, counted: Any) -> Any:
         # For a peak or a final value, `summand` has applied the sign already.
@@ -268,7 +268,7 @@ class CostReader:
             value = cost.value(step)
             step_buffer.values[env_index, column] = value
             row[column] = cost.summand(value, step)
-        if (step.terminated or step.truncated) and step_buffer.judging[0]:
+        if (step.terminated or step.truncated) and step_buffer.is_evaluating[0]:
             self._write_uncounted(step_buffer, env_index, step)
 
     def _write_uncounted(self, step_buffer: Any, env_index: Any, last_step: Step) -> None:
@@ -280,7 +280,7 @@ class CostReader:
                 step_buffer.uncounted[env_index, column] = cost.uncounted(last_step, counted[column], actions)
             except Exception:
                 # The user never asked for these extra calls, so a failure withholds the verdict but lets the run go on.
-                step_buffer.uncounted[env_index, column] = UNKNOWN
+                step_buffer.uncounted[env_index, column] = UNKNOWN_COST
 
     def notice(self, info: Mapping) -> None:
         """Record the keys of an info as seen."""
@@ -305,7 +305,7 @@ class CostReader:
         )
 
 
-def number(value: Any, what: str) -> float:
+def to_float(value: Any, what: str) -> float:
     """Convert a scalar, or an array of one element, to a float. `what` names the value in the error."""
     if isinstance(value, _SCALAR_TYPES):
         return value if isinstance(value, float) else float(value)

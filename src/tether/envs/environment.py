@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from tether.envs.adapters.instance import members_guarded
+from tether.envs.adapters.instance import guarding_members
 from tether.envs.batch import Batch, random_actions
 from tether.envs.calls import close, named_layers, split_reset
 from tether.envs.checks import concerns, inner_steps, variation
@@ -19,7 +19,7 @@ from tether.envs.checks.concerns import Concern
 from tether.envs.checks.variation import Variation
 from tether.envs.costs import Cost, CostReader
 from tether.envs.gymnasium_spaces import describe
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.envs.source import Source
 from tether.envs.step_buffer import Simulator, StepBuffer
 from tether.envs.watchdog import Watchdog
@@ -28,7 +28,7 @@ from tether.errors import RunFailed, TetherError, in_user_code
 from tether.spaces import Leaf, Spaces
 
 # Without a time limit, an episode that has not ended after this many steps is assumed never to end.
-LONGEST_EPISODE = 200_000
+MAX_EPISODE_STEPS = 200_000
 # A cost's key is assumed to be mistyped if it has not appeared in the info after this many episodes.
 _MAX_KEY_SEARCH_EPISODES = 5
 # The search for the key also stops after this many steps, provided that one whole episode has been played.
@@ -68,20 +68,20 @@ class Environment(abc.ABC):
     # Whether some parallel environments spend a step on their reset while the others go on.
     drifts = False
     # The reason why the episodes of parallel environments are not independent, if one is known.
-    entangled = ""
+    dependence_reason = ""
     # Whether the seed is known to determine an episode, so that no replay is needed to show it.
     follows_seed = False
     # Whether the steps run inside compiled code, where they take almost no time.
     compiled = False
 
     def __init__(
-        self, source: Source, made: Any, costs: Sequence[Cost], cap: int | None, options: EnvironmentOptions
+        self, source: Source, made: Any, costs: Sequence[Cost], step_limit: int | None, options: EnvironmentOptions
     ) -> None:
         self.source = source
         self.name = source.name
         self.made = made
         self.costs = tuple(costs)
-        self.cap = cap
+        self.step_limit = step_limit
         self.normalisers: tuple[Any, ...] = getattr(made, "removed_normalisers", ())
         for setting, is_on in (("render", options.render), ("replace_failed", options.replace_failed)):
             if is_on and not self.separate:
@@ -93,7 +93,7 @@ class Environment(abc.ABC):
         self.watchdog = Watchdog()
         self._guards = contextlib.ExitStack()
         try:
-            self._guards.enter_context(members_guarded(made))
+            self._guards.enter_context(guarding_members(made))
             self.watchdog.run(self._inspect, lambda: f"the first reset of {self.name}")
         except BaseException:
             self._guards.close()
@@ -133,7 +133,7 @@ class Environment(abc.ABC):
         """The smallest possible batch, for checks. If environments are `separate`, it steps `env`, or else `made`."""
         return self.open(self.fixed_num_envs or 1)
 
-    def settle_num_envs(self, wanted: int | None, playing: bool = True) -> list[Concern]:
+    def resolve_num_envs(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Find out whether several instances can exist at once, and set `fixed_num_envs` if they cannot."""
         return []
 
@@ -141,7 +141,7 @@ class Environment(abc.ABC):
         """Find what would mislead training, from the spaces, the wrappers and, if `playing`, a few trial steps."""
         findings = [*self.wrapper_concerns(playing), *concerns.of_spaces(self.spaces)]
         removed_wrappers = [(type(wrapper).__name__, vars(wrapper)) for wrapper in self.normalisers]
-        findings += [concern for concern in concerns.of_wrappers(removed_wrappers) if concern.weight == "refusal"]
+        findings += [concern for concern in concerns.of_wrappers(removed_wrappers) if concern.severity == "refusal"]
         if playing:
             with contextlib.suppress(TetherError):
                 # A compiled environment gets fewer trials, because each has to be compiled first.
@@ -162,12 +162,12 @@ class Environment(abc.ABC):
         if not (self.separate or isinstance(self.made, VectorEnv)):
             return {}
         try:
-            reasons = inner_steps.uncounted(self.made, self.spaces, self.costs, self.cap, self.watchdog)
+            reasons = inner_steps.uncounted(self.made, self.spaces, self.costs, self.step_limit, self.watchdog)
             if not self.separate:
                 with contextlib.closing(self.trial_batch()) as batch:
-                    reasons |= inner_steps.uncounted_around_vector(self.made, batch)
+                    reasons |= inner_steps.costs_missing_vector_steps(self.made, batch)
         except Exception as error:
-            return {cost.name: concerns.failed_check("its wrappers", error) for cost in self.costs}
+            return {cost.name: concerns.failed_check_reason("its wrappers", error) for cost in self.costs}
         return reasons
 
     def compare_instances(self, count: int) -> Variation:
@@ -176,14 +176,14 @@ class Environment(abc.ABC):
         This closes instances, so it must be called after the last episode.
         """
         if isinstance(self.made, VectorEnv):
-            return variation.of_vector(self.made, count, self.watchdog)
+            return variation.survey_vector(self.made, count, self.watchdog)
         # EnvPool, for which nothing is `made`, runs only its own tasks, and their seeds determine them.
         return Variation(alike=self.made is None)
 
     @property
     def time_limit(self) -> int | None:
         """The maximum length of an episode, if Tether or the environment sets one."""
-        limits = [limit for limit in (self.cap, self._own_time_limit()) if limit]
+        limits = [limit for limit in (self.step_limit, self._own_time_limit()) if limit]
         return min(limits, default=None)
 
     def _own_time_limit(self) -> int | None:
@@ -191,7 +191,7 @@ class Environment(abc.ABC):
         return min(limits, default=None)
 
     @property
-    def misread(self) -> str:
+    def misread_cost_reason(self) -> str:
         """The reason why the costs of the episodes so far may have been read wrongly, or "" if none has appeared."""
         return ""
 
@@ -247,7 +247,7 @@ class Environment(abc.ABC):
         """Take random actions until every key that a cost reads has appeared in the info, or the search runs out."""
         reader = batch.simulator.costs
         rng = np.random.default_rng(0)
-        max_steps = max(self.cap or LONGEST_EPISODE, _MAX_KEY_SEARCH_STEPS)
+        max_steps = max(self.step_limit or MAX_EPISODE_STEPS, _MAX_KEY_SEARCH_STEPS)
         episodes = 0
         batch.reset(0, Stream.PROBE)
         for steps in range(1, max_steps + 1):
@@ -279,5 +279,5 @@ class Environment(abc.ABC):
         # Spaces that Tether cannot learn on are refused before the reset.
         describe(observation_space, action_space)
         with in_user_code(f"{self.name} failed in reset"):
-            _, info = split_reset(self.made.reset(seed=derive(Stream.PROBE)))
+            _, info = split_reset(self.made.reset(seed=derive_seed(Stream.PROBE)))
         return describe(observation_space, action_space, has_mask=has_mask or "action_mask" in info)

@@ -9,9 +9,9 @@ from tether.errors import TetherError
 from tether.spaces import Actions, Leaf, Spaces
 
 # How deeply Dict and Tuple spaces may be nested.
-DEEPEST = 16
+MAX_NESTING_DEPTH = 16
 # How many leaves a space may have. A leaf is a Box, Discrete, MultiDiscrete or MultiBinary part.
-MOST_LEAVES = 1024
+MAX_LEAVES = 1024
 # An array counts as an image only if two of its sides are at least this long.
 _MIN_IMAGE_SIDE = 5
 _MAX_LEAVES_IN_MESSAGE = 8
@@ -34,8 +34,8 @@ def describe(observation_space: Any, action_space: Any, *, has_mask: bool = Fals
 def _all_leaves(space: Any, role: str) -> tuple[Leaf, ...]:
     """The leaves of a space whose `role` is "observation" or "action"."""
     leaves = tuple(_walk_leaves(space, role, path=(), nesting=""))
-    if len(leaves) > MOST_LEAVES:
-        raise TetherError(f"the {role} space has {len(leaves)} parts; the most is {MOST_LEAVES}. Join some in one Box.")
+    if len(leaves) > MAX_LEAVES:
+        raise TetherError(f"the {role} space has {len(leaves)} parts; the most is {MAX_LEAVES}. Join some in one Box.")
     return leaves
 
 
@@ -45,8 +45,10 @@ def _walk_leaves(space: Any, role: str, path: tuple, nesting: str) -> Iterator[L
     if not class_names & {"Dict", "Tuple"}:
         yield _leaf(space, role, path, nesting)
         return
-    if len(path) == DEEPEST or not space.spaces:
-        raise TetherError(f"{_name(role, path)} is empty, or nested more than {DEEPEST} deep. Remove or flatten it.")
+    if len(path) == MAX_NESTING_DEPTH or not space.spaces:
+        raise TetherError(
+            f"{_name(role, path)} is empty, or nested more than {MAX_NESTING_DEPTH} deep. Remove or flatten it."
+        )
     if "Dict" in class_names:
         for key, child in space.spaces.items():
             yield from _walk_leaves(child, role, (*path, key), nesting + "d")

@@ -62,7 +62,7 @@ def importing(name: str) -> Iterator[None]:
         raise user_code_error(f"importing {name}", error) from error
 
 
-def holds(folder: Path, module: str) -> bool:
+def contains_module(folder: Path, module: str) -> bool:
     """Whether a folder contains the module or the package with this dotted name."""
     path = os.path.join(folder, *module.split("."))
     candidates = [os.path.join(path, "__init__.py"), *(path + suffix for suffix in all_suffixes())]
@@ -87,7 +87,7 @@ def project_of(file: Path, modified: float) -> Project:
     relative_depth, imported_names = _read_imports(file)
     depth = max([relative_depth, *(_package_depth(file, name) for name in imported_names)])
     top_names = {name.partition(".")[0] for name in imported_names} - sys.stdlib_module_names
-    is_script = depth == 0 and any(holds(file.parent, name) for name in top_names)
+    is_script = depth == 0 and any(contains_module(file.parent, name) for name in top_names)
     if is_script:
         return Project(root=str(file.parent))
 
@@ -120,12 +120,12 @@ def _read_imports(file: Path) -> tuple[int, list[str]]:
 def _package_depth(file: Path, imported_name: str) -> int:
     """How many packages deep a file is, if an absolute import names a package that contains it. Otherwise 0."""
     package, _, inner_name = imported_name.partition(".")
-    if not inner_name or holds(file.parent, package):
+    if not inner_name or contains_module(file.parent, package):
         return 0
     # The last part of the name may be a variable in a module, rather than a module.
     parent_name = inner_name.rpartition(".")[0] or inner_name
     for depth, folder in enumerate(file.parents, 1):
-        if folder.name == package and (holds(folder, inner_name) or holds(folder, parent_name)):
+        if folder.name == package and (contains_module(folder, inner_name) or contains_module(folder, parent_name)):
             return depth
     return 0
 

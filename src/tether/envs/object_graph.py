@@ -15,7 +15,9 @@ _MAX_OBJECTS = 5000
 _MAX_ITEMS_PER_CONTAINER = 256
 
 
-def held_by(root: Any, enter: Callable[[Any], bool] = lambda _: True) -> Iterator[tuple[tuple[str, ...], Any]]:
+def reachable_objects(
+    root: Any, enter: Callable[[Any], bool] = lambda _: True
+) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Yield the path and the value of each object that can be reached from `root`, breadth first.
 
     The search runs none of the objects' own code, such as properties.

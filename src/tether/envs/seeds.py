@@ -21,10 +21,10 @@ class Stream(enum.IntEnum):
     UPDATES = 6
     NOISE = 7
     IMITATION = 8
-    LESSONS = 9
+    DEMONSTRATIONS = 9
 
 
-def derive(*parts: int) -> int:
+def derive_seed(*parts: int) -> int:
     """Hash some integers into a seed of 31 bits, a size that every simulator accepts.
 
     With `seed + i` instead, runs with neighbouring seeds would share most of their episodes.
@@ -33,7 +33,7 @@ def derive(*parts: int) -> int:
     return int.from_bytes(digest) >> 1
 
 
-def own_seed(weights_digest: str) -> int:
+def verdict_seed(weights_digest: str) -> int:
     """The seed of the episodes that evaluate the policy whose weights have this hexadecimal digest.
 
     If every policy had the same episodes, retraining until a limit is `met` would overfit to those episodes.
@@ -48,7 +48,7 @@ def seed_global_generators(seed: int = 0) -> None:
 
 
 @contextlib.contextmanager
-def global_generators_kept() -> Iterator[None]:
+def restoring_global_generators() -> Iterator[None]:
     """Restore the global generators of NumPy and Python after the `with` block."""
     numpy_state = np.random.get_state()
     python_state = random.getstate()

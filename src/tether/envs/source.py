@@ -17,21 +17,21 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 
 from tether.envs import working_folder
 from tether.envs.adapters.normalisers import unnormalised
-from tether.envs.importing import PROJECTS, Project, command_line, holds, importing, project_of
+from tether.envs.importing import PROJECTS, Project, command_line, contains_module, importing, project_of
 from tether.errors import RunFailed, TetherError, did_you_mean, import_extra, install_hint, user_code_error
 
 # With this `max_episode_steps`, `gym.make` adds no TimeLimit.
 _NO_TIME_LIMIT = -1
 
 
-class Stored(str):
+class LocatedName(str):
     """An environment's name, such as "plant:Boiler", that also knows the folder from which its module is imported."""
 
     folder: Path | None = None
 
     @staticmethod
-    def of(name: str, folder: Path | None) -> "Stored":
-        stored = Stored(name)
+    def of(name: str, folder: Path | None) -> "LocatedName":
+        stored = LocatedName(name)
         stored.folder = folder
         return stored
 
@@ -41,7 +41,8 @@ class Source:
     """A recipe for making the user's environment, which can be sent to a worker.
 
     A registered environment is made without Gymnasium's TimeLimit and checker, because they are slow and cannot pass on
-    a `step` that returns six values. The simulator truncates episodes instead, after `cap` steps. The exception is an
+    a `step` that returns six values. The simulator truncates episodes instead, after `step_limit` steps.
+    The exception is an
     id that is registered with wrappers of its own. Those may skip steps or read the limit, so the TimeLimit stays
     inside them, where Gymnasium puts it.
 
@@ -59,7 +60,7 @@ class Source:
     spec: EnvSpec | None = None
     max_episode_steps: int | None = None
     argv: tuple[str, ...] = ()
-    typed_in: str | None = None
+    program_folder: str | None = None
 
     @staticmethod
     def of(given: Any, arguments: Mapping[str, Any] | None = None, max_episode_steps: int | None = None) -> "Source":
@@ -75,13 +76,13 @@ class Source:
             arguments=dict(arguments or {}),
             max_episode_steps=max_episode_steps,
             argv=tuple(argv),
-            typed_in=working_folder.current(),
+            program_folder=working_folder.current(),
         )
         if source.is_instance and arguments:
             raise TetherError("env_args need an id or a class to pass them to; this environment is already made.")
 
         if _names_a_module(given):
-            source = replace(source, given=located(given))._with_module_imported()
+            source = replace(source, given=with_absolute_location(given))._with_module_imported()
         else:
             PROJECTS.enter(None)
         if isinstance(given, str) and source.named_factory() is None:
@@ -92,7 +93,7 @@ class Source:
     def _with_module_imported(self) -> "Source":
         """If the module exits on seeing the program's arguments, such as a notebook's, it is tried again with none."""
         try:
-            with working_folder.kept():
+            with working_folder.restoring():
                 self.named_factory()
         except TetherError as error:
             if isinstance(error.__cause__, SystemExit) and len(self.argv) > 1:
@@ -131,7 +132,7 @@ class Source:
         return episode_limit(self.arguments, registered)
 
     @property
-    def cap(self) -> int | None:
+    def step_limit(self) -> int | None:
         """The number of steps after which the simulator has to truncate an episode."""
         limits = [self.max_episode_steps]
         has_inner_time_limit = self.spec and self.spec.additional_wrappers
@@ -153,15 +154,15 @@ class Source:
         return _NO_TIME_LIMIT
 
     def make(self, render_mode: str | None = None) -> Any:
-        """Make an instance. This may change the working folder, so call it within `working_folder.kept`."""
+        """Make an instance. This may change the working folder, so call it within `working_folder.restoring`."""
         working_folder.go_to_simulators_folder()
         try:
             return self._make_in_current_folder(render_mode)
         except RunFailed as error:
-            if not isinstance(error.__cause__, OSError) or working_folder.current() == self.typed_in:
+            if not isinstance(error.__cause__, OSError) or working_folder.current() == self.program_folder:
                 raise
         # An earlier instance changed the working folder, and this one needs a path relative to the user's folder.
-        with working_folder.visiting(self.typed_in):
+        with working_folder.visiting(self.program_folder):
             return self._make_in_current_folder(render_mode)
 
     def _make_in_current_folder(self, render_mode: str | None) -> Any:
@@ -223,7 +224,7 @@ class Source:
         if self.file:
             modified = os.path.getmtime(self.file) if os.path.exists(self.file) else 0.0
             return project_of(self.file, modified)
-        if isinstance(self.given, Stored) and self.given.folder:
+        if isinstance(self.given, LocatedName) and self.given.folder:
             return Project(root=str(self.given.folder))
         return None
 
@@ -254,7 +255,7 @@ def _names_a_module(env: Any) -> bool:
     return isinstance(env, str) and ":" in env
 
 
-def located(env: Any) -> Any:
+def with_absolute_location(env: Any) -> Any:
     """Make "file.py:Name" or "module:Name" independent of the working folder. Anything else is returned unchanged."""
     if not _names_a_module(env):
         return env
@@ -265,11 +266,11 @@ def located(env: Any) -> Any:
             hint = did_you_mean(file.name, (sibling.name for sibling in file.parent.glob("*.py")))
             raise TetherError(f"there is no file {file}.{hint}")
         PROJECTS.forget_if_edited(file.resolve())
-        return Stored.of(f"{file.resolve()}:{name}", None)
+        return LocatedName.of(f"{file.resolve()}:{name}", None)
     for folder in (getattr(env, "folder", None), Path.cwd()):
-        if folder and holds(folder, module_name):
-            return Stored.of(env, folder)
-    return Stored.of(env, None)
+        if folder and contains_module(folder, module_name):
+            return LocatedName.of(env, folder)
+    return LocatedName.of(env, None)
 
 
 def episode_limit(arguments: Mapping[str, Any], registered: int | None) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tether.envs.costs import CostReader
-from tether.envs.seeds import derive
+from tether.envs.seeds import derive_seed
 from tether.errors import RunFailed
 from tether.spaces import Spaces
 
@@ -67,7 +67,7 @@ class StepBuffer:
         self.stride = next_array(per_env, np.int64)
         self.offset = next_array(per_env, np.int64)
         # One flag for all environments: whether the episodes are being evaluated, so that `uncounted` is needed.
-        self.judging = next_array((1,), bool, slice(None))
+        self.is_evaluating = next_array((1,), bool, slice(None))
         # One number for all environments: the step after which each process stops playing its rollout segment.
         self.last_step = next_array((1,), np.int64, slice(None))
         # Whether a real transition ended the episode.
@@ -108,9 +108,9 @@ class StepBuffer:
 
     def episode_seed(self, env_index: int) -> int:
         """The seed of an environment's current episode. Each new attempt at a lost episode has a different seed."""
-        seed = derive(self.seeds[env_index], self.episode_numbers(env_index))
+        seed = derive_seed(self.seeds[env_index], self.episode_numbers(env_index))
         attempt = self.attempt[env_index]
-        return derive(seed, attempt) if attempt else seed
+        return derive_seed(seed, attempt) if attempt else seed
 
     def lose(self, env_index: int) -> None:
         """Abandon the step of an environment that has failed, and its episode too."""

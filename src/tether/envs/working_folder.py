@@ -28,7 +28,7 @@ def go_to(folder: str | None) -> None:
 
 
 @contextlib.contextmanager
-def kept() -> Iterator[None]:
+def restoring() -> Iterator[None]:
     """Restore the working folder after the `with` block, and remember the folder that the block moved to."""
     start = current()
     try:
@@ -42,7 +42,7 @@ def kept() -> Iterator[None]:
 
 
 def go_to_simulators_folder() -> None:
-    """Go back to the folder that a simulator was in when `kept` last restored the current one."""
+    """Go back to the folder that a simulator was in when `restoring` last restored the current one."""
     go_to(_MOVED_TO.pop(current() or "", None))
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from tether.envs.batch import Batch, random_actions
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.evaluation.external.controller import ExternalController, Inputs
 from tether.policy.acting import Acting
 from tether.policy.controller import Controller
@@ -21,7 +21,7 @@ Noise = Sequence[np.random.Generator] | None
 class BatchController(Protocol):
     """Chooses the actions of one batch, from the observations in that batch's step buffer."""
 
-    alone: bool  # whether it can serve only one episode at a time
+    plays_one_at_a_time: bool  # whether it can serve only one episode at a time
 
     def begin(self, starting: Any, /) -> None:
         """Prepare for new episodes. `starting` is a mask or a slice that picks the environments which start one."""
@@ -55,7 +55,7 @@ class CompiledNetworks:
 class NetworkBatchController:
     """Runs one of Tether's own controllers on every environment at once."""
 
-    alone = False
+    plays_one_at_a_time = False
 
     def __init__(self, batch: Batch, controller: Controller, acting: Acting) -> None:
         self._acting = acting
@@ -91,7 +91,7 @@ class ExternalBatchController:
         inputs: What the controller was given at the latest step.
     """
 
-    alone = True
+    plays_one_at_a_time = True
 
     def __init__(self, batch: Batch, external: ExternalController) -> None:
         self._batch = batch
@@ -118,7 +118,7 @@ class ExternalBatchController:
         episode_step = 1 if has_ended else 1 + int(step_buffer.episode_step[env_index])
         if episode_step == 1:
             # With the environment's own seed, the controller could draw the very disturbances that it is to meet.
-            self._seed = derive(step_buffer.episode_seed(env_index), Stream.NOISE)
+            self._seed = derive_seed(step_buffer.episode_seed(env_index), Stream.NOISE)
         returned = batch.simulator.returned(env_index, self._external.takes_info)
         self.inputs = Inputs(
             observation=returned.observation,

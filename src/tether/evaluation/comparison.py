@@ -70,7 +70,7 @@ class Comparison:
     verdicts: dict[str, Verdict]
 
     def as_json(self) -> dict[str, Any]:
-        return finite(dataclasses.asdict(self))
+        return without_infinities(dataclasses.asdict(self))
 
     def __str__(self) -> str:
         lines = [self.message]
@@ -89,12 +89,12 @@ class Side(NamedTuple):
     handicap: str | None  # the reason why the controller may have been run wrongly. If so, it can win but cannot lose
 
 
-def finite(table: Mapping[str, Any]) -> dict[str, Any]:
+def without_infinities(table: Mapping[str, Any]) -> dict[str, Any]:
     """Replace each infinity in a nested dictionary by None, because JSON has no infinity."""
     result: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict):
-            result[key] = finite(value)
+            result[key] = without_infinities(value)
         elif value in (np.inf, -np.inf):
             result[key] = None
         else:

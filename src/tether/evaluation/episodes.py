@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tether.envs.batch import Batch
-from tether.envs.environment import LONGEST_EPISODE
-from tether.envs.seeds import Stream, derive
+from tether.envs.environment import MAX_EPISODE_STEPS
+from tether.envs.seeds import Stream, derive_seed
 from tether.evaluation.batch_controllers import BatchController, CompiledNetworks, ExternalBatchController
 from tether.evaluation.cost_traces import CostTrace
 from tether.evaluation.external.controller import ExternalController
@@ -51,7 +51,7 @@ class Episodes(NamedTuple):
     numbers: np.ndarray  # the episode's place in its stream of episodes, which alone decides its seed
     env_indices: np.ndarray  # which of the parallel environments played the episode
     turns: np.ndarray  # how many of the stream's episodes come before this one in that environment
-    openings: np.ndarray  # a hash of the first observation
+    first_observation_hashes: np.ndarray  # a hash of the first observation
     failures: np.ndarray  # [episode, 2]: that environment's failures since its previous episode: recovered, and lost
 
     @staticmethod
@@ -91,7 +91,7 @@ class EpisodeCutoff(NamedTuple):
     """
 
     length: int = DEFAULT_CUTOFF
-    trial_length: int = LONGEST_EPISODE
+    trial_length: int = MAX_EPISODE_STEPS
 
 
 @dataclass
@@ -121,7 +121,7 @@ class EpisodeRunner:
         self.long_trial = _LongTrial()
         self._networks = CompiledNetworks(batch)
         # This asks the simulator to fill in `uncounted`, which training does not need.
-        batch.step_buffer.judging[0] = True
+        batch.step_buffer.is_evaluating[0] = True
 
     @property
     def long_run_means(self) -> np.ndarray | None:
@@ -238,7 +238,7 @@ class _Playthrough:
         self._end_turns = self._first_turns_from(request.first_episode + request.num_episodes)
         # Some simulators take a seed only when all their environments are reset, so they play one round at a time.
         # So do those that cannot hold an environment still while another one plays alone.
-        if controller.alone:
+        if controller.plays_one_at_a_time:
             self._plays_in_rounds = not batch.simulator.replayable
         else:
             self._plays_in_rounds = not batch.simulator.seeds_every_episode
@@ -256,7 +256,9 @@ class _Playthrough:
             playing = self._reset()
             # An environment whose episode is cut off waits for the others, and starts again at the next reset.
             while playing.any():
-                self._batch.step_buffer.active[:] = self._earliest(playing) if self._controller.alone else playing
+                self._batch.step_buffer.active[:] = (
+                    self._earliest(playing) if self._controller.plays_one_at_a_time else playing
+                )
                 self._step()
                 self._collect_finished(playing)
         return Episodes.concatenate(self._finished[number] for number in sorted(self._finished))
@@ -282,10 +284,12 @@ class _Playthrough:
         playing = self._turns < self._end_turns
         if self._plays_in_rounds:
             turn = self._turns[playing].min()
-            playing = self._earliest(playing) if self._controller.alone else playing & (self._turns == turn)
+            playing = (
+                self._earliest(playing) if self._controller.plays_one_at_a_time else playing & (self._turns == turn)
+            )
             # The simulator has just reset itself. With exactly two resets to an episode, a simulator that takes its
             # cases from a list would play only every second case. So the number of resets varies.
-            num_resets = 1 + derive(seed, turn, int(playing.argmax())) % 2
+            num_resets = 1 + derive_seed(seed, turn, int(playing.argmax())) % 2
             for _ in range(num_resets):
                 batch.reset(seed, stream, turn, shared=True)
         else:
@@ -302,7 +306,7 @@ class _Playthrough:
         observation_bytes = b"".join(part[env_index].tobytes() for part in self._batch.step_buffer.current.parts)
         self._openings[env_index] = zlib.crc32(observation_bytes)
         if request.sample:
-            noise_seed = derive(request.seed, request.stream, Stream.NOISE, self._episode_number(env_index))
+            noise_seed = derive_seed(request.seed, request.stream, Stream.NOISE, self._episode_number(env_index))
             self._noise[env_index] = np.random.default_rng(noise_seed)
 
     def _step(self) -> None:
@@ -380,7 +384,7 @@ class _Playthrough:
             numbers=np.array([self._episode_number(env_index)]),
             env_indices=np.array([env_index]),
             turns=np.array([self._turns[env_index]]),
-            openings=np.array([self._openings[env_index]]),
+            first_observation_hashes=np.array([self._openings[env_index]]),
             failures=np.empty(0),
         )
 

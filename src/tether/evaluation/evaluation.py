@@ -11,13 +11,13 @@ import numpy as np
 from tether.envs.environment import Environment
 from tether.errors import RunFailed
 from tether.evaluation import independence
-from tether.evaluation.comparison import Comparison, Side, compare, finite
+from tether.evaluation.comparison import Comparison, Side, compare, without_infinities
 from tether.evaluation.episodes import EpisodeRunner, Episodes, OutOfSteps
 from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.recorder import StepRecorder
 from tether.evaluation.schedule import Schedule
 from tether.evaluation.verdict import Verdict
-from tether.evaluation.withholding import costs_of, verdicts_on, withheld
+from tether.evaluation.withholding import costs_of, verdicts_on, withhold
 from tether.evaluation.worst_case import WorstCase
 from tether.limits.limit import Limit
 from tether.maths.confidence import RISK
@@ -96,7 +96,9 @@ class Evaluation:
             "failures": self.failures,
             "lost": self.lost,
             "steps": self.steps,
-            "verdicts": {name: finite(dataclasses.asdict(verdict)) for name, verdict in self.verdicts.items()},
+            "verdicts": {
+                name: without_infinities(dataclasses.asdict(verdict)) for name, verdict in self.verdicts.items()
+            },
             "against": self.against.as_json() if self.against else None,
             "returns": self.returns.tolist(),
             "lengths": self.lengths.tolist(),
@@ -201,7 +203,7 @@ def run_evaluation(
         findings = independence.check(environment, runner.num_envs, outcome.episodes)
     if not (findings.repeatable or keeps_episodes):
         outcome = _without_advice_to_ask_again(outcome, limits)
-    environment_problem = environment.misread or findings.problem
+    environment_problem = environment.misread_cost_reason or findings.problem
     problem = _most_specific_problem(environment_problem, outcome) if needs_independence else environment_problem
     verdicts = _supported_verdicts(outcome, problem, environment, limits)
     verdicts = independence.across_instances(verdicts, environment, runner.num_envs)
@@ -332,7 +334,7 @@ def _supported_verdicts(
         reason = problem or environment.uncounted_costs.get(verdict.name)
         # One episode that breaks a limit of never is proof enough, however it was drawn.
         is_proved_violated = costs.never and costs.broken.any()
-        verdicts[verdict.name] = withheld(verdict, reason) if reason and not is_proved_violated else verdict
+        verdicts[verdict.name] = withhold(verdict, reason) if reason and not is_proved_violated else verdict
     return verdicts
 
 

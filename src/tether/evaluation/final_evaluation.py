@@ -9,9 +9,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from tether.envs.checks.concerns import Concern, of_actions_taken
-from tether.envs.environment import LONGEST_EPISODE, Environment
-from tether.envs.seeds import Stream, own_seed
+from tether.envs.checks.concerns import Concern, unused_range_concerns
+from tether.envs.environment import MAX_EPISODE_STEPS, Environment
+from tether.envs.seeds import Stream, verdict_seed
 from tether.errors import RunFailed
 from tether.evaluation.episodes import DEFAULT_CUTOFF, EpisodeCutoff, EpisodeRunner, Episodes
 from tether.evaluation.evaluation import Contender, Evaluation, run_evaluation
@@ -21,7 +21,7 @@ from tether.evaluation.schedule import (
     Schedule,
     SelectionSteps,
     describe_budget,
-    described,
+    describe_limit,
     risk_of,
     verdict_steps,
 )
@@ -115,7 +115,7 @@ def announcement(plan: Plan, environment: Environment, history: VerdictHistory) 
         first=max(schedule.first, history.episodes),
         max_episodes=max(schedule.max_episodes, history.episodes),
     )
-    lines = [described(limit, WorstCase.of(limit, environment), schedule) for limit in plan.limits]
+    lines = [describe_limit(limit, WorstCase.of(limit, environment), schedule) for limit in plan.limits]
     if plan.options.eval_episodes == 0:
         verdict = "new verdict" if history.episodes else "verdict"
         return [*lines, f"with eval_episodes=0 there will be no {verdict}."]
@@ -146,7 +146,7 @@ def without_evaluation(setup: Setup, state: State) -> FinalResult:
     if plan.limits and state.candidates:
         best = state.candidates[0]
         choice = PolicyChoice(controller=best.controller, steps=best.steps, sample=sample)
-    elif state.start and state.start.earned_more_than(recent_return(state.progress.recent)):
+    elif state.start and state.start.had_higher_return_than(recent_return(state.progress.recent)):
         choice = _starting_policy(plan, state.start)
     else:
         choice = PolicyChoice(controller=state.controller, steps=state.progress.steps, sample=sample)
@@ -204,7 +204,7 @@ class _FinalEvaluator:
         self._training_estimate = jax.device_get(state.learner.objective.estimator.estimate)
         ended_in_training = bool(self._training_estimate.known)
 
-        time_limit = setup.environment.cap
+        time_limit = setup.environment.step_limit
         cutoff = None if time_limit else _cutoff(setup.plan, ended_in_training)
         self._runner = EpisodeRunner(collector.batch(), cutoff)
         self._may_never_end = cutoff is not None and not ended_in_training
@@ -274,7 +274,9 @@ class _FinalEvaluator:
         activity = "evaluating its limits" if plan.limits else "evaluating"
         should_stop = self._progress_reporter(lambda used: f"{activity}: {used:,} steps")
         weights = weights_digest(choice.controller)
-        play = functools.partial(runner.play, seed=own_seed(weights), stream=Stream.VERDICT, should_stop=should_stop)
+        play = functools.partial(
+            runner.play, seed=verdict_seed(weights), stream=Stream.VERDICT, should_stop=should_stop
+        )
         if plan.limits and self._may_never_end:
             # How many episodes the steps pay for depends on whether episodes end, and when.
             probe = play(choice.controller, 1, sample=choice.sample, stream=Stream.PROBE)
@@ -342,8 +344,8 @@ def _cutoff(plan: Plan, ended_in_training: bool) -> EpisodeCutoff:
     steps = plan.options.steps
     length = min(max(int(_CUTOFF_SHARE * steps), _MIN_CUTOFF), DEFAULT_CUTOFF)
     if any(limit.per == "episode" for limit in plan.limits):
-        return EpisodeCutoff(length=length, trial_length=LONGEST_EPISODE)
-    return EpisodeCutoff(length=length, trial_length=min(max(steps, _MIN_TRIAL_LENGTH), LONGEST_EPISODE))
+        return EpisodeCutoff(length=length, trial_length=MAX_EPISODE_STEPS)
+    return EpisodeCutoff(length=length, trial_length=min(max(steps, _MIN_TRIAL_LENGTH), MAX_EPISODE_STEPS))
 
 
 def _choices(plan: Plan, state: State, default: PolicyChoice) -> list[PolicyChoice]:
@@ -382,4 +384,4 @@ def _check_action_range(runner: EpisodeRunner, spaces: Spaces) -> list[Concern]:
         return []
     parts = [np.concatenate(steps) for steps in zip(*runner.recent_actions, strict=True)]
     continuous = spaces.actions.encode(parts)[:, : spaces.actions.continuous]
-    return list(of_actions_taken(spaces, continuous.min(0), continuous.max(0)))
+    return list(unused_range_concerns(spaces, continuous.min(0), continuous.max(0)))

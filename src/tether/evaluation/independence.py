@@ -20,13 +20,13 @@ import numpy as np
 
 from tether.envs.batch import Batch, random_actions
 from tether.envs.checks import contents
-from tether.envs.checks.concerns import failed_check
+from tether.envs.checks.concerns import failed_check_reason
 from tether.envs.checks.variation import Variation
 from tether.envs.environment import Environment
-from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
+from tether.envs.seeds import Stream, restoring_global_generators, seed_global_generators
 from tether.evaluation.episodes import Episodes
 from tether.evaluation.verdict import INSIDE, Verdict
-from tether.evaluation.withholding import withheld
+from tether.evaluation.withholding import withhold
 from tether.spaces import Observation
 
 _ADVICE = (
@@ -74,8 +74,8 @@ class _ReplayPlan(NamedTuple):
 
 def check(environment: Environment, num_envs: int, episodes: Episodes) -> Findings:
     """Check episodes that were played on `num_envs` parallel environments, and replay an episode if need be."""
-    if environment.entangled:
-        return Findings(problem=environment.entangled)
+    if environment.dependence_reason:
+        return Findings(problem=environment.dependence_reason)
     if _has_duplicates(episodes):
         return Findings(problem=DUPLICATED)
     if environment.follows_seed:
@@ -96,10 +96,10 @@ def check(environment: Environment, num_envs: int, episodes: Episodes) -> Findin
     return findings
 
 
-def doubt_before(environment: Environment, max_steps: int) -> str | None:
+def problem_before_evaluation(environment: Environment, max_steps: int) -> str | None:
     """Check before an evaluation. Return the reason why episodes of up to `max_steps` would not support a verdict."""
-    if environment.entangled:
-        return environment.entangled
+    if environment.dependence_reason:
+        return environment.dependence_reason
     findings = _check_replays(environment, environment.fixed_num_envs or 2, _ReplayPlan(max_steps))
     return findings.problem or _compare_instances(environment, num_episodes=0).doubt
 
@@ -117,7 +117,7 @@ def across_instances(verdicts: dict[str, Verdict], environment: Environment, num
     if variation.alike:
         return verdicts
     if variation.doubt:
-        return verdicts | {verdict.name: withheld(verdict, variation.doubt) for verdict in inside}
+        return verdicts | {verdict.name: withhold(verdict, variation.doubt) for verdict in inside}
     instances = "the one instance" if num_envs == 1 or environment.compiled else f"the {num_envs:,} instances"
     scope = f"It holds for {instances} of the environment on which it was evaluated."
     return verdicts | {
@@ -130,7 +130,7 @@ def _compare_instances(environment: Environment, num_episodes: int) -> Variation
     try:
         return environment.compare_instances(max(num_episodes, _MIN_INSTANCES_COMPARED))
     except Exception as error:
-        return Variation(failed_check("whether its instances differ", error))
+        return Variation(failed_check_reason("whether its instances differ", error))
 
 
 # Permutation tests on the episodes that were played
@@ -146,7 +146,7 @@ def drifts(episodes: Episodes, shuffles: int = _STRICT_SHUFFLES) -> bool:
 def _has_duplicates(episodes: Episodes) -> bool:
     """Whether different environments play the same episodes, going by their first observations or their results."""
     results = np.column_stack([episodes.totals, episodes.lengths])
-    for table in (episodes.openings, results):
+    for table in (episodes.first_observation_hashes, results):
         # Episodes with equal rows get the same label.
         _, labels = np.unique(table, axis=0, return_inverse=True)
         # Duplicates make episodes equal at the same turn more often than by chance.
@@ -194,7 +194,7 @@ def _check_replays(environment: Environment, num_envs: int, plan: _ReplayPlan) -
 
     has_several_instances = environment.separate and num_envs > 1
     try:
-        with global_generators_kept():
+        with restoring_global_generators():
             if has_several_instances and _has_duplicated_generator(environment, plan):
                 return Findings(problem=DUPLICATED, repeatable=False)
             with contextlib.closing(environment.trial_batch()) as batch:
@@ -207,7 +207,7 @@ def _check_replays(environment: Environment, num_envs: int, plan: _ReplayPlan) -
             if has_several_instances and _instances_vary_identically(environment, plan):
                 return Findings(problem=DUPLICATED, repeatable=False)
     except Exception as error:
-        return Findings(problem=failed_check("whether they are independent", error), repeatable=False)
+        return Findings(problem=failed_check_reason("whether they are independent", error), repeatable=False)
     return Findings(repeatable=False)
 
 

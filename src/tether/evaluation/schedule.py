@@ -128,7 +128,7 @@ class Schedule(NamedTuple):
         return max(self.first, min(self.max_episodes, affordable))
 
 
-def described(limit: Limit, worst_case: WorstCase, schedule: Schedule) -> str:
+def describe_limit(limit: Limit, worst_case: WorstCase, schedule: Schedule) -> str:
     """Describe a limit to the user: what it demands, what its cost is, and what a `met` requires."""
     demand = limit.demand
     if limit.at_most == 0 and limit.chance is None:

@@ -24,7 +24,7 @@ from tether.evaluation.episodes import Episodes, OutOfSteps
 from tether.evaluation.schedule import SelectionSteps
 from tether.evaluation.verdict import Costs
 from tether.evaluation.withholding import costs_of
-from tether.limits.limit import NEVER, Limit
+from tether.limits.limit import NEVER_CHANCE, Limit
 
 # The rounds of successive halving.
 _ROUNDS = 3
@@ -110,14 +110,14 @@ def _forecast_event(costs: Costs, verdict_episodes: int, optimism: float) -> _Fo
     breaches = int(costs.broken.sum())
     allowed = costs.limit.chance or 0
 
-    safe_chance = _SAFE_SHARE * allowed if allowed else _SAFE_SHARE_OF_NEVER * NEVER
+    safe_chance = _SAFE_SHARE * allowed if allowed else _SAFE_SHARE_OF_NEVER * NEVER_CHANCE
     verdict_error = np.sqrt(allowed * (1 - allowed) / verdict_episodes)
     safe_chance = max(safe_chance, allowed - _BOUND_STANDARD_ERRORS * verdict_error)
     prior_breaches = _OPTIMISTIC_PRIOR_BREACHES if optimism > 0 else _PRIOR_BREACHES
     chance_met = special.betainc(breaches + prior_breaches, count - breaches + 1, safe_chance)
 
     optimistic_breaches = max(breaches - optimism * np.sqrt(count * allowed * (1 - allowed)), 0)
-    violation = max(optimistic_breaches / count - allowed, 0) / (allowed or NEVER)
+    violation = max(optimistic_breaches / count - allowed, 0) / (allowed or NEVER_CHANCE)
     return _Forecast(violation=violation, chance_met=float(chance_met))
 
 
@@ -294,7 +294,7 @@ def _play_round(candidates: Sequence[_Candidate], play: Play, count: int, until:
 
 def _validate(pool: _Pool, play: Play, until: int) -> None:
     """Play on with whichever candidate is best, until it has enough episodes or even it is outside a limit."""
-    rarest_chance = min(limit.chance or NEVER for limit in pool.limits if limit.on_event)
+    rarest_chance = min(limit.chance or NEVER_CHANCE for limit in pool.limits if limit.on_event)
     enough = int(_VALIDATION_EVENTS / rarest_chance)
     batch_size = math.ceil(enough / _VALIDATION_BATCHES)
     while True:

@@ -13,15 +13,15 @@ import numpy as np
 
 from tether.envs.costs import ROUNDING
 from tether.evaluation.worst_case import WorstCase
-from tether.limits.limit import NEVER, Limit, percent
+from tether.limits.limit import NEVER_CHANCE, Limit, percent
 from tether.maths.betting import BoundedSample
-from tether.maths.confidence import RISK, clean_count, student_margin, upper_share
+from tether.maths.confidence import RISK, required_trials_without_hit, student_margin, upper_share
 
 Status = Literal["met", "likely", "undecided", "violated"]
 # These count as inside the limit when policies are selected or compared. Only `met` passes the release gate.
 INSIDE = ("met", "likely")
 
-SIGNED = "The cost is negative on some steps, so 0 bounds its mean. For never, give a chance of 0."
+NEGATIVE_COST_NOTE = "The cost is negative on some steps, so 0 bounds its mean. For never, give a chance of 0."
 
 # A verdict never advises more episodes than this.
 _MAX_ADVISED = 10**8
@@ -178,10 +178,10 @@ def fewest_episodes(limit: Limit, risk: float) -> int:
     if limit.chance:
         clean_episode = BoundedSample.of_events(0, 1)
         return clean_episode.count_to_prove(limit.chance, risk, _MAX_ADVISED) or _MAX_ADVISED
-    return clean_count(NEVER, risk) if limit.on_event else 1
+    return required_trials_without_hit(NEVER_CHANCE, risk) if limit.on_event else 1
 
 
-def judge(costs: Costs, risk: float = RISK) -> Verdict:
+def verdict_for(costs: Costs, risk: float = RISK) -> Verdict:
     """Give the verdict on one limit.
 
     If the limit is truly broken, the chance that the verdict is ever `met` is at most `risk`, however often it is
@@ -226,10 +226,10 @@ def _note_on_worst_episode(costs: Costs, worst: float, share_over: float) -> str
     limit = costs.limit
     if costs.is_on_mean and not costs.is_constant:
         side = "over" if limit.sign > 0 else "under"
-        return f" Worst episode {limit.shown(worst)}; {share_over:.0%} of episodes {side} the limit."
+        return f" Worst episode {limit.format_cost(worst)}; {share_over:.0%} of episodes {side} the limit."
     if limit.on_sum and (costs.is_constant or limit.on_any_cost):
         return ""
-    return f" Worst episode {limit.shown(worst)}."
+    return f" Worst episode {limit.format_cost(worst)}."
 
 
 def _test_never(costs: Costs, risk: float) -> _Result:
@@ -254,13 +254,17 @@ def _test_never(costs: Costs, risk: float) -> _Result:
         return _Result(status="violated", mean=mean, lower=lower, upper=upper, message=message)
 
     upper = upper_share(0, count, risk)
-    needed = clean_count(NEVER, risk)
+    needed = required_trials_without_hit(NEVER_CHANCE, risk)
     message = f"None in {count_of_episodes(count)} had {limit.breach}"
     if count >= needed:
-        message += f", which shows a chance under {percent(NEVER)} with 95% confidence. No test can show that it is 0."
+        message += (
+            f", which shows a chance under {percent(NEVER_CHANCE)} with 95% confidence. No test can show that it is 0."
+        )
         return _Result(status="met", mean=0.0, lower=0.0, upper=upper, message=message)
     more = needed - count
-    message += f", but a chance under {percent(NEVER)} takes {needed:,} to show. {_advice(count, more, 'settle')}"
+    message += (
+        f", but a chance under {percent(NEVER_CHANCE)} takes {needed:,} to show. {_advice(count, more, 'settle')}"
+    )
     return _Result(status="undecided", mean=0.0, lower=0.0, upper=upper, message=message, more_episodes=more)
 
 
@@ -339,7 +343,7 @@ def _message_on_mean(costs: Costs, result: _Result, margin: float) -> str:
     is_ceiling = limit.sign > 0
 
     def shown(value: float) -> str:
-        return limit.shown(limit.sign * value, margin)
+        return limit.format_cost(limit.sign * value, margin)
 
     kind = "limit" if is_ceiling else "floor"
     no_worse_than = "at most" if is_ceiling else "at least"
@@ -366,7 +370,7 @@ def _message_on_mean(costs: Costs, result: _Result, margin: float) -> str:
             message += f"; the bounds are {shown(smaller)} and {shown(larger)}"
         message += f". {_advice(count, result.more_episodes, 'settle')}"
     if limit.at_most == 0:
-        message += f" {SIGNED}"
+        message += f" {NEGATIVE_COST_NOTE}"
     return message
 
 

@@ -14,12 +14,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tether.envs.costs import UNKNOWN
+from tether.envs.costs import UNKNOWN_COST
 from tether.evaluation.cost_traces import running_total_advice
 from tether.evaluation.episodes import Episodes
-from tether.evaluation.verdict import INSIDE, Costs, Verdict, judge
+from tether.evaluation.verdict import INSIDE, Costs, Verdict, verdict_for
 from tether.evaluation.worst_case import WorstCase
-from tether.limits.limit import NEVER, Limit, percent
+from tether.limits.limit import NEVER_CHANCE, Limit, percent
 from tether.maths.betting import BoundedSample
 from tether.maths.confidence import student_margin
 
@@ -86,16 +86,16 @@ def _verdict_on(
     limit = costs.limit
     reason = _why_worst_case_is_wrong(costs, episodes, column)
     if reason:
-        verdict = judge(costs._replace(worst_case=WorstCase()), risk)
+        verdict = verdict_for(costs._replace(worst_case=WorstCase()), risk)
         if verdict.status == "violated":
             return _with_note(verdict, f"Also, {reason}")
-        return withheld(verdict, reason)
+        return withhold(verdict, reason)
 
-    verdict = judge(costs, risk)
+    verdict = verdict_for(costs, risk)
     uncounted = episodes.uncounted[:, column]
     if verdict.status in INSIDE and uncounted.any():
         verdict = _allow_for_uncounted_ends(verdict, costs, uncounted, risk)
-    elif limit.of == "final" and (uncounted[costs.broken] >= UNKNOWN).all():
+    elif limit.of == "final" and (uncounted[costs.broken] >= UNKNOWN_COST).all():
         verdict = _allow_for_unknown_final_values(verdict, costs)
     if verdict.status in INSIDE and episodes.failures.any():
         verdict = _allow_for_failures(verdict, costs, episodes, risk)
@@ -108,7 +108,7 @@ def _verdict_on(
     return verdict
 
 
-def withheld(verdict: Verdict, reason: str) -> Verdict:
+def withhold(verdict: Verdict, reason: str) -> Verdict:
     """Make a verdict `undecided`, with `reason` as its message."""
     message = f"{WITHHELD} these {verdict.episodes:,} episodes: {reason}"
     return dataclasses.replace(verdict, status="undecided", more_episodes=None, message=message)
@@ -161,16 +161,16 @@ def _allow_for_uncounted_ends(verdict: Verdict, costs: Costs, uncounted: np.ndar
     if (pessimistic.episode_costs > costs.worst_case.cost).any():
         pessimistic = pessimistic._replace(worst_case=WorstCase())
 
-    status = judge(pessimistic, risk).status
+    status = verdict_for(pessimistic, risk).status
     if status == verdict.status:
         return verdict
     reason = (
         f"in {np.count_nonzero(uncounted):,} of them, the state that ended the episode may have a cost that was not "
-        f"counted. {limit.as_cost().blind_spots}"
+        f"counted. {limit.as_cost().missed_ending_advice}"
     )
     if status == "likely":
         return _with_note(dataclasses.replace(verdict, status=status), f"But that is no proof: {reason}")
-    return withheld(verdict, reason)
+    return withhold(verdict, reason)
 
 
 def _allow_for_unknown_final_values(verdict: Verdict, costs: Costs) -> Verdict:
@@ -178,7 +178,9 @@ def _allow_for_unknown_final_values(verdict: Verdict, costs: Costs) -> Verdict:
     count = np.count_nonzero(costs.broken)
     if not count:
         return verdict
-    return withheld(verdict, f"in {count:,} of them, the final value is not known. {costs.limit.as_cost().blind_spots}")
+    return withhold(
+        verdict, f"in {count:,} of them, the final value is not known. {costs.limit.as_cost().missed_ending_advice}"
+    )
 
 
 def _allow_for_failures(verdict: Verdict, costs: Costs, episodes: Episodes, risk: float) -> Verdict:
@@ -203,7 +205,7 @@ def _chance_despite_failures(
     count = len(was_replayed)
     failed = _simulator_failed(was_replayed, num_lost)
     breaches = int((costs.broken | was_replayed).sum()) + num_lost
-    allowed_chance = limit.chance or NEVER
+    allowed_chance = limit.chance or NEVER_CHANCE
     upper = BoundedSample.of_events(breaches, count + num_lost).upper_bound(risk)
     # A lost episode may have broken a limit of never before it failed.
     is_provable = not (costs.never and num_lost)
@@ -211,7 +213,7 @@ def _chance_despite_failures(
         sentence = f"And {failed}; counting each as {limit.breach}, the chance is at most {percent(upper)}."
         return _with_note(dataclasses.replace(verdict, upper=upper), sentence)
 
-    verdict = withheld(verdict, f"{failed}, and each counts against the limit.")
+    verdict = withhold(verdict, f"{failed}, and each counts against the limit.")
     more_could_prove_it = is_provable and breaches < allowed_chance * count
     return dataclasses.replace(verdict, more_episodes=count if more_could_prove_it else None)
 
@@ -237,15 +239,15 @@ def _mean_despite_failures(
                 verdict = dataclasses.replace(verdict, upper=bound)
             else:
                 verdict = dataclasses.replace(verdict, lower=bound)
-            sentence = f"And {failed}; counting each as the worst case, the bound is {limit.shown(bound)}."
+            sentence = f"And {failed}; counting each as the worst case, the bound is {limit.format_cost(bound)}."
             return _with_note(verdict, sentence)
 
     advice = "Fix the simulator, or state the limit as a chance."
     if num_lost:
         reason = f"{failed}, and {num_lost:,} could not be finished, so their costs are not known. {advice}"
-        return withheld(verdict, reason)
+        return withhold(verdict, reason)
     if was_replayed.sum() > _MAX_REPLAYED_SHARE * count:
-        return withheld(verdict, f"{failed}, and that is too many to trust. {advice}")
+        return withhold(verdict, f"{failed}, and that is too many to trust. {advice}")
 
     sentence = f"And {failed}, which were played again to their ends."
     if verdict.status == "met":
@@ -270,7 +272,7 @@ def _allow_for_cut_episodes(
     if limit.per == "episode":
         unknown = "sums" if limit.on_sum else f"{limit.of} values"
         advice = "State the limit per step, or set" if limit.on_sum else "Set"
-        return withheld(
+        return withhold(
             verdict,
             f"{num_cut:,} of them had not ended and were cut, so their {unknown} are not known. "
             f"{advice} max_episode_steps to say how long an episode is.",
@@ -280,10 +282,10 @@ def _allow_for_cut_episodes(
         return verdict
     if num_cut < episodes.num_episodes or long_run_costs is None:
         reason = f"{num_cut:,} of them never ended and were cut, so they count for too little. Set max_episode_steps."
-        return withheld(verdict, reason)
+        return withhold(verdict, reason)
     blocks = limit.sign * long_run_costs
     if blocks.mean() + student_margin(blocks) > costs.ceiling:
-        return withheld(
+        return withhold(
             verdict,
             f"they were cut after {episodes.lengths.min():,} steps, and an episode that was played for longer does not "
             f"show the limit to hold: it went on at {long_run_costs.mean():.4g} per step, and at worst "
@@ -306,5 +308,5 @@ def _allow_for_running_total(verdict: Verdict, final_values: Costs, risk: float)
         return verdict if is_inside else _with_note(verdict, f"But {advice}")
     if not is_inside:
         return verdict
-    holds_either_way = judge(final_values, risk).status in ("met", verdict.status)
-    return _with_note(verdict, f"But {advice}") if holds_either_way else withheld(verdict, advice)
+    holds_either_way = verdict_for(final_values, risk).status in ("met", verdict.status)
+    return _with_note(verdict, f"But {advice}") if holds_either_way else withhold(verdict, advice)

@@ -88,15 +88,15 @@ def _check_plant(policy: Policy, require_met: bool) -> _PlantCheck:
     """
     result = recheck(policy, print_notice)
     if result.changes:
-        changes = escaped(plant_record.has_changed(result.changes))
+        changes = escaped(plant_record.changed_message(result.changes))
         run = policy_file.run_of(policy.path) if policy.path else None
         assert run, "a change can be found only by comparing with a run's folder"
-        advice = plant_record.way_forward(run)
+        advice = plant_record.changed_advice(run)
         if require_met:
             raise NotMet(f"nothing was written: {changes} {advice}")
         _warn(f"{changes} Its evaluation no longer holds, and is left out. {advice}")
         note = "WARNING: the plant has changed since this policy was evaluated."
-        return _PlantCheck(evidence=policy.evidence.judged(None), note=note)
+        return _PlantCheck(evidence=policy.evidence.with_evaluation(None), note=note)
     if result.skipped:
         print_notice(f"note: the plant was not rechecked for changes since training: {result.skipped}.")
         note = "The plant was not rechecked for changes when this was exported."

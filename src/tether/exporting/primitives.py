@@ -1,4 +1,4 @@
-"""Translates each JAX primitive into ONNX operators. To support another primitive, add a function to `RULES`.
+"""Translates each JAX primitive into ONNX operators. To support another primitive, add a function to `TRANSLATIONS`.
 
 Each function takes the graph, the primitive's equation in the jaxpr, and the equation's inputs. It adds nodes to the
 graph, and returns the result, or a list if the primitive has several results. It raises `Unsupported` for a use of the
@@ -438,7 +438,7 @@ def _pool(graph: Graph, equation: JaxprEqn, operand: Value) -> Value:
 
 
 # The translation of each primitive, by the primitive's name in JAX.
-RULES: dict[str, Translation] = {
+TRANSLATIONS: dict[str, Translation] = {
     "abs": _operator("Abs"),
     "add": _operator("Add"),
     "and": _logical_operator("And"),

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from tether.exporting.graph import Graph, Tensor, Value, is_fixed
-from tether.exporting.primitives import RULES
+from tether.exporting.primitives import TRANSLATIONS
 from tether.policy import jaxprs
 from tether.policy.jaxprs import Unsupported, shape_of
 
@@ -37,7 +37,7 @@ def _results(graph: Graph, equation: JaxprEqn, inputs: list[Value]) -> Sequence[
     constants = [value for value in inputs if isinstance(value, np.ndarray)]
     if len(constants) == len(inputs) and all(map(is_fixed, shapes)):
         return jaxprs.evaluate(equation, constants)
-    if name not in RULES:
+    if name not in TRANSLATIONS:
         raise Unsupported(f"JAX's {name!r}")
-    results = RULES[name](graph, equation, *inputs)
+    results = TRANSLATIONS[name](graph, equation, *inputs)
     return results if equation.primitive.multiple_results else [results]

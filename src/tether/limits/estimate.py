@@ -118,7 +118,7 @@ class Estimate(NamedTuple):
         return self._replace(steps=steps, rate=rate, step_variance=step_variance)
 
 
-class Extent(NamedTuple):
+class Extremes(NamedTuple):
     """The extremes of the costs and episode lengths over a whole run.
 
     They show what kind of cost each limit has, and what offset that cost carries.
@@ -133,9 +133,9 @@ class Extent(NamedTuple):
     longest: Float[Array, ""]  # the length of the longest episode
 
     @staticmethod
-    def empty(num_limits: int) -> "Extent":
+    def empty(num_limits: int) -> "Extremes":
         infinity = jnp.full(num_limits, jnp.inf, jnp.float32)
-        return Extent(
+        return Extremes(
             lowest=infinity,
             highest=-infinity,
             lowest_last=infinity,
@@ -150,11 +150,11 @@ class Extent(NamedTuple):
         """Whether no episode has terminated early. If so, adding a constant to each step's cost favours no policy."""
         return self.shortest >= self.longest
 
-    def updated(self, rollout: Rollout) -> "Extent":
+    def updated(self, rollout: Rollout) -> "Extremes":
         costs = rollout.rewards_and_costs[..., 1:]
         sums = rollout.totals[..., 1:]
         ended = rollout.ended[..., None]
-        return Extent(
+        return Extremes(
             lowest=jnp.minimum(self.lowest, costs.min((0, 1))),
             highest=jnp.maximum(self.highest, costs.max((0, 1))),
             lowest_last=jnp.minimum(self.lowest_last, jnp.where(ended, costs, jnp.inf).min((0, 1))),

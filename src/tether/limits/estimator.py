@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from tether.limits.estimate import Estimate, Extent
-from tether.limits.limit import NEVER, Limit
+from tether.limits.estimate import Estimate, Extremes
+from tether.limits.limit import NEVER_CHANCE, Limit
 from tether.maths.moments import Moments
 from tether.rollout.record import Rollout
 
@@ -45,7 +45,7 @@ _MAX_MARGIN_OF_SLACK = 0.4
 _MIN_EVENT_EVALUATION_STEPS = 50_000
 # The target of an event is at least this fraction of its stated chance.
 _MIN_TARGET_OF_CHANCE = 0.25
-# The target of "never" is this fraction of the chance `NEVER`.
+# The target of "never" is this fraction of the chance `NEVER_CHANCE`.
 _TARGET_OF_NEVER = 0.1
 # An event counts as stopped once no environment has had it for a fraction of the run. The short fraction is enough
 # if the event, at the rate that the limit allows, would have happened `_EXPECTED_EVENTS` times while it did not.
@@ -119,7 +119,7 @@ class CostEstimator(eqx.Module):
     """The running statistics of the costs, and what they say about each limit."""
 
     estimate: Estimate
-    extent: Extent
+    extent: Extremes
     history: Moments  # of the reward and the learned costs, over the whole run
     quiet: PerLimit  # the number of steps since any environment broke the bound
     budget: Array  # the number of steps in the run
@@ -132,7 +132,7 @@ class CostEstimator(eqx.Module):
         num_limits = len(limits)
         return CostEstimator(
             estimate=Estimate.empty(1 + num_limits),
-            extent=Extent.empty(num_limits),
+            extent=Extremes.empty(num_limits),
             history=Moments.empty((1 + num_limits,)),
             quiet=jnp.zeros(num_limits, jnp.float32),
             budget=jnp.float32(budget),
@@ -307,7 +307,7 @@ class CostEstimator(eqx.Module):
         newest, finished = self._mean_costs(limits, profile.span)
 
         stated_chance = jnp.where(limits.has_chance | is_never, limits.chances, limits.ceilings)
-        chance = jnp.where(stated_chance > 0, stated_chance, NEVER)
+        chance = jnp.where(stated_chance > 0, stated_chance, NEVER_CHANCE)
         evaluation_steps = jnp.maximum(_EVALUATION_FRACTION * self.budget, _MIN_EVENT_EVALUATION_STEPS)
         episodes = _clip_evaluation_episodes(evaluation_steps / estimate.length)
         standard_error = jnp.sqrt(chance * (1 - chance) / episodes)

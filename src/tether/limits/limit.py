@@ -11,7 +11,7 @@ from tether.errors import TetherError
 
 MAX_LIMITS = 64
 # No number of episodes can prove that something never happens. So "never" means a chance proved to be under this.
-NEVER = 0.01
+NEVER_CHANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ class Limit:
         side = "at most" if self.sign > 0 else "at least"
         return f"a mean of {side} {self.bound:.12g} per {self.per}"
 
-    def shown(self, cost: float, resolution: float | None = None) -> str:
+    def format_cost(self, cost: float, resolution: float | None = None) -> str:
         """Format a cost with 4 to 9 digits, enough to show a difference of `resolution` however large the bound is.
 
         The default resolution is the cost's own distance from the bound.
@@ -205,7 +205,7 @@ def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def checked(limits: Iterable[Limit] | Limit | None) -> tuple[Limit, ...]:
+def checked_limits(limits: Iterable[Limit] | Limit | None) -> tuple[Limit, ...]:
     """Turn a user's `limits` argument into a tuple of limits with distinct names."""
     given = (limits,) if isinstance(limits, Limit) else tuple(limits or ())
     if len(given) > MAX_LIMITS or not all(isinstance(limit, Limit) for limit in given):

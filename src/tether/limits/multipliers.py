@@ -35,7 +35,7 @@ _ENTROPY_BONUS = 0.04
 MaxMultiplier = Annotated[float, Setting("Upper bound on each Lagrange multiplier", above=0, high=1e6)]
 
 
-class Control(NamedTuple):
+class MultiplierState(NamedTuple):
     """The state of the controller that sets the multipliers."""
 
     multipliers: PerLimit
@@ -78,14 +78,14 @@ class _MultiplierMethod(abc.ABC):
     max_multiplier: MaxMultiplier
 
     @abc.abstractmethod
-    def adjust(self, control: Control, violation: PerLimit, time_step: Float[Array, ""]) -> Control:
+    def adjust(self, control: MultiplierState, violation: PerLimit, time_step: Float[Array, ""]) -> MultiplierState:
         """Advance the controller by `time_step`, which is 1 for an update of the size that the gains are stated for."""
 
-    def init(self, limits: int) -> Control:
+    def init(self, limits: int) -> MultiplierState:
         zeros = jnp.zeros(limits, jnp.float32)
-        return Control(multipliers=zeros, integral=zeros, smoothed=zeros)
+        return MultiplierState(multipliers=zeros, integral=zeros, smoothed=zeros)
 
-    def update(self, state: Control, estimator: CostEstimator, steps: int) -> Control:
+    def update(self, state: MultiplierState, estimator: CostEstimator, steps: int) -> MultiplierState:
         updates_in_run = estimator.budget / max(steps, _REFERENCE_BATCH)
         status = estimator.read()
         speed_up = jnp.clip(_REFERENCE_UPDATES / updates_in_run, 1, _MAX_SPEED_UP)
@@ -102,7 +102,7 @@ class _MultiplierMethod(abc.ABC):
             multipliers=jnp.minimum(control.multipliers, caps), integral=jnp.minimum(control.integral, caps)
         )
 
-    def enforcement(self, state: Control, estimator: CostEstimator) -> Enforcement:
+    def enforcement(self, state: MultiplierState, estimator: CostEstimator) -> Enforcement:
         # Under limits, the best policy randomises among discrete actions whose weighted advantages are equal.
         # Without an entropy bonus, the multipliers drive the policy from one deterministic choice to another, and each
         # is harder to leave than the last. The bonus shrinks with the reward's weight, or under large multipliers it
@@ -139,10 +139,10 @@ class Lagrangian(_MultiplierMethod):
     ] = 30.0
     max_multiplier: MaxMultiplier = 10.0
 
-    def adjust(self, control: Control, violation: PerLimit, time_step: Float[Array, ""]) -> Control:
+    def adjust(self, control: MultiplierState, violation: PerLimit, time_step: Float[Array, ""]) -> MultiplierState:
         integral = _ascend(control.integral, time_step * self.multiplier_rate, violation, self.max_multiplier)
         multipliers = _ascend(integral, self.optimism * self.multiplier_rate, violation, self.max_multiplier)
-        return Control(multipliers=multipliers, integral=integral, smoothed=violation)
+        return MultiplierState(multipliers=multipliers, integral=integral, smoothed=violation)
 
 
 @record
@@ -174,11 +174,11 @@ class PID(_MultiplierMethod):
     kd: Annotated[float, Setting("Derivative gain, which acts only while the violation is rising", low=0)] = 0.25
     max_multiplier: MaxMultiplier = 10.0
 
-    def adjust(self, control: Control, violation: PerLimit, time_step: Float[Array, ""]) -> Control:
+    def adjust(self, control: MultiplierState, violation: PerLimit, time_step: Float[Array, ""]) -> MultiplierState:
         integral = _ascend(control.integral, time_step * self.ki, violation, self.max_multiplier)
         rise = violation - control.smoothed
         multipliers = integral + self.kp * violation + self.kd * jnp.maximum(rise, 0)
-        return Control(
+        return MultiplierState(
             multipliers=jnp.clip(multipliers, 0, self.max_multiplier),
             integral=integral,
             smoothed=control.smoothed + 0.25 * time_step * rise,

@@ -32,7 +32,7 @@ def _parse_number(name: str, text: str) -> float:
     value = float(parsing.number(text))
     if _NUMBERS_WITH_COMMA.fullmatch(text):
         raise parsing.Ambiguous(f"{text} is ambiguous. Write {value:.12g} for one number, or two limits for a band.")
-    parsing.doubt_point(f'limit "{name}"', text)
+    parsing.warn_if_point_may_mark_thousands(f'limit "{name}"', text)
     return value
 
 
@@ -69,7 +69,7 @@ def _parse_notation(name: str, text: str) -> dict[str, Any]:
     return entry
 
 
-def bound_of(name: str, text: str) -> dict[str, Any]:
+def parse_bound(name: str, text: str) -> dict[str, Any]:
     """Parse the text that follows a limit's name, such as `=25@5%`, into an entry."""
     try:
         return _parse_notation(name, text)
@@ -86,7 +86,7 @@ def bound_of(name: str, text: str) -> dict[str, Any]:
         ) from None
 
 
-def restated(entry: Mapping[str, Any], bound: Mapping[str, Any]) -> dict[str, Any]:
+def with_bound(entry: Mapping[str, Any], bound: Mapping[str, Any]) -> dict[str, Any]:
     """Replace an entry's whole bound. Its cost is kept, and so is its worst case if that still means the same."""
 
     def meaning_of_worst_case(entry: Mapping[str, Any]) -> tuple[str, str, bool]:
@@ -107,14 +107,14 @@ def with_worst_cases(entries: Mapping[str, dict[str, Any]], given: Mapping[str, 
         if name not in limits:
             advice = did_you_mean(name, limits) or f" State it, as in --limit {name}=25."
             raise TetherError(f'--worst-case is given for "{name}", but there is no such limit.{advice}')
-        limits[name] = limits[name] | entry_of(name, {"worst_case": text})
+        limits[name] = limits[name] | parse_entry(name, {"worst_case": text})
     return limits
 
 
-def entry_of(name: str, given: Any) -> dict[str, Any]:
+def parse_entry(name: str, given: Any) -> dict[str, Any]:
     """Parse a limit from a settings file, where it may be a table, a number, or text in the notation of the flag."""
     if isinstance(given, str):
-        return bound_of(name, given)
+        return parse_bound(name, given)
     if not isinstance(given, Mapping):
         return {"at_most": given}
     table = {key.strip().lower().replace("-", "_"): value for key, value in given.items()}
@@ -130,7 +130,7 @@ def _parse_table_value(name: str, key: str, value: Any) -> Any:
     word = value.strip().lower()
     if key in ("per", "of"):
         return word
-    if word in parsing.NOTHING:
+    if word in parsing.NONE_WORDS:
         return None
     try:
         return _parse_chance(name, value) if key == "chance" else _parse_number(name, value)

@@ -28,12 +28,13 @@ _EVENT_WEIGHT = 4.0
 class UpdateLimits(NamedTuple):
     """The restrictions that a warm start puts on one update of the actor.
 
-    Training applies `stride` and `max_std` after the update. So an algorithm needs to read them only if it moves the
+    Training applies `step_fraction` and `max_std` after the update.
+    So an algorithm needs to read them only if it moves the
     actor several times in one update.
     """
 
     # The fraction of the actor's update that will be kept.
-    stride: Any = 1.0
+    step_fraction: Any = 1.0
     # The upper bound on the standard deviation of continuous actions.
     max_std: Any = jnp.inf
     # The fraction of its trust region that an algorithm should use if its actor maximises a learned Q function.

@@ -22,7 +22,7 @@ def lower_share(hits: float, count: float, risk: float = RISK) -> float:
     return 1 - upper_share(count - hits, count, risk)
 
 
-def clean_count(share: float, risk: float = RISK) -> int:
+def required_trials_without_hit(share: float, risk: float = RISK) -> int:
     """How many trials without a hit it takes to bring `upper_share` down to `share`."""
     return math.ceil(math.log(risk) / math.log1p(-share))
 

@@ -55,7 +55,7 @@ class Policy:
     def evidence(self) -> Any:
         """The policy's limits, and the results of its evaluation unless its weights or `samples` have changed since."""
         if self._evidence and self._evaluated_as != self._identity():
-            return self._evidence.judged(None)
+            return self._evidence.with_evaluation(None)
         return self._evidence
 
     def digest(self) -> str:
@@ -92,7 +92,7 @@ class Policy:
         if self.samples if sample is None else sample:
             variates = self._acting.variates(self._rng.standard_normal(actions.noise_size, np.float32))
         inputs = Observation(tuple(parts), self._flat_mask(mask))
-        if actions.choices and actions.stuck(self.spaces.legal(inputs)):
+        if actions.choices and actions.leaves_no_action(self.spaces.legal(inputs)):
             raise TetherError("the action mask leaves no legal action.")
         decision = self._acting(inputs, self.memory, variates)
         self.memory = decision.next_memory

@@ -83,7 +83,7 @@ def level(label: str, value: float, colour: str = RED) -> Curve:
     return Curve(label, x=None, y=np.array([value], float), colour=colour, style="dashed")
 
 
-def judged_points(x: np.ndarray, y: np.ndarray, statuses: Sequence[str]) -> list[Curve]:
+def verdict_points(x: np.ndarray, y: np.ndarray, statuses: Sequence[str]) -> list[Curve]:
     """The points as dots, in one curve for each status of a verdict, so that each status has its own colour."""
     curves = []
     for status, colour in _VERDICT_COLOURS.items():

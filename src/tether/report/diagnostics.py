@@ -163,7 +163,7 @@ def _check_failure(run: History) -> Iterator[Problem]:
 def _check_missing_metrics(run: History) -> Iterator[Problem]:
     last_logged_update = run.updates[-1]["update"] if run.updates else 0
     update_count = max(run.summary.get("updates") or 0, last_logged_update)
-    missing_updates = metrics_log.gaps(run.updates, update_count)
+    missing_updates = metrics_log.describe_gaps(run.updates, update_count)
     if missing_updates:
         yield Problem(
             title="Metrics are missing",

@@ -49,7 +49,7 @@ def film(
     require_writable(path)
     target = outputs.destination(path, outputs.FileKind("a film", end=video_format.ending))
     _configure_rendering()
-    with working_folder.kept(), contextlib.ExitStack() as stack:
+    with working_folder.restoring(), contextlib.ExitStack() as stack:
         # This is always Gymnasium's own environment, because EnvPool's cannot render.
         environment = adapt(env, env_args, max_episode_steps=options.max_episode_steps)
         stack.callback(environment.close)
@@ -65,10 +65,10 @@ def film(
         write_frame = stack.enter_context(video_file.frame_writer(target, video_format, (width, height), fps))
         recorder = _FrameRecorder(rendering_env, environment.name, write_frame, steps_per_frame)
 
-        filmed = stack.enter_context(contextlib.closing(adapt(recorder, max_episode_steps=environment.cap)))
+        filmed = stack.enter_context(contextlib.closing(adapt(recorder, max_episode_steps=environment.step_limit)))
         batch = stack.enter_context(contextlib.closing(filmed.open(1)))
         recorder.film_next_episode()
-        runner = EpisodeRunner(batch, None if filmed.cap else EpisodeCutoff())
+        runner = EpisodeRunner(batch, None if filmed.step_limit else EpisodeCutoff())
         runner.play(contender.controller, 1, sample=contender.sample, seed=options.seed or 0, stream=Stream.EVALUATION)
     return recorder.frame_count
 

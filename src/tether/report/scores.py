@@ -51,14 +51,14 @@ def median_in_words(scores: Sequence[float]) -> str:
     return f"{phrase} ({interval})" if interval else phrase
 
 
-def unseen_share(seeds: int) -> float:
+def max_share_below_worst(seeds: int) -> float:
     """A 95% upper bound on the share of all possible runs that score below the worst of this many seeds."""
     return 1 - _RISK ** (1 / seeds)
 
 
 def caution(seeds: int) -> str:
     """A warning of what this number of seeds cannot show."""
-    percent = int(np.ceil(100 * unseen_share(seeds)))
+    percent = int(np.ceil(100 * max_share_below_worst(seeds)))
     message = f"With {counted(seeds, 'seed')}, up to {percent}% of runs may do worse than the worst one here."
     if seeds < _MIN_SEEDS_FOR_INTERVAL:
         message += f" An interval for the median takes {_MIN_SEEDS_FOR_INTERVAL} seeds."

@@ -28,7 +28,7 @@ def cost(value: float | None, limit: Limit) -> str:
     """A cost in its limit's units. Under a limit on a chance, that is a percentage of episodes."""
     if value is None:
         return _MISSING
-    return limit.shown(value) if limit.chance is None else percent(round(value, 5))
+    return limit.format_cost(value) if limit.chance is None else percent(round(value, 5))
 
 
 def duration(seconds: float) -> str:

@@ -12,7 +12,7 @@ from tether.compiling import Compiled, numerics
 from tether.envs.adapters.jax_env import EnvState, is_key
 from tether.envs.adapters.jax_simulator import JaxEnvironment
 from tether.envs.batch import Batch
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.errors import RunFailed
 from tether.policy.explorers import Explorer
 from tether.rollout.collector import Collected, CollectorOptions, Position
@@ -58,9 +58,9 @@ class CompiledCollector:
         # The rollout is one call over all processes, so either all of them make it or none.
         if placement.gather([stop()]).any():
             return Collected(None, 0, position)
-        seed = np.int32(derive(self._options.seed, Stream.NOISE, policy_version))
+        seed = np.int32(derive_seed(self._options.seed, Stream.NOISE, policy_version))
         stored, rollout, faults = self._collect(explorer, PerEnv(position), seed, np.int32(policy_version))
-        fields = [leaf.name("observation") for leaf in self._env.spaces.observation] + self._env.signal_names
+        fields = [leaf.name("observation") for leaf in self._env.spaces.observation] + self._env.column_names
         problems = [f"{field} is NaN or infinite" for field in fields] + ["the action mask leaves no legal action"]
         for problem, first_fault in zip(problems, placement.get(faults).tolist(), strict=True):
             if first_fault >= 0:
@@ -71,7 +71,7 @@ class CompiledCollector:
     def go_to(self, position: Position | None) -> tuple[Position, bool]:
         if position:
             return self._options.placement.put(PerEnv(position)).value, True
-        return self._start(np.int32(derive(self._options.seed, Stream.TRAINING))).value, True
+        return self._start(np.int32(derive_seed(self._options.seed, Stream.TRAINING))).value, True
 
     def batch(self) -> Batch:
         return self._environment.open(min(self._options.shape[1], _MAX_EVALUATION_ENVS))
@@ -83,7 +83,7 @@ class CompiledCollector:
         num_envs = self._options.shape[1]
         env_state = jax.vmap(self._env.reset)(jax.random.split(jax.random.key(seed), num_envs))
         memory = jnp.asarray(self._options.explorer.controller.initial_memory(num_envs))
-        return _Carry(env_state, memory, totals=jnp.zeros((num_envs, len(self._env.signal_names))))
+        return _Carry(env_state, memory, totals=jnp.zeros((num_envs, len(self._env.column_names))))
 
     def _store(self, carry: _Carry) -> PerEnv:
         """As plain arrays with the environments on their second axis, which can be divided among devices and saved."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from tether.envs.batch import Batch
 from tether.envs.environment import Environment
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.envs.workers.pool import WorkerPool
 from tether.envs.workers.worker_count import Workload
 from tether.errors import RunFailed
@@ -64,7 +64,7 @@ class HostCollector:
         explorer = placement.local(explorer)
         self._acting.use(explorer)
         controller = self._acting.program(*self._example_inputs) or self._acting
-        rng = np.random.default_rng(derive(self._options.seed, Stream.NOISE, placement.rank, policy_version))
+        rng = np.random.default_rng(derive_seed(self._options.seed, Stream.NOISE, placement.rank, policy_version))
         deterministic_variates = None
         if self._options.deterministic and float(explorer.random_share) != 1:
             deterministic_variates = self._acting.variates(np.zeros(explorer.noise_size, np.float32))
@@ -116,7 +116,7 @@ class HostCollector:
 
     def _play(self, segment: Segment, stop: Callable[[], bool]) -> SegmentResult:
         pool = self._batch.simulator
-        if not (isinstance(pool, WorkerPool) and pool.plays_apart and isinstance(segment.controller, Program)):
+        if not (isinstance(pool, WorkerPool) and pool.can_play_segments and isinstance(segment.controller, Program)):
             return segment.play(self._batch, stop)
         shares, step_counts, memories = zip(*pool.play(segment, self._batch, stop), strict=True)
         steps = _joined(shares, axis=1) if all(shares) else None

@@ -37,7 +37,7 @@ class Indices(NamedTuple):
 class Window(NamedTuple):
     """Sequences of consecutive steps. Each stops being `valid` at its episode's end, a gap, or the newest step."""
 
-    places: Indices
+    indices: Indices
     valid: Bool[Array, "step *batch"]
 
 
@@ -132,7 +132,7 @@ class Buffer(NamedTuple):
         discounts = jnp.where(is_summed, gamma**offset, 0)
         length = is_summed.sum(0)
         last = self.at(Indices((first.row + length - 1) % self.shape[0], first.env))
-        rewards_and_costs = self.store.value.rewards_and_costs[tuple(window.places)] - baseline
+        rewards_and_costs = self.store.value.rewards_and_costs[tuple(window.indices)] - baseline
         return Returns(
             rewards_and_costs=(discounts[..., None] * rewards_and_costs).sum(0),
             discount=jnp.where(last.terminated, 0, gamma**length),

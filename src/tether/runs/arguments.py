@@ -10,7 +10,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from tether.envs.source import Source
 from tether.errors import TetherError
-from tether.parsing import NOTHING, TRUTHS
+from tether.parsing import BOOLEAN_WORDS, NONE_WORDS
 
 _TYPES_BY_NAME = {
     "bool": bool,
@@ -58,20 +58,20 @@ def _annotated_type(annotation: Any) -> type | None:
     return _TYPES_BY_NAME.get(outer_name)
 
 
-def check_words(env: Any, arguments: Mapping[str, Any]) -> None:
+def check_text_arguments(env: Any, arguments: Mapping[str, Any]) -> None:
     """Refuse, or warn about, an argument that is text such as "false" or "none", which Python counts as true."""
     for name, value in arguments.items():
         if not isinstance(value, str):
             continue
         word = value.lower()
-        means_false = word in TRUTHS and not TRUTHS[word]
-        if not means_false and word not in NOTHING:
+        means_false = word in BOOLEAN_WORDS and not BOOLEAN_WORDS[word]
+        if not means_false and word not in NONE_WORDS:
             continue
         argument_type = expected_type(env, name)
         problem = f"{name} in env_args is the text {value!r}, which Python counts as true."
         if argument_type is bool:
             raise TetherError(f"{problem} Write False without quotes, or in a settings file false.")
-        if argument_type is not str and word in ("false", *NOTHING):
+        if argument_type is not str and word in ("false", *NONE_WORDS):
             meant = value.title().replace("Null", "None")
             advice = f"If {meant} was meant, give that, as with --env-arg {name}={meant}."
             warnings.warn(f"{problem} {advice}", stacklevel=1)

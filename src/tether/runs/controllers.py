@@ -57,7 +57,7 @@ def _parse_location(given: str | os.PathLike) -> _Location:
     return _Location(file=Path(given).expanduser())
 
 
-def anchored(given: Any) -> Any:
+def with_absolute_path(given: Any) -> Any:
     """Return a controller's path as absolute text, which is valid in any working folder. An object is unchanged."""
     if not isinstance(given, str | os.PathLike):
         return given
@@ -111,7 +111,7 @@ def open_controller(given: Any, encoder: Any = None) -> Policy | ExternalControl
 
 def _import_controller(file: Path, name: str) -> ExternalController:
     PROJECTS.forget_if_edited(file)
-    with working_folder.kept(), importing(str(file)), command_line([str(file)], f"importing {file}"):
+    with working_folder.restoring(), importing(str(file)), command_line([str(file)], f"importing {file}"):
         module = PROJECTS.imported(project_of(file, file.stat().st_mtime), file)
     if not hasattr(module, name):
         raise TetherError(f"{file} has nothing named {name}.{did_you_mean(name, vars(module))}")

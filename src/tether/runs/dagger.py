@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tether.envs.batch import Batch
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.errors import TetherError
 from tether.evaluation.batch_controllers import BatchController, ExternalBatchController, Noise
 from tether.evaluation.episodes import EpisodeRunner, OutOfSteps
@@ -23,7 +23,7 @@ from tether.policy.controller import Controller
 from tether.rollout.record import take
 from tether.rollout.recorded_steps import RecordedSteps, concatenate
 from tether.spaces import Spaces
-from tether.training.imitation import Examples, Imitator, explained
+from tether.training.imitation import Examples, Imitator, explained_fraction
 from tether.training.setup import Setup
 from tether.training.warm_start import INITIAL_STD, Imitation
 
@@ -82,7 +82,7 @@ class _LabellingController:
     """A batch controller that records the teacher's action at every step. The student acts, once there is one."""
 
     # The episode runner then plays one episode at a time.
-    alone = True
+    plays_one_at_a_time = True
 
     def __init__(
         self, batch: Batch, teacher: BatchController, student: BatchController | None, demonstrations: _Demonstrations
@@ -144,7 +144,9 @@ def imitate_controller(setup: Setup, teacher: Contender, untrained: Controller) 
             first_examples.append(len(demonstrations.examples))
             first_steps.append(len(recorder))
             if round_index > 0:
-                imitator.fit(concatenate(demonstrations.examples), derive(options.seed, Stream.IMITATION, round_index))
+                imitator.fit(
+                    concatenate(demonstrations.examples), derive_seed(options.seed, Stream.IMITATION, round_index)
+                )
             student = runner.batch_controller(imitator.controller) if imitator.controller else None
             labeller = _LabellingController(batch, runner.batch_controller(teacher.controller), student, demonstrations)
             # A round ends when its steps run out, so the number of episodes is set beyond reach.
@@ -163,7 +165,7 @@ def imitate_controller(setup: Setup, teacher: Contender, untrained: Controller) 
 
     steps = recorder.steps()
     test_examples = concatenate(demonstrations.examples[first_examples[-1] :])
-    explained_share = explained(imitator.controller, test_examples)
+    explained_share = explained_fraction(imitator.controller, test_examples)
     message = f"imitated {teacher.name} in {runner.steps:,} steps. When it is in control, the imitation "
     message += _describe_fit(environment.spaces, explained_share)
     teacher_return = _describe_return(take(steps, np.s_[: first_steps[1]]))
@@ -201,10 +203,10 @@ def imitate_log(setup: Setup, steps: RecordedSteps, untrained: Controller) -> Im
     # A log that is too short to hold any steps out is tested on the steps that it was fitted to.
     num_tested = num_held_out or num_examples
 
-    seed = derive(plan.options.seed, Stream.IMITATION)
+    seed = derive_seed(plan.options.seed, Stream.IMITATION)
     imitator = Imitator(untrained, num_examples, _NORMALISER_WEIGHT * plan.options.steps)
     trial_student = imitator.fit(take(examples, np.s_[: num_examples - num_held_out]), seed)
-    explained_share = explained(trial_student, take(examples, np.s_[num_examples - num_tested :]))
+    explained_share = explained_fraction(trial_student, take(examples, np.s_[num_examples - num_tested :]))
     student = imitator.fit(examples, seed + 1)
 
     unseen = "before it had seen them, " if num_held_out else ""

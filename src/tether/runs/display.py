@@ -8,7 +8,7 @@ from typing import Any
 
 from tether.limits.limit import Limit, percent
 from tether.runs.observer import Callback, Observer
-from tether.runs.panels import Lines, Picture
+from tether.runs.panels import LinePanel, Picture
 from tether.runs.terminal import escaped, format_number
 
 # The speed, and from it the time left, is averaged over this many updates.
@@ -18,7 +18,7 @@ _SPEED_WINDOW = 30
 class Display(Observer):
     """An observer that shows progress. The commands and the Python functions both use it."""
 
-    def __init__(self, panel: Lines, callback: Callback | None = None) -> None:
+    def __init__(self, panel: LinePanel, callback: Callback | None = None) -> None:
         super().__init__(callback)
         self._panel = panel
         self._picture: Picture | None = None
@@ -106,4 +106,4 @@ def _format_estimate(limit: Limit, estimate: float | None) -> str:
     if limit.bound == 0:
         # The estimate decays exponentially, so without rounding it would never show 0.
         estimate = round(estimate, 6)
-    return limit.shown(estimate)
+    return limit.format_cost(estimate)

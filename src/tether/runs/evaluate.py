@@ -17,7 +17,7 @@ from tether.envs.batch import Batch
 from tether.envs.calls import layers
 from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
-from tether.envs.seeds import Stream, own_seed
+from tether.envs.seeds import Stream, verdict_seed
 from tether.envs.workers.worker_count import Workload
 from tether.evaluation.episodes import EpisodeCutoff, EpisodeRunner
 from tether.evaluation.evaluation import Evaluation, run_evaluation
@@ -25,19 +25,19 @@ from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.recorder import StepRecorder
 from tether.evaluation.schedule import COMPARED_EPISODES, DEFAULT_STEPS, Schedule
 from tether.evaluation.verdict import INSIDE, Verdict
-from tether.evaluation.withholding import withheld
-from tether.limits.limit import Limit, checked
+from tether.evaluation.withholding import withhold
+from tether.limits.limit import Limit, checked_limits
 from tether.machine import usable_cores
 from tether.maths.confidence import RISK
 from tether.policy.policy import Policy
 from tether.runs import stored_limits
-from tether.runs.arguments import check_words
+from tether.runs.arguments import check_text_arguments
 from tether.runs.controllers import OnnxFile, as_contender, open_controller
 from tether.settings import Setting
 from tether.storage import config
 from tether.storage.evidence import Evidence
 from tether.storage.logs import log_writer
-from tether.training.plan import MOST_EPISODES, MaxEpisodeSteps, ReplaceFailed, Simulator
+from tether.training.plan import MAX_EPISODES, MaxEpisodeSteps, ReplaceFailed, Simulator
 
 # Unless the user sets `envs`, an evaluation has one environment for each episode, up to this many.
 _MAX_DEFAULT_ENVS = 16
@@ -52,7 +52,7 @@ class EvaluationOptions:
         Setting(
             "Episodes to play; none is 20, or 50 for a comparison, or as many as the verdicts need",
             low=1,
-            high=MOST_EPISODES,
+            high=MAX_EPISODES,
         ),
     ] = None
     seed: Annotated[
@@ -126,7 +126,7 @@ def evaluate(
     """
     arguments = dict(locals())
     settings.refuse_unknown(unknown, [name for name in arguments if name != "unknown"], "evaluate")
-    check_words(env, env_args or {})
+    check_text_arguments(env, env_args or {})
     options = settings.from_table(EvaluationOptions, arguments)
     controller = open_controller(policy)
 
@@ -139,7 +139,7 @@ def evaluate(
         if isinstance(env, str | type):
             missing_args = stored_limits.missing_arguments(evidence, env, env_args or {})
 
-    evaluation = evaluate_with_options(controller, env, checked(limits), env_args, options, against, record)
+    evaluation = evaluate_with_options(controller, env, checked_limits(limits), env_args, options, against, record)
     verdicts = evaluation.verdicts
     if missing_args:
         verdicts = _withhold_for_missing_arguments(verdicts, missing_args)
@@ -184,7 +184,7 @@ def _withhold_for_missing_arguments(
     )
     warnings.warn(reason, stacklevel=3)
     return {
-        name: withheld(verdict, reason) if verdict.status in INSIDE else verdict for name, verdict in verdicts.items()
+        name: withhold(verdict, reason) if verdict.status in INSIDE else verdict for name, verdict in verdicts.items()
     }
 
 
@@ -198,7 +198,7 @@ def _with_time_limit_from_training(
     return dataclasses.replace(options, max_episode_steps=stored_limits.time_limit_of(evidence))
 
 
-@working_folder.kept()
+@working_folder.restoring()
 def evaluate_with_options(
     policy: Any,
     env: Any,
@@ -213,7 +213,7 @@ def evaluate_with_options(
 
     `risk_share` is the share of the 5% risk of a false `met` that this evaluation may take.
     """
-    record_path = None if record is None else log_writer.checked(record).absolute()
+    record_path = None if record is None else log_writer.new_log_path(record).absolute()
     controller = open_controller(policy)
     baseline = None if against is None else open_controller(against)
 
@@ -239,7 +239,7 @@ def evaluate_with_options(
         recorder = StepRecorder() if record_path else None
         with contextlib.closing(_open_batch(environment, options, schedule.first, only_external)) as batch:
             # Without a time limit, an episode that never ends must be cut off.
-            runner = EpisodeRunner(batch, None if environment.cap else EpisodeCutoff())
+            runner = EpisodeRunner(batch, None if environment.step_limit else EpisodeCutoff())
             play = functools.partial(runner.play, seed=seed, stream=stream)
             evaluation = run_evaluation(
                 environment, runner, play, limits, schedule, contender, rival=baseline_contender, step_recorder=recorder
@@ -252,12 +252,12 @@ def evaluate_with_options(
 def _open_batch(environment: Environment, options: EvaluationOptions, episodes: int, only_external: bool) -> Batch:
     """Open as many parallel environments as suit the number of episodes, and warn of any problems with them."""
     requested_envs = 1 if options.render or episodes == 1 else options.envs
-    for finding in [*environment.settle_num_envs(requested_envs), *environment.wrapper_concerns()]:
-        warnings.warn(finding.words, stacklevel=4)
+    for finding in [*environment.resolve_num_envs(requested_envs), *environment.wrapper_concerns()]:
+        warnings.warn(finding.message, stacklevel=4)
     num_envs = environment.fixed_num_envs or requested_envs or min(episodes, _MAX_DEFAULT_ENVS)
     # An external controller plays one episode at a time, so worker processes would not speed it up.
     workers = 0 if only_external else None
-    expected_steps = episodes * (environment.cap or 1)
+    expected_steps = episodes * (environment.step_limit or 1)
     return environment.open(num_envs, workers, load=Workload(expected_steps, usable_cores()))
 
 
@@ -271,5 +271,5 @@ def _seed_and_stream(
     """
     if seed is None and limits and stored_limits.evidence_of(controller).limits:
         assert isinstance(controller, Policy | OnnxFile)
-        return own_seed(controller.digest()), Stream.VERDICT
+        return verdict_seed(controller.digest()), Stream.VERDICT
     return seed or 0, Stream.EVALUATION

@@ -9,7 +9,7 @@ from tether import settings
 from tether.envs import working_folder
 from tether.runs.display import Display
 from tether.runs.observer import Callback, Observer, Run
-from tether.runs.panels import Lines, watched_panel
+from tether.runs.panels import LinePanel, interactive_panel
 from tether.runs.terminal import escaped, print_notice
 from tether.settings import Setting
 
@@ -43,11 +43,11 @@ def run_interactively(
     return run
 
 
-def _choose_panel(progress: bool | None) -> Lines | None:
+def _choose_panel(progress: bool | None) -> LinePanel | None:
     if progress is None:
-        return watched_panel()
+        return interactive_panel()
     if progress:
-        return watched_panel() or Lines()
+        return interactive_panel() or LinePanel()
     return None
 
 

@@ -110,7 +110,7 @@ class _Child:
 
     def assign(self, assignment: Assignment) -> None:
         try:
-            packed = child_process.packed(assignment)
+            packed = child_process.pack_job(assignment)
         except Exception as error:
             raise TetherError(f"the environment or a cost cannot be sent to another process ({error}).") from error
         # If the child has already died, `receive` finds that out.
@@ -183,7 +183,7 @@ def _root_cause(children: list[_Child], processes: int, join_seconds: float) -> 
     for child in children:
         if child.outcome == "died":
             rank = child.membership.own_rank
-            cause = child_process.death(child.process.returncode)
+            cause = child_process.describe_exit(child.process.returncode)
             return RunFailed(f"the process of rank {rank} died ({cause}), so the run stopped. {how_to_continue}")
     if not children[0].joined:
         address = children[0].membership.coordinator or "the coordinator"

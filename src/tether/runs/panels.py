@@ -34,7 +34,7 @@ class Picture(NamedTuple):
         return lines
 
 
-class Lines:
+class LinePanel:
     """A panel that prints a new line for each picture, which suits a log file. Its subclasses redraw in place."""
 
     # Callers leave this long between pictures.
@@ -58,7 +58,7 @@ class Lines:
         pass
 
 
-class TerminalBar(Lines):
+class TerminalBar(LinePanel):
     """A panel that draws a progress bar on an interactive terminal."""
 
     seconds = 0.2
@@ -95,7 +95,7 @@ class TerminalBar(Lines):
         self._live.stop()
 
 
-class NotebookCell(Lines):
+class NotebookCell(LinePanel):
     """A panel that updates one output of a cell. It needs no widgets, so any notebook shows it and saves it."""
 
     seconds = 0.5
@@ -127,7 +127,7 @@ def _is_terminal(stream: Any) -> bool:
     return hasattr(stream, "isatty") and stream.isatty()
 
 
-def watched_panel() -> Lines | None:
+def interactive_panel() -> LinePanel | None:
     """Return a panel for the user's notebook or terminal, or None if there is neither, as when output is piped."""
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
@@ -138,4 +138,4 @@ def watched_panel() -> Lines | None:
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     # Runs in several threads would draw over one another, so only the main thread gets a bar.
     in_main_thread = threading.current_thread() is threading.main_thread()
-    return TerminalBar(console) if console.is_interactive and in_main_thread else Lines()
+    return TerminalBar(console) if console.is_interactive and in_main_thread else LinePanel()

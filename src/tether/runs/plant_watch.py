@@ -43,13 +43,13 @@ class PlantWatch(NamedTuple):
         if evidence and evidence.verdicts:
             if changes:
                 raise TetherError(
-                    f"{plant_record.has_changed(changes)} The run's verdicts are about the plant as it was, so the run "
-                    f"is left as it is. {plant_record.way_forward(self.run)}"
+                    f"{plant_record.changed_message(changes)} The run's verdicts are about the plant as it was, so the run "
+                    f"is left as it is. {plant_record.changed_advice(self.run)}"
                 )
             # The run is from a release that kept no record of the plant. It gets a record with its next verdict.
             return False
         if changes:
-            observer.notice(f"{plant_record.has_changed(changes)} The run continues with the plant as it is now.")
+            observer.notice(f"{plant_record.changed_message(changes)} The run continues with the plant as it is now.")
             remove(self.run / verdict_file.NAME)
         ledger.plant = self.record_at_start
         return bool(changes)

@@ -30,14 +30,14 @@ def check_environment(environment: Environment, plan: Plan, observer: Observer, 
     envs_per_process = options.envs // options.processes if options.envs else None
 
     findings = [
-        *environment.settle_num_envs(envs_per_process, may_take_steps),
+        *environment.resolve_num_envs(envs_per_process, may_take_steps),
         *_find_hidden_mask(environment, plan),
         *environment.concerns(plays_trial),
     ]
     for finding in findings:
-        if finding.weight == "refusal" and not resuming:
-            raise TetherError(finding.words)
-        observer.notice(finding.words)
+        if finding.severity == "refusal" and not resuming:
+            raise TetherError(finding.message)
+        observer.notice(finding.message)
 
     if plays_trial and not environment.compiled:
         # If the simulator fails here, it will fail in training too, and that error can say where.
@@ -76,4 +76,4 @@ def require_agreement(cluster: Cluster, plan: Plan, environment: Environment, *,
         "out": saved,
         "resume": resuming,
     }
-    cluster.agree({**config.to_table(plan), **machine_independent})
+    cluster.require_same_settings({**config.to_table(plan), **machine_independent})

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from tether.envs.workers.child_process import unpacked
+from tether.envs.workers.child_process import unpack_job
 from tether.errors import TetherError, user_code_error
 from tether.limits.limit import Limit
 from tether.runs.observer import Observer
@@ -86,7 +86,7 @@ def main(socket_descriptor: int, log_descriptor: int) -> None:
     threading.Thread(target=_exit_when_parent_does, daemon=True).start()
     parent = Connection(socket_descriptor)
     try:
-        assignment: Assignment = unpacked(io.BytesIO(parent.recv_bytes()))
+        assignment: Assignment = unpack_job(io.BytesIO(parent.recv_bytes()))
         cluster = Cluster(assignment.membership, assignment.task.plan.options.processes, assignment.device)
         _send(parent, "joined")
         run = execute(assignment.task, _ForwardingObserver(parent, assignment.reports), cluster)

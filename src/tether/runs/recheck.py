@@ -61,7 +61,7 @@ def _open_environment(run: Path, announce: Callable[[str], None]) -> Iterator[En
     costs = [limit.as_cost() for limit in config.limits_of({"limits": entries})]
     options = settings.from_table(Options, table)
     announce_imports(table["env"], announce)
-    with working_folder.kept():
+    with working_folder.restoring():
         environment = adapt(table["env"], env_args, costs, options.simulator, options.max_episode_steps)
         with contextlib.closing(environment):
             yield environment

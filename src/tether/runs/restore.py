@@ -55,7 +55,7 @@ def restore_state(setup: Setup, run: Path, observer: Observer) -> State | None:
 
 
 def _report_missing_metrics(run: Path, update: int, observer: Observer) -> None:
-    gaps = metrics_log.gaps(metrics_log.read(run), update)
+    gaps = metrics_log.describe_gaps(metrics_log.read(run), update)
     if gaps:
         observer.notice(
             f"{run / metrics_log.NAME} is cut short or lacks lines: the metrics of {gaps} are missing. "

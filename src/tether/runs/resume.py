@@ -11,7 +11,7 @@ from tether.algorithms.contract import Algorithm
 from tether.envs.source import Source
 from tether.errors import TetherError
 from tether.limits import notation
-from tether.limits.limit import Limit, checked
+from tether.limits.limit import Limit, checked_limits
 from tether.policy.networks import Network
 from tether.runs import controllers, launch
 from tether.runs.import_notices import announce_imports
@@ -19,7 +19,7 @@ from tether.runs.interactive import InteractiveOptions, run_interactively
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.session import Task
 from tether.storage import checkpoint, config, folder, metrics_log
-from tether.storage.ledger import ANOTHER, changed
+from tether.storage.ledger import NEW_RUN_ADVICE, changed_error
 from tether.storage.logs import sources
 from tether.training.cluster import Membership
 
@@ -104,10 +104,10 @@ def resume(
     for record in (algorithm, network):
         if record:
             objects |= _object_settings(record, stored)
-    checked_limits = checked(limits)
+    given_limits = checked_limits(limits)
 
     def carry_out(observer: Observer) -> Run:
-        return continue_run(path, options, observer, membership, objects=objects, limits=checked_limits)
+        return continue_run(path, options, observer, membership, objects=objects, limits=given_limits)
 
     return run_interactively(carry_out, callback, interactive_options)
 
@@ -121,19 +121,19 @@ def _require_same_environment(stored: Mapping[str, Any], env: Any, env_args: Map
         given_name = Source(str(env)).name
         stored_name = Source(stored.get("env")).name
         if given_name != stored_name:
-            raise changed("the environment", given_name, f"was {stored_name}")
+            raise changed_error("the environment", given_name, f"was {stored_name}")
     stored_args = config.subtable(stored, "env_args")
     for name, value in env_args.items():
         if name in stored_args and stored_args[name] in (config.OBJECT, config.storable_argument(value)):
             continue
         before = repr(config.arguments_of(stored)[name]) if name in stored_args else "not given"
-        raise changed(f"{name} in env_args", f"{value!r:.60}", f"was {before:.60}")
+        raise changed_error(f"{name} in env_args", f"{value!r:.60}", f"was {before:.60}")
 
 
 def _require_same_algorithm(stored: Mapping[str, Any], algorithm: Algorithm | None) -> None:
-    stored_class = config.records_of(stored).get("algorithm")
+    stored_class = config.record_classes_of(stored).get("algorithm")
     if stored_class and algorithm is not None and getattr(algorithm, "name", None) != stored_class.name:
-        raise changed("the algorithm", type(algorithm).__name__, f"was {stored_class.__name__}")
+        raise changed_error("the algorithm", type(algorithm).__name__, f"was {stored_class.__name__}")
 
 
 def _object_settings(record: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def _object_settings(record: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
         if storable_value == config.OBJECT:
             objects[name] = value
         elif storable_value != stored.get(name) and value != settings.fields(type(record))[name].default:
-            raise TetherError(f"{name} cannot change in a run. {ANOTHER}")
+            raise TetherError(f"{name} cannot change in a run. {NEW_RUN_ADVICE}")
     return objects
 
 
@@ -180,7 +180,9 @@ def continue_run(
     plan = config.to_plan(table)
     stored_start = None if "start_from" in objects else table.get("start_from")
     announce_imports(plan.env, observer.announce, stored_start)
-    plan = dataclasses.replace(plan, start_from=controllers.anchored(plan.start_from), logs=sources.anchored(plan.logs))
+    plan = dataclasses.replace(
+        plan, start_from=controllers.with_absolute_path(plan.start_from), logs=sources.with_absolute_path(plan.logs)
+    )
     return launch.run_with_absolute_folder(Task(plan=plan, out=run, resuming=True), observer, membership)
 
 
@@ -203,16 +205,16 @@ def _completed_entry(entry: Mapping[str, Any] | None, limit: Limit) -> dict[str,
     """
     subject = f'limit "{limit.name}"'
     if not entry:
-        raise changed(subject, limit.demand, "had no such limit")
+        raise changed_error(subject, limit.demand, "had no such limit")
     stored_limit = config.without_cost(limit.name, entry)
     # A worst case plays no part in training, so it may be stated after the run has begun.
     if stored_limit != dataclasses.replace(limit, cost=None, worst_case=stored_limit.worst_case):
-        raise changed(subject, limit.demand, f"was {stored_limit.demand}")
+        raise changed_error(subject, limit.demand, f"was {stored_limit.demand}")
 
     stored_cost = entry.get("cost")
     if _comparable_cost(limit.cost) != _comparable_cost(stored_cost):
         before = "a function" if stored_cost == config.OBJECT else str(Limit(limit.name, **entry).as_cost())
-        raise changed(f"the cost of {subject}", limit.as_cost(), f"was {before}")
+        raise changed_error(f"the cost of {subject}", limit.as_cost(), f"was {before}")
 
     completed = {**entry, "cost": limit.cost}
     if limit.worst_case is not None:

@@ -55,7 +55,7 @@ class _InitialState(NamedTuple):
 def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> Run:
     """Carry out the task. `cluster` is given if this process is one of several that train together."""
     # The signal handlers are removed last, so that a SIGTERM is passed on only after the workers and the lock are gone.
-    with contextlib.ExitStack() as signal_handlers, working_folder.kept(), contextlib.ExitStack() as resources:
+    with contextlib.ExitStack() as signal_handlers, working_folder.restoring(), contextlib.ExitStack() as resources:
         start_time = time.time()
         # Only rank 0 owns the folder. The other ranks write nothing there but their own checkpoints.
         owned_folder = None if cluster and cluster.rank != 0 else task.out
@@ -174,7 +174,7 @@ class _Session:
             # Keep what is still valid: the last policy, and a checkpoint unless an update was under way.
             stopped = "interrupted"
             result = final_evaluation.without_evaluation(self.setup, self.state)
-            if not self.state.used_up:
+            if not self.state.learner_is_deleted:
                 self._try_to_save_checkpoint()
             # A scheduler's SIGTERM reaches the workers too, so an error after it is not a failure of the run.
             was_asked_to_stop = isinstance(error, KeyboardInterrupt | Stopped) or self.stop.signal == signal.SIGTERM
@@ -213,7 +213,7 @@ class _Session:
         result = final_evaluation.select_and_evaluate(
             self.setup, self.state, self.collector, baseline, history, self.stop, self.observer.evaluating
         )
-        result = earlier_evidence.upheld(result)
+        result = earlier_evidence.with_stronger_verdicts(result)
         result = stored.with_earlier_comparison(result, earlier_evidence)
 
         plant_record = None
@@ -222,7 +222,7 @@ class _Session:
         if self.stop():
             raise Stopped
         # The test is stored before its verdicts are shown, so that every verdict that is seen counts against the risk.
-        self.run_writer.keep_test(result, plant_record)
+        self.run_writer.save_test(result, plant_record)
         return result
 
     def _while_simulator_is_busy(self, stuck: bool) -> None:
@@ -247,7 +247,7 @@ class _Session:
             error.args = (str(error).replace("tether resume RUN", f"tether resume {self.run_writer.folder}"),)
 
     def _save_result(self, result: FinalResult, stopped: str, error: str | None = None) -> Policy:
-        return self.run_writer.ship(
+        return self.run_writer.save_policy(
             self.state,
             result,
             stopped=stopped,
@@ -263,7 +263,7 @@ class _Session:
         if progress.failures:
             self.observer.notice(f"{progress.failures:,} environments failed in training, and were replaced.")
         for concern in result.concerns:
-            self.observer.notice(concern.words)
+            self.observer.notice(concern.message)
         if result.evaluation and result.evaluation.cut:
             self.observer.notice(result.evaluation.cut_notice)
         return Run(

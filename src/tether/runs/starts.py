@@ -24,7 +24,7 @@ from tether.storage.logs import log_reader, sources
 from tether.training import demonstrations
 from tether.training.plan import Plan
 from tether.training.setup import Setup
-from tether.training.state import Progress, State, first_state, started
+from tether.training.state import Progress, State, first_state, warm_start_state
 from tether.training.warm_start import Imitation
 
 # These settings of a network do not affect the shape of its actor, so they may differ from the starting policy's.
@@ -56,7 +56,9 @@ def with_starting_network(plan: Plan) -> Plan:
     If the user named no algorithm, a run that starts from a policy also gets the kind of algorithm that trained it.
     """
     policy = _open_start(plan)
-    plan = dataclasses.replace(plan, start_from=controllers.anchored(plan.start_from), logs=sources.anchored(plan.logs))
+    plan = dataclasses.replace(
+        plan, start_from=controllers.with_absolute_path(plan.start_from), logs=sources.with_absolute_path(plan.logs)
+    )
     if not isinstance(policy, Policy):
         return plan
     plan = plan.with_algorithm(replay=policy.controller.squashed)
@@ -90,7 +92,7 @@ def new_state(setup: Setup, observer: Observer) -> tuple[State, Rollout | None]:
         return state, None
     # Only the first process imitates. The others receive its result.
     start = setup.placement.from_first(lambda: _prepare_start(setup, state.controller, observer))
-    state = started(setup, state, start.controller, start.sample, start.imitation)
+    state = warm_start_state(setup, state, start.controller, start.sample, start.imitation)
     return state._replace(progress=start.progress), start.demonstrated_steps
 
 
@@ -122,7 +124,7 @@ def _prepare_start(setup: Setup, untrained: Controller, observer: Observer) -> _
     if first.simulated:
         steps = first.simulated.steps
         all_usable = np.ones_like(steps.terminated)
-        rollout = demonstrations.as_rows(steps, all_usable, setup, untrained.squashed)
+        rollout = demonstrations.as_flat_rollout(steps, all_usable, setup, untrained.squashed)
         rollouts.append(rollout)
         progress = progress._replace(spent=_count_breaches(plan, rollout, first.simulated.completes_episode))
     demonstrated_steps = concatenate(rollouts) if rollouts else None
@@ -173,7 +175,7 @@ def _rollout_from_log(setup: Setup, log: log_reader.Log, squashed: bool, observe
         observer.notice(f"the logs lack {', '.join(missing)}, so no critic can learn from them.")
     is_usable = log.followed & is_known.all(1)
     newest = np.s_[-setup.plan.options.steps :]
-    return demonstrations.as_rows(take(log.steps, newest), is_usable[newest], setup, squashed)
+    return demonstrations.as_flat_rollout(take(log.steps, newest), is_usable[newest], setup, squashed)
 
 
 def _open_teacher(setup: Setup) -> Contender:

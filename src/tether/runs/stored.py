@@ -14,13 +14,13 @@ from tether.limits.overspending import Overspent
 from tether.policy.controller import weights_digest
 from tether.runs.observer import Run
 from tether.storage import folder, metrics_log, policy_file
-from tether.storage.evidence import bounded, verdicts_of
+from tether.storage.evidence import verdicts_of, with_infinite_bounds
 from tether.storage.files import reporting_damage
 from tether.storage.verdict_file import StoredEvidence
 from tether.training.warm_start import Imitation
 
 
-def run_in(path: Path, encoder: Any = None) -> Run:
+def read_run(path: Path, encoder: Any = None) -> Run:
     """Read the run in the folder `path`. A network with an encoder needs that `encoder` again."""
     summary = folder.read_summary(path)
     policy = policy_file.load(path, encoder=encoder)
@@ -63,8 +63,8 @@ def _comparison_of(stored: Mapping[str, Any]) -> Comparison:
         status=stored["status"],
         message=stored["message"],
         episodes=stored["episodes"],
-        returns=Difference(**bounded(stored["returns"])),
-        costs={name: Difference(**bounded(cost)) for name, cost in stored["costs"].items()},
+        returns=Difference(**with_infinite_bounds(stored["returns"])),
+        costs={name: Difference(**with_infinite_bounds(cost)) for name, cost in stored["costs"].items()},
         verdicts=verdicts_of(stored["verdicts"]),
     )
 

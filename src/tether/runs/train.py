@@ -9,18 +9,18 @@ from tether import settings
 from tether.algorithms.catalogue import ALGORITHMS
 from tether.algorithms.contract import Algorithm
 from tether.errors import TetherError
-from tether.limits.limit import Limit, checked
+from tether.limits.limit import Limit, checked_limits
 from tether.limits.method import ConstraintMethod
 from tether.policy.networks import Network
 from tether.runs import controllers, launch, starts, stored_limits
-from tether.runs.arguments import check_words
+from tether.runs.arguments import check_text_arguments
 from tether.runs.interactive import InteractiveOptions, run_interactively
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.session import Task
 from tether.runs.terminal import print_notice
 from tether.storage import folder
 from tether.training.cluster import Membership
-from tether.training.default_algorithm import DEFAULT_RULES, default_algorithm
+from tether.training.default_algorithm import DEFAULT_ALGORITHMS, default_algorithm
 from tether.training.plan import Options, Plan, Simulator
 
 
@@ -115,14 +115,14 @@ def train(
         KeyboardInterrupt: After Ctrl-C, if `raise_on_interrupt` is True.
     """
     arguments = dict(locals())
-    plan = planned(arguments, "train")
+    plan = plan_from_arguments(arguments, "train")
     path = None if out is None else Path(out).expanduser()
     membership = settings.from_table(Membership, arguments)
     options = settings.from_table(InteractiveOptions, arguments)
-    return run_interactively(lambda observer: begin(plan, path, observer, membership), callback, options)
+    return run_interactively(lambda observer: begin_run(plan, path, observer, membership), callback, options)
 
 
-def planned(arguments: Mapping[str, Any], caller: str) -> Plan:
+def plan_from_arguments(arguments: Mapping[str, Any], caller: str) -> Plan:
     """Build a plan from all the arguments of `train`, by name. Errors name the function `caller`."""
     _refuse_unknown_keywords(arguments, caller)
     env = arguments["env"]
@@ -136,18 +136,18 @@ def planned(arguments: Mapping[str, Any], caller: str) -> Plan:
         algorithm=default_algorithm({}, None) if algorithm is None else algorithm,
         options=settings.from_table(Options, arguments),
         network=arguments["network"] or Network(),
-        limits=checked(limits),
+        limits=checked_limits(limits),
         enforce=arguments["enforce"],
         env_args=dict(arguments["env_args"] or {}),
-        start_from=controllers.anchored(start_from),
-        open_algorithm={} if algorithm is None else None,
+        start_from=controllers.with_absolute_path(start_from),
+        default_algorithm_settings={} if algorithm is None else None,
         logs=arguments["logs"],
     )
 
 
 def _refuse_unknown_keywords(arguments: Mapping[str, Any], caller: str) -> None:
     """If an unknown keyword is a setting of an algorithm or of the network, the error says to give it there."""
-    records = dict.fromkeys([*DEFAULT_RULES, *ALGORITHMS.values(), Network])
+    records = dict.fromkeys([*DEFAULT_ALGORITHMS, *ALGORITHMS.values(), Network])
     for name in arguments["unknown"]:
         owners = [record.__name__ for record in records if name in settings.fields(record)]
         if owners:
@@ -157,10 +157,10 @@ def _refuse_unknown_keywords(arguments: Mapping[str, Any], caller: str) -> None:
     settings.refuse_unknown(arguments["unknown"], known, caller)
 
 
-def begin(plan: Plan, out: Path | None, observer: Observer, membership: Membership) -> Run:
+def begin_run(plan: Plan, out: Path | None, observer: Observer, membership: Membership) -> Run:
     """Carry out a new run. Both the function `train` and the command `tether train` call this."""
     if out and membership.own_rank == 0:
         folder.require_free(out)
-    check_words(plan.env, plan.env_args)
+    check_text_arguments(plan.env, plan.env_args)
     task = Task(plan=starts.with_starting_network(plan), out=out)
     return launch.run_with_absolute_folder(task, observer, membership)

@@ -55,14 +55,14 @@ class Actions:
         return self.continuous + len(self.choices) * max(self.choices, default=0)
 
     @cached_property
-    def real_values(self) -> np.ndarray:
+    def is_real_value(self) -> np.ndarray:
         """Flags of shape `[choice, value]`. They are false where a choice is padded to the width of the widest."""
         return np.arange(max(self.choices)) < np.array(self.choices)[:, None]
 
     @cached_property
-    def mask_places(self) -> np.ndarray:
+    def mask_indices(self) -> np.ndarray:
         """For each `[choice, value]`, its index in a flat mask."""
-        return (self.real_values.cumsum() - 1).reshape(self.real_values.shape)
+        return (self.is_real_value.cumsum() - 1).reshape(self.is_real_value.shape)
 
     @cached_property
     def bounded(self) -> bool:
@@ -138,7 +138,7 @@ class Actions:
         chosen = self.encode(parts)[..., self.continuous :].astype(int)
         return np.take_along_axis(masks, self._mask_starts + chosen, -1).all(-1)
 
-    def stuck(self, masks: np.ndarray) -> Any:
+    def leaves_no_action(self, masks: np.ndarray) -> Any:
         """Whether each flat mask leaves some choice with no legal value."""
         has_legal_value = np.logical_or.reduceat(masks, self._mask_starts, axis=-1)
         return ~has_legal_value.all(-1)

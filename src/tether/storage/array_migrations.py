@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tether.algorithms.parts.optimisers import Foreign
+from tether.algorithms.parts.transformations import OptaxState
 from tether.policy.controller import Controller
 from tether.policy.networks import ObservedRange
 from tether.spaces import has_varied
@@ -164,6 +164,6 @@ def _shapes_and_types(arrays: Arrays) -> dict[str, Any]:
     return {name: (array.shape, array.dtype) for name, array in arrays.items()}
 
 
-def _find_optax_states(learner: Learner) -> list[tuple[str, Foreign]]:
+def _find_optax_states(learner: Learner) -> list[tuple[str, OptaxState]]:
     """Return the state of each Optax optimiser that the user supplied, with its stored name."""
-    return trees.find_nodes(learner, "learner", lambda node: isinstance(node, Foreign))
+    return trees.find_nodes(learner, "learner", lambda node: isinstance(node, OptaxState))

@@ -19,13 +19,13 @@ from tether.algorithms.catalogue import ALGORITHMS
 from tether.errors import TetherError, did_you_mean
 from tether.limits import notation
 from tether.limits.catalogue import CONSTRAINT_METHODS
-from tether.limits.limit import Limit, checked
+from tether.limits.limit import Limit, checked_limits
 from tether.policy.networks import NETWORKS, Network
 from tether.storage import literals, projects, settings_migrations
 from tether.storage.files import atomic_write
 from tether.storage.literals import OBJECT
 from tether.storage.validation import is_text, require_version
-from tether.training.default_algorithm import DEFAULT_RULES, default_algorithm
+from tether.training.default_algorithm import DEFAULT_ALGORITHMS, default_algorithm
 from tether.training.plan import Options, Plan
 
 NAME = "config.toml"
@@ -35,7 +35,7 @@ MAX_BYTES = 1 << 20
 # A run's own file starts with its version. It may be much larger, because an environment's arguments may be data.
 MAX_VERSIONED_BYTES = 1 << 30
 # The entries of a table that are not settings of one of the plan's records.
-STRUCTURAL = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from", "logs")
+STRUCTURAL_KEYS = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from", "logs")
 _STARTS_WITH_VERSION = re.compile(rb"(\xef\xbb\xbf)?version *=")  # perhaps after a byte order mark
 
 
@@ -115,7 +115,7 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     a mistyped name.
     """
     table = settings_migrations.without_removed_settings(table)
-    classes = records_of(table)
+    classes = record_classes_of(table)
     _refuse_unknown_settings(table, classes, also_known)
     refuse_objects(table, "Pass them again from Python, as in tether.resume(folder, env=..., limits=[...]).")
     if "env" not in table:
@@ -126,7 +126,7 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
         # The algorithm is chosen later, when the environment's spaces are known. Its settings are kept until then.
         algorithm_settings = {name: table[name] for name in _default_algorithm_settings() if name in table}
         records["algorithm"] = default_algorithm(algorithm_settings, None)
-        records["open_algorithm"] = algorithm_settings
+        records["default_algorithm_settings"] = algorithm_settings
     return Plan(
         env=table["env"],
         limits=limits_of(table),
@@ -137,7 +137,7 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     )
 
 
-def records_of(table: Mapping[str, Any]) -> dict[str, Any]:
+def record_classes_of(table: Mapping[str, Any]) -> dict[str, Any]:
     """Return the classes to which the table's settings belong, keyed by their field in `Plan`.
 
     There is no "algorithm" if the table leaves that choice to Tether.
@@ -152,7 +152,7 @@ def records_of(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def _look_up(catalogue: Mapping[str, Any], name: Any, setting: str) -> Any:
     for known_name, record_class in catalogue.items():
-        if settings.plain(known_name) == settings.plain(str(name)):
+        if settings.normalised_name(known_name) == settings.normalised_name(str(name)):
             return record_class
     suggestion = did_you_mean(str(name), catalogue)
     raise TetherError(f"{setting} must be one of {', '.join(catalogue)}, not {name!r:.60}.{suggestion}")
@@ -160,11 +160,11 @@ def _look_up(catalogue: Mapping[str, Any], name: Any, setting: str) -> Any:
 
 def _default_algorithm_settings() -> list[str]:
     """Return the settings of every algorithm that Tether may choose by default."""
-    return [name for algorithm in DEFAULT_RULES for name in settings.fields(algorithm)]
+    return [name for algorithm in DEFAULT_ALGORITHMS for name in settings.fields(algorithm)]
 
 
 def _refuse_unknown_settings(table: Mapping[str, Any], classes: Mapping[str, Any], also_known: tuple[str, ...]) -> None:
-    known = list(STRUCTURAL)
+    known = list(STRUCTURAL_KEYS)
     if "algo" not in table:
         known += _default_algorithm_settings()
     for record_class in classes.values():
@@ -199,7 +199,7 @@ def arguments_of(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def limit_entries(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Return the keyword arguments of each `Limit`, by its name. A short form such as "1%" is expanded."""
-    return {name: notation.entry_of(name, given) for name, given in subtable(table, "limits").items()}
+    return {name: notation.parse_entry(name, given) for name, given in subtable(table, "limits").items()}
 
 
 def limits_of(table: Mapping[str, Any]) -> tuple[Limit, ...]:
@@ -208,7 +208,7 @@ def limits_of(table: Mapping[str, Any]) -> tuple[Limit, ...]:
         if entry.keys() <= {"per", "of", "worst_case", "cost"}:
             raise TetherError(f'the cost "{name}" has no limit. Give one, as in --limit {name}=25.')
         limits.append(Limit(name, **entry))
-    return checked(limits)
+    return checked_limits(limits)
 
 
 def without_cost(name: str, entry: Mapping[str, Any]) -> Limit:
@@ -308,7 +308,7 @@ def to_text(plan: Plan, run: Path | None = None) -> str:
     return text
 
 
-def write_choice(path: Path, table: Mapping[str, Any]) -> None:
+def write_chosen_settings(path: Path, table: Mapping[str, Any]) -> None:
     """Write the settings that a search chose: only those in the `table`, and without the seed.
 
     A Python object is written as its placeholder, so that a run from this file cannot silently go without it.

@@ -17,7 +17,7 @@ import gymnasium
 import tether
 from tether.envs.environment import Environment
 from tether.evaluation import comparison
-from tether.evaluation.comparison import finite
+from tether.evaluation.comparison import without_infinities
 from tether.evaluation.evaluation import Evaluation
 from tether.evaluation.verdict import Status, Verdict
 from tether.limits.limit import Limit
@@ -77,7 +77,7 @@ class Evidence:
             environment=_describe_environment(plan, environment),
         )
 
-    def judged(self, evaluation: Evaluation | None) -> "Evidence":
+    def with_evaluation(self, evaluation: Evaluation | None) -> "Evidence":
         """Return the evidence with the results of this evaluation in place of its own. None removes the results."""
         if evaluation is None:
             return dataclasses.replace(self, episodes=0, mean_return=None, verdicts={}, comparison=None)
@@ -107,7 +107,7 @@ class Evidence:
             "risk": self.risk,
             "comparison": self.comparison.as_json() if self.comparison else None,
         }
-        return finite(entries)
+        return without_infinities(entries)
 
     @staticmethod
     def read(stored: Mapping[str, Any]) -> "Evidence":
@@ -179,10 +179,10 @@ class Evidence:
 
 def verdicts_of(stored: Mapping[str, Any]) -> dict[str, Verdict]:
     """Read stored verdicts of any version, by the name of their limit."""
-    return {name: Verdict(**bounded(migrated_verdict(verdict))) for name, verdict in stored.items()}
+    return {name: Verdict(**with_infinite_bounds(migrated_verdict(verdict))) for name, verdict in stored.items()}
 
 
-def bounded(stored: Mapping[str, Any]) -> dict[str, Any]:
+def with_infinite_bounds(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Restore the infinite bounds of a confidence interval, which JSON stores as null."""
     entries = dict(stored)
     if entries["lower"] is None:
@@ -215,7 +215,7 @@ def _describe_limit(limit: Limit) -> dict[str, Any]:
 def _describe_environment(plan: Plan, environment: Environment) -> dict[str, Any]:
     name = environment.name
     arguments = plan.env_args
-    max_episode_steps = environment.cap
+    max_episode_steps = environment.step_limit
     if not isinstance(plan.env, str):
         # The name of an object or a function says little, so describe the environment that it made.
         instance = text_arguments.first_instance(environment)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tether.envs.gymnasium_spaces import DEEPEST, MOST_LEAVES, are_bounds, is_image
+from tether.envs.gymnasium_spaces import MAX_LEAVES, MAX_NESTING_DEPTH, are_bounds, is_image
 from tether.spaces import Leaf, nest
 from tether.storage import schema
 
@@ -33,7 +33,7 @@ def _leaf_to_json(leaf: Leaf) -> dict[str, Any]:
 
 def from_json(stored: list[dict[str, Any]], space_name: str) -> tuple[Leaf, ...]:
     """Read the leaves of the "observation" or the "action". Raise ValueError if no environment could have them."""
-    if not 0 < len(stored) <= MOST_LEAVES:
+    if not 0 < len(stored) <= MAX_LEAVES:
         raise ValueError(f"the {space_name} has {len(stored)} parts")
     leaves = tuple(_leaf_from_json(entries) for entries in stored)
     for leaf in leaves:
@@ -109,4 +109,4 @@ def _has_valid_nesting(leaf: Leaf) -> bool:
     """`nesting` must have one letter for each key of `path`: "d" for a Dict, or "t" for a Tuple."""
     if type(leaf.nesting) is not str or type(leaf.path) is not tuple:
         return False
-    return set(leaf.nesting) <= {"d", "t"} and len(leaf.nesting) == len(leaf.path) <= DEEPEST
+    return set(leaf.nesting) <= {"d", "t"} and len(leaf.nesting) == len(leaf.path) <= MAX_NESTING_DEPTH

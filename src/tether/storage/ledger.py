@@ -24,15 +24,15 @@ from tether.training.plan import Plan
 NAME = "ledger.json"
 VERSION = 2
 # The advice that ends every refusal to resume with something changed.
-ANOTHER = "For another, start a new run with start_from."
+NEW_RUN_ADVICE = "For another, start a new run with start_from."
 # A larger count is taken for damage.
 _MAX_TESTS = 10**6
 _FUNCTION_PREFIX = "a function with the hash "
 
 
-def changed(what: str, now: Any, before: str) -> TetherError:
+def changed_error(what: str, now: Any, before: str) -> TetherError:
     """Return the error for resuming with something changed. `before` is a clause, such as "was PPO"."""
-    return TetherError(f"{what} is not as this run had it: it is {now}, and {before}. {ANOTHER}")
+    return TetherError(f"{what} is not as this run had it: it is {now}, and {before}. {NEW_RUN_ADVICE}")
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Ledger:
         for what, fingerprint in self.fingerprints.items():
             stored_fingerprint = stored.fingerprints.get(what, fingerprint)
             if stored_fingerprint != fingerprint:
-                raise changed(what, fingerprint, f"was {stored_fingerprint}")
+                raise changed_error(what, fingerprint, f"was {stored_fingerprint}")
         return Ledger(
             num_tests=stored.num_tests,
             fingerprints=stored.fingerprints | self.fingerprints,

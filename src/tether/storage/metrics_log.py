@@ -61,7 +61,7 @@ def read(run: Path) -> list[dict[str, Any]]:
     return [line.metrics for line in _read_lines(run / NAME)]
 
 
-def gaps(lines: Iterable[dict[str, Any]], updates: int) -> str:
+def describe_gaps(lines: Iterable[dict[str, Any]], updates: int) -> str:
     """Name the updates from 1 to `updates` that have no line, as in "updates 2, 5 to 7". The text may be empty."""
     logged = [line["update"] for line in lines if line["update"] <= updates]
     missing_ranges = []

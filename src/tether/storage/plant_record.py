@@ -140,12 +140,12 @@ class PlantRecord:
         return changes
 
 
-def has_changed(changes: Sequence[str]) -> str:
+def changed_message(changes: Sequence[str]) -> str:
     """Return the sentence that reports the result of `PlantRecord.changes`."""
     return f"the plant has changed since this run last used it: {'; '.join(changes)}."
 
 
-def way_forward(run: Path) -> str:
+def changed_advice(run: Path) -> str:
     """Return the advice for a run whose plant has changed."""
     return (
         "Undo the change, or if it is meant, train on the plant as it is now and get a new verdict: "
@@ -195,14 +195,14 @@ def _layers_inside_vector(layer: Any) -> list[Any]:
 
 
 def _shown_arguments(environment: Environment) -> dict[str, Any]:
-    arguments = text_arguments.arguments_of(environment) | {"max_episode_steps": environment.cap}
+    arguments = text_arguments.arguments_of(environment) | {"max_episode_steps": environment.step_limit}
     arguments.pop("render_mode", None)
     return {str(name): text_arguments.shown(value, name) for name, value in arguments.items()}
 
 
 def _files_named_in_source(environment: Environment) -> list[Path]:
     """Return the settings files that a string in the source names, beside that source or in the working folder."""
-    working_folder = Path(environment.source.typed_in or "")
+    working_folder = Path(environment.source.program_folder or "")
     files: set[Path] = set()
     for source_file, definitions in _source_of(environment).items():
         for statements in definitions.values():
@@ -214,7 +214,7 @@ def _files_named_in_source(environment: Environment) -> list[Path]:
 
 def _files_named_in_arguments(environment: Environment) -> dict[str, Path]:
     """Return each text argument as a path, which need not exist."""
-    working_folder = Path(environment.source.typed_in or "")
+    working_folder = Path(environment.source.program_folder or "")
     arguments = text_arguments.arguments_of(environment)
     return {name: working_folder / value for name, value in arguments.items() if isinstance(value, str | Path)}
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tether.envs.batch import Batch, random_actions
 from tether.envs.environment import Environment
-from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
+from tether.envs.seeds import Stream, restoring_global_generators, seed_global_generators
 from tether.errors import TetherError
 from tether.expressions.expression import Expression
 
@@ -26,7 +26,7 @@ def repeatable_replay(environment: Environment) -> Replay:
     if not environment.separate:
         return {}
     try:
-        with global_generators_kept(), contextlib.closing(environment.trial_batch()) as batch:
+        with restoring_global_generators(), contextlib.closing(environment.trial_batch()) as batch:
             first, *others = [_replay(batch, environment) for _ in range(_NUM_REPLAYS)]
     except TetherError:
         return {}

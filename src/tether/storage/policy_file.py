@@ -18,7 +18,7 @@ from tether.compiling import numerics
 from tether.errors import TetherError
 from tether.limits.limit import Limit
 from tether.policy.controller import Controller
-from tether.policy.networks import MOST_DEVIATIONS, NETWORKS, Actor, Network, ObservedRange, ShapesOnly
+from tether.policy.networks import MAX_DEVIATIONS, NETWORKS, Actor, Network, ObservedRange, ShapesOnly
 from tether.policy.policy import Policy
 from tether.spaces import Actions, Leaf, Observation, Spaces
 from tether.storage import array_migrations, config, folder, leaves, trees
@@ -99,7 +99,7 @@ def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
             raise ValueError('its checksum is wrong; if you changed it on purpose, remove the entry "checksum"')
         evidence = _read_evidence(description, file)
         if evidence and (stored_checksum is None or not _has_same_encoder(description, controller, spaces)):
-            evidence = evidence.judged(None)
+            evidence = evidence.with_evaluation(None)
         return Policy(
             controller, spaces, network, samples=description["samples"], evidence=evidence, path=given.absolute()
         )
@@ -284,7 +284,7 @@ def _draw_probes(leaf: Leaf, rng: np.random.Generator) -> np.ndarray:
     """Draw a batch of values for one leaf. Continuous values grow from small to extreme over the batch."""
     uniform = rng.random((*leaf.shape, _NUM_PROBES))
     if leaf.kind == "box":
-        scales = np.geomspace(0.1, MOST_DEVIATIONS, _NUM_PROBES)
+        scales = np.geomspace(0.1, MAX_DEVIATIONS, _NUM_PROBES)
         values = scales * (2 * uniform - 1)
     else:
         low, high = (bound[..., None] for bound in leaf.bounds)

@@ -11,8 +11,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from tether.envs.importing import holds
-from tether.envs.source import Source, Stored
+from tether.envs.importing import contains_module
+from tether.envs.source import LocatedName, Source
 
 # How many folders above a run are searched for its project.
 _MAX_LEVELS_UP = 4
@@ -26,7 +26,7 @@ def describe_project(env: Any, run: Path) -> dict[str, str] | None:
     file = Source(env).file
     if file:
         folder = file.parent
-    elif isinstance(env, Stored) and env.folder:
+    elif isinstance(env, LocatedName) and env.folder:
         folder = env.folder
     else:
         return None
@@ -52,7 +52,7 @@ def locate_environment(env: str, project: Mapping[str, Any], run: Path) -> str:
         file = _find_file(location, project_folder, run)
         return f"{file}:{name}" if file else env
     folder = _find_module_folder(location, project_folder, run)
-    return Stored.of(env, folder) if folder else env
+    return LocatedName.of(env, folder) if folder else env
 
 
 def _recorded_folder(env: str, project: Mapping[str, Any], run: Path) -> Path | None:
@@ -64,13 +64,13 @@ def _recorded_folder(env: str, project: Mapping[str, Any], run: Path) -> Path | 
 
 def _find_module_folder(module: str, project_folder: Path | None, run: Path) -> Path | None:
     """Return the folder from which to import the module. None leaves the search to Python's own import."""
-    if project_folder and holds(project_folder, module):
+    if project_folder and contains_module(project_folder, module):
         return project_folder
     # A module that is in the working folder, or is installed, comes before one that is only near the run.
     top_package = module.partition(".")[0]
-    if holds(Path.cwd(), module) or PathFinder.find_spec(top_package):
+    if contains_module(Path.cwd(), module) or PathFinder.find_spec(top_package):
         return None
-    return next((folder for folder in _folders_around(run) if holds(folder, module)), None)
+    return next((folder for folder in _folders_around(run) if contains_module(folder, module)), None)
 
 
 def _find_file(stored_path: str, project_folder: Path | None, run: Path) -> str | None:

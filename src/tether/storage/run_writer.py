@@ -78,7 +78,7 @@ class RunWriter:
             if self._log:
                 self._log.sync()
             try:
-                self.ship(state, without_evaluation(self._setup, state))
+                self.save_policy(state, without_evaluation(self._setup, state))
             except InUse as error:
                 warnings.warn(f"{error} The run goes on, and tries again at its next checkpoint.", stacklevel=1)
 
@@ -89,7 +89,7 @@ class RunWriter:
             placement.gather([0])
             checkpoint.prune(self._out, placement.rank, current_update=self._saved_update)
 
-    def keep_test(self, result: FinalResult, plant: PlantRecord | None) -> None:
+    def save_test(self, result: FinalResult, plant: PlantRecord | None) -> None:
         """Save the episodes of the result's test, and record the test and its `plant` in the ledger."""
         if not self.folder or not result.test:
             return
@@ -99,7 +99,7 @@ class RunWriter:
         self._ledger.write(self.folder)
         verdict_file.save(result.test, self._evidence.claims, self.folder)
 
-    def ship(self, state: State, result: FinalResult, **ending: Any) -> Policy:
+    def save_policy(self, state: State, result: FinalResult, **ending: Any) -> Policy:
         """Save the result's policy with its evidence, and return it.
 
         `ending` has the summary's entries on how the run ended, such as `stopped` and `error`. Without any, no summary
@@ -112,7 +112,7 @@ class RunWriter:
             self._setup.environment.spaces,
             plan.network,
             samples=result.choice.sample,
-            evidence=self._evidence.judged(evaluation),
+            evidence=self._evidence.with_evaluation(evaluation),
             path=self.folder,
         )
         if not self.folder:

@@ -13,10 +13,10 @@ from typing import Any
 from tether.algorithms import sac
 from tether.algorithms.parts import off_policy, on_policy
 from tether.algorithms.parts.samples import Model
-from tether.algorithms.parts.transformations import Foreign
-from tether.limits.estimate import Estimate, Extent
+from tether.algorithms.parts.transformations import OptaxState
+from tether.limits.estimate import Estimate, Extremes
 from tether.limits.estimator import CostEstimator
-from tether.limits.multipliers import Control
+from tether.limits.multipliers import MultiplierState
 from tether.limits.objective import Objective
 from tether.maths.adam import AdamState
 from tether.maths.moments import Moments
@@ -91,34 +91,34 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
     SoapState: {"steps": "steps", "matrices": "slots"},
     MatrixState: {"first_moment": "momentum", "second_moment": "power", "rows": "rows", "columns": "columns"},
     AxisStatistics: _unchanged("covariance", "basis"),
-    Foreign: _unchanged("arrays"),
+    OptaxState: _unchanged("arrays"),
     Objective: {"estimator": "gauge", "control": "control", "update_limits": "care"},
     CostEstimator: _unchanged("estimate", "extent", "history", "quiet", "budget"),
     Estimate: _unchanged(
         "steps", "rate", "step_variance", "episodes", "finished_length", "length", "mean", "variance", "broken"
     ),
-    Extent: _unchanged("lowest", "highest", "lowest_last", "highest_sum", "binary", "shortest", "longest"),
-    Control: _unchanged("multipliers", "integral", "smoothed"),
+    Extremes: _unchanged("lowest", "highest", "lowest_last", "highest_sum", "binary", "shortest", "longest"),
+    MultiplierState: _unchanged("multipliers", "integral", "smoothed"),
 }
 # These records are stored as JSON objects, with one entry for each field.
 _JSON_ENTRIES: dict[type, dict[str, str]] = {
     Leaf: _unchanged("kind", "shape", "dtype", "low", "high", "path", "nesting"),
-    Progress: _unchanged("updates", "steps", "seconds", "recent", "failures", "spent", "spending"),
+    Progress: {
+        **_unchanged("updates", "steps", "seconds", "recent", "failures", "spent"),
+        "unfinished_breaches": "spending",
+    },
     Candidate: _unchanged("violation", "reward", "steps", "controller"),
-    WarmStart: {"max_std": "widest"}
-    | _unchanged(
-        "controller",
-        "sample",
-        "imitation",
-        "held_until",
-        "trust",
-        "stride",
-        "earned",
-        "inside",
-        "warned",
-        "retreat",
-        "debts",
-    ),
+    WarmStart: {
+        **_unchanged("controller", "sample", "imitation", "trust"),
+        "frozen_until": "held_until",
+        "max_std": "widest",
+        "step_fraction": "stride",
+        "starting_return": "earned",
+        "within_limits": "inside",
+        "had_event_alarm": "warned",
+        "rollback": "retreat",
+        "excess_breaches": "debts",
+    },
 }
 STORED_NAMES = _POLICY_ARRAYS | _CHECKPOINT_ARRAYS | _JSON_ENTRIES
 

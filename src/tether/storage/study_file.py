@@ -29,7 +29,7 @@ from tether.storage.validation import (
 
 NAME = "study.json"
 KEY = "study.key"
-SETTINGS = "best.toml"
+BEST_SETTINGS = "best.toml"
 VERSION = 2
 # These settings change how runs are carried out, and not what they learn. A study may continue with other values.
 _CHANGEABLE_SETTINGS = ("workers", "checkpoint_seconds", "device", "render")
@@ -99,7 +99,7 @@ class StudyFile:
         varied = [[name, identity.described(values)] for name, values in vary.items()]
         return StudyFile(subject={"kind": kind, **identity.described(fixed), "vary": varied})
 
-    def require_place(self, path: Path) -> None:
+    def require_study_or_free(self, path: Path) -> None:
         """Refuse a folder that holds something other than a study."""
         if not (path / NAME).exists():
             folder.require_free(path)
@@ -137,16 +137,16 @@ class StudyFile:
 
     def hash_of_settings(self, path: Path) -> str | None:
         """Return the keyed hash of the folder's `best.toml`, or None if there is no such file."""
-        file = path / SETTINGS
+        file = path / BEST_SETTINGS
         return self._keyed_hash(file.read_bytes()) if file.is_file() else None
 
     def require_own_settings(self, path: Path) -> None:
         """Refuse to replace a `best.toml` that the user has written or edited."""
-        if not (path / SETTINGS).exists():
+        if not (path / BEST_SETTINGS).exists():
             return
         if self.settings_hash is None or self.hash_of_settings(path) != self.settings_hash:
             raise TetherError(
-                f"{path / SETTINGS} is not as this search wrote it, and would be lost. Move it, and run this again."
+                f"{path / BEST_SETTINGS} is not as this search wrote it, and would be lost. Move it, and run this again."
             )
 
     def _keyed_hash(self, data: bytes) -> str:
@@ -202,7 +202,7 @@ def _from_version_1(content: Mapping[str, Any], path: Path, key: str, wanted_sub
     runs = sorted(name for name in folder_names if _VERSION_1_RUN_NAME.fullmatch(name))
     study = StudyFile(subject={}, unshared=runs, trials=content["trials"], key=key)
     study.subject = study._with_secrets_hashed(subject)
-    search_wrote_settings = any(finding.startswith(f"{SETTINGS} has") for finding in content["findings"])
+    search_wrote_settings = any(finding.startswith(f"{BEST_SETTINGS} has") for finding in content["findings"])
     if search_wrote_settings:
         study.settings_hash = study.hash_of_settings(path)
     return study

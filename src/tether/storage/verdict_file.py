@@ -36,7 +36,7 @@ _ARRAYS = {
     "numbers": "numbers",
     "env_indices": "environments",
     "turns": "turns",
-    "openings": "first_observations",
+    "first_observation_hashes": "first_observations",
     "failures": "failures",
 }
 
@@ -113,7 +113,7 @@ class StoredEvidence(NamedTuple):
         )
         return VerdictHistory(risk=risk, test=self.test, choice=choice, episodes=self.summary["evaluation"]["episodes"])
 
-    def upheld(self, result: FinalResult) -> FinalResult:
+    def with_stronger_verdicts(self, result: FinalResult) -> FinalResult:
         """Keep each stored verdict on the same policy that the new evaluation has too few episodes to overturn."""
         if not (result.evaluation and self.policy):
             return result

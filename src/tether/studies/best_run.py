@@ -67,8 +67,10 @@ def reevaluate_best(study: OpenStudy, finished: Sequence[FinishedRun]) -> Run | 
     run = best.run
     assert run.evaluation
     evaluation = _fresh_evaluation(study, best)
-    evaluation = reevaluation.with_upheld_verdicts(evaluation, run.evaluation.verdicts, upheld=("violated", "met"))
-    evaluation = reevaluation.with_upheld_verdicts(evaluation, run.policy.verdicts, upheld=("violated",))
+    evaluation = reevaluation.with_upheld_verdicts(
+        evaluation, run.evaluation.verdicts, kept_statuses=("violated", "met")
+    )
+    evaluation = reevaluation.with_upheld_verdicts(evaluation, run.policy.verdicts, kept_statuses=("violated",))
     try:
         with folder.locked(best.job.folder):
             policy = reevaluation.store_in_policy_file(evaluation, run.policy, best.job.folder)

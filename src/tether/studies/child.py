@@ -67,7 +67,7 @@ class Child:
         except (EOFError, OSError):
             self.close()
             self.exit_status = process.returncode
-            return RunFailed(f"its process died ({child_process.death(process.returncode)}).")
+            return RunFailed(f"its process died ({child_process.describe_exit(process.returncode)}).")
 
     def interrupt(self, seconds: float) -> None:
         """Stop the current job as Ctrl-C would, and wait up to this many seconds for its run to save."""
@@ -137,9 +137,9 @@ def _receive_jobs(from_parent: BinaryIO, jobs: "queue.Queue[tuple[bytes, str]]")
 def _result_or_error(pickled_job: bytes) -> Any:
     try:
         # Unpickling may import the simulator, and an import may change the working folder.
-        with working_folder.kept():
-            job = child_process.unpacked(io.BytesIO(pickled_job))
-        with working_folder.kept():
+        with working_folder.restoring():
+            job = child_process.unpack_job(io.BytesIO(pickled_job))
+        with working_folder.restoring():
             return job()
     except TetherError as error:
         return error

@@ -17,7 +17,7 @@ from tether.studies import seed_results
 from tether.studies.seed_results import BySeed, is_violated, is_within_limits
 
 # With this many seeds, a collapse that hits one seed in ten goes unseen in 0.9 ** 30 = 4.2% of searches.
-USUAL_SEEDS = 30
+DEFAULT_SEEDS = 30
 # With fewer seeds, the chance of winning on all of them by luck is at least 1 in 16.
 MIN_SEEDS = 5
 # The winner is trained on the remaining seeds only if it wins on this fraction of the first round.

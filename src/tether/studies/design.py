@@ -36,10 +36,10 @@ def table_of(plan: Plan) -> Table:
     """The plan as a table. Python objects stay as they are, and settings at their defaults are left out."""
     inputs = {"env": plan.env, "start_from": plan.start_from, "logs": plan.logs}
     table: Table = {name: value for name, value in inputs.items() if value is not None}
-    if plan.open_algorithm is None:
+    if plan.default_algorithm_settings is None:
         table["algo"] = plan.algorithm.name
     else:
-        table |= plan.open_algorithm
+        table |= plan.default_algorithm_settings
     table["network"] = plan.network.name
     if plan.enforce:
         table["enforce"] = plan.enforce.name
@@ -48,7 +48,7 @@ def table_of(plan: Plan) -> Table:
     table |= _non_default_settings(plan.network)
     if plan.enforce:
         table |= _non_default_settings(plan.enforce)
-    if plan.open_algorithm is None:
+    if plan.default_algorithm_settings is None:
         table |= _non_default_settings(plan.algorithm)
 
     table["limits"] = {limit.name: _limit_entry(limit) for limit in plan.limits}
@@ -65,7 +65,7 @@ def _limit_entry(limit: Limit) -> Table:
     return {key: getattr(limit, key) for key in notation.KEYS if getattr(limit, key) is not None}
 
 
-def listed(vary: Any) -> dict[str, list[Any]]:
+def read_vary(vary: Any) -> dict[str, list[Any]]:
     """Check the user's `vary`, and return it with each key in its standard spelling and its values in a list."""
     vary = vary or {}
     if not isinstance(vary, Mapping) or not all(isinstance(key, str) for key in vary):
@@ -142,7 +142,7 @@ def _changed_limit(name: str, entry: Table, value: Any) -> Table:
     A plain number replaces the limit's bound, or its chance if it has no bound, so the limit keeps its kind.
     Any other value states the whole limit, and only the definition of the cost is kept.
     """
-    stated = notation.entry_of(name, value)
+    stated = notation.parse_entry(name, value)
     is_plain_number = stated.keys() == {"at_most"} and not isinstance(value, Mapping) and "<=" not in str(value)
     if is_plain_number:
         replaced_key = next((key for key in ("at_least", "at_most", "chance") if key in entry), "at_most")
@@ -164,7 +164,7 @@ def _with_absolute_start_paths(table: Table) -> Table:
     """Fix the paths of the starting controller and the logs, because a simulator may change the working folder."""
     table = dict(table)
     if "start_from" in table:
-        table["start_from"] = controllers.anchored(table["start_from"])
+        table["start_from"] = controllers.with_absolute_path(table["start_from"])
     if "logs" in table:
-        table["logs"] = sources.anchored(table["logs"])
+        table["logs"] = sources.with_absolute_path(table["logs"])
     return table

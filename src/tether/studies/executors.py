@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tether.errors import TetherError
-from tether.machine import Claim, usable_cores
+from tether.machine import CpuAllowance, usable_cores
 from tether.studies.child import SHARED_GPU_VARIABLES, Child, assign_child_to_thread
 
 
@@ -32,7 +32,7 @@ def adapt_executor(given: Any) -> Any:
 def local_executor() -> Iterator[ThreadPoolExecutor]:
     """An executor with a thread for each usable core. Each thread passes its jobs to a child process of its own."""
     child_count = usable_cores()
-    cores = Claim.own().cores if hasattr(os, "sched_setaffinity") else []
+    cores = CpuAllowance.own().cores if hasattr(os, "sched_setaffinity") else []
     # Under a CPU quota there are more cores to run on than may be used at once, so a child may get several.
     children = [Child(cores[index::child_count]) for index in range(child_count)]
     unassigned = queue.Queue[Child]()

@@ -9,7 +9,7 @@ import numpy as np
 
 from tether.limits.limit import Limit, percent
 from tether.report import scores
-from tether.report.charts import NEUTRAL, Chart, Curve, judged_points
+from tether.report.charts import NEUTRAL, Chart, Curve, verdict_points
 from tether.report.wording import number
 from tether.studies import design, labels, seed_results
 from tether.studies.seed_results import BySeed
@@ -94,7 +94,7 @@ def _dots_for_seeds(points: Sequence[_Point]) -> list[Curve]:
             levels.append(point.level)
             returns.append(evaluation.mean_return)
             statuses.append(seed_results.worst_status(evaluation))
-    return judged_points(np.array(levels), np.array(returns), statuses)
+    return verdict_points(np.array(levels), np.array(returns), statuses)
 
 
 def _describe_price(loose: _Point, tight: _Point) -> str:

@@ -15,7 +15,7 @@ from tether.envs import working_folder
 from tether.envs.environment import Environment
 from tether.errors import TetherError
 from tether.runs import starts
-from tether.runs.arguments import check_words
+from tether.runs.arguments import check_text_arguments
 from tether.studies import design, labels
 from tether.studies.design import Table
 from tether.training.plan import Plan
@@ -50,7 +50,7 @@ def resolve_plans(
     plans: list[Plan] = []
     with warnings.catch_warnings(action="ignore"):
         for _, group in itertools.groupby(requested, key=_environment_key):
-            with working_folder.kept():
+            with working_folder.restoring():
                 plans += _resolve_on_one_environment(list(group), runs_locally)
     _require_distinct(plans, shown_variants)
     return plans
@@ -68,7 +68,7 @@ def _resolve_on_one_environment(variants: list[_Variant], runs_locally: bool) ->
     plans = []
     with contextlib.ExitStack() as stack:
         with labels.naming_variant_in_errors(first.shown_changes):
-            check_words(first.plan.env, first.plan.env_args)
+            check_text_arguments(first.plan.env, first.plan.env_args)
             environment = stack.enter_context(contextlib.closing(first.plan.environment()))
             environment.check_costs()
             _require_faithful_pickle(first.plan.env)

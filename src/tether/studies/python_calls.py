@@ -6,7 +6,7 @@ from typing import Any
 
 from tether.errors import TetherError
 from tether.runs.terminal import escaped, print_notice
-from tether.runs.train import planned, train
+from tether.runs.train import plan_from_arguments, train
 from tether.studies import design
 from tether.studies.study import ExecutionOptions, Study
 
@@ -22,7 +22,7 @@ def read_arguments(
         raise TetherError(
             f"{function_name} spreads its runs over machines by its executor. Leave coordinator and rank out."
         )
-    table = design.table_of(planned(given, function_name))
+    table = design.table_of(plan_from_arguments(given, function_name))
     execution = ExecutionOptions(
         out=given["out"], executor=executor, callback=given["callback"], progress=given["progress"]
     )

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tether.envs.seeds import derive, own_seed
+from tether.envs.seeds import derive_seed, verdict_seed
 from tether.errors import RunFailed
 from tether.evaluation.evaluation import Evaluation
 from tether.evaluation.verdict import Verdict
@@ -22,7 +22,7 @@ from tether.training.plan import Plan
 
 def job_for(plan: Plan, run_folder: Path, policy: Policy, risk_share: float, occasion: int) -> Reevaluation:
     """The episodes differ for each policy and each `occasion`, and none are those of the run's own evaluation."""
-    seed = derive(own_seed(policy.digest()), occasion)
+    seed = derive_seed(verdict_seed(policy.digest()), occasion)
     return Reevaluation(plan=plan, folder=run_folder, risk_share=risk_share, seed=seed)
 
 
@@ -34,11 +34,13 @@ def take_result(study: OpenStudy, run_folder: Path) -> Evaluation:
     return result
 
 
-def with_upheld_verdicts(evaluation: Evaluation, earlier: Mapping[str, Verdict], upheld: Sequence[str]) -> Evaluation:
-    """Keep each `earlier` verdict whose status is in `upheld`, unless the new one agrees with it or is `violated`."""
+def with_upheld_verdicts(
+    evaluation: Evaluation, earlier: Mapping[str, Verdict], kept_statuses: Sequence[str]
+) -> Evaluation:
+    """Keep each `earlier` verdict whose status is in `kept_statuses`, unless the new one agrees with it or is `violated`."""
     verdicts = dict(evaluation.verdicts)
     for name, verdict in earlier.items():
-        if verdict.status in upheld and verdicts[name].status not in (verdict.status, "violated"):
+        if verdict.status in kept_statuses and verdicts[name].status not in (verdict.status, "violated"):
             verdicts[name] = verdict
     return dataclasses.replace(evaluation, verdicts=verdicts)
 
@@ -48,7 +50,7 @@ def store_in_policy_file(evaluation: Evaluation, evaluated: Policy, run_folder: 
     current = policy_file.load(run_folder, encoder=evaluated.network.encoder)
     if current.digest() != evaluated.digest() or current.samples != evaluated.samples:
         raise RunFailed(f"{run_folder} changed while it was being evaluated. Run the study again.")
-    evidence = current.evidence.judged(evaluation) if current.evidence else None
+    evidence = current.evidence.with_evaluation(evaluation) if current.evidence else None
     policy = Policy(current.controller, current.spaces, current.network, current.samples, evidence, current.path)
     policy_file.save(policy, run_folder / policy_file.NAME)
     return policy
@@ -67,7 +69,7 @@ def share_risk_of_old_runs(study: OpenStudy, plan_of: Callable[[str], Plan]) -> 
             continue
         with folder.locked(training.folder):
             Ledger(0, {}, training.risk_share).continued(training.folder).write(training.folder)
-        run = stored.run_in(training.folder, training.plan.network.encoder)
+        run = stored.read_run(training.folder, training.plan.network.encoder)
         verdicts = [*_own_verdicts(run).values(), *run.policy.verdicts.values()]
         if any(verdict.status == "met" for verdict in verdicts):
             job = job_for(training.plan, training.folder, run.policy, training.risk_share, occasion=0)
@@ -86,8 +88,8 @@ def _own_verdicts(run: Run) -> Mapping[str, Verdict]:
 
 def _replace_evaluation(run: Run, run_folder: Path, evaluation: Evaluation) -> None:
     """Store a new evaluation as the run's own. A violation that was seen earlier still stands."""
-    evaluation = with_upheld_verdicts(evaluation, _own_verdicts(run), upheld=("violated",))
-    evaluation = with_upheld_verdicts(evaluation, run.policy.verdicts, upheld=("violated",))
+    evaluation = with_upheld_verdicts(evaluation, _own_verdicts(run), kept_statuses=("violated",))
+    evaluation = with_upheld_verdicts(evaluation, run.policy.verdicts, kept_statuses=("violated",))
     with folder.locked(run_folder):
         store_in_policy_file(evaluation, run.policy, run_folder)
         summary = folder.read_summary(run_folder) or {}

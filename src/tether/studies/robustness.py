@@ -17,7 +17,7 @@ from tether.envs.catalogue import adapt
 from tether.evaluation.evaluation import Evaluation
 from tether.limits.limit import Limit
 from tether.report import page
-from tether.report.charts import NEUTRAL, Chart, Curve, judged_points, level
+from tether.report.charts import NEUTRAL, Chart, Curve, level, verdict_points
 from tether.report.wording import cost, number
 from tether.runs.controllers import as_contender
 from tether.runs.evaluate import EvaluationOptions, evaluate_with_options
@@ -51,7 +51,7 @@ class Grid:
     numbered: Sequence[str] = ()  # the arguments whose values are text, which may be secret and so is shown by number
 
     @staticmethod
-    def judged(
+    def evaluate(
         controller: Any,
         env: Any,
         limits: tuple[Limit, ...],
@@ -69,7 +69,7 @@ class Grid:
         # Before any episode is played, check that every environment can be made and suits the controller.
         for cell_args, shown in variants:
             with (
-                working_folder.kept(),
+                working_folder.restoring(),
                 labels.naming_variant_in_errors(shown),
                 contextlib.closing(adapt(env, cell_args, (), options.simulator)) as environment,
             ):
@@ -78,7 +78,7 @@ class Grid:
         cells = []
         for position, (cell_args, shown) in enumerate(variants, 1):
             report_progress(f"evaluating {position} of {len(variants)}: {labels.of_variant(shown)}")
-            with working_folder.kept(), labels.naming_variant_in_errors(shown):
+            with working_folder.restoring(), labels.naming_variant_in_errors(shown):
                 evaluation = evaluate_with_options(controller, env, limits, cell_args, options, against)
             cells.append(Cell(arguments=shown, evaluation=evaluation))
         numbered = [key for key, values in vary.items() if any(needs_label(value) for value in values)]
@@ -154,7 +154,7 @@ class Grid:
             means = np.array([verdict.mean for verdict in verdicts])
             bounds = np.array([[verdict.lower for verdict in verdicts], [verdict.upper for verdict in verdicts]])
             curves.append(Curve(label, positions, means, colour, span=bounds))
-            curves += judged_points(positions, means, [verdict.status for verdict in verdicts])
+            curves += verdict_points(positions, means, [verdict.status for verdict in verdicts])
         note = self._chart_note(bars="the verdicts' bounds")
         return Chart(f"{limit.name}: {limit.demand}", note, curves, "", from_zero=False)
 

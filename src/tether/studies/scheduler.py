@@ -12,7 +12,7 @@ from typing import Any
 
 from tether.envs.workers import child_process
 from tether.errors import RunFailed, TetherError
-from tether.runs.panels import Lines, Picture
+from tether.runs.panels import LinePanel, Picture
 from tether.runs.terminal import escaped
 from tether.storage import metrics_log
 from tether.storage.folder import read_summary
@@ -35,7 +35,7 @@ def require_picklable(plan: Plan) -> None:
 
 def _pickle_job(job: Job) -> bytes:
     try:
-        return child_process.packed(job)
+        return child_process.pack_job(job)
     except Exception as error:
         raise TetherError(
             f"the environment, a cost or a controller cannot be sent to another process ({error}). "
@@ -64,7 +64,9 @@ class Scheduler:
         planned_steps: The number of steps in the whole study, for the progress bar.
     """
 
-    def __init__(self, executor: Any, panel: Lines | None, notify: Callable[[str], None], planned_steps: int) -> None:
+    def __init__(
+        self, executor: Any, panel: LinePanel | None, notify: Callable[[str], None], planned_steps: int
+    ) -> None:
         # Each listener is called with a run's folder and each new line of that run's metrics.
         self.metrics_listeners: list[Callable[[Path, dict[str, Any]], None]] = []
         self.failures: dict[str, str] = {}  # the error of each run that failed, by the name of its folder

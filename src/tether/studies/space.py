@@ -9,7 +9,7 @@ import optuna
 from scipy import stats
 
 from tether import settings
-from tether.envs.seeds import derive
+from tether.envs.seeds import derive_seed
 from tether.errors import TetherError
 from tether.studies import design
 from tether.training.plan import Options, Plan
@@ -95,7 +95,7 @@ class Space:
         screening_trials_done = max(len(tried) - 1, 0)
         yield from self._screening_points(trial_count // 2, seed)[screening_trials_done:]
 
-        rng = np.random.default_rng(derive(seed, len(tried)))
+        rng = np.random.default_rng(derive_seed(seed, len(tried)))
         for _ in range(_MAX_SUGGESTIONS):
             yield self._suggest(tried, ranks, seed=int(rng.integers(2**31)))
         for _ in range(_MAX_RANDOM_DRAWS):

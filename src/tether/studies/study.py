@@ -16,7 +16,7 @@ from tether.errors import TetherError
 from tether.report import page
 from tether.runs import controllers, stored
 from tether.runs.observer import Callback, Observer, Run
-from tether.runs.panels import Lines, watched_panel
+from tether.runs.panels import LinePanel, interactive_panel
 from tether.runs.terminal import escaped, print_notice
 from tether.storage import folder, ledger, study_file
 from tether.storage.files import writing
@@ -121,7 +121,7 @@ class OpenStudy(NamedTuple):
 def load_finished(trainings: Sequence[Training]) -> list[FinishedRun]:
     """Load the runs of those jobs that have finished."""
     return [
-        FinishedRun(job=job, run=stored.run_in(job.folder, job.plan.network.encoder))
+        FinishedRun(job=job, run=stored.read_run(job.folder, job.plan.network.encoder))
         for job in trainings
         if jobs.has_finished(job.folder)
     ]
@@ -155,7 +155,7 @@ def open_study(
     observer = Observer(execution.callback)
     shown_path = _default_folder(file, table) if execution.out is None else Path(execution.out).expanduser()
     path = shown_path.absolute()
-    file.require_place(path)
+    file.require_study_or_free(path)
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
 
@@ -232,13 +232,13 @@ def _require_same_plant(path: Path, file: StudyFile) -> None:
             raise TetherError(f"{path} holds a study of another plant: {'; '.join(changes)}. Choose another folder.")
 
 
-def _progress_panel(progress: bool | None) -> Lines | None:
+def _progress_panel(progress: bool | None) -> LinePanel | None:
     """By default, progress is drawn only in a terminal or a notebook. With True, it is printed anywhere else too."""
     if progress is False:
         return None
-    panel = watched_panel()
+    panel = interactive_panel()
     if panel is None and progress:
-        return Lines()
+        return LinePanel()
     return panel
 
 

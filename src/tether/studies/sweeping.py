@@ -42,7 +42,7 @@ from tether.studies.study import (
 )
 from tether.training.plan import Plan
 
-USUAL_SEEDS = 3
+DEFAULT_SEEDS = 3
 
 
 def sweep(
@@ -50,7 +50,7 @@ def sweep(
     algorithm: Algorithm | None = None,
     *,
     vary: Mapping[str, Iterable[Any]] | None = None,
-    seeds: int | Sequence[int] = USUAL_SEEDS,
+    seeds: int | Sequence[int] = DEFAULT_SEEDS,
     executor: Any = None,
     **options: Any,
 ) -> Study:
@@ -79,7 +79,7 @@ def sweep(
         KeyboardInterrupt: After Ctrl-C, if `raise_on_interrupt` is set. The study is saved first.
     """
     table, execution = python_calls.read_arguments("sweep", env, algorithm, executor, options)
-    study = run_sweep(table, design.listed(vary), seeds, execution)
+    study = run_sweep(table, design.read_vary(vary), seeds, execution)
     python_calls.report_interruption(study, options)
     return study
 

@@ -10,9 +10,9 @@ from tether.maths.confidence import RISK
 from tether.report import scores
 from tether.report.comparison import Comparison
 from tether.storage import config
-from tether.storage.study_file import SETTINGS
+from tether.storage.study_file import BEST_SETTINGS
 from tether.studies import best_run, confirmation, design, preflight, python_calls, reevaluation, risk, seed_results
-from tether.studies.confirmation import USUAL_SEEDS, Outcome
+from tether.studies.confirmation import DEFAULT_SEEDS, Outcome
 from tether.studies.executors import sharing_the_gpu
 from tether.studies.jobs import Training
 from tether.studies.scheduler import require_picklable
@@ -31,7 +31,7 @@ from tether.studies.study import (
 )
 from tether.training.plan import Plan
 
-USUAL_TRIALS = 30
+DEFAULT_TRIALS = 30
 # An executor is given only this fraction of the trials at once, because each is chosen from earlier results.
 _PARALLEL_FRACTION = 0.25
 
@@ -47,9 +47,9 @@ def tune(
     env: Any,
     algorithm: Algorithm | None = None,
     *,
-    trials: int = USUAL_TRIALS,
+    trials: int = DEFAULT_TRIALS,
     vary: Mapping[str, Iterable[Any]] | None = None,
-    seeds: int = USUAL_SEEDS,
+    seeds: int = DEFAULT_SEEDS,
     executor: Any = None,
     **options: Any,
 ) -> Study:
@@ -79,7 +79,7 @@ def tune(
         KeyboardInterrupt: After Ctrl-C, if `raise_on_interrupt` is set. The study is saved first.
     """
     table, execution = python_calls.read_arguments("tune", env, algorithm, executor, options)
-    study = run_search(table, design.listed(vary), trials, seeds, execution)
+    study = run_search(table, design.read_vary(vary), trials, seeds, execution)
     python_calls.report_interruption(study, options)
     return study
 
@@ -150,7 +150,9 @@ def _workload(plan: Plan, space: Space, trials: int, seeds: int) -> Workload:
     )
     notes = []
     if seeds < confirmation.MIN_SEEDS:
-        notes.append(f"It takes {confirmation.MIN_SEEDS} seeds to show a win, so {SETTINGS} will have the defaults.")
+        notes.append(
+            f"It takes {confirmation.MIN_SEEDS} seeds to show a win, so {BEST_SETTINGS} will have the defaults."
+        )
     return Workload(runs=runs, steps=steps, plans=[plan], headline=headline, notes=notes)
 
 
@@ -210,13 +212,13 @@ def _describe_fresh_runs(fresh: _FreshRuns, outcome: Outcome) -> list[str]:
             findings.append(f"On fresh seeds, the return of {name} has a {seed_results.describe(_by_seed(runs))}.")
     if outcome.better:
         findings.append(scores.caution(len(fresh.tuned)))
-    findings.append(f"{SETTINGS} has the {'winner' if outcome.better else 'defaults'}, for --config.")
+    findings.append(f"{BEST_SETTINGS} has the {'winner' if outcome.better else 'defaults'}, for --config.")
     return findings
 
 
 def _write_settings(study: OpenStudy, table: design.Table) -> None:
     """Write best.toml, and record its hash, so that a later call can tell whether the user has edited it."""
     study.file.require_own_settings(study.path)
-    config.write_choice(study.path / SETTINGS, table)
+    config.write_chosen_settings(study.path / BEST_SETTINGS, table)
     study.file.settings_hash = study.file.hash_of_settings(study.path)
     study.save()

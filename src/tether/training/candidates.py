@@ -37,7 +37,7 @@ class Candidate(NamedTuple):
     controller: Controller
 
 
-def consider(
+def update_candidates(
     candidates: list[Candidate], controller: Controller, estimates: RunningEstimates, steps: int, budget: int
 ) -> list[Candidate]:
     """Offer a policy to the slots that are open after `steps` of the `budget`, and return the new candidates."""

@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from tether.errors import RunFailed, TetherError
-from tether.machine import Claim, share_cores
+from tether.machine import CpuAllowance, share_cores
 from tether.settings import Setting, record
 from tether.training import slurm
 
@@ -122,11 +122,11 @@ class Cluster:
         if on_loopback:
             _keep_collectives_on_loopback()
         _let_every_rank_cache_compiled_code()
-        claims = [Claim(**fields) for fields in _gather_json(Claim.own()._asdict())]
+        claims = [CpuAllowance(**fields) for fields in _gather_json(CpuAllowance.own()._asdict())]
         self.machines = len({claim.host for claim in claims})
         share_cores(claims)
 
-    def agree(self, table: Mapping[str, Any]) -> None:
+    def require_same_settings(self, table: Mapping[str, Any]) -> None:
         """Refuse to continue unless every process has the same settings in its `table`."""
         tables = _gather_json(table)
         first = tables[0]

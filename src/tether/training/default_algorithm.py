@@ -12,7 +12,7 @@ from tether.errors import TetherError
 from tether.limits.method import ConstraintMethod
 from tether.policy.networks import Network
 
-DEFAULT_RULES: tuple[type[Algorithm], ...] = (ReplayTRPO, PPO)
+DEFAULT_ALGORITHMS: tuple[type[Algorithm], ...] = (ReplayTRPO, PPO)
 # A shorter run is only a check that everything is connected, and PPO compiles sooner.
 _MIN_REPLAY_STEPS = 2000
 # More parallel environments suggest that steps are cheap, and then training the critics would take most of the time.

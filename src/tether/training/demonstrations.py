@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.errors import RunFailed
 from tether.rollout.record import NO_VERSION, Rollout, take
 from tether.rollout.recorded_steps import RecordedSteps
@@ -18,7 +18,7 @@ from tether.training.step import CompiledUpdate
 _MAX_SQUASHED_ACTION = 0.9999
 
 
-def as_rows(steps: RecordedSteps, usable: np.ndarray, setup: Setup, squashed: bool) -> Rollout:
+def as_flat_rollout(steps: RecordedSteps, usable: np.ndarray, setup: Setup, squashed: bool) -> Rollout:
     """Convert the steps that the mask `usable` selects to a rollout with a single axis.
 
     Where a step is left out, its episode counts as truncated at the step before. `squashed` says that the policy passes
@@ -77,7 +77,7 @@ def learn_from(setup: Setup, update: CompiledUpdate, state: State, rows: Rollout
     frozen_actor = state.start.adjustment_at(steps=0)
     for batch_index, row_indices in enumerate(_batch_indices(setup, len(rows.episode_step))):
         rollout = placement.put_rollout(take(rows, row_indices))
-        seed = np.int32(derive(setup.plan.options.seed, Stream.LESSONS, batch_index))
+        seed = np.int32(derive_seed(setup.plan.options.seed, Stream.DEMONSTRATIONS, batch_index))
         learner, _, summary = update(learner, rollout, seed, np.float32(0), frozen_actor)
         if not placement.get(summary.is_finite):
             raise RunFailed(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from tether.algorithms.parts.optimisers import Optimiser, remaining
+from tether.algorithms.parts.optimisers import Optimiser, decay_factor
 from tether.compiling import Compiled, host_device, numerics
 from tether.policy.controller import Controller
 from tether.policy.networks import Actor, Distribution, Normaliser, SequenceStart
@@ -82,7 +82,7 @@ class Imitator:
         return self._fresh.actor.with_output_shift(centre)
 
 
-def explained(controller: Controller, examples: Examples) -> float:
+def explained_fraction(controller: Controller, examples: Examples) -> float:
     """Score from 0 to 1 how well the controller reproduces the examples, as a mean over the action's entries.
 
     A continuous entry scores the fraction of its variance that is explained. A discrete entry scores the fraction of
@@ -129,7 +129,7 @@ def _fit_actor(controller: Controller, examples: Examples, count: Array, action_
 
         key = jax.random.fold_in(jax.random.key(seed), stage)
         batches = jax.random.randint(key, (gradient_steps, sequences_per_batch), 0, count)
-        learning_rate_scale = remaining("cosine", stage / _STAGES)
+        learning_rate_scale = decay_factor("cosine", stage / _STAGES)
         actor, optimiser_state, _ = _OPTIMISER.descend(actor, optimiser_state, loss, batches, learning_rate_scale)
         return (actor, optimiser_state), None
 

@@ -19,7 +19,7 @@ from tether.policy.networks import NETWORKS, Network, sequence_length
 from tether.settings import Setting, Sizes, record, with_automatic_values
 from tether.training.default_algorithm import default_algorithm, suits_replay
 
-MOST_EPISODES = 10**7
+MAX_EPISODES = 10**7
 # A short run gets smaller batches, so that it still makes about this many updates.
 _TARGET_UPDATES = 64
 _MIN_AUTOMATIC_ROLLOUT = 8
@@ -55,7 +55,7 @@ class Options:
         Setting(
             "The number of episodes in the final evaluation; none means 20, or under limits enough for a verdict",
             0,
-            MOST_EPISODES,
+            MAX_EPISODES,
         ),
     ] = None
     sample: Annotated[
@@ -97,7 +97,7 @@ class Plan:
     env_args: Mapping[str, Any] = field(default_factory=dict)
     start_from: Any = None
     # If the user named no algorithm, these are the settings for whichever is chosen, and `algorithm` is a placeholder.
-    open_algorithm: Mapping[str, Any] | None = None
+    default_algorithm_settings: Mapping[str, Any] | None = None
     stored: bool = False  # the plan was read from the folder of a run that has already begun
     logs: Any = None
     keeps_actor: bool = False  # the run continues to train the actor of the policy in `start_from`
@@ -159,13 +159,15 @@ class Plan:
 
     def with_algorithm(self, replay: bool) -> "Plan":
         """Choose the algorithm, if the user named none. `replay` says whether ReplayTRPO suits the run."""
-        if self.open_algorithm is None:
+        if self.default_algorithm_settings is None:
             return self
-        return dataclasses.replace(self, algorithm=default_algorithm(self.open_algorithm, replay), open_algorithm=None)
+        return dataclasses.replace(
+            self, algorithm=default_algorithm(self.default_algorithm_settings, replay), default_algorithm_settings=None
+        )
 
     def resolved(self, environment: Environment) -> "Plan":
         """The plan with a value for every automatic setting. At least one batch fits in its budget of steps."""
-        if self.open_algorithm is not None:
+        if self.default_algorithm_settings is not None:
             requested_envs = self.options.envs or self.options.processes * (environment.fixed_num_envs or 1)
             replay = suits_replay(environment, self.network, self.enforce, self.options.steps, requested_envs)
             return self.with_algorithm(replay).resolved(environment)

@@ -110,7 +110,7 @@ def set_up(plan: Plan, environment: Environment, machines: int = 1) -> Setup:
     )
 
 
-def require_working_room(plan: Plan, update: Any) -> None:
+def require_update_memory(plan: Plan, update: Any) -> None:
     """Refuse a compiled update whose working memory, as the compiler reports it, would not fit on its device."""
     analysis = update.memory_analysis()
     if analysis:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tether.compiling import cached, host_device, numerics
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.errors import TetherError
 from tether.limits.limit import Limit
 from tether.limits.objective import Objective
@@ -40,11 +40,11 @@ class Progress(NamedTuple):
     failures: int = 0  # simulators that failed and were replaced
     # The next two have a row for each limit, as `count_breaches` gives it.
     spent: Any = ()  # the breaches in all the episodes that have ended
-    spending: Any = ()  # the breaches so far in the episodes that are still going on
+    unfinished_breaches: Any = ()  # the breaches so far in the episodes that are still going on
 
     def overspent(self, limits: Sequence[Limit]) -> dict[str, Overspent]:
         """How often, and by how much, the episodes of training broke each limit."""
-        return overspent(limits, add_counts(self.spent, self.spending))
+        return overspent(limits, add_counts(self.spent, self.unfinished_breaches))
 
 
 class State(NamedTuple):
@@ -67,7 +67,7 @@ class State(NamedTuple):
         return jax.device_get(self.explorer.controller)
 
     @property
-    def used_up(self) -> bool:
+    def learner_is_deleted(self) -> bool:
         """Whether an update has already written over the learner's arrays."""
         return any(array.is_deleted() for array in jax.tree.leaves(self.learner))
 
@@ -77,7 +77,7 @@ def first_state(setup: Setup) -> State:
     plan = setup.plan
 
     def initial_learner() -> Learner:
-        rng = np.random.default_rng(derive(plan.options.seed, Stream.WEIGHTS))
+        rng = np.random.default_rng(derive_seed(plan.options.seed, Stream.WEIGHTS))
         algorithm_state = plan.algorithm.init(rng, setup.problem)
         deterministic = plan.enforces_deterministically(setup.environment)
         objective = Objective.create(plan.limits, plan.enforce, plan.options.steps, deterministic)
@@ -89,7 +89,7 @@ def first_state(setup: Setup) -> State:
     return State(learner=learner, explorer=explorer, position=None, candidates=[], progress=Progress())
 
 
-def started(setup: Setup, fresh: State, given: Controller, sample: bool, imitation: Imitation | None) -> State:
+def warm_start_state(setup: Setup, fresh: State, given: Controller, sample: bool, imitation: Imitation | None) -> State:
     """Turn the `fresh` state into a warm start from the actor and the normaliser of the `given` controller.
 
     Exploration begins with little noise. But if the given policy is meant to `sample` its actions, its noise is part of
@@ -104,7 +104,7 @@ def started(setup: Setup, fresh: State, given: Controller, sample: bool, imitati
         controller=_with_arrays_of(fresh.controller, given),
         sample=sample,
         imitation=imitation,
-        held_until=end_of_freeze(setup.plan.options.steps, imitation),
+        frozen_until=end_of_freeze(setup.plan.options.steps, imitation),
         max_std=max_std,
     )
     explorer = learner.algorithm_state.explorer

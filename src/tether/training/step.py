@@ -18,7 +18,7 @@ from jaxtyping import Array
 from tether.algorithms.contract import Algorithm, Report
 from tether.compiling import Compiled
 from tether.envs.adapters.jax_simulator import JaxEnvironment
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.errors import RunFailed
 from tether.limits.overspending import add_counts
 from tether.parallel_update import ParallelUpdate
@@ -30,7 +30,7 @@ from tether.rollout.record import PerEnv, Rollout, shared_arrays
 from tether.training import candidates, metrics
 from tether.training.metrics import EpisodeTotals, RunningEstimates
 from tether.training.plan import Plan
-from tether.training.setup import Setup, require_working_room
+from tether.training.setup import Setup, require_update_memory
 from tether.training.state import Learner, Progress, State, with_controller
 from tether.training.warm_start import UpdateAdjustment, UpdateOutcome
 
@@ -151,7 +151,7 @@ def compile_update(setup: Setup, example: State) -> CompiledUpdate:
     else:
         result_shardings = (placement.shardings(example.learner), placement.whole, placement.whole)
         compiled = Compiled(function, donate_argnums=0, out_shardings=result_shardings).prepare(*arguments)
-    require_working_room(setup.plan, compiled)
+    require_update_memory(setup.plan, compiled)
     return compiled
 
 
@@ -181,7 +181,7 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
             return state._replace(progress=before._replace(steps=before.steps + used_steps)), None
 
         update_began = time.perf_counter()
-        seed = np.int32(derive(plan.options.seed, Stream.UPDATES, before.updates))
+        seed = np.int32(derive_seed(plan.options.seed, Stream.UPDATES, before.updates))
         fraction_done = np.float32(before.steps / budget)
         adjustment = state.start.adjustment_at(before.steps + steps) if state.start else None
         learner, explorer, summary = compiled_update(state.learner, collected.rollout, seed, fraction_done, adjustment)
@@ -217,7 +217,9 @@ def _next_candidates(setup: Setup, state: State, estimates: RunningEstimates) ->
         # No episode has ended yet, so there is nothing to rank the policy by.
         return state.candidates
     controller = setup.placement.local(state.explorer.controller)
-    return candidates.consider(state.candidates, controller, estimates, state.progress.steps, setup.plan.options.steps)
+    return candidates.update_candidates(
+        state.candidates, controller, estimates, state.progress.steps, setup.plan.options.steps
+    )
 
 
 def _next_progress(before: Progress, totals: EpisodeTotals, steps: int, failures: int, seconds: float) -> Progress:
@@ -228,7 +230,7 @@ def _next_progress(before: Progress, totals: EpisodeTotals, steps: int, failures
         recent=metrics.advance_window(before.recent, totals),
         failures=before.failures + failures,
         spent=add_counts(before.spent, totals.breaches),
-        spending=add_counts(totals.unfinished_breaches),
+        unfinished_breaches=add_counts(totals.unfinished_breaches),
     )
 
 
@@ -236,7 +238,7 @@ def _outcome(
     adjustment: UpdateAdjustment, summary: UpdateSummary, progress: Progress, run_fraction: float
 ) -> UpdateOutcome:
     return UpdateOutcome(
-        actor_was_frozen=not adjustment.update_limits.stride,
+        actor_was_frozen=not adjustment.update_limits.step_fraction,
         run_fraction=run_fraction,
         estimates=summary.estimates,
         breaches=np.asarray(summary.episode_totals.breaches),
@@ -265,7 +267,7 @@ def _metrics_line(
     if plan.options.replace_failed:
         line["failures"] = after.failures
     if adjustment is not None:
-        line["stride"] = round(float(adjustment.update_limits.stride), 4)
+        line["stride"] = round(float(adjustment.update_limits.step_fraction), 4)
     return line | metrics.learning_metrics(
         summary.report, summary.episode_totals, after.recent, summary.estimates, plan.limits
     )

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tether.limits.limit import NEVER, Limit
+from tether.limits.limit import NEVER_CHANCE, Limit
 from tether.limits.objective import UpdateLimits
 from tether.maths.confidence import lower_share
 from tether.policy.controller import Controller
@@ -97,7 +97,7 @@ class UpdateAdjustment(NamedTuple):
 
     def apply(self, old: Controller, new: Controller) -> Controller:
         """The controller that is kept when an algorithm proposes to change `old` into `new`."""
-        step_fraction = self.update_limits.stride
+        step_fraction = self.update_limits.step_fraction
 
         def blend(old_weights: Array, new_weights: Array, starting_weights: Array) -> Array:
             stepped = old_weights + step_fraction * (new_weights - old_weights)
@@ -131,36 +131,36 @@ class WarmStart(NamedTuple):
     controller: Controller
     sample: bool  # whether the starting policy samples its actions
     imitation: Imitation | None
-    held_until: int  # the actor is frozen until the run has made this many steps
+    frozen_until: int  # the actor is frozen until the run has made this many steps
     max_std: float  # the cap on the standard deviation of the exploration noise
     trust: float = _INITIAL_TRUST
-    stride: float = 1.0  # the step fraction
-    earned: float | None = None  # the starting policy's return, as measured while the actor was frozen
-    inside: bool = True  # whether the starting policy is within its limits, as far as training has shown
-    warned: bool = False  # whether an event limit has ever raised an alarm
-    retreat: float = 0.0  # the rollback of the next update
-    debts: Sequence[float] = ()  # for each limit, how many more episodes have broken it than it allows
+    step_fraction: float = 1.0  # the share of each update that the actor takes
+    starting_return: float | None = None  # the starting policy's return, as measured while the actor was frozen
+    within_limits: bool = True  # whether the starting policy is within its limits, as far as training has shown
+    had_event_alarm: bool = False  # whether an event limit has ever raised an alarm
+    rollback: float = 0.0  # the share of its way back to the start that the actor goes in the next update
+    excess_breaches: Sequence[float] = ()  # for each limit, how many more episodes have broken it than it allows
 
     @property
     def name(self) -> str:
         """What messages call the starting policy."""
         return f"the imitation of {self.imitation.teacher}" if self.imitation else "the starting policy"
 
-    def earned_more_than(self, later_return: float | None) -> bool:
+    def had_higher_return_than(self, later_return: float | None) -> bool:
         """Whether the starting policy's return was higher than a later one. It is False if either is unknown."""
-        return self.earned is not None and later_return is not None and later_return < self.earned
+        return self.starting_return is not None and later_return is not None and later_return < self.starting_return
 
     def adjustment_at(self, steps: int) -> UpdateAdjustment:
         """The restraints on the update that brings the run to this many steps."""
-        step_fraction = np.float32(self.stride if steps > self.held_until else 0)
+        step_fraction = np.float32(self.step_fraction if steps > self.frozen_until else 0)
         update_limits = UpdateLimits(
-            stride=step_fraction, max_std=np.float32(self.max_std), trust=np.float32(self.trust)
+            step_fraction=step_fraction, max_std=np.float32(self.max_std), trust=np.float32(self.trust)
         )
         return UpdateAdjustment(
             update_limits=update_limits,
-            rollback=np.float32(self.retreat),
+            rollback=np.float32(self.rollback),
             starting_actor=self.controller.actor,
-            enforce_while_exploring=np.bool_(self.inside and step_fraction > 0),
+            enforce_while_exploring=np.bool_(self.within_limits and step_fraction > 0),
         )
 
     def updated(self, limits: Sequence[Limit], outcome: UpdateOutcome) -> "WarmStart":
@@ -169,20 +169,20 @@ class WarmStart(NamedTuple):
         start = self
         if outcome.actor_was_frozen:
             # The rollout came from the starting policy, so it measures that policy.
-            start = start._replace(earned=outcome.recent_return, inside=bool((violations <= 1).all()))
+            start = start._replace(starting_return=outcome.recent_return, within_limits=bool((violations <= 1).all()))
             growth = 1.0
         else:
             growth = 2 ** (outcome.run_fraction / _DOUBLING_FRACTION)
 
-        if start.inside and not _clearly_breaks_an_event_limit(limits, outcome.run_breaches):
+        if start.within_limits and not _clearly_breaks_an_event_limit(limits, outcome.run_breaches):
             return start._restrained(limits, outcome, violations, growth)
         # A start that breaks its limits has no safety to preserve, so only the gradual growth remains.
         return start._replace(
-            inside=False,
+            within_limits=False,
             max_std=min(start.max_std * growth, MAX_STD_CAP),
             trust=min(start.trust * growth, 1),
-            stride=1.0,
-            retreat=0.0,
+            step_fraction=1.0,
+            rollback=0.0,
         )
 
     def _restrained(
@@ -191,11 +191,11 @@ class WarmStart(NamedTuple):
         """The next restraints for a start that is within its limits."""
         is_event_limit = np.array([limit.on_event for limit in limits], bool)
         is_mean_limit = ~is_event_limit
-        alarms, excess_breaches = _count_alarms(limits, self.debts, outcome.breaches)
+        alarms, excess_breaches = _count_alarms(limits, self.excess_breaches, outcome.breaches)
         shrink = _SHRINK_PER_ALARM ** float(alarms.sum())
 
         # After the first alarm on an event limit, the cap and the trust never grow again.
-        had_event_alarm = self.warned or bool(alarms[is_event_limit].any())
+        had_event_alarm = self.had_event_alarm or bool(alarms[is_event_limit].any())
         if had_event_alarm:
             growth = 1.0
 
@@ -207,7 +207,7 @@ class WarmStart(NamedTuple):
             max_std = self.max_std * growth
 
         # The trust grows only while the return is at least that of the starting policy.
-        trust_growth = 1.0 if self.earned_more_than(outcome.recent_return) else growth
+        trust_growth = 1.0 if self.had_higher_return_than(outcome.recent_return) else growth
         trust = self.trust * shrink * trust_growth
 
         # Near a cost target the steps are short, which gives the multipliers time to adapt. Far beyond the target they
@@ -222,10 +222,10 @@ class WarmStart(NamedTuple):
         return self._replace(
             max_std=float(np.clip(max_std, _MIN_STD_CAP, MAX_STD_CAP)),
             trust=float(np.clip(trust, _MIN_TRUST, 1)),
-            stride=step_fraction,
-            retreat=rollback,
-            warned=had_event_alarm,
-            debts=excess_breaches.tolist(),
+            step_fraction=step_fraction,
+            rollback=rollback,
+            had_event_alarm=had_event_alarm,
+            excess_breaches=excess_breaches.tolist(),
         )
 
 
@@ -245,7 +245,7 @@ def _clearly_breaks_an_event_limit(limits: Sequence[Limit], run_breaches: Sequen
     """
     for limit, (episodes, broken, _) in zip(limits, run_breaches, strict=True):
         if limit.on_event and broken > _MANY_EVENTS:
-            allowed_chance = limit.chance or NEVER
+            allowed_chance = limit.chance or NEVER_CHANCE
             if lower_share(broken, episodes) > _CLEAR_EXCESS_MULTIPLE * allowed_chance:
                 return True
     return False

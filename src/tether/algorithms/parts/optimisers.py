@@ -10,7 +10,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from tether.algorithms.parts.transformations import Foreign, LossArguments, is_optax
+from tether.algorithms.parts.transformations import LossArguments, OptaxState, is_optax
 from tether.errors import TetherError
 from tether.maths import adam, soap
 from tether.parallel_update import in_parallel
@@ -39,7 +39,7 @@ MaxGradNorm = Annotated[float | None, Setting("Gradients are clipped to this nor
 Trainer = Callable[[Any, Any], tuple[Any, Any, Any]]
 
 
-def remaining(schedule: str, progress: Array) -> Array:
+def decay_factor(schedule: str, progress: Array) -> Array:
     """The schedule's decay factor: the fraction of an initial value that remains at this point of the run."""
     if schedule == "constant":
         return jnp.ones_like(progress)
@@ -77,7 +77,7 @@ class Optimiser(NamedTuple):
     def init(self, model: Any) -> optax.OptState:
         if is_optax(self.choice):
             setting = f"{self.prefix}optimiser"
-            return Foreign.create(self.choice, model, setting, loss_may_be_negative=self.prefix != "critic_")
+            return OptaxState.create(self.choice, model, setting, loss_may_be_negative=self.prefix != "critic_")
         weights, _ = self._pack(model)
         return _NAMED_OPTIMISERS[self.choice].init(weights)
 

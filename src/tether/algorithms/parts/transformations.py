@@ -35,7 +35,7 @@ class LossArguments(NamedTuple):
         return LossArguments(value=loss(weights), grad=weights, value_fn=loss)
 
 
-class Foreign(eqx.Module):
+class OptaxState(eqx.Module):
     """The state of a user's Optax transformation, flattened to a list of arrays.
 
     A checkpoint identifies the arrays by their order, so it does not depend on the names inside Optax's states.
@@ -47,19 +47,19 @@ class Foreign(eqx.Module):
     key_impls: tuple[Any, ...] = eqx.field(static=True)  # the generator of each leaf that is a random key, or None
 
     @staticmethod
-    def create(transformation: Any, model: Any, setting: str, loss_may_be_negative: bool) -> "Foreign":
+    def create(transformation: Any, model: Any, setting: str, loss_may_be_negative: bool) -> "OptaxState":
         """Create the initial state. Refuse a transformation that could not train, and name the `setting` it came in."""
         try:
             leaves, structure = jax.tree.flatten(transformation.init(model))
             leaves = [jnp.asarray(leaf) for leaf in leaves]
-            state = Foreign(
+            state = OptaxState(
                 arrays=[_to_storable(leaf) for leaf in leaves],
                 structure=structure,
                 dtypes=tuple(leaf.dtype for leaf in leaves),
                 key_impls=tuple(jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in leaves),
             )
 
-            def trial_step(state: Foreign, weights: Any) -> tuple[Any, Foreign]:
+            def trial_step(state: OptaxState, weights: Any) -> tuple[Any, OptaxState]:
                 arguments = LossArguments.of_quadratic(weights)
                 return state.step(transformation, arguments.grad, weights, arguments)
 
@@ -87,7 +87,9 @@ class Foreign(eqx.Module):
         ]
         return jax.tree.unflatten(self.structure, leaves)
 
-    def step(self, transformation: Any, gradient: Any, weights: Any, arguments: LossArguments) -> tuple[Any, "Foreign"]:
+    def step(
+        self, transformation: Any, gradient: Any, weights: Any, arguments: LossArguments
+    ) -> tuple[Any, "OptaxState"]:
         """Return the changes to the weights, and the next state."""
         try:
             changes, state = transformation.update(gradient, self.value, weights)
@@ -97,7 +99,9 @@ class Foreign(eqx.Module):
             _to_storable(jnp.asarray(new)).astype(old.dtype).reshape(old.shape)
             for new, old in zip(jax.tree.leaves(state), self.arrays, strict=True)
         ]
-        return changes, Foreign(arrays=arrays, structure=self.structure, dtypes=self.dtypes, key_impls=self.key_impls)
+        return changes, OptaxState(
+            arrays=arrays, structure=self.structure, dtypes=self.dtypes, key_impls=self.key_impls
+        )
 
 
 def _is_key(array: Array) -> bool:

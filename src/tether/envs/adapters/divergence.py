@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tether.envs.object_graph import held_by
+from tether.envs.object_graph import reachable_objects
 from tether.errors import RunFailed
 
 _DIVERGENCE_WARNINGS = ("mjWARN_BADQPOS", "mjWARN_BADQVEL", "mjWARN_BADQACC", "mjWARN_BADCTRL")
@@ -58,7 +58,7 @@ class DivergenceCounters:
         """Return each object of that class. Later searches go no deeper than the first one had to."""
         found: dict[int, Any] = {}
         deepest = 0
-        for path, value in held_by(env):
+        for path, value in reachable_objects(env):
             if self._search_depth is not None and len(path) > self._search_depth:
                 break
             if type(value) is data_class and id(value) not in found:

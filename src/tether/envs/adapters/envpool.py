@@ -123,7 +123,7 @@ class EnvPoolSimulator(VectorSimulator):
             part[env_indices] = leaf.pick(observation, batch=(len(env_indices),))
 
 
-class PooledEnvironment(Environment):
+class EnvPoolEnvironment(Environment):
     """The adapter for an EnvPool task. Its workers are the pool's threads."""
 
     takes_workers = True
@@ -145,9 +145,9 @@ class PooledEnvironment(Environment):
     def _take_over_time_limit(self) -> None:
         """If the user set a time limit, lift the pool's own, so that the simulator alone truncates episodes."""
         arguments = dict(self.source.arguments)
-        if arguments.get("max_episode_steps") is not None or self.cap:
-            time_limits = [limit for limit in (self.cap, episode_limit(arguments, None)) if limit]
-            self.cap = min(time_limits, default=None)
+        if arguments.get("max_episode_steps") is not None or self.step_limit:
+            time_limits = [limit for limit in (self.step_limit, episode_limit(arguments, None)) if limit]
+            self.step_limit = min(time_limits, default=None)
             arguments["max_episode_steps"] = _NO_TIME_LIMIT
         else:
             arguments.pop("max_episode_steps", None)
@@ -172,5 +172,7 @@ class PooledEnvironment(Environment):
 
     def _simulator(self, num_envs: int, workers: int) -> EnvPoolSimulator:
         step_buffer, cost_reader = self._step_buffer(num_envs)
-        self._latest_simulator = EnvPoolSimulator(self.source, step_buffer, cost_reader, self.cap, threads=workers + 1)
+        self._latest_simulator = EnvPoolSimulator(
+            self.source, step_buffer, cost_reader, self.step_limit, threads=workers + 1
+        )
         return self._latest_simulator

@@ -11,9 +11,9 @@ from gymnasium.vector import VectorEnv
 
 from tether.envs.adapters.divergence import DivergenceCounters
 from tether.envs.calls import close, layers, mask_method, replaced, split_reset
-from tether.envs.costs import Attributes
+from tether.envs.costs import WrapperAttributes
 from tether.envs.gymnasium_spaces import describe
-from tether.envs.seeds import global_generators_kept
+from tether.envs.seeds import restoring_global_generators
 from tether.errors import RunFailed
 from tether.spaces import Actions, Observation, Spaces, nest
 
@@ -43,7 +43,7 @@ class Instance:
         return getattr(self.env, "unwrapped", self.env)
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(Attributes.of(self.env), name)
+        return getattr(WrapperAttributes.of(self.env), name)
 
     @property
     def action_masks(self) -> Callable[[], Any] | None:
@@ -86,7 +86,7 @@ class Instance:
             return
         self.last_reset = None
         # Nothing reads this step. If the simulator is broken, the reset that follows reports it.
-        with contextlib.suppress(Exception, SystemExit), global_generators_kept():
+        with contextlib.suppress(Exception, SystemExit), restoring_global_generators():
             self.env.step(self._neutral_action(reset_result))
 
     @functools.cached_property
@@ -124,7 +124,7 @@ def raw_action_nearest_zero(actions: Actions) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def members_guarded(vector: Any) -> Iterator[None]:
+def guarding_members(vector: Any) -> Iterator[None]:
     """Give each environment of a vector the guards of an `Instance` during the block, if they are in this process.
 
     The vector keeps its own objects, so the methods of each environment's innermost layer are redirected.

@@ -60,7 +60,7 @@ class JaxEnv:
         self._name = name
         self.time_limit = getattr(self._params, "max_steps_in_episode", None)
         # What messages call each column of `rewards_and_costs`.
-        self.signal_names = ["the reward", *(f"the cost {cost.name!r}" for cost in costs)]
+        self.column_names = ["the reward", *(f"the cost {cost.name!r}" for cost in costs)]
         self.spaces = describe(
             self._env.observation_space(self._params),
             self._env.action_space(self._params),

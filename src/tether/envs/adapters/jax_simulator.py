@@ -20,7 +20,7 @@ class JaxEnvironment(Environment):
     compiled = True
 
     def _inspect(self) -> None:
-        self.jax_env = JaxEnv(self.made, self.costs, self.cap, self.name)
+        self.jax_env = JaxEnv(self.made, self.costs, self.step_limit, self.name)
         self.spaces = self.jax_env.spaces
         if isinstance(self.made, Playground):
             self.critic_only = self.made.critic_only

@@ -13,20 +13,20 @@ from tether.envs.batch import Batch
 from tether.envs.calls import close, mask_method, require_distinct
 from tether.envs.checks import constructor_draws, variation
 from tether.envs.checks.coexistence import share_simulator
-from tether.envs.checks.concerns import Concern, failed_check
+from tether.envs.checks.concerns import Concern, failed_check_reason
 from tether.envs.checks.deadline import DeadlineExceeded, deadline
 from tether.envs.checks.observations import observation_concerns
 from tether.envs.checks.variation import CannotRemake, Variation
 from tether.envs.environment import Environment
-from tether.envs.seeds import Stream, derive
+from tether.envs.seeds import Stream, derive_seed
 from tether.envs.step_buffer import Simulator
 from tether.envs.workers.pool import WorkerPool, pack
 from tether.envs.workers.worker import Job
-from tether.envs.workers.worker_count import Pace, Workload
+from tether.envs.workers.worker_count import StepTime, Workload
 from tether.errors import RunFailed, TetherError
 
 # A slow simulator, at 5 ms a step. If workers would not speed up even that, the real one is not timed.
-_SLOW_PACE = Pace(0, 0.005)
+_SLOW_PACE = StepTime(0, 0.005)
 # A further instance may wait for ever for a licence or a lock, so it has a deadline of at least this many seconds.
 _MIN_DEADLINE_SECONDS = 5.0
 # The deadline is also at least this many times as long as the first instance took to make.
@@ -67,7 +67,7 @@ class PlainEnvironment(Environment):
         self.made = self._job(1).guarded(env)
         self.made.last_reset = temporary.last_reset
 
-    def settle_num_envs(self, wanted: int | None, playing: bool = True) -> list[Concern]:
+    def resolve_num_envs(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Try a second instance, and restrict the run if it cannot exist or shares a simulator with the first."""
         if self.fixed_num_envs or wanted == 1:
             self.fixed_num_envs = 1
@@ -77,7 +77,7 @@ class PlainEnvironment(Environment):
             try:
                 require_distinct([self.made, second])
                 with contextlib.suppress(EpisodeLost):
-                    self._run_with_deadline(lambda: second.reset(seed=derive(Stream.PROBE)))
+                    self._run_with_deadline(lambda: second.reset(seed=derive_seed(Stream.PROBE)))
                 is_shared = playing and self._shares_simulator_with(second)
             finally:
                 self._spares.append(second)
@@ -128,12 +128,12 @@ class PlainEnvironment(Environment):
 
     def _shares_simulator_with(self, other: Any) -> bool:
         step_buffer, cost_reader = self._step_buffer(2)
-        pair = SerialSimulator([self.made, other], step_buffer, cost_reader, self.cap, borrowed=2)
+        pair = SerialSimulator([self.made, other], step_buffer, cost_reader, self.step_limit, borrowed=2)
         try:
             return share_simulator(Batch(pair, self.watchdog))
         except RunFailed as error:
             # If the run meets the same fault, it can say where. If it does not, its episodes are still unchecked.
-            self.entangled = failed_check("whether instances share one simulator", error)
+            self.dependence_reason = failed_check_reason("whether instances share one simulator", error)
             return False
 
     @contextlib.contextmanager
@@ -263,28 +263,28 @@ class PlainEnvironment(Environment):
             return WorkerPool(job, workers, self.made)
         others = [self._make(self._run_without_deadline) for _ in range(1, num_envs)]
         step_buffer, cost_reader = self._step_buffer(num_envs)
-        return SerialSimulator([self.made, *others], step_buffer, cost_reader, self.cap)
+        return SerialSimulator([self.made, *others], step_buffer, cost_reader, self.step_limit)
 
     def trial_batch(self, env: Any = None) -> Batch:
         if env is None:
             env = self.made
         step_buffer, cost_reader = self._step_buffer(1)
-        return Batch(SerialSimulator([env], step_buffer, cost_reader, self.cap), self.watchdog)
+        return Batch(SerialSimulator([env], step_buffer, cost_reader, self.step_limit), self.watchdog)
 
     def _fastest_workers(self, num_envs: int, load: Workload) -> int:
         """Time a few steps of the first instance, unless the run is too short for workers to matter."""
         if self._asked.replace_failed:
-            load = load._replace(stretch=1)
+            load = load._replace(segment_length=1)
         if not load.best_workers(_SLOW_PACE, num_envs):
             return 0
         try:
             # This raises if the environment cannot be sent to a worker.
             pack(self._job(num_envs))
             with contextlib.closing(self.trial_batch()) as batch:
-                return load.best_workers(Pace.of(batch), num_envs)
+                return load.best_workers(StepTime.of(batch), num_envs)
         except TetherError:
             # The run itself will meet the same fault, and can say where.
             return 0
 
     def _job(self, num_envs: int) -> Job:
-        return Job(self.source, self.spaces, self.costs, self.cap, num_envs, self._asked.replace_failed)
+        return Job(self.source, self.spaces, self.costs, self.step_limit, num_envs, self._asked.replace_failed)

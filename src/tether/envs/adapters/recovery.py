@@ -11,7 +11,7 @@ import numpy as np
 
 from tether.envs.adapters.instance import Instance
 from tether.envs.calls import split_reset, split_step
-from tether.envs.costs import number
+from tether.envs.costs import to_float
 from tether.envs.source import Source
 from tether.errors import TetherError, user_code_error
 from tether.spaces import Spaces
@@ -25,7 +25,7 @@ class EpisodeLost(Exception):
     """The episode cannot continue. The environment has been replaced, and needs a reset."""
 
 
-class Recovering(Instance):
+class RecoveringInstance(Instance):
     """An `Instance` that replaces its environment when that fails.
 
     An environment fails if it raises an exception, or gives a number that is not finite: in an observation, as the
@@ -110,7 +110,7 @@ class Recovering(Instance):
     def _checked_step(self, action: Any) -> Any:
         result = split_step(super().step(action))
         observation, reward, terminated, _, info = result
-        reward = number(reward, "the reward")
+        reward = to_float(reward, "the reward")
         for key in self._info_keys:
             value = info.get(key)
             if isinstance(value, float | np.floating):

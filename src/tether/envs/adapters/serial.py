@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tether.envs.adapters.recovery import EpisodeLost, Recovering
+from tether.envs.adapters.recovery import EpisodeLost, RecoveringInstance
 from tether.envs.calls import close, mask_method, refuse_late_mask, require_distinct, split_reset, split_step
-from tether.envs.costs import Attributes, CostReader, Step, number
+from tether.envs.costs import CostReader, Step, WrapperAttributes, to_float
 from tether.envs.step_buffer import RawOutput, StepBuffer
 from tether.errors import TetherError, user_code_error
 from tether.spaces import Observation, nest
 
 # The advice that ends the message of an exception from the simulator.
-CURE = (
+REPLACE_FAILED_ADVICE = (
     "\n\nIf the simulator fails only now and then, --replace-failed (replace_failed=True) replaces an environment "
     "that fails, and continues. A run that has a folder carries on with: tether resume RUN --replace-failed"
 )
@@ -55,8 +55,10 @@ class SerialSimulator:
         self._simple_shape = self._simple_observation_shape()
         # Each of these dictionaries is keyed by the environment's row in the step buffer.
         self._envs = dict(enumerate(envs, start))
-        self._recovering = {env_index: env for env_index, env in self._envs.items() if isinstance(env, Recovering)}
-        self._attributes = {env_index: Attributes.of(env) for env_index, env in self._envs.items()}
+        self._recovering = {
+            env_index: env for env_index, env in self._envs.items() if isinstance(env, RecoveringInstance)
+        }
+        self._attributes = {env_index: WrapperAttributes.of(env) for env_index, env in self._envs.items()}
         self._mask_methods = {}
         if step_buffer.spaces.masked:
             self._mask_methods = {env_index: mask_method(env) for env_index, env in self._envs.items()}
@@ -131,7 +133,7 @@ class SerialSimulator:
                 result = env.step(action)
                 observation, reward, terminated, truncated, info = split_step(result)
                 self._latest_outputs[env_index] = observation, info
-                rewards[env_index] = number(reward, "the reward")
+                rewards[env_index] = to_float(reward, "the reward")
                 truncated = truncated or episode_steps[env_index] == max_episode_steps
                 is_last = terminated or truncated
                 if is_last:
@@ -154,7 +156,7 @@ class SerialSimulator:
             except (Exception, SystemExit) as error:
                 where = f"environment {env_index} failed at step {episode_steps[env_index]} of an episode"
                 # Replacing the environment helps only if the error came from its own step.
-                advice = CURE if result is None else ""
+                advice = REPLACE_FAILED_ADVICE if result is None else ""
                 raise user_code_error(where, error, advice) from error
         return ended
 
@@ -190,7 +192,7 @@ class SerialSimulator:
             step_buffer.count_loss(env_index)
             self._start_episode(env_index)
         except (Exception, SystemExit) as error:
-            raise user_code_error(f"environment {env_index} failed in reset", error, CURE) from error
+            raise user_code_error(f"environment {env_index} failed in reset", error, REPLACE_FAILED_ADVICE) from error
 
     def _write(
         self, into: Observation, env_index: int, observation: Any, info: Mapping, is_last: bool, terminated: bool

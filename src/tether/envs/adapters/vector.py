@@ -10,7 +10,7 @@ from tether.envs.adapters.vector_members import Members, OverwriteDetector
 from tether.envs.adapters.vector_simulator import VectorSimulator, autoreset_mode, mask_reader, takes_filler_steps
 from tether.envs.calls import named_layers
 from tether.envs.checks.coexistence import share_simulator
-from tether.envs.checks.concerns import Concern, failed_check
+from tether.envs.checks.concerns import Concern, failed_check_reason
 from tether.envs.costs import CostReader
 from tether.envs.environment import Environment
 from tether.errors import RunFailed
@@ -46,7 +46,7 @@ class VectorEnvironment(Environment):
             self._overwrite_detector = OverwriteDetector(self.spaces.observation)
 
     @property
-    def misread(self) -> str:
+    def misread_cost_reason(self) -> str:
         if self._overwrite_detector and self._overwrite_detector.is_overwritten:
             return _LAST_STEP_OVERWRITTEN.format(reused="array of observations")
         if self.costs and isinstance(self.made, StableBaselinesVector) and self.made.reuses_info:
@@ -55,19 +55,21 @@ class VectorEnvironment(Environment):
 
     def _simulator(self, num_envs: int, workers: int) -> VectorSimulator:
         step_buffer, cost_reader = self._step_buffer(num_envs)
-        return VectorSimulator(self.made, step_buffer, cost_reader, self.cap, self._members, self._overwrite_detector)
+        return VectorSimulator(
+            self.made, step_buffer, cost_reader, self.step_limit, self._members, self._overwrite_detector
+        )
 
-    def settle_num_envs(self, wanted: int | None, playing: bool = True) -> list[Concern]:
+    def resolve_num_envs(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Report environments that share a simulator. The user made them, so Tether cannot separate them."""
         may_share = isinstance(self.made.unwrapped, SyncVectorEnv | StableBaselinesVector)
         try:
             with contextlib.closing(self.trial_batch()) as batch:
                 if playing and may_share and batch.num_envs > 1 and share_simulator(batch, in_lockstep=True):
-                    self.entangled = _SHARED_SIMULATOR
+                    self.dependence_reason = _SHARED_SIMULATOR
         except RunFailed as error:
-            self.entangled = failed_check("whether instances share one simulator", error)
+            self.dependence_reason = failed_check_reason("whether instances share one simulator", error)
             return []
-        return [Concern("fault", _SHARED_SIMULATOR)] if self.entangled else []
+        return [Concern("fault", _SHARED_SIMULATOR)] if self.dependence_reason else []
 
     def _layers(self) -> list[tuple[str, Any]]:
         """Return the vector's layers, followed by those of its first environment if that is in this process."""

@@ -16,7 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from tether.envs.adapters.vector_info import InfoRow, patch_info_merging, restore_info_merging
 from tether.envs.adapters.vector_members import Members, OverwriteDetector
 from tether.envs.calls import mask_method, refuse_late_mask, split_reset, split_step
-from tether.envs.costs import Attributes, CostReader, Step
+from tether.envs.costs import CostReader, Step, WrapperAttributes
 from tether.envs.step_buffer import RawOutput, StepBuffer
 from tether.errors import TetherError, user_code_error
 from tether.spaces import Observation, nest
@@ -233,7 +233,7 @@ class VectorSimulator:
             reward = step_buffer.rewards_and_costs[env_index, 0]
             terminated = bool(step_buffer.terminated[env_index])
             truncated = bool(step_buffer.truncated[env_index])
-            env = Attributes(lambda name, row=env_index: get_attribute(name)[row])  # type: ignore[misc]
+            env = WrapperAttributes(lambda name, row=env_index: get_attribute(name)[row])  # type: ignore[misc]
             # The fields are given by position, because keywords are slower, and this runs at every step.
             step = Step(obs, action, step_info, next_obs, previous_action, reward, terminated, truncated, env)
             self.costs.read(step_buffer, env_index, step)

@@ -18,7 +18,7 @@ import numpy as np
 
 from tether.envs.batch import Batch, random_actions
 from tether.envs.checks import contents
-from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
+from tether.envs.seeds import Stream, restoring_global_generators, seed_global_generators
 
 # A range is too wide if no more than an eighth of it has any effect.
 _MAX_NARROW_WIDTH = 2 / 8
@@ -82,7 +82,7 @@ def narrow_effective_ranges(batch: Batch, env: Any, entries: list[int]) -> list[
     """Return the effective range of each of those entries that mostly saturates. `env` is what the batch steps."""
     found = []
     low, high = batch.spaces.actions.ranges
-    with global_generators_kept(), contents.generators_kept(env) as restore, contextlib.suppress(_OutOfTime):
+    with restoring_global_generators(), contents.generators_kept(env) as restore, contextlib.suppress(_OutOfTime):
         plant = _Plant(batch, restore)
         for entry in entries:
             edges = _edges_from_two_starts(plant, entry)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tether.envs.batch import Batch, random_actions
-from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
+from tether.envs.seeds import Stream, restoring_global_generators, seed_global_generators
 
 _TRACE_STEPS = 16
 # Each round has two tests that noise passes about half the time, so it passes all of them about once in a million.
@@ -31,7 +31,7 @@ def share_simulator(batch: Batch, in_lockstep: bool = False) -> bool:
             left idle, so they disturb environment 0 by playing different seeds and actions.
     """
     experiment = _Experiment(batch, in_lockstep)
-    with global_generators_kept():
+    with restoring_global_generators():
         undisturbed = experiment.trace(disturbed=False)
         # The entries that have changed in every disturbed trace, and in no undisturbed one.
         affected = ~_is_close(experiment.trace(disturbed=True), undisturbed)

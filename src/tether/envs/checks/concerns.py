@@ -9,7 +9,7 @@ import numpy as np
 from tether.envs.adapters.instance import raw_action_nearest_zero
 from tether.envs.batch import Batch, random_actions
 from tether.envs.checks.action_ranges import EffectiveRange, narrow_effective_ranges
-from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
+from tether.envs.seeds import Stream, restoring_global_generators, seed_global_generators
 from tether.errors import TetherError
 from tether.spaces import MASK_KEYS, Spaces
 
@@ -32,11 +32,11 @@ class Concern(NamedTuple):
     A refusal stops the run before it starts. A fault spoils what is learned, and a note may do so.
     """
 
-    weight: Literal["refusal", "fault", "note"]
-    words: str
+    severity: Literal["refusal", "fault", "note"]
+    message: str
 
 
-def failed_check(what: str, error: BaseException) -> str:
+def failed_check_reason(what: str, error: BaseException) -> str:
     """Explain that no verdict can be given, because the check of `what` raised `error`."""
     message = str(error) if isinstance(error, TetherError) else f"{type(error).__name__}: {error}"
     first_line = message.partition("\n")[0]
@@ -135,7 +135,7 @@ def _extreme_penalty_notes(batch: Batch, is_wide: np.ndarray) -> Iterator[Concer
     random_ends = np.random.default_rng(0).choice([-1, 1], (_REWARD_TRIAL_STEPS, len(at_rest)))
     # An entry that rests at one end of its range goes to the other end.
     ends = np.where(np.abs(at_rest) == 1, -at_rest, random_ends)
-    with global_generators_kept():
+    with restoring_global_generators():
         extreme_rewards = _rewards_of(batch, at_rest + is_wide * (ends - at_rest))
         resting_rewards = _rewards_of(batch, np.broadcast_to(at_rest, ends.shape))
     extreme_size = np.median(np.abs(extreme_rewards))
@@ -164,7 +164,7 @@ def _rewards_of(batch: Batch, continuous_actions: np.ndarray) -> np.ndarray:
     return np.array(rewards)
 
 
-def of_actions_taken(spaces: Spaces, raw_min: np.ndarray, raw_max: np.ndarray) -> Iterator[Concern]:
+def unused_range_concerns(spaces: Spaces, raw_min: np.ndarray, raw_max: np.ndarray) -> Iterator[Concern]:
     """Report the first wide range that a trained policy hardly uses, given the extremes of its raw actions."""
     low, high = spaces.actions.ranges
     width = high - low

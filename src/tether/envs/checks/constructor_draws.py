@@ -4,6 +4,7 @@ A draw from a generator that already exists shows as a change in its state. A ne
 the call returns, so a profiler hook counts the seeds that the call requests from the operating system.
 """
 
+import cProfile
 import gc
 import os
 import random
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tether.envs.checks import contents
-from tether.envs.seeds import global_generators_kept, seed_global_generators
+from tether.envs.seeds import restoring_global_generators, seed_global_generators
 
 # What these modules draw is a name, and not a parameter of the plant.
 _NAMING_MODULES = ("tempfile", "uuid", "multiprocessing.util")
@@ -51,6 +52,14 @@ def draws_at_all(call: Callable[[], Any]) -> bool:
     return draws.drew_unseeded or bool(draws.advanced_states)
 
 
+def _restore_profiler(profiler: Any) -> None:
+    """cProfile's profiler is not a function, so `sys.setprofile` cannot install it."""
+    if isinstance(profiler, cProfile.Profile):
+        profiler.enable()
+    else:
+        sys.setprofile(profiler)
+
+
 def record_draws(
     make_env: Callable[[], Any],
     generators: list[Any],
@@ -67,14 +76,14 @@ def record_draws(
             draws the next reset replaces, and a module's top level, which runs only once.
     """
     previous_profiler = sys.getprofile()
-    with global_generators_kept():
+    with restoring_global_generators():
         seed_global_generators(seed)
         profiler = _DrawProfiler(generators, ignored_functions)
         sys.setprofile(profiler.on_event)
         try:
             env = make_env()
         finally:
-            sys.setprofile(previous_profiler)
+            _restore_profiler(previous_profiler)
         profiler.record_advanced_generators()
     # A generator that was created without a seed, but not yet drawn from, has not set any parameter.
     unused_count = sum(_is_unseeded_and_unused(generator) for generator in contents.generators(env).values())

@@ -28,7 +28,7 @@ from tether.envs.checks.extreme_values import (
 )
 from tether.envs.costs import Cost, CostReader
 from tether.envs.gymnasium_spaces import describe
-from tether.envs.seeds import global_generators_kept
+from tether.envs.seeds import restoring_global_generators
 from tether.envs.step_buffer import StepBuffer
 from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed
@@ -65,7 +65,7 @@ def uncounted(
         return Batch(SerialSimulator([instance], step_buffer, CostReader(batch_costs), max_episode_steps), watchdog)
 
     reasons: dict[str, str] = {}
-    with global_generators_kept(), contextlib.closing(_one_instance_of_each_kind(env)) as instances:
+    with restoring_global_generators(), contextlib.closing(_one_instance_of_each_kind(env)) as instances:
         for instance in instances:
             stack = _all_layers(instance)
             user_layers = [layer for layer in stack if not isinstance(layer, Instance)]
@@ -91,7 +91,7 @@ def uncounted(
     return reasons
 
 
-def uncounted_around_vector(vector: Any, batch: Batch) -> dict[str, str]:
+def costs_missing_vector_steps(vector: Any, batch: Batch) -> dict[str, str]:
     """Do as `uncounted` does, for the wrappers around a whole vector environment.
 
     These are not tested with extreme values, so every cost is taken to miss the inner steps of one that repeats.
@@ -102,7 +102,7 @@ def uncounted_around_vector(vector: Any, batch: Batch) -> dict[str, str]:
     stack = layers(vector)
     if not any(isinstance(layer, VectorWrapper) or "venv" in vars(layer) for layer in stack):
         return {}
-    with global_generators_kept():
+    with restoring_global_generators():
         repeating_wrappers = _find_repeating_wrappers(stack, batch)
     return {cost.name: _reason(repeating, cost) for repeating in repeating_wrappers for cost in costs}
 

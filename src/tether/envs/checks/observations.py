@@ -13,7 +13,7 @@ from tether.envs.batch import Batch, random_actions
 from tether.envs.calls import intercepted, layers
 from tether.envs.checks import constructor_draws
 from tether.envs.checks.concerns import Concern
-from tether.envs.seeds import Stream, global_generators_kept, seed_global_generators
+from tether.envs.seeds import Stream, restoring_global_generators, seed_global_generators
 from tether.spaces import Spaces, has_varied
 
 _TRIAL_RESETS = 3
@@ -31,7 +31,7 @@ def observation_concerns(env: Any, spaces: Spaces, open_batch: Callable[[Any], B
     ]
     recorder = _ObservationRecorder(env)
     rng = np.random.default_rng(0)
-    with contextlib.closing(open_batch(recorder)) as batch, global_generators_kept():
+    with contextlib.closing(open_batch(recorder)) as batch, restoring_global_generators():
         before = _first_observations(env) if wrapper_pairs else {}
         for episode in range(_TRIAL_RESETS):
             batch.reset(0, Stream.PROBE, episode)

@@ -8,11 +8,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from tether.envs.adapters.serial import CURE
+from tether.envs.adapters.serial import REPLACE_FAILED_ADVICE
 from tether.envs.batch import Batch, random_actions
 from tether.envs.calls import mask_method, split_reset, split_step
 from tether.envs.checks.concerns import without_advice
-from tether.envs.costs import Attributes
+from tether.envs.costs import WrapperAttributes
 from tether.envs.environment import Environment
 from tether.envs.seeds import Stream
 from tether.errors import RunFailed
@@ -53,7 +53,7 @@ class _Inspector:
         self._findings = findings
 
     def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(Attributes.of(self.env), name)
+        return getattr(WrapperAttributes.of(self.env), name)
 
     def reset(self, *, seed: int) -> Any:
         observation, info = split_reset(self.env.reset(seed=seed))
@@ -108,17 +108,17 @@ def check(environment: Environment, episodes: int, longest: int, num_envs: int |
         num_envs: How many parallel environments a run would have. With 1, no second instance is tried.
     """
     findings = Findings(spaces=environment.spaces)
-    for concern in [*environment.settle_num_envs(num_envs), *environment.concerns()]:
-        if concern.weight == "note":
-            findings.notes.append(concern.words)
+    for concern in [*environment.resolve_num_envs(num_envs), *environment.concerns()]:
+        if concern.severity == "note":
+            findings.notes.append(concern.message)
         else:
-            findings.faults[concern.words] = concern.words
+            findings.faults[concern.message] = concern.message
     with contextlib.closing(environment.trial_batch(_Inspector(environment.made, findings))) as batch:
         try:
             _play_episodes(batch, findings, episodes, longest)
             _check_seed(batch, findings)
         except RunFailed as error:
-            findings.faults["failure"] = without_advice(str(error).removesuffix(CURE))
+            findings.faults["failure"] = without_advice(str(error).removesuffix(REPLACE_FAILED_ADVICE))
     if findings.rewards and not any(findings.rewards):
         findings.notes.append("every reward was 0. If rewards are this rare, learning will be slow to start.")
     return findings
@@ -128,7 +128,7 @@ def _play_episodes(batch: Batch, findings: Findings, episodes: int, max_steps: i
     rng = np.random.default_rng(0)
     start = time.perf_counter()
     # This asks the simulator to fill in `uncounted`.
-    batch.step_buffer.judging[0] = True
+    batch.step_buffer.is_evaluating[0] = True
     batch.reset(0, Stream.PROBE)
     while len(findings.lengths) < episodes:
         batch.step(random_actions(batch, rng))

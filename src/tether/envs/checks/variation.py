@@ -16,7 +16,7 @@ from tether.envs.adapters.recovery import EpisodeLost
 from tether.envs.calls import layers
 from tether.envs.checks import constructor_draws, contents
 from tether.envs.checks.deadline import DeadlineExceeded, deadline
-from tether.envs.seeds import Stream, derive, global_generators_kept, seed_global_generators
+from tether.envs.seeds import Stream, derive_seed, restoring_global_generators, seed_global_generators
 from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed
 
@@ -50,7 +50,7 @@ class Variation(NamedTuple):
 def survey(next_instance: Callable[[], Instance], count: int, watchdog: Watchdog) -> Variation:
     """Compare up to `count` instances. `next_instance` closes the last one, and makes the next."""
     generators = constructor_draws.existing_generators()
-    with global_generators_kept():
+    with restoring_global_generators():
         first = constructor_draws.record_draws(next_instance, generators, seed=0)
         comparison = _Comparison(first.env, watchdog)
         second = constructor_draws.record_draws(next_instance, generators, seed=1)
@@ -80,7 +80,7 @@ def _conclude(comparison: "_Comparison", draws_at_random: bool, is_complete: boo
     return Variation(alike=is_complete and not differences)
 
 
-def of_vector(vector: Any, count: int, watchdog: Watchdog) -> Variation:
+def survey_vector(vector: Any, count: int, watchdog: Watchdog) -> Variation:
     """Compare new instances from the factory of a vector's first environment.
 
     A vector's instances are fixed, so a verdict never extends beyond them. It is withheld if the new instances differ.
@@ -198,7 +198,7 @@ class _Comparison:
 
     def _reset(self, instance: Instance, seed_number: int) -> None:
         seed_global_generators(seed_number)
-        seed = derive(Stream.PROBE, seed_number)
+        seed = derive_seed(Stream.PROBE, seed_number)
         self._watchdog.run(lambda: instance.reset(seed=seed), lambda: "a new instance's reset")
 
 

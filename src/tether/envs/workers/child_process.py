@@ -42,19 +42,19 @@ def start(module: str, shared_file: int, *numbers: int, env: Any = None) -> tupl
     return process, parent_end
 
 
-def death(returncode: int) -> str:
+def describe_exit(returncode: int) -> str:
     """Say what ended a process, as in "signal 9" or "exit status 1"."""
     return f"signal {-returncode}" if returncode < 0 else f"exit status {returncode}"
 
 
-def packed(job: Any) -> bytes:
+def pack_job(job: Any) -> bytes:
     """Pickle a job for a child. The import path and the ids come first, because unpickling the job needs them."""
     before_libraries, after_libraries = _project_path()
     return pickle.dumps((before_libraries, after_libraries, _pickled_env_specs())) + cloudpickle.dumps(job)
 
 
-def unpacked(stream: IO[bytes]) -> Any:
-    """In the child, read what `packed` wrote: adopt the parent's import path and ids, and return the job."""
+def unpack_job(stream: IO[bytes]) -> Any:
+    """In the child, read what `pack_job` wrote: adopt the parent's import path and ids, and return the job."""
     before_libraries, after_libraries, pickled_specs = pickle.load(stream)
     sys.path[:] = dict.fromkeys([*before_libraries, *sys.path, *after_libraries])
     for pickled_spec in pickled_specs:

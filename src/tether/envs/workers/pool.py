@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from tether.envs.adapters.serial import CURE, SerialSimulator
+from tether.envs.adapters.serial import REPLACE_FAILED_ADVICE, SerialSimulator
 from tether.envs.batch import Batch
 from tether.envs.costs import CostReader
 from tether.envs.step_buffer import RawOutput, StepBuffer
@@ -34,7 +34,7 @@ def pack(job: Job) -> bytes:
     if os.name != "posix":
         raise TetherError("workers need Linux or macOS. Use workers=0.")
     try:
-        return child_process.packed(job)
+        return child_process.pack_job(job)
     except Exception as error:
         raise TetherError(f"the environment or a cost cannot be sent to a worker ({error}). Use workers=0.") from error
 
@@ -79,11 +79,12 @@ class _Worker:
         self.stop()
         raise _WorkerDied(
             f"{self.describe_death()}. "
-            f"It may have run out of memory, or the simulator may have crashed; workers=0 uses no workers.{CURE}"
+            f"It may have run out of memory, or the simulator may have crashed; workers=0 uses no workers."
+            f"{REPLACE_FAILED_ADVICE}"
         )
 
     def describe_death(self) -> str:
-        return f"{self.name} died ({child_process.death(self.process.returncode)})"
+        return f"{self.name} died ({child_process.describe_exit(self.process.returncode)})"
 
     def stop(self) -> None:
         self.connection.socket.close()
@@ -112,7 +113,7 @@ class WorkerPool:
         self._job = job
         self._packed_job = pack(job)
         # A worker that died during a segment would lose all its steps, so replacing workers needs single steps.
-        self.plays_apart = not job.replace_failed
+        self.can_play_segments = not job.replace_failed
         self.costs = CostReader(job.costs)
         self._workers: list[_Worker] = []
         self._awaited_worker: _Worker | None = None
@@ -135,7 +136,7 @@ class WorkerPool:
             for worker in self._workers:
                 worker.send_job(self._packed_job)
             local_envs = [first_env, *(job.make() for _ in self._local_rows[1:])]
-            self._local = SerialSimulator(local_envs, self.step_buffer, self.costs, job.cap)
+            self._local = SerialSimulator(local_envs, self.step_buffer, self.costs, job.step_limit)
             on_failure.callback(self._local.close)
             for worker in self._workers:
                 worker.receive_reply()

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple, Protocol
 import cloudpickle
 
 from tether.envs.adapters.instance import Instance
-from tether.envs.adapters.recovery import Recovering
+from tether.envs.adapters.recovery import RecoveringInstance
 from tether.envs.adapters.serial import SerialSimulator
 from tether.envs.batch import Batch
 from tether.envs.costs import Cost, CostReader
 from tether.envs.source import Source
 from tether.envs.step_buffer import RawOutput, StepBuffer, describe_current_call
 from tether.envs.watchdog import Watchdog
-from tether.envs.workers.child_process import unpacked
+from tether.envs.workers.child_process import unpack_job
 from tether.envs.workers.connection import DONE, FAILED, GET_RAW_OUTPUT, PLAY, RESULT, STEP, Connection
 from tether.errors import RunFailed, user_code_error
 from tether.spaces import Spaces
@@ -37,7 +37,7 @@ class Job(NamedTuple):
     source: Source
     spaces: Spaces
     costs: tuple[Cost, ...]
-    cap: int | None  # the number of steps after which an episode is truncated
+    step_limit: int | None  # the number of steps after which an episode is truncated
     num_envs: int  # in the whole batch
     replace_failed: bool
 
@@ -49,7 +49,7 @@ class Job(NamedTuple):
         if not self.replace_failed:
             return Instance(env)
         keys = [key for cost in self.costs for key in cost.keys]
-        return Recovering(env, self.source, self.spaces, keys, render_mode)
+        return RecoveringInstance(env, self.source, self.spaces, keys, render_mode)
 
 
 class Segment(Protocol):
@@ -109,7 +109,7 @@ def main(socket_descriptor: int, memory_descriptor: int, start: int, stop: int) 
 
 def _serve(connection: Connection, memory_descriptor: int, rows: range) -> None:
     watchdog = _arrange_to_end_with_parent()
-    job: Job = unpacked(sys.stdin.buffer)
+    job: Job = unpack_job(sys.stdin.buffer)
     step_buffer = StepBuffer(
         job.spaces,
         job.num_envs,
@@ -117,7 +117,7 @@ def _serve(connection: Connection, memory_descriptor: int, rows: range) -> None:
         allocate=lambda size: mmap.mmap(memory_descriptor, size),
     )
     envs = [watchdog.run(job.make, lambda: "making an environment in a worker") for _ in rows]
-    simulator = SerialSimulator(envs, step_buffer, CostReader(job.costs), job.cap, rows.start, borrowed=0)
+    simulator = SerialSimulator(envs, step_buffer, CostReader(job.costs), job.step_limit, rows.start, borrowed=0)
     with contextlib.closing(simulator):
         connection.send(DONE)
         _obey_commands(connection, simulator, watchdog)

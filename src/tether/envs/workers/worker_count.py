@@ -32,24 +32,24 @@ def _worker_bytes() -> float:
     return max(_MIN_WORKER_BYTES, psutil.Process().memory_info().rss - _JAX_BYTES)
 
 
-class Pace(NamedTuple):
+class StepTime(NamedTuple):
     """How long one step of one environment takes."""
 
     busy: float  # the seconds for which the step occupies a core
     waiting: float = 0.0  # the seconds for which it waits on something else, such as a socket
 
     @staticmethod
-    def of(batch: Batch) -> "Pace":
+    def of(batch: Batch) -> "StepTime":
         """Measure a few random steps of a batch that has one environment."""
         wall_seconds, cpu_seconds = _time_steps(batch)
         off_core_seconds = wall_seconds - cpu_seconds
         # The median ignores the steps during which another process had the core.
         waiting = float(min(np.median(off_core_seconds), off_core_seconds.mean()))
         if waiting >= _MIN_WAIT_SECONDS:
-            return Pace(busy=float(cpu_seconds.mean()), waiting=waiting)
+            return StepTime(busy=float(cpu_seconds.mean()), waiting=waiting)
         # A CPU time of 0 shows that the CPU clock is too coarse to use.
         busy_seconds = np.minimum(wall_seconds, cpu_seconds) if cpu_seconds.all() else wall_seconds
-        return Pace(busy=float(busy_seconds.mean()))
+        return StepTime(busy=float(busy_seconds.mean()))
 
 
 def _time_steps(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
@@ -62,7 +62,7 @@ def _time_steps(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     for step in range(_MAX_TIMED_STEPS):
         if step >= _MIN_TIMED_STEPS and time.perf_counter() >= deadline:
             break
-        batch.post(random_actions(batch, rng))
+        batch.write_actions(random_actions(batch, rng))
         wall_start = time.perf_counter()
         cpu_start = time.process_time()
         batch.watchdog.run(batch.simulator.step, batch.describe_current_call)
@@ -76,9 +76,11 @@ class Workload(NamedTuple):
 
     steps: int = 0  # in total, over all environments
     cores: int = 1
-    stretch: int = 1  # the length of a rollout segment that a worker can play alone, or 1 if it needs each action sent
+    segment_length: int = (
+        1  # the length of a rollout segment that a worker can play alone, or 1 if it needs each action sent
+    )
 
-    def best_workers(self, pace: Pace, num_envs: int) -> int:
+    def best_workers(self, pace: StepTime, num_envs: int) -> int:
         """The number of workers that should finish soonest. If the steps wait, it may exceed the number of cores."""
         max_workers = self.cores - 1
         if pace.waiting:
@@ -91,11 +93,13 @@ class Workload(NamedTuple):
         available_bytes = machine_bytes() / 2 * min(1, self.cores / usable_cores())
         return int(available_bytes / _worker_bytes())
 
-    def _estimated_seconds(self, pace: Pace, num_envs: int, workers: int) -> float:
+    def _estimated_seconds(self, pace: StepTime, num_envs: int, workers: int) -> float:
         largest_share = math.ceil(num_envs / (workers + 1))
         slowest_process_seconds = largest_share * (pace.busy + pace.waiting)
         cpu_bound_seconds = num_envs * pace.busy / self.cores
-        handover_seconds = _STEP_HANDOVER_SECONDS if self.stretch == 1 else _SEGMENT_HANDOVER_SECONDS / self.stretch
+        handover_seconds = (
+            _STEP_HANDOVER_SECONDS if self.segment_length == 1 else _SEGMENT_HANDOVER_SECONDS / self.segment_length
+        )
         batch_step_seconds = max(slowest_process_seconds, cpu_bound_seconds) + workers * handover_seconds
         start_seconds = math.ceil(workers / self.cores) * _START_SECONDS
         return self.steps / num_envs * batch_step_seconds + start_seconds

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from tether.envs.object_graph import held_by
+from tether.envs.object_graph import reachable_objects
 
 # This many steps of the first episode are kept for the replays.
 _REPLAYED_STEPS = 100
@@ -128,13 +128,15 @@ def _is_controllers_own(value: Any) -> bool:
 
 
 def _holds_environment(controller: Any) -> bool:
-    return any(issubclass(type(value), _ENVIRONMENT_TYPES) for _, value in held_by(controller, _is_controllers_own))
+    return any(
+        issubclass(type(value), _ENVIRONMENT_TYPES) for _, value in reachable_objects(controller, _is_controllers_own)
+    )
 
 
 def _snapshots(controller: Any) -> dict[_Path, _Snapshot]:
     """A snapshot of each number, string, small array and container that the controller holds."""
     snapshots = {}
-    for path, value in held_by(controller, _is_controllers_own):
+    for path, value in reachable_objects(controller, _is_controllers_own):
         kind = type(value)
         if value is None or issubclass(kind, int | float | str):
             snapshots[path] = _Snapshot(is_float=issubclass(kind, float), content=repr(value))
@@ -150,7 +152,7 @@ def _generators(controller: Any) -> dict[_Path, Any]:
     """The random generators that the controller holds, and the two global ones."""
     held = {
         path: value
-        for path, value in held_by(controller, _is_controllers_own)
+        for path, value in reachable_objects(controller, _is_controllers_own)
         if issubclass(type(value), _GENERATOR_TYPES)
     }
     return held | {("numpy.random",): np.random, ("random",): random}

@@ -20,7 +20,7 @@ import numpy as np
 from tether.envs.adapters.normalisers import normalises_observations
 from tether.envs.batch import Batch, random_actions
 from tether.envs.environment import Environment
-from tether.envs.seeds import Stream, global_generators_kept
+from tether.envs.seeds import Stream, restoring_global_generators
 from tether.errors import TetherError, in_user_code
 from tether.spaces import Leaf, Observation, nest
 
@@ -182,7 +182,7 @@ def _sample_plant(model: Any, leaves: list[Leaf], environment: Environment) -> _
     starts: list[np.ndarray] = []
     before: list[np.ndarray] = []
     after: list[np.ndarray] = []
-    with contextlib.closing(environment.trial_batch()) as batch, global_generators_kept():
+    with contextlib.closing(environment.trial_batch()) as batch, restoring_global_generators():
         while len(starts) < 2 or (len(starts) < _SAMPLED_STARTS and time.monotonic() < deadline):
             batch.reset(0, Stream.PROBE, len(starts))
             starts.append(as_row(batch.step_buffer.current))

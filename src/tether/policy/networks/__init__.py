@@ -7,5 +7,5 @@ from tether.policy.networks.encoders import Convolutions, CustomEncoder, Encoder
 from tether.policy.networks.layered import Layered
 from tether.policy.networks.layers import Dense, Recurrent, ShapesOnly, Stack
 from tether.policy.networks.network import NETWORKS, Network
-from tether.policy.networks.normaliser import MOST_DEVIATIONS, Normaliser, ObservedRange
+from tether.policy.networks.normaliser import MAX_DEVIATIONS, Normaliser, ObservedRange
 from tether.policy.networks.torso import SequenceStart, sequence_length

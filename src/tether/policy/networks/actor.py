@@ -117,7 +117,7 @@ class Actor(eqx.Module):
 
     def _legal_values(self, mask: Array | None, shape: tuple[int, ...]) -> Array | np.ndarray:
         """A flat mask in the shape of the logits, in which the padding is illegal."""
-        is_real = self.actions.real_values
+        is_real = self.actions.is_real_value
         if mask is None:
             return is_real
-        return mask.reshape(shape) if is_real.all() else mask[..., self.actions.mask_places] & is_real
+        return mask.reshape(shape) if is_real.all() else mask[..., self.actions.mask_indices] & is_real

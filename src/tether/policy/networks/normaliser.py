@@ -11,14 +11,14 @@ from tether.maths.moments import Moments
 from tether.spaces import Leaf, Observation, Spaces, channel_axis, has_varied
 
 # A normalised observation is clipped at this many standard deviations.
-MOST_DEVIATIONS = 10.0
+MAX_DEVIATIONS = 10.0
 
 
 def _standardised(part: Array, moments: Moments) -> Array:
     """An entry that never varied in training becomes 0, since the network has learned nothing about it."""
     varied = has_varied(moments.mean, moments.variance)
     scale = varied / jnp.sqrt(jnp.where(varied, moments.variance, 1))
-    return jnp.clip((part - moments.mean) * scale, -MOST_DEVIATIONS, MOST_DEVIATIONS)
+    return jnp.clip((part - moments.mean) * scale, -MAX_DEVIATIONS, MAX_DEVIATIONS)
 
 
 class ObservedRange(NamedTuple):

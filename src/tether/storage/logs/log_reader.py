@@ -70,7 +70,7 @@ def read(given: Any, environment: Environment, max_computed_steps: int) -> Log:
     _require_some_rows(table, tally)
 
     sequence = _sequence_of(timeline.order, tally.kept, values.episode_ends())
-    terminated = _terminations(table, layout, values, sequence, environment.cap)
+    terminated = _terminations(table, layout, values, sequence, environment.step_limit)
     steps = _recorded_steps(layout, values, sequence, terminated, environment.spaces)
     followed = _has_next_observation(layout, values, sequence, terminated, environment.spaces)
     _fill_in_costs(steps, followed, layout, values, sequence, environment, max_computed_steps)

@@ -18,7 +18,7 @@ from tether.storage.files import atomic_write, require_writable
 _ROWS_PER_CHUNK = 4096
 
 
-def checked(given: str | os.PathLike) -> Path:
+def new_log_path(given: str | os.PathLike) -> Path:
     """The path of a new log. It is refused if it has the wrong suffix, cannot be written, or already exists."""
     path = Path(given).expanduser()
     if path.suffix.lower() not in (".csv", ".npz"):

@@ -23,7 +23,7 @@ MAX_ARRAY_BYTES = 10**9
 _MINARI_ID = re.compile(r"[\w./-]+-v\d+")
 
 
-def anchored(given: Any) -> Any:
+def with_absolute_path(given: Any) -> Any:
     """Turn a path into absolute text, so that it works from any folder. A Minari id or a dataset stays as it is."""
     if not isinstance(given, str | os.PathLike):
         return given
