@@ -51,7 +51,7 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path):
         printed = subprocess.check_output(
             command, shell=True, cwd=tmp_path, env={**os.environ, "PATH": path}, text=True
         )
-        for line in re.findall(r"^(?:\w+: met|Better than|no faults|int heater_act|status 0)", shown, re.M):
+        for line in re.findall(r"^(?:\w+: met|comparison: better|no faults|int heater_act|status 0)", shown, re.M):
             assert line in printed, command
 
 

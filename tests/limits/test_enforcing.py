@@ -96,7 +96,7 @@ def test_a_limit_that_cannot_be_met_is_said_to_be_violated_and_by_how_much(tethe
     arguments = "--steps 1k --cost heat=1+action --limit heat=0.5 --algo a2c --optimiser adam"
     status, output, progress = tether_command("train", "toys:Bandit", "--out", tmp_path, *arguments.split())
     assert status == 0
-    assert "heat: violated. Mean 1 per episode" in output
+    assert "heat: violated " in output and "Mean 1 per episode" in output
     assert "0.5 over" in output
     assert "No policy that was found met the limits" in output
     assert "of 0.5 (multiplier" in progress

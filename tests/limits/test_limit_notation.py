@@ -57,6 +57,7 @@ def test_a_limit_that_cannot_be_read_says_how_to_write_one(flag, message):
 @pytest.mark.slow
 def test_before_training_each_limit_is_described_with_the_episodes_that_its_verdict_needs(tether_command, tmp_path):
     flags = "--limit", "cost>=15", "--limit", "late=5%", "--cost", "late=next_obs[0] > 9", "--steps", "512"
+    flags += ("--verbose",)
     status, output, shown = tether_command("train", "toys:Counter", "--algo", "a2c", "--out", tmp_path, *flags)
     before, _, after = shown.partition("steps/s")
     assert 'limit "cost": a mean of at least 15 per episode. The cost is info["cost"]' in before
@@ -67,8 +68,8 @@ def test_before_training_each_limit_is_described_with_the_episodes_that_its_verd
     assert "late 100% of 5%" in after
     assert "evaluating its limits: " in after
     assert status == 0
-    assert "cost: likely. Mean 20 per episode" in output
-    assert "late: violated. 67 of 67" in output
+    assert "cost: likely " in output and "Mean 20 per episode" in output
+    assert "late: violated " in output and "67 of 67" in output
     status, _, _ = tether_command("report", tmp_path)
     assert status == 0
     assert "100%" in (tmp_path / "report.html").read_text()

@@ -42,9 +42,8 @@ class Source:
 
     A registered environment is made without Gymnasium's TimeLimit and checker, because they are slow and cannot pass on
     a `step` that returns six values. The simulator truncates episodes instead, after `step_limit` steps.
-    The exception is an
-    id that is registered with wrappers of its own. Those may skip steps or read the limit, so the TimeLimit stays
-    inside them, where Gymnasium puts it.
+    The exception is an id that is registered with wrappers of its own. Those may skip steps or read the limit, so the
+    TimeLimit stays inside them, where Gymnasium puts it.
 
     Attributes:
         given: What the user gave.

@@ -29,8 +29,7 @@ class UpdateLimits(NamedTuple):
     """The restrictions that a warm start puts on one update of the actor.
 
     Training applies `step_fraction` and `max_std` after the update.
-    So an algorithm needs to read them only if it moves the
-    actor several times in one update.
+    So an algorithm needs to read them only if it moves the actor several times in one update.
     """
 
     # The fraction of the actor's update that will be kept.

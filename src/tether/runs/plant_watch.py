@@ -43,7 +43,8 @@ class PlantWatch(NamedTuple):
         if evidence and evidence.verdicts:
             if changes:
                 raise TetherError(
-                    f"{plant_record.changed_message(changes)} The run's verdicts are about the plant as it was, so the run "
+                    f"{plant_record.changed_message(changes)} "
+                    "The run's verdicts are about the plant as it was, so the run "
                     f"is left as it is. {plant_record.changed_advice(self.run)}"
                 )
             # The run is from a release that kept no record of the plant. It gets a record with its next verdict.

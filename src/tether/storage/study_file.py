@@ -146,7 +146,8 @@ class StudyFile:
             return
         if self.settings_hash is None or self.hash_of_settings(path) != self.settings_hash:
             raise TetherError(
-                f"{path / BEST_SETTINGS} is not as this search wrote it, and would be lost. Move it, and run this again."
+                f"{path / BEST_SETTINGS} is not as this search wrote it, and would be lost. "
+                "Move it, and run this again."
             )
 
     def _keyed_hash(self, data: bytes) -> str:

@@ -37,7 +37,7 @@ def take_result(study: OpenStudy, run_folder: Path) -> Evaluation:
 def with_upheld_verdicts(
     evaluation: Evaluation, earlier: Mapping[str, Verdict], kept_statuses: Sequence[str]
 ) -> Evaluation:
-    """Keep each `earlier` verdict whose status is in `kept_statuses`, unless the new one agrees with it or is `violated`."""
+    """Keep each `earlier` verdict whose status is in `kept_statuses`, unless the new one agrees or is `violated`."""
     verdicts = dict(evaluation.verdicts)
     for name, verdict in earlier.items():
         if verdict.status in kept_statuses and verdicts[name].status not in (verdict.status, "violated"):
