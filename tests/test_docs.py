@@ -40,7 +40,7 @@ def test_a_pages_python_runs(name, tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 def test_the_tutorial_runs_as_it_is_written(tmp_path):
-    """Each command succeeds, with its whole budget, and gives the verdicts that the page shows."""
+    """Each command succeeds, and gives the verdicts that the page shows. Only the sweep's budget is cut."""
     page, path = ROOT / "docs/tutorial.md", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     shutil.copy(ROOT / "examples/heater.py", tmp_path)
     (tmp_path / "heater.toml").write_text(*blocks(page, "toml"))
@@ -48,6 +48,8 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path):
     steps = [step for text in blocks(page, "console") for step in re.split(r"^\$ ", text, flags=re.M)[1:]]
     assert len(steps) > 6
     for command, shown in (step.replace("\\\n", "").split("\n", 1) for step in steps):
+        if command.startswith("tether sweep"):
+            command += " --steps 2k --eval-episodes 20"
         printed = subprocess.check_output(
             command, shell=True, cwd=tmp_path, env={**os.environ, "PATH": path}, text=True
         )

@@ -48,6 +48,10 @@ _OPTIMISM = 1.5
 
 # Validation has enough episodes once this many events would have come at the limit's own rate.
 _VALIDATION_EVENTS = 4
+# One breach makes a verdict on never `violated`, so a policy must be well under the 1% that the verdict shows.
+# After n episodes without a breach, the prior above gives the verdict's 299 a chance of sqrt(n / (n + 299)) of having
+# none either. That is 76% for 400 episodes, and 89% for these.
+_VALIDATION_EPISODES_FOR_NEVER = 1200
 # Validation plays its episodes in this many batches, and the best candidate is found again after each.
 _VALIDATION_BATCHES = 8
 
@@ -294,14 +298,17 @@ def _play_round(candidates: Sequence[_Candidate], play: Play, count: int, until:
 
 def _validate(pool: _Pool, play: Play, until: int) -> None:
     """Play on with whichever candidate is best, until it has enough episodes or even it is outside a limit."""
-    rarest_chance = min(limit.chance or NEVER_CHANCE for limit in pool.limits if limit.on_event)
-    enough = int(_VALIDATION_EVENTS / rarest_chance)
+    enough = max(_validation_episodes(limit) for limit in pool.limits if limit.on_event)
     batch_size = math.ceil(enough / _VALIDATION_BATCHES)
     while True:
         best = pool.best(_OPTIMISM)
         if best.episodes.num_episodes >= enough or pool.forecast(best, _OPTIMISM).violation:
             return
         best.play_more(play, batch_size, until)
+
+
+def _validation_episodes(limit: Limit) -> int:
+    return int(_VALIDATION_EVENTS / limit.chance) if limit.chance else _VALIDATION_EPISODES_FOR_NEVER
 
 
 def _retest_unlucky(pool: _Pool, play: Play, until: int) -> None:
