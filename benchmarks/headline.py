@@ -89,4 +89,4 @@ def _speeds(used):
 def publish():
     used = []
     rows = [*_race(used), *_plants(used), *_scores(used), *_speeds(used)]
-    records.publish("headline", records.table(["", "Tether", "Beside"], rows), used)
+    records.publish("headline", records.table(["Measure", "Tether", "For comparison"], rows), used)

@@ -14,7 +14,9 @@ from tether.training.plan import Options
 PAGE = Path(__file__).with_name("settings.md")
 _OPENING = """# Settings
 
-Each name is a keyword in Python, a key in a settings file, and a flag with dashes for underscores (`--max-kl`).
+This page lists every setting. Each name is a keyword in Python, a key in a settings file, and a flag with dashes for
+underscores (`--max-kl`). A default of "none" means that Tether chooses the value, or that the feature is off.
+The last column has the values that [`tune`](studies.md) tries beside the default.
 `python docs/write_settings.py` writes this page from the code.
 """
 

@@ -95,6 +95,12 @@ def test_validation_finds_the_rare_failure_that_successive_halving_misses():
     assert wins(policies, NEVER, comparison_steps=20_000, validation_steps=100_000)[7] >= 36
 
 
+def test_validation_rejects_a_policy_that_would_often_break_never_in_its_verdict():
+    # At a chance of 0.3%, 59% of verdicts see a breach. 400 episodes miss it 30% of the time, and 1,200 only 3%.
+    policies = [FakePolicy(10, cost=1, chance=0.003, length=10), FakePolicy(9, length=10)]
+    assert wins(policies, NEVER, comparison_steps=2000, validation_steps=100_000)[0] <= 4
+
+
 @pytest.mark.parametrize(
     ("deterministic", "sampled_wins"),
     [(FakePolicy(10, 20), False), (FakePolicy(9.95, 20), False), (FakePolicy(8, 20), True), (FakePolicy(12, 30), True)],

@@ -160,7 +160,7 @@ def run_evaluation(
     schedule: Schedule,
     contender: Contender,
     *,
-    rival: Contender | None = None,
+    baseline: Contender | None = None,
     earlier: Episodes | None = None,
     keeps_episodes: bool = False,
     step_recorder: StepRecorder | None = None,
@@ -175,7 +175,7 @@ def run_evaluation(
         limits: The limits that each get a verdict.
         schedule: How many episodes and steps the test may take.
         contender: The controller to evaluate.
-        rival: A baseline controller, which plays the first episodes too.
+        baseline: A controller to compare with, which plays the first episodes too.
         earlier: Episodes that this test has already had. The test continues from them.
         keeps_episodes: Whether the caller stores the episodes. If so, it can continue the test later, even in an
             environment that cannot play them again.
@@ -185,18 +185,18 @@ def run_evaluation(
     """
     tester = _SequentialTester(environment, runner, play, limits)
     # Verdicts and comparisons assume independent episodes. A plain mean return claims nothing, so it is not checked.
-    needs_independence = bool(limits or rival)
+    needs_independence = bool(limits or baseline)
     if needs_independence:
-        for side in (contender, rival):
+        for side in (contender, baseline):
             if side and side.external:
                 side.external.watch_closely()
 
     steps_before = runner.steps
     outcome = tester.run(contender, schedule, earlier, step_recorder)
     baseline_outcome = None
-    if rival:
+    if baseline:
         num_compared = max(schedule.first, earlier.num_episodes if earlier else 0)
-        baseline_outcome = tester.run_baseline(rival, schedule.with_exactly(num_compared), on_baseline_failure)
+        baseline_outcome = tester.run_baseline(baseline, schedule.with_exactly(num_compared), on_baseline_failure)
 
     findings = independence.Findings()
     if needs_independence:

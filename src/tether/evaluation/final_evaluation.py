@@ -292,7 +292,7 @@ class _FinalEvaluator:
             plan.limits,
             schedule,
             Contender(controller=choice.controller, sample=choice.sample),
-            rival=baseline,
+            baseline=baseline,
             earlier=earlier_test.episodes if earlier_test else None,
             keeps_episodes=True,
             on_baseline_failure=baseline_errors.append,

@@ -101,7 +101,7 @@ def problem_before_evaluation(environment: Environment, max_steps: int) -> str |
     if environment.dependence_reason:
         return environment.dependence_reason
     findings = _check_replays(environment, environment.fixed_num_envs or 2, _ReplayPlan(max_steps))
-    return findings.problem or _compare_instances(environment, num_episodes=0).doubt
+    return findings.problem or _compare_instances(environment, num_episodes=0).reason_to_withhold
 
 
 def across_instances(verdicts: dict[str, Verdict], environment: Environment, num_envs: int) -> dict[str, Verdict]:
@@ -116,8 +116,8 @@ def across_instances(verdicts: dict[str, Verdict], environment: Environment, num
     variation = _compare_instances(environment, inside[0].episodes)
     if variation.alike:
         return verdicts
-    if variation.doubt:
-        return verdicts | {verdict.name: withhold(verdict, variation.doubt) for verdict in inside}
+    if variation.reason_to_withhold:
+        return verdicts | {verdict.name: withhold(verdict, variation.reason_to_withhold) for verdict in inside}
     instances = "the one instance" if num_envs == 1 or environment.compiled else f"the {num_envs:,} instances"
     scope = f"It holds for {instances} of the environment on which it was evaluated."
     return verdicts | {

@@ -242,7 +242,14 @@ def evaluate_with_options(
             runner = EpisodeRunner(batch, None if environment.step_limit else EpisodeCutoff())
             play = functools.partial(runner.play, seed=seed, stream=stream)
             evaluation = run_evaluation(
-                environment, runner, play, limits, schedule, contender, rival=baseline_contender, step_recorder=recorder
+                environment,
+                runner,
+                play,
+                limits,
+                schedule,
+                contender,
+                baseline=baseline_contender,
+                step_recorder=recorder,
             )
     if record_path and recorder:
         log_writer.write(record_path, recorder.steps(), environment.spaces, environment.costs)

@@ -160,7 +160,7 @@ class PlainEnvironment(Environment):
             if self.fixed_num_envs:
                 return Variation()
             raise
-        if result.doubt and self.fixed_num_envs and not self._needs_process_per_instance:
+        if result.reason_to_withhold and self.fixed_num_envs and not self._needs_process_per_instance:
             # No second instance has been tried yet. If there can be none, a verdict is about this one instance.
             try:
                 self._spares.append(self._make(self._run_with_deadline))

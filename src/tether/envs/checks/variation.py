@@ -43,7 +43,7 @@ class CannotRemake(RunFailed):
 class Variation(NamedTuple):
     """The result of comparing instances. With neither field set, a verdict covers only the instances that played."""
 
-    doubt: str | None = None  # the reason why no verdict can be given, if there is one
+    reason_to_withhold: str | None = None  # the reason why no verdict can be given, if there is one
     alike: bool = False  # whether a verdict extends to instances that played no episode
 
 
@@ -74,9 +74,13 @@ def _conclude(comparison: "_Comparison", draws_at_random: bool, is_complete: boo
     differences = comparison.differences()
     for path, values in differences.items():
         if not _is_identifier(values, draws_at_random):
-            return Variation(doubt=f"instances differ in `{path}` after the same reset, {_CONSEQUENCE_AND_ADVICE}")
+            return Variation(
+                reason_to_withhold=f"instances differ in `{path}` after the same reset, {_CONSEQUENCE_AND_ADVICE}"
+            )
     if draws_at_random and not (is_complete and comparison.resets_replace_draws):
-        return Variation(doubt=f"each instance draws a random number when it is made, {_CONSEQUENCE_AND_ADVICE}")
+        return Variation(
+            reason_to_withhold=f"each instance draws a random number when it is made, {_CONSEQUENCE_AND_ADVICE}"
+        )
     return Variation(alike=is_complete and not differences)
 
 
@@ -108,7 +112,7 @@ def survey_vector(vector: Any, count: int, watchdog: Watchdog) -> Variation:
 
     with contextlib.closing(instance):
         try:
-            return Variation(doubt=survey(next_instance, count, watchdog).doubt)
+            return Variation(reason_to_withhold=survey(next_instance, count, watchdog).reason_to_withhold)
         except CannotRemake:
             return Variation()
 
