@@ -1,4 +1,4 @@
-"""Puts a rule on the bench: real rollouts, and updates called one at a time."""
+"""Runs an algorithm by hand: real rollouts, and updates that are called one at a time."""
 
 import contextlib
 
@@ -59,7 +59,7 @@ def setting(env, algorithm, **options):
 
 
 def update(algorithm, learner, rollout, progress=0.0, state=None):
-    """The rule's next state and its report."""
+    """The algorithm's next state and its report."""
     state = learner.algorithm_state if state is None else state
     actor = state.controller.actor
     algorithm = with_automatic_values(

@@ -1,4 +1,4 @@
-"""A rule, a way of enforcing and a network, written wholly here, need no more than a line in a catalogue."""
+"""An algorithm, a constraint method and a network that are written here need only a line in a catalogue."""
 
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -35,14 +35,14 @@ class Gain(contract.Report):
 
 @record
 class Myopic:
-    """REINFORCE on each step's own signals. It has no critic, optimiser or discount."""
+    """REINFORCE on each step's own reward and costs. It has no critic, optimiser or discount."""
 
     name: ClassVar[str] = "myopic"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
     defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=4, batch=64)
 
     rollout: Annotated[int | None, Setting("Steps per copy", low=1)] = None
-    stride: Annotated[float, Setting("Size of a step", above=0)] = 1.0
+    step_size: Annotated[float, Setting("Size of a step", above=0)] = 1.0
 
     def init(self, rng, problem):
         return Weights(Explorer(Controller.create(rng, problem.spaces, problem.network)))
@@ -55,13 +55,13 @@ class Myopic:
             return (distribution.log_prob(rollout.action) * (mixed - mixed.mean())).mean()
 
         value, slope = jax.value_and_grad(gain)(controller.actor)
-        actor = jax.tree.map(lambda weight, x: weight + self.stride * x, controller.actor, slope)
+        actor = jax.tree.map(lambda weight, x: weight + self.step_size * x, controller.actor, slope)
         return Weights(Explorer(Controller(actor, controller.normaliser))), Gain(value)
 
 
 @record
 class Ratchet:
-    """Raises a multiplier by a notch whenever its cost is over its aim, and never lowers it."""
+    """Raises a multiplier by a notch whenever its cost is over its training target, and never lowers it."""
 
     name: ClassVar[str] = "ratchet"
     acts_on: ClassVar[str] = "advantages"
@@ -115,12 +115,12 @@ PPO = tether.PPO(rollout=16, epochs=2)
 @pytest.mark.parametrize(
     ("env", "algorithm", "given"),
     [
-        (Drift, Myopic(stride=0.1), {}),
+        (Drift, Myopic(step_size=0.1), {}),
         (Drift, PPO, {"limits": LIMITS, "enforce": Ratchet(notch=0.25)}),
         (Drift, PPO, {"network": Traces(memory=3, first_keep=1)}),
-        (Walk, Myopic(stride=0.1), {"limits": LIMITS, "enforce": Ratchet(), "network": Traces(memory=3, unroll=8)}),
+        (Walk, Myopic(step_size=0.1), {"limits": LIMITS, "enforce": Ratchet(), "network": Traces(memory=3, unroll=8)}),
     ],
-    ids=["rule", "way", "network", "all three in JAX"],
+    ids=["algorithm", "constraint method", "network", "all three in JAX"],
 )
 @pytest.mark.slow
 def test_it_resumes_from_a_checkpoint_as_if_unbroken(env, algorithm, given, tmp_path):
@@ -137,12 +137,12 @@ def test_it_resumes_from_a_checkpoint_as_if_unbroken(env, algorithm, given, tmp_
     np.testing.assert_array_equal(resumed.evaluation.returns, whole.evaluation.returns)
 
 
-def test_the_rule_and_the_way_learn_and_have_flags_and_a_report(tmp_path, tether_command):
+def test_the_algorithm_and_the_constraint_method_learn_and_have_flags_and_a_report(tmp_path, tether_command):
     flags = [
         "toys:Bandit",
         "--algo",
         "myopic",
-        "--stride",
+        "--step-size",
         "2",
         "--steps",
         "4k",

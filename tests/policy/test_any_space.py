@@ -43,9 +43,9 @@ def test_every_action_is_in_a_randomly_built_space(seed, tmp_path):
     observations, actions = random_space(rng, 2, acting=False), random_space(rng, 2, acting=True)
     network = tether.Network(hidden=(4,), memory=[None, 3][seed % 2], initial_spread=1.5)
     if seed < 4:
-        rule = [tether.PPO(epochs=1), tether.TRPO(critic_epochs=1), tether.NPG(), tether.A2C(optimiser="sgd")][seed]
+        algorithm = [tether.PPO(epochs=1), tether.TRPO(critic_epochs=1), tether.NPG(), tether.A2C(optimiser="sgd")][seed]
         env = Anything(observations, actions, reward=lambda action: spaces.flatten(actions, action).sum())
-        quick(env, rule, envs=1, steps=24, network=network, out=tmp_path)
+        quick(env, algorithm, envs=1, steps=24, network=network, out=tmp_path)
         # One more step keeps the reset of the first inspection apart from that of training.
         assert len(env.taken) == 24 + 1
         policy = tether.load(tmp_path)
@@ -83,11 +83,11 @@ def test_a_wide_range_is_explored_and_its_best_value_learned_beside_an_unbounded
 
 
 def test_the_raw_sample_is_scored_while_the_environment_gets_a_legal_action():
-    env, rule = Anything(action_space=spaces.Box(-0.1, 0.1, (2,))), tether.PPO(rollout=64, learning_rate=0, clip=1e-5)
-    learner, rollout = setting(env, rule, envs=1, network=tether.Network(hidden=(4,), initial_spread=1.5))
+    env, algorithm = Anything(action_space=spaces.Box(-0.1, 0.1, (2,))), tether.PPO(rollout=64, learning_rate=0, clip=1e-5)
+    learner, rollout = setting(env, algorithm, envs=1, network=tether.Network(hidden=(4,), initial_spread=1.5))
     assert np.abs(rollout.action).max() > 2
     np.testing.assert_allclose(env.taken[-64:], 0.1 * np.clip(rollout.action[:, 0], -1, 1), atol=1e-7)
-    assert update(rule, learner, rollout)[1].clipped_share == 0
+    assert update(algorithm, learner, rollout)[1].clipped_share == 0
 
 
 def five_of_2000(env):
@@ -97,12 +97,12 @@ def five_of_2000(env):
 
 
 @pytest.mark.parametrize(
-    "rule", [tether.PPO(entropy_weight=0.01, learning_rate=0.01), tether.TRPO(entropy_weight=0.01)]
+    "algorithm", [tether.PPO(entropy_weight=0.01, learning_rate=0.01), tether.TRPO(entropy_weight=0.01)]
 )
 @pytest.mark.slow
-def test_the_paying_action_is_learned_among_2000_mostly_masked(rule):
+def test_the_paying_action_is_learned_among_2000_mostly_masked(algorithm):
     env = Anything(action_space=spaces.Discrete(2000), reward=lambda a: float(a == 7), mask=five_of_2000, length=1)
-    run = quick(env, type(rule)(**{**vars(rule), "rollout": 64}), envs=1, steps=1024, eval_episodes=20)
+    run = quick(env, type(algorithm)(**{**vars(algorithm), "rollout": 64}), envs=1, steps=1024, eval_episodes=20)
     assert run.evaluation.mean_return == 1
     assert run.metrics[0]["entropy"] <= np.log(5) + 1e-5
     assert run.policy.act(np.zeros(1), mask=np.arange(2000) == 99) == 99
@@ -130,8 +130,8 @@ def test_an_empty_mask_is_an_error_in_mid_episode_and_harmless_at_its_end():
 
 
 def test_identical_episodes_get_identical_distributions_with_memory():
-    rule, network = tether.PPO(rollout=12), tether.Network(hidden=(4,), memory=3, unroll=4)
-    with on_bench(lambda: Counter(length=6), rule, network=network, envs=1) as bench:
+    algorithm, network = tether.PPO(rollout=12), tether.Network(hidden=(4,), memory=3, unroll=4)
+    with on_bench(lambda: Counter(length=6), algorithm, network=network, envs=1) as bench:
         bench.change(lambda actor: actor, shaken(bench.state.controller.actor))
         rollout, state = bench.collect(), bench.state.learner.algorithm_state
         state = state._replace(critic=shaken(state.critic))
