@@ -15,12 +15,11 @@ _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Batch:
-    """Parallel environments that are stepped together. After `step`, the step buffer holds the transition.
+    """Parallel environments that are stepped together. After `step`, `step_buffer` holds the transition, a row each.
 
     Attributes:
         first_env_index: The index of the step buffer's first environment among those of all training processes.
-        workers: The number of workers that the simulator uses.
-        totals: The sums of the reward and of each cost over each environment's episode so far.
+        totals: Each episode's sums so far, as `[environment, column]`. Column 0 is the reward, and `1 + i` is cost `i`.
         ended: Whether the last step ended each environment's episode.
         real_steps: The number of environments that made a transition in the last step.
         steps: The number of calls of `step` since the last reset.
@@ -86,7 +85,6 @@ class Batch:
         self._check_masks()
 
     def write_actions(self, actions: np.ndarray | tuple) -> None:
-        """Write the actions into the step buffer, without stepping."""
         parts = actions if isinstance(actions, tuple) else self.spaces.actions.for_environment(actions)
         for destination, part in zip(self.step_buffer.actions, parts, strict=True):
             destination[...] = part
@@ -94,7 +92,8 @@ class Batch:
     def step(self, actions: np.ndarray | tuple) -> None:
         """Step every active environment. Where `step_buffer.real` is then false, there was no transition.
 
-        `actions` is an array of raw actions, or the tuple in the environment's units that `Actions.decode` gives.
+        `actions` is an array of raw actions, in which -1 and 1 are the bounds of a continuous entry. It may instead be
+        a tuple in the environment's units, with an item for each array of the action space.
         """
         # This code runs at every step, after the simulator has evicted it from the processor's caches.
         # Each NumPy call then takes a measurable time, so quick tests skip the work that is seldom needed.
@@ -190,9 +189,9 @@ class Batch:
 
 
 def random_actions(batch: Batch, rng: np.random.Generator) -> np.ndarray:
-    """A legal raw action for each environment, drawn uniformly."""
+    """A uniform, legal raw action for each environment: the continuous entries, and then the discrete ones' indices."""
     actions = batch.spaces.actions
-    # Each discrete choice takes the option with the highest random score. Adding the mask puts legal options first.
+    # Each discrete entry takes the option with the highest random score. Adding the mask puts legal options first.
     scores = rng.random((batch.num_envs, sum(actions.choices)))
     mask = batch.spaces.legal(batch.step_buffer.current)
     if mask is not None:

@@ -13,7 +13,6 @@ from tether.spaces import Spaces
 
 
 def split_reset(result: Any) -> tuple[Any, Mapping]:
-    """Check that `reset` returned an observation and an info, and give the two."""
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise TetherError("reset must return (observation, info). Older Gym environments return the observation alone.")
     return result
@@ -67,7 +66,6 @@ def layers(env: Any) -> list[Any]:
 
 
 def named_layers(env: Any) -> list[tuple[str, Any]]:
-    """The class name and the attributes of each of the environment's `layers`."""
     return [(type(layer).__name__, getattr(layer, "__dict__", {})) for layer in layers(env)]
 
 
@@ -106,7 +104,6 @@ def intercepted(stack: Sequence[Any], method: str, handle: Callable[[Any, Callab
 
 
 def close(env: Any) -> None:
-    """Close an environment, if it has a `close` method."""
     unwrapped: Any = getattr(env, "unwrapped", None)
     if isinstance(unwrapped, AsyncVectorEnv) and _has_dead_worker(unwrapped):
         # Gymnasium's own `close` would hang or fail, so the remaining workers are killed instead.

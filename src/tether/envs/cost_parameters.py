@@ -12,8 +12,6 @@ _ALL_INPUTS = (*POSITIONAL_INPUTS, *NAMED_INPUTS)
 
 
 class CostParameters(NamedTuple):
-    """The inputs that a cost function takes."""
-
     positional: int  # how many of (obs, action, info) it takes by position
     named: tuple[str, ...]  # the inputs that it takes by keyword
 

@@ -82,7 +82,10 @@ class Cost(NamedTuple):
 
     @staticmethod
     def defined_by(name: str, definition: Callable[..., Any] | str | None, refused: tuple[str, ...] = ()) -> "Cost":
-        """Build a cost from a function, an expression, or None for `info[name]`. `refused` goes to `Expression`."""
+        """Build a cost from a function, an expression, or None for `info[name]`.
+
+        `refused` names the functions, such as `max`, that an expression may not apply to a single number.
+        """
         if definition is None:
             return Cost(name)
         if isinstance(definition, str):
@@ -109,7 +112,6 @@ class Cost(NamedTuple):
 
     @property
     def missed_ending_advice(self) -> str:
-        """A message that says how the cost may miss the end of an episode, and what to do about it."""
         sentences = []
         if self.misses_last_state:
             sentences.append(
@@ -122,7 +124,7 @@ class Cost(NamedTuple):
         return " ".join(sentences)
 
     def value(self, step: Step, xp: Any = np, missing_as_zero: bool | None = None) -> Any:
-        """The cost's value as the user defined it. `missing_as_zero` goes to `Expression`."""
+        """The cost as the user defined it. With `missing_as_zero`, an expression reads a missing info key as 0."""
         # A step that has no value must not affect the peak, so it gets the best possible value.
         value_if_absent = -self.sign * np.inf if self.of == "peak" else 0.0
         if self.function is None:
@@ -159,7 +161,6 @@ class Cost(NamedTuple):
         return to_float(value, f"the cost {self.name!r}") if xp is np else xp.asarray(value, float).reshape(())
 
     def summand(self, value: Any, step: Step, xp: Any = np) -> Any:
-        """What a step with this value adds to its episode's sum."""
         if self.of == "sum":
             return xp.maximum(value, 0) if self.only_positive else value
         excess = self.sign * (value - self.bound)
@@ -178,8 +179,7 @@ class Cost(NamedTuple):
         Args:
             last_step: The step that ended the episode.
             counted: What that step added to the episode's sum.
-            actions: The actions to try in the final state. See `tried_actions`.
-            xp: The array module.
+            actions: The actions to try in the final state.
         """
         amounts: list[Any] = [0.0]
         if self.misses_last_state:
@@ -202,9 +202,9 @@ class Cost(NamedTuple):
         return sign * (summand - counted)
 
     def _worsening_in_final_state(self, last_step: Step, counted: Any, actions: Sequence[Any], xp: Any) -> Any:
-        """How much worse than the last step one more step from the final state would be, at best.
+        """The minimum of (the cost of one more step from the final state) - `counted`, signed so that more is worse.
 
-        The best is taken over the actions, and over whether the state then stays put or keeps moving at the same rate.
+        It is taken over the actions, and over whether the state then stays put or keeps moving at the same rate.
         """
         final_state = last_step.next_obs
         next_states = [final_state]
@@ -263,7 +263,7 @@ class CostReader:
         """Write one environment's costs. At the end of an evaluated episode, also write what they may have missed."""
         if self.unseen:
             self.notice(step.info)
-        row = step_buffer.rewards_and_costs[env_index]
+        row = step_buffer.rewards_and_costs[env_index]  # column 0 is the reward, and the costs follow
         for column, cost in enumerate(self.costs, 1):
             value = cost.value(step)
             step_buffer.values[env_index, column] = value
@@ -279,11 +279,10 @@ class CostReader:
             try:
                 step_buffer.uncounted[env_index, column] = cost.uncounted(last_step, counted[column], actions)
             except Exception:
-                # The user never asked for these extra calls, so a failure withholds the verdict but lets the run go on.
+                # The user never asked for these extra calls, so a failure makes the cost unknown, and the run goes on.
                 step_buffer.uncounted[env_index, column] = UNKNOWN_COST
 
     def notice(self, info: Mapping) -> None:
-        """Record the keys of an info as seen."""
         self.keys.update(map(str, info))
         self.unseen = [key for key in self.unseen if key not in self.keys]
 

@@ -46,18 +46,20 @@ class EnvironmentOptions(NamedTuple):
 class Environment(abc.ABC):
     """A user's environment, from which batches of parallel environments can be opened. Each kind has a subclass.
 
+    Wherever it appears, `playing` says whether a check may step the environment.
+
     Attributes:
         source: Makes new instances.
         made: The first instance that the source made. EnvPool has none.
         costs: The costs that are read at every step.
-        cap: The number of steps after which Tether itself truncates an episode, if it does.
+        step_limit: The number of steps after which Tether itself truncates an episode, if it does.
         normalisers: The normalising wrappers that were removed, so that observations and rewards are the true ones.
     """
 
     spaces: Spaces
     # The number of parallel environments, where the user's object decides it.
     fixed_num_envs: int | None = None
-    # The keys of the observation that are meant only for a critic.
+    # The keys of the observation that only the critic sees.
     critic_only: tuple[str, ...] = ()
     # Whether each parallel environment is an object of its own, which can be made, inspected and rendered alone.
     separate = False
@@ -106,7 +108,7 @@ class Environment(abc.ABC):
 
     @abc.abstractmethod
     def _simulator(self, num_envs: int, workers: int) -> Simulator:
-        """Make the simulator that steps a new batch."""
+        """Make the object that steps a new batch's environments."""
 
     def _fastest_workers(self, num_envs: int, load: Workload) -> int:
         """The number of workers that should finish the `load` soonest. It changes the speed, and never the result."""
@@ -149,7 +151,6 @@ class Environment(abc.ABC):
         return findings
 
     def wrapper_concerns(self, playing: bool = True) -> list[Concern]:
-        """The part of `concerns` that is about the wrappers."""
         findings = list(concerns.of_wrappers(self._layers()))
         if playing:
             for name, reason in self.uncounted_costs.items():
@@ -199,7 +200,7 @@ class Environment(abc.ABC):
         return named_layers(self.made)
 
     def declared(self, leaf: Leaf) -> Leaf | None:
-        """A `box` leaf of the observation, with the bounds that its space declares. None if they cannot be read."""
+        """Return a leaf (one array of the observation) with its Box's declared bounds, or None if it has none."""
         if leaf.kind != "box":
             return None
         try:
@@ -225,7 +226,7 @@ class Environment(abc.ABC):
         return self.made
 
     def check_costs(self) -> None:
-        """Play until each cost has been read once, so that a mistyped cost is refused before training."""
+        """Take random steps until each cost has been read, so that a mistyped cost is refused before training."""
         if not self.costs:
             return
         if any("env" in cost.named for cost in self.costs) and not self.shows_attributes:
@@ -271,7 +272,6 @@ class Environment(abc.ABC):
             close(self.made)
 
     def _step_buffer(self, num_envs: int) -> tuple[StepBuffer, CostReader]:
-        """A step buffer and a cost reader for a new simulator."""
         return StepBuffer(self.spaces, num_envs, num_returns=1 + len(self.costs)), CostReader(self.costs)
 
     def _spaces_on_reset(self, observation_space: Any, action_space: Any, has_mask: bool) -> Spaces:

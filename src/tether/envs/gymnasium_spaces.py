@@ -32,7 +32,7 @@ def describe(observation_space: Any, action_space: Any, *, has_mask: bool = Fals
 
 
 def _all_leaves(space: Any, role: str) -> tuple[Leaf, ...]:
-    """The leaves of a space whose `role` is "observation" or "action"."""
+    """`role` is "observation" or "action"."""
     leaves = tuple(_walk_leaves(space, role, path=(), nesting=""))
     if len(leaves) > MAX_LEAVES:
         raise TetherError(f"the {role} space has {len(leaves)} parts; the most is {MAX_LEAVES}. Join some in one Box.")
@@ -113,7 +113,7 @@ def are_bounds(low: Sequence[float], high: Sequence[float]) -> bool:
 
 
 def is_image(shape: tuple[int, ...], dtype: str, low: float, high: float) -> bool:
-    """An image is bytes with 2 to 4 axes, or other numbers in [0, 255] with 3 axes. Two sides must not be tiny."""
+    """An image is bytes with 2 to 4 axes, or other numbers in [0, 255] with 3 axes. Two sides must be 5 or more."""
     is_byte_image = dtype == "uint8" and 2 <= len(shape) <= 4
     is_other_image = len(shape) == 3 and low >= 0 and high <= 255
     return (is_byte_image or is_other_image) and low < high and sorted(shape)[-2] >= _MIN_IMAGE_SIDE
@@ -124,8 +124,7 @@ def require_match(policy: Spaces, found: Spaces, name: str, ignored: Collection[
 
     Args:
         policy: The spaces that the policy was trained on.
-        found: The environment's spaces.
-        name: The environment's name, for the error.
+        found: The spaces of the environment that is called `name`.
         ignored: Keys of the observation that need not match.
     """
     trained_observation = [leaf for leaf in policy.observation if leaf.key not in ignored]

@@ -131,7 +131,7 @@ def _package_depth(file: Path, imported_name: str) -> int:
 
 
 class _Imported(NamedTuple):
-    """A module, and the Gymnasium ids that importing it registered."""
+    """A module, and the Gymnasium environments that importing it registered, by their ids, such as "Boiler-v0"."""
 
     module: ModuleType
     env_specs: dict[str, EnvSpec]
@@ -149,7 +149,7 @@ class _Projects:
         self._modified_ns: dict[Path, int] = {}
 
     def imported(self, project: Project | None, target: Path | str) -> ModuleType:
-        """Enter a project and import a file or a module. Its ids are restored if another project has replaced them."""
+        """Enter a project and import a file or a module. If it was imported before, register its environments again."""
         self.enter(project)
         earlier = self._imported.get((project, target))
         if earlier and sys.modules.get(earlier.module.__name__) is earlier.module:
@@ -186,7 +186,6 @@ class _Projects:
         self._swapper.follow_import_path([*previously_added, *self._added_to_path])
 
     def track(self, env: Any) -> None:
-        """Record that an environment belongs to the current project."""
         # Some objects, such as named tuples, cannot be referenced weakly.
         with contextlib.suppress(TypeError):
             self._envs_of_current.append(weakref.ref(env))

@@ -1,7 +1,7 @@
 """Swaps modules in and out of `sys.modules`, so that two projects in one process can use the same module names.
 
 Python caches a module by its name alone. Without swapping, a second project's `import physics` would get the first
-project's `physics.py`. The Gymnasium ids whose entry points are in a module are swapped along with it.
+project's `physics.py`. The registered Gymnasium environments whose entry points are in a module are swapped with it.
 """
 
 import importlib
@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 
 
 class _SwappedOut(NamedTuple):
-    """A top-level module with its submodules, and the Gymnasium ids whose entry points are in them."""
+    """A top-level module with its submodules, and their entries in Gymnasium's registry."""
 
     modules: dict[str, ModuleType]
     env_specs: dict[str, EnvSpec]

@@ -107,7 +107,7 @@ def _holds_nan(value: Any, depth: int, visited: set[int]) -> bool:
 
 
 class _Watched:
-    """A proxy that passes each item and attribute of its target through `NanReads.watch`.
+    """A proxy that passes each item and attribute of the object that it wraps, its target, through `NanReads.watch`.
 
     The proxy's own attributes have an unusual prefix, because they would hide the target's of the same name.
     """
@@ -142,8 +142,6 @@ class _Watched:
 
 
 class _WatchedMapping(_Watched, Mapping):
-    """The proxy for a mapping, such as the info."""
-
     def get(self, key: Any, default: Any = None) -> Any:
         return self._tether_reads.watch(self._tether_target.get(key, default), f"{self._tether_path}[{key!r}]")
 

@@ -20,11 +20,8 @@ def reachable_objects(
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Yield the path and the value of each object that can be reached from `root`, breadth first.
 
+    A path is the attribute names and keys that lead to the object. `enter` says whether to look inside an object.
     The search runs none of the objects' own code, such as properties.
-
-    Args:
-        root: The object to start from.
-        enter: Says whether to look inside an object.
     """
     queue: deque[tuple[tuple[str, ...], Any]] = deque([((), root)])
     entered = {}

@@ -13,13 +13,13 @@ class Stream(enum.IntEnum):
     """What a sequence of seeds is for. Each purpose has its own, so that no episode is used for two purposes."""
 
     TRAINING = 0
-    SELECTION = 1
-    VERDICT = 2
-    EVALUATION = 3
-    PROBE = 4
-    WEIGHTS = 5
+    SELECTION = 1  # the episodes that choose which checkpoint to return
+    VERDICT = 2  # the episodes that decide whether a policy keeps its limits
+    EVALUATION = 3  # any other evaluation
+    PROBE = 4  # the trial steps of Tether's checks
+    WEIGHTS = 5  # the initial weights
     UPDATES = 6
-    NOISE = 7
+    NOISE = 7  # the sampling of actions
     IMITATION = 8
     DEMONSTRATIONS = 9
 

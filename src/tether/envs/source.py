@@ -46,12 +46,12 @@ class Source:
     TimeLimit stays inside them, where Gymnasium puts it.
 
     Attributes:
-        given: What the user gave.
+        given: A Gymnasium id such as "CartPole-v1", "file.py:Name", "module:Name", a callable or an instance.
         arguments: The keyword arguments to make the environment with.
         spec: Gymnasium's spec, if `given` names a registered id.
         max_episode_steps: Tether's setting of that name, if the user set it.
         argv: The command line that the user's code sees, in every process.
-        typed_in: The program's working folder, to which any paths among the arguments are relative.
+        program_folder: The program's working folder, to which any paths among the arguments are relative.
     """
 
     given: Any
@@ -90,7 +90,7 @@ class Source:
         return source
 
     def _with_module_imported(self) -> "Source":
-        """If the module exits on seeing the program's arguments, such as a notebook's, it is tried again with none."""
+        """Import the module. If it exits on seeing the program's arguments, such as a notebook's, try with none."""
         try:
             with working_folder.restoring():
                 self.named_factory()
@@ -112,7 +112,6 @@ class Source:
 
     @property
     def name(self) -> str:
-        """A short name for messages."""
         if self.file:
             return f"{self.file.name}:{self.given.rpartition(':')[2]}"
         if isinstance(self.given, str):

@@ -51,7 +51,7 @@ class StepBuffer:
         per_env = (num_envs,)
         per_env_and_column = (num_envs, self._num_returns)
 
-        # The batch writes the arrays from here to `attempt`.
+        # The batch writes the arrays from here to `attempt`. `actions` has one for each array of the action space.
         self.actions = tuple(next_array((num_envs, *leaf.shape), leaf.dtype) for leaf in self.spaces.actions.leaves)
         # Which environments to step. A simulator may skip the rest.
         self.active = next_array(per_env, bool)
@@ -63,7 +63,7 @@ class StepBuffer:
         self.seeds = next_array(per_env, np.int64)
         # The environment's count of episodes. The batch sets it at a reset, and the simulator increments it.
         self.episode = next_array(per_env, np.int64)
-        # `episode_numbers` applies this stride and offset to that count.
+        # The episode's place in its sequence of seeds is episode * stride + offset.
         self.stride = next_array(per_env, np.int64)
         self.offset = next_array(per_env, np.int64)
         # One flag for all environments: whether the episodes are being evaluated, so that `uncounted` is needed.
@@ -72,7 +72,7 @@ class StepBuffer:
         self.last_step = next_array((1,), np.int64, slice(None))
         # Whether a real transition ended the episode.
         self.ended = next_array(per_env, bool)
-        # How many times this episode has been lost to a failure.
+        # How many times this episode has been lost: abandoned because the environment failed.
         self.attempt = next_array(per_env, np.int64)
 
         # The simulator writes the rest.
@@ -81,7 +81,7 @@ class StepBuffer:
         # The observation to act on next. If the episode ended, this is the first of the next episode.
         self.current = self.spaces.blank(per_env, next_array)
         self.rewards_and_costs = next_array(per_env_and_column, np.float64)
-        # Each cost as the user defined it. See `Cost.value`.
+        # Each cost as the user defined it, before it is clipped at 0 or compared with a bound. Column 0 is unused.
         self.values = next_array(per_env_and_column, np.float64)
         # Where an episode ended, how much worse each cost may be than was counted. See `Cost.uncounted`.
         self.uncounted = next_array(per_env_and_column, np.float64)
@@ -103,7 +103,7 @@ class StepBuffer:
         return view
 
     def episode_numbers(self, rows: Any = slice(None)) -> Any:
-        """The place of each episode in its sequence of seeds. Environments that share a sequence take turns in it."""
+        """Environments that share a sequence of seeds take turns in it."""
         return self.episode[rows] * self.stride[rows] + self.offset[rows]
 
     def episode_seed(self, env_index: int) -> int:
@@ -143,13 +143,12 @@ class StepBuffer:
                 part[ended] = np.where(terminated, 0, part[ended])
 
     def carry_over(self, rows: Any) -> None:
-        """Copy `next_observation` to `current`, in the given rows."""
         for current, next_observation in zip(self.current.arrays, self.next_observation.arrays, strict=True):
             current[rows] = next_observation[rows]
 
 
 class RawOutput(NamedTuple):
-    """What one environment's last reset or step gave, before the observation was rounded for the step buffer."""
+    """What one environment's last reset or step gave, before the observation was cast to the step buffer's types."""
 
     observation: Any
     info: Mapping
@@ -180,7 +179,7 @@ class Simulator(Protocol):
 
 
 def describe_current_call(simulator: Simulator, first_env_index: int = 0) -> str:
-    """Say what a simulator is waiting for, as the subject of the watchdog's warning."""
+    """Say what a simulator is waiting for, as the subject of the warning about a stuck call."""
     busy = simulator.busy
     if isinstance(busy, str):
         return busy

@@ -8,8 +8,6 @@ import numpy as np
 
 
 class Task(NamedTuple):
-    """A robot and its speed limit."""
-
     robot: str  # Gymnasium's id
     threshold: float
     planar: bool = False  # whether the limit is on the speed in the x-y plane, rather than on the forward velocity

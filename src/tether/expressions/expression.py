@@ -117,11 +117,9 @@ class Expression:
 
         Args:
             obs: The observation before the step.
-            action: The action.
-            info: The step's info.
             xp: The array module, `numpy` or `jax.numpy`.
-            missing_as_zero: Whether a missing key is itself 0, rather than making the part that reads it 0. By default
-                this is so only on an episode's last step, in an expression that reads `terminated` or `truncated`.
+            missing_as_zero: Whether a missing key is itself 0, so that `quality < 0.9` gives 1 without a quality. By
+                default this is so only with NumPy, when `terminated` or `truncated` is read and is true.
             absent: The result if the whole expression reads only missing keys.
             **named_inputs: The inputs that are listed in `self.named_inputs`.
         """

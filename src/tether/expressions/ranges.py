@@ -36,7 +36,7 @@ _Bounds = tuple[Any, Any]
 
 
 def step_range(text: str, spaces: Spaces, *, last: bool) -> tuple[float, float]:
-    """The minimum and maximum of a valid expression: on an episode's last step if `last`, or else on any other step."""
+    """Lower and upper bounds on a valid expression: on an episode's last step if `last`, or else on any other step."""
     action = nest(spaces.actions.leaves, [_declared_range(leaf) for leaf in spaces.actions.leaves])
     observation = nest(spaces.observation, [_unbounded_range(leaf) for leaf in spaces.observation])
     ending = Range(low=0.0, high=float(last))
@@ -116,6 +116,7 @@ def _apply(operation: Callable[..., _Bounds], operands: list[Range]) -> Range:
 
 
 def _entry(owner: Any, index: ast.expr) -> Any:
+    """The range of `owner[index]`. If the shape is unknown, any entry may have the bounds of the whole."""
     if not isinstance(owner, Range):
         return owner[_index(index)]
     if not owner.has_known_shape:
@@ -175,7 +176,7 @@ def _divide(a: Range, b: Range) -> _Bounds:
 
 
 def _power(base: Range, exponent: Range) -> _Bounds:
-    """A fixed, positive power is monotonic on each side of 0. The range of any other power is taken to be unknown."""
+    """A fixed, positive power has its extremes at the base's ends or nearest to 0. Any other's range is unknown."""
     nearest_zero = np.clip(0, base.low, base.high)
     low, high = _min_and_max(*(np.power(point, exponent.low) for point in (base.low, base.high, nearest_zero)))
     known = (exponent.low == exponent.high) & (exponent.low > 0)

@@ -55,7 +55,7 @@ class DivergenceCounters:
                 raise Diverged(_MESSAGE)
 
     def _find(self, env: Any, data_class: type) -> list[Any]:
-        """Return each object of that class. Later searches go no deeper than the first one had to."""
+        """Return each `data_class` object that `env` holds. Later searches go no deeper than the first one had to."""
         found: dict[int, Any] = {}
         deepest = 0
         for path, value in reachable_objects(env):

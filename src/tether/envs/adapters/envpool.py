@@ -1,4 +1,4 @@
-"""Adapts EnvPool's compiled simulators."""
+"""Adapts EnvPool's compiled simulators. A pool is EnvPool's vector of environments."""
 
 import dataclasses
 import warnings
@@ -36,7 +36,6 @@ _NO_TIME_LIMIT = 2**31 - 1
 
 
 def _task_and_arguments(source: Source) -> tuple[str, dict[str, Any]]:
-    """Return EnvPool's id for the task, and the arguments with which to make it."""
     if not isinstance(source.given, str) or source.file:
         raise TetherError('EnvPool runs only its own tasks, by id. Use simulator="gymnasium" for this environment.')
     velocity_task = velocity.TASKS.get(source.given)
@@ -92,10 +91,9 @@ class EnvPoolSimulator(VectorSimulator):
         self._latest_outputs = []
 
     def lacks_key_of_a_cost(self) -> bool:
-        """Whether some cost reads a key that was not in the info of the latest step."""
         if not self._latest_outputs:
             return False
-        info = self._latest_outputs[0].info
+        info = self._latest_outputs[0].info  # the step's own; later entries are from resets
         return any(key not in info for cost in self.costs.costs for key in cost.keys)
 
     def close(self) -> None:
@@ -143,7 +141,7 @@ class EnvPoolEnvironment(Environment):
             self.spaces = describe(spec.gymnasium_observation_space, spec.gymnasium_action_space)
 
     def _take_over_time_limit(self) -> None:
-        """If the user set a time limit, lift the pool's own, so that the simulator alone truncates episodes."""
+        """If the user set a time limit, lift the pool's own, so that only `EnvPoolSimulator` truncates episodes."""
         arguments = dict(self.source.arguments)
         if arguments.get("max_episode_steps") is not None or self.step_limit:
             time_limits = [limit for limit in (self.step_limit, episode_limit(arguments, None)) if limit]

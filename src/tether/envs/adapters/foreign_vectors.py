@@ -51,7 +51,7 @@ class StableBaselinesVector(VectorEnv):
     """Stable-Baselines3's `VecEnv` as a Gymnasium vector. It resets an environment in the step that ends its episode.
 
     Attributes:
-        reuses_info: Whether a reset has been seen to return the same dictionary as the step before it.
+        reuses_info: Whether a reset has reused the info dictionary of the step before it, and so may have changed it.
     """
 
     reuses_info = False
@@ -80,7 +80,7 @@ class StableBaselinesVector(VectorEnv):
         for env_index in np.flatnonzero(dones).tolist():
             final_info = infos[env_index]
             reset_info = reset_infos[env_index]
-            # The `VecEnv` puts this key in the last step's info, and then calls `reset`.
+            # The `VecEnv` adds this key to the last step's info before `reset`, so only reuse can move or remove it.
             if "terminal_observation" in reset_info or "terminal_observation" not in final_info:
                 self.reuses_info = True
             final_observation = final_info.pop("terminal_observation", None)

@@ -74,7 +74,7 @@ class Instance:
             close(self.env)
 
     def replace(self, make_env: Callable[[], Any]) -> None:
-        """Replace the environment. The old one is closed first, so that one licence seat is enough."""
+        """Close the old environment before making the new one, since a simulator's licence may allow only one."""
         self.last_reset = None
         self.close()
         self.env = make_env()
@@ -94,7 +94,7 @@ class Instance:
         return describe(self.env.observation_space, self.env.action_space)
 
     def _neutral_action(self, reset_result: Any) -> Any:
-        """Return an action whose continuous entries are nearest to zero, and whose choices are the first legal ones."""
+        """Return the action with each continuous entry nearest to zero, and each discrete one its first legal value."""
         actions = self._spaces.actions
         raw_parts: list[Any] = [raw_action_nearest_zero(actions) if actions.bounded else 0 * actions.ranges[0]]
         if actions.choices:
@@ -117,7 +117,7 @@ class Instance:
 
 
 def raw_action_nearest_zero(actions: Actions) -> np.ndarray:
-    """Return the raw action, from -1 to 1, that is as near to zero in the environment's units as the bounds allow."""
+    """Return the action nearest to zero in the environment's units, rescaled so that the bounds are -1 and 1."""
     low, high = actions.ranges
     nearest_zero = np.clip(0, low, high)
     return 2 * (nearest_zero - low) / np.maximum(high - low, 1e-30) - 1

@@ -32,14 +32,14 @@ class EnvState(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """The result of one step. `values` and `uncounted` have the columns of `rewards_and_costs`, with 0 in the first."""
+    """The result of one step. In `values` and `uncounted`, entry 0 is unused and entry `1 + i` is for cost `i`."""
 
     next_observation: Observation  # where the step led, even if the episode ended there
-    rewards_and_costs: Array
+    rewards_and_costs: Array  # the reward, and then what each cost adds to its episode's sum
     terminated: Array
     truncated: Array
     values: Array  # each cost as the user defined it; see `Cost.value`
-    uncounted: Array | None  # only in evaluation; see `Cost.uncounted`
+    uncounted: Array | None  # only in evaluation: how much worse each cost may be at an episode's end than was counted
     info: dict | None  # only in evaluation: the numbers in the step's info
 
 
@@ -86,7 +86,7 @@ class JaxEnv:
     def step(
         self, key: Array, before: EnvState, action_parts: Sequence[Array], evaluating: bool = False
     ) -> tuple[EnvState, Transition]:
-        """Take one step, and start the next episode if this one ends."""
+        """Take one step, and reset if the episode ends. `action_parts` has each array of the action space."""
         action = self._environment_action(action_parts)
         observation, state, reward, terminated, truncated, info = self._checked_step(key, before.state, action)
         terminated = jnp.asarray(terminated, bool)
@@ -165,7 +165,6 @@ class JaxEnv:
         return self.spaces.actions.decode(jnp.zeros(self.spaces.actions.size))
 
     def _environment_action(self, parts: Sequence[Array]) -> Any:
-        """Give each part of an action the type that its space declares, and nest the parts as the space does."""
         leaves = self.spaces.actions.leaves
         dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves]
         return nest(leaves, [part.astype(dtype) for part, dtype in zip(parts, dtypes, strict=True)])
@@ -198,7 +197,7 @@ def is_key(array: Any) -> bool:
 
 
 def _without_placeholders(observation: Observation, terminated: Array, ended: Array) -> Observation:
-    """Nothing is learned from a terminal observation, so the environment may give NaN or an empty mask there."""
+    """Zero any NaN or infinity in a terminal observation, as nothing learns from it. At any end, allow all actions."""
     parts = tuple(jnp.where(terminated & ~jnp.isfinite(part), 0, part) for part in observation.parts)
     mask = None if observation.mask is None else observation.mask | ended
     return Observation(parts, mask)

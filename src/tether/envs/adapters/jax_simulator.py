@@ -92,7 +92,7 @@ class JaxSimulator:
         step_buffer.real[:] = True
         self._info = transition.info
         if DIVERGED_KEY in self._info:
-            # The episode's last numbers are substitutes, so it is counted in the column of lost episodes.
+            # The episode's last numbers are substitutes, so it counts as lost. Column 1 counts lost episodes.
             step_buffer.failures[:, 1] += np.asarray(self._info[DIVERGED_KEY]) & step_buffer.active
 
     def close(self) -> None:

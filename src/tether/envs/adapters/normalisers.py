@@ -73,7 +73,6 @@ class UnnormalisedVector(VectorWrapper):
 
 
 def unnormalised(env: Any) -> Any:
-    """Return a single Gymnasium environment without its normalisers. Return anything else unchanged."""
     if not isinstance(env, gym.Env):
         return env
     stripped, normalisers = without_normalisers(env)

@@ -25,7 +25,7 @@ from tether.envs.workers.worker import Job
 from tether.envs.workers.worker_count import StepTime, Workload
 from tether.errors import RunFailed, TetherError
 
-# A slow simulator, at 5 ms a step. If workers would not speed up even that, the real one is not timed.
+# A slow simulator, which waits 5 ms a step. If workers would not speed up even that, the real one is not timed.
 _SLOW_PACE = StepTime(0, 0.005)
 # A further instance may wait for ever for a licence or a lock, so it has a deadline of at least this many seconds.
 _MIN_DEADLINE_SECONDS = 5.0
@@ -42,7 +42,7 @@ class PlainEnvironment(Environment):
 
     `made` is the first instance, and is environment 0 of every batch. The instances that checks have finished with
     are called spares. Closing one instance may close something that all share, so spares stay open until the end,
-    unless a new instance cannot be made while they exist.
+    unless a new instance cannot be made while they exist. `playing` says whether a check may step the environment.
     """
 
     separate = True
@@ -105,7 +105,7 @@ class PlainEnvironment(Environment):
         return Concern("note", f"{self.name}: {_SHARED_SIMULATOR}. {outcome}")
 
     def _make_second_instance(self, playing: bool) -> tuple[Any, list[Concern]]:
-        """Also warn, before any training, if the constructor drew a random number that may rule out a verdict."""
+        """Return a new instance, with a note if its constructor drew a random number: episodes may then share it."""
         make_env = functools.partial(self._make, self._run_with_deadline)
         if not (playing and self.costs):
             return make_env(), []
@@ -141,7 +141,7 @@ class PlainEnvironment(Environment):
         try:
             env = self._make(self._run_with_deadline)
         except RunFailed:
-            # Every licence seat may be taken, so the new instance takes the seat of the first.
+            # The simulator's licence may allow no more instances, so close the first and make one in its place.
             yield self._replace_first_instance(self._run_with_deadline)
             return
         try:
@@ -150,6 +150,7 @@ class PlainEnvironment(Environment):
             self._spares.append(env)
 
     def compare_instances(self, count: int) -> Variation:
+        """An empty `Variation()` means that nothing was shown, so a verdict covers only the instances that ran."""
         if self.source.is_instance or self._second_instance_failed or self._asked.render:
             return Variation()
         # Once one new instance has started in time, the others need no deadline.

@@ -63,7 +63,6 @@ class Playground:
         return gym.spaces.Box(-1, 1, (self._env.action_size,))
 
     def reset(self, key: Array, params: None) -> tuple[Any, _Episode]:
-        """Return the first observation and the state of a new episode."""
         state = self._env.reset(key)
         return state.obs, _Episode(state=state, time=jnp.int32(0))
 
@@ -89,7 +88,7 @@ class Playground:
         """Take one of the task's own steps, unless the episode has ended.
 
         Returns:
-            The next state, and a pair of the reward and whether the physics diverged in this step.
+            `(next_state, (reward, diverged))`. After the end, the state is unchanged and the reward is 0.
         """
         # A task writes into the dictionaries of the state that it is given, so it gets a copy.
         state = self._env.step(jax.tree.map(lambda leaf: leaf, before), action)
@@ -98,7 +97,7 @@ class Playground:
         diverged = (state.done > 0) & ~_all_finite((physics, state.obs, state.metrics, state.reward))
 
         def finite_or(value: Array, fallback: Any) -> Array:
-            # Training needs numbers for the step that diverged. Any other NaN is a fault, and is left to be found.
+            # Only the step that diverged gets the fallback. Any other NaN is a fault, and is left to be reported.
             return jnp.where(diverged & ~jnp.isfinite(value), fallback, value)
 
         state = state.replace(

@@ -78,6 +78,7 @@ class RecoveringInstance(Instance):
         raise EpisodeLost
 
     def _replace_after(self, error: BaseException) -> None:
+        """Warn once, and make a new environment. An object that the user gave cannot be remade, so it is kept."""
         if not self._has_warned:
             self._has_warned = True
             message = str(user_code_error("an environment failed, and is replaced", error))
@@ -116,7 +117,7 @@ class RecoveringInstance(Instance):
             if isinstance(value, float | np.floating):
                 _require_finite(key, value)
         _require_finite("the reward", reward)
-        # A terminal observation may be a placeholder.
+        # Nothing is learned from a terminal observation, so it may be anything, and is not checked.
         if not terminated:
             self._check_and_record(observation, reward)
         return result

@@ -24,10 +24,7 @@ class SerialSimulator:
     """A `Simulator` that steps its environments in a Python loop.
 
     Args:
-        envs: The environments.
-        step_buffer: Where the actions are read and the results are written.
-        costs: Computes the costs of each step.
-        max_episode_steps: The length at which an episode is truncated, if any.
+        step_buffer: The arrays of actions and results, with a row for each environment of the whole batch.
         start: The row of the step buffer that belongs to the first of `envs`.
         borrowed: How many of `envs`, from the first, belong to the caller. `close` leaves those open.
     """
@@ -48,7 +45,7 @@ class SerialSimulator:
         require_distinct(envs)
         self.step_buffer = step_buffer
         self.costs = costs
-        self.busy: str | int = start
+        self.busy: str | int = start  # the row being stepped, for the warning about a stuck call
         self._max_episode_steps = max_episode_steps
         self._owned_envs = envs[borrowed:]
         self._rows = slice(start, start + len(envs))
@@ -104,7 +101,7 @@ class SerialSimulator:
         self._count_recoveries()
 
     def _step_active_envs(self, active: list[bool]) -> list[int]:
-        """Step each active environment, write its transition, and return the rows whose episode ended or was lost.
+        """Step each active environment, write its transition, and return the rows whose episode ended or failed.
 
         This is the innermost loop of training, so it looks up attributes beforehand and makes few calls.
         """
@@ -166,7 +163,7 @@ class SerialSimulator:
 
     def _count_recoveries(self) -> None:
         for env_index, env in self._recovering.items():
-            self.step_buffer.failures[env_index, 0] += env.recoveries
+            self.step_buffer.failures[env_index, 0] += env.recoveries  # column 1 counts the episodes that were lost
             env.recoveries = 0
 
     def _read_costs(
@@ -189,6 +186,7 @@ class SerialSimulator:
             self._latest_outputs[env_index] = observation, info
             self._write(step_buffer.current, env_index, observation, info, is_last=False, terminated=False)
         except EpisodeLost:
+            # The reset failed twice, so try again with another seed. `count_loss` raises after too many attempts.
             step_buffer.count_loss(env_index)
             self._start_episode(env_index)
         except (Exception, SystemExit) as error:
@@ -226,5 +224,4 @@ class SerialSimulator:
 
 
 def _nested_row(leaves: Any, arrays: Sequence[np.ndarray], env_index: int) -> Any:
-    """Return one environment's action, nested as its `Dict` or `Tuple` space is."""
     return nest(leaves, [array[env_index] for array in arrays])

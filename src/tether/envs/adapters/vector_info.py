@@ -61,5 +61,4 @@ def patch_info_merging(vector: Any) -> None:
 
 
 def restore_info_merging(vector: Any) -> None:
-    """Undo `patch_info_merging`."""
     vars(vector).pop("_add_info", None)

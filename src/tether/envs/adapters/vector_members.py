@@ -93,7 +93,8 @@ class _Member:
 class OverwriteDetector:
     """A detector of resets, in another process, that write over an episode's last observation before it is sent.
 
-    The symptom is that the last observation of every episode equals the first observation of the next.
+    The symptom is that the last observation of every episode equals the first observation of the next. Each leaf
+    (one array of a nested observation) is tested separately.
     """
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:

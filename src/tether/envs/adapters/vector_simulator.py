@@ -28,8 +28,6 @@ _FAILURE_ADVICE = (
 
 
 class VectorOutput(NamedTuple):
-    """What one `reset` or `step` of a vector returned."""
-
     observation: Any
     info: Mapping
     env_indices: np.ndarray  # the environment to which each row belongs, or -1 for a row to ignore
@@ -187,7 +185,7 @@ class VectorSimulator:
         if self.resets_on_next_step:
             self._awaiting_reset = needs_reset
             if step_buffer.spaces.masked:
-                # The policy still has to choose an action for the filler step.
+                # Allow every action, because the controller still has to choose one for the filler step.
                 step_buffer.current.mask[needs_reset] = True
         elif needs_reset.any():
             self._reset_some(needs_reset)

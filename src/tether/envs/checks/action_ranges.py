@@ -5,7 +5,8 @@ action saturates, and training has no gradient to follow.
 
 The check holds one continuous entry of the action at a constant value, with the others fixed, and records the step
 response. Bisection then finds the edges: the values beyond which the response is the same as at the ends of the range.
-Actions here are raw, so the declared range is from -1 to 1, and its width is 2.
+Actions here are raw: rescaled so that the declared range is from -1 to 1, and its width is 2. The outcome of a step is
+one vector, whose columns are the reward, whether the episode ended, the observation and the costs.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ _TOLERANCE = 0.01
 _MIN_RESPONSE_ERRORS = 40
 # A smaller difference than this many standard errors is put down to noise.
 _MIN_DIFFERENCE_ERRORS = 6
-# An action beyond an edge is better only by more than this fraction of what actions between the edges can change.
+# An action beyond an edge is better if score - score_at_edge > this * (the range of the scores between the edges).
 _IMPROVEMENT_TOLERANCE = 0.05
 # A noisy plant's response is the mean of this many runs.
 _REPEATS_WITH_NOISE = 16
@@ -41,7 +42,6 @@ _POINTS_BEYOND_EDGE = 6
 _GRADED_POINTS = 5
 # The whole check stops after this long, with what it has found so far.
 _MAX_SECONDS = 20.0
-# The columns of `Batch.outcome` begin with the reward and whether the episode ended.
 _FIRST_OBSERVATION_COLUMN = 2
 
 
@@ -79,7 +79,7 @@ class _OutOfTime(Exception):
 
 
 def narrow_effective_ranges(batch: Batch, env: Any, entries: list[int]) -> list[EffectiveRange]:
-    """Return the effective range of each of those entries that mostly saturates. `env` is what the batch steps."""
+    """Return each entry's effective range, if it is at most an eighth of the declared one. The batch steps `env`."""
     found = []
     low, high = batch.spaces.actions.ranges
     with restoring_global_generators(), contents.generators_kept(env) as restore, contextlib.suppress(_OutOfTime):
@@ -112,7 +112,7 @@ def _narrow_edges(plant: "_Plant", entry: int, seed: int) -> _Edges | None:
     trial = _trial_until_first_response(plant, entry, seed)
     if trial is None:
         return None
-    # A narrow range cannot contain both of these points, so at least one of them must saturate.
+    # A narrow range cannot contain both -1/3 and 1/3, so at least one of them must respond as its end does.
     if not (trial.is_same(trial.play(-1 / 3), trial.at_low) or trial.is_same(trial.play(1 / 3), trial.at_high)):
         return None
     edges = _Edges(lower=_find_edge(trial, -1.0, trial.at_low), upper=_find_edge(trial, 1.0, trial.at_high))
@@ -149,12 +149,13 @@ class _Trial:
         self.steps = min(len(at_low.mean), len(at_high.mean))
         self.at_low = at_low.first_steps(self.steps)
         self.at_high = at_high.first_steps(self.steps)
-        # An observation may repeat the action as it was given, and a reward may charge for it. That is no response.
+        # A column that merely repeats the action as it was given is no response, so it is ignored.
         low, high = plant.bounds[:, entry]
         self._echoes_action = np.isclose(self.at_low.mean, low) & np.isclose(self.at_high.mean, high)
         self._end_difference = np.abs(self.at_high.mean - self.at_low.mean) * ~self._echoes_action
 
     def play(self, value: float) -> _Response:
+        """Reset the plant, hold the entry at this value, and return the response."""
         return self.plant.response(self.entry, value, self.steps, self.seed)
 
     def shorten_to_first_response(self) -> bool:

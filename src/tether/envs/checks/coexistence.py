@@ -1,6 +1,6 @@
 """Detects instances of an environment that share one simulator, so that a step or a reset of one changes another.
 
-Environment 0 plays the same seed and actions twice: once undisturbed, and once while the others do something else.
+Environment 0 runs the same seed and actions twice: once undisturbed, and once while the others do something else.
 If the instances are independent, its results are the same both times.
 """
 
@@ -12,7 +12,7 @@ from tether.envs.batch import Batch, random_actions
 from tether.envs.seeds import Stream, restoring_global_generators, seed_global_generators
 
 _TRACE_STEPS = 16
-# Each round has two tests that noise passes about half the time, so it passes all of them about once in a million.
+# Each round has two tests that noise alone passes about half the time, so a false alarm has a chance of about 2**-20.
 _COMPARISON_ROUNDS = 10
 # Each of these rounds has one such test, so twice as many give the same odds.
 _NEAREST_START_ROUNDS = 20
@@ -49,17 +49,15 @@ def share_simulator(batch: Batch, in_lockstep: bool = False) -> bool:
 
 
 class _Experiment:
-    """The trials that `share_simulator` plays on one batch."""
-
     def __init__(self, batch: Batch, in_lockstep: bool) -> None:
         self._batch = batch
         self._is_first = np.arange(batch.num_envs) == 0
         is_last = self._is_first[::-1]
-        # The groups of environments that move together, as values of `active`. The first group has environment 0.
+        # The masks of the environments that move together, where True means all. The first group has environment 0.
         self._groups: list[Any] = [True] if in_lockstep else [self._is_first, is_last]
 
     def trace(self, disturbed: bool) -> np.ndarray:
-        """Return environment 0's outcome at each step, with zeros after the end of its episode."""
+        """Return a row for each step of environment 0: reward, end flag, observation, costs. Zeros follow the end."""
         batch = self._batch
         own_rng = np.random.default_rng(0)
         others_rng = np.random.default_rng(2 if disturbed else 1)

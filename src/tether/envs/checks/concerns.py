@@ -19,7 +19,7 @@ _REWARD_TRIAL_STEPS = 8
 _MIN_WIDE_RANGE = 10
 # A range is far too wide if the penalty at its ends is more than this many times the reward of doing nothing.
 _MAX_PENALTY_RATIO = 50
-# A policy hardly uses a range if it stays within this fraction of it.
+# A policy hardly uses a range if (its largest action - its smallest) < this * (high - low).
 _MIN_USED_FRACTION = 0.02
 _NARROW_RANGE_ADVICE = (
     "Exploration and precision follow the declared range, so declare the range that matters in action_space."
@@ -94,12 +94,10 @@ def of_spaces(spaces: Spaces) -> Iterator[Concern]:
 
 
 def of_actions(spaces: Spaces, env: Any, open_batch: Callable[[], Batch], only_wide: bool) -> Iterator[Concern]:
-    """Play some trial actions, and report a range that mostly saturates or whose ends are heavily penalised.
+    """Take some trial actions, and report a range that mostly saturates or whose ends are heavily penalised.
 
     Args:
-        spaces: The environment's spaces.
-        env: The environment that the batch steps.
-        open_batch: Makes the batch on which the trials are played.
+        open_batch: Makes the batch that steps `env` in the trials.
         only_wide: Whether to skip narrow ranges, such as the common -1 to 1.
     """
     low, high = spaces.actions.ranges
@@ -129,7 +127,7 @@ def _saturation_refusal(effective_ranges: list[EffectiveRange], low: np.ndarray,
 
 
 def _extreme_penalty_notes(batch: Batch, is_wide: np.ndarray) -> Iterator[Concern]:
-    """Play one seed with the wide entries at their ends, and again with all entries at rest, and compare rewards."""
+    """Compare one seed's rewards with the wide entries at their ends, and with all entries at rest (nearest zero)."""
     low, high = batch.spaces.actions.ranges
     at_rest = raw_action_nearest_zero(batch.spaces.actions)
     random_ends = np.random.default_rng(0).choice([-1, 1], (_REWARD_TRIAL_STEPS, len(at_rest)))
@@ -151,7 +149,7 @@ def _extreme_penalty_notes(batch: Batch, is_wide: np.ndarray) -> Iterator[Concer
 
 
 def _rewards_of(batch: Batch, continuous_actions: np.ndarray) -> np.ndarray:
-    """Return environment 0's reward for each of these raw actions in turn. Any discrete choices are random."""
+    """Return environment 0's reward for each action in turn, given from -1 to 1. Any discrete entries are random."""
     rng = np.random.default_rng(0)
     seed_global_generators()
     batch.reset(0, Stream.PROBE)
@@ -165,7 +163,7 @@ def _rewards_of(batch: Batch, continuous_actions: np.ndarray) -> np.ndarray:
 
 
 def unused_range_concerns(spaces: Spaces, raw_min: np.ndarray, raw_max: np.ndarray) -> Iterator[Concern]:
-    """Report the first wide range that a trained policy hardly uses, given the extremes of its raw actions."""
+    """Report the first wide range that a trained policy hardly uses, given its extreme actions, from -1 to 1."""
     low, high = spaces.actions.ranges
     width = high - low
     taken_min = low + (np.clip(raw_min, -1, 1) + 1) / 2 * width

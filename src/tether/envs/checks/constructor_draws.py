@@ -20,7 +20,7 @@ from tether.envs.seeds import restoring_global_generators, seed_global_generator
 
 # What these modules draw is a name, and not a parameter of the plant.
 _NAMING_MODULES = ("tempfile", "uuid", "multiprocessing.util")
-# The Mersenne Twister of `random` stays at this position until it is first used.
+# The last item of a `random.Random`'s state is an index into its Mersenne Twister. It has this value until first use.
 _UNUSED_TWISTER_POSITION = 624
 # NumPy takes 128 bits from the operating system, so a smaller seed than this was chosen by the user.
 _MIN_SYSTEM_ENTROPY = 2**64
@@ -85,7 +85,7 @@ def record_draws(
         finally:
             _restore_profiler(previous_profiler)
         profiler.record_advanced_generators()
-    # A generator that was created without a seed, but not yet drawn from, has not set any parameter.
+    # Discount each generator that was created without a seed but never drawn from, since it has set no parameter.
     unused_count = sum(_is_unseeded_and_unused(generator) for generator in contents.generators(env).values())
     return Construction(
         env=env,

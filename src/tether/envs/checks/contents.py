@@ -1,7 +1,7 @@
 """Lists the values and the random generators that an environment holds, so that instances can be compared.
 
-Each is named by its path from the environment, such as `plant.pumps[0].rng`. Unlike `object_graph.held_by`, this
-search leaves out globals and class variables, because all instances share those.
+Each is named by its path from the environment, such as `plant.pumps[0].rng`. The search leaves out globals and class
+variables, because all instances share those.
 """
 
 import collections
@@ -27,7 +27,6 @@ _MAX_OBJECTS = 20_000
 
 
 def generators(env: Any) -> dict[str, Any]:
-    """Return each random generator that the environment holds, by its path."""
     return {path: value for path, value in _walk(env) if isinstance(value, GENERATOR_TYPES)}
 
 

@@ -1,6 +1,6 @@
 """Tests whether a cost sees every inner step of a wrapper that takes several steps for each of its own.
 
-A real violation is too rare to wait for, so one inner step is made to report an extreme value. A wrapper that adds up
+A high cost is too rare to wait for, so one inner step is made to report an extreme value. A wrapper that adds up
 its inner steps, or keeps the worst of them, gives the same cost whichever inner step that was.
 """
 
@@ -17,7 +17,7 @@ from tether.envs.costs import Cost
 from tether.envs.seeds import Stream, seed_global_generators
 from tether.expressions.expression import Expression
 
-# An extreme value is this many times the size of the true one.
+# An extreme value is plus or minus this * (1 + the largest absolute true value).
 _EXTREME_FACTOR = 1000.0
 # A cost counts the inner steps evenly if its smallest rise is at least this fraction of its largest.
 _MIN_RISE_RATIO = 0.9
@@ -49,7 +49,7 @@ class _Reaction(NamedTuple):
 
 
 def repeatable_steps(batch: Batch) -> Iterator[None]:
-    """Play the same seed and random actions on every call, and yield after each step."""
+    """Reset and step the batch with the same seed and random actions on every call, and yield after each step."""
     rng = np.random.default_rng(0)
     seed_global_generators()
     batch.reset(0, Stream.PROBE)
@@ -66,9 +66,8 @@ def costs_that_count_inner_steps(repeating: RepeatingWrapper, batch: Batch, may_
     """Name the costs that rise with some extreme value, and always as much on one inner step as on another.
 
     Args:
-        repeating: The wrapper to test.
         batch: A batch of the one environment that has this wrapper, with the costs to test.
-        may_be_averaged: For each cost, whether it may read an average of the inner steps.
+        may_be_averaged: For each cost, whether it is acceptable for the wrapper to average it over the inner steps.
     """
     costs = batch.simulator.costs.costs
     true_results: list[Any] = []
@@ -84,6 +83,7 @@ def costs_that_count_inner_steps(repeating: RepeatingWrapper, batch: Batch, may_
     even_in_observation = np.zeros(len(costs), bool)
     for key in [*sorted(keys, key=str), _OBSERVATION]:
         extreme = _EXTREME_FACTOR * (1 + _magnitude(true_results[0], key))
+        # A background is a list of what each inner `step` returns, into which the extreme value is put.
         backgrounds = [true_results]
         if key is not _OBSERVATION and key in true_results[0][-1]:
             # Random actions may already break the limit on every inner step, so the value is also tried from zero.
@@ -161,7 +161,7 @@ def _play_with_inner_results(results: list[Any], repeating: RepeatingWrapper, ba
         intercepted([repeating.wrapper], "step", record_info),
     ):
         next(steps)
-        total_costs = batch.step_buffer.rewards_and_costs[0, 1:].copy()
+        total_costs = batch.step_buffer.rewards_and_costs[0, 1:].copy()  # the only environment, without its reward
         # A cost that reads `obs` sees a state only in the step after it.
         if "obs" in batch.simulator.costs.needs and not batch.ended[0]:
             next(steps)
@@ -190,7 +190,7 @@ def _magnitude(result: Any, key: Any) -> float:
 
 
 def _with_value(results: list[Any], positions: Sequence[int], key: Any, value: float) -> list[Any]:
-    """Return the results with that value at these positions: as the observation, or under that key of the info."""
+    """Put the value in the inner steps whose indices are `positions`: as the observation, or under `key` in info."""
     changed = list(results)
     for position in positions:
         observation, *reward_and_flags, info = results[position]

@@ -35,11 +35,9 @@ from tether.errors import RunFailed
 from tether.expressions.expression import Expression
 from tether.spaces import Spaces
 
-# The search for a repeating wrapper plays at most this many steps.
+# The search for a repeating wrapper stops at either maximum, but never before the minimum.
 _MAX_STEPS = 200
-# The search of a slow simulator stops after this long.
 _MAX_SECONDS = 1.0
-# The search plays at least this many steps, however long they take.
 _MIN_STEPS = 8
 _ONE_STEP_WRAPPERS = ("Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "TimeLimit")
 
@@ -54,9 +52,9 @@ def uncounted(
     costs = [cost for cost in costs if _needs_every_step(cost)]
     if not costs:
         return {}
-    # The test compares each cost's own value, whatever its limit makes of that.
+    # Test each cost as a plain sum of its values, even if its limit is on the peak or ignores negative values.
     plain_costs = [cost._replace(of="sum", only_positive=False) for cost in costs]
-    # An average of the inner steps keeps a sum in proportion, but it flattens a peak or whatever a cost compares.
+    # Averaging is acceptable only for a sum of `info[name]`. It would flatten a peak, or what a function compares.
     may_be_averaged = np.array([cost.function is None and cost.of == "sum" for cost in costs])
 
     def open_batch(instance: Any, batch_costs: Sequence[Cost]) -> Batch:
@@ -116,7 +114,7 @@ def _reason(repeating: RepeatingWrapper, cost: Cost) -> str:
 
 
 def _needs_every_step(cost: Cost) -> bool:
-    """A final value does not. Nor does a cost that reads only the actions, the reward and the end of the episode."""
+    """False for a limit on the final value, and for a cost that reads only actions, the reward and the end flags."""
     if cost.of == "final":
         return False
     is_python_function = cost.function is not None and not isinstance(cost.function, Expression)
@@ -126,7 +124,7 @@ def _needs_every_step(cost: Cost) -> bool:
 
 
 def _all_layers(env: Any) -> list[Any]:
-    """Return the layers, including those of a wrapper that keeps its environment under a name of its own."""
+    """Return the wrappers and the environment inside them, even where a wrapper does not call its inner one `env`."""
     stack = layers(env)
     # The loop also visits the layers that it appends.
     for layer in stack:

@@ -23,7 +23,7 @@ _TRUSTED_PACKAGES = ("gymnasium.", "tether.")
 
 
 def observation_concerns(env: Any, spaces: Spaces, open_batch: Callable[[Any], Batch]) -> Iterator[Concern]:
-    """Play a few steps of one plain environment, between two resets with the same seed, and report what they show."""
+    """Take a few steps of a single environment, between two resets with the same seed, and report what they show."""
     wrapper_pairs = [
         (wrapper, inner)
         for wrapper, inner in itertools.pairwise(layers(env))
@@ -67,14 +67,14 @@ class _ObservationRecorder:
     def step(self, action: Any) -> Any:
         result = self._env.step(action)
         observation, *_, terminated, _, _ = result
-        # A terminal observation may be a placeholder.
+        # Nothing is learned from a terminal observation, so it may be anything.
         if not terminated:
             self.observations.append(copy.deepcopy(observation))
         return result
 
 
 def _first_observations(env: Any) -> dict[int, Any]:
-    """Reset with a fixed seed, and return the observation that each layer gave, by the layer's `id`."""
+    """Reset with a fixed seed, and return the observation of each layer (a wrapper or the environment), by `id()`."""
     observations: dict[int, Any] = {}
 
     def record(layer: Any, reset: Callable[[], Any]) -> Any:

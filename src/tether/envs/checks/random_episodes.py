@@ -38,7 +38,7 @@ class Findings:
     costs: list[np.ndarray] = field(default_factory=list)  # each finished episode's sum of each cost
     spent: Any = 0.0  # the cost's sum over all steps
     negative: Any = False  # whether the cost was negative on some step
-    uncounted: Any = False  # whether the cost missed a state that ended an episode
+    uncounted: Any = False  # whether the cost may have been worse at an episode's end than was counted
     info_keys: set[str] = field(default_factory=set)
     faults: dict[str, str] = field(default_factory=dict)  # messages by kind of fault, so that each is reported once
     notes: list[str] = field(default_factory=list)
@@ -66,7 +66,7 @@ class _Inspector:
         self._findings.seconds += time.perf_counter() - start
         observation, reward, terminated, truncated, info = split_step(result)
         self._findings.info_keys.update(map(str, info))
-        # A terminal observation may be a placeholder.
+        # Nothing is learned from a terminal observation, so it may be anything.
         if not terminated:
             self._check_bounds(observation, self.env.observation_space, "observation")
         return observation, reward, terminated, truncated, info
@@ -102,8 +102,6 @@ def check(environment: Environment, episodes: int, longest: int, num_envs: int |
     """Run the checks that come before training, and then play random episodes.
 
     Args:
-        environment: The environment to check.
-        episodes: How many episodes to play.
         longest: An episode that reaches this many steps is reported as endless.
         num_envs: How many parallel environments a run would have. With 1, no second instance is tried.
     """
@@ -146,6 +144,7 @@ def _play_episodes(batch: Batch, findings: Findings, episodes: int, max_steps: i
 
 def _record_step(batch: Batch, findings: Findings) -> None:
     step_buffer = batch.step_buffer
+    # Here and in `totals` and `uncounted`, a row is an environment, column 0 is the reward, and the costs follow.
     rewards = step_buffer.rewards_and_costs[:, 0]
     costs = step_buffer.rewards_and_costs[:, 1:]
     findings.steps += batch.real_steps

@@ -1,7 +1,7 @@
 """Finds out whether the instances that a factory makes differ from one another after the same reset.
 
-A verdict's episodes are played on a few instances. If each instance draws a parameter once, those episodes are only a
-few draws of that parameter, and a rare bad instance may not be among them.
+A verdict, on whether a policy keeps a limit, rests on episodes from a few instances. If each instance draws a parameter
+once, those episodes are only a few draws of that parameter, and a rare bad instance may not be among them.
 """
 
 import contextlib
@@ -26,9 +26,9 @@ _CONSEQUENCE_AND_ADVICE = f"so episodes on the same instance are not independent
 _MAX_SECONDS = 5.0
 # A constructor that draws random numbers gets longer, because only a complete comparison can then allow a verdict.
 _MAX_SECONDS_AFTER_DRAWS = 30.0
-# A comparison that is too slow to finish in time stops after this fraction of the time.
+# A comparison stops once its time exceeds max_seconds * max(this, the fraction of the instances that it has made).
 _EARLY_STOP_FRACTION = 0.2
-# This many instances are compared, however long that takes.
+# At least this many instances are compared, however long that takes.
 _MIN_INSTANCES = 3
 # An attribute belongs to the episode if it changes within one instance, over up to this many repeats of a reset.
 _MAX_REPEATED_RESETS = 24
@@ -120,7 +120,7 @@ def survey_vector(vector: Any, count: int, watchdog: Watchdog) -> Variation:
 class _Comparison:
     """A comparison of instances with the first one, attribute by attribute, each after a reset with the same seed.
 
-    An attribute is named by its path, as in `contents`.
+    An attribute is named by its path from the environment, such as `plant.pumps[0].gain`.
     """
 
     def __init__(self, first: Instance, watchdog: Watchdog) -> None:
@@ -175,7 +175,7 @@ class _Comparison:
             objects = contents.objects(instance.env)
             shared = {path for path, value in objects.items() if value is self._first_objects.get(path)}
             paths = {path for path in paths if not contents.is_within(path, shared)}
-        # An attribute that differs for the first time may belong to the episode and change only rarely.
+        # Repeat the reset while an attribute differs for the first time: it may be episodic, but change only rarely.
         for _ in range(_MAX_REPEATED_RESETS):
             untested = self._without_episodic(paths) - self._differing
             if not untested:

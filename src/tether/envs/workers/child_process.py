@@ -1,4 +1,4 @@
-"""Starts a child process, and sends it a job with the parent's import path and Gymnasium ids."""
+"""Starts a child process, and sends it a job with the parent's import path and registered Gymnasium environments."""
 
 import contextlib
 import pickle
@@ -24,8 +24,9 @@ def start(module: str, shared_file: int, *numbers: int, env: Any = None) -> tupl
 
     Args:
         module: The dotted name of the module.
-        shared_file: The descriptor of a file for the child to inherit.
-        *numbers: Further arguments for `main`.
+        shared_file: The descriptor of an open file that the child inherits: a worker's shared memory, or the log of a
+            training process.
+        *numbers: Further arguments for `main`. A worker gets the start and the stop of its range of environments.
         env: The child's environment variables, if they differ from the parent's.
 
     Returns:
@@ -43,18 +44,17 @@ def start(module: str, shared_file: int, *numbers: int, env: Any = None) -> tupl
 
 
 def describe_exit(returncode: int) -> str:
-    """Say what ended a process, as in "signal 9" or "exit status 1"."""
     return f"signal {-returncode}" if returncode < 0 else f"exit status {returncode}"
 
 
 def pack_job(job: Any) -> bytes:
-    """Pickle a job for a child. The import path and the ids come first, because unpickling the job needs them."""
+    """Pickle a job for a child. The import path and Gymnasium's registry come first, as unpickling needs them."""
     before_libraries, after_libraries = _project_path()
     return pickle.dumps((before_libraries, after_libraries, _pickled_env_specs())) + cloudpickle.dumps(job)
 
 
 def unpack_job(stream: IO[bytes]) -> Any:
-    """In the child, read what `pack_job` wrote: adopt the parent's import path and ids, and return the job."""
+    """In the child, read what `pack_job` wrote: adopt the parent's import path and registry, and return the job."""
     before_libraries, after_libraries, pickled_specs = pickle.load(stream)
     sys.path[:] = dict.fromkeys([*before_libraries, *sys.path, *after_libraries])
     for pickled_spec in pickled_specs:
@@ -91,10 +91,11 @@ def _library_folders() -> list[Path]:
 
 
 def _pickled_env_specs() -> list[bytes]:
-    """Gymnasium's registry. A spec that cannot be pickled is left out, and making that id in the child says so."""
+    """Pickle each entry of Gymnasium's registry, except EnvPool's, Tether's own and any that cannot be pickled."""
     pickled_specs = []
     for spec in gym.registry.values():
-        # Other libraries' specs are sent too, since a user may register a library's class with a new id or arguments.
+        # The child registers Tether's environments itself, on import. Other libraries cannot be skipped like these
+        # two, because a user may have registered one of their classes under a new name or with new arguments.
         if not str(spec.entry_point).startswith(("envpool.", "tether.")):
             with contextlib.suppress(Exception):
                 pickled_specs.append(cloudpickle.dumps(sendable_spec(spec)))

@@ -1,7 +1,7 @@
-"""The messages that the pool and a worker exchange over a socket.
+"""The messages that the main process (the pool) and a worker process exchange over a socket.
 
 A message is one byte, which some kinds follow with a pickled object. Actions and observations are not sent, because
-they are in the shared step buffer.
+they are in shared memory.
 """
 
 import os
@@ -12,13 +12,13 @@ import time
 from typing import Any
 
 # Commands, from the pool to a worker.
-STEP = b"s"
-RESET = b"r"
-PLAY = b"p"  # followed by a `SegmentShare`
-GET_RAW_OUTPUT = b"i"  # followed by the arguments of `Simulator.returned`
+STEP = b"s"  # step each of the worker's environments once
+RESET = b"r"  # start a new episode in each of them
+PLAY = b"p"  # take many steps, with the worker choosing the actions; followed by a `SegmentShare`
+GET_RAW_OUTPUT = b"i"  # send an environment's unconverted observation and info; followed by `(env_index, with_info)`
 # Replies, from a worker to the pool.
-DONE = b"."
-RESULT = b"="  # followed by the result
+DONE = b"."  # the worker has started up, or has finished a STEP or a RESET; this is not the end of an episode
+RESULT = b"="  # the answer to PLAY or GET_RAW_OUTPUT; followed by the result
 FAILED = b"!"  # followed by the error's message
 
 _LENGTH_BYTES = 8
@@ -40,7 +40,7 @@ class Connection:
         self._spinning_resumes_at = 0.0
 
     def spin(self) -> None:
-        """Wait briefly for a message without sleeping, because waking a core takes as long as a step.
+        """Poll briefly for a message without sleeping, because waking a core takes as long as an environment's step.
 
         Spinning only wastes time when another process wants the core, so it is paused whenever that happens.
         """

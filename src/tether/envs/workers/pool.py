@@ -1,4 +1,4 @@
-"""Divides a batch's environments between this process and workers, which all step at once on one step buffer."""
+"""Divides a batch's environments between this process and workers, which step at once and share their arrays."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ _EXIT_SECONDS = 2
 
 
 def pack(job: Job) -> bytes:
-    """Pickle a job for the workers. Raises `TetherError` if workers cannot be used."""
+    """Pickle what a worker needs to make its environments. Raises `TetherError` if workers cannot be used."""
     if os.name != "posix":
         raise TetherError("workers need Linux or macOS. Use workers=0.")
     try:
@@ -44,7 +44,7 @@ class _WorkerDied(RunFailed):
 
 
 class _Worker:
-    """The pool's handle on one worker process, which steps the given `rows` of the step buffer."""
+    """The pool's handle on one worker process, which steps the environments whose indices are `rows`."""
 
     def __init__(self, memory_descriptor: int, rows: range) -> None:
         self.rows = rows
@@ -63,7 +63,6 @@ class _Worker:
             self.connection.send(command, content)
 
     def has_replied_or_died(self) -> bool:
-        """This waits for up to `_POLL_SECONDS`."""
         return self.connection.is_readable(_POLL_SECONDS) or self.process.poll() is not None
 
     def receive_reply(self) -> Any:
@@ -98,10 +97,10 @@ class _Worker:
 
 
 class WorkerPool:
-    """A simulator that steps the first rows of the batch in this process, and the other rows in workers.
+    """A simulator that steps the first environments (rows of the step buffer) here, and the others in workers.
 
     Attributes:
-        plays_apart: Whether `play` may be used, so that each process plays a whole rollout segment by itself.
+        can_play_segments: Whether `play` may be used, so that each process collects a rollout segment by itself.
     """
 
     replayable = True
@@ -199,7 +198,7 @@ class WorkerPool:
         self._wait_for_worker(index)
 
     def play(self, segment: Segment, batch: Batch, stop: Callable[[], bool]) -> list[Any]:
-        """Have each process play its rows of a rollout segment, with no waiting between steps.
+        """Have each process choose actions and step its own environments for a whole segment, without waiting.
 
         Returns:
             The result of each process, in the order of their rows.
@@ -217,7 +216,7 @@ class WorkerPool:
                 # A worker whose environment raised an error exits with status 0, and has set `last_step` itself.
                 has_dead_worker = any(worker.process.poll() for worker in self._workers)
             if is_stopped or has_dead_worker:
-                self.step_buffer.last_step[0] = 0
+                self.step_buffer.last_step[0] = 0  # each process stops once its count of steps reaches this
             return is_stopped
 
         def share_for(rows: range) -> SegmentShare:

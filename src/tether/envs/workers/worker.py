@@ -53,7 +53,7 @@ class Job(NamedTuple):
 
 
 class Segment(Protocol):
-    """A rollout segment that includes its controller, so that a process can play it without waiting for actions."""
+    """A number of rollout steps to take, with the controller, so that a process can choose the actions itself."""
 
     @property
     def rows(self) -> range:
@@ -71,7 +71,7 @@ class Segment(Protocol):
 
 
 class SegmentShare(NamedTuple):
-    """One process's part of a rollout segment. The two counts make its errors match those of the whole batch."""
+    """One process's part of a segment. The two counts let errors number environments and steps as the batch does."""
 
     segment: Segment
     first_env_index: int
@@ -81,7 +81,7 @@ class SegmentShare(NamedTuple):
         """Play this part. After a failure, the other processes stop at the same step. After `stop`, they stop now."""
         batch = Batch(simulator, watchdog, self.first_env_index, rows=self.segment.rows)
         batch.steps = self.steps_so_far
-        # This is read at every step, and indexing a memoryview is quicker than indexing an array.
+        # All processes share this one number, the step at which to stop. A memoryview is quicker to index.
         last_step = simulator.step_buffer.last_step.data
         result = None
         try:

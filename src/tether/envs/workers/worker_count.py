@@ -76,9 +76,7 @@ class Workload(NamedTuple):
 
     steps: int = 0  # in total, over all environments
     cores: int = 1
-    segment_length: int = (
-        1  # the length of a rollout segment that a worker can play alone, or 1 if it needs each action sent
-    )
+    segment_length: int = 1  # how many steps a worker can take alone, or 1 if it needs each action sent
 
     def best_workers(self, pace: StepTime, num_envs: int) -> int:
         """The number of workers that should finish soonest. If the steps wait, it may exceed the number of cores."""
@@ -89,7 +87,6 @@ class Workload(NamedTuple):
         return min(range(max_workers + 1), key=lambda workers: self._estimated_seconds(pace, num_envs, workers))
 
     def _workers_that_fit_in_memory(self) -> int:
-        """Workers may use half of the machine's memory, in proportion to this batch's share of the cores."""
         available_bytes = machine_bytes() / 2 * min(1, self.cores / usable_cores())
         return int(available_bytes / _worker_bytes())
 
