@@ -20,9 +20,7 @@ NAME = "compare.html"
 
 @dataclass(frozen=True)
 class Comparison:
-    """Several runs, in groups whose members differ only by their seed."""
-
-    groups: list[Group]
+    groups: list[Group]  # the runs in a group differ only by their seed
 
     @staticmethod
     def of(folders: Iterable[str | os.PathLike]) -> "Comparison":
@@ -37,7 +35,6 @@ class Comparison:
 
     @property
     def caution(self) -> str | None:
-        """A warning about the comparison as a whole, if one is needed."""
         if "env" in self.groups[0].differences:
             return "The environments differ, so their returns may not be on one scale."
         return None
@@ -54,7 +51,7 @@ class Comparison:
     def write(
         self, out: Path, findings: Sequence[str] = (), prices: Sequence[Chart] = (), notes: Sequence[str] = ()
     ) -> None:
-        """Write the page. Only a study gives the last three arguments.
+        """Write the page. Only a study (a sweep or a search over settings) gives the last three arguments.
 
         Args:
             out: The HTML file to write.
@@ -117,7 +114,7 @@ def _colour_of(group: Group) -> str:
 
 
 def _group_curves(group: Group, metric: str, x_axis: _XAxis) -> list[Curve]:
-    """A faint curve for each run, and a bold one for the median of the runs that count towards the group's score."""
+    """A faint curve for each run, and a bold one for the median of the counted runs: one evaluated run per seed."""
     points_by_run = {}
     for run in group.runs:
         points = downsample(run.series(x_axis.metric) / x_axis.unit_size, run.series(metric))

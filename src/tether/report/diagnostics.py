@@ -3,6 +3,9 @@
 Each check needs a clear and lasting symptom, because a warning on a healthy run teaches people to ignore the others.
 The thresholds are rules of thumb. A figure that a run has too little data for is NaN, and every comparison with NaN is
 false, so the check then finds nothing.
+
+A run's `score` is the mean return of its final evaluation. The metric `spread` is the standard deviation of continuous
+actions, and a multiplier is the Lagrange multiplier of a limit.
 """
 
 from collections import Counter
@@ -36,10 +39,8 @@ class Problem(NamedTuple):
 
 
 class _Rejection(NamedTuple):
-    """Why a line search rejected a step, and what to do if that happens often."""
-
-    reason: str
-    advice: str
+    reason: str  # why a line search rejected a step
+    advice: str  # what to do if that happens often
 
 
 _REJECTIONS_BY_OUTCOME = {
@@ -114,7 +115,8 @@ def _is_solved(run: History) -> bool:
 
 def _is_outside(limit: Limit, estimates: Any) -> Any:
     """Whether each estimate of a cost is on the wrong side of its limit."""
-    # A limit on a chance is always an upper bound.
+    # `sign` is 1 for an upper bound and -1 for a lower one. A limit on a chance is always an upper bound, and its
+    # `level` is that chance.
     sign = limit.sign if limit.chance is None else 1
     # A moving average decays towards zero without reaching it, so a limit of zero needs a tolerance.
     tolerance = 1e-4 if limit.level == 0 else 0
@@ -196,6 +198,7 @@ def _advice_on_verdict(verdict: dict[str, Any]) -> str:
         return f"Evaluate on more episodes: tether resume RUN --eval-episodes {episodes_needed}."
     if verdict["status"] == "likely":
         return "The text above says what a proof needs. Without a proof, the policy does not pass --require-met."
+    # A withheld verdict's message names the fault that prevents one.
     if verdict["message"].startswith(WITHHELD):
         return "Fix that cause, because more episodes would not help. Then evaluate the policy again with tether eval."
     return _TRAIN_ON_OR_TIGHTEN
@@ -240,7 +243,7 @@ def _check_multipliers_of_broken_limits(run: History) -> Iterator[Problem]:
     for name, limit in run.limits.items():
         late_cost = _late_median(run, f"cost/{name}", last_share=0.25)
         late_multiplier = _late_median(run, f"multiplier/{name}", last_share=0.25)
-        is_inside_in_evaluation = run.verdicts.get(name, {}).get("status") in INSIDE
+        is_inside_in_evaluation = run.verdicts.get(name, {}).get("status") in INSIDE  # `met` or `likely`
         if np.isnan(late_multiplier) or not _is_outside(limit, late_cost) or is_inside_in_evaluation:
             continue
         cost_is_outside = f"the cost is still {cost(late_cost, limit)}, where the limit is {limit.demand}"
@@ -382,7 +385,8 @@ def _check_endless_episodes(run: History) -> Iterator[Problem]:
 def _check_rejected_steps(run: History) -> Iterator[Problem]:
     outcomes = [str(update["outcome"]) for update in run.updates if update.get("outcome")]
     second_half = outcomes[len(outcomes) // 2 :]
-    # A zero gradient is not a rejection: the algorithm is warming up, or has nothing to learn from.
+    # An outcome is the result of an update's line search. A zero gradient is not a rejection: the algorithm is warming
+    # up, or has nothing to learn from.
     rejections = Counter(outcome for outcome in second_half if outcome in _REJECTIONS_BY_OUTCOME)
     if len(outcomes) < _MIN_UPDATES or rejections.total() <= len(second_half) / 2:
         return

@@ -43,7 +43,7 @@ def film(
     options: EvaluationOptions,
     path: Path,
 ) -> int:
-    """Film the episode that an evaluation of a single episode would play, and return the number of frames."""
+    """Film the episode that an evaluation of a single episode would run, and return the number of frames."""
     path = path.expanduser()
     video_format = video_file.format_of(path)
     require_writable(path)
@@ -53,6 +53,7 @@ def film(
         # This is always Gymnasium's own environment, because EnvPool's cannot render.
         environment = adapt(env, env_args, max_episode_steps=options.max_episode_steps)
         stack.callback(environment.close)
+        # A contender is the controller in the form that evaluation runs, with whether it samples its actions.
         contender = as_contender(controller, environment, options.sample)
         if _is_mujoco(environment.made) and not _has_opengl():
             raise TetherError(f"MuJoCo has no OpenGL library to draw {environment.name} with. {_GL_ADVICE}")
@@ -65,6 +66,7 @@ def film(
         write_frame = stack.enter_context(video_file.frame_writer(target, video_format, (width, height), fps))
         recorder = _FrameRecorder(rendering_env, environment.name, write_frame, steps_per_frame)
 
+        # The recorder is adapted as an environment in its turn, so that the ordinary evaluation code steps it.
         filmed = stack.enter_context(contextlib.closing(adapt(recorder, max_episode_steps=environment.step_limit)))
         batch = stack.enter_context(contextlib.closing(filmed.open(1)))
         recorder.film_next_episode()
@@ -104,6 +106,7 @@ def _is_mujoco(env: Any) -> bool:
 
 def _rendering_env(environment: Environment) -> Any:
     """A Gymnasium environment that has been reset, and whose `render` should return images."""
+    # `separate` means that each parallel environment is an object of its own, and `made` is the first such object.
     if not environment.separate:
         raise TetherError(f"a film shows a single, plain Gymnasium environment, which {environment.name} is not.")
     existing: Any = environment.made

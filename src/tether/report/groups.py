@@ -24,8 +24,6 @@ _MAX_SETTINGS_IN_LABEL = 3
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Runs that have the same settings, apart from their seed."""
-
     number: int  # counted from 1
     differences: dict[str, Any]  # this group's value of each setting on which the groups disagree; None if it has none
     runs: list[History]
@@ -66,7 +64,7 @@ class Group:
 
     @property
     def verdicts(self) -> dict[str, dict[str, int]]:
-        """For each limit, how many seeds had each status."""
+        """For each limit, how many seeds had each verdict: `met`, `likely`, `undecided` or `violated`."""
         counts_by_limit = {}
         for name in self.runs[0].limits:
             counts = Counter(run.verdicts.get(name, {}).get("status") for run in self.counted_runs)
@@ -75,7 +73,7 @@ class Group:
 
     @property
     def cautions(self) -> list[str]:
-        """Sentences on what the group's score does not show."""
+        """Sentences on what the group's median return does not show."""
         cautions = [scores.caution(len(self.counted_runs)) if self.counted_runs else "No run has a final evaluation."]
         for run in self.runs:
             if run not in self.counted_runs:

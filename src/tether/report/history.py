@@ -29,13 +29,11 @@ _STOP_REASONS = {"target_return": "reached its target return", "callback": "stop
 
 @dataclass(frozen=True, eq=False)
 class History:
-    """The contents of a run's folder, in the form that the report and the comparison need."""
-
     path: Path
     settings: dict[str, Any]  # flattened, with names such as `limits.heat.at_most`
     limits: dict[str, Limit]  # without their cost functions
     updates: list[dict[str, Any]]  # the metrics of each update
-    summary: dict[str, Any]  # empty until the run ends
+    summary: dict[str, Any]  # how the run ended, and its final evaluation; empty until it ends
     env_args: dict[str, Any]  # as the user gave them, so they may hold a password
 
     @staticmethod
@@ -76,7 +74,6 @@ class History:
         return values[np.isfinite(values)]
 
     def last(self, metric: str) -> float | None:
-        """The latest value of the metric, if any update reported it."""
         values = self.reported(metric)
         return float(values[-1]) if len(values) else None
 
@@ -119,7 +116,7 @@ class History:
         """Whether the run began from the user's controller, policy or logs, and not from random weights."""
         if "start_from" in self.settings or "logs" in self.settings:
             return True
-        # Only a warm-started run reports its step fraction, as the metric `stride`.
+        # Only a warm-started run reports the metric `stride`, which is the fraction of each update that is applied.
         return bool(self.updates) and "stride" in self.updates[0]
 
     @property

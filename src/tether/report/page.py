@@ -39,7 +39,6 @@ def destination(template: str, out: Path) -> Path:
 
 
 def write(template: str, out: Path, **content: Any) -> None:
-    """Render the template with the variables in `content`, and write the page to `out`."""
     target = destination(template, out)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("tether.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True

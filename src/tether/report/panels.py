@@ -112,7 +112,6 @@ _SPEED_PANEL = _Panel("steps_per_second", "Speed", "Steps per second. The first 
 
 
 def result_charts(run: History) -> list[Chart]:
-    """Charts of the return, each cost against its limit, each Lagrange multiplier, and the episode length."""
     charts = [
         _return_chart(run),
         *(_cost_chart(run, name, limit) for name, limit in run.limits.items()),
@@ -123,7 +122,6 @@ def result_charts(run: History) -> list[Chart]:
 
 
 def algorithm_charts(run: History) -> list[Chart]:
-    """Charts of the size of the updates, the exploration, the critic and the speed of training."""
     charts = [_kl_chart(run)]
     # Only an algorithm with a line search reports an outcome.
     if run.updates and "outcome" in run.updates[0]:
@@ -144,6 +142,8 @@ def _return_chart(run: History) -> Chart:
 
 
 def _cost_chart(run: History, name: str, limit: Limit) -> Chart:
+    # A limit bounds either the mean cost or the chance that an episode breaks a bound. Its `level` is the number to
+    # stay within in either case, and its `sign` is -1 for a lower bound.
     limits_the_mean = limit.chance is None
     curves = _metric_curve(run, f"cost/{name}", label="estimate", colour=ORANGE)
     if limits_the_mean and limit.per == "episode":
@@ -188,7 +188,6 @@ def _panel_chart(run: History, panel: _Panel, colour: str) -> Chart:
 
 
 def _metric_curve(run: History, metric: str, label: str, colour: str = BLUE, style: Style = "line") -> list[Curve]:
-    """A list with the metric's curve, or an empty list if the run never reported the metric."""
     values = run.series(metric)
     if not np.isfinite(values).any():
         return []

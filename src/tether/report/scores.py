@@ -1,7 +1,7 @@
 """Statistics of the scores of several seeds, which hold whatever the distribution of those scores is.
 
-The mean of a few seeds has no valid confidence interval, because a rare collapse of training is usually missing from
-the sample. The median does have one.
+A score is the mean return of a run's final evaluation. The mean over a few seeds has no valid confidence interval,
+because a rare collapse of training is usually missing from the sample. The median does have one.
 """
 
 from collections.abc import Sequence
@@ -66,5 +66,5 @@ def caution(seeds: int) -> str:
 
 
 def interquartile_mean(scores: Sequence[float]) -> float:
-    """The mean without the lowest and the highest quarter, rounded down. With under four scores, none is left out."""
+    """The mean without the `len(scores) // 4` lowest scores and as many of the highest."""
     return float(stats.trim_mean(scores, 0.25))

@@ -56,7 +56,6 @@ _FORMATS_BY_SUFFIX = {
 
 
 def format_of(path: Path) -> VideoFormat:
-    """The format that the file's suffix asks for."""
     suffix = path.suffix.lower()
     if suffix not in _FORMATS_BY_SUFFIX:
         raise TetherError(f"cannot tell what kind of film {path} is. End its name in .mp4 or .gif.")

@@ -12,5 +12,4 @@ def needs_label(value: Any) -> bool:
 
 
 def labelled(values: Sequence[Any]) -> list[Any]:
-    """Return the values, with a label such as "value 2" in place of each one that must be hidden."""
     return [f"value {position}" if needs_label(value) else value for position, value in enumerate(values, 1)]

@@ -17,8 +17,6 @@ Arrays = dict[str, np.ndarray]
 
 
 class ArrayFile(NamedTuple):
-    """The content of a safetensors file."""
-
     arrays: Arrays
     description: dict[str, Any]  # the entry "tether" of the metadata, parsed
     metadata: dict[str, str]

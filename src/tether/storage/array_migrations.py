@@ -1,7 +1,16 @@
 """Brings the arrays of older checkpoints and policy files to the current names and meanings.
 
-The dotted strings here are names on disk, which `schema.py` maps to fields. For example, "rule" is the algorithm's
-state, and "gauge" is the cost estimator. A `template` is a fresh learner or controller for the same run.
+Checkpoints and policy files number their versions separately. Only `migrate_policy` takes a policy file's version.
+A `template` is a fresh learner or controller for the same run. The dotted strings are names on disk (see `schema.py`):
+
+    learner          the arrays that an update changes
+    rule, gauge      the algorithm's state, and the cost estimator
+    explorer         the behaviour policy: a controller, and the epsilon with which it acts at random
+    target           the target network of each critic
+    momentum, power  the optimiser's moving averages of the gradient and of its square
+    spans            the range over which each array of the observation has been seen
+    position         the saved state of the training environments
+    candidates       the earlier policies that are kept for the selection after training
 """
 
 import re
@@ -38,14 +47,14 @@ def migrate_checkpoint(arrays: Arrays, version: int, template: Learner) -> Array
 
 
 def require_position_names(arrays: Arrays, version: int) -> None:
-    """Raise ValueError if an old checkpoint has a damaged name among the arrays of the environments' position.
+    """Raise ValueError if an old checkpoint has a damaged name among the arrays of the environments' saved state.
 
     Up to version 2, the checksum left out the arrays' names. All other names are checked against a template.
     """
     if version > 2:
         return
     names = {name.removeprefix("position.") for name in arrays if not name.startswith(("learner.", "candidates."))}
-    # Environments on the host have named arrays, and at least one for the observation. Others' arrays are numbered.
+    # An environment that is stepped outside JAX has `host_names`. A JAX environment's arrays are numbered.
     fixed_names = {"episode", "age", "totals", "memory", "actions"}
     num_observation_parts = max(1, len(names) - len(fixed_names))
     host_names = fixed_names | {f"observation.{index}" for index in range(num_observation_parts)}
@@ -64,10 +73,10 @@ def _from_version_1(arrays: Arrays, template: Learner) -> Arrays:
 
 
 def _from_version_2(arrays: Arrays, template: Learner) -> Arrays:
-    """Version 3 made three changes.
+    """Checkpoint version 3 made three changes.
 
     An optimiser's arrays have Tether's names in place of Optax's. An off-policy algorithm keeps its controller inside
-    its explorer. Every controller has the arrays of a policy file of version 2.
+    its explorer. Each controller's arrays went from the format of policy file version 1 to that of version 2.
     """
     # The arrays of a user's own Optax optimiser are now numbered.
     numbered_names = {}
@@ -100,7 +109,8 @@ def _from_version_2(arrays: Arrays, template: Learner) -> Arrays:
 def _from_version_3(arrays: Arrays, template: Learner) -> Arrays:
     """Version 4 numbers the Q critics even if there is only one, and their variance heads are no longer a setting.
 
-    A critic that the run lacked starts as a copy of the first critic. A variance head that it lacked starts afresh.
+    A variance head is the output layer with which a critic predicts its own squared error. One that the run lacked
+    starts afresh. A critic that the run lacked starts as a copy of the first critic.
     """
     has_q_critics = isinstance(getattr(template.algorithm_state, "critic", None), tuple)
     if not has_q_critics:
@@ -112,7 +122,7 @@ def _from_version_3(arrays: Arrays, template: Learner) -> Arrays:
             name_in_first_critic = _NUMBERED_CRITIC.sub(r"\1.0.", name)
             arrays[name] = arrays.get(name_in_first_critic, np.asarray(fresh_array))
 
-    # The optimiser's moving averages are stored by position, so they fit only exactly the same critics.
+    # The critics' optimiser starts afresh if any shape differs, because its arrays are not named after the weights.
     fresh_optimiser = {name: np.asarray(array) for name, array in fresh.items() if name.startswith(_CRITIC_OPTIMISER)}
     fresh_shapes = {name: array.shape for name, array in fresh_optimiser.items()}
     stored_shapes = {name: array.shape for name, array in arrays.items() if name.startswith(_CRITIC_OPTIMISER)}
@@ -124,8 +134,9 @@ def _from_version_3(arrays: Arrays, template: Learner) -> Arrays:
 def migrate_policy(arrays: Arrays, version: int, template: Controller, prefix: str = "") -> Arrays:
     """Migrate the controller whose arrays' names start with the `prefix`. Only its normaliser has changed.
 
-    Version 1 added a floor to each variance at the time of use, so the floor is now added to the stored variance. An
-    entry that never varied gets no floor. Version 1 also kept no observed ranges, so they are the declared bounds.
+    Version 1 added the floor `(1e-5 * mean)**2 + 1e-12` to each variance whenever it normalised an observation. To keep
+    the same scaling, that floor is added to the stored variance, except for an entry that never varied. Version 1 also
+    kept no observed ranges, so the space's declared bounds stand in for them.
     """
     if version > 1:
         return arrays

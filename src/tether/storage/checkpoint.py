@@ -1,4 +1,8 @@
-"""Checkpoints: the whole state of a run in a safetensors file, with its counters and a checksum in the metadata."""
+"""Checkpoints: the whole state of a run in a safetensors file, with its counters and a checksum in the metadata.
+
+An array's name starts with its part of the state: "learner" (all that an update changes), "position" (the training
+environments' state), "candidates" (earlier policies, kept for the final selection) or "start" (a warm start's policy).
+"""
 
 import contextlib
 import dataclasses
@@ -94,7 +98,7 @@ def prune(run: Path, rank: int, current_update: int) -> None:
 
 
 def load(path: Path, template: State) -> State:
-    """Read a checkpoint of any version. The `template` is a fresh state of the same run, on the host.
+    """Read a checkpoint of any version. The `template` is a fresh state of the same run, in CPU memory.
 
     Raises:
         Damaged: If the file is damaged. The caller may then try an earlier checkpoint.
@@ -130,7 +134,7 @@ def load(path: Path, template: State) -> State:
 
 
 def _require_checksum(file: ArrayFile) -> None:
-    # Up to version 2, the checksum left out the arrays' headers.
+    # Up to version 2, the checksum left out the arrays' names, types and shapes, so either form is accepted.
     for with_headers in (True, False):
         if checksum(file.arrays, file.metadata["tether"], with_headers) == file.metadata["checksum"]:
             return
@@ -162,7 +166,7 @@ def _pad_replay_buffers(arrays: Arrays, template: Learner) -> None:
         capacity = buffer.shape[0]
         filled = int(arrays[f"{prefix}.filled"])
         cursor = int(arrays[f"{prefix}.cursor"])
-        # The cursor wraps round only in a buffer that is full.
+        # The cursor is the next row to write. It differs from the number of filled rows only in a full buffer.
         counters_fit = filled == capacity or (filled < capacity and cursor == filled)
         for name in trees.to_arrays(buffer.store, f"{prefix}.store"):
             stored = arrays[name]

@@ -1,5 +1,6 @@
 """Converts between a `Plan`, its table of settings, and the TOML file that holds the table.
 
+A `Plan` is all that the user asked of a run, in records (dataclasses of settings) such as the algorithm's.
 A table is a dict with one entry for each setting, and with the subtables `limits` and `env_args`. A run's
 `config.toml` holds one, and so does a user's settings file. The flags of a command are gathered into one too.
 """
@@ -159,7 +160,6 @@ def _look_up(catalogue: Mapping[str, Any], name: Any, setting: str) -> Any:
 
 
 def _default_algorithm_settings() -> list[str]:
-    """Return the settings of every algorithm that Tether may choose by default."""
     return [name for algorithm in DEFAULT_ALGORITHMS for name in settings.fields(algorithm)]
 
 
@@ -185,7 +185,6 @@ def _refuse_unknown_settings(table: Mapping[str, Any], classes: Mapping[str, Any
 
 
 def subtable(table: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    """Return the subtable under `key`, which is empty if the table has none."""
     entries = table.get(key, {})
     if not isinstance(entries, Mapping):
         raise TetherError(f"{key} must be a table, with a line [{key}] and then one name = value on each line.")
@@ -217,7 +216,7 @@ def without_cost(name: str, entry: Mapping[str, Any]) -> Limit:
 
 
 def is_object(value: Any) -> bool:
-    """Whether the value is the placeholder for a Python object."""
+    """Whether the value is the placeholder that a file has in place of a Python object."""
     return isinstance(value, str) and value == OBJECT
 
 
@@ -238,7 +237,6 @@ def refuse_objects(table: Mapping[str, Any], advice: str) -> None:
 
 
 def to_table(plan: Plan) -> dict[str, Any]:
-    """Return every setting of the plan, in the form in which TOML stores it."""
     table = {"version": VERSION, "env": _storable_name(plan.env), "algo": plan.algorithm.name}
     if plan.network.name != Network.name:
         table["network"] = plan.network.name
@@ -291,7 +289,7 @@ def _storable_limit(limit: Limit) -> dict[str, Any]:
 
 
 def to_text(plan: Plan, run: Path | None = None) -> str:
-    """Return the plan as TOML. Given the `run` folder, also record the path from there to the environment's project."""
+    """Return the plan as TOML. Given the `run` folder, also record the path from there to the environment's code."""
     table = to_table(plan)
     for name in [*table.get("limits", ()), *table.get("env_args", ())]:
         if not is_text(name):

@@ -27,7 +27,6 @@ class EventWriter:
         self._write(Event(file_version="brain.Event:2"))
 
     def add(self, line: dict[str, Any]) -> None:
-        """Add one line of metrics."""
         values = []
         for name, value in line.items():
             if isinstance(value, str):

@@ -1,6 +1,7 @@
 """A policy's evidence: the limits that it was trained for, and what its evaluation showed.
 
-The policy file and every exported file carry the evidence.
+The policy file and every exported file carry the evidence. A verdict on a limit is `met` (proved to hold), `likely`,
+`undecided` or `violated`.
 """
 
 import dataclasses
@@ -51,7 +52,8 @@ class Evidence:
 
     Attributes:
         limits: Describes each limit, by its name. The entry "demand" states the limit in words.
-        environment: The environment's name, arguments, simulator and time limit. Text arguments are withheld.
+        environment: The environment's name, arguments, simulator and time limit. Text arguments are hidden, because
+            they may be passwords.
         tether: The version of Tether that evaluated the policy.
         episodes: The number of episodes in the evaluation. With 0, the policy was not evaluated and has no verdicts.
         mean_return: The mean return of those episodes.
@@ -153,7 +155,7 @@ class Evidence:
         """
         claims: list[Any] = [self.environment.get("max_episode_steps")]
         for name, limit in self.limits.items():
-            # A function's name is left out, because the ledger tells functions apart by their code.
+            # A function's name is left out, because `ledger.py` tells functions apart by their code.
             cost = re.sub(r"^your function .*", "a function", str(limit.get("cost")))
             cost_without_spaces = "".join(cost.split())
             claims.append([name, limit["demand"], cost_without_spaces])
@@ -193,10 +195,10 @@ def with_infinite_bounds(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrated_verdict(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Lower an old `met` on a mean to `likely`.
+    """Lower an old `met` on a mean cost to `likely`.
 
-    Before verdicts had a `worst_case` entry, such a `met` rested on a guess of how large a cost can be. A `met` on a
-    chance needed no guess. Nor did one on a limit of zero, for which no cost was ever seen.
+    Before verdicts had a `worst_case` entry, such a `met` rested on a guess of how large a cost can be. A limit on the
+    chance of a breach needed no guess. Nor did a limit of zero, for which no cost was ever seen.
     """
     is_old_met = "worst_case" not in stored and stored["status"] == "met"
     is_on_chance = stored.get("chance") is not None

@@ -74,7 +74,6 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def remove(path: Path) -> None:
-    """Remove the file, if it exists."""
     with writing(path):
         _retry_while_in_use(lambda: path.unlink(missing_ok=True), path)
 

@@ -1,4 +1,4 @@
-"""A run's folder: creating and locking it, writing its settings, and reading its summary."""
+"""A run's folder: creating and locking it, writing its settings, and reading the summary of how it ended."""
 
 import contextlib
 import os
@@ -50,7 +50,6 @@ def require_free(path: Path) -> None:
 
 
 def require_run(given: str | os.PathLike) -> Path:
-    """Return the path with `~` expanded, or raise an error if it is not a run's folder."""
     path = Path(given).expanduser()
     if not (path / config.NAME).is_file():
         raise TetherError(f"{path} is not a run folder: it has no {config.NAME}.")
@@ -58,7 +57,6 @@ def require_run(given: str | os.PathLike) -> Path:
 
 
 def locked(path: Path) -> contextlib.AbstractContextManager[None]:
-    """Keep other processes from writing to the folder."""
     return locks.held(path / LOCK, path)
 
 
@@ -148,6 +146,7 @@ def _require_details(summary: dict[str, Any]) -> None:
     )
     if summary.get("imitation"):
         require_entries(summary["imitation"], message=is_string)
+    # "overspent" counts, for each limit, the training episodes that went beyond its bound.
     for training_violations in (summary.get("overspent") or {}).values():
         require_entries(training_violations, episodes=is_count, broken=is_count, excess=is_number)
     if summary.get("evaluation"):
@@ -155,6 +154,7 @@ def _require_details(summary: dict[str, Any]) -> None:
 
 
 def _require_evaluation_details(evaluation: dict[str, Any]) -> None:
+    # "against" is the comparison with the controller that the run started from.
     require_entries(evaluation, against=optional(_is_table))
     comparison = evaluation.get("against")
     if comparison:

@@ -3,7 +3,7 @@
 This works on objects in memory, and so hashes a function by its bytecode. That also covers code without a source file,
 such as a notebook's. `source_code.py` does a different job: it checks the user's files without running them.
 
-Studies store these hashes. Any change to what is hashed needs a new version of `study.json`.
+Sweeps and searches store these hashes. Any change to what is hashed needs a new version of `study.json`.
 """
 
 import contextlib
@@ -33,7 +33,6 @@ _INTERNAL_CLASS_ATTRIBUTES = ("__dict__", "__weakref__", "__slotnames__", "__fir
 
 
 def hashed(data: bytes) -> str:
-    """Return a short hash of the data, in hexadecimal."""
     return hashlib.sha256(data).hexdigest()[:_HASH_DIGITS]
 
 
@@ -76,7 +75,7 @@ def described(value: Any) -> Any:
 def _walk(value: Any, depth_left: int, visited: dict[int, Any]) -> Iterator[Any]:
     """Yield a plain description of the value, and of each value that it refers to.
 
-    `visited` maps ids to values. It keeps each value alive, so that no other value can take the same id.
+    `visited` maps `id(value)` to the value. It keeps each value alive, so that no other value can take the same id.
     """
     if value is None or isinstance(value, int | float | complex | str | bytes | np.generic | os.PathLike):
         yield repr(value)

@@ -1,6 +1,7 @@
 """Stores the leaves of an observation or action space as strict JSON, and checks them when they are read back.
 
-A leaf is one array of a space, which may be nested. See `spaces.Leaf`.
+A leaf is one array of a space. Its kind is "box", "image" or "choice" (discrete), and its path is the keys that lead to
+it through Dict and Tuple spaces.
 """
 
 import math

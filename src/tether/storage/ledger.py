@@ -1,6 +1,7 @@
 """A run's `ledger.json`, which records what resuming must know and the settings do not say.
 
-It counts the policies that the run has tested, because every test uses up some of the allowed risk of a false `met`.
+It counts the policies that the run has tested against its limits, because every test uses up some of the allowed risk:
+the chance of a false `met`, which is the verdict that a limit holds.
 It also identifies the run's Python objects, so that resuming with other objects can be refused.
 """
 
@@ -43,7 +44,8 @@ class Ledger:
         num_tests: How many policies the run has tested against its limits. The file calls this "looks".
         fingerprints: Identifies the environment and each cost function. A key names the object, for use in a message.
             The file calls this "marks".
-        risk_share: The run's share of the risk of a false `met`, which all its tests divide. It is below 1 in a study.
+        risk_share: The run's share of the risk of a false `met`, which all its tests divide. It is below 1 in a sweep
+            or a search, whose runs share one risk.
         plant: The record of the simulator on which the run was last evaluated, or else on which it started.
     """
 
@@ -59,7 +61,6 @@ class Ledger:
 
     @staticmethod
     def of(plan: Plan, environment: Environment, risk_share: float = 1.0) -> "Ledger":
-        """Return the ledger of a run that has tested nothing yet."""
         instance = text_arguments.first_instance(environment)
         unwrapped = getattr(instance, "unwrapped", instance)
         fingerprints = {}

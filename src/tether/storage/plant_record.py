@@ -41,7 +41,7 @@ class PlantRecord:
 
     Attributes:
         files: The user's Python files that the simulator uses, and the settings files that their code names.
-        arguments: The environment's arguments, with text withheld.
+        arguments: The environment's arguments. Text is hidden, because it may be a secret such as a password.
         argument_files: For each argument that names a settings file, the hash of that file.
         replay: The result of a short replay. It is empty if the simulator does not repeat itself.
     """
@@ -141,12 +141,10 @@ class PlantRecord:
 
 
 def changed_message(changes: Sequence[str]) -> str:
-    """Return the sentence that reports the result of `PlantRecord.changes`."""
     return f"the plant has changed since this run last used it: {'; '.join(changes)}."
 
 
 def changed_advice(run: Path) -> str:
-    """Return the advice for a run whose plant has changed."""
     return (
         "Undo the change, or if it is meant, train on the plant as it is now and get a new verdict: "
         f"tether train --config {run / config.NAME} --start-from {run} (in Python, start_from=)"
@@ -166,6 +164,7 @@ def _is_replay(replay: Any) -> bool:
 
 def _source_of(environment: Environment) -> dict[Path, source_code.Definitions]:
     """Return the user's definitions that are used by the environment's class, wrappers, factory and cost functions."""
+    # `source.given` is what the user passed as the environment, `made` is its instance, and `layers` unwraps that.
     source = environment.source
     instances = environment.made if isinstance(environment.made, tuple) else (environment.made,)
     outer_layers = [layer for instance in instances for layer in layers(instance)]
@@ -264,7 +263,6 @@ def _locate(file: RecordedFile, run: Path, files_in_use: list[Path]) -> Path | N
 
 
 def _shared_ending_length(first: Path, second: Path) -> int:
-    """Count the parts at the end of the two paths that are equal."""
     length = 0
     for first_part, second_part in zip(reversed(first.parts), reversed(second.parts), strict=False):
         if first_part != second_part:

@@ -22,7 +22,7 @@ Replay = dict[str, list[float]]
 
 def repeatable_replay(environment: Environment) -> Replay:
     """Replay the environment. The result is empty if the replays fail, or differ from each other."""
-    # Only a plain environment is replayed, because other kinds are costly to open again.
+    # `separate` means that each parallel environment is an object of its own. Other kinds are costly to open again.
     if not environment.separate:
         return {}
     try:
@@ -36,7 +36,6 @@ def repeatable_replay(environment: Environment) -> Replay:
 
 
 def differing_quantities(first: Replay, second: Replay) -> list[str]:
-    """Name the quantities that both replays have, and on which they disagree."""
     shared = [name for name in first if name in second]
     return [name for name in shared if not np.allclose(first[name], second[name], rtol=_RELATIVE_TOLERANCE, atol=1e-9)]
 
@@ -50,7 +49,7 @@ def _replay(batch: Batch, environment: Environment) -> Replay:
     episode_steps = []
     for _ in range(_NUM_STEPS):
         batch.step(random_actions(batch, rng))
-        step_buffer = batch.step_buffer
+        step_buffer = batch.step_buffer  # its arrays have a row for each environment, and there is only one
         observations += [part[0].astype(float).ravel() for part in step_buffer.next_observation.parts]
         rewards_and_costs.append(step_buffer.rewards_and_costs[0].astype(float))
         episode_steps.append(step_buffer.episode_step[0])

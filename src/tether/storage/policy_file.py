@@ -1,4 +1,7 @@
-"""The policy file: the weights in safetensors, with a plain JSON description of how to use them."""
+"""The policy file: the weights in safetensors, with a plain JSON description of how to use them.
+
+The description includes the evidence: the limits that the policy was trained for, and its verdicts on them.
+"""
 
 import contextlib
 import dataclasses
@@ -29,7 +32,7 @@ from tether.storage.validation import is_bool, require_entries
 
 NAME = "policy.safetensors"
 VERSION = 3
-# A convolutional network has fewer weights than its image has entries, but never by more than this factor.
+# A convolutional network is taken to have at least `image entries / _MAX_PIXELS_PER_WEIGHT` weights.
 _MAX_PIXELS_PER_WEIGHT = 1000
 # How many made-up observations are used to recognise a user's encoder.
 _NUM_PROBES = 32
@@ -184,7 +187,7 @@ def _read_controller(description: dict[str, Any], arrays: Arrays, spaces: Spaces
 def _require_plausible_spaces(spaces: Spaces, network: Network, num_stored: int) -> None:
     """Refuse a space that is too wide for a file of `num_stored` numbers.
 
-    Even a template takes memory for its biases and statistics, so this must be checked before one is made.
+    Even a shapes-only controller takes memory for its biases and statistics, so this is checked before one is made.
     """
     # Nothing is known of how many weights a user's own encoder has for each leaf.
     actor_inputs = network.actor_leaves(spaces) if network.encoder is None else ()
@@ -211,6 +214,7 @@ def _require_valid_numbers(arrays: Arrays) -> None:
 
 
 def _require_valid_ranges(controller: Controller, spaces: Spaces) -> None:
+    """A span is the range over which one array of the observation has been seen. It must have `low <= high`."""
     for leaf, observed in zip(spaces.observation, controller.normaliser.spans, strict=True):
         if not observed or not (observed.low > observed.high).any():
             continue
@@ -230,7 +234,8 @@ def _read_evidence(description: dict[str, Any], file: Path) -> Evidence | None:
     if "comparison" in description["evidence"] or file.name != NAME:
         return evidence
 
-    # In version 2, only the run's summary has the comparison. Equal figures show that it is about these weights.
+    # In version 2, only the run's `summary.json` has the comparison with the controller that the run started from.
+    # Equal figures show that it is about these weights.
     summary = folder.read_summary(file.parent) or {}
     evaluation = summary.get("evaluation") or {}
     same_episodes = evaluation.get("episodes") == evidence.episodes

@@ -1,4 +1,8 @@
-"""Writes a run's files as the run goes on: its metrics, checkpoints, policy, ledger and summary."""
+"""Writes a run's files as the run goes on: its metrics, checkpoints, policy, ledger and summary.
+
+The ledger counts the policies that the run has tested against its limits, and identifies its simulator (the plant).
+The summary says how the run ended. Secrets are the environment's text arguments, any of which may be a password.
+"""
 
 import dataclasses
 import math
@@ -57,7 +61,6 @@ class RunWriter:
             checkpoint.prune(out, rank, current_update=max(resumed_at, 0))
 
     def add(self, line: dict[str, Any]) -> None:
-        """Record the metrics of one update."""
         # The first new update makes the summary of a resumed run out of date.
         if self.folder and line["update"] == self._resumed_at + 1:
             remove(self.folder / folder.SUMMARY)
@@ -67,7 +70,6 @@ class RunWriter:
             self._lines_in_memory.append(line)
 
     def lines(self) -> list[dict[str, Any]]:
-        """Return the metrics of every update so far."""
         return metrics_log.read(self.folder) if self.folder else self._lines_in_memory
 
     def save(self, state: State) -> None:
@@ -85,12 +87,12 @@ class RunWriter:
             placement = self._setup.placement
             checkpoint.save(state, placement, self._out)
             self._saved_update = state.progress.updates
-            # This is a barrier. Older checkpoints are removed only when every process has saved this one.
+            # Gathering a dummy value waits until every process has saved. Only then are older checkpoints removed.
             placement.gather([0])
             checkpoint.prune(self._out, placement.rank, current_update=self._saved_update)
 
     def save_test(self, result: FinalResult, plant: PlantRecord | None) -> None:
-        """Save the episodes of the result's test, and record the test and its `plant` in the ledger."""
+        """Save the episodes of the result's test of the limits, and record the test and its `plant` in the ledger."""
         if not self.folder or not result.test:
             return
         if result.is_new_test:

@@ -22,7 +22,7 @@ _NO_TIME_LIMIT = -1
 
 
 def migrate(table: dict[str, Any], version: int | None, may_import: bool) -> dict[str, Any]:
-    """A file that states no `version` is taken to have the current meanings. For `may_import`, see `config.read`."""
+    """A file that states no `version` is taken to be current. `may_import` allows importing the environment's code."""
     if version in (1, 2) and table.get("optimiser") == literals.OBJECT:
         # PPO stored its default learning rate even with a user's Optax optimiser, which never used it.
         table = {name: value for name, value in table.items() if name != "learning_rate"}

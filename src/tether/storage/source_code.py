@@ -33,10 +33,8 @@ Definitions = dict[str, list[ast.stmt]]
 
 
 class _Reference(NamedTuple):
-    """A top-level name in a module."""
-
     module: str
-    name: str
+    name: str  # a top-level name in that module
 
 
 class _ParsedModule(NamedTuple):

@@ -1,7 +1,7 @@
 """A study's `study.json`: what the study is about, and the results that none of its runs' folders holds.
 
-An environment's arguments may be passwords, so the file holds only keyed hashes of them. The key is in a separate file.
-Without the key, the hashes cannot be used to guess the arguments.
+A study is a sweep or a search over settings. An environment's arguments may be passwords, so the file holds only keyed
+hashes of them, which cannot be used to guess them. The key is in a separate file.
 """
 
 import dataclasses
@@ -60,7 +60,8 @@ def _new_key() -> str:
 class StudyFile:
     """What a study keeps between one call and the next. In the methods, `path` is the study's folder.
 
-    All the verdicts of a study share one risk of a false `met`, so much of this records who has had which share.
+    The risk is the allowed chance of falsely calling a limit `met`. All the verdicts of a study share one risk, so most
+    of these fields record which runs and tests have had a share.
 
     Attributes:
         subject: Describes the study's kind, its settings and what it varies. Only this is known before the folder is
@@ -69,7 +70,7 @@ class StudyFile:
         runs: The runs' names, in the order in which each got its share of the risk.
         ended: The runs whose verdicts have been seen.
         unshared: The runs that date from version 1, each of which took the whole risk.
-        trials: The trials of a search for settings.
+        trials: For each trial of a search, its point in the search space ("places"), and whether it was "pruned".
         confirmations: For each winning trial that was tested, its number and the number of seeds.
         settings_hash: The keyed hash of `best.toml`, as the search wrote it.
         looks: How many times a best run has been evaluated again.
@@ -130,13 +131,12 @@ class StudyFile:
         """
         if run.name in self.ended and not (run / config.NAME).exists():
             self.ended.remove(run.name)
-            self.runs[self.runs.index(run.name)] = ""
+            self.runs[self.runs.index(run.name)] = ""  # the old index stays taken
         if run.name not in self.runs:
             self.runs.append(run.name)
         return self.runs.index(run.name)
 
     def hash_of_settings(self, path: Path) -> str | None:
-        """Return the keyed hash of the folder's `best.toml`, or None if there is no such file."""
         file = path / BEST_SETTINGS
         return self._keyed_hash(file.read_bytes()) if file.is_file() else None
 

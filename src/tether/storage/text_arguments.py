@@ -45,7 +45,6 @@ def arguments_of(environment: Environment) -> dict[str, Any]:
 
 
 def first_instance(environment: Environment) -> Any:
-    """Return the object that was made for the environment, or the first such object if there are several."""
     return environment.made[0] if isinstance(environment.made, tuple) else environment.made
 
 
@@ -176,7 +175,7 @@ def redacted(message: str, texts: Collection[str]) -> str:
     """Replace the `texts` in the message with a placeholder.
 
     A simulator may quote only a part of a text, such as the password in a URL. So whole texts are replaced first, and
-    then every word that overlaps a word of one of them.
+    then every word that contains a word of one of them, or is contained in one.
     """
     spellings = {spelling for text in texts for spelling in _spellings(text)}
     secret_words = {word for spelling in spellings for word in _WORD.findall(spelling)}

@@ -30,7 +30,6 @@ def named_leaves(tree: Any, prefix: str, is_leaf: Callable[[Any], bool] = lambda
 
 
 def find_nodes(tree: Any, prefix: str, is_wanted: Callable[[Any], bool]) -> list[tuple[str, Any]]:
-    """Return each node for which `is_wanted` is true, with its stored name."""
     return [(name, node) for name, node in named_leaves(tree, prefix, is_wanted) if is_wanted(node)]
 
 

@@ -13,7 +13,6 @@ Check = Callable[[Any], bool]
 
 
 def require_version(version: Any, newest_version: int, path: Path) -> None:
-    """Refuse a file whose version is invalid, or is newer than this release can read."""
     if type(version) is not int or version < 1:
         raise TetherError(
             f"{path} has the format version {version!r:.40}, which is not one. It should be {newest_version}."
@@ -25,7 +24,6 @@ def require_version(version: Any, newest_version: int, path: Path) -> None:
 
 
 def parse_versioned_json(text: bytes | str, newest_version: int, path: Path) -> dict[str, Any]:
-    """Parse a JSON object that was read from `path`, and check its `version` entry."""
     content = json.loads(text)
     require_version(content["version"], newest_version, path)
     return content

@@ -1,7 +1,8 @@
 """A run's `verdict.safetensors`, and what a resumed run takes over from its last evaluation.
 
-The file holds the episodes of the latest test of the limits. Resuming adds episodes to that test. Starting a new test
-of the same policy would be a second chance of a false `met`.
+The file holds the episodes of the latest statistical test of the limits. Resuming adds episodes to that test, because a
+new test of the same policy would be a second chance of falsely calling a limit `met`. The `risk` is the allowed chance
+of that error, and the `claims` are what is tested: the time limit, and each limit with its cost.
 """
 
 import dataclasses
@@ -42,7 +43,6 @@ _ARRAYS = {
 
 
 def save(test: SequentialTest, claims: list[Any], run: Path) -> None:
-    """Save the test, with the `claims` that it tests. See `Evidence.claims`."""
     arrays = {name: np.ascontiguousarray(getattr(test.episodes, field)) for field, name in _ARRAYS.items()}
     description = {
         "version": VERSION,
@@ -81,7 +81,7 @@ def load(run: Path, claims: list[Any]) -> SequentialTest | None:
 
 
 class StoredEvidence(NamedTuple):
-    """What a run's folder holds of its last evaluation: the test, the evaluated policy, and its summary."""
+    """What a run's folder holds of its last evaluation: the test, the evaluated policy, and `summary.json`."""
 
     test: SequentialTest | None = None
     policy: Policy | None = None
@@ -89,7 +89,7 @@ class StoredEvidence(NamedTuple):
 
     @staticmethod
     def read(run: Path, encoder: Any, claims: list[Any]) -> "StoredEvidence":
-        """Read only the parts that are about these `claims`. See `Evidence.claims`."""
+        """Read only the parts that are about these `claims`."""
         test = load(run, claims)
         summary = folder.read_summary(run)
         if not (summary and summary.get("evaluation") and (run / policy_file.NAME).exists()):
@@ -128,21 +128,21 @@ class StoredEvidence(NamedTuple):
 
 
 def _stronger_verdict(old: Verdict | None, new: Verdict) -> Verdict:
-    """Choose between two verdicts on the same policy and limit."""
     if old is None or old.status == "undecided":
         return new
 
     if old.status == "violated":
         if new.status == "violated":
             return new
-        # If the limit allows no breach at all, one breach stands for good. Otherwise more episodes can overturn it.
+        # If no episode may go beyond the bound, one that did stands for good. Otherwise more episodes can overturn it.
         allows_no_breach = new.chance == 0 or (new.chance is None and new.at_most == 0 and old.lower >= 0)
         return old if allows_no_breach or new.episodes <= old.episodes else new
 
     # The old verdict is `met` or `likely`.
     if old.worst_case not in (None, new.worst_case):
-        # Its proof rested on a worst case that has been withdrawn.
+        # Its proof assumed a worst possible cost that no longer applies.
         return new
+    # `more_episodes` is about how many more would decide or prove the limit, or None if none are advised.
     only_lacks_episodes = new.more_episodes is not None and _mean_is_within_limit(new)
     if only_lacks_episodes and (old.status == "met" or new.episodes < old.episodes):
         return old

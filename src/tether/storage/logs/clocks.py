@@ -104,7 +104,10 @@ def _names_a_counter(words: set[str]) -> bool:
 
 
 def find_candidates(table: Table, layout: Layout, is_data: np.ndarray) -> list[Candidate]:
-    """The columns that are named as clocks, or that hold dates or times under any name. The likeliest is first."""
+    """The columns that are named as clocks, or that hold dates or times under any name. The likeliest is first.
+
+    `is_data` marks the rows of readings, as opposed to measurement units, summary figures and garbled lines.
+    """
     scalar_columns = set(table.scalar_columns())
     named = [candidate for candidate in named_candidates(table, layout) if scalar_columns.issuperset(candidate.columns)]
     taken = {layout.episode, *layout.numeric, *(column for candidate in named for column in candidate.columns)}
@@ -190,7 +193,7 @@ def _are_compact_timestamps(numbers: np.ndarray) -> bool:
 def _clock_from_numbers(column: int, numbers: np.ndarray, is_date: bool) -> Clock:
     """Recognise a spreadsheet's serial dates and Unix times by their size. Other numbers keep their own unit."""
     low, high = np.nanquantile(numbers, [0.1, 0.9])
-    # Whole numbers of this size could also be a count of steps or seconds.
+    # Whole numbers in the range of serial dates could also count steps or seconds, unless `is_date` says otherwise.
     has_fractions = np.nansum(numbers % 1) > 0
     if _SERIAL_OF_2000 <= low <= high <= _SERIAL_OF_2100 and (is_date or has_fractions):
         seconds = np.round((numbers - _SERIAL_OF_1970) * DAY, 3)

@@ -1,4 +1,4 @@
-"""Reads a CSV file in the forms in which spreadsheets and plant historians save it."""
+"""Reads a CSV file in the forms in which spreadsheets and historians (a plant's databases of readings) save it."""
 
 import itertools
 import re
@@ -30,7 +30,7 @@ class _Header(NamedTuple):
 
 
 class CsvTable(Table):
-    """A log in a CSV file.
+    """A log in a CSV file. A canonical name is one without its case, punctuation or unit: see `canonical_name`.
 
     Args:
         path: The file.

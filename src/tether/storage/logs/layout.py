@@ -52,7 +52,6 @@ class Layout(NamedTuple):
 
     @property
     def numeric(self) -> list[int]:
-        """Every column that is read as numbers."""
         return self.essential + self.for_critics
 
 
@@ -89,7 +88,6 @@ def find_layout(table: Table, spaces: Spaces, costs: Sequence[Cost]) -> Layout:
 
 
 def _find_first(table: Table, names: Sequence[str]) -> int | None:
-    """The column of the first of these names that the table has."""
     for name in names:
         column = table.find(name)
         if column is not None:

@@ -25,8 +25,6 @@ from tether.storage.logs.values import Values
 
 
 class Log(NamedTuple):
-    """The steps that were read from a log."""
-
     steps: RecordedSteps
     followed: np.ndarray  # marks the steps whose next observation is known, or is not needed
     summary: str  # tells the user how many rows were used, and why the others were not
@@ -59,6 +57,7 @@ def read(given: Any, environment: Environment, max_computed_steps: int) -> Log:
         raise TetherError(f"{table.title} has no steps in it.")
 
     values = Values(table, layout)
+    # The tally records which rows are still in use, and why the others are not. Rows of measurement units never count.
     tally = Tally(is_body=~markers.unit_rows(table, layout, values.readable_cells()))
     tally.leave_out(table.has_extra_cells, "with more cells than the header", table.row_name)
     tally.leave_out(markers.summary_rows(table), "of summary figures", table.row_name)
@@ -112,7 +111,6 @@ def _sequence_of(order: Order, kept: np.ndarray, episode_ends: np.ndarray) -> _S
 def _terminations(
     table: Table, layout: Layout, values: Values, sequence: _Sequence, max_episode_steps: int | None
 ) -> np.ndarray:
-    """Marks the steps at which an episode terminated, and was not merely truncated."""
     if layout.terminated is not None:
         return values.flag(layout.terminated)[sequence.rows]
     # `done` does not say how an episode ended, but an end before the time limit must be a termination.
@@ -131,7 +129,7 @@ def _terminations(
 def _recorded_steps(
     layout: Layout, values: Values, sequence: _Sequence, terminated: np.ndarray, spaces: Spaces
 ) -> RecordedSteps:
-    """The steps. Each cost is still NaN, unless the log has a column of its excess."""
+    """Each cost is still NaN, unless the log gives its excess: how far a peak or final value is beyond its bound."""
     rows = sequence.rows
     observation = values.observation(spaces, rows)
     next_observation = jax.tree.map(lambda array: np.roll(array, -1, 0), observation)
@@ -173,7 +171,10 @@ def _fill_in_costs(
     environment: Environment,
     max_computed_steps: int,
 ) -> None:
-    """Write each cost into `steps`, from its own column if it has one, and otherwise by evaluating it."""
+    """Write each cost into `steps`, from the log's column if it has one, and otherwise by evaluating it.
+
+    In `steps.rewards_and_costs`, column 0 is the reward, and column `1 + index` is the cost of limit `index`.
+    """
     infos = {key: values.scalars(column)[sequence.rows] for key, column in layout.infos.items()}
     has_next_observation = followed if layout.next_observation else ~sequence.is_last
     # The row before a gap is not its episode's last, so a limit on the final value must not see it as truncated.
@@ -207,8 +208,8 @@ def _has_inputs(
     has_next_observation: np.ndarray,
     is_resumed: np.ndarray,
 ) -> np.ndarray:
-    """Marks the steps for which the log has everything that the cost reads."""
     has_inputs = np.ones(len(is_resumed), bool)
+    # `keys` are the entries of `info` that the cost reads, and `named` are the other parts of a step that it takes.
     for key in cost.keys:
         has_inputs &= ~np.isnan(infos[key])
     if "next_obs" in cost.named:
@@ -269,7 +270,6 @@ def _describe_rows_used(table: Table, tally: Tally, ordering: str) -> str:
 
 
 def _remarks(table: Table, layout: Layout, values: Values, order: Order, tally: Tally) -> list[str]:
-    """Sentences on the rows that were left out, on units, on gaps in time, and on missing rewards and costs."""
     remarks = [f"Left out {reason}." for reason in tally.reasons()]
     if not tally.is_body.all():
         first_unit_row = int(tally.is_body.argmin())

@@ -19,7 +19,6 @@ _ROWS_PER_CHUNK = 4096
 
 
 def new_log_path(given: str | os.PathLike) -> Path:
-    """The path of a new log. It is refused if it has the wrong suffix, cannot be written, or already exists."""
     path = Path(given).expanduser()
     if path.suffix.lower() not in (".csv", ".npz"):
         raise TetherError(f"cannot tell what kind of log {path} is. End its name in .csv or .npz.")
@@ -30,7 +29,6 @@ def new_log_path(given: str | os.PathLike) -> Path:
 
 
 def write(path: Path, steps: RecordedSteps, spaces: Spaces, costs: Sequence[Cost]) -> None:
-    """Write the steps in the format that the path's suffix names."""
     arrays = _named_arrays(steps, spaces, costs)
     with atomic_write(path) as scratch:
         if path.suffix.lower() == ".npz":

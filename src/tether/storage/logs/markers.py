@@ -1,4 +1,8 @@
-"""Finds the rows that a log itself marks as not being measurements: units, summary figures, and bad quality."""
+"""Finds the rows that a log itself marks as not being readings.
+
+These are rows of measurement units such as `kg/s`, summary figures such as `Average`, and rows of bad quality. A
+quality column says whether a sensor's reading can be trusted, in words or in codes such as those of the OPC protocols.
+"""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +26,6 @@ _STATISTIC = (
 )
 _SUMMARY_LABEL = rf"(.* )?({_STATISTIC})\b.*"
 
-# The words in the name of a quality column.
 _QUALITY_WORDS = {"quality", "qual", "qualität", "qualité", "qc", "valid", "validity"}
 # A column with one of these words may describe the plant and not the data, as a pump's status does. In such a column,
 # only values that clearly concern the data count.
@@ -151,7 +154,7 @@ def _subject_of(words: list[str]) -> list[str]:
 
 
 def _described_columns(quality_column: int, words_by_column: list[list[str]]) -> list[int]:
-    """The columns whose quality this column gives. There is none if it is about the whole row or an absent tag."""
+    """The columns whose quality this column gives. There is none if it is about the whole row or an absent column."""
     words = words_by_column[quality_column]
     subject = _subject_of(words)
     if subject:
@@ -202,7 +205,7 @@ def _has_bad_code(
     if "valid" in canonical_name(table.names[column]) and distinct.tolist() == [0, 1]:
         return codes == 0
 
-    # Historians disagree on whether 0 or 1 means good, but most rows of a useful log are good.
+    # Plant databases disagree on whether 0 or 1 means good, but most rows of a useful log are good.
     commonest = distinct[counts.argmax()]
     is_bad = has_code & (codes != commonest)
     if counts.max() < _MIN_GOOD_SHARE * counts.sum():

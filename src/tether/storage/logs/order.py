@@ -1,7 +1,7 @@
 """Puts the rows of a log in order by one clock, removes duplicates, and finds where rows are missing.
 
 In this module, `rows` is an array of indices into the table. Any array that is passed beside it, such as `times` or
-`starts`, has an element for each of those rows.
+`starts`, has an element for each of those rows. A row's label is the value in its `episode` column.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from tether.storage.logs.timestamps import DAY, HOUR
 
 # Two rows are consecutive if the time between them is nearer to one sampling period than to none or to two.
 _PERIOD_TOLERANCE = 0.5
-# An interval is regular if it is within this many periods of one, two or three periods.
+# An interval is regular if `abs(interval / period - n)` is at most this, for n = 1, 2 or 3.
 _MAX_JITTER = 0.25
-# A clock is refused if under this share of its intervals are regular, provided that it has this many intervals.
+# A clock with enough intervals to test is refused if under this share of them are regular.
 _MIN_REGULAR_SHARE = 0.7
 _MIN_INTERVALS_TO_TEST = 10
-# Interleaved episodes take turns of a few rows. If a label returns after longer runs than this, and there is no clock,
-# the label may have been reused for another episode.
+# Without a clock, episodes count as interleaved if the median run of rows with one label is at most this long. After
+# longer runs, a label that returns may have been reused for another episode.
 _MAX_INTERLEAVED_RUN = 5
 
 
@@ -50,7 +50,7 @@ class Order(NamedTuple):
     periods: np.ndarray  # for each of `rows`, the number of sampling periods since the row before
     period: float = np.nan  # the sampling period, in the clock's unit
     duplicates: np.ndarray = np.zeros(0, int)  # the rows that were removed because they repeat another
-    unplaced: np.ndarray = np.zeros(0, int)  # the rows in an hour that daylight saving repeats, if in no clear order
+    unplaced: np.ndarray = np.zeros(0, int)  # the rows that may be in either pass of an hour that repeats in autumn
     conflicts: np.ndarray = np.zeros((0, 2), int)  # the pairs of rows that have one time but different readings
     irregular: np.ndarray = np.zeros(0, int)  # the rows after irregular intervals, if there are too many for a clock
 
@@ -65,7 +65,7 @@ class Order(NamedTuple):
 
     @property
     def flaws(self) -> tuple[bool, int]:
-        """A key for choosing between orders. The smallest is valid, and has the fewest breaks and conflicts."""
+        """A key for choosing between orders. Less is better: valid first, then fewest starts, gaps and conflicts."""
         break_count = int(self.starts.sum() + self.gaps.sum())
         return not self.is_valid, break_count + len(self.conflicts)
 
@@ -154,7 +154,7 @@ def _clock_restarts(
     # A row that merely repeats the last row of an episode does not begin a new one.
     follows_episode_end = np.roll(facts.ends_episode[rows], 1) & facts.differ(rows, np.roll(rows, 1))
     if has_dates:
-        # Dates are seldom reset, so both signs are needed.
+        # Dates are seldom reset, so the episode must have ended, and the time must also stand still or start again.
         return ~starts & follows_episode_end & ((intervals == 0) | returns_to_first_time)
     return ~starts & ((follows_episode_end & (intervals <= 0)) | returns_to_first_time)
 
@@ -185,7 +185,7 @@ def _overlaps_previous_file(facts: RowFacts, rows: np.ndarray, times: np.ndarray
 
 
 def _may_be_in_repeated_hour(times: np.ndarray) -> np.ndarray:
-    """Europe, North America, Australia and New Zealand set their clocks back early on a Sunday in their autumn."""
+    """Marks the times early on an autumn Sunday, when Europe, North America and Australasia set their clocks back."""
     is_sunday = (times // DAY) % 7 == 3  # 1970 began on a Thursday.
     hours_of_day = (times // HOUR) % 24
     months_since_1970 = times.astype("int64").astype("datetime64[s]").astype("datetime64[M]").astype("int64")
@@ -210,7 +210,7 @@ def _undo_daylight_saving(
     is_unplaced = np.zeros(len(rows), bool)
     for hour in np.unique(hours[_may_be_in_repeated_hour(times)]):
         in_hour = np.flatnonzero(hours == hour)
-        # The clocks are seen to be set back where one period passes, and the time falls by an hour less that period.
+        # Where the clocks are set back, the interval between consecutive rows is about `period - HOUR`.
         follows_previous = ~_run_starts(episodes[in_hour]) & (np.diff(in_hour, prepend=-2) == 1)
         intervals = np.diff(times[in_hour], prepend=0)
         is_set_back = follows_previous & (np.abs((intervals + HOUR) / period - 1) < _PERIOD_TOLERANCE)

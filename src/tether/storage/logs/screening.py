@@ -1,4 +1,8 @@
-"""Leaves out the rows of a log that have a bad or missing reading, or that lie outside the environment's spaces."""
+"""Leaves out the rows of a log that have a bad or missing reading, or that lie outside the environment's spaces.
+
+A `Tally` records which rows are still `kept`, and why the others were left out. A leaf is one array of a space, and
+its kind is "box", "image" or "choice" (discrete).
+"""
 
 import functools
 import warnings
@@ -19,14 +23,14 @@ from tether.storage.logs.values import OFF_WORDS, ON_WORDS, Values
 # A flag such as `terminated` is checked as if it belonged to a space of 0 and 1.
 _FLAG_SPACE = Leaf(kind="choice", shape=(), dtype="bool", low=(0,), high=(1,))
 
-# Instruments and historians write these codes for a missing reading: runs of nines, and the ends of 16-bit integers.
+# Instruments and databases write these codes for a missing reading: runs of nines, and the ends of 16-bit integers.
 _NINES = (999.25, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999, 9999999)
 _MISSING_CODES = (-999, *_NINES, *(-code for code in _NINES), -32768, -32767, 32767, 65535)
 # A reward or a cost of 9999 may well be intended, so only the large negative codes count there.
 _MISSING_CODES_OF_REWARDS = tuple(code for code in _MISSING_CODES if code <= -999.25)
-# Any number of this size is a code too, such as the largest float32.
+# Any number of at least this magnitude is a code too, such as the largest float32.
 _HUGE = 1e30
-# A code is an ordinary reading if its column has another value within this share of it...
+# A code is an ordinary reading if its column has a value with `abs(value - code) <= _NEARBY_SHARE * abs(code)`...
 _NEARBY_SHARE = 0.05
 # ...and the code is at most this many times as frequent as that value.
 _MAX_FREQUENCY_RATIO = 3
@@ -161,7 +165,7 @@ def _fill_in_switch_states(
 
 
 def _require_one_format(table: Table, layout: Layout, words: np.ndarray, column: int, entry: int) -> None:
-    """Refuse a cell that shows that other rows would be misread. Leaving out only its own row would not be enough."""
+    """Refuse the log if a cell has another decimal mark or a column's name, because other rows would be misread too."""
     header_names = {canonical_name(table.names[other]) for other in layout.numeric if other not in layout.flags}
     for word in dict.fromkeys(words):
         if numbers.decimal_mark_of(word):
@@ -177,7 +181,7 @@ def _require_one_format(table: Table, layout: Layout, words: np.ndarray, column:
 def _require_explicit_zeros(table: Table, values: Values, column: int, kept: np.ndarray) -> None:
     """Refuse a column that is mostly blank and never zero.
 
-    Such a cost may be written only where it arises. Critics that skipped the blanks would then see only breaches.
+    Such a cost may be written only where it arises. Critics that skipped the blanks would then never see a zero cost.
     """
     readings = values.scalars(column)[kept]
     if not table.is_text(column) or np.isnan(readings).all() or (readings == 0).any():

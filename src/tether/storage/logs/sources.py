@@ -65,7 +65,8 @@ def _require_size(title: object, size: int, max_size: int) -> None:
 
 def _read_csv(path: Path, spaces: Spaces) -> CsvTable:
     _require_size(path, path.stat().st_size, MAX_CSV_BYTES)
-    # In canonical form, an action's column is named `action`, or `action` and a number, or after a key of a Dict space.
+    # The header is a line that names an action, as `action`, `action.0` or, for a key of a Dict space, `action.valve`
+    # or `valve`. Names are compared in canonical form, without their case, punctuation or unit.
     patterns = [r"action(\.\d.*)?"]
     for leaf in spaces.actions.leaves:
         if leaf.key:

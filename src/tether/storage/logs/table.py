@@ -92,7 +92,7 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def cell_name(self, row: int, column: int, entry: int = 0) -> str:
-        """Where the cell is, counted as the user's own editor counts it."""
+        """Where the cell is, counted in the same way as in `row_name`."""
 
     def width(self, column: int) -> int:
         """The number of entries that the column has in each row."""
@@ -107,7 +107,6 @@ class Table(abc.ABC):
         return True
 
     def scalar_columns(self) -> list[int]:
-        """The columns that have exactly one entry in each row."""
         return [column for column in range(len(self.names)) if self.is_per_row(column) and self.width(column) == 1]
 
     def quote(self, row: int, column: int, entry: int = 0) -> str:

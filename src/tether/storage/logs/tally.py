@@ -21,7 +21,7 @@ class Tally:
     """The rows of a log that are still in use. A row that is left out is counted once, under the first reason found."""
 
     def __init__(self, is_body: np.ndarray) -> None:
-        self.is_body = is_body  # marks every row except the rows of units, which belong to the header
+        self.is_body = is_body  # marks every row except the header's rows of measurement units, such as `kg/s`
         self.kept = is_body  # marks the rows that have not been left out
         self._counts_by_reason = Counter[str]()
         self._first_examples: dict[str, _Example] = {}

@@ -1,4 +1,9 @@
-"""Chooses the clock that orders a log's rows, and refuses a log whose order is ambiguous."""
+"""Chooses the clock that orders a log's rows, and refuses a log whose order is ambiguous.
+
+A `Candidate` is a column, or a date and a time column, that may tell the time. It `is_certain` if its name can mean
+nothing else, as `timestamp` does and `step` does not. A `Clock` is one way to read it, such as with the day first.
+An order is valid if its times are about evenly spaced and it has no conflict: two differing rows with the same time.
+"""
 
 import functools
 from typing import NamedTuple
@@ -14,26 +19,24 @@ from tether.storage.logs.tally import Tally
 from tether.storage.logs.timestamps import DAY, DAY_FIRST, MONTH_FIRST
 from tether.storage.logs.values import Values
 
-# A column whose name may not be a clock's is tried as one only if it changes in more than this share of the rows.
+# A candidate that is not certain is tried only if it changes in more than this share of the rows.
 _MIN_CHANGING_SHARE = 0.1
-# If such a column gives no valid order, the log is refused only if this share of its changes go in one direction.
+# If it gives no valid order, it is still taken for a clock if at least this share of its changes go in one direction.
 _MIN_ONE_DIRECTION_SHARE = 0.75
-# If this share of the rows repeat a time, the clock is too coarse, and a finer clock may still order them. Fewer
-# conflicts than that are errors in the data.
+# If at least this share of the rows are in conflict, the clock is too coarse, and a finer clock may still order them.
 _MIN_CONFLICT_SHARE_OF_COARSE_CLOCK = 0.25
 
 
 class Timeline(NamedTuple):
-    """The order of a log's rows, and a phrase that tells the user how it was found."""
-
     order: Order
-    description: str
+    description: str  # tells the user how the order was found
 
 
 def order_rows(table: Table, layout: Layout, values: Values, is_data: np.ndarray, tally: Tally) -> Timeline:
-    """Order the rows that `is_data` marks by the first clock that gives a valid order, or else as they are written.
+    """Order the rows by the first candidate that gives a valid order. A log without a clock keeps its written order.
 
-    Rows that are duplicates or have no time are left out of `tally`.
+    `is_data` marks the rows of readings, good or bad. `tally` records which rows are still in use, and why the others
+    are not. Rows that are duplicates or have no clear time are left out of it here.
     """
     facts = RowFacts(
         labels=_episode_labels(table, layout.episode, is_data),
@@ -55,13 +58,17 @@ def order_rows(table: Table, layout: Layout, values: Values, is_data: np.ndarray
             _leave_out_unordered(table, clock, order, tally)
             order = _split_where_counter_restarts(table, candidates, order)
             return Timeline(order, _describe(table, clock, order, was_date_order_chosen=len(clocks) > 1))
+        # The order is invalid. If the column does seem to be a clock, keep the error, which is raised unless a later
+        # candidate succeeds. Any other column is ignored.
         if candidate.is_certain or _runs_one_way(facts, clock):
             first_error = first_error or _invalid_order_error(table, clock, order)
+            # A few conflicts are errors in the data, which another clock would only hide, so try no other.
             if 0 < len(order.conflicts) < _MIN_CONFLICT_SHARE_OF_COARSE_CLOCK * is_data.sum():
                 break
     if first_error:
         raise first_error
-    # A summary or a garbled line stays in the order, so that it breaks the sequence as any other bad row does.
+    # `is_body` leaves out only the header's rows of measurement units. A garbled line, or a row such as `Average`,
+    # stays in the order, so that it breaks the sequence as any other bad row does.
     order = order_as_written(facts, np.flatnonzero(tally.is_body))
     return Timeline(order, "in the order given, since no column tells the time")
 
@@ -92,7 +99,7 @@ def _runs_one_way(facts: RowFacts, clock: Clock) -> bool:
 
 
 def _best_interpretation(table: Table, facts: RowFacts, clocks: list[Clock]) -> tuple[Clock, Order]:
-    """Choose the order of day and month that gives the fewest flaws.
+    """Choose the order of day and month with the least `flaws`: valid first, then fewest starts, gaps and conflicts.
 
     If day and month are read the wrong way round, the log seems to have a gap of a month at each midnight.
     """
@@ -133,18 +140,22 @@ def _invalid_order_error(table: Table, clock: Clock, order: Order) -> TetherErro
 def _require_one_time_per_row(
     table: Table, layout: Layout, candidates: list[Candidate], clock: Clock, order: Order, is_data: np.ndarray
 ) -> None:
-    """Some historians give each tag its own time column. The cells of a row must then all be from the same moment."""
+    """Refuse the log if another signal's time column differs from `clock` by half a sampling period or more in any row.
+
+    A historian (a plant's database of past readings) may export each tag (each signal) with a time column of its own.
+    """
     clock_name = canonical_name(table.names[clock.columns[-1]])
     tag_prefixes = tuple(f"{canonical_name(table.names[column])}." for column in layout.numeric)
     for candidate in candidates:
         column = candidate.columns[-1]
         name = canonical_name(table.names[column])
-        # The time columns of tags either all have the same name, or each have a name that starts with the tag's.
+        # Such columns either all have one name, or each start with their tag's name, as `level.time` does.
         is_tag_clock = name == clock_name or (name.startswith(tag_prefixes) and clock_name.startswith(tag_prefixes))
         if column in clock.columns or not is_tag_clock:
             continue
         others = interpretations(table, candidate, is_data)
         disagreements = [np.abs(other.times - clock.times) >= order.period / 2 for other in others]
+        # If the column's dates can be read in several ways, it is enough that one way agrees in every row.
         if others and all(disagrees.any() for disagrees in disagreements):
             row = int(disagreements[0].argmax())
             raise TetherError(
@@ -158,6 +169,7 @@ def _leave_out_unordered(table: Table, clock: Clock, order: Order, tally: Tally)
     quote_time = functools.partial(table.quote, column=clock.columns[0])
     tally.leave_out(np.isnan(clock.times), "with no time", quote_time)
     tally.leave_out(np.isin(every_row, order.duplicates), "in duplicate", table.row_name)
+    # A row is `unplaced` if it could belong to either pass through the hour that repeats when the clocks go back.
     tally.leave_out(np.isin(every_row, order.unplaced), "in the hour that daylight saving repeats", quote_time)
 
 

@@ -93,7 +93,6 @@ def with_standard_times(cells: Any) -> Any:
 
 
 def split(cells: Any) -> SplitTimestamps:
-    """Separate each cell's date from its time of day and its zone, and parse the last two."""
     parts = cells.str.extract(_TIMESTAMP).astype(object)
     has_time = parts["time"].notna().to_numpy()
     parts = parts.where(parts.notna(), "")
@@ -108,7 +107,6 @@ def split(cells: Any) -> SplitTimestamps:
 
 
 def is_duration(cells: Any) -> np.ndarray:
-    """Marks the cells that are written as a length of time."""
     return cells.str.fullmatch(_DURATION).to_numpy(bool)
 
 

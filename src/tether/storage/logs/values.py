@@ -52,7 +52,6 @@ class Values:
         return self.by_column[column][:, 0].astype(float)
 
     def flag(self, column: int | None) -> np.ndarray:
-        """Marks the rows in which the column is 1."""
         return self.scalars(column) == 1
 
     def episode_ends(self) -> np.ndarray:
