@@ -56,7 +56,7 @@ def cached(build: Callable[[], Any]) -> Any:
         unreadable = re.match(_UNREADABLE, str(warning))
         if not unreadable:
             raise
-        # JAX never writes over an entry that was cut short, and says only which function it was for.
+        # Remove all that function's entries and retry. JAX neither replaces a damaged entry nor says which it was.
         _prune(folder, 0, unreadable[1])
         with _cache_in(folder):
             return build()

@@ -60,7 +60,6 @@ def user_code_error(where: str, error: BaseException, advice: str = "") -> Tethe
 
 @contextlib.contextmanager
 def in_user_code(where: str) -> Iterator[None]:
-    """Wrap any exception from the block with `user_code_error`. A `TetherError` passes through unchanged."""
     try:
         yield
     except TetherError:

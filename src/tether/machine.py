@@ -17,7 +17,7 @@ _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 class CpuAllowance(NamedTuple):
     """The CPU that a process may use: the cores that it may run on, and each cgroup's quota as a number of cores."""
 
-    host: str
+    host: str  # the machine's name
     cores: list[int]
     quotas: dict[str, float]
 
@@ -32,7 +32,7 @@ class CpuAllowance(NamedTuple):
         return CpuAllowance(socket.gethostname(), sorted(cores), quotas)
 
     def share(self, claims: Sequence["CpuAllowance"]) -> int:
-        """This process's cores, once each core and quota is divided among `claims`, which include this one."""
+        """This process's cores, when they are shared with `claims`: the allowances of all processes, itself too."""
         on_this_host = [claim for claim in claims if claim.host == self.host]
         limits = [sum(1 / sum(core in claim.cores for claim in on_this_host) for core in self.cores)]
         for group, quota in self.quotas.items():

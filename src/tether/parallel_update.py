@@ -4,6 +4,9 @@ On a CPU, XLA runs one loop at a time, and its own threads slow small networks d
 So an update marks its independent parts with `in_parallel`. Its jaxpr is then cut at the marks into pieces, which are
 compiled separately and run from threads. The pieces are the same on any number of cores, and so is the result.
 Under a plain `jax.jit`, the parts simply run one after another.
+
+A jaxpr is JAX's traced program. It is a list of equations, whose inputs are atoms: variables or literals.
+A donated input is one whose memory the compiled code may write over.
 """
 
 import itertools
@@ -32,7 +35,7 @@ _SINGLE_THREADED = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 def in_parallel(parts: Iterable[Callable[[], Any]]) -> list[Any]:
     """Call each part, and give their results.
 
-    The parts get a core each, unless this is inside a loop other than a `jax.lax.scan` that has no array to scan over.
+    The parts get a core each. Inside a loop, they do so only if the loop is a `jax.lax.scan` over no array.
     """
 
     def call_marked(part: Callable[[], Any]) -> Any:
@@ -48,7 +51,7 @@ def in_parallel(parts: Iterable[Callable[[], Any]]) -> list[Any]:
 class ParallelUpdate:
     """`function`, compiled on one CPU device for arguments like `example`. It may write over its first argument.
 
-    Where the work is `small`, XLA does not divide single operations among cores.
+    `on` is that device's sharding. Where the work is `small`, XLA does not divide single operations among cores.
     """
 
     def __init__(self, function: Callable[..., Any], example: tuple[Any, ...], on: Any, small: bool) -> None:

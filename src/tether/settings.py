@@ -19,11 +19,11 @@ _MAX_ITEMS = 16
 
 
 class Sizes(NamedTuple):
-    """The facts about a run on which an automatic setting may depend."""
+    """The facts about a run from which an automatic setting, one that is left as None, gets its value."""
 
     spaces: Any
-    steps: int = 1_000_000
-    batch: int = 256
+    steps: int = 1_000_000  # the environment steps of the whole run
+    batch: int = 256  # the environment steps of one update
     enforces_while_sampling: bool = False  # the limits are enforced on the policy that samples its actions
     started: bool = False  # the run starts from a policy, a controller or logs
 
@@ -52,11 +52,11 @@ class Setting:
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """One declared setting of a record."""
+    """One setting of a record, which is a class that has the decorator `record`."""
 
     name: str
-    kind: Any
-    optional: bool
+    kind: Any  # its type; of a union, the first member
+    optional: bool  # whether it may be None
     default: Any
     setting: Setting
 
@@ -155,7 +155,6 @@ def normalised_name(name: str) -> str:
 
 
 def fields(record_type: Any) -> dict[str, Field]:
-    """The settings of a record type, by name. A field's kind is the first member of its union type."""
     hints = get_type_hints(record_type, include_extras=True)
     declared = {}
     for field in dataclasses.fields(record_type):

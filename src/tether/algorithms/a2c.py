@@ -46,6 +46,7 @@ class A2C(JointLossAlgorithm):
 
         def loss(model: Model, samples: Samples) -> tuple[Array, Losses]:
             distribution = samples.distribution(model.actor)
+            # The last axis has the reward and then each cost. The weights combine them by the Lagrange multipliers.
             advantage = (samples.advantage * objective.weights).sum(-1)
             policy_loss = -(distribution.log_prob(samples.action) * advantage).mean()
             value_loss = ((samples.values(model) - samples.target) ** 2).sum(-1).mean()

@@ -1,4 +1,9 @@
-"""Actor-critic with replay: the critic learns from uniform samples, and the actor from the most recent steps."""
+"""Actor-critic with replay: the critic learns from uniform samples, and the actor from the most recent steps.
+
+Along the axis `column`, the reward is at 0 and each limit's cost follows. `objective.weights` combines the columns.
+`state.target` is the target network, whereas `targets` are the values that the critic is fitted to.
+A distribution's `probs` and `legal` have an axis of discrete actions. A Q critic allows only one, hence `[..., 0, :]`.
+"""
 
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -197,7 +202,10 @@ class ActorCritic(contract.Settings):
     def n_step_estimate(
         self, state: State, critic: ReplayCritic, indices: Indices, objective: Objective
     ) -> NStepEstimate:
-        """Sum the TD errors that follow each index, weighted by truncated importance ratios (V-trace and Retrace)."""
+        """Sum the TD errors that follow each index, weighted by truncated importance ratios (V-trace and Retrace).
+
+        The window adds a first axis of consecutive steps, on which row 0 is the sampled step itself.
+        """
         window = state.buffer.window(indices, self.return_steps)
         steps = state.buffer.at(window.indices)
         actor = state.controller.actor

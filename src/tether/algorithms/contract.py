@@ -29,10 +29,8 @@ class Defaults(NamedTuple):
     """How training is set up for an algorithm, unless the user says otherwise."""
 
     num_envs: int
-    # The steps in one batch, over all environments.
-    batch: int
-    # A short run halves the batch, down to this size.
-    smallest_batch: int = 512
+    batch: int  # the steps in one batch, over all environments
+    smallest_batch: int = 512  # a short run halves the batch, down to this size
     # Adapts the algorithm's settings to a run of the given number of steps, if that run enforces limits on the
     # deterministic policy.
     for_deterministic_enforcement: Callable[[Any, int], Any] = lambda settings, _steps: settings
@@ -41,15 +39,16 @@ class Defaults(NamedTuple):
 class State(Protocol):
     """An algorithm's state, which may be any tree of arrays.
 
-    Arrays inside a `PerEnv` start as zeros, so `init` may give just their shapes and types, as `jax.ShapeDtypeStruct`.
+    Wrap what is kept for each environment, such as a replay buffer, in a `PerEnv`. Those arrays start as zeros, so
+    `init` may give just their shapes and types, as `jax.ShapeDtypeStruct`.
     """
 
     @property
     def explorer(self) -> Explorer:
-        """The explorer that collects the next rollout. Its controller is the policy that the run ships.
+        """The behaviour policy of the next rollout: the controller that is being trained, with a way of sampling.
 
-        That controller must be a node of the state: the very same object, and not one that is built on each call.
-        A warm start replaces the controller, and finds it in the state by its identity.
+        That controller must be the very same object as a node of the state, and not one that is built on each call,
+        because a warm start finds it by its identity to replace it.
         """
 
 
@@ -57,7 +56,7 @@ class Report(eqx.Module):
     """The metrics of one update. The name of each field is the name of a metric."""
 
     def figures(self) -> dict[str, Any]:
-        """Convert the fields, which must be on the host, to plain values. A nested report adds its own fields."""
+        """Convert the fields, which must be NumPy arrays, to plain values. A nested report adds its own fields."""
         metrics: dict[str, Any] = {}
         for name, value in vars(self).items():
             if isinstance(value, Report):
@@ -70,7 +69,7 @@ class Report(eqx.Module):
 class Algorithm(Protocol):
     """A frozen record of settings, with a pure `init` and `update`.
 
-    Training first resolves the record, so both methods see a value for each setting that has an automatic default.
+    Training first fills in each setting that has an automatic default, so both methods see a value for it.
     """
 
     name: ClassVar[str]

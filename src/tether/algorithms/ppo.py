@@ -29,7 +29,10 @@ _MAX_SHORT_RUN_LEARNING_RATE = 1e-3
 
 
 def _default_optimiser(sizes: Sizes, _settings: Any) -> str:
-    """SOAP learns more from a batch. But where each state has its own weights, it also fits that state's noise."""
+    """SOAP, which is Adam with a preconditioner, learns more from a batch.
+
+    But where each state has its own weights, as with a discrete observation, it also fits that state's noise.
+    """
     observes_vectors = all(leaf.kind == "box" for leaf in sizes.spaces.observation)
     return "soap" if observes_vectors and not sizes.spaces.actions.continuous else "adam"
 
@@ -69,8 +72,6 @@ class Report(contract.Report):
 
 
 class _EpochLoop(NamedTuple):
-    """The state of the loop over epochs."""
-
     epochs_done: Array
     model: Model
     optimiser_state: Any
@@ -180,12 +181,13 @@ class PPO(JointLossAlgorithm):
     ) -> Losses:
         distribution = samples.distribution(actor)
         ratio = samples.ratio(distribution)
+        # On the last axis, the reward is at 0 and the costs follow. `weights` combines them by the multipliers.
         advantage = (samples.advantage * weights).sum(-1)
         policy_loss = -clipped_surrogate(ratio, advantage, self.clip, self.dual_clip).mean()
-        if enforcement.penalty:
+        if enforcement.penalty:  # as with P3O
             excess = enforcement.excess / batch.advantage_unit[1:]
             policy_loss += enforcement.penalty(ratio, samples.advantage[..., 1:], excess, self.clip)
-        return self.joint_loss(policy_loss, jnp.float32(0), distribution, batch)
+        return self.joint_loss(policy_loss, jnp.float32(0), distribution, batch)  # the critic's loss is added later
 
     def _critic_losses(self, model: Model, samples: Samples) -> Losses:
         value_loss = value_error(samples.values(model), samples.value, samples.target, self.value_clip).sum(-1).mean()

@@ -1,4 +1,8 @@
-"""ReplayTRPO: Q critics are fitted from replay, and the actor maximises them by TRPO's trust-region steps."""
+"""ReplayTRPO: Q critics are fitted from replay, and the actor maximises them by TRPO's trust-region steps.
+
+On the last axis of a Q, the reward is at 0 and each limit's cost follows. `state.target` holds the target networks,
+whereas `targets` are the values that the critics are fitted to. `update_limits` are the restraints of a warm start.
+"""
 
 import warnings
 from typing import Annotated, Any, ClassVar
@@ -95,8 +99,8 @@ class Report(contract.Report):
     critic_loss: Array
     q: Array
     entropy: Array
-    spread: Array
-    saturated_share: Array
+    spread: Array  # the mean standard deviation of continuous actions
+    saturated_share: Array  # the fraction of mean actions that are close to a bound
     buffer_fill: Array
     return_steps: Array
 
@@ -211,14 +215,16 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
                 buffer_fill=state.buffer.fill,
                 return_steps=return_steps,
             )
+            # Epsilon, the chance of a uniformly random action, is 1 until `random_steps` have passed, and then 0.
             return fitted.with_actor(actor).with_epsilon(jnp.float32(~has_started)), report
 
         state, reports = off_policy.run_rounds(run_round, state, key, self.rounds)
-        return state, take(reports, -1)
+        return state, take(reports, -1)  # the last round's report
 
     def _sample_indices(self, state: State, key: Array, shape: tuple[int, ...], objective: Objective) -> Indices:
-        """Sample the buffer with a preference for recent steps, which is weakened so that they span a whole episode.
+        """Sample the buffer with a preference for recent steps.
 
+        `recency` is lowered until the newest 2^-recency of the buffer holds a whole episode of each environment.
         Parallel environments start together, so the newest steps show only one phase of a long episode. A policy that
         learns from those alone forgets how to start, and a robot that has fallen learns only how to act lying down.
         """

@@ -1,4 +1,8 @@
-"""Soft actor-critic (Haarnoja et al. 2018): maximise Q plus entropy, at a temperature that is tuned automatically."""
+"""Soft actor-critic (Haarnoja et al. 2018): maximise Q plus entropy, at a temperature that is tuned automatically.
+
+Along the axis `column`, the reward is at 0 and each limit's cost follows. `state.target` holds the target networks,
+whereas `targets` are the values that the critics are fitted to.
+"""
 
 import math
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -51,19 +55,17 @@ class Report(contract.Report):
     q: Array
     entropy: Array
     temperature: Array
-    spread: Array
-    saturated_share: Array
+    spread: Array  # the mean standard deviation of continuous actions, before the tanh
+    saturated_share: Array  # the fraction of mean actions that are close to a bound
     buffer_fill: Array
 
 
 class ActorState(NamedTuple):
     log_temperature: Array
-    optimiser: Any  # the state of the optimiser of `ActorAndTemperature`
+    optimiser: Any  # the state of the one optimiser that trains `ActorAndTemperature`
 
 
 class ActorAndTemperature(NamedTuple):
-    """The parameters that the actor's optimiser trains together."""
-
     actor: Actor
     log_temperature: Array
 
@@ -166,7 +168,7 @@ class SAC(contract.Settings):
         weights = self._q_weights(state, weights_key, objective)
 
         def run_round(state: State, key: Array) -> tuple[State, Report]:
-            """Take `critic_steps` steps of the critics, and one each of the actor, the temperature and the targets."""
+            """Take `critic_steps` steps of the critics, then one of the actor, temperature and target networks."""
             index_key, target_key, actor_key = jax.random.split(key, 3)
             minibatches = self._critic_minibatches(state, index_key, target_key, objective)
             critics, critic_optimiser, critic_metrics = Optimiser.of(self, "critic_").descend(
@@ -191,6 +193,7 @@ class SAC(contract.Settings):
 
         rounds = max(1, round(self.replay_ratio * rollout.episode_step.size / self.critic_steps))
         state, reports = off_policy.run_rounds(run_round, state, rounds_key, rounds)
+        # Epsilon, the chance of a uniformly random action, is 1 until `random_steps` have passed, and then 0.
         return state.with_epsilon(jnp.float32(~has_started)), jax.tree.map(jnp.mean, reports)
 
     def _q_weights(self, state: State, key: Array, objective: Objective) -> Float[Array, " column"]:

@@ -26,7 +26,7 @@ _UNINFORMATIVE_KL_FRACTION = 0.05
 def _default_max_kl(sizes: Sizes, _settings: Any) -> float:
     """The KL divergence is summed over an action's dimensions, so a region that suits several is too wide for one."""
     actions = sizes.spaces.actions
-    return 0.03 if actions.choices else min(0.03, 0.01 * actions.continuous)
+    return 0.03 if actions.choices else min(0.03, 0.01 * actions.continuous)  # choices are discrete actions
 
 
 _MAX_KL = Setting(
@@ -43,7 +43,7 @@ class Report(contract.Report):
     step: trust_region.StepReport
     value_loss: Array
     entropy: Array
-    spread: Array
+    spread: Array  # the mean standard deviation of continuous actions
     explained_variance: Array
 
 
@@ -102,6 +102,7 @@ class NaturalGradient(trust_region.SolverSettings, on_policy.Settings):
     def _step_actor(
         self, actor: Actor, batch: PreparedBatch, objective: Objective, max_kl: Array
     ) -> tuple[Actor, trust_region.StepReport]:
+        # On the last axis of the advantages and the surrogates, the reward is at 0 and each limit's cost follows.
         samples = batch.samples
         enforcement = objective.enforcement
         if enforcement.correct_step:

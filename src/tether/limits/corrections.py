@@ -1,6 +1,7 @@
 """CPO, PCPO and P3O: the constraint methods that have no state.
 
-Each update closes a fraction of the gap between a cost and its target, which lies a margin inside the limit.
+Each update closes a fraction of the gap between a cost and its training target, which lies a margin inside the limit.
+The estimator's `excess` is that gap, per step of the environment.
 """
 
 from collections.abc import Callable
@@ -121,7 +122,7 @@ class P3O(_StatelessMethod):
         excess: Float[Array, " limit"],
         clip: float,
     ) -> Float[Array, ""]:
-        """The penalty on the costs' predicted excess after the update."""
+        """`penalty` times the sum over the limits of max(0, the predicted rise of the cost + its excess)."""
         cost_surrogate = -clipped_surrogate(ratio[..., None], -advantages, clip)
         # Subtracting the advantages makes the old policy's rise zero on every minibatch, as it is in expectation.
         rise = cost_surrogate - advantages

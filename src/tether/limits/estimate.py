@@ -1,7 +1,8 @@
 """Running statistics of the reward and costs in training.
 
 Every limit here is an upper bound, because the caller negates a cost that has a lower bound.
-Along the axis `column`, the reward comes first, and then the cost of each limit.
+Along the axis `column`, the reward is at 0 and the cost of limit `i` is at `1 + i`.
+A rollout's `totals` are each episode's sums so far, and its `episode_step` is each episode's length so far.
 """
 
 from typing import NamedTuple
@@ -36,9 +37,9 @@ class Estimate(NamedTuple):
     step_variance: Float[Array, " column"]
     episodes: Float[Array, ""]  # a decaying count of finished episodes
     finished_length: Float[Array, ""]  # the mean length of finished episodes
-    length: Float[Array, ""]  # the same, or the mean age of the episodes in progress if that is more
+    length: Float[Array, ""]  # the same, or the mean length so far of the episodes in progress if that is more
     mean: Float[Array, " column"]  # of a finished episode's sum
-    variance: Float[Array, " column"]  # of that sum, less what a limit per step allows for the episode's length
+    variance: Float[Array, " column"]  # of that sum; under a limit per step, of `sum - bound * length`
     broken: Float[Array, " limit"]  # the fraction of finished episodes that broke the bound
 
     @staticmethod
@@ -69,10 +70,10 @@ class Estimate(NamedTuple):
         broken: Bool[Array, "time env limit"],
         step_allowance: Float[Array, " column"],
     ) -> "Estimate":
-        """Take in the `counted` steps of a rollout.
+        """Take in the steps of a rollout that the mask `counted` selects.
 
         `broken` says whether an episode's sum so far is over its bound.
-        `step_allowance` is the bound of each limit per step, and zero in the other columns.
+        `step_allowance` is the bound in the column of a limit that is per step, and zero in the other columns.
         """
         estimate = self._with_finished_episodes(rollout, counted, broken, step_allowance)
         estimate = estimate._with_length(rollout, counted)
@@ -98,7 +99,7 @@ class Estimate(NamedTuple):
 
     def _with_length(self, rollout: Rollout, counted: Array) -> "Estimate":
         # The episodes in progress are the first to show that episodes have grown longer.
-        # Once an episode has finished, those that are not counted may not lengthen the estimate.
+        # Their age is their mean length so far. Once an episode has finished, uncounted ones may not raise it.
         age_of_all = rollout.episode_step[-1].mean()
         age_of_counted = (counted * rollout.episode_step)[-1].sum() / jnp.maximum(counted[-1].sum(), 1)
         age = jnp.where(self.known, jnp.minimum(age_of_all, age_of_counted), age_of_all)
@@ -121,7 +122,7 @@ class Estimate(NamedTuple):
 class Extremes(NamedTuple):
     """The extremes of the costs and episode lengths over a whole run.
 
-    They show what kind of cost each limit has, and what offset that cost carries.
+    They show whether a cost marks an event, and how much of it no policy can avoid.
     """
 
     lowest: Float[Array, " limit"]  # the lowest cost of any step

@@ -1,4 +1,4 @@
-"""Estimates each cost during training, and sets its target, which lies a margin inside the limit.
+"""Estimates each cost during training, and sets its training target, which lies a margin inside the limit.
 
 A lower bound is handled as an upper bound, or ceiling, on the negated cost. A user's cost may have any offset, so
 nothing is measured from zero, or as a fraction of the limit. Costs are measured from the lowest cost seen so far.
@@ -7,6 +7,8 @@ A limit's *slack* is the distance from the cost that no policy can avoid to the 
 Some limits are on an *event*, which either happens in an episode or does not: a limit with a `chance`, a limit with no
 slack ("never"), and a limit on a cost whose sums are all 0 or 1. Those limits are enforced on the fraction of episodes
 that have the event. All others are enforced on the mean cost.
+
+Along the axis `column`, the reward is at 0 and the cost of limit `i` is at `1 + i`. So `[1:]` selects the costs.
 """
 
 import dataclasses
@@ -33,8 +35,8 @@ _EVALUATION_FRACTION = 0.1
 _MIN_EVALUATION_EPISODES = 50
 _MAX_EVALUATION_EPISODES = 4000
 
-# The violation of a mean is measured against a scale. The scale is this many standard deviations of an episode's cost,
-# but at most the slack, and at least a fraction of the slack.
+# The scale that divides a mean's violation is this many standard deviations of an episode's cost, but at most the
+# slack, and at least a fraction of the slack.
 _SCALE_STDS = 3.0
 _MIN_SCALE_OF_SLACK = 0.1
 # The margin of a mean is at least a fraction of the scale, and at most a fraction of the slack.
@@ -47,8 +49,8 @@ _MIN_EVENT_EVALUATION_STEPS = 50_000
 _MIN_TARGET_OF_CHANCE = 0.25
 # The target of "never" is this fraction of the chance `NEVER_CHANCE`.
 _TARGET_OF_NEVER = 0.1
-# An event counts as stopped once no environment has had it for a fraction of the run. The short fraction is enough
-# if the event, at the rate that the limit allows, would have happened `_EXPECTED_EVENTS` times while it did not.
+# An event's violation becomes -1 once no environment has had it for a fraction of the run. The short fraction is enough
+# if the event, at the rate that the limit allows, would have happened `_EXPECTED_EVENTS` times in that quiet spell.
 _SHORT_QUIET_FRACTION = 0.1
 _LONG_QUIET_FRACTION = 0.3
 _EXPECTED_EVENTS = 10
@@ -90,12 +92,16 @@ class LimitArrays(NamedTuple):
 
 
 class CostStatus(NamedTuple):
-    """Each cost compared with its target. A violation is the cost's dimensionless excess; a violation of 1 is large."""
+    """Each cost compared with its target.
+
+    A violation is (cost - target) / scale for a mean, and (frequency - target) / chance for an event. 1 is large.
+    A cost is unknown until an episode has finished, or under a limit per step until a step has been counted.
+    """
 
     violations: PerLimit  # never below 0 while the cost is unknown
-    worst_violations: PerLimit  # by the worse of two estimates, and NaN while the cost is unknown
-    margins: PerLimit  # a further safety margin inside the target, in the units of a violation
-    excess: PerLimit  # how far the mean per step of each learned cost must fall; negative if it may rise
+    worst_violations: PerLimit  # by the worse of the two estimates of `_mean_costs`; NaN while the cost is unknown
+    margins: PerLimit  # (ceiling - target) / scale for a mean; a fixed fraction of target / chance for an event
+    excess: PerLimit  # how far each cost that the critic learns must fall per step; negative if it may rise
     costs: PerLimit  # this and `targets` have the user's units and sign
     targets: PerLimit
     can_be_cut_short: Any = False  # see `_CostProfile`
@@ -111,20 +117,19 @@ class _CostProfile(NamedTuple):
     is_event: Bool[Array, " limit"]
     # Whether the limit is on a sum that an episode could cut short, by terminating in another limit's event.
     can_be_cut_short: Bool[Array, " limit"]
-    # The number of steps that the limit is stated over. This is the one conversion between its units and a step's.
-    span: PerLimit
+    span: PerLimit  # the number of steps that the limit is stated over: 1 if per step, or else an episode's length
 
 
 class CostEstimator(eqx.Module):
     """The running statistics of the costs, and what they say about each limit."""
 
-    estimate: Estimate
-    extent: Extremes
+    estimate: Estimate  # moving averages over recent steps and episodes
+    extent: Extremes  # the lowest and highest costs and lengths of the whole run
     history: Moments  # of the reward and the learned costs, over the whole run
     quiet: PerLimit  # the number of steps since any environment broke the bound
     budget: Array  # the number of steps in the run
     limits: tuple[Limit, ...] = eqx.field(static=True)
-    # If true, `estimate` counts only the environments that act deterministically, as the shipped policy will.
+    # If true, `estimate` counts only the environments that act deterministically, as the final policy will.
     deterministic: bool = eqx.field(static=True)
 
     @staticmethod
@@ -167,6 +172,7 @@ class CostEstimator(eqx.Module):
         has_step_offset = jnp.isfinite(extent.lowest) & (limits.per_step | extent.has_fixed_length)
         step_offset = jnp.where(has_step_offset, extent.lowest, 0)
         end_offset = jnp.maximum(extent.lowest_last - step_offset, 0)
+        # An end offset that would use up all the slack is taken to be avoidable.
         end_offset = jnp.where(~limits.per_step & (end_offset < limits.ceilings - step_offset * span), end_offset, 0)
         slack = jnp.abs(limits.ceilings - step_offset * span - end_offset)
 
@@ -192,8 +198,8 @@ class CostEstimator(eqx.Module):
         """What the critic learns from: the reward, and for each limit a *learned cost* that is to be kept low.
 
         For the chance of any cost, the learned cost is 1 on each step that has some cost. For a chance on a sum, it is
-        1 on the step that breaks the bound, and a little more as the sum grows further. So an episode that has already
-        broken the bound still shows which actions are better.
+        the step's change in `penalty(sum)`, which is 0 within the bound and 1 + log(1 + relative excess) beyond it.
+        So an episode that has already broken the bound still shows which actions are better.
         """
         if not self.limits:
             return rollout.rewards_and_costs
@@ -241,7 +247,6 @@ class CostEstimator(eqx.Module):
         return jnp.append(-jnp.inf, jnp.where(self.extent.lowest >= self.baseline[1:], 0, -jnp.inf))
 
     def read(self) -> CostStatus:
-        """Compare each cost with its target."""
         if not self.limits:
             return CostStatus(**dict.fromkeys(CostStatus._fields, jnp.zeros(0)))
         limits = LimitArrays.of(self.limits)

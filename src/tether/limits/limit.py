@@ -68,7 +68,7 @@ class Limit:
         self._check_chance(label)
         if not (self.cost is None or isinstance(self.cost, str) or callable(self.cost)):
             raise TetherError(f"the cost of {label} must be a function (obs, action, info) or text.")
-        # Building the cost now reports a mistake in its definition where the limit is stated.
+        # The result is not needed. Building the cost now reports a mistake in it where the limit is stated.
         self.as_cost()
 
     def _convert_numbers(self, label: str) -> None:
@@ -129,12 +129,14 @@ class Limit:
         return cost._replace(sign=self.sign, only_positive=self.on_any_cost, of=self.of or "sum", bound=self.bound)
 
     def as_sum(self) -> "Limit":
-        """The equivalent limit on the sum of `Cost.summand`, which is what training sees."""
+        """The equivalent limit on a sum, which is what training sees.
+
+        Under a peak or final limit, a step's cost is its excess over the bound. So any cost at all breaks the bound.
+        """
         return self if self.on_sum else Limit(self.name, chance=self.chance)
 
     @property
     def on_sum(self) -> bool:
-        """Whether the limit is on an episode's sum, and not on its peak or final value."""
         return self.of in (None, "sum")
 
     @property
@@ -149,7 +151,6 @@ class Limit:
 
     @property
     def bound(self) -> float:
-        """`at_most` or `at_least`, or 0 if neither is given."""
         return self.at_most or self.at_least or 0.0
 
     @property
@@ -206,7 +207,6 @@ def percent(share: float) -> str:
 
 
 def checked_limits(limits: Iterable[Limit] | Limit | None) -> tuple[Limit, ...]:
-    """Turn a user's `limits` argument into a tuple of limits with distinct names."""
     given = (limits,) if isinstance(limits, Limit) else tuple(limits or ())
     if len(given) > MAX_LIMITS or not all(isinstance(limit, Limit) for limit in given):
         raise TetherError(f'limits must be a list of up to {MAX_LIMITS}, such as [tether.Limit("cost", at_most=25)].')

@@ -16,7 +16,7 @@ class Enforcement(NamedTuple):
     # For "advantages": the weight of a bonus for the entropy of discrete actions.
     entropy_bonus: Array | float = 0.0
     # For "loss": `penalty(ratio, cost_advantages, excess, clip)` is added to the policy loss.
-    # The algorithm passes `excess` in the units of the advantages.
+    # `ratio` and `clip` are PPO's. The algorithm passes `excess` in the units of the advantages.
     penalty: Callable[[Array, Array, Array, float], Array] | None = None
     # For "step": `correct_step(reward_gradient, cost_gradients, excess)` is the step to take.
     # The algorithm passes the gradients in coordinates where the trust region is the unit ball.
@@ -33,7 +33,7 @@ class ConstraintMethod(Protocol):
     acts_on: ClassVar[str]
 
     def init(self, limits: int) -> Any:
-        """Return the initial state for this number of limits."""
+        """Return the initial state. `limits` is the number of limits."""
 
     def update(self, state: Any, estimator: CostEstimator, steps: int) -> Any:
         """Return the next state. The estimator has just been updated with a rollout of `steps` steps."""

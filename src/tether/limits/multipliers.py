@@ -1,7 +1,8 @@
 """Lagrangian and PID: the constraint methods in which the policy follows (A_r - Σ λ·A_c) / (1 + Σ λ).
 
-The advantages are standardised first, and the violation is dimensionless. So one set of gains suits any scale and
-offset of cost, and any length of episode.
+A_r and A_c are the standardised advantages of the reward and of a cost. Each multiplier λ responds to a violation: how
+far the estimated cost is beyond its training target, without units. So one set of gains suits any scale and offset of
+cost, and any length of episode. A limit is either on a mean cost or on an event, which an episode has or does not have.
 """
 
 import abc
@@ -36,8 +37,6 @@ MaxMultiplier = Annotated[float, Setting("Upper bound on each Lagrange multiplie
 
 
 class MultiplierState(NamedTuple):
-    """The state of the controller that sets the multipliers."""
-
     multipliers: PerLimit
     integral: PerLimit
     smoothed: PerLimit  # a moving average of the violation
@@ -55,14 +54,15 @@ def _ascend(multipliers: PerLimit, rate: Array | float, violation: PerLimit, max
 
 def _multiplier_caps(estimator: CostEstimator, status: CostStatus, max_multiplier: float) -> PerLimit:
     """How high each multiplier may be at this point of the run."""
+    # `history.total` is the number of steps so far, and `estimate.broken` is the fraction of episodes with the event.
     ramp = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _CAP_RAMP_STEPS), 1)
 
-    # A policy that is penalised for failing before it has learned its task learns to do nothing.
-    # So the cap for an event rises late, unless most episodes go on having the event.
+    # The cap for an event rises late, unless most episodes go on having the event.
+    # A policy that is penalised for the event before it has learned its task learns to do nothing.
     event_cap = _INITIAL_CAP + max_multiplier * (ramp * jnp.maximum(ramp, estimator.estimate.broken)) ** 2
 
-    # A policy that is made to keep a sum low while it still fails learns a reckless strategy, and keeps it.
-    # So the cap for a sum that failing would cut short also waits for the events, unless the sum is far over its limit.
+    # The cap for a sum that an event could cut short stays low while any event is over its target, unless the sum is
+    # far over its limit. A policy that must keep a sum low while it still fails learns a reckless strategy for good.
     is_failing = (estimator.is_event & (status.violations > 0)).any()
     cap_fraction = jnp.where(is_failing, _CAP_FRACTION_WHILE_FAILING, 1)
     sum_cap = _INITIAL_CAP * jnp.maximum(status.violations, 1) ** 2 + max_multiplier * ramp**4 * cap_fraction
@@ -79,7 +79,7 @@ class _MultiplierMethod(abc.ABC):
 
     @abc.abstractmethod
     def adjust(self, control: MultiplierState, violation: PerLimit, time_step: Float[Array, ""]) -> MultiplierState:
-        """Advance the controller by `time_step`, which is 1 for an update of the size that the gains are stated for."""
+        """Advance the feedback loop by `time_step`, which is 1 for an update of the size that the gains assume."""
 
     def init(self, limits: int) -> MultiplierState:
         zeros = jnp.zeros(limits, jnp.float32)

@@ -1,5 +1,6 @@
 """Parses limits as flags and settings files give them: `25`, `>=0.95/step`, `1%`, `25@5%`, `3.5/peak` or `never`.
 
+`25@5%` allows 5% of episodes to pass 25, and `1%` allows 1% of episodes to have any cost.
 The result is an *entry*: a dict of the keyword arguments of `Limit`, without the name.
 """
 
@@ -10,7 +11,6 @@ from typing import Any
 from tether import parsing, settings
 from tether.errors import TetherError, did_you_mean
 
-# The keys that an entry may have.
 KEYS = ("at_most", "at_least", "chance", "per", "of", "worst_case", "cost")
 
 _NOTATION = re.compile(

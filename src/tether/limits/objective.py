@@ -1,6 +1,7 @@
 """What an algorithm optimises in one update: the reward, and the costs as the constraint method now weighs them.
 
-The reward and the costs share one array. Along its axis `column`, the reward is first, and then each limit's cost.
+The reward and the costs share one array. Along its axis `column`, the reward is at 0 and limit `i` is at `1 + i`.
+A limit is on an *event* if it bounds the fraction of episodes in which something happens, and not a mean cost.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ PerColumn = Float[Array, " column"]
 
 # Where episodes cannot end early, only this fraction of the mean reward counts towards the reward's scale.
 _MIN_MEAN_REWARD_FRACTION = 0.01
-# An event's sampled advantages weigh this many times more than the standard deviations of cost and reward imply.
+# An event's sampled advantages weigh this many times more than `_scales_from_history` alone would make them.
 # This does not apply where limits are enforced on the deterministic policy. The samples then have events which that
 # policy does not, and they would push it further inside the limit than it needs to be.
 _EVENT_WEIGHT = 4.0
@@ -79,7 +80,7 @@ class Objective(eqx.Module):
 
     @property
     def baseline(self) -> PerColumn:
-        """The offset to subtract from each step's reward and costs."""
+        """The offset to subtract from each step's reward and costs, such as a cost that no policy can avoid."""
         return self.estimator.baseline
 
     @property
@@ -96,8 +97,7 @@ class Objective(eqx.Module):
         Both the measured sizes and the result are in multiples of `unit`.
 
         Once a cost has become rare, its advantages are mostly the critic's error, which must not be amplified to the
-        size of the reward's advantages. So a cost's divisor is at least what the standard deviations of that cost and
-        of the reward, over the whole run, imply.
+        size of the reward's advantages. So a cost's divisor is at least that of `_scales_from_history`.
         """
         if not self.has_limits:
             return measured
@@ -120,7 +120,7 @@ class Objective(eqx.Module):
         return scales * (jnp.abs(self.weights) @ jnp.maximum(measured / scales, 1))
 
     def _scales_from_history(self, measured: PerColumn, unit: PerColumn) -> PerColumn:
-        """The reward's measured size, times each column's standard deviation over the run relative to the reward's."""
+        """For each column, measured[reward] * std[column] / std[reward], with the standard deviations of the run."""
         history = self.estimator.history
         # Where episodes can end early, even a constant reward can be lost, so its mean counts towards its scale.
         mean_fraction = jnp.where(self.estimator.extent.has_fixed_length, _MIN_MEAN_REWARD_FRACTION, 1)

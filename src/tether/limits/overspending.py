@@ -1,4 +1,4 @@
-"""Counts the training episodes that went beyond each limit's bound."""
+"""Counts the training episodes that went beyond each limit's bound. Each such episode is a breach."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,10 +38,9 @@ class Overspent:
 def count_breaches(
     limits: Sequence[Limit], totals: Any, episode_step: Any, counted: Any, whole: bool
 ) -> Float[Any, "limit 3"]:
-    """Count, for each limit, the episodes, the episodes beyond the bound, and their total excess. In NumPy or JAX.
+    """Give a row for each limit: [episodes, breaches, their summed excess over the bound]. In NumPy or JAX.
 
     Args:
-        limits: The limits.
         totals: At each step, the episode's sums so far: the reward's, and then each cost's.
         episode_step: At each step, the episode's length so far.
         counted: True at the last step of each episode that is to be counted.
@@ -65,7 +64,7 @@ def add_counts(*tallies: Any) -> list[list[float]]:
 
 
 def overspent(limits: Sequence[Limit], tally: list[list[float]]) -> dict[str, Overspent]:
-    """Turn a result of `add_counts` into a record for each limit's name."""
+    """Turn the `tally`, which has the rows of `count_breaches`, into a record for each limit's name."""
     return {
         limit.name: Overspent(episodes=int(episodes), broken=int(broken), excess=excess / max(episodes, 1))
         for limit, (episodes, broken, excess) in zip(limits, tally, strict=False)

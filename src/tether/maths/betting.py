@@ -48,13 +48,13 @@ class BoundedSample(NamedTuple):
         return float(self.counts @ self.sums / (self.counts @ self.lengths))
 
     def upper_bound(self, risk: float) -> float:
-        """The lowest level that the mean is proved to be under."""
+        """The lowest level that the mean is proved to be under, with confidence 1 - risk."""
         gap = self.worst - self.mean
         if gap <= 0:
             return self.worst
 
         def surplus(position: float) -> float:
-            """Positive if the wealth passes 1 / risk, at the level that is this fraction of the way across the gap."""
+            """Positive if the wealth passes 1 / risk at the level `mean + position * gap`."""
             return _log_wealth(self._log_growth(self.mean + position * gap)) + math.log(risk)
 
         # At the worst case itself the odds are infinite, so the search stops just short of it.

@@ -48,7 +48,6 @@ class Moments(NamedTuple):
 
 
 def centre(values: Float[Array, "*batch column"]) -> Float[Array, "*batch column"]:
-    """Subtract each column's mean."""
     batch_axes = tuple(range(values.ndim - 1))
     return values - values.mean(batch_axes)
 

@@ -139,7 +139,6 @@ def scale_by_soap(
 
 
 def split_state(state: Any, parts: Sequence[Any]) -> list[Any]:
-    """Split the state among the `parts` of a model."""
     matrices = iter(state.matrices)
     return [SoapState(steps=state.steps, matrices=[next(matrices) for _ in jax.tree.leaves(part)]) for part in parts]
 

@@ -24,12 +24,15 @@ _MAX_EVALUATION_ENVS = 64
 
 class _Carry(NamedTuple):
     env_state: EnvState
-    memory: Array
-    totals: Array
+    memory: Array  # the controller's
+    totals: Array  # each episode's sums of the reward and the costs so far
 
 
 class CompiledCollector:
-    """Its position is the whole state of the environments, so a run resumes exactly."""
+    """A `Collector` that runs the behaviour policy (the explorer) and the environments together in JAX.
+
+    The position, which is what it saves between rollouts, is the environments' whole state. So a run resumes exactly.
+    """
 
     workers = 0
 
@@ -100,12 +103,12 @@ class CompiledCollector:
     def _rollout(
         self, explorer: Explorer, stored: PerEnv, seed: Array, policy_version: Array
     ) -> tuple[PerEnv, Rollout, Array]:
-        shape = self._options.shape
+        shape = self._options.shape  # (steps, environments)
         deterministic = acts_deterministically(jnp.arange(shape[1])) & self._options.deterministic
-        deterministic &= explorer.random_share != 1
+        deterministic &= explorer.random_share != 1  # none is deterministic while all actions are uniformly random
 
         def step(carry: _Carry, randomness: tuple[Array, Array]) -> tuple[_Carry, Rollout]:
-            variates, keys = randomness
+            variates, keys = randomness  # the random numbers for the actions, and the keys for the environments
             env_state = carry.env_state
             control, next_memory = explorer.step(env_state.observation, carry.memory, variates)
             next_env_state, transition = jax.vmap(self._env.step)(keys, env_state, control.environment_action)
@@ -137,7 +140,10 @@ class CompiledCollector:
         return self._store(carry), rollout, self._first_faults(rollout)
 
     def _first_faults(self, rollout: Rollout) -> Array:
-        """For each field, the flat index of the first step and environment at which it is unusable, or -1."""
+        """The flat index of the first step and environment at which each field is unusable, or -1.
+
+        The fields are, in order: each array of the observation, the reward, each cost, and the action mask.
+        """
         spaces = self._env.spaces
         observations = zip(rollout.observation.parts, rollout.next_observation.parts, strict=True)
         usable = [jnp.isfinite(before) & jnp.isfinite(after) for before, after in observations]

@@ -1,4 +1,8 @@
-"""Collects rollouts from a simulator outside JAX, and brings that simulator back to where it stood."""
+"""Collects rollouts from a simulator outside JAX, by running the behaviour policy (the explorer) in it.
+
+A position is what is saved of the environments between rollouts. It holds the actions of the episodes in progress,
+which are replayed to restore the simulator. Variates are the random numbers from which an action is sampled.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,17 +42,15 @@ class _ActionLog:
 
 
 class HostCollector:
-    """Every action of a rollout comes from the weights that `collect` was given."""
-
     def __init__(self, environment: Environment, options: CollectorOptions) -> None:
-        self._options = options
+        self._options = options  # its `shape` is (steps, environments)
         self._spaces = environment.spaces
         placement = options.placement
         explorer = placement.local(options.explorer)
         self._acting = Acting(explorer, placement.acting_device)
         variates = self._acting.variates(np.zeros(explorer.noise_size, np.float32))
         self._example_inputs = self._spaces.blank(()), explorer.controller.initial_memory(), variates
-        # Workers that hold the controller play a whole rollout alone. Otherwise they wait for it at every step.
+        # If the controller has a NumPy program, workers collect a whole rollout alone. Otherwise they wait every step.
         steps_alone = options.shape[0] if self._acting.program(*self._example_inputs) else 1
         workload = Workload(options.steps, own_cores(placement.processes, placement.machines), steps_alone)
         num_envs = options.shape[1] // placement.processes
@@ -65,6 +67,7 @@ class HostCollector:
         self._acting.use(explorer)
         controller = self._acting.program(*self._example_inputs) or self._acting
         rng = np.random.default_rng(derive_seed(self._options.seed, Stream.NOISE, placement.rank, policy_version))
+        # Zero noise gives the deterministic action. No environment takes it while all actions are uniformly random.
         deterministic_variates = None
         if self._options.deterministic and float(explorer.random_share) != 1:
             deterministic_variates = self._acting.variates(np.zeros(explorer.noise_size, np.float32))
@@ -81,6 +84,7 @@ class HostCollector:
             if not len(variates):
                 shape = (length - filled_rows.min(), batch.num_envs, explorer.noise_size)
                 variates = self._acting.variates(explorer.correlated(rng.standard_normal(shape, np.float32)))
+            # Take only as many rows of steps as `max_steps` still allows.
             affordable, variates = np.split(variates, [(max_steps - step_count) // batch.num_envs])
             if not len(affordable):
                 return Collected(None, step_count, position)
@@ -123,7 +127,7 @@ class HostCollector:
         return SegmentResult(steps, sum(step_counts), np.concatenate(memories))
 
     def _rollout(self, steps: SegmentSteps, policy_version: int) -> Rollout:
-        """The first real steps of each environment."""
+        """Keep the first `length` real steps of each environment. A step that was spent on a reset is not real."""
         length, _ = self._options.shape
         if len(steps.real) > length:
             rows = np.argsort(~steps.real, axis=0, kind="stable")[:length]
@@ -135,7 +139,7 @@ class HostCollector:
         return Rollout(**recorded)
 
     def _replay(self, position: Position) -> Position | None:
-        """A simulator cannot be saved. But each episode has its own seed, so playing its actions again restores it."""
+        """Reset each episode with its own seed and repeat its actions. Return None if that gives another position."""
         batch = self._batch
         episode_steps = position["age"]
         actions = np.asarray(position["actions"])
@@ -158,7 +162,7 @@ class HostCollector:
         batch = self._batch
         in_progress = ~batch.ended
         episode_steps = batch.step_buffer.episode_step * in_progress
-        row_bytes = batch.num_envs * self._spaces.actions.size * 4
+        row_bytes = batch.num_envs * self._spaces.actions.size * 4  # actions are float32
         needed_rows = min(episode_steps.max(), _MAX_ACTION_LOG_BYTES // row_bytes) if batch.simulator.replayable else 0
         return {
             "episode": batch.step_buffer.episode.copy(),

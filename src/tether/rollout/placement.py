@@ -47,7 +47,8 @@ def choose_devices(wanted: str, heavy: bool, num_envs: int) -> list[Any]:
 class Placement:
     """Moves trees of arrays between this process and the devices of a run.
 
-    An array inside a `PerEnv` is `divided` among the devices along its second axis. Any other is `whole` on each.
+    An array inside a `PerEnv` has the environments on its second axis, and is `divided` among the devices along it.
+    Any other array is `whole` on each device.
     A `large` policy acts on its device, and any other on the CPU.
     """
 
@@ -72,8 +73,6 @@ class Placement:
         return kind if len(self.devices) == 1 else f"{len(self.devices)} × {kind}"
 
     def shardings(self, tree: Any) -> Any:
-        """The sharding of each array of a tree."""
-
         def sharding_of(node: Any) -> Any:
             if not isinstance(node, PerEnv):
                 return self.whole

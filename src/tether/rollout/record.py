@@ -14,12 +14,15 @@ NO_VERSION = -1
 
 
 class Rollout(NamedTuple):
-    """Every transition is real, and carries the observation that it truly led to. Actions are raw (see `Actions`)."""
+    """Transitions from parallel environments. At an episode's end, `next_observation` is its last, and not a reset's.
+
+    An action is one vector: its continuous entries, with -1 and 1 as their bounds, and then its discrete indices.
+    """
 
     observation: Observation
-    memory: Float[Array, "time env size"]  # the controller's, before the step
+    memory: Float[Array, "time env size"]  # the controller's recurrent state, before the step
     action: Float[Array, "time env entry"]  # as it was sampled
-    applied_action: Float[Array, "time env entry"]  # as the environment received it, after every stage
+    applied_action: Float[Array, "time env entry"]  # as the environment received it, after any tanh, rate limit or clip
     log_prob: Float[Array, "time env"]  # of `action` under the behaviour policy, exploration included
     policy_version: Int[Array, "time env"]  # how many updates the behaviour policy had had
     rewards_and_costs: Float[Array, "time env column"]  # the reward, then each cost
@@ -32,7 +35,7 @@ class Rollout(NamedTuple):
 
     @staticmethod
     def described(spaces: Spaces, num_returns: int, memory_size: int, shape: tuple[int, int]) -> "Rollout":
-        """The shapes and types alone. `shape` has the number of steps and the number of environments."""
+        """The shapes and types alone. `shape` is (time, env), and `num_returns` is the length of `column`."""
 
         def array(*entry_shape: int, dtype: Any = np.float32) -> Any:
             return jax.ShapeDtypeStruct(shape + entry_shape, dtype)

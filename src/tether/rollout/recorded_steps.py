@@ -1,4 +1,4 @@
-"""Steps that were played before: by a controller on the simulator, or on the plant that wrote a log."""
+"""Steps that were recorded before training: from a controller on the simulator, or from a plant's log."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -15,7 +15,7 @@ class RecordedSteps(NamedTuple):
     """A row for each step, episode after episode. An episode that was broken off is `truncated` there."""
 
     observation: Observation
-    action: tuple[np.ndarray, ...]  # as the environment took it: an array for each leaf of the space
+    action: tuple[np.ndarray, ...]  # as the environment took it: one for each array of a nested action space
     rewards_and_costs: np.ndarray  # [step, column]: the reward, then each cost; NaN where it is not known
     terminated: np.ndarray
     truncated: np.ndarray

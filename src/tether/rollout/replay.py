@@ -16,7 +16,7 @@ class Transitions(NamedTuple):
     observation: Observation
     action: Float[Array, "*batch entry"]
     log_prob: Float[Array, "*batch"]
-    rewards_and_costs: Float[Array, "*batch column"]
+    rewards_and_costs: Float[Array, "*batch column"]  # the reward, then each limit's cost
     terminated: Bool[Array, "*batch"]
     next_observation: Observation
     episode_step: Int[Array, "*batch"]
@@ -28,8 +28,6 @@ class Transitions(NamedTuple):
 
 
 class Indices(NamedTuple):
-    """Positions in a buffer."""
-
     row: Int[Array, "*batch"]
     env: Int[Array, "*#batch"]
 
@@ -61,9 +59,9 @@ class Buffer(NamedTuple):
     Rows beyond the `filled` ones may hold anything, even NaN, so no method gives indices there.
     """
 
-    store: PerEnv
+    store: PerEnv  # its `value` is the `Transitions`
     cursor: Array
-    filled: Array
+    filled: Array  # the number of rows in use
 
     @staticmethod
     def create(spaces: Spaces, num_returns: int, rows: int, num_envs: int) -> "Buffer":
@@ -77,12 +75,10 @@ class Buffer(NamedTuple):
 
     @property
     def size(self) -> Array:
-        """How many steps it holds."""
         return self.filled * self.shape[1]
 
     @property
     def fill(self) -> Array:
-        """The share of its capacity that is used."""
         return self.filled / self.shape[0]
 
     def add(self, rollout: Rollout, log_prob: Array) -> "Buffer":

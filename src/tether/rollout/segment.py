@@ -1,4 +1,4 @@
-"""Plays a segment of a rollout on a batch, or on one process's share of it, and records the steps."""
+"""Runs a controller for some consecutive steps, a segment, in a batch of parallel environments, and records them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,13 +17,13 @@ _LONGEST_TURN = 1024
 def acts_deterministically(turn: Any) -> Any:
     """One turn in four shows what the deterministic policy costs, and the rest explore.
 
-    An environment's first turn is its index, and each episode is a new turn.
+    An environment's turn is its index plus the number of its episode, so the environments take that role in rotation.
     """
     return turn % 4 == 1
 
 
 class SegmentSteps(NamedTuple):
-    """The fields of a `Rollout` and a `Decision`. A step is not `real` if the simulator spent it on a reset."""
+    """Arrays with the axes [time, env]. A step is not `real` if the simulator spent it on a reset."""
 
     observation: Observation
     memory: np.ndarray
@@ -49,13 +49,13 @@ class SegmentResult(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """The work of playing one step for each row of `variates`. A worker can do it if `controller` is a `Program`."""
+    """One step for each row of `variates`. A worker process can run it if `controller` is a NumPy `Program`."""
 
     controller: Program | Callable[[Observation, np.ndarray, np.ndarray], Decision]
     memory: np.ndarray  # [env, size]
-    variates: np.ndarray  # [time, env, variate]
+    variates: np.ndarray  # [time, env, variate]: the random numbers from which the actions are sampled
     deterministic_variates: np.ndarray | None  # if given, some environments act on these instead
-    rows: range  # the environments that it is for
+    rows: range  # the indices of its environments in the whole batch
     num_envs: int  # in the whole batch
 
     @property

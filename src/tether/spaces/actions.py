@@ -26,10 +26,11 @@ class LeafLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class Actions:
-    """An action space.
+    """An action space, as a tuple of leaves: the arrays of a space that may be nested.
 
     A raw action is one vector of floats. It has the continuous entries first, for which -1 and 1 are the bounds.
     Then it has the index of the value of each choice, which is an entry of a discrete space.
+    A flat mask has a flag for each value of each choice, which is true if that value is legal.
     """
 
     leaves: tuple[Leaf, ...]
@@ -144,7 +145,7 @@ class Actions:
         return ~has_legal_value.all(-1)
 
     def flatten_mask(self, mask: Any) -> np.ndarray:
-        """One flag for each value of each choice, from a flat array or from arrays that are nested like the space."""
+        """A flat mask, from a flat array or from arrays that are nested like the space."""
         flat = np.concatenate(self._masks_by_leaf(mask)) if isinstance(mask, Mapping) else _flatten(mask)
         if flat.size != sum(self.choices):
             raise TetherError(
@@ -160,7 +161,7 @@ class Actions:
             part: Any = mask
             for key, container in zip(leaf.path, leaf.nesting, strict=True):
                 if part is not None:
-                    part = part.get(key) if container == "d" else part[key]
+                    part = part.get(key) if container == "d" else part[key]  # "d" marks a Dict space
             if leaf.kind == "choice":
                 masks.append(np.ones(sum(leaf.choices), bool) if part is None else _flatten(part))
         return masks
@@ -194,7 +195,6 @@ def _flatten(mask: Any) -> np.ndarray:
 
 
 def _scaling(leaf: Leaf) -> np.ndarray:
-    """See `LeafLayout`."""
     low = np.clip(leaf.low, -_UNBOUNDED, _UNBOUNDED)
     high = np.clip(leaf.high, -_UNBOUNDED, _UNBOUNDED)
     has_both_bounds = (low > -_UNBOUNDED) & (high < _UNBOUNDED)

@@ -22,7 +22,7 @@ class Leaf:
     """One array of a space. A "box" holds real numbers, and a "choice" holds discrete values.
 
     `low` and `high` are flat and inclusive. A box observation has none, and an image has one pair for all pixels.
-    `path` has the keys that lead to it. `nesting` has a letter for each key: `d` for a Dict, and `t` for a Tuple.
+    `path` has the keys that lead to it in a nested space. `nesting` has `d` (Dict) or `t` (Tuple) for each key.
     """
 
     kind: Literal["box", "image", "choice"]

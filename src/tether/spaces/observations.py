@@ -14,10 +14,10 @@ MASK_KEYS = ("action_mask", "action_masks")
 
 
 class Observation(NamedTuple):
-    """One array for each leaf of the observation space, and the flat mask of legal actions if there is one."""
+    """One part for each array (leaf) of a nested observation space, and the mask of legal actions if there is one."""
 
     parts: tuple[Any, ...]
-    mask: Any = None
+    mask: Any = None  # a flag for each value of each discrete action
 
     @property
     def arrays(self) -> tuple[Any, ...]:

@@ -1,8 +1,11 @@
 """Keeps the few policies that looked best during training, as candidates for checkpoint selection.
 
 The list of candidates has a fixed number of slots. Each slot holds the policy with the highest return among those
-whose estimated costs were far enough below their targets. If there has been no such policy, the slot holds the one
-that came closest.
+whose estimated costs were far enough below their training targets: `violation + depth * margin <= 0` for every limit,
+where the depth is the slot's own. If there has been no such policy, the slot holds the one that came closest.
+
+The violation is how far a cost is beyond its target. The margin is a safety distance in the same units, which for a
+limit on a mean is the distance from the target to the limit.
 """
 
 import math
@@ -13,9 +16,8 @@ import numpy as np
 from tether.policy.controller import Controller
 from tether.training.metrics import RunningEstimates
 
-# The policy that looks best at the cost target is often one whose costs were lucky. So each slot asks for a cost that
-# is some depth below the target, in units of the safety margin between the target and the limit.
-# The policy in the first slot is shipped if no candidate can be validated.
+# The policy that looks best at the target is often one whose costs were lucky, so the slots ask for several depths.
+# The policy in the first slot is returned to the user if no candidate can be validated.
 _SLOT_DEPTHS = (1.0, 0.0, 0.5, 1.5, 0.0, 3.0, 1.0)
 # One lucky dip in the costs would fill every slot with the same policy. So all slots but the first take turns to accept
 # a policy, and each turn lasts this fraction of the run.
@@ -40,7 +42,7 @@ class Candidate(NamedTuple):
 def update_candidates(
     candidates: list[Candidate], controller: Controller, estimates: RunningEstimates, steps: int, budget: int
 ) -> list[Candidate]:
-    """Offer a policy to the slots that are open after `steps` of the `budget`, and return the new candidates."""
+    """Offer a policy to the slots that are open once `steps` of the run's `budget` of steps have been made."""
     has_limits = len(estimates.violations) > 0
     depths = list(_SLOT_DEPTHS)
     if has_limits:
@@ -65,6 +67,7 @@ def update_candidates(
         period = _period_at(steps, budget)
         period_slot = len(_SLOT_DEPTHS) + period % _PERIOD_SLOTS
         if _period_at(candidates[period_slot].steps, budget) != period:
+            # The slot still holds a policy of an earlier period, which is replaced however good it was.
             candidates[period_slot] = candidate_for(period_slot)
         open_slots.append(period_slot)
 
@@ -78,5 +81,4 @@ def _period_at(steps: int, budget: int) -> int:
 
 
 def _rank(candidate: Candidate) -> tuple[float, float]:
-    """Lower is better: the smaller violation wins, and then the higher return."""
     return candidate.violation, -candidate.reward

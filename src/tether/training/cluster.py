@@ -51,7 +51,6 @@ class Membership:
 
     @property
     def own_rank(self) -> int:
-        """This process's rank, whether SLURM or the user gave it. A process that runs alone has rank 0."""
         if self.slurm_tasks:
             return slurm.rank()
         return self.rank or 0
@@ -122,12 +121,12 @@ class Cluster:
         if on_loopback:
             _keep_collectives_on_loopback()
         _let_every_rank_cache_compiled_code()
+        # Processes on the same machine divide its cores among them.
         claims = [CpuAllowance(**fields) for fields in _gather_json(CpuAllowance.own()._asdict())]
         self.machines = len({claim.host for claim in claims})
         share_cores(claims)
 
     def require_same_settings(self, table: Mapping[str, Any]) -> None:
-        """Refuse to continue unless every process has the same settings in its `table`."""
         tables = _gather_json(table)
         first = tables[0]
         for rank, other in enumerate(tables):
@@ -154,9 +153,9 @@ def _gather_json(value: Any) -> list[Any]:
 
 
 def _let_every_rank_cache_compiled_code() -> None:
-    """JAX lets only rank 0 write to the compilation cache, although on a CPU each rank's code has its own key.
+    """Tell JAX's compiler that this process runs alone. If that fails, the only harm is a slower start.
 
-    So JAX's compiler is told that this process runs alone. If that fails, the only harm is a slower start.
+    JAX lets only rank 0 write to the compilation cache, although on a CPU each rank's code has its own key.
     """
     with contextlib.suppress(ImportError, AttributeError, TypeError):
         from jax._src import compiler, distributed
@@ -166,9 +165,9 @@ def _let_every_rank_cache_compiled_code() -> None:
 
 
 def _keep_collectives_on_loopback() -> None:
-    """Gloo, which carries arrays between CPU processes, listens on the machine's network address by default.
+    """Make Gloo, which carries arrays between CPU processes, listen only on loopback.
 
-    JAX has no public option to change that.
+    By default it listens on the machine's network address, and JAX has no public option to change that.
     """
     try:
         from jax._src import distributed, xla_bridge

@@ -26,18 +26,17 @@ def suits_replay(
 ) -> bool:
     """Whether ReplayTRPO can solve this problem, and is likely to be the better choice for it.
 
-    Replay is worth its extra computation where environment steps are expensive. The steps of a JAX environment are so
-    cheap that training the critics would take most of the time.
+    Replay is worth its extra computation only where environment steps are expensive.
     """
     spaces = environment.spaces
     return (
         spaces.actions.bounded
-        and not spaces.actions.choices
+        and not spaces.actions.choices  # no discrete actions
         and spaces.observation_bytes <= _MAX_REPLAY_OBSERVATION_BYTES
         and all(leaf.kind != "image" for leaf in spaces.observation)
         and not (network.memory or network.shared)
         and (enforce is None or enforce.acts_on in ReplayTRPO.enforceable)
-        and not environment.compiled
+        and not environment.compiled  # not a JAX environment
         and steps >= _MIN_REPLAY_STEPS
         and num_envs <= _MAX_REPLAY_ENVS
     )

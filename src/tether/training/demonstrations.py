@@ -60,24 +60,25 @@ def _episode_totals(steps: RecordedSteps) -> np.ndarray:
 def learn_from(setup: Setup, update: CompiledUpdate, state: State, rows: Rollout) -> State:
     """Run the update over all the `rows`, one batch at a time.
 
-    The cost estimates and the multipliers are left as they were, because they must describe the policy that is being
-    trained, on the simulator.
+    The objective, which holds the cost estimates and the multipliers, is put back afterwards. It must describe the
+    policy that is being trained, on the simulator.
     """
-    assert state.start
+    assert state.start  # only a run with a warm start comes here
     placement = setup.placement
     learner = state.learner
     objective_before = jax.tree.map(np.array, placement.get(learner.objective))
 
     has_replay_buffer = any(is_buffer(node) for node in jax.tree.leaves(learner, is_buffer))
     if not has_replay_buffer:
-        # An on-policy algorithm would take the rows for samples of its own policy, which may be very far from them.
-        # It does not do so with steps that are marked as deterministic.
+        # Mark every step as deterministic, which leaves it out of the policy gradient. An on-policy algorithm would
+        # otherwise take the rows for samples of its own policy, which may be very far from them.
         rows = rows._replace(deterministic=np.ones_like(rows.deterministic))  # type: ignore[arg-type]
 
     frozen_actor = state.start.adjustment_at(steps=0)
     for batch_index, row_indices in enumerate(_batch_indices(setup, len(rows.episode_step))):
         rollout = placement.put_rollout(take(rows, row_indices))
         seed = np.int32(derive_seed(setup.plan.options.seed, Stream.DEMONSTRATIONS, batch_index))
+        # The 0 is the fraction of the run that is done, so no learning rate has decayed yet.
         learner, _, summary = update(learner, rollout, seed, np.float32(0), frozen_actor)
         if not placement.get(summary.is_finite):
             raise RunFailed(

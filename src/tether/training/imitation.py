@@ -1,4 +1,7 @@
-"""Behaviour cloning: fits an actor to the actions that a teacher chose."""
+"""Behaviour cloning: fits an actor to the actions that a teacher chose.
+
+A `Controller` is the actor network with the rest of its pipeline, such as the normaliser of its observations.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -40,7 +43,7 @@ class Examples(NamedTuple):
     """What a teacher saw and did. There is a row for each step, and the episodes follow one another."""
 
     observation: Observation
-    action: Float[np.ndarray, "step entry"]  # raw, as `Actions.encode` gives it
+    action: Float[np.ndarray, "step entry"]  # the continuous entries, with -1 and 1 as their bounds, then the discrete
     starts: np.ndarray  # True at the first step of each episode
 
 
@@ -77,7 +80,7 @@ class Imitator:
 
     def _centred_actor(self, continuous_actions: np.ndarray) -> Actor:
         """The untrained actor, with its output shifted to the teacher's mean action."""
-        centre = np.zeros(self._fresh.actor.actions.noise_size, np.float32)
+        centre = np.zeros(self._fresh.actor.actions.noise_size, np.float32)  # the means, and then the logits
         centre[: continuous_actions.shape[1]] = continuous_actions.mean(0)
         return self._fresh.actor.with_output_shift(centre)
 
@@ -146,7 +149,7 @@ def _imitation_loss(controller: Controller, distribution: Distribution, action: 
         saturation = jnp.maximum(jnp.abs(distribution.mean) - _MAX_UNSQUASHED_MEAN, 0)
         continuous_loss += (saturation**2).sum(-1)
 
-    legal = distribution.legal
+    legal = distribution.legal  # its last two axes are the discrete entry and that entry's value
     chosen = distribution.one_hot(action)
     labels = (1 - _LABEL_SMOOTHING) * chosen + _LABEL_SMOOTHING * legal / legal.sum(-1, keepdims=True)
     log_likelihood = jnp.where(legal, labels * distribution.log_probs, 0).sum((-2, -1))

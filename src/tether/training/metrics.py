@@ -1,4 +1,8 @@
-"""Turns what an update reports into one line of metrics: a flat dictionary of plain numbers."""
+"""Turns what an update reports into one line of metrics: a flat dictionary of plain numbers.
+
+Along the axis `column`, the reward is at 0 and the cost of limit `i` is at `1 + i`. A breach is one episode whose own
+cost is beyond a limit's bound. A violation is how far an estimated cost is beyond its training target.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,20 +26,18 @@ RecentWindow = list[list[float]]
 
 
 class EpisodeTotals(NamedTuple):
-    """Sums over the episodes that ended in one rollout.
-
-    A row of breach counts holds the number of episodes, how many of them broke the limit, and their summed excess.
-    """
+    """Sums over the episodes that ended in one rollout."""
 
     episodes: Array
     steps: Array
     rewards_and_costs: Float[Array, " column"]
-    breaches: Float[Array, "limit 3"]
-    unfinished_breaches: Float[Array, "limit 3"]  # of the episodes that are still going on at the rollout's end
+    breaches: Float[Array, "limit 3"]  # for each limit: [episodes, breaches, their summed excess over the bound]
+    unfinished_breaches: Float[Array, "limit 3"]  # the same, for the episodes still going on at the rollout's end
 
     @staticmethod
     def of(rollout: Rollout, limits: Sequence[Limit]) -> "EpisodeTotals":
         ended = rollout.ended
+        # The last two arguments say which episodes to count, and whether those are complete. Row -1 is the last step.
         breaches = count_breaches(limits, rollout.totals, rollout.episode_step, ended, True)
         unfinished_breaches = count_breaches(limits, rollout.totals[-1], rollout.episode_step[-1], ~ended[-1], False)
         return EpisodeTotals(
@@ -50,22 +52,27 @@ class EpisodeTotals(NamedTuple):
 class RunningEstimates(NamedTuple):
     """The running estimates of the return and the costs of the policy that collected a rollout.
 
-    `costs` and `targets` are in the user's units. `violations` and `margins` are scaled to have no units.
+    `costs` and `targets` are in the user's units. `violations` and `margins` have none. For an upper bound on a mean:
+
+        violation = (cost - target) / scale        margin = (bound - target) / scale
+
+    `CostEstimator` sets the scale. For a limit on an event, the scale is the allowed chance, and the margin is a fixed
+    fraction of target / scale.
     """
 
     reward: Array  # the return of an episode
     costs: Float[Array, " limit"]
-    targets: Float[Array, " limit"]  # what training drives each cost to, which is a little inside its limit
-    violations: Float[Array, " limit"]  # how far each cost is beyond its target; negative if there is slack
-    margins: Float[Array, " limit"]  # the safety margin of each target, which is mostly its distance from the limit
-    multipliers: Float[Array, " limit"] | None
+    targets: Float[Array, " limit"]  # the training targets, each a little inside its limit
+    violations: Float[Array, " limit"]  # by the worse of two estimates: from recent steps and from ended episodes
+    margins: Float[Array, " limit"]
+    multipliers: Float[Array, " limit"] | None  # None unless the constraint method has Lagrange multipliers
 
     @staticmethod
     def of(objective: Objective) -> "RunningEstimates":
         estimate = objective.estimator.estimate
         reading = objective.estimator.read()
         return RunningEstimates(
-            reward=estimate.rate[0] * estimate.length,
+            reward=estimate.rate[0] * estimate.length,  # the mean reward per step, times the length of an episode
             costs=reading.costs,
             targets=reading.targets,
             violations=reading.worst_violations,
@@ -88,7 +95,6 @@ def count_episodes(window: RecentWindow) -> float:
 
 
 def recent_return(window: RecentWindow) -> float | None:
-    """The mean return of the episodes in the window, or None if there are none."""
     episodes = count_episodes(window)
     if not episodes:
         return None
@@ -113,10 +119,10 @@ def learning_metrics(
     for index, limit in enumerate(limits):
         _, broken_episodes, _ = totals.breaches[index]
         line[f"cost/{limit.name}"] = _json_value(estimates.costs[index])
-        line[f"limit/{limit.name}"] = limit.level
-        line[f"aim/{limit.name}"] = _json_value(estimates.targets[index])
+        line[f"limit/{limit.name}"] = limit.level  # the stated chance, or else the bound
+        line[f"aim/{limit.name}"] = _json_value(estimates.targets[index])  # "aim" is the training target
         line[f"episode_cost/{limit.name}"] = per_episode(totals.rewards_and_costs[1 + index])
-        line[f"broken/{limit.name}"] = int(broken_episodes)
+        line[f"broken/{limit.name}"] = int(broken_episodes)  # the number of breaches
         if estimates.multipliers is not None:
             line[f"multiplier/{limit.name}"] = _json_value(estimates.multipliers[index])
     return line | {name: _json_value(value) for name, value in report.figures().items()}

@@ -93,13 +93,13 @@ class Plan:
     options: Options = field(default_factory=Options)
     network: Network = field(default_factory=Network)
     limits: tuple[Limit, ...] = ()
-    enforce: ConstraintMethod | None = None
+    enforce: ConstraintMethod | None = None  # becomes PID if there are limits and none is given
     env_args: Mapping[str, Any] = field(default_factory=dict)
-    start_from: Any = None
+    start_from: Any = None  # a policy or a controller for a warm start
     # If the user named no algorithm, these are the settings for whichever is chosen, and `algorithm` is a placeholder.
     default_algorithm_settings: Mapping[str, Any] | None = None
     stored: bool = False  # the plan was read from the folder of a run that has already begun
-    logs: Any = None
+    logs: Any = None  # a plant's logs for a warm start
     keeps_actor: bool = False  # the run continues to train the actor of the policy in `start_from`
 
     def __post_init__(self) -> None:
@@ -149,7 +149,8 @@ class Plan:
         """Whether training enforces the limits on the deterministic policy, and not on the one that explores.
 
         With discrete actions, the best policy under a limit is often stochastic. So there the answer is no, unless the
-        user asked for a deterministic policy.
+        user asked for a deterministic policy. It is also no for a single JAX (`compiled`) environment, which has no
+        other beside it to act deterministically while it explores.
         """
         if not self.limits or (environment.compiled and self.options.envs == 1):
             return False
@@ -217,7 +218,7 @@ class Plan:
     def _choose_rollout_length(self, environment: Environment, num_envs: int) -> int:
         defaults = self.algorithm.defaults
         budget = self.options.steps
-        # A recurrent network trains on equal sequences cut from the rollout, so a multiple of their length is best.
+        # A recurrent network trains on sequences of `unroll` steps, so the rollout is best a multiple of that.
         unroll = self.network.unroll if self.network.memory else 1
 
         batch = defaults.batch
@@ -226,7 +227,7 @@ class Plan:
         automatic = max(batch // num_envs, _MIN_AUTOMATIC_ROLLOUT)
         automatic = max(automatic // unroll, 1) * unroll
 
-        # Where the parallel environments drift out of step, collecting a batch may take up to twice its own steps.
+        # Environments drift if they spend steps on resets. Collecting a batch may then take up to twice its own steps.
         step_overhead = 2 if environment.drifts else 1
         longest = max(1, budget // num_envs // step_overhead)
         if longest >= unroll:

@@ -33,7 +33,7 @@ class Setup(NamedTuple):
     environment: Environment
     problem: Problem
     rollout: Rollout  # shapes and types only
-    placement: Placement
+    placement: Placement  # the devices, and how arrays are divided among them
 
 
 class Shapes(NamedTuple):
@@ -45,8 +45,6 @@ class Shapes(NamedTuple):
 
 
 class _MemoryNeed(NamedTuple):
-    """One part of the memory that a run needs, with the words for it in an error message."""
-
     size: int  # in bytes
     purpose: str
     settings_to_lower: str
@@ -75,11 +73,12 @@ def shapes_of(plan: Plan, environment: Environment) -> Shapes:
 def set_up(plan: Plan, environment: Environment, machines: int = 1) -> Setup:
     """Choose the devices for a resolved plan, and check that the run fits in their memory.
 
+    "Host" memory is the machine's own, as against a GPU's.
     The batch and the algorithm's per-environment state, such as a replay buffer, are divided among the `machines`.
     """
     rollout_length, num_envs = plan.shape
     shapes = shapes_of(plan, environment)
-    weight_bytes = _bytes_of(shared_arrays(shapes.algorithm_state))
+    weight_bytes = _bytes_of(shared_arrays(shapes.algorithm_state))  # all that is not kept per environment
     per_env_bytes = _bytes_of(shapes.algorithm_state) - weight_bytes
     rollout_bytes = _bytes_of(shapes.rollout)
     simulator_bytes = num_envs * _BYTES_PER_SIMULATOR
@@ -102,7 +101,7 @@ def set_up(plan: Plan, environment: Environment, machines: int = 1) -> Setup:
         _require_memory(needs(batch_bytes, _COPIES_ON_CPU * weight_bytes, shards=machines))
     else:
         _require_memory(needs(rollout_bytes, weight_bytes, shards=len(devices)), placement.local_device)
-        # A checkpoint passes through the host. A compiled environment and its rollouts never leave the GPU.
+        # A checkpoint passes through the host. A JAX environment and its rollouts never leave the GPU.
         host_batch_bytes = 0 if environment.compiled else rollout_bytes + simulator_bytes
         _require_memory(needs(host_batch_bytes, weight_bytes, shards=machines))
     return Setup(
@@ -131,15 +130,14 @@ def _bytes_of(tree: Any) -> int:
 
 
 def _settings_sizing(plan: Plan, part: str) -> str:
-    """Name the settings that are declared to determine the size of this `part` of the run."""
+    """Name the settings that increase this `part` of the run's memory: "weights", "state" or "update"."""
     fields = settings.fields(type(plan.network)) | settings.fields(type(plan.algorithm))
     names = [name for name, field in fields.items() if field.setting.sizes == part]
     return " or ".join(names) if names else "envs or rollout"
 
 
 def _require_memory(needs: list[_MemoryNeed], device: Any = None) -> None:
-    """Check the needs against the memory of the `device` if it has its own, and otherwise against the machine's."""
-    # JAX gives no statistics for a CPU.
+    """Check the needs against the memory of the `device`. JAX reports none for a CPU, so that gets the machine's."""
     device_statistics = device.memory_stats() if device else None
     if device_statistics and "bytes_limit" in device_statistics:
         usable_bytes = device_statistics["bytes_limit"]

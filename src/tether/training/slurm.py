@@ -24,8 +24,9 @@ def tasks() -> int:
 
 
 def _was_typed_in_a_shell() -> bool:
-    """After `srun -n 4 --pty bash`, the step has four tasks, but only one of them runs the commands that are typed.
+    """Whether this command was typed in a shell that `srun --pty` opened.
 
+    After `srun -n 4 --pty bash`, the step has four tasks, but only one of them runs the commands that are typed.
     A new step that is started from that shell inherits the shell's variables, but not its terminal.
     """
     if "SLURM_PTY_PORT" not in os.environ:
@@ -56,7 +57,7 @@ def is_on_one_machine() -> bool:
 
 
 def port() -> int:
-    """The coordinator's port for this step.
+    """The port on which rank 0, the coordinator, listens in this job step.
 
     JAX's own choice depends on the job alone, so the tasks of two steps of one job would connect to each other.
     """

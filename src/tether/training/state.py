@@ -27,53 +27,51 @@ class Learner(NamedTuple):
     """The arrays that an update changes."""
 
     algorithm_state: Any
-    objective: Objective
+    objective: Objective  # the cost estimates and the constraint method's state
 
 
 class Progress(NamedTuple):
-    """The counters of a run, as plain numbers on the host."""
+    """The counters of a run, as plain Python numbers."""
 
     updates: int = 0
-    steps: int = 0
+    steps: int = 0  # of the environments
     seconds: float = 0.0
     recent: Any = ()  # the returns of the latest episodes, as a `metrics.RecentWindow`
     failures: int = 0  # simulators that failed and were replaced
-    # The next two have a row for each limit, as `count_breaches` gives it.
-    spent: Any = ()  # the breaches in all the episodes that have ended
-    unfinished_breaches: Any = ()  # the breaches so far in the episodes that are still going on
+    # The next two have a row for each limit: [episodes, those beyond the bound, their summed excess].
+    spent: Any = ()  # over all the episodes that have ended
+    unfinished_breaches: Any = ()  # over the episodes that are still going on
 
     def overspent(self, limits: Sequence[Limit]) -> dict[str, Overspent]:
-        """How often, and by how much, the episodes of training broke each limit."""
         return overspent(limits, add_counts(self.spent, self.unfinished_breaches))
 
 
 class State(NamedTuple):
-    """The whole state of a run between two steps.
+    """The whole state of a run between two updates.
 
-    An update writes over the arrays of `learner`, so a state's learner cannot be read after its step. The other fields
+    An update writes over the arrays of `learner`, so the old state's learner cannot be read after it. The other fields
     stay valid. That is why `explorer` is kept here as well as inside the learner.
     """
 
     learner: Learner
-    explorer: Explorer  # the policy that collects the next rollout
-    position: Position | None  # where the environments are in their episodes; None before they have been reset
-    candidates: list[Candidate]
+    explorer: Explorer  # the behaviour policy, which collects the next rollout
+    position: Position | None  # the saved state of the environments; None before they have been reset
+    candidates: list[Candidate]  # earlier policies, kept for the selection after training
     progress: Progress
     start: WarmStart | None = None
 
     @property
     def controller(self) -> Controller:
-        """The newest policy whose weights are finite, copied to the host."""
+        """The newest policy whose weights are finite, as NumPy arrays."""
         return jax.device_get(self.explorer.controller)
 
     @property
     def learner_is_deleted(self) -> bool:
-        """Whether an update has already written over the learner's arrays."""
         return any(array.is_deleted() for array in jax.tree.leaves(self.learner))
 
 
 def first_state(setup: Setup) -> State:
-    """This process's part of the initial state, on the host, with fresh weights."""
+    """This process's part of the initial state, in NumPy, with fresh weights."""
     plan = setup.plan
 
     def initial_learner() -> Learner:
@@ -145,7 +143,7 @@ def with_controller(learner: Learner, controller: Controller) -> Learner:
 def with_budget(state: State, steps: int) -> State:
     """Give a saved state a new budget of steps.
 
-    The cost targets depend on the budget, because it determines how many episodes the final verdict can have.
+    The training targets depend on the budget, because it determines how many episodes the final verdict can have.
     """
     if state.progress.steps > steps:
         raise TetherError(f"this run has made {state.progress.steps:,} steps already. Set steps to more.")

@@ -1,7 +1,10 @@
-"""The step that every run repeats: collect a rollout, and update the learner on it.
+"""The training step, which every run repeats: collect a rollout, and make one update on it.
 
-`update` is the pure part, which is compiled and runs on the devices. `compile_step` wraps it in the part that runs on
-the host: collecting, counting, keeping candidates and writing the metrics.
+`update` is the pure part, which is compiled and runs on the devices. `compile_step` wraps it in the part that runs in
+plain Python: collecting, counting, keeping good policies as candidates for the final selection, and making the metrics.
+
+The learner is the algorithm's state with the cost estimates and the multipliers. The explorer is the behaviour policy.
+A count of `steps` is always of environment steps.
 """
 
 import dataclasses
@@ -36,7 +39,7 @@ from tether.training.warm_start import UpdateAdjustment, UpdateOutcome
 
 
 class UpdateSummary(NamedTuple):
-    """The few numbers that the host needs from an update."""
+    """The few numbers that are fetched from the devices after an update."""
 
     report: Report
     episode_totals: EpisodeTotals
@@ -105,7 +108,7 @@ def update(
 
 
 def _has_finite_weights(algorithm_state: Any) -> Array:
-    """The policy must be finite. The rest of an algorithm's state may use an infinity on purpose, but never a NaN."""
+    """The explorer must be finite. The rest of an algorithm's state may use an infinity on purpose, but never a NaN."""
     policy_is_finite = jnp.isfinite(sum(array.sum() for array in jax.tree.leaves(algorithm_state.explorer)))
     has_nan = jnp.stack([jnp.isnan(array).any() for array in shared_arrays(algorithm_state)]).any()
     return policy_is_finite & ~has_nan
@@ -172,10 +175,11 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
         assert state.position
         max_steps = _steps_left_per_process(setup, before)
         collected = collector.collect(state.explorer, state.position, before.updates, max_steps, should_stop)
+        # Sum over all processes. If any of them abandoned its rollout, none makes the update.
         own_counts = [collected.steps, collected.failures, collected.rollout is None]
         steps, failures, abandoned_rollouts = placement.gather(own_counts).sum(0).tolist()
         if abandoned_rollouts:
-            # After a stop, a resumed run plays these steps again. If the budget ran out, they count as used.
+            # After a stop, a resumed run collects these steps again. If the budget ran out, they count as used.
             was_stopped = placement.gather([should_stop()]).any()
             used_steps = 0 if was_stopped else steps
             return state._replace(progress=before._replace(steps=before.steps + used_steps)), None
@@ -267,6 +271,7 @@ def _metrics_line(
     if plan.options.replace_failed:
         line["failures"] = after.failures
     if adjustment is not None:
+        # The fraction of the algorithm's change to the actor that the warm start kept.
         line["stride"] = round(float(adjustment.update_limits.step_fraction), 4)
     return line | metrics.learning_metrics(
         summary.report, summary.episode_totals, after.recent, summary.estimates, plan.limits
@@ -274,7 +279,7 @@ def _metrics_line(
 
 
 def reached_target(setup: Setup, state: State) -> bool:
-    """Whether the return has reached `target_return` over enough episodes, with no cost beyond its target."""
+    """Whether the return has reached `target_return` over enough episodes, with no cost past its training target."""
     target_return = setup.plan.options.target_return
     if target_return is None or metrics.count_episodes(state.progress.recent) < metrics.RECENT_EPISODES:
         return False

@@ -4,12 +4,13 @@ At first the actor is frozen, while the critic learns its values. After that, fo
 
 - a cap on the standard deviation of the exploration noise;
 - the trust: the fraction of its trust region that an algorithm may use;
-- the step fraction: how much of the algorithm's change to the actor is applied;
-- the rollback: a fraction of the way back to the starting actor.
+- the step fraction and the rollback, by which the actor's weights become
+  `old + step_fraction * (proposed - old) + rollback * (starting - old)`.
 
 The cap and the trust begin small and grow. They shrink at each alarm, which means that more episodes broke a limit than
 the limit allows. There are two kinds of limit here. An event limit bounds the chance that an episode breaks it, and a
-mean limit bounds the mean of a cost.
+mean limit bounds the mean of a cost. A violation is how far an estimated cost is beyond its training target, which lies
+a little inside the limit. It has no units, and 1 is large.
 """
 
 import dataclasses
@@ -50,7 +51,7 @@ _MIN_STEP_FRACTION = 0.3
 
 # A policy that meets a mean limit may still exceed it in this fraction of its episodes.
 _MEAN_LIMIT_ALLOWED_FRACTION = 0.5
-# Alarms begin once this many more episodes have broken a limit than it allows. A limit of "never" has no such slack.
+# A limit's slack: alarms begin once this many more episodes have broken it than it allows. For "never", it is 0.
 _MEAN_LIMIT_SLACK = 3
 _CHANCE_LIMIT_SLACK = 1
 # A mean cost that is past its limit also rolls the actor back. In each update, a unit of violation counts as this many
@@ -90,8 +91,8 @@ class Imitation:
 class UpdateAdjustment(NamedTuple):
     """The restraints on one update, as arrays that the compiled update takes."""
 
-    update_limits: UpdateLimits
-    rollback: Any  # the actor also moves this fraction of the way back to `starting_actor`
+    update_limits: UpdateLimits  # the cap, the trust and the step fraction
+    rollback: Any
     starting_actor: Actor
     enforce_while_exploring: Any  # whether the limits also apply to the episodes that have exploration noise
 
@@ -132,22 +133,20 @@ class WarmStart(NamedTuple):
     sample: bool  # whether the starting policy samples its actions
     imitation: Imitation | None
     frozen_until: int  # the actor is frozen until the run has made this many steps
-    max_std: float  # the cap on the standard deviation of the exploration noise
+    max_std: float  # the cap
     trust: float = _INITIAL_TRUST
-    step_fraction: float = 1.0  # the share of each update that the actor takes
+    step_fraction: float = 1.0
     starting_return: float | None = None  # the starting policy's return, as measured while the actor was frozen
     within_limits: bool = True  # whether the starting policy is within its limits, as far as training has shown
     had_event_alarm: bool = False  # whether an event limit has ever raised an alarm
-    rollback: float = 0.0  # the share of its way back to the start that the actor goes in the next update
+    rollback: float = 0.0
     excess_breaches: Sequence[float] = ()  # for each limit, how many more episodes have broken it than it allows
 
     @property
     def name(self) -> str:
-        """What messages call the starting policy."""
         return f"the imitation of {self.imitation.teacher}" if self.imitation else "the starting policy"
 
     def had_higher_return_than(self, later_return: float | None) -> bool:
-        """Whether the starting policy's return was higher than a later one. It is False if either is unknown."""
         return self.starting_return is not None and later_return is not None and later_return < self.starting_return
 
     def adjustment_at(self, steps: int) -> UpdateAdjustment:
@@ -164,7 +163,6 @@ class WarmStart(NamedTuple):
         )
 
     def updated(self, limits: Sequence[Limit], outcome: UpdateOutcome) -> "WarmStart":
-        """Set the restraints for the next update from the outcome of the last."""
         violations = np.nan_to_num(outcome.estimates.violations)
         start = self
         if outcome.actor_was_frozen:
@@ -188,7 +186,6 @@ class WarmStart(NamedTuple):
     def _restrained(
         self, limits: Sequence[Limit], outcome: UpdateOutcome, violations: np.ndarray, growth: float
     ) -> "WarmStart":
-        """The next restraints for a start that is within its limits."""
         is_event_limit = np.array([limit.on_event for limit in limits], bool)
         is_mean_limit = ~is_event_limit
         alarms, excess_breaches = _count_alarms(limits, self.excess_breaches, outcome.breaches)
@@ -210,11 +207,12 @@ class WarmStart(NamedTuple):
         trust_growth = 1.0 if self.had_higher_return_than(outcome.recent_return) else growth
         trust = self.trust * shrink * trust_growth
 
-        # Near a cost target the steps are short, which gives the multipliers time to adapt. Far beyond the target they
-        # are long again, so that the policy comes back quickly.
+        # Near a training target the actor's steps are short, which gives the multipliers time to adapt. Far beyond the
+        # target they are long again, so that the policy comes back quickly.
         distance_to_target = float(np.abs(violations[is_mean_limit]).min(initial=1))
         step_fraction = _MIN_STEP_FRACTION + (1 - _MIN_STEP_FRACTION) * distance_to_target
 
+        # A margin is the distance from the training target to the limit, in the units of a violation.
         beyond_limit = (violations - outcome.estimates.margins)[is_mean_limit].max(initial=0)
         mean_alarms = _ALARMS_PER_VIOLATION * min(beyond_limit, _MAX_COUNTED_VIOLATION)
         rollback = 1 - _SHRINK_PER_ALARM ** float(alarms[is_event_limit].sum() + mean_alarms)
@@ -246,6 +244,7 @@ def _clearly_breaks_an_event_limit(limits: Sequence[Limit], run_breaches: Sequen
     for limit, (episodes, broken, _) in zip(limits, run_breaches, strict=True):
         if limit.on_event and broken > _MANY_EVENTS:
             allowed_chance = limit.chance or NEVER_CHANCE
+            # `lower_share` is a lower confidence bound on the chance of the event.
             if lower_share(broken, episodes) > _CLEAR_EXCESS_MULTIPLE * allowed_chance:
                 return True
     return False

@@ -26,13 +26,12 @@ class Losses(contract.Report):
 class Report(contract.Report):
     losses: Losses
     entropy: Array
-    spread: Array
+    spread: Array  # the mean standard deviation of continuous actions
     kl: Array
     explained_variance: Array
 
     @staticmethod
     def of(losses: Losses, batch: PreparedBatch, actor: Actor) -> "Report":
-        """The report of an update that ended with `actor`."""
         distribution = batch.samples.distribution(actor)
         return Report(
             losses=losses,

@@ -21,7 +21,7 @@ from tether.rollout.record import Rollout
 from tether.rollout.replay import Buffer, rows_for
 from tether.settings import Setting
 
-# Critics predict returns in units of this many typical steps, which keeps their outputs within a few tens.
+# A critic's unit is this many times the root mean square of a step's reward or cost, which keeps its outputs small.
 _STEPS_PER_UNIT = 10
 # The log density that is stored for a deterministic action. It makes the importance ratio zero.
 _DETERMINISTIC_LOG_PROB = 1e4
@@ -53,7 +53,7 @@ ActorBatch = Annotated[int, Setting("Recent samples in each step of the actor", 
 
 
 class State(NamedTuple):
-    explorer: EpsilonExplorer
+    explorer: EpsilonExplorer  # the behaviour policy: the controller, with a chance `epsilon` of a uniform action
     critic: Any  # one critic, or a tuple of them
     target: Any  # the target network of each critic
     critic_optimiser: Any  # the optimiser's state
@@ -68,7 +68,6 @@ class State(NamedTuple):
 
     @property
     def steps(self) -> Array:
-        """The number of steps that have been stored so far."""
         return self.rewards_and_costs.total
 
     def with_controller(self, controller: Controller) -> "State":
@@ -94,7 +93,6 @@ def refuse_unsupported_network(name: str, problem: Problem) -> None:
 
 
 def initial_explorer(controller: Controller, random_steps: int | None, correlation: float = 0) -> EpsilonExplorer:
-    """An explorer that starts with uniformly random actions, if the run has any `random_steps`."""
     # Holding a random action for many steps takes a vehicle to a distant reward, but makes a legged robot fall over.
     # So the more dimensions an action has, the shorter the time for which it is held.
     held_steps = int(min(32, max(1, 64 / controller.actor.actions.size**2)))

@@ -1,6 +1,7 @@
 """What the on-policy algorithms share: some settings, their state, and turning a rollout into samples with advantages.
 
-Along the axis `column`, the reward comes first, and then the cost of each limit.
+Along the axis `column`, the reward comes first, and then the cost of each limit. The `Controller` is the actor with its
+observation normaliser, and the `Explorer` samples its actions. `PerEnv` marks arrays that have an axis of environments.
 """
 
 import dataclasses
@@ -28,9 +29,8 @@ DEFAULTS = contract.Defaults(num_envs=8, batch=2048)
 # Where limits are enforced on the deterministic policy, a falling cap holds down the actions' standard deviation.
 _INITIAL_STD_CAP = 0.8
 _FINAL_STD_CAP = 0.05
-# The weight of the entropy bonus for discrete actions, in a batch where the policy is stuck.
+# See `_entropy_weight_if_stuck`. The weight decays with the fraction of steps that have less than the best reward.
 _STUCK_ENTROPY_WEIGHT = 2.0
-# That weight falls by a factor of e for each such fraction of the steps that has less than the best reward.
 _STUCK_DECAY_FRACTION = 0.02
 
 
@@ -47,8 +47,6 @@ def gae_lambda_setting(if_continuous: float) -> Setting:
 
 @record
 class Settings(contract.Settings):
-    """The settings that every on-policy algorithm has."""
-
     gae_lambda: Annotated[float | None, gae_lambda_setting(if_continuous=0.9)] = None
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus", low=0, tried=(0.003, 0.01, 0.03))] = 0.0
     normalise_values: Annotated[bool, Setting("Fit the critic to returns standardised by running statistics")] = True
@@ -84,8 +82,6 @@ def initial_state(rng: np.random.Generator, problem: contract.Problem) -> State:
 
 
 class PreparedBatch(NamedTuple):
-    """A rollout that is ready to learn from."""
-
     samples: Samples
     advantage_unit: Float[Array, " column"]  # the reward or cost that 1 in `samples.advantage` stands for
     old_distribution: Distribution  # of the policy that collected the samples
@@ -112,7 +108,7 @@ def prepare_batch(
     value = state.returns.mean + state.returns.std * output
     next_value = state.returns.mean + state.returns.std * next_output
 
-    # An episode whose simulator failed has no last step. Its end shows only in that the next step starts an episode.
+    # A step also counts as truncated if the next one starts an episode. A failed simulator leaves no other sign.
     truncated = rollout.truncated | jnp.roll(rollout.starts, -1, 0)
     assert settings.gae_lambda is not None
     advantage = generalised_advantages(
@@ -131,6 +127,7 @@ def prepare_batch(
     length = sequence_length(len(value), model.actor.longest_sequence)
 
     def to_sequences(array: Array) -> Array:
+        # The axes [time, env] become [step, sequence].
         # Each environment's sequences stay together, so that they stay on the device that holds that environment.
         time, num_envs, *entry_shape = array.shape
         return array.swapaxes(0, 1).reshape(num_envs * time // length, length, *entry_shape).swapaxes(0, 1)
@@ -186,7 +183,7 @@ def _scale_advantages(
 def _subtract_time_baseline(
     advantage: Float[Array, "time env column"], sampled: Bool[Array, "time env 1"]
 ) -> Float[Array, "time env column"]:
-    """Subtract the mean over the environments at each time, as far as those means vary by more than chance.
+    """Subtract the mean over the environments at each time, times max(0, 1 - variance within / variance between).
 
     If the environments' episodes are synchronised, much of an advantage only says how near the episode's end is, which
     the critic cannot see. No action caused that part, and it would inflate one column's scale against another's.
@@ -232,7 +229,6 @@ def next_state(
     objective: Objective,
     progress: Array,
 ) -> State:
-    """Assemble the state at the end of an update."""
     # The normaliser sees the rollout only now, so that the first probability ratio of an update is 1.
     normaliser = state.controller.normaliser.updated(rollout.observation)
     actor = model.actor

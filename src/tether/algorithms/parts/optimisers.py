@@ -66,7 +66,6 @@ class Optimiser(NamedTuple):
 
     @staticmethod
     def of(settings: Any, prefix: str = "", max_grad_norm: float | None = None) -> "Optimiser":
-        """Read an algorithm's settings `{prefix}optimiser` and `{prefix}learning_rate`."""
         return Optimiser(
             choice=getattr(settings, f"{prefix}optimiser"),
             learning_rate=getattr(settings, f"{prefix}learning_rate"),

@@ -27,8 +27,8 @@ Count = Annotated[
 
 # A floor is added to each predicted variance, so that no sample dominates. It is this fraction of the mean variance.
 _FLOOR_OF_MEAN_VARIANCE = 0.1
-# While every reward has been the same, there is no error at all. The first different reward must not swamp the
-# optimiser's moving averages. So the floor is also at least a fraction of the batch's squared error, and never zero.
+# The floor is also at least a fraction of the batch's squared error, and never zero. While every reward has been the
+# same there is no error at all, and the first different reward must not swamp the optimiser's moving averages.
 _FLOOR_OF_MEAN_ERROR = 1e-4
 _MIN_FLOOR = 1e-8
 # The weight of the loss that trains the predicted variance, against that of the loss that trains Q.
@@ -42,7 +42,7 @@ _MAX_LOG_VARIANCE = 10
 class Batch(NamedTuple):
     observation: Observation  # normalised
     action: Float[Array, "*batch entry"]  # before its tanh
-    target: Float[Array, "*batch column"]
+    target: Float[Array, "*batch column"]  # the value that the critics are fitted to
 
 
 class CriticMetrics(NamedTuple):
@@ -104,6 +104,7 @@ class Ensemble(NamedTuple):
         if is_continuous(policy):
             q = self(observation, jnp.tanh(policy.sample(noise)))[..., 0, :]
         else:
+            # `probs` has an axis of discrete actions, of which there is one here.
             q = (self(observation) * policy.probs[..., 0, :, None]).sum(-2)
         return jnp.maximum(q, self.min_q)
 
@@ -174,7 +175,7 @@ def variance_weighted_loss(
     fixed_errors = stop_gradient(squared_errors)
     floor = jnp.maximum(_FLOOR_OF_MEAN_VARIANCE * variance.mean(0), _FLOOR_OF_MEAN_ERROR * fixed_errors.mean(0))
     floor += _MIN_FLOOR
-    # A cost that has become rare has almost no error, which must not be amplified to the size of the reward's error.
+    # Add the reward's mean variance to each cost's floor, so that the tiny errors of a rare cost are not amplified.
     floor = floor.at[1:].add(variance[:, 0].mean())
 
     # This is the gradient of a Gaussian's negative log-likelihood by its log variance.

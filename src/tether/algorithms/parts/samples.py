@@ -38,8 +38,8 @@ class Samples(NamedTuple):
     critic_memory: Float[Array, "1 sequence size"]
     action: Float[Array, "step sequence entry"]
     log_prob: Float[Array, "step sequence"]  # under the policy that chose the action
-    value: Float[Array, "step sequence column"]  # this and `target` are in the critic's standardised units
-    target: Float[Array, "step sequence column"]
+    value: Float[Array, "step sequence column"]  # the critic's output before the update, in its standardised units
+    target: Float[Array, "step sequence column"]  # the value that the critic is fitted to, in the same units
     advantage: Float[Array, "step sequence column"]
 
     def distribution(self, actor: Actor) -> Distribution:

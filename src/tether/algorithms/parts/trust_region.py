@@ -1,6 +1,7 @@
 """The natural-gradient step inside a KL trust region, which NPG, TRPO and ReplayTRPO all take.
 
 With gradient g, damped Fisher matrix F and trust region δ, it solves F x = g. The full step is sqrt(2δ / xᵀFx) · x.
+Along the axis `surrogate`, the objective is at 0. With constraints, the surrogate of each cost follows.
 """
 
 from collections.abc import Callable
@@ -50,7 +51,7 @@ class LineSearch(NamedTuple):
 class Constraints(NamedTuple):
     """The constraints of CPO and PCPO: the rise of each cost surrogate, plus its `excess`, must be at most zero."""
 
-    correct_step: Callable[[Array, Array, Array], Array]  # see `Enforcement`
+    correct_step: Callable[[Array, Array, Array], Array]  # (reward gradient, cost gradients, excess) -> step
     excess: Float[Array, " limit"]
 
 
