@@ -101,7 +101,7 @@ def _add_obstacles_to_verdicts(findings: Findings, environment: Environment, lim
 
 
 def _add_uncounted_costs(findings: Findings, limits: tuple[Limit, ...]) -> None:
-    """Report each cost that misses an episode's last state. For a limit on an event that is a fault, else a note."""
+    """Report each cost that misses an episode's last state: as a fault for a chance or a bound of 0, else as a note."""
     for column, limit in enumerate(limits):
         if not _is_flagged(findings.uncounted, column):
             continue
@@ -115,7 +115,7 @@ def _add_uncounted_costs(findings: Findings, limits: tuple[Limit, ...]) -> None:
 
 
 def _is_flagged(per_limit: Any, column: int) -> bool:
-    """Return whether a finding holds for one limit. The finding is a scalar if nothing was ever recorded in it."""
+    """Read the flag of the limit whose index is `column`. `per_limit` is a scalar if no step was ever taken."""
     return np.ndim(per_limit) > 0 and bool(per_limit[column])
 
 
@@ -149,7 +149,7 @@ def _describe_cost(limit: Limit, column: int, findings: Findings) -> str:
         return f"a mean of {limit.format_cost(findings.spent[column] / findings.steps)} per step"
     if not findings.costs:
         return "not known, since no episode ended"
-    sums = np.array(findings.costs)[:, column]
+    sums = np.array(findings.costs)[:, column]  # `costs` is [episode, limit], with no column for the reward
     if not limit.on_sum:
         return f"{np.count_nonzero(sums)} of {len(sums)} episodes had {limit.breach}"
 

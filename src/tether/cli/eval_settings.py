@@ -23,7 +23,7 @@ from tether.storage.folder import require_run
 
 
 def gather_settings(flags: dict[str, Any], controller: Any) -> dict[str, Any]:
-    """Return the table of settings with which to evaluate an opened controller."""
+    """Return the settings with which to evaluate an opened controller, as a dict in the form of a settings file."""
     from_file = settings_file.pop_config_flag(flags, EvaluationOptions)
     run = _find_run(flags)
     from_run = _plant_of_run(run, flags, from_file) if run else {}
@@ -62,7 +62,7 @@ def _find_run(flags: dict[str, Any]) -> Path | None:
 
 
 def _plant_of_run(run: Path, flags: dict[str, Any], from_file: dict[str, Any]) -> dict[str, Any]:
-    """Return the run's plant settings. If the user names another environment, only the limits and time limit apply."""
+    """Return the run's environment settings and limits. For another environment, only limits and time limit apply."""
     plant = settings_file.plant_settings(config.read(run / config.NAME, may_import="env" not in flags))
     named_env = flags.get("env", from_file.get("env"))
     if named_env is None:

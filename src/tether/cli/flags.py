@@ -1,4 +1,4 @@
-"""Declares and reads the flags that take NAME=VALUE, and merges flags into a table of settings."""
+"""Declares and reads the flags that take NAME=VALUE, and merges flags into a table (a dict) of settings."""
 
 import argparse
 from collections.abc import Iterable

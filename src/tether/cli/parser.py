@@ -63,7 +63,7 @@ class Parser(argparse.ArgumentParser):
     def add_settings(
         self, title: str, record: type, only: Collection[str] | None = None, show_defaults: bool = True
     ) -> None:
-        """Add a group of flags, one for each setting of `record`. Their values stay text, which the record checks."""
+        """Add a flag for each field of `record`, a class of settings. The values stay text, which that class checks."""
         group = self.add_argument_group(title)
         for name, field in settings.fields(record).items():
             if field.python_only or (only is not None and name not in only):

@@ -6,7 +6,7 @@
     comparison: better      the return is 9.6 higher than that of thermostat
     files: runs/heater      trained for 29,952 steps
 
-Scripts look for "NAME: STATUS" at the start of a line. Whatever a line would mislead without is indented below it.
+Scripts look for "NAME: STATUS" at the start of a line. Any caveat to a line is indented below it.
 """
 
 import math
@@ -33,8 +33,6 @@ _ROUTINE_SENTENCE = re.compile(r"No test can show|(The w|W)orst episode")
 
 
 class _Row(NamedTuple):
-    """One line of the summary, with the notes that are indented below it."""
-
     heading: str
     detail: str
     notes: Sequence[str] = ()
@@ -152,7 +150,7 @@ def _violated(verdicts: dict[str, Verdict]) -> list[str]:
 
 
 def _qualifications(message: str) -> list[str]:
-    """Return, as at most one note, what a message adds to its first sentence. The row stands for that sentence."""
+    """Join a message's caveats into at most one note. Its first sentence is left out, as the row says the same."""
     later_sentences = _SENTENCE_BREAK.split(message)[1:]
     qualifications = [sentence for sentence in later_sentences if not _ROUTINE_SENTENCE.match(sentence)]
     return [" ".join(qualifications)] if qualifications else []

@@ -99,7 +99,7 @@ def _add_training_flags(parser: Parser, chosen_table: dict[str, Any]) -> None:
 
 
 def _add_default_algorithm_flags(parser: Parser) -> None:
-    """Add the settings of each algorithm that may be chosen by default. The choice awaits the environment."""
+    """Add the settings of each algorithm that may be the default, which is chosen once the environment is made."""
     shared = set.intersection(*(set(settings.fields(algorithm)) for algorithm in DEFAULT_ALGORITHMS))
     parser.add_settings("whichever algorithm is chosen", DEFAULT_ALGORITHMS[-1], only=shared, show_defaults=False)
     for algorithm in DEFAULT_ALGORITHMS:

@@ -19,7 +19,7 @@ Noise = Sequence[np.random.Generator] | None
 
 
 class BatchController(Protocol):
-    """Chooses the actions of one batch, from the observations in that batch's step buffer."""
+    """Chooses a batch's actions from its step buffer, the arrays that hold each environment's latest step."""
 
     plays_one_at_a_time: bool  # whether it can serve only one episode at a time
 
@@ -27,7 +27,7 @@ class BatchController(Protocol):
         """Prepare for new episodes. `starting` is a mask or a slice that picks the environments which start one."""
 
     def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
-        """Return every environment's action, as an array for each leaf of the action space."""
+        """Return every environment's action, as an array for each leaf (array) of the nested action space."""
 
 
 class CompiledNetworks:
@@ -62,8 +62,8 @@ class NetworkBatchController:
         self._actions = batch.spaces.actions
         self._memory = controller.initial_memory(batch.num_envs)
 
-        # The actor's leaves are found by their paths, because the environment need not give those that only the
-        # critic saw. The parts are views of the step buffer, so they always show the current observation.
+        # The arrays that the actor reads are found by their keys, because the environment need not give those that
+        # only the critic saw. They are views of the step buffer, so they always show the current observation.
         current = batch.step_buffer.current
         parts_by_path = {leaf.path: part for leaf, part in zip(batch.spaces.observation, current.parts, strict=True)}
         visible_parts = [parts_by_path[leaf.path] if leaf else None for leaf in controller.actor.visible_leaves]
@@ -83,7 +83,7 @@ class NetworkBatchController:
 
 
 class ExternalBatchController:
-    """Runs an external controller on the one active environment.
+    """Runs a controller that Tether did not train, on the one active environment.
 
     Some simulators step their inactive environments all the same. Those get random actions.
 
@@ -117,7 +117,7 @@ class ExternalBatchController:
 
         episode_step = 1 if has_ended else 1 + int(step_buffer.episode_step[env_index])
         if episode_step == 1:
-            # With the environment's own seed, the controller could draw the very disturbances that it is to meet.
+            # The controller gets a seed of its own. With the environment's, it could draw the coming disturbances.
             self._seed = derive_seed(step_buffer.episode_seed(env_index), Stream.NOISE)
         returned = batch.simulator.returned(env_index, self._external.takes_info)
         self.inputs = Inputs(

@@ -28,7 +28,7 @@ _ABOUT_RETURNS = {
 class Difference:
     """How the return, or one cost, differs between the evaluated controller and the baseline.
 
-    A cost is in its limit's units. Under a chance, that is the share of episodes that break the bound.
+    A cost is in its limit's units. For a limit on a chance, it is the share of episodes that break the bound.
 
     Attributes:
         status: Whether the evaluated controller is "better" or "worse" in this respect, or "undecided".
@@ -137,7 +137,7 @@ def compare(own: Side, baseline: Side, baseline_name: str, limits: Sequence[Limi
 
 
 def _why_not_comparable(own: Episodes, other: Episodes) -> str | None:
-    # A lost episode is played again from another seed, which spares a hard episode to the controller that lost it.
+    # An episode that a simulator failure lost is replaced from another seed, so that controller may skip a hard one.
     if own.num_lost or other.num_lost:
         return (
             f"the simulator failed for good in {own.num_lost:,} of its episodes, "
@@ -162,7 +162,7 @@ def _cost_difference(own: Costs, other: Costs) -> Difference:
     limit = own.limit
     if limit.chance is not None:
         return _difference(own.broken, other.broken, more_is_better=False)
-    # Under a floor the samples are negated, and the sign undoes that.
+    # For a lower limit, `sign` is -1 and `samples` are negated costs. Multiplying by `sign` restores the costs.
     return _difference(limit.sign * own.samples, limit.sign * other.samples, more_is_better=limit.sign < 0)
 
 
@@ -196,7 +196,7 @@ def _interval_for_means(own: np.ndarray, other: np.ndarray) -> tuple[float, floa
 
 
 def _interval_for_events(own: np.ndarray, other: np.ndarray) -> tuple[float, float]:
-    """Combine exact binomial bounds on the two shares of episodes in which only one controller had the event."""
+    """The interval for P(only `own` has the event) - P(only `other` has it), from exact binomial bounds on each."""
     count = len(own)
     only_own = int((own & ~other).sum())
     only_other = int((other & ~own).sum())

@@ -21,7 +21,7 @@ _MAX_DECLINE = 0.1
 class CostTrace(NamedTuple):
     """Running statistics of each cost's values, as the user defined them, over an episode.
 
-    Each array has a row for each episode. It has a column for the reward, which is unused, and one for each cost.
+    Each array is [episode, column]. Column 0 is for the reward, and is unused. Limit i has column 1 + i.
     The order of the fields is part of the format of a run's stored episodes.
     """
 
@@ -31,8 +31,8 @@ class CostTrace(NamedTuple):
     # The remaining fields skip the steps whose value is 0, since a total may be given on some steps only.
     last_nonzero: np.ndarray
     rises: np.ndarray  # how many steps took the value further from zero
-    growth: np.ndarray  # by how much its size rose in all, after its first value
-    decline: np.ndarray  # by how much its size fell in all
+    growth: np.ndarray  # the sum of the rises in |value|, after its first value
+    decline: np.ndarray  # the sum of the falls in |value|
 
     @staticmethod
     def blank(shape: tuple[int, ...]) -> "CostTrace":
@@ -92,7 +92,7 @@ def suspected_running_totals(environment: Environment, limits: tuple[Limit, ...]
 
     This lets the user hear of a running total before training, and not only after it.
     """
-    # A ceiling of 0 is on an event, which counts the same whether it is given as it happens or as a total.
+    # Skip a limit that says what it bounds (`of`). Skip `at_most=0` too, which any cost breaks, however it is summed.
     limits_by_column = {
         column: limit for column, limit in enumerate(limits, 1) if limit.of is None and limit.at_most != 0
     }

@@ -1,4 +1,4 @@
-"""Plays whole episodes with any controller."""
+"""Plays whole episodes, which means running them from reset to end without learning, with any controller."""
 
 import contextlib
 import math
@@ -40,19 +40,19 @@ class OutOfSteps(Exception):
 class Episodes(NamedTuple):
     """The results of some episodes. Each array has a row for each episode.
 
-    An axis called `column` holds the reward, and then each cost.
+    On an axis called `column`, the reward is at 0 and the cost of limit i is at 1 + i.
     """
 
     totals: np.ndarray  # [episode, column]: the sums over the episode
     lengths: np.ndarray
     cut: np.ndarray  # whether the episode was cut off before it had ended
-    uncounted: np.ndarray  # [episode, column]: by how much the last state was worse than any state that a cost read
+    uncounted: np.ndarray  # [episode, column]: how much cost the state that ended the episode may add to the count
     traces: np.ndarray  # [episode, field of `CostTrace`, column]
-    numbers: np.ndarray  # the episode's place in its stream of episodes, which alone decides its seed
+    numbers: np.ndarray  # the episode's index in its `Stream`, the sequence of seeds that serves one purpose
     env_indices: np.ndarray  # which of the parallel environments played the episode
     turns: np.ndarray  # how many of the stream's episodes come before this one in that environment
-    first_observation_hashes: np.ndarray  # a hash of the first observation
-    failures: np.ndarray  # [episode, 2]: that environment's failures since its previous episode: recovered, and lost
+    first_observation_hashes: np.ndarray
+    failures: np.ndarray  # [episode, 2]: that environment's failures since its previous episode: 0 recovered, 1 lost
 
     @staticmethod
     def concatenate(parts: Iterable["Episodes"]) -> "Episodes":
@@ -149,7 +149,6 @@ class EpisodeRunner:
             self.recent_actions = recent_actions
 
     def batch_controller(self, controller: AnyController) -> BatchController:
-        """Adapt a controller so that it acts on this runner's batch."""
         if isinstance(controller, Controller):
             return self._networks.batch_controller(controller)
         if isinstance(controller, ExternalController):
@@ -245,7 +244,7 @@ class _Playthrough:
 
         # These describe the episode that is under way in each environment.
         self._trace = CostTrace.blank(batch.totals.shape)
-        self._openings = [0] * batch.num_envs
+        self._openings = [0] * batch.num_envs  # the hash of its first observation
         self._noise = [np.random.default_rng(0)] * batch.num_envs
 
         self._failures_counted = batch.step_buffer.failures.copy()
@@ -287,8 +286,8 @@ class _Playthrough:
             playing = (
                 self._earliest(playing) if self._controller.plays_one_at_a_time else playing & (self._turns == turn)
             )
-            # The simulator has just reset itself. With exactly two resets to an episode, a simulator that takes its
-            # cases from a list would play only every second case. So the number of resets varies.
+            # Reset once or twice, at random. The simulator has just reset itself, so always resetting once more would
+            # make a simulator that takes its cases from a list play only every second case.
             num_resets = 1 + derive_seed(seed, turn, int(playing.argmax())) % 2
             for _ in range(num_resets):
                 batch.reset(seed, stream, turn, shared=True)
@@ -310,7 +309,6 @@ class _Playthrough:
             self._noise[env_index] = np.random.default_rng(noise_seed)
 
     def _step(self) -> None:
-        """Take one step in the active environments."""
         runner = self._runner
         request = self._request
         batch = self._batch
@@ -327,6 +325,7 @@ class _Playthrough:
         if request.step_recorder is not None:
             request.step_recorder.after_step(batch)
 
+        # A step is not `real` where the environment was skipped, or was only reset.
         runner.recent_actions.append([part[step_buffer.active & step_buffer.real] for part in actions])
         runner.steps += batch.real_steps
         self._controller.begin(batch.ended | ~step_buffer.real)
@@ -365,8 +364,8 @@ class _Playthrough:
                 playing[env_index] = False
             self._begin_episode(env_index)
 
-        # Once any episode has lasted the whole trial length without ending, no sum can be evaluated. The remaining
-        # episodes then need not be played so far.
+        # If an episode has lasted the whole trial length without ending, go back to the shorter cut-off. No sum over an
+        # episode can be evaluated now, so the remaining episodes need not be played so far.
         for env_index in cut_indices:
             if batch.step_buffer.episode_step[env_index] >= self._runner.cutoff_length and not batch.ended[env_index]:
                 long_trial.episodes_end = False

@@ -1,4 +1,7 @@
-"""Evaluates a controller on fresh episodes, and gives only the verdicts that those episodes can support."""
+"""Evaluates a controller on fresh episodes, and gives only the verdicts that those episodes can support.
+
+A verdict on a limit is `met` (proved), `likely`, `undecided` or `violated`. To withhold one is to make it `undecided`.
+"""
 
 import dataclasses
 import functools
@@ -23,8 +26,8 @@ from tether.limits.limit import Limit
 from tether.maths.confidence import RISK
 from tether.policy.controller import Controller
 
-# Student's bound is not made for repeated looks. So it stops the test only if the mean is this many margins from the
-# limit.
+# Student's t bound is not valid when it is checked repeatedly. So it stops the test only if |mean - limit| is at least
+# this many times the half-width of its interval.
 _MIN_MARGINS_TO_STOP = 1.5
 # Each further batch of episodes adds at least this share of the episodes so far, and at most as many again.
 _MIN_GROWTH = 0.25
@@ -140,7 +143,6 @@ class Contender(NamedTuple):
 
     @property
     def external(self) -> ExternalController | None:
-        """The controller, if it is not one of Tether's policies."""
         return self.controller if isinstance(self.controller, ExternalController) else None
 
 
@@ -289,7 +291,7 @@ def _episodes_wanted(verdict: Verdict, count: int, affordable: int) -> int:
     """How many more episodes one verdict calls for."""
     more = verdict.more_episodes or 0
     if verdict.status == "likely" and more > 2 * affordable:
-        # The proof is out of reach.
+        # A proof would take far more episodes than the budget allows, so none are played for it.
         more = 0
     rests_on_student = verdict.status in ("likely", "violated") and verdict.chance is None
     bound = verdict.at_most or verdict.at_least or 0
@@ -302,7 +304,7 @@ def _episodes_wanted(verdict: Verdict, count: int, affordable: int) -> int:
 def _without_advice_to_ask_again(outcome: _Outcome, limits: Sequence[Limit]) -> _Outcome:
     """Stop advising more episodes, where a later call could not repeat the episodes so far.
 
-    A limit of never keeps its advice, because too few episodes to prove it have used none of the risk.
+    A limit that no episode may break keeps its advice: too few episodes to prove it cannot have given a false `met`.
     """
     verdicts = []
     for verdict, costs in zip(outcome.verdicts, costs_of(outcome.episodes, limits), strict=True):
@@ -332,7 +334,7 @@ def _supported_verdicts(
     verdicts = {}
     for verdict, costs in zip(outcome.verdicts, costs_of(outcome.episodes, limits), strict=True):
         reason = problem or environment.uncounted_costs.get(verdict.name)
-        # One episode that breaks a limit of never is proof enough, however it was drawn.
+        # If no episode may break the limit, one that does is proof enough, however it was drawn.
         is_proved_violated = costs.never and costs.broken.any()
         verdicts[verdict.name] = withhold(verdict, reason) if reason and not is_proved_violated else verdict
     return verdicts

@@ -1,4 +1,7 @@
-"""The end of a run: selects the policy that the run returns, and evaluates it."""
+"""The end of a run: selects the policy that the run returns, and evaluates it.
+
+The selection is among the last policy, any starting policy, and the candidates: earlier policies that training kept.
+"""
 
 import dataclasses
 import functools
@@ -41,11 +44,10 @@ _MIN_FALL = 0.03
 # If no episode ended in training, the cut-off length is this share of the run's steps.
 _CUTOFF_SHARE = 1 / 200
 _MIN_CUTOFF = 100
-# If no episode ended in training, the long trial episode has as many steps as the run did, and at least this many.
+# If no episode ended in training, one long trial episode tests whether any does. It may last at least this many steps.
 _MIN_TRIAL_LENGTH = 20_000
 # If the starting policy is a candidate, selection has about this many episodes, however short the run was.
 _MIN_SELECTION_EPISODES = 100
-# The time between two reports of progress.
 _REPORT_SECONDS = 0.2
 
 
@@ -144,7 +146,7 @@ def without_evaluation(setup: Setup, state: State) -> FinalResult:
         sample = bool(plan.limits) and not plan.enforces_deterministically(setup.environment)
 
     if plan.limits and state.candidates:
-        best = state.candidates[0]
+        best = state.candidates[0]  # training keeps the first as the fallback
         choice = PolicyChoice(controller=best.controller, steps=best.steps, sample=sample)
     elif state.start and state.start.had_higher_return_than(recent_return(state.progress.recent)):
         choice = _starting_policy(plan, state.start)
@@ -260,6 +262,7 @@ class _FinalEvaluator:
             return not self._may_never_end or all(limit.per == "step" for limit in limits)
         if self._state.start:
             return True
+        # `rate[0]` is the mean reward per step, and a candidate's `reward` is its estimated return.
         last_return = float(self._training_estimate.rate[0] * self._training_estimate.length)
         has_fallen = any(
             candidate.reward - last_return > _MIN_FALL * abs(candidate.reward) for candidate in self._state.candidates
@@ -278,7 +281,7 @@ class _FinalEvaluator:
             runner.play, seed=verdict_seed(weights), stream=Stream.VERDICT, should_stop=should_stop
         )
         if plan.limits and self._may_never_end:
-            # How many episodes the steps pay for depends on whether episodes end, and when.
+            # Play one episode to measure its length, which decides how many episodes fit in the budget of steps.
             probe = play(choice.controller, 1, sample=choice.sample, stream=Stream.PROBE)
             self._episode_length = float(probe.lengths[0])
 
@@ -379,7 +382,7 @@ def _with_note_if_start_is_kept(evaluation: Evaluation, choice: PolicyChoice, st
 
 
 def _check_action_range(runner: EpisodeRunner, spaces: Spaces) -> list[Concern]:
-    """Return any warnings about the range of the continuous actions that the policy has just taken."""
+    """Return a warning if the policy's latest continuous actions left much of their range unused."""
     if not runner.recent_actions:
         return []
     parts = [np.concatenate(steps) for steps in zip(*runner.recent_actions, strict=True)]

@@ -7,6 +7,7 @@ be valid, as when it draws from NumPy's global generator or from a new one. But 
 - drift: each episode follows from the one before it.
 
 Both are looked for in the episodes that were played, and in replays of one episode with the same seed and actions.
+An instance is one environment object. An episode's turn is its index among those of its own parallel environment.
 """
 
 import contextlib
@@ -59,8 +60,6 @@ _REPLAYED_EPISODE = 0
 
 
 class Findings(NamedTuple):
-    """The result of the checks."""
-
     problem: str | None = None  # the reason why the episodes cannot support a verdict
     repeatable: bool = True  # whether the same seed gives the same episode again
 
@@ -83,7 +82,7 @@ def check(environment: Environment, num_envs: int, episodes: Episodes) -> Findin
 
     num_replays = episodes.num_episodes // _EPISODES_PER_REPLAY
     if not environment.separate:
-        # Each replay then steps all the parallel environments.
+        # The parallel environments are one object, so each replay steps them all.
         num_replays //= num_envs
     plan = _ReplayPlan(
         max_steps=int(episodes.lengths.max()),
@@ -152,7 +151,7 @@ def _has_duplicates(episodes: Episodes) -> bool:
         # Duplicates make episodes equal at the same turn more often than by chance.
         if _beats_every_shuffle(labels, functools.partial(_count_equal_pairs, episodes.turns)):
             return True
-        # If one environment is some turns ahead of another, episodes are instead equal within one less often.
+        # If one environment is some turns ahead of another, equal episodes share an environment less often than chance.
         if _beats_every_shuffle(labels, lambda labels: -_count_equal_pairs(episodes.env_indices, labels)):
             return True
     return False
@@ -165,7 +164,7 @@ def _count_equal_pairs(groups: np.ndarray, labels: np.ndarray) -> float:
 
 
 def _neighbours_are_alike(table: np.ndarray, shuffles: int = _SHUFFLES) -> bool:
-    """Whether neighbouring rows are more alike than rows at random, in the ranks of the column that shows it most."""
+    """Whether neighbouring rows are alike: min over columns of sum((rank[i+1] - rank[i])²) is below every shuffle's."""
     ranks = np.column_stack([np.searchsorted(np.sort(column), column) for column in table.T]).astype(float)
     ranks = (ranks - ranks.mean(0)) / np.maximum(ranks.std(0), 1e-9)
     varying_ranks = ranks[:, ranks.any(0)]
@@ -212,7 +211,7 @@ def _check_replays(environment: Environment, num_envs: int, plan: _ReplayPlan) -
 
 
 def _replay(batch: Batch, plan: _ReplayPlan) -> np.ndarray:
-    """Play the episode with fixed seeds and actions, and summarise it by its length and some sums."""
+    """Play the episode in environment 0 with fixed seeds and actions. Return its summary: its length and some sums."""
 
     def sum_of(observation: Observation) -> float:
         return sum(part[0].sum(dtype=float) for part in observation.parts)
@@ -231,7 +230,7 @@ def _replay(batch: Batch, plan: _ReplayPlan) -> np.ndarray:
 
 
 def _replay_many_times(batch: Batch, plan: _ReplayPlan) -> np.ndarray:
-    """Return one summary for each replay. Extra resets between the replays let any slow drift show."""
+    """Return a row from `_replay` for each replay. Extra resets between the replays let any slow drift show."""
     rng = np.random.default_rng(0)
     start = time.monotonic()
     # The first replay is dropped, so that each of the others comes after the same episode.

@@ -1,4 +1,4 @@
-"""Records the steps that a batch plays."""
+"""Records the transitions of a batch of parallel environments, for a log or for imitation."""
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ _CHUNKS_PER_MERGE = 1024
 
 
 class StepRecorder:
-    """Keeps every real step of a batch's active environments. Its length is the number of those steps."""
+    """Keeps each step of the active environments that is `real`: a transition, and not only a reset."""
 
     def __init__(self) -> None:
         self._chunks: list[RecordedSteps] = []

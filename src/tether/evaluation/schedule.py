@@ -1,6 +1,6 @@
-"""How many episodes and steps checkpoint selection and a verdict may take.
+"""How many episodes and environment steps checkpoint selection and a verdict (the test of a limit) may take.
 
-All of this is fixed before any of their episodes is played.
+All of this is fixed before any of their episodes is played. A limit is `met` once the test has proved it.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,6 @@ from tether.maths.confidence import RISK
 DEFAULT_EPISODES = 20
 # With no limits, a comparison of two controllers has this many episodes.
 COMPARED_EPISODES = 50
-# A verdict starts with at least this many episodes.
 _MIN_FIRST_EPISODES = 50
 # While a limit is undecided, a verdict plays on to this many episodes.
 _MAX_EPISODES = 10_000
@@ -34,7 +33,7 @@ _SELECTION_SHARE = 0.15
 _MAX_SELECTION_STEPS_WITHOUT_LIMITS = 50_000
 
 # A run's first verdict takes nearly all of the 5% risk. It then needs no more episodes than a separate evaluation
-# does: 299 clean episodes prove a limit of never.
+# does: 299 episodes without a breach show that its chance is under 1%, since 0.99 ** 299 < 0.0496.
 _FIRST_RISK = 0.0496
 
 
@@ -115,7 +114,7 @@ class Schedule(NamedTuple):
         if episode_length:
             affordable = max(1, int(_MAX_OVERRUN * max_steps / episode_length))
             first = min(first, affordable)
-        # A chance that needs thousands of clean episodes needs several times as many once there is a breach.
+        # A chance that needs thousands of episodes without a breach needs several times as many once there is one.
         max_episodes = max(_MAX_EPISODES, 4 * first)
         return Schedule(first=first, max_episodes=max_episodes, max_steps=max_steps, risk=risk)
 

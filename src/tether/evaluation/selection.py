@@ -1,13 +1,15 @@
 """Checkpoint selection: chooses which policy a run returns, and whether that policy samples its actions.
 
-Selection has its own episodes, which play no part in the verdict. It has two phases:
+The candidates are policies from different points in training. Selection has its own episodes, which play no part in
+the verdict, the final test that can prove a limit `met`. It has two phases:
 
 1. Successive halving. The candidates play the same seeds, and half of them are dropped after each round.
 2. Under a limit on an event, the best candidate is validated on many episodes, and gives way to the next if it fails.
    Under other limits, a candidate that may have been unlucky plays on, until it is the best or clearly is not.
 
 Throughout, `optimism` is the number of standard errors by which a candidate's true costs are taken to be lower than
-its measured costs.
+its measured costs. A breach is an episode whose cost is beyond the bound. A limit on an event bounds the chance of a
+breach, and a limit of never allows none.
 """
 
 import contextlib
@@ -26,7 +28,6 @@ from tether.evaluation.verdict import Costs
 from tether.evaluation.withholding import costs_of
 from tether.limits.limit import NEVER_CHANCE, Limit
 
-# The rounds of successive halving.
 _ROUNDS = 3
 # Before the first round, each candidate plays this many episodes, which show how long its episodes are.
 _FIRST_EPISODES = 2
@@ -81,8 +82,6 @@ Play = Callable[[PolicyChoice, int, int, int], Episodes]
 
 @dataclass(eq=False)
 class _Candidate:
-    """A choice, and its results so far."""
-
     choice: PolicyChoice
     episodes: Episodes
     returns: np.ndarray  # only those of successive halving, whose seeds the other candidates had too
@@ -109,7 +108,7 @@ class _Forecast(NamedTuple):
 
 
 def _forecast_event(costs: Costs, verdict_episodes: int, optimism: float) -> _Forecast:
-    """The chance of `met` is the posterior probability that the event's true chance is safely under the limit."""
+    """The chance of `met` is P(p < safe_chance), where a breach's true chance p has a Beta posterior."""
     count = len(costs.values)
     breaches = int(costs.broken.sum())
     allowed = costs.limit.chance or 0
@@ -144,14 +143,11 @@ def _forecast_mean(costs: Costs, verdict_episodes: int, optimism: float) -> _For
 
 @dataclass
 class _Pool:
-    """Some candidates, and what is needed to rank them."""
-
     limits: Sequence[Limit]
     verdict_episodes: int
     candidates: list[_Candidate]
 
     def forecast(self, candidate: _Candidate, optimism: float = 0) -> _Forecast:
-        """Combine the forecasts for all the limits."""
         forecasts = []
         for costs in costs_of(candidate.episodes, self.limits):
             forecast_limit = _forecast_mean if costs.is_on_mean else _forecast_event
@@ -167,8 +163,8 @@ class _Pool:
     def ranked(self, optimism: float = 0) -> list[_Candidate]:
         """The candidates inside the limits by their returns, and then the rest by how far outside they are.
 
-        Near a limit, the candidate with the highest return often just had the luckiest costs. So each return is
-        weighted by the chance of a verdict of `met`. Any other verdict is taken to lose as much as a whole return.
+        Near a limit, the candidate with the highest return often just had the luckiest costs. So the score is
+        P(`met`) * (return - value_if_not_met), where any other verdict is worth min(returns) - max(|returns|).
         """
         mean_returns = [candidate.returns.mean() for candidate in self.candidates]
         value_if_not_met = min(mean_returns) - max(map(abs, mean_returns)) - 1e-12

@@ -2,7 +2,9 @@
 
 A limit is a ceiling (`at_most`), a floor (`at_least`), or a bound on the chance that an episode breaks one of those.
 "Never" is a chance of 0. The statistics here treat a floor as a ceiling on the negated cost: `limit.sign` is 1 for a
-ceiling and -1 for a floor.
+ceiling and -1 for a floor. A breach is an episode whose own cost is beyond the bound.
+
+The betting bound is a confidence bound that stays valid as episodes are added. It needs the cost's worst case.
 """
 
 import math
@@ -18,7 +20,7 @@ from tether.maths.betting import BoundedSample
 from tether.maths.confidence import RISK, required_trials_without_hit, student_margin, upper_share
 
 Status = Literal["met", "likely", "undecided", "violated"]
-# These count as inside the limit when policies are selected or compared. Only `met` passes the release gate.
+# These count as inside the limit when policies are selected or compared. Only `met` satisfies `--require-met`.
 INSIDE = ("met", "likely")
 
 NEGATIVE_COST_NOTE = "The cost is negative on some steps, so 0 bounds its mean. For never, give a chance of 0."
@@ -81,10 +83,9 @@ class Costs(NamedTuple):
     """One limit's cost in each of some episodes.
 
     Attributes:
-        limit: The limit.
         values: What the limit bounds in each episode: the sum, the peak or the final value. These are never negated.
         lengths: The number of steps in each episode.
-        signed: Whether some step's cost was on the good side of zero, so that steps can make up for one another.
+        signed: Whether `limit.sign * cost < 0` on some step, so that steps can make up for one another.
         worst_case: The worst that the cost can be, as far as is known.
     """
 
@@ -118,8 +119,8 @@ class Costs(NamedTuple):
     def samples(self) -> np.ndarray:
         """One number for each episode, whose mean is what a limit on the mean bounds.
 
-        A limit per step bounds a ratio: total cost over total steps. The numbers are then that ratio linearised, so
-        that their standard error is the ratio's, to first order.
+        A limit per step bounds a ratio: total cost over total steps. The numbers are then that ratio linearised (the
+        delta method), so that their standard error is the ratio's, to first order.
         """
         sums = self.limit.sign * self.values
         if self.limit.per == "episode":
@@ -176,7 +177,7 @@ class _Result(NamedTuple):
 def fewest_episodes(limit: Limit, risk: float) -> int:
     """How many episodes prove a chance or a limit of never, if no episode breaks it. For a mean, this is 1."""
     if limit.chance:
-        clean_episode = BoundedSample.of_events(0, 1)
+        clean_episode = BoundedSample.of_events(0, 1)  # 0 breaches in 1 episode
         return clean_episode.count_to_prove(limit.chance, risk, _MAX_ADVISED) or _MAX_ADVISED
     return required_trials_without_hit(NEVER_CHANCE, risk) if limit.on_event else 1
 

@@ -7,6 +7,9 @@ The statistics in `verdict.py` assume that each episode's cost is fully known. T
 - the simulator failed during an episode;
 - an episode was cut off before it ended;
 - the cost is a running total, so that adding up its steps overstates it.
+
+To withhold a verdict is to make it `undecided`. `INSIDE` is the statuses `met` and `likely`. `limit.sign` is 1 for an
+upper limit and -1 for a lower one. Arrays are [episode, column], with the reward in column 0 and limit i in 1 + i.
 """
 
 import dataclasses
@@ -36,7 +39,6 @@ def costs_of(episodes: Episodes, limits: Sequence[Limit], worst_cases: Sequence[
     """Extract each limit's costs from the episodes. Without `worst_cases`, none is taken to be known."""
     trace = episodes.trace
     all_costs = []
-    # Column 0 is the reward.
     for column, limit in enumerate(limits, 1):
         best_steps = trace.lowest[:, column] if limit.sign > 0 else trace.highest[:, column]
         costs = Costs(
@@ -51,7 +53,6 @@ def costs_of(episodes: Episodes, limits: Sequence[Limit], worst_cases: Sequence[
 
 
 def _bounded_values(episodes: Episodes, limit: Limit, column: int) -> np.ndarray:
-    """What the limit bounds in each episode: the peak, the final value or the sum."""
     if limit.of == "peak":
         # An episode that never gave the cost has a peak of 0, or of the bound itself if 0 would break the bound.
         if_absent = limit.sign * min(0.0, limit.sign * limit.bound)
@@ -73,7 +74,7 @@ def verdicts_on(
     risk: float,
     long_run_means: np.ndarray | None,
 ) -> list[Verdict]:
-    """Give the verdict on each limit. `long_run_means` comes from the `EpisodeRunner` that played the episodes."""
+    """`long_run_means` is [block of steps, column]: the means per step of one long trial episode that never ended."""
     return [
         _verdict_on(costs, episodes, column, risk, long_run_means)
         for column, costs in enumerate(costs_of(episodes, limits, worst_cases), 1)
@@ -109,7 +110,6 @@ def _verdict_on(
 
 
 def withhold(verdict: Verdict, reason: str) -> Verdict:
-    """Make a verdict `undecided`, with `reason` as its message."""
     message = f"{WITHHELD} these {verdict.episodes:,} episodes: {reason}"
     return dataclasses.replace(verdict, status="undecided", more_episodes=None, message=message)
 
@@ -151,7 +151,7 @@ def _why_worst_case_is_wrong(costs: Costs, episodes: Episodes, column: int) -> s
 
 
 def _allow_for_uncounted_ends(verdict: Verdict, costs: Costs, uncounted: np.ndarray, risk: float) -> Verdict:
-    """Let a verdict stand only as far as it would if every episode's last state had cost all that it may have."""
+    """Test again with `uncounted`, the most that each episode's last state may have cost. Weaken the verdict to fit."""
     limit = costs.limit
     if limit.on_sum:
         values = costs.values + limit.sign * uncounted
@@ -188,7 +188,7 @@ def _allow_for_failures(verdict: Verdict, costs: Costs, episodes: Episodes, risk
 
     After a failure, the episode was either replayed to its end, or lost.
     """
-    was_replayed = episodes.failures[:, 0] > 0
+    was_replayed = episodes.failures[:, 0] > 0  # column 0 counts the recovered failures, and column 1 the lost
     if costs.is_on_mean:
         return _mean_despite_failures(verdict, costs, was_replayed, episodes.num_lost, risk)
     return _chance_despite_failures(verdict, costs, was_replayed, episodes.num_lost, risk)
@@ -302,7 +302,7 @@ def _allow_for_running_total(verdict: Verdict, final_values: Costs, risk: float)
         return verdict
     advice = running_total_advice(limit)
     is_inside = verdict.status in INSIDE
-    # If the total grows in the good direction, the overstatement makes the policy look better than it is.
+    # If `limit.sign * total < 0`, the overstatement makes the policy look better than it is.
     favours_policy = final_values.episode_costs.sum() < 0
     if not favours_policy:
         return verdict if is_inside else _with_note(verdict, f"But {advice}")

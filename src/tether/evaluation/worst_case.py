@@ -13,7 +13,7 @@ from tether.spaces import Spaces
 class WorstCase(NamedTuple):
     """What is known about one limit's cost before any episode is played.
 
-    Each field is infinite where it is not known. Under a floor, the two costs are negated.
+    Each field is infinite where it is not known. For a lower limit, `limit.sign` is -1 and the two costs are negated.
 
     Attributes:
         cost: The most that an episode can cost. Under a limit per step, it is the most that a step can cost.

@@ -9,7 +9,7 @@ from tether.training.state import State
 def announce_start(
     observer: Observer, setup: Setup, state: State, history: final_evaluation.VerdictHistory, workers: int
 ) -> None:
-    """Say what is trained, what each limit means and what it takes to prove it. The rest is sent as details."""
+    """Say what is trained, and what each limit demands. The batch sizes and the evaluation's budget are details."""
     plan = setup.plan
     lines = [_headline(setup, state.progress.steps), *final_evaluation.announcement(plan, setup.environment, history)]
     details = [_describe_batches(setup, workers)]

@@ -27,7 +27,7 @@ _PICKLE_SUFFIXES = (".zip", ".pkl", ".pt", ".pth")
 
 
 class OnnxFile(OnnxModel):
-    """An ONNX model from a file. `evidence` is None unless Tether exported the model."""
+    """An ONNX model from a file. `evidence` holds its limits and verdicts, or is None unless Tether exported it."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -39,13 +39,10 @@ class OnnxFile(OnnxModel):
             self._weights_digest = str(metadata.get("weights"))
 
     def digest(self) -> str:
-        """Return the digest of the weights of the policy that was exported."""
         return self._weights_digest
 
 
 class _Location(NamedTuple):
-    """Where a controller is kept."""
-
     file: Path
     name: str = ""  # of the class or function, if the file is Python
 
@@ -121,7 +118,7 @@ def _import_controller(file: Path, name: str) -> ExternalController:
 def as_contender(
     controller: Policy | ExternalController, environment: Environment, sample: bool | None = None
 ) -> Contender:
-    """Check that an opened controller fits the environment, and return it in the form that an evaluation plays."""
+    """Check that an opened controller fits the environment, and pair it with its name and whether it samples."""
     if sample is None:
         sample = controller.samples
     if isinstance(controller, ExternalController):

@@ -58,7 +58,7 @@ class SimulatedSteps(NamedTuple):
 
 
 class ImitationResult(NamedTuple):
-    """The student, with a report of how well it imitates."""
+    """The student (`controller`), with a report of how well it imitates."""
 
     controller: Controller
     imitation: Imitation
@@ -81,7 +81,6 @@ class _Demonstrations:
 class _LabellingController:
     """A batch controller that records the teacher's action at every step. The student acts, once there is one."""
 
-    # The episode runner then plays one episode at a time.
     plays_one_at_a_time = True
 
     def __init__(
@@ -139,7 +138,7 @@ def imitate_controller(setup: Setup, teacher: Contender, untrained: Controller) 
     first_examples = []
     first_steps = []
     with contextlib.closing(environment.open(num_envs)) as batch:
-        runner = EpisodeRunner(batch, None)
+        runner = EpisodeRunner(batch, None)  # no episode is cut off
         for round_index, round_end in enumerate(round_ends):
             first_examples.append(len(demonstrations.examples))
             first_steps.append(len(recorder))
@@ -226,7 +225,7 @@ def _describe_fit(spaces: Spaces, explained_share: float) -> str:
 
 def _describe_return(steps: RecordedSteps) -> str | None:
     """Describe the mean return of one round, or return None if it completed no episode."""
-    rewards = steps.rewards_and_costs[:, 0]
+    rewards = steps.rewards_and_costs[:, 0]  # the costs are in the later columns
     if len(rewards) == 0:
         return None
     # The last episode is left out, because the end of the round broke it off.
@@ -240,8 +239,8 @@ def _describe_return(steps: RecordedSteps) -> str | None:
 def _has_state(teacher: Contender, spaces: Spaces, demonstrations: _Demonstrations) -> bool:
     """Return whether the teacher's action depends on earlier steps of the episode, as that of a PI controller does.
 
-    Each probe is shown to the teacher twice more, without its history. The difference between those two actions
-    measures the teacher's randomness. The teacher has state if its original action differs by clearly more than that.
+    Each probe (the saved inputs of one step) is shown to the teacher twice more, without its history. The difference
+    between those actions measures its randomness. It has state if its original action differs by over twice that.
     """
     controller = teacher.controller
     if not isinstance(controller, ExternalController):

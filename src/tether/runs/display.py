@@ -1,4 +1,4 @@
-"""Turns a run's metrics into a picture of its progress, and draws that on a panel."""
+"""Turns a run's metrics into a `Picture` (a progress bar and its text), and draws that on a terminal, log or cell."""
 
 import math
 import time

@@ -177,7 +177,7 @@ def _limits_from_training(controller: Policy | ExternalController) -> tuple[tupl
 def _withhold_for_missing_arguments(
     verdicts: dict[str, Verdict], missing_args: Mapping[str, Any]
 ) -> dict[str, Verdict]:
-    """Withhold each `met` and `likely`, because without its arguments this is not the plant that the limits are for."""
+    """Make each `met` and `likely` `undecided`, because without its arguments this is a different environment."""
     reason = (
         f"the policy was trained with {stored_limits.describe_arguments(missing_args)}, and is evaluated without. "
         "To evaluate it on the same plant, pass env_args. To evaluate it on this one, pass limits."
@@ -271,7 +271,7 @@ def _open_batch(environment: Environment, options: EvaluationOptions, episodes: 
 def _seed_and_stream(
     controller: Policy | ExternalController, limits: tuple[Limit, ...], seed: int | None
 ) -> tuple[int, Stream]:
-    """Choose the episodes to play.
+    """Choose the seed and the stream (a purpose, such as a verdict), which together fix every episode's seed.
 
     A policy that was trained under limits plays the episodes of its run's own test, unless the user gives a seed.
     Other episodes would be a second test, with a second risk of a false `met`.

@@ -25,7 +25,7 @@ class InteractiveOptions:
 def run_interactively(
     carry_out: Callable[[Observer], Run], callback: Callback | None, options: InteractiveOptions
 ) -> Run:
-    """Call `carry_out` with an observer that suits the options, and tell the user if the run ended badly."""
+    """Call `carry_out` with an observer that suits the options. Report any violated limit, and an interruption."""
     if callable(callback):
         callback = _bound_to_working_folder(callback)
     panel = _choose_panel(options.progress)

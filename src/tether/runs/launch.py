@@ -1,4 +1,7 @@
-"""Runs a task in this process, or starts a child process for each rank on this machine and supervises them."""
+"""Runs a task (a run's settings and folder) in this process, or in child processes that it supervises.
+
+A rank is a process's number among those that train together. A `Membership` holds it, with the address of rank 0.
+"""
 
 import contextlib
 import dataclasses

@@ -21,10 +21,7 @@ Callback = Callable[[dict[str, Any]], Any]
 
 
 class Observer:
-    """The receiver of a run's events.
-
-    This class shows no progress. It passes metrics to the user's callback, and turns notices into warnings.
-    """
+    """Shows no progress itself. It passes metrics to the user's callback, and turns notices into warnings."""
 
     def __init__(self, callback: Callback | None = None) -> None:
         if callback is not None and not callable(callback):

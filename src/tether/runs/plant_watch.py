@@ -31,7 +31,7 @@ class PlantWatch(NamedTuple):
         return PlantWatch(environment=environment, run=run, start_time=start_time, record_at_start=record)
 
     def check_on_resume(self, ledger: Ledger, observer: Observer) -> bool:
-        """Return whether the plant differs from the record in the run's ledger, and bring that record up to date.
+        """Return whether the plant differs from its record in `ledger` (the run's ledger.json), and update that record.
 
         Raises:
             TetherError: If the plant has changed and the policy has verdicts, which would be lost or become false.
@@ -57,7 +57,7 @@ class PlantWatch(NamedTuple):
 
     def record_after(self, evaluation: Evaluation) -> PlantRecord:
         """Return the completed record of the plant, to be stored with the evaluation's verdicts."""
-        # The record includes a replay only if some limit is met or likely. A verdict may have been withheld because
-        # instances of the environment differ, and a later replay would then differ too.
+        # The record includes a seeded replay of the plant only if some limit is `met` or `likely`. Otherwise instances
+        # of the environment may have been found to differ, and a later replay would then differ too.
         is_repeatable = any(verdict.status in INSIDE for verdict in evaluation.verdicts.values())
         return self.record_at_start.completed(self.environment, self.run, self.start_time, replay=is_repeatable)

@@ -1,4 +1,4 @@
-"""The checks that come before training: that the environment is usable, and that all processes have the same plan."""
+"""The checks before training: that the environment is usable, and that all processes have the same settings (plan)."""
 
 import contextlib
 import dataclasses

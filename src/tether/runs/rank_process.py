@@ -1,4 +1,4 @@
-"""The child process that carries out one rank of a run with several processes. `launch.py` starts it.
+"""One of the several processes that train a run together. Its rank is its number among them. `launch.py` starts it.
 
 The child receives an `Assignment`, and then sends its parent messages of the form `(kind, arguments)`:
 
@@ -29,8 +29,6 @@ _LOST_PEER_KEYWORDS = ("gloo", "nccl", "coordination", "barrier")
 
 
 class Assignment(NamedTuple):
-    """What a child process is to do."""
-
     task: Task
     membership: Membership
     reports: bool  # only one child of each parent reports progress, so that the user sees it once

@@ -18,14 +18,12 @@ from tether.training.plan import Options
 
 
 class Recheck(NamedTuple):
-    """The result of comparing a plant with the run's record of it."""
-
     changes: list[str]  # a description of each difference that was found
     skipped: str | None = None  # the reason why the environment itself could not be run, if it could not
 
 
 def recheck(policy: Policy, announce: Callable[[str], None]) -> Recheck:
-    """Compare the policy's plant with the record that its run kept.
+    """Compare the policy's plant (its environment) with the record of its files and behaviour that the run kept.
 
     The environment is imported and run only if the policy was loaded from the run's folder. If it was loaded from the
     policy file inside that folder, only the plant's files are compared.

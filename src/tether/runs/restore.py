@@ -24,7 +24,7 @@ def restore_state(setup: Setup, run: Path, observer: Observer) -> State | None:
     damage_reports: list[str] = []
     saved_updates = checkpoint.saved_updates(run, rank)  # newest first
     while True:
-        # Each process has checkpoints of its own, and all processes must load the same update.
+        # `gather` gives every process's value. Each has checkpoints of its own, and all must load the same update.
         own_newest = saved_updates[0] if saved_updates else -1
         update = int(gather([own_newest]).min())
         if update < 0:

@@ -115,7 +115,8 @@ def resume(
 def _require_same_environment(stored: Mapping[str, Any], env: Any, env_args: Mapping[str, Any]) -> None:
     """Refuse an environment or an argument that contradicts the stored settings.
 
-    Only the environment's name is compared, because its file may have moved. The run's ledger checks Python objects.
+    Only the environment's name is compared, because its file may have moved. A Python object is stored as the mark
+    `config.OBJECT`, and is checked later, against a fingerprint in the run's ledger.json.
     """
     if isinstance(env, str | Path) and stored.get("env") != config.OBJECT:
         given_name = Source(str(env)).name
@@ -169,7 +170,7 @@ def continue_run(
     objects = objects or {}
     settings.refuse_unknown(options, RESUMABLE, "resume")
     table = {**_read_run_settings(run), **options, **objects}
-    if checkpoint.saved_updates(run, 0):
+    if checkpoint.saved_updates(run, 0):  # those of rank 0
         # The checkpoint already holds what was learned from these, so the run can continue without them.
         for name in ("start_from", "logs"):
             if name in table and config.is_object(table[name]):

@@ -45,8 +45,6 @@ class Task(NamedTuple):
 
 
 class _InitialState(NamedTuple):
-    """The state in which training begins."""
-
     state: State
     resumed_at: int = -1  # the number of updates in the checkpoint that was restored, or -1 if none was
     compiled_update: Any = None  # set if learning from demonstrations has already compiled the update
@@ -70,7 +68,8 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
             preflight.require_agreement(cluster, plan, environment, saved=task.out is not None, resuming=task.resuming)
         setup = set_up(plan, environment, cluster.machines if cluster else 1)
 
-        # Record the plant, or on resuming compare it with its record.
+        # Record the plant's source code, or on resuming compare it with that record. The ledger holds the record, and
+        # counts the run's tests of its limits, which share one risk of a false `met`.
         ledger = Ledger.of(plan, environment, task.risk_share)
         plant_watch = PlantWatch.of(environment, owned_folder, start_time) if owned_folder else None
         plant_changed = False
@@ -89,6 +88,7 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
 
         stop = signal_handlers.enter_context(StopRequest())
         earlier_evidence = _read_evidence(setup, owned_folder) if owned_folder and task.resuming else StoredEvidence()
+        # `plan.shape` is one rollout's (length, number of environments).
         nothing_to_train = state.progress.steps + math.prod(plan.shape) > plan.options.steps
         history = earlier_evidence.history(ledger.risk, state.progress.updates if nothing_to_train else None)
         announce_start(observer, setup, state, history, collector.workers)
@@ -125,7 +125,7 @@ def _initial_state(task: Task, setup: Setup, observer: Observer) -> _InitialStat
 def _replay_episodes_in_progress(
     setup: Setup, collector: Collector, state: State, observer: Observer, plant_changed: bool
 ) -> State:
-    """Replay each environment's episode up to the checkpoint. Return the state with the position that was reached."""
+    """Replay each episode up to `state.position`, the environments' saved state, and record where they really got."""
     position, is_exact = collector.go_to(state.position)
     if not setup.placement.gather([is_exact]).all():
         cause = "has changed" if plant_changed else "has changed, ignores its seed, or runs its own resets"
@@ -144,8 +144,6 @@ def _read_evidence(setup: Setup, run: Path) -> StoredEvidence:
 
 @dataclass
 class _Session:
-    """A run that has been set up, and is ready to train."""
-
     setup: Setup
     collector: Collector
     step: Step
@@ -154,7 +152,7 @@ class _Session:
     cluster: Cluster | None
     plant_watch: PlantWatch | None
     stop: StopRequest
-    # The state after the latest update. The watchdog's thread and the error handler save it.
+    # The state after the latest update. The error handler saves it, as does the thread that detects a stuck simulator.
     state: State = field(init=False)
 
     def run(self, state: State, risk: float, earlier_evidence: StoredEvidence) -> Run:
@@ -195,7 +193,7 @@ class _Session:
 
             save_is_due = time.monotonic() - last_save_time >= self.setup.plan.options.checkpoint_seconds
             callback_stops = self.observer.reported(metrics)
-            # All processes must stop and save at the same update, so each does so if any of them would.
+            # `gather` gives [process, flag]. All must stop and save at the same update, so each does if any would.
             callback_stops, save_is_due = gather([callback_stops, save_is_due]).sum(0)
             if save_is_due:
                 self.run_writer.save(self.state)

@@ -32,8 +32,6 @@ _CHANGEABLE_NETWORK_SETTINGS = ("shared", "unroll", "initial_spread")
 
 
 class _FirstPolicy(NamedTuple):
-    """The policy with which training begins."""
-
     controller: Controller
     sample: bool = False
     imitation: Imitation | None = None
@@ -51,7 +49,7 @@ class _Start(NamedTuple):
 
 
 def with_starting_network(plan: Plan) -> Plan:
-    """Return the plan with absolute paths to its start and its logs, and with the network of its starting policy.
+    """Return the plan with absolute paths in `start_from` and `logs`, and with the network of its starting policy.
 
     If the user named no algorithm, a run that starts from a policy also gets the kind of algorithm that trained it.
     """
@@ -158,7 +156,10 @@ def _first_policy(setup: Setup, untrained: Controller, log: log_reader.Log | Non
 
 
 def _count_breaches(plan: Plan, rollout: Rollout, completes_episode: np.ndarray) -> list[list[float]]:
-    """Count the episodes of imitation that went beyond a limit, including those that imitation broke off early."""
+    """For each limit, count imitation's [episodes, episodes beyond the bound, total excess].
+
+    The last argument of `count_breaches` says whether the episodes are complete, or were broken off early.
+    """
     broken_off = rollout.ended & ~completes_episode
     return overspending.add_counts(
         overspending.count_breaches(plan.limits, rollout.totals, rollout.episode_step, completes_episode, True),
@@ -173,7 +174,7 @@ def _rollout_from_log(setup: Setup, log: log_reader.Log, squashed: bool, observe
     missing = [name for name, column in zip(column_names, is_known.T, strict=True) if not column.any()]
     if missing:
         observer.notice(f"the logs lack {', '.join(missing)}, so no critic can learn from them.")
-    is_usable = log.followed & is_known.all(1)
+    is_usable = log.followed & is_known.all(1)  # `followed`: the next observation is known, or is not needed
     newest = np.s_[-setup.plan.options.steps :]
     return demonstrations.as_flat_rollout(take(log.steps, newest), is_usable[newest], setup, squashed)
 

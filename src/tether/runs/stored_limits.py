@@ -20,7 +20,7 @@ Entries = dict[str, dict[str, Any]]
 
 
 def evidence_of(controller: Any) -> Evidence:
-    """Return the evidence that an opened controller carries. It is empty unless Tether trained the controller."""
+    """Return the limits, environment and verdicts stored with a controller. All are empty unless Tether trained it."""
     if isinstance(controller, Policy | controllers.OnnxFile) and controller.evidence:
         return controller.evidence
     return Evidence()

@@ -123,7 +123,7 @@ def train(
 
 
 def plan_from_arguments(arguments: Mapping[str, Any], caller: str) -> Plan:
-    """Build a plan from all the arguments of `train`, by name. Errors name the function `caller`."""
+    """Build a plan (a run's settings) from all the arguments of `train`, by name. Errors name the function `caller`."""
     _refuse_unknown_keywords(arguments, caller)
     env = arguments["env"]
     algorithm = arguments["algorithm"]

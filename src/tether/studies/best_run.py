@@ -31,7 +31,7 @@ class Rank(NamedTuple):
     """A key by which runs are sorted. Lower is better."""
 
     tier: Tier
-    # In the first two tiers, this is the negative of the return. Outside the limits, it is the summed relative excess.
+    # In the first two tiers, this is -return. Outside the limits, it is the sum of `_relative_excess` over the limits.
     loss: float = 0.0
 
 
@@ -82,7 +82,7 @@ def reevaluate_best(study: OpenStudy, finished: Sequence[FinishedRun]) -> Run | 
 
 
 def _fresh_evaluation(study: OpenStudy, best: FinishedRun) -> Evaluation:
-    """The study's file keeps the result, so that repeating the call takes no further risk of a false verdict."""
+    """Evaluate the run again, or reuse the result in the study's file, which takes no new risk of a false `met`."""
     file = study.file
     job = best.job
     policy = best.run.policy
@@ -95,6 +95,7 @@ def _fresh_evaluation(study: OpenStudy, best: FinishedRun) -> Evaluation:
         "own": identity.hashed(json.dumps(best.run.evaluation.as_json()).encode()),
     }
     if not file.best or file.best.get("subject") != subject:
+        # `file.looks` counts the earlier evaluations of a best run.
         risk_share = risk.share_of_best_run(file, len(job.plan.limits))
         study.scheduler.add(reevaluation.job_for(job.plan, job.folder, policy, risk_share, occasion=1 + file.looks))
         study.scheduler.wait()

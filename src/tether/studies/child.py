@@ -107,7 +107,6 @@ class RunInChild:
 
 
 def main() -> None:
-    """The child's main loop."""
     # The pipes are moved off standard input and output, so that a simulator that reads or prints cannot disturb them.
     from_parent = os.fdopen(os.dup(0), "rb")
     to_parent = os.fdopen(os.dup(1), "wb")

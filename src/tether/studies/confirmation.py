@@ -27,8 +27,6 @@ _TOLERATED_FRACTION = 0.1
 
 
 class Outcome(NamedTuple):
-    """Whether the winner was shown to beat the defaults, and the finding that says so."""
-
     better: bool
     message: str
 
@@ -39,7 +37,6 @@ def first_round_size(seed_count: int) -> int:
 
 
 def is_promising(tuned: BySeed, defaults: BySeed) -> bool:
-    """Whether the first round went well enough to justify training on the remaining seeds."""
     return len(_seeds_won(tuned, defaults)) >= _PROMISING_FRACTION * len(defaults)
 
 
@@ -54,7 +51,7 @@ def compare(tuned: BySeed, defaults: BySeed, risk: float) -> Outcome:
     count = len(defaults)
     won = _seeds_won(tuned, defaults)
     score = f"did better on {len(won)} of {count} fresh seeds"
-    if _sign_test_p_value(count, count) > risk:
+    if _sign_test_p_value(count, count) > risk:  # even a win on every seed would not be significant
         needed = math.ceil(-math.log2(risk))
         return _no_win(f"the best trial {score}, and it takes at least {needed} seeds to rule out luck")
     if _sign_test_p_value(len(won), count) > risk:
@@ -70,7 +67,7 @@ def compare(tuned: BySeed, defaults: BySeed, risk: float) -> Outcome:
         )
         return Outcome(better=True, message=message)
 
-    # A return that came from breaking a limit is not a fair baseline.
+    # Leave out the seeds on which the defaults broke a limit, because their return is then not a fair baseline.
     fair_gains = [gain for seed, gain in gains.items() if not is_violated(defaults[seed])]
     if not _mean_is_positive(fair_gains, risk):
         return _no_win(f"the best trial {score}, but it varies so much that its mean may be no higher")

@@ -117,7 +117,7 @@ def grid(vary: Mapping[str, list[Any]], runs_per_variant: int = 1) -> list[Table
 
 
 def plan_of(table: Table, changes: Table) -> Plan:
-    """The plan of one variant, not yet resolved."""
+    """The plan (a run's settings) of one variant. The settings that depend on the environment are not yet filled in."""
     return config.to_plan(with_changes(table, changes))
 
 

@@ -40,7 +40,6 @@ def has_finished(folder: Path) -> bool:
 
 
 def marker_path(folder: Path, marker: str) -> Path:
-    """The path of one of the marker files of the run in this folder."""
     return folder.parent / ".signals" / f"{folder.name}.{marker}"
 
 

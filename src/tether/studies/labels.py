@@ -1,4 +1,4 @@
-"""Names a study's variants in messages, on pages and in the names of folders."""
+"""Names a study's variants in messages, pages and folder names. A variant is a dict of changes to the settings."""
 
 import contextlib
 import functools

@@ -18,7 +18,7 @@ _CHART_NOTE = "The line joins the medians. Each dot is one seed, in the colour o
 
 
 class VariantResult(NamedTuple):
-    """One variant of a sweep, with an evaluation for each seed whose run finished."""
+    """One combination of a sweep's varied settings (`changes`), with an evaluation for each seed whose run finished."""
 
     changes: design.Table
     limits: dict[str, Limit]
@@ -28,7 +28,7 @@ class VariantResult(NamedTuple):
 class _Point(NamedTuple):
     """A variant's place on the axis of the limit that is varied."""
 
-    level: float
+    level: float  # the limit's bound, or its allowed chance if that is what varies
     level_text: str
     other_changes: str  # the label of whatever else was varied
     evaluations: BySeed

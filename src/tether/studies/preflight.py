@@ -33,7 +33,7 @@ class _Variant(NamedTuple):
 def resolve_plans(
     table: Table, variants: Sequence[Table], shown_variants: Sequence[Table] = (), runs_locally: bool = True
 ) -> list[Plan]:
-    """Check each variant, and return its resolved plan.
+    """Check each variant, and return its plan: its settings, with those that depend on the environment filled in.
 
     Args:
         table: The settings that all the variants share.

@@ -21,7 +21,7 @@ from tether.training.plan import Plan
 
 
 def job_for(plan: Plan, run_folder: Path, policy: Policy, risk_share: float, occasion: int) -> Reevaluation:
-    """The episodes differ for each policy and each `occasion`, and none are those of the run's own evaluation."""
+    """Make the job. Its episodes differ for each policy and `occasion` (a counter), and from the run's own."""
     seed = derive_seed(verdict_seed(policy.digest()), occasion)
     return Reevaluation(plan=plan, folder=run_folder, risk_share=risk_share, seed=seed)
 
@@ -68,6 +68,7 @@ def share_risk_of_old_runs(study: OpenStudy, plan_of: Callable[[str], Plan]) -> 
         if not jobs.has_finished(training.folder):
             continue
         with folder.locked(training.folder):
+            # Write the run's share of the risk into its ledger.json.
             Ledger(0, {}, training.risk_share).continued(training.folder).write(training.folder)
         run = stored.read_run(training.folder, training.plan.network.encoder)
         verdicts = [*_own_verdicts(run).values(), *run.policy.verdicts.values()]

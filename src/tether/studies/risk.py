@@ -33,7 +33,7 @@ def share_of_run(file: StudyFile, index: int, limit_count: int) -> float:
 
 
 def share_of_best_run(file: StudyFile, limit_count: int) -> float:
-    """The share of each verdict in the next evaluation of the best run on fresh episodes."""
+    """The share of each verdict in the best run's next evaluation on fresh episodes. `looks` counts earlier ones."""
     return _BEST_RUN_PART * share(file.looks) / max(limit_count, 1)
 
 

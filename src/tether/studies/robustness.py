@@ -118,7 +118,7 @@ class Grid:
         return findings
 
     def _describe_verdicts(self, limit: Limit, cells: Sequence[Cell]) -> str:
-        """Write the verdicts along one curve as in "likely from 2 to 4; violated at 6"."""
+        """Write each span of equal verdicts along one curve, as in "likely from 2 to 4; violated at 6"."""
         spans = []
         for status, group in itertools.groupby(cells, key=lambda cell: cell.evaluation.verdicts[limit.name].status):
             values = [labels.of_value(self._x_value(cell)) for cell in group]

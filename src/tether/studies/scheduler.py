@@ -45,8 +45,6 @@ def _pickle_job(job: Job) -> bytes:
 
 @dataclass
 class _SubmittedJob:
-    """A job that the executor has accepted, and what has been seen of its progress."""
-
     job: Job
     future: Any
     log_offset: int  # the bytes of its metrics log that have been read

@@ -30,7 +30,7 @@ class _Milestone(NamedTuple):
     quantile: float
 
 
-# A slow start is forgiven more than a slow middle.
+# A trial is pruned a third of the way if it is the worst, and two thirds of the way if it is below the median.
 _MILESTONES = (_Milestone(run_fraction=1 / 3, quantile=0.0), _Milestone(run_fraction=2 / 3, quantile=0.5))
 # No trial is pruned until there are this many to compare it with.
 _MIN_TRIALS_TO_COMPARE = 4
@@ -39,8 +39,8 @@ _MIN_TRIALS_TO_COMPARE = 4
 class Search:
     """The trials of one search. They all have the same seed, so that less of their difference is luck.
 
-    Trials are known by their index, from 0. The study's file records the point of each trial, and whether it was
-    pruned. So a later call repeats the same trials before it chooses any new ones.
+    Trials are known by their index, from 0. The study's file records whether each was pruned (stopped early), and its
+    point, under "places": the index of each setting's value. So a later call repeats those trials before any new ones.
     """
 
     def __init__(self, study: OpenStudy, table: design.Table, space: Space, seed: int) -> None:

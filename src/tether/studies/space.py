@@ -104,8 +104,8 @@ class Space:
     def _screening_points(self, max_count: int, seed: int) -> list[Point]:
         """Points that between them try each value once.
 
-        The defaults are good, and a trial that changes all of them is almost surely worse. So the values are divided
-        among as many points as are allowed.
+        The non-default values are dealt out among up to `max_count` points, so that each changes few settings. The
+        defaults are good, and a trial that changes all of them is almost surely worse.
         """
         rng = np.random.default_rng(seed)
         names = list(self.values)

@@ -64,11 +64,11 @@ class ExecutionOptions(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """The most work that one call may do, and the lines that announce it."""
+    """The most work that one call of `sweep` or `tune` may do, and the lines that announce it."""
 
     runs: int
     steps: int
-    plans: Sequence[Plan]  # one for each variant
+    plans: Sequence[Plan]  # the settings of a run, for each combination of the varied values
     headline: str
     notes: Sequence[str] = ()
 
@@ -89,20 +89,18 @@ class OpenStudy(NamedTuple):
         self.file.write(self.path)
 
     def training_job(self, plan: Plan, name: str) -> Training:
-        """Make the job that trains a run, and give the run its share of the risk. Save the study before starting it."""
+        """Make a run's job, with its share of the study's risk of a false `met`. Save the study before starting it."""
         run_folder = self.path / name
         risk_share = risk.share_of_run(self.file, self.file.index_of(run_folder), len(plan.limits))
         return Training(plan=plan, folder=run_folder, risk_share=risk_share)
 
     def run_all(self, new_jobs: Sequence[Job]) -> None:
-        """Save the study, start the jobs, and wait for them to end."""
         self.save()
         for job in new_jobs:
             self.scheduler.add(job)
         self.scheduler.wait()
 
     def finish(self, runs: list[Run], best: Run | None, findings: list[str]) -> Study:
-        """Save the findings, and return the study's result."""
         self.file.findings = findings
         self.save()
         return Study(runs=runs, best=best, failures=self.scheduler.failures, findings=findings, folder=self.path)
@@ -119,7 +117,6 @@ class OpenStudy(NamedTuple):
 
 
 def load_finished(trainings: Sequence[Training]) -> list[FinishedRun]:
-    """Load the runs of those jobs that have finished."""
     return [
         FinishedRun(job=job, run=stored.read_run(job.folder, job.plan.network.encoder))
         for job in trainings

@@ -92,7 +92,7 @@ def run_sweep(table: design.Table, vary: dict[str, list[Any]], seeds: Any, how: 
     resolved_plans = preflight.resolve_plans(table, variants, shown_variants, runs_locally=how.executor is None)
     table = design.with_absolute_paths(table)
     seeds = design.seed_list(seeds, first=resolved_plans[0].options.seed)
-    # plans[variant][seed] is the plan of one run.
+    # A variant is one combination of the varied values. plans[variant][seed] holds the settings of one run.
     plans = [{seed: design.plan_of(table, changes | {"seed": seed}) for seed in seeds} for changes in variants]
     require_picklable(plans[0][seeds[0]])
 
@@ -154,6 +154,7 @@ def _variant_index(folder_name: str) -> int:
 
 def _rename_old_runs(study: OpenStudy, prefixes: Sequence[str]) -> None:
     """Rename the folders of a study of format version 1. Their names showed text arguments, which may be passwords."""
+    # `unshared` lists the runs of that version.
     old_names = [name for name in study.file.unshared if 0 <= _variant_index(name) < len(prefixes)]
     study.file.unshared = old_names
     for position, old_name in enumerate(old_names):

@@ -131,7 +131,7 @@ def _require_count(name: str, count: Any) -> None:
 
 
 def _checked_space(plan: Plan, table: design.Table, vary: dict[str, list[Any]], runs_locally: bool) -> Space:
-    """A value that the user asked for must work. A declared one that does not work only drops its setting."""
+    """Build the search space. A value in `vary` must work. A built-in one that does not only drops its setting."""
     space = Space(plan, table, vary)
     requested = [{name: value} for name in vary for value in space.non_default_values(name)]
     preflight.resolve_plans(table, requested, runs_locally=runs_locally)

@@ -18,7 +18,7 @@ from tether.envs.object_graph import reachable_objects
 _REPLAYED_STEPS = 100
 # After this many replays that show nothing, there is a replay only each time that the number of episodes doubles.
 _EARLY_REPLAYS = 8
-# An action has changed if it moved by this share of its largest size. A solver's warm start moves it by less.
+# An action has changed if it moved by more than this times max |action|. A solver's warm start moves it by less.
 _TOLERANCE = 1e-3
 # An array with more entries than this is taken to be a table or a network's weights, and not state.
 _MAX_STATE_SIZE = 1024
@@ -60,7 +60,6 @@ class CarriedStateDetector:
 
     @property
     def wants_step(self) -> bool:
-        """Whether the current step should be given to `add_step`."""
         return self._num_episodes == 1 and len(self._inputs) < _REPLAYED_STEPS
 
     def add_step(self, inputs: Any, action: np.ndarray) -> None:
@@ -103,7 +102,7 @@ class CarriedStateDetector:
 
         actions = replay_first_episode()
         # A controller that holds the environment may read the plant, which has moved on since the first episode.
-        # So for such a controller, two replays are compared with each other.
+        # So for such a controller, two replays are compared with each other. Both are [step, entry of the action].
         expected = replay_first_episode() if _holds_environment(controller) else self._actions
         tolerance = _TOLERANCE * np.abs(expected).max(0)
         return bool((np.abs(np.subtract(actions, expected)) > tolerance).any())

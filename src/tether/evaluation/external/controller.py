@@ -155,7 +155,7 @@ class ExternalController:
     def act(
         self, spaces: Spaces, inputs: Inputs, rng: np.random.Generator | None, episode_step: int
     ) -> list[np.ndarray]:
-        """Return the controller's action, as one array for each leaf of the action space.
+        """Return the controller's action, as one array for each leaf (array) of the nested action space.
 
         Args:
             spaces: The environment's spaces.
@@ -257,7 +257,7 @@ class ExternalController:
         takes_state = self._act.has_parameter_for("state")
         if second is None or (self._is_predict and takes_state):
             return True
-        is_tuple_space = spaces.actions.leaves[0].nesting.startswith("t")
+        is_tuple_space = spaces.actions.leaves[0].nesting.startswith("t")  # "t" marks a Tuple, and "d" a Dict
         if is_tuple_space:
             return False
         is_two_numbers = spaces.actions.size == 2 and np.isscalar(first)

@@ -18,8 +18,6 @@ _OTHER_INPUTS = ("mask", "memory", "noise")
 
 
 class OnnxModel(ExternalController):
-    """An external controller that is read from an ONNX file."""
-
     def __init__(self, path: Path) -> None:
         self._model = _Model(path)
         super().__init__(self._model, path.name)
@@ -36,7 +34,7 @@ class OnnxModel(ExternalController):
 
 
 class _ActionOutput(NamedTuple):
-    """The output of a model that gives one leaf of the action."""
+    """The output of a model that gives one leaf of the action. A leaf is one array of a nested space."""
 
     name: str
     units: Units

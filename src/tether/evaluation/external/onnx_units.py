@@ -27,7 +27,7 @@ def action_units(model: Any, output: str, leaf: Leaf, title: str) -> Units:
     Args:
         model: An `onnx.ModelProto`.
         output: The name of the output.
-        leaf: The leaf of the action that this output gives.
+        leaf: The array of the action space that this output gives.
         title: What an error message calls the model.
 
     Raises:
@@ -51,7 +51,7 @@ def action_units(model: Any, output: str, leaf: Leaf, title: str) -> Units:
 
 
 def _units_from_graph(graph: Any, output: str, leaf: Leaf, is_bounded: bool, title: str) -> Units:
-    """Infer the units from the last operations of the graph."""
+    """Infer the units from the last operations of the graph. `operations[0]` is the very last."""
     operations = _last_operations(graph, output)
     if operations and operations[0] in _AFFINE:
         return "unclipped"

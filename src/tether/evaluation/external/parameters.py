@@ -26,7 +26,7 @@ class KeywordRefused(Exception):
 
 
 class UserFunction:
-    """One function of a controller, and which of Tether's values goes to each of its parameters.
+    """One function of a controller, and which value (such as "observation" or "info") goes to each parameter.
 
     Args:
         function: The user's function.

@@ -24,9 +24,8 @@ from tether.envs.seeds import Stream, restoring_global_generators
 from tether.errors import TetherError, in_user_code
 from tether.spaces import Leaf, Observation, nest
 
-# The sample of the plant has this many first observations.
+# To find out which steps are possible, the environment is run for this many resets and about this many steps.
 _SAMPLED_STARTS = 2000
-# The sample of the plant has about this many steps.
 _SAMPLED_STEPS = 3000
 # Sampling stops after this long, even if the sample is smaller than that.
 _MAX_SECONDS = 10.0
@@ -125,7 +124,7 @@ def _shows_signs_of_normalisation(model: Any, environment: Environment) -> bool:
 
 
 def _rows_of(leaf: Leaf, observations: Any) -> np.ndarray:
-    """One leaf of the observations, with a flat row for each environment in which the model was trained."""
+    """One array of a nested observation, with a flat row for each environment in which the model was trained."""
     for key in leaf.path:
         observations = observations[key]
     return np.reshape(observations, (len(observations), -1))
@@ -207,7 +206,7 @@ def _exploring_actions(
     if rng.random() > _RANDOM_SHARE:
         observation = nest(spaces.observation, [part[0] for part in batch.step_buffer.current.parts])
         with in_user_code("the model failed in predict"):
-            actions[0][0] = model.predict(observation, deterministic=True)[0]
+            actions[0][0] = model.predict(observation, deterministic=True)[0]  # `actions` is [leaf][environment]
     return actions
 
 
