@@ -23,14 +23,14 @@ test-slow: .venv/dev
 # The quick tests on the lowest versions that pyproject.toml allows.
 test-lowest: $(BIN)/uv
 	$(BIN)/uv venv -q --clear -p $(BIN)/python .venv-lowest
-	$(BIN)/uv pip install -q -p .venv-lowest --resolution lowest-direct -e ".[mujoco,envpool,onnx,video,test]"
+	$(BIN)/uv pip install -q --compile-bytecode -p .venv-lowest --resolution lowest-direct -e ".[mujoco,envpool,onnx,video,test]"
 	.venv-lowest/bin/pytest $(QUICK)
 
 # The quick tests on the newest Python and JAX, and those that need an extra one Python back. Needs micromamba.
 test-newest: $(BIN)/uv .venv-$(NEWEST)/bin/python .venv-$(NEWEST_WITH_EXTRAS)/bin/python
-	$(BIN)/uv pip install -q -p .venv-$(NEWEST)/bin/python -U -e ".[mujoco,video,test]" onnx
+	$(BIN)/uv pip install -q --compile-bytecode -p .venv-$(NEWEST)/bin/python -U -e ".[mujoco,video,test]" onnx
 	PYTHONPATH=.ci .venv-$(NEWEST)/bin/pytest $(QUICK) -p missing_extras
-	$(BIN)/uv pip install -q -p .venv-$(NEWEST_WITH_EXTRAS)/bin/python -U -e ".[mujoco,envpool,onnx,video,test]"
+	$(BIN)/uv pip install -q --compile-bytecode -p .venv-$(NEWEST_WITH_EXTRAS)/bin/python -U -e ".[mujoco,envpool,onnx,video,test]"
 	.venv-$(NEWEST_WITH_EXTRAS)/bin/pytest $(QUICK) -k "export or envpool"
 
 lint: .venv/dev

@@ -14,5 +14,9 @@ FUNCTIONS = {
     "integers": lambda w, x: jnp.clip(jnp.abs((3 * x).astype(int) - jnp.arange(6)), 1, 4) * -jnp.sign(x.argmax() - 2),
     "activations": lambda w, x: jax.nn.softmax(x) + jax.nn.elu(x) - jax.nn.silu(-x) + jax.nn.softplus(x) * jnp.sin(x),
     "rounding": lambda w, x: jnp.round(3 * x) - jnp.floor(x) + jnp.isfinite(x) / jax.lax.rsqrt(jnp.square(x) + 1),
+    "large integers": lambda w, x: jnp.clip((x * 1e10).astype(int), -5, 5) + jnp.clip((x > 0).astype(int), 0, 2),
+    "the tail of a sigmoid": lambda w, x: jnp.log(jax.nn.sigmoid(x - 19)),
+    "an index outside": lambda w, x: x + jnp.take(np.int32([1, 2]), np.int32([0, 5, 1, 0, 0, 1]), fill_value=7),
+    "a fixed condition": lambda w, x: jnp.where(w[0] > 100, x * w[1], x),
     "weights alone": lambda w, x: jnp.tanh(w.T).sum(1),
 }

@@ -192,12 +192,12 @@ def test_n_step_returns_cross_neither_an_episodes_end_nor_the_write_position(ste
         assert found.discount[start - 4, env_index] == 0.5 ** (last + 1 - start) * ~history.terminated[last, env_index]
         assert found.next_observation.parts[0][start - 4, env_index] == history.episode_step[last, env_index]
     recent = jax.device_get(buffer.recent(4))
-    assert sorted(zip(recent.row.tolist(), recent.copy.tolist(), strict=True)) == [(2, 0), (2, 1), (3, 0), (3, 1)]
+    assert sorted(zip(recent.row.tolist(), recent.env.tolist(), strict=True)) == [(2, 0), (2, 1), (3, 0), (3, 1)]
     drawn = buffer.uniform(jax.random.key(0), (24_000,))
     np.testing.assert_allclose(np.bincount(2 * drawn.row + drawn.env), 1000, atol=130)
     # The chance of being among the newest share x of the steps is x^(1/recency).
     drawn = buffer.favouring_new(jax.random.key(0), (24_000,), 3.0)
-    steps_ago = 2 * ((3 - drawn.row) % 12) + drawn.copy
+    steps_ago = 2 * ((3 - drawn.row) % 12) + drawn.env
     np.testing.assert_allclose(np.bincount(steps_ago).cumsum() / 24_000, (np.arange(1, 25) / 24) ** (1 / 3), atol=0.01)
 
 

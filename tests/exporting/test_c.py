@@ -1,22 +1,28 @@
 """Exported C acts as the network does, compiles without warnings, and never turns the user's text into code."""
 
 import ctypes
+import dataclasses
 import itertools
 import json
 import re
 import shutil
 import subprocess
+from collections.abc import Callable
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from policies import CASES, TORQUES, VECTOR, make, pixels, with_head
 from scipy import stats
+from traced_functions import FUNCTIONS
 
 import tether
 from tether.errors import RunFailed
-from tether.exporting import c_statements, traced_step
+from tether.exporting import c_file, c_statements, traced_step
+from tether.policy.pipeline import Stage
 from tether.policy.policy import Policy
 from tether.storage import policy_file
 from tether.storage.evidence import Evidence
@@ -252,3 +258,41 @@ def test_the_command_says_whether_it_checked_and_keeps_the_users_own_files(tmp_p
         status, _, error = tether_command("export", ".", "--c", name)
         assert status == 2 and message in error
     assert (tmp_path / "motor.h").read_text() == "mine"
+
+
+class Computing(Stage):
+    """Replaces the action with a function of the weights and the observation, repeated or cut to its size."""
+
+    weights: np.ndarray
+    function: Callable = eqx.field(static=True)
+
+    def __call__(self, step, memory):
+        (observation,) = step.observation.parts
+        result = jnp.resize(self.function(self.weights, observation).astype(float), step.action.shape)
+        return step._replace(applied_action=result), memory
+
+
+def exported_with_stage(function, file):
+    policy = make(Box(-3, 3, (6,)), Box(-np.inf, np.inf, (36,)), hidden=())
+    weights = np.random.default_rng(0).standard_normal((6, 6), np.float32)
+    controller = dataclasses.replace(policy.controller, output_stages=(Computing(weights, function),))
+    policy = Policy(controller, policy.spaces, policy.network)
+    source = c_file.CFile(policy, tether.Interface.of(policy), "p")
+    file.write_text(source.text("policy.c"))
+    return compile_and_load(file).p_act, weights
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_c_of_an_added_stage_builds_cleanly_and_agrees_with_jax(name, tmp_path):
+    step, weights = exported_with_stage(FUNCTIONS[name], tmp_path / "p.c")
+    rows = np.random.default_rng(1).standard_normal((5, 6), np.float32)
+    action = np.zeros(36, np.float32)
+    for row, expected in zip(rows, jax.jit(jax.vmap(FUNCTIONS[name], (None, 0)))(weights, rows), strict=True):
+        assert call(step, row, action) == 0
+        np.testing.assert_allclose(action, np.resize(expected, 36), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_nan_that_a_stage_computes_is_an_error_and_is_not_clipped_away(order, tmp_path):
+    step, _ = exported_with_stage(lambda w, x: jnp.minimum(*(x, jnp.sqrt(x))[::order]), tmp_path / "p.c")
+    assert call(step, np.full(6, -1, np.float32), np.zeros(36, np.float32)) == 1

@@ -43,7 +43,9 @@ def test_every_action_is_in_a_randomly_built_space(seed, tmp_path):
     observations, actions = random_space(rng, 2, acting=False), random_space(rng, 2, acting=True)
     network = tether.Network(hidden=(4,), memory=[None, 3][seed % 2], initial_spread=1.5)
     if seed < 4:
-        algorithm = [tether.PPO(epochs=1), tether.TRPO(critic_epochs=1), tether.NPG(), tether.A2C(optimiser="sgd")][seed]
+        algorithm = [tether.PPO(epochs=1), tether.TRPO(critic_epochs=1), tether.NPG(), tether.A2C(optimiser="sgd")][
+            seed
+        ]
         env = Anything(observations, actions, reward=lambda action: spaces.flatten(actions, action).sum())
         quick(env, algorithm, envs=1, steps=24, network=network, out=tmp_path)
         # One more step keeps the reset of the first inspection apart from that of training.
@@ -83,7 +85,10 @@ def test_a_wide_range_is_explored_and_its_best_value_learned_beside_an_unbounded
 
 
 def test_the_raw_sample_is_scored_while_the_environment_gets_a_legal_action():
-    env, algorithm = Anything(action_space=spaces.Box(-0.1, 0.1, (2,))), tether.PPO(rollout=64, learning_rate=0, clip=1e-5)
+    env, algorithm = (
+        Anything(action_space=spaces.Box(-0.1, 0.1, (2,))),
+        tether.PPO(rollout=64, learning_rate=0, clip=1e-5),
+    )
     learner, rollout = setting(env, algorithm, envs=1, network=tether.Network(hidden=(4,), initial_spread=1.5))
     assert np.abs(rollout.action).max() > 2
     np.testing.assert_allclose(env.taken[-64:], 0.1 * np.clip(rollout.action[:, 0], -1, 1), atol=1e-7)
@@ -140,7 +145,7 @@ def test_identical_episodes_get_identical_distributions_with_memory():
     studied = jax.jit(
         lambda: prepare_batch(state, rollout, bench.setup.plan.algorithm, bench.state.learner.objective)
     )()
-    learning = np.asarray(studied.old.log_probs).swapaxes(0, 1).reshape(12, 2)
+    learning = np.asarray(studied.old_distribution.log_probs).swapaxes(0, 1).reshape(12, 2)
     actor = state.controller.actor
     collecting = actor.step(rollout.observation, rollout.memory)[0].log_probs
     np.testing.assert_allclose(learning, collecting.reshape(12, 2), atol=1e-6)

@@ -110,8 +110,24 @@ def test_a_lowered_function_agrees_with_jax(name):
 
 
 @pytest.mark.parametrize(
-    "function", [jnp.sort, lambda x: x[x.argmax()], lambda x: x.astype(int) // 2, lambda x: x.astype(jnp.float16)]
+    "function",
+    [
+        jnp.sort,
+        lambda x: x[x.argmax()],
+        lambda x: x.astype(int) // 2,
+        lambda x: x.astype(jnp.float16),
+        lambda x: jnp.bitwise_or.reduce(x.astype(int)),
+    ],
 )
 def test_what_a_program_cannot_compute_is_refused(function):
     with pytest.raises(Unsupported):
         lower(lambda _, x: function(x), (), np.zeros(6, np.float32))
+
+
+@pytest.mark.parametrize("epsilon", [0, 0.4, 0.6, 0.99])
+def test_deterministic_noise_gives_the_likeliest_action_whatever_the_epsilon(epsilon):
+    controller, seen, memory, _ = made("mixed", 8)
+    explorer = EpsilonExplorer(controller, np.float32(epsilon))
+    acting = Acting(explorer)
+    variates = acting.variates(np.tile(explorer.deterministic_noise(), (8, 1)))
+    np.testing.assert_array_equal(acting(seen, memory, variates).action, acting(seen, memory, None).action)

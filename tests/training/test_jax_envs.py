@@ -38,7 +38,7 @@ def test_a_run_learns_under_a_limit_resumes_exactly_and_exports(tmp_path, tether
 
 
 def test_the_faults_of_a_jax_environment_are_named():
-    with pytest.raises(tether.TetherError, match="copy 0, step 3: the reward is NaN"):
+    with pytest.raises(tether.TetherError, match="environment 0, step 3: the reward is NaN"):
         quick(Walk(np.nan))
     with pytest.raises(tether.TetherError, match="gave only: cost"):
         quick(Walk, limits=[tether.Limit("heat", 1)])

@@ -1,10 +1,10 @@
 """Prints the result of `train`, `resume` or `eval` as a short summary in two columns.
 
-    return: -15.32 ± 5.74   over 299 episodes of 60 steps
+    return: -16.08 ± 6.12   over 299 episodes of 60 steps
     scorch: met             0 of 299 episodes had any cost; the limit is never
-    energy: met             mean 4.271 per episode; the limit is 5
-    comparison: better      the return is 9.6 higher than that of thermostat
-    files: runs/heater      trained for 29,952 steps
+    energy: met             mean 4.406 per episode; the limit is 5
+    comparison: better      the return is 9.66 higher than that of thermostat
+    files: runs/heater      trained for 29,880 steps
 
 Scripts look for "NAME: STATUS" at the start of a line. Any caveat to a line is indented below it.
 """

@@ -40,7 +40,8 @@ def read_training_flags(
         The table of the run's settings, and the values of the command's own flags.
     """
     choices = _read_choices(parser.command, arguments)
-    from_file = settings_file.read(choices.pop("config")) if "config" in choices else {}
+    config_file = choices.pop("config", None)
+    from_file = settings_file.read(config_file) if config_file else {}
     chosen_table = merge_flags(from_file, choices)
     _add_training_flags(parser, chosen_table)
 
@@ -56,7 +57,8 @@ def read_training_flags(
     if "env" in flags:
         _refuse_file_as_environment(flags["env"])
     not_overridden = {name: value for name, value in from_file.items() if name not in flags}
-    announce_imports(not_overridden.get("env"), print_notice, not_overridden.get("start_from"))
+    if config_file:
+        announce_imports(not_overridden.get("env"), print_notice, not_overridden.get("start_from"), config_file.name)
 
     table = _merge_with_inherited_limits(from_file, flags)
     # A study opens `start_from` only after it has made a simulator, which may change the working folder.

@@ -181,7 +181,7 @@ def _require_expressible(policy: Policy) -> None:
         is_integer_box = leaf.kind == "box" and not leaf.dtype.startswith("float")
         if is_integer_box and max(map(abs, leaf.low + leaf.high)) > _MAX_IN_FLOAT:
             raise TetherError(f"{leaf.name('action')} has whole numbers that a float cannot tell apart, {_NOT_IN_C}")
-    weight_count = sum(array.size for array in jax.tree.leaves(policy.controller))
+    weight_count = sum(array.size for array in jax.tree.leaves(policy.controller.actor))
     if weight_count > _MAX_WEIGHTS:
         raise TetherError(f"this policy has {weight_count:,} weights, and C is written for up to {_MAX_WEIGHTS:,}.")
 

@@ -213,17 +213,13 @@ class _Writer:
         return expressions[name].replace("PREFIX", self._prefix)
 
     def _elementwise(self, operation: Operation) -> Value:
-        inputs = list(operation.inputs)
-        condition = self._program.constants.get(inputs[0]) if operation.name == "select_n" else None
-        if condition is not None and not condition.any() and inputs[1].size == operation.output.size:
-            return self._value(inputs[1])
-        if operation.name in ("max", "min"):
-            # These give their first operand if it is NaN, so a bound must come second.
-            inputs.sort(key=lambda vector: vector in self._program.constants)
+        inputs = operation.inputs
         if operation.name != "cast":
             expression = self._expression(operation.name, inputs[-1].dtype)
         elif operation.output.dtype == "bool":
             expression = "({} != 0)"
+        elif inputs[0].dtype == "bool":
+            expression = "({} ? 1.0f : 0.0f)" if operation.output.dtype == "float32" else "({} ? 1L : 0L)"
         else:
             expression = f"(({_c_type(operation.output)}){{}})"
         operands = [(self._value(vector), vector.size) for vector in inputs]

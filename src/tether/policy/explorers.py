@@ -44,6 +44,10 @@ class Explorer(eqx.Module):
         """A rollout's noise, from independent standard normal numbers in NumPy or JAX."""
         return noise
 
+    def deterministic_noise(self) -> np.ndarray:
+        """The noise whose sample is the likeliest action."""
+        return np.zeros(self.noise_size, np.float32)
+
     def variates(self, noise: Float[Array, "*batch noise"]) -> Float[Array, "*batch variate"]:
         """Turn standard normal noise into the random numbers that `draw` takes."""
         return perturbation_of(noise, self.controller.actor.actions.continuous)
@@ -100,6 +104,12 @@ class EpsilonExplorer(Explorer):
         held = noise[time - steps_held, env_index]
         xp = noise.__array_namespace__()
         return xp.where(xp.asarray(self.epsilon) == 1, held, _correlated_in_blocks(noise, self.correlation))
+
+    def deterministic_noise(self) -> np.ndarray:
+        noise = super().deterministic_noise()
+        # This makes the coin 1, which is under no epsilon.
+        noise[0] = np.inf
+        return noise
 
     def variates(self, noise: Float[Array, "*batch noise"]) -> Float[Array, "*batch variate"]:
         """The usual variates, then a uniform continuous action, then a flag that says to act uniformly."""

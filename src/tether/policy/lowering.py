@@ -19,6 +19,8 @@ from tether.policy.jaxprs import Unsupported, dtype_of, shape_of
 from tether.policy.program import ELEMENTWISE, REDUCTIONS, Operation, Program, ProgramTemplate, Vector
 
 _DTYPES = ("float32", "int32", "bool")
+# The largest float32 that an int32 holds.
+_MAX_INTEGER_AS_FLOAT = 2**31 - 128
 _IDENTITIES = ("copy", "name", "stop_gradient")
 # These move the entries of all their inputs.
 _JOINS = ("concatenate", "pad", "stack")
@@ -86,7 +88,8 @@ def _rearranged(value: _Value, move: Callable[[np.ndarray], np.ndarray]) -> _Val
 
 
 def _is_uniform(array: np.ndarray) -> bool:
-    return bool((array == array.flat[0]).all())
+    """Whether all entries are the same. 0.0 and -0.0 are not."""
+    return bool(((array == array.flat[0]) & (np.signbit(array) == np.signbit(array.flat[0]))).all())
 
 
 def _without_unused(program: Program) -> Program:
@@ -150,7 +153,7 @@ class _Builder:
             return [_iota(shape_of(equation.outvars[0]), equation.params["dimension"], dtype_of(equation.outvars[0]))]
         if name == "dot_general":
             return [self._product(equation, *inputs)]
-        if name in REDUCTIONS:
+        if name in REDUCTIONS and _has_same_meaning(equation):
             return [self._reduce(name, inputs[0], equation.params["axes"], dtype_of(equation.outvars[0]))]
         return [self._arithmetic(equation, inputs)]
 
@@ -174,7 +177,7 @@ class _Builder:
             return self._elementwise(name, operands, shape_of(equation.outvars[0]), dtype)
 
         if name == "convert_element_type":
-            return first if dtype == dtype_of(equation.invars[0]) else compute("cast", first)
+            return self._cast(first, dtype_of(equation.invars[0]), dtype)
         if name == "clamp":
             low, value, high = inputs
             return compute("min", compute("max", value, low), high)
@@ -192,6 +195,16 @@ class _Builder:
         if not _has_same_meaning(equation):
             raise Unsupported(f"JAX's {name!r}")
         return compute(name, *inputs)
+
+    def _cast(self, value: _Value, old_dtype: np.dtype, dtype: np.dtype) -> _Value:
+        shape = _entries(value).shape
+        if dtype == old_dtype:
+            return value
+        if old_dtype.kind == "f" and dtype.kind == "i":
+            # JAX saturates a float that is too large for an integer. NumPy and C do not.
+            value = self._elementwise("max", [value, np.array(-_MAX_INTEGER_AS_FLOAT, old_dtype)], shape, old_dtype)
+            value = self._elementwise("min", [value, np.array(_MAX_INTEGER_AS_FLOAT, old_dtype)], shape, old_dtype)
+        return self._elementwise("cast", [value], shape, dtype)
 
     def _elementwise(self, name: str, operands: Sequence[_Value], shape: tuple[int, ...], dtype: Any) -> _Value:
         if all(isinstance(operand, np.ndarray) for operand in operands):
@@ -214,6 +227,9 @@ class _Builder:
         if all(isinstance(value, np.ndarray) for value in moved):
             return _moved_entries(equation, [_entries(value) for value in inputs])
         views = self._in_one_vector(moved)
+        if equation.primitive.name == "gather":
+            # An index outside the array must give an entry that is recognised as no index.
+            equation = equation.replace(params=equation.params | {"fill_value": -1})
         results = _moved_entries(equation, [_entries(value) for value in (*views, *places)])
         if any(indices.min(initial=0) < 0 for indices in results):
             raise Unsupported("an index outside its array")
@@ -276,9 +292,9 @@ class _Builder:
 
 
 def _has_same_meaning(equation: JaxprEqn) -> bool:
-    """Whether the function of this name in `ELEMENTWISE` computes what the equation does."""
+    """Whether the operation of this name in a program computes what the equation does."""
     name = equation.primitive.name
-    if name in ("and", "or", "not"):
+    if name in ("and", "or", "not", "reduce_and", "reduce_or"):
         return dtype_of(equation.outvars[0]).kind == "b"
     if name in ("div", "pow"):
         return all(dtype_of(variable).kind == "f" for variable in equation.invars)
@@ -286,7 +302,7 @@ def _has_same_meaning(equation: JaxprEqn) -> bool:
         return dtype_of(equation.invars[0]).kind == "b"
     if name == "round":
         return equation.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN
-    return name in ELEMENTWISE
+    return name in ELEMENTWISE or name in REDUCTIONS
 
 
 def _with_summed_last(entries: np.ndarray, summed_axes: Sequence[int]) -> np.ndarray:
@@ -318,7 +334,4 @@ def _moved_entries(equation: JaxprEqn, arrays: list[np.ndarray]) -> list[np.ndar
         return [np.concatenate(arrays, params["dimension"])]
     if name == "transpose":
         return [first.transpose(params["permutation"])]
-    if name == "gather" and first.dtype == np.int32:
-        # An index outside the array must give an entry that is recognised as no index.
-        equation = equation.replace(params=params | {"fill_value": -1})
     return jaxprs.evaluate(equation, arrays)

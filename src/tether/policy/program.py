@@ -49,6 +49,11 @@ def _erf(x: np.ndarray) -> np.ndarray:
     return erf(x)
 
 
+def _logistic(x: np.ndarray) -> np.ndarray:
+    # Below -88, the exponential would overflow a float32.
+    return 1 / (1 + np.exp(-np.maximum(x, -88)))
+
+
 # The keys are the names of JAX's primitives.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
@@ -69,7 +74,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "le": np.less_equal,
     "log": np.log,
     "log1p": np.log1p,
-    "logistic": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
+    "logistic": _logistic,
     "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,

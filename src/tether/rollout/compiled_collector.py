@@ -68,7 +68,7 @@ class CompiledCollector:
         for problem, first_fault in zip(problems, placement.get(faults).tolist(), strict=True):
             if first_fault >= 0:
                 step, env_index = divmod(first_fault, num_envs)
-                raise RunFailed(f"copy {env_index}, step {policy_version * length + step + 1}: {problem}.")
+                raise RunFailed(f"environment {env_index}, step {policy_version * length + step + 1}: {problem}.")
         return Collected(rollout, length * num_envs // placement.processes, stored.value)
 
     def go_to(self, position: Position | None) -> tuple[Position, bool]:
@@ -133,7 +133,7 @@ class CompiledCollector:
 
         noise_key, step_key = jax.random.split(jax.random.key(seed))
         noise = explorer.correlated(jax.random.normal(noise_key, (*shape, explorer.noise_size)))
-        variates = explorer.variates(noise * ~deterministic[:, None])
+        variates = explorer.variates(jnp.where(deterministic[:, None], explorer.deterministic_noise(), noise))
         carry, rollout = jax.lax.scan(step, self._restore(stored), (variates, jax.random.split(step_key, shape)))
         shardings = self._options.placement.shardings(PerEnv(rollout))
         rollout = jax.lax.with_sharding_constraint(PerEnv(rollout), shardings).value

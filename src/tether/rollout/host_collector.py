@@ -48,7 +48,7 @@ class HostCollector:
         placement = options.placement
         explorer = placement.local(options.explorer)
         self._acting = Acting(explorer, placement.acting_device)
-        variates = self._acting.variates(np.zeros(explorer.noise_size, np.float32))
+        variates = self._acting.variates(explorer.deterministic_noise())
         self._example_inputs = self._spaces.blank(()), explorer.controller.initial_memory(), variates
         # If the controller has a NumPy program, workers collect a whole rollout alone. Otherwise they wait every step.
         steps_alone = options.shape[0] if self._acting.program(*self._example_inputs) else 1
@@ -70,7 +70,7 @@ class HostCollector:
         # Zero noise gives the deterministic action. No environment takes it while all actions are uniformly random.
         deterministic_variates = None
         if self._options.deterministic and float(explorer.random_share) != 1:
-            deterministic_variates = self._acting.variates(np.zeros(explorer.noise_size, np.float32))
+            deterministic_variates = self._acting.variates(explorer.deterministic_noise())
         failures_before = batch.step_buffer.failures.sum()
 
         # Where a simulator spends steps on resets, an environment needs more than `length` steps to fill its rows.
