@@ -79,5 +79,6 @@ def shaken(tree, seed=0, size=0.3):
 
 
 def quick(env, algorithm=None, **options):
+    """A tiny run. PPO is what a run this short gets by default."""
     defaults = {"steps": 256, "envs": 4, "workers": 0, "network": SMALL, "eval_episodes": 0}
-    return tether.train(env, algorithm or tether.A2C(rollout=16, optimiser="adam"), **{**defaults, **options})
+    return tether.train(env, algorithm or tether.PPO(rollout=16, epochs=2), **{**defaults, **options})
