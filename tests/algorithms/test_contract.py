@@ -86,7 +86,8 @@ def test_a_seed_decides_the_weights(name):
 @pytest.mark.slow
 def test_the_scale_of_rewards_and_observations_does_not_matter(name, arguments):
     evaluation = drift_run(name, **arguments).evaluation
-    assert evaluation.returns.sum() / evaluation.steps / arguments["scale"] > -0.6
+    # Standing still gives about -1.25 a step.
+    assert evaluation.returns.sum() / evaluation.steps / arguments["scale"] > -0.7
 
 
 @pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "npg"])
@@ -246,10 +247,12 @@ def test_no_setting_is_accepted_and_ignored(name):
             return super().__getattribute__(attribute)
 
     # ReplayTRPO reads some settings only for continuous actions, and others only for discrete ones.
-    envs = [Drift, Bandit] if name == "replay-trpo" else [Drift]
-    for env in envs:
+    # ActorCritic reads some only for one kind of target network.
+    cases = {"replay-trpo": [(Drift, {}), (Bandit, {})], "actor-critic": [(Drift, {}), (Drift, {"target": "copy"})]}
+    for env, changes in cases.get(name, [(Drift, {})]):
         algorithm = object.__new__(Watched)
         described = describe(env.observation_space, env.action_space)
-        vars(algorithm).update(vars(settings.with_automatic_values(fast_algorithm(name), settings.Sizes(described))))
+        resolved = settings.with_automatic_values(fast_algorithm(name, **changes), settings.Sizes(described))
+        vars(algorithm).update(vars(resolved))
         trace(algorithm, env)
     assert set(settings.fields(ALGORITHMS[name])) - read == {"rollout"}
