@@ -234,7 +234,7 @@ def test_arguments_survive_and_settings_cannot_change_on_resuming(tmp_path):
     arguments = {"length": 3, "ending": ("a", None), "cost": np.ones(1)}
     quick("toys:Counter", env_args=arguments, out=tmp_path, callback=stop_at(1), max_episode_steps=4)
     with pytest.raises(tether.TetherError, match="gamma cannot change"):
-        tether.resume(tmp_path, algorithm=tether.A2C(gamma=0.5))
+        tether.resume(tmp_path, algorithm=tether.PPO(gamma=0.5))
     tether.resume(tmp_path, env_args={"cost": 1})
     assert config.to_plan(config.read(tmp_path / "config.toml")).env_args == {**arguments, "cost": 1}
 
