@@ -1,8 +1,10 @@
 """Settings for the whole suite, made before JAX is imported."""
 
+import gc
 import os
 import tempfile
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -27,3 +29,15 @@ def tether_command(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_code():
+    """JAX keeps each program that it compiles mapped in memory, and Linux aborts a process at 65,530 mappings."""
+    yield
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 25_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import re
 
 import gymnasium as gym
 import numpy as np
@@ -91,7 +92,11 @@ SATURATING = {
     "charged as given": (UNIT_CLIP, {"penalty": 0.01}, "from about -1 to 1 "),
     "echoed": (UNIT_CLIP, {"echo": True}, "from about -1 to 1 "),
     "own noise": (UNIT_CLIP, {"noise": lambda env: env.own_generator.normal(0, 0.5)}, "from about -1 to 1 "),
-    "fresh noise": (UNIT_CLIP, {"noise": lambda env: np.random.default_rng().normal(0, 0.01)}, "from about -0.9"),
+    "fresh noise": (
+        UNIT_CLIP,
+        {"noise": lambda env: np.random.default_rng().normal(0, 0.01)},
+        r"from about -(0.[89]\d*|1) to (0.[89]\d*|1) ",
+    ),
 }
 
 
@@ -99,7 +104,7 @@ SATURATING = {
 def test_a_range_that_mostly_saturates_is_refused_with_the_range_that_has_effect(name):
     actuator, options, expected = SATURATING[name]
     (message,) = refusals(functools.partial(Lag, actuator, **options))
-    assert expected in message
+    assert re.search(expected, message)
     assert message.count("action entry") == 1
 
 

@@ -122,6 +122,15 @@ def main() -> None:
         working_folder.go_to(start_folder)
         to_parent.write(pickle.dumps(_result_or_error(job)))
         to_parent.flush()
+        _release_compiled_code()
+
+
+def _release_compiled_code() -> None:
+    """JAX keeps each run's compiled code in hundreds of memory mappings, and Linux aborts a process at 65,530."""
+    # JAX is slow to import, so this process starts without it.
+    import jax
+
+    jax.clear_caches()
 
 
 def _receive_jobs(from_parent: BinaryIO, jobs: "queue.Queue[tuple[bytes, str]]") -> None:
