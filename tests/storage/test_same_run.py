@@ -54,7 +54,7 @@ def heat(obs, action, info):
         ({"env": lambda length: gym.wrappers.TimeLimit(Bandit(), 5)}, "it is Bandit, and was Counter"),
         ({"env_args": {"length": 5}}, "length in env_args .* it is 5, and was 4"),
         ({"env_args": {"cost": 1}}, "cost in env_args .* was not given"),
-        ({"algorithm": tether.PPO()}, "the algorithm .* was A2C"),
+        ({"algorithm": tether.A2C()}, "the algorithm .* was PPO"),
         ({"limits": [Limit("heat", 1, lambda obs, action, info: obs[0] > 2)]}, 'the cost of limit "heat"'),
         ({"limits": [Limit("heat", 1, "obs[0] > 3")]}, "was a function"),
         (
