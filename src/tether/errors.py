@@ -32,6 +32,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[matches[0]]}?" if matches else ""
 
 
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in `1 seed` or `1,200 episodes`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def install_hint(extra: str) -> str:
     return f'Install it from Tether\'s folder with: pip install ".[{extra}]" (the extra is tether-rl[{extra}]).'
 

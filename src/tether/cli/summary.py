@@ -15,6 +15,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tether.errors import counted
 from tether.evaluation.comparison import Comparison
 from tether.evaluation.evaluation import Evaluation
 from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Verdict
@@ -72,7 +73,7 @@ def _return_row(evaluation: Evaluation, verbose: bool) -> _Row:
     mean = format_number(evaluation.mean_return)
     std = format_number(evaluation.returns.std(), digits=3)
     mean_length = round(float(evaluation.lengths.mean()))
-    detail = f"over {_counted(len(evaluation.returns), 'episode')} of {_counted(mean_length, 'step')}"
+    detail = f"over {counted(len(evaluation.returns), 'episode')} of {counted(mean_length, 'step')}"
     if evaluation.controller:
         detail += f", by {evaluation.controller}"
     elif evaluation.sampled:
@@ -84,8 +85,8 @@ def _return_row(evaluation: Evaluation, verbose: bool) -> _Row:
     if evaluation.cut:
         notes.append(evaluation.cut_notice)
     if evaluation.failures:
-        failed = _counted(evaluation.failures, "environment")
-        notes.append(f"{failed} failed and had to be replaced, which lost {_counted(evaluation.lost, 'episode')}.")
+        failed = counted(evaluation.failures, "environment")
+        notes.append(f"{failed} failed and had to be replaced, which lost {counted(evaluation.lost, 'episode')}.")
     return _Row(heading=f"return: {mean} ± {std}", detail=detail, notes=notes)
 
 
@@ -111,7 +112,7 @@ def _describe_cost(verdict: Verdict) -> str:
     if verdict.chance is not None or means_never:
         breaches = round(verdict.share_over * verdict.episodes)
         allowed = percent(verdict.chance) if verdict.chance else "never"
-        return f"{breaches:,} of {_counted(verdict.episodes, 'episode')} had {limit.breach}; the limit is {allowed}"
+        return f"{breaches:,} of {counted(verdict.episodes, 'episode')} had {limit.breach}; the limit is {allowed}"
     kind = "limit" if verdict.at_least is None else "floor"
     return f"mean {limit.format_cost(verdict.mean)} per {verdict.per}; the {kind} is {limit.bound:.12g}"
 
@@ -170,7 +171,3 @@ def _files_row(run: Run, verbose: bool) -> _Row:
             detail += f"; evaluation took {run.evaluation_steps:,} more"
         notes += [f"in training, {name}: {breaches}" for name, breaches in run.overspent.items()]
     return _Row(heading=f"files: {run.folder or 'none'}", detail=detail, notes=notes)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

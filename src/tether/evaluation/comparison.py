@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tether.errors import counted
 from tether.evaluation.episodes import Episodes
-from tether.evaluation.verdict import Costs, Verdict, count_of_episodes
+from tether.evaluation.verdict import Costs, Verdict
 from tether.evaluation.withholding import costs_of
 from tether.limits.limit import Limit, percent
 from tether.maths.confidence import RISK, lower_share, student_margin, upper_share
@@ -128,7 +129,7 @@ def compare(own: Side, baseline: Side, baseline_name: str, limits: Sequence[Limi
     return Comparison(
         name=baseline_name,
         status=status,
-        message=f"{_OPENINGS[status]} {baseline_name}, over the same {count_of_episodes(count)}: {reason}",
+        message=f"{_OPENINGS[status]} {baseline_name}, over the same {counted(count, 'episode')}: {reason}",
         episodes=count,
         returns=returns,
         costs=costs,

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tether.envs.costs import ROUNDING
+from tether.errors import counted
 from tether.evaluation.worst_case import WorstCase
 from tether.limits.limit import NEVER_CHANCE, Limit, percent
 from tether.maths.betting import BoundedSample
@@ -251,12 +252,12 @@ def _test_never(costs: Costs, risk: float) -> _Result:
             margin = student_margin(costs.samples)
             lower = max(0, mean - margin)
             upper = mean + margin
-        message = f"{breaches:,} of {count_of_episodes(count)} had {limit.breach}, and the limit is never."
+        message = f"{breaches:,} of {counted(count, 'episode')} had {limit.breach}, and the limit is never."
         return _Result(status="violated", mean=mean, lower=lower, upper=upper, message=message)
 
     upper = upper_share(0, count, risk)
     needed = required_trials_without_hit(NEVER_CHANCE, risk)
-    message = f"None in {count_of_episodes(count)} had {limit.breach}"
+    message = f"None in {counted(count, 'episode')} had {limit.breach}"
     if count >= needed:
         message += (
             f", which shows a chance under {percent(NEVER_CHANCE)} with 95% confidence. No test can show that it is 0."
@@ -284,7 +285,7 @@ def _test_chance(costs: Costs, risk: float) -> _Result:
     share = breaches / count
     lower, upper = _bounds_on_chance(breaches, count, risk)
     message = (
-        f"{breaches:,} of {count_of_episodes(count)} ({percent(share)}) had {limit.breach}, "
+        f"{breaches:,} of {counted(count, 'episode')} ({percent(share)}) had {limit.breach}, "
         f"against a limit of {percent(limit.level)}; "
     )
     if upper <= limit.level:
@@ -350,7 +351,7 @@ def _message_on_mean(costs: Costs, result: _Result, margin: float) -> str:
     no_worse_than = "at most" if is_ceiling else "at least"
     no_better_than = "at least" if is_ceiling else "at most"
 
-    message = f"Mean {shown(result.mean)} per {limit.per} over {count_of_episodes(count)}, "
+    message = f"Mean {shown(result.mean)} per {limit.per} over {counted(count, 'episode')}, "
     message += f"against a {kind} of {limit.bound:.12g}"
     if result.status == "met":
         message += f"; {no_worse_than} {shown(result.upper)} with 95% confidence, "
@@ -401,7 +402,3 @@ def _advice(count: int, more: int | None, verb: Literal["settle", "prove"]) -> s
     if not more:
         return f"It is too near the limit to {verb}."
     return f"About {more:,} more episodes would {verb} it: ask for {count + more:,} in all."
-
-
-def count_of_episodes(count: int) -> str:
-    return "1 episode" if count == 1 else f"{count:,} episodes"

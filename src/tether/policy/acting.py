@@ -15,7 +15,7 @@ from tether.policy.program import NumpyFunction, Program, ProgramTemplate
 from tether.spaces import Observation
 
 # A compiled call costs about 100 µs between the steps of a simulator. Beyond this many weights, NumPy costs more.
-_MOST_WEIGHTS_IN_NUMPY = 30_000
+_MAX_WEIGHTS_IN_NUMPY = 30_000
 
 Decide = Callable[[Observation, np.ndarray, np.ndarray | None], Decision]
 
@@ -42,19 +42,19 @@ class Acting:
         self._functions: dict[Any, NumpyFunction] = {}
 
     def __call__(self, observation: Observation, memory: np.ndarray, variates: np.ndarray | None) -> Decision:
-        form = _form(observation, variates)
-        if form not in self._deciders:
+        absent = _absent_inputs(observation, variates)
+        if absent not in self._deciders:
             program = self.program(observation, memory, variates)
-            decide = NumpyController(program, memory.shape[:-1]) if program else self._compiled_decide(form)
-            self._deciders[form] = decide
-        return self._deciders[form](observation, memory, variates)
+            decide = NumpyController(program, memory.shape[:-1]) if program else self._compiled_decide(absent)
+            self._deciders[absent] = decide
+        return self._deciders[absent](observation, memory, variates)
 
     def program(self, observation: Observation, memory: np.ndarray, variates: np.ndarray | None) -> Program | None:
         """`Explorer.decide` as a NumPy program for inputs like these. None if it is better compiled."""
-        form = _form(observation, variates)
-        if form not in self._programs:
-            self._programs[form] = self._lowered_decide(_unbatched((observation, memory, variates), memory.ndim - 1))
-        program = self._programs[form]
+        absent = _absent_inputs(observation, variates)
+        if absent not in self._programs:
+            self._programs[absent] = self._lowered_decide(_unbatched((observation, memory, variates), memory.ndim - 1))
+        program = self._programs[absent]
         return program.with_weights(self._weights) if program else None
 
     def variates(self, noise: np.ndarray) -> np.ndarray:
@@ -76,14 +76,14 @@ class Acting:
     def _lowered_decide(self, inputs: tuple[Any, ...]) -> ProgramTemplate | None:
         actor = self._explorer.controller.actor
         weight_count = sum(array.size for array in jax.tree.leaves(actor))
-        if weight_count > _MOST_WEIGHTS_IN_NUMPY or not actor.takes_vectors:
+        if weight_count > _MAX_WEIGHTS_IN_NUMPY or not actor.takes_vectors:
             return None
         try:
             return lower(type(self._explorer).decide, self._explorer, *inputs)
         except Unsupported:
             return None
 
-    def _compiled_decide(self, form: Any) -> Decide:
+    def _compiled_decide(self, absent: Any) -> Decide:
         structure = self._structure
 
         def decide(weights: list, parts: tuple, mask: Any, memory: Any, variates: Any) -> Any:
@@ -91,7 +91,7 @@ class Acting:
             decision = jax.tree.unflatten(structure, weights).decide(Observation(parts, mask), memory, variates)
             return jax.numpy.concatenate(decision, -1)
 
-        compiled = self._compiled.setdefault(form, Compiled(decide))
+        compiled = self._compiled.setdefault(absent, Compiled(decide))
         weights = jax.device_put(self._weights, self._device)
         action_size = self._explorer.controller.actor.actions.size
 
@@ -108,8 +108,8 @@ class Acting:
         return call
 
 
-def _form(observation: Observation, variates: np.ndarray | None) -> tuple[bool, ...]:
-    """Which inputs are left out. Each combination is translated apart."""
+def _absent_inputs(observation: Observation, variates: np.ndarray | None) -> tuple[bool, ...]:
+    """Whether each input is None. The controller is translated separately for each combination."""
     return tuple([array is None for array in (*observation.parts, observation.mask, variates)])
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from tether.policy.program import NumpyFunction, Program
 from tether.spaces import Observation
 
+# The most rows that `BlockwiseController` puts through one matrix product.
 _BLOCK_HEIGHT = 16
 
 

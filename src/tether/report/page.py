@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from tether.errors import TetherError
+from tether.errors import TetherError, counted
 from tether.report import charts, wording
 from tether.storage import outputs
 from tether.storage.files import atomic_write, require_writable
@@ -47,7 +47,7 @@ def write(template: str, out: Path, **content: Any) -> None:
         "image": charts.image,
         "constraint_method": wording.constraint_method,
         "cost": wording.cost,
-        "counted": wording.counted,
+        "counted": counted,
         "duration": wording.duration,
         "number": wording.number,
         "setting": wording.setting,

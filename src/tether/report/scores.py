@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from tether.report.wording import counted, number
+from tether.errors import counted
+from tether.report.wording import number
 
 # With fewer seeds, even the range from the lowest score to the highest holds the median less than 95% of the time.
 _MIN_SEEDS_FOR_INTERVAL = 6

@@ -53,8 +53,3 @@ def setting(value: Any) -> str:
 def constraint_method(enforce: Any) -> str:
     """The literature's name for a value of the setting `enforce`. A user's own method keeps the name that it has."""
     return _CONSTRAINT_METHOD_NAMES.get(str(enforce), str(enforce))
-
-
-def counted(count: int, noun: str) -> str:
-    """A count with its noun, as in `1 seed` or `1,200 episodes`."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

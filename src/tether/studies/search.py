@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tether.errors import RunFailed
-from tether.report.wording import counted
+from tether.errors import RunFailed, counted
 from tether.runs import stored
 from tether.storage import folder, metrics_log
 from tether.studies import design, jobs, labels

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tether.algorithms.contract import Algorithm
-from tether.errors import RunFailed
+from tether.errors import RunFailed, counted
 from tether.report import scores
 from tether.report.charts import Chart
 from tether.report.comparison import Comparison
 from tether.report.groups import Group
 from tether.report.history import History
-from tether.report.wording import counted
 from tether.storage.argument_labels import needs_label
 from tether.storage.files import remove, writing
 from tether.studies import (

@@ -10,7 +10,7 @@ import numpy as np
 
 from tether.envs.costs import Cost, Step
 from tether.envs.environment import Environment
-from tether.errors import TetherError
+from tether.errors import TetherError, counted
 from tether.rollout.record import take
 from tether.rollout.recorded_steps import RecordedSteps
 from tether.spaces import Spaces, nest
@@ -19,7 +19,7 @@ from tether.storage.logs.layout import Layout, find_layout
 from tether.storage.logs.order import Order
 from tether.storage.logs.screening import screen_rows
 from tether.storage.logs.table import Table
-from tether.storage.logs.tally import Tally, counted
+from tether.storage.logs.tally import Tally
 from tether.storage.logs.timeline import order_rows
 from tether.storage.logs.values import Values
 

@@ -6,10 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-
-def counted(count: int, noun: str) -> str:
-    """A count with its noun, as in `1 row` or `1,200 rows`."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+from tether.errors import counted
 
 
 class _Example(NamedTuple):
