@@ -97,6 +97,12 @@ def items(text: str) -> list[str]:
     return [unquoted(item) for item in re.findall(r"[^,\s()\[\]]+", unquoted(text))]
 
 
+def formulas(text: str) -> list[str]:
+    """Split a list of formulas, such as `obs[3], 2 * obs[4]`, at commas and at spaces that no operator adjoins."""
+    pieces = re.split(r"[,;]|(?<=[\]\d)])\s+(?=[\w(])", unquoted(text))
+    return [piece for piece in pieces if piece.strip()]
+
+
 def warn_if_point_may_mark_thousands(what: str, text: str) -> None:
     """Warn that `25.000` is read as 25, since someone who meant 25 would seldom write the zeros."""
     text = unquoted(text)

@@ -8,14 +8,29 @@ import operator
 import re
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar, Union, dataclass_transform, get_args, get_origin, get_type_hints
+from typing import (
+    Any,
+    Literal,
+    NamedTuple,
+    NewType,
+    TypeVar,
+    Union,
+    dataclass_transform,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from tether import parsing
 from tether.errors import TetherError, did_you_mean
 
 T = TypeVar("T")
 
-_MAX_ITEMS = 16
+MAX_ITEMS = 16
+# The type of a setting that maps some names to others. Python and TOML give it as a table, and a flag as NAME=VALUE.
+Pairs = tuple[tuple[str, str], ...]
+# A number, or a formula of the observation such as `obs[3]`, as text.
+Formula = NewType("Formula", str)
 
 
 class Sizes(NamedTuple):
@@ -106,12 +121,16 @@ class Field:
         if get_origin(kind) is Literal:
             choices = {normalised_name(choice): choice for choice in get_args(kind)}
             return choices[normalised_name(parsing.unquoted(str(value)))]
+        if kind == Pairs:
+            return self._convert_pairs(value)
         if get_origin(kind) is tuple:
             return self._convert_list(get_args(kind)[0], value)
         if kind is bool:
             return parsing.BOOLEAN_WORDS[parsing.unquoted(str(value)).lower()]
-        if kind is str and isinstance(value, str):
-            return value
+        if kind in (str, Formula) and isinstance(value, str):
+            return value.strip() if kind is Formula else value
+        if kind is Formula and isinstance(value, numbers.Real) and not isinstance(value, bool):
+            return str(value)
         if kind not in (int, float) or isinstance(value, bool):
             raise TypeError
         number = self._convert_number(kind, value)
@@ -119,13 +138,26 @@ class Field:
             raise ValueError
         return number
 
-    def _convert_list(self, item_kind: type, value: Any) -> tuple[Any, ...]:
-        if isinstance(value, str):
+    def _convert_list(self, item_kind: Any, value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str) and item_kind is Formula:
+            value = parsing.formulas(value)
+        elif isinstance(value, str):
             value = parsing.sizes(value, self.setting.high) if item_kind is int else parsing.items(value)
         items = list(value) if isinstance(value, Iterable) else [value]
-        if len(items) > _MAX_ITEMS:
+        if len(items) > MAX_ITEMS:
             raise ValueError
         return tuple(self._convert(item_kind, item) for item in items)
+
+    def _convert_pairs(self, value: Any) -> Pairs:
+        if isinstance(value, str):
+            value = [value]
+        pairs = []
+        for item in value.items() if isinstance(value, Mapping) else value:
+            name, mapped = parsing.unquoted(item).split("=") if isinstance(item, str) else item
+            pairs.append((self._convert(Formula, name), self._convert(Formula, mapped)))
+        if len(pairs) > MAX_ITEMS or len(dict(pairs)) < len(pairs) or not all(all(pair) for pair in pairs):
+            raise ValueError
+        return tuple(pairs)
 
     def _convert_number(self, kind: type, value: Any) -> float:
         if kind is int:
@@ -143,8 +175,10 @@ _KINDS = {
     int: "a whole number",
     float: "a number",
     str: "text",
-    tuple[int, ...]: f"a list of up to {_MAX_ITEMS} whole numbers",
-    tuple[str, ...]: f"a list of up to {_MAX_ITEMS} names",
+    tuple[int, ...]: f"a list of up to {MAX_ITEMS} whole numbers",
+    tuple[str, ...]: f"a list of up to {MAX_ITEMS} names",
+    tuple[Formula, ...]: f"a list of up to {MAX_ITEMS} numbers or formulas",
+    Pairs: f"up to {MAX_ITEMS} pairs NAME=VALUE with different names",
     object: "an Equinox module",
 }
 

@@ -107,7 +107,7 @@ def test_the_c_function_acts_as_the_network_does(case, tmp_path):
         mask = np.concatenate([rng.permutation(n) <= rng.integers(n) for n in spaces.actions.choices or [1]])
         if spaces.mask_leaves:
             observation["action_mask"] = mask.astype(np.int8)
-        leaves = policy.controller.actor.visible_leaves
+        leaves = policy.controller.visible_leaves
         parts = tuple(leaf.pick(observation).astype(leaf.stored) if leaf else None for leaf in leaves)
         noise = rng.standard_normal(spaces.actions.noise_size, np.float32) if policy.samples else None
 

@@ -93,7 +93,7 @@ def test_a_rollout_records_the_sampled_action_and_the_one_that_was_applied(env, 
     applied = np.zeros_like(rollout.action[0])
     filtered = np.zeros_like(rollout.observation.parts[0][0])
     observation, next_observation, _ = controller.network_inputs(
-        rollout.observation, rollout.next_observation, rollout.memory
+        rollout.observation, rollout.next_observation, rollout.memory, rollout.action
     )
     for time, starts in enumerate(rollout.starts[..., None]):
         applied = applied * ~starts

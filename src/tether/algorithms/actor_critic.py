@@ -128,7 +128,7 @@ class ActorCritic(contract.Settings):
                 'Use critic="v".'
             )
         controller = Controller.create(rng, problem.spaces, problem.network)
-        encoder = problem.network.encoding(rng, problem.spaces, for_critic=True)
+        encoder = problem.network.encoding(rng, problem.input_spaces, for_critic=True)
         critic_actions = actions if self.critic == "q" else Actions(())
         critic = ReplayCritic(rng, encoder, self.critic_hidden, problem.num_returns, critic_actions)
         return off_policy.initial_state(

@@ -24,6 +24,11 @@ class Problem(NamedTuple):
     num_envs: int
     rollout: int  # the steps of each environment in one batch
 
+    @property
+    def input_spaces(self) -> Spaces:
+        """The spaces of the rollouts that `update` is given, in which the controller's stages may have added leaves."""
+        return self.network.input_spaces(self.spaces)
+
 
 class Defaults(NamedTuple):
     """How training is set up for an algorithm, unless the user says otherwise."""

@@ -75,6 +75,8 @@ class Parser(argparse.ArgumentParser):
             if field.kind is bool:
                 no_flag = f"--no-{dashed_name}"
                 group.add_argument(flag, no_flag, action=Switch, allows_none=field.optional, help=help_text)
+            elif field.kind == settings.Pairs:
+                group.add_argument(flag, action="append", metavar="A=B", help=help_text)
             elif get_origin(field.kind) is tuple:
                 group.add_argument(flag, nargs="*", metavar=metavar, help=help_text)
                 self._list_settings.append(name)

@@ -48,7 +48,13 @@ class Batch:
         self.steps = 0
 
     def reset(
-        self, seed: int, stream: Stream, episodes: np.ndarray | int = 0, active: Any = True, shared: bool = False
+        self,
+        seed: int,
+        stream: Stream,
+        episodes: np.ndarray | int = 0,
+        active: Any = True,
+        shared: bool = False,
+        repeats: int = 1,
     ) -> None:
         """Start a new episode in each environment.
 
@@ -59,6 +65,7 @@ class Batch:
             active: Which environments to reset and step. Where they are separate objects, the rest are left alone.
             shared: If true, the environments take turns in one sequence of seeds, so the same episodes are played
                 however many environments there are. Otherwise each environment has a sequence of its own.
+            repeats: How many consecutive episodes of a sequence have the same seed.
         """
         step_buffer = self.step_buffer
         if shared:
@@ -71,6 +78,8 @@ class Batch:
             ]
             step_buffer.stride[:] = 1
             step_buffer.offset[:] = 0
+        step_buffer.repeats[:] = repeats
+        step_buffer.margins[:] = np.nan
         step_buffer.episode[:] = episodes
         step_buffer.episode_step[:] = 0
         step_buffer.attempt[:] = 0

@@ -1,5 +1,6 @@
 """Chooses the adapter for the kind of environment that the user gave."""
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from tether.envs.calls import close
 from tether.envs.costs import Cost
 from tether.envs.environment import Environment, EnvironmentOptions
 from tether.envs.source import Source
+from tether.settings import Pairs
 
 
 def adapt(
@@ -26,9 +28,27 @@ def adapt(
     max_episode_steps: int | None = None,
     render: bool = False,
     replace_failed: bool = False,
+    track: Pairs = (),
 ) -> Environment:
     """Make one instance of the `given` environment, and wrap it in the adapter for its kind."""
     options = EnvironmentOptions(render=render, replace_failed=replace_failed)
+    environment = _adapted(given, arguments, costs, simulator, max_episode_steps, options)
+    if track:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(environment.close)
+            environment.define_tracked_costs(track)
+            on_failure.pop_all()
+    return environment
+
+
+def _adapted(
+    given: Any,
+    arguments: Mapping[str, Any] | None,
+    costs: Sequence[Cost],
+    simulator: str,
+    max_episode_steps: int | None,
+    options: EnvironmentOptions,
+) -> Environment:
     if simulator == "envpool":
         return EnvPoolEnvironment(Source(given, dict(arguments or {})), None, costs, max_episode_steps, options)
 

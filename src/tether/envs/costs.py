@@ -3,8 +3,10 @@
 Wherever it appears, `xp` is the array module to compute with: `numpy`, or `jax.numpy` inside compiled code.
 """
 
+import contextlib
 import functools
 import itertools
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +14,10 @@ import numpy as np
 
 from tether.envs.cost_parameters import read_parameters
 from tether.envs.nan_reads import NanReads
+from tether.envs.tracking_costs import EPISODE_NAMES, TRACKED_NAMES, Responses, Tracking
 from tether.errors import TetherError, did_you_mean
 from tether.expressions.expression import POSITIONAL_INPUTS, Expression
+from tether.expressions.margins import margin_of
 from tether.spaces import Actions, nest
 
 # A cost is tried on an episode's final state with this many actions, evenly spaced from the lowest to the highest.
@@ -22,6 +26,8 @@ _NUM_TRIED_ACTIONS = 17
 UNKNOWN_COST = 1e30
 # A value that meets a bound exactly may exceed it by this fraction after rounding to float32.
 ROUNDING = float(np.finfo(np.float32).eps)
+# What an expression reads as the settling time of a response that has not settled.
+NEVER_SETTLED = 1e9
 _SCALAR_TYPES = (float, np.float32, bool, np.bool_)
 
 
@@ -68,7 +74,10 @@ class Cost(NamedTuple):
         sign: 1 if a higher value is worse, and -1 if a lower value is worse.
         only_positive: Whether a negative value counts as 0 in the sum.
         of: What the limit is on: "sum", "peak" or "final".
-        bound: The bound on the peak or on the final value.
+        bound: The limit's bound.
+        per_step: Whether the limit is on the mean per step.
+        tracked_keys: Those of its keys that `track` defines, because the info lacks them.
+        tracking: How the measurements and the set-points are read, if it has such keys.
     """
 
     name: str
@@ -79,6 +88,9 @@ class Cost(NamedTuple):
     only_positive: bool = False
     of: str = "sum"
     bound: float = 0.0
+    per_step: bool = False
+    tracked_keys: tuple[str, ...] = ()
+    tracking: Tracking | None = None
 
     @staticmethod
     def defined_by(name: str, definition: Callable[..., Any] | str | None, refused: tuple[str, ...] = ()) -> "Cost":
@@ -102,6 +114,32 @@ class Cost(NamedTuple):
         if isinstance(self.function, Expression):
             return self.function.keys
         return ()
+
+    def margin(self) -> Expression | None:
+        """If the cost is a condition such as `level > 2.2`, the expression for how far that is from holding."""
+        if not isinstance(self.function, Expression):
+            return None
+        # The margin is nested a little deeper than the condition, which may have been at the limit already.
+        with contextlib.suppress(TetherError):
+            return margin_of(self.function)
+        return None
+
+    def with_tracked_keys(self, step: Step, responses: Responses, tracked_costs: dict[str, float]) -> Step:
+        """The step with the keys that `track` defines for this cost added to its info."""
+        added = {key: tracked_costs[key] for key in self.tracked_keys}
+        for key in added:
+            if key in step.info:
+                raise TetherError(
+                    f"the info has {key!r} on this step, but had none in a trial episode, so the cost that track "
+                    "defines was taken for it. Give it on every step, or give it another name."
+                )
+        if "overshoot" in added and self.function is None and self.of == "sum" and not self.per_step:
+            # An episode's overshoot is its largest, so the steps add up to that.
+            added["overshoot"] = responses.overshoot_gain
+        if added.get("settling_time") == np.inf:
+            # A cost must be finite. This is longer than the episode, and beyond the bound.
+            added["settling_time"] = NEVER_SETTLED if self.function else max(responses.steps + 1, 2 * self.bound)
+        return step._replace(info=ChainMap(added, step.info))  # type: ignore[arg-type]
 
     @property
     def misses_last_state(self) -> bool:
@@ -256,26 +294,48 @@ class CostReader:
     def __init__(self, costs: Sequence[Cost]) -> None:
         self.costs = tuple(costs)
         self.needs = {field for cost in costs for field in (*POSITIONAL_INPUTS[: cost.positional], *cost.named)}
-        self.unseen = [key for cost in costs for key in cost.keys]
+        self.unseen = [key for cost in costs for key in cost.keys if key not in cost.tracked_keys]
         self.keys: set[str] = set()
+        self._margins = [cost.margin() for cost in costs]
+        self._tracking = next((cost.tracking for cost in costs if cost.tracking), None)
+        self._responses: dict[int, Responses] = {}  # of the episode in each environment
+        self._needs_whole_episode = any(key in EPISODE_NAMES for cost in costs for key in cost.tracked_keys)
+        if self._tracking:
+            self.needs |= {"obs", "action", "next_obs", "previous_action"}
 
     def read(self, step_buffer: Any, env_index: Any, step: Step) -> None:
         """Write one environment's costs. At the end of an evaluated episode, also write what they may have missed."""
         if self.unseen:
             self.notice(step.info)
+        is_first = step_buffer.episode_step[env_index] == 1
+        is_evaluating = step_buffer.is_evaluating[0]
+        steps = self._step_of_each_cost(env_index, step, is_first)
         row = step_buffer.rewards_and_costs[env_index]  # column 0 is the reward, and the costs follow
-        for column, cost in enumerate(self.costs, 1):
-            value = cost.value(step)
+        for column, (cost, margin, own_step) in enumerate(zip(self.costs, self._margins, steps, strict=True), 1):
+            value = cost.value(own_step)
             step_buffer.values[env_index, column] = value
-            row[column] = cost.summand(value, step)
-        if (step.terminated or step.truncated) and step_buffer.is_evaluating[0]:
-            self._write_uncounted(step_buffer, env_index, step)
+            row[column] = cost.summand(value, own_step)
+            if margin and is_evaluating:
+                nearest = -np.inf if is_first else step_buffer.margins[env_index, column]
+                as_peak = cost._replace(function=margin, of="peak", sign=1)
+                step_buffer.margins[env_index, column] = max(nearest, as_peak.value(own_step))
+        if (step.terminated or step.truncated) and is_evaluating:
+            self._write_uncounted(step_buffer, env_index, steps)
 
-    def _write_uncounted(self, step_buffer: Any, env_index: Any, last_step: Step) -> None:
+    def _step_of_each_cost(self, env_index: int, step: Step, is_first: bool) -> list[Step]:
+        if not self._tracking:
+            return [step] * len(self.costs)
+        if is_first:
+            self._responses[env_index] = Responses(self._tracking, step.obs, self._needs_whole_episode)
+        responses = self._responses[env_index]
+        tracked_costs = responses.costs_after(step)
+        return [cost.with_tracked_keys(step, responses, tracked_costs) for cost in self.costs]
+
+    def _write_uncounted(self, step_buffer: Any, env_index: Any, last_steps: list[Step]) -> None:
         actions = tried_actions(step_buffer.spaces.actions) if "obs" in self.needs else []
         counted = step_buffer.rewards_and_costs[env_index]
         step_buffer.uncounted[env_index] = 0
-        for column, cost in enumerate(self.costs, 1):
+        for column, (cost, last_step) in enumerate(zip(self.costs, last_steps, strict=True), 1):
             try:
                 step_buffer.uncounted[env_index, column] = cost.uncounted(last_step, counted[column], actions)
             except Exception:
@@ -297,6 +357,8 @@ class CostReader:
             cost.function.refuse_key(key, seen)
         gave = f"gave only: {', '.join(seen)}" if seen else "gave an empty info"
         example = seen[0] if seen else "obs[0]"
+        if key in TRACKED_NAMES:
+            gave += ". Tether defines it if you say which measurement follows which set-point, with track or --track"
         raise TetherError(
             f'limit "{key}" needs info["{key}"], but {env_name}\'s step {gave}.{did_you_mean(key, seen)}\n'
             f'Name one of those, or define the cost, as in --cost "{key}={example}>1". '

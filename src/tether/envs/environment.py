@@ -22,10 +22,13 @@ from tether.envs.gymnasium_spaces import describe
 from tether.envs.seeds import Stream, derive_seed
 from tether.envs.source import Source
 from tether.envs.step_buffer import Simulator, StepBuffer
+from tether.envs.tracking_costs import EPISODE_NAMES, TRACKED_NAMES, Tracking
 from tether.envs.watchdog import Watchdog
 from tether.envs.workers.worker_count import Workload
 from tether.errors import RunFailed, TetherError, in_user_code
-from tether.spaces import Leaf, Spaces
+from tether.expressions.affine import affine_form
+from tether.settings import Pairs
+from tether.spaces import Entries, Leaf, Spaces
 
 # Without a time limit, an episode that has not ended after this many steps is assumed never to end.
 MAX_EPISODE_STEPS = 200_000
@@ -224,6 +227,36 @@ class Environment(abc.ABC):
             self.made = None
         self.made = self.source.make(render_mode)
         return self.made
+
+    def define_tracked_costs(self, track: Pairs) -> None:
+        """Let the costs read the keys that `track` defines. A key that the info gives by itself keeps its meaning."""
+        entries = Entries.of(self.spaces)
+        measurements, set_points = zip(*track, strict=True)
+        tracking = Tracking(entries, *affine_form([*measurements, *set_points], entries, "track"))
+        wanted = {key for cost in self.costs for key in cost.keys if key in TRACKED_NAMES}
+        # A compiled environment computes its costs itself, and says so if one of their keys is missing.
+        if not wanted or self.compiled:
+            return
+        missing = self._keys_missing_from_info(wanted)
+        for cost in self.costs:
+            if cost.per_step and missing.intersection(cost.keys, EPISODE_NAMES):
+                raise TetherError(f'limit "{cost.name}" is on a figure of a whole episode, so it cannot be per step.')
+        tracked_keys = [tuple(key for key in cost.keys if key in missing) for cost in self.costs]
+        self.costs = tuple(
+            cost._replace(tracked_keys=keys, tracking=tracking) if keys else cost
+            for cost, keys in zip(self.costs, tracked_keys, strict=True)
+        )
+
+    def _keys_missing_from_info(self, keys: set[str]) -> set[str]:
+        """Take random actions until the info has shown all the keys, or for a whole episode."""
+        rng = np.random.default_rng(0)
+        with contextlib.closing(self.trial_batch()) as batch:
+            batch.reset(0, Stream.PROBE)
+            while batch.steps < _MAX_KEY_SEARCH_STEPS and not batch.ended[0]:
+                batch.step(random_actions(batch, rng))
+                if keys.isdisjoint(batch.simulator.costs.unseen):
+                    break
+        return keys.intersection(batch.simulator.costs.unseen)
 
     def check_costs(self) -> None:
         """Take random steps until each cost has been read, so that a mistyped cost is refused before training."""

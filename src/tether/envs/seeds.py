@@ -22,6 +22,7 @@ class Stream(enum.IntEnum):
     NOISE = 7  # the sampling of actions
     IMITATION = 8
     DEMONSTRATIONS = 9
+    ARGUMENTS = 10  # those of the environment that are drawn for each episode
 
 
 def derive_seed(*parts: int) -> int:

@@ -18,6 +18,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from tether.envs import working_folder
 from tether.envs.adapters.normalisers import unnormalised
 from tether.envs.importing import PROJECTS, Project, command_line, contains_module, importing, project_of
+from tether.envs.randomised import Randomised, is_range
 from tether.errors import RunFailed, TetherError, did_you_mean, import_extra, install_hint, user_code_error
 
 # With this `max_episode_steps`, `gym.make` adds no TimeLimit.
@@ -78,7 +79,9 @@ class Source:
             program_folder=working_folder.current(),
         )
         if source.is_instance and arguments:
-            raise TetherError("env_args need an id or a class to pass them to; this environment is already made.")
+            raise TetherError(
+                "env_args and randomise need an id or a class to pass them to; this environment is already made."
+            )
 
         if _names_a_module(given):
             source = replace(source, given=with_absolute_location(given))._with_module_imported()
@@ -164,6 +167,10 @@ class Source:
             return self._make_in_current_folder(render_mode)
 
     def _make_in_current_folder(self, render_mode: str | None) -> Any:
+        if any(is_range(value) for value in self.arguments.values()):
+            return Randomised(
+                self.arguments, self._defaults(), lambda drawn: replace(self, arguments=drawn).make(render_mode)
+            )
         if self.is_instance:
             if render_mode and getattr(self.given, "render_mode", None) != render_mode:
                 raise TetherError(f"to show this environment, make it with render_mode={render_mode!r}.")
@@ -173,6 +180,15 @@ class Source:
             PROJECTS.track(env)
         self._warn_of_shorter_time_limit(env)
         return unnormalised(env)
+
+    def _defaults(self) -> dict[str, Any]:
+        """The default of each of the environment's arguments, as far as its signature and its registration show."""
+        factory = self.named_factory() if isinstance(self.given, str) else self.given
+        if self.spec:
+            entry_point = self.spec.entry_point
+            factory = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+        defaults = {name: parameter.default for name, parameter in inspect.signature(factory).parameters.items()}
+        return defaults | (self.spec.kwargs if self.spec else {})
 
     def _new_instance(self, render_mode: str | None) -> Any:
         arguments = dict(self.arguments)

@@ -66,6 +66,8 @@ class StepBuffer:
         # The episode's place in its sequence of seeds is episode * stride + offset.
         self.stride = next_array(per_env, np.int64)
         self.offset = next_array(per_env, np.int64)
+        # How many consecutive places in the sequence have the same seed, so that several controllers can share it.
+        self.repeats = next_array(per_env, np.int64)
         # One flag for all environments: whether the episodes are being evaluated, so that `uncounted` is needed.
         self.is_evaluating = next_array((1,), bool, slice(None))
         # One number for all environments: the step after which each process stops playing its rollout segment.
@@ -83,6 +85,8 @@ class StepBuffer:
         self.rewards_and_costs = next_array(per_env_and_column, np.float64)
         # Each cost as the user defined it, before it is clipped at 0 or compared with a bound. Column 0 is unused.
         self.values = next_array(per_env_and_column, np.float64)
+        # In an evaluation, the largest margin so far in the episode of each cost that is a condition. Otherwise NaN.
+        self.margins = next_array(per_env_and_column, np.float64)
         # Where an episode ended, how much worse each cost may be than was counted. See `Cost.uncounted`.
         self.uncounted = next_array(per_env_and_column, np.float64)
         self.terminated = next_array(per_env, bool)
@@ -108,7 +112,7 @@ class StepBuffer:
 
     def episode_seed(self, env_index: int) -> int:
         """The seed of an environment's current episode. Each new attempt at a lost episode has a different seed."""
-        seed = derive_seed(self.seeds[env_index], self.episode_numbers(env_index))
+        seed = derive_seed(self.seeds[env_index], self.episode_numbers(env_index) // self.repeats[env_index])
         attempt = self.attempt[env_index]
         return derive_seed(seed, attempt) if attempt else seed
 

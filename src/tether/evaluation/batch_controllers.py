@@ -66,7 +66,7 @@ class NetworkBatchController:
         # only the critic saw. They are views of the step buffer, so they always show the current observation.
         current = batch.step_buffer.current
         parts_by_path = {leaf.path: part for leaf, part in zip(batch.spaces.observation, current.parts, strict=True)}
-        visible_parts = [parts_by_path[leaf.path] if leaf else None for leaf in controller.actor.visible_leaves]
+        visible_parts = [parts_by_path[leaf.path] if leaf else None for leaf in controller.visible_leaves]
         self._observation = current._replace(parts=tuple(visible_parts))
 
     def begin(self, starting: Any, /) -> None:

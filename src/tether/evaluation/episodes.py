@@ -4,7 +4,7 @@ import contextlib
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from tether.evaluation.batch_controllers import BatchController, CompiledNetwork
 from tether.evaluation.cost_traces import CostTrace
 from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.recorder import StepRecorder
+from tether.limits.limit import Limit
+from tether.limits.overspending import count_breaches
 from tether.policy.controller import Controller
 
 # In an environment that never ends, each episode is cut off this many steps after its reset.
@@ -48,6 +50,7 @@ class Episodes(NamedTuple):
     cut: np.ndarray  # whether the episode was cut off before it had ended
     uncounted: np.ndarray  # [episode, column]: how much cost the state that ended the episode may add to the count
     traces: np.ndarray  # [episode, field of `CostTrace`, column]
+    margins: np.ndarray  # [episode, column]: the largest margin of a cost that is a condition, and otherwise NaN
     numbers: np.ndarray  # the episode's index in its `Stream`, the sequence of seeds that serves one purpose
     env_indices: np.ndarray  # which of the parallel environments played the episode
     turns: np.ndarray  # how many of the stream's episodes come before this one in that environment
@@ -74,6 +77,11 @@ class Episodes(NamedTuple):
     @property
     def trace(self) -> CostTrace:
         return CostTrace._make(self.traces.swapaxes(0, 1))
+
+    def breaches(self, limits: Sequence[Limit]) -> np.ndarray:
+        """A row for each limit: [episodes, those beyond its bound, their summed excess]."""
+        whole = count_breaches(limits, self.totals, self.lengths, ~self.cut, whole=True)
+        return whole + count_breaches(limits, self.totals, self.lengths, self.cut, whole=False)
 
     def followed_by(self, more: "Episodes") -> "Episodes":
         return Episodes.concatenate([self, more])
@@ -168,6 +176,7 @@ class EpisodeRunner:
         allow_long_trial: bool = True,
         should_stop: Callable[[int], bool] = lambda steps: False,
         step_recorder: StepRecorder | None = None,
+        repeats: int = 1,
     ) -> Episodes:
         """Play consecutive episodes of a stream, and return them in the order of their numbers.
 
@@ -184,6 +193,7 @@ class EpisodeRunner:
             allow_long_trial: Whether an episode that reaches the cut-off length may go on as the long trial.
             should_stop: Is called with `steps` before each step.
             step_recorder: Is given every step.
+            repeats: How many consecutive episodes have the same seed.
 
         Raises:
             OutOfSteps: The next step would take `steps` past `until`.
@@ -199,6 +209,7 @@ class EpisodeRunner:
             allow_long_trial=allow_long_trial,
             should_stop=should_stop,
             step_recorder=step_recorder,
+            repeats=repeats,
         )
         return _Playthrough(self, self.batch_controller(controller), request).run()
 
@@ -215,6 +226,7 @@ class _Request(NamedTuple):
     allow_long_trial: bool
     should_stop: Callable[[int], bool]
     step_recorder: StepRecorder | None
+    repeats: int
 
 
 class _Playthrough:
@@ -290,9 +302,9 @@ class _Playthrough:
             # make a simulator that takes its cases from a list play only every second case.
             num_resets = 1 + derive_seed(seed, turn, int(playing.argmax())) % 2
             for _ in range(num_resets):
-                batch.reset(seed, stream, turn, shared=True)
+                batch.reset(seed, stream, turn, shared=True, repeats=self._request.repeats)
         else:
-            batch.reset(seed, stream, self._turns, playing, shared=True)
+            batch.reset(seed, stream, self._turns, playing, shared=True, repeats=self._request.repeats)
 
         self._controller.begin(np.s_[:])
         for env_index in range(batch.num_envs):
@@ -380,6 +392,7 @@ class _Playthrough:
             cut=np.array([not has_ended]),
             uncounted=np.array([step_buffer.uncounted[env_index] * has_ended]),
             traces=np.array([[array[env_index] for array in self._trace]]),
+            margins=np.array([step_buffer.margins[env_index]]),
             numbers=np.array([self._episode_number(env_index)]),
             env_indices=np.array([env_index]),
             turns=np.array([self._turns[env_index]]),

@@ -172,7 +172,7 @@ def _require_expressible(policy: Policy) -> None:
     """Refuse what C does not cover, by name."""
     if policy.network.encoder is not None:
         raise TetherError(f"this policy uses your own encoder, {type(policy.network.encoder).__name__}, {_NOT_IN_C}")
-    for leaf in filter(None, policy.controller.actor.visible_leaves):
+    for leaf in filter(None, policy.controller.visible_leaves):
         if leaf.kind == "image":
             raise TetherError(f"{leaf.name('observation')} is an image, {_NOT_IN_C}")
         if leaf.kind == "choice" and max(map(abs, (*leaf.low, *leaf.high, *leaf.choices))) >= _MAX_IN_FLOAT:
@@ -188,7 +188,7 @@ def _require_expressible(policy: Policy) -> None:
 
 def _integer_type(policy: Policy) -> str:
     """The type of a discrete action. An int may have only 16 bits."""
-    leaves = [*filter(None, policy.controller.actor.visible_leaves), *policy.spaces.actions.leaves]
+    leaves = [*filter(None, policy.controller.visible_leaves), *policy.spaces.actions.leaves]
     bounds = [bound for leaf in leaves if leaf.kind == "choice" for bound in leaf.low + leaf.high]
     return "int" if 4 * max(map(abs, bounds), default=0) <= _MAX_IN_INT else "long"
 

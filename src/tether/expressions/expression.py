@@ -77,27 +77,28 @@ class Expression:
         text: The expression, with its white space normalised.
         keys: The keys of the info that the expression reads.
         named_inputs: Those of `NAMED_INPUTS` that the expression reads.
+        inputs: All the inputs that it reads, apart from the keys of the info.
         reads_obs: Whether the expression reads `obs`.
     """
 
-    def __init__(self, text: str, refused: tuple[str, ...] = ()) -> None:
+    def __init__(self, text: str, refused: tuple[str, ...] = (), max_length: int | None = _MAX_LENGTH) -> None:
         """`refused` names functions that may not be applied to a single number.
 
         A user who writes `max(speed)` probably means the maximum over the episode, which an expression cannot see.
         """
-        if len(text) > _MAX_LENGTH:
-            raise TetherError(f"a cost expression may have {_MAX_LENGTH} characters; {text[:30]!r}... has {len(text)}.")
+        if max_length and len(text) > max_length:
+            raise TetherError(f"a cost expression may have {max_length} characters; {text[:30]!r}... has {len(text)}.")
         self.text = " ".join(text.split())
         self._refused = refused
         tree = self._parse()
 
         # Compiling records the inputs that are read, and the first node that reads each key of the info.
-        self._inputs_read: set[str] = set()
+        self.inputs: set[str] = set()
         self._key_nodes: dict[str, ast.expr] = {}
         self._term = self._compile_number(tree.body, depth=0)
         self.keys = tuple(self._key_nodes)
-        self.named_inputs = tuple(name for name in NAMED_INPUTS if name in self._inputs_read)
-        self.reads_obs = "obs" in self._inputs_read
+        self.named_inputs = tuple(name for name in NAMED_INPUTS if name in self.inputs)
+        self.reads_obs = "obs" in self.inputs
 
         # A key that is indexed holds an array or a dict, so 0 cannot stand in for it.
         indexed = {ast.dump(node.value) for node in ast.walk(tree) if isinstance(node, ast.Subscript)}
@@ -136,7 +137,7 @@ class Expression:
         return value.reshape(())[()]
 
     def __reduce__(self) -> tuple:
-        return Expression, (self.text, self._refused)
+        return Expression, (self.text, self._refused, None)
 
     def __repr__(self) -> str:
         return repr(self.text)
@@ -207,10 +208,10 @@ class Expression:
                 constant = np.float64(number)
                 return _Term(lambda inputs, xp: constant, is_constant=True)
             case ast.Name(id=name) if name in POSITIONAL_INPUTS:
-                self._inputs_read.add(name)
+                self.inputs.add(name)
                 return _Term(lambda inputs, xp: inputs[name])
             case ast.Name(id=name) if name in NAMED_INPUTS and name != "env":
-                self._inputs_read.add(name)
+                self.inputs.add(name)
                 # A key of the info takes precedence over an input of the same name.
                 return _Term(lambda inputs, xp: inputs["info"][name] if name in inputs["info"] else inputs[name])
             case ast.Name(id=key) | ast.Subscript(value=ast.Name(id="info"), slice=ast.Constant(value=str() as key)):
@@ -308,7 +309,7 @@ class Expression:
             self._refuse(node, f'this is not allowed: only env has attributes. For a key, write ["{node.attr}"].')
         if node.attr.startswith("_"):
             self._refuse(node, f"this is not allowed: {node.attr} is private. Put its value in the step's info.")
-        self._inputs_read.add("env")
+        self.inputs.add("env")
         if node.value is root:
             owner_term = _Term(lambda inputs, xp: inputs["env"])
         else:

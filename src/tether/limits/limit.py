@@ -126,7 +126,13 @@ class Limit:
         else:
             refused = ("min", "max", "all", "any")
         cost = Cost.defined_by(self.name, self.cost, refused)
-        return cost._replace(sign=self.sign, only_positive=self.on_any_cost, of=self.of or "sum", bound=self.bound)
+        return cost._replace(
+            sign=self.sign,
+            only_positive=self.on_any_cost,
+            of=self.of or "sum",
+            bound=self.bound,
+            per_step=self.per == "step",
+        )
 
     def as_sum(self) -> "Limit":
         """The equivalent limit on a sum, which is what training sees.

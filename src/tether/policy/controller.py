@@ -1,16 +1,30 @@
 """The deployed controller: everything between an observation and the action that the environment receives."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from tether.policy.linear_law import LinearLaw
 from tether.policy.networks import Actor, Distribution, Network, Normaliser
-from tether.policy.pipeline import Clip, ControlStep, Memory, Normalise, RunNetwork, Scale, Squash, Stage, run_stages
-from tether.spaces import Observation, Spaces
+from tether.policy.pipeline import (
+    Clip,
+    ControlStep,
+    Memory,
+    Normalise,
+    RunNetwork,
+    Scale,
+    Squash,
+    Stage,
+    run_pipeline,
+    run_stages,
+)
+from tether.spaces import ADDED_PATH, Leaf, Observation, Spaces
 
 
 class Controller(eqx.Module):
@@ -34,13 +48,27 @@ class Controller(eqx.Module):
         squashed: bool = False,
         state_dependent_std: bool = False,
     ) -> "Controller":
+        input_spaces = network.input_spaces(spaces)
         return Controller(
-            Actor(rng, spaces, network, state_dependent_std=state_dependent_std),
-            Normaliser.create(spaces, network.normalise_observations),
+            Actor(rng, input_spaces, network, state_dependent_std=state_dependent_std),
+            Normaliser.create(input_spaces, network.normalise_observations),
             squashed,
             network.input_stages(spaces),
             network.output_stages(spaces),
         )
+
+    @property
+    def visible_leaves(self) -> tuple[Leaf | None, ...]:
+        """The leaves of the environment's observation, with None for those that only a critic sees."""
+        return tuple(leaf for leaf in self.actor.visible_leaves if leaf is None or leaf.path != ADDED_PATH)
+
+    @property
+    def law(self) -> LinearLaw | None:
+        return next((stage for stage in self.input_stages if isinstance(stage, LinearLaw)), None)
+
+    def with_law(self, law: LinearLaw) -> "Controller":
+        stages = tuple(law if isinstance(stage, LinearLaw) else stage for stage in self.input_stages)
+        return dataclasses.replace(self, input_stages=stages)
 
     def pipeline(self, choose: Callable[[Distribution], Array] = Distribution.mode) -> list[Stage]:
         """Its stages in order. `choose` takes an action from the network's distribution."""
@@ -57,25 +85,55 @@ class Controller(eqx.Module):
         self, observation: Observation, memory: Memory, choose: Callable[[Distribution], Array] = Distribution.mode
     ) -> tuple[ControlStep, Memory]:
         """Compute one control step and the next memory, for any leading axes."""
-        return run_stages(self.pipeline(choose), ControlStep(observation, observation), memory)
+        return run_pipeline(self.pipeline(choose), ControlStep(observation, observation), memory)
 
     def initial_memory(self, *batch: int) -> np.ndarray:
         """The memory of all its stages at the start of an episode."""
         size = sum(stage.memory_size for stage in self.pipeline())
         return np.zeros((*batch, size), np.float32)
 
+    def network_input(self, observation: Observation, memory: Memory) -> Observation:
+        """The observation after the input stages."""
+        step, _ = run_stages(self.input_stages, ControlStep(observation, observation), memory)
+        return step.network_input
+
+    def memory_after(self, observation: Observation, memory: Memory, action: Array) -> Memory:
+        """The next memory, if `action` is what was chosen from the network's distribution."""
+        _, next_memory = self.step(observation, memory, choose=lambda _: action)
+        return next_memory
+
+    def memories_before(self, observations: Observation, applied_actions: Array, starts: Array) -> Memory:
+        """The memory before each of some recorded steps, of which `starts` marks each episode's first.
+
+        Only the input stages' part is filled in, since another controller chose the actions.
+        """
+        blank = jnp.asarray(self.initial_memory())
+
+        def advance(memory: Array, row: tuple[Observation, Array, Array]) -> tuple[Array, Array]:
+            observation, applied_action, starts_episode = row
+            memory = jnp.where(starts_episode, 0, memory)
+            step = ControlStep(observation, observation, applied_action=applied_action)
+            _, own_memory = run_pipeline(self.input_stages, step, memory)
+            return blank.at[: len(own_memory)].set(own_memory), memory
+
+        _, memories = jax.lax.scan(advance, blank, (observations, applied_actions, starts))
+        return memories
+
     def network_inputs(
-        self, observation: Observation, next_observation: Observation, memory: Memory
+        self, observation: Observation, next_observation: Observation, memory: Memory, action: Array
     ) -> tuple[Observation, Observation, Memory]:
         """A transition as the network meets it: both observations after the input stages, and the network's memory.
 
         To an algorithm, the input and output stages are part of the environment.
         """
-        step, next_memory = run_stages(self.input_stages, ControlStep(observation, observation), memory)
-        next_step, _ = run_stages(self.input_stages, ControlStep(next_observation, next_observation), next_memory)
-        start = next_memory.shape[-1]
+        next_memory = self.memory_after(observation, memory, action)
+        start = sum(stage.memory_size for stage in self.input_stages)
         network_memory = memory[..., start : start + self.actor.torso.memory_size]
-        return step.network_input, next_step.network_input, network_memory
+        return (
+            self.network_input(observation, memory),
+            self.network_input(next_observation, next_memory),
+            network_memory,
+        )
 
 
 def weights_digest(controller: Controller) -> str:

@@ -27,7 +27,9 @@ class ControlStep(NamedTuple):
     """
 
     observation: Observation  # as the environment gave it
-    network_input: Observation  # the input stages change this, and keep its shapes
+    network_input: Observation  # the input stages change this, or add parts to it
+    base_action: Any = None  # the action of a linear law, to which the network's correction is added
+    correction_scale: Any = None  # that correction is the network's output times this
     distribution: Any = None  # of the network's actions; its logits are not normalised
     action: Any = None  # what was chosen from that distribution, which is what an algorithm learns about
     applied_action: Any = None  # the output stages change this
@@ -42,14 +44,23 @@ class Stage(eqx.Module):
         """How many numbers it keeps from one step to the next. They are zero at the start of an episode."""
         return 0
 
+    @property
+    def added_inputs(self) -> int:
+        """The length of the vector that it adds to the network's input, if it adds one."""
+        return 0
+
     @abc.abstractmethod
     def __call__(self, step: ControlStep, memory: Memory) -> tuple[ControlStep, Memory]:
         """Give the changed step and this stage's next memory. The arrays may have any leading axes."""
 
+    def record(self, step: ControlStep, memory: Memory) -> Memory:
+        """Complete the next memory, once the later stages have decided which action is applied."""
+        return memory
 
-def run_stages(stages: Sequence[Stage], step: ControlStep, memory: Memory) -> tuple[ControlStep, Memory]:
+
+def run_stages(stages: Sequence[Stage], step: ControlStep, memory: Memory) -> tuple[ControlStep, list[Memory]]:
     """Run the stages in order. `memory` holds the memory of each, one after another."""
-    next_memories = [memory[..., :0]]
+    next_memories = []
     start = 0
     for stage in stages:
         stop = start + stage.memory_size
@@ -58,7 +69,17 @@ def run_stages(stages: Sequence[Stage], step: ControlStep, memory: Memory) -> tu
             step, next_memory = stage(step, memory[..., start:stop])
         next_memories.append(next_memory)
         start = stop
-    return step, jnp.concatenate(next_memories, -1)
+    return step, next_memories
+
+
+def run_pipeline(stages: Sequence[Stage], step: ControlStep, memory: Memory) -> tuple[ControlStep, Memory]:
+    """Run all the stages of a controller, and then let each of them record the finished step."""
+    step, next_memories = run_stages(stages, step, memory)
+    recorded = []
+    for stage, next_memory in zip(stages, next_memories, strict=True):
+        with jax.named_scope(type(stage).__name__):
+            recorded.append(stage.record(step, next_memory))
+    return step, jnp.concatenate(recorded, -1)
 
 
 class Normalise(Stage):

@@ -87,7 +87,7 @@ class Policy:
             TetherError: If the observation is not finite or does not fit the space, or if no action is legal.
         """
         actions = self.spaces.actions
-        parts = [_checked_part(leaf, observation) if leaf else None for leaf in self.controller.actor.visible_leaves]
+        parts = [_checked_part(leaf, observation) if leaf else None for leaf in self.controller.visible_leaves]
         variates = None
         if self.samples if sample is None else sample:
             variates = self._acting.variates(self._rng.standard_normal(actions.noise_size, np.float32))
@@ -110,7 +110,7 @@ class Policy:
             return None
         if mask is not None:
             return actions.flatten_mask(mask)
-        visible_leaves = self.controller.actor.visible_leaves
+        visible_leaves = self.controller.visible_leaves
         if self.spaces.masked and not any(visible_leaves[index] for index in self.spaces.mask_leaves):
             raise TetherError('this policy was trained with action masks. Pass mask=, as in info["action_mask"].')
         return np.ones(sum(actions.choices), bool)
@@ -120,7 +120,7 @@ class Policy:
         return Policy, (self.controller, self.spaces, self.network, self.samples, self.evidence, self.path)
 
     def __repr__(self) -> str:
-        return f"<Policy, {'sampled' if self.samples else 'deterministic'}, hidden {self.network.hidden}>"
+        return f"<Policy, {'sampled' if self.samples else 'deterministic'}, hidden {self.network.layers}>"
 
 
 def _checked_part(leaf: Leaf, observation: Any) -> np.ndarray:

@@ -1,17 +1,27 @@
 """Describes a run to the user just before training begins."""
 
+from collections.abc import Sequence
+
+from tether.errors import counted
 from tether.evaluation import final_evaluation
+from tether.policy.networks import Network
 from tether.runs.observer import Observer
 from tether.training.setup import Setup
 from tether.training.state import State
 
 
 def announce_start(
-    observer: Observer, setup: Setup, state: State, history: final_evaluation.VerdictHistory, workers: int
+    observer: Observer,
+    setup: Setup,
+    state: State,
+    structure: Sequence[str],
+    history: final_evaluation.VerdictHistory,
+    workers: int,
 ) -> None:
     """Say what is trained, and what each limit demands. The batch sizes and the evaluation's budget are details."""
     plan = setup.plan
-    lines = [_headline(setup, state.progress.steps), *final_evaluation.announcement(plan, setup.environment, history)]
+    lines = [_headline(setup, state.progress.steps), *structure, *_describe_law(plan.network)]
+    lines += final_evaluation.announcement(plan, setup.environment, history)
     details = [_describe_batches(setup, workers)]
     if plan.limits and plan.options.eval_episodes != 0:
         # The last line about the limits says how many steps checkpoint selection and the verdicts may take.
@@ -30,11 +40,34 @@ def _headline(setup: Setup, steps_done: int) -> str:
     return f"{headline}, from step {steps_done:,}" if steps_done else headline
 
 
+def _describe_law(network: Network) -> list[str]:
+    if not network.linear:
+        return []
+    loops = " and ".join(f"{measured} at {set_point}" for measured, set_point in network.pairs)
+    line = (
+        f"the policy is a linear law with integral action, which holds {loops}"
+        if loops
+        else "the policy is a linear law"
+    )
+    if network.layers or network.memory:
+        line += ", and a network that corrects it"
+    line += f". It has a history of {counted(network.history or 0, 'step')}"
+    if network.feedback:
+        line += f", also reads {', '.join(network.feedback)}"
+    if isinstance(network.start_position, tuple):
+        return [f"{line}, and starts from the position {', '.join(network.start_position)}."]
+    return [
+        f"{line}. The observation does not show where the actuators start, so that is estimated: see start_position."
+    ]
+
+
 def _describe_batches(setup: Setup, workers: int) -> str:
     rollout_length, num_envs = setup.plan.shape
     processes = setup.plan.options.processes
     process_count = "one process" if processes == 1 else f"{processes} processes"
     worker_count = "1 worker" if workers == 1 else f"{workers} workers"
+    if setup.plan.searches:
+        return f"whole episodes in {num_envs} environments, {process_count} with {worker_count}"
     return (
         f"batches of {num_envs} environments × {rollout_length} steps, {process_count} with {worker_count}, "
         f"updates on {setup.placement}"

@@ -17,6 +17,7 @@ from tether.envs.batch import Batch
 from tether.envs.calls import layers
 from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
+from tether.envs.randomised import with_ranges
 from tether.envs.seeds import Stream, verdict_seed
 from tether.envs.workers.worker_count import Workload
 from tether.evaluation.episodes import EpisodeCutoff, EpisodeRunner
@@ -29,6 +30,7 @@ from tether.evaluation.withholding import withhold
 from tether.limits.limit import Limit, checked_limits
 from tether.machine import usable_cores
 from tether.maths.confidence import RISK
+from tether.policy.networks import Track
 from tether.policy.policy import Policy
 from tether.runs import stored_limits
 from tether.runs.arguments import check_text_arguments
@@ -71,6 +73,7 @@ class EvaluationOptions:
     simulator: Simulator = "gymnasium"
     max_episode_steps: MaxEpisodeSteps = None
     render: Annotated[bool, Setting("Show the episodes")] = False
+    track: Track = ()
 
 
 def evaluate(
@@ -81,6 +84,8 @@ def evaluate(
     record: str | os.PathLike | None = None,
     limits: Iterable[Limit] | None = None,
     env_args: Mapping[str, Any] | None = None,
+    randomise: Mapping[str, tuple[float, float]] | None = None,
+    track: Mapping[str, str | float] | None = None,
     episodes: int | None = None,
     seed: int | None = None,
     sample: bool | None = None,
@@ -104,6 +109,9 @@ def evaluate(
         limits: The `tether.Limit`s to test. By default a policy is tested on the limits that it was trained under, with
             the time limit that it had. Pass `[]` to test none.
         env_args: Keyword arguments for the environment.
+        randomise: Arguments of the environment to draw for each episode, each from a range, as for `train`.
+        track: Each measurement with its set-point, which defines costs such as `overshoot`, as for `train`. The default
+            is the policy's own.
         episodes: The number of episodes. The default is 20, or 50 for a comparison, or under limits as many as the
             verdicts need.
         seed: The seed of the episodes. By default, a policy that was trained under limits plays the episodes of its own
@@ -126,8 +134,9 @@ def evaluate(
     """
     arguments = dict(locals())
     settings.refuse_unknown(unknown, [name for name in arguments if name != "unknown"], "evaluate")
-    check_text_arguments(env, env_args or {})
-    options = settings.from_table(EvaluationOptions, arguments)
+    env_args = with_ranges(env_args, randomise)
+    check_text_arguments(env, env_args)
+    options = settings.from_table(EvaluationOptions, arguments | {"track": track or ()})
     controller = open_controller(policy)
 
     evidence = stored_limits.evidence_of(controller)
@@ -135,9 +144,9 @@ def evaluate(
     missing_args: dict[str, Any] = {}
     if limits is None and evidence.limits:
         limits, untested_verdicts = _limits_from_training(controller)
-        options = _with_time_limit_from_training(options, evidence, env, env_args or {})
+        options = _with_time_limit_from_training(options, evidence, env, env_args)
         if isinstance(env, str | type):
-            missing_args = stored_limits.missing_arguments(evidence, env, env_args or {})
+            missing_args = stored_limits.missing_arguments(evidence, env, env_args)
 
     evaluation = evaluate_with_options(controller, env, checked_limits(limits), env_args, options, against, record)
     verdicts = evaluation.verdicts
@@ -228,8 +237,16 @@ def evaluate_with_options(
     schedule = Schedule.of(limits, episodes, DEFAULT_STEPS, risk=risk)
 
     costs = [limit.as_cost() for limit in limits]
+    track = tuple(dict(options.track).items()) or stored_limits.track_of(controller) or stored_limits.track_of(baseline)
     environment = adapt(
-        env, env_args, costs, options.simulator, options.max_episode_steps, options.render, options.replace_failed
+        env,
+        env_args,
+        costs,
+        options.simulator,
+        options.max_episode_steps,
+        options.render,
+        options.replace_failed,
+        track,
     )
     with contextlib.closing(environment):
         contender = as_contender(controller, environment, options.sample)

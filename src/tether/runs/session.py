@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tether.envs import working_folder
-from tether.errors import RunFailed
+from tether.errors import RunFailed, counted
 from tether.evaluation import final_evaluation
 from tether.evaluation.episodes import Stopped
 from tether.evaluation.final_evaluation import FinalResult
@@ -20,8 +20,10 @@ from tether.runs.announcement import announce_start
 from tether.runs.observer import Observer, Run
 from tether.runs.plant_watch import PlantWatch
 from tether.runs.restore import restore_state
+from tether.runs.search_step import SearchStep
 from tether.runs.stop_request import StopRequest
-from tether.storage import folder
+from tether.runs.structure import Structure, choose_structure, stored_structure
+from tether.storage import checkpoint, folder
 from tether.storage.evidence import Evidence
 from tether.storage.ledger import Ledger
 from tether.storage.run_writer import RunWriter
@@ -63,7 +65,9 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         # Make the environment, check it, and fill in the settings that depend on it.
         environment = resources.enter_context(contextlib.closing(task.plan.environment()))
         preflight.check_environment(environment, task.plan, observer, resuming=task.resuming)
-        plan = preflight.resolve_plan(task.plan, environment)
+        has_checkpoint = task.out and task.resuming and checkpoint.saved_updates(task.out, 0)
+        structure = stored_structure(task.plan) if has_checkpoint else choose_structure(task.plan, environment)
+        plan = preflight.resolve_plan(structure.plan, environment)
         if cluster:
             preflight.require_agreement(cluster, plan, environment, saved=task.out is not None, resuming=task.resuming)
         setup = set_up(plan, environment, cluster.machines if cluster else 1)
@@ -80,7 +84,7 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
             ledger.plant = plant_watch.record_at_start
 
         # Restore or create the training state, and bring the environments to where that state left them.
-        initial = _initial_state(task, setup, observer)
+        initial = _initial_state(task, setup, structure, observer)
         if owned_folder and not task.resuming:
             resources.enter_context(folder.claimed(owned_folder, plan))
         collector = resources.enter_context(contextlib.closing(open_collector(setup, initial.state)))
@@ -91,9 +95,12 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         # `plan.shape` is one rollout's (length, number of environments).
         nothing_to_train = state.progress.steps + math.prod(plan.shape) > plan.options.steps
         history = earlier_evidence.history(ledger.risk, state.progress.updates if nothing_to_train else None)
-        announce_start(observer, setup, state, history, collector.workers)
+        announce_start(observer, setup, state, structure.lines, history, collector.workers)
 
-        step = compile_step(setup, collector, initial.state, initial.compiled_update)
+        if plan.searches:
+            step: Step = SearchStep(setup, collector, initial.state)
+        else:
+            step = compile_step(setup, collector, initial.state, initial.compiled_update)
         run_writer = resources.enter_context(contextlib.closing(RunWriter(task.out, setup, ledger, initial.resumed_at)))
         session = _Session(
             setup=setup,
@@ -108,14 +115,17 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         return session.run(state, ledger.risk, earlier_evidence)
 
 
-def _initial_state(task: Task, setup: Setup, observer: Observer) -> _InitialState:
+def _initial_state(task: Task, setup: Setup, structure: Structure, observer: Observer) -> _InitialState:
     """Restore the newest checkpoint if there is one. Otherwise make a new state, and learn from any demonstrations."""
     restored = restore_state(setup, task.out, observer) if task.out and task.resuming else None
     if restored:
         return _InitialState(state=on_devices(setup, restored), resumed_at=restored.progress.updates)
-    state, demonstrated_steps = starts.new_state(setup, observer)
+    if setup.plan.network.linear and not structure.linear_start:
+        # Every checkpoint was damaged, so the law must be found again. Its shape is fixed by the stored settings.
+        structure = choose_structure(setup.plan, setup.environment)
+    state, demonstrated_steps = starts.new_state(setup, structure, observer)
     state = on_devices(setup, state)
-    if not demonstrated_steps:
+    if not demonstrated_steps or setup.plan.searches:
         return _InitialState(state=state)
     update = compile_update(setup, state)
     state = demonstrations.learn_from(setup, update, state, demonstrated_steps)
@@ -260,6 +270,9 @@ class _Session:
         progress = self.state.progress
         if progress.failures:
             self.observer.notice(f"{progress.failures:,} environments failed in training, and were replaced.")
+        if self.state.start and self.state.start.collapses:
+            times = counted(self.state.start.collapses, "time")
+            self.observer.notice(f"the return collapsed {times} in training, and each collapse was undone.")
         for concern in result.concerns:
             self.observer.notice(concern.message)
         if result.evaluation and result.evaluation.cut:

@@ -18,14 +18,16 @@ from tether.policy.policy import Policy
 from tether.rollout.record import Rollout, take
 from tether.rollout.recorded_steps import concatenate
 from tether.runs import controllers, dagger
+from tether.runs.linear_start import with_law
 from tether.runs.observer import Observer
+from tether.runs.structure import Structure
 from tether.runs.terminal import escaped
 from tether.storage.logs import log_reader, sources
 from tether.training import demonstrations
 from tether.training.plan import Plan
 from tether.training.setup import Setup
 from tether.training.state import Progress, State, first_state, warm_start_state
-from tether.training.warm_start import Imitation
+from tether.training.warm_start import Imitation, end_of_freeze
 
 # These settings of a network do not affect the shape of its actor, so they may differ from the starting policy's.
 _CHANGEABLE_NETWORK_SETTINGS = ("shared", "unroll", "initial_spread")
@@ -83,15 +85,35 @@ def _require_same_shape(requested: Network, starting: Network) -> None:
             raise TetherError(f"the policy to start from has {name} = {starting_value}. Leave {name} out.")
 
 
-def new_state(setup: Setup, observer: Observer) -> tuple[State, Rollout | None]:
+def new_state(setup: Setup, structure: Structure, observer: Observer) -> tuple[State, Rollout | None]:
     """Return the first state of a run, and any demonstrated steps that its algorithm should learn from first."""
     state = first_state(setup)
+    if structure.linear_start:
+        # The processes must all begin with the same weights, even if the environment ignores its seed.
+        return _with_linear_start(setup, state, setup.placement.from_first(lambda: structure)), None
     if not setup.plan.started:
         return state, None
     # Only the first process imitates. The others receive its result.
     start = setup.placement.from_first(lambda: _prepare_start(setup, state.controller, observer))
     state = warm_start_state(setup, state, start.controller, start.sample, start.imitation)
-    return state._replace(progress=start.progress), start.demonstrated_steps
+    progress = start.progress._replace(
+        steps=start.progress.steps + structure.steps,
+        spent=overspending.add_counts(start.progress.spent, structure.breaches),
+    )
+    return state._replace(progress=progress), start.demonstrated_steps
+
+
+def _with_linear_start(setup: Setup, fresh: State, structure: Structure) -> State:
+    """Training begins with the best law that was found. The copy of a teacher is what it must improve on."""
+    found = structure.linear_start
+    assert found
+    state = warm_start_state(setup, fresh, with_law(fresh.controller, found.best), False, found.imitation)
+    assert state.start
+    start = state.start._replace(
+        controller=with_law(fresh.controller, found.copy or found.best),
+        frozen_until=structure.steps + end_of_freeze(setup.plan.options.steps, None),
+    )
+    return state._replace(start=start, progress=Progress(steps=structure.steps, spent=structure.breaches))
 
 
 def _prepare_start(setup: Setup, untrained: Controller, observer: Observer) -> _Start:
@@ -104,25 +126,22 @@ def _prepare_start(setup: Setup, untrained: Controller, observer: Observer) -> _
 
     first = _first_policy(setup, untrained, log)
     imitation = first.imitation
-    if (imitation or log) and (untrained.input_stages or untrained.output_stages):
-        raise TetherError(
-            f"a {plan.network.name} network has added stages, so it cannot learn from a controller or logs."
-        )
-    if imitation and imitation.stateful and not plan.network.memory:
+    if imitation and imitation.stateful and not (plan.network.memory or plan.network.history):
         observer.notice(
-            f"{imitation.teacher} has state that the observation lacks, such as an integral, so a policy without "
-            "memory imitates it only in part. If that matters, give the policy memory (--memory 32, or "
-            "network=tether.Network(memory=32)), or put that state in the observation."
+            f"{imitation.teacher} has state that the observation lacks, so a policy without state imitates it only in "
+            "part. If it holds a measurement at a set-point, say which with track or --track. Otherwise give the "
+            "policy a history, as in --history 8 or network=tether.Network(history=8)."
         )
 
     progress = Progress(steps=imitation.steps if imitation else 0)
     rollouts = []
-    if log:
-        rollouts.append(_rollout_from_log(setup, log, untrained.squashed, observer))
+    # Logged actions are not the corrections that the network beside a linear law learns about.
+    if log and not untrained.law:
+        rollouts.append(_rollout_from_log(setup, log, untrained, observer))
     if first.simulated:
         steps = first.simulated.steps
         all_usable = np.ones_like(steps.terminated)
-        rollout = demonstrations.as_flat_rollout(steps, all_usable, setup, untrained.squashed)
+        rollout = demonstrations.as_flat_rollout(steps, all_usable, setup, untrained)
         rollouts.append(rollout)
         progress = progress._replace(spent=_count_breaches(plan, rollout, first.simulated.completes_episode))
     demonstrated_steps = concatenate(rollouts) if rollouts else None
@@ -147,6 +166,12 @@ def _first_policy(setup: Setup, untrained: Controller, log: log_reader.Log | Non
         # Actions that are squashed by a tanh need other weights than actions that are clipped.
         if start.controller.squashed == untrained.squashed:
             return _FirstPolicy(controller=start.controller, sample=start.samples)
+        if start.controller.law:
+            return _FirstPolicy(controller=with_law(untrained, start.controller.law))
+    if untrained.output_stages:
+        raise TetherError(
+            f"a {setup.plan.network.name} network has output stages, so it cannot learn from a controller or logs."
+        )
     if start is not None:
         result = dagger.imitate_controller(setup, _open_teacher(setup), untrained)
     else:
@@ -167,7 +192,7 @@ def _count_breaches(plan: Plan, rollout: Rollout, completes_episode: np.ndarray)
     )
 
 
-def _rollout_from_log(setup: Setup, log: log_reader.Log, squashed: bool, observer: Observer) -> Rollout:
+def _rollout_from_log(setup: Setup, log: log_reader.Log, controller: Controller, observer: Observer) -> Rollout:
     """Return the newest logged steps. There are no more than the run's own, so learning from them takes no longer."""
     is_known = np.isfinite(log.steps.rewards_and_costs)
     column_names = ["reward", *(f"cost.{limit.name}" for limit in setup.plan.limits)]
@@ -176,7 +201,7 @@ def _rollout_from_log(setup: Setup, log: log_reader.Log, squashed: bool, observe
         observer.notice(f"the logs lack {', '.join(missing)}, so no critic can learn from them.")
     is_usable = log.followed & is_known.all(1)  # `followed`: the next observation is known, or is not needed
     newest = np.s_[-setup.plan.options.steps :]
-    return demonstrations.as_flat_rollout(take(log.steps, newest), is_usable[newest], setup, squashed)
+    return demonstrations.as_flat_rollout(take(log.steps, newest), is_usable[newest], setup, controller)
 
 
 def _open_teacher(setup: Setup) -> Contender:
@@ -191,7 +216,7 @@ def baseline_controller(setup: Setup, state: State, observer: Observer) -> Conte
     That is the controller that was imitated, if it can be opened. Otherwise it is the run's first policy.
     """
     start = state.start
-    if not start:
+    if not (start and setup.plan.started):
         return None
     # Imitating a log takes no steps on the simulator.
     imitated_controller = start.imitation and start.imitation.steps

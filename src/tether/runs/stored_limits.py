@@ -9,9 +9,11 @@ from tether.envs.source import Source, registered_limit
 from tether.errors import TetherError
 from tether.limits import notation
 from tether.limits.limit import Limit
+from tether.policy.networks import Network
 from tether.policy.policy import Policy
 from tether.runs import controllers
 from tether.runs.terminal import escaped
+from tether.settings import Pairs
 from tether.storage import config, policy_file, text_arguments
 from tether.storage.evidence import Evidence
 
@@ -24,6 +26,11 @@ def evidence_of(controller: Any) -> Evidence:
     if isinstance(controller, Policy | controllers.OnnxFile) and controller.evidence:
         return controller.evidence
     return Evidence()
+
+
+def track_of(controller: Any) -> Pairs:
+    """Return each measurement with its set-point, as the controller was trained to track them."""
+    return Network(track=evidence_of(controller).environment.get("track", ())).pairs
 
 
 def entries_of(controller: Any) -> Entries:

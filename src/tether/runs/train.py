@@ -1,5 +1,6 @@
 """The public function `train`, which turns its arguments into a plan and starts a new run."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Literal, Never
 from tether import settings
 from tether.algorithms.catalogue import ALGORITHMS
 from tether.algorithms.contract import Algorithm
+from tether.envs.randomised import with_ranges
 from tether.errors import TetherError
 from tether.limits.limit import Limit, checked_limits
 from tether.limits.method import ConstraintMethod
@@ -33,6 +35,8 @@ def train(
     enforce: ConstraintMethod | None = None,
     network: Network | None = None,
     env_args: Mapping[str, Any] | None = None,
+    randomise: Mapping[str, tuple[float, float]] | None = None,
+    track: Mapping[str, str | float] | None = None,
     start_from: Any = None,
     logs: Any = None,
     callback: Callback | None = None,
@@ -67,14 +71,19 @@ def train(
     Args:
         env: A Gymnasium id, `"module:Id"`, `"file.py:Name"`, a class or function that makes an environment, or an
             environment itself.
-        algorithm: The algorithm with its settings, such as `tether.PPO(epochs=5)`. The default is `ReplayTRPO` for most
-            continuous control, and `PPO` otherwise. docs/algorithms/README.md says which is chosen when.
+        algorithm: The algorithm with its settings, such as `tether.PPO(epochs=5)`. The default is `CMAES` for a
+            linear law, `ReplayTRPO` for most other continuous control, and `PPO` otherwise. docs/algorithms/README.md
+            says which is chosen when.
         out: A new folder for the run's policy, checkpoints and metrics. Without it, nothing is saved.
         limits: The `tether.Limit`s that the policy must meet. A run that starts from a policy keeps that policy's
             limits by default. Pass `[]` to train without any.
         enforce: The constraint method, such as `tether.CPO()`. The default under limits is `tether.PID()`.
         network: The shape of the policy, such as `tether.Network(hidden=(64, 64))`.
         env_args: Keyword arguments for the environment.
+        randomise: Arguments of the environment to draw afresh for each episode, in training and in the verdict. Each
+            has a range, as in `{"gain": (0.8, 1.2)}`.
+        track: Each measurement with the set-point at which to hold it, as in `{"obs[1]": "obs[0]"}`. The policy is then
+            a linear law with integral action, and limits can name `overshoot`, `settling_time`, `offset` and `travel`.
         start_from: A policy or a controller to start from, in any form that `evaluate` accepts.
             `run.evaluation.against` then compares the result with it.
         logs: Logged steps to learn from first: a .csv or .npz file, or a Minari dataset. `run.evaluation.against` then
@@ -131,14 +140,17 @@ def plan_from_arguments(arguments: Mapping[str, Any], caller: str) -> Plan:
     start_from = arguments["start_from"]
     if limits is None and start_from is not None:
         limits = stored_limits.inherit_limits(start_from, print_notice)
+    network = arguments["network"] or Network()
+    if arguments["track"] and isinstance(network, Network):
+        network = dataclasses.replace(network, track=arguments["track"])
     return Plan(
         env=str(env) if isinstance(env, Path) else env,
         algorithm=default_algorithm({}, None) if algorithm is None else algorithm,
         options=settings.from_table(Options, arguments),
-        network=arguments["network"] or Network(),
+        network=network,
         limits=checked_limits(limits),
         enforce=arguments["enforce"],
-        env_args=dict(arguments["env_args"] or {}),
+        env_args=with_ranges(arguments["env_args"], arguments["randomise"]),
         start_from=controllers.with_absolute_path(start_from),
         default_algorithm_settings={} if algorithm is None else None,
         logs=arguments["logs"],

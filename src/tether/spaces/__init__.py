@@ -4,7 +4,20 @@ A nested space, such as a Dict of Boxes, is described as a flat tuple of its arr
 """
 
 from tether.spaces.actions import Actions
+from tether.spaces.entries import Entries
 from tether.spaces.leaves import Leaf, channel_axis, has_varied, nest, port_names
-from tether.spaces.observations import MASK_KEYS, Observation, Spaces
+from tether.spaces.observations import ADDED_PATH, MASK_KEYS, Observation, Spaces
 
-__all__ = ["MASK_KEYS", "Actions", "Leaf", "Observation", "Spaces", "channel_axis", "has_varied", "nest", "port_names"]
+__all__ = [
+    "ADDED_PATH",
+    "Entries",
+    "MASK_KEYS",
+    "Actions",
+    "Leaf",
+    "Observation",
+    "Spaces",
+    "channel_axis",
+    "has_varied",
+    "nest",
+    "port_names",
+]

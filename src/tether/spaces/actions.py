@@ -76,6 +76,12 @@ class Actions:
         return np.clip(np.reshape(pairs, (-1, 2)).T, -_UNBOUNDED, _UNBOUNDED)
 
     @cached_property
+    def centres_and_half_ranges(self) -> np.ndarray:
+        """Two rows, by which a continuous entry is `centre + half_range * raw`. A half range of 0 is given as 1."""
+        centres, half_ranges = np.hstack([part.scaling[:2] for part in self.layout if part.leaf.kind == "box"])
+        return np.array([centres, np.where(half_ranges, half_ranges, 1)], float)
+
+    @cached_property
     def layout(self) -> list[LeafLayout]:
         layout = []
         next_entry = {"box": 0, "choice": self.continuous}

@@ -1,6 +1,6 @@
 """An observation as flat arrays, and the pair of spaces that a network is built for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from tether.spaces.leaves import Leaf
 
 # Under these keys, a Dict observation may hold the mask of legal actions.
 MASK_KEYS = ("action_mask", "action_masks")
+# The path of a leaf that no environment gives, and that a stage of the controller adds for the network.
+ADDED_PATH = ("<added>",)
 
 
 class Observation(NamedTuple):
@@ -22,6 +24,9 @@ class Observation(NamedTuple):
     @property
     def arrays(self) -> tuple[Any, ...]:
         return self.parts if self.mask is None else (*self.parts, self.mask)
+
+    def with_added_part(self, part: Any) -> "Observation":
+        return self._replace(parts=(*self.parts, part))
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,11 @@ class Spaces:
         parts = tuple(allocate(batch + leaf.shape, leaf.stored) for leaf in self.observation)
         mask = allocate((*batch, sum(self.actions.choices)), np.dtype(bool)) if self.masked else None
         return Observation(parts, mask)
+
+    def with_added_leaf(self, size: int) -> "Spaces":
+        """The spaces with one more vector at the end of the observation."""
+        added = Leaf("box", (size,), "float32", path=ADDED_PATH, nesting="t")
+        return replace(self, observation=(*self.observation, added))
 
     @property
     def observation_bytes(self) -> int:

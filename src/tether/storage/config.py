@@ -272,7 +272,7 @@ def _storable_setting(value: Any) -> Any:
     if value is None:
         return "none"
     if type(value) is tuple:
-        value = list(value)
+        value = ["=".join(item) if type(item) is tuple else item for item in value]
     stored = literals.to_toml(value)
     # A dict would be a subtable or a Python literal, and a setting is never read as either.
     return OBJECT if isinstance(stored, dict) else stored

@@ -159,6 +159,8 @@ class Evidence:
             cost = re.sub(r"^your function .*", "a function", str(limit.get("cost")))
             cost_without_spaces = "".join(cost.split())
             claims.append([name, limit["demand"], cost_without_spaces])
+        if "track" in self.environment:
+            claims.append(self.environment["track"])
         return claims
 
     @property
@@ -228,12 +230,13 @@ def _describe_environment(plan: Plan, environment: Environment) -> dict[str, Any
         else:
             name = type(getattr(instance, "unwrapped", instance)).__name__
         arguments = _without_registered_texts(text_arguments.arguments_of(environment), name)
-    return {
+    description = {
         "name": name,
         "arguments": {str(key): text_arguments.shown(value, key) for key, value in arguments.items()},
         "simulator": plan.options.simulator,
         "max_episode_steps": None if max_episode_steps is None else int(max_episode_steps),
     }
+    return description | {"track": dict(plan.network.track)} if plan.network.track else description
 
 
 def _without_registered_texts(arguments: dict[str, Any], env_id: str) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def save(policy: Policy, path: Path) -> None:
         "squashed": policy.controller.squashed,
         "samples": bool(policy.samples),
         "evidence": evidence.as_json() if evidence else None,
-        "encoder_response": _probe_response(policy.controller, spaces) if has_own_encoder else None,
+        "encoder_response": _probe_response(policy.controller) if has_own_encoder else None,
     }
     arrays = trees.to_arrays(policy.controller)
     description["checksum"] = checksum(arrays, json.dumps(description))
@@ -101,7 +101,7 @@ def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
         if stored_checksum is not None and stored_checksum != checksum(content.arrays, json.dumps(description)):
             raise ValueError('its checksum is wrong; if you changed it on purpose, remove the entry "checksum"')
         evidence = _read_evidence(description, file)
-        if evidence and (stored_checksum is None or not _has_same_encoder(description, controller, spaces)):
+        if evidence and (stored_checksum is None or not _has_same_encoder(description, controller)):
             evidence = evidence.with_evaluation(None)
         return Policy(
             controller, spaces, network, samples=description["samples"], evidence=evidence, path=given.absolute()
@@ -180,7 +180,7 @@ def _read_controller(description: dict[str, Any], arrays: Arrays, spaces: Spaces
     controller = trees.from_arrays(template, arrays)
     if len(jax.tree.leaves(controller)) != len(arrays):
         raise ValueError("it has arrays that do not belong")
-    _require_valid_ranges(controller, spaces)
+    _require_valid_ranges(controller)
     return controller
 
 
@@ -213,9 +213,9 @@ def _require_valid_numbers(arrays: Arrays) -> None:
             raise ValueError(f"{name} is negative")
 
 
-def _require_valid_ranges(controller: Controller, spaces: Spaces) -> None:
+def _require_valid_ranges(controller: Controller) -> None:
     """A span is the range over which one array of the observation has been seen. It must have `low <= high`."""
-    for leaf, observed in zip(spaces.observation, controller.normaliser.spans, strict=True):
+    for leaf, observed in zip(controller.normaliser.spaces.observation, controller.normaliser.spans, strict=True):
         if not observed or not (observed.low > observed.high).any():
             continue
         # Until anything has been observed, the range is the declared one with its ends swapped.
@@ -265,18 +265,18 @@ def _limits_from_summary(file: Path) -> Evidence | None:
 # Recognising a user's encoder. Its code is not in the file, so only the actor's outputs can show that it is the same.
 
 
-def _has_same_encoder(description: dict[str, Any], controller: Controller, spaces: Spaces) -> bool:
+def _has_same_encoder(description: dict[str, Any], controller: Controller) -> bool:
     stored_response = description.get("encoder_response")
     if stored_response is None:
         return True
     tolerance = 1e-4 * np.abs(stored_response).max()
-    return np.allclose(stored_response, _probe_response(controller, spaces), rtol=0, atol=tolerance)
+    return np.allclose(stored_response, _probe_response(controller), rtol=0, atol=tolerance)
 
 
-def _probe_response(controller: Controller, spaces: Spaces) -> list[float]:
+def _probe_response(controller: Controller) -> list[float]:
     """Run the actor on fixed, made-up observations. Return one random projection of its outputs for each."""
     rng = np.random.default_rng(0)
-    probes = Observation(tuple(_draw_probes(leaf, rng) for leaf in spaces.observation))
+    probes = Observation(tuple(_draw_probes(leaf, rng) for leaf in controller.normaliser.spaces.observation))
     with numerics():
         distribution = eqx.filter_jit(Actor.__call__)(controller.actor, probes)
     log_probs = np.where(distribution.legal, distribution.log_probs, 0).reshape(_NUM_PROBES, -1)

@@ -10,7 +10,7 @@ The records that the documentation describes, such as `Verdict` and the settings
 from collections.abc import Mapping
 from typing import Any
 
-from tether.algorithms import sac
+from tether.algorithms import cma_es, sac
 from tether.algorithms.parts import off_policy, on_policy
 from tether.algorithms.parts.samples import Model
 from tether.algorithms.parts.transformations import OptaxState
@@ -18,11 +18,14 @@ from tether.limits.estimate import Estimate, Extremes
 from tether.limits.estimator import CostEstimator
 from tether.limits.multipliers import MultiplierState
 from tether.limits.objective import Objective
+from tether.limits.ranking import RecentSeeds
 from tether.maths.adam import AdamState
+from tether.maths.cma import SearchDistribution
 from tether.maths.moments import Moments
 from tether.maths.soap import AxisStatistics, MatrixState, SoapState
 from tether.policy.controller import Controller
 from tether.policy.explorers import EpsilonExplorer, Explorer
+from tether.policy.linear_law import Affine, LinearLaw
 from tether.policy.networks import (
     Actor,
     Convolutions,
@@ -64,6 +67,19 @@ _POLICY_ARRAYS: dict[type, dict[str, str]] = {
     Normaliser: _unchanged("moments", "spans"),
     Moments: _unchanged("total", "mean", "variance"),
     ObservedRange: _unchanged("low", "high"),
+    LinearLaw: _unchanged(
+        "signals",
+        "integral",
+        "change_weights",
+        "move_weights",
+        "start_position",
+        "start_kick",
+        "carry",
+        "schedule",
+        "operating_range",
+        "correction_size",
+    ),
+    Affine: _unchanged("weight", "bias"),
 }
 # A checkpoint holds these records as well as the policy's.
 _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
@@ -73,6 +89,12 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
         **_unchanged("explorer", "critic", "target", "critic_optimiser", "actor_state", "buffer", "updates"),
         "rewards_and_costs": "signals",
     },
+    cma_es.State: _unchanged("explorer", "space", "distribution", "average", "recent_seeds", "seeds_played"),
+    cma_es.Space: _unchanged("origin", "law_directions", "network_step", "noise", "max_chatter"),
+    SearchDistribution: _unchanged(
+        "mean", "step_size", "covariance", "step_size_path", "covariance_path", "generation"
+    ),
+    RecentSeeds: _unchanged("seeds", "margins"),
     Model: _unchanged("actor", "critic"),
     sac.ActorState: _unchanged("log_temperature", "optimiser"),
     Explorer: _unchanged("controller"),
@@ -109,7 +131,7 @@ _JSON_ENTRIES: dict[type, dict[str, str]] = {
     },
     Candidate: _unchanged("violation", "reward", "steps", "controller"),
     WarmStart: {
-        **_unchanged("controller", "sample", "imitation", "trust"),
+        **_unchanged("controller", "sample", "imitation", "trust", "starting_std", "collapses", "is_collapsed"),
         "frozen_until": "held_until",
         "max_std": "widest",
         "step_fraction": "stride",

@@ -34,6 +34,7 @@ _ARRAYS = {
     "cut": "cut",
     "uncounted": "uncounted",
     "traces": "traces",
+    "margins": "margins",
     "numbers": "numbers",
     "env_indices": "environments",
     "turns": "turns",

@@ -28,6 +28,8 @@ _TURN_FRACTION = 0.015
 _PERIOD_SLOTS = 5
 # Each of those periods lasts this fraction of the run.
 _PERIOD_FRACTION = 0.08
+# A search keeps a policy from each of this many equal parts of the run.
+_PARTS = 6
 
 
 class Candidate(NamedTuple):
@@ -74,6 +76,20 @@ def update_candidates(
     for slot in open_slots:
         candidates[slot] = min(candidate_for(slot), candidates[slot], key=_rank)
     return candidates
+
+
+def evenly_spaced(candidates: list[Candidate], newest: Candidate, budget: int) -> list[Candidate]:
+    """The candidates of a search, whose returns are from different seeds and so cannot be compared.
+
+    The first is the newest policy that looked inside the limits, or else the one that came closest. After it comes the
+    newest policy of each part of the run, the latest part first.
+    """
+    if not candidates:
+        return [newest, newest]
+    fallback, *by_part = candidates
+    if by_part[0].steps * _PARTS // budget == min(newest.steps * _PARTS // budget, _PARTS - 1):
+        del by_part[0]
+    return [newest if newest.violation <= fallback.violation else fallback, newest, *by_part[:_PARTS]]
 
 
 def _period_at(steps: int, budget: int) -> int:

@@ -1,4 +1,4 @@
-"""Chooses the algorithm for a run that names none: ReplayTRPO where it suits the problem, and otherwise PPO."""
+"""Chooses the algorithm for a run that names none: CMAES for a linear law, ReplayTRPO where it suits, or else PPO."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,7 @@ from tether.algorithms.replay_trpo import ReplayTRPO
 from tether.envs.environment import Environment
 from tether.errors import TetherError
 from tether.limits.method import ConstraintMethod
+from tether.limits.multipliers import PID
 from tether.policy.networks import Network
 
 DEFAULT_ALGORITHMS: tuple[type[Algorithm], ...] = (ReplayTRPO, PPO)
@@ -19,6 +20,13 @@ _MIN_REPLAY_STEPS = 2000
 _MAX_REPLAY_ENVS = 32
 # A full replay buffer of larger observations would take more than 4 GB.
 _MAX_REPLAY_OBSERVATION_BYTES = 2048
+
+
+def suits_search(network: Network, enforce: ConstraintMethod | None, options: Any) -> bool:
+    """Whether the policy is a linear law alone, and the run's `options` ask for nothing that CMAES lacks."""
+    has_network = network.hidden or network.memory or network.shared or network.encoder is not None
+    is_plain_run = enforce in (None, PID()) and options.processes == 1 and not options.sample
+    return bool(network.linear) and not has_network and is_plain_run
 
 
 def suits_replay(

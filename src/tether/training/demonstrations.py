@@ -5,8 +5,10 @@ import math
 import jax
 import numpy as np
 
+from tether.compiling import Compiled, host_device
 from tether.envs.seeds import Stream, derive_seed
 from tether.errors import RunFailed
+from tether.policy.controller import Controller
 from tether.rollout.record import NO_VERSION, Rollout, take
 from tether.rollout.recorded_steps import RecordedSteps
 from tether.rollout.replay import is_buffer
@@ -18,21 +20,26 @@ from tether.training.step import CompiledUpdate
 _MAX_SQUASHED_ACTION = 0.9999
 
 
-def as_flat_rollout(steps: RecordedSteps, usable: np.ndarray, setup: Setup, squashed: bool) -> Rollout:
+def as_flat_rollout(steps: RecordedSteps, usable: np.ndarray, setup: Setup, controller: Controller) -> Rollout:
     """Convert the steps that the mask `usable` selects to a rollout with a single axis.
 
-    Where a step is left out, its episode counts as truncated at the step before. `squashed` says that the policy passes
-    its actions through a tanh.
+    Where a step is left out, its episode counts as truncated at the step before. The actions and the memory are those
+    with which the `controller` would have taken these steps.
     """
     count = len(steps.episode_step)
     applied_action = setup.problem.spaces.actions.encode(steps.action)
     action = applied_action
-    if squashed:
+    if controller.squashed:
         action = np.arctanh(np.clip(applied_action, -_MAX_SQUASHED_ACTION, _MAX_SQUASHED_ACTION))
+    memory = np.zeros((count, setup.rollout.memory.shape[-1]), np.float32)
+    if controller.input_stages:
+        with jax.default_device(host_device()):
+            memories = Compiled(Controller.memories_before)(controller, steps.observation, applied_action, steps.starts)
+        memory = np.asarray(memories)
     next_is_left_out = ~np.roll(usable, -1)
     rows = Rollout(
         observation=steps.observation,
-        memory=np.zeros((count, setup.rollout.memory.shape[-1]), np.float32),  # type: ignore[arg-type]
+        memory=memory,  # type: ignore[arg-type]
         action=action,  # type: ignore[arg-type]
         applied_action=applied_action,  # type: ignore[arg-type]
         log_prob=np.zeros(count, np.float32),  # type: ignore[arg-type]

@@ -44,6 +44,7 @@ class Examples(NamedTuple):
 
     observation: Observation
     action: Float[np.ndarray, "step entry"]  # the continuous entries, with -1 and 1 as their bounds, then the discrete
+    applied_action: Float[np.ndarray, "step entry"]  # what the plant received, which the student may have chosen
     starts: np.ndarray  # True at the first step of each episode
 
 
@@ -69,6 +70,7 @@ class Imitator:
         continuous_actions = examples.action[:, : self._fresh.actor.actions.continuous]
         action_scale = np.maximum(continuous_actions.std(0), _MIN_ACTION_SCALE)
         with numerics(), jax.default_device(host_device()):
+            examples = _as_network_inputs(self._fresh, examples)
             normaliser = Compiled(_updated_normaliser)(self._fresh.normaliser, examples.observation)
             actor = self.controller.actor if self.controller else self._centred_actor(continuous_actions)
             controller = dataclasses.replace(self._fresh, actor=actor, normaliser=normaliser)
@@ -92,12 +94,25 @@ def explained_fraction(controller: Controller, examples: Examples) -> float:
     steps on which the choices agree.
     """
     with jax.default_device(host_device()):
+        examples = _as_network_inputs(controller, examples)
         errors, agreements = jax.device_get(Compiled(_errors_and_agreements)(controller, examples))
     continuous_actions = examples.action[:, : errors.shape[1]]
     variance = np.maximum(continuous_actions.var(0), _MIN_ACTION_SCALE**2)
     continuous_scores = np.maximum(1 - (errors**2).mean(0) / variance, 0)
     discrete_scores = agreements.mean(0)
     return float(np.mean([*continuous_scores, *discrete_scores]))
+
+
+def _as_network_inputs(controller: Controller, examples: Examples) -> Examples:
+    """The examples with their observations as they are after the controller's input stages."""
+
+    def inputs_of(controller: Controller, examples: Examples) -> Observation:
+        memories = controller.memories_before(examples.observation, examples.applied_action, examples.starts)
+        return controller.network_input(examples.observation, memories)
+
+    if not controller.input_stages:
+        return examples
+    return examples._replace(observation=jax.device_get(Compiled(inputs_of)(controller, examples)))
 
 
 def _updated_normaliser(normaliser: Normaliser, observation: Observation) -> Normaliser:

@@ -61,6 +61,7 @@ class RunningEstimates(NamedTuple):
     """
 
     reward: Array  # the return of an episode
+    return_std: Array
     costs: Float[Array, " limit"]
     targets: Float[Array, " limit"]  # the training targets, each a little inside its limit
     violations: Float[Array, " limit"]  # by the worse of two estimates: from recent steps and from ended episodes
@@ -73,6 +74,7 @@ class RunningEstimates(NamedTuple):
         reading = objective.estimator.read()
         return RunningEstimates(
             reward=estimate.rate[0] * estimate.length,  # the mean reward per step, times the length of an episode
+            return_std=estimate.variance[0] ** 0.5,
             costs=reading.costs,
             targets=reading.targets,
             violations=reading.worst_violations,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
 from tether.algorithms.catalogue import ALGORITHMS
+from tether.algorithms.cma_es import CMAES
 from tether.algorithms.contract import Algorithm
 from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
@@ -17,7 +18,7 @@ from tether.limits.limit import Limit
 from tether.limits.method import ConstraintMethod
 from tether.policy.networks import NETWORKS, Network, sequence_length
 from tether.settings import Setting, Sizes, record, with_automatic_values
-from tether.training.default_algorithm import default_algorithm, suits_replay
+from tether.training.default_algorithm import default_algorithm, suits_replay, suits_search
 
 MAX_EPISODES = 10**7
 # A short run gets smaller batches, so that it still makes about this many updates.
@@ -105,11 +106,30 @@ class Plan:
     def __post_init__(self) -> None:
         _require_one_of(self.algorithm, ALGORITHMS.values(), "the algorithm")
         _require_one_of(self.network, NETWORKS.values(), "network")
-        if self.enforce is not None:
+        if self.searches:
+            self._require_searchable()
+        elif self.enforce is not None:
             _require_one_of(self.enforce, CONSTRAINT_METHODS.values(), "enforce")
             self._require_enforceable(self.enforce)
         elif self.limits:
             object.__setattr__(self, "enforce", CONSTRAINT_METHODS["pid"]())
+
+    @property
+    def searches(self) -> bool:
+        """Whether the algorithm searches over whole episodes, and so neither collects rollouts nor has a critic."""
+        return isinstance(self.algorithm, CMAES)
+
+    def _require_searchable(self) -> None:
+        # A table of settings with limits stands for the default method even if it names none.
+        if self.enforce not in (None, CONSTRAINT_METHODS["pid"]()):
+            raise TetherError(
+                "CMAES ranks policies by their limits, so it takes no constraint method. Leave enforce out."
+            )
+        object.__setattr__(self, "enforce", None)
+        if self.options.processes > 1:
+            raise TetherError("CMAES runs in one process. To play its episodes on more cores, set workers.")
+        if self.options.sample:
+            raise TetherError("CMAES finds a deterministic policy. Leave sample out, or use another algorithm.")
 
     def _require_enforceable(self, method: ConstraintMethod) -> None:
         method_name = type(method).__name__
@@ -132,6 +152,7 @@ class Plan:
             max_episode_steps=self.options.max_episode_steps,
             render=self.options.render,
             replace_failed=self.options.replace_failed,
+            track=self.network.pairs,
         )
 
     @property
@@ -152,6 +173,8 @@ class Plan:
         user asked for a deterministic policy. It is also no for a single JAX (`compiled`) environment, which has no
         other beside it to act deterministically while it explores.
         """
+        if self.searches:
+            return bool(self.limits)
         if not self.limits or (environment.compiled and self.options.envs == 1):
             return False
         if self.options.sample is None:
@@ -168,27 +191,34 @@ class Plan:
 
     def resolved(self, environment: Environment) -> "Plan":
         """The plan with a value for every automatic setting. At least one batch fits in its budget of steps."""
+        if self.default_algorithm_settings == {} and suits_search(self.network, self.enforce, self.options):
+            return dataclasses.replace(self, algorithm=CMAES(), default_algorithm_settings=None).resolved(environment)
         if self.default_algorithm_settings is not None:
             requested_envs = self.options.envs or self.options.processes * (environment.fixed_num_envs or 1)
             replay = suits_replay(environment, self.network, self.enforce, self.options.steps, requested_envs)
             return self.with_algorithm(replay).resolved(environment)
 
         num_envs = self._choose_num_envs(environment)
-        rollout = self._choose_rollout_length(environment, num_envs)
         options = dataclasses.replace(self.options, envs=num_envs)
+        network = with_automatic_values(self.network_for(environment), Sizes(environment.spaces))
+        if self.searches:
+            network = dataclasses.replace(network, hidden=network.hidden or ())
+            return dataclasses.replace(self, network=network, options=options)
+
+        rollout = self._choose_rollout_length(environment, num_envs)
         deterministic = dataclasses.replace(self, options=options).enforces_deterministically(environment)
         sizes = Sizes(
             spaces=environment.spaces,
             steps=options.steps,
             batch=rollout * num_envs,
             enforces_while_sampling=bool(self.limits) and not deterministic,
-            started=self.started,
+            started=self.started or bool(network.linear),
         )
         algorithm = self.algorithm
         if deterministic:
             algorithm = algorithm.defaults.for_deterministic_enforcement(algorithm, options.steps)
         algorithm = dataclasses.replace(with_automatic_values(algorithm, sizes), rollout=rollout)  # type: ignore[type-var]
-        network = with_automatic_values(self._network_for(environment), sizes)
+        network = dataclasses.replace(network, hidden=network.layers)
         return dataclasses.replace(self, algorithm=algorithm, network=network, options=options)
 
     def _choose_num_envs(self, environment: Environment) -> int:
@@ -241,7 +271,7 @@ class Plan:
             )
         return rollout
 
-    def _network_for(self, environment: Environment) -> Network:
+    def network_for(self, environment: Environment) -> Network:
         """The network, with the observations that the environment marks as critic-only hidden from the actor.
 
         An actor that exists already is left alone, and so is the user's own choice of what to hide.

@@ -78,7 +78,7 @@ def update(
 
     old_controller = learner.algorithm_state.explorer.controller
     observation, next_observation, memory = old_controller.network_inputs(
-        rollout.observation, rollout.next_observation, rollout.memory
+        rollout.observation, rollout.next_observation, rollout.memory, rollout.action
     )
     training_rollout = rollout._replace(
         observation=observation,
@@ -198,7 +198,7 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
         next_candidates = _next_candidates(setup, state, summary.estimates)
         update_ended = time.perf_counter()
 
-        after = _next_progress(before, summary.episode_totals, steps, failures, seconds=update_ended - clock_origin)
+        after = next_progress(before, summary.episode_totals, steps, failures, seconds=update_ended - clock_origin)
         start = state.start
         if start and adjustment:
             start = start.updated(plan.limits, _outcome(adjustment, summary, after, run_fraction=steps / budget))
@@ -210,7 +210,7 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
             progress=after,
             start=start,
         )
-        return next_state, _metrics_line(plan, before, after, update_ended - update_began, adjustment, summary)
+        return next_state, _metrics_line(plan, before, next_state, update_ended - update_began, adjustment, summary)
 
     return step
 
@@ -226,7 +226,7 @@ def _next_candidates(setup: Setup, state: State, estimates: RunningEstimates) ->
     )
 
 
-def _next_progress(before: Progress, totals: EpisodeTotals, steps: int, failures: int, seconds: float) -> Progress:
+def next_progress(before: Progress, totals: EpisodeTotals, steps: int, failures: int, seconds: float) -> Progress:
     return Progress(
         updates=before.updates + 1,
         steps=before.steps + steps,
@@ -252,14 +252,9 @@ def _outcome(
     )
 
 
-def _metrics_line(
-    plan: Plan,
-    before: Progress,
-    after: Progress,
-    update_seconds: float,
-    adjustment: UpdateAdjustment | None,
-    summary: UpdateSummary,
-) -> dict[str, Any]:
+def timing_metrics(plan: Plan, before: Progress, state: State, update_seconds: float) -> dict[str, Any]:
+    """The metrics that every kind of step has. `state` is the state after the step."""
+    after = state.progress
     line: dict[str, Any] = {
         "version": metrics.VERSION,
         "update": after.updates,
@@ -270,11 +265,25 @@ def _metrics_line(
     }
     if plan.options.replace_failed:
         line["failures"] = after.failures
+    if state.start:
+        line["collapses"] = state.start.collapses
+    return line
+
+
+def _metrics_line(
+    plan: Plan,
+    before: Progress,
+    state: State,
+    update_seconds: float,
+    adjustment: UpdateAdjustment | None,
+    summary: UpdateSummary,
+) -> dict[str, Any]:
+    line = timing_metrics(plan, before, state, update_seconds)
     if adjustment is not None:
         # The fraction of the algorithm's change to the actor that the warm start kept.
         line["stride"] = round(float(adjustment.update_limits.step_fraction), 4)
     return line | metrics.learning_metrics(
-        summary.report, summary.episode_totals, after.recent, summary.estimates, plan.limits
+        summary.report, summary.episode_totals, state.progress.recent, summary.estimates, plan.limits
     )
 
 
@@ -286,5 +295,7 @@ def reached_target(setup: Setup, state: State) -> bool:
     recent_return = metrics.recent_return(state.progress.recent)
     if recent_return is None or recent_return < target_return:
         return False
+    if setup.plan.searches:
+        return state.candidates[0].steps == state.progress.steps and not state.candidates[0].violation
     estimates = jax.jit(RunningEstimates.of)(setup.placement.get(state.learner.objective))
     return bool((estimates.violations <= 0).all())

@@ -11,6 +11,8 @@ The cap and the trust begin small and grow. They shrink at each alarm, which mea
 the limit allows. There are two kinds of limit here. An event limit bounds the chance that an episode breaks it, and a
 mean limit bounds the mean of a cost. A violation is how far an estimated cost is beyond its training target, which lies
 a little inside the limit. It has no units, and 1 is large.
+
+If the return collapses, which means that it falls far below the starting policy's, the actor is rolled back entirely.
 """
 
 import dataclasses
@@ -22,6 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from tether.errors import counted
 from tether.limits.limit import NEVER_CHANCE, Limit
 from tether.limits.objective import UpdateLimits
 from tether.maths.confidence import lower_share
@@ -64,6 +67,11 @@ _MAX_COUNTED_VIOLATION = 5
 _MANY_EVENTS = 10
 _CLEAR_EXCESS_MULTIPLE = 2
 
+# Training has collapsed once the return is below the starting policy's by this share of its size,
+_COLLAPSE_SHARE = 0.5
+# and by this many standard deviations of the starting policy's episodes.
+_COLLAPSE_STDS = 3.0
+
 
 @dataclasses.dataclass(frozen=True)
 class Imitation:
@@ -88,6 +96,14 @@ class Imitation:
         return self.message
 
 
+def describe_paired_returns(copied: np.ndarray, taught: np.ndarray, teacher: str) -> str:
+    """A clause of an imitation's message. Returns from different seeds would mostly show the seeds' difference."""
+    return (
+        f"on the same {counted(len(copied), 'episode')}, its return was {copied.mean():.4g}, "
+        f"and that of {teacher} was {taught.mean():.4g}"
+    )
+
+
 class UpdateAdjustment(NamedTuple):
     """The restraints on one update, as arrays that the compiled update takes."""
 
@@ -104,8 +120,11 @@ class UpdateAdjustment(NamedTuple):
             stepped = old_weights + step_fraction * (new_weights - old_weights)
             return stepped + self.rollback * (starting_weights - old_weights)
 
+        # A network whose output layer is zero, as beside a new linear law, does not depend on its normaliser.
+        may_normalise = (step_fraction > 0) | ~old.actor.head.weight.any()
+
         def new_unless_frozen(old_statistic: Array, new_statistic: Array) -> Array:
-            return jnp.where(step_fraction > 0, new_statistic, old_statistic)
+            return jnp.where(may_normalise, new_statistic, old_statistic)
 
         actor = jax.tree.map(blend, old.actor, new.actor, self.starting_actor)
         actor = actor.with_std(self.update_limits.max_std, jnp.minimum)
@@ -141,6 +160,9 @@ class WarmStart(NamedTuple):
     had_event_alarm: bool = False  # whether an event limit has ever raised an alarm
     rollback: float = 0.0
     excess_breaches: Sequence[float] = ()  # for each limit, how many more episodes have broken it than it allows
+    starting_std: float = 0.0  # of the starting policy's returns
+    collapses: int = 0  # how many times training has collapsed, and was undone
+    is_collapsed: bool = False  # whether the return has yet to recover from the latest collapse
 
     @property
     def name(self) -> str:
@@ -148,6 +170,17 @@ class WarmStart(NamedTuple):
 
     def had_higher_return_than(self, later_return: float | None) -> bool:
         return self.starting_return is not None and later_return is not None and later_return < self.starting_return
+
+    def is_collapse(self, later_return: float | None) -> bool:
+        """Whether a return is far below the starting policy's. That may be the price of a limit that the start breaks."""
+        if self.starting_return is None or later_return is None or not self.within_limits:
+            return False
+        allowed_fall = max(_COLLAPSE_SHARE * abs(self.starting_return), _COLLAPSE_STDS * self.starting_std)
+        return later_return < self.starting_return - allowed_fall
+
+    def with_collapse(self, is_collapsed: bool) -> "WarmStart":
+        is_new = is_collapsed and not self.is_collapsed
+        return self._replace(collapses=self.collapses + is_new, is_collapsed=is_collapsed)
 
     def adjustment_at(self, steps: int) -> UpdateAdjustment:
         """The restraints on the update that brings the run to this many steps."""
@@ -163,11 +196,23 @@ class WarmStart(NamedTuple):
         )
 
     def updated(self, limits: Sequence[Limit], outcome: UpdateOutcome) -> "WarmStart":
+        start = self._after_alarms(limits, outcome)
+        start = start.with_collapse(start.is_collapse(outcome.recent_return))
+        if not start.is_collapsed:
+            return start
+        # The actor is held at the starting one until the recent return has recovered, and then moves on with care.
+        return start._replace(rollback=1.0, trust=_MIN_TRUST, max_std=min(start.max_std, self.max_std))
+
+    def _after_alarms(self, limits: Sequence[Limit], outcome: UpdateOutcome) -> "WarmStart":
         violations = np.nan_to_num(outcome.estimates.violations)
         start = self
         if outcome.actor_was_frozen:
             # The rollout came from the starting policy, so it measures that policy.
-            start = start._replace(starting_return=outcome.recent_return, within_limits=bool((violations <= 1).all()))
+            start = start._replace(
+                starting_return=outcome.recent_return,
+                starting_std=float(outcome.estimates.return_std),
+                within_limits=bool((violations <= 1).all()),
+            )
             growth = 1.0
         else:
             growth = 2 ** (outcome.run_fraction / _DOUBLING_FRACTION)

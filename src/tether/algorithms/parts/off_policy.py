@@ -117,7 +117,7 @@ def initial_state(
         critic_optimiser=critic_optimiser,
         actor_state=actor_state,
         rewards_and_costs=Moments.empty((problem.num_returns,)),
-        buffer=Buffer.create(problem.spaces, problem.num_returns, rows, problem.num_envs),
+        buffer=Buffer.create(problem.input_spaces, problem.num_returns, rows, problem.num_envs),
         updates=jnp.int32(0),
     )
 

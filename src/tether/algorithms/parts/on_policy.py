@@ -74,7 +74,7 @@ def initial_state(rng: np.random.Generator, problem: contract.Problem) -> State:
     controller = Controller.create(rng, problem.spaces, problem.network)
     return State(
         controller=controller,
-        critic=StateCritic(rng, problem.spaces, problem.network, problem.num_returns, controller.actor),
+        critic=StateCritic(rng, problem.input_spaces, problem.network, problem.num_returns, controller.actor),
         optimiser=None,
         returns=Moments.empty((problem.num_returns,)),
         critic_memory=PerEnv(controller.actor.initial_memory(1, problem.num_envs)),

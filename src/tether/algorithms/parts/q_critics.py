@@ -72,7 +72,7 @@ def create(
     predicts_variance = optimiser in ("adam", "rmsprop", "soap")
     critics = []
     for _ in range(count):
-        encoder = problem.network.encoding(rng, problem.spaces, for_critic=True)
+        encoder = problem.network.encoding(rng, problem.input_spaces, for_critic=True)
         critics.append(
             ReplayCritic(rng, encoder, hidden, problem.num_returns, actions, predicts_variance=predicts_variance)
         )

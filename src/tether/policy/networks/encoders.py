@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from tether.errors import TetherError, user_code_error
 from tether.policy.networks.layers import Dense
-from tether.spaces import Leaf, Observation, channel_axis, nest
+from tether.spaces import ADDED_PATH, Leaf, Observation, channel_axis, nest
 
 # Convolutions are added until no side of the image is longer than this.
 _FINAL_SIDE = 6
@@ -155,14 +155,14 @@ class Encoder(eqx.Module):
         module: Any,
         for_critic: bool,
     ) -> None:
-        """A user's `module` takes the leaves that are `visible` to the actor. A critic also takes all the others."""
+        """A user's `module` takes the environment's leaves that are `visible` to the actor. A critic takes all leaves."""
         self.leaves = leaves
         self.custom = None
         self.custom_leaves = ()
         size = 0
         if module is not None:
-            self.custom = CustomEncoder.wrapping(module, tuple(leaves[index] for index in visible))
-            self.custom_leaves = visible
+            self.custom_leaves = tuple(index for index in visible if leaves[index].path != ADDED_PATH)
+            self.custom = CustomEncoder.wrapping(module, tuple(leaves[index] for index in self.custom_leaves))
             size = self.custom.output_size()
         taken = range(len(leaves)) if for_critic else visible
         self.own_leaves = tuple(index for index in taken if index not in self.custom_leaves)

@@ -1,0 +1,1 @@
+"""Process plants with their PID controllers, and the benchmark that tries to beat those."""

@@ -1,0 +1,272 @@
+"""CMA-ES: a search over whole episodes, for a policy with few weights.
+
+Each generation draws a population of policies from a normal distribution. They play the same seeds, and the
+distribution moves towards those that did best. Nothing is learned from single steps, so no critic is needed, and the
+observation need not show the plant's whole state.
+
+A point of the search is a change to the policy that the search began with, which is called its origin.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from tether.algorithms import contract
+from tether.errors import TetherError
+from tether.limits.limit import Limit
+from tether.limits.ranking import Outcomes, RecentSeeds, ranks
+from tether.linear import directions, laws
+from tether.linear.recording import Recording
+from tether.linear.signals import measurement_noise
+from tether.maths.cma import SearchDistribution, default_population
+from tether.policy.controller import Controller
+from tether.policy.explorers import Explorer
+from tether.policy.linear_law import LinearLaw
+from tether.policy.networks import Actor, Normaliser
+from tether.settings import Setting, record
+
+# The covariance matrix has the square of this many entries, and each generation decomposes it.
+_MAX_DIMENSIONS = 1000
+# By default, each member plays as many episodes as leave the run about this many generations for each dimension,
+_GENERATIONS_PER_DIMENSION = 3
+# but no more episodes than this.
+_MAX_EPISODES = 16
+# The policy is a moving average of the distribution's mean, which smooths out the luck of each generation's seeds.
+_AVERAGING_RATE = 0.3
+# A step of 1 changes each layer's outputs by about this much, for inputs of unit size.
+_FRESH_NETWORK_STEP = 3.0
+_TRAINED_NETWORK_STEP = 0.3
+# A law keeps at least this share of the origin's integral action, so that the search cannot trade it away.
+_MIN_INTEGRAL_SHARE = 0.25
+# A point that is not allowed is drawn again up to this many times. After that, it is moved towards the origin.
+_MAX_DRAWS = 20
+_SHRINK = 0.9
+
+
+class Space(NamedTuple):
+    """What the points of a search mean. It is fixed when the search begins."""
+
+    origin: Controller
+    law_directions: np.ndarray  # see `directions.Directions`; empty if the policy has no linear law
+    network_step: np.ndarray  # the size of a step of 1 in the network's weights
+    noise: np.ndarray  # of each of the law's signals
+    max_chatter: np.ndarray
+
+    def controller_at(self, point: np.ndarray, normaliser: Normaliser) -> Controller:
+        law = self.origin.law
+        _, for_network = np.split(point, [self._law_dimensions])
+        controller = dataclasses.replace(self.origin, normaliser=normaliser)
+        if law:
+            controller = controller.with_law(laws.as_float32(self._law_at(point)))
+        if len(for_network):
+            controller = dataclasses.replace(
+                controller, actor=_moved(controller.actor, self.network_step * for_network)
+            )
+        return controller
+
+    def allows(self, point: np.ndarray) -> bool:
+        """Whether the law at this point still removes an offset, and does not chatter."""
+        origin = self.origin.law
+        if origin is None:
+            return True
+        law = self._law_at(point)
+        kept_integral = (law.integral * origin.integral).sum(1)
+        keeps_integral = (kept_integral >= _MIN_INTEGRAL_SHARE * (origin.integral**2).sum(1)).all()
+        return bool(keeps_integral and laws.moves_die_out(law) and laws.chatter(law, self.noise) <= self.max_chatter)
+
+    @property
+    def _law_dimensions(self) -> int:
+        actuators, per_actuator, _ = self.law_directions.shape
+        return actuators * per_actuator
+
+    def _law_at(self, point: np.ndarray) -> LinearLaw:
+        assert self.origin.law
+        return directions.moved(self.origin.law, self.law_directions, point[: self._law_dimensions])
+
+
+class State(NamedTuple):
+    explorer: Explorer  # the policy at `average`
+    space: Space
+    distribution: SearchDistribution
+    average: np.ndarray  # the moving average of the distribution's mean
+    recent_seeds: RecentSeeds
+    seeds_played: np.ndarray
+
+
+class Report(contract.Report):
+    step_size: np.ndarray
+    feasible_share: np.ndarray  # of the population, whose forecasts were inside the limits
+
+
+@record
+class CMAES:
+    """The covariance matrix adaptation evolution strategy (Hansen, arXiv 1604.00772), on whole episodes.
+
+    Choose it for a policy with up to a few hundred weights, above all where the observation hides part of the plant's
+    state, or where a cost is known only when an episode ends. It is the default with `track`, where it tunes a linear
+    law. It ranks policies by their limits first, so it takes no `enforce`.
+
+        tether.train("CartPole-v1", tether.CMAES(), steps="100k")
+
+    Args:
+        **settings: Keywords such as `population` and `step_size`. docs/settings.md lists them all, under "CMAES", and
+            docs/algorithms/cma-es.md describes the algorithm.
+
+    Raises:
+        TetherError: If a setting is unknown or out of range.
+    """
+
+    name: ClassVar[str] = "cma-es"
+    enforceable: ClassVar[tuple[str, ...]] = ()
+    defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=12, batch=12)
+    # It collects no rollouts. Its environments still take one step at a time.
+    rollout: ClassVar[int] = 1
+
+    population: Annotated[
+        int | None, Setting("Policies in each generation; none means about 4 + 3 ln(weights searched)", 4, 10**4)
+    ] = None
+    member_episodes: Annotated[
+        int | None,
+        Setting("New episodes that each policy of a generation plays; none chooses from the budget", 1, 10**4),
+    ] = None
+    step_size: Annotated[
+        float,
+        Setting(
+            "Initial standard deviation of the search; for a linear law, as a share of the actuators' usual moves",
+            above=0,
+            high=10,
+            tried=(0.05, 0.3),
+        ),
+    ] = 0.12
+    max_chatter: Annotated[
+        float | None,
+        Setting(
+            "The most that a linear law may move at steady state, as a multiple of the law that the search began with",
+            low=1,
+        ),
+    ] = 1.6
+
+    def init(self, rng: np.random.Generator, problem: contract.Problem) -> State:
+        if problem.network.shared:
+            raise TetherError("CMAES has no critic, so it cannot use shared networks. Turn shared off.")
+        controller = Controller.create(rng, problem.spaces, problem.network)
+        law = controller.law
+        actuators, per_actuator, terms = directions.directions_shape(law) if law else (0, 0, 0)
+        # Beside a linear law, a network without hidden layers would add nothing that the law lacks.
+        searches_network = not law or problem.network.layers or problem.network.memory
+        network_weights = sum(array.size for array in _searched_arrays(controller.actor)) if searches_network else 0
+        dimensions = actuators * per_actuator + network_weights
+        if dimensions > _MAX_DIMENSIONS:
+            raise TetherError(
+                f"CMAES searches up to {_MAX_DIMENSIONS:,} weights, and this policy has {dimensions:,}. "
+                "Lower hidden or history, or use another algorithm."
+            )
+        space = Space(
+            origin=controller,
+            law_directions=np.zeros((actuators, per_actuator, terms), np.float32),
+            network_step=np.float32(0),
+            noise=np.zeros(len(law.signals.bias) if law else 0, np.float32),
+            max_chatter=np.float32(0),
+        )
+        # The state's two controllers must be different objects, because a warm start finds one by its identity.
+        return State(
+            explorer=Explorer(dataclasses.replace(controller)),
+            space=space,
+            distribution=SearchDistribution.around(np.zeros(dimensions), self.step_size),
+            average=np.zeros(dimensions, np.float32),
+            recent_seeds=RecentSeeds.empty(problem.num_returns - 1),
+            seeds_played=np.int32(0),
+        )
+
+    def begin(self, state: State, recording: Recording | None, is_trained: bool, moves_start: bool) -> State:
+        """Make the current policy the origin. A linear law needs a `recording` of its own episodes."""
+        origin = state.explorer.controller
+        network_step = np.float32(_TRAINED_NETWORK_STEP if is_trained else _FRESH_NETWORK_STEP)
+        space = state.space._replace(origin=origin, network_step=network_step)
+        if origin.law and recording:
+            noise = measurement_noise(recording, origin.law.signals(recording.observed))
+            max_chatter = np.inf
+            if self.max_chatter:
+                max_chatter = max(self.max_chatter * laws.chatter(origin.law, noise), laws.NEGLIGIBLE_CHATTER)
+            space = space._replace(
+                law_directions=directions.directions(origin.law, recording, moves_start).astype(np.float32),
+                noise=noise.astype(np.float32),
+                max_chatter=np.float32(max_chatter),
+            )
+        return state._replace(space=space)
+
+    def sizes(self, state: State, affordable_episodes: float) -> tuple[int, int]:
+        """The size of the population, and the new episodes of each member, for a run that can play so many in all."""
+        dimensions = len(state.average)
+        population = self.population or default_population(dimensions)
+        generations = _GENERATIONS_PER_DIMENSION * dimensions
+        episodes = int(np.clip(affordable_episodes / population / generations, 1, _MAX_EPISODES))
+        return population, self.member_episodes or episodes
+
+    def ask(self, state: State, population: int, seed: int) -> np.ndarray:
+        """Draw the points of a generation, in pairs on opposite sides of the mean (Brockhoff et al. 2010)."""
+        draw = state.distribution.sampler(seed)
+        points: list[np.ndarray] = []
+        while len(points) < population:
+            for _ in range(_MAX_DRAWS):
+                point = draw()
+                pair = [point, 2 * state.distribution.mean - point]
+                allowed = [point for point in pair if state.space.allows(point)]
+                if allowed:
+                    break
+            points += allowed or [_nearest_allowed(state.space, point)]
+        return np.array(points[:population])
+
+    def tell(
+        self,
+        state: State,
+        points: np.ndarray,
+        limits: Sequence[Limit],
+        new: Outcomes,
+        played: Outcomes,
+        seeds: list[int],
+    ) -> tuple[State, Report]:
+        """Move the distribution. `played` has the outcomes on all the `seeds`, and `new` on the new ones alone."""
+        recent_seeds = state.recent_seeds.with_seeds(seeds, played)
+        violations = recent_seeds.violations(limits, played)
+        distribution = state.distribution.updated(points, ranks(new, violations))
+        average = state.average + _AVERAGING_RATE * (distribution.mean - state.average)
+        average = _nearest_allowed(state.space, average).astype(np.float32)
+        controller = state.space.controller_at(average, state.explorer.controller.normaliser)
+        state = state._replace(
+            explorer=Explorer(controller), distribution=distribution, average=average, recent_seeds=recent_seeds
+        )
+        feasible_share = (violations.sum(1) == 0).mean()
+        return state, Report(step_size=distribution.step_size, feasible_share=feasible_share)
+
+    def retreat(self, state: State) -> tuple[State, Report]:
+        """After a collapse, search again around the current policy, with half the step size."""
+        distribution = SearchDistribution.around(state.average, float(state.distribution.step_size) / 2)
+        report = Report(step_size=distribution.step_size, feasible_share=np.array(np.nan))
+        return state._replace(distribution=distribution), report
+
+
+def _nearest_allowed(space: Space, point: np.ndarray) -> np.ndarray:
+    """The point, or else the first that is allowed on the way from there to the origin."""
+    while np.abs(point).max() > 1e-6 and not space.allows(point):
+        point = _SHRINK * point
+    return point
+
+
+def _searched_arrays(actor: Actor) -> list[np.ndarray]:
+    """All the actor's weights but those of its standard deviation, since the policies of a search do not sample."""
+    return jax.tree.leaves((actor.torso, actor.head))
+
+
+def _moved(actor: Actor, change: np.ndarray) -> Actor:
+    arrays = _searched_arrays(actor)
+    pieces = np.split(change, np.cumsum([array.size for array in arrays])[:-1])
+    moved = []
+    for array, piece in zip(arrays, pieces, strict=True):
+        inputs = array.shape[0] if array.ndim > 1 else 4  # a bias changes by half as much as the weights' output
+        moved.append((array + piece.reshape(array.shape) / np.sqrt(inputs)).astype(np.float32))
+    return eqx.tree_at(_searched_arrays, actor, moved)

@@ -1,0 +1,104 @@
+"""Draws some of an environment's arguments afresh for each episode.
+
+Such an argument has the value `{"drawn_from": [low, high]}` among the others. So it is stored, shown and overridden as
+any argument is.
+"""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from tether.envs.seeds import Stream, derive_seed
+from tether.errors import TetherError
+
+_KEY = "drawn_from"
+
+
+def is_range(value: Any) -> bool:
+    return isinstance(value, Mapping) and list(value) == [_KEY]
+
+
+def with_ranges(arguments: Mapping[str, Any] | None, ranges: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The environment's arguments, together with those that are drawn from the `ranges`."""
+    combined = dict(arguments or {})
+    if ranges is not None and not isinstance(ranges, Mapping):
+        raise TetherError('randomise gives each argument its range, as in {"gain": (0.8, 1.2)}.')
+    for name, ends in (ranges or {}).items():
+        if name in combined:
+            raise TetherError(f"{name} is both given a value and randomised. Leave one of those out.")
+        combined[name] = {_KEY: checked_range(name, ends)}
+    return combined
+
+
+def checked_range(name: str, ends: Any) -> list[Any]:
+    """The two ends as plain Python numbers."""
+    is_pair = isinstance(ends, tuple | list) and len(ends) == 2
+    if not (is_pair and all(map(_is_finite_number, ends)) and ends[0] < ends[1]):
+        raise TetherError(
+            f"the range of {name} must be two numbers, the lower first, such as (0.8, 1.2), not {ends!r:.60}."
+        )
+    return [int(end) if isinstance(end, numbers.Integral) else float(end) for end in ends]
+
+
+def takes_whole_numbers(ends: list[Any], default: Any) -> bool:
+    """A range such as (7, 9) means whole numbers, unless the argument's own default is a float."""
+    return all(isinstance(end, int) for end in ends) and not isinstance(default, float)
+
+
+def _is_finite_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+class Randomised(gym.Wrapper):
+    """Makes its environment anew at each reset, with arguments that are drawn uniformly from the episode's seed.
+
+    Setting attributes would not do, because a constructor may derive other values from its arguments.
+    """
+
+    def __init__(
+        self, arguments: Mapping[str, Any], defaults: Mapping[str, Any], make: Callable[[dict[str, Any]], Any]
+    ) -> None:
+        self._arguments = arguments
+        self._make = make
+        self._ranges = {name: checked_range(name, value[_KEY]) for name, value in arguments.items() if is_range(value)}
+        self._whole = {name for name, ends in self._ranges.items() if takes_whole_numbers(ends, defaults.get(name))}
+        self._rng = np.random.default_rng(0)
+        env = self._drawn_environment()
+        if isinstance(env, VectorEnv) or not all(hasattr(env, name) for name in ("reset", "step", "action_space")):
+            raise TetherError("randomise works only with a plain Gymnasium environment, which this is not.")
+        # The wrapper's own constructor takes only subclasses of `gym.Env`, and Tether takes any object like one.
+        super().__init__(gym.Env())
+        self.env = env
+
+    @property
+    def description(self) -> str:
+        ranges = [
+            f"{name} from {'the whole numbers ' if name in self._whole else ''}{low:g} to {high:g}"
+            for name, (low, high) in self._ranges.items()
+        ]
+        return f"each episode draws {', and '.join(ranges)}."
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            # The environment gets the seed itself, and its draws must not follow from these.
+            self._rng = np.random.default_rng(derive_seed(seed, Stream.ARGUMENTS))
+        spaces = (self.env.observation_space, self.env.action_space)
+        getattr(self.env, "close", lambda: None)()
+        self.env = self._drawn_environment()
+        if (self.env.observation_space.shape, self.env.action_space) != (spaces[0].shape, spaces[1]):
+            raise TetherError(
+                f"the environment's spaces depend on {' or '.join(self._ranges)}, so it cannot be randomised."
+            )
+        return self.env.reset(seed=seed) if options is None else self.env.reset(seed=seed, options=options)
+
+    def _drawn_environment(self) -> Any:
+        drawn = {
+            name: int(self._rng.integers(low, high + 1)) if name in self._whole else float(self._rng.uniform(low, high))
+            for name, (low, high) in self._ranges.items()
+        }
+        return self._make({**self._arguments, **drawn})

@@ -1,0 +1,243 @@
+"""The training step of a search over whole episodes: play one generation, and move the search's distribution.
+
+It takes the place of `training.step` for `CMAES`, and has the same state, checkpoints and metrics.
+Seeds are known by their numbers, from 0. The first step also plays the starting policy alone, to measure it.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from tether.algorithms import cma_es
+from tether.algorithms.contract import Report
+from tether.compiling import Compiled
+from tether.envs.seeds import Stream, derive_seed
+from tether.evaluation.episodes import EpisodeRunner, Episodes, OutOfSteps, Stopped
+from tether.evaluation.population import Population, margins_of, search_cutoff
+from tether.evaluation.recorder import StepRecorder
+from tether.limits.ranking import Outcomes
+from tether.linear.recording import Recording
+from tether.policy.controller import Controller
+from tether.policy.explorers import Explorer
+from tether.policy.networks import Normaliser
+from tether.rollout.collector import Collector
+from tether.rollout.record import take
+from tether.spaces import Observation
+from tether.training import metrics
+from tether.training.candidates import Candidate, evenly_spaced
+from tether.training.metrics import EpisodeTotals, RunningEstimates
+from tether.training.plan import Plan
+from tether.training.setup import Setup
+from tether.training.state import Learner, State
+from tether.training.step import next_progress, timing_metrics
+
+# The starting policy is measured on this share of the run's steps, but on no more episodes than these.
+_MEASURING_SHARE = 0.02
+_MAX_MEASURED_EPISODES = 24
+# A network's normaliser is updated with this many steps of each generation.
+_NORMALISED_STEPS = 1024
+
+
+class SearchStep:
+    """A `training.step.Step`. The run's clock starts when this is made."""
+
+    def __init__(self, setup: Setup, collector: Collector, first: State) -> None:
+        assert isinstance(setup.plan.algorithm, cma_es.CMAES)
+        self._algorithm = setup.plan.algorithm
+        self._plan = setup.plan
+        self._environment = setup.environment
+        self._placement = setup.placement
+        batch = collector.batch()
+        self._runner = EpisodeRunner(batch, None)
+        self._population = Population(batch)
+        self._normalise = Compiled(_updated_normaliser)
+        self._clock_origin = time.perf_counter() - first.progress.seconds
+
+    def __call__(self, state: State, should_stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
+        self._should_stop = should_stop
+        self._runner.steps = state.progress.steps
+        self._failures_before = self._runner.batch.step_buffer.failures.sum()
+        learner = jax.device_get(state.learner)
+        estimate = learner.objective.estimator.estimate
+        # Until the first episodes have been played, they are taken to end.
+        episodes_end = bool(estimate.known) or not state.progress.updates
+        self._runner.cutoff = search_cutoff(self._environment, self._plan.options.steps, episodes_end)
+        try:
+            if not state.progress.updates:
+                return self._measure_start(state, learner)
+            return self._play_generation(state, learner, min(float(estimate.length), self._runner.cutoff.length))
+        except Stopped:
+            return state, None
+        except OutOfSteps:
+            return state._replace(progress=state.progress._replace(steps=self._runner.steps)), None
+
+    def _measure_start(self, state: State, learner: Learner) -> tuple[State, dict[str, Any]]:
+        plan = self._plan
+        search = learner.algorithm_state
+        controller = search.explorer.controller
+        recorder = StepRecorder()
+        episodes = self._play([controller], range(1), recorder)
+        count = min(int(_MEASURING_SHARE * plan.options.steps / episodes.lengths[0]), _MAX_MEASURED_EPISODES)
+        if count > 1:
+            episodes = episodes.followed_by(self._play([controller], range(1, count), recorder))
+
+        law = controller.law
+        recording = Recording.of(recorder.steps(), law.entries, self._environment.spaces.actions) if law else None
+        search = self._with_observations(search, recorder)
+        search = self._algorithm.begin(
+            search, recording, is_trained=plan.started and not law, moves_start=plan.network.start_position is None
+        )
+        margins = margins_of(episodes, plan.limits)
+        outcomes = Outcomes(episodes.returns[:, None], margins[:, None], travels=np.zeros((len(margins), 1)))
+        search = search._replace(
+            recent_seeds=search.recent_seeds.with_seeds(range(len(margins)), outcomes),
+            seeds_played=np.int32(len(margins)),
+        )
+        if state.start:
+            start = state.start._replace(
+                starting_return=float(episodes.returns.mean()),
+                starting_std=float(episodes.returns.std()),
+                within_limits=bool((margins.mean(0) <= 0).all()),
+            )
+            state = state._replace(start=start)
+        report = cma_es.Report(step_size=search.distribution.step_size, feasible_share=np.array(np.nan))
+        return self._finish(state, learner._replace(algorithm_state=search), episodes, report)
+
+    def _play_generation(
+        self, state: State, learner: Learner, episode_length: float
+    ) -> tuple[State, dict[str, Any] | None]:
+        plan = self._plan
+        search = learner.algorithm_state
+        size, new_count = self._algorithm.sizes(search, plan.options.steps / episode_length)
+        hardest_seeds = search.recent_seeds.hardest_seeds(plan.limits)
+        if self._runner.steps + size * (new_count + len(hardest_seeds)) * episode_length > plan.options.steps:
+            return state, None
+
+        points = self._algorithm.ask(search, size, derive_seed(plan.options.seed, Stream.NOISE, state.progress.updates))
+        members = [search.space.controller_at(point, search.explorer.controller.normaliser) for point in points]
+        new_seeds = range(search.seeds_played, search.seeds_played + new_count)
+        recorder = StepRecorder() if self._learns_normaliser else None
+        episodes = self._play(members, new_seeds, recorder)
+        new = self._population.outcomes(episodes, plan.limits)
+        played = [new]
+        for seed in hardest_seeds:
+            repeated = self._play(members, range(seed, seed + 1))
+            played.append(self._population.outcomes(repeated, plan.limits))
+            episodes = episodes.followed_by(repeated)
+
+        search = search._replace(seeds_played=np.int32(new_seeds.stop))
+        has_collapsed = state.start is not None and state.start.is_collapse(float(np.median(new.returns.mean(0))))
+        if state.start:
+            state = state._replace(start=state.start.with_collapse(has_collapsed))
+        if has_collapsed:
+            search, report = self._algorithm.retreat(search)
+        else:
+            all_outcomes = Outcomes._make(np.concatenate(arrays) for arrays in zip(*played, strict=True))
+            search = self._with_observations(search, recorder)
+            search, report = self._algorithm.tell(
+                search, points, plan.limits, new, all_outcomes, seeds=[*new_seeds, *hardest_seeds]
+            )
+        return self._finish(state, learner._replace(algorithm_state=search), episodes, report)
+
+    def _play(self, members: list[Controller], seeds: range, recorder: StepRecorder | None = None) -> Episodes:
+        return self._runner.play(
+            self._population.of(members),
+            len(seeds) * len(members),
+            sample=False,
+            seed=self._plan.options.seed,
+            stream=Stream.TRAINING,
+            first_episode=seeds.start * len(members),
+            until=self._plan.options.steps,
+            allow_long_trial=False,
+            should_stop=lambda _: self._should_stop(),
+            step_recorder=recorder,
+            repeats=len(members),
+        )
+
+    @property
+    def _learns_normaliser(self) -> bool:
+        """A trained network keeps its statistics, and a linear law has none."""
+        network = self._plan.network
+        if network.linear:
+            return bool(network.layers or network.memory) and not self._plan.keeps_actor
+        return not self._plan.started
+
+    def _with_observations(self, search: cma_es.State, recorder: StepRecorder | None) -> cma_es.State:
+        if not (recorder and self._learns_normaliser):
+            return search
+        steps = recorder.steps()
+        rows = np.arange(_NORMALISED_STEPS) % len(steps.starts)
+        controller = search.explorer.controller
+        applied = self._environment.spaces.actions.encode(steps.action)[rows]
+        normaliser = self._normalise(controller, take(steps.observation, rows), applied, steps.starts[rows])
+        controller = eqx.tree_at(lambda tree: tree.normaliser, controller, jax.device_get(normaliser))
+        return search._replace(explorer=Explorer(controller))
+
+    def _finish(
+        self, state: State, learner: Learner, episodes: Episodes, report: Report
+    ) -> tuple[State, dict[str, Any]]:
+        """Count the episodes, keep the policy as a candidate for the final selection, and make the line of metrics."""
+        plan = self._plan
+        search = learner.algorithm_state
+        totals = _totals_of(episodes, self._plan)
+        failures = int(self._runner.batch.step_buffer.failures.sum() - self._failures_before)
+        before = state.progress
+        seconds = time.perf_counter() - self._clock_origin
+        after = next_progress(before, totals, self._runner.steps - before.steps, failures, seconds)
+
+        estimates = _estimates_of(search, plan, episodes)
+        candidate = Candidate(
+            violation=float(np.maximum(estimates.violations, 0).sum()),
+            reward=float(estimates.reward),
+            steps=after.steps,
+            controller=search.explorer.controller,
+        )
+        # The evaluation after training reads from this estimate whether episodes end, and how long they are.
+        estimate = learner.objective.estimator.estimate._replace(
+            episodes=np.float32(episodes.cut.mean() < 0.5), length=np.float32(episodes.lengths.mean())
+        )
+        learner = eqx.tree_at(lambda tree: tree.objective.estimator.estimate, learner, estimate)
+        state = state._replace(
+            learner=self._placement.put(learner),
+            explorer=search.explorer,
+            candidates=evenly_spaced(state.candidates, candidate, plan.options.steps),
+            progress=after,
+        )
+        line = timing_metrics(plan, before, state, update_seconds=0.0)
+        return state, line | metrics.learning_metrics(report, totals, after.recent, estimates, plan.limits)
+
+
+def _updated_normaliser(controller: Controller, observations: Observation, applied: Any, starts: Any) -> Normaliser:
+    memories = controller.memories_before(observations, applied, starts)
+    return controller.normaliser.updated(controller.network_input(observations, memories))
+
+
+def _totals_of(episodes: Episodes, plan: Plan) -> EpisodeTotals:
+    breaches = episodes.breaches(plan.limits)
+    return EpisodeTotals(
+        episodes=np.int32(episodes.num_episodes),
+        steps=episodes.lengths.sum(),
+        rewards_and_costs=episodes.totals.sum(0),
+        breaches=breaches,
+        unfinished_breaches=np.zeros_like(breaches),
+    )
+
+
+def _estimates_of(search: cma_es.State, plan: Plan, episodes: Episodes) -> RunningEstimates:
+    """The estimates for the middle of the population, from the seeds that it has lately played."""
+    recent = search.recent_seeds
+    costs, targets = recent.costs_and_targets(plan.limits)
+    spreads = recent.known_margins.std(0)
+    return RunningEstimates(
+        reward=np.median(episodes.returns),
+        return_std=episodes.returns.std(),
+        costs=costs,
+        targets=targets,
+        violations=recent.levels(plan.limits) / np.where(spreads > 0, spreads, 1),
+        margins=np.zeros(len(plan.limits)),
+        multipliers=None,
+    )
