@@ -97,6 +97,18 @@ def items(text: str) -> list[str]:
     return [unquoted(item) for item in re.findall(r"[^,\s()\[\]]+", unquoted(text))]
 
 
+def ends_of_range(text: str) -> tuple[int | float, int | float]:
+    """Read a range such as `0.8..1.2`, `0.8:1.2`, `0.8 to 1.2` or `(0.8, 1.2)`. A whole number stays an int."""
+    bare = unquoted(text).strip("()[] ")
+    separator = r"\.\.+|:|;|\sto\s" if re.search(r"\.\.|:|;|\sto\s", bare) else r",\s*|\s+"
+    low, high = (end.strip() for end in re.split(separator, bare))
+    return _int_or_float(low), _int_or_float(high)
+
+
+def _int_or_float(text: str) -> int | float:
+    return int(text) if re.fullmatch(r"[+-]?\d+", text) else float(number(text))
+
+
 def formulas(text: str) -> list[str]:
     """Split a list of formulas, such as `obs[3], 2 * obs[4]`, at commas and at spaces that no operator adjoins."""
     pieces = re.split(r"[,;]|(?<=[\]\d)])\s+(?=[\w(])", unquoted(text))

@@ -18,7 +18,7 @@ import numpy as np
 from tether.algorithms import contract
 from tether.errors import TetherError
 from tether.limits.limit import Limit
-from tether.limits.ranking import Outcomes, RecentSeeds, ranks
+from tether.limits.ranking import Outcomes, RecentSeeds
 from tether.linear import directions, laws
 from tether.linear.recording import Recording
 from tether.linear.signals import measurement_noise
@@ -38,8 +38,11 @@ _MAX_EPISODES = 16
 # The policy is a moving average of the distribution's mean, which smooths out the luck of each generation's seeds.
 _AVERAGING_RATE = 0.3
 # A step of 1 changes each layer's outputs by about this much, for inputs of unit size.
-_FRESH_NETWORK_STEP = 3.0
-_TRAINED_NETWORK_STEP = 0.3
+_FRESH_NETWORK_STEP = 10.0
+_TRAINED_NETWORK_STEP = 1.0
+# With no controller to go by, a law's moves at steady state may have this standard deviation, before `max_chatter`
+# multiplies it. It is 0.1% of an actuator's range.
+_USUAL_CHATTER = 2e-3
 # A law keeps at least this share of the origin's integral action, so that the search cannot trade it away.
 _MIN_INTEGRAL_SHARE = 0.25
 # A point that is not allowed is drawn again up to this many times. After that, it is moved towards the origin.
@@ -95,6 +98,7 @@ class State(NamedTuple):
     average: np.ndarray  # the moving average of the distribution's mean
     recent_seeds: RecentSeeds
     seeds_played: np.ndarray
+    poor_generations: np.ndarray  # how many of the latest in a row were far worse than the starting policy
 
 
 class Report(contract.Report):
@@ -122,7 +126,7 @@ class CMAES:
 
     name: ClassVar[str] = "cma-es"
     enforceable: ClassVar[tuple[str, ...]] = ()
-    defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=12, batch=12)
+    defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=16, batch=16)
     # It collects no rollouts. Its environments still take one step at a time.
     rollout: ClassVar[int] = 1
 
@@ -139,13 +143,13 @@ class CMAES:
             "Initial standard deviation of the search; for a linear law, as a share of the actuators' usual moves",
             above=0,
             high=10,
-            tried=(0.05, 0.3),
+            tried=(0.015, 0.1),
         ),
-    ] = 0.12
+    ] = 0.04
     max_chatter: Annotated[
         float | None,
         Setting(
-            "The most that a linear law may move at steady state, as a multiple of the law that the search began with",
+            "The most that a linear law may move at steady state, as a multiple of what the starting controller does",
             low=1,
         ),
     ] = 1.6
@@ -180,10 +184,16 @@ class CMAES:
             average=np.zeros(dimensions, np.float32),
             recent_seeds=RecentSeeds.empty(problem.num_returns - 1),
             seeds_played=np.int32(0),
+            poor_generations=np.int32(0),
         )
 
-    def begin(self, state: State, recording: Recording | None, is_trained: bool, moves_start: bool) -> State:
-        """Make the current policy the origin. A linear law needs a `recording` of its own episodes."""
+    def begin(
+        self, state: State, recording: Recording | None, copy: LinearLaw | None, is_trained: bool, moves_start: bool
+    ) -> State:
+        """Make the current policy the origin. A linear law needs a `recording` of its own episodes.
+
+        `copy` is the law that copies the user's controller, if there is one. It decides how much chatter is allowed.
+        """
         origin = state.explorer.controller
         network_step = np.float32(_TRAINED_NETWORK_STEP if is_trained else _FRESH_NETWORK_STEP)
         space = state.space._replace(origin=origin, network_step=network_step)
@@ -191,7 +201,9 @@ class CMAES:
             noise = measurement_noise(recording, origin.law.signals(recording.observed))
             max_chatter = np.inf
             if self.max_chatter:
-                max_chatter = max(self.max_chatter * laws.chatter(origin.law, noise), laws.NEGLIGIBLE_CHATTER)
+                own_chatter = laws.chatter(origin.law, noise)
+                usual = laws.chatter(copy, noise) if copy else max(own_chatter, _USUAL_CHATTER * origin.law.actuators)
+                max_chatter = max(self.max_chatter * usual, own_chatter, laws.NEGLIGIBLE_CHATTER)
             space = space._replace(
                 law_directions=directions.directions(origin.law, recording, moves_start).astype(np.float32),
                 noise=noise.astype(np.float32),
@@ -204,7 +216,7 @@ class CMAES:
         dimensions = len(state.average)
         population = self.population or default_population(dimensions)
         generations = _GENERATIONS_PER_DIMENSION * dimensions
-        episodes = int(np.clip(affordable_episodes / population / generations, 1, _MAX_EPISODES))
+        episodes = int(np.clip(affordable_episodes / (population + 1) / generations, 1, _MAX_EPISODES))
         return population, self.member_episodes or episodes
 
     def ask(self, state: State, population: int, seed: int) -> np.ndarray:
@@ -222,32 +234,31 @@ class CMAES:
         return np.array(points[:population])
 
     def tell(
-        self,
-        state: State,
-        points: np.ndarray,
-        limits: Sequence[Limit],
-        new: Outcomes,
-        played: Outcomes,
-        seeds: list[int],
+        self, state: State, points: np.ndarray, limits: Sequence[Limit], outcomes: Outcomes, seeds: list[int]
     ) -> tuple[State, Report]:
-        """Move the distribution. `played` has the outcomes on all the `seeds`, and `new` on the new ones alone."""
-        recent_seeds = state.recent_seeds.with_seeds(seeds, played)
-        violations = recent_seeds.violations(limits, played)
-        distribution = state.distribution.updated(points, ranks(new, violations))
+        """Move the distribution. The outcomes are those of the points, and then that of the distribution's mean."""
+        new_count = sum(seed >= state.seeds_played for seed in seeds)
+        recent_seeds, places, feasible_share = state.recent_seeds.ranked(limits, outcomes, seeds, new_count)
+        distribution = state.distribution.updated(points, places)
         average = state.average + _AVERAGING_RATE * (distribution.mean - state.average)
         average = _nearest_allowed(state.space, average).astype(np.float32)
         controller = state.space.controller_at(average, state.explorer.controller.normaliser)
         state = state._replace(
             explorer=Explorer(controller), distribution=distribution, average=average, recent_seeds=recent_seeds
         )
-        feasible_share = (violations.sum(1) == 0).mean()
-        return state, Report(step_size=distribution.step_size, feasible_share=feasible_share)
+        return state, Report(step_size=distribution.step_size, feasible_share=np.array(feasible_share))
 
-    def retreat(self, state: State) -> tuple[State, Report]:
-        """After a collapse, search again around the current policy, with half the step size."""
-        distribution = SearchDistribution.around(state.average, float(state.distribution.step_size) / 2)
-        report = Report(step_size=distribution.step_size, feasible_share=np.array(np.nan))
-        return state._replace(distribution=distribution), report
+    def restart(self, state: State) -> tuple[State, Report]:
+        """After a collapse, search from the origin again, with half the step size."""
+        origin = np.zeros_like(state.average)
+        distribution = SearchDistribution.around(origin, min(float(state.distribution.step_size), self.step_size) / 2)
+        state = state._replace(
+            explorer=Explorer(state.space.controller_at(origin, state.explorer.controller.normaliser)),
+            distribution=distribution,
+            average=origin,
+            poor_generations=np.int32(0),
+        )
+        return state, Report(step_size=distribution.step_size, feasible_share=np.array(np.nan))
 
 
 def _nearest_allowed(space: Space, point: np.ndarray) -> np.ndarray:

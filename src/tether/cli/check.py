@@ -20,6 +20,7 @@ from tether.evaluation.schedule import DEFAULT_STEPS, Schedule, describe_limit
 from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Costs
 from tether.evaluation.worst_case import WorstCase
 from tether.limits.limit import Limit
+from tether.policy.networks import Track
 from tether.runs.terminal import indented_lines, print_output
 from tether.settings import Setting
 from tether.storage import config
@@ -43,6 +44,7 @@ class CheckOptions:
     ] = None
     simulator: Simulator = "gymnasium"
     max_episode_steps: MaxEpisodeSteps = None
+    track: Track = ()
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -50,7 +52,10 @@ def main(arguments: Sequence[str]) -> int:
     options = settings.from_table(CheckOptions, table)
     limits = config.limits_of(table)
     costs = [limit.as_cost() for limit in limits]
-    environment = adapt(table["env"], config.arguments_of(table), costs, options.simulator, options.max_episode_steps)
+    arguments_of_env = config.arguments_of(table)
+    environment = adapt(
+        table["env"], arguments_of_env, costs, options.simulator, options.max_episode_steps, track=options.track
+    )
     with contextlib.closing(environment):
         environment.check_costs()
         findings = check(environment, options.episodes, options.longest, options.envs)

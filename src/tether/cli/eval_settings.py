@@ -73,7 +73,7 @@ def _plant_of_run(run: Path, flags: dict[str, Any], from_file: dict[str, Any]) -
     if plant.get("env_args"):
         argument_names = ", ".join(plant["env_args"])
         print_notice(escaped(f"this is another environment, so it is not given the run's {argument_names}"))
-    return {name: plant[name] for name in ("limits", "max_episode_steps") if name in plant}
+    return {name: plant[name] for name in ("limits", "max_episode_steps", "track") if name in plant}
 
 
 def _with_settings_from_training(table: dict[str, Any], evidence: Evidence) -> dict[str, Any]:

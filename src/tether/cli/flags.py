@@ -5,15 +5,22 @@ from collections.abc import Iterable
 from typing import Any
 
 from tether.cli.env_args import parse_env_arg
+from tether.envs.randomised import with_ranges
 from tether.errors import TetherError
 from tether.limits.notation import parse_bound, with_bound, with_worst_cases
-from tether.parsing import unquoted
+from tether.parsing import ends_of_range, unquoted
 from tether.storage.config import limit_entries, subtable
 
 
 def add_plant_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags for the environment's arguments, its limits and its costs."""
     parser.add_argument("--env-arg", action="append", metavar="KEY=VALUE", help="An argument for the environment")
+    parser.add_argument(
+        "--randomise",
+        action="append",
+        metavar="KEY=LOW..HIGH",
+        help="An argument for the environment that each episode draws from a range, as in gain=0.8..1.2",
+    )
     parser.add_argument(
         "--limit",
         action="append",
@@ -64,6 +71,13 @@ def parse_pairs(flag: str, texts: Iterable[str]) -> dict[str, str]:
     return pairs
 
 
+def parse_range(flag: str, name: str, text: str) -> tuple[float, float]:
+    try:
+        return ends_of_range(text)
+    except (ValueError, ArithmeticError):
+        raise TetherError(f"--{flag} takes a range, as in {name}=0.8..1.2, not {text!r:.60}.") from None
+
+
 def _accepted_forms(flag: str, text: str) -> str:
     if flag != "limit":
         return "NAME=VALUE"
@@ -81,6 +95,8 @@ def merge_flags(table: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     env = flags.get("env", table.get("env"))
     env_arg_texts = parse_pairs("env-arg", flags.pop("env_arg", ()))
     env_args = {name: parse_env_arg(name, text, env) for name, text in env_arg_texts.items()}
+    range_texts = parse_pairs("randomise", flags.pop("randomise", ()))
+    env_args = with_ranges(env_args, {name: parse_range("randomise", name, text) for name, text in range_texts.items()})
 
     for name, text in parse_pairs("limit", flags.pop("limit", ())).items():
         limits[name] = with_bound(limits.get(name, {}), parse_bound(name, text))

@@ -14,7 +14,7 @@ from tether.runs.terminal import print_notice
 from tether.storage import config
 from tether.training.plan import Options
 
-_PLANT_SETTINGS = ("env", "env_args", "limits", "max_episode_steps", "simulator", "replace_failed")
+_PLANT_SETTINGS = ("env", "env_args", "limits", "max_episode_steps", "simulator", "replace_failed", "track")
 
 
 def add_flag(parser: Parser) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tether.errors import counted
-from tether.evaluation.comparison import Comparison
+from tether.evaluation.comparison import START_IS_KEPT, Comparison
 from tether.evaluation.evaluation import Evaluation
 from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Verdict
 from tether.limits.limit import Limit, percent
@@ -45,6 +45,12 @@ def print_evaluation(evaluation: Evaluation, verbose: bool) -> None:
 
 def print_run(run: Run, verbose: bool) -> None:
     rows = _evaluation_rows(run.evaluation, verbose) if run.evaluation else []
+    comparison = run.evaluation.against if run.evaluation else None
+    if comparison and comparison.message.startswith(START_IS_KEPT):
+        print_output(_SENTENCE_BREAK.split(comparison.message)[0])
+    if run.policy.gains:
+        detail = "as those of a PID controller, for slow changes"
+        rows.append(_Row(heading="gains:", detail=detail, notes=str(run.policy.gains).splitlines()))
     _print_rows([*rows, _files_row(run, verbose)])
     if run.evaluation and any(verdict.status == "violated" for verdict in run.evaluation.verdicts.values()):
         print_output("No policy that was found met the limits. This one came nearest.")
@@ -135,14 +141,18 @@ def _comparison_row(comparison: Comparison, own_verdicts: dict[str, Verdict], ve
     if broken_by_baseline:
         detail += f"; {baseline} breaks the limit on {', '.join(broken_by_baseline)}"
 
+    # That the start was kept is said before the rows.
+    message = comparison.message
+    if message.startswith(START_IS_KEPT):
+        _, message = _SENTENCE_BREAK.split(message, maxsplit=1)
     any_violated = broken_by_baseline or _violated(own_verdicts)
     is_plainly_even = comparison.status == "undecided" and returns_are_even and not any_violated
     if verbose:
         notes = split_lines(comparison, [comparison.name, *comparison.costs])
     elif comparison.status == "better" or is_plainly_even:
-        notes = _qualifications(comparison.message)
+        notes = _qualifications(message)
     else:
-        notes = [comparison.message]
+        notes = [message]
     return _Row(heading=f"comparison: {comparison.status}", detail=detail, notes=notes)
 
 

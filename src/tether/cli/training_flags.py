@@ -26,7 +26,7 @@ from tether.training.default_algorithm import DEFAULT_ALGORITHMS
 # Headings in the help. Any other group of settings is headed by the name of its class.
 _GROUP_TITLES = {"options": "the run", "network": "the network"}
 # These flags have no setting of the same name, but a misspelt flag may be meant as one of them.
-_FLAGS_WITHOUT_SETTINGS = ("config", "limit", "cost", "env_arg")
+_FLAGS_WITHOUT_SETTINGS = ("config", "limit", "cost", "env_arg", "randomise")
 
 
 def read_training_flags(
@@ -74,11 +74,15 @@ def _read_choices(command: str, arguments: Sequence[str]) -> dict[str, Any]:
     choices, _ = parser.read_known(arguments)
     # Reading an environment's argument may import the environment, which must not happen before it is announced.
     choices.pop("env_arg", None)
+    choices.pop("randomise", None)
     return choices
 
 
 def _add_choice_flags(parser: Parser) -> None:
-    default = "replay-trpo for most continuous control; ppo otherwise, or if a setting that only ppo has is given"
+    default = (
+        "cma-es with --track; replay-trpo for most other continuous control; "
+        "ppo otherwise, or if a setting that only ppo has is given"
+    )
     parser.add_argument("--algo", metavar="NAME", help=f"The algorithm: {', '.join(ALGORITHMS)} (default {default})")
     methods = ", ".join(CONSTRAINT_METHODS)
     parser.add_argument("--enforce", metavar="METHOD", help=f"The constraint method: {methods} (default pid)")

@@ -1,4 +1,4 @@
-"""`tether tune`, which searches for better settings than the defaults."""
+"""`tether tune`, which searches for better settings than the defaults, of an algorithm or of a user's controller."""
 
 import functools
 from collections.abc import Sequence
@@ -15,4 +15,8 @@ def main(arguments: Sequence[str]) -> int:
         "seeds": f"The most fresh seeds on which the winner is tested (default {DEFAULT_SEEDS})",
     }
     run_study = functools.partial(run_search, trials=DEFAULT_TRIALS, seeds=DEFAULT_SEEDS)
-    return run_study_command(Parser("tune", description), arguments, count_flags, run_study)
+    parser = Parser("tune", description)
+    parser.add_argument(
+        "--controller", metavar="X", help="Tune the arguments of file.py:Name instead, each given as --vary kp=0.5..5"
+    )
+    return run_study_command(parser, arguments, count_flags, run_study)

@@ -28,7 +28,7 @@ def adapt(
     max_episode_steps: int | None = None,
     render: bool = False,
     replace_failed: bool = False,
-    track: Pairs = (),
+    track: Pairs | Mapping[str, Any] = (),
 ) -> Environment:
     """Make one instance of the `given` environment, and wrap it in the adapter for its kind."""
     options = EnvironmentOptions(render=render, replace_failed=replace_failed)
@@ -36,7 +36,7 @@ def adapt(
     if track:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(environment.close)
-            environment.define_tracked_costs(track)
+            environment.define_tracked_costs(tuple(dict(track).items()))
             on_failure.pop_all()
     return environment
 

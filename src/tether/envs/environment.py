@@ -19,6 +19,7 @@ from tether.envs.checks.concerns import Concern
 from tether.envs.checks.variation import Variation
 from tether.envs.costs import Cost, CostReader
 from tether.envs.gymnasium_spaces import describe
+from tether.envs.randomised import holding_arguments
 from tether.envs.seeds import Stream, derive_seed
 from tether.envs.source import Source
 from tether.envs.step_buffer import Simulator, StepBuffer
@@ -166,7 +167,8 @@ class Environment(abc.ABC):
         if not (self.separate or isinstance(self.made, VectorEnv)):
             return {}
         try:
-            reasons = inner_steps.uncounted(self.made, self.spaces, self.costs, self.step_limit, self.watchdog)
+            with holding_arguments(self.made):
+                reasons = inner_steps.uncounted(self.made, self.spaces, self.costs, self.step_limit, self.watchdog)
             if not self.separate:
                 with contextlib.closing(self.trial_batch()) as batch:
                     reasons |= inner_steps.costs_missing_vector_steps(self.made, batch)

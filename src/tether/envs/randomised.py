@@ -4,15 +4,17 @@ Such an argument has the value `{"drawn_from": [low, high]}` among the others. S
 any argument is.
 """
 
+import contextlib
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from tether.envs.calls import close, layers
 from tether.envs.seeds import Stream, derive_seed
 from tether.errors import TetherError
 
@@ -68,6 +70,7 @@ class Randomised(gym.Wrapper):
         self._ranges = {name: checked_range(name, value[_KEY]) for name, value in arguments.items() if is_range(value)}
         self._whole = {name for name, ends in self._ranges.items() if takes_whole_numbers(ends, defaults.get(name))}
         self._rng = np.random.default_rng(0)
+        self.is_held = False  # if set, a reset keeps the environment that there is
         env = self._drawn_environment()
         if isinstance(env, VectorEnv) or not all(hasattr(env, name) for name in ("reset", "step", "action_space")):
             raise TetherError("randomise works only with a plain Gymnasium environment, which this is not.")
@@ -87,14 +90,22 @@ class Randomised(gym.Wrapper):
         if seed is not None:
             # The environment gets the seed itself, and its draws must not follow from these.
             self._rng = np.random.default_rng(derive_seed(seed, Stream.ARGUMENTS))
-        spaces = (self.env.observation_space, self.env.action_space)
-        getattr(self.env, "close", lambda: None)()
-        self.env = self._drawn_environment()
-        if (self.env.observation_space.shape, self.env.action_space) != (spaces[0].shape, spaces[1]):
-            raise TetherError(
-                f"the environment's spaces depend on {' or '.join(self._ranges)}, so it cannot be randomised."
-            )
+        if not self.is_held:
+            self._replace_environment()
         return self.env.reset(seed=seed) if options is None else self.env.reset(seed=seed, options=options)
+
+    def close(self) -> None:
+        close(self.env)
+
+    def _replace_environment(self) -> None:
+        observation_shape = self.env.observation_space.shape
+        action_space = self.env.action_space
+        close(self.env)
+        self.env = self._drawn_environment()
+        if self.env.observation_space.shape != observation_shape or self.env.action_space != action_space:
+            raise TetherError(
+                f"the environment's spaces depend on {' or '.join(self._ranges)}. Leave it out of randomise."
+            )
 
     def _drawn_environment(self) -> Any:
         drawn = {
@@ -102,3 +113,16 @@ class Randomised(gym.Wrapper):
             for name, (low, high) in self._ranges.items()
         }
         return self._make({**self._arguments, **drawn})
+
+
+@contextlib.contextmanager
+def holding_arguments(env: Any) -> Iterator[None]:
+    """Draw no new arguments in the block. A check that watches the inner wrappers needs those to outlast a reset."""
+    wrappers = [layer for layer in layers(env) if isinstance(layer, Randomised)]
+    for wrapper in wrappers:
+        wrapper.is_held = True
+    try:
+        yield
+    finally:
+        for wrapper in wrappers:
+            wrapper.is_held = False

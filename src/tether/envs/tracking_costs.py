@@ -1,4 +1,4 @@
-"""The costs that `track` defines: overshoot, settling time, offset and travel. docs/set-points.md defines them in words.
+"""The costs that `track` defines: overshoot, settling time, offset and travel. See docs/set-points.md.
 
 An episode is divided into responses. One starts at the first step, and another whenever a set-point begins to change.
 Each cost is the worst over the responses and over the loops, except travel, which is summed over the actuators.

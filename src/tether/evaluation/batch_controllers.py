@@ -82,6 +82,21 @@ class NetworkBatchController:
         return self._actions.for_environment(decision.applied_action)
 
 
+class ConstantBatchController:
+    """Takes one raw action at every step."""
+
+    plays_one_at_a_time = False
+
+    def __init__(self, batch: Batch, action: np.ndarray) -> None:
+        self._actions = batch.spaces.actions.for_environment(np.tile(action, (batch.num_envs, 1)).astype(np.float32))
+
+    def begin(self, starting: Any, /) -> None:
+        """There is nothing to prepare."""
+
+    def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
+        return self._actions
+
+
 class ExternalBatchController:
     """Runs a controller that Tether did not train, on the one active environment.
 

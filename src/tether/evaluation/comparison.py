@@ -17,6 +17,9 @@ from tether.maths.confidence import RISK, lower_share, student_margin, upper_sha
 
 Status = Literal["better", "worse", "undecided"]
 
+# A comparison's message begins with these words if a run returns the policy that it started from.
+START_IS_KEPT = "Training found nothing better than"
+
 _OPENINGS = {"better": "Better than", "worse": "Worse than", "undecided": "Not shown to be better than"}
 _ABOUT_RETURNS = {
     "better": "it has a higher return",

@@ -167,6 +167,7 @@ def run_evaluation(
     keeps_episodes: bool = False,
     step_recorder: StepRecorder | None = None,
     on_baseline_failure: Callable[[RunFailed], None] | None = None,
+    after_playing: Callable[[Episodes, list[Contender]], None] | None = None,
 ) -> Evaluation:
     """Play episodes until the limits are decided, check that they were independent, and compare with a baseline.
 
@@ -184,6 +185,7 @@ def run_evaluation(
         step_recorder: Is given the steps of `contender`.
         on_baseline_failure: Is given the error if the baseline controller fails, and there is then no comparison.
             Without this function, the error is raised.
+        after_playing: Is given the episodes and the controllers that finished theirs, while it can still play more.
     """
     tester = _SequentialTester(environment, runner, play, limits)
     # Verdicts and comparisons assume independent episodes. A plain mean return claims nothing, so it is not checked.
@@ -199,6 +201,10 @@ def run_evaluation(
     if baseline:
         num_compared = max(schedule.first, earlier.num_episodes if earlier else 0)
         baseline_outcome = tester.run_baseline(baseline, schedule.with_exactly(num_compared), on_baseline_failure)
+
+    steps = runner.steps - steps_before
+    if after_playing:
+        after_playing(outcome.episodes, [side.contender for side in (outcome, baseline_outcome) if side])
 
     findings = independence.Findings()
     if needs_independence:
@@ -221,7 +227,7 @@ def run_evaluation(
             limits=limits,
             problem=problem or baseline_problem,
         )
-    return _as_evaluation(outcome, limits, verdicts, comparison, steps=runner.steps - steps_before, risk=schedule.risk)
+    return _as_evaluation(outcome, limits, verdicts, comparison, steps=steps, risk=schedule.risk)
 
 
 class _SequentialTester:

@@ -3,24 +3,29 @@
 The selection is among the last policy, any starting policy, and the candidates: earlier policies that training kept.
 """
 
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from tether.envs.adapters.instance import raw_action_nearest_zero
 from tether.envs.checks.concerns import Concern, unused_range_concerns
 from tether.envs.environment import MAX_EPISODE_STEPS, Environment
 from tether.envs.seeds import Stream, verdict_seed
 from tether.errors import RunFailed
+from tether.evaluation.batch_controllers import ConstantBatchController
+from tether.evaluation.comparison import START_IS_KEPT
 from tether.evaluation.episodes import DEFAULT_CUTOFF, EpisodeCutoff, EpisodeRunner, Episodes
 from tether.evaluation.evaluation import Contender, Evaluation, run_evaluation
 from tether.evaluation.schedule import (
     COMPARED_EPISODES,
     DEFAULT_EPISODES,
+    START_EPISODES,
     Schedule,
     SelectionSteps,
     describe_budget,
@@ -29,7 +34,9 @@ from tether.evaluation.schedule import (
     verdict_steps,
 )
 from tether.evaluation.selection import PolicyChoice, select
+from tether.evaluation.traces import Trace, record_traces
 from tether.evaluation.worst_case import WorstCase
+from tether.linear import laws
 from tether.policy.controller import weights_digest
 from tether.rollout.collector import Collector
 from tether.spaces import Spaces
@@ -46,8 +53,6 @@ _CUTOFF_SHARE = 1 / 200
 _MIN_CUTOFF = 100
 # If no episode ended in training, one long trial episode tests whether any does. It may last at least this many steps.
 _MIN_TRIAL_LENGTH = 20_000
-# If the starting policy is a candidate, selection has about this many episodes, however short the run was.
-_MIN_SELECTION_EPISODES = 100
 _REPORT_SECONDS = 0.2
 
 
@@ -100,6 +105,7 @@ class FinalResult(NamedTuple):
     concerns: tuple[Concern, ...] = ()
     test: SequentialTest | None = None
     is_new_test: bool = False  # a policy was tested for the first time, which uses up some of the run's risk
+    traces: Sequence[Trace] = ()
 
     @property
     def steps(self) -> int:
@@ -123,7 +129,10 @@ def announcement(plan: Plan, environment: Environment, history: VerdictHistory) 
         return [*lines, f"with eval_episodes=0 there will be no {verdict}."]
     if risk < risk_of(0):
         lines.append("this verdict is one of several. It is stricter, so that 95% holds over them all.")
-    return [*lines, describe_budget(plan.limits, schedule, plan.options.steps)]
+    return [
+        *lines,
+        describe_budget(plan.limits, schedule, plan.options.steps, plan.started or bool(plan.network.linear)),
+    ]
 
 
 def _schedule_of(plan: Plan, risk: float, episode_length: float | None = None) -> Schedule:
@@ -145,7 +154,7 @@ def without_evaluation(setup: Setup, state: State) -> FinalResult:
     if sample is None:
         sample = bool(plan.limits) and not plan.enforces_deterministically(setup.environment)
 
-    if plan.limits and state.candidates:
+    if (plan.limits or plan.searches) and state.candidates:
         best = state.candidates[0]  # training keeps the first as the fallback
         choice = PolicyChoice(controller=best.controller, steps=best.steps, sample=sample)
     elif state.start and state.start.had_higher_return_than(recent_return(state.progress.recent)):
@@ -168,6 +177,7 @@ def select_and_evaluate(
     history: VerdictHistory,
     stop: Callable[[], bool],
     show: Callable[[str], None],
+    wants_traces: bool = False,
 ) -> FinalResult:
     """Select the policy that the run returns, and evaluate it on fresh episodes.
 
@@ -179,6 +189,7 @@ def select_and_evaluate(
         history: The run's earlier verdicts.
         stop: Returns True once the user has asked to stop.
         show: Is given a line of progress from time to time.
+        wants_traces: Whether to play two of the episodes again, and record them for the report.
 
     Raises:
         Stopped: `stop` returned True.
@@ -189,7 +200,7 @@ def select_and_evaluate(
     evaluator = _FinalEvaluator(setup, state, collector, stop, show)
     if not history.choice:
         choice = evaluator.select_policy(choice, history.risk)
-    return evaluator.evaluate(choice, baseline, history)
+    return evaluator.evaluate(choice, baseline, history, wants_traces)
 
 
 class _FinalEvaluator:
@@ -242,7 +253,8 @@ class _FinalEvaluator:
 
         verdict_episodes = _schedule_of(plan, risk, self._episode_length).expected_episodes(self._episode_length)
         choices = _choices(plan, self._state, default)
-        choice, measured_length = select(play, choices, plan.limits, steps, verdict_episodes)
+        start = next((choice for choice in choices if plan.started and not choice.steps), None)
+        choice, measured_length = select(play, choices, plan.limits, steps, verdict_episodes, start)
         if measured_length:
             self._episode_length = measured_length
         return choice
@@ -252,7 +264,7 @@ class _FinalEvaluator:
         training_steps = plan.options.steps if plan.limits else self._state.progress.steps
         steps = SelectionSteps.of(plan.limits, training_steps)
         if self._state.start:
-            return steps.with_min_comparison(int(_MIN_SELECTION_EPISODES * self._episode_length), plan.options.steps)
+            return steps.with_start(int(START_EPISODES * self._episode_length), plan.options.steps)
         return steps
 
     def _is_selection_worthwhile(self, steps: SelectionSteps) -> bool:
@@ -260,7 +272,7 @@ class _FinalEvaluator:
         if limits:
             # Episodes that are cut off do not show their sums, so they can be ranked only under limits per step.
             return not self._may_never_end or all(limit.per == "step" for limit in limits)
-        if self._state.start:
+        if self._state.start or self._plan.searches:
             return True
         # `rate[0]` is the mean reward per step, and a candidate's `reward` is its estimated return.
         last_return = float(self._training_estimate.rate[0] * self._training_estimate.length)
@@ -269,7 +281,9 @@ class _FinalEvaluator:
         )
         return has_fallen and steps.comparison / self._episode_length >= DEFAULT_EPISODES
 
-    def evaluate(self, choice: PolicyChoice, baseline: Contender | None, history: VerdictHistory) -> FinalResult:
+    def evaluate(
+        self, choice: PolicyChoice, baseline: Contender | None, history: VerdictHistory, wants_traces: bool
+    ) -> FinalResult:
         """Evaluate the selected policy. If the run's latest test was of the same policy, that test is continued."""
         plan = self._plan
         runner = self._runner
@@ -288,6 +302,21 @@ class _FinalEvaluator:
         earlier_test = history.test_of(choice)
         schedule = self._verdict_schedule(earlier_test.risk if earlier_test else history.risk, history.episodes)
         baseline_errors: list[RunFailed] = []
+        traces: list[Trace] = []
+        concerns: list[Concern] = []
+
+        def look_closer(episodes: Episodes, contenders: list[Contender]) -> None:
+            spaces = self._environment.spaces
+            # A linear law scales its own moves, whatever range the actuator has.
+            range_concerns = [] if plan.network.linear else _check_action_range(runner, spaces)
+            # The verdicts do not depend on these episodes, so a simulator that fails now must not cost the run those.
+            with runner.for_another_controller(), contextlib.suppress(RunFailed):
+                if wants_traces:
+                    traces.extend(record_traces(play, episodes, plan.limits, spaces, plan.network.pairs, contenders))
+                if range_concerns and _is_zero_action_better(runner, play, episodes):
+                    range_concerns = []
+            concerns.extend(range_concerns)
+
         evaluation = run_evaluation(
             self._environment,
             runner,
@@ -299,9 +328,9 @@ class _FinalEvaluator:
             earlier=earlier_test.episodes if earlier_test else None,
             keeps_episodes=True,
             on_baseline_failure=baseline_errors.append,
+            after_playing=look_closer,
         )
 
-        concerns = _check_action_range(runner, self._environment.spaces)
         for error in baseline_errors:
             concerns.append(Concern("note", f"the result could not be compared with its start: {error}"))
         result = FinalResult(
@@ -309,6 +338,7 @@ class _FinalEvaluator:
             evaluation=_with_note_if_start_is_kept(evaluation, choice, self._state.start),
             selection_steps=runner.steps - evaluation.steps,
             concerns=tuple(concerns),
+            traces=traces,
         )
         if not plan.limits or evaluation.played is None:
             return result
@@ -370,6 +400,11 @@ def _choices(plan: Plan, state: State, default: PolicyChoice) -> list[PolicyChoi
     ]
     if state.start:
         choices.insert(1, _starting_policy(plan, state.start))
+    if plan.searches and state.start and state.controller.law and state.progress.updates > 1:
+        # A more cautious law may keep a limit that the last one just breaks.
+        copy = state.start.controller.law if plan.started else None
+        cautious = state.controller.with_law(laws.more_cautious(state.controller.law, copy))
+        choices.insert(2, choices[0]._replace(controller=cautious))
     return choices
 
 
@@ -377,7 +412,7 @@ def _with_note_if_start_is_kept(evaluation: Evaluation, choice: PolicyChoice, st
     comparison = evaluation.against
     if not (comparison and start and choice.controller is start.controller):
         return evaluation
-    message = f"{comparison.message} Training found nothing better than {start.name}, so that is kept."
+    message = f"{START_IS_KEPT} {start.name}, so that is kept. {comparison.message}"
     return dataclasses.replace(evaluation, against=dataclasses.replace(comparison, message=message))
 
 
@@ -388,3 +423,14 @@ def _check_action_range(runner: EpisodeRunner, spaces: Spaces) -> list[Concern]:
     parts = [np.concatenate(steps) for steps in zip(*runner.recent_actions, strict=True)]
     continuous = spaces.actions.encode(parts)[:, : spaces.actions.continuous]
     return list(unused_range_concerns(spaces, continuous.min(0), continuous.max(0)))
+
+
+def _is_zero_action_better(runner: EpisodeRunner, play: Callable[..., Episodes], episodes: Episodes) -> bool:
+    """Whether doing nothing beats the policy. A policy near zero is then right, and a narrower range is no remedy."""
+    actions = runner.batch.spaces.actions
+    if actions.choices:
+        return False
+    count = min(episodes.num_episodes, DEFAULT_EPISODES)
+    idle = ConstantBatchController(runner.batch, raw_action_nearest_zero(actions))
+    idle_returns = play(idle, count, sample=False, allow_long_trial=False).returns
+    return idle_returns.mean() > episodes.returns[:count].mean()

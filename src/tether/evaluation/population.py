@@ -12,7 +12,7 @@ from tether.envs.batch import Batch
 from tether.envs.environment import Environment
 from tether.evaluation.batch_controllers import Noise
 from tether.evaluation.episodes import DEFAULT_CUTOFF, EpisodeCutoff, Episodes
-from tether.evaluation.withholding import costs_of
+from tether.evaluation.withholding import margins_of
 from tether.limits.limit import Limit
 from tether.limits.ranking import Outcomes
 from tether.policy.controller import Controller
@@ -101,21 +101,3 @@ def outcomes_of(episodes: Episodes, limits: Sequence[Limit], travels: np.ndarray
         margins=margins.reshape(episodes.num_episodes // members, members, len(limits)),
         travels=travels.reshape(-1, members),
     )
-
-
-def margins_of(episodes: Episodes, limits: Sequence[Limit]) -> np.ndarray:
-    """How far each episode is beyond each limit's bound, as [episode, limit]. It is negative inside the bound.
-
-    Under a limit on whether a condition ever holds, this is the margin of the condition, since its cost shows nothing
-    until it does hold.
-    """
-    margins = np.zeros((episodes.num_episodes, len(limits)))
-    for index, costs in enumerate(costs_of(episodes, limits)):
-        limit = costs.limit
-        # Under a limit per step, a long episode counts for more.
-        margins[:, index] = (costs.episode_costs - costs.ceiling) * costs.denominators / costs.denominators.mean()
-        of_condition = episodes.margins[:, 1 + index]
-        is_on_any_cost = limit.on_event and limit.sign > 0 and not limit.bound and limit.of != "final"
-        if is_on_any_cost and np.isfinite(of_condition).all():
-            margins[:, index] = of_condition
-    return margins

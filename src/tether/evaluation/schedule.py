@@ -16,6 +16,8 @@ DEFAULT_EPISODES = 20
 # With no limits, a comparison of two controllers has this many episodes.
 COMPARED_EPISODES = 50
 _MIN_FIRST_EPISODES = 50
+# If a run has a start to beat, each of the two comparisons in its checkpoint selection has about this many episodes.
+START_EPISODES = 100
 # While a limit is undecided, a verdict plays on to this many episodes.
 _MAX_EPISODES = 10_000
 
@@ -62,6 +64,7 @@ class SelectionSteps(NamedTuple):
 
     comparison: int
     validation: int
+    against_start: int = 0  # to show that the best checkpoint beats the policy that the run started from
 
     @staticmethod
     def of(limits: Sequence[Limit], training_steps: int) -> "SelectionSteps":
@@ -75,12 +78,12 @@ class SelectionSteps(NamedTuple):
 
     @property
     def total(self) -> int:
-        return self.comparison + self.validation
+        return self.comparison + self.validation + self.against_start
 
-    def with_min_comparison(self, steps: int, training_steps: int) -> "SelectionSteps":
-        """Raise the comparison's steps to `steps`, but not beyond what a verdict may take."""
+    def with_start(self, steps: int, training_steps: int) -> "SelectionSteps":
+        """The steps for a run that has a start to beat. The comparisons get at least `steps`, if a verdict may."""
         affordable = min(steps, verdict_steps(training_steps))
-        return self._replace(comparison=max(self.comparison, affordable))
+        return self._replace(comparison=max(self.comparison, affordable), against_start=affordable)
 
 
 class Schedule(NamedTuple):
@@ -149,11 +152,13 @@ def _what_met_requires(limit: Limit, worst_case: WorstCase, schedule: Schedule) 
     return f"it can be `likely`, but not `met`. To make it provable, {worst_case.what_is_missing(limit)}"
 
 
-def describe_budget(limits: Sequence[Limit], schedule: Schedule, training_steps: int) -> str:
+def describe_budget(limits: Sequence[Limit], schedule: Schedule, training_steps: int, has_start: bool) -> str:
     """Tell the user how much will be played after training."""
     selection_steps = SelectionSteps.of(limits, training_steps).total
-    message = f"after training, choosing a policy takes up to {selection_steps:,} steps. "
-    message += f"The verdict takes {schedule.first:,} episodes"
+    message = f"after training, choosing a policy takes up to {selection_steps:,} steps"
+    if has_start:
+        message += f", and up to {2 * START_EPISODES} episodes more to compare it with the start"
+    message += f". The verdict takes {schedule.first:,} episodes"
     if schedule.max_episodes > schedule.first:
         message += f", and more while a limit is undecided, within {schedule.max_steps:,} steps"
     return f"{message}."

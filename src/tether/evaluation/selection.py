@@ -1,11 +1,12 @@
 """Checkpoint selection: chooses which policy a run returns, and whether that policy samples its actions.
 
 The candidates are policies from different points in training. Selection has its own episodes, which play no part in
-the verdict, the final test that can prove a limit `met`. It has two phases:
+the verdict, the final test that can prove a limit `met`. It has three phases:
 
 1. Successive halving. The candidates play the same seeds, and half of them are dropped after each round.
 2. Under a limit on an event, the best candidate is validated on many episodes, and gives way to the next if it fails.
    Under other limits, a candidate that may have been unlucky plays on, until it is the best or clearly is not.
+3. If the run started from a policy or a controller, the best candidate must beat that on the same seeds.
 
 Throughout, `optimism` is the number of standard errors by which a candidate's true costs are taken to be lower than
 its measured costs. A breach is an episode whose cost is beyond the bound. A limit on an event bounds the chance of a
@@ -25,7 +26,7 @@ from scipy import special
 from tether.evaluation.episodes import Episodes, OutOfSteps
 from tether.evaluation.schedule import SelectionSteps
 from tether.evaluation.verdict import Costs
-from tether.evaluation.withholding import costs_of
+from tether.evaluation.withholding import costs_of, margins_of
 from tether.limits.limit import NEVER_CHANCE, Limit
 
 _ROUNDS = 3
@@ -43,7 +44,14 @@ _SAFE_SHARE = 0.4
 _SAFE_SHARE_OF_NEVER = 0.1
 # The prior on the chance of an event counts as this many breaches before the first episode.
 _PRIOR_BREACHES = 0.5
-_OPTIMISTIC_PRIOR_BREACHES = 0.1
+# With optimism, it counts as this share of that.
+_OPTIMISTIC_PRIOR_SHARE = 0.2
+# Where the episodes show how near they came to the bound, the prior is the number of breaches that an exponential tail
+# on those margins expects, within this range.
+_TAIL_PRIOR_RANGE = (0.02, 1.0)
+# The tail is fitted to this share of the episodes, and to no fewer than so many.
+_TAIL_SHARE = 0.1
+_MIN_TAIL_EPISODES = 4
 # The optimism, in standard errors, with which candidates are kept in halving and in validation.
 _OPTIMISM = 1.5
 
@@ -65,6 +73,10 @@ _RETEST_OPTIMISM = 3.0
 _CLEAR_STANDARD_ERRORS = 2.0
 # Sampling is also clearly better if it is this many times as likely to be met.
 _CLEAR_CHANCE_RATIO = 2.0
+
+# A candidate replaces the start once its return is higher by this many standard errors, over at least so many seeds.
+_DECISIVE_STANDARD_ERRORS = 2.5
+_MIN_DECISIVE_EPISODES = 30
 
 
 class PolicyChoice(NamedTuple):
@@ -107,7 +119,19 @@ class _Forecast(NamedTuple):
     chance_met: float
 
 
-def _forecast_event(costs: Costs, verdict_episodes: int, optimism: float) -> _Forecast:
+def _prior_breaches(margins: np.ndarray) -> float:
+    count = max(_MIN_TAIL_EPISODES, int(_TAIL_SHARE * len(margins)))
+    if len(margins) < 2 * count:
+        return _PRIOR_BREACHES
+    threshold, *tail = np.sort(margins)[-count - 1 :]
+    scale = np.mean(tail) - threshold
+    # A cost that is only ever 0 or a breach has no margin to go by.
+    if not scale or tail[-1] > 0:
+        return _PRIOR_BREACHES
+    return float(np.clip(count * np.exp(threshold / scale), *_TAIL_PRIOR_RANGE))
+
+
+def _forecast_event(costs: Costs, margins: np.ndarray, verdict_episodes: int, optimism: float) -> _Forecast:
     """The chance of `met` is P(p < safe_chance), where a breach's true chance p has a Beta posterior."""
     count = len(costs.values)
     breaches = int(costs.broken.sum())
@@ -116,7 +140,7 @@ def _forecast_event(costs: Costs, verdict_episodes: int, optimism: float) -> _Fo
     safe_chance = _SAFE_SHARE * allowed if allowed else _SAFE_SHARE_OF_NEVER * NEVER_CHANCE
     verdict_error = np.sqrt(allowed * (1 - allowed) / verdict_episodes)
     safe_chance = max(safe_chance, allowed - _BOUND_STANDARD_ERRORS * verdict_error)
-    prior_breaches = _OPTIMISTIC_PRIOR_BREACHES if optimism > 0 else _PRIOR_BREACHES
+    prior_breaches = _prior_breaches(margins) * (_OPTIMISTIC_PRIOR_SHARE if optimism > 0 else 1)
     chance_met = special.betainc(breaches + prior_breaches, count - breaches + 1, safe_chance)
 
     optimistic_breaches = max(breaches - optimism * np.sqrt(count * allowed * (1 - allowed)), 0)
@@ -149,9 +173,12 @@ class _Pool:
 
     def forecast(self, candidate: _Candidate, optimism: float = 0) -> _Forecast:
         forecasts = []
-        for costs in costs_of(candidate.episodes, self.limits):
-            forecast_limit = _forecast_mean if costs.is_on_mean else _forecast_event
-            forecasts.append(forecast_limit(costs, self.verdict_episodes, optimism))
+        all_margins = margins_of(candidate.episodes, self.limits).T
+        for costs, margins in zip(costs_of(candidate.episodes, self.limits), all_margins, strict=True):
+            if costs.is_on_mean:
+                forecasts.append(_forecast_mean(costs, self.verdict_episodes, optimism))
+            else:
+                forecasts.append(_forecast_event(costs, margins, self.verdict_episodes, optimism))
         return _Forecast(
             violation=sum(forecast.violation for forecast in forecasts),
             chance_met=float(np.prod([forecast.chance_met for forecast in forecasts])),
@@ -219,7 +246,12 @@ class _Pool:
 
 
 def select(
-    play: Play, choices: Sequence[PolicyChoice], limits: Sequence[Limit], steps: SelectionSteps, verdict_episodes: int
+    play: Play,
+    choices: Sequence[PolicyChoice],
+    limits: Sequence[Limit],
+    steps: SelectionSteps,
+    verdict_episodes: int,
+    start: PolicyChoice | None = None,
 ) -> tuple[PolicyChoice, float | None]:
     """Choose the best of the choices.
 
@@ -229,24 +261,58 @@ def select(
         limits: The limits that the verdict will test.
         steps: The steps that selection may take.
         verdict_episodes: How many episodes the verdict is expected to have.
+        start: The one of the choices that the run started from, which is kept unless another is shown to be better.
 
     Returns:
         The best choice, and the mean length of its episodes. If there were too few steps to try any choice, these are
         the first choice and None.
     """
     pool = _Pool(limits=limits, verdict_episodes=verdict_episodes, candidates=[])
+    tried = pool.candidates  # halving replaces the pool's list, and leaves this one whole
     # Wherever the steps run out, the choice is made on the episodes so far.
     with contextlib.suppress(OutOfSteps):
         steps_used = _fill_pool(pool, play, choices, steps)
         _successive_halving(pool, play, steps, steps_used)
         if steps.validation:
-            _validate(pool, play, steps.total)
+            _validate(pool, play, steps.comparison + steps.validation)
         else:
             _retest_unlucky(pool, play, steps.comparison)
     if not pool.candidates:
         return choices[0], None
     best = pool.best()
+    incumbent = next((candidate for candidate in tried if candidate.choice is start), None)
+    if incumbent and incumbent is not best and not _beats(best, incumbent, pool, play, steps.total):
+        best = incumbent
     return best.choice, float(best.episodes.lengths.mean())
+
+
+def _beats(challenger: _Candidate, incumbent: _Candidate, pool: _Pool, play: Play, until: int) -> bool:
+    """Play both on the same seeds until it is clear that the challenger is better. If it never is, it is not.
+
+    The returns that made the challenger the best may have been lucky, so only later seeds count.
+    """
+    first = len(challenger.returns)
+    count = _MIN_DECISIVE_EPISODES
+    has_steps = True
+    while has_steps:
+        try:
+            for candidate in (incumbent, challenger):
+                missing = first + count - candidate.episodes.num_episodes
+                if missing > 0:
+                    candidate.play_more(play, missing, until)
+        except OutOfSteps:
+            has_steps = False
+        if pool.forecast(incumbent, _RETEST_OPTIMISM).violation > 2 * pool.forecast(challenger).violation:
+            return True
+        shared = min(challenger.episodes.num_episodes, incumbent.episodes.num_episodes)
+        # If the steps allowed no later seeds, the earlier ones are all that there is to go by.
+        rows = np.s_[first if shared > first else 0 : shared]
+        gains = challenger.episodes.returns[rows] - incumbent.episodes.returns[rows]
+        standard_error = gains.std() / np.sqrt(max(len(gains) - 1, 1))
+        if abs(gains.mean()) >= _DECISIVE_STANDARD_ERRORS * standard_error and (gains.mean() > 0 or not pool.limits):
+            return bool(gains.mean() > 0)
+        count += count // 2
+    return pool.forecast(incumbent, _OPTIMISM).violation > 2 * pool.forecast(challenger).violation
 
 
 def _fill_pool(pool: _Pool, play: Play, choices: Sequence[PolicyChoice], steps: SelectionSteps) -> int:

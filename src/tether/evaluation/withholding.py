@@ -52,6 +52,24 @@ def costs_of(episodes: Episodes, limits: Sequence[Limit], worst_cases: Sequence[
     return all_costs
 
 
+def margins_of(episodes: Episodes, limits: Sequence[Limit]) -> np.ndarray:
+    """How far each episode is beyond each limit's bound, as [episode, limit]. It is negative inside the bound.
+
+    Under a limit on whether a condition ever holds, this is the margin of the condition, since its cost shows nothing
+    until it does hold.
+    """
+    margins = np.zeros((episodes.num_episodes, len(limits)))
+    for index, costs in enumerate(costs_of(episodes, limits)):
+        limit = costs.limit
+        # Under a limit per step, a long episode counts for more.
+        margins[:, index] = (costs.episode_costs - costs.ceiling) * costs.denominators / costs.denominators.mean()
+        of_condition = episodes.margins[:, 1 + index]
+        is_on_any_cost = limit.on_event and limit.sign > 0 and not limit.bound and limit.of != "final"
+        if is_on_any_cost and np.isfinite(of_condition).all():
+            margins[:, index] = of_condition
+    return margins
+
+
 def _bounded_values(episodes: Episodes, limit: Limit, column: int) -> np.ndarray:
     if limit.of == "peak":
         # An episode that never gave the cost has a peak of 0, or of the bound itself if 0 would break the bound.

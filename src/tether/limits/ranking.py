@@ -40,7 +40,7 @@ class Outcomes(NamedTuple):
 
 
 class RecentSeeds(NamedTuple):
-    """The population's median margins on the latest seeds that it played, the oldest first."""
+    """The margins of the population's centre on the latest seeds that it played, the oldest first."""
 
     seeds: Int[np.ndarray, " slot"]  # -1 in a slot that is still empty
     margins: Float[np.ndarray, "slot limit"]
@@ -56,11 +56,11 @@ class RecentSeeds(NamedTuple):
     def known_margins(self) -> Float[np.ndarray, "seed limit"]:
         return self.margins[self.seeds >= 0].astype(float)
 
-    def with_seeds(self, seeds: Sequence[int], outcomes: Outcomes) -> "RecentSeeds":
+    def with_seeds(self, seeds: Sequence[int], new_margins: Float[np.ndarray, "seed limit"]) -> "RecentSeeds":
         """Add new seeds. A seed that was played again keeps its place, and gets its new margins."""
         all_seeds = self.seeds.copy()
         all_margins = self.margins.copy()
-        for seed, margins in zip(seeds, np.median(outcomes.margins, axis=1), strict=True):
+        for seed, margins in zip(seeds, new_margins, strict=True):
             if seed not in all_seeds:
                 all_seeds = np.roll(all_seeds, -1)
                 all_margins = np.roll(all_margins, -1, axis=0)
@@ -69,16 +69,7 @@ class RecentSeeds(NamedTuple):
         return RecentSeeds(all_seeds, all_margins)
 
     def levels(self, limits: Sequence[Limit]) -> Float[np.ndarray, " limit"]:
-        """For each limit, the margin that the population must keep under 0: a high quantile, or else nearly the mean."""
-        levels = []
-        for limit, margins in zip(limits, self.known_margins.T, strict=True):
-            if _is_on_event(limit, margins):
-                chance = _EVENT_SHARE * (limit.chance or NEVER_CHANCE)
-                unseen_share = max(0.0, 1 - chance * len(margins))
-                levels.append(np.quantile(margins, 1 - chance) + unseen_share * _TAIL_SHARE * _tail_width(margins))
-            else:
-                levels.append(margins[-_SEEDS_FOR_MEAN:].mean() + _MEAN_SAFETY * margins[-_SEEDS_FOR_MEAN:].std())
-        return np.array(levels)
+        return levels_of(self.known_margins, limits)
 
     def costs_and_targets(self, limits: Sequence[Limit]) -> tuple[np.ndarray, np.ndarray]:
         """The estimate of what each limit bounds, a mean or a chance, and the value at which the search holds that."""
@@ -93,7 +84,7 @@ class RecentSeeds(NamedTuple):
         return costs, targets
 
     def hardest_seeds(self, limits: Sequence[Limit]) -> list[int]:
-        """The worst seed of each limit on an event that is near to binding.
+        """The worst seed of each limit on an event that the population does not yet keep safely.
 
         A mild episode does not show what breaks such a limit, so the population plays these seeds again.
         """
@@ -101,11 +92,29 @@ class RecentSeeds(NamedTuple):
             return []
         hardest = set()
         for limit, margins, level in zip(limits, self.known_margins.T, self.levels(limits), strict=True):
-            if _is_on_event(limit, margins) and level + _TAIL_SHARE * _tail_width(margins) > 0:
+            if _is_on_event(limit, margins) and level > 0:
                 hardest.add(int(self.seeds[self.seeds >= 0][margins.argmax()]))
         return sorted(hardest)
 
-    def violations(self, limits: Sequence[Limit], outcomes: Outcomes) -> Float[np.ndarray, "member limit"]:
+    def ranked(
+        self, limits: Sequence[Limit], outcomes: Outcomes, seeds: Sequence[int], new_count: int
+    ) -> tuple["RecentSeeds", Int[np.ndarray, " member"], float]:
+        """Take in a generation, whose last member is its centre, and rank the other members.
+
+        Only the first `new_count` seeds count towards the return, since the others were chosen for being hard.
+
+        Returns:
+            The seeds with this generation's, each member's place from 0, and the share that look inside the limits.
+        """
+        recent = self.with_seeds(seeds, outcomes.margins[:, -1])
+        members = Outcomes._make(array[:, :-1] for array in outcomes)
+        violations = recent._violations(limits, members).sum(1)
+        returns = _standardised(members.returns[:new_count].mean(0))
+        travels = _standardised(members.travels[:new_count].mean(0))
+        best_first = np.lexsort((_TRAVEL_WEIGHT * travels - returns, violations))
+        return recent, np.argsort(best_first), float((violations == 0).mean())
+
+    def _violations(self, limits: Sequence[Limit], outcomes: Outcomes) -> Float[np.ndarray, "member limit"]:
         """How far each member is forecast to be outside each limit, in units of the spread of that limit's margins."""
         columns = []
         for index, (limit, level) in enumerate(zip(limits, self.levels(limits), strict=True)):
@@ -117,11 +126,18 @@ class RecentSeeds(NamedTuple):
         return np.reshape(columns, (len(limits), outcomes.returns.shape[1])).T
 
 
-def ranks(outcomes: Outcomes, violations: Float[np.ndarray, "member limit"]) -> Int[np.ndarray, " member"]:
-    """Each member's place, from 0 for the best."""
-    scores = _standardised(outcomes.returns.mean(0)) - _TRAVEL_WEIGHT * _standardised(outcomes.travels.mean(0))
-    best_first = np.lexsort((-scores, violations.sum(1)))
-    return np.argsort(best_first)
+def levels_of(all_margins: Float[np.ndarray, "episode limit"], limits: Sequence[Limit]) -> Float[np.ndarray, " limit"]:
+    """For each limit, the margin that a policy must keep under 0: a high quantile, or else a little over the mean."""
+    levels = []
+    for limit, margins in zip(limits, all_margins.T, strict=True):
+        if _is_on_event(limit, margins):
+            chance = _EVENT_SHARE * (limit.chance or NEVER_CHANCE)
+            unseen_share = max(0.0, 1 - chance * len(margins))
+            levels.append(np.quantile(margins, 1 - chance) + unseen_share * _TAIL_SHARE * _tail_width(margins))
+        else:
+            newest = margins[-_SEEDS_FOR_MEAN:]
+            levels.append(newest.mean() + _MEAN_SAFETY * newest.std())
+    return np.array(levels)
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

@@ -97,8 +97,10 @@ def integrated_errors(recording: Recording, entries: list[int]) -> Affine:
     for actuator in range(actuators):
         rows = _is_free(recording, actuator) & has_all_lags
         level_weights = robust_fit(inputs[rows], moves[rows, actuator])[: levels.shape[1]]
-        size = root_mean_square(levels @ level_weights)
-        if size > _NEGLIGIBLE_ERROR * root_mean_square(moves[:, actuator]):
+        # With the largest weight as its unit, the error is in the units of the measurement.
+        size = np.abs(level_weights[:-1]).max(initial=0)
+        integral_size = root_mean_square(levels @ level_weights)
+        if size and integral_size > _NEGLIGIBLE_ERROR * root_mean_square(moves[:, actuator]):
             weight[entries, actuator] = -level_weights[:-1] / size
             bias[actuator] = -(level_weights[-1] - observed.mean(0) @ level_weights[:-1]) / size
     return Affine(weight, bias)
@@ -189,7 +191,7 @@ def _fit_start(recording: Recording, law: LinearLaw, position: Affine | None) ->
 
 
 def _implied_starts(recording: Recording, law: LinearLaw) -> np.ndarray:
-    """For each episode, the position from which the law reaches the teacher's first action that is inside its bounds."""
+    """For each episode, the position from which the law reaches the teacher's first unsaturated action."""
     gain = np.exp(operating_points(recording, law) @ law.schedule)
     integral_terms, change_terms = (gain * terms for terms in feedback_moves(recording, law))
     implied = []
@@ -202,7 +204,7 @@ def _implied_starts(recording: Recording, law: LinearLaw) -> np.ndarray:
 
 
 def _fit_line(inputs: Affine, observed: np.ndarray, target: np.ndarray) -> tuple[Affine, float]:
-    """Regress on `inputs(observed)`. Return the result as a function of the observation, and its leave-one-out error."""
+    """Regress on `inputs(observed)`. Return a function of the observation, and its leave-one-out error."""
     values = inputs(observed)
     centre = values.mean(0)
     spread = sizes(values - centre)

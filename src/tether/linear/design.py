@@ -15,7 +15,7 @@ from tether.linear.regression import sizes
 from tether.policy.linear_law import LinearLaw
 
 # The cost of a squared move, against that of the squared error that the move would cause within the model's lags.
-_MOVE_COSTS = (625.0, 125.0, 25.0, 5.0, 1.0, 0.2)
+_MOVE_COSTS = (50.0, 10.0, 2.0, 0.5, 0.125, 0.03, 0.008)
 # The Riccati equation then has a solution even if there are more errors than the actuators can remove.
 _DISCOUNT = 0.9999
 
@@ -34,7 +34,7 @@ def designs(model: Model, blank: LinearLaw, error_sizes: np.ndarray) -> list[Lin
     # The solver works in units in which the errors, the outputs and the effects of the moves are all near 1.
     output_sizes = sizes(model.step_response(lags).reshape(-1, model.on_moves.shape[2]) / effect_sizes.max())
     output_sizes[:loops] = error_sizes
-    scaled = Model(
+    scaled = model._replace(
         on_changes=model.on_changes * output_sizes[:, None] / output_sizes,
         on_moves=model.on_moves / effect_sizes[:, None] / output_sizes,
     )
@@ -53,7 +53,7 @@ def designs(model: Model, blank: LinearLaw, error_sizes: np.ndarray) -> list[Lin
             move_weights=on_moves * effect_sizes[:, None] / effect_sizes,
             start_kick=np.ones(loops),
             carry=np.zeros(blank.actuators),
-            schedule=np.zeros(blank.schedule.shape),
+            schedule=-model.log_gains,
         )
         laws.append(with_lags(law, blank.lags))
     return [law for law in laws if moves_die_out(law)]

@@ -17,6 +17,7 @@ from tether.spaces import Observation
 _RESPONSE_LAGS = 6
 # Chatter of 0.02% of an actuator's range, which is 2 in raw units, is allowed to any law.
 NEGLIGIBLE_CHATTER = 4e-4
+_CAUTIOUS_GAIN = 0.7
 
 
 def as_float32(law: LinearLaw) -> LinearLaw:
@@ -42,6 +43,17 @@ def with_integral_action(law: LinearLaw, longest_time: float) -> LinearLaw:
     proportional = -law.change_weights[:, : law.loops].sum(0)
     is_too_slow = np.linalg.norm(law.integral, axis=1) < np.linalg.norm(proportional, axis=1) / longest_time
     return dataclasses.replace(law, integral=np.where(is_too_slow[:, None], proportional / longest_time, law.integral))
+
+
+def more_cautious(law: LinearLaw, proven: LinearLaw | None) -> LinearLaw:
+    """The law halfway to a `proven` one, such as the copy of the user's controller, or else with a lower gain."""
+    if proven:
+        halfway = jax.tree.map(lambda first, second: (first + second) / 2, law, proven)
+        if moves_die_out(halfway):
+            return halfway
+    return dataclasses.replace(
+        law, integral=_CAUTIOUS_GAIN * law.integral, change_weights=_CAUTIOUS_GAIN * law.change_weights
+    )
 
 
 def moves_die_out(law: LinearLaw) -> bool:

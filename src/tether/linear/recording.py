@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy import signal
 
 from tether.spaces import Actions, Entries
 
@@ -52,8 +51,12 @@ class Recording(NamedTuple):
 
     def recent_sums(self, values: Float[np.ndarray, "step size"], steps: float) -> Float[np.ndarray, "step size"]:
         """The running sums within each episode, which forget with a time constant of `steps`."""
-        denominator = [1, -np.exp(-1 / steps)]
-        return np.concatenate([signal.lfilter([1], denominator, values[rows], axis=0) for rows in self.episodes])
+        sums = values
+        # Each pass doubles the number of steps that a sum covers.
+        for power in range(self.longest_episode.bit_length()):
+            lag = 2**power
+            sums = sums + np.exp(-lag / steps) * self.lagged(sums, range(lag, lag + 1))[:, 0]
+        return sums
 
 
 def windows(lags: int, growth: float) -> Float[np.ndarray, "lag window"]:

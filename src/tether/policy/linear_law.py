@@ -2,7 +2,7 @@
 
 The law is in velocity form, which means that it computes a move of the actuators from where they are:
 
-    move = gain * (errors @ integral + sum of changes[lag] @ change_weights[lag]) + sum of moves[lag] @ move_weights[lag]
+    move = gain * (errors @ integral + Σ changes[lag] @ change_weights[lag]) + Σ moves[lag] @ move_weights[lag]
 
 The changes are those of its signals: the measurements, their set-points, and any further observations.
 A PID controller is such a law, and so is a Smith predictor. The gain is positive, and varies with the operating point.

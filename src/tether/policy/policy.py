@@ -10,6 +10,7 @@ from tether.errors import TetherError
 from tether.policy.acting import Acting
 from tether.policy.controller import Controller, weights_digest
 from tether.policy.explorers import Explorer
+from tether.policy.gains import Gains
 from tether.policy.networks import Network
 from tether.spaces import Leaf, Observation, Spaces, nest
 
@@ -22,6 +23,7 @@ class Policy:
     Attributes:
         samples: Whether `act` samples its actions. Otherwise it takes the likeliest.
         verdicts: The `Verdict` on each limit, by the limit's name.
+        gains: The gains of its linear law, or None if it has none.
     """
 
     def __init__(
@@ -50,6 +52,12 @@ class Policy:
         """The `Verdict` on each limit, by name. It is empty unless these weights were evaluated, acting this way."""
         evidence = self.evidence
         return dict(evidence.verdicts) if evidence else {}
+
+    @property
+    def gains(self) -> Gains | None:
+        """The gains of the policy's linear law, or None if it has none. Print them to see them as those of a PID."""
+        law = self.controller.law
+        return Gains.of(law, self.spaces.actions) if law else None
 
     @property
     def evidence(self) -> Any:
@@ -120,7 +128,14 @@ class Policy:
         return Policy, (self.controller, self.spaces, self.network, self.samples, self.evidence, self.path)
 
     def __repr__(self) -> str:
-        return f"<Policy, {'sampled' if self.samples else 'deterministic'}, hidden {self.network.layers}>"
+        parts = ["sampled" if self.samples else "deterministic"]
+        if self.network.linear:
+            parts.append("a linear law")
+        if self.network.layers or not self.network.linear:
+            parts.append(f"hidden {self.network.layers}")
+        if self.network.history:
+            parts.append(f"history {self.network.history}")
+        return f"<Policy, {', '.join(parts)}>"
 
 
 def _checked_part(leaf: Leaf, observation: Any) -> np.ndarray:

@@ -35,11 +35,12 @@ _VERDICT_COLOURS = {"met": GREEN, "likely": OLIVE, "undecided": ORANGE, "violate
 # No verdict has one of these colours, so they suit a line whose points are coloured by their verdicts.
 NEUTRAL = (BLUE, PURPLE, GREY, CYAN, PINK)
 
-Style = Literal["line", "faint", "dashed", "dot"]
+Style = Literal["line", "stairs", "faint", "dashed", "dot"]
 Scale = Literal["linear", "log", "percent"]
 
 _LINE_PROPERTIES: dict[Style, dict] = {
     "line": {"linewidth": 1.7},
+    "stairs": {"linewidth": 1.3, "drawstyle": "steps-post"},
     "faint": {"linewidth": 0.9, "alpha": 0.35},
     "dashed": {"linewidth": 1.2, "linestyle": (0, (4, 3))},
     "dot": {"linewidth": 0, "marker": "o", "markersize": 6.5, "clip_on": False, "zorder": 5},
@@ -67,6 +68,7 @@ class Chart(NamedTuple):
     scale: Scale = "linear"  # of the y axis
     min_y: float | None = None  # the y axis goes no lower, even if a curve does
     from_zero: bool = True  # whether the x axis starts at zero
+    max_points: int = MAX_POINTS
 
 
 class DownsampledCurve(NamedTuple):
@@ -93,14 +95,14 @@ def verdict_points(x: np.ndarray, y: np.ndarray, statuses: Sequence[str]) -> lis
     return curves
 
 
-def downsample(x: np.ndarray, y: np.ndarray) -> DownsampledCurve:
-    """Drop the points that are not finite, and merge neighbouring points until at most `MAX_POINTS` remain."""
+def downsample(x: np.ndarray, y: np.ndarray, max_points: int = MAX_POINTS) -> DownsampledCurve:
+    """Drop the points that are not finite, and merge neighbouring points until at most `max_points` remain."""
     is_finite = np.isfinite(x) & np.isfinite(y)
     x = x[is_finite]
     y = y[is_finite]
-    if len(x) <= MAX_POINTS:
+    if len(x) <= max_points:
         return DownsampledCurve(x=x, mean=y, low=y, high=y)
-    edges = np.linspace(0, len(x), MAX_POINTS + 1).astype(int)
+    edges = np.linspace(0, len(x), max_points + 1).astype(int)
     starts = edges[:-1]
     counts = np.diff(edges)
     return DownsampledCurve(
@@ -118,7 +120,7 @@ def image(chart: Chart, large: bool = False) -> str:
     # The margins for the tick labels are the same number of inches at either size.
     axes = figure.add_axes((0.62 / width, 0.46 / height, 1 - 0.8 / width, 1 - 0.55 / height))
     for curve in chart.curves:
-        _draw_curve(axes, curve, chart.scale)
+        _draw_curve(axes, curve, chart)
     _set_up_y_axis(axes, chart)
     _set_up_x_axis(axes, chart)
     axes.tick_params(length=0, labelsize=10, labelcolor=GREY, pad=4)
@@ -131,7 +133,7 @@ def image(chart: Chart, large: bool = False) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def _draw_curve(axes: Axes, curve: Curve, scale: Scale) -> None:
+def _draw_curve(axes: Axes, curve: Curve, chart: Chart) -> None:
     if curve.x is None:
         axes.axhline(curve.y[0], color=curve.colour, **_LINE_PROPERTIES[curve.style])
         return
@@ -139,11 +141,11 @@ def _draw_curve(axes: Axes, curve: Curve, scale: Scale) -> None:
         has_bar = np.isfinite(curve.span).all(0)
         low, high = curve.span[:, has_bar]
         axes.vlines(curve.x[has_bar], low, high, color=curve.colour, linewidth=1.2)
-    points = downsample(curve.x, curve.y)
+    points = downsample(curve.x, curve.y, chart.max_points)
     # A line through a single point would be invisible.
     style: Style = "dot" if len(points.x) == 1 else curve.style
     axes.plot(points.x, points.mean, color=curve.colour, **_LINE_PROPERTIES[style])
-    if curve.style == "line" and scale != "percent" and (points.low < points.high).any():
+    if curve.style == "line" and chart.scale != "percent" and (points.low < points.high).any():
         # A band shows the range of the merged points, so that averaging does not hide a spike.
         axes.fill_between(points.x, points.low, points.high, color=curve.colour, alpha=0.15, linewidth=0)
 

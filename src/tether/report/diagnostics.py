@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tether.errors import counted
 from tether.evaluation.verdict import INSIDE
 from tether.evaluation.withholding import WITHHELD
 from tether.limits.limit import Limit
@@ -70,6 +71,8 @@ def diagnose(run: History) -> list[Problem]:
         _check_failure,
         _check_missing_metrics,
         _check_verdicts,
+        _check_comparison_with_start,
+        _check_collapse,
         _check_worse_than_untrained,
         _check_early_policy,
         _check_multipliers_of_broken_limits,
@@ -142,13 +145,15 @@ def _first_flag_of(run: History, *setting_names: str) -> str | None:
 def _advice_to_explore_more(run: History) -> str:
     if "target_entropy" in run.settings:
         return "Raise --target-entropy"
+    if "step_size" in run.settings:
+        return "Raise --step-size"
     if run.last("spread") is None:
         return "Raise --entropy-weight (try 0.01)"
     return "Raise --initial-spread"
 
 
 def _advice_to_take_smaller_steps(run: History) -> str:
-    flag = _first_flag_of(run, "max_kl", "learning_rate", "actor_learning_rate")
+    flag = _first_flag_of(run, "max_kl", "learning_rate", "actor_learning_rate", "step_size")
     return f"Lower {flag}" if flag else "Take smaller steps"
 
 
@@ -204,6 +209,41 @@ def _advice_on_verdict(verdict: dict[str, Any]) -> str:
     return _TRAIN_ON_OR_TIGHTEN
 
 
+def _check_comparison_with_start(run: History) -> Iterator[Problem]:
+    comparison = run.evaluation.get("against") or {}
+    if comparison.get("status") == "worse":
+        yield Problem(
+            title="The policy is worse than the controller that it started from",
+            symptom=str(comparison.get("message")),
+            advice=f"Do not deploy this policy. {_advice_on_structure(run)}",
+        )
+    elif comparison and run.summary.get("policy_steps") == 0:
+        yield Problem(
+            title="Training found nothing better than its start",
+            symptom="No later policy had a clearly higher return inside the limits, so the starting policy is kept.",
+            advice=f"The start may be as good as this plant allows. {_advice_on_structure(run)}",
+        )
+
+
+def _advice_on_structure(run: History) -> str:
+    if run.settings.get("track"):
+        return "To search further, continue with tether resume RUN --steps N."
+    return "If the task is to hold a measurement at a set-point, say so with --track. Otherwise train for longer."
+
+
+def _check_collapse(run: History) -> Iterator[Problem]:
+    collapses = run.last("collapses")
+    if collapses:
+        first_step = run.series("steps")[np.argmax(run.series("collapses") > 0)]
+        yield Problem(
+            title="The return collapsed in training",
+            symptom=f"It fell far below the starting policy's {counted(int(collapses), 'time')}, first near step "
+            f"{first_step:,.0f}. Each time, training went back to the starting policy.",
+            advice=f"The final evaluation is not affected. {_advice_to_take_smaller_steps(run)}, or say with --track "
+            "which measurement follows which set-point.",
+        )
+
+
 def _check_worse_than_untrained(run: History) -> Iterator[Problem]:
     # Without limits, `_check_no_progress` covers this case.
     if not run.limits or run.score is None or run.is_warm_started or len(run.updates) < _MIN_UPDATES:
@@ -244,6 +284,8 @@ def _check_multipliers_of_broken_limits(run: History) -> Iterator[Problem]:
         late_cost = _late_median(run, f"cost/{name}", last_share=0.25)
         late_multiplier = _late_median(run, f"multiplier/{name}", last_share=0.25)
         is_inside_in_evaluation = run.verdicts.get(name, {}).get("status") in INSIDE  # `met` or `likely`
+        # The verdict on an early policy says nothing about how training ended.
+        is_inside_in_evaluation &= (run.summary.get("policy_steps") or 0) > (run.summary.get("steps") or 0) / 2
         if np.isnan(late_multiplier) or not _is_outside(limit, late_cost) or is_inside_in_evaluation:
             continue
         cost_is_outside = f"the cost is still {cost(late_cost, limit)}, where the limit is {limit.demand}"
@@ -468,7 +510,7 @@ def _check_critic_fit(run: History) -> Iterator[Problem]:
         yield Problem(
             title="The critic predicts poorly",
             symptom=f"Its explained variance is {explained_variance:.2f}, so the advantage estimates are mostly noise.",
-            advice=f"Raise {flag} or lower --gamma. If the observation hides part of the state, add --memory 64.",
+            advice=f"Raise {flag} or lower --gamma. If the observation hides part of the state, add --history 8.",
         )
 
 

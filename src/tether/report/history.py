@@ -112,6 +112,12 @@ class History:
         return {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, dict)}
 
     @property
+    def gains(self) -> list[str]:
+        """The lines that describe the policy's linear law, if it has one."""
+        lines = self.summary.get("gains")
+        return [str(line) for line in lines] if isinstance(lines, list) else []
+
+    @property
     def is_warm_started(self) -> bool:
         """Whether the run began from the user's controller, policy or logs, and not from random weights."""
         if "start_from" in self.settings or "logs" in self.settings:

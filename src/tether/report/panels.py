@@ -26,6 +26,18 @@ class _Panel(NamedTuple):
 _EPISODE_LENGTH_PANEL = _Panel("episode_length", "Episode length", "The number of steps in a training episode.")
 _POLICY_PANELS = (
     _Panel(
+        metric="step_size",
+        title="Search step size",
+        note="The standard deviation with which each generation's policies are drawn.",
+        scale="log",
+    ),
+    _Panel(
+        metric="feasible_share",
+        title="Policies inside the limits",
+        note="The share of each generation that was forecast to keep every limit.",
+        scale="percent",
+    ),
+    _Panel(
         metric="step_fraction",
         title="Line-search step size",
         note="The share of the proposed step that the line search accepted.",

@@ -6,6 +6,7 @@ from pathlib import Path
 from tether.report import page, panels
 from tether.report.diagnostics import diagnose
 from tether.report.history import History
+from tether.report.responses import responses
 
 NAME = "report.html"
 
@@ -20,6 +21,7 @@ def report(folder: str | os.PathLike, out: Path | None = None) -> Path:
         run=run,
         name=run.path.resolve().name,
         problems=diagnose(run),
+        responses=responses(run),
         result_charts=panels.result_charts(run),
         algorithm_charts=panels.algorithm_charts(run),
     )

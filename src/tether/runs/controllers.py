@@ -98,21 +98,31 @@ def open_controller(given: Any, encoder: Any = None) -> Policy | ExternalControl
         )
     if suffix not in (".py", ".onnx"):
         return policy_file.load(file, encoder=encoder)
-    if not file.is_file():
-        hint = did_you_mean(file.name, (path.name for path in file.parent.glob(f"*{suffix}")))
-        raise TetherError(f"there is no file {file}.{hint}")
     if location.name:
-        return _import_controller(file.resolve(), location.name)
+        return ExternalController(imported_object(given), location.name)
+    _require_file(file)
     return OnnxFile(file)
 
 
-def _import_controller(file: Path, name: str) -> ExternalController:
+def _require_file(file: Path) -> None:
+    if not file.is_file():
+        hint = did_you_mean(file.name, (path.name for path in file.parent.glob(f"*{file.suffix.lower()}")))
+        raise TetherError(f"there is no file {file}.{hint}")
+
+
+def imported_object(given: str | os.PathLike) -> Any:
+    """Import the class, function or object that `file.py:Name` names."""
+    file, name = _parse_location(given)
+    if not name:
+        raise TetherError(f"name a Python file and the controller in it, as in control.py:PID, not {given}.")
+    _require_file(file)
+    file = file.resolve()
     PROJECTS.forget_if_edited(file)
     with working_folder.restoring(), importing(str(file)), command_line([str(file)], f"importing {file}"):
         module = PROJECTS.imported(project_of(file, file.stat().st_mtime), file)
     if not hasattr(module, name):
         raise TetherError(f"{file} has nothing named {name}.{did_you_mean(name, vars(module))}")
-    return ExternalController(getattr(module, name), name)
+    return getattr(module, name)
 
 
 def as_contender(

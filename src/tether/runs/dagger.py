@@ -126,7 +126,7 @@ def imitate_controller(setup: Setup, teacher: Contender, untrained: Controller) 
                 imitator.fit(concatenate(demonstrations), derive_seed(options.seed, Stream.IMITATION, round_index))
             student = runner.batch_controller(imitator.controller) if imitator.controller else None
             labeller = _LabellingController(batch, runner.batch_controller(teacher.controller), student, demonstrations)
-            # The last round has the seeds of the first, so that the student's returns can be compared with the teacher's.
+            # The last round has the seeds of the first, so that the student can be compared with the teacher.
             is_test = round_end == total_steps
             if is_test:
                 recorder = test_recorder

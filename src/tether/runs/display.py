@@ -3,9 +3,11 @@
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+from tether.errors import counted
 from tether.limits.limit import Limit, percent
 from tether.runs.observer import Callback, Observer
 from tether.runs.panels import LinePanel, Picture
@@ -81,15 +83,21 @@ class Display(Observer):
             steps=steps,
             total_steps=self._total_steps,
             status=f"{steps:,}/{self._total_steps:,}  {speed:,.0f} steps/s  {time_left} left  return {recent_return}",
-            costs=tuple(_describe_cost(limit, latest) for limit in self._limits),
+            costs=tuple(_describe_cost(limit, self._recent_metrics) for limit in self._limits),
         )
 
 
-def _describe_cost(limit: Limit, metrics: dict[str, Any]) -> str:
+def _describe_cost(limit: Limit, recent_metrics: Sequence[dict[str, Any]]) -> str:
     """Describe a cost's running estimate beside its bound, as in "heat 4.2 of 5 (multiplier 0.31)"."""
+    metrics = recent_metrics[-1]
     estimate = _format_estimate(limit, metrics[f"cost/{limit.name}"])
-    if limit.chance is not None:
-        text = f"{limit.name} {estimate} of {percent(limit.chance)}"
+    # A bound of 0 on a cost that can be negative is a bound on its mean.
+    if limit.on_event and (metrics[f"cost/{limit.name}"] or 0) >= 0:
+        # The estimate leaves out the episodes that explore, and so may hide that most episodes break the limit.
+        broken = sum(line[f"broken/{limit.name}"] for line in recent_metrics)
+        episodes = sum(line["episodes"] for line in recent_metrics)
+        allowed = percent(limit.chance) if limit.chance else "never"
+        text = f"{limit.name} in {broken:,} of the last {counted(episodes, 'episode')}, limit {allowed}"
     elif limit.sign > 0:
         text = f"{limit.name} {estimate} of {limit.bound:.12g}"
     else:
@@ -101,8 +109,6 @@ def _describe_cost(limit: Limit, metrics: dict[str, Any]) -> str:
 def _format_estimate(limit: Limit, estimate: float | None) -> str:
     if estimate is None:
         return "-"
-    if limit.chance is not None:
-        return percent(round(estimate, 4))
     if limit.bound == 0:
         # The estimate decays exponentially, so without rounding it would never show 0.
         estimate = round(estimate, 6)

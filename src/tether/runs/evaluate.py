@@ -237,7 +237,7 @@ def evaluate_with_options(
     schedule = Schedule.of(limits, episodes, DEFAULT_STEPS, risk=risk)
 
     costs = [limit.as_cost() for limit in limits]
-    track = tuple(dict(options.track).items()) or stored_limits.track_of(controller) or stored_limits.track_of(baseline)
+    track = options.track or stored_limits.track_of(controller) or stored_limits.track_of(baseline)
     environment = adapt(
         env,
         env_args,

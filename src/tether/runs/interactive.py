@@ -32,6 +32,8 @@ def run_interactively(
     if panel:
         with contextlib.closing(Display(panel, callback)) as display:
             run = carry_out(display)
+            for line in str(run.policy.gains or "").splitlines():
+                display.announce(escaped(f"gains: {line}"))
     else:
         run = carry_out(Observer(callback))
 

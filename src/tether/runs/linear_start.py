@@ -23,12 +23,14 @@ from tether.evaluation.episodes import AnyController, EpisodeRunner, Episodes
 from tether.evaluation.evaluation import Contender
 from tether.evaluation.population import Population, search_cutoff
 from tether.evaluation.recorder import StepRecorder
+from tether.evaluation.withholding import margins_of
 from tether.expressions.affine import affine_form
 from tether.limits.overspending import add_counts
+from tether.limits.ranking import levels_of
 from tether.linear import copying, identification, laws, signals
 from tether.linear.design import designs
 from tether.linear.recording import Recording
-from tether.linear.regression import root_mean_square, sizes
+from tether.linear.regression import sizes
 from tether.policy.controller import Controller
 from tether.policy.linear_law import Affine, LinearLaw
 from tether.policy.networks import Network
@@ -58,11 +60,10 @@ _DITHER_SWITCHES = 30
 _TRAVEL_EXPONENT = 0.2
 # A design may chatter this many times as much as the copy of the teacher does.
 _MAX_CHATTER_RATIO = 1.0
+# Of the designs that are smooth enough, only this many of the most aggressive are compared with the copy.
+_MAX_RIVALS = 3
 # Without `track`, a linear law is used only if it explains this share of the variance in the teacher's moves.
 _MIN_EXPLAINED = 0.9
-import os
-
-DEBUG = os.environ.get("DEBUG")
 
 
 class LinearStart(NamedTuple):
@@ -148,8 +149,10 @@ class LawFinder:
             allowed_chatter = max(_MAX_CHATTER_RATIO * laws.chatter(best, noise), laws.NEGLIGIBLE_CHATTER)
             error_sizes = sizes(best.errors(best.signals(recording.observed)))
             rivals = designs(identification.identify(dithered, best, lags), best, error_sizes)
-            rivals = [law for law in rivals if laws.chatter(law, noise) <= allowed_chatter]
-            best = self._best_of([best, *rivals], by_return=True)
+            rivals = [law for law in rivals if laws.chatter(law, noise) <= allowed_chatter][-_MAX_RIVALS:]
+            winner = self._best_of([best, *rivals], by_return=True) if episodes else best
+            if winner is not best and episodes and self._is_safe_gain(winner, episodes):
+                best = winner
 
         lags = self._plan.network.history or max(lags, laws.used_lags(copy.law))
         best = signals.with_operating_range(laws.with_lags(best, lags), recording)
@@ -179,10 +182,10 @@ class LawFinder:
             best = [self._best_of(best + rivals, by_return=False)]
             if not is_last_round:
                 recording = self._record_dithered(best[0], np.full(blank.actuators, _OPEN_LOOP_DITHER / 3))
+                blank = signals.with_operating_range(blank, recording)
+                best = [signals.with_operating_range(best[0], recording)]
 
         law = laws.with_lags(best[0], self._plan.network.history or max(lags, laws.used_lags(best[0])))
-        recording, _ = self.record(self._controller_with(law), share=_RECORDING_SHARE / 2)
-        law = signals.with_operating_range(law, recording)
         return LinearStart(network=self._network_for(law, position), copy=None, best=law, imitation=None)
 
     def _blank_law(self, recording: Recording) -> tuple[LinearLaw, Affine | None]:
@@ -241,6 +244,16 @@ class LawFinder:
         steps = self._runner.steps if taught else 0
         return Imitation(teacher=name, steps=steps, explained=copy.explained, stateful=True, message=f"{message}.")
 
+    def _is_safe_gain(self, law: LinearLaw, taught: Episodes) -> bool:
+        """Whether a law has a higher return than the teacher on the teacher's seeds, and keeps the limits as well.
+
+        A design is made for one operating point, and the few episodes that chose it may all have been near that.
+        """
+        limits = self._plan.limits
+        episodes = self._play(self._population.of([self._controller_with(law)]), taught.num_episodes, round_index=0)
+        own_levels, teacher_levels = (levels_of(margins_of(side, limits), limits) for side in (episodes, taught))
+        return episodes.returns.mean() > taught.returns.mean() and (own_levels <= np.maximum(teacher_levels, 0)).all()
+
     def _best_of(self, rivals: list[LinearLaw], by_return: bool) -> LinearLaw:
         """Play the laws on the same seeds. The limits count first, and then the return or else error and travel."""
         affordable = _COMPARISON_SHARE * self._plan.options.steps / self._episode_length
@@ -272,13 +285,6 @@ class LawFinder:
         is_event = np.array([limit.on_event for limit in self._plan.limits], bool)
         margins = np.where(is_event, outcomes.margins.max(0), outcomes.margins.mean(0))
         broken_limits = (margins > 0).sum(1)
-        DEBUG and print(
-            "race",
-            outcomes.returns.mean(0).round(2),
-            outcomes.travels.mean(0).round(2),
-            broken_limits,
-            np.lexsort((losses, broken_limits, fails))[0],
-        )
         return rivals[np.lexsort((losses, broken_limits, fails))[0]]
 
     def record(self, controller: AnyController, share: float = _RECORDING_SHARE) -> tuple[Recording, Episodes]:

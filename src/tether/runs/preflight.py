@@ -63,6 +63,19 @@ def resolve_plan(plan: Plan, environment: Environment) -> Plan:
     return plan
 
 
+def explain_default_algorithm(asked: Plan, resolved: Plan, environment: Environment, observer: Observer) -> None:
+    """Say so if the shape of the network has changed the algorithm, which the user could not have known."""
+    setting = "memory" if asked.network.memory else "shared" if asked.network.shared else None
+    if setting and asked.default_algorithm_settings == {}:
+        plain = dataclasses.replace(asked, network=dataclasses.replace(asked.network, memory=None, shared=False))
+        otherwise = plain.resolved(environment).algorithm.name
+        if otherwise != resolved.algorithm.name:
+            observer.notice(
+                f"with {setting}, the algorithm is {resolved.algorithm.name} in place of {otherwise}, and needs many "
+                "more steps. For a plant with dead time or a lag, history works with every algorithm."
+            )
+
+
 def require_agreement(cluster: Cluster, plan: Plan, environment: Environment, *, saved: bool, resuming: bool) -> None:
     """Refuse to train unless every process of the cluster has the same settings."""
     # Paths may differ between machines, and so may `workers` and `render`. Each is replaced by the part that must

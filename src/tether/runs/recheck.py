@@ -10,6 +10,7 @@ from tether.envs import working_folder
 from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
 from tether.errors import TetherError
+from tether.policy.networks import Network
 from tether.policy.policy import Policy
 from tether.runs import stored_limits
 from tether.runs.import_notices import announce_imports
@@ -58,8 +59,9 @@ def _open_environment(run: Path, announce: Callable[[str], None]) -> Iterator[En
         del entries[name]
     costs = [limit.as_cost() for limit in config.limits_of({"limits": entries})]
     options = settings.from_table(Options, table)
+    track = Network(track=table.get("track", ())).track
     announce_imports(table["env"], announce)
     with working_folder.restoring():
-        environment = adapt(table["env"], env_args, costs, options.simulator, options.max_episode_steps)
+        environment = adapt(table["env"], env_args, costs, options.simulator, options.max_episode_steps, track=track)
         with contextlib.closing(environment):
             yield environment

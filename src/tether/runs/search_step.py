@@ -17,8 +17,9 @@ from tether.algorithms.contract import Report
 from tether.compiling import Compiled
 from tether.envs.seeds import Stream, derive_seed
 from tether.evaluation.episodes import EpisodeRunner, Episodes, OutOfSteps, Stopped
-from tether.evaluation.population import Population, margins_of, search_cutoff
+from tether.evaluation.population import Population, search_cutoff
 from tether.evaluation.recorder import StepRecorder
+from tether.evaluation.withholding import margins_of
 from tether.limits.ranking import Outcomes
 from tether.linear.recording import Recording
 from tether.policy.controller import Controller
@@ -38,6 +39,9 @@ from tether.training.step import next_progress, timing_metrics
 # The starting policy is measured on this share of the run's steps, but on no more episodes than these.
 _MEASURING_SHARE = 0.02
 _MAX_MEASURED_EPISODES = 24
+# The search has collapsed once the policy at its mean is far worse than the start in this many generations in a row.
+# One such generation may only have had hard seeds.
+_COLLAPSED_GENERATIONS = 3
 # A network's normaliser is updated with this many steps of each generation.
 _NORMALISED_STEPS = 1024
 
@@ -88,13 +92,17 @@ class SearchStep:
         law = controller.law
         recording = Recording.of(recorder.steps(), law.entries, self._environment.spaces.actions) if law else None
         search = self._with_observations(search, recorder)
+        copy = state.start.controller.law if state.start and plan.started else None
         search = self._algorithm.begin(
-            search, recording, is_trained=plan.started and not law, moves_start=plan.network.start_position is None
+            search,
+            recording,
+            copy,
+            is_trained=plan.started and not law,
+            moves_start=plan.network.start_position is None,
         )
         margins = margins_of(episodes, plan.limits)
-        outcomes = Outcomes(episodes.returns[:, None], margins[:, None], travels=np.zeros((len(margins), 1)))
         search = search._replace(
-            recent_seeds=search.recent_seeds.with_seeds(range(len(margins)), outcomes),
+            recent_seeds=search.recent_seeds.with_seeds(range(len(margins)), margins),
             seeds_played=np.int32(len(margins)),
         )
         if state.start:
@@ -114,11 +122,12 @@ class SearchStep:
         search = learner.algorithm_state
         size, new_count = self._algorithm.sizes(search, plan.options.steps / episode_length)
         hardest_seeds = search.recent_seeds.hardest_seeds(plan.limits)
-        if self._runner.steps + size * (new_count + len(hardest_seeds)) * episode_length > plan.options.steps:
+        if self._runner.steps + (size + 1) * (new_count + len(hardest_seeds)) * episode_length > plan.options.steps:
             return state, None
 
         points = self._algorithm.ask(search, size, derive_seed(plan.options.seed, Stream.NOISE, state.progress.updates))
-        members = [search.space.controller_at(point, search.explorer.controller.normaliser) for point in points]
+        normaliser = search.explorer.controller.normaliser
+        members = [search.space.controller_at(point, normaliser) for point in (*points, search.distribution.mean)]
         new_seeds = range(search.seeds_played, search.seeds_played + new_count)
         recorder = StepRecorder() if self._learns_normaliser else None
         episodes = self._play(members, new_seeds, recorder)
@@ -129,18 +138,21 @@ class SearchStep:
             played.append(self._population.outcomes(repeated, plan.limits))
             episodes = episodes.followed_by(repeated)
 
-        search = search._replace(seeds_played=np.int32(new_seeds.stop))
-        has_collapsed = state.start is not None and state.start.is_collapse(float(np.median(new.returns.mean(0))))
+        is_poor = state.start is not None and state.start.is_collapse(float(new.returns[:, -1].mean()))
+        poor_generations = np.int32(search.poor_generations + 1 if is_poor else 0)
+        search = search._replace(poor_generations=poor_generations)
+        has_collapsed = bool(poor_generations == _COLLAPSED_GENERATIONS)
         if state.start:
             state = state._replace(start=state.start.with_collapse(has_collapsed))
         if has_collapsed:
-            search, report = self._algorithm.retreat(search)
+            search, report = self._algorithm.restart(search)
         else:
             all_outcomes = Outcomes._make(np.concatenate(arrays) for arrays in zip(*played, strict=True))
             search = self._with_observations(search, recorder)
             search, report = self._algorithm.tell(
-                search, points, plan.limits, new, all_outcomes, seeds=[*new_seeds, *hardest_seeds]
+                search, points, plan.limits, all_outcomes, seeds=[*new_seeds, *hardest_seeds]
             )
+        search = search._replace(seeds_played=np.int32(new_seeds.stop))
         return self._finish(state, learner._replace(algorithm_state=search), episodes, report)
 
     def _play(self, members: list[Controller], seeds: range, recorder: StepRecorder | None = None) -> Episodes:

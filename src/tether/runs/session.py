@@ -68,6 +68,7 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         has_checkpoint = task.out and task.resuming and checkpoint.saved_updates(task.out, 0)
         structure = stored_structure(task.plan) if has_checkpoint else choose_structure(task.plan, environment)
         plan = preflight.resolve_plan(structure.plan, environment)
+        preflight.explain_default_algorithm(structure.plan, plan, environment, observer)
         if cluster:
             preflight.require_agreement(cluster, plan, environment, saved=task.out is not None, resuming=task.resuming)
         setup = set_up(plan, environment, cluster.machines if cluster else 1)
@@ -219,7 +220,14 @@ class _Session:
             baseline = starts.baseline_controller(self.setup, self.state, self.observer)
         history = earlier_evidence.history(risk, self.state.progress.updates)
         result = final_evaluation.select_and_evaluate(
-            self.setup, self.state, self.collector, baseline, history, self.stop, self.observer.evaluating
+            self.setup,
+            self.state,
+            self.collector,
+            baseline,
+            history,
+            self.stop,
+            self.observer.evaluating,
+            wants_traces=self.run_writer.folder is not None,
         )
         result = earlier_evidence.with_stronger_verdicts(result)
         result = stored.with_earlier_comparison(result, earlier_evidence)

@@ -61,10 +61,19 @@ def with_starting_network(plan: Plan) -> Plan:
     )
     if not isinstance(policy, Policy):
         return plan
-    plan = plan.with_algorithm(replay=policy.controller.squashed)
-    _require_same_shape(plan.network, policy.network)
-    changeable = {name: getattr(plan.network, name) for name in _CHANGEABLE_NETWORK_SETTINGS}
-    return dataclasses.replace(plan, network=dataclasses.replace(policy.network, **changeable), keeps_actor=True)
+    changeable = list(_CHANGEABLE_NETWORK_SETTINGS)
+    if not policy.network.linear and plan.network.track:
+        changeable.append("track")
+    is_law_alone = policy.network.linear and not policy.network.layers
+    if is_law_alone and plan.network.hidden:
+        # The run adds a network, to correct what the law leaves.
+        changeable += ["hidden", "activation"]
+    _require_same_shape(plan.network, policy.network, changeable)
+    network = dataclasses.replace(policy.network, **{name: getattr(plan.network, name) for name in changeable})
+    plan = dataclasses.replace(
+        plan, network=dataclasses.replace(network, linear=bool(network.linear)), keeps_actor=True
+    )
+    return plan if is_law_alone else plan.with_algorithm(replay=policy.controller.squashed)
 
 
 def _open_start(plan: Plan) -> Policy | ExternalController | None:
@@ -73,13 +82,16 @@ def _open_start(plan: Plan) -> Policy | ExternalController | None:
     return controllers.open_controller(plan.start_from, plan.network.encoder)
 
 
-def _require_same_shape(requested: Network, starting: Network) -> None:
+def _require_same_shape(requested: Network, starting: Network, changeable: list[str]) -> None:
     """Refuse a setting that the user changed from its default, and that contradicts the starting policy."""
     if requested.name not in (starting.name, Network.name):
         raise TetherError(f"the policy to start from has a {starting.name} network. Leave network out.")
     for name, field in settings.fields(type(requested)).items():
         starting_value = getattr(starting, name)
-        if name in _CHANGEABLE_NETWORK_SETTINGS or field.python_only:
+        if starting_value is None and name in ("history", "linear"):
+            # A policy of an earlier release has neither setting.
+            starting_value = 0
+        if name in changeable or field.python_only:
             continue
         if getattr(requested, name) not in (starting_value, field.default):
             raise TetherError(f"the policy to start from has {name} = {starting_value}. Leave {name} out.")
@@ -164,7 +176,7 @@ def _first_policy(setup: Setup, untrained: Controller, log: log_reader.Log | Non
         require_match(dataclasses.replace(start.spaces, masked=False), environment.spaces, environment.name)
         controllers.require_raw_observations(start.path, environment)
         # Actions that are squashed by a tanh need other weights than actions that are clipped.
-        if start.controller.squashed == untrained.squashed:
+        if start.controller.squashed == untrained.squashed and start.network.layers == setup.plan.network.layers:
             return _FirstPolicy(controller=start.controller, sample=start.samples)
         if start.controller.law:
             return _FirstPolicy(controller=with_law(untrained, start.controller.law))

@@ -24,6 +24,11 @@ _MIN_RUN_STEPS = 1000
 # A regression on more entries than this would need more steps than a check should take.
 _MAX_PROBED_ENTRIES = 64
 
+_KEEPS_NETWORK = (
+    "track only defines costs here, since the run keeps the network of its starting policy. For integral action, start "
+    "from a controller or from nothing."
+)
+
 
 class Structure(NamedTuple):
     """What choosing the structure found, and what that cost."""
@@ -41,9 +46,17 @@ def stored_structure(plan: Plan) -> Structure:
     return Structure(dataclasses.replace(plan, network=network))
 
 
+def expected_structure(plan: Plan, environment: Environment) -> Plan:
+    """The plan with as much of its structure as is known without playing an episode."""
+    if plan.network.linear is None and plan.network.track and suits_linear_law(plan, environment):
+        return dataclasses.replace(plan, network=dataclasses.replace(plan.network, linear=True))
+    return plan
+
+
 def choose_structure(plan: Plan, environment: Environment) -> Structure:
     if plan.keeps_actor:
-        return stored_structure(plan)
+        lines = () if plan.network.linear or not plan.network.track else (_KEEPS_NETWORK,)
+        return stored_structure(plan)._replace(lines=lines)
     plan = dataclasses.replace(plan, network=plan.network_for(environment))
     structure = _with_law_if_it_suits(plan, environment)
     return structure if structure.linear_start else _with_history_if_needed(structure, environment)
@@ -113,7 +126,7 @@ def _with_history_if_needed(structure: Structure, environment: Environment) -> S
     if not delay:
         return structure._replace(plan=plan)
     line = (
-        f"{delay.entry} answers an action up to {delay.steps} steps later, and the observation does not show that delay "
-        f"or lag. So the policy sees a history of {history} steps. For a policy without state, set history to 0."
+        f"{delay.entry} answers an action up to {delay.steps} steps later, and the observation does not show that "
+        f"delay or lag. So the policy sees a history of {history} steps. For a policy without state, set history to 0."
     )
     return structure._replace(plan=plan, lines=(*structure.lines, line))

@@ -10,9 +10,9 @@ from tether.spaces.observations import ADDED_PATH, MASK_KEYS, Observation, Space
 
 __all__ = [
     "ADDED_PATH",
-    "Entries",
     "MASK_KEYS",
     "Actions",
+    "Entries",
     "Leaf",
     "Observation",
     "Spaces",

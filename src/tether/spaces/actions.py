@@ -75,6 +75,11 @@ class Actions:
         pairs = [pair for leaf in self.leaves if leaf.kind == "box" for pair in zip(leaf.low, leaf.high, strict=True)]
         return np.clip(np.reshape(pairs, (-1, 2)).T, -_UNBOUNDED, _UNBOUNDED)
 
+    @property
+    def names(self) -> list[str]:
+        """The entries of all the leaves in order, such as `action[0]`."""
+        return [name for leaf in self.leaves for name in leaf.entry_names("action")]
+
     @cached_property
     def centres_and_half_ranges(self) -> np.ndarray:
         """Two rows, by which a continuous entry is `centre + half_range * raw`. A half range of 0 is given as 1."""

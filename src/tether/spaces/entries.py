@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tether.spaces.leaves import Leaf
 from tether.spaces.observations import Observation, Spaces
 
@@ -31,11 +29,7 @@ class Entries:
     @property
     def names(self) -> list[str]:
         """Each entry as an expression would name it, such as `obs[2]`."""
-        return [
-            leaf.name("obs") + "".join(f"[{position}]" for position in index)
-            for leaf in self.leaves
-            for index in np.ndindex(leaf.shape)
-        ]
+        return [name for leaf in self.leaves for name in leaf.entry_names("obs")]
 
     def vector(self, observation: Observation) -> Any:
         """The entries along the last axis. Takes NumPy and JAX arrays alike, with any leading axes."""

@@ -69,6 +69,10 @@ class Leaf:
         """As Python would index it, such as `observation['level']`."""
         return root + "".join(f"[{key!r}]" for key in self.path)
 
+    def entry_names(self, root: str) -> list[str]:
+        """Each entry as an expression would name it, such as `obs['level'][2]`."""
+        return [self.name(root) + "".join(f"[{position}]" for position in index) for index in np.ndindex(self.shape)]
+
     def pick(self, value: Any, root: str = "observation", batch: tuple[int, ...] = ()) -> np.ndarray:
         """This leaf's array from a value of the whole space.
 

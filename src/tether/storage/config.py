@@ -17,6 +17,7 @@ import tomli_w
 
 from tether import settings
 from tether.algorithms.catalogue import ALGORITHMS
+from tether.envs.randomised import with_ranges
 from tether.errors import TetherError, did_you_mean
 from tether.limits import notation
 from tether.limits.catalogue import CONSTRAINT_METHODS
@@ -60,6 +61,9 @@ def read(path: Path, may_import: bool = False) -> dict[str, Any]:
         if not isinstance(table[name], str) or "\0" in table[name]:
             raise TetherError(f"{name} in {path} must be a name or a path in quotes, not {table[name]!r:.60}.")
 
+    if "randomise" in table:
+        table["env_args"] = with_ranges(subtable(table, "env_args"), subtable(table, "randomise"))
+        del table["randomise"]
     project = {name: literals.from_toml(value) for name, value in subtable(table, "project").items()}
     table.pop("project", None)
     if "env" in table:

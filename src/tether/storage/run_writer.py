@@ -14,12 +14,14 @@ from typing import Any
 import jax
 
 import tether
+from tether.envs.environment import Environment
 from tether.evaluation.evaluation import Evaluation
 from tether.evaluation.final_evaluation import FinalResult, without_evaluation
 from tether.evaluation.verdict import Verdict
 from tether.evaluation.withholding import WITHHELD
+from tether.policy.gains import Gains
 from tether.policy.policy import Policy
-from tether.storage import checkpoint, folder, metrics_log, policy_file, text_arguments, verdict_file
+from tether.storage import checkpoint, folder, metrics_log, policy_file, text_arguments, traces_file, verdict_file
 from tether.storage.evidence import Evidence
 from tether.storage.files import InUse, remove, write_json
 from tether.storage.ledger import Ledger
@@ -46,7 +48,7 @@ class RunWriter:
         self._resumed_at = resumed_at
         self._saved_update = resumed_at
         self._evidence = Evidence.of(setup.plan, setup.environment)
-        self._secrets = text_arguments.texts_in(text_arguments.arguments_of(setup.environment))
+        self._secrets = _secrets_of(setup.environment)
         self._save_lock = threading.RLock()
         self._lines_in_memory: list[dict[str, Any]] = []
         self._log: metrics_log.MetricsLog | None = None
@@ -125,6 +127,7 @@ class RunWriter:
             return policy_file.load(self.folder, encoder=plan.network.encoder)
         policy_file.save(policy, self.folder / policy_file.NAME)
         if ending:
+            traces_file.write(self.folder, result.traces)
             write_json(self.folder / folder.SUMMARY, self._summarise(state, result, evaluation, ending))
         return policy
 
@@ -147,6 +150,8 @@ class RunWriter:
 
         imitation = state.start.imitation if state.start else None
         overspent = progress.overspent(plan.limits)
+        law = result.choice.controller.law
+        gains = Gains.of(law, self._setup.environment.spaces.actions) if law else None
         return summary | {
             "env": self._setup.environment.name,
             "algo": plan.algorithm.name,
@@ -159,6 +164,7 @@ class RunWriter:
             "device": str(self._setup.placement),
             "versions": {"tether": tether.__version__, "jax": jax.__version__},
             "imitation": dataclasses.asdict(imitation) if imitation else None,
+            "gains": str(gains).splitlines() if gains else None,
             "overspent": {name: dataclasses.asdict(record) for name, record in overspent.items()},
             "evaluation": evaluation.as_json() if evaluation else None,
         }
@@ -167,6 +173,15 @@ class RunWriter:
 def _was_evaluated(run: Path) -> bool:
     summary = folder.read_summary(run)
     return bool(summary and summary.get("evaluation"))
+
+
+def without_secrets(evaluation: Evaluation, environment: Environment) -> Evaluation:
+    """The evaluation as a file may hold it."""
+    return _redact_evaluation(evaluation, _secrets_of(environment))
+
+
+def _secrets_of(environment: Environment) -> set[str]:
+    return text_arguments.texts_in(text_arguments.arguments_of(environment))
 
 
 def _redact_evaluation(evaluation: Evaluation, secrets: set[str]) -> Evaluation:

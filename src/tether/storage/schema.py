@@ -89,7 +89,9 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
         **_unchanged("explorer", "critic", "target", "critic_optimiser", "actor_state", "buffer", "updates"),
         "rewards_and_costs": "signals",
     },
-    cma_es.State: _unchanged("explorer", "space", "distribution", "average", "recent_seeds", "seeds_played"),
+    cma_es.State: _unchanged(
+        "explorer", "space", "distribution", "average", "recent_seeds", "seeds_played", "poor_generations"
+    ),
     cma_es.Space: _unchanged("origin", "law_directions", "network_step", "noise", "max_chatter"),
     SearchDistribution: _unchanged(
         "mean", "step_size", "covariance", "step_size_path", "covariance_path", "generation"

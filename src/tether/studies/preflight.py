@@ -16,6 +16,7 @@ from tether.envs.environment import Environment
 from tether.errors import TetherError
 from tether.runs import starts
 from tether.runs.arguments import check_text_arguments
+from tether.runs.structure import expected_structure
 from tether.studies import design, labels
 from tether.studies.design import Table
 from tether.training.plan import Plan
@@ -81,7 +82,7 @@ def _resolve_on_one_environment(variants: list[_Variant], runs_locally: bool) ->
 def _resolve(plan: Plan, environment: Environment, runs_locally: bool) -> Plan:
     if plan.options.eval_episodes == 0:
         raise TetherError("a study compares its runs' evaluations, so eval_episodes cannot be 0.")
-    resolved = starts.with_starting_network(plan).resolved(environment)
+    resolved = expected_structure(starts.with_starting_network(plan), environment).resolved(environment)
     # These two are called only for the errors that they raise.
     if runs_locally:
         set_up(resolved, environment)

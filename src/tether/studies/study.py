@@ -39,16 +39,19 @@ class Study:
             they keep their limits, and then by their return. It is None if the study was interrupted.
         failures: The error message of each run that failed, by the name of the run's folder.
         findings: What the study shows, in sentences.
-        folder: The study's folder, which holds a folder for each run and the page `study.html`.
+        folder: The study's folder, which holds a folder for each run and the page `study.html`. Tuning a
+            controller has a folder only if it was given `out`.
         interrupted: Whether Ctrl-C stopped the study. Repeating the call continues it.
+        arguments: After tuning a controller, its best arguments. They are empty if nothing beat its defaults.
     """
 
     runs: list[Run]
     best: Run | None
     failures: dict[str, str]
     findings: list[str]
-    folder: Path
+    folder: Path | None
     interrupted: bool = False
+    arguments: dict[str, Any] | None = None
 
     def __str__(self) -> str:
         return "\n".join(self.findings)

@@ -13,6 +13,7 @@ from tether.storage import config
 from tether.storage.study_file import BEST_SETTINGS
 from tether.studies import best_run, confirmation, design, preflight, python_calls, reevaluation, risk, seed_results
 from tether.studies.confirmation import DEFAULT_SEEDS, Outcome
+from tether.studies.controller_tuning import tune_controller
 from tether.studies.executors import sharing_the_gpu
 from tether.studies.jobs import Training
 from tether.studies.scheduler import require_picklable
@@ -47,7 +48,8 @@ def tune(
     env: Any,
     algorithm: Algorithm | None = None,
     *,
-    trials: int = DEFAULT_TRIALS,
+    controller: Any = None,
+    trials: int | None = None,
     vary: Mapping[str, Iterable[Any]] | None = None,
     seeds: int = DEFAULT_SEEDS,
     executor: Any = None,
@@ -58,13 +60,22 @@ def tune(
     The study's folder gets the file best.toml, for `tether train --config`. It has the winner's settings if they are
     shown to be better, and otherwise the defaults. Repeating the call continues the study. docs/studies.md says more.
 
+    With `controller`, this tunes your own controller instead, and trains no policy:
+
+        study = tether.tune(Exchanger, controller=PID, vary={"kp": (0.5, 5), "ti": (20, 200)}, limits=limits)
+        print(study.arguments, study.best.evaluation)
+
     Args:
         env: The environment, as for `train`.
         algorithm: The algorithm, as for `train`.
-        trials: The most combinations of settings to try. The first is the defaults.
+        controller: The class or the function of your own controller, or `"file.py:Name"`. The search then has `steps`
+            steps in all, and its result gets a verdict and a comparison with the controller's defaults.
+        trials: The most combinations of settings to try. The first is the defaults. The default is 30, or for a
+            controller as many as its steps allow.
         vary: The settings to search, with their values, as in `{"gamma": [0.9, 0.999]}`. By default, the search covers
             the values that the algorithm, the network and the constraint method declare, and leaves alone any setting
-            that the call gives.
+            that the call gives. For a controller, it has the controller's arguments, and a tuple of two numbers is
+            a range.
         seeds: The most fresh seeds on which the winner and the defaults are trained. It takes at least 5 to show a win.
         executor: What runs the jobs, as for `sweep`.
         **options: Any other argument of `train`, as for `sweep`.
@@ -79,9 +90,22 @@ def tune(
         KeyboardInterrupt: After Ctrl-C, if `raise_on_interrupt` is set. The study is saved first.
     """
     table, execution = python_calls.read_arguments("tune", env, algorithm, executor, options)
-    study = run_search(table, design.read_vary(vary), trials, seeds, execution)
+    if controller is not None:
+        return run_controller_search(table, controller, vary, trials, execution)
+    study = run_search(table, design.read_vary(vary), DEFAULT_TRIALS if trials is None else trials, seeds, execution)
     python_calls.report_interruption(study, options)
     return study
+
+
+def run_controller_search(
+    table: design.Table, controller: Any, vary: Any, trials: int | None, how: ExecutionOptions
+) -> Study:
+    """Tune a controller from a table of settings. Both the function `tune` and the command call this."""
+    if trials is not None:
+        _require_count("trials", trials)
+    if how.executor is not None:
+        raise TetherError("a controller is tuned in this process. Leave the executor out.")
+    return tune_controller(config.to_plan(table), controller, vary, trials, how.out)
 
 
 @sharing_the_gpu()

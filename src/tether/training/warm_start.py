@@ -172,7 +172,7 @@ class WarmStart(NamedTuple):
         return self.starting_return is not None and later_return is not None and later_return < self.starting_return
 
     def is_collapse(self, later_return: float | None) -> bool:
-        """Whether a return is far below the starting policy's. That may be the price of a limit that the start breaks."""
+        """Whether a return is far below the starting policy's, and is not the price of a limit that this breaks."""
         if self.starting_return is None or later_return is None or not self.within_limits:
             return False
         allowed_fall = max(_COLLAPSE_SHARE * abs(self.starting_return), _COLLAPSE_STDS * self.starting_std)

@@ -172,7 +172,9 @@ def unused_range_concerns(spaces: Spaces, raw_min: np.ndarray, raw_max: np.ndarr
     largest_taken = np.maximum(np.abs(taken_min), np.abs(taken_max))
     reaches_far_end = largest_taken > (1 - _MIN_USED_FRACTION) * np.maximum(np.abs(low), np.abs(high))
     hardly_varies = taken_max - taken_min < _MIN_USED_FRACTION * width
-    is_hardly_used = hardly_varies & ~reaches_far_end & (width >= _MIN_WIDE_RANGE)
+    # An actuator that is held at zero, where its range ends, is simply off.
+    stays_off = (low * high == 0) & (largest_taken < _MIN_USED_FRACTION * width)
+    is_hardly_used = hardly_varies & ~reaches_far_end & ~stays_off & (width >= _MIN_WIDE_RANGE)
     if spaces.actions.bounded and is_hardly_used.any():
         entry = int(is_hardly_used.argmax())
         yield Concern(

@@ -4,7 +4,6 @@ A draw from a generator that already exists shows as a change in its state. A ne
 the call returns, so a profiler hook counts the seeds that the call requests from the operating system.
 """
 
-import cProfile
 import gc
 import os
 import random
@@ -54,7 +53,7 @@ def draws_at_all(call: Callable[[], Any]) -> bool:
 
 def _restore_profiler(profiler: Any) -> None:
     """cProfile's profiler is not a function, so `sys.setprofile` cannot install it."""
-    if isinstance(profiler, cProfile.Profile):
+    if hasattr(profiler, "enable"):
         profiler.enable()
     else:
         sys.setprofile(profiler)

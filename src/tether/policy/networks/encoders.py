@@ -155,7 +155,7 @@ class Encoder(eqx.Module):
         module: Any,
         for_critic: bool,
     ) -> None:
-        """A user's `module` takes the environment's leaves that are `visible` to the actor. A critic takes all leaves."""
+        """A user's `module` takes those of the `visible` leaves that the environment gave. A critic takes all."""
         self.leaves = leaves
         self.custom = None
         self.custom_leaves = ()

@@ -3,6 +3,7 @@
 Another kind of network is a subclass with its own `name`, which overrides `torso`, `input_stages` or `output_stages`.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -148,7 +149,8 @@ class Network:
 
     def input_spaces(self, spaces: Spaces) -> Spaces:
         """The environment's spaces, with the leaves that the input stages add for the network."""
-        for stage in jax.eval_shape(lambda: self.input_stages(spaces)):
+        # Only the stages' shapes are needed, so no array of theirs is made.
+        for stage in jax.eval_shape(functools.partial(self.input_stages, spaces)):
             if stage.added_inputs:
                 spaces = spaces.with_added_leaf(stage.added_inputs)
         return spaces

@@ -1,0 +1,62 @@
+"""Draws the recorded episodes of a run: each measurement with its set-point, and each actuator, beside the baseline."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tether.evaluation.traces import MAX_STEPS, Signal, Trace
+from tether.report.charts import BLUE, GREY, ORANGE, Chart, Curve, Style
+from tether.report.history import History
+from tether.report.wording import number
+from tether.storage import traces_file
+
+_NOTES = {
+    "measurement": "The measurement, with its set-point.",
+    "observation": "An entry of the observation.",
+    "action": "The action, as the plant received it at each step.",
+    "reward": "The reward of each step.",
+}
+
+
+class Response(NamedTuple):
+    title: str
+    note: str
+    charts: list[Chart]
+
+
+def responses(run: History) -> list[Response]:
+    # The file may be left over from before the run was resumed.
+    traces = traces_file.read(run.path) if run.evaluation else []
+    baseline_name = str((run.evaluation.get("against") or {}).get("name", "the starting controller"))
+    return [
+        Response(
+            title="A typical episode" if trace.kind == "typical" else "The worst episode",
+            note=_describe(trace, baseline_name),
+            charts=[_chart(signal, baseline_name) for signal in trace.signals],
+        )
+        for trace in traces
+    ]
+
+
+def _describe(trace: Trace, baseline_name: str) -> str:
+    note = f"{trace.reason} The policy's return was {number(trace.episode_return)}"
+    if trace.baseline_return is not None:
+        note += f", and on the same seed that of {baseline_name} was {number(trace.baseline_return)}"
+    if any(len(signal.values) == MAX_STEPS for signal in trace.signals):
+        note += f". Its first {MAX_STEPS:,} steps are shown"
+    return f"{note}."
+
+
+def _chart(signal: Signal, baseline_name: str) -> Chart:
+    style: Style = "stairs" if signal.kind == "action" else "line"
+    series: list[tuple[str, list[float] | None, str, Style]] = [
+        ("set-point", signal.set_points, GREY, "dashed"),
+        (baseline_name, signal.baseline_values, ORANGE, style),
+        ("the policy", signal.values, BLUE, style),
+    ]
+    curves = [
+        Curve(label, np.arange(len(values), dtype=float), np.array(values, float), colour, line_style)
+        for label, values, colour, line_style in series
+        if values
+    ]
+    return Chart(signal.name, _NOTES.get(signal.kind, ""), curves, across="step", max_points=MAX_STEPS)
