@@ -55,9 +55,9 @@ class Space(NamedTuple):
 
     origin: Controller
     law_directions: np.ndarray  # see `directions.Directions`; empty if the policy has no linear law
-    network_step: np.ndarray  # the size of a step of 1 in the network's weights
+    network_step: np.float32  # the size of a step of 1 in the network's weights
     noise: np.ndarray  # of each of the law's signals
-    max_chatter: np.ndarray
+    max_chatter: np.float32
 
     def controller_at(self, point: np.ndarray, normaliser: Normaliser) -> Controller:
         law = self.origin.law
@@ -97,8 +97,8 @@ class State(NamedTuple):
     distribution: SearchDistribution
     average: np.ndarray  # the moving average of the distribution's mean
     recent_seeds: RecentSeeds
-    seeds_played: np.ndarray
-    poor_generations: np.ndarray  # how many of the latest in a row were far worse than the starting policy
+    seeds_played: np.int32
+    poor_generations: np.int32  # how many of the latest in a row were far worse than the starting policy
 
 
 class Report(contract.Report):
@@ -237,7 +237,7 @@ class CMAES:
         self, state: State, points: np.ndarray, limits: Sequence[Limit], outcomes: Outcomes, seeds: list[int]
     ) -> tuple[State, Report]:
         """Move the distribution. The outcomes are those of the points, and then that of the distribution's mean."""
-        new_count = sum(seed >= state.seeds_played for seed in seeds)
+        new_count = sum(seed >= int(state.seeds_played) for seed in seeds)
         recent_seeds, places, feasible_share = state.recent_seeds.ranked(limits, outcomes, seeds, new_count)
         distribution = state.distribution.updated(points, places)
         average = state.average + _AVERAGING_RATE * (distribution.mean - state.average)

@@ -72,9 +72,9 @@ class Report(eqx.Module):
 
 
 class Algorithm(Protocol):
-    """A frozen record of settings, with a pure `init` and `update`.
+    """A frozen record of settings, with a pure `init`. All but `CMAES` are a `RolloutAlgorithm` too.
 
-    Training first fills in each setting that has an automatic default, so both methods see a value for it.
+    Training first fills in each setting that has an automatic default, so the methods see a value for it.
     """
 
     name: ClassVar[str]
@@ -88,6 +88,10 @@ class Algorithm(Protocol):
 
     def init(self, rng: np.random.Generator, problem: Problem) -> State:
         """Create the initial state."""
+
+
+class RolloutAlgorithm(Algorithm, Protocol):
+    """An algorithm that learns from rollouts, with a pure `update`."""
 
     def update(
         self, state: Any, rollout: Rollout, key: Array, objective: Objective, progress: Array

@@ -57,7 +57,7 @@ def copy_teacher(recording: Recording, blank: LinearLaw, position: Affine | None
         law = _fit_weights(recording, law, signal_lags, move_lags, scheduled)
         if not moves_die_out(law):
             return []
-        start = position if is_position_fixed else _fit_start(recording, law, position)
+        start = position if position and is_position_fixed else _fit_start(recording, law, position)
         copies = []
         for carry in (0.0, 1.0):
             law = dataclasses.replace(law, start_position=start, carry=np.full(law.actuators, carry))
@@ -68,9 +68,9 @@ def copy_teacher(recording: Recording, blank: LinearLaw, position: Affine | None
 
     orders = dict.fromkeys((min(signals, blank.lags), min(moves, blank.lags)) for signals, moves in _ORDERS)
     copies: list[Copy] = []
-    for scheduled, order in itertools.product((False, True), orders):
+    for scheduled, (signal_lags, move_lags) in itertools.product((False, True), orders):
         for start_kick in (0.0, 1.0):
-            copies += copies_of(*order, start_kick, scheduled)
+            copies += copies_of(signal_lags, move_lags, start_kick, scheduled)
         if min(copy.error for copy in copies) < _NEGLIGIBLE_ERROR:
             break
     good_enough = max(_WORTHWHILE_RATIO * min(copy.error for copy in copies), _NEGLIGIBLE_ERROR)

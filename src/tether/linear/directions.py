@@ -55,7 +55,7 @@ def directions(law: LinearLaw, recording: Recording, moves_start: bool) -> Direc
         start_terms,
     ]
     gain_terms = np.column_stack([np.ones(len(signals)), operating_points(recording, law)])
-    feedback = sum(feedback_moves(recording, law))
+    feedback = np.add(*feedback_moves(recording, law))
     excursions = usual_excursion(recording, law.lags)
 
     _, count, _ = directions_shape(law)

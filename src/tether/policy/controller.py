@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -102,7 +103,7 @@ class Controller(eqx.Module):
         _, next_memory = self.step(observation, memory, choose=lambda _: action)
         return next_memory
 
-    def memories_before(self, observations: Observation, applied_actions: Array, starts: Array) -> Memory:
+    def memories_before(self, observations: Observation, applied_actions: Any, starts: Any) -> Memory:
         """The memory before each of some recorded steps, of which `starts` marks each episode's first.
 
         Only the input stages' part is filled in, since another controller chose the actions.

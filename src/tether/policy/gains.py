@@ -67,9 +67,8 @@ class Gains:
 
     def __str__(self) -> str:
         loops = len(self.errors)
-        steady_gain = self.change_weights.sum(0) @ np.linalg.pinv(
-            np.eye(len(self.actuators)) - self.move_weights.sum(0)
-        )
+        amplification = np.linalg.pinv(np.eye(len(self.actuators)) - self.move_weights.sum(0))
+        steady_gain = self.change_weights.sum(0) @ amplification
         lines = []
         for actuator, name in enumerate(self.actuators):
             for loop, error in enumerate(self.errors):

@@ -54,6 +54,8 @@ class _State(NamedTuple):
 class LinearLaw(Stage):
     """Computes the law's action. It also shows the network the errors and its own state.
 
+    Its arrays are NumPy's while a law is fitted or searched, and JAX's while it is traced.
+
     Attributes:
         signals: Gives the measurements, then their set-points, and then the further signals, from the observation.
         start_position: Gives the actuators' positions before an episode's first step, from its first observation.
@@ -66,15 +68,15 @@ class LinearLaw(Stage):
     """
 
     signals: Affine
-    integral: Float[Array, "loop actuator"]
-    change_weights: Float[Array, "lag signal actuator"]
-    move_weights: Float[Array, "lag actuator actuator"]
+    integral: Float[Any, "loop actuator"]
+    change_weights: Float[Any, "lag signal actuator"]
+    move_weights: Float[Any, "lag actuator actuator"]
     start_position: Affine
-    start_kick: Float[Array, " loop"]
-    carry: Float[Array, " actuator"]
-    schedule: Float[Array, "term actuator"]
+    start_kick: Float[Any, " loop"]
+    carry: Float[Any, " actuator"]
+    schedule: Float[Any, "term actuator"]
     operating_range: Affine
-    correction_size: Float[Array, " actuator"]
+    correction_size: Float[Any, " actuator"]
     entries: Entries = eqx.field(static=True)
 
     @staticmethod

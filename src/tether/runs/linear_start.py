@@ -221,7 +221,7 @@ class LawFinder:
 
     def _network_for(self, law: LinearLaw, position: Affine | None) -> Network:
         network = self._plan.network
-        start_position = network.start_position
+        start_position: Any = network.start_position
         if start_position is None and position:
             start_position = _formulas_of(position, self._entries.names, self._actions)
         return dataclasses.replace(
@@ -323,7 +323,7 @@ class LawFinder:
             hidden=(),
             linear=True,
             track=self._plan.network.track,
-            feedback=[0] * further_signals,
+            feedback=["0"] * further_signals,
             critic_only=self._plan.network.critic_only,
         )
         return with_law(Controller.create(np.random.default_rng(0), self._environment.spaces, network), law)

@@ -210,7 +210,7 @@ class SearchStep:
         )
         # The evaluation after training reads from this estimate whether episodes end, and how long they are.
         estimate = learner.objective.estimator.estimate._replace(
-            episodes=np.float32(episodes.cut.mean() < 0.5), length=np.float32(episodes.lengths.mean())
+            episodes=_on_device(episodes.cut.mean() < 0.5), length=_on_device(episodes.lengths.mean())
         )
         learner = eqx.tree_at(lambda tree: tree.objective.estimator.estimate, learner, estimate)
         state = state._replace(
@@ -221,6 +221,10 @@ class SearchStep:
         )
         line = timing_metrics(plan, before, state, update_seconds=0.0)
         return state, line | metrics.learning_metrics(report, totals, after.recent, estimates, plan.limits)
+
+
+def _on_device(number: Any) -> jax.Array:
+    return jax.device_put(np.float32(number))
 
 
 def _updated_normaliser(controller: Controller, observations: Observation, applied: Any, starts: Any) -> Normaliser:

@@ -69,10 +69,9 @@ def with_starting_network(plan: Plan) -> Plan:
         # The run adds a network, to correct what the law leaves.
         changeable += ["hidden", "activation"]
     _require_same_shape(plan.network, policy.network, changeable)
-    network = dataclasses.replace(policy.network, **{name: getattr(plan.network, name) for name in changeable})
-    plan = dataclasses.replace(
-        plan, network=dataclasses.replace(network, linear=bool(network.linear)), keeps_actor=True
-    )
+    changes = {name: getattr(plan.network, name) for name in changeable}
+    changes["linear"] = bool(policy.network.linear)
+    plan = dataclasses.replace(plan, network=dataclasses.replace(policy.network, **changes), keeps_actor=True)
     return plan if is_law_alone else plan.with_algorithm(replay=policy.controller.squashed)
 
 

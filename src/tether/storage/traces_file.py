@@ -42,7 +42,7 @@ def _trace_of(stored: dict[str, Any]) -> Trace:
             baseline_values=optional(_are_numbers),
             set_points=optional(_are_numbers),
         )
-    return Trace(**stored | {"signals": [Signal(**signal) for signal in stored["signals"]]})
+    return Trace(**stored)._replace(signals=[Signal(**signal) for signal in stored["signals"]])
 
 
 def _are_numbers(values: Any) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float, Int
 
 from tether.algorithms.contract import Report
 from tether.limits.limit import Limit
@@ -28,11 +28,11 @@ RecentWindow = list[list[float]]
 class EpisodeTotals(NamedTuple):
     """Sums over the episodes that ended in one rollout."""
 
-    episodes: Array
-    steps: Array
-    rewards_and_costs: Float[Array, " column"]
-    breaches: Float[Array, "limit 3"]  # for each limit: [episodes, breaches, their summed excess over the bound]
-    unfinished_breaches: Float[Array, "limit 3"]  # the same, for the episodes still going on at the rollout's end
+    episodes: Int[Any, ""]
+    steps: Int[Any, ""]
+    rewards_and_costs: Float[Any, " column"]
+    breaches: Float[Any, "limit 3"]  # for each limit: [episodes, breaches, their summed excess over the bound]
+    unfinished_breaches: Float[Any, "limit 3"]  # the same, for the episodes still going on at the rollout's end
 
     @staticmethod
     def of(rollout: Rollout, limits: Sequence[Limit]) -> "EpisodeTotals":
@@ -60,13 +60,13 @@ class RunningEstimates(NamedTuple):
     fraction of target / scale.
     """
 
-    reward: Array  # the return of an episode
-    return_std: Array
-    costs: Float[Array, " limit"]
-    targets: Float[Array, " limit"]  # the training targets, each a little inside its limit
-    violations: Float[Array, " limit"]  # by the worse of two estimates: from recent steps and from ended episodes
-    margins: Float[Array, " limit"]
-    multipliers: Float[Array, " limit"] | None  # None unless the constraint method has Lagrange multipliers
+    reward: Float[Any, ""]  # the return of an episode
+    return_std: Float[Any, ""]
+    costs: Float[Any, " limit"]
+    targets: Float[Any, " limit"]  # the training targets, each a little inside its limit
+    violations: Float[Any, " limit"]  # by the worse of two estimates: from recent steps and from ended episodes
+    margins: Float[Any, " limit"]
+    multipliers: Float[Any, " limit"] | None  # None unless the constraint method has Lagrange multipliers
 
     @staticmethod
     def of(objective: Objective) -> "RunningEstimates":

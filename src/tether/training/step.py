@@ -11,14 +11,14 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tether.algorithms.contract import Algorithm, Report
+from tether.algorithms.contract import Report, RolloutAlgorithm
 from tether.compiling import Compiled
 from tether.envs.adapters.jax_simulator import JaxEnvironment
 from tether.envs.seeds import Stream, derive_seed
@@ -56,7 +56,7 @@ CompiledUpdate = Callable[..., tuple[Learner, Explorer, UpdateSummary]]
 
 
 def update(
-    algorithm: Algorithm,
+    algorithm: RolloutAlgorithm,
     learner: Learner,
     rollout: Rollout,
     seed: Array,
@@ -145,7 +145,7 @@ def _steps_left_per_process(setup: Setup, progress: Progress) -> int:
 def compile_update(setup: Setup, example: State) -> CompiledUpdate:
     """Compile `update` for states like the `example`, which must be on the devices."""
     placement = setup.placement
-    function = functools.partial(update, setup.plan.algorithm)
+    function = functools.partial(update, cast(RolloutAlgorithm, setup.plan.algorithm))
     rollout_shapes = placement.described(PerEnv(setup.rollout)).value
     adjustment = example.start.adjustment_at(steps=0) if example.start else None
     arguments = (example.learner, rollout_shapes, np.int32(0), np.float32(0), adjustment)

@@ -23,7 +23,8 @@ _STEPS_PER_WEIGHT = 5
 # A weight is significant beyond this many standard errors. Noise passes that about once in a million.
 _SIGNIFICANT_ERRORS = 5.0
 # An entry is plainly late if the earlier actions explain this share of the variance that is left without them.
-_PLAIN_SHARE = 0.5
+# In Gymnasium's robots, which show their whole state, that share was up to 0.7.
+_PLAIN_SHARE = 0.8
 # A residual under this share of an entry's changes may be rounding.
 _ROUNDING_SHARE = 0.01
 # A response has arrived once this share of the squares of its significant weights has.
@@ -38,7 +39,7 @@ class Delay(NamedTuple):
 class _Response(NamedTuple):
     """How one entry answers to the actions, beyond what the observation itself predicts."""
 
-    is_late: bool  # an earlier action has more effect than the newest
+    is_late: bool  # the earlier actions together have more effect than the newest
     late_share: float
     steps: int
 
@@ -95,7 +96,7 @@ def _response_of(change: np.ndarray, value: np.ndarray, state: np.ndarray, actio
         return None
     left_with = np.sqrt((residual**2).mean() / (change**2).mean())
     return _Response(
-        is_late=bool(effects[1:].max() > effects[0]),
+        is_late=bool(effects[1:].sum() > effects[0]),
         late_share=float(1 - (left_with / left_without) ** 2),
         steps=1 + int((effects.cumsum() >= _ARRIVED_SHARE * effects.sum()).argmax()),
     )
