@@ -83,6 +83,6 @@ $(BIN)/uv: | $(BIN)/pip
 # The third-party plants of the score benchmark. pcgym would bring far more than it needs, and
 # Safety-Gymnasium pins a Gymnasium and a MuJoCo that are years old.
 .venv/plants: .venv/box2d
-	$(BIN)/pip install -q gym-electric-motor==3.0.3 casadi diffrax do-mpc tqdm xmltodict pyyaml
+	$(BIN)/pip install -q gym-electric-motor==3.0.3 casadi diffrax do-mpc tqdm xmltodict pyyaml tclab==1.0.0
 	$(BIN)/pip install -q --no-deps pcgym==0.1.8 safety-gymnasium==1.0.0
 	touch $@

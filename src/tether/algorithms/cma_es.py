@@ -201,9 +201,8 @@ class CMAES:
             noise = measurement_noise(recording, origin.law.signals(recording.observed))
             max_chatter = np.inf
             if self.max_chatter:
-                own_chatter = laws.chatter(origin.law, noise)
-                usual = laws.chatter(copy, noise) if copy else max(own_chatter, _USUAL_CHATTER * origin.law.actuators)
-                max_chatter = max(self.max_chatter * usual, own_chatter, laws.NEGLIGIBLE_CHATTER)
+                usual = laws.chatter(copy, noise) if copy else _USUAL_CHATTER * origin.law.actuators
+                max_chatter = max(self.max_chatter * usual, laws.chatter(origin.law, noise), laws.NEGLIGIBLE_CHATTER)
             space = space._replace(
                 law_directions=directions.directions(origin.law, recording, moves_start).astype(np.float32),
                 noise=noise.astype(np.float32),

@@ -66,7 +66,7 @@ def main(arguments: Sequence[str]) -> int:
     lines = [f"{environment.name}, played at random for {findings.steps:,} steps", *_describe_environment(findings)]
     schedule = Schedule.of(limits, None, DEFAULT_STEPS)
     for column, limit in enumerate(limits):
-        lines.append(describe_limit(limit, worst_cases[column], schedule))
+        lines.append(describe_limit(limit, environment.costs[column], worst_cases[column], schedule))
         lines.append(f"  at random: {_describe_cost(limit, column, findings)}")
     for note in findings.notes:
         lines += indented_lines(f"note: {note}")

@@ -28,6 +28,8 @@ UNKNOWN_COST = 1e30
 ROUNDING = float(np.finfo(np.float32).eps)
 # What an expression reads as the settling time of a response that has not settled.
 NEVER_SETTLED = 1e9
+# This follows the name of a cost that does not come from the info.
+AS_TRACKED = ", as track defines it"
 _SCALAR_TYPES = (float, np.float32, bool, np.bool_)
 
 
@@ -260,7 +262,7 @@ class Cost(NamedTuple):
 
     def __str__(self) -> str:
         if self.function is None:
-            return f'info["{self.name}"]'
+            return f"{self.name}{AS_TRACKED}" if self.tracked_keys else f'info["{self.name}"]'
         if isinstance(self.function, Expression):
             return self.function.text
         return f"your function {getattr(self.function, '__name__', type(self.function).__name__)}"

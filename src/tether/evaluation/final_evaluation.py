@@ -123,7 +123,10 @@ def announcement(plan: Plan, environment: Environment, history: VerdictHistory) 
         first=max(schedule.first, history.episodes),
         max_episodes=max(schedule.max_episodes, history.episodes),
     )
-    lines = [describe_limit(limit, WorstCase.of(limit, environment), schedule) for limit in plan.limits]
+    lines = [
+        describe_limit(limit, cost, WorstCase.of(limit, environment), schedule)
+        for limit, cost in zip(plan.limits, environment.costs, strict=True)
+    ]
     if plan.options.eval_episodes == 0:
         verdict = "new verdict" if history.episodes else "verdict"
         return [*lines, f"with eval_episodes=0 there will be no {verdict}."]

@@ -6,6 +6,7 @@ All of this is fixed before any of their episodes is played. A limit is `met` on
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tether.envs.costs import Cost
 from tether.evaluation.verdict import fewest_episodes
 from tether.evaluation.worst_case import WorstCase
 from tether.limits.limit import Limit
@@ -130,13 +131,13 @@ class Schedule(NamedTuple):
         return max(self.first, min(self.max_episodes, affordable))
 
 
-def describe_limit(limit: Limit, worst_case: WorstCase, schedule: Schedule) -> str:
+def describe_limit(limit: Limit, cost: Cost, worst_case: WorstCase, schedule: Schedule) -> str:
     """Describe a limit to the user: what it demands, what its cost is, and what a `met` requires."""
     demand = limit.demand
     if limit.at_most == 0 and limit.chance is None:
         demand += " (or a mean of at most 0, if the cost is ever negative)"
     requirement = _what_met_requires(limit, worst_case, schedule)
-    return f'limit "{limit.name}": {demand}. The cost is {limit.as_cost()}; {requirement}.'
+    return f'limit "{limit.name}": {demand}. The cost is {cost}; {requirement}.'
 
 
 def _what_met_requires(limit: Limit, worst_case: WorstCase, schedule: Schedule) -> str:

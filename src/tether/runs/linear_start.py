@@ -56,8 +56,8 @@ _CLOSED_LOOP_DITHER = 0.7
 _MIN_DITHER = 0.02
 # The random moves change direction about this many times in an episode.
 _DITHER_SWITCHES = 30
-# Laws are compared by error × travel to this power. So twice the travel must buy 13% less error.
-_TRAVEL_EXPONENT = 0.2
+# Laws are compared by error × travel to this power. So twice the travel must buy 16% less error.
+_TRAVEL_EXPONENT = 0.25
 # A design may chatter this many times as much as the copy of the teacher does.
 _MAX_CHATTER_RATIO = 1.0
 # Of the designs that are smooth enough, only this many of the most aggressive are compared with the copy.

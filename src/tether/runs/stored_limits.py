@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tether.envs.costs import AS_TRACKED
 from tether.envs.source import Source, registered_limit
 from tether.errors import TetherError
 from tether.limits import notation
@@ -48,10 +49,10 @@ def _entries_in(evidence: Evidence) -> Entries:
     for name, stated in evidence.limits.items():
         entry = {key: stated[key] for key in notation.KEYS if stated.get(key) is not None}
         cost = entry.pop("cost", None)
-        default_cost = f'info["{name}"]'
+        default_costs = (f'info["{name}"]', name + AS_TRACKED)
         if not isinstance(cost, str) or cost.startswith("your function "):
             entry["cost"] = config.OBJECT
-        elif cost != default_cost:
+        elif cost not in default_costs:
             entry["cost"] = cost
         entries[name] = entry
     return entries

@@ -16,6 +16,7 @@ from typing import Any
 import gymnasium
 
 import tether
+from tether.envs.costs import Cost
 from tether.envs.environment import Environment
 from tether.evaluation import comparison
 from tether.evaluation.comparison import without_infinities
@@ -75,7 +76,10 @@ class Evidence:
     def of(plan: Plan, environment: Environment) -> "Evidence":
         """Return the evidence of a policy that has not been evaluated yet."""
         return Evidence(
-            limits={limit.name: _describe_limit(limit) for limit in plan.limits},
+            limits={
+                limit.name: _describe_limit(limit, cost)
+                for limit, cost in zip(plan.limits, environment.costs, strict=True)
+            },
             environment=_describe_environment(plan, environment),
         )
 
@@ -211,9 +215,9 @@ def migrated_verdict(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {**stored, "status": "likely", "message": message}
 
 
-def _describe_limit(limit: Limit) -> dict[str, Any]:
+def _describe_limit(limit: Limit, cost: Cost) -> dict[str, Any]:
     bounds = {key: getattr(limit, key) for key in ("at_most", "at_least", "chance", "per", "of", "worst_case")}
-    return {"demand": limit.demand, **bounds, "cost": str(limit.as_cost())}
+    return {"demand": limit.demand, **bounds, "cost": str(cost)}
 
 
 def _describe_environment(plan: Plan, environment: Environment) -> dict[str, Any]:
