@@ -6,7 +6,7 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 NEWEST := 3.15
 NEWEST_WITH_EXTRAS := 3.14
 
-.PHONY: demo test test-slow test-lowest test-newest lint learning speed race scores gpu
+.PHONY: demo test test-slow test-lowest test-newest lint learning speed race scores process-control gpu
 
 # Trains the tutorial's water heater under its limits, judges it, and leaves a report under runs/.
 demo: .venv/demo
@@ -46,6 +46,10 @@ learning: .venv/box2d
 # Every suite of scores; runs whose results are stored are skipped.
 scores: .venv/plants
 	$(BIN)/python -m benchmarks.scores
+
+# Against tuned PIDs on process plants; runs whose results are stored are skipped.
+process-control: .venv/plants
+	$(BIN)/python -m benchmarks.process_control
 
 speed: .venv/dev
 	$(BIN)/python -m benchmarks.speed

@@ -2,8 +2,10 @@
 
 import math
 import statistics
+from collections import Counter
 
 from benchmarks import records, score_tables, speed
+from benchmarks.process_control import cases, tables
 from benchmarks.race_one import CONTENDERS, GOALS, MOST_SECONDS
 from benchmarks.score_tables import figure, mean_of, so_far
 from benchmarks.suites import COMPARED, CONTROLLER, PUBLISHED, SET_ASIDE, SUITES
@@ -50,6 +52,21 @@ def _race(used):
         )
 
 
+def _process_control(used):
+    for plants, words in ((cases.TUNED_ON, "that were tuned on"), (cases.SET_ASIDE, "set aside from tuning")):
+        results = [result for name in plants for result in tables.results_of(name)]
+        if not results:
+            continue
+        used += results
+        comparisons = Counter(result["comparison"] for result in results)
+        yield (
+            f"{len(plants)} process plants {words}: error, as a share of a tuned PID's",
+            f"{tables.error_ratio(results):.2f}; `better` in {comparisons['better']} of {len(results)} runs, "
+            f"and `worse` in {comparisons['worse']}",
+            "The PID: 1",
+        )
+
+
 def _plants(used):
     for plant, words in _LIMITS.items():
         rows = {row.algo: row for row in SUITES["plants"] if row.env.endswith(plant)}
@@ -88,5 +105,5 @@ def _speeds(used):
 
 def publish():
     used = []
-    rows = [*_race(used), *_plants(used), *_scores(used), *_speeds(used)]
+    rows = [*_race(used), *_process_control(used), *_plants(used), *_scores(used), *_speeds(used)]
     records.publish("headline", records.table(["Measure", "Tether", "For comparison"], rows), used)

@@ -27,11 +27,13 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/environments.md", "docs/limits.md", "docs/runs.md", "docs/controllers.md"]
+    "name",
+    ["README.md", *(f"docs/{page}.md" for page in ("environments", "limits", "runs", "controllers", "set-points"))],
 )
 @pytest.mark.slow
 def test_a_pages_python_runs(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
     for code in blocks(ROOT / name, "python"):
         exec(re.sub(r"steps=[\d_]+", "steps=1536", code), {"__name__": "example"})
     assert capsys.readouterr().out

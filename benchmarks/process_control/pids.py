@@ -1,6 +1,6 @@
 """A PID controller for each process plant, and the search that tuned it. This file uses nothing of Tether's.
 
-`python -m benchmarks.process_control.pids` repeats the tuning, and prints the gains and the limits that are written below.
+`python -m benchmarks.process_control.pids` repeats the tuning, and prints the gains and the limits that stand below.
 """
 
 import sys

@@ -15,12 +15,14 @@ from toys import Anything, Bandit, Drift
 
 import tether
 from tether import settings
-from tether.algorithms.catalogue import ALGORITHMS
+from tether.algorithms import catalogue
 from tether.algorithms.contract import Problem
 from tether.envs.gymnasium_spaces import describe
 from tether.limits.objective import Objective
 from tether.training.plan import Options, Plan
 
+# CMAES learns from whole episodes and not from rollouts, so its tests are in test_cma_es.py.
+ALGORITHMS = {name: kind for name, kind in catalogue.ALGORITHMS.items() if kind is not tether.CMAES}
 FAST_SETTINGS = {
     "a2c": {"learning_rate": 0.02, "critic_pace": 1},
     "ppo": {"learning_rate": 0.005, "epochs": 4},

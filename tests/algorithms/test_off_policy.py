@@ -340,7 +340,7 @@ def test_an_update_never_copies_the_buffer(kind, own, monkeypatch):
             Drift,
             tether.ReplayTRPO(critic_hidden=[8192] * 16),
             {},
-            "the networks .* hidden or memory or critics or critic_h",
+            "the networks .* hidden or .* or critics or critic_h",
         ),
     ],
 )

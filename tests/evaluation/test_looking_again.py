@@ -94,7 +94,8 @@ def test_resume_and_evaluate_continue_the_runs_test_and_a_new_policy_starts_a_st
 
     more = tether.resume(tmp_path, env=Lottery, eval_episodes=299)
     assert more.evaluation.verdicts["trip"].status == "met"
-    assert more.evaluation_steps == 199
+    # Two of the episodes are played again, for the report.
+    assert more.evaluation_steps == 199 + 2
     np.testing.assert_array_equal(more.evaluation.costs["cost"][:100], first.costs["cost"])
     again = tether.evaluate(tether.load(tmp_path), Lottery, limits=limits, episodes=299)
     np.testing.assert_array_equal(again.costs["cost"], more.evaluation.costs["cost"])

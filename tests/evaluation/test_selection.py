@@ -32,6 +32,7 @@ def episodes_of(returns, costs, length):
     fields = dict.fromkeys(Episodes._fields, np.zeros(count))
     fields["totals"] = np.column_stack([returns, costs])
     fields["lengths"] = np.full(count, length)
+    fields["margins"] = np.full((count, 2), np.nan)
     fields["traces"] = np.zeros((count, len(CostTrace._fields), 2))
     return Episodes(**fields)
 

@@ -140,7 +140,7 @@ def test_one_lucky_update_does_not_fill_every_place_for_candidates():
     kept = []
     for steps in range(1, 1001):
         reward, violation = (9.0, -0.9) if steps == 700 else (steps / 1000, -0.3)
-        estimates = RunningEstimates(reward, None, None, np.array([violation]), np.array([0.12]), None)
+        estimates = RunningEstimates(reward, 0, None, None, np.array([violation]), np.array([0.12]), None)
         kept = candidates.update_candidates(kept, None, estimates, steps, 1000)
     assert kept[0].steps == 700
     assert len({candidate.steps for candidate in kept}) >= 6
@@ -150,7 +150,7 @@ def test_late_policies_stay_candidates_though_only_early_ones_were_deep_inside()
     kept = []
     for steps in range(1, 1001):
         estimates = RunningEstimates(
-            steps, None, None, np.array([-1.0 if steps < 100 else 0.0]), np.array([0.12]), None
+            steps, 0, None, None, np.array([-1.0 if steps < 100 else 0.0]), np.array([0.12]), None
         )
         kept = candidates.update_candidates(kept, None, estimates, steps, 1000)
     assert {candidate.steps // 80 for candidate in kept} >= {1, 8, 9, 10, 11, 12}

@@ -48,6 +48,7 @@ HEALTHY_METRICS = {
     "actor-critic": {"critic_loss": [None, 0.3] * (UPDATES // 2), "entropy": 0.5, "epsilon": 0.05, "buffer_fill": TIME},
     "replay-trpo": {**OFF_POLICY, **LINE_SEARCH, "spread": 0.6 - 0.48 * TIME},
     "sac": {**OFF_POLICY, "spread": 0.6 * 0.02**TIME, "temperature": 0.1},
+    "cma-es": {"step_size": 0.04 * 0.5**TIME, "feasible_share": 0.5},
 }
 
 

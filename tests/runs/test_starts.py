@@ -138,16 +138,16 @@ def test_the_critic_learns_first_and_no_action_is_random(good_policy):
 def test_training_that_ruins_a_policy_returns_the_starting_one_and_says_so_first(good_policy, eval_episodes, tmp_path):
     wrecking = tether.A2C(rollout=16, optimiser="adam", learning_rate=1)
     run = quick(Drift, wrecking, start_from=good_policy, steps=2000, eval_episodes=eval_episodes, out=tmp_path)
-    assert run.metrics[-1]["recent_return"] < -15
-    np.testing.assert_array_equal(
-        [run.policy.act(point) for point in POINTS], [good_policy.act(point) for point in POINTS]
-    )
+    assert run.metrics[-1]["collapses"] >= 1
+    returns = tether.evaluate(run.policy, Drift, against=good_policy).against.returns
+    assert returns.mean > 1.1 * returns.other
     if eval_episodes is None:
+        assert run.policy.digest() == good_policy.digest()
         summary = json.loads((tmp_path / "summary.json").read_text())
         assert list(summary)[1] == "comparison"
         assert run.evaluation.against.status == "undecided"
         assert str(run.evaluation).startswith(summary["comparison"])
-        assert summary["comparison"].startswith("Not shown")
+        assert summary["comparison"].startswith("Training found nothing better")
 
 
 @pytest.mark.slow
@@ -253,14 +253,14 @@ HEAT = Limit("heat", at_most=9)
 
 def after(start, violation=-3.0, broken=0, recent_return=0.0, held=False, so_far=(8, 0, 0), limit=HEAT):
     """Return the warm start after an update with 8 episodes, of which `broken` went beyond the limit."""
-    estimates = jax.tree.map(np.array, RunningEstimates(0, 0, 0, np.array([violation]), 0.2, None))
+    estimates = jax.tree.map(np.array, RunningEstimates(0, 0, 0, 0, np.array([violation]), 0.2, None))
     return start.updated(
         [limit], UpdateOutcome(held, 0.1, estimates, np.array([[8, broken, 0]]), recent_return, start.max_std, [so_far])
     )
 
 
 def test_a_warm_start_adapts_its_step_and_its_noise_to_the_slack_and_the_breaches():
-    start = after(WarmStart(None, False, None, 0, 0.1), held=True)
+    start = after(WarmStart(None, False, None, 0, 0.1), recent_return=-0.5, held=True)
     step_fractions = [after(start, violation).step_fraction for violation in (-3, -0.5, 0, 3)]
     assert step_fractions[0] == step_fractions[3] == 1 > step_fractions[1] > step_fractions[2] > 0
     assert after(start).max_std > 0.1

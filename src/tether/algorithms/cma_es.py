@@ -279,4 +279,5 @@ def _moved(actor: Actor, change: np.ndarray) -> Actor:
     for array, piece in zip(arrays, pieces, strict=True):
         inputs = array.shape[0] if array.ndim > 1 else 4  # a bias changes by half as much as the weights' output
         moved.append((array + piece.reshape(array.shape) / np.sqrt(inputs)).astype(np.float32))
-    return eqx.tree_at(_searched_arrays, actor, moved)
+    parts = jax.tree.unflatten(jax.tree.structure((actor.torso, actor.head)), moved)
+    return eqx.tree_at(lambda tree: (tree.torso, tree.head), actor, parts)

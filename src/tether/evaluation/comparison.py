@@ -20,6 +20,9 @@ Status = Literal["better", "worse", "undecided"]
 # A comparison's message begins with these words if a run returns the policy that it started from.
 START_IS_KEPT = "Training found nothing better than"
 
+# A policy computes in single precision. So its exact copy of a controller may differ from that by this share.
+_ROUNDING_SHARE = 1e-5
+
 _OPENINGS = {"better": "Better than", "worse": "Worse than", "undecided": "Not shown to be better than"}
 _ABOUT_RETURNS = {
     "better": "it has a higher return",
@@ -177,10 +180,11 @@ def _difference(own: np.ndarray, other: np.ndarray, *, more_is_better: bool) -> 
     else:
         lower, upper = _interval_for_means(own, other)
 
+    rounding = _ROUNDING_SHARE * np.abs(other).mean()
     status: Status = "undecided"
-    if lower > 0:
+    if lower > rounding:
         status = "better" if more_is_better else "worse"
-    elif upper < 0:
+    elif upper < -rounding:
         status = "worse" if more_is_better else "better"
     return Difference(
         status=status,

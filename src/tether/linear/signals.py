@@ -53,6 +53,12 @@ def informative_entries(recording: Recording, known_signals: np.ndarray, limit: 
     return chosen
 
 
+def episode_constants(recording: Recording) -> list[int]:
+    """The entries that differ only between episodes, as a set-point may."""
+    never_changes = ~recording.changes(recording.observed).any(0)
+    return np.flatnonzero(never_changes & (np.ptp(recording.observed, axis=0) > 0)).tolist()
+
+
 def measurement_noise(recording: Recording, signals: np.ndarray) -> np.ndarray:
     """The standard deviation of each signal's white noise.
 

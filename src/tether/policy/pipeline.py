@@ -75,7 +75,7 @@ def run_stages(stages: Sequence[Stage], step: ControlStep, memory: Memory) -> tu
 def run_pipeline(stages: Sequence[Stage], step: ControlStep, memory: Memory) -> tuple[ControlStep, Memory]:
     """Run all the stages of a controller, and then let each of them record the finished step."""
     step, next_memories = run_stages(stages, step, memory)
-    recorded = []
+    recorded = [memory[..., :0]]  # there may be no stages
     for stage, next_memory in zip(stages, next_memories, strict=True):
         with jax.named_scope(type(stage).__name__):
             recorded.append(stage.record(step, next_memory))

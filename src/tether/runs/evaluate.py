@@ -85,7 +85,7 @@ def evaluate(
     limits: Iterable[Limit] | None = None,
     env_args: Mapping[str, Any] | None = None,
     randomise: Mapping[str, tuple[float, float]] | None = None,
-    track: Mapping[str, str | float] | None = None,
+    track: Mapping[str, str | float] | tuple[()] = (),
     episodes: int | None = None,
     seed: int | None = None,
     sample: bool | None = None,

@@ -194,7 +194,7 @@ class LawFinder:
         position = self._position or signals.observed_positions(recording, tracked)
         if self._tracked is None:
             all_entries = signals.informative_entries(recording, tracked(recording.observed), self._entries.size)
-            tracked = copying.integrated_errors(recording, all_entries)
+            tracked = copying.integrated_errors(recording, all_entries + signals.episode_constants(recording))
 
         feedback = self._feedback
         self._feedback_names = self._plan.network.feedback

@@ -35,12 +35,14 @@ from tether.training.plan import Plan
 from tether.training.setup import Setup
 from tether.training.state import Learner, State
 from tether.training.step import next_progress, timing_metrics
+from tether.training.warm_start import is_worse_by
 
 # The starting policy is measured on this share of the run's steps, but on no more episodes than these.
 _MEASURING_SHARE = 0.02
 _MAX_MEASURED_EPISODES = 24
-# The search has collapsed once the policy at its mean is far worse than the start in this many generations in a row.
-# One such generation may only have had hard seeds.
+# The search has collapsed once the policy at its mean is this many times worse than the start, on the same seeds,
+_POOR_FACTOR = 1.5
+# in this many generations in a row.
 _COLLAPSED_GENERATIONS = 3
 # A network's normaliser is updated with this many steps of each generation.
 _NORMALISED_STEPS = 1024
@@ -108,7 +110,6 @@ class SearchStep:
         if state.start:
             start = state.start._replace(
                 starting_return=float(episodes.returns.mean()),
-                starting_std=float(episodes.returns.std()),
                 within_limits=bool((margins.mean(0) <= 0).all()),
             )
             state = state._replace(start=start)
@@ -138,7 +139,7 @@ class SearchStep:
             played.append(self._population.outcomes(repeated, plan.limits))
             episodes = episodes.followed_by(repeated)
 
-        is_poor = state.start is not None and state.start.is_collapse(float(new.returns[:, -1].mean()))
+        is_poor = self._is_far_worse_than_origin(state, search, float(new.returns[:, -1].mean()), new_seeds)
         poor_generations = np.int32(search.poor_generations + 1 if is_poor else 0)
         search = search._replace(poor_generations=poor_generations)
         has_collapsed = bool(poor_generations == _COLLAPSED_GENERATIONS)
@@ -154,6 +155,16 @@ class SearchStep:
             )
         search = search._replace(seeds_played=np.int32(new_seeds.stop))
         return self._finish(state, learner._replace(algorithm_state=search), episodes, report)
+
+    def _is_far_worse_than_origin(self, state: State, search: cma_es.State, mean_return: float, seeds: range) -> bool:
+        """Hard seeds lower any policy's return. So where the return looks poor, the origin plays the same seeds."""
+        start = state.start
+        if start is None or start.starting_return is None or not start.within_limits:
+            return False
+        if not is_worse_by(_POOR_FACTOR, mean_return, start.starting_return):
+            return False
+        origin_return = self._play([search.space.origin], seeds).returns.mean()
+        return is_worse_by(_POOR_FACTOR, mean_return, origin_return)
 
     def _play(self, members: list[Controller], seeds: range, recorder: StepRecorder | None = None) -> Episodes:
         return self._runner.play(

@@ -29,7 +29,6 @@ from tether.limits.limit import NEVER_CHANCE, Limit
 from tether.limits.objective import UpdateLimits
 from tether.maths.confidence import lower_share
 from tether.policy.controller import Controller
-from tether.policy.networks import Actor
 from tether.training.metrics import RunningEstimates
 
 # The actor is frozen for this fraction of the run, so that the critic can learn first.
@@ -67,10 +66,13 @@ _MAX_COUNTED_VIOLATION = 5
 _MANY_EVENTS = 10
 _CLEAR_EXCESS_MULTIPLE = 2
 
-# Training has collapsed once the return is below the starting policy's by this share of its size,
-_COLLAPSE_SHARE = 0.5
-# and by this many standard deviations of the starting policy's episodes.
+# Training has collapsed once the return is this many times worse than the starting policy's. Exploration noise alone
+# can make it twice as bad.
+_COLLAPSE_FACTOR = 4.0
+# It must also be lower by this many standard deviations of the starting policy's episodes.
 _COLLAPSE_STDS = 3.0
+# Each collapse multiplies all later steps of the actor by this.
+_STEP_AFTER_COLLAPSE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,12 +106,17 @@ def describe_paired_returns(copied: np.ndarray, taught: np.ndarray, teacher: str
     )
 
 
+def is_worse_by(factor: float, later_return: float, earlier_return: float) -> bool:
+    """Whether a positive return has shrunk by this factor, or a negative one has grown by it."""
+    return later_return < min(earlier_return * factor, earlier_return / factor)
+
+
 class UpdateAdjustment(NamedTuple):
     """The restraints on one update, as arrays that the compiled update takes."""
 
     update_limits: UpdateLimits  # the cap, the trust and the step fraction
     rollback: Any
-    starting_actor: Actor
+    starting_controller: Controller
     enforce_while_exploring: Any  # whether the limits also apply to the episodes that have exploration noise
 
     def apply(self, old: Controller, new: Controller) -> Controller:
@@ -123,13 +130,17 @@ class UpdateAdjustment(NamedTuple):
         # A network whose output layer is zero, as beside a new linear law, does not depend on its normaliser.
         may_normalise = (step_fraction > 0) | ~old.actor.head.weight.any()
 
-        def new_unless_frozen(old_statistic: Array, new_statistic: Array) -> Array:
-            return jnp.where(may_normalise, new_statistic, old_statistic)
+        start = self.starting_controller
+        restores_normaliser = (self.rollback == 1) & start.actor.head.weight.any()
 
-        actor = jax.tree.map(blend, old.actor, new.actor, self.starting_actor)
+        def kept_statistic(old_statistic: Array, new_statistic: Array, starting_statistic: Array) -> Array:
+            statistic = jnp.where(may_normalise, new_statistic, old_statistic)
+            return jnp.where(restores_normaliser, starting_statistic, statistic)
+
+        actor = jax.tree.map(blend, old.actor, new.actor, start.actor)
         actor = actor.with_std(self.update_limits.max_std, jnp.minimum)
-        # The normaliser changes the policy's actions too, so it is frozen whenever the actor is.
-        normaliser = jax.tree.map(new_unless_frozen, old.normaliser, new.normaliser)
+        # The normaliser changes the policy's actions too, so it is frozen and restored with the actor.
+        normaliser = jax.tree.map(kept_statistic, old.normaliser, new.normaliser, start.normaliser)
         return dataclasses.replace(new, actor=actor, normaliser=normaliser)
 
 
@@ -175,8 +186,8 @@ class WarmStart(NamedTuple):
         """Whether a return is far below the starting policy's, and is not the price of a limit that this breaks."""
         if self.starting_return is None or later_return is None or not self.within_limits:
             return False
-        allowed_fall = max(_COLLAPSE_SHARE * abs(self.starting_return), _COLLAPSE_STDS * self.starting_std)
-        return later_return < self.starting_return - allowed_fall
+        is_beyond_luck = later_return < self.starting_return - _COLLAPSE_STDS * self.starting_std
+        return is_beyond_luck and is_worse_by(_COLLAPSE_FACTOR, later_return, self.starting_return)
 
     def with_collapse(self, is_collapsed: bool) -> "WarmStart":
         is_new = is_collapsed and not self.is_collapsed
@@ -184,19 +195,20 @@ class WarmStart(NamedTuple):
 
     def adjustment_at(self, steps: int) -> UpdateAdjustment:
         """The restraints on the update that brings the run to this many steps."""
-        step_fraction = np.float32(self.step_fraction if steps > self.frozen_until else 0)
+        is_frozen = steps <= self.frozen_until or self.is_collapsed
+        step_fraction = np.float32(0 if is_frozen else self.step_fraction * _STEP_AFTER_COLLAPSE**self.collapses)
         update_limits = UpdateLimits(
             step_fraction=step_fraction, max_std=np.float32(self.max_std), trust=np.float32(self.trust)
         )
         return UpdateAdjustment(
             update_limits=update_limits,
             rollback=np.float32(self.rollback),
-            starting_actor=self.controller.actor,
+            starting_controller=self.controller,
             enforce_while_exploring=np.bool_(self.within_limits and step_fraction > 0),
         )
 
     def updated(self, limits: Sequence[Limit], outcome: UpdateOutcome) -> "WarmStart":
-        start = self._after_alarms(limits, outcome)
+        start = self._replace(rollback=0.0) if self.is_collapsed else self._after_alarms(limits, outcome)
         start = start.with_collapse(start.is_collapse(outcome.recent_return))
         if not start.is_collapsed:
             return start
