@@ -11,7 +11,7 @@ NEWEST_WITH_EXTRAS := 3.14
 # Trains the tutorial's water heater under its limits, judges it, and leaves a report under runs/.
 demo: .venv/demo
 	$(BIN)/tether train examples/heater.py:Heater --start-from examples/heater.py:thermostat --steps 30k \
-		--cost "scorch=element>130" --limit scorch=never --limit energy=5 --worst-case energy=15 --out $(DEMO)
+		--cost "scorch=element>130" --limit scorch=never --limit energy=5 --out $(DEMO)
 	$(BIN)/tether report $(DEMO)
 
 test: .venv/dev

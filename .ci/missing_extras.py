@@ -6,7 +6,7 @@ import pytest
 
 import tether.errors
 
-_MISSING = [module for module in ("envpool", "onnx", "onnxruntime") if not find_spec(module)]
+_MISSING = [module for module in ("envpool", "onnx", "onnxruntime", "fmpy") if not find_spec(module)]
 _import_module = tether.errors.import_module
 
 

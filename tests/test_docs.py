@@ -28,7 +28,10 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     "name",
-    ["README.md", *(f"docs/{page}.md" for page in ("environments", "limits", "runs", "controllers", "set-points"))],
+    [
+        "README.md",
+        *(f"docs/{page}.md" for page in ("environments", "limits", "runs", "controllers", "set-points", "plants")),
+    ],
 )
 @pytest.mark.slow
 def test_a_pages_python_runs(name, tmp_path, monkeypatch, capsys):

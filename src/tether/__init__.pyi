@@ -18,6 +18,8 @@ from .limits.corrections import PCPO as PCPO
 from .limits.limit import Limit as Limit
 from .limits.multipliers import PID as PID
 from .limits.multipliers import Lagrangian as Lagrangian
+from .plants.plant import Plant as Plant
+from .plants.signals import Steps as Steps
 from .policy.networks.network import Network as Network
 from .policy.policy import Policy as Policy
 from .runs.evaluate import evaluate as evaluate

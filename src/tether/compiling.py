@@ -21,9 +21,9 @@ _UNREADABLE = "Error reading persistent compilation cache entry for '(.*?)'"
 
 
 @contextlib.contextmanager
-def numerics() -> Iterator[None]:
+def numerics(double_precision: bool = False) -> Iterator[None]:
     """Compute in full float32. A GPU's default products keep ten bits, too few for conjugate gradient or a small KL."""
-    with jax.enable_x64(False), jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+    with jax.enable_x64(double_precision), jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
         yield
 
 
@@ -103,13 +103,15 @@ def _cache_in(folder: Path) -> Iterator[None]:
 class Compiled:
     """A function that is compiled at its first call. Other shapes later are an error, not a recompilation."""
 
-    def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
+    def __init__(self, function: Callable[..., Any], double_precision: bool = False, **jit_options: Any) -> None:
+        """With `double_precision`, it must also be called with JAX's 64-bit types enabled."""
+        self._double_precision = double_precision
         self._jitted = jax.jit(function, **jit_options)
         self._executable: Any = None
 
     def prepare(self, *arguments: Any) -> Any:
         """Compile it now, and give JAX's executable. The arguments may be `jax.ShapeDtypeStruct`s."""
-        with numerics():
+        with numerics(self._double_precision):
             self._executable = cached(lambda: self._jitted.lower(*arguments).compile())
         return self._executable
 

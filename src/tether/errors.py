@@ -21,6 +21,10 @@ class RunFailed(TetherError):
     """The input was valid, but the run could not continue."""
 
 
+class SimulationFailed(RunFailed):
+    """A plant's simulation could not finish its episode."""
+
+
 class NotMet(TetherError):
     """The caller required every limit to be met, and at least one is not shown to be."""
 

@@ -80,6 +80,7 @@ class Batch:
             step_buffer.offset[:] = 0
         step_buffer.repeats[:] = repeats
         step_buffer.margins[:] = np.nan
+        step_buffer.step_margins[:] = np.nan
         step_buffer.episode[:] = episodes
         step_buffer.episode_step[:] = 0
         step_buffer.attempt[:] = 0

@@ -12,11 +12,13 @@ from tether.envs.adapters.foreign_vectors import as_gymnasium
 from tether.envs.adapters.jax_env import is_jax_env
 from tether.envs.adapters.jax_simulator import JaxEnvironment
 from tether.envs.adapters.plain import PlainEnvironment
+from tether.envs.adapters.plant import PlantEnvironment
 from tether.envs.adapters.vector import VectorEnvironment
 from tether.envs.calls import close
 from tether.envs.costs import Cost
 from tether.envs.environment import Environment, EnvironmentOptions
 from tether.envs.source import Source
+from tether.plants.plant import Plant
 from tether.settings import Pairs
 
 
@@ -69,6 +71,8 @@ def _adapted(
 def _adapter_for(env: Any) -> type[Environment]:
     if is_jax_env(env):
         return JaxEnvironment
+    if isinstance(env, Plant):
+        return PlantEnvironment
     if isinstance(env, VectorEnv):
         return VectorEnvironment
     return PlainEnvironment

@@ -140,7 +140,7 @@ class Cost(NamedTuple):
             added["overshoot"] = responses.overshoot_gain
         if added.get("settling_time") == np.inf:
             # A cost must be finite. This is longer than the episode, and beyond the bound.
-            added["settling_time"] = NEVER_SETTLED if self.function else max(responses.steps + 1, 2 * self.bound)
+            added["settling_time"] = NEVER_SETTLED if self.function else max(responses.time_after_end, 2 * self.bound)
         return step._replace(info=ChainMap(added, step.info))  # type: ignore[arg-type]
 
     @property
@@ -320,7 +320,8 @@ class CostReader:
             if margin and is_evaluating:
                 nearest = -np.inf if is_first else step_buffer.margins[env_index, column]
                 as_peak = cost._replace(function=margin, of="peak", sign=1)
-                step_buffer.margins[env_index, column] = max(nearest, as_peak.value(own_step))
+                step_buffer.step_margins[env_index, column] = as_peak.value(own_step)
+                step_buffer.margins[env_index, column] = max(nearest, step_buffer.step_margins[env_index, column])
         if (step.terminated or step.truncated) and is_evaluating:
             self._write_uncounted(step_buffer, env_index, steps)
 

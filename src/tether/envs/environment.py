@@ -5,7 +5,8 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +80,14 @@ class Environment(abc.ABC):
     follows_seed = False
     # Whether the steps run inside compiled code, where they take almost no time.
     compiled = False
+    # For some keys of the info, the bounds that they never leave, or the expression that defines them.
+    known_values: Mapping[str, tuple[float, float] | str] = MappingProxyType({})
+    # The unit of some keys of the info.
+    units: Mapping[str, str] = MappingProxyType({})
+    # For how many steps the delays that the environment declares can hide an action.
+    dead_time = 0
+    # Unless the user sets `envs`, an evaluation has one environment for each episode, up to this many.
+    evaluation_envs = 16
 
     def __init__(
         self, source: Source, made: Any, costs: Sequence[Cost], step_limit: int | None, options: EnvironmentOptions
@@ -222,6 +231,10 @@ class Environment(abc.ABC):
         """A new instance, for the length of a `with` block. Raises `RunFailed` if none can be made."""
         raise RunFailed(f"{self.name} makes no separate instances")
 
+    def show_true_state(self) -> bool:
+        """Add the leaf `TRUE_STATE` to `spaces`, for a critic. Return False if nothing hidden is known."""
+        return False
+
     def renew(self, render_mode: str | None = None) -> Any:
         """Close `made`, and then replace it with a new instance."""
         if not self.source.is_instance:
@@ -234,7 +247,9 @@ class Environment(abc.ABC):
         """Let the costs read the keys that `track` defines. A key that the info gives by itself keeps its meaning."""
         entries = Entries.of(self.spaces)
         measurements, set_points = zip(*track, strict=True)
-        tracking = Tracking(entries, *affine_form([*measurements, *set_points], entries, "track"))
+        tracking = Tracking(
+            entries, *affine_form([*measurements, *set_points], entries, "track"), self.spaces.time_step or 1
+        )
         wanted = {key for cost in self.costs for key in cost.keys if key in TRACKED_NAMES}
         # A compiled environment computes its costs itself, and says so if one of their keys is missing.
         if not wanted or self.compiled:

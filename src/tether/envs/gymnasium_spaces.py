@@ -1,5 +1,6 @@
 """Converts the spaces of Gymnasium and gymnax to Tether's `Spaces`, and refuses those that cannot be learned on."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -131,12 +132,17 @@ def require_match(policy: Spaces, found: Spaces, name: str, ignored: Collection[
     found_observation = [leaf for leaf in found.observation if leaf.key not in ignored]
     _require_same_leaves("observations", trained_observation, found_observation, name)
     _require_same_leaves("actions", policy.actions.leaves, found.actions.leaves, name)
+    if policy.time_step and found.time_step and not math.isclose(policy.time_step, found.time_step):
+        raise TetherError(f"the policy acts every {policy.time_step:g}, but {name} has a dt of {found.time_step:g}.")
     if policy.masked and not found.masked:
         raise TetherError(f"the policy was trained with action masks, but {name} gives none.")
 
 
 def _require_same_leaves(what: str, trained: Sequence[Leaf], found: Sequence[Leaf], env_name: str) -> None:
-    if list(map(_compared_fields, trained)) != list(map(_compared_fields, found)):
+    pairs = zip(trained, found, strict=False)
+    # The same names in another order are a mistake. Other names may be those of another model of the same plant.
+    is_reordered = any(one.names != other.names and set(one.names) == set(other.names) for one, other in pairs)
+    if is_reordered or list(map(_compared_fields, trained)) != list(map(_compared_fields, found)):
         raise TetherError(
             f"the policy does not fit {env_name}: it was trained on {what} of {_summarise(trained)}, "
             f"but these are {_summarise(found)}. Give it the environment that it was trained on."

@@ -37,6 +37,10 @@ def with_ranges(arguments: Mapping[str, Any] | None, ranges: Mapping[str, Any] |
     return combined
 
 
+def with_plain_ranges(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value[_KEY]) if is_range(value) else value for name, value in arguments.items()}
+
+
 def checked_range(name: str, ends: Any) -> list[Any]:
     """The two ends as plain Python numbers."""
     is_pair = isinstance(ends, tuple | list) and len(ends) == 2

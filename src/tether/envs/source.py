@@ -18,8 +18,9 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from tether.envs import working_folder
 from tether.envs.adapters.normalisers import unnormalised
 from tether.envs.importing import PROJECTS, Project, command_line, contains_module, importing, project_of
-from tether.envs.randomised import Randomised, is_range
+from tether.envs.randomised import Randomised, is_range, with_plain_ranges
 from tether.errors import RunFailed, TetherError, did_you_mean, import_extra, install_hint, user_code_error
+from tether.plants.plant import Plant
 
 # With this `max_episode_steps`, `gym.make` adds no TimeLimit.
 _NO_TIME_LIMIT = -1
@@ -108,6 +109,11 @@ class Source:
         return not (isinstance(self.given, str) or callable(self.given))
 
     @property
+    def factory(self) -> Any:
+        """What is called to make an instance, such as a class or a `Plant`. It is None for a Gymnasium id."""
+        return self.named_factory() if isinstance(self.given, str) else self.given
+
+    @property
     def file(self) -> Path | None:
         """The file, if the environment was given as "file.py:Name"."""
         path = self.given.rpartition(":")[0] if isinstance(self.given, str) else ""
@@ -168,6 +174,9 @@ class Source:
 
     def _make_in_current_folder(self, render_mode: str | None) -> Any:
         if any(is_range(value) for value in self.arguments.values()):
+            if isinstance(self.factory, Plant):
+                # A plant draws from a range by itself, and need not be made again for each episode.
+                return replace(self, arguments=with_plain_ranges(self.arguments)).make(render_mode)
             return Randomised(
                 self.arguments, self._defaults(), lambda drawn: replace(self, arguments=drawn).make(render_mode)
             )
@@ -183,7 +192,7 @@ class Source:
 
     def _defaults(self) -> dict[str, Any]:
         """The default of each of the environment's arguments, as far as its signature and its registration show."""
-        factory = self.named_factory() if isinstance(self.given, str) else self.given
+        factory = self.factory
         if self.spec:
             entry_point = self.spec.entry_point
             factory = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
@@ -195,7 +204,7 @@ class Source:
         if render_mode:
             arguments["render_mode"] = render_mode
         PROJECTS.enter(self._project)
-        factory = self.named_factory() if isinstance(self.given, str) else self.given
+        factory = self.factory
         with self._explaining_errors(), command_line(self.argv, f"making {self.name}"):
             if not self.spec:
                 _require_accepted_arguments(factory, arguments, self.name)

@@ -87,6 +87,8 @@ class StepBuffer:
         self.values = next_array(per_env_and_column, np.float64)
         # In an evaluation, the largest margin so far in the episode of each cost that is a condition. Otherwise NaN.
         self.margins = next_array(per_env_and_column, np.float64)
+        # The same for this step alone.
+        self.step_margins = next_array(per_env_and_column, np.float64)
         # Where an episode ended, how much worse each cost may be than was counted. See `Cost.uncounted`.
         self.uncounted = next_array(per_env_and_column, np.float64)
         self.terminated = next_array(per_env, bool)

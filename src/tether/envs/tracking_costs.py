@@ -29,6 +29,7 @@ class Tracking(NamedTuple):
     entries: Entries
     weights: np.ndarray
     biases: np.ndarray
+    time_step: float = 1  # a settling time is counted in steps unless the environment declares this
 
     def measure(self, observation: Any) -> tuple[np.ndarray, np.ndarray]:
         """The measurements and the set-points in an observation, as the environment gave it."""
@@ -55,8 +56,9 @@ class Responses:
         self.overshoot_gain = 0.0  # how much the last step raised the largest overshoot so far
 
     @property
-    def steps(self) -> int:
-        return len(self._errors) - 1
+    def time_after_end(self) -> float:
+        """A time that is one step longer than the episode so far."""
+        return len(self._errors) * self._tracking.time_step
 
     def costs_after(self, step: Any) -> dict[str, float]:
         """The costs of the next step, which is a `costs.Step`. A response that never settles takes infinitely long."""
@@ -93,7 +95,8 @@ class Responses:
                 settling_times.append(_settling_time(response, band))
                 last_steps = max(1, round(_OFFSET_SHARE * len(response)))
                 offsets.append(abs(response[-last_steps:].mean()))
-        return {"settling_time": float(np.max(settling_times)), "offset": float(np.max(offsets))}
+        settling_time = float(np.max(settling_times)) * self._tracking.time_step
+        return {"settling_time": settling_time, "offset": float(np.max(offsets))}
 
 
 def _settling_time(errors: np.ndarray, band: float) -> float:

@@ -315,7 +315,8 @@ class _FinalEvaluator:
             # The verdicts do not depend on these episodes, so a simulator that fails now must not cost the run those.
             with runner.for_another_controller(), contextlib.suppress(RunFailed):
                 if wants_traces:
-                    traces.extend(record_traces(play, episodes, plan.limits, spaces, plan.network.pairs, contenders))
+                    track = plan.network.pairs
+                    traces.extend(record_traces(play, episodes, plan.limits, self._environment, track, contenders))
                 if range_concerns and _is_zero_action_better(runner, play, episodes):
                     range_concerns = []
             concerns.extend(range_concerns)

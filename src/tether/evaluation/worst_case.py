@@ -1,7 +1,8 @@
 """The worst that a cost can be. Without that, no number of episodes can prove a bound on the cost's mean."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from tether.envs.environment import Environment
 from tether.expressions.expression import Expression
@@ -27,19 +28,26 @@ class WorstCase(NamedTuple):
 
     @staticmethod
     def of(limit: Limit, environment: Environment) -> "WorstCase":
-        return WorstCase.derived(limit, environment.spaces, environment.time_limit)
+        return WorstCase.derived(limit, environment.spaces, environment.time_limit, environment.known_values)
 
     @staticmethod
-    def derived(limit: Limit, spaces: Spaces | None = None, time_limit: int | None = None) -> "WorstCase":
+    def derived(
+        limit: Limit,
+        spaces: Spaces | None = None,
+        time_limit: int | None = None,
+        known: Mapping[str, Any] | None = None,
+    ) -> "WorstCase":
         """The tighter of what the user stated and what follows from the cost's expression."""
         steps = time_limit or math.inf
         stated = math.inf if limit.worst_case is None else limit.sign * limit.worst_case
         function = limit.as_cost().function
+        if function is None and known and limit.name in known:
+            function = Expression(f"info[{limit.name!r}]")
         if spaces is None or not isinstance(function, Expression):
             return WorstCase(cost=stated, steps=steps)
 
         def max_step_cost(is_last_step: bool) -> float:
-            return max(limit.sign * end for end in step_range(function.text, spaces, last=is_last_step))
+            return max(limit.sign * end for end in step_range(function.text, spaces, last=is_last_step, known=known))
 
         earlier_step_cost = max_step_cost(is_last_step=False)
         last_step_cost = max_step_cost(is_last_step=True)

@@ -1,4 +1,4 @@
-"""Exports a policy as an ONNX model or as C, after checking that the exported form acts as the policy does."""
+"""Exports a policy as C, as an ONNX model or as an FMU, after checking that it still acts as the policy does."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tether.errors import TetherError, import_extra
-from tether.exporting import c_export, gate
+from tether.exporting import c_export, fmu_export, gate
 from tether.exporting.agreement import require_agreement
 from tether.exporting.interface import Interface
 from tether.exporting.metadata import Metadata
@@ -17,12 +17,12 @@ from tether.storage.files import atomic_write, writing
 
 # An ONNX file starts with its IR version and the name of its producer, as fields 1 and 2 of a protocol buffer.
 _ONNX_KIND = outputs.FileKind("an ONNX model", rb"\x08.\x12\x06tether")
-# Only .c is accepted. The others are refused with advice, and not taken for the names of ONNX models.
-_C_SUFFIXES = (".c", ".h", ".cc", ".cpp")
+# Of the suffixes of C, only .c is accepted. The others are refused with advice, and not taken for ONNX models.
+_FORMATS_BY_SUFFIX = {**dict.fromkeys((".c", ".h", ".cc", ".cpp"), "c"), ".fmu": "fmu"}
 
 
 def export(policy: Policy, path: str | os.PathLike, *, require_met: bool = False, force: bool = False) -> Interface:
-    """Export a policy for deployment: as C if the path ends in .c, and otherwise as an ONNX model.
+    """Export a policy for deployment: as C or as an FMU if the path ends in .c or .fmu, and otherwise as ONNX.
 
     The exported file maps raw observations to actions in the environment's units, and carries the policy's verdicts.
     A C file's header is written beside it. The exported form is first run beside `policy.act`, and nothing is written
@@ -49,7 +49,7 @@ def export(policy: Policy, path: str | os.PathLike, *, require_met: bool = False
     if not isinstance(policy, Policy):
         raise TetherError(f"export takes a policy, not a {type(policy).__name__}. Pass run.policy or tether.load(RUN).")
     file = Path(path).expanduser()
-    format_name = "c" if file.suffix.lower() in _C_SUFFIXES else "onnx"
+    format_name = _FORMATS_BY_SUFFIX.get(file.suffix.lower(), "onnx")
     interfaces = write_files(policy, {file: format_name}, require_met=require_met, force=force)
     return interfaces[file]
 
@@ -57,7 +57,7 @@ def export(policy: Policy, path: str | os.PathLike, *, require_met: bool = False
 def write_files(
     policy: Policy, formats: Mapping[Path, str], *, require_met: bool, force: bool
 ) -> dict[Path, Interface]:
-    """Export the policy to each path in its format, which is `c` or `onnx`. If one is refused, none is written."""
+    """Export the policy to each path in its format: `c`, `onnx` or `fmu`. If one is refused, none is written."""
     targets = _destinations(formats)
     metadata = gate.approve(policy, require_met=require_met, force=force)
     statuses = {name: verdict["status"] for name, verdict in metadata.as_json["verdicts"].items()}
@@ -65,7 +65,7 @@ def write_files(
     interfaces = {}
     contents: dict[Path, bytes] = {}
     for file, format_name in formats.items():
-        build = c_export.build_files if format_name == "c" else _build_onnx_file
+        build = {"c": c_export.build_files, "onnx": _build_onnx_file, "fmu": fmu_export.build_file}[format_name]
         interface, file_contents = build(policy, metadata, file)
         interfaces[file] = dataclasses.replace(interface, verdicts=statuses)
         contents |= file_contents
@@ -87,7 +87,9 @@ def _destinations(formats: Mapping[Path, str]) -> dict[Path, Path]:
     for file, format_name in formats.items():
         if os.path.isdir(file):
             raise TetherError(f"{file} is a folder. Name the file to write, such as {file / f'policy.{format_name}'}.")
-        kinds = c_export.file_kinds(file) if format_name == "c" else {file: _ONNX_KIND}
+        kinds = {file: fmu_export.KIND if format_name == "fmu" else _ONNX_KIND}
+        if format_name == "c":
+            kinds = c_export.file_kinds(file)
         for path, kind in kinds.items():
             target = outputs.destination(path, kind)
             if target in targets.values():

@@ -16,7 +16,7 @@ from tether.policy.policy import Policy
 from tether.storage.identity import hashed
 from tether.storage.outputs import FileKind
 
-_NOT_CHECKED = "it was NOT checked against policy.act, because no C compiler was found whose programs run here"
+NOT_CHECKED = "it was NOT checked against policy.act, because no C compiler was found whose programs run here"
 _CHECKSUM_LINE = re.compile(rb" \* Checksum: (\w+)")
 
 
@@ -71,11 +71,11 @@ def build_files(policy: Policy, metadata: Metadata, source: Path) -> tuple[Inter
         resources_note = f"{memory_note} A step takes {check.seconds_per_step * 1e6:.2g} µs here."
     else:
         # This level passes over `write_files` and `export`, to reach the user's own line.
-        warnings.warn(f"{_NOT_CHECKED}. Install one, or name it in CC, and export again.", stacklevel=4)
-        check_note = f"WARNING: {_NOT_CHECKED}."
+        warnings.warn(f"{NOT_CHECKED}. Install one, or name it in CC, and export again.", stacklevel=4)
+        check_note = f"WARNING: {NOT_CHECKED}."
         resources_note = memory_note
 
-    comment = _opening_comment([*metadata.lines, "", check_note, memory_note])
+    comment = opening_comment([*metadata.lines, "", check_note, memory_note])
     texts = {
         source.with_suffix(".h"): program.text("declarations.h", comment),
         source: program.text("policy.c", comment, metadata.as_json),
@@ -100,7 +100,7 @@ def _compile_and_check(policy: Policy, interface: Interface, program: c_file.CFi
         return _PassedCheck(compiler_name=Path(command[0]).name, seconds_per_step=runner.seconds_per_step())
 
 
-def _opening_comment(paragraphs: list[str]) -> list[str]:
+def opening_comment(paragraphs: list[str]) -> list[str]:
     """Wrap the paragraphs into the lines of a C comment. A paragraph that starts with a space is indented."""
     lines = []
     for paragraph in paragraphs:

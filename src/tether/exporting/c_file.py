@@ -61,10 +61,13 @@ class Parameter(NamedTuple):
 
     @property
     def layout(self) -> list[str]:
-        """A line for each port, which says what lies at its indices."""
+        """A line for each port, or for each of its entries that has a name, which says what lies at those indices."""
         lines = []
         for port in self.ports:
             start = self.start_of(port)
+            if port.labels:
+                lines += [f"{self.name}[{index}]: {label}" for index, label in enumerate(port.labels, start)]
+                continue
             indices = f"{start}..{start + port.size - 1}" if port.size > 1 else str(start)
             order = f"; of shape {port.shape}, row by row" if len(port.shape) > 1 else ""
             lines.append(f"{self.name}[{indices}]: {port.meaning}{order}")
@@ -100,9 +103,12 @@ class CFile:
         constant_bytes = 4 * sum(table.size for table in (*self._body.tables, *self._check_tables))
         return f"{constant_bytes:,} bytes of constants, and about {4 * stack_entries + 100:,} of stack"
 
-    def text(self, template: str, about: Sequence[str] = (), evidence: Any = None) -> str:
-        """`about` has the lines of its first comment."""
+    def text(self, template: str, about: Sequence[str] = (), evidence: Any = None, **more: Any) -> str:
+        """`about` has the lines of its first comment, and `more` has any further values for the template."""
         return _TEMPLATES.get_template(f"{template}.j2").render(
+            **more,
+            period=self._spaces.time_step,
+            period_comment=" ".join(c_text.comment(f"The time between two steps, {self._period_unit}.")),
             marker=MARKER,
             about=about,
             evidence=c_text.strings(evidence),
@@ -117,6 +123,10 @@ class CFile:
             body=self._body,
             code="\n".join(self._body.lines),
         )
+
+    @property
+    def _period_unit(self) -> str:
+        return f"in {self._spaces.time_unit}" if self._spaces.time_unit else "in the plant's unit"
 
     def _parameter_of(self, port: Port) -> Parameter:
         return next(parameter for parameter in self.parameters if port in parameter.ports)

@@ -17,12 +17,14 @@ class Port:
         dtype: The NumPy name of its type, such as `float32`.
         shape: Its shape, without the batch axis that an ONNX model puts first.
         meaning: A short description of what it holds.
+        labels: The name and the unit of each entry, if the policy was trained on a `Plant`.
     """
 
     name: str
     dtype: str
     shape: tuple[int, ...]
     meaning: str
+    labels: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -125,5 +127,6 @@ def _leaf_ports(root: str, leaves: Sequence[Leaf], dtypes: Sequence[str], note: 
     ports = []
     for name, leaf, dtype in zip(port_names(root, leaves), leaves, dtypes, strict=True):
         port_dtype = "int64" if leaf.kind == "choice" else dtype
-        ports.append(Port(name=name, dtype=port_dtype, shape=leaf.shape, meaning=f"{leaf.name(root)}, {note}"))
+        meaning = ", ".join(leaf.labels) or f"{leaf.name(root)}, {note}"
+        ports.append(Port(name=name, dtype=port_dtype, shape=leaf.shape, meaning=meaning, labels=tuple(leaf.labels)))
     return tuple(ports)

@@ -32,6 +32,8 @@ class Metadata(NamedTuple):
 
         about_the_export = {
             "samples": bool(policy.samples),
+            "time_step": policy.spaces.time_step,
+            "time_unit": policy.spaces.time_unit,
             "weights": policy.digest(),
             "exported_by": tether.__version__,
             "plant_check": plant_check,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tether.errors import TetherError
+from tether.errors import TetherError, did_you_mean
 from tether.expressions.expression import Expression
 from tether.spaces import Entries, nest
 
@@ -29,14 +29,20 @@ def affine_form(formulas: Sequence[str], entries: Entries, setting: str) -> tupl
 
 
 def _affine_form(formula: str, entries: Entries) -> tuple[np.ndarray, float]:
+    names = entries.names
+    if formula in names:
+        return np.eye(entries.size)[names.index(formula)], 0.0
     expression = Expression(formula)
-    example = f"as in {entries.names[-1]}"
-    if expression.keys or expression.inputs - {"obs"}:
-        raise TetherError(f" a deployed controller sees only the observation. Name an entry of that, {example}.")
+    example = f"as in {names[-1]}"
+    unknown = [key for key in expression.keys if key not in names]
+    if unknown or expression.inputs - {"obs"}:
+        hint = did_you_mean(unknown[0], names) if unknown else ""
+        raise TetherError(f" a deployed controller sees only the observation. Name an entry of that, {example}.{hint}")
 
     def value_at(vector: np.ndarray) -> float:
         parts = entries.observation(vector).parts
-        return float(expression(nest(entries.leaves, [parts[index] for index in entries.indices]), None, {}))
+        observation = nest(entries.leaves, [parts[index] for index in entries.indices])
+        return float(expression(observation, None, dict(zip(names, vector, strict=True))))
 
     bias = value_at(np.zeros(entries.size))
     weights = np.array([value_at(unit) - bias for unit in np.eye(entries.size)])

@@ -66,6 +66,16 @@ class _Term(NamedTuple):
     is_constant: bool = False
 
 
+def _is_dotted_key(node: ast.expr) -> bool:
+    """Whether the node is a key of the info such as `tank.level`, which is how an FMU names its inner variables."""
+    match node:
+        case ast.Attribute(value=owner, attr=name):
+            return not name.startswith("_") and _is_dotted_key(owner)
+        case ast.Name(id=name):
+            return name not in (*POSITIONAL_INPUTS, *NAMED_INPUTS, "np", "numpy", "jnp", "math")
+    return False
+
+
 class Expression:
     """A cost function that is compiled from text. It can compute with NumPy, or be traced by JAX.
 
@@ -215,6 +225,10 @@ class Expression:
                 # A key of the info takes precedence over an input of the same name.
                 return _Term(lambda inputs, xp: inputs["info"][name] if name in inputs["info"] else inputs[name])
             case ast.Name(id=key) | ast.Subscript(value=ast.Name(id="info"), slice=ast.Constant(value=str() as key)):
+                self._key_nodes.setdefault(key, node)
+                return _Term(lambda inputs, xp: inputs["info"].get(key, _ABSENT))
+            case ast.Attribute() if _is_dotted_key(node):
+                key = ast.unparse(node)
                 self._key_nodes.setdefault(key, node)
                 return _Term(lambda inputs, xp: inputs["info"].get(key, _ABSENT))
             case ast.Subscript():

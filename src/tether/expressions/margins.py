@@ -1,6 +1,7 @@
 """Rewrites a condition as its margin: a number that is positive when the condition holds, and says how near it is."""
 
 import ast
+from typing import NamedTuple
 
 from tether.expressions.expression import Expression
 
@@ -9,6 +10,26 @@ def margin_of(expression: Expression) -> Expression | None:
     """The margin of `level > 2.2` is `level - 2.2`. None if the expression is not made of inequalities."""
     text = _margin(ast.parse(expression.text, mode="eval").body)
     return Expression(f"max({text})", max_length=None) if text else None
+
+
+class Threshold(NamedTuple):
+    """A condition such as `level > 2.2`. Its margin is `sign * (quantity - value)`."""
+
+    quantity: str
+    sign: int
+    value: float
+
+
+def threshold_of(expression: Expression) -> Threshold | None:
+    """None unless the expression compares one quantity with a number."""
+    match ast.parse(expression.text, mode="eval").body:
+        case ast.Compare(left=left, ops=[ast.Gt() | ast.GtE() | ast.Lt() | ast.LtE() as operator], comparators=[right]):
+            sign = 1 if isinstance(operator, ast.Gt | ast.GtE) else -1
+            for quantity, other, direction in ((left, right, sign), (right, left, -sign)):
+                match other:
+                    case ast.Constant() | ast.UnaryOp(op=ast.USub(), operand=ast.Constant()):
+                        return Threshold(ast.unparse(quantity), direction, float(ast.literal_eval(other)))
+    return None
 
 
 def _margin(node: ast.expr) -> str | None:

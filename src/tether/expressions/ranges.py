@@ -1,6 +1,7 @@
 """Finds the range of a cost expression by interval arithmetic.
 
-The range rests only on what is certain: Tether keeps every action inside its space, and a comparison gives 0 or 1.
+The range rests only on what is certain: Tether keeps every action inside its space, a comparison gives 0 or 1, and
+a `Plant` keeps its inputs, its parameters and its signals inside their ranges.
 An observation's declared bounds are not used, because nothing forces an environment to respect them.
 """
 
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tether.expressions.expression import NAMED_INPUTS, POSITIONAL_INPUTS
 from tether.spaces import Leaf, Spaces, nest
 
 
@@ -35,12 +37,18 @@ _UNKNOWN = Range(has_known_shape=False, may_be_absent=True)
 _Bounds = tuple[Any, Any]
 
 
-def step_range(text: str, spaces: Spaces, *, last: bool) -> tuple[float, float]:
-    """Lower and upper bounds on a valid expression: on an episode's last step if `last`, or else on any other step."""
+def step_range(
+    text: str, spaces: Spaces, *, last: bool, known: Mapping[str, tuple[float, float] | str] | None = None
+) -> tuple[float, float]:
+    """Lower and upper bounds on a valid expression: on an episode's last step if `last`, or else on any other step.
+
+    `known` has, for some keys of the info, the bounds that they never leave or the expression that defines them.
+    """
     action = nest(spaces.actions.leaves, [_declared_range(leaf) for leaf in spaces.actions.leaves])
     observation = nest(spaces.observation, [_unbounded_range(leaf) for leaf in spaces.observation])
     ending = Range(low=0.0, high=float(last))
-    inputs = {
+    inputs: dict[str, Any] = {
+        **{key: given if isinstance(given, str) else Range(*given) for key, given in (known or {}).items()},
         "action": action,
         "previous_action": action,
         "obs": observation,
@@ -77,8 +85,11 @@ def _nested_ranges(node: ast.expr, inputs: Mapping[str, Any]) -> Any:
     match node:
         case ast.Constant(value=int() | float() as number):
             return Range(low=float(number), high=float(number))
-        case ast.Name(id=name):
-            return inputs.get(name, _UNKNOWN)
+        case ast.Subscript(value=ast.Name(id="info"), slice=ast.Constant(value=str() as key)):
+            # `action` and the other inputs are not keys of the info.
+            return _UNKNOWN if key in (*POSITIONAL_INPUTS, *NAMED_INPUTS) else _known_range(key, inputs)
+        case ast.Name() | ast.Attribute() | ast.Subscript() if ast.unparse(node) in inputs:
+            return _known_range(ast.unparse(node), inputs)
         case ast.Subscript(value=owner, slice=index):
             return _entry(_nested_ranges(owner, inputs), index)
         case ast.List(elts=items) | ast.Tuple(elts=items):
@@ -96,6 +107,11 @@ def _nested_ranges(node: ast.expr, inputs: Mapping[str, Any]) -> Any:
         case ast.Call(func=ast.Name(id=name), args=arguments):
             return apply(_pairwise(_BINARY_FUNCTIONS[name]), *arguments)
     return _UNKNOWN
+
+
+def _known_range(name: str, inputs: Mapping[str, Any]) -> Any:
+    known = inputs.get(name, _UNKNOWN)
+    return _range(ast.parse(known, mode="eval").body, inputs) if isinstance(known, str) else known
 
 
 def _apply(operation: Callable[..., _Bounds], operands: list[Range]) -> Range:

@@ -169,7 +169,7 @@ def _set_up_y_axis(axes: Axes, chart: Chart) -> None:
 def _set_up_x_axis(axes: Axes, chart: Chart) -> None:
     axes.set_xlim(left=0 if chart.from_zero else None)
     axes.xaxis.set(major_locator=_round_ticks(), major_formatter=FuncFormatter(_tick_label))
-    axes.set_xlabel(chart.across, color=GREY, fontsize=10, labelpad=2)
+    axes.set_xlabel(chart.across, color=GREY, fontsize=10, labelpad=2, parse_math=False)
 
 
 def _round_ticks() -> MaxNLocator:

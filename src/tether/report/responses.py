@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tether.evaluation.traces import MAX_STEPS, Signal, Trace
-from tether.report.charts import BLUE, GREY, ORANGE, Chart, Curve, Style
+from tether.report.charts import BLUE, GREY, ORANGE, Chart, Curve, Style, level
 from tether.report.history import History
 from tether.report.wording import number
 from tether.storage import traces_file
@@ -15,6 +15,7 @@ _NOTES = {
     "observation": "An entry of the observation.",
     "action": "The action, as the plant received it at each step.",
     "reward": "The reward of each step.",
+    "cost": "What a limit bounds, after each step.",
 }
 
 
@@ -32,7 +33,7 @@ def responses(run: History) -> list[Response]:
         Response(
             title="A typical episode" if trace.kind == "typical" else "The worst episode",
             note=_describe(trace, baseline_name),
-            charts=[_chart(signal, baseline_name) for signal in trace.signals],
+            charts=[_chart(signal, trace, baseline_name) for signal in trace.signals],
         )
         for trace in traces
     ]
@@ -47,16 +48,25 @@ def _describe(trace: Trace, baseline_name: str) -> str:
     return f"{note}."
 
 
-def _chart(signal: Signal, baseline_name: str) -> Chart:
+def _chart(signal: Signal, trace: Trace, baseline_name: str) -> Chart:
     style: Style = "stairs" if signal.kind == "action" else "line"
-    series: list[tuple[str, list[float] | None, str, Style]] = [
+    series: list[tuple[str, list[float | None] | None, str, Style]] = [
         ("set-point", signal.set_points, GREY, "dashed"),
         (baseline_name, signal.baseline_values, ORANGE, style),
         ("the policy", signal.values, BLUE, style),
     ]
+    first_step = signal.kind in ("cost", "reward")
+    time_step = trace.time_step or 1.0
     curves = [
-        Curve(label, np.arange(len(values), dtype=float), np.array(values, float), colour, line_style)
+        Curve(label, time_step * (first_step + np.arange(len(values))), np.array(values, float), colour, line_style)
         for label, values, colour, line_style in series
         if values
     ]
-    return Chart(signal.name, _NOTES.get(signal.kind, ""), curves, across="step", max_points=MAX_STEPS)
+    curves += [level(f"the limit on {name}", bound) for name, bound in (signal.bounds or {}).items()]
+    across = _with_unit("time", trace.time_unit) if trace.time_step else "step"
+    title = _with_unit(signal.name, signal.unit)
+    return Chart(title, _NOTES.get(signal.kind, ""), curves, across=across, max_points=MAX_STEPS)
+
+
+def _with_unit(name: str, unit: str) -> str:
+    return f"{name} ({unit})" if unit else name

@@ -41,9 +41,6 @@ from tether.storage.evidence import Evidence
 from tether.storage.logs import log_writer
 from tether.training.plan import MAX_EPISODES, MaxEpisodeSteps, ReplaceFailed, Simulator
 
-# Unless the user sets `envs`, an evaluation has one environment for each episode, up to this many.
-_MAX_DEFAULT_ENVS = 16
-
 
 @settings.record
 class EvaluationOptions:
@@ -68,7 +65,9 @@ class EvaluationOptions:
     sample: Annotated[
         bool | None, Setting("Sample actions, or act deterministically; none uses the policy's own setting")
     ] = None
-    envs: Annotated[int | None, Setting("Parallel environments; none is up to 16", low=1, high=2**20)] = None
+    envs: Annotated[
+        int | None, Setting("Parallel environments; none is up to 16, or more for a Plant", low=1, high=2**20)
+    ] = None
     replace_failed: ReplaceFailed = False
     simulator: Simulator = "gymnasium"
     max_episode_steps: MaxEpisodeSteps = None
@@ -117,7 +116,7 @@ def evaluate(
         seed: The seed of the episodes. By default, a policy that was trained under limits plays the episodes of its own
             test of those limits, and anything else uses the seed 0.
         sample: Whether to sample actions or to act deterministically. The default is the policy's own setting.
-        envs: The number of parallel environments. The default is up to 16.
+        envs: The number of parallel environments. The default is up to 16, or more for a `Plant`.
         replace_failed: Whether to replace an environment whose simulator fails, count the failure, and continue.
         simulator: What runs the environment: `"gymnasium"` or `"envpool"`.
         max_episode_steps: A time limit, at which episodes are truncated.
@@ -252,9 +251,9 @@ def evaluate_with_options(
         contender = as_contender(controller, environment, options.sample)
         baseline_contender = None if baseline is None else as_contender(baseline, environment)
         environment.check_costs()
-        only_external = not isinstance(controller, Policy) and not isinstance(baseline, Policy)
+        are_external = [not isinstance(each, Policy) for each in (controller, baseline) if each is not None]
         recorder = StepRecorder() if record_path else None
-        with contextlib.closing(_open_batch(environment, options, schedule.first, only_external)) as batch:
+        with contextlib.closing(_open_batch(environment, options, schedule.first, are_external)) as batch:
             # Without a time limit, an episode that never ends must be cut off.
             runner = EpisodeRunner(batch, None if environment.step_limit else EpisodeCutoff())
             play = functools.partial(runner.play, seed=seed, stream=stream)
@@ -273,14 +272,15 @@ def evaluate_with_options(
     return evaluation
 
 
-def _open_batch(environment: Environment, options: EvaluationOptions, episodes: int, only_external: bool) -> Batch:
+def _open_batch(environment: Environment, options: EvaluationOptions, episodes: int, are_external: list[bool]) -> Batch:
     """Open as many parallel environments as suit the number of episodes, and warn of any problems with them."""
     requested_envs = 1 if options.render or episodes == 1 else options.envs
     for finding in [*environment.resolve_num_envs(requested_envs), *environment.wrapper_concerns()]:
         warnings.warn(finding.message, stacklevel=4)
-    num_envs = environment.fixed_num_envs or requested_envs or min(episodes, _MAX_DEFAULT_ENVS)
-    # An external controller plays one episode at a time, so worker processes would not speed it up.
-    workers = 0 if only_external else None
+    # An external controller plays one episode at a time, so neither a large batch nor workers would speed it up.
+    most_envs = Environment.evaluation_envs if any(are_external) else environment.evaluation_envs
+    num_envs = environment.fixed_num_envs or requested_envs or min(episodes, most_envs)
+    workers = 0 if all(are_external) else None
     expected_steps = episodes * (environment.step_limit or 1)
     return environment.open(num_envs, workers, load=Workload(expected_steps, usable_cores()))
 

@@ -4,15 +4,17 @@ import contextlib
 import dataclasses
 from typing import NamedTuple
 
-from tether.envs.checks.delays import hidden_delay
+from tether.envs.checks.delays import Delay, hidden_delay
 from tether.envs.environment import Environment
 from tether.errors import RunFailed, TetherError
 from tether.evaluation.episodes import EpisodeRunner, OutOfSteps
 from tether.evaluation.evaluation import Contender
 from tether.evaluation.statefulness import has_state
 from tether.linear.identification import lags_for
+from tether.policy.networks import MAX_HISTORY
 from tether.runs import controllers
 from tether.runs.linear_start import LawFinder, LinearStart
+from tether.spaces import TRUE_STATE
 from tether.storage.logs import log_reader
 from tether.training.plan import Plan
 
@@ -59,7 +61,18 @@ def choose_structure(plan: Plan, environment: Environment) -> Structure:
         return stored_structure(plan)._replace(lines=lines)
     plan = dataclasses.replace(plan, network=plan.network_for(environment))
     structure = _with_law_if_it_suits(plan, environment)
-    return structure if structure.linear_start else _with_history_if_needed(structure, environment)
+    if not structure.linear_start:
+        structure = _with_history_if_needed(structure, environment)
+    return structure._replace(plan=_with_true_state_for_critic(structure.plan, environment))
+
+
+def _with_true_state_for_critic(plan: Plan, environment: Environment) -> Plan:
+    """A log has no true state, and a shared critic has no inputs of its own."""
+    network = plan.network
+    is_plain = not (network.shared or network.critic_only or network.encoder or plan.stored) and plan.logs is None
+    if is_plain and not plan.resolved(environment).searches and environment.show_true_state():
+        return dataclasses.replace(plan, network=dataclasses.replace(network, critic_only=(TRUE_STATE,)))
+    return plan
 
 
 def suits_linear_law(plan: Plan, environment: Environment) -> bool:
@@ -121,7 +134,9 @@ def _with_history_if_needed(structure: Structure, environment: Environment) -> S
         with contextlib.suppress(RunFailed):
             delay = hidden_delay(environment, entries, steps)
 
-    history = lags_for(delay.steps) if delay else 0
+    if environment.dead_time > (delay.steps if delay else 0):
+        delay = Delay(entry="the plant", steps=environment.dead_time + 1)
+    history = min(lags_for(delay.steps), MAX_HISTORY) if delay else 0
     plan = dataclasses.replace(plan, network=dataclasses.replace(network, history=history))
     if not delay:
         return structure._replace(plan=plan)

@@ -17,8 +17,8 @@ class Entries:
 
     @staticmethod
     def of(spaces: Spaces, visible: Iterable[int] | None = None) -> "Entries":
-        """The box leaves among the `visible` ones, or among all."""
-        candidates = range(len(spaces.observation)) if visible is None else visible
+        """The box leaves among the `visible` ones, or among all that are measured."""
+        candidates = range(len(spaces.measured)) if visible is None else visible
         indices = tuple(index for index in candidates if spaces.observation[index].kind == "box")
         return Entries(leaves=tuple(spaces.observation[index] for index in indices), indices=indices)
 

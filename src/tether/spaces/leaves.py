@@ -23,6 +23,7 @@ class Leaf:
 
     `low` and `high` are flat and inclusive. A box observation has none, and an image has one pair for all pixels.
     `path` has the keys that lead to it in a nested space. `nesting` has `d` (Dict) or `t` (Tuple) for each key.
+    A `Plant` also gives the `names` of the entries, and their `units`.
     """
 
     kind: Literal["box", "image", "choice"]
@@ -32,6 +33,8 @@ class Leaf:
     high: tuple[float, ...] = ()
     path: tuple[str | int, ...] = ()
     nesting: str = ""
+    names: tuple[str, ...] = ()
+    units: tuple[str, ...] = ()
 
     @cached_property
     def size(self) -> int:
@@ -71,7 +74,13 @@ class Leaf:
 
     def entry_names(self, root: str) -> list[str]:
         """Each entry as an expression would name it, such as `obs['level'][2]`."""
-        return [self.name(root) + "".join(f"[{position}]" for position in index) for index in np.ndindex(self.shape)]
+        indices = ("".join(f"[{position}]" for position in index) for index in np.ndindex(self.shape))
+        return list(self.names) or [self.name(root) + index for index in indices]
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each entry with its unit, such as `level (m)`. It is empty unless the entries have names."""
+        return [f"{name} ({unit})" if unit else name for name, unit in zip(self.names, self.units, strict=True)]
 
     def pick(self, value: Any, root: str = "observation", batch: tuple[int, ...] = ()) -> np.ndarray:
         """This leaf's array from a value of the whole space.
@@ -123,7 +132,8 @@ class Leaf:
 
     def __str__(self) -> str:
         bounds = f" in [{min(self.low):g}, {max(self.high):g}]" if self.low else ""
-        return f"{self.name('')} {self.kind}{self.shape or ''}{bounds}".strip()
+        names = f": {', '.join(self.labels)}" if self.names else ""
+        return f"{self.name('')} {self.kind}{self.shape or ''}{bounds}{names}".strip()
 
     def _converted(self, array: np.ndarray, root: str, shape: tuple[int, ...]) -> np.ndarray:
         """Accept numbers that are held as objects, as in a row of a table, and extra or missing axes of length 1."""

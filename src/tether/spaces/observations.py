@@ -13,6 +13,8 @@ from tether.spaces.leaves import Leaf
 MASK_KEYS = ("action_mask", "action_masks")
 # The path of a leaf that no environment gives, and that a stage of the controller adds for the network.
 ADDED_PATH = ("<added>",)
+# The key of a leaf that holds a plant's true state, for a critic. Its entries come from the info, by their names.
+TRUE_STATE = "<true state>"
 
 
 class Observation(NamedTuple):
@@ -31,11 +33,21 @@ class Observation(NamedTuple):
 
 @dataclass(frozen=True)
 class Spaces:
-    """All that a network needs to know of an environment. If it is `masked`, a mask comes beside each observation."""
+    """All that a network needs to know of an environment. If it is `masked`, a mask comes beside each observation.
+
+    A `Plant` also declares the time between steps, and the unit of that time if it has one.
+    """
 
     observation: tuple[Leaf, ...]
     actions: Actions
     masked: bool = False
+    time_step: float | None = None
+    time_unit: str = ""
+
+    @cached_property
+    def measured(self) -> tuple[Leaf, ...]:
+        """The leaves of the observation as the environment gives it. Any true state comes after them."""
+        return tuple(leaf for leaf in self.observation if leaf.key != TRUE_STATE)
 
     @cached_property
     def mask_leaves(self) -> tuple[int, ...]:

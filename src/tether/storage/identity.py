@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from tether.plants.plant import Plant
 from tether.storage import literals
 
 # In a description, this stands between a value's name and its hash.
@@ -103,6 +104,8 @@ def _parts(value: Any) -> list[Any]:
         return list(value.items())
     if isinstance(value, list | tuple):
         return list(value)
+    if isinstance(value, Plant):
+        return [value.recipe.model, value.recipe.keywords]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.MethodType):

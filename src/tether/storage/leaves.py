@@ -86,6 +86,9 @@ def _find_problem(leaf: Leaf, space_name: str) -> str | None:
     dtype = np.dtype(leaf.dtype)
     if dtype.kind not in "biuf" or dtype.name != leaf.dtype:
         return f"claims the type {leaf.dtype!r:.40}"
+    are_texts = all(type(text) is str for text in (*leaf.names, *leaf.units))
+    if not are_texts or len(leaf.names) != len(leaf.units) or len(leaf.names) not in (0, leaf.size):
+        return "does not have a name and a unit for each entry"
     if not _has_valid_nesting(leaf):
         return "is nested wrongly"
     if not are_bounds(leaf.low, leaf.high):

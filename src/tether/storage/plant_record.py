@@ -14,8 +14,9 @@ from typing import Any
 
 from tether.envs.calls import layers
 from tether.envs.environment import Environment
+from tether.plants.plant import Plant
 from tether.storage import config, source_code, text_arguments
-from tether.storage.identity import hashed
+from tether.storage.identity import content_hash, hashed
 from tether.storage.plant_replay import Replay, differing_quantities, repeatable_replay
 from tether.storage.validation import is_dict, is_number, is_text, require_entries
 
@@ -132,7 +133,10 @@ class PlantRecord:
         changes = []
         for name, value in _shown_arguments(environment).items():
             if name in self.arguments and self.arguments[name] != value:
-                changes.append(f"{name} was {self.arguments[name]}, and is now {value}")
+                is_hash = text_arguments.is_withheld(value)
+                changes.append(
+                    f"{name} changed" if is_hash else f"{name} was {self.arguments[name]}, and is now {value}"
+                )
         for name, file in _files_named_in_arguments(environment).items():
             recorded_hash = self.argument_files.get(name)
             if recorded_hash and _is_settings_file(file) and _hash_of_settings(file) != recorded_hash:
@@ -171,6 +175,7 @@ def _source_of(environment: Environment) -> dict[Path, source_code.Definitions]:
     objects = list(outer_layers)
     for layer in outer_layers:
         objects += _layers_inside_vector(layer)
+    objects += [function for layer in outer_layers if isinstance(layer, Plant) for function in layer.recipe.functions]
     objects += [cost.function for cost in environment.costs]
     objects += [value for value in source.arguments.values() if callable(value)]
 
@@ -196,7 +201,12 @@ def _layers_inside_vector(layer: Any) -> list[Any]:
 def _shown_arguments(environment: Environment) -> dict[str, Any]:
     arguments = text_arguments.arguments_of(environment) | {"max_episode_steps": environment.step_limit}
     arguments.pop("render_mode", None)
-    return {str(name): text_arguments.shown(value, name) for name, value in arguments.items()}
+    shown = {str(name): text_arguments.shown(value, name) for name, value in arguments.items()}
+    plant = getattr(environment.made, "unwrapped", None)
+    if isinstance(plant, Plant):
+        # Its functions are left to the record of the source, since their bytecode depends on the version of Python.
+        shown |= {f"the Plant's {name}": f"<{content_hash(value)}>" for name, value in plant.recipe.data.items()}
+    return shown
 
 
 def _files_named_in_source(environment: Environment) -> list[Path]:

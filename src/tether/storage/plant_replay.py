@@ -50,7 +50,8 @@ def _replay(batch: Batch, environment: Environment) -> Replay:
     for _ in range(_NUM_STEPS):
         batch.step(random_actions(batch, rng))
         step_buffer = batch.step_buffer  # its arrays have a row for each environment, and there is only one
-        observations += [part[0].astype(float).ravel() for part in step_buffer.next_observation.parts]
+        measured_parts = step_buffer.next_observation.parts[: len(batch.spaces.measured)]
+        observations += [part[0].astype(float).ravel() for part in measured_parts]
         rewards_and_costs.append(step_buffer.rewards_and_costs[0].astype(float))
         episode_steps.append(step_buffer.episode_step[0])
 

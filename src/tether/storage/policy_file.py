@@ -28,7 +28,7 @@ from tether.storage import array_migrations, config, folder, leaves, trees
 from tether.storage.array_files import Arrays, checksum, read_arrays
 from tether.storage.evidence import ComparisonWithStart, Evidence
 from tether.storage.files import atomic_write, reporting_damage
-from tether.storage.validation import is_bool, require_entries
+from tether.storage.validation import is_bool, is_number, is_text, optional, require_entries
 
 NAME = "policy.safetensors"
 VERSION = 3
@@ -48,6 +48,8 @@ def save(policy: Policy, path: Path) -> None:
         "observation": leaves.to_json(spaces.observation),
         "action": leaves.to_json(spaces.actions.leaves),
         "masked": bool(spaces.masked),
+        "time_step": spaces.time_step,
+        "time_unit": spaces.time_unit,
         "network": {**settings.values(network), "encoder": None},
         "network_kind": network.name,
         "own_encoder": type(network.encoder).__name__ if has_own_encoder else None,
@@ -156,7 +158,14 @@ def _require_encoder_if_used(encoder_name: str | None, encoder: Any) -> None:
 def _read_spaces(description: dict[str, Any]) -> Spaces:
     observation = leaves.from_json(description["observation"], "observation")
     actions = Actions(leaves.from_json(description["action"], "action"))
-    return Spaces(observation=observation, actions=actions, masked=description["masked"])
+    require_entries(description, time_step=optional(lambda dt: is_number(dt) and dt > 0), time_unit=optional(is_text))
+    return Spaces(
+        observation=observation,
+        actions=actions,
+        masked=description["masked"],
+        time_step=description.get("time_step"),
+        time_unit=description.get("time_unit") or "",
+    )
 
 
 def _read_controller(description: dict[str, Any], arrays: Arrays, spaces: Spaces, network: Network) -> Controller:

@@ -126,7 +126,7 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
 }
 # These records are stored as JSON objects, with one entry for each field.
 _JSON_ENTRIES: dict[type, dict[str, str]] = {
-    Leaf: _unchanged("kind", "shape", "dtype", "low", "high", "path", "nesting"),
+    Leaf: _unchanged("kind", "shape", "dtype", "low", "high", "path", "nesting", "names", "units"),
     Progress: {
         **_unchanged("updates", "steps", "seconds", "recent", "failures", "spent"),
         "unfinished_breaches": "spending",

@@ -33,6 +33,7 @@ def _trace_of(stored: dict[str, Any]) -> Trace:
     require_entries(
         stored, kind=is_string, reason=is_string, episode_return=is_number, baseline_return=optional(is_number)
     )
+    require_entries(stored, time_step=optional(is_number), time_unit=optional(is_string))
     for signal in stored["signals"]:
         require_entries(
             signal,
@@ -41,9 +42,11 @@ def _trace_of(stored: dict[str, Any]) -> Trace:
             values=_are_numbers,
             baseline_values=optional(_are_numbers),
             set_points=optional(_are_numbers),
+            unit=optional(is_string),
+            bounds=optional(lambda bounds: all(map(is_number, bounds.values()))),
         )
     return Trace(**stored)._replace(signals=[Signal(**signal) for signal in stored["signals"]])
 
 
 def _are_numbers(values: Any) -> bool:
-    return isinstance(values, list) and all(map(is_number, values))
+    return isinstance(values, list) and all(map(optional(is_number), values))

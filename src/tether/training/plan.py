@@ -18,6 +18,7 @@ from tether.limits.limit import Limit
 from tether.limits.method import ConstraintMethod
 from tether.policy.networks import NETWORKS, Network, sequence_length
 from tether.settings import Setting, Sizes, record, with_automatic_values
+from tether.spaces import TRUE_STATE
 from tether.training.default_algorithm import default_algorithm, suits_replay, suits_search
 
 MAX_EPISODES = 10**7
@@ -144,7 +145,7 @@ class Plan:
 
     def environment(self) -> Environment:
         """Make the environment, with a cost for each limit. The caller must close it."""
-        return adapt(
+        environment = adapt(
             self.env,
             self.env_args,
             [limit.as_cost() for limit in self.limits],
@@ -154,6 +155,9 @@ class Plan:
             replace_failed=self.options.replace_failed,
             track=self.network.pairs,
         )
+        if TRUE_STATE in self.network.critic_only:
+            environment.show_true_state()
+        return environment
 
     @property
     def started(self) -> bool:

@@ -13,7 +13,7 @@ from tether.envs.adapters.instance import Instance
 from tether.envs.calls import split_reset, split_step
 from tether.envs.costs import to_float
 from tether.envs.source import Source
-from tether.errors import TetherError, user_code_error
+from tether.errors import SimulationFailed, TetherError, user_code_error
 from tether.spaces import Spaces
 
 # No more of an episode's actions are stored, so a longer episode cannot be replayed.
@@ -71,6 +71,8 @@ class RecoveringInstance(Instance):
                 if is_retry:
                     self.recoveries += 1
                 return result
+            except SimulationFailed as error:
+                self._replace_after(error)
             except TetherError:
                 raise
             except (Exception, SystemExit) as error:
@@ -123,7 +125,7 @@ class RecoveringInstance(Instance):
         return result
 
     def _check_and_record(self, observation: Any, reward: float) -> None:
-        parts = [leaf.pick(observation) for leaf in self._spaces.observation]
+        parts = [leaf.pick(observation) for leaf in self._spaces.measured]
         if not all((np.abs(part, dtype=float) <= _MAX_FLOAT32).all() for part in parts):
             raise FloatingPointError("the observation is not finite")
         data = b"".join(part.tobytes() for part in (*parts, np.float64(reward)))

@@ -11,7 +11,7 @@ from tether.envs.calls import close, mask_method, refuse_late_mask, require_dist
 from tether.envs.costs import CostReader, Step, WrapperAttributes, to_float
 from tether.envs.step_buffer import RawOutput, StepBuffer
 from tether.errors import TetherError, user_code_error
-from tether.spaces import Observation, nest
+from tether.spaces import TRUE_STATE, Observation, nest
 
 # The advice that ends the message of an exception from the simulator.
 REPLACE_FAILED_ADVICE = (
@@ -198,7 +198,10 @@ class SerialSimulator:
         """Write an observation of any space, and its action mask, to one row of the step buffer."""
         spaces = self.step_buffer.spaces
         for leaf, part in zip(spaces.observation, into.parts, strict=True):
-            part[env_index] = leaf.pick_last(observation, terminated) if is_last else leaf.pick(observation)
+            if leaf.key == TRUE_STATE:
+                part[env_index] = [info[name] for name in leaf.names]
+            else:
+                part[env_index] = leaf.pick_last(observation, terminated) if is_last else leaf.pick(observation)
         if "obs" in self.costs.needs:
             # The environment may write over its observation in the next step, before the cost reads it.
             is_array = type(observation) is np.ndarray

@@ -207,8 +207,8 @@ class ExternalController:
 
     def _offered_values(self, spaces: Spaces, inputs: Inputs) -> dict[str, Any]:
         """Copy the inputs, in the form in which the controller is given them."""
-        parts = [_observation_part(leaf, inputs.observation) for leaf in spaces.observation]
-        values = {"observation": normalise(nest(spaces.observation, parts), self._normalisers)}
+        parts = [_observation_part(leaf, inputs.observation) for leaf in spaces.measured]
+        values = {"observation": normalise(nest(spaces.measured, parts), self._normalisers)}
         if self.takes_info:
             values["info"] = plain_copy(dict(inputs.info))
         if inputs.legal is not None:

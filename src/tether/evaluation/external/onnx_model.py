@@ -76,12 +76,12 @@ class _Model:
     def _match_inputs(self, spaces: Spaces) -> dict[str, Leaf]:
         """Find the leaf of the observation that each input takes."""
         input_names = [name for name in self.inputs if name not in _OTHER_INPUTS]
-        standard_names = port_names("observation", spaces.observation)
+        standard_names = port_names("observation", spaces.measured)
         # An input may be named after a key of a dictionary observation, or as Tether's exports name it.
-        leaves_by_name = {leaf.key: leaf for leaf in spaces.observation if len(leaf.path) == 1}
+        leaves_by_name = {leaf.key: leaf for leaf in spaces.measured if len(leaf.path) == 1}
         # A single input may have any name.
         is_single = len(input_names) == len(standard_names) == 1
-        leaves_by_name.update(zip(input_names if is_single else standard_names, spaces.observation, strict=True))
+        leaves_by_name.update(zip(input_names if is_single else standard_names, spaces.measured, strict=True))
 
         for name in input_names:
             if name not in leaves_by_name:

@@ -6,6 +6,6 @@ from tether.policy.networks.distribution import Distribution, perturbation_of, s
 from tether.policy.networks.encoders import Convolutions, CustomEncoder, Encoder
 from tether.policy.networks.layered import Layered
 from tether.policy.networks.layers import Dense, Recurrent, ShapesOnly, Stack
-from tether.policy.networks.network import NETWORKS, Network, Track
+from tether.policy.networks.network import MAX_HISTORY, NETWORKS, Network, Track
 from tether.policy.networks.normaliser import MAX_DEVIATIONS, Normaliser, ObservedRange
 from tether.policy.networks.torso import SequenceStart, sequence_length

@@ -103,8 +103,16 @@ def _find_leaf_columns(table: Table, root: str, leaves: Sequence[Leaf]) -> list[
         # A column may be named by its key in a Dict space alone, such as `level` for `observation.level`.
         if leaf.key and root != "next_observation":
             names.append(full_name.removeprefix(f"{root}."))
-        columns_by_leaf.append(table.find_array(names, leaf.size))
+        columns_by_leaf.append(_find_named_entries(table, root, leaf) or table.find_array(names, leaf.size))
     return columns_by_leaf
+
+
+def _find_named_entries(table: Table, root: str, leaf: Leaf) -> list[int]:
+    """A plant's `level` may be in a column `observation.level` or `level`. The list is empty if no entry is found."""
+    prefixes = (f"{root}.",) if root == "next_observation" else (f"{root}.", "")
+    columns = {name: _find_first(table, [prefix + name for prefix in prefixes]) for name in leaf.names}
+    found = [column for column in columns.values() if column is not None and table.width(column) == 1]
+    return found if len(found) == leaf.size else []
 
 
 def _require_leaf_columns(table: Table, root: str, leaves: Sequence[Leaf]) -> list[list[int]]:
@@ -112,5 +120,6 @@ def _require_leaf_columns(table: Table, root: str, leaves: Sequence[Leaf]) -> li
     for name, leaf, columns in zip(port_names(root, leaves), leaves, columns_by_leaf, strict=True):
         if not columns:
             missing = f"{name}_0 to {name}_{leaf.size - 1}" if leaf.size > 1 else name
+            missing = " and ".join(entry for entry in leaf.names if table.find(entry) is None) or missing
             raise TetherError(f"{table.title} lacks {missing}. It has: {', '.join(table.names):.300}.")
     return columns_by_leaf

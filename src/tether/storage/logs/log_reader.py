@@ -65,7 +65,7 @@ def read(given: Any, environment: Environment, max_computed_steps: int) -> Log:
     is_data = tally.kept
     screen_rows(table, layout, values, environment, tally)
     _require_some_rows(table, tally)
-    timeline = order_rows(table, layout, values, is_data, tally)
+    timeline = order_rows(table, layout, values, is_data, tally, environment.spaces)
     _require_some_rows(table, tally)
 
     sequence = _sequence_of(timeline.order, tally.kept, values.episode_ends())

@@ -42,7 +42,10 @@ def _named_arrays(steps: RecordedSteps, spaces: Spaces, costs: Sequence[Cost]) -
     """Every name starts with a fixed word, so that a spreadsheet cannot take a user's key for a formula."""
 
     def by_name(root: str, leaves: Sequence[Leaf], parts: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(port_names(root, leaves), parts, strict=True))
+        arrays: dict[str, Any] = {}
+        for port, leaf, part in zip(port_names(root, leaves), leaves, parts, strict=True):
+            arrays |= {f"{port}.{name}": part[:, entry] for entry, name in enumerate(leaf.names)} or {port: part}
+        return arrays
 
     arrays: dict[str, Any] = {"episode": steps.starts.cumsum()}
     arrays |= by_name("observation", spaces.observation, steps.observation.parts)

@@ -65,18 +65,20 @@ def _require_size(title: object, size: int, max_size: int) -> None:
 
 def _read_csv(path: Path, spaces: Spaces) -> CsvTable:
     _require_size(path, path.stat().st_size, MAX_CSV_BYTES)
-    # The header is a line that names an action, as `action`, `action.0` or, for a key of a Dict space, `action.valve`
+    # The header is a line that names an action, as `action`, `action.0` or, by its key or its name, `action.valve`
     # or `valve`. Names are compared in canonical form, without their case, punctuation or unit.
     patterns = [r"action(\.\d.*)?"]
     for leaf in spaces.actions.leaves:
-        if leaf.key:
-            patterns.append(rf"(action\.)?{re.escape(canonical_name(leaf.key))}(\..*)?")
+        for name in filter(None, [leaf.key, *leaf.names]):
+            patterns.append(rf"(action\.)?{re.escape(canonical_name(name))}(\..*)?")
     action_name = re.compile("|".join(patterns))
 
     def is_header(names: set[str]) -> bool:
         return len(names) > 1 and any(action_name.fullmatch(name) for name in names)
 
-    example = "observation_0, observation_1, action_0, reward (a file from `tether eval --record` shows them all)"
+    names = [name for leaf in (*spaces.measured, *spaces.actions.leaves) for name in leaf.names]
+    example = ", ".join(names) or "observation_0, observation_1, action_0, reward"
+    example += " (a file from `tether eval --record` shows them all)"
     return CsvTable(path, is_header, example_header=example)
 
 

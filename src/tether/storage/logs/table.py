@@ -119,7 +119,8 @@ class Table(abc.ABC):
         """The column whose name has the same canonical form, or None. Raises TetherError if there are several."""
         columns = self._columns_by_name.get(canonical_name(name), [])
         # A user's keys may differ only in case, as `observation.T` and `observation.t` do, so an exact match wins.
-        exact_matches = [column for column in columns if "." in name and self.names[column].strip() == name]
+        is_key = "." in name or not name.islower()
+        exact_matches = [column for column in columns if is_key and self.names[column].strip() == name]
         best_matches = exact_matches or columns
         if len(best_matches) > 1:
             both = " and ".join(f"{self.names[column]!r:.40}" for column in columns[:2])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tether.errors import TetherError
+from tether.spaces import Spaces
 from tether.storage.logs.clocks import Candidate, Clock, find_candidates, interpretations
 from tether.storage.logs.layout import Layout
 from tether.storage.logs.order import Order, RowFacts, clock_increments, order_as_written, order_by_clock
@@ -25,6 +26,9 @@ _MIN_CHANGING_SHARE = 0.1
 _MIN_ONE_DIRECTION_SHARE = 0.75
 # If at least this share of the rows are in conflict, the clock is too coarse, and a finer clock may still order them.
 _MIN_CONFLICT_SHARE_OF_COARSE_CLOCK = 0.25
+# A log's period may differ from the plant's by this share.
+_PERIOD_TOLERANCE = 0.05
+_SECONDS_BY_UNIT = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": DAY}
 
 
 class Timeline(NamedTuple):
@@ -32,7 +36,9 @@ class Timeline(NamedTuple):
     description: str  # tells the user how the order was found
 
 
-def order_rows(table: Table, layout: Layout, values: Values, is_data: np.ndarray, tally: Tally) -> Timeline:
+def order_rows(
+    table: Table, layout: Layout, values: Values, is_data: np.ndarray, tally: Tally, spaces: Spaces
+) -> Timeline:
     """Order the rows by the first candidate that gives a valid order. A log without a clock keeps its written order.
 
     `is_data` marks the rows of readings, good or bad. `tally` records which rows are still in use, and why the others
@@ -55,6 +61,8 @@ def order_rows(table: Table, layout: Layout, values: Values, is_data: np.ndarray
         clock, order = _best_interpretation(table, facts, clocks)
         if order.is_valid:
             _require_one_time_per_row(table, layout, candidates, clock, order, is_data)
+            if not candidate.is_counter:
+                _require_plants_period(table, clock, order, spaces)
             _leave_out_unordered(table, clock, order, tally)
             order = _split_where_counter_restarts(table, candidates, order)
             return Timeline(order, _describe(table, clock, order, was_date_order_chosen=len(clocks) > 1))
@@ -135,6 +143,17 @@ def _invalid_order_error(table: Table, clock: Clock, order: Order) -> TetherErro
         f"{table.quote(order.irregular[0], time_column)}, and the commonest interval is {_period_text(clock, order)}. "
         "Export them at the controller's period. If each row really is one step, remove or rename that column."
     )
+
+
+def _require_plants_period(table: Table, clock: Clock, order: Order, spaces: Spaces) -> None:
+    """A controller that is copied from a log with another period would have the wrong integral and derivative times."""
+    seconds = _SECONDS_BY_UNIT.get(spaces.time_unit) if clock.in_seconds else 1
+    if spaces.time_step and seconds and abs(order.period / (seconds * spaces.time_step) - 1) > _PERIOD_TOLERANCE:
+        raise TetherError(
+            f"the rows of {table.title} are {_period_text(clock, order)} apart, but the plant's dt is "
+            f"{f'{spaces.time_step:g} {spaces.time_unit}'.strip()}. Export them at that period, and give a time "
+            "that is a plain number in the plant's unit."
+        )
 
 
 def _require_one_time_per_row(

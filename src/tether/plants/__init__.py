@@ -1,0 +1,1 @@
+"""`Plant`: a simulator that is made from equations, a state-space model or an FMU."""
