@@ -1,5 +1,6 @@
 """`randomise` draws an environment's arguments for each episode, in training and in the verdict."""
 
+import itertools
 import json
 
 import numpy as np
@@ -27,6 +28,18 @@ def test_an_episodes_seed_decides_its_arguments():
     first, again, other = (drawn(episodes=10, seed=seed)["gain"] for seed in (1, 1, 2))
     np.testing.assert_array_equal(first, again)
     assert (first != other).all()
+
+
+def test_training_often_draws_the_corners():
+    drawn = []
+
+    def plant(gain=0.5, delay=3):
+        drawn.append((gain, delay))
+        return Lag(gain, delay, length=2)
+
+    tether.train(plant, tether.CMAES(), randomise=RANGES, steps=900, eval_episodes=0)
+    for corner in itertools.product(*RANGES.values()):
+        assert 0.06 < drawn.count(corner) / len(drawn) < 0.2
 
 
 def test_a_runs_verdict_and_its_later_evaluations_cover_the_range(tmp_path, tether_command):

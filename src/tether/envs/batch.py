@@ -79,6 +79,7 @@ class Batch:
             step_buffer.stride[:] = 1
             step_buffer.offset[:] = 0
         step_buffer.repeats[:] = repeats
+        step_buffer.is_training[:] = stream in (Stream.TRAINING, Stream.SELECTION)
         step_buffer.margins[:] = np.nan
         step_buffer.step_margins[:] = np.nan
         step_buffer.episode[:] = episodes

@@ -19,6 +19,8 @@ from tether.envs.seeds import Stream, derive_seed
 from tether.errors import TetherError
 
 _KEY = "drawn_from"
+# In training and selection, this share of the episodes is at a corner of the ranges, which uniform draws seldom near.
+_CORNER_SHARE = 0.5
 
 
 def is_range(value: Any) -> bool:
@@ -74,6 +76,7 @@ class Randomised(gym.Wrapper):
         self._ranges = {name: checked_range(name, value[_KEY]) for name, value in arguments.items() if is_range(value)}
         self._whole = {name for name, ends in self._ranges.items() if takes_whole_numbers(ends, defaults.get(name))}
         self._rng = np.random.default_rng(0)
+        self.favours_ends = False  # if set, the arguments are often at a corner, where limits are hardest to keep
         self.is_held = False  # if set, a reset keeps the environment that there is
         env = self._drawn_environment()
         if isinstance(env, VectorEnv) or not all(hasattr(env, name) for name in ("reset", "step", "action_space")):
@@ -116,13 +119,20 @@ class Randomised(gym.Wrapper):
             name: int(self._rng.integers(low, high + 1)) if name in self._whole else float(self._rng.uniform(low, high))
             for name, (low, high) in self._ranges.items()
         }
+        if self.favours_ends and self._rng.random() < _CORNER_SHARE:
+            ends = {name: ends[self._rng.integers(2)] for name, ends in self._ranges.items()}
+            drawn = {name: type(drawn[name])(end) for name, end in ends.items()}
         return self._make({**self._arguments, **drawn})
+
+
+def randomised_layers(env: Any) -> list[Randomised]:
+    return [layer for layer in layers(env) if isinstance(layer, Randomised)]
 
 
 @contextlib.contextmanager
 def holding_arguments(env: Any) -> Iterator[None]:
     """Draw no new arguments in the block. A check that watches the inner wrappers needs those to outlast a reset."""
-    wrappers = [layer for layer in layers(env) if isinstance(layer, Randomised)]
+    wrappers = randomised_layers(env)
     for wrapper in wrappers:
         wrapper.is_held = True
     try:

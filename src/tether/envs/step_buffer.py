@@ -70,6 +70,8 @@ class StepBuffer:
         self.repeats = next_array(per_env, np.int64)
         # One flag for all environments: whether the episodes are being evaluated, so that `uncounted` is needed.
         self.is_evaluating = next_array((1,), bool, slice(None))
+        # One flag for all environments: whether the episodes train or select a policy, and so are not evidence.
+        self.is_training = next_array((1,), bool, slice(None))
         # One number for all environments: the step after which each process stops playing its rollout segment.
         self.last_step = next_array((1,), np.int64, slice(None))
         # Whether a real transition ended the episode.

@@ -53,6 +53,8 @@ _CUTOFF_SHARE = 1 / 200
 _MIN_CUTOFF = 100
 # If no episode ended in training, one long trial episode tests whether any does. It may last at least this many steps.
 _MIN_TRIAL_LENGTH = 20_000
+# Selection often plays only a few episodes at once, and every step of a larger batch would be slower for them.
+_MAX_ENVS = 128
 _REPORT_SECONDS = 0.2
 
 
@@ -222,7 +224,11 @@ class _FinalEvaluator:
 
         time_limit = setup.environment.step_limit
         cutoff = None if time_limit else _cutoff(setup.plan, ended_in_training)
-        self._runner = EpisodeRunner(collector.batch(), cutoff)
+        batch = collector.batch()
+        if setup.environment.evaluation_envs > max(batch.num_envs, Environment.evaluation_envs):
+            # A plant's compiled batch holds nothing that needs to be closed.
+            batch = setup.environment.open(min(setup.environment.evaluation_envs, _MAX_ENVS))
+        self._runner = EpisodeRunner(batch, cutoff)
         self._may_never_end = cutoff is not None and not ended_in_training
         if ended_in_training:
             self._episode_length = float(self._training_estimate.length)

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from tether.envs.calls import layers
-from tether.envs.randomised import Randomised
+from tether.envs.randomised import randomised_layers
 from tether.errors import counted
 from tether.evaluation import final_evaluation
 from tether.policy.networks import Network
@@ -23,9 +22,7 @@ def announce_start(
     """Say what is trained, and what each limit demands. The batch sizes and the evaluation's budget are details."""
     plan = setup.plan
     lines = [_headline(setup, state.progress.steps), *structure, *_describe_law(plan.network)]
-    randomised = next((layer for layer in layers(setup.environment.made) if isinstance(layer, Randomised)), None)
-    if randomised:
-        lines.append(randomised.description)
+    lines += [layer.description for layer in randomised_layers(setup.environment.made)]
     lines += final_evaluation.announcement(plan, setup.environment, history)
     details = [_describe_batches(setup, workers)]
     if plan.limits and plan.options.eval_episodes != 0:

@@ -9,6 +9,7 @@ import numpy as np
 from tether.envs.adapters.recovery import EpisodeLost, RecoveringInstance
 from tether.envs.calls import close, mask_method, refuse_late_mask, require_distinct, split_reset, split_step
 from tether.envs.costs import CostReader, Step, WrapperAttributes, to_float
+from tether.envs.randomised import randomised_layers
 from tether.envs.step_buffer import RawOutput, StepBuffer
 from tether.errors import TetherError, user_code_error
 from tether.spaces import TRUE_STATE, Observation, nest
@@ -181,6 +182,8 @@ class SerialSimulator:
         step_buffer = self.step_buffer
         self._previous_actions.pop(env_index, None)
         self.busy = env_index
+        for layer in randomised_layers(self._envs[env_index]):
+            layer.favours_ends = bool(step_buffer.is_training[0])
         try:
             observation, info = split_reset(self._envs[env_index].reset(seed=step_buffer.episode_seed(env_index)))
             self._latest_outputs[env_index] = observation, info
