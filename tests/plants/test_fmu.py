@@ -1,5 +1,6 @@
 """Plants from FMUs, and a policy as an FMU. The plant is `tank.c`, whose response is known in closed form."""
 
+import dataclasses
 import math
 import re
 import shutil
@@ -136,6 +137,17 @@ def test_bounds_units_and_inner_names_come_from_the_model_description(fmus):
 def test_a_mistake_is_named(fmus, changes, message):
     with pytest.raises(tether.TetherError, match=message):
         tank(fmus[2], **changes)
+
+
+def test_a_whole_number_is_rounded_in_the_info_as_it_is_for_the_fmu(fmus):
+    plant = tank(fmus[2])
+    variables = tuple(each._replace(is_whole=each.name == "pump") for each in plant.recipe.model.variables)
+    simulation = (
+        dataclasses.replace(plant.recipe.model, variables=variables).simulator(plant.recipe.keywords).simulation(1)
+    )
+    simulation.reset({0: np.random.default_rng(0)})
+    info = simulation.info(simulation.step(np.array([[0.51]]), np.ones(1, bool)).values[0])
+    assert (info["pump"], info["level"]) == (1, 1)
 
 
 def test_a_file_that_is_no_fmu_is_refused():

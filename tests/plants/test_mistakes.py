@@ -4,6 +4,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import signal
 
@@ -81,6 +82,7 @@ def test_an_error_in_the_equations_names_the_line_and_what_to_write(equations, a
         ({"signals": {"draw": ([0, 10], [1, 2])}}, "covers the times 0 to 10"),
         ({"signals": {"draw": lambda time: 1 if time < 12 else math.inf}}, "draw at time"),
         ({"signals": {"draw": lambda time: np.random.random()}}, "called again"),
+        ({"signals": {"draw": pd.Series(np.zeros(60))}, "dt": 0.5}, "times or steps"),
         ({"duration": 1e12}, "up to 200,000"),
         ({"paramters": {}}, "Did you mean parameters"),
     ],
@@ -115,6 +117,7 @@ def test_a_trajectory_that_goes_wrong_is_refused_with_the_name_and_the_time(chan
         (signal.lti([1, 0, 0], [1, 1]), {}, "no state-space form"),
         (([[-1]], [[1, 1]], [[1]], [[0, 0]]), {"inputs": {"u[0]": (0, 1)}}, r"input u\[1\] is not given"),
         (([1], [1, 1]), {"inputs": {"valve": (0, 1)}}, "no such input. It has: u"),
+        (([0.5], [1, -0.5], 1.0), {}, "Say which"),
         ("tank", {}, "python-control or SciPy"),
     ],
 )

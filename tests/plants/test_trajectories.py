@@ -182,6 +182,14 @@ def test_a_pulse_between_two_control_steps_is_not_missed():
     assert played(plant, np.zeros(10))["x"][-1] == pytest.approx(1)
 
 
+def test_nor_is_a_pulse_that_is_written_with_the_time():
+    plant = tether.Plant(
+        lambda v: {"x": 10 * ((v.time > 2.35) & (v.time < 2.45))},
+        **{"dt": 1, "duration": 4, "states": {"x": 0}, "inputs": {"u": (0, 1)}, "observe": ["x"], "reward": "x"},
+    )
+    assert played(plant, np.zeros(4))["x"][-1] == pytest.approx(1, abs=1e-4)
+
+
 def test_difference_equations_and_a_condition_that_ends_the_episode():
     plant = tether.Plant(
         lambda v: {"count": v.growth * v["count"] + v.u},
@@ -234,6 +242,12 @@ def test_a_transfer_function_with_a_fractional_dead_time_has_the_textbooks_step_
     )
     values = played(plant, np.ones(50))
     assert_close(values["y"], 2 * (1 - np.exp(-np.maximum(values["time"] - 0.73, 0) / 3)), share=1e-6)
+
+
+def test_scipys_discretised_matrices_keep_their_period():
+    system = signal.cont2discrete(signal.tf2ss([1], [5, 1]), 0.1)
+    values = played(tether.Plant.from_state_space(system, **LINEAR, inputs={"u": (0, 1)}, observe=["y"]), np.ones(50))
+    assert_close(values["y"], 1 - np.exp(-values["time"] / 5), share=1e-9)
 
 
 def test_a_matrix_of_transfer_functions():

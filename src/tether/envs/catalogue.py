@@ -71,7 +71,8 @@ def _adapted(
 def _adapter_for(env: Any) -> type[Environment]:
     if is_jax_env(env):
         return JaxEnvironment
-    if isinstance(env, Plant):
+    # A compiled batch would bypass the methods of a subclass.
+    if isinstance(env, Plant) and (type(env).reset, type(env).step) == (Plant.reset, Plant.step):
         return PlantEnvironment
     if isinstance(env, VectorEnv):
         return VectorEnvironment

@@ -49,8 +49,7 @@ _OPTIMISTIC_PRIOR_SHARE = 0.2
 # Where the episodes show how near they came to the bound, the prior is the number of breaches that an exponential tail
 # on those margins expects, within this range.
 _TAIL_PRIOR_RANGE = (0.02, 1.0)
-# The tail is fitted to this share of the episodes, and to no fewer than so many.
-_TAIL_SHARE = 0.1
+# The tail is fitted to the worst sqrt(n) of n episodes, so that it can show a cost's own ceiling. This is the fewest.
 _MIN_TAIL_EPISODES = 4
 # The optimism, in standard errors, with which candidates are kept in halving and in validation.
 _OPTIMISM = 1.5
@@ -120,7 +119,7 @@ class _Forecast(NamedTuple):
 
 
 def _prior_breaches(margins: np.ndarray) -> float:
-    count = max(_MIN_TAIL_EPISODES, int(_TAIL_SHARE * len(margins)))
+    count = max(_MIN_TAIL_EPISODES, math.isqrt(len(margins)))
     if len(margins) < 2 * count:
         return _PRIOR_BREACHES
     threshold, *tail = np.sort(margins)[-count - 1 :]
@@ -274,7 +273,7 @@ def select(
         steps_used = _fill_pool(pool, play, choices, steps)
         _successive_halving(pool, play, steps, steps_used)
         if steps.validation:
-            _validate(pool, play, steps.comparison + steps.validation)
+            _validate(pool, play, steps.comparison + steps.validation, start)
         else:
             _retest_unlucky(pool, play, steps.comparison)
     if not pool.candidates:
@@ -358,12 +357,23 @@ def _play_round(candidates: Sequence[_Candidate], play: Play, count: int, until:
     return sum(episodes.lengths.sum() for episodes in new_episodes)
 
 
-def _validate(pool: _Pool, play: Play, until: int) -> None:
-    """Play on with whichever candidate is best, until it has enough episodes or even it is outside a limit."""
+def _validate(pool: _Pool, play: Play, until: int, start: PolicyChoice | None) -> None:
+    """Play on with whichever candidate is best, until it has enough episodes or even it is outside a limit.
+
+    A start that is far inside its limits soon leads, only because the others are still unproved. Those with a higher
+    return then get the episodes instead.
+    """
     enough = max(_validation_episodes(limit) for limit in pool.limits if limit.on_event)
     batch_size = math.ceil(enough / _VALIDATION_BATCHES)
     while True:
         best = pool.best(_OPTIMISM)
+        if best.choice is start and best.episodes.num_episodes >= batch_size:
+            rivals = [
+                candidate
+                for candidate in pool.ranked(_OPTIMISM)
+                if candidate.returns.mean() > best.returns.mean() and not pool.forecast(candidate, _OPTIMISM).violation
+            ]
+            best = next(iter(rivals), best)
         if best.episodes.num_episodes >= enough or pool.forecast(best, _OPTIMISM).violation:
             return
         best.play_more(play, batch_size, until)

@@ -22,6 +22,8 @@ _ORDERS = ((1, 0), (2, 0), (2, 1), (3, 2), (4, 3), (8, 0), (16, 0), (32, 0), (4,
 _WORTHWHILE_RATIO = 1.5
 # and is more than this, which rounding can cause.
 _NEGLIGIBLE_ERROR = 1e-3
+# A copy with this error explains 99.96% of the variance.
+_SMALL_ERROR = 0.02
 # Errors in the moves are summed over about this many steps, since it is the position that the plant responds to.
 _ERROR_STEPS = 10
 _SCHEDULE_FITS = 4
@@ -74,8 +76,13 @@ def copy_teacher(recording: Recording, blank: LinearLaw, position: Affine | None
         if min(copy.error for copy in copies) < _NEGLIGIBLE_ERROR:
             break
     good_enough = max(_WORTHWHILE_RATIO * min(copy.error for copy in copies), _NEGLIGIBLE_ERROR)
-    # Of two copies that are alike on these steps, prefer one that starts from the known position.
-    return min((copy for copy in copies if copy.error <= good_enough), key=lambda copy: not copy.starts_at_position)
+    # A copy that starts from the known position is bumpless anywhere, so it is preferred unless it is clearly worse.
+    bumpless = [copy for copy in copies if copy.starts_at_position]
+    least_error = min((copy.error for copy in bumpless), default=np.inf)
+    if least_error <= max(good_enough, _SMALL_ERROR):
+        copies = bumpless
+        good_enough = max(good_enough, least_error)
+    return next(copy for copy in copies if copy.error <= good_enough)
 
 
 def integrated_errors(recording: Recording, entries: list[int]) -> Affine:

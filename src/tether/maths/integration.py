@@ -94,16 +94,22 @@ class Solution(NamedTuple):
 
 
 def integrate(
-    method: Method, rates: Rates, state: Vector, duration: Array, tolerance: Callable[[Vector], Vector], attempts: int
+    method: Method,
+    rates: Rates,
+    state: Vector,
+    duration: Array,
+    tolerance: Callable[[Vector], Vector],
+    attempts: int,
+    longest: float = jnp.inf,
 ) -> Solution:
-    """Take up to `attempts` steps, each with an error of at most `tolerance(state)` in every entry."""
+    """Take up to `attempts` steps no longer than `longest`, each with errors of at most `tolerance(state)`."""
 
     def is_unfinished(solution: Solution) -> Array:
         has_stalled = solution.next_length < _SHORTEST_SHARE * duration
         return (solution.remaining > 0) & (solution.attempts < attempts) & ~has_stalled
 
     def attempt(solution: Solution) -> Solution:
-        length = jnp.minimum(solution.next_length, solution.remaining)
+        length = jnp.minimum(jnp.minimum(solution.next_length, longest), solution.remaining)
         next_state, errors = method.step(rates, solution.state, length)
         error = jnp.max(jnp.abs(errors) / tolerance(solution.state))
         # A step that is too long may leave the region in which the rates are defined.

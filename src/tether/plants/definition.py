@@ -79,6 +79,7 @@ class Definition:
         computed: The names whose values an FMU gives.
         arrays: For a name that stands for an array, the names of its entries.
         equations: Gives the states' derivatives, or their next values if `is_discrete`. An FMU has none.
+        whole_names: The names that can have only whole numbers, as an FMU's integers and Booleans can.
         takes_whole_steps: Whether the model cannot be advanced by part of a step.
     """
 
@@ -99,6 +100,7 @@ class Definition:
     units: dict[str, str]
     computed: Sequence[str] = ()
     arrays: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    whole_names: frozenset[str] = frozenset()
     equations: Callable[..., Any] | None = None
     is_discrete: bool = False
     takes_whole_steps: bool = False

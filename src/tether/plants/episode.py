@@ -78,7 +78,9 @@ def draw(definition: Definition, rng: np.random.Generator) -> tuple[Episode, np.
     if len(known) < len(ranges):
         known = _with_computed_starts(definition, known, tables)
 
-    position = np.clip([known[name] for name in definition.inputs], *definition.input_bounds)
+    position = _as_applied(
+        definition, np.clip([known[name] for name in definition.inputs], *definition.input_bounds), np
+    )
     episode = Episode(
         parameters=np.array([known[name] for name in definition.parameters]),
         input_delays=np.array(input_delays),
@@ -128,7 +130,13 @@ def given_values(definition: Definition, episode: Episode, inputs: Any, now: Any
     given = {TIME: now * definition.dt}
     given |= zip(definition.inputs, inputs, strict=True)
     given |= zip(definition.parameters, episode.parameters, strict=True)
-    return given | {name: piece.value for name, piece in _pieces(definition, episode.tables, now, xp).items()}
+    given |= {name: piece.value for name, piece in _pieces(definition, episode.tables, now, xp).items()}
+    return given | {name: xp.round(given[name]) for name in definition.whole_names.intersection(given)}
+
+
+def _as_applied(definition: Definition, position: Any, xp: Any) -> Any:
+    is_whole = np.array([name in definition.whole_names for name in definition.inputs], bool)
+    return xp.where(is_whole, xp.round(position), position) if is_whole.any() else position
 
 
 def _true_values(
@@ -210,6 +218,7 @@ def transition(
     previous_action = xp.where(episode.step == 0, action, episode.action)
     last_position = episode.positions[0]
     position = xp.clip(action, last_position - definition.rate_limits, last_position + definition.rate_limits)
+    position = _as_applied(definition, position, xp)
     episode = episode._replace(action=action, positions=xp.concatenate([position[None], episode.positions[:-1]]))
 
     progress = _advance_one_step(definition, dynamics, episode, state)

@@ -13,11 +13,13 @@ from jaxtyping import Array
 
 from tether.errors import TetherError, is_tether_code, user_code_error
 from tether.maths import integration
-from tether.plants.definition import Definition, Keywords, require_known
-from tether.plants.formulas import Values, one_number
+from tether.plants.definition import TIME, Definition, Keywords, require_known
+from tether.plants.formulas import Values, names_read_from, one_number
 
 # The integration of one part of a control step fails after this many steps.
 _MAX_ATTEMPTS = 20_000
+# Equations that read the time may have a pulse, which a solver's step longer than this share of dt could pass over.
+_LONGEST_WITH_TIME = 1 / 16
 # Rounding must not count as an error, so each state is also allowed this share of its size.
 _RELATIVE_TOLERANCE = 1e-12
 # After a failure, the rates are also tried this share of a control step further on, to find the one that is NaN there.
@@ -90,6 +92,7 @@ class EquationDynamics:
         self._definition = definition
         self._method = method
         self._tolerances = tolerances
+        self._reads_time = False
 
     def read(self, solved: Solved) -> dict[str, Any]:
         return dict(zip(self._definition.states, solved.state, strict=True))
@@ -112,7 +115,9 @@ class EquationDynamics:
         had_failed = ~jnp.isnan(solved.failure_time)
         duration = jnp.where(had_failed, 0, end - start)
         first = jnp.append(solved.state, 0)
-        solution = integration.integrate(self._method, rates, first, duration, tolerance, _MAX_ATTEMPTS)
+        jax.eval_shape(rates, first)  # this finds out whether the equations read the time
+        longest = _LONGEST_WITH_TIME if self._reads_time else jnp.inf
+        solution = integration.integrate(self._method, rates, first, duration, tolerance, _MAX_ATTEMPTS, longest)
 
         reached = solution.state
         last_rates = rates(reached)
@@ -133,7 +138,9 @@ class EquationDynamics:
         definition = self._definition
         assert definition.equations
         known = given | dict(zip(definition.states, state, strict=True))
-        results = definition.equations(Values(known, definition.outputs, definition.arrays, jnp))
+        values = Values(known, definition.outputs, definition.arrays, jnp)
+        results = definition.equations(values)
+        self._reads_time = TIME in names_read_from(values)
         noun = "next value" if definition.is_discrete else "derivative"
         if not isinstance(results, Mapping):
             raise TetherError(

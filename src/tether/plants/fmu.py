@@ -35,6 +35,7 @@ class Variable(NamedTuple):
     is_settable: bool  # before the simulation begins
     is_input: bool  # whether it can be set during the simulation, as a tunable parameter can too
     is_state: bool
+    is_whole: bool
     unit: str
     bounds: Range
     start: float
@@ -127,7 +128,10 @@ class Fmu:
 
         settable = [name for name, variable in variables.items() if variable.is_settable]
         require_known(given.states, "states", settable, "variable whose start can be set")
-        definition = Definition.of(given, self.takes_whole_steps, computed=list(variables), arrays=arrays)
+        whole_names = frozenset(name for name, variable in variables.items() if variable.is_whole)
+        definition = Definition.of(
+            given, self.takes_whole_steps, computed=list(variables), arrays=arrays, whole_names=whole_names
+        )
         naming.require_used(definition, given, variables)
         self._require_settable(definition)
         return FmuSimulator(self, definition)
@@ -160,6 +164,8 @@ class Fmu:
                 raise TetherError(f"{name} is not an input of {self.name}, so it cannot be a signal.")
             if not variable.is_settable:
                 raise TetherError(f"{self.name} computes {name} itself, so it cannot be set.")
+            if variable.is_whole and (low % 1 or high % 1):
+                raise TetherError(f"{name} takes only whole numbers, so it cannot go from {low:g} to {high:g}.")
             if low < variable.bounds.low or high > variable.bounds.high:
                 raise TetherError(
                     f"{name} goes from {low:g} to {high:g}, but {self.name} allows only "
@@ -190,6 +196,7 @@ def _entries_of(variable: Any, is_state: bool) -> list[Variable]:
             is_input=variable.causality == "input"
             or (variable.causality, variable.variability) == ("parameter", "tunable"),
             is_state=is_state,
+            is_whole=variable.type not in ("Real", "Float32", "Float64"),
             unit=attribute("unit") or "",
             bounds=bounds,
             start=float(start),

@@ -20,7 +20,9 @@ class Formula:
             try:
                 self.expression = Expression(given)
             except TetherError as error:
-                raise TetherError(str(error).replace("this cost", what, 1)) from None
+                # The advice that follows "Use" is about the inputs of a cost.
+                reason = str(error).replace("this cost", what, 1).partition(" Use info keys")[0]
+                raise TetherError(f"{reason} A function of v can compute anything.") from None
         else:
             raise TetherError(f"{what} must be an expression as text, or a function of v, not {given!r:.60}.")
 
@@ -47,6 +49,11 @@ def one_number(value: Any, what: str, xp: Any) -> Any:
     return xp.asarray(value, float).reshape(())
 
 
+def names_read_from(values: "Values") -> set[str]:
+    """This is not a method, because every attribute of `v` is the user's to name."""
+    return values._read
+
+
 def unknown_name_error(name: Any, where: str, known: Sequence[str], kind: str = "name") -> TetherError:
     hint = did_you_mean(str(name), known) or f" It has: {', '.join(known) or 'none':.300}."
     return TetherError(f"{where} names {name!r:.60}, but the plant has no such {kind}.{hint}")
@@ -66,8 +73,10 @@ class Values:
         self._arrays = arrays
         self._xp = xp
         self._unfinished: list[str] = []
+        self._read: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
         if name in self._known:
             return self._known[name]
         if name in self._arrays:

@@ -107,6 +107,11 @@ def signal_of(given: Any, name: str, dt: float, steps: int) -> Signal:
         return _fixed(*_tabulated(given, what, dt, steps), steps)
     if hasattr(given, "to_numpy") and hasattr(given, "index"):
         # A pandas series has its times as its index.
+        if dt != 1 and np.array_equal(given.index, np.arange(len(given))):
+            raise TetherError(
+                f"the index of {what} counts 0, 1, 2, which may be times or steps. For a value at each step, give its "
+                ".to_numpy(). For times, give (times, values)."
+            )
         given = (given.index.to_numpy(), given.to_numpy())
     if is_sequence(given) and len(given) == 2 and all(map(is_sequence, given)):
         return _fixed(*_series(given[0], given[1], what, dt, steps), steps)
@@ -181,7 +186,7 @@ def _tabulated(function: Callable[[float], Any], what: str, dt: float, steps: in
             else:
                 pending.append(((start + end) / 2, value_at((start + end) / 2)))
             if len(points) > _MAX_POINTS:
-                raise TetherError(f"{what} needs over {_MAX_POINTS:,} points. Write it in the equations, with v.time.")
+                raise TetherError(f"{what} needs over {_MAX_POINTS:,} points. Give a smoother function.")
 
     times, values = np.transpose(points)
     is_needless = np.zeros(len(times), bool)

@@ -35,7 +35,12 @@ class StateSpace:
 
     @staticmethod
     def of(system: Any, names: Mapping[str, str]) -> "StateSpace":
-        a, b, c, d = _matrices(system)
+        try:
+            if isinstance(system, tuple | list):
+                system = _system_of(system)
+            a, b, c, d = _matrices(system)
+        except ValueError as error:
+            raise TetherError(f"the system has no state-space form: {error}") from None
         if not len(a):
             a, b, c = _NO_DYNAMICS, np.zeros((1, d.shape[1])), np.zeros((len(d), 1))
         dynamics, outputs = np.hstack([a, b]), np.hstack([c, d])
@@ -89,9 +94,9 @@ class StateSpace:
 
     @property
     def _arrays(self) -> dict[str, list[str]]:
-        """Entries that kept their default names, such as `y[0]` and `y[1]`, also make up an array."""
+        """The outputs also make up the array `y` if any of them kept its default name, and so on."""
         groups = {"x": self.state_names, "u": self.input_names, "y": self.output_names}
-        return {letter: names for letter, names in groups.items() if names == _numbered(letter, len(names))}
+        return {letter: names for letter, names in groups.items() if set(names) & set(_numbered(letter, len(names)))}
 
     def _output_functions(self, given: Keywords) -> dict[str, Any]:
         functions = {}
@@ -132,8 +137,6 @@ def _matrices(system: Any) -> Sequence[np.ndarray]:
     try:
         if hasattr(system, "num") and hasattr(system, "input_labels"):
             return _realised(system.num, system.den)
-        if isinstance(system, tuple | list):
-            system = signal.lti(*system)
         if isinstance(system, signal.lti | signal.dlti):
             system = system.to_ss()
         return [np.atleast_2d(np.asarray(matrix, float)) for matrix in (system.A, system.B, system.C, system.D)]
@@ -142,8 +145,21 @@ def _matrices(system: Any) -> Sequence[np.ndarray]:
             "give a state-space model or a transfer function from python-control or SciPy, or the matrices "
             f"(A, B, C, D), not {system!r:.60}."
         ) from None
-    except ValueError as error:
-        raise TetherError(f"the system has no state-space form: {error}") from None
+
+
+def _system_of(parts: Sequence[Any]) -> Any:
+    """SciPy writes a discrete system as the parts of a continuous one, followed by its period."""
+    if len(parts) == 3:
+        raise TetherError(
+            "three parts may be (numerator, denominator, dt) or (zeros, poles, gain). Say which, with "
+            "scipy.signal.dlti(numerator, denominator, dt=dt) or scipy.signal.ZerosPolesGain(zeros, poles, gain)."
+        )
+    if len(parts) < 4:
+        return signal.lti(*parts)
+    a, b, c, d, *period = parts
+    if np.ndim(d) == 0:
+        d = np.full((len(np.atleast_2d(c)), np.atleast_2d(b).shape[1]), d)
+    return signal.dlti(a, b, c, d, dt=period[0]) if period else signal.lti(a, b, c, d)
 
 
 def _realised(numerators: Any, denominators: Any) -> Sequence[np.ndarray]:

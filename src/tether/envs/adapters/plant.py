@@ -43,6 +43,8 @@ class PlantEnvironment(PlainEnvironment):
     ) -> None:
         if options.render:
             raise TetherError("a Plant cannot be rendered. `tether report` draws its episodes.")
+        if not made.definition.inputs:
+            raise TetherError(f"{made.__name__} has no input to control. Name a tunable parameter in inputs instead.")
         self._simulator_of_plant = made.recipe.simulator
         self._definition = made.definition
         # An FMU that fails has lost an episode, and the run goes on.
@@ -51,6 +53,8 @@ class PlantEnvironment(PlainEnvironment):
 
     def _inspect(self) -> None:
         super()._inspect()
+        # The first step compiles, which should not count in any timing of the plant.
+        self.made.step_if_just_reset()
         definition = self._definition
         self.spaces = dataclasses.replace(
             self.spaces,
