@@ -1,6 +1,7 @@
 from .algorithms.a2c import A2C as A2C
 from .algorithms.actor_critic import ActorCritic as ActorCritic
 from .algorithms.cma_es import CMAES as CMAES
+from .algorithms.model_gradient import ModelGradient as ModelGradient
 from .algorithms.npg import NPG as NPG
 from .algorithms.ppo import PPO as PPO
 from .algorithms.replay_trpo import ReplayTRPO as ReplayTRPO

@@ -8,6 +8,7 @@ A point of the search is a change to the policy that the search began with, whic
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -19,9 +20,9 @@ from tether.algorithms import contract
 from tether.errors import TetherError
 from tether.limits.limit import Limit
 from tether.limits.ranking import Outcomes, RecentSeeds
-from tether.linear import directions, laws
+from tether.linear import laws
 from tether.linear.recording import Recording
-from tether.linear.signals import measurement_noise
+from tether.linear.search_space import LawSpace, nearest_allowed
 from tether.maths.cma import SearchDistribution, default_population
 from tether.policy.controller import Controller
 from tether.policy.explorers import Explorer
@@ -40,11 +41,6 @@ _AVERAGING_RATE = 0.3
 # A step of 1 changes each layer's outputs by about this much, for inputs of unit size.
 _FRESH_NETWORK_STEP = 10.0
 _TRAINED_NETWORK_STEP = 1.0
-# With no controller to go by, a law's moves at steady state may have this standard deviation, before `max_chatter`
-# multiplies it. It is 0.1% of an actuator's range.
-_USUAL_CHATTER = 2e-3
-# A law keeps at least this share of the origin's integral action, so that the search cannot trade it away.
-_MIN_INTEGRAL_SHARE = 0.25
 # A point that is not allowed is drawn again up to this many times. After that, it is moved towards the origin.
 _MAX_DRAWS = 20
 _SHRINK = 0.9
@@ -54,17 +50,14 @@ class Space(NamedTuple):
     """What the points of a search mean. It is fixed when the search begins."""
 
     origin: Controller
-    law_directions: np.ndarray  # see `directions.Directions`; empty if the policy has no linear law
+    laws: LawSpace | None  # if the policy has a linear law, whose coordinates come first in a point
     network_step: np.float32  # the size of a step of 1 in the network's weights
-    noise: np.ndarray  # of each of the law's signals
-    max_chatter: np.float32
 
     def controller_at(self, point: np.ndarray, normaliser: Normaliser) -> Controller:
-        law = self.origin.law
-        _, for_network = np.split(point, [self._law_dimensions])
+        for_law, for_network = np.split(point, [_law_dimensions(self.laws)])
         controller = dataclasses.replace(self.origin, normaliser=normaliser)
-        if law:
-            controller = controller.with_law(laws.as_float32(self._law_at(point)))
+        if self.laws:
+            controller = controller.with_law(laws.as_float32(self.laws.law_at(for_law)))
         if len(for_network):
             controller = dataclasses.replace(
                 controller, actor=_moved(controller.actor, self.network_step * for_network)
@@ -72,23 +65,7 @@ class Space(NamedTuple):
         return controller
 
     def allows(self, point: np.ndarray) -> bool:
-        """Whether the law at this point still removes an offset, and does not chatter."""
-        origin = self.origin.law
-        if origin is None:
-            return True
-        law = self._law_at(point)
-        kept_integral = (law.integral * origin.integral).sum(1)
-        keeps_integral = (kept_integral >= _MIN_INTEGRAL_SHARE * (origin.integral**2).sum(1)).all()
-        return bool(keeps_integral and laws.moves_die_out(law) and laws.chatter(law, self.noise) <= self.max_chatter)
-
-    @property
-    def _law_dimensions(self) -> int:
-        actuators, per_actuator, _ = self.law_directions.shape
-        return actuators * per_actuator
-
-    def _law_at(self, point: np.ndarray) -> LinearLaw:
-        assert self.origin.law
-        return directions.moved(self.origin.law, self.law_directions, point[: self._law_dimensions])
+        return self.laws is None or self.laws.allows(point[: _law_dimensions(self.laws)])
 
 
 class State(NamedTuple):
@@ -159,23 +136,17 @@ class CMAES:
             raise TetherError("CMAES has no critic, so it cannot use shared networks. Turn shared off.")
         controller = Controller.create(rng, problem.spaces, problem.network)
         law = controller.law
-        actuators, per_actuator, terms = directions.directions_shape(law) if law else (0, 0, 0)
+        law_space = LawSpace.blank(law) if law else None
         # Beside a linear law, a network without hidden layers would add nothing that the law lacks.
         searches_network = not law or problem.network.layers or problem.network.memory
         network_weights = sum(array.size for array in _searched_arrays(controller.actor)) if searches_network else 0
-        dimensions = actuators * per_actuator + network_weights
+        dimensions = _law_dimensions(law_space) + network_weights
         if dimensions > _MAX_DIMENSIONS:
             raise TetherError(
                 f"CMAES searches up to {_MAX_DIMENSIONS:,} weights, and this policy has {dimensions:,}. "
                 "Lower hidden or history, or use another algorithm."
             )
-        space = Space(
-            origin=controller,
-            law_directions=np.zeros((actuators, per_actuator, terms), np.float32),
-            network_step=np.float32(0),
-            noise=np.zeros(len(law.signals.bias) if law else 0, np.float32),
-            max_chatter=np.float32(0),
-        )
+        space = Space(origin=controller, laws=law_space, network_step=np.float32(0))
         # The state's two controllers must be different objects, because a warm start finds one by its identity.
         return State(
             explorer=Explorer(dataclasses.replace(controller)),
@@ -198,16 +169,7 @@ class CMAES:
         network_step = np.float32(_TRAINED_NETWORK_STEP if is_trained else _FRESH_NETWORK_STEP)
         space = state.space._replace(origin=origin, network_step=network_step)
         if origin.law and recording:
-            noise = measurement_noise(recording, origin.law.signals(recording.observed))
-            max_chatter = np.inf
-            if self.max_chatter:
-                usual = laws.chatter(copy, noise) if copy else _USUAL_CHATTER * origin.law.actuators
-                max_chatter = max(self.max_chatter * usual, laws.chatter(origin.law, noise), laws.NEGLIGIBLE_CHATTER)
-            space = space._replace(
-                law_directions=directions.directions(origin.law, recording, moves_start).astype(np.float32),
-                noise=noise.astype(np.float32),
-                max_chatter=np.float32(max_chatter),
-            )
+            space = space._replace(laws=LawSpace.around(origin.law, recording, copy, self.max_chatter, moves_start))
         return state._replace(space=space)
 
     def sizes(self, state: State, affordable_episodes: float) -> tuple[int, int]:
@@ -229,7 +191,7 @@ class CMAES:
                 allowed = [point for point in pair if state.space.allows(point)]
                 if allowed:
                     break
-            points += allowed or [_nearest_allowed(state.space, point)]
+            points += allowed or [nearest_allowed(state.space.laws, point, _SHRINK)]
         return np.array(points[:population])
 
     def tell(
@@ -240,7 +202,7 @@ class CMAES:
         recent_seeds, places, feasible_share = state.recent_seeds.ranked(limits, outcomes, seeds, new_count)
         distribution = state.distribution.updated(points, places)
         average = state.average + _AVERAGING_RATE * (distribution.mean - state.average)
-        average = _nearest_allowed(state.space, average).astype(np.float32)
+        average = nearest_allowed(state.space.laws, average, _SHRINK).astype(np.float32)
         controller = state.space.controller_at(average, state.explorer.controller.normaliser)
         state = state._replace(
             explorer=Explorer(controller), distribution=distribution, average=average, recent_seeds=recent_seeds
@@ -260,11 +222,8 @@ class CMAES:
         return state, Report(step_size=distribution.step_size, feasible_share=np.array(np.nan))
 
 
-def _nearest_allowed(space: Space, point: np.ndarray) -> np.ndarray:
-    """The point, or else the first that is allowed on the way from there to the origin."""
-    while np.abs(point).max() > 1e-6 and not space.allows(point):
-        point = _SHRINK * point
-    return point
+def _law_dimensions(space: LawSpace | None) -> int:
+    return math.prod(space.shape) if space else 0
 
 
 def _searched_arrays(actor: Actor) -> list[np.ndarray]:

@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     num_returns: int  # 1 for the reward, plus 1 for each limit's cost
     num_envs: int
     rollout: int  # the steps of each environment in one batch
+    model: Any = None  # for an algorithm that differentiates a plant: its `ClosedLoop` and its `SmoothLimits`
 
     @property
     def input_spaces(self) -> Spaces:
@@ -72,7 +73,7 @@ class Report(eqx.Module):
 
 
 class Algorithm(Protocol):
-    """A frozen record of settings, with a pure `init`. All but `CMAES` are a `RolloutAlgorithm` too.
+    """A frozen record of settings, with a pure `init`. Most are a `RolloutAlgorithm` too.
 
     Training first fills in each setting that has an automatic default, so the methods see a value for it.
     """

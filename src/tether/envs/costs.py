@@ -14,7 +14,7 @@ import numpy as np
 
 from tether.envs.cost_parameters import read_parameters
 from tether.envs.nan_reads import NanReads
-from tether.envs.tracking_costs import EPISODE_NAMES, TRACKED_NAMES, Responses, Tracking
+from tether.envs.tracking_costs import EPISODE_NAMES, OVERSHOOT_GAIN, TIME_AFTER_END, TRACKED_NAMES, Responses, Tracking
 from tether.errors import TetherError, did_you_mean
 from tether.expressions.expression import POSITIONAL_INPUTS, Expression
 from tether.expressions.margins import margin_of
@@ -126,7 +126,7 @@ class Cost(NamedTuple):
             return margin_of(self.function)
         return None
 
-    def with_tracked_keys(self, step: Step, responses: Responses, tracked_costs: dict[str, float]) -> Step:
+    def with_tracked_keys(self, step: Step, tracked_costs: Mapping[str, Any]) -> Step:
         """The step with the keys that `track` defines for this cost added to its info."""
         added = {key: tracked_costs[key] for key in self.tracked_keys}
         for key in added:
@@ -137,10 +137,11 @@ class Cost(NamedTuple):
                 )
         if "overshoot" in added and self.function is None and self.of == "sum" and not self.per_step:
             # An episode's overshoot is its largest, so the steps add up to that.
-            added["overshoot"] = responses.overshoot_gain
+            added["overshoot"] = tracked_costs[OVERSHOOT_GAIN]
         if added.get("settling_time") == np.inf:
             # A cost must be finite. This is longer than the episode, and beyond the bound.
-            added["settling_time"] = NEVER_SETTLED if self.function else max(responses.time_after_end, 2 * self.bound)
+            too_late = max(tracked_costs[TIME_AFTER_END], 2 * self.bound)
+            added["settling_time"] = NEVER_SETTLED if self.function else too_late
         return step._replace(info=ChainMap(added, step.info))  # type: ignore[arg-type]
 
     @property
@@ -330,9 +331,8 @@ class CostReader:
             return [step] * len(self.costs)
         if is_first:
             self._responses[env_index] = Responses(self._tracking, step.obs, self._needs_whole_episode)
-        responses = self._responses[env_index]
-        tracked_costs = responses.costs_after(step)
-        return [cost.with_tracked_keys(step, responses, tracked_costs) for cost in self.costs]
+        tracked_costs = self._responses[env_index].costs_after(step)
+        return [cost.with_tracked_keys(step, tracked_costs) for cost in self.costs]
 
     def _write_uncounted(self, step_buffer: Any, env_index: Any, last_steps: list[Step]) -> None:
         actions = tried_actions(step_buffer.spaces.actions) if "obs" in self.needs else []

@@ -88,6 +88,8 @@ class Environment(abc.ABC):
     dead_time = 0
     # Unless the user sets `envs`, an evaluation has one environment for each episode, up to this many.
     evaluation_envs = 16
+    # The evaluation keeps here the compiled code that plays this environment's whole episodes, if it can have any.
+    compiled_episodes: Any = None
 
     def __init__(
         self, source: Source, made: Any, costs: Sequence[Cost], step_limit: int | None, options: EnvironmentOptions

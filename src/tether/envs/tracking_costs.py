@@ -15,6 +15,9 @@ from tether.spaces import Entries
 TRACKED_NAMES = ("overshoot", "settling_time", "offset", "travel")
 # These are known only when the episode ends, and are 0 until then.
 EPISODE_NAMES = ("settling_time", "offset")
+# Beside the costs, a step gives how much it raised the largest overshoot, and a time that is longer than the episode.
+OVERSHOOT_GAIN = "overshoot gain"
+TIME_AFTER_END = "time after the end"
 # A response has settled once its error stays within this share of the episode's largest error.
 _SETTLING_BAND = 0.05
 # The size of the error is first taken as its median over this many steps, so that a noisy sample is not an excursion.
@@ -31,13 +34,46 @@ class Tracking(NamedTuple):
     biases: np.ndarray
     time_step: float = 1  # a settling time is counted in steps unless the environment declares this
 
-    def measure(self, observation: Any) -> tuple[np.ndarray, np.ndarray]:
+    def measure(self, observation: Any, xp: Any = np) -> tuple[Any, Any]:
         """The measurements and the set-points in an observation, as the environment gave it."""
-        vector = np.concatenate([leaf.pick(observation).ravel() for leaf in self.entries.leaves])
+        parts = [leaf.pick(observation) for leaf in self.entries.leaves] if xp is np else [observation]
+        vector = xp.concatenate([part.ravel() for part in parts])
         # An entry that is not tracked may be NaN in a terminal observation.
-        signals = np.where(self.weights.any(1), vector, 0) @ self.weights + self.biases
+        signals = xp.where(self.weights.any(1), vector, 0) @ self.weights + self.biases
         loops = len(signals) // 2
         return signals[:loops], signals[loops:]
+
+
+class Response(NamedTuple):
+    """The response that is under way in each loop. Its methods are pure, and take `numpy` or `jax.numpy` as `xp`."""
+
+    set_points: Any
+    is_changing: Any  # whether the set-point changed at the last step
+    origins: Any  # the measurements when the responses began
+    directions: Any
+    largest_overshoot: Any  # in the episode so far
+
+    @staticmethod
+    def first(measured: Any, set_points: Any, xp: Any) -> "Response":
+        return Response(set_points, 0 * measured, measured, xp.sign(set_points - measured), xp.zeros(()))
+
+    def overshoot(self, measured: Any, xp: Any) -> Any:
+        """The measurement answers to the set-point under which the action was chosen."""
+        return xp.maximum(((measured - self.set_points) * self.directions).max(), 0)
+
+    def begins(self, set_points: Any) -> Any:
+        return (set_points != self.set_points) & (self.is_changing == 0)
+
+    def after(self, measured: Any, set_points: Any, xp: Any) -> "Response":
+        changes = set_points != self.set_points
+        origins = xp.where(self.begins(set_points), measured, self.origins)
+        return Response(
+            set_points=set_points,
+            is_changing=changes.astype(float),
+            origins=origins,
+            directions=xp.where(changes, xp.sign(set_points - origins), self.directions),
+            largest_overshoot=xp.maximum(self.largest_overshoot, self.overshoot(measured, xp)),
+        )
 
 
 class Responses:
@@ -46,45 +82,27 @@ class Responses:
     def __init__(self, tracking: Tracking, observation: Any, keeps_errors: bool) -> None:
         self._keeps_errors = keeps_errors
         self._tracking = tracking
-        self._measured, self._set_points = tracking.measure(observation)
-        self._errors = [self._set_points - self._measured]
-        self._begins = [np.ones(len(self._measured), bool)]  # for each step and loop, whether a response begins
-        self._is_changing = np.zeros(len(self._measured), bool)
-        self._origins = self._measured  # the measurements when the responses began
-        self._directions = np.sign(self._errors[0])
-        self._largest_overshoot = 0.0
-        self.overshoot_gain = 0.0  # how much the last step raised the largest overshoot so far
-
-    @property
-    def time_after_end(self) -> float:
-        """A time that is one step longer than the episode so far."""
-        return len(self._errors) * self._tracking.time_step
+        measured, set_points = tracking.measure(observation)
+        self._response = Response.first(measured, set_points, np)
+        self._errors = [set_points - measured]
+        self._begins = [np.ones(len(measured), bool)]  # for each step and loop, whether a response begins
 
     def costs_after(self, step: Any) -> dict[str, float]:
         """The costs of the next step, which is a `costs.Step`. A response that never settles takes infinitely long."""
         is_last = step.terminated or step.truncated
+        before = self._response
         measured, set_points = self._tracking.measure(step.next_obs)
-        # The measurement answers to the set-point under which the action was chosen.
-        excursion = ((measured - self._set_points) * self._directions).max()
-        overshoot = float(np.maximum(excursion, 0))
-        self.overshoot_gain = float(np.maximum(overshoot - self._largest_overshoot, 0))
-        self._largest_overshoot = max(self._largest_overshoot, overshoot)
-        # No action is ever chosen under the set-point of the last observation.
-        self._advance(measured, self._set_points if is_last else set_points)
-
-        costs = {"overshoot": overshoot, "travel": _travel(step.action, step.previous_action)}
-        return costs | (self._episode_costs() if is_last else dict.fromkeys(EPISODE_NAMES, 0.0))
-
-    def _advance(self, measured: np.ndarray, set_points: np.ndarray) -> None:
-        changes = set_points != self._set_points
-        begins = changes & ~self._is_changing
-        self._origins = np.where(begins, measured, self._origins)
-        self._directions = np.where(changes, np.sign(set_points - self._origins), self._directions)
-        self._is_changing = changes
-        self._set_points = set_points
+        if is_last:
+            # No action is ever chosen under the set-point of the last observation.
+            set_points = before.set_points
+        self._response = before.after(measured, set_points, np)
         if self._keeps_errors:
             self._errors.append(set_points - measured)
-            self._begins.append(begins)
+            self._begins.append(before.begins(set_points))
+
+        costs = {name: float(cost) for name, cost in step_costs(before, measured, step, np).items()}
+        costs[TIME_AFTER_END] = len(self._errors) * self._tracking.time_step
+        return costs | (self._episode_costs() if is_last else dict.fromkeys(EPISODE_NAMES, 0.0))
 
     def _episode_costs(self) -> dict[str, float]:
         settling_times = []
@@ -110,9 +128,19 @@ def _settling_time(errors: np.ndarray, band: float) -> float:
     return 1 + np.flatnonzero(is_outside).max(initial=-1)
 
 
-def _travel(action: Any, previous: Any) -> float:
+def step_costs(before: Response, measured: Any, step: Any, xp: Any) -> dict[str, Any]:
+    """The costs that are known after each step."""
+    overshoot = before.overshoot(measured, xp)
+    return {
+        "overshoot": overshoot,
+        OVERSHOOT_GAIN: xp.maximum(overshoot - before.largest_overshoot, 0),
+        "travel": _travel(step.action, step.previous_action, xp),
+    }
+
+
+def _travel(action: Any, previous: Any, xp: Any) -> Any:
     if isinstance(action, Mapping):
-        return sum(_travel(action[key], previous[key]) for key in action)
+        return sum(_travel(action[key], previous[key], xp) for key in action)
     if isinstance(action, tuple):
-        return sum(map(_travel, action, previous))
-    return float(np.abs(np.subtract(action, previous, dtype=float)).sum())
+        return sum(_travel(*pair, xp) for pair in zip(action, previous, strict=True))
+    return xp.abs(xp.asarray(action, float) - xp.asarray(previous, float)).sum()

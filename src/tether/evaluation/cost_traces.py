@@ -1,7 +1,7 @@
 """Follows each cost through an episode, to find its peak and its final value, and whether it is a running total."""
 
 import contextlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,21 +46,28 @@ class CostTrace(NamedTuple):
         self.lowest[rows] = np.inf
         self.highest[rows] = -np.inf
 
+    def after(self, values: Any, xp: Any) -> "CostTrace":
+        """The trace after one more step. `xp` is `numpy` or `jax.numpy`."""
+        is_nonzero = values != 0
+        change = xp.where(is_nonzero, xp.abs(values) - xp.abs(self.last_nonzero), 0)
+        return CostTrace(
+            last=values,
+            lowest=xp.minimum(self.lowest, values),
+            highest=xp.maximum(self.highest, values),
+            last_nonzero=xp.where(is_nonzero, values, self.last_nonzero),
+            rises=self.rises + (change > 0),
+            growth=self.growth + xp.where(self.last_nonzero != 0, xp.maximum(change, 0), 0),
+            decline=self.decline + xp.maximum(-change, 0),
+        )
+
     def add_step(self, batch: Batch) -> None:
         """Update the arrays in place, with the step that the batch's active environments have just taken."""
         step_buffer = batch.step_buffer
-        values = step_buffer.values
         stepped = (step_buffer.active & step_buffer.real)[:, None]
-        np.minimum(self.lowest, values, out=self.lowest, where=stepped)
-        np.maximum(self.highest, values, out=self.highest, where=stepped)
-        np.copyto(self.last, values, where=stepped)
-
-        is_nonzero = stepped & (values != 0)
-        change = np.abs(values) - np.abs(self.last_nonzero)
-        np.add(self.rises, change > 0, out=self.rises, where=is_nonzero)
-        np.add(self.growth, np.maximum(change, 0), out=self.growth, where=is_nonzero & (self.last_nonzero != 0))
-        np.add(self.decline, np.maximum(-change, 0), out=self.decline, where=is_nonzero)
-        np.copyto(self.last_nonzero, values, where=is_nonzero)
+        # A step that lacks a cost has an infinite value under a limit on the peak.
+        with np.errstate(invalid="ignore"):
+            for array, updated in zip(self, self.after(step_buffer.values, np), strict=True):
+                np.copyto(array, updated, where=stepped)
 
     def looks_like_running_total(self, column: int, limit: Limit) -> bool:
         """Whether the cost grows through each episode and hardly falls back. A flag that rises once does not count.

@@ -6,7 +6,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tether.envs.batch import Batch
 from tether.envs.environment import MAX_EPISODE_STEPS
 from tether.envs.seeds import Stream, derive_seed
 from tether.evaluation.batch_controllers import BatchController, CompiledNetworks, ExternalBatchController
+from tether.evaluation.compiled_episodes import CompiledEpisodes, Played
 from tether.evaluation.cost_traces import CostTrace
 from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.recorder import StepRecorder
@@ -27,6 +28,8 @@ DEFAULT_CUTOFF = 10_000
 _TRIAL_BLOCKS = 20
 # The actions of this many of the latest steps are kept, to check how much of their range the policy uses.
 _RECENT_STEPS = 2000
+# Compiled episodes are drawn and played this many batches at a time.
+_COMPILED_BATCHES = 8
 
 AnyController = Controller | ExternalController | BatchController
 
@@ -60,6 +63,24 @@ class Episodes(NamedTuple):
     @staticmethod
     def concatenate(parts: Iterable["Episodes"]) -> "Episodes":
         return Episodes._make(np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+
+    @staticmethod
+    def of_played(played: Played, numbers: np.ndarray, num_envs: int) -> "Episodes":
+        """Compiled episodes, as if that many environments had taken turns to play them."""
+        turns, env_indices = np.divmod(numbers, num_envs)
+        return Episodes(
+            totals=played.totals,
+            lengths=played.lengths,
+            cut=np.zeros(len(numbers), bool),
+            uncounted=played.uncounted,
+            traces=played.traces,
+            margins=played.margins,
+            numbers=numbers,
+            env_indices=env_indices,
+            turns=turns,
+            first_observation_hashes=played.first_observation_hashes,
+            failures=np.zeros((len(numbers), 2), int),
+        )
 
     @property
     def num_episodes(self) -> int:
@@ -120,8 +141,10 @@ class EpisodeRunner:
         recent_actions: For each of the latest steps, an array of actions for each leaf of the action space.
     """
 
-    def __init__(self, batch: Batch, cutoff: EpisodeCutoff | None) -> None:
+    def __init__(self, batch: Batch, cutoff: EpisodeCutoff | None, compiled: CompiledEpisodes | None = None) -> None:
+        """`compiled` plays the episodes of any policy that acts deterministically, unless they are recorded."""
         self.batch = batch
+        self.compiled = compiled
         self.cutoff = cutoff
         self.num_envs = batch.num_envs
         self.steps = 0
@@ -211,7 +234,37 @@ class EpisodeRunner:
             step_recorder=step_recorder,
             repeats=repeats,
         )
+        if self.compiles(controller, sample) and step_recorder is None and repeats == 1:
+            return self._play_compiled(controller, request)
         return _Playthrough(self, self.batch_controller(controller), request).run()
+
+    def compiles(self, controller: AnyController, sample: bool) -> bool:
+        return self.compiled is not None and isinstance(controller, Controller) and not sample
+
+    def _play_compiled(self, controller: Any, request: "_Request") -> Episodes:
+        compiled = self.compiled
+        assert compiled
+        stream_seed = derive_seed(request.seed, request.stream, 0)
+        all_numbers = request.first_episode + np.arange(request.num_episodes)
+        parts = []
+        for start in range(0, len(all_numbers), _COMPILED_BATCHES * compiled.batch):
+            if request.should_stop(self.steps):
+                raise Stopped
+            numbers = all_numbers[start : start + _COMPILED_BATCHES * compiled.batch]
+            generators = [np.random.default_rng(derive_seed(stream_seed, number)) for number in numbers.tolist()]
+            played = compiled.play(controller, compiled.loop.draws(generators))
+            self.steps += int(played.lengths[~played.has_failed].sum())
+            if self.steps > request.until:
+                self.steps = int(request.until)
+                raise OutOfSteps
+            self.recent_actions.append([np.stack([played.action_range[:, 0].min(0), played.action_range[:, 1].max(0)])])
+            parts.append(Episodes.of_played(played, numbers, self.num_envs).take(~played.has_failed))
+            # Step by step, the solver tries harder. If it still fails, the error gives the name and the time.
+            for number in numbers[played.has_failed].tolist():
+                alone = request._replace(first_episode=number, num_episodes=1)
+                parts.append(_Playthrough(self, self.batch_controller(controller), alone).run())
+        episodes = Episodes.concatenate(parts)
+        return episodes.take(episodes.numbers.argsort())
 
 
 class _Request(NamedTuple):

@@ -33,6 +33,8 @@ _MIN_MARGINS_TO_STOP = 1.5
 _MIN_GROWTH = 0.25
 # Only this share of the remaining steps is planned for, since the episodes may turn out longer than expected.
 _PLANNED_SHARE = 0.9
+# A baseline is also tried on up to this many of the episodes in which the other controller broke a limit of never.
+_MAX_RETRIED_BREACHES = 20
 
 _UNREPEATABLE = (
     "But the environment does not follow its seed, so asking again would be a second test, with a second risk of a "
@@ -200,7 +202,10 @@ def run_evaluation(
     baseline_outcome = None
     if baseline:
         num_compared = max(schedule.first, earlier.num_episodes if earlier else 0)
-        baseline_outcome = tester.run_baseline(baseline, schedule.with_exactly(num_compared), on_baseline_failure)
+        if not runner.compiles(baseline.controller, baseline.sample):
+            num_compared = schedule.uncompiled_first or num_compared
+        baseline_schedule = schedule.with_exactly(num_compared)
+        baseline_outcome = tester.run_baseline(baseline, baseline_schedule, outcome.episodes, on_baseline_failure)
 
     steps = runner.steps - steps_before
     if after_playing:
@@ -272,17 +277,37 @@ class _SequentialTester:
         return _Outcome(contender=contender, episodes=episodes, verdicts=verdicts)
 
     def run_baseline(
-        self, baseline: Contender, schedule: Schedule, on_failure: Callable[[RunFailed], None] | None
+        self, baseline: Contender, schedule: Schedule, rival: Episodes, on_failure: Callable[[RunFailed], None] | None
     ) -> _Outcome | None:
         """Test a second controller. Return None if it fails and `on_failure` takes the error."""
         try:
             with self._runner.for_another_controller():
-                return self.run(baseline, schedule)
+                return self._tried_on_breaches(self.run(baseline, schedule), rival)
         except RunFailed as error:
             if on_failure is None:
                 raise
             on_failure(error)
             return None
+
+    def _tried_on_breaches(self, outcome: _Outcome, rival: Episodes) -> _Outcome:
+        """Play some of the episodes in which the rival broke a limit of never, if the baseline has not had them.
+
+        Otherwise a baseline could seem the safer of the two, only because it had fewer episodes.
+        """
+        controller, sample, _ = outcome.contender
+        verdicts = list(outcome.verdicts)
+        for index, costs in enumerate(costs_of(rival, self._limits)):
+            is_unplayed_breach = costs.never & costs.broken & (rival.numbers >= outcome.episodes.num_episodes)
+            for number in rival.numbers[is_unplayed_breach][:_MAX_RETRIED_BREACHES].tolist():
+                if verdicts[index].status == "violated":
+                    break
+                episode = self._play(controller, 1, sample=sample, first_episode=number)
+                if costs_of(episode, self._limits)[index].broken.any():
+                    message = f"It had {costs.limit.breach} in episode {number + 1:,}, as the other controller did."
+                    verdicts[index] = dataclasses.replace(
+                        verdicts[index], status="violated", upper=1.0, message=message
+                    )
+        return outcome._replace(verdicts=verdicts)
 
 
 def further_episodes(verdicts: Sequence[Verdict], count: int, affordable: int) -> int:

@@ -20,6 +20,7 @@ from tether.envs.seeds import Stream, verdict_seed
 from tether.errors import RunFailed
 from tether.evaluation.batch_controllers import ConstantBatchController
 from tether.evaluation.comparison import START_IS_KEPT
+from tether.evaluation.compiled_episodes import CompiledEpisodes
 from tether.evaluation.episodes import DEFAULT_CUTOFF, EpisodeCutoff, EpisodeRunner, Episodes
 from tether.evaluation.evaluation import Contender, Evaluation, run_evaluation
 from tether.evaluation.schedule import (
@@ -30,12 +31,14 @@ from tether.evaluation.schedule import (
     SelectionSteps,
     describe_budget,
     describe_limit,
+    never_chance,
     risk_of,
     verdict_steps,
 )
 from tether.evaluation.selection import PolicyChoice, select
 from tether.evaluation.traces import Trace, record_traces
 from tether.evaluation.worst_case import WorstCase
+from tether.limits.limit import NEVER_CHANCE
 from tether.linear import laws
 from tether.policy.controller import weights_digest
 from tether.rollout.collector import Collector
@@ -120,7 +123,7 @@ def announcement(plan: Plan, environment: Environment, history: VerdictHistory) 
     if not plan.limits:
         return []
     risk = history.next_risk
-    schedule = _schedule_of(plan, risk)
+    schedule = _schedule_of(plan, environment, risk)
     schedule = schedule._replace(
         first=max(schedule.first, history.episodes),
         max_episodes=max(schedule.max_episodes, history.episodes),
@@ -134,18 +137,29 @@ def announcement(plan: Plan, environment: Environment, history: VerdictHistory) 
         return [*lines, f"with eval_episodes=0 there will be no {verdict}."]
     if risk < risk_of(0):
         lines.append("this verdict is one of several. It is stricter, so that 95% holds over them all.")
-    return [
-        *lines,
-        describe_budget(plan.limits, schedule, plan.options.steps, plan.started or bool(plan.network.linear)),
-    ]
+    selection = _selection_steps_of(plan, environment, plan.options.steps)
+    return [*lines, describe_budget(schedule, selection.total, plan.started or bool(plan.network.linear))]
 
 
-def _schedule_of(plan: Plan, risk: float, episode_length: float | None = None) -> Schedule:
+def _compiled_episodes(plan: Plan, environment: Environment) -> CompiledEpisodes | None:
+    return None if plan.options.sample else CompiledEpisodes.of(environment, plan.limits)
+
+
+def _selection_steps_of(plan: Plan, environment: Environment, training_steps: int) -> SelectionSteps:
+    compiled = _compiled_episodes(plan, environment)
+    if compiled:
+        return SelectionSteps.compiled(plan.limits, compiled.loop.steps)
+    return SelectionSteps.of(plan.limits, training_steps)
+
+
+def _schedule_of(plan: Plan, environment: Environment, risk: float, episode_length: float | None = None) -> Schedule:
     episodes = plan.options.eval_episodes
     if not episodes and plan.started and not plan.limits:
         # The result will be compared with the controller that the run started from.
         episodes = COMPARED_EPISODES
-    return Schedule.of(plan.limits, episodes, verdict_steps(plan.options.steps), episode_length, risk)
+    schedule = Schedule.of(plan.limits, episodes, verdict_steps(plan.options.steps), episode_length, risk)
+    compiled = _compiled_episodes(plan, environment)
+    return schedule.compiled(plan.limits, compiled.loop.steps) if compiled else schedule
 
 
 def without_evaluation(setup: Setup, state: State) -> FinalResult:
@@ -225,10 +239,11 @@ class _FinalEvaluator:
         time_limit = setup.environment.step_limit
         cutoff = None if time_limit else _cutoff(setup.plan, ended_in_training)
         batch = collector.batch()
-        if setup.environment.evaluation_envs > max(batch.num_envs, Environment.evaluation_envs):
+        compiled = _compiled_episodes(setup.plan, setup.environment)
+        if not compiled and setup.environment.evaluation_envs > max(batch.num_envs, Environment.evaluation_envs):
             # A plant's compiled batch holds nothing that needs to be closed.
             batch = setup.environment.open(min(setup.environment.evaluation_envs, _MAX_ENVS))
-        self._runner = EpisodeRunner(batch, cutoff)
+        self._runner = EpisodeRunner(batch, cutoff, compiled)
         self._may_never_end = cutoff is not None and not ended_in_training
         if ended_in_training:
             self._episode_length = float(self._training_estimate.length)
@@ -260,10 +275,13 @@ class _FinalEvaluator:
                 should_stop=should_stop,
             )
 
-        verdict_episodes = _schedule_of(plan, risk, self._episode_length).expected_episodes(self._episode_length)
+        schedule = _schedule_of(plan, self._environment, risk, self._episode_length)
+        verdict_episodes = schedule.expected_episodes(self._episode_length)
+        compiled = self._runner.compiled
+        chance = never_chance(compiled.loop.steps) if compiled else NEVER_CHANCE
         choices = _choices(plan, self._state, default)
         start = next((choice for choice in choices if plan.started and not choice.steps), None)
-        choice, measured_length = select(play, choices, plan.limits, steps, verdict_episodes, start)
+        choice, measured_length = select(play, choices, plan.limits, steps, verdict_episodes, start, chance)
         if measured_length:
             self._episode_length = measured_length
         return choice
@@ -271,7 +289,7 @@ class _FinalEvaluator:
     def _selection_steps(self) -> SelectionSteps:
         plan = self._plan
         training_steps = plan.options.steps if plan.limits else self._state.progress.steps
-        steps = SelectionSteps.of(plan.limits, training_steps)
+        steps = _selection_steps_of(plan, self._environment, training_steps)
         if self._state.start:
             return steps.with_start(int(START_EPISODES * self._episode_length), plan.options.steps)
         return steps
@@ -356,7 +374,7 @@ class _FinalEvaluator:
         return result._replace(test=test, is_new_test=earlier_test is None)
 
     def _verdict_schedule(self, risk: float, min_episodes: int) -> Schedule:
-        schedule = _schedule_of(self._plan, risk, self._episode_length)
+        schedule = _schedule_of(self._plan, self._environment, risk, self._episode_length)
         schedule = schedule._replace(first=max(schedule.first, min_episodes))
         if self._runner.long_run_means is not None:
             # The long trial did not end. So no sum can be evaluated, and a mean per step stays as uncertain as that

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tether.envs.costs import Cost
-from tether.evaluation.verdict import fewest_episodes
+from tether.evaluation.verdict import fewest_episodes, shown_chance
 from tether.evaluation.worst_case import WorstCase
-from tether.limits.limit import Limit
-from tether.maths.confidence import RISK
+from tether.limits.limit import NEVER_CHANCE, Limit
+from tether.maths.confidence import RISK, required_trials_without_hit, upper_share
 
 # With no limits, an evaluation has this many episodes.
 DEFAULT_EPISODES = 20
@@ -29,6 +29,15 @@ DEFAULT_STEPS = 500_000
 _MIN_SHARE_OF_TRAINING = 0.1
 # The episodes without which a limit cannot be met may take up to this many times the verdict's steps.
 _MAX_OVERRUN = 10
+
+# Compiled episodes are cheap. Their verdict shows that a limit of never has a chance under this,
+_COMPILED_NEVER_CHANCE = 1e-4
+# as far as this many steps allow.
+COMPILED_STEPS = 10_000_000
+# While a limit is undecided, it plays on to this many episodes.
+_MAX_COMPILED_EPISODES = 40_000
+# Their checkpoint selection compares returns on about this many episodes in all.
+_COMPILED_SELECTION_EPISODES = 6000
 
 # Checkpoint selection takes this share of the training steps.
 _SELECTION_SHARE = 0.15
@@ -56,6 +65,16 @@ def verdict_steps(training_steps: int) -> int:
     return max(within_range, int(_MIN_SHARE_OF_TRAINING * training_steps))
 
 
+def never_episodes(episode_length: float, risk: float = _FIRST_RISK) -> int:
+    """How many compiled episodes test a limit of never."""
+    return min(required_trials_without_hit(_COMPILED_NEVER_CHANCE, risk), int(COMPILED_STEPS / episode_length))
+
+
+def never_chance(episode_length: float) -> float:
+    """The chance that those episodes show, if none of them is a breach."""
+    return min(upper_share(0, never_episodes(episode_length), RISK), NEVER_CHANCE)
+
+
 class SelectionSteps(NamedTuple):
     """The steps that each phase of checkpoint selection may take.
 
@@ -76,6 +95,12 @@ class SelectionSteps(NamedTuple):
         return SelectionSteps(
             comparison=comparison, validation=verdict_steps(training_steps) if needs_validation else 0
         )
+
+    @staticmethod
+    def compiled(limits: Sequence[Limit], episode_length: float) -> "SelectionSteps":
+        comparison = int(min(_COMPILED_SELECTION_EPISODES * episode_length, _SELECTION_SHARE * COMPILED_STEPS))
+        needs_validation = any(limit.on_event for limit in limits)
+        return SelectionSteps(comparison=comparison, validation=COMPILED_STEPS if needs_validation else 0)
 
     @property
     def total(self) -> int:
@@ -101,6 +126,7 @@ class Schedule(NamedTuple):
     max_episodes: int
     max_steps: int
     risk: float
+    uncompiled_first: int | None = None  # what `first` would be for a baseline whose episodes cannot be compiled
 
     @staticmethod
     def of(
@@ -121,6 +147,18 @@ class Schedule(NamedTuple):
         # A chance that needs thousands of episodes without a breach needs several times as many once there is one.
         max_episodes = max(_MAX_EPISODES, 4 * first)
         return Schedule(first=first, max_episodes=max_episodes, max_steps=max_steps, risk=risk)
+
+    def compiled(self, limits: Sequence[Limit], episode_length: float) -> "Schedule":
+        """The schedule for compiled episodes of up to this length. A number that the user asked for is kept."""
+        if self.first == self.max_episodes:
+            return self
+        has_never = any(limit.on_event and not limit.chance for limit in limits)
+        return self._replace(
+            uncompiled_first=self.first,
+            first=max(self.first, never_episodes(episode_length, self.risk) if has_never else 0),
+            max_episodes=max(self.max_episodes, _MAX_COMPILED_EPISODES),
+            max_steps=max(self.max_steps, COMPILED_STEPS),
+        )
 
     def with_exactly(self, episodes: int) -> "Schedule":
         return self._replace(first=episodes, max_episodes=episodes)
@@ -145,6 +183,10 @@ def _what_met_requires(limit: Limit, worst_case: WorstCase, schedule: Schedule) 
         needed = fewest_episodes(limit, schedule.risk)
         condition = "if none has" if limit.chance else "none with"
         requirement = f"`met` takes at least {needed:,} episodes, {condition} {limit.breach}"
+        if not limit.chance and schedule.first > needed:
+            requirement += (
+                f", and its {schedule.first:,} can show a chance under {shown_chance(schedule.first, schedule.risk)}"
+            )
         if schedule.max_episodes < needed:
             requirement += f", so the {schedule.max_episodes:,} that were asked for cannot show it"
         return requirement
@@ -153,9 +195,8 @@ def _what_met_requires(limit: Limit, worst_case: WorstCase, schedule: Schedule) 
     return f"it can be `likely`, but not `met`. To make it provable, {worst_case.what_is_missing(limit)}"
 
 
-def describe_budget(limits: Sequence[Limit], schedule: Schedule, training_steps: int, has_start: bool) -> str:
+def describe_budget(schedule: Schedule, selection_steps: int, has_start: bool) -> str:
     """Tell the user how much will be played after training."""
-    selection_steps = SelectionSteps.of(limits, training_steps).total
     message = f"after training, choosing a policy takes up to {selection_steps:,} steps"
     if has_start:
         message += f", and up to {2 * START_EPISODES} episodes more to compare it with the start"

@@ -40,7 +40,7 @@ _MIN_KEPT = 3
 _BOUND_STANDARD_ERRORS = 2.5
 # A limit on a chance is likely to be met if the true chance is under this share of the limit.
 _SAFE_SHARE = 0.4
-# A limit of never is likely to be met if the true chance is under this share of 1%.
+# A limit of never is likely to be met if the true chance is under this share of the chance that it must show.
 _SAFE_SHARE_OF_NEVER = 0.1
 # The prior on the chance of an event counts as this many breaches before the first episode.
 _PRIOR_BREACHES = 0.5
@@ -130,20 +130,22 @@ def _prior_breaches(margins: np.ndarray) -> float:
     return float(np.clip(count * np.exp(threshold / scale), *_TAIL_PRIOR_RANGE))
 
 
-def _forecast_event(costs: Costs, margins: np.ndarray, verdict_episodes: int, optimism: float) -> _Forecast:
+def _forecast_event(
+    costs: Costs, margins: np.ndarray, verdict_episodes: int, never_chance: float, optimism: float
+) -> _Forecast:
     """The chance of `met` is P(p < safe_chance), where a breach's true chance p has a Beta posterior."""
     count = len(costs.values)
     breaches = int(costs.broken.sum())
     allowed = costs.limit.chance or 0
 
-    safe_chance = _SAFE_SHARE * allowed if allowed else _SAFE_SHARE_OF_NEVER * NEVER_CHANCE
+    safe_chance = _SAFE_SHARE * allowed if allowed else _SAFE_SHARE_OF_NEVER * never_chance
     verdict_error = np.sqrt(allowed * (1 - allowed) / verdict_episodes)
     safe_chance = max(safe_chance, allowed - _BOUND_STANDARD_ERRORS * verdict_error)
     prior_breaches = _prior_breaches(margins) * (_OPTIMISTIC_PRIOR_SHARE if optimism > 0 else 1)
     chance_met = special.betainc(breaches + prior_breaches, count - breaches + 1, safe_chance)
 
     optimistic_breaches = max(breaches - optimism * np.sqrt(count * allowed * (1 - allowed)), 0)
-    violation = max(optimistic_breaches / count - allowed, 0) / (allowed or NEVER_CHANCE)
+    violation = max(optimistic_breaches / count - allowed, 0) / (allowed or never_chance)
     return _Forecast(violation=violation, chance_met=float(chance_met))
 
 
@@ -168,6 +170,7 @@ def _forecast_mean(costs: Costs, verdict_episodes: int, optimism: float) -> _For
 class _Pool:
     limits: Sequence[Limit]
     verdict_episodes: int
+    never_chance: float
     candidates: list[_Candidate]
 
     def forecast(self, candidate: _Candidate, optimism: float = 0) -> _Forecast:
@@ -177,7 +180,7 @@ class _Pool:
             if costs.is_on_mean:
                 forecasts.append(_forecast_mean(costs, self.verdict_episodes, optimism))
             else:
-                forecasts.append(_forecast_event(costs, margins, self.verdict_episodes, optimism))
+                forecasts.append(_forecast_event(costs, margins, self.verdict_episodes, self.never_chance, optimism))
         return _Forecast(
             violation=sum(forecast.violation for forecast in forecasts),
             chance_met=float(np.prod([forecast.chance_met for forecast in forecasts])),
@@ -251,6 +254,7 @@ def select(
     steps: SelectionSteps,
     verdict_episodes: int,
     start: PolicyChoice | None = None,
+    never_chance: float = NEVER_CHANCE,
 ) -> tuple[PolicyChoice, float | None]:
     """Choose the best of the choices.
 
@@ -261,12 +265,13 @@ def select(
         steps: The steps that selection may take.
         verdict_episodes: How many episodes the verdict is expected to have.
         start: The one of the choices that the run started from, which is kept unless another is shown to be better.
+        never_chance: The chance under which the verdict will show a limit of never to be.
 
     Returns:
         The best choice, and the mean length of its episodes. If there were too few steps to try any choice, these are
         the first choice and None.
     """
-    pool = _Pool(limits=limits, verdict_episodes=verdict_episodes, candidates=[])
+    pool = _Pool(limits=limits, verdict_episodes=verdict_episodes, never_chance=never_chance, candidates=[])
     tried = pool.candidates  # halving replaces the pool's list, and leaves this one whole
     # Wherever the steps run out, the choice is made on the episodes so far.
     with contextlib.suppress(OutOfSteps):
@@ -363,7 +368,7 @@ def _validate(pool: _Pool, play: Play, until: int, start: PolicyChoice | None) -
     A start that is far inside its limits soon leads, only because the others are still unproved. Those with a higher
     return then get the episodes instead.
     """
-    enough = max(_validation_episodes(limit) for limit in pool.limits if limit.on_event)
+    enough = max(_validation_episodes(limit, pool.never_chance) for limit in pool.limits if limit.on_event)
     batch_size = math.ceil(enough / _VALIDATION_BATCHES)
     while True:
         best = pool.best(_OPTIMISM)
@@ -379,8 +384,9 @@ def _validate(pool: _Pool, play: Play, until: int, start: PolicyChoice | None) -
         best.play_more(play, batch_size, until)
 
 
-def _validation_episodes(limit: Limit) -> int:
-    return int(_VALIDATION_EVENTS / limit.chance) if limit.chance else _VALIDATION_EPISODES_FOR_NEVER
+def _validation_episodes(limit: Limit, never_chance: float) -> int:
+    at_least = 0 if limit.chance else _VALIDATION_EPISODES_FOR_NEVER
+    return max(int(_VALIDATION_EVENTS / (limit.chance or never_chance)), at_least)
 
 
 def _retest_unlucky(pool: _Pool, play: Play, until: int) -> None:

@@ -183,6 +183,13 @@ def fewest_episodes(limit: Limit, risk: float) -> int:
     return required_trials_without_hit(NEVER_CHANCE, risk) if limit.on_event else 1
 
 
+def shown_chance(clean_episodes: int, risk: float) -> str:
+    """The bound on the chance of a breach after so many episodes without one, rounded up to one digit."""
+    upper = upper_share(0, clean_episodes, risk)
+    unit = 10 ** math.floor(math.log10(upper))
+    return percent(unit * math.ceil(upper / unit))
+
+
 def verdict_for(costs: Costs, risk: float = RISK) -> Verdict:
     """Give the verdict on one limit.
 
@@ -260,7 +267,8 @@ def _test_never(costs: Costs, risk: float) -> _Result:
     message = f"None in {counted(count, 'episode')} had {limit.breach}"
     if count >= needed:
         message += (
-            f", which shows a chance under {percent(NEVER_CHANCE)} with 95% confidence. No test can show that it is 0."
+            f", which shows a chance under {shown_chance(count, risk)} with 95% confidence. "
+            "No test can show that it is 0."
         )
         return _Result(status="met", mean=0.0, lower=0.0, upper=upper, message=message)
     more = needed - count

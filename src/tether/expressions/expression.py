@@ -138,13 +138,17 @@ class Expression:
             missing_as_zero = xp is np and bool(named_inputs.get("terminated") or named_inputs.get("truncated"))
         if missing_as_zero:
             info = ChainMap(info, self._zero_defaults)  # type: ignore[arg-type]
-        with np.errstate(all="ignore"):
-            value = self._term.evaluate({"obs": obs, "action": action, "info": info, **named_inputs}, xp)
+        value = self.array({"obs": obs, "action": action, "info": info, **named_inputs}, xp)
         if value is _ABSENT:
             return absent
         if value.size != 1:
             self._refuse(0, "this is not one number. Pick an entry, as in obs[0], or use sum, any, max or norm.")
         return value.reshape(())[()]
+
+    def array(self, inputs: Mapping[str, Any], xp: Any) -> Any:
+        """Compute the value from the inputs by name, `info` among them. It may have any shape."""
+        with np.errstate(all="ignore"):
+            return self._term.evaluate(inputs, xp)
 
     def __reduce__(self) -> tuple:
         return Expression, (self.text, self._refused, None)

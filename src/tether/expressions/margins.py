@@ -1,6 +1,7 @@
 """Rewrites a condition as its margin: a number that is positive when the condition holds, and says how near it is."""
 
 import ast
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tether.expressions.expression import Expression
@@ -8,7 +9,7 @@ from tether.expressions.expression import Expression
 
 def margin_of(expression: Expression) -> Expression | None:
     """The margin of `level > 2.2` is `level - 2.2`. None if the expression is not made of inequalities."""
-    text = _margin(ast.parse(expression.text, mode="eval").body)
+    text = margin_text(ast.parse(expression.text, mode="eval").body)
     return Expression(f"max({text})", max_length=None) if text else None
 
 
@@ -32,27 +33,39 @@ def threshold_of(expression: Expression) -> Threshold | None:
     return None
 
 
-def _margin(node: ast.expr) -> str | None:
+def margin_text(node: ast.expr, written: Callable[[ast.expr], str] = ast.unparse) -> str | None:
+    """The margin of a condition, or of a cost that is never negative. `written` gives the text of each difference."""
+
+    def joined(function: str, parts: Sequence[ast.expr]) -> str | None:
+        return _joined(function, [margin_text(part, written) for part in parts])
+
     match node:
         case ast.Compare(left=left, ops=operators, comparators=others):
-            pairs = zip(operators, [left, *others], others, strict=False)
-            return _joined("min", [_difference(*pair) for pair in pairs])
+            differences = [_difference(*pair) for pair in zip(operators, [left, *others], others, strict=False)]
+            return _joined("min", [difference and written(difference) for difference in differences])
         case ast.BoolOp(op=operator, values=operands):
-            return _joined("min" if isinstance(operator, ast.And) else "max", [_margin(part) for part in operands])
-        case ast.UnaryOp(op=ast.Not(), operand=operand) if _margin(operand):
-            return f"-({_margin(operand)})"
-        case ast.Call(func=ast.Name(id="any" | "all" as name), args=[operand]) if _margin(operand):
-            return f"{'max' if name == 'any' else 'min'}({_margin(operand)})"
+            return joined("min" if isinstance(operator, ast.And) else "max", operands)
+        case ast.UnaryOp(op=ast.Not(), operand=operand) if margin_text(operand):
+            return f"-({margin_text(operand, written)})"
+        case ast.Call(func=ast.Name(id="any" | "all" | "sum" as name), args=[operand]) if margin_text(operand):
+            return f"{'min' if name == 'all' else 'max'}({margin_text(operand, written)})"
         case ast.Call(func=ast.Name(id="max"), args=[excess, ast.Constant(value=0)] | [ast.Constant(value=0), excess]):
-            return ast.unparse(excess)
+            return written(excess)
+        case ast.BinOp(left=left, op=ast.Add(), right=right):
+            return joined("max", [left, right])
+        case (
+            ast.BinOp(left=part, op=ast.Mult() | ast.Div() | ast.Pow(), right=ast.Constant(value=number))
+            | ast.BinOp(left=ast.Constant(value=number), op=ast.Mult(), right=part)
+        ) if number:
+            return margin_text(part, written)
     return None
 
 
-def _difference(operator: ast.cmpop, left: ast.expr, right: ast.expr) -> str | None:
+def _difference(operator: ast.cmpop, left: ast.expr, right: ast.expr) -> ast.expr | None:
     if isinstance(operator, ast.Gt | ast.GtE):
-        return ast.unparse(ast.BinOp(left, ast.Sub(), right))
+        return ast.BinOp(left, ast.Sub(), right)
     if isinstance(operator, ast.Lt | ast.LtE):
-        return ast.unparse(ast.BinOp(right, ast.Sub(), left))
+        return ast.BinOp(right, ast.Sub(), left)
     return None
 
 

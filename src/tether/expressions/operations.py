@@ -63,14 +63,19 @@ class Function(NamedTuple):
         return functools.reduce(functools.partial(self.binary, xp), values)
 
 
+def _sqrt(xp: Any, a: Any) -> Any:
+    """Its derivative at 0 is 0, and not infinite."""
+    return xp.sqrt(a + (a == 0)) * (a != 0)
+
+
 FUNCTIONS = {
     "abs": Function(unary=lambda xp, a: xp.abs(a)),
-    "sqrt": Function(unary=lambda xp, a: xp.sqrt(a)),
+    "sqrt": Function(unary=_sqrt),
     "min": Function(unary=lambda xp, a: xp.min(a), binary=lambda xp, a, b: xp.minimum(a, b)),
     "max": Function(unary=lambda xp, a: xp.max(a), binary=lambda xp, a, b: xp.maximum(a, b)),
     "hypot": Function(binary=lambda xp, a, b: xp.hypot(a, b)),
     "sum": Function(unary=lambda xp, a: xp.sum(a)),
-    "norm": Function(unary=lambda xp, a: xp.sqrt(xp.sum(a * a))),
+    "norm": Function(unary=lambda xp, a: _sqrt(xp, xp.sum(a * a))),
     "any": Function(unary=lambda xp, a: xp.any(a != 0) + xp.sum(0 * a)),
     "all": Function(unary=lambda xp, a: xp.all(a != 0) + xp.sum(0 * a)),
 }

@@ -5,6 +5,7 @@ The terms that result are nearly collinear and have unrelated units. They are wh
 """
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -75,16 +76,17 @@ def directions(law: LinearLaw, recording: Recording, moves_start: bool) -> Direc
     return np.array(result)
 
 
-def moved(law: LinearLaw, along: Directions, point: np.ndarray) -> LinearLaw:
+def moved(law: LinearLaw, along: Directions, point: Any) -> LinearLaw:
     """The law at a `point` of the search, which has a coordinate for each direction of each actuator."""
-    steps = np.einsum("ad,adt->ta", point.reshape(along.shape[:2]), along)
-    log_gain, schedule, integral, on_changes, on_moves, start = np.split(steps, np.cumsum(_term_counts(law))[:-1])
+    xp = point.__array_namespace__()
+    steps = xp.einsum("ad,adt->ta", point.reshape(along.shape[:2]), along)
+    log_gain, schedule, integral, on_changes, on_moves, start = xp.split(steps, np.cumsum(_term_counts(law))[:-1])
     lag_windows = windows(law.lags, _WINDOW_GROWTH)
 
-    def on_each_lag(on_windows: np.ndarray) -> np.ndarray:
-        return np.tensordot(lag_windows, on_windows.reshape(lag_windows.shape[1], -1, law.actuators), 1)
+    def on_each_lag(on_windows: Any) -> Any:
+        return xp.tensordot(lag_windows, on_windows.reshape(lag_windows.shape[1], -1, law.actuators), 1)
 
-    gain = np.exp(log_gain)
+    gain = xp.exp(log_gain)
     start_inputs = _start_inputs(law)
     return dataclasses.replace(
         law,
@@ -100,9 +102,10 @@ def moved(law: LinearLaw, along: Directions, point: np.ndarray) -> LinearLaw:
 
 def _start_inputs(law: LinearLaw) -> Affine:
     """Gives the constant 1, and the standardised set-points and errors, from an observation."""
+    xp = law.integral.__array_namespace__()
     signals = law.signals
     scales = law.operating_range.weight[law.actuators :]
     shifts = law.operating_range.bias[law.actuators :]
-    weight = np.hstack([law.set_points(signals.weight), law.errors(signals.weight)]) * scales
-    bias = np.append(law.set_points(signals.bias), law.errors(signals.bias)) * scales + shifts
-    return Affine(np.column_stack([np.zeros(len(weight)), weight]), np.append(1, bias))
+    weight = xp.hstack([law.set_points(signals.weight), law.errors(signals.weight)]) * scales
+    bias = xp.append(law.set_points(signals.bias), law.errors(signals.bias)) * scales + shifts
+    return Affine(xp.column_stack([np.zeros(len(weight)), weight]), xp.append(1, bias))

@@ -1,6 +1,7 @@
 """What follows from a linear law's weights alone: its stability, its response to noise, and its actions on a record."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,8 @@ from tether.policy.linear_law import LinearLaw
 from tether.policy.pipeline import ControlStep
 from tether.spaces import Observation
 
-# A response is followed for this many times the law's lags.
-_RESPONSE_LAGS = 6
+# A law's response to noise is averaged over this many frequencies for each of its lags.
+_FREQUENCIES_PER_LAG = 8
 # Chatter of 0.02% of an actuator's range, which is 2 in raw units, is allowed to any law.
 NEGLIGIBLE_CHATTER = 4e-4
 _CAUTIOUS_GAIN = 0.7
@@ -66,29 +67,25 @@ def moves_die_out(law: LinearLaw) -> bool:
     return bool(np.abs(np.linalg.eigvals(companion)).max() < 1)
 
 
-def moves_after_step(law: LinearLaw, steps: int) -> np.ndarray:
-    """The moves, as [step, signal, actuator], after each signal alone rises by 1 while the plant does not respond."""
-    _, signal_count, actuators = law.change_weights.shape
-    forcing = with_lags(law, steps).change_weights + law.errors(np.eye(signal_count)) @ law.integral
-    move_weights = law.move_weights.reshape(-1, actuators)
-    earlier_moves = np.zeros((signal_count, len(move_weights)))
-    moves = []
-    for push in forcing:
-        moves.append(push + earlier_moves @ move_weights)
-        earlier_moves = np.hstack([moves[-1], earlier_moves[:, :-actuators]])
-    return np.array(moves)
-
-
-def chatter(law: LinearLaw, noise: np.ndarray) -> float:
+def chatter(law: LinearLaw, noise: np.ndarray) -> Any:
     """The standard deviation of a move at steady state, summed over the actuators, for signals with this white noise.
 
-    The plant's response to such fast moves is small, and is left out.
+    The plant's response to such fast moves is small, and is left out. The law's arrays may be NumPy's or JAX's.
     """
-    impulse_response = np.diff(moves_after_step(law, _RESPONSE_LAGS * law.lags), axis=0, prepend=0)
-    deviations = np.sqrt(((impulse_response * noise[:, None]) ** 2).sum((0, 1)))
+    xp = law.integral.__array_namespace__()
+    count = _FREQUENCIES_PER_LAG * max(law.lags, 4)
+    # This is the delay of one step at each frequency, and `powers` has the delay of each lag.
+    delay = np.exp(-1j * np.pi * (np.arange(count) + 0.5) / count)[:, None, None]
+    powers = delay[..., 0] ** np.arange(law.lags)
+    from_changes = (1 - delay) * xp.tensordot(powers, law.change_weights, 1)
+    from_errors = law.errors(np.eye(len(noise))) @ law.integral
+    feedback = np.eye(law.actuators) - delay * xp.tensordot(powers, law.move_weights, 1)
+    responses = (from_changes + from_errors) @ xp.linalg.inv(feedback) * noise[:, None]
+    # The small number keeps the gradient finite where there is no noise.
+    deviations = xp.sqrt((responses.real**2 + responses.imag**2).mean(0).sum(0) + 1e-30)
     # At steady state the errors are small, but the levels may be anywhere in their range.
-    level_weights = np.abs(law.schedule[: -law.loops])
-    return float((deviations * np.exp(level_weights.sum(0) / 2)).sum())
+    level_weights = xp.abs(law.schedule[: -law.loops])
+    return (deviations * xp.exp(level_weights.sum(0) / 2)).sum()
 
 
 class Replayer:

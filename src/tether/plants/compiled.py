@@ -37,6 +37,8 @@ _CHECK_FACTOR = 100
 _MANY_ATTEMPTS = 100
 # One of its steps takes about as long as this many explicit ones.
 _STIFF_STEP_COST = 4
+# To measure how errors grow, each state is moved by this share of its scale.
+_DIFFERENCE_SHARE = 1e-3
 
 
 class Packing:
@@ -63,9 +65,11 @@ class _Result(NamedTuple):
     solved: Solved
 
 
-class _Solver(NamedTuple):
+class Solver(NamedTuple):
     methods: tuple[Method, ...]  # the second is used for any step on which the first fails
-    tolerances: np.ndarray
+    scales: np.ndarray  # how far each state moves in a few control steps
+    tolerance: float = _TOLERANCES[0]
+    usual_attempts: float = 0  # the first method's steps in a control step of the trial
 
 
 @contextlib.contextmanager
@@ -79,7 +83,10 @@ class CompiledSimulator:
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        example, _ = episodes.draw(definition, np.random.default_rng(0))
+        shares = episodes.draw(definition, np.random.default_rng(0)).shares
+        with explaining_errors(), double_precision():
+            jax.eval_shape(functools.partial(episodes.episode_of, definition, xp=jnp), shares)
+        example = episodes.episode_of(definition, shares, np)
         self._episodes = Packing(example)
         self.example_row = Packing.pack(example, np)
         self._compiled: dict[tuple[Method | None, int], Compiled] = {}
@@ -94,15 +101,16 @@ class CompiledSimulator:
     def begin(self, rows: np.ndarray) -> _Result:
         return self._results.unpack(self._call(None, rows))
 
-    def step(self, rows: np.ndarray, actions: np.ndarray, active: Any = True, solver: _Solver | None = None) -> _Result:
-        solver = solver or self._solver
+    def step(self, rows: np.ndarray, actions: np.ndarray, active: Any = True, solver: Solver | None = None) -> _Result:
+        solver = solver or self.solver
+        tolerances = solver.tolerance * solver.scales
         first, *fallbacks = solver.methods
-        packed = self._call(first, rows, actions, solver.tolerances)
+        packed = self._call(first, rows, actions, tolerances)
         result = self._results.unpack(packed)
         for method in fallbacks:
             has_failed = active & ~np.isnan(result.solved.failure_time)
             if has_failed.any():
-                packed[has_failed] = self._call(method, rows, actions, solver.tolerances)[has_failed]
+                packed[has_failed] = self._call(method, rows, actions, tolerances)[has_failed]
         return result
 
     def _call(self, method: Method | None, rows: np.ndarray, *arguments: np.ndarray) -> np.ndarray:
@@ -129,30 +137,44 @@ class CompiledSimulator:
         return _Result(Packing.pack(episode._replace(state=solved.state), jnp), outcome, solved)
 
     @functools.cached_property
-    def _solver(self) -> _Solver:
+    def solver(self) -> Solver:
         starts = [self._episodes.unpack(row).state for row, _ in self._trial_episodes()]
         # At first, a state's scale is the width of its starting range, or else its starting value.
         scales = np.where(np.ptp(starts, axis=0) > 0, np.ptp(starts, axis=0), np.abs(starts[0]))
         scales = np.where(scales > 0, scales, 1)
-        solver = _Solver((EXPLICIT, STIFF), _TOLERANCES[0] * scales)
+        solver = Solver((EXPLICIT, STIFF), scales)
         if self.definition.is_discrete:
-            return solver
+            return solver._replace(scales=self._observed_scales(solver))
 
         explicit_cost = self._trial_cost(solver._replace(methods=(EXPLICIT,)))
         if explicit_cost > _MANY_ATTEMPTS:
             is_stiff = _STIFF_STEP_COST * self._trial_cost(solver._replace(methods=(STIFF,))) < explicit_cost
             solver = solver._replace(methods=(STIFF, EXPLICIT)) if is_stiff else solver
-        scales = self._observed_scales(solver, scales)
+        solver = solver._replace(scales=self._observed_scales(solver))
         for tolerance in _TOLERANCES:
-            solver = solver._replace(tolerances=tolerance * scales)
-            errors = self._trial_errors(solver) / scales
+            solver = solver._replace(tolerance=tolerance)
+            errors = self._trial_errors(solver) / solver.scales
             if errors.max() <= _MAX_CHECKED_ERROR:
-                return solver
+                return solver._replace(usual_attempts=self._trial_cost(solver))
         raise TetherError(
             f"the equations cannot be integrated accurately: a finer integration changes one step of "
             f"{list(self.definition.states)[errors.argmax()]} by {errors.max():.1e} of its usual movement. "
             "Lower dt, or smooth any jump in the equations."
         )
+
+    @functools.cached_property
+    def growth(self) -> float:
+        """The factor by which a small error grows in one step with the actuators held, at the worst of some starts."""
+        steps = _DIFFERENCE_SHARE * self.solver.scales
+        factors = [0.0]
+        for row, _ in self._trial_episodes():
+            episode = self._episodes.unpack(row)
+            states = episode.state + np.vstack([np.zeros(len(steps)), np.diag(steps)])
+            rows = [Packing.pack(episode._replace(state=state), np) for state in states]
+            ends = np.concatenate([self.step(row[None], episode.action[None]).solved.state for row in rows])
+            jacobian = np.nan_to_num((ends[1:] - ends[0]) / steps)
+            factors.append(np.abs(np.linalg.eigvals(jacobian)).max())
+        return max(factors)
 
     def _trial_episodes(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The first row of each episode of the trial, and its random actions."""
@@ -161,10 +183,10 @@ class CompiledSimulator:
         length = min(definition.dead_time + _TRIAL_STEPS, definition.steps)
         for seed in range(_TRIAL_EPISODES):
             rng = np.random.default_rng(seed)
-            episode, _ = episodes.draw(definition, rng)
+            episode = episodes.episode_of(definition, episodes.draw(definition, rng).shares, np)
             yield Packing.pack(episode, np), rng.uniform(low, high, (length, len(low)))
 
-    def _trial(self, solver: _Solver) -> Iterator[list[tuple[np.ndarray, np.ndarray, Solved]]]:
+    def _trial(self, solver: Solver) -> Iterator[list[tuple[np.ndarray, np.ndarray, Solved]]]:
         """Each episode's steps. Random actions may drive a sound plant to fail, and that only ends the episode."""
         for row, actions in self._trial_episodes():
             rows = row[None]
@@ -177,23 +199,23 @@ class CompiledSimulator:
                 rows = result.row
             yield steps
 
-    def _trial_cost(self, solver: _Solver) -> float:
+    def _trial_cost(self, solver: Solver) -> float:
         return float(np.mean([solved.attempts for *_, solved in next(self._trial(solver))]))
 
-    def _observed_scales(self, solver: _Solver, first_scales: np.ndarray) -> np.ndarray:
-        scales = np.zeros(len(first_scales))
+    def _observed_scales(self, solver: Solver) -> np.ndarray:
+        scales = np.zeros(len(solver.scales))
         for steps in self._trial(solver):
             start = self._episodes.unpack(steps[0][0]).state
             distances = np.abs([solved.state[0] for *_, solved in steps] - start)
             has_succeeded = np.isnan([solved.failure_time for *_, solved in steps])
             is_early = np.cumsum(distances > 0, axis=0) <= _SCALE_STEPS
             scales = np.maximum(scales, np.where(is_early & has_succeeded, distances, 0).max(0))
-        return np.where(scales > 0, scales, first_scales)
+        return np.where(scales > 0, scales, solver.scales)
 
-    def _trial_errors(self, solver: _Solver) -> np.ndarray:
+    def _trial_errors(self, solver: Solver) -> np.ndarray:
         """Each state's largest error in one control step. Over many steps, an unstable plant magnifies any error."""
-        finer = solver._replace(tolerances=solver.tolerances / _CHECK_FACTOR)
-        errors = np.zeros(len(solver.tolerances))
+        finer = solver._replace(tolerance=solver.tolerance / _CHECK_FACTOR)
+        errors = np.zeros(len(solver.scales))
         for steps in self._trial(solver):
             for rows, action, solved in steps[-_TRIAL_STEPS:]:
                 checked = self.step(rows, action, solver=finer).solved

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -154,6 +155,16 @@ class Definition:
     def input_bounds(self) -> np.ndarray:
         """Two rows: the lower bounds, and the upper."""
         return np.reshape(list(self.inputs.values()), (-1, 2)).T
+
+    @property
+    def drawn_signals(self) -> list[Signal]:
+        return [signal for signal in self.signals.values() if not signal.table]
+
+    @functools.cached_property
+    def share_counts(self) -> list[int]:
+        """How many uniform numbers an episode has drawn after its ranges and delays, and after each drawn signal."""
+        first = len(self.parameters) + len(self.starts) + len(self.inputs) + len(self.observe)
+        return list(itertools.accumulate((2 * signal.levels for signal in self.drawn_signals), initial=first))
 
     @property
     def formulas(self) -> list[Formula]:

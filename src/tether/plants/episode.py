@@ -6,7 +6,7 @@ Times are counted in steps here, and only the model is given them in its own uni
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -60,47 +60,57 @@ class Dynamics(Protocol):
         """A `while` loop, in the form of `jax.lax.while_loop`."""
 
 
-def draw(definition: Definition, rng: np.random.Generator) -> tuple[Episode, np.ndarray]:
-    """A new episode, and its sensors' noise as [step, observed name].
+class Draws(NamedTuple):
+    """All the chance in an episode. In a batch, each field has a row for each episode."""
 
-    A fixed number takes a draw as a range does. So changing one parameter leaves the rest of a seed's episode alone.
-    """
+    shares: Any  # for each thing that is drawn, where it lies in its range, from 0 to 1
+    noise: Any  # [step, observed name]: what each sensor adds
+
+
+def draw(definition: Definition, rng: np.random.Generator) -> Draws:
+    """A fixed number takes a draw as a range does. So changing one parameter leaves the rest of an episode alone."""
+    shares = rng.random(definition.share_counts[-1])
+    shape = (definition.steps + 1, len(definition.observe))
+    return Draws(shares, definition.noise * rng.standard_normal(shape) if definition.noise.any() else np.zeros(shape))
+
+
+def episode_of(definition: Definition, shares: Any, xp: Any) -> Episode:
+    """The episode with these draws, before its first step."""
+    ends = definition.share_counts
+    remaining = list(shares[: ends[0]])
     ranges = definition.parameters | definition.starts
-    shares = rng.random(len(ranges) + len(definition.inputs) + len(definition.observe)).tolist()
-    known = {name: given.at(shares.pop()) for name, given in ranges.items() if isinstance(given, Range)}
-    input_delays = [_drawn_delay(definition, name, shares.pop()) for name in definition.inputs]
+    known = {name: given.at(remaining.pop()) for name, given in ranges.items() if isinstance(given, Range)}
+    input_delays = [_drawn_delay(definition, name, remaining.pop(), xp) for name in definition.inputs]
     # The delay of an input that is observed lies between the actuator and the process, and not in its sensor.
     sensor_delays = [
-        0.0 if name in definition.inputs else _drawn_delay(definition, name, shares.pop())
+        0.0 if name in definition.inputs else _drawn_delay(definition, name, remaining.pop(), xp)
         for name in definition.observe
     ]
-    tables = tuple(signal.drawn(rng, definition.steps) for signal in definition.signals.values() if not signal.table)
+    signals = zip(definition.drawn_signals, ends, ends[1:], strict=False)
+    tables = tuple(signal.drawn(shares[start:end], definition.steps, xp) for signal, start, end in signals)
     if len(known) < len(ranges):
-        known = _with_computed_starts(definition, known, tables)
+        known = _with_computed_starts(definition, known, tables, xp)
 
-    position = _as_applied(
-        definition, np.clip([known[name] for name in definition.inputs], *definition.input_bounds), np
-    )
-    episode = Episode(
-        parameters=np.array([known[name] for name in definition.parameters]),
-        input_delays=np.array(input_delays),
-        sensor_delays=np.array(sensor_delays),
+    position = xp.clip(_stacked(known, definition.inputs, xp), *definition.input_bounds)
+    position = _as_applied(definition, position, xp)
+    return Episode(
+        parameters=_stacked(known, definition.parameters, xp),
+        input_delays=xp.asarray(input_delays, float),
+        sensor_delays=xp.asarray(sensor_delays, float),
         tables=tables,
-        step=np.float64(0),
-        state=np.array([known[name] for name in definition.states]),
+        step=xp.zeros(())[()],
+        state=_stacked(known, definition.states, xp),
         action=position,
-        positions=np.repeat(position[None], _lags(definition, of_inputs=True), 0),
-        samples=np.zeros((_lags(definition, of_inputs=False), len(definition.observe))),
+        positions=xp.repeat(position[None], _lags(definition, of_inputs=True), 0),
+        samples=xp.zeros((_lags(definition, of_inputs=False), len(definition.observe))),
     )
-    shape = (definition.steps + 1, len(definition.observe))
-    return episode, definition.noise * rng.standard_normal(shape) if definition.noise.any() else np.zeros(shape)
 
 
-def _drawn_delay(definition: Definition, name: str, share: float) -> float:
-    if name not in definition.delays:
-        return 0.0
-    low, high = definition.delays[name]
-    return math.floor(low + share * (high - low + 1)) if definition.takes_whole_steps else low + share * (high - low)
+def _drawn_delay(definition: Definition, name: str, share: Any, xp: Any) -> Any:
+    low, high = definition.delays.get(name, (0.0, 0.0))
+    if low == high:
+        return low
+    return xp.floor(low + share * (high - low + 1)) if definition.takes_whole_steps else low + share * (high - low)
 
 
 def _lags(definition: Definition, of_inputs: bool) -> int:
@@ -108,15 +118,19 @@ def _lags(definition: Definition, of_inputs: bool) -> int:
     return 1 + math.ceil(max(delays, default=0))
 
 
-def _with_computed_starts(definition: Definition, drawn: dict[str, float], tables: tuple[Table, ...]) -> dict[str, Any]:
-    signals = {name: piece.value for name, piece in _pieces(definition, tables, 0.0, np).items()}
+def _with_computed_starts(
+    definition: Definition, drawn: dict[str, Any], tables: tuple[Table, ...], xp: Any
+) -> dict[str, Any]:
+    signals = {name: piece.value for name, piece in _pieces(definition, tables, 0.0, xp).items()}
     known = {TIME: 0.0, **drawn, **signals}
     for name, start in definition.starts.items():
-        if isinstance(start, Formula):
+        if isinstance(start, Formula) and xp is np:
             with in_user_code(f"{start.what} failed"):
                 known[name] = float(start(Values(known, {}, {}, np), np))
             if not math.isfinite(known[name]):
                 raise TetherError(f"{start.what} is {known[name]}, at time 0.")
+        elif isinstance(start, Formula):
+            known[name] = start(Values(known, {}, {}, xp), xp)
     return known
 
 
@@ -139,24 +153,23 @@ def _as_applied(definition: Definition, position: Any, xp: Any) -> Any:
     return xp.where(is_whole, xp.round(position), position) if is_whole.any() else position
 
 
-def _true_values(
+def _model_values(
     definition: Definition, dynamics: Dynamics, episode: Episode, state: Any, arriving: Any, now: Any
 ) -> dict[str, Any]:
-    """The outputs are computed from the inputs that have arrived, but an input's own value is its actuator's."""
+    """Every value as the model has it, which for an input is after its dead time."""
     known = {**dynamics.read(state), **given_values(definition, episode, arriving, now, dynamics.xp)}
     values = Values(known, definition.outputs, definition.arrays, dynamics.xp)
-    outputs = {name: values[name] for name in definition.outputs}
-    return known | outputs | dict(zip(definition.inputs, episode.positions[0], strict=True))
+    return known | {name: values[name] for name in definition.outputs}
 
 
-def _stacked(values: Mapping[str, Any], names: list[str], xp: Any) -> Any:
+def _stacked(values: Mapping[str, Any], names: Iterable[str], xp: Any) -> Any:
     return xp.asarray([values[name] for name in names], float)
 
 
 def begin(definition: Definition, dynamics: Dynamics, episode: Episode, state: Any) -> tuple[Episode, Outcome]:
     """Read the first values. Before the episode, the sensors are taken to have read the same."""
     xp = dynamics.xp
-    values = _true_values(definition, dynamics, episode, state, episode.positions[0], episode.step)
+    values = _model_values(definition, dynamics, episode, state, episode.positions[0], episode.step)
     sample = _stacked(values, definition.observe, xp)
     episode = episode._replace(samples=xp.broadcast_to(sample, episode.samples.shape))
     return episode, Outcome(_stacked(values, definition.names, xp), sample, xp.zeros(()), xp.zeros((), bool))
@@ -171,7 +184,15 @@ class _Progress(NamedTuple):
     sample: Any
 
 
-def _advance_one_step(definition: Definition, dynamics: Dynamics, episode: Episode, state: Any) -> _Progress:
+class Advanced(NamedTuple):
+    """The model at the end of a control step. An input has its value from after the dead time."""
+
+    state: Any
+    values: dict[str, Any]
+    samples: dict[str, Any]  # the values at the moment within the step at which each sensor read
+
+
+def advance_model(definition: Definition, dynamics: Dynamics, episode: Episode, state: Any) -> Advanced:
     """Advance the model in parts, each of which ends where a delayed move arrives, a sensor reads or a signal bends."""
     xp = dynamics.xp
     step_end = episode.step + 1
@@ -199,18 +220,27 @@ def _advance_one_step(definition: Definition, dynamics: Dynamics, episode: Episo
         state = dynamics.advance(progress.state, given_at, now, end)
         sample = progress.sample
         if definition.has_fractional_delay:
-            values = _true_values(definition, dynamics, episode, state, arriving, end)
+            values = _model_values(definition, dynamics, episode, state, arriving, end)
             sample = xp.where(sampling_times == end, _stacked(values, definition.observe, xp), sample)
         return _Progress(end, state, arriving, sample)
 
     progress = _Progress(episode.step, state, episode.positions[0], episode.samples[0])
     if definition.has_fractional_delay or varying_signals:
-        return dynamics.repeat(lambda progress: progress.now < step_end, advance, progress)
-    return advance(progress)
+        progress = dynamics.repeat(lambda progress: progress.now < step_end, advance, progress)
+    else:
+        progress = advance(progress)
+    values = _model_values(definition, dynamics, episode, progress.state, progress.arriving, progress.now)
+    samples = dict(zip(definition.observe, progress.sample, strict=True)) if definition.has_fractional_delay else values
+    return Advanced(progress.state, values, samples)
 
 
 def transition(
-    definition: Definition, dynamics: Dynamics, episode: Episode, state: Any, action: Any
+    definition: Definition,
+    dynamics: Dynamics,
+    episode: Episode,
+    state: Any,
+    action: Any,
+    advance: Callable[[Definition, Any, Episode, Any], Advanced] = advance_model,
 ) -> tuple[Episode, Any, Outcome]:
     """Take one control step. Return the episode, the model's next state, and the outcome before the sensors' noise."""
     xp = dynamics.xp
@@ -221,16 +251,18 @@ def transition(
     position = _as_applied(definition, position, xp)
     episode = episode._replace(action=action, positions=xp.concatenate([position[None], episode.positions[:-1]]))
 
-    progress = _advance_one_step(definition, dynamics, episode, state)
-    values = _true_values(definition, dynamics, episode, progress.state, progress.arriving, progress.now)
-    sample = progress.sample if definition.has_fractional_delay else _stacked(values, definition.observe, xp)
+    advanced = advance(definition, dynamics, episode, state)
+    # Outside the model, an input's name means its actuator's own position.
+    own_positions = dict(zip(definition.inputs, position, strict=True))
+    values = advanced.values | own_positions
+    sample = _stacked(advanced.samples | own_positions, definition.observe, xp)
     samples = xp.concatenate([sample[None], episode.samples[:-1]])
     observation = samples[xp.floor(episode.sensor_delays).astype(int), xp.arange(len(sample))]
 
-    terminated = xp.asarray(dynamics.has_ended(progress.state), bool)
+    terminated = xp.asarray(dynamics.has_ended(advanced.state), bool)
     if definition.terminate:
         terminated = terminated | (definition.terminate(Values(values, {}, definition.arrays, xp), xp) != 0)
     of_step = {"action": action, "previous_action": previous_action, "terminated": terminated.astype(float)}
     reward = definition.reward(Values(values | of_step, {}, definition.arrays, xp), xp)
     outcome = Outcome(_stacked(values, definition.names, xp), observation, reward, terminated)
-    return episode._replace(step=progress.now, samples=samples), progress.state, outcome
+    return episode._replace(step=episode.step + 1, samples=samples), advanced.state, outcome

@@ -87,11 +87,14 @@ class EquationDynamics:
     xp: Any = jnp
     repeat = staticmethod(jax.lax.while_loop)
 
-    def __init__(self, definition: Definition, method: integration.Method, tolerances: Array) -> None:
+    def __init__(
+        self, definition: Definition, method: integration.Method, tolerances: Array, max_attempts: int = _MAX_ATTEMPTS
+    ) -> None:
         self.follows_signals = not definition.is_discrete
         self._definition = definition
         self._method = method
         self._tolerances = tolerances
+        self._max_attempts = max_attempts
         self._reads_time = False
 
     def read(self, solved: Solved) -> dict[str, Any]:
@@ -117,7 +120,7 @@ class EquationDynamics:
         first = jnp.append(solved.state, 0)
         jax.eval_shape(rates, first)  # this finds out whether the equations read the time
         longest = _LONGEST_WITH_TIME if self._reads_time else jnp.inf
-        solution = integration.integrate(self._method, rates, first, duration, tolerance, _MAX_ATTEMPTS, longest)
+        solution = integration.integrate(self._method, rates, first, duration, tolerance, self._max_attempts, longest)
 
         reached = solution.state
         last_rates = rates(reached)

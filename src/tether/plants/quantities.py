@@ -18,7 +18,7 @@ class Range(NamedTuple):
     low: float
     high: float
 
-    def at(self, share: float) -> float:
+    def at(self, share: Any) -> Any:
         return self.low + share * (self.high - self.low)
 
 

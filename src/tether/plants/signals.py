@@ -86,17 +86,16 @@ class Signal(NamedTuple):
         changes = np.diff(values) != 0
         return not (np.diff(times)[changes].any() or (times[1:][changes] % 1).any())
 
-    def drawn(self, rng: np.random.Generator, steps: int) -> Table:
-        level_shares, interval_shares = rng.random((2, self.levels))
-        change_times = np.floor(np.cumsum(self.intervals.at(interval_shares[1:])) + 0.5)
+    def drawn(self, shares: Any, steps: int, xp: Any) -> Table:
+        """The table of one episode, from `2 * levels` numbers between 0 and 1."""
+        level_shares, interval_shares = shares.reshape(2, self.levels)
+        change_times = xp.floor(xp.cumsum(self.intervals.at(interval_shares[1:])) + 0.5)
         # No action would follow a change at the episode's end.
-        change_times = np.where(change_times < steps, change_times, steps + 1)
-        times = np.empty(2 * self.levels)
-        times[0] = 0
-        times[1:-1:2] = change_times
-        times[2:-1:2] = change_times + self.ramp
-        times[-1] = steps + 2 + self.ramp
-        return Table(np.maximum.accumulate(times), np.repeat(self.range.at(level_shares), 2))
+        change_times = xp.where(change_times < steps, change_times, steps + 1)
+        # Each level holds from the end of the ramp that leads to it, until the next change.
+        starts = xp.concatenate([xp.zeros(1), change_times + self.ramp])
+        ends = xp.maximum(starts, xp.append(change_times, steps + 2 + self.ramp))
+        return Table(xp.stack([starts, ends], 1).ravel(), xp.repeat(self.range.at(level_shares), 2))
 
 
 def signal_of(given: Any, name: str, dt: float, steps: int) -> Signal:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tether.errors import SimulationFailed, TetherError
 from tether.plants.definition import Definition, Keywords
-from tether.plants.episode import Episode, Outcome, draw
+from tether.plants.episode import Episode, Outcome, draw, episode_of
 
 
 class Simulation(abc.ABC):
@@ -29,7 +29,8 @@ class Simulation(abc.ABC):
         """Start a new episode in each of some rows, each with its own random generator."""
         episodes = {}
         for row, rng in generators.items():
-            episodes[row], self._noise[row] = draw(self.definition, rng)
+            shares, self._noise[row] = draw(self.definition, rng)
+            episodes[row] = episode_of(self.definition, shares, np)
         rows = list(generators)
         self.steps[rows] = 0
         return self._measured(self._begin(episodes), rows)

@@ -20,6 +20,7 @@ from tether.envs.environment import Environment
 from tether.envs.randomised import with_ranges
 from tether.envs.seeds import Stream, verdict_seed
 from tether.envs.workers.worker_count import Workload
+from tether.evaluation.compiled_episodes import CompiledEpisodes
 from tether.evaluation.episodes import EpisodeCutoff, EpisodeRunner
 from tether.evaluation.evaluation import Evaluation, run_evaluation
 from tether.evaluation.external.controller import ExternalController
@@ -253,9 +254,13 @@ def evaluate_with_options(
         environment.check_costs()
         are_external = [not isinstance(each, Policy) for each in (controller, baseline) if each is not None]
         recorder = StepRecorder() if record_path else None
+        compiled = CompiledEpisodes.of(environment, limits)
+        is_compiled = compiled and isinstance(controller, Policy) and not (contender.sample or recorder)
         with contextlib.closing(_open_batch(environment, options, schedule.first, are_external)) as batch:
+            if compiled and is_compiled:
+                schedule = schedule.compiled(limits, compiled.loop.steps)
             # Without a time limit, an episode that never ends must be cut off.
-            runner = EpisodeRunner(batch, None if environment.step_limit else EpisodeCutoff())
+            runner = EpisodeRunner(batch, None if environment.step_limit else EpisodeCutoff(), compiled)
             play = functools.partial(runner.play, seed=seed, stream=stream)
             evaluation = run_evaluation(
                 environment,

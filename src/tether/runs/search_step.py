@@ -4,7 +4,6 @@ It takes the place of `training.step` for `CMAES`, and has the same state, check
 Seeds are known by their numbers, from 0. The first step also plays the starting policy alone, to measure it.
 """
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -27,41 +26,30 @@ from tether.policy.explorers import Explorer
 from tether.policy.networks import Normaliser
 from tether.rollout.collector import Collector
 from tether.rollout.record import take
+from tether.runs.episode_step import COLLAPSED_STEPS, POOR_FACTOR, EpisodeStep
 from tether.spaces import Observation
-from tether.training import metrics
-from tether.training.candidates import Candidate, evenly_spaced
-from tether.training.metrics import EpisodeTotals, RunningEstimates
+from tether.training.metrics import RunningEstimates
 from tether.training.plan import Plan
 from tether.training.setup import Setup
 from tether.training.state import Learner, State
-from tether.training.step import next_progress, timing_metrics
 from tether.training.warm_start import is_worse_by
 
 # The starting policy is measured on this share of the run's steps, but on no more episodes than these.
 _MEASURING_SHARE = 0.02
 _MAX_MEASURED_EPISODES = 24
-# The search has collapsed once the policy at its mean is this many times worse than the start, on the same seeds,
-_POOR_FACTOR = 1.5
-# in this many generations in a row.
-_COLLAPSED_GENERATIONS = 3
 # A network's normaliser is updated with this many steps of each generation.
 _NORMALISED_STEPS = 1024
 
 
-class SearchStep:
-    """A `training.step.Step`. The run's clock starts when this is made."""
-
+class SearchStep(EpisodeStep):
     def __init__(self, setup: Setup, collector: Collector, first: State) -> None:
+        super().__init__(setup, first)
         assert isinstance(setup.plan.algorithm, cma_es.CMAES)
         self._algorithm = setup.plan.algorithm
-        self._plan = setup.plan
-        self._environment = setup.environment
-        self._placement = setup.placement
         batch = collector.batch()
         self._runner = EpisodeRunner(batch, None)
         self._population = Population(batch)
         self._normalise = Compiled(_updated_normaliser)
-        self._clock_origin = time.perf_counter() - first.progress.seconds
 
     def __call__(self, state: State, should_stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
         self._should_stop = should_stop
@@ -114,7 +102,7 @@ class SearchStep:
             )
             state = state._replace(start=start)
         report = cma_es.Report(step_size=search.distribution.step_size, feasible_share=np.array(np.nan))
-        return self._finish(state, learner._replace(algorithm_state=search), episodes, report)
+        return self._finish_generation(state, learner._replace(algorithm_state=search), episodes, report)
 
     def _play_generation(
         self, state: State, learner: Learner, episode_length: float
@@ -142,7 +130,7 @@ class SearchStep:
         is_poor = self._is_far_worse_than_origin(state, search, float(new.returns[:, -1].mean()), new_seeds)
         poor_generations = np.int32(search.poor_generations + 1 if is_poor else 0)
         search = search._replace(poor_generations=poor_generations)
-        has_collapsed = bool(poor_generations == _COLLAPSED_GENERATIONS)
+        has_collapsed = bool(poor_generations == COLLAPSED_STEPS)
         if state.start:
             state = state._replace(start=state.start.with_collapse(has_collapsed))
         if has_collapsed:
@@ -154,17 +142,17 @@ class SearchStep:
                 search, points, plan.limits, all_outcomes, seeds=[*new_seeds, *hardest_seeds]
             )
         search = search._replace(seeds_played=np.int32(new_seeds.stop))
-        return self._finish(state, learner._replace(algorithm_state=search), episodes, report)
+        return self._finish_generation(state, learner._replace(algorithm_state=search), episodes, report)
 
     def _is_far_worse_than_origin(self, state: State, search: cma_es.State, mean_return: float, seeds: range) -> bool:
         """Hard seeds lower any policy's return. So where the return looks poor, the origin plays the same seeds."""
         start = state.start
         if start is None or start.starting_return is None or not start.within_limits:
             return False
-        if not is_worse_by(_POOR_FACTOR, mean_return, start.starting_return):
+        if not is_worse_by(POOR_FACTOR, mean_return, start.starting_return):
             return False
         origin_return = self._play([search.space.origin], seeds).returns.mean()
-        return is_worse_by(_POOR_FACTOR, mean_return, origin_return)
+        return is_worse_by(POOR_FACTOR, mean_return, origin_return)
 
     def _play(self, members: list[Controller], seeds: range, recorder: StepRecorder | None = None) -> Episodes:
         return self._runner.play(
@@ -181,14 +169,6 @@ class SearchStep:
             repeats=len(members),
         )
 
-    @property
-    def _learns_normaliser(self) -> bool:
-        """A trained network keeps its statistics, and a linear law has none."""
-        network = self._plan.network
-        if network.linear:
-            return bool(network.layers or network.memory) and not self._plan.keeps_actor
-        return not self._plan.started
-
     def _with_observations(self, search: cma_es.State, recorder: StepRecorder | None) -> cma_es.State:
         if not (recorder and self._learns_normaliser):
             return search
@@ -200,58 +180,18 @@ class SearchStep:
         controller = eqx.tree_at(lambda tree: tree.normaliser, controller, jax.device_get(normaliser))
         return search._replace(explorer=Explorer(controller))
 
-    def _finish(
+    def _finish_generation(
         self, state: State, learner: Learner, episodes: Episodes, report: Report
     ) -> tuple[State, dict[str, Any]]:
-        """Count the episodes, keep the policy as a candidate for the final selection, and make the line of metrics."""
-        plan = self._plan
-        search = learner.algorithm_state
-        totals = _totals_of(episodes, self._plan)
+        estimates = _estimates_of(learner.algorithm_state, self._plan, episodes)
         failures = int(self._runner.batch.step_buffer.failures.sum() - self._failures_before)
-        before = state.progress
-        seconds = time.perf_counter() - self._clock_origin
-        after = next_progress(before, totals, self._runner.steps - before.steps, failures, seconds)
-
-        estimates = _estimates_of(search, plan, episodes)
-        candidate = Candidate(
-            violation=float(np.maximum(estimates.violations, 0).sum()),
-            reward=float(estimates.reward),
-            steps=after.steps,
-            controller=search.explorer.controller,
-        )
-        # The evaluation after training reads from this estimate whether episodes end, and how long they are.
-        estimate = learner.objective.estimator.estimate._replace(
-            episodes=_on_device(episodes.cut.mean() < 0.5), length=_on_device(episodes.lengths.mean())
-        )
-        learner = eqx.tree_at(lambda tree: tree.objective.estimator.estimate, learner, estimate)
-        state = state._replace(
-            learner=self._placement.put(learner),
-            explorer=search.explorer,
-            candidates=evenly_spaced(state.candidates, candidate, plan.options.steps),
-            progress=after,
-        )
-        line = timing_metrics(plan, before, state, update_seconds=0.0)
-        return state, line | metrics.learning_metrics(report, totals, after.recent, estimates, plan.limits)
-
-
-def _on_device(number: Any) -> jax.Array:
-    return jax.device_put(np.float32(number))
+        steps = self._runner.steps - state.progress.steps
+        return self._finish(state, learner, episodes, estimates, report, steps, failures)
 
 
 def _updated_normaliser(controller: Controller, observations: Observation, applied: Any, starts: Any) -> Normaliser:
     memories = controller.memories_before(observations, applied, starts)
     return controller.normaliser.updated(controller.network_input(observations, memories))
-
-
-def _totals_of(episodes: Episodes, plan: Plan) -> EpisodeTotals:
-    breaches = episodes.breaches(plan.limits)
-    return EpisodeTotals(
-        episodes=np.int32(episodes.num_episodes),
-        steps=episodes.lengths.sum(),
-        rewards_and_costs=episodes.totals.sum(0),
-        breaches=breaches,
-        unfinished_breaches=np.zeros_like(breaches),
-    )
 
 
 def _estimates_of(search: cma_es.State, plan: Plan, episodes: Episodes) -> RunningEstimates:

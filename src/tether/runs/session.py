@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tether.algorithms.model_gradient import ModelGradient
 from tether.envs import working_folder
 from tether.errors import RunFailed, counted
 from tether.evaluation import final_evaluation
@@ -17,6 +18,7 @@ from tether.policy.policy import Policy
 from tether.rollout.collector import Collector
 from tether.runs import preflight, starts, stored
 from tether.runs.announcement import announce_start
+from tether.runs.gradient_step import GradientStep
 from tether.runs.observer import Observer, Run
 from tether.runs.plant_watch import PlantWatch
 from tether.runs.restore import restore_state
@@ -98,8 +100,10 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         history = earlier_evidence.history(ledger.risk, state.progress.updates if nothing_to_train else None)
         announce_start(observer, setup, state, structure.lines, history, collector.workers)
 
-        if plan.searches:
-            step: Step = SearchStep(setup, collector, initial.state)
+        if isinstance(plan.algorithm, ModelGradient):
+            step: Step = GradientStep(setup, initial.state)
+        elif plan.searches:
+            step = SearchStep(setup, collector, initial.state)
         else:
             step = compile_step(setup, collector, initial.state, initial.compiled_update)
         run_writer = resources.enter_context(contextlib.closing(RunWriter(task.out, setup, ledger, initial.resumed_at)))

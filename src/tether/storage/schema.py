@@ -10,7 +10,7 @@ The records that the documentation describes, such as `Verdict` and the settings
 from collections.abc import Mapping
 from typing import Any
 
-from tether.algorithms import cma_es, sac
+from tether.algorithms import cma_es, model_gradient, sac
 from tether.algorithms.parts import off_policy, on_policy
 from tether.algorithms.parts.samples import Model
 from tether.algorithms.parts.transformations import OptaxState
@@ -18,11 +18,14 @@ from tether.limits.estimate import Estimate, Extremes
 from tether.limits.estimator import CostEstimator
 from tether.limits.multipliers import MultiplierState
 from tether.limits.objective import Objective
+from tether.limits.penalties import Penalties
 from tether.limits.ranking import RecentSeeds
+from tether.linear.search_space import LawSpace
 from tether.maths.adam import AdamState
 from tether.maths.cma import SearchDistribution
 from tether.maths.moments import Moments
 from tether.maths.soap import AxisStatistics, MatrixState, SoapState
+from tether.plants.episode import Draws
 from tether.policy.controller import Controller
 from tether.policy.explorers import EpsilonExplorer, Explorer
 from tether.policy.linear_law import Affine, LinearLaw
@@ -92,7 +95,25 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
     cma_es.State: _unchanged(
         "explorer", "space", "distribution", "average", "recent_seeds", "seeds_played", "poor_generations"
     ),
-    cma_es.Space: _unchanged("origin", "law_directions", "network_step", "noise", "max_chatter"),
+    cma_es.Space: _unchanged("origin", "laws", "network_step"),
+    LawSpace: _unchanged("origin", "directions", "noise", "max_chatter"),
+    model_gradient.State: _unchanged(
+        "explorer",
+        "law_space",
+        "law_point",
+        "optimiser",
+        "gradient_norm",
+        "critic",
+        "penalties",
+        "survival_reward",
+        "rows",
+        "worst_draws",
+        "step_fraction",
+    ),
+    model_gradient.CriticState: _unchanged("network", "optimiser", "features", "values"),
+    model_gradient.Critic: _unchanged("stack", "head"),
+    Penalties: _unchanged("scales", "on_event", "back_offs", "multipliers", "targets"),
+    Draws: _unchanged("shares", "noise"),
     SearchDistribution: _unchanged(
         "mean", "step_size", "covariance", "step_size_path", "covariance_path", "generation"
     ),

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from tether.algorithms.catalogue import ALGORITHMS
 from tether.algorithms.cma_es import CMAES
 from tether.algorithms.contract import Algorithm
+from tether.algorithms.model_gradient import ModelGradient
 from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
 from tether.errors import TetherError
@@ -25,6 +26,9 @@ MAX_EPISODES = 10**7
 # A short run gets smaller batches, so that it still makes about this many updates.
 _TARGET_UPDATES = 64
 _MIN_AUTOMATIC_ROLLOUT = 8
+# ModelGradient has as many episodes in a batch as leave the run about this many batches, and no fewer than these.
+_TARGET_GRADIENTS = int(__import__("os").environ.get("TG", 1200))
+_MIN_GRADIENT_ENVS = 4
 
 Simulator: TypeAlias = Annotated[Literal["gymnasium", "envpool"], Setting("The library that runs the environment")]
 ReplaceFailed = Annotated[
@@ -117,20 +121,22 @@ class Plan:
 
     @property
     def searches(self) -> bool:
-        """Whether the algorithm searches over whole episodes, and so neither collects rollouts nor has a critic."""
-        return isinstance(self.algorithm, CMAES)
+        """Whether the algorithm plays episodes of its own, and so neither collects rollouts nor takes `enforce`."""
+        return isinstance(self.algorithm, CMAES | ModelGradient)
 
     def _require_searchable(self) -> None:
+        name = type(self.algorithm).__name__
         # A table of settings with limits stands for the default method even if it names none.
         if self.enforce not in (None, CONSTRAINT_METHODS["pid"]()):
             raise TetherError(
-                "CMAES ranks policies by their limits, so it takes no constraint method. Leave enforce out."
+                f"{name} keeps limits in its own way, so it takes no constraint method. Leave enforce out."
             )
         object.__setattr__(self, "enforce", None)
         if self.options.processes > 1:
-            raise TetherError("CMAES runs in one process. To play its episodes on more cores, set workers.")
+            advice = "To play its episodes on more cores, set workers" if name == "CMAES" else "Leave processes out"
+            raise TetherError(f"{name} runs in one process. {advice}.")
         if self.options.sample:
-            raise TetherError("CMAES finds a deterministic policy. Leave sample out, or use another algorithm.")
+            raise TetherError(f"{name} finds a deterministic policy. Leave sample out, or use another algorithm.")
 
     def _require_enforceable(self, method: ConstraintMethod) -> None:
         method_name = type(method).__name__
@@ -202,6 +208,8 @@ class Plan:
             replay = suits_replay(environment, self.network, self.enforce, self.options.steps, requested_envs)
             return self.with_algorithm(replay).resolved(environment)
 
+        if isinstance(self.algorithm, ModelGradient):
+            return self._resolved_for_gradients(environment, self.algorithm)
         num_envs = self._choose_num_envs(environment)
         options = dataclasses.replace(self.options, envs=num_envs)
         network = with_automatic_values(self.network_for(environment), Sizes(environment.spaces))
@@ -224,6 +232,23 @@ class Plan:
         algorithm = dataclasses.replace(with_automatic_values(algorithm, sizes), rollout=rollout)  # type: ignore[type-var]
         network = dataclasses.replace(network, hidden=network.layers)
         return dataclasses.replace(self, algorithm=algorithm, network=network, options=options)
+
+    def _resolved_for_gradients(self, environment: Environment, algorithm: ModelGradient) -> "Plan":
+        length = environment.time_limit
+        assert length
+        defaults = algorithm.defaults
+        longest = defaults.batch // defaults.num_envs
+        window = algorithm.rollout or math.ceil(length / math.ceil(length / longest))
+        affordable = self.options.steps // (window * _TARGET_GRADIENTS)
+        num_envs = self.options.envs or min(max(affordable, _MIN_GRADIENT_ENVS), defaults.num_envs)
+        network = with_automatic_values(self.network_for(environment), Sizes(environment.spaces))
+        is_law_alone = network.linear and network.hidden is None
+        return dataclasses.replace(
+            self,
+            algorithm=dataclasses.replace(algorithm, rollout=min(window, length)),
+            network=dataclasses.replace(network, hidden=() if is_law_alone else network.layers),
+            options=dataclasses.replace(self.options, envs=num_envs),
+        )
 
     def _choose_num_envs(self, environment: Environment) -> int:
         options = self.options

@@ -7,12 +7,15 @@ import jax
 
 from tether import settings
 from tether.algorithms.contract import Problem
+from tether.algorithms.model_gradient import ModelGradient
 from tether.compiling import numerics
 from tether.envs.environment import Environment
 from tether.errors import TetherError
+from tether.limits.smooth import SmoothLimits
 from tether.machine import machine_bytes
 from tether.parallel_update import ParallelUpdate
 from tether.policy.networks import ShapesOnly
+from tether.rollout.closed_loop import ClosedLoop
 from tether.rollout.placement import Placement, choose_devices
 from tether.rollout.record import Rollout, shared_arrays
 from tether.training.plan import Plan
@@ -62,12 +65,20 @@ def shapes_of(plan: Plan, environment: Environment) -> Shapes:
         num_returns=1 + len(plan.limits),
         num_envs=num_envs,
         rollout=rollout_length,
+        model=_model_of(plan, environment),
     )
     with numerics():
         algorithm_state = eqx.filter_eval_shape(lambda: plan.algorithm.init(ShapesOnly(), problem))
     memory_size = algorithm_state.explorer.controller.initial_memory().size
     rollout = Rollout.described(problem.spaces, problem.num_returns, memory_size, plan.shape)
     return Shapes(problem=problem, algorithm_state=algorithm_state, rollout=rollout)
+
+
+def _model_of(plan: Plan, environment: Environment) -> tuple[ClosedLoop, SmoothLimits] | None:
+    if not isinstance(plan.algorithm, ModelGradient):
+        return None
+    loop = ClosedLoop(environment)
+    return loop, SmoothLimits(loop.definition, plan.limits, loop.costs)
 
 
 def set_up(plan: Plan, environment: Environment, machines: int = 1) -> Setup:

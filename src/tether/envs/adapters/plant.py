@@ -68,7 +68,7 @@ class PlantEnvironment(PlainEnvironment):
         self.follows_seed = self._simulator_of_plant.is_compiled
         self.units = definition.units
         self.dead_time = definition.dead_time
-        if self._is_batched:
+        if self.is_batched:
             self.evaluation_envs = max(min(_MAX_BATCH, _MAX_BATCH_STEPS // definition.steps), self.evaluation_envs)
 
     def _named(self, leaf: Leaf, names: Sequence[str]) -> Leaf:
@@ -76,7 +76,7 @@ class PlantEnvironment(PlainEnvironment):
         return dataclasses.replace(leaf, names=tuple(names), units=units)
 
     @property
-    def _is_batched(self) -> bool:
+    def is_batched(self) -> bool:
         reads_env = any("env" in cost.named for cost in self.costs)
         return self._simulator_of_plant.is_compiled and not self._asked.replace_failed and not reads_env
 
@@ -147,15 +147,15 @@ class PlantEnvironment(PlainEnvironment):
         super().check_costs()
 
     def _fastest_workers(self, num_envs: int, load: Workload) -> int:
-        return 0 if self._is_batched else super()._fastest_workers(num_envs, load)
+        return 0 if self.is_batched else super()._fastest_workers(num_envs, load)
 
     def _simulator(self, num_envs: int, workers: int) -> Simulator:
-        if workers or not self._is_batched:
+        if workers or not self.is_batched:
             return super()._simulator(num_envs, workers)
         step_buffer, cost_reader = self._step_buffer(num_envs)
         return PlantBatch(self._simulator_of_plant.simulation(num_envs), step_buffer, cost_reader, self.step_limit)
 
     def trial_batch(self, env: Any = None) -> Batch:
-        if env is None and self._is_batched:
+        if env is None and self.is_batched:
             return Batch(self._simulator(1, workers=0), self.watchdog)
         return super().trial_batch(env)

@@ -1,0 +1,130 @@
+"""Keeps the limits of a compiled plant by penalties that have a gradient. See docs/algorithms/model-gradient.md.
+
+A limit on a mean has a Lagrange multiplier, which a PI controller sets. A limit on an event has a smooth hinge on its
+margin. The hinge begins some way inside the limit, and that distance is called the back-off.
+
+A penalty is in units of the reward's scale. Under a floor, a cost and its target are negated.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from tether.limits.limit import Limit
+from tether.limits.smooth import SmoothLimits, SmoothStep
+
+# A step that is one width beyond a hinge loses about this many times the reward's scale.
+_HINGE_SLOPE = 4.0
+# The gains of the multipliers, for a violation of one scale in one update.
+_PROPORTIONAL_GAIN = 1.0
+_INTEGRAL_GAIN = 0.1
+_MAX_MULTIPLIER = 1e3
+# A back-off moves by this share of its error after each test, by no more than this many scales,
+_BACK_OFF_GAIN = 0.4
+_MAX_BACK_OFF_STEP = 0.1
+# and stays within this many scales of the limit.
+_MAX_BACK_OFF = 3.0
+# Training aims at this share of the chance that a verdict must show. Under never, one breach fails the verdict.
+_CHANCE_SHARE = 0.7
+_NEVER_SHARE = 0.02
+# A mean aims this many standard errors inside its limit, and at least this many standard deviations of an episode.
+_SLACK_ERRORS = 4.0
+_MIN_SLACK = 0.1
+# A mean that is the same in every episode still aims this many scales a step inside its limit.
+_CONSTANT_SLACK = 0.005
+
+
+class Tested(NamedTuple):
+    """Whole episodes of the current policy."""
+
+    costs: Float[np.ndarray, "episode limit"]  # their sums, negated under a floor
+    lengths: np.ndarray
+    margins: Float[np.ndarray, "episode limit"]  # the largest in each episode
+    was_negative: Bool[np.ndarray, " limit"]  # whether any step's cost was
+
+
+class Penalties(NamedTuple):
+    scales: Float[Any, " scale"]  # see `SmoothLimits`
+    on_event: Bool[Any, " limit"]
+    back_offs: Float[Any, " limit"]
+    multipliers: Float[Any, " limit"]
+    targets: Float[Any, " limit"]  # for the mean cost of a step
+
+    @staticmethod
+    def create(smooth: SmoothLimits, steps: int) -> "Penalties":
+        """For episodes of this many steps."""
+        limits = smooth.limits
+        return Penalties(
+            scales=np.ones(smooth.num_scales, np.float32),
+            on_event=np.array([limit.on_event for limit in limits], bool),
+            back_offs=np.zeros(len(limits), np.float32),
+            multipliers=np.zeros(len(limits), np.float32),
+            targets=np.float32([limit.sign * limit.bound / _steps_in(limit, steps) for limit in limits]),
+        )
+
+    def charged(
+        self, steps: SmoothStep, is_typical: Bool[Array, "time batch"], width: Array
+    ) -> tuple[Float[Array, "time batch"], "Penalties"]:
+        """Each step's penalty, and the multipliers for the next update. Only typical steps estimate a mean."""
+        cost_scales = self.scales[1 : 1 + len(self.targets)]
+        means = (is_typical[..., None] * steps.costs).sum((0, 1)) / jnp.maximum(is_typical.sum(), 1)
+        violations = jnp.clip((jax.lax.stop_gradient(means) - self.targets) / cost_scales, -1, 1)
+        # The gains grow with the multiplier, since nothing says beforehand how large that must be.
+        violations *= 1 + self.multipliers
+        multipliers = jnp.maximum(self.multipliers + _PROPORTIONAL_GAIN * violations, 0)
+        integrals = jnp.clip(self.multipliers + _INTEGRAL_GAIN * violations, 0, _MAX_MULTIPLIER)
+
+        on_means = multipliers * steps.costs / cost_scales
+        on_events = _HINGE_SLOPE * jax.nn.softplus((steps.margins + self.back_offs) / width)
+        penalties = jnp.where(self.on_event, on_events, on_means).sum(-1)
+        return penalties, self._replace(multipliers=jnp.where(self.on_event, 0, integrals))
+
+    def adapted(
+        self, limits: tuple[Limit, ...], tested: Tested, never_chance: float, late_episodes: float
+    ) -> tuple["Penalties", np.ndarray]:
+        """Move the back-offs and the targets. Also give each limit's violation, in scales, which is positive outside.
+
+        Args:
+            limits: The run's limits.
+            tested: New episodes of the current policy.
+            never_chance: The chance under which the verdict will show a limit of never to be.
+            late_episodes: How many episodes the last updates see, which decides how closely they can hold a mean.
+        """
+        on_event = self.on_event & ~(tested.was_negative & [limit.chance is None for limit in limits])
+        back_offs = np.array(self.back_offs)
+        targets = np.array(self.targets)
+        violations = np.zeros(len(limits))
+        length = tested.lengths.mean()
+        for index, limit in enumerate(limits):
+            if on_event[index]:
+                chance = _CHANCE_SHARE * limit.chance if limit.chance else _NEVER_SHARE * never_chance
+                violations[index] = upper_quantile(tested.margins[:, index], chance)
+                back_offs[index] += np.clip(_BACK_OFF_GAIN * violations[index], -_MAX_BACK_OFF_STEP, _MAX_BACK_OFF_STEP)
+                continue
+            scale = self.scales[1 + index]
+            rate = tested.costs[:, index].sum() / tested.lengths.sum()
+            counted_steps = tested.lengths if limit.per == "step" else length
+            deviation = (tested.costs[:, index] - rate * counted_steps).std() / length
+            slack = deviation * max(_SLACK_ERRORS / math.sqrt(late_episodes), _MIN_SLACK) + _CONSTANT_SLACK * scale
+            bound = limit.sign * limit.bound / _steps_in(limit, length)
+            targets[index] = bound - slack
+            violations[index] = (rate - bound) / scale
+        back_offs = np.clip(back_offs, -_MAX_BACK_OFF_STEP, _MAX_BACK_OFF)
+        return self._replace(on_event=on_event, back_offs=back_offs, targets=targets), violations
+
+
+def _steps_in(limit: Limit, episode_length: float) -> float:
+    return 1 if limit.per == "step" else episode_length
+
+
+def upper_quantile(samples: np.ndarray, chance: float) -> float:
+    """The value that is passed with this chance. Beyond the worst sqrt(n) of n samples, the tail is exponential."""
+    tail_size = math.isqrt(len(samples) - 1)
+    if not tail_size or chance * len(samples) >= tail_size:
+        return float(np.quantile(samples, 1 - chance))
+    threshold, *tail = np.sort(samples)[-tail_size - 1 :]
+    return float(threshold + (np.mean(tail) - threshold) * math.log(tail_size / len(samples) / chance))

@@ -1,0 +1,183 @@
+"""A plant's equations under one of Tether's controllers, as pure functions from which whole episodes are compiled.
+
+The plant is computed in double precision, so these must be traced with JAX's 64-bit types enabled.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tether.envs.adapters.plant import PlantEnvironment
+from tether.envs.costs import Cost, Step
+from tether.envs.environment import Environment
+from tether.envs.tracking_costs import EPISODE_NAMES, Response, step_costs
+from tether.expressions.expression import Expression
+from tether.plants import episode as episodes
+from tether.plants.compiled import CompiledSimulator
+from tether.plants.differentiable import advance_differentiably
+from tether.plants.episode import Draws, Episode
+from tether.plants.equations import EquationDynamics, Solved
+from tether.policy.controller import Controller
+from tether.policy.networks import Distribution
+from tether.spaces import Observation
+
+# A batch waits for its slowest episode. So one fails here once a control step takes the solver this many attempts,
+_SPARE_ATTEMPTS = 100
+# beyond this many times the usual number.
+_ATTEMPTS_FACTOR = 10
+# A controller computes in single precision, in which the square of a larger value would be infinite.
+_MAX_VALUE = 1e18
+
+
+class LoopState(NamedTuple):
+    """One episode between two steps. Every field holds floats."""
+
+    episode: Episode
+    values: Array  # the true value of each of the plant's names
+    observation: Array
+    response: Response | None  # for the costs that `track` defines
+    has_ended: Array
+
+
+class Transition(NamedTuple):
+    step: Step
+    tracked_costs: dict[str, Array]
+    is_real: Array  # false once the episode has ended, and on a step that fails
+    has_failed: Array  # the equations could not be integrated, or a value is not finite
+
+
+def why_not_compiled(environment: Environment) -> str | None:
+    """The reason why the environment has no `ClosedLoop`, or None if it has one."""
+    if not (isinstance(environment, PlantEnvironment) and environment.made.recipe.simulator.is_compiled):
+        return f"{environment.name} is not a tether.Plant with equations or a state-space model"
+    for cost in environment.costs:
+        if cost.function and not isinstance(cost.function, Expression):
+            return f'the cost of limit "{cost.name}" is a Python function, and not an expression or an output'
+        for name in {*cost.tracked_keys, *cost.named}.intersection([*EPISODE_NAMES, "env"]):
+            return f'limit "{cost.name}" reads {name}'
+    return None if environment.is_batched else "replace_failed is on"
+
+
+class ClosedLoop:
+    """Every method but `act` and `draws` is for one episode, and is mapped over a batch by its caller.
+
+    Attributes:
+        steps: The length of an episode that does not end early.
+    """
+
+    def __init__(self, environment: Environment) -> None:
+        assert isinstance(environment, PlantEnvironment) and environment.time_limit
+        self.simulator: CompiledSimulator = environment.made.recipe.simulator
+        self.definition = self.simulator.definition
+        self.costs: Sequence[Cost] = environment.costs
+        self.actions = environment.spaces.actions
+        self.steps = environment.time_limit
+        self._tracking = next((cost.tracking for cost in self.costs if cost.tracking), None)
+        self._solver = self.simulator.solver
+
+    @staticmethod
+    def of(environment: Environment) -> "ClosedLoop | None":
+        return None if why_not_compiled(environment) else ClosedLoop(environment)
+
+    def draws(self, generators: Sequence[np.random.Generator]) -> Draws:
+        """The chance in a batch of episodes, each of which is the plant's own episode with that generator."""
+        shares, noise = zip(*(episodes.draw(self.definition, rng) for rng in generators), strict=True)
+        return Draws(np.array(shares), np.array(noise)[:, : self.steps + 1])
+
+    def begin(self, shares: Array, noise: Array) -> LoopState:
+        """`noise` is that of the first observation."""
+        episode = episodes.episode_of(self.definition, shares, jnp)
+        episode, outcome = episodes.begin(
+            self.definition, self._dynamics(1), episode, Solved.starting_at(episode.state)
+        )
+        observation = _in_single_precision(outcome.observation + noise)
+        response = Response.first(*self._tracking.measure(observation, jnp), jnp) if self._tracking else None
+        return LoopState(episode, outcome.values, observation, response, jnp.zeros(()))
+
+    def observation_for(self, controller: Controller, observation: Array) -> Observation:
+        """A controller that another algorithm trained may have a further leaf, which only its critic saw."""
+        return Observation(
+            tuple(observation.astype(jnp.float32) if leaf else None for leaf in controller.visible_leaves)
+        )
+
+    def act(
+        self,
+        controller: Controller,
+        observation: Array,
+        memory: Array,
+        choose: Callable[[Distribution], Array] = Distribution.mode,
+    ) -> tuple[Array, Array, Array]:
+        """The applied raw action, the next memory and the network's mean, for any leading axes."""
+        shown = self.observation_for(controller, observation)
+        # The controller is traced as it is everywhere else, so that no constant in it is promoted.
+        with jax.enable_x64(False):
+            step, memory = controller.step(shown, memory.astype(jnp.float32), choose)
+        return step.applied_action, memory, step.distribution.mean
+
+    def step(
+        self, state: LoopState, raw_action: Array, noise: Array, looseness: Any = 1, differentiable: bool = False
+    ) -> tuple[LoopState, Transition]:
+        """Take a step, unless the episode has ended. The solver's tolerance is multiplied by `looseness`."""
+        definition = self.definition
+        action = self.actions.decode(raw_action)[0].astype(float)
+        is_running = state.has_ended == 0
+        # The solver takes no step in an episode that it is told has failed.
+        start = Solved.starting_at(state.episode.state)._replace(failure_time=jnp.where(is_running, jnp.nan, 0.0))
+        advance: Any = episodes.advance_model
+        if differentiable:
+            advance = functools.partial(advance_differentiably, self._solver.scales)
+        dynamics = self._dynamics(looseness)
+        episode, solved, outcome = episodes.transition(definition, dynamics, state.episode, start, action, advance)
+
+        is_sound = (
+            jnp.isnan(solved.failure_time) & (jnp.abs(jnp.append(outcome.values, outcome.reward)) < _MAX_VALUE).all()
+        )
+        is_real = is_running & is_sound
+        # Whatever reads the step gets finite numbers even if it is not real, since a NaN would spread to the gradient.
+        values = jnp.where(is_real, outcome.values, state.values)
+        observation = jnp.where(is_real, _in_single_precision(outcome.observation + noise), state.observation)
+        info = dict(zip(definition.names, values, strict=True))
+        info |= {name: jnp.stack([info[key] for key in keys]) for name, keys in definition.arrays.items()}
+        step = Step(
+            obs=state.observation,
+            action=action,
+            info=info,
+            next_obs=observation,
+            previous_action=jnp.where(state.episode.step == 0, action, state.episode.action),
+            reward=jnp.where(is_real, outcome.reward, 0),
+            terminated=outcome.terminated,
+            truncated=episode.step == self.steps,
+            env=None,
+        )
+
+        response = state.response
+        tracked_costs = {}
+        if self._tracking and response:
+            measured, set_points = self._tracking.measure(observation, jnp)
+            tracked_costs = step_costs(response, measured, step, jnp)
+            response = response.after(measured, set_points, jnp)
+
+        moving = (solved.state, episode.step, episode.action, episode.positions, episode.samples)
+        before = state.episode
+        held = (before.state, before.step, before.action, before.positions, before.samples)
+        kept = [jnp.where(is_real, new, old) for new, old in zip(moving, held, strict=True)]
+        episode = before._replace(**dict(zip(("state", "step", "action", "positions", "samples"), kept, strict=True)))
+        has_ended = (~is_real | step.terminated | step.truncated).astype(float)
+        next_state = LoopState(episode, values, observation, response, has_ended)
+        return next_state, Transition(step, tracked_costs, is_real, has_failed=is_running & ~is_sound)
+
+    def _dynamics(self, looseness: Any) -> EquationDynamics:
+        solver = self._solver
+        max_attempts = int(_SPARE_ATTEMPTS + _ATTEMPTS_FACTOR * solver.usual_attempts)
+        tolerances = looseness * solver.tolerance * solver.scales
+        return EquationDynamics(self.definition, solver.methods[0], tolerances, max_attempts)
+
+
+def _in_single_precision(observation: Array) -> Array:
+    """Costs read an observation as the plant gives it."""
+    return observation.astype(jnp.float32).astype(float)
