@@ -239,10 +239,10 @@ CASES = {
             "observe": [*_QUADROTOR_STATES],
             "noise": dict.fromkeys(_QUADROTOR_STATES, 0.002),
         },
-        bounds={"tilt": "(roll ** 2 + pitch ** 2) ** 0.5 - 0.4"},
+        bounds={"tilt": "roll ** 2 + pitch ** 2 - 0.16"},
         uncertain=("mass", "agility"),
         horizon=40,
-        back_offs={"tilt": 0.01},
+        back_offs={"tilt": 0.008},
     ),
 }
 SET_ASIDE = ("paper-machine", "quadrotor")

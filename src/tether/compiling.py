@@ -1,10 +1,12 @@
 """Compiles a function once, with Tether's numerics and cache, and leaves JAX's global settings as they were."""
 
 import contextlib
+import functools
 import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -100,19 +102,46 @@ def _cache_in(folder: Path) -> Iterator[None]:
         switch(theirs)
 
 
+def compile_together(*calls: Callable[[], Any]) -> None:
+    """Make the first call of each of some `Compiled` functions, on a thread for each."""
+    with ThreadPoolExecutor(len(calls)) as threads:
+        cached(lambda: list(threads.map(lambda call: call(), calls)))
+
+
+@functools.cache
+def _quick_options() -> dict[str, Any] | None:
+    """XLA's older code generator, if this release still has it."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: None).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
+
+
 class Compiled:
     """A function that is compiled at its first call. Other shapes later are an error, not a recompilation."""
 
-    def __init__(self, function: Callable[..., Any], double_precision: bool = False, **jit_options: Any) -> None:
-        """With `double_precision`, it must also be called with JAX's 64-bit types enabled."""
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        double_precision: bool = False,
+        compiles_quickly: bool = False,
+        **jit_options: Any,
+    ) -> None:
+        """With `double_precision`, it must also be called with JAX's 64-bit types enabled.
+
+        `compiles_quickly` suits a long function of small arrays on the CPU, which then compiles in half the time.
+        """
         self._double_precision = double_precision
+        self._compiler_options = _quick_options() if compiles_quickly else None
         self._jitted = jax.jit(function, **jit_options)
         self._executable: Any = None
 
     def prepare(self, *arguments: Any) -> Any:
         """Compile it now, and give JAX's executable. The arguments may be `jax.ShapeDtypeStruct`s."""
         with numerics(self._double_precision):
-            self._executable = cached(lambda: self._jitted.lower(*arguments).compile())
+            self._executable = cached(lambda: self._jitted.lower(*arguments).compile(self._compiler_options))
         return self._executable
 
     def __call__(self, *arguments: Any) -> Any:

@@ -22,7 +22,7 @@ from tether.limits.limit import Limit
 from tether.limits.ranking import Outcomes, RecentSeeds
 from tether.linear import laws
 from tether.linear.recording import Recording
-from tether.linear.search_space import LawSpace, nearest_allowed
+from tether.linear.search_space import LawSpace, MaxChatter, nearest_allowed
 from tether.maths.cma import SearchDistribution, default_population
 from tether.policy.controller import Controller
 from tether.policy.explorers import Explorer
@@ -123,13 +123,7 @@ class CMAES:
             tried=(0.015, 0.1),
         ),
     ] = 0.04
-    max_chatter: Annotated[
-        float | None,
-        Setting(
-            "The most that a linear law may move at steady state, as a multiple of what the starting controller does",
-            low=1,
-        ),
-    ] = 1.6
+    max_chatter: MaxChatter = 1.6
 
     def init(self, rng: np.random.Generator, problem: contract.Problem) -> State:
         if problem.network.shared:

@@ -1,6 +1,7 @@
 """`tether train`, which trains a policy in a new folder."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import re
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     command_flag_names = ("out", "require_met", "verbose", *settings.fields(Membership))
     table, flags = read_training_flags(parser, arguments, command_flag_names)
 
-    plan = config.to_plan(table)
+    plan = dataclasses.replace(config.to_plan(table), has_default_steps="steps" not in table)
     membership = settings.from_table(Membership, flags)
     require_met = flags.get("require_met", False)
     verbose = flags.get("verbose", False)

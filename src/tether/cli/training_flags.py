@@ -80,7 +80,7 @@ def _read_choices(command: str, arguments: Sequence[str]) -> dict[str, Any]:
 
 def _add_choice_flags(parser: Parser) -> None:
     default = (
-        "cma-es with --track; replay-trpo for most other continuous control; "
+        "model-gradient for a Plant with equations; cma-es with --track; replay-trpo for most other continuous control; "
         "ppo otherwise, or if a setting that only ppo has is given"
     )
     parser.add_argument("--algo", metavar="NAME", help=f"The algorithm: {', '.join(ALGORITHMS)} (default {default})")

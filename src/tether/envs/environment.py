@@ -86,6 +86,10 @@ class Environment(abc.ABC):
     units: Mapping[str, str] = MappingProxyType({})
     # For how many steps the delays that the environment declares can hide an action.
     dead_time = 0
+    # Whether it is a `Plant` whose model is compiled.
+    has_equations = False
+    # Whether the observation is known to have every state, so that it hides no lag.
+    shows_state = False
     # Unless the user sets `envs`, an evaluation has one environment for each episode, up to this many.
     evaluation_envs = 16
     # The evaluation keeps here the compiled code that plays this environment's whole episodes, if it can have any.

@@ -28,8 +28,9 @@ from tether.rollout.closed_loop import ClosedLoop, LoopState, Transition
 
 # One call plays this many episodes, which still fit in the processor's cache,
 _BATCH = 256
-# or fewer, if their noise would have more steps than this.
-_MAX_BATCH_STEPS = 1_000_000
+# or, if they are long, as many as have this many steps, and no fewer than these.
+_BATCH_STEPS = 100_000
+_MIN_BATCH = 16
 
 
 class Played(NamedTuple):
@@ -61,7 +62,7 @@ class CompiledEpisodes:
     def __init__(self, loop: ClosedLoop, limits: Sequence[Limit]) -> None:
         self.loop = loop
         self.smooth = SmoothLimits(loop.definition, limits, loop.costs)
-        self.batch = max(1, min(_BATCH, _MAX_BATCH_STEPS // loop.steps))
+        self.batch = max(_MIN_BATCH, min(_BATCH, _BATCH_STEPS // loop.steps))
         self._compiled: dict[Any, Compiled] = {}
 
     @staticmethod
@@ -75,7 +76,7 @@ class CompiledEpisodes:
     def play(self, controller: Controller, draws: Draws, scales: Any = 1.0, looseness: float = 1.0) -> Played:
         """Play an episode for each row of the draws. `scales` are for `SmoothLimits`, and `looseness` the solver."""
         weights, structure = jax.tree.flatten(jax.device_get(controller))
-        settings = (np.full(self.smooth.num_scales, scales, float), np.float64(looseness))
+        settings = (np.full(len(self.smooth.is_distance), scales, float), np.float64(looseness))
         count = len(draws.shares)
 
         def arguments(start: int) -> tuple[Any, ...]:

@@ -39,11 +39,11 @@ class _RecordingController(ExternalBatchController):
         return action
 
 
-def has_state(contender: Contender, batch: Batch) -> bool:
+def has_state(contender: Contender, batch: Batch, share: float = _STATE_THRESHOLD) -> bool:
     """Each probe is shown to the controller twice, without its history.
 
     The difference between those two actions measures its randomness. It has state if its original action differs from
-    them by over twice that.
+    them by over twice that, and by a further `share` of the actions' standard deviation.
     """
     controller = contender.controller
     if not isinstance(controller, ExternalController):
@@ -63,5 +63,5 @@ def has_state(contender: Contender, batch: Batch) -> bool:
     actions = np.array([action for _, action, _ in probes])
     replayed = actions_without_history()
     randomness = root_mean_square(replayed - actions_without_history())
-    threshold = 2 * randomness + _STATE_THRESHOLD * actions.std(0) + 1e-6
+    threshold = 2 * randomness + share * actions.std(0) + 1e-6
     return bool((root_mean_square(replayed - actions) > threshold).any())

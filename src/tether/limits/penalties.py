@@ -30,7 +30,9 @@ _MAX_BACK_OFF_STEP = 0.1
 _MAX_BACK_OFF = 3.0
 # Training aims at this share of the chance that a verdict must show. Under never, one breach fails the verdict.
 _CHANCE_SHARE = 0.7
-_NEVER_SHARE = 0.02
+_NEVER_SHARE = 0.05
+# A tail is fitted to this many episodes. With more, it would miss that a good policy holds a margin at a ceiling.
+_TAIL_SIZE = 6
 # A mean aims this many standard errors inside its limit, and at least this many standard deviations of an episode.
 _SLACK_ERRORS = 4.0
 _MIN_SLACK = 0.1
@@ -44,6 +46,8 @@ class Tested(NamedTuple):
     costs: Float[np.ndarray, "episode limit"]  # their sums, negated under a floor
     lengths: np.ndarray
     margins: Float[np.ndarray, "episode limit"]  # the largest in each episode
+    found_margins: Float[np.ndarray, "found limit"]  # those, and the margins of the worst episodes that are known
+    count_so_far: int  # how many episodes those were the worst of
     was_negative: Bool[np.ndarray, " limit"]  # whether any step's cost was
 
 
@@ -59,7 +63,7 @@ class Penalties(NamedTuple):
         """For episodes of this many steps."""
         limits = smooth.limits
         return Penalties(
-            scales=np.ones(smooth.num_scales, np.float32),
+            scales=np.ones(len(smooth.is_distance), np.float32),
             on_event=np.array([limit.on_event for limit in limits], bool),
             back_offs=np.zeros(len(limits), np.float32),
             multipliers=np.zeros(len(limits), np.float32),
@@ -94,7 +98,7 @@ class Penalties(NamedTuple):
             never_chance: The chance under which the verdict will show a limit of never to be.
             late_episodes: How many episodes the last updates see, which decides how closely they can hold a mean.
         """
-        on_event = self.on_event & ~(tested.was_negative & [limit.chance is None for limit in limits])
+        on_event = self.on_event & ~(tested.was_negative & np.array([limit.chance is None for limit in limits], bool))
         back_offs = np.array(self.back_offs)
         targets = np.array(self.targets)
         violations = np.zeros(len(limits))
@@ -102,7 +106,7 @@ class Penalties(NamedTuple):
         for index, limit in enumerate(limits):
             if on_event[index]:
                 chance = _CHANCE_SHARE * limit.chance if limit.chance else _NEVER_SHARE * never_chance
-                violations[index] = upper_quantile(tested.margins[:, index], chance)
+                violations[index] = _margin_at(chance, tested, index)
                 back_offs[index] += np.clip(_BACK_OFF_GAIN * violations[index], -_MAX_BACK_OFF_STEP, _MAX_BACK_OFF_STEP)
                 continue
             scale = self.scales[1 + index]
@@ -113,7 +117,9 @@ class Penalties(NamedTuple):
             bound = limit.sign * limit.bound / _steps_in(limit, length)
             targets[index] = bound - slack
             violations[index] = (rate - bound) / scale
-        back_offs = np.clip(back_offs, -_MAX_BACK_OFF_STEP, _MAX_BACK_OFF)
+        # Only a chance lets a hinge begin beyond the limit.
+        lowest = [-_MAX_BACK_OFF if limit.chance else 0 for limit in limits]
+        back_offs = np.clip(back_offs, lowest, _MAX_BACK_OFF).astype(np.float32)
         return self._replace(on_event=on_event, back_offs=back_offs, targets=targets), violations
 
 
@@ -121,10 +127,14 @@ def _steps_in(limit: Limit, episode_length: float) -> float:
     return 1 if limit.per == "step" else episode_length
 
 
-def upper_quantile(samples: np.ndarray, chance: float) -> float:
-    """The value that is passed with this chance. Beyond the worst sqrt(n) of n samples, the tail is exponential."""
-    tail_size = math.isqrt(len(samples) - 1)
-    if not tail_size or chance * len(samples) >= tail_size:
-        return float(np.quantile(samples, 1 - chance))
-    threshold, *tail = np.sort(samples)[-tail_size - 1 :]
-    return float(threshold + (np.mean(tail) - threshold) * math.log(tail_size / len(samples) / chance))
+def _margin_at(chance: float, tested: Tested, index: int) -> float:
+    """The margin that an episode passes with this chance. Beyond the worst few episodes, the tail is exponential."""
+    margins = tested.margins[:, index]
+    tail_size = min(_TAIL_SIZE, len(margins) // 2)
+    if chance * len(margins) >= tail_size:
+        return float(np.quantile(margins, 1 - chance))
+    count = len(margins)
+    if chance * tested.count_so_far < tail_size:
+        margins, count = tested.found_margins[:, index], tested.count_so_far
+    threshold, *tail = np.sort(margins)[-tail_size - 1 :]
+    return float(threshold + (np.mean(tail) - threshold) * math.log(tail_size / count / chance))

@@ -1,6 +1,6 @@
 """The linear laws among which training may choose: those near a first law that remove an offset, and do not chatter."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -8,12 +8,20 @@ from tether.linear import directions, laws
 from tether.linear.recording import Recording
 from tether.linear.signals import measurement_noise
 from tether.policy.linear_law import LinearLaw
+from tether.settings import Setting
 
 # With no controller to go by, a law's moves at steady state may have this standard deviation, before `max_chatter`
 # multiplies it. It is 0.1% of an actuator's range.
 _USUAL_CHATTER = 2e-3
 # A law keeps at least this share of the origin's integral action, so that training cannot trade it away.
 _MIN_INTEGRAL_SHARE = 0.25
+
+MaxChatter = Annotated[
+    float | None,
+    Setting(
+        "The most that a linear law may move at steady state, as a multiple of what the starting controller does", low=1
+    ),
+]
 
 
 class LawSpace(NamedTuple):

@@ -53,7 +53,7 @@ class Transition(NamedTuple):
 
 def why_not_compiled(environment: Environment) -> str | None:
     """The reason why the environment has no `ClosedLoop`, or None if it has one."""
-    if not (isinstance(environment, PlantEnvironment) and environment.made.recipe.simulator.is_compiled):
+    if not (isinstance(environment, PlantEnvironment) and environment.has_equations):
         return f"{environment.name} is not a tether.Plant with equations or a state-space model"
     for cost in environment.costs:
         if cost.function and not isinstance(cost.function, Expression):
@@ -64,7 +64,7 @@ def why_not_compiled(environment: Environment) -> str | None:
 
 
 class ClosedLoop:
-    """Every method but `act` and `draws` is for one episode, and is mapped over a batch by its caller.
+    """`begin` and `step` are for one episode, and their caller maps them over a batch.
 
     Attributes:
         steps: The length of an episode that does not end early.
@@ -88,6 +88,12 @@ class ClosedLoop:
         """The chance in a batch of episodes, each of which is the plant's own episode with that generator."""
         shares, noise = zip(*(episodes.draw(self.definition, rng) for rng in generators), strict=True)
         return Draws(np.array(shares), np.array(noise)[:, : self.steps + 1])
+
+    def random_draws(self, rng: np.random.Generator, count: int, steps: int) -> Draws:
+        """The chance in the first steps of some episodes, all from one generator. This is far quicker than `draws`."""
+        definition = self.definition
+        noise = definition.noise * rng.standard_normal((count, steps + 1, len(definition.observe)), np.float32)
+        return Draws(rng.random((count, definition.share_counts[-1])), noise)
 
     def begin(self, shares: Array, noise: Array) -> LoopState:
         """`noise` is that of the first observation."""

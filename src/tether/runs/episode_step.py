@@ -16,11 +16,6 @@ from tether.training.setup import Setup
 from tether.training.state import Learner, State
 from tether.training.step import next_progress, timing_metrics
 
-# Training has collapsed once the policy is this many times worse than the start, on the same seeds,
-POOR_FACTOR = 1.5
-# in this many steps in a row.
-COLLAPSED_STEPS = 3
-
 
 class EpisodeStep:
     """The base of a `training.step.Step`. The run's clock starts when this is made."""

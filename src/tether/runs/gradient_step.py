@@ -5,8 +5,8 @@ The first step only measures the scales, and tests the starting policy.
 """
 
 import contextlib
-import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,42 +14,46 @@ import jax
 import numpy as np
 
 from tether.algorithms import model_gradient
-from tether.algorithms.model_gradient import EARLY_SHARE, LOOSENESS, Chance, K, ModelGradient, Samples
-from tether.compiling import Compiled
+from tether.algorithms.model_gradient import EARLY_SHARE, LOOSENESS, ModelGradient, Starts
+from tether.algorithms.parts.windows import Chance
+from tether.compiling import Compiled, compile_together
 from tether.envs.seeds import Stream, derive_seed
+from tether.errors import TetherError
 from tether.evaluation.compiled_episodes import CompiledEpisodes, Played
-from tether.evaluation.episodes import EpisodeRunner, Episodes, OutOfSteps
+from tether.evaluation.episodes import EpisodeRunner, Episodes
 from tether.evaluation.recorder import StepRecorder
 from tether.evaluation.schedule import never_chance
 from tether.evaluation.withholding import costs_of
-from tether.limits.penalties import Tested
+from tether.evaluation.worst_episodes import WorstEpisodes
+from tether.limits.penalties import Penalties, Tested
 from tether.linear import laws
 from tether.linear.recording import Recording
 from tether.linear.search_space import LawSpace, nearest_allowed
-from tether.maths.moments import Moments
 from tether.plants.compiled import double_precision
 from tether.plants.episode import Draws
-from tether.policy.controller import Controller
 from tether.policy.explorers import Explorer
 from tether.runs.episode_step import EpisodeStep
 from tether.training.metrics import RunningEstimates
 from tether.training.setup import Setup
 from tether.training.state import State
 
-_ROUNDS = int(K("ROUNDS", 40))
-# The tests take this share of the run's steps. The tail of a limit on an event needs more episodes than a mean does.
+_ROUNDS = 40
+# The tests take this share of the run's steps.
 _TEST_SHARE = 0.1
-_EVENT_TEST_SHARE = K("ETS", 0.4)
+# Under a limit on an event, that share rises through this range over these numbers of steps. A step of a test takes
+# a tenth of the time that a step of an update does, but a short run needs its steps for the updates.
+_EVENT_TEST_SHARES = (0.3, 0.65)
+_EVENT_TEST_STEPS = (1e6, 1e7)
 _MIN_TEST_EPISODES = 4
+# Where the worst episodes are replayed, this share of a test searches near them.
+_SEARCHED_SHARE = 0.25
 # A linear law's directions are found from this share of the run's steps, and from no more episodes than these.
 _RECORDING_SHARE = 0.02
 _MAX_RECORDED_EPISODES = 24
+# A projection onto the allowed laws moves by this factor at a time.
+_LAW_SHRINK = 0.99
 # The mean of a cost is held by the updates in about this share of the run, at its end.
 _LATE_SHARE = 0.1
-# The middle 90% of a normal distribution spans this many standard deviations.
-_NORMAL_SPAN = 3.3
-# The normaliser takes a value to be at most this many such spans from the median, in case an episode has diverged.
-_MAX_SPANS = 5
 
 
 class GradientStep(EpisodeStep):
@@ -60,22 +64,37 @@ class GradientStep(EpisodeStep):
         assert episodes and isinstance(plan.algorithm, ModelGradient)
         self._algorithm = plan.algorithm
         self._episodes = episodes
-        self._loop = episodes.loop
-        self._update = Compiled(functools.partial(plan.algorithm.update, self._loop, episodes.smooth), True)
+        self._loop = loop = episodes.loop
+        update = functools.partial(plan.algorithm.update, loop, episodes.smooth)
+        self._update = Compiled(update, double_precision=True, compiles_quickly=True)
 
-        window, batch = plan.shape
-        round_steps = plan.options.steps / _ROUNDS
-        test_share = _EVENT_TEST_SHARE if any(limit.on_event for limit in plan.limits) else _TEST_SHARE
-        self._test_episodes = max(int(test_share * round_steps / self._loop.steps), _MIN_TEST_EPISODES)
-        test_steps = (self._test_episodes + len(first.learner.algorithm_state.worst_draws.shares)) * self._loop.steps
-        self._round_updates = max(1, round(test_steps * (1 - test_share) / test_share / (window * batch)))
-        self._test_steps = test_steps
-        self._late_episodes = _LATE_SHARE * (1 - test_share) * plan.options.steps / self._loop.steps
+        budget = plan.options.steps
+        test_share = _TEST_SHARE
+        if any(limit.on_event for limit in plan.limits):
+            test_share = float(np.interp(budget, _EVENT_TEST_STEPS, _EVENT_TEST_SHARES))
+        tested = max(int(test_share * budget / _ROUNDS / loop.steps), _MIN_TEST_EPISODES)
+        replayed = len(first.learner.algorithm_state.worst_draws.shares)
+        self._searched_episodes = int(_SEARCHED_SHARE * tested) if replayed else 0
+        self._new_episodes = tested - self._searched_episodes
+        self._test_steps = (tested + replayed) * loop.steps
+        self._update_steps = math.prod(plan.shape)
+        self._round_updates = max(1, round(self._test_steps * (1 - test_share) / test_share / self._update_steps))
+        self._late_episodes = _LATE_SHARE * (1 - test_share) * budget / loop.steps
+        self._recorded_episodes = int(np.clip(_RECORDING_SHARE * budget / loop.steps, 1, _MAX_RECORDED_EPISODES))
+
+        needed = first.progress.steps + self._test_steps + self._update_steps + self._recorded_episodes * loop.steps
+        if not first.progress.updates and needed > budget:
+            raise TetherError(f"ModelGradient takes {needed:,} steps to make its first update. Set steps to more.")
+        own = jax.device_get(first.learner.algorithm_state)
+        rng = np.random.default_rng(0)
+        compile_together(
+            lambda: self._updated(own, rng, update=0, progress=0, is_fresh=True),
+            lambda: self._play(own, loop.random_draws(rng, 1, loop.steps)),
+        )
 
     def __call__(self, state: State, should_stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
         plan = self._plan
-        update_steps = int(np.prod(plan.shape))
-        affordable = (plan.options.steps - state.progress.steps - self._test_steps) // update_steps
+        affordable = (plan.options.steps - state.progress.steps - self._test_steps) // self._update_steps
         if affordable < 1 or should_stop():
             return state, None
         learner = jax.device_get(state.learner)
@@ -85,156 +104,142 @@ class GradientStep(EpisodeStep):
         is_first = not state.progress.updates
         steps = 0
         if is_first and own.law_space:
-            own, steps = self._with_law_space(state, own, spare_steps=(affordable - 1) * update_steps)
+            own, steps = self._with_law_space(state, own)
         count = 1 if is_first else min(self._round_updates, affordable)
+        first_update = max(state.progress.updates - 1, 0) * self._round_updates
         updated = own
+        all_starts = []
         for index in range(count):
-            number = max(state.progress.updates - 1, 0) * self._round_updates + index
-            progress = (state.progress.steps + self._test_steps * index / count + steps) / plan.options.steps
-            schedule = self._algorithm.schedule(self._loop, plan.shape[1], number, progress, state.start is None)
-            with double_precision():
-                updated, samples = self._update(updated, self._chance(rng), schedule)
-            steps += update_steps
+            progress = (state.progress.steps + steps + self._test_steps * index / count) / plan.options.steps
+            updated, starts, *samples = self._updated(updated, rng, first_update + index, progress, not state.start)
+            all_starts.append(starts)
+            steps += self._update_steps
             if should_stop():
                 return state, None
+
         if not is_first:
-            own = _with_law_at_point(jax.device_get(updated))
+            own = _with_costates(_with_law_at_point(jax.device_get(updated)), all_starts)
         if is_first or progress < EARLY_SHARE:
-            own = self._with_scales(own, jax.device_get(samples))
-        return self._test(state, learner._replace(algorithm_state=own), rng, steps)
+            window, inputs = jax.device_get(samples)
+            inputs = inputs if self._learns_normaliser else None
+            own = self._algorithm.rescaled(self._loop, self._episodes.smooth, own, window, inputs)
+        own, episodes, estimates = self._tested(own, rng, earlier_tests=state.progress.updates)
+        if state.start:
+            state, own = _after_watching_for_collapse(state, own, estimates)
+        report = model_gradient.Report(gradient_norm=own.gradient_norm, back_offs=own.penalties.back_offs)
+        learner = learner._replace(algorithm_state=own)
+        return self._finish(state, learner, episodes, estimates, report, steps + self._test_steps)
 
-    def _chance(self, rng: np.random.Generator) -> Chance:
+    def _updated(
+        self, own: model_gradient.State, rng: np.random.Generator, update: int, progress: float, is_fresh: bool
+    ) -> Any:
         window, batch = self._plan.shape
-        definition = self._loop.definition
-        return Chance(
-            shares=rng.random((batch, definition.share_counts[-1])),
-            sensor_noise=definition.noise * rng.standard_normal((window + 1, batch, len(definition.observe))),
-            action_noise=rng.standard_normal((window, batch, len(definition.inputs)), np.float32),
-        )
+        schedule = self._algorithm.schedule(self._loop, batch, update, progress, is_fresh)
+        with double_precision():
+            return self._update(own, Chance.drawn(rng, self._loop, window, batch), schedule)
 
-    def _with_law_space(
-        self, state: State, own: model_gradient.State, spare_steps: int
-    ) -> tuple[model_gradient.State, int]:
+    def _play(self, own: model_gradient.State, draws: Draws) -> Played:
+        return self._episodes.play(own.explorer.controller, draws, own.penalties.scales, LOOSENESS)
+
+    def _with_law_space(self, state: State, own: model_gradient.State) -> tuple[model_gradient.State, int]:
         """Record the starting law, and find the directions in which to change it. Also give the steps that took."""
         plan = self._plan
         controller = own.explorer.controller
         assert controller.law
-        count = int(np.clip(_RECORDING_SHARE * plan.options.steps / self._loop.steps, 1, _MAX_RECORDED_EPISODES))
         recorder = StepRecorder()
-        with contextlib.closing(self._environment.open(plan.shape[1])) as batch, contextlib.suppress(OutOfSteps):
+        with contextlib.closing(self._environment.open(plan.shape[1])) as batch:
             runner = EpisodeRunner(batch, None)
-            runner.play(
-                controller, count, sample=False, seed=plan.options.seed, stream=Stream.TRAINING, step_recorder=recorder
-            )
+            play = functools.partial(runner.play, sample=False, seed=plan.options.seed, stream=Stream.TRAINING)
+            play(controller, self._recorded_episodes, step_recorder=recorder)
         recording = Recording.of(recorder.steps(), controller.law.entries, self._loop.actions)
         copy = state.start.controller.law if state.start and plan.started else None
         moves_start = plan.network.start_position is None
         space = LawSpace.around(controller.law, recording, copy, self._algorithm.max_chatter, moves_start)
         return own._replace(law_space=space), runner.steps
 
-    def _with_scales(self, own: model_gradient.State, samples: Samples) -> model_gradient.State:
-        """Measure the scales, and the normaliser of a fresh network, on the latest window."""
-        if not samples.is_real.any():
-            return own
-        quantities = samples.unscaled[samples.is_real]
-        scales = _spreads(quantities, own.penalties.scales).astype(np.float32)
-        own = own._replace(
-            penalties=own.penalties._replace(scales=scales),
-            survival_reward=np.float32(np.quantile(quantities[:, 0], 0.75) / scales[0]),
-        )
-        if not self._learns_normaliser:
-            return own
-        controller = own.explorer.controller
-        pairs = zip(controller.normaliser.moments, samples.network_inputs.parts, strict=True)
-        moments = tuple(old and (old if part is None else _moments(part[samples.is_real])) for old, part in pairs)
-        normaliser = dataclasses.replace(controller.normaliser, moments=moments)
-        return own._replace(explorer=Explorer(dataclasses.replace(controller, normaliser=normaliser)))
-
-    def _test(self, state: State, learner: Any, rng: np.random.Generator, steps: int) -> tuple[State, dict[str, Any]]:
-        plan = self._plan
-        own = learner.algorithm_state
-        definition = self._loop.definition
-        count = self._test_episodes
-        new_draws = Draws(
-            shares=rng.random((count, definition.share_counts[-1])),
-            noise=definition.noise * rng.standard_normal((count, self._loop.steps + 1, len(definition.observe))),
-        )
-        draws = Draws._make(np.concatenate(pair) for pair in zip(new_draws, own.worst_draws, strict=True))
-        played = self._play(own.explorer.controller, draws, own)
-        episodes = Episodes.of_played(played, np.arange(len(draws.shares)), len(draws.shares)).take(np.arange(count))
-        steps += self._test_steps
-
-        all_costs = costs_of(episodes, plan.limits)
-        signs = np.array([limit.sign for limit in plan.limits])
+    def _tested(
+        self, own: model_gradient.State, rng: np.random.Generator, earlier_tests: int
+    ) -> tuple[model_gradient.State, Episodes, RunningEstimates]:
+        limits = self._plan.limits
+        loop = self._loop
+        draws = loop.random_draws(rng, self._new_episodes, loop.steps)
+        played = self._play(own, draws)
+        episodes = Episodes.of_played(played, np.arange(self._new_episodes), self._new_episodes)
+        found_margins = played.scaled_margins
+        if len(own.worst_draws.shares):
+            worst = WorstEpisodes(loop, functools.partial(self._play, own), own.penalties.on_event)
+            worst_draws, found_margins = worst.updated(own.worst_draws, draws, played, self._searched_episodes, rng)
+            own = own._replace(worst_draws=worst_draws)
         tested = Tested(
-            costs=signs * episodes.totals[:, 1:],
+            costs=episodes.totals[:, 1:] * [limit.sign for limit in limits],
             lengths=np.maximum(episodes.lengths, 1),
-            margins=played.scaled_margins[:count],
-            was_negative=np.array([costs.signed for costs in all_costs], bool),
+            margins=played.scaled_margins,
+            found_margins=found_margins,
+            count_so_far=self._new_episodes * (1 + earlier_tests if len(own.worst_draws.shares) else 1),
+            was_negative=np.array([costs.signed for costs in costs_of(episodes, limits)], bool),
         )
-        chance = never_chance(self._loop.steps)
-        penalties, violations = own.penalties.adapted(plan.limits, tested, chance, self._late_episodes)
-        if not state.progress.updates:
-            # The starting policy's breaches are not yet the hinges' fault.
+        penalties, violations = own.penalties.adapted(limits, tested, never_chance(loop.steps), self._late_episodes)
+        if not earlier_tests:
             penalties = penalties._replace(back_offs=own.penalties.back_offs)
-        own = _with_worst_draws(own._replace(penalties=penalties), draws, played)
+        own = own._replace(penalties=penalties)
 
-        measured = [
-            costs.broken.mean() if costs.limit.chance is not None else costs.values.sum() / costs.denominators.sum()
-            for costs in all_costs
-        ]
-        per_unit = [1 if limit.per == "step" else episodes.lengths.mean() for limit in plan.limits]
-        estimates = RunningEstimates(
+        # A policy whose episodes fail must not be taken for one that is inside the limits.
+        violations = np.append(violations, played.has_failed.mean())
+        return own, episodes, self._estimates(episodes, penalties, violations)
+
+    def _estimates(self, episodes: Episodes, penalties: Penalties, violations: np.ndarray) -> RunningEstimates:
+        levels = []
+        targets = []
+        for index, costs in enumerate(costs_of(episodes, self._plan.limits)):
+            limit = costs.limit
+            mean = costs.values.sum() / np.maximum(costs.denominators.sum(), 1)
+            levels.append(mean if limit.chance is None else costs.broken.mean())
+            steps = 1 if limit.per == "step" else episodes.lengths.mean()
+            targets.append(limit.level if penalties.on_event[index] else limit.sign * penalties.targets[index] * steps)
+        return RunningEstimates(
             reward=episodes.returns.mean(),
             return_std=episodes.returns.std(),
-            costs=np.array(measured),
-            targets=np.where(
-                penalties.on_event, [limit.level for limit in plan.limits], signs * penalties.targets * per_unit
-            ),
-            violations=np.append(violations, played.has_failed.mean()),
-            margins=np.zeros(len(plan.limits)),
+            costs=np.array(levels),
+            targets=np.array(targets),
+            violations=violations,
+            margins=np.zeros(len(levels)),
             multipliers=penalties.multipliers,
         )
-        report = model_gradient.Report(gradient_norm=own.gradient_norm, back_offs=penalties.back_offs)
-        return self._finish(state, learner._replace(algorithm_state=own), episodes, estimates, report, steps)
-
-    def _play(self, controller: Controller, draws: Draws, own: model_gradient.State) -> Played:
-        return self._episodes.play(controller, draws, own.penalties.scales, LOOSENESS)
 
 
 def _with_law_at_point(own: model_gradient.State) -> model_gradient.State:
     if own.law_space is None:
         return own
-    point = nearest_allowed(own.law_space, own.law_point, shrink=0.99).astype(np.float32)
+    point = nearest_allowed(own.law_space, own.law_point, _LAW_SHRINK).astype(np.float32)
     controller = own.explorer.controller.with_law(laws.as_float32(own.law_space.law_at(point)))
     return own._replace(explorer=Explorer(controller), law_point=point)
 
 
-def _with_worst_draws(own: model_gradient.State, draws: Draws, played: Played) -> model_gradient.State:
-    """Keep the episodes that came nearest to a breach, taking the limits on events in turn."""
-    count = len(own.worst_draws.shares)
-    if not count or not own.penalties.on_event.any():
+def _with_costates(own: model_gradient.State, all_starts: list[Starts]) -> model_gradient.State:
+    is_continued, features, gradients = (np.concatenate(arrays) for arrays in zip(*all_starts, strict=True))
+    if not (own.costates and is_continued.any()):
         return own
-    ranks = (-played.scaled_margins[:, own.penalties.on_event]).argsort(0).argsort(0).min(1)
-    worst = ranks.argsort(kind="stable")[:count]
-    # An episode that is kept stays in its row, because that row may be in the middle of it.
-    first_old = len(ranks) - count
-    rows = first_old + np.arange(count)
-    rows[~np.isin(rows, worst)] = worst[worst < first_old]
-    return own._replace(worst_draws=Draws._make(array[rows].astype(np.float32) for array in draws))
+    return own._replace(costates=own.costates.fitted(features[is_continued], gradients[is_continued].astype(float)))
 
 
-def _spreads(samples: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
-    """Each column's standard deviation, by its quantiles where those differ. A constant has its own size."""
-    low, high = np.quantile(samples, [0.05, 0.95], axis=0)
-    spreads = otherwise
-    for candidate in (np.abs(low), samples.std(0), (high - low) / _NORMAL_SPAN):
-        spreads = np.where(candidate > 1e-9 * np.abs(low), candidate, spreads)
-    return spreads
-
-
-def _moments(samples: np.ndarray) -> Moments:
-    low, median, high = np.quantile(samples.astype(float), [0.05, 0.5, 0.95], axis=0)
-    reach = np.where(high > low, _MAX_SPANS * (high - low), np.inf)
-    offsets = np.clip(samples - median, -reach, reach)
-    return Moments(*(np.float32(each) for each in (len(samples), median + offsets.mean(0), offsets.var(0))))
+def _after_watching_for_collapse(
+    state: State, own: model_gradient.State, estimates: RunningEstimates
+) -> tuple[State, model_gradient.State]:
+    """The first test measures the start. After a collapse, training goes on from the start with half the step size."""
+    start = state.start
+    assert start
+    if not state.progress.updates:
+        start = start._replace(
+            starting_return=float(estimates.reward),
+            starting_std=float(estimates.return_std),
+            within_limits=bool((estimates.costs <= estimates.targets).all() or (estimates.violations <= 0).all()),
+        )
+    if start.is_collapse(float(estimates.reward)):
+        start = start._replace(collapses=start.collapses + 1)
+        own = own._replace(
+            explorer=Explorer(start.controller),
+            law_point=jax.tree.map(np.zeros_like, own.law_point),
+            step_fraction=np.float32(own.step_fraction / 2),
+        )
+        own = _with_law_at_point(own)
+    return state._replace(start=start), own

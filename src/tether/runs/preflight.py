@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 
+from tether.algorithms.model_gradient import ModelGradient
 from tether.envs.checks.concerns import Concern
 from tether.envs.environment import Environment
 from tether.errors import RunFailed, TetherError
@@ -11,6 +12,7 @@ from tether.runs.observer import Observer
 from tether.spaces import MASK_KEYS
 from tether.storage import config
 from tether.training.cluster import Cluster
+from tether.training.default_algorithm import obstacle_to_gradients
 from tether.training.plan import Plan
 
 # A run with fewer steps than this, and with no evaluation, is too small to be worth spending steps on checks.
@@ -64,7 +66,14 @@ def resolve_plan(plan: Plan, environment: Environment) -> Plan:
 
 
 def explain_default_algorithm(asked: Plan, resolved: Plan, environment: Environment, observer: Observer) -> None:
-    """Say so if the shape of the network has changed the algorithm, which the user could not have known."""
+    """Say so if the plant or the shape of the network has changed the algorithm, which the user could not know."""
+    uses_gradients = isinstance(resolved.algorithm, ModelGradient)
+    if environment.has_equations and (asked.could_use_gradients or uses_gradients):
+        obstacle = obstacle_to_gradients(environment, asked.limits)
+        if obstacle and uses_gradients:
+            observer.notice(f"{obstacle.reason}. If episodes keep ending early, use ReplayTRPO.")
+        elif obstacle:
+            observer.notice(f"the algorithm is {resolved.algorithm.name}, and not model-gradient: {obstacle.reason}.")
     setting = "memory" if asked.network.memory else "shared" if asked.network.shared else None
     if setting and asked.default_algorithm_settings == {}:
         plain = dataclasses.replace(asked, network=dataclasses.replace(asked.network, memory=None, shared=False))

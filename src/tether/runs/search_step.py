@@ -26,7 +26,7 @@ from tether.policy.explorers import Explorer
 from tether.policy.networks import Normaliser
 from tether.rollout.collector import Collector
 from tether.rollout.record import take
-from tether.runs.episode_step import COLLAPSED_STEPS, POOR_FACTOR, EpisodeStep
+from tether.runs.episode_step import EpisodeStep
 from tether.spaces import Observation
 from tether.training.metrics import RunningEstimates
 from tether.training.plan import Plan
@@ -37,6 +37,10 @@ from tether.training.warm_start import is_worse_by
 # The starting policy is measured on this share of the run's steps, but on no more episodes than these.
 _MEASURING_SHARE = 0.02
 _MAX_MEASURED_EPISODES = 24
+# The search has collapsed once the policy at its mean is this many times worse than the start, on the same seeds,
+_POOR_FACTOR = 1.5
+# in this many generations in a row.
+_COLLAPSED_GENERATIONS = 3
 # A network's normaliser is updated with this many steps of each generation.
 _NORMALISED_STEPS = 1024
 
@@ -130,7 +134,7 @@ class SearchStep(EpisodeStep):
         is_poor = self._is_far_worse_than_origin(state, search, float(new.returns[:, -1].mean()), new_seeds)
         poor_generations = np.int32(search.poor_generations + 1 if is_poor else 0)
         search = search._replace(poor_generations=poor_generations)
-        has_collapsed = bool(poor_generations == COLLAPSED_STEPS)
+        has_collapsed = bool(poor_generations == _COLLAPSED_GENERATIONS)
         if state.start:
             state = state._replace(start=state.start.with_collapse(has_collapsed))
         if has_collapsed:
@@ -149,10 +153,10 @@ class SearchStep(EpisodeStep):
         start = state.start
         if start is None or start.starting_return is None or not start.within_limits:
             return False
-        if not is_worse_by(POOR_FACTOR, mean_return, start.starting_return):
+        if not is_worse_by(_POOR_FACTOR, mean_return, start.starting_return):
             return False
         origin_return = self._play([search.space.origin], seeds).returns.mean()
-        return is_worse_by(POOR_FACTOR, mean_return, origin_return)
+        return is_worse_by(_POOR_FACTOR, mean_return, origin_return)
 
     def _play(self, members: list[Controller], seeds: range, recorder: StepRecorder | None = None) -> Episodes:
         return self._runner.play(

@@ -72,7 +72,7 @@ def with_starting_network(plan: Plan) -> Plan:
     changes = {name: getattr(plan.network, name) for name in changeable}
     changes["linear"] = bool(policy.network.linear)
     plan = dataclasses.replace(plan, network=dataclasses.replace(policy.network, **changes), keeps_actor=True)
-    return plan if is_law_alone else plan.with_algorithm(replay=policy.controller.squashed)
+    return plan if is_law_alone else dataclasses.replace(plan, replays=policy.controller.squashed)
 
 
 def _open_start(plan: Plan) -> Policy | ExternalController | None:

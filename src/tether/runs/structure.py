@@ -25,6 +25,9 @@ _MAX_PROBED_STEPS = 3000
 _MIN_RUN_STEPS = 1000
 # A regression on more entries than this would need more steps than a check should take.
 _MAX_PROBED_ENTRIES = 64
+# Without `track`, a controller is copied as a linear law only if its state moves its action by this share of the
+# action's standard deviation. A network imitates any other well enough, and can then improve further than a law can.
+_MIN_SHARE_OF_STATE = 0.07
 
 _KEEPS_NETWORK = (
     "track only defines costs here, since the run keeps the network of its starting policy. For integral action, start "
@@ -99,7 +102,7 @@ def _with_law_if_it_suits(plan: Plan, environment: Environment) -> Structure:
         logged = log_reader.read(plan.logs, environment, plan.options.steps).steps
 
     with contextlib.closing(environment.open(environment.fixed_num_envs or 1)) as batch:
-        if is_optional and teacher and not has_state(teacher, batch):
+        if is_optional and teacher and not has_state(teacher, batch, _MIN_SHARE_OF_STATE):
             return without_law
         runner = EpisodeRunner(batch, None)
         finder = LawFinder(plan, environment, runner)
@@ -128,7 +131,8 @@ def _with_history_if_needed(structure: Structure, environment: Environment) -> S
     entries = network.entries(spaces)
     is_plain = not (network.memory or network.encoder) and all(leaf.kind != "image" for leaf in spaces.observation)
     delay = None
-    if is_plain and 0 < entries.size <= _MAX_PROBED_ENTRIES and plan.options.steps >= _MIN_RUN_STEPS:
+    is_unknown = not environment.shows_state and 0 < entries.size <= _MAX_PROBED_ENTRIES
+    if is_plain and is_unknown and plan.options.steps >= _MIN_RUN_STEPS:
         steps = min(max(int(_PROBED_SHARE * plan.options.steps), _MIN_PROBED_STEPS), _MAX_PROBED_STEPS)
         # If the simulator fails here, it will fail in training too, and that error can say where.
         with contextlib.suppress(RunFailed):

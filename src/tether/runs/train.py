@@ -42,7 +42,7 @@ def train(
     callback: Callback | None = None,
     progress: bool | None = None,
     raise_on_interrupt: bool = False,
-    steps: int | str = Options.steps,
+    steps: int | str | None = None,
     seed: int = Options.seed,
     envs: int | None = None,
     workers: int | None = None,
@@ -71,9 +71,9 @@ def train(
     Args:
         env: A Gymnasium id, `"module:Id"`, `"file.py:Name"`, a class or function that makes an environment, or an
             environment itself.
-        algorithm: The algorithm with its settings, such as `tether.PPO(epochs=5)`. The default is `CMAES` for a
-            linear law, `ReplayTRPO` for most other continuous control, and `PPO` otherwise. docs/algorithms/README.md
-            says which is chosen when.
+        algorithm: The algorithm with its settings, such as `tether.PPO(epochs=5)`. The default is `ModelGradient`
+            for a `Plant` with equations, `CMAES` for a linear law, `ReplayTRPO` for most other continuous control, and
+            `PPO` otherwise. docs/algorithms/README.md says which is chosen when.
         out: A new folder for the run's policy, checkpoints and metrics. Without it, nothing is saved.
         limits: The `tether.Limit`s that the policy must meet. A run that starts from a policy keeps that policy's
             limits by default. Pass `[]` to train without any.
@@ -93,7 +93,7 @@ def train(
         raise_on_interrupt: By default, Ctrl-C saves the run so far and returns it. If this is True, Ctrl-C saves the
             run and raises `KeyboardInterrupt`, which also ends a loop of runs.
         steps: The most environment steps that training may take, as a number or as text such as `"200k"` or `"1M"`.
-            The evaluation afterwards takes more.
+            The default is 1M, or for `ModelGradient` 4M to 10M. The evaluation afterwards takes more.
         seed: The seed of the weights, the actions and every episode.
         envs: The number of parallel environments, over all processes. By default it is chosen automatically.
         workers: The number of extra processes that step the environments. By default the fastest number is chosen.
@@ -124,7 +124,9 @@ def train(
         KeyboardInterrupt: After Ctrl-C, if `raise_on_interrupt` is True.
     """
     arguments = dict(locals())
-    plan = plan_from_arguments(arguments, "train")
+    if steps is None:
+        arguments["steps"] = Options.steps
+    plan = dataclasses.replace(plan_from_arguments(arguments, "train"), has_default_steps=steps is None)
     path = None if out is None else Path(out).expanduser()
     membership = settings.from_table(Membership, arguments)
     options = settings.from_table(InteractiveOptions, arguments)

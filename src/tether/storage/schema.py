@@ -23,6 +23,7 @@ from tether.limits.ranking import RecentSeeds
 from tether.linear.search_space import LawSpace
 from tether.maths.adam import AdamState
 from tether.maths.cma import SearchDistribution
+from tether.maths.costates import Costates
 from tether.maths.moments import Moments
 from tether.maths.soap import AxisStatistics, MatrixState, SoapState
 from tether.plants.episode import Draws
@@ -103,15 +104,15 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
         "law_point",
         "optimiser",
         "gradient_norm",
-        "critic",
+        "costates",
+        "state_bounds",
         "penalties",
-        "survival_reward",
+        "good_reward",
         "rows",
         "worst_draws",
         "step_fraction",
     ),
-    model_gradient.CriticState: _unchanged("network", "optimiser", "features", "values"),
-    model_gradient.Critic: _unchanged("stack", "head"),
+    Costates: _unchanged("centre", "weights", "bias"),
     Penalties: _unchanged("scales", "on_event", "back_offs", "multipliers", "targets"),
     Draws: _unchanged("shares", "noise"),
     SearchDistribution: _unchanged(

@@ -1,7 +1,10 @@
-"""Chooses the algorithm for a run that names none: CMAES for a linear law, ReplayTRPO where it suits, or else PPO."""
+"""Chooses the algorithm for a run that names none.
 
-from collections.abc import Mapping
-from typing import Any
+That is ModelGradient for a plant's equations, CMAES for a linear law, ReplayTRPO where it suits, or else PPO.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tether import settings
 from tether.algorithms.contract import Algorithm
@@ -9,11 +12,17 @@ from tether.algorithms.ppo import PPO
 from tether.algorithms.replay_trpo import ReplayTRPO
 from tether.envs.environment import Environment
 from tether.errors import TetherError
+from tether.limits.limit import Limit
 from tether.limits.method import ConstraintMethod
 from tether.limits.multipliers import PID
+from tether.limits.smooth import SmoothLimits
+from tether.plants.jumps import first_with_jumps
 from tether.policy.networks import Network
+from tether.rollout.closed_loop import ClosedLoop, why_not_compiled
 
 DEFAULT_ALGORITHMS: tuple[type[Algorithm], ...] = (ReplayTRPO, PPO)
+# With fewer steps, the algorithms that reuse each step learn more than ModelGradient does.
+_MIN_GRADIENT_STEPS = 100_000
 # A shorter run is only a check that everything is connected, and PPO compiles sooner.
 _MIN_REPLAY_STEPS = 2000
 # More parallel environments suggest that steps are cheap, and then training the critics would take most of the time.
@@ -22,11 +31,41 @@ _MAX_REPLAY_ENVS = 32
 _MAX_REPLAY_OBSERVATION_BYTES = 2048
 
 
+class Obstacle(NamedTuple):
+    """Why ModelGradient does not suit an environment and its limits."""
+
+    reason: str
+    is_fatal: bool = True  # otherwise it can run, but misses something
+
+
+def obstacle_to_gradients(environment: Environment, limits: Sequence[Limit]) -> Obstacle | None:
+    reason = why_not_compiled(environment)
+    if reason:
+        return Obstacle(reason)
+    loop = ClosedLoop(environment)
+    definition = loop.definition
+    jumping = first_with_jumps(loop.simulator, frozenset(SmoothLimits(definition, limits, loop.costs).keys))
+    if jumping:
+        advice = "" if "equations" in jumping else ", and only the conditions of an expression can be smoothed"
+        return Obstacle(f"{jumping} changes by jumps{advice}")
+    if definition.terminate and definition.terminate.function:
+        return Obstacle("terminate is a Python function, and only an expression shows how near an ending is", False)
+    return None
+
+
+def suits_gradients(network: Network, enforce: ConstraintMethod | None, options: Any) -> bool:
+    """Whether the run has enough steps for ModelGradient, and asks for nothing that it lacks."""
+    return _is_plain_run(enforce, options) and not network.shared and options.steps >= _MIN_GRADIENT_STEPS
+
+
+def _is_plain_run(enforce: ConstraintMethod | None, options: Any) -> bool:
+    return enforce in (None, PID()) and options.processes == 1 and not options.sample
+
+
 def suits_search(network: Network, enforce: ConstraintMethod | None, options: Any) -> bool:
     """Whether the policy is a linear law alone, and the run's `options` ask for nothing that CMAES lacks."""
     has_network = network.hidden or network.memory or network.shared or network.encoder is not None
-    is_plain_run = enforce in (None, PID()) and options.processes == 1 and not options.sample
-    return bool(network.linear) and not has_network and is_plain_run
+    return bool(network.linear) and not has_network and _is_plain_run(enforce, options)
 
 
 def suits_replay(

@@ -18,17 +18,24 @@ from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.limits.limit import Limit
 from tether.limits.method import ConstraintMethod
 from tether.policy.networks import NETWORKS, Network, sequence_length
+from tether.rollout.closed_loop import ClosedLoop
 from tether.settings import Setting, Sizes, record, with_automatic_values
 from tether.spaces import TRUE_STATE
-from tether.training.default_algorithm import default_algorithm, suits_replay, suits_search
+from tether.training.default_algorithm import (
+    default_algorithm,
+    obstacle_to_gradients,
+    suits_gradients,
+    suits_replay,
+    suits_search,
+)
 
 MAX_EPISODES = 10**7
 # A short run gets smaller batches, so that it still makes about this many updates.
 _TARGET_UPDATES = 64
 _MIN_AUTOMATIC_ROLLOUT = 8
-# ModelGradient has as many episodes in a batch as leave the run about this many batches, and no fewer than these.
-_TARGET_GRADIENTS = int(__import__("os").environ.get("TG", 1200))
-_MIN_GRADIENT_ENVS = 4
+# Unless the user sets its steps, ModelGradient takes this many, or under a limit on an event these.
+_GRADIENT_STEPS = 4_000_000
+_GRADIENT_STEPS_WITH_EVENT = 10_000_000
 
 Simulator: TypeAlias = Annotated[Literal["gymnasium", "envpool"], Setting("The library that runs the environment")]
 ReplaceFailed = Annotated[
@@ -42,7 +49,13 @@ class Options:
     """The settings of a run that belong to neither the algorithm, the network nor the constraint method."""
 
     steps: Annotated[
-        int, Setting("The most environment steps to train for, written as 200000, 200k, 1M or 1e6", 1, 10**13)
+        int,
+        Setting(
+            "The most environment steps to train for, written as 200000, 200k, 1M or 1e6; unless it is given, "
+            "model-gradient takes 4M, or 10M under a limit on an event",
+            1,
+            10**13,
+        ),
     ] = 1_000_000
     seed: Annotated[int, Setting("The random seed of the weights, the actions and every episode", 0, 2**63 - 1)] = 0
     envs: Annotated[int | None, Setting("The number of parallel environments, over all processes", 1, 2**20)] = None
@@ -107,6 +120,8 @@ class Plan:
     stored: bool = False  # the plan was read from the folder of a run that has already begun
     logs: Any = None  # a plant's logs for a warm start
     keeps_actor: bool = False  # the run continues to train the actor of the policy in `start_from`
+    replays: bool | None = None  # whether that actor is of the kind that ReplayTRPO trains, and not of PPO's kind
+    has_default_steps: bool = False  # the user gave no `steps`, so the algorithm may choose them
 
     def __post_init__(self) -> None:
         _require_one_of(self.algorithm, ALGORITHMS.values(), "the algorithm")
@@ -195,14 +210,24 @@ class Plan:
         """Choose the algorithm, if the user named none. `replay` says whether ReplayTRPO suits the run."""
         if self.default_algorithm_settings is None:
             return self
-        return dataclasses.replace(
-            self, algorithm=default_algorithm(self.default_algorithm_settings, replay), default_algorithm_settings=None
-        )
+        return self._with_chosen(default_algorithm(self.default_algorithm_settings, replay))
+
+    def _with_chosen(self, algorithm: Algorithm) -> "Plan":
+        return dataclasses.replace(self, algorithm=algorithm, default_algorithm_settings=None)
+
+    @property
+    def could_use_gradients(self) -> bool:
+        """Whether ModelGradient is the algorithm, provided that the environment suits it."""
+        return self.default_algorithm_settings == {} and suits_gradients(self.network, self.enforce, self.options)
 
     def resolved(self, environment: Environment) -> "Plan":
         """The plan with a value for every automatic setting. At least one batch fits in its budget of steps."""
+        if self.could_use_gradients and not obstacle_to_gradients(environment, self.limits):
+            return self._with_chosen(ModelGradient()).resolved(environment)
+        if self.replays is not None and self.default_algorithm_settings is not None:
+            return self.with_algorithm(self.replays).resolved(environment)
         if self.default_algorithm_settings == {} and suits_search(self.network, self.enforce, self.options):
-            return dataclasses.replace(self, algorithm=CMAES(), default_algorithm_settings=None).resolved(environment)
+            return self._with_chosen(CMAES()).resolved(environment)
         if self.default_algorithm_settings is not None:
             requested_envs = self.options.envs or self.options.processes * (environment.fixed_num_envs or 1)
             replay = suits_replay(environment, self.network, self.enforce, self.options.steps, requested_envs)
@@ -234,20 +259,24 @@ class Plan:
         return dataclasses.replace(self, algorithm=algorithm, network=network, options=options)
 
     def _resolved_for_gradients(self, environment: Environment, algorithm: ModelGradient) -> "Plan":
-        length = environment.time_limit
-        assert length
-        defaults = algorithm.defaults
-        longest = defaults.batch // defaults.num_envs
-        window = algorithm.rollout or math.ceil(length / math.ceil(length / longest))
-        affordable = self.options.steps // (window * _TARGET_GRADIENTS)
-        num_envs = self.options.envs or min(max(affordable, _MIN_GRADIENT_ENVS), defaults.num_envs)
+        obstacle = obstacle_to_gradients(environment, self.limits)
+        if obstacle and obstacle.is_fatal:
+            other = "CMAES" if self.network.linear else "ReplayTRPO" if environment.spaces.actions.continuous else "PPO"
+            raise TetherError(
+                f"ModelGradient needs a gradient through the plant, but {obstacle.reason}. "
+                f"Use {other}, or leave the algorithm out."
+            )
+        steps = self.options.steps
+        if self.has_default_steps:
+            steps = _GRADIENT_STEPS_WITH_EVENT if any(limit.on_event for limit in self.limits) else _GRADIENT_STEPS
+        window, batch = algorithm.shape(ClosedLoop(environment), steps)
         network = with_automatic_values(self.network_for(environment), Sizes(environment.spaces))
         is_law_alone = network.linear and network.hidden is None
         return dataclasses.replace(
             self,
-            algorithm=dataclasses.replace(algorithm, rollout=min(window, length)),
+            algorithm=dataclasses.replace(algorithm, rollout=window),
             network=dataclasses.replace(network, hidden=() if is_law_alone else network.layers),
-            options=dataclasses.replace(self.options, envs=num_envs),
+            options=dataclasses.replace(self.options, steps=steps, envs=self.options.envs or batch),
         )
 
     def _choose_num_envs(self, environment: Environment) -> int:

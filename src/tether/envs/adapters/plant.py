@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tether.envs.adapters.plain import PlainEnvironment
 from tether.envs.adapters.plant_batch import PlantBatch
 from tether.envs.batch import Batch
@@ -65,7 +67,10 @@ class PlantEnvironment(PlainEnvironment):
         )
         expressions = {name: output.expression.text for name, output in definition.outputs.items() if output.expression}
         self.known_values = definition.known_ranges | expressions
-        self.follows_seed = self._simulator_of_plant.is_compiled
+        self.has_equations = self.follows_seed = self._simulator_of_plant.is_compiled
+        # An actuator with a rate limit has its position as a further state.
+        limited = [name for name, rate in zip(definition.inputs, definition.rate_limits, strict=True) if rate < np.inf]
+        self.shows_state = self.has_equations and {*definition.states, *limited} <= set(definition.observe)
         self.units = definition.units
         self.dead_time = definition.dead_time
         if self.is_batched:
