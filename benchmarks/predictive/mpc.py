@@ -39,17 +39,26 @@ class MPC:
         for kind, names in (("_x", self._states), ("_u", self._inputs), ("_tvp", self._given)):
             for name in names:
                 model.set_variable(kind, name)
-        values = keywords["parameters"] | {name: table[name] for table in (model.x, model.u, model.tvp) for name in table.keys() if name != "default"}
+        values = keywords["parameters"] | self._symbols(model)
         rates = case.rates(SimpleNamespace(**values), casadi)
         for name in self._states:
             model.set_rhs(name, rates[name])
         model.setup()
-        values |= {name: table[name] for table in (model.x, model.u, model.tvp) for name in table.keys() if name != "default"}
+        # Setting a model up replaces its symbols.
+        values |= self._symbols(model)
         self._mpc = self._controller(case, model, values)
 
         rates = case.rates(SimpleNamespace(**values), casadi)
-        problem = {"x": model.x.cat, "p": casadi.vertcat(model.u.cat, model.tvp.cat), "ode": casadi.vertcat(*map(rates.get, self._states))}
+        problem = {
+            "x": model.x.cat,
+            "p": casadi.vertcat(model.u.cat, model.tvp.cat),
+            "ode": casadi.vertcat(*map(rates.get, self._states)),
+        }
         self._predict = casadi.integrator("predict", "rk", problem, 0, keywords["dt"], {"number_of_finite_elements": 4})
+
+    def _symbols(self, model):
+        groups = ((model.x, self._states), (model.u, self._inputs), (model.tvp, self._given))
+        return {name: table[name] for table, names in groups for name in names}
 
     def _controller(self, case, model, values):
         keywords = case.keywords
@@ -64,10 +73,17 @@ class MPC:
         mpc.set_objective(lterm=cost, mterm=casadi.substitute(cost, model.u.cat, casadi.SX.zeros(len(self._inputs))))
         zeros = dict.fromkeys(still, 0.0)
         base = _evaluated(case.cost, zeros)
-        mpc.set_rterm(**{name: case.move_weight + _evaluated(case.cost, zeros | {f"{name}_move": 1}) - base for name in self._inputs})
+        mpc.set_rterm(
+            **{
+                name: case.move_weight + _evaluated(case.cost, zeros | {f"{name}_move": 1}) - base
+                for name in self._inputs
+            }
+        )
         for name, bound in case.bounds.items():
             back_off = case.back_offs[name]
-            mpc.set_nl_cons(name, _evaluated(bound, values) / back_off, ub=-1, soft_constraint=True, penalty_term_cons=_BREACH_COST)
+            mpc.set_nl_cons(
+                name, _evaluated(bound, values) / back_off, ub=-1, soft_constraint=True, penalty_term_cons=_BREACH_COST
+            )
         for name, (low, high) in keywords["inputs"].items():
             mpc.bounds["lower", "_u", name] = low
             mpc.bounds["upper", "_u", name] = high

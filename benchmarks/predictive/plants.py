@@ -5,12 +5,18 @@ The first four were used to tune ModelGradient. Those in `SET_ASIDE` were first 
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import gymnasium as gym
 import jax.numpy as jnp
 import numpy as np
 
 import tether
+from benchmarks.plants import Reactor
+
+SEEDS = range(5)
+# In the test of robustness, each uncertain parameter is drawn within this share of its nominal value.
+SPREAD = 0.2
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,6 @@ class Case:
     back_offs: dict[str, float]
     other_limits: tuple = ()
     move_weight: float = 0.0
-    outputs: dict = field(default_factory=dict)
 
     def plant(self, spread=0.0):
         parameters = dict(self.keywords["parameters"])
@@ -59,6 +64,26 @@ def reactor(v, m):
     """The stirred tank of PC-Gym (Bloor et al. 2024), with its default parameters. Time is in minutes."""
     reaction = 7.2e10 * m.exp(-8750 / v.T) * v.Ca
     return {"Ca": 1 - v.Ca - reaction, "T": 350 - v.T + 5e4 / 239 * reaction + v.UA / 23_900 * (v.jacket - v.T)}
+
+
+class PcgymReactor(gym.Wrapper):
+    """PC-Gym's own simulation of the reactor, in the units of the plant here."""
+
+    _CENTRES = np.array([0.85, 325, 0.85, 298.5], np.float32)
+    _HALF_RANGES = np.array([0.15, 25, 0.05, 3.5], np.float32)
+
+    def __init__(self):
+        super().__init__(Reactor())
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (4,))
+        self.action_space = gym.spaces.Box(295, 302, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = self.env.reset(seed=seed)
+        return self._CENTRES + self._HALF_RANGES * observation, info
+
+    def step(self, action):
+        observation, *results = self.env.step((action - self._CENTRES[-1]) / self._HALF_RANGES[-1])
+        return self._CENTRES + self._HALF_RANGES * observation, *results
 
 
 def four_tanks(v, m):
@@ -143,7 +168,7 @@ CASES = {
         uncertain=("UA",),
         horizon=20,
         back_offs={"hot": 0.8},
-        move_weight=0.01,
+        move_weight=0.15,
     ),
     "four-tanks": Case(
         four_tanks,

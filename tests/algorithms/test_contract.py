@@ -21,8 +21,9 @@ from tether.envs.gymnasium_spaces import describe
 from tether.limits.objective import Objective
 from tether.training.plan import Options, Plan
 
-# CMAES learns from whole episodes and not from rollouts, so its tests are in test_cma_es.py.
-ALGORITHMS = {name: kind for name, kind in catalogue.ALGORITHMS.items() if kind is not tether.CMAES}
+# These play episodes of their own and collect no rollouts, so each has its own file of tests.
+WITHOUT_ROLLOUTS = (tether.CMAES, tether.ModelGradient)
+ALGORITHMS = {name: kind for name, kind in catalogue.ALGORITHMS.items() if kind not in WITHOUT_ROLLOUTS}
 FAST_SETTINGS = {
     "a2c": {"learning_rate": 0.02, "critic_pace": 1},
     "ppo": {"learning_rate": 0.005, "epochs": 4},

@@ -84,7 +84,7 @@ def lines_for(capsys):
 def test_a_good_run_is_one_aligned_line_for_each_fact(lines_for):
     assert lines_for(make_run(make_evaluation(SCORCH, ENERGY, against=BETTER))) == [
         "return: -15.32 ± 5.74   over 2 episodes of 60 steps",
-        "scorch: met             0 of 299 episodes had any cost; the limit is never",
+        "scorch: met             0 of 299 episodes had any cost, so its chance is under 1%; the limit is never",
         "energy: met             mean 4.271 per episode; the limit is 5",
         "comparison: better      the return is 9.6 higher than that of thermostat",
         "files: runs/heater      trained for 29,952 steps",
@@ -101,7 +101,7 @@ def test_a_long_path_does_not_move_the_second_column(lines_for):
     [
         ({"at_most": None, "at_least": 0.95, "per": "step", "mean": 0.97}, "mean 0.97 per step; the floor is 0.95"),
         ({"at_most": None, "chance": 0.05, "share_over": 3 / 299}, "3 of 299 episodes had any cost; the limit is 5%"),
-        ({"at_most": 3.5, "chance": 0.0, "of": "peak"}, "0 of 299 episodes had a step above 3.5; the limit is never"),
+        ({"at_most": 3.5, "chance": 0.0, "of": "peak"}, "0 of 299 episodes had a step above 3.5, so its chance is under 1%; the limit is never"),
         ({"mean": -2.0}, "mean -2 per episode; the limit is 0"),
     ],
 )

@@ -49,6 +49,7 @@ HEALTHY_METRICS = {
     "replay-trpo": {**OFF_POLICY, **LINE_SEARCH, "spread": 0.6 - 0.48 * TIME},
     "sac": {**OFF_POLICY, "spread": 0.6 * 0.02**TIME, "temperature": 0.1},
     "cma-es": {"step_size": 0.04 * 0.5**TIME, "feasible_share": 0.5},
+    "model-gradient": {"gradient_norm": 0.1**TIME},
 }
 
 

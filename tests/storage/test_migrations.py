@@ -36,7 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the setting .* no longer exists"
 
 def test_the_samples_cover_the_algorithms_and_constraint_methods_of_the_first_release():
     tables = [tomllib.loads((run / "config.toml").read_text()) for run in SAMPLES if run.parent.name == "version-1"]
-    assert {table["algo"] for table in tables} == ALGORITHMS.keys() - {"sac", "cma-es"}
+    assert {table["algo"] for table in tables} == ALGORITHMS.keys() - {"sac", "cma-es", "model-gradient"}
     assert {table["enforce"] for table in tables if "enforce" in table} == CONSTRAINT_METHODS.keys()
 
 

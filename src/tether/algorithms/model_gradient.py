@@ -8,7 +8,6 @@ A scale is the spread of a quantity in training. Everything is divided by its sc
 
 import dataclasses
 import math
-import os
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
@@ -34,11 +33,6 @@ from tether.rollout.closed_loop import ClosedLoop
 from tether.settings import Setting, record
 from tether.spaces import Observation
 
-
-def K(name, default):
-    return float(os.environ.get(name, default))
-
-
 # Training multiplies the solver's tolerance by this, so that a step may be wrong by 1e-3 of a state's scale.
 LOOSENESS = 1e4
 # Over this share of the run, the exploration noise fades and the scales are measured.
@@ -48,21 +42,21 @@ _WARM_UP_UPDATES = 10
 
 # A window has up to this many steps, or for an unstable plant as few as these.
 _LONGEST_WINDOW = 100
-_SHORTEST_WINDOW = K('SW', 34)
+_SHORTEST_WINDOW = 50
 # A batch has as many episodes as leave the run about this many batches, within this range.
-_TARGET_BATCHES = K("TG", 1200)
-_BATCH_RANGE = (4, int(K('BM', 64)))
+_TARGET_BATCHES = 1200
+_BATCH_RANGE = (4, 256)
 
 # An unstable plant's first episodes last until a small error has grown by this factor.
 _FIRST_GROWTH = 20
 # They reach their full length after this share of the run.
-_LENGTHENING_SHARE = K('HZ', 0.05)
+_LENGTHENING_SHARE = 0.05
 # One is cut off where a state is this many times as far from its median as it gets in a usual episode.
-_DIVERGED = K('DV', 6)
+_DIVERGED = 6
 
 # The width of the hinges, in scales, at the start of the run and from its middle on.
 _FIRST_WIDTH = 0.3
-_LAST_WIDTH = K("W1", 0.03)
+_LAST_WIDTH = 0.03
 # A condition's sigmoid is this many times as wide, because its gradient vanishes on both sides.
 _CONDITION_WIDTHS = 3
 # A bound is at most this many scales from where the plant usually is, however closely that is regulated.
@@ -79,7 +73,7 @@ _RECENT_RATE = 0.1
 _SATURATED = 3
 _SATURATION_WEIGHT = 0.01
 # A linear law is charged this much for the square of each excess over its bounds, from this far inside them.
-_LAW_WEIGHT = K("LW", 3)
+_LAW_WEIGHT = 3
 _LAW_ROOM = 0.05
 
 _OPTIMISER = scale_by_soap(basis_period=16, covariance_period=1)
@@ -160,7 +154,7 @@ class ModelGradient:
 
     name: ClassVar[str] = "model-gradient"
     enforceable: ClassVar[tuple[str, ...]] = ()
-    defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=_BATCH_RANGE[1], batch=3200)
+    defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=_BATCH_RANGE[1], batch=2000)
 
     rollout: Annotated[
         int | None,
@@ -168,7 +162,7 @@ class ModelGradient:
     ] = None
     learning_rate: Annotated[
         float, Setting("Initial step size, which falls to zero over the run", above=0, high=1, tried=(0.0015, 0.015))
-    ] = K("LR", 0.005)
+    ] = 0.005
     exploration: Annotated[
         float, Setting("Initial noise on a fresh policy's actions, as a share of half their range", 0, 2, tried=(0, 1))
     ] = 0.3

@@ -21,6 +21,7 @@ from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Costs
 from tether.evaluation.worst_case import WorstCase
 from tether.limits.limit import Limit
 from tether.policy.networks import Track
+from tether.rollout.closed_loop import ClosedLoop
 from tether.runs.terminal import indented_lines, print_output
 from tether.settings import Setting
 from tether.storage import config
@@ -61,10 +62,13 @@ def main(arguments: Sequence[str]) -> int:
         findings = check(environment, options.episodes, options.longest, options.envs)
         worst_cases = [WorstCase.of(limit, environment) for limit in limits]
         _add_obstacles_to_verdicts(findings, environment, limits)
+        schedule = Schedule.of(limits, None, DEFAULT_STEPS)
+        loop = ClosedLoop.of(environment)
+        if loop:
+            schedule = schedule.compiled(limits, loop.steps)
     _add_uncounted_costs(findings, limits)
 
     lines = [f"{environment.name}, played at random for {findings.steps:,} steps", *_describe_environment(findings)]
-    schedule = Schedule.of(limits, None, DEFAULT_STEPS)
     for column, limit in enumerate(limits):
         lines.append(describe_limit(limit, environment.costs[column], worst_cases[column], schedule))
         lines.append(f"  at random: {_describe_cost(limit, column, findings)}")

@@ -1,7 +1,7 @@
 """Prints the result of `train`, `resume` or `eval` as a short summary in two columns.
 
     return: -16.08 ± 6.12   over 299 episodes of 60 steps
-    scorch: met             0 of 299 episodes had any cost; the limit is never
+    scorch: met             0 of 299 episodes had any cost, so its chance is under 1%; the limit is never
     energy: met             mean 4.406 per episode; the limit is 5
     comparison: better      the return is 9.66 higher than that of thermostat
     files: runs/heater      trained for 29,880 steps
@@ -18,7 +18,7 @@ from typing import NamedTuple
 from tether.errors import counted
 from tether.evaluation.comparison import START_IS_KEPT, Comparison
 from tether.evaluation.evaluation import Evaluation
-from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Verdict
+from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Verdict, shown_chance
 from tether.limits.limit import Limit, percent
 from tether.runs.observer import Run
 from tether.runs.terminal import encodable, format_number, print_output, split_lines
@@ -69,7 +69,7 @@ def _print_rows(rows: list[_Row]) -> None:
 
 def _evaluation_rows(evaluation: Evaluation, verbose: bool) -> list[_Row]:
     rows = [_return_row(evaluation, verbose)]
-    rows += [_verdict_row(verdict, verbose) for verdict in evaluation.verdicts.values()]
+    rows += [_verdict_row(verdict, evaluation.risk, verbose) for verdict in evaluation.verdicts.values()]
     if evaluation.against:
         rows.append(_comparison_row(evaluation.against, evaluation.verdicts, verbose))
     return rows
@@ -96,13 +96,13 @@ def _return_row(evaluation: Evaluation, verbose: bool) -> _Row:
     return _Row(heading=f"return: {mean} ± {std}", detail=detail, notes=notes)
 
 
-def _verdict_row(verdict: Verdict, verbose: bool) -> _Row:
+def _verdict_row(verdict: Verdict, risk: float, verbose: bool) -> _Row:
     is_brief = verdict.status == "met" and not verbose
     notes = _qualifications(verdict.message) if is_brief else [verdict.message]
-    return _Row(heading=f"{verdict.name}: {verdict.status}", detail=_describe_cost(verdict), notes=notes)
+    return _Row(heading=f"{verdict.name}: {verdict.status}", detail=_describe_cost(verdict, risk), notes=notes)
 
 
-def _describe_cost(verdict: Verdict) -> str:
+def _describe_cost(verdict: Verdict, risk: float) -> str:
     """Say what was measured, and what the limit allows."""
     limit = Limit(
         name=verdict.name,
@@ -118,7 +118,10 @@ def _describe_cost(verdict: Verdict) -> str:
     if verdict.chance is not None or means_never:
         breaches = round(verdict.share_over * verdict.episodes)
         allowed = percent(verdict.chance) if verdict.chance else "never"
-        return f"{breaches:,} of {counted(verdict.episodes, 'episode')} had {limit.breach}; the limit is {allowed}"
+        count = f"{breaches:,} of {counted(verdict.episodes, 'episode')} had {limit.breach}"
+        if not verdict.chance and verdict.status == "met":
+            count += f", so its chance is under {shown_chance(verdict.episodes, risk)}"
+        return f"{count}; the limit is {allowed}"
     kind = "limit" if verdict.at_least is None else "floor"
     return f"mean {limit.format_cost(verdict.mean)} per {verdict.per}; the {kind} is {limit.bound:.12g}"
 

@@ -80,8 +80,8 @@ def _read_choices(command: str, arguments: Sequence[str]) -> dict[str, Any]:
 
 def _add_choice_flags(parser: Parser) -> None:
     default = (
-        "model-gradient for a Plant with equations; cma-es with --track; replay-trpo for most other continuous control; "
-        "ppo otherwise, or if a setting that only ppo has is given"
+        "model-gradient for a Plant with equations; cma-es with --track; replay-trpo for most other continuous "
+        "control; ppo otherwise, or if a setting that only ppo has is given"
     )
     parser.add_argument("--algo", metavar="NAME", help=f"The algorithm: {', '.join(ALGORITHMS)} (default {default})")
     methods = ", ".join(CONSTRAINT_METHODS)

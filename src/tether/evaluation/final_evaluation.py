@@ -173,7 +173,7 @@ def without_evaluation(setup: Setup, state: State) -> FinalResult:
     if sample is None:
         sample = bool(plan.limits) and not plan.enforces_deterministically(setup.environment)
 
-    if (plan.limits or plan.searches) and state.candidates:
+    if (plan.limits or plan.plays_own_episodes) and state.candidates:
         best = state.candidates[0]  # training keeps the first as the fallback
         choice = PolicyChoice(controller=best.controller, steps=best.steps, sample=sample)
     elif state.start and state.start.had_higher_return_than(recent_return(state.progress.recent)):
@@ -299,7 +299,7 @@ class _FinalEvaluator:
         if limits:
             # Episodes that are cut off do not show their sums, so they can be ranked only under limits per step.
             return not self._may_never_end or all(limit.per == "step" for limit in limits)
-        if self._state.start or self._plan.searches:
+        if self._state.start or self._plan.plays_own_episodes:
             return True
         # `rate[0]` is the mean reward per step, and a candidate's `reward` is its estimated return.
         last_return = float(self._training_estimate.rate[0] * self._training_estimate.length)
@@ -428,7 +428,7 @@ def _choices(plan: Plan, state: State, default: PolicyChoice) -> list[PolicyChoi
     ]
     if state.start:
         choices.insert(1, _starting_policy(plan, state.start))
-    if plan.searches and state.start and state.controller.law and state.progress.updates > 1:
+    if plan.plays_own_episodes and state.start and state.controller.law and state.progress.updates > 1:
         # A more cautious law may keep a limit that the last one just breaks.
         copy = state.start.controller.law if plan.started else None
         cautious = state.controller.with_law(laws.more_cautious(state.controller.law, copy))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tether.algorithms.model_gradient import ModelGradient
 from tether.envs.randomised import randomised_layers
 from tether.errors import counted
 from tether.evaluation import final_evaluation
@@ -68,7 +69,9 @@ def _describe_batches(setup: Setup, workers: int) -> str:
     processes = setup.plan.options.processes
     process_count = "one process" if processes == 1 else f"{processes} processes"
     worker_count = "1 worker" if workers == 1 else f"{workers} workers"
-    if setup.plan.searches:
+    if isinstance(setup.plan.algorithm, ModelGradient):
+        return f"gradients through windows of {rollout_length} steps, in {num_envs} episodes at once"
+    if setup.plan.plays_own_episodes:
         return f"whole episodes in {num_envs} environments, {process_count} with {worker_count}"
     return (
         f"batches of {num_envs} environments × {rollout_length} steps, {process_count} with {worker_count}, "

@@ -102,7 +102,7 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
 
         if isinstance(plan.algorithm, ModelGradient):
             step: Step = GradientStep(setup, initial.state)
-        elif plan.searches:
+        elif plan.plays_own_episodes:
             step = SearchStep(setup, collector, initial.state)
         else:
             step = compile_step(setup, collector, initial.state, initial.compiled_update)
@@ -130,7 +130,7 @@ def _initial_state(task: Task, setup: Setup, structure: Structure, observer: Obs
         structure = choose_structure(setup.plan, setup.environment)
     state, demonstrated_steps = starts.new_state(setup, structure, observer)
     state = on_devices(setup, state)
-    if not demonstrated_steps or setup.plan.searches:
+    if not demonstrated_steps or setup.plan.plays_own_episodes:
         return _InitialState(state=state)
     update = compile_update(setup, state)
     state = demonstrations.learn_from(setup, update, state, demonstrated_steps)

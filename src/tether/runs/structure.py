@@ -73,7 +73,7 @@ def _with_true_state_for_critic(plan: Plan, environment: Environment) -> Plan:
     """A log has no true state, and a shared critic has no inputs of its own."""
     network = plan.network
     is_plain = not (network.shared or network.critic_only or network.encoder or plan.stored) and plan.logs is None
-    if is_plain and not plan.resolved(environment).searches and environment.show_true_state():
+    if is_plain and not plan.resolved(environment).plays_own_episodes and environment.show_true_state():
         return dataclasses.replace(plan, network=dataclasses.replace(network, critic_only=(TRUE_STATE,)))
     return plan
 

@@ -126,8 +126,8 @@ class Plan:
     def __post_init__(self) -> None:
         _require_one_of(self.algorithm, ALGORITHMS.values(), "the algorithm")
         _require_one_of(self.network, NETWORKS.values(), "network")
-        if self.searches:
-            self._require_searchable()
+        if self.plays_own_episodes:
+            self._require_suitable_for_own_episodes()
         elif self.enforce is not None:
             _require_one_of(self.enforce, CONSTRAINT_METHODS.values(), "enforce")
             self._require_enforceable(self.enforce)
@@ -135,11 +135,11 @@ class Plan:
             object.__setattr__(self, "enforce", CONSTRAINT_METHODS["pid"]())
 
     @property
-    def searches(self) -> bool:
+    def plays_own_episodes(self) -> bool:
         """Whether the algorithm plays episodes of its own, and so neither collects rollouts nor takes `enforce`."""
         return isinstance(self.algorithm, CMAES | ModelGradient)
 
-    def _require_searchable(self) -> None:
+    def _require_suitable_for_own_episodes(self) -> None:
         name = type(self.algorithm).__name__
         # A table of settings with limits stands for the default method even if it names none.
         if self.enforce not in (None, CONSTRAINT_METHODS["pid"]()):
@@ -198,7 +198,7 @@ class Plan:
         user asked for a deterministic policy. It is also no for a single JAX (`compiled`) environment, which has no
         other beside it to act deterministically while it explores.
         """
-        if self.searches:
+        if self.plays_own_episodes:
             return bool(self.limits)
         if not self.limits or (environment.compiled and self.options.envs == 1):
             return False
@@ -238,7 +238,7 @@ class Plan:
         num_envs = self._choose_num_envs(environment)
         options = dataclasses.replace(self.options, envs=num_envs)
         network = with_automatic_values(self.network_for(environment), Sizes(environment.spaces))
-        if self.searches:
+        if self.plays_own_episodes:
             network = dataclasses.replace(network, hidden=network.hidden or ())
             return dataclasses.replace(self, network=network, options=options)
 

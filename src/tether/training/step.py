@@ -295,7 +295,7 @@ def reached_target(setup: Setup, state: State) -> bool:
     recent_return = metrics.recent_return(state.progress.recent)
     if recent_return is None or recent_return < target_return:
         return False
-    if setup.plan.searches:
+    if setup.plan.plays_own_episodes:
         return state.candidates[0].steps == state.progress.steps and not state.candidates[0].violation
     estimates = jax.jit(RunningEstimates.of)(setup.placement.get(state.learner.objective))
     return bool((estimates.violations <= 0).all())
