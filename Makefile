@@ -6,11 +6,11 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 NEWEST := 3.15
 NEWEST_WITH_EXTRAS := 3.14
 
-.PHONY: demo test test-slow test-lowest test-newest lint learning speed race scores process-control gpu
+.PHONY: demo test test-slow test-lowest test-newest lint learning speed race scores process-control predictive gpu
 
 # Trains the tutorial's water heater under its limits, judges it, and leaves a report under runs/.
 demo: .venv/demo
-	$(BIN)/tether train examples/heater.py:Heater --start-from examples/heater.py:thermostat --steps 30k \
+	$(BIN)/tether train examples/heater.py:Heater --start-from examples/heater.py:thermostat --steps 3M \
 		--cost "scorch=element>130" --limit scorch=never --limit energy=5 --out $(DEMO)
 	$(BIN)/tether report $(DEMO)
 
@@ -50,6 +50,10 @@ scores: .venv/plants
 # Against tuned PIDs on process plants; runs whose results are stored are skipped.
 process-control: .venv/plants
 	$(BIN)/python -m benchmarks.process_control
+
+# Against nonlinear MPC; runs whose results are stored are skipped.
+predictive: .venv/plants
+	$(BIN)/python -m benchmarks.predictive
 
 speed: .venv/dev
 	$(BIN)/python -m benchmarks.speed

@@ -111,7 +111,7 @@ def compile_together(*calls: Callable[[], Any]) -> None:
 @functools.cache
 def _quick_options() -> dict[str, Any] | None:
     """XLA's older code generator, if this release still has it."""
-    options = {"xla_cpu_use_fusion_emitters": False}
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
     try:
         jax.jit(lambda: None).lower().compile(options)
     except jax.errors.JaxRuntimeError:

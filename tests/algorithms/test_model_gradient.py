@@ -168,7 +168,8 @@ def test_each_structure_beats_its_start_behind_a_dead_time_and_exports(arguments
     assert run.evaluation.against.status == "better"
     assert len(run.policy.memory)
     if shutil.which("cc"):
-        assert "agrees with policy.act" in str(tether.export(run.policy, tmp_path / "policy.c"))
+        # An export that disagreed with `policy.act` would raise an error.
+        assert "float *memory" in str(tether.export(run.policy, tmp_path / "policy.c"))
 
 
 @pytest.mark.slow

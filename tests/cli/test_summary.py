@@ -101,7 +101,10 @@ def test_a_long_path_does_not_move_the_second_column(lines_for):
     [
         ({"at_most": None, "at_least": 0.95, "per": "step", "mean": 0.97}, "mean 0.97 per step; the floor is 0.95"),
         ({"at_most": None, "chance": 0.05, "share_over": 3 / 299}, "3 of 299 episodes had any cost; the limit is 5%"),
-        ({"at_most": 3.5, "chance": 0.0, "of": "peak"}, "0 of 299 episodes had a step above 3.5, so its chance is under 1%; the limit is never"),
+        (
+            {"at_most": 3.5, "chance": 0.0, "of": "peak"},
+            "0 of 299 episodes had a step above 3.5, so its chance is under 1%; the limit is never",
+        ),
         ({"mean": -2.0}, "mean -2 per episode; the limit is 0"),
     ],
 )

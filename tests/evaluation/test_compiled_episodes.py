@@ -74,7 +74,10 @@ def lottery():
 def test_never_is_shown_to_one_in_ten_thousand_and_the_verdict_says_so():
     plant = lottery()
     policy = quick(plant).policy
-    limits = [tether.Limit("none", at_most=0, cost="ticket > 1"), tether.Limit("rare", at_most=0, cost="ticket > 0.999")]
+    limits = [
+        tether.Limit("none", at_most=0, cost="ticket > 1"),
+        tether.Limit("rare", at_most=0, cost="ticket > 0.999"),
+    ]
     verdicts = tether.evaluate(policy, plant, limits=limits).verdicts
 
     assert verdicts["none"].status == "met"

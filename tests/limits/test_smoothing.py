@@ -31,7 +31,7 @@ def test_the_value_is_that_of_python_and_the_margin_is_positive_where_it_holds(t
     for values in GRID:
         result = smoothed(text, values)
         holds = eval(text, values.copy())
-        assert result.value == pytest.approx(holds, abs=1e-6)
+        assert float(result.value) == pytest.approx(float(holds), abs=1e-6)
         assert (result.margin > 0) == holds
 
 

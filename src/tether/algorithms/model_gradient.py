@@ -22,6 +22,7 @@ from tether.limits.penalties import Penalties
 from tether.limits.smooth import SmoothLimits, SmoothStep
 from tether.linear.search_space import LawSpace, MaxChatter
 from tether.maths.costates import Costates
+from tether.maths.moments import Moments
 from tether.maths.soap import scale_by_soap
 from tether.maths.spreads import clipped_moments, spreads
 from tether.plants.compiled import Packing
@@ -35,7 +36,8 @@ from tether.spaces import Observation
 
 # Training multiplies the solver's tolerance by this, so that a step may be wrong by 1e-3 of a state's scale.
 LOOSENESS = 1e4
-# Over this share of the run, the exploration noise fades and the scales are measured.
+# Over this share of the run, the exploration noise fades, the scales are measured, and the episodes of an unstable
+# plant grow to their full length.
 EARLY_SHARE = 0.3
 # The learning rate rises over this many updates, while the optimiser has no statistics yet.
 _WARM_UP_UPDATES = 10
@@ -49,8 +51,6 @@ _BATCH_RANGE = (4, 256)
 
 # An unstable plant's first episodes last until a small error has grown by this factor.
 _FIRST_GROWTH = 20
-# They reach their full length after this share of the run.
-_LENGTHENING_SHARE = 0.05
 # One is cut off where a state is this many times as far from its median as it gets in a usual episode.
 _DIVERGED = 6
 
@@ -59,7 +59,7 @@ _FIRST_WIDTH = 0.3
 _LAST_WIDTH = 0.03
 # A condition's sigmoid is this many times as wide, because its gradient vanishes on both sides.
 _CONDITION_WIDTHS = 3
-# A bound is at most this many scales from where the plant usually is, however closely that is regulated.
+# A bound or a start is at most this many scales from where the plant usually is, however closely that is regulated.
 _MAX_DISTANCE = 3
 # For an unstable plant, or under a limit on an event this rare, this share of the batch replays the worst episodes.
 _RARE_CHANCE = 0.005
@@ -209,14 +209,13 @@ class ModelGradient:
         """`progress` is the share of the run that is over. A policy that `is_fresh` began with random weights."""
         assert self.rollout
         early = min(progress / EARLY_SHARE, 1) if is_fresh else 1
-        lengthened = min(progress / _LENGTHENING_SHARE, 1) if is_fresh else 1
         # Each row gives up its first episode at another time, so that every batch has all parts of an episode.
         windows = math.ceil(loop.steps / self.rollout)
         return Schedule(
             learning_rate=np.float32(self.learning_rate * (1 - progress) * min((1 + update) / _WARM_UP_UPDATES, 1)),
             exploration=np.float32(self.exploration * (1 - early)),
             width=np.float32(_FIRST_WIDTH * (_LAST_WIDTH / _FIRST_WIDTH) ** min(2 * progress, 1)),
-            horizon=np.float32(_first_horizon(loop) ** (1 - lengthened) * loop.steps**lengthened),
+            horizon=np.float32(_first_horizon(loop) ** (1 - early) * loop.steps**early),
             restarts=np.arange(batch) * windows // batch == update,
         )
 
@@ -316,7 +315,7 @@ class ModelGradient:
         is_real = window.is_real
         if not is_real.any():
             return state
-        quantities = window.steps.unscaled[is_real]
+        quantities = np.asarray(window.steps.unscaled[is_real])
         distances = smooth.is_distance * np.abs(np.median(quantities, 0))
         scales = np.maximum(spreads(quantities, state.penalties.scales), distances / _MAX_DISTANCE)
         state = state._replace(
@@ -332,7 +331,8 @@ class ModelGradient:
             return state
         controller = state.explorer.controller
         pairs = zip(controller.normaliser.moments, inputs.parts, strict=True)
-        moments = tuple(clipped_moments(part[is_real]) if old and part is not None else old for old, part in pairs)
+        is_start = is_real & (window.remaining == loop.steps - 1)
+        moments = tuple(_moments(part, is_real, is_start) if old and part is not None else old for old, part in pairs)
         normaliser = dataclasses.replace(controller.normaliser, moments=moments)
         return state._replace(explorer=Explorer(dataclasses.replace(controller, normaliser=normaliser)))
 
@@ -345,6 +345,13 @@ def _first_horizon(loop: ClosedLoop) -> float:
     growth = loop.simulator.growth
     steps_to_grow = math.log(_FIRST_GROWTH) / math.log(growth) if growth > 1 else math.inf
     return min(max(steps_to_grow, 2) + loop.definition.dead_time, loop.steps)
+
+
+def _moments(inputs: np.ndarray, is_real: np.ndarray, is_start: np.ndarray) -> Moments:
+    """A plant that is regulated well hardly varies, but the network must still tell its starts apart."""
+    moments = clipped_moments(inputs[is_real])
+    start_distances = np.abs(inputs[is_start] - moments.mean).max(0, initial=0)
+    return moments._replace(variance=np.maximum(moments.variance, (start_distances / _MAX_DISTANCE) ** 2))
 
 
 def _weights_of(controller: Controller, law_point: Any) -> Weights:

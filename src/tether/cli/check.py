@@ -21,7 +21,7 @@ from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Costs
 from tether.evaluation.worst_case import WorstCase
 from tether.limits.limit import Limit
 from tether.policy.networks import Track
-from tether.rollout.closed_loop import ClosedLoop
+from tether.rollout.compilable import closed_loop_of
 from tether.runs.terminal import indented_lines, print_output
 from tether.settings import Setting
 from tether.storage import config
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
         worst_cases = [WorstCase.of(limit, environment) for limit in limits]
         _add_obstacles_to_verdicts(findings, environment, limits)
         schedule = Schedule.of(limits, None, DEFAULT_STEPS)
-        loop = ClosedLoop.of(environment)
+        loop = closed_loop_of(environment)
         if loop:
             schedule = schedule.compiled(limits, loop.steps)
     _add_uncounted_costs(findings, limits)

@@ -25,6 +25,7 @@ from tether.plants.compiled import double_precision
 from tether.plants.episode import Draws
 from tether.policy.controller import Controller
 from tether.rollout.closed_loop import ClosedLoop, LoopState, Transition
+from tether.rollout.compilable import closed_loop_of
 
 # One call plays this many episodes, which still fit in the processor's cache,
 _BATCH = 256
@@ -69,7 +70,7 @@ class CompiledEpisodes:
     def of(environment: Environment, limits: Sequence[Limit]) -> "CompiledEpisodes | None":
         """There is one for each environment, so that training and evaluation share its compiled code."""
         if environment.compiled_episodes is None:
-            loop = ClosedLoop.of(environment)
+            loop = closed_loop_of(environment)
             environment.compiled_episodes = loop and CompiledEpisodes(loop, limits)
         return environment.compiled_episodes
 

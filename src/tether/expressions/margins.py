@@ -42,7 +42,7 @@ def margin_text(node: ast.expr, written: Callable[[ast.expr], str] = ast.unparse
     match node:
         case ast.Compare(left=left, ops=operators, comparators=others):
             differences = [_difference(*pair) for pair in zip(operators, [left, *others], others, strict=False)]
-            return _joined("min", [difference and written(difference) for difference in differences])
+            return _joined("min", [written(difference) if difference else None for difference in differences])
         case ast.BoolOp(op=operator, values=operands):
             return joined("min" if isinstance(operator, ast.And) else "max", operands)
         case ast.UnaryOp(op=ast.Not(), operand=operand) if margin_text(operand):

@@ -67,7 +67,7 @@ class Penalties(NamedTuple):
             on_event=np.array([limit.on_event for limit in limits], bool),
             back_offs=np.zeros(len(limits), np.float32),
             multipliers=np.zeros(len(limits), np.float32),
-            targets=np.float32([limit.sign * limit.bound / _steps_in(limit, steps) for limit in limits]),
+            targets=np.array([limit.sign * limit.bound / _steps_in(limit, steps) for limit in limits], np.float32),
         )
 
     def charged(

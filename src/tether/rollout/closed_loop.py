@@ -12,11 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tether.envs.adapters.plant import PlantEnvironment
 from tether.envs.costs import Cost, Step
-from tether.envs.environment import Environment
-from tether.envs.tracking_costs import EPISODE_NAMES, Response, step_costs
-from tether.expressions.expression import Expression
+from tether.envs.tracking_costs import Response, step_costs
 from tether.plants import episode as episodes
 from tether.plants.compiled import CompiledSimulator
 from tether.plants.differentiable import advance_differentiably
@@ -24,7 +21,7 @@ from tether.plants.episode import Draws, Episode
 from tether.plants.equations import EquationDynamics, Solved
 from tether.policy.controller import Controller
 from tether.policy.networks import Distribution
-from tether.spaces import Observation
+from tether.spaces import Actions, Observation
 
 # A batch waits for its slowest episode. So one fails here once a control step takes the solver this many attempts,
 _SPARE_ATTEMPTS = 100
@@ -51,18 +48,6 @@ class Transition(NamedTuple):
     has_failed: Array  # the equations could not be integrated, or a value is not finite
 
 
-def why_not_compiled(environment: Environment) -> str | None:
-    """The reason why the environment has no `ClosedLoop`, or None if it has one."""
-    if not (isinstance(environment, PlantEnvironment) and environment.has_equations):
-        return f"{environment.name} is not a tether.Plant with equations or a state-space model"
-    for cost in environment.costs:
-        if cost.function and not isinstance(cost.function, Expression):
-            return f'the cost of limit "{cost.name}" is a Python function, and not an expression or an output'
-        for name in {*cost.tracked_keys, *cost.named}.intersection([*EPISODE_NAMES, "env"]):
-            return f'limit "{cost.name}" reads {name}'
-    return None if environment.is_batched else "replace_failed is on"
-
-
 class ClosedLoop:
     """`begin` and `step` are for one episode, and their caller maps them over a batch.
 
@@ -70,19 +55,14 @@ class ClosedLoop:
         steps: The length of an episode that does not end early.
     """
 
-    def __init__(self, environment: Environment) -> None:
-        assert isinstance(environment, PlantEnvironment) and environment.time_limit
-        self.simulator: CompiledSimulator = environment.made.recipe.simulator
-        self.definition = self.simulator.definition
-        self.costs: Sequence[Cost] = environment.costs
-        self.actions = environment.spaces.actions
-        self.steps = environment.time_limit
+    def __init__(self, simulator: CompiledSimulator, costs: Sequence[Cost], actions: Actions, steps: int) -> None:
+        self.simulator = simulator
+        self.definition = simulator.definition
+        self.costs = costs
+        self.actions = actions
+        self.steps = steps
         self._tracking = next((cost.tracking for cost in self.costs if cost.tracking), None)
         self._solver = self.simulator.solver
-
-    @staticmethod
-    def of(environment: Environment) -> "ClosedLoop | None":
-        return None if why_not_compiled(environment) else ClosedLoop(environment)
 
     def draws(self, generators: Sequence[np.random.Generator]) -> Draws:
         """The chance in a batch of episodes, each of which is the plant's own episode with that generator."""
@@ -171,7 +151,7 @@ class ClosedLoop:
         moving = (solved.state, episode.step, episode.action, episode.positions, episode.samples)
         before = state.episode
         held = (before.state, before.step, before.action, before.positions, before.samples)
-        kept = [jnp.where(is_real, new, old) for new, old in zip(moving, held, strict=True)]
+        kept: list[Any] = [jnp.where(is_real, new, old) for new, old in zip(moving, held, strict=True)]
         episode = before._replace(**dict(zip(("state", "step", "action", "positions", "samples"), kept, strict=True)))
         has_ended = (~is_real | step.terminated | step.truncated).astype(float)
         next_state = LoopState(episode, values, observation, response, has_ended)

@@ -29,7 +29,9 @@ from tether.training.warm_start import INITIAL_STD, Imitation, describe_paired_r
 
 # DAgger takes this share of a run's steps,
 _STEP_SHARE = 0.1
-# but no more than this many.
+# but no more than those of this many whole episodes, kept within this range.
+_EPISODES = 100
+_MIN_STEPS = 5000
 _MAX_STEPS = 20_000
 # The share of those steps in each round. The teacher controls the first round. The student controls the next two, with
 # a little action noise. The last round tests the student, without noise.
@@ -100,7 +102,7 @@ def imitate_controller(setup: Setup, teacher: Contender, untrained: Controller) 
     environment = setup.environment
     options = setup.plan.options
     num_envs = environment.fixed_num_envs or 1
-    round_ends = _round_ends(options.steps, num_envs)
+    round_ends = _round_ends(options.steps, num_envs, environment.time_limit)
     total_steps = round_ends[-1]
     if total_steps > options.steps:
         raise TetherError(f"imitating {teacher.name} takes at least {total_steps} steps. Set steps to more.")
@@ -168,9 +170,10 @@ def imitate_controller(setup: Setup, teacher: Contender, untrained: Controller) 
     return ImitationResult(controller=imitator.controller, imitation=imitation, simulated=simulated)
 
 
-def _round_ends(run_steps: int, num_envs: int) -> list[int]:
+def _round_ends(run_steps: int, num_envs: int, episode_length: int | None) -> list[int]:
     """Return the step count at the end of each round. Every environment takes at least one step in each round."""
-    budget = min(int(_STEP_SHARE * run_steps), _MAX_STEPS)
+    enough = np.clip(_EPISODES * (episode_length or _MAX_STEPS), _MIN_STEPS, _MAX_STEPS)
+    budget = min(int(_STEP_SHARE * run_steps), int(enough))
     round_lengths = [num_envs * max(1, int(share * budget) // num_envs) for share in _ROUND_SHARES]
     return np.cumsum(round_lengths).tolist()
 

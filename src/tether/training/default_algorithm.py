@@ -18,7 +18,7 @@ from tether.limits.multipliers import PID
 from tether.limits.smooth import SmoothLimits
 from tether.plants.jumps import first_with_jumps
 from tether.policy.networks import Network
-from tether.rollout.closed_loop import ClosedLoop, why_not_compiled
+from tether.rollout.compilable import closed_loop_of, why_not_compiled
 
 DEFAULT_ALGORITHMS: tuple[type[Algorithm], ...] = (ReplayTRPO, PPO)
 # With fewer steps, the algorithms that reuse each step learn more than ModelGradient does.
@@ -39,10 +39,9 @@ class Obstacle(NamedTuple):
 
 
 def obstacle_to_gradients(environment: Environment, limits: Sequence[Limit]) -> Obstacle | None:
-    reason = why_not_compiled(environment)
-    if reason:
-        return Obstacle(reason)
-    loop = ClosedLoop(environment)
+    loop = closed_loop_of(environment)
+    if loop is None:
+        return Obstacle(str(why_not_compiled(environment)))
     definition = loop.definition
     jumping = first_with_jumps(loop.simulator, frozenset(SmoothLimits(definition, limits, loop.costs).keys))
     if jumping:

@@ -18,7 +18,7 @@ from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.limits.limit import Limit
 from tether.limits.method import ConstraintMethod
 from tether.policy.networks import NETWORKS, Network, sequence_length
-from tether.rollout.closed_loop import ClosedLoop
+from tether.rollout.compilable import closed_loop_of
 from tether.settings import Setting, Sizes, record, with_automatic_values
 from tether.spaces import TRUE_STATE
 from tether.training.default_algorithm import (
@@ -269,7 +269,9 @@ class Plan:
         steps = self.options.steps
         if self.has_default_steps:
             steps = _GRADIENT_STEPS_WITH_EVENT if any(limit.on_event for limit in self.limits) else _GRADIENT_STEPS
-        window, batch = algorithm.shape(ClosedLoop(environment), steps)
+        loop = closed_loop_of(environment)
+        assert loop
+        window, batch = algorithm.shape(loop, steps)
         network = with_automatic_values(self.network_for(environment), Sizes(environment.spaces))
         is_law_alone = network.linear and network.hidden is None
         return dataclasses.replace(

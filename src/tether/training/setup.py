@@ -16,6 +16,7 @@ from tether.machine import machine_bytes
 from tether.parallel_update import ParallelUpdate
 from tether.policy.networks import ShapesOnly
 from tether.rollout.closed_loop import ClosedLoop
+from tether.rollout.compilable import closed_loop_of
 from tether.rollout.placement import Placement, choose_devices
 from tether.rollout.record import Rollout, shared_arrays
 from tether.training.plan import Plan
@@ -77,7 +78,8 @@ def shapes_of(plan: Plan, environment: Environment) -> Shapes:
 def _model_of(plan: Plan, environment: Environment) -> tuple[ClosedLoop, SmoothLimits] | None:
     if not isinstance(plan.algorithm, ModelGradient):
         return None
-    loop = ClosedLoop(environment)
+    loop = closed_loop_of(environment)
+    assert loop
     return loop, SmoothLimits(loop.definition, plan.limits, loop.costs)
 
 
