@@ -5,6 +5,8 @@ import statistics
 from collections import Counter
 
 from benchmarks import records, score_tables, speed
+from benchmarks.predictive import tables as predictive
+from benchmarks.predictive.plants import SPREAD
 from benchmarks.process_control import cases, tables
 from benchmarks.race_one import CONTENDERS, GOALS, MOST_SECONDS
 from benchmarks.score_tables import figure, mean_of, so_far
@@ -67,6 +69,27 @@ def _process_control(used):
         )
 
 
+def _predictive(used):
+    for spread, words in ((0, ""), (SPREAD, f", with parameters within ±{SPREAD:.0%}")):
+        pairs = predictive.compared(spread).values()
+        policies = [policy for _, each in pairs for policy in each]
+        if not policies:
+            continue
+        used += policies
+        ratios = [predictive.cost_ratio(*pair) for pair in pairs]
+        broken = sum(mpc["breaches"] > 0 for mpc, _ in pairs)
+        yield (
+            f"{len(pairs)} plants from equations{words}: cost, as a share of nonlinear MPC's",
+            f"{min(ratios):.2f} to {max(ratios):.2f}; every limit `met` in {sum(map(predictive.is_met, policies))} of "
+            f"{len(policies)} runs",
+            f"do-mpc{', on the nominal model' if spread else ''}: 1; it breaks a limit on {broken} of the plants",
+        )
+    ratios = [times["mpc"] / times["c"] for times in predictive.step_times().values()]
+    if ratios:
+        speeds = f"{round(min(ratios), -2):,.0f}× to {round(max(ratios), -2):,.0f}×"
+        yield "The same plants: speed of a step of the exported C", speeds, "do-mpc: 1×"
+
+
 def _plants(used):
     for plant, words in _LIMITS.items():
         rows = {row.algo: row for row in SUITES["plants"] if row.env.endswith(plant)}
@@ -105,5 +128,5 @@ def _speeds(used):
 
 def publish():
     used = []
-    rows = [*_race(used), *_process_control(used), *_plants(used), *_scores(used), *_speeds(used)]
+    rows = [*_race(used), *_process_control(used), *_predictive(used), *_plants(used), *_scores(used), *_speeds(used)]
     records.publish("headline", records.table(["Measure", "Tether", "For comparison"], rows), used)

@@ -28,7 +28,7 @@ plant = tether.Plant.from_state_space(
 LIMITS = [tether.Limit("trip", at_most=0, cost="abs(current) > 12")]
 
 
-def train(steps=60_000):
+def train(steps=None):
     return tether.train(plant, limits=LIMITS, steps=steps)
 
 

@@ -43,7 +43,7 @@ class PI:
         return np.float32([np.clip(pump + move, 0, 2)])
 
 
-def train(steps=60_000):
+def train(steps=None):
     return tether.train(plant, track={"level": "target"}, start_from=PI, limits=LIMITS, steps=steps)
 
 
