@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 import tether
+from tether.runs.guarding import environment_of
 from tether.settings import Sizes, with_automatic_values
 from tether.spaces import Spaces
 from tether.training.plan import Options, Plan
@@ -43,10 +44,10 @@ class Bench:
 
 
 @contextlib.contextmanager
-def on_bench(env, algorithm, *, network=SMALL, limits=(), enforce=None, **options):
+def on_bench(env, algorithm, *, network=SMALL, limits=(), enforce=None, fallback=None, **options):
     options = Options(**{"envs": 4, "workers": 0, "steps": 10**6, **options})
-    plan = Plan(env, algorithm, options, network, tuple(limits), enforce)
-    with contextlib.closing(plan.environment()) as environment:
+    plan = Plan(env, algorithm, options, network, tuple(limits), enforce, fallback=fallback)
+    with contextlib.closing(environment_of(plan)) as environment:
         bench = Bench(set_up(plan.resolved(environment), environment))
         with contextlib.closing(bench.collector):
             yield bench

@@ -24,6 +24,7 @@ from .plants.signals import Steps as Steps
 from .policy.networks.network import Network as Network
 from .policy.policy import Policy as Policy
 from .runs.evaluate import evaluate as evaluate
+from .runs.guard_settings import Guard as Guard
 from .runs.observer import Run as Run
 from .runs.resume import resume as resume
 from .runs.train import train as train

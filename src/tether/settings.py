@@ -175,6 +175,7 @@ _KINDS = {
     int: "a whole number",
     float: "a number",
     str: "text",
+    Formula: "a number or a formula",
     tuple[int, ...]: f"a list of up to {MAX_ITEMS} whole numbers",
     tuple[str, ...]: f"a list of up to {MAX_ITEMS} names",
     tuple[Formula, ...]: f"a list of up to {MAX_ITEMS} numbers or formulas",

@@ -29,6 +29,7 @@ from tether.plants.compiled import Packing
 from tether.plants.episode import Draws
 from tether.policy.controller import Controller
 from tether.policy.explorers import Explorer
+from tether.policy.guard import CHARGE
 from tether.policy.networks import Actor
 from tether.rollout.closed_loop import ClosedLoop
 from tether.settings import Setting, record
@@ -265,6 +266,8 @@ class ModelGradient:
             # An episode that ends forgoes its later rewards. The hinge gives the gradient of the chance that it does.
             ending_gains = steps.ending_reward - state.good_reward * window.remaining
             endings = ending_gains * jax.nn.softplus(steps.ending_margin / condition_width)
+            # The guard's own switch has no gradient, so a step is charged for its nearness to that.
+            charges += CHARGE * jax.nn.softplus(steps.guard_margin / schedule.width)
             total = ((steps.reward + endings) / state.penalties.scales[0] - charges).sum()
             if state.costates:
                 costates = (1 - rows.loop.has_ended[:, None]) * state.costates(packed(rows.features))

@@ -13,7 +13,7 @@ from tether.cli.flags import merge_flags
 from tether.envs.source import Source
 from tether.errors import TetherError
 from tether.policy.policy import Policy
-from tether.runs import stored_limits
+from tether.runs import guarding, stored_limits
 from tether.runs.evaluate import EvaluationOptions
 from tether.runs.import_notices import announce_imports
 from tether.runs.terminal import escaped, print_notice
@@ -50,6 +50,20 @@ def gather_settings(flags: dict[str, Any], controller: Any) -> dict[str, Any]:
     if run:
         return table
     return _with_settings_from_training(table, stored_limits.evidence_of(controller))
+
+
+def with_named_fallback(controller: Any, flags: dict[str, Any]) -> Any:
+    """Give a guarded policy the controller that it hands over to: that of `--fallback`, or else that of its run."""
+    needs_fallback = isinstance(controller, Policy) and controller.fallback
+    given = flags.get("fallback")
+    if given and not needs_fallback:
+        raise TetherError("--fallback is only for a policy whose guard hands over to a controller of your own.")
+    run = policy_file.run_of(controller.path) if needs_fallback and controller.path else None
+    if run and not given:
+        given = config.read(run / config.NAME).get("fallback")
+        given = None if config.is_object(given) else given
+        announce_imports(None, print_notice, [given])
+    return guarding.with_fallback(controller, given) if given else controller
 
 
 def _find_run(flags: dict[str, Any]) -> Path | None:

@@ -27,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     if not requested_formats or len(format_by_file) < len(requested_formats):
         parser.error("name a file of its own for each format to write, as in --c policy.c or --onnx policy.onnx")
 
-    policy = policy_file.load(flags["run"])
+    policy = policy_file.read(flags["run"])
     interfaces = write_files(
         policy, format_by_file, require_met=flags.get("require_met", False), force=flags.get("force", False)
     )

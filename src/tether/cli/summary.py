@@ -11,6 +11,7 @@ Scripts look for "NAME: STATUS" at the start of a line. Any caveat to a line is 
 
 import math
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from typing import NamedTuple
 from tether.errors import counted
 from tether.evaluation.comparison import START_IS_KEPT, Comparison
 from tether.evaluation.evaluation import Evaluation
+from tether.evaluation.guard_use import WITH_FALLBACK
+from tether.evaluation.search import Search
 from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Verdict, shown_chance
 from tether.limits.limit import Limit, percent
 from tether.runs.observer import Run
@@ -30,7 +33,7 @@ _INDENT = "  "
 
 _SENTENCE_BREAK = re.compile(r"(?<=\.) (?=[A-Z])")
 # These sentences are routine in a `met` verdict, and do not qualify it. Any sentence that is not listed is shown.
-_ROUTINE_SENTENCE = re.compile(r"No test can show|(The w|W)orst episode")
+_ROUTINE_SENTENCE = re.compile(rf"No test can show|(The w|W)orst episode|{WITH_FALLBACK}")
 
 
 class _Row(NamedTuple):
@@ -39,12 +42,14 @@ class _Row(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def print_evaluation(evaluation: Evaluation, verbose: bool) -> None:
-    _print_rows(_evaluation_rows(evaluation, verbose))
+def print_evaluation(evaluation: Evaluation, verbose: bool, replay_command: str = "") -> None:
+    """`replay_command` plays a case that a search found, once `--case` is added to it."""
+    _print_rows(_evaluation_rows(evaluation, verbose, replay_command))
 
 
 def print_run(run: Run, verbose: bool) -> None:
-    rows = _evaluation_rows(run.evaluation, verbose) if run.evaluation else []
+    replay_command = shlex.join(["tether", "eval", str(run.folder)])
+    rows = _evaluation_rows(run.evaluation, verbose, replay_command) if run.evaluation else []
     comparison = run.evaluation.against if run.evaluation else None
     if comparison and comparison.message.startswith(START_IS_KEPT):
         print_output(_SENTENCE_BREAK.split(comparison.message)[0])
@@ -67,11 +72,23 @@ def _print_rows(rows: list[_Row]) -> None:
     print_output(*lines)
 
 
-def _evaluation_rows(evaluation: Evaluation, verbose: bool) -> list[_Row]:
+def _evaluation_rows(evaluation: Evaluation, verbose: bool, replay_command: str) -> list[_Row]:
     rows = [_return_row(evaluation, verbose)]
     rows += [_verdict_row(verdict, evaluation.risk, verbose) for verdict in evaluation.verdicts.values()]
+    if evaluation.guard:
+        rows.append(_Row(heading="guard:", detail=str(evaluation.guard)))
+    if evaluation.search:
+        rows += _search_rows(evaluation.search, replay_command)
     if evaluation.against:
         rows.append(_comparison_row(evaluation.against, evaluation.verdicts, verbose))
+    return rows
+
+
+def _search_rows(search: Search, replay_command: str) -> list[_Row]:
+    rows = [_Row(heading="search:", detail=f"it stopped, because {search.failure}")] if search.failure else []
+    for name, case in search.cases.items():
+        notes = [*case.value_lines, f"To play it again: {replay_command} --case {case.code}"]
+        rows.append(_Row(heading=f"search for {name}:", detail=search.headline(name), notes=notes))
     return rows
 
 

@@ -58,13 +58,20 @@ def read_training_flags(
         _refuse_file_as_environment(flags["env"])
     not_overridden = {name: value for name, value in from_file.items() if name not in flags}
     if config_file:
-        announce_imports(not_overridden.get("env"), print_notice, not_overridden.get("start_from"), config_file.name)
+        announce_imports(not_overridden.get("env"), print_notice, _controllers_in(not_overridden), config_file.name)
 
     table = _merge_with_inherited_limits(from_file, flags)
     # A study opens `start_from` only after it has made a simulator, which may change the working folder.
     if "start_from" in table and not config.is_object(table["start_from"]):
         table["start_from"] = controllers.with_absolute_path(table["start_from"])
+    _, fallback = config.split_fallback(table.get("fallback"))
+    if fallback is not None:
+        table["fallback"] = controllers.with_absolute_path(fallback)
     return table, command_flags
+
+
+def _controllers_in(table: dict[str, Any]) -> list[Any]:
+    return [table.get("start_from"), table.get("fallback")]
 
 
 def _read_choices(command: str, arguments: Sequence[str]) -> dict[str, Any]:

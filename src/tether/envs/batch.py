@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tether.envs.guarding import BatchGuard, GuardRule
 from tether.envs.seeds import Stream, derive_seed
 from tether.envs.step_buffer import Simulator, describe_current_call
 from tether.envs.watchdog import Watchdog
@@ -23,6 +24,7 @@ class Batch:
         ended: Whether the last step ended each environment's episode.
         real_steps: The number of environments that made a transition in the last step.
         steps: The number of calls of `step` since the last reset.
+        guard: If there is one, it may replace any action, and the step buffer then has the action that was applied.
     """
 
     def __init__(
@@ -32,6 +34,7 @@ class Batch:
         first_env_index: int = 0,
         workers: int = 0,
         rows: range | None = None,
+        guard: GuardRule | None = None,
     ) -> None:
         """If the simulator steps only some `rows` of its step buffer, the batch covers only those rows."""
         self.simulator = simulator
@@ -44,6 +47,7 @@ class Batch:
         self.num_envs = self.step_buffer.num_envs
         self.totals = self.step_buffer.totals
         self.ended = self.step_buffer.ended
+        self.guard = BatchGuard(guard, simulator) if guard else None
         self.real_steps = 0
         self.steps = 0
 
@@ -115,6 +119,9 @@ class Batch:
             self.totals[self.ended] = 0
         step_buffer.episode_step += 1
         self.steps += 1
+        if self.guard:
+            raw_actions = self.spaces.actions.encode(actions) if isinstance(actions, tuple) else actions
+            self.guard.override(raw_actions, is_idle=self.ended & self.simulator.resets_on_next_step)
 
         self.watchdog.run(self.simulator.step, self.describe_current_call)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gymnasium.vector import VectorEnv
@@ -31,15 +31,20 @@ def adapt(
     render: bool = False,
     replace_failed: bool = False,
     track: Pairs | Mapping[str, Any] = (),
+    prepare: Callable[[Environment], None] = lambda _: None,
 ) -> Environment:
-    """Make one instance of the `given` environment, and wrap it in the adapter for its kind."""
+    """Make one instance of the `given` environment, and wrap it in the adapter for its kind.
+
+    `prepare` is given the result before it takes any step.
+    """
     options = EnvironmentOptions(render=render, replace_failed=replace_failed)
     environment = _adapted(given, arguments, costs, simulator, max_episode_steps, options)
-    if track:
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(environment.close)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(environment.close)
+        prepare(environment)
+        if track:
             environment.define_tracked_costs(tuple(dict(track).items()))
-            on_failure.pop_all()
+        on_failure.pop_all()
     return environment
 
 

@@ -19,6 +19,7 @@ from tether.envs.checks import concerns, inner_steps, variation
 from tether.envs.checks.concerns import Concern
 from tether.envs.checks.variation import Variation
 from tether.envs.costs import Cost, CostReader
+from tether.envs.guarding import GuardRule
 from tether.envs.gymnasium_spaces import describe
 from tether.envs.randomised import holding_arguments
 from tether.envs.seeds import Stream, derive_seed
@@ -94,6 +95,10 @@ class Environment(abc.ABC):
     evaluation_envs = 16
     # The evaluation keeps here the compiled code that plays this environment's whole episodes, if it can have any.
     compiled_episodes: Any = None
+    # Every batch of the environment has this guard.
+    guard: GuardRule | None = None
+    # The seeds of the chosen episodes that training adds to its own.
+    cases: tuple[int, ...] = ()
 
     def __init__(
         self, source: Source, made: Any, costs: Sequence[Cost], step_limit: int | None, options: EnvironmentOptions
@@ -144,11 +149,21 @@ class Environment(abc.ABC):
         worker_count = min(wanted, num_envs - 1)
         try:
             simulator = self._simulator(num_envs, worker_count)
-            return Batch(simulator, self.watchdog, first_env_index=first_env_index, workers=worker_count)
+            return Batch(
+                simulator, self.watchdog, first_env_index=first_env_index, workers=worker_count, guard=self.guard
+            )
         except RunFailed:
             if workers is None and worker_count:
                 return self.open(num_envs, 0, first_env_index)
             raise
+
+    def use_guard(self, guard: GuardRule) -> None:
+        """From now on, every step goes through this guard."""
+        self.guard = guard
+
+    def new_fallback(self) -> Any:
+        """Another instance of the guard's fallback, or None unless that is a controller outside the policy's file."""
+        return self.guard.make_fallback() if self.guard and self.guard.make_fallback else None
 
     def trial_batch(self, env: Any = None) -> Batch:
         """The smallest possible batch, for checks. If environments are `separate`, it steps `env`, or else `made`."""
@@ -163,7 +178,8 @@ class Environment(abc.ABC):
         findings = [*self.wrapper_concerns(playing), *concerns.of_spaces(self.spaces)]
         removed_wrappers = [(type(wrapper).__name__, vars(wrapper)) for wrapper in self.normalisers]
         findings += [concern for concern in concerns.of_wrappers(removed_wrappers) if concern.severity == "refusal"]
-        if playing:
+        # This check holds each actuator at its extremes, which a guard would not let it do.
+        if playing and not self.guard:
             with contextlib.suppress(TetherError):
                 # A compiled environment gets fewer trials, because each has to be compiled first.
                 findings += concerns.of_actions(self.spaces, self.made, self.trial_batch, only_wide=self.compiled)
@@ -183,7 +199,9 @@ class Environment(abc.ABC):
             return {}
         try:
             with holding_arguments(self.made):
-                reasons = inner_steps.uncounted(self.made, self.spaces, self.costs, self.step_limit, self.watchdog)
+                reasons = inner_steps.uncounted(
+                    self.made, self.spaces, self.costs, self.step_limit, self.watchdog, self.guard
+                )
             if not self.separate:
                 with contextlib.closing(self.trial_batch()) as batch:
                     reasons |= inner_steps.costs_missing_vector_steps(self.made, batch)
@@ -328,7 +346,8 @@ class Environment(abc.ABC):
             close(self.made)
 
     def _step_buffer(self, num_envs: int) -> tuple[StepBuffer, CostReader]:
-        return StepBuffer(self.spaces, num_envs, num_returns=1 + len(self.costs)), CostReader(self.costs)
+        step_buffer = StepBuffer(self.spaces, num_envs, num_returns=1 + len(self.costs), training_cases=self.cases)
+        return step_buffer, CostReader(self.costs)
 
     def _spaces_on_reset(self, observation_space: Any, action_space: Any, has_mask: bool) -> Spaces:
         """Describe the spaces. This resets the environment, because an action mask may show only in the first info."""

@@ -17,6 +17,7 @@ from gymnasium.vector import VectorEnv
 from tether.envs.calls import close, layers
 from tether.envs.seeds import Stream, derive_seed
 from tether.errors import TetherError
+from tether.plants.cases import Case
 
 _KEY = "drawn_from"
 # In training and selection, this share of the episodes is at a corner of the ranges, which uniform draws seldom near.
@@ -78,7 +79,7 @@ class Randomised(gym.Wrapper):
         self._rng = np.random.default_rng(0)
         self.favours_ends = False  # if set, the arguments are often at a corner, where limits are hardest to keep
         self.is_held = False  # if set, a reset keeps the environment that there is
-        env = self._drawn_environment()
+        env = self._make({**arguments, **self._drawn_arguments()})
         if isinstance(env, VectorEnv) or not all(hasattr(env, name) for name in ("reset", "step", "action_space")):
             raise TetherError("randomise works only with a plain Gymnasium environment, which this is not.")
         # The wrapper's own constructor takes only subclasses of `gym.Env`, and Tether takes any object like one.
@@ -93,28 +94,41 @@ class Randomised(gym.Wrapper):
         ]
         return f"each episode draws {', and '.join(ranges)}."
 
+    @property
+    def num_ranges(self) -> int:
+        return len(self._ranges)
+
+    def arguments_at(self, shares: np.ndarray) -> dict[str, Any]:
+        """The arguments that lie at these shares of their ranges. A share is under 1."""
+        return {
+            name: low + int(share * (high - low + 1)) if name in self._whole else low + share * (high - low)
+            for (name, (low, high)), share in zip(self._ranges.items(), shares.tolist(), strict=True)
+        }
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        case = Case.of_seed(seed, self.num_ranges)
+        seed = case.noise_seed if case else seed
         if seed is not None:
             # The environment gets the seed itself, and its draws must not follow from these.
             self._rng = np.random.default_rng(derive_seed(seed, Stream.ARGUMENTS))
         if not self.is_held:
-            self._replace_environment()
+            self._replace_environment(self.arguments_at(case.shares) if case else self._drawn_arguments())
         return self.env.reset(seed=seed) if options is None else self.env.reset(seed=seed, options=options)
 
     def close(self) -> None:
         close(self.env)
 
-    def _replace_environment(self) -> None:
+    def _replace_environment(self, drawn: dict[str, Any]) -> None:
         observation_shape = self.env.observation_space.shape
         action_space = self.env.action_space
         close(self.env)
-        self.env = self._drawn_environment()
+        self.env = self._make({**self._arguments, **drawn})
         if self.env.observation_space.shape != observation_shape or self.env.action_space != action_space:
             raise TetherError(
                 f"the environment's spaces depend on {' or '.join(self._ranges)}. Leave it out of randomise."
             )
 
-    def _drawn_environment(self) -> Any:
+    def _drawn_arguments(self) -> dict[str, Any]:
         drawn = {
             name: int(self._rng.integers(low, high + 1)) if name in self._whole else float(self._rng.uniform(low, high))
             for name, (low, high) in self._ranges.items()
@@ -122,7 +136,7 @@ class Randomised(gym.Wrapper):
         if self.favours_ends and self._rng.random() < _CORNER_SHARE:
             ends = {name: ends[self._rng.integers(2)] for name, ends in self._ranges.items()}
             drawn = {name: type(drawn[name])(end) for name, end in ends.items()}
-        return self._make({**self._arguments, **drawn})
+        return drawn
 
 
 def randomised_layers(env: Any) -> list[Randomised]:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,8 @@ from tether.spaces import Spaces
 
 # A run ends once one environment has failed in more than this many episodes in a row.
 _MAX_ATTEMPTS = 100
+# One training episode in this many is a case, if the run was given any.
+EPISODES_PER_CASE = 8
 # Each array starts on a cache line of its own.
 _ALIGNMENT_BYTES = 64
 
@@ -23,11 +25,22 @@ class StepBuffer:
 
     All the arrays are views of one block of memory, which `allocate(size)` provides. With workers, it is shared memory.
     `num_returns` is the number of columns for the reward and the costs: the reward is column 0.
+
+    Attributes:
+        training_cases: The seeds of some chosen episodes, which take the place of a share of those of training.
+        cases: If it has any such seeds, they are played in turn in place of all others. Workers do not see this.
     """
 
     def __init__(
-        self, spaces: Spaces, num_envs: int, num_returns: int, allocate: Callable[[int], Any] = bytearray
+        self,
+        spaces: Spaces,
+        num_envs: int,
+        num_returns: int,
+        allocate: Callable[[int], Any] = bytearray,
+        training_cases: Sequence[int] = (),
     ) -> None:
+        self.training_cases = training_cases
+        self.cases: Sequence[int] = ()
         self.spaces = spaces
         self.num_envs = num_envs
         self._num_returns = num_returns
@@ -118,7 +131,14 @@ class StepBuffer:
         """The seed of an environment's current episode. Each new attempt at a lost episode has a different seed."""
         seed = derive_seed(self.seeds[env_index], self.episode_numbers(env_index) // self.repeats[env_index])
         attempt = self.attempt[env_index]
-        return derive_seed(seed, attempt) if attempt else seed
+        if attempt:
+            return derive_seed(seed, attempt)
+        if self.cases:
+            return self.cases[self.episode_numbers(env_index) % len(self.cases)]
+        choice, turn = divmod(seed, EPISODES_PER_CASE)
+        if self.training_cases and self.is_training[0] and not turn:
+            return self.training_cases[choice % len(self.training_cases)]
+        return seed
 
     def lose(self, env_index: int) -> None:
         """Abandon the step of an environment that has failed, and its episode too."""

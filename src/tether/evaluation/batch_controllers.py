@@ -59,6 +59,7 @@ class NetworkBatchController:
 
     def __init__(self, batch: Batch, controller: Controller, acting: Acting) -> None:
         self._acting = acting
+        self._guard = batch.guard if controller.guard else None
         self._actions = batch.spaces.actions
         self._memory = controller.initial_memory(batch.num_envs)
 
@@ -77,8 +78,12 @@ class NetworkBatchController:
         if noise:
             normal_draws = np.array([rng.standard_normal(self._actions.noise_size, np.float32) for rng in noise])
             variates = self._acting.variates(normal_draws)
+        if self._guard:
+            self._guard.inform(self._memory)
         decision = self._acting(self._observation, self._memory, variates)
         self._memory = decision.next_memory
+        if self._guard:
+            self._guard.follow(self._memory)
         return self._actions.for_environment(decision.applied_action)
 
 
@@ -133,13 +138,16 @@ class ExternalBatchController:
         episode_step = 1 if has_ended else 1 + int(step_buffer.episode_step[env_index])
         if episode_step == 1:
             # The controller gets a seed of its own. With the environment's, it could draw the coming disturbances.
-            self._seed = derive_seed(step_buffer.episode_seed(env_index), Stream.NOISE)
+            self._seed = derive_seed(step_buffer.episode_seed(env_index) % 2**32, Stream.NOISE)
         returned = batch.simulator.returned(env_index, self._external.takes_info)
         self.inputs = Inputs(
             observation=returned.observation,
             info=returned.info,
             legal=batch.spaces.legal(take(step_buffer.current, env_index)),
             seed=self._seed,
+            previous_action=None
+            if episode_step == 1
+            else tuple(part[env_index].copy() for part in step_buffer.actions),
         )
         rng = noise[env_index] if noise else None
         parts = self._external.act(batch.spaces, self.inputs, rng, episode_step)

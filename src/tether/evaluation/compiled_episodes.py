@@ -45,6 +45,8 @@ class Played(NamedTuple):
     scaled_margins: Any  # [episode, limit]: the largest of the margins that `SmoothLimits` gives
     first_observations: Any
     action_range: Any  # [episode, 2, input]: the lowest and the highest action
+    observation_range: Any  # [episode, 2, observed name]
+    interventions: Any
     has_failed: Any  # the other fields of such an episode cover only the steps before it failed
 
     @property
@@ -62,7 +64,7 @@ class _Carry(NamedTuple):
 class CompiledEpisodes:
     def __init__(self, loop: ClosedLoop, limits: Sequence[Limit]) -> None:
         self.loop = loop
-        self.smooth = SmoothLimits(loop.definition, limits, loop.costs)
+        self.smooth = SmoothLimits(loop.definition, limits, loop.costs, loop.guard_condition)
         self.batch = max(_MIN_BATCH, min(_BATCH, _BATCH_STEPS // loop.steps))
         self._compiled: dict[Any, Compiled] = {}
 
@@ -109,7 +111,8 @@ class CompiledEpisodes:
         def advance(loop: tuple[Array, _Carry, Array]) -> tuple[Array, _Carry, Array]:
             time, carry, memory = loop
             action, memory, _ = self.loop.act(controller, carry.state.observation, memory)
-            return time + 1, advance_all(carry, action, draws.noise[:, time + 1]), memory
+            guard_acts = memory[:, 0] > 0 if controller.guard else jnp.zeros(self.batch, bool)
+            return time + 1, advance_all(carry, action, guard_acts, draws.noise[:, time + 1]), memory
 
         first = jax.vmap(self._begin)(draws.shares, draws.noise[:, 0])
         start = (jnp.zeros((), int), first, jnp.asarray(controller.initial_memory(self.batch)))
@@ -132,6 +135,8 @@ class CompiledEpisodes:
             scaled_margins=jnp.full(columns - 1, -np.inf, float),
             first_observations=state.observation,
             action_range=jnp.array([[np.inf] * inputs, [-np.inf] * inputs]),
+            observation_range=jnp.array([state.observation] * 2),
+            interventions=jnp.zeros((), int),
             has_failed=~jnp.isfinite(state.values).all(),
         )
         last = None
@@ -140,7 +145,9 @@ class CompiledEpisodes:
             last = jax.tree.map(jnp.zeros_like, shapes)
         return _Carry(state, played, jnp.zeros(columns - 1), last)
 
-    def _advance(self, carry: _Carry, action: Array, noise: Array, scales: Array, looseness: Array) -> _Carry:
+    def _advance(
+        self, carry: _Carry, action: Array, guard_acts: Array, noise: Array, scales: Array, looseness: Array
+    ) -> _Carry:
         state, transition = self.loop.step(carry.state, action, noise, looseness)
         step = transition.step
         # The reward's column has no value of its own to trace, and no margin.
@@ -149,14 +156,15 @@ class CompiledEpisodes:
         smooth = self.smooth(transition, carry.smooth_sums, scales, width=1)
 
         before = carry.played
-        lowest, highest = before.action_range
         after = before._replace(
             totals=before.totals + summands,
             lengths=before.lengths + 1,
             traces=jnp.array(CostTrace(*before.traces).after(values, jnp)),
             margins=jnp.maximum(before.margins, margins),
             scaled_margins=jnp.maximum(before.scaled_margins, smooth.margins),
-            action_range=jnp.array([jnp.minimum(lowest, step.action), jnp.maximum(highest, step.action)]),
+            action_range=_widened(before.action_range, step.action),
+            observation_range=_widened(before.observation_range, step.obs),
+            interventions=before.interventions + guard_acts,
         )
         played, last = jax.tree.map(
             functools.partial(jnp.where, transition.is_real), (after, carry.last and transition), (before, carry.last)
@@ -171,6 +179,10 @@ class CompiledEpisodes:
             step = cost.with_tracked_keys(last.step, last.tracked_costs)
             amounts.append(cost.uncounted(step, cost.at(step, jnp), actions, jnp))
         return jnp.array(amounts, float)
+
+
+def _widened(bounds: Array, values: Array) -> Array:
+    return jnp.array([jnp.minimum(bounds[0], values), jnp.maximum(bounds[1], values)])
 
 
 def _read(cost: Cost, transition: Transition) -> tuple[Any, Any, Any]:

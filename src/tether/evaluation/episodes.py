@@ -59,6 +59,7 @@ class Episodes(NamedTuple):
     turns: np.ndarray  # how many of the stream's episodes come before this one in that environment
     first_observation_hashes: np.ndarray
     failures: np.ndarray  # [episode, 2]: that environment's failures since its previous episode: 0 recovered, 1 lost
+    interventions: np.ndarray  # the number of steps in which a guard acted
 
     @staticmethod
     def concatenate(parts: Iterable["Episodes"]) -> "Episodes":
@@ -80,6 +81,7 @@ class Episodes(NamedTuple):
             turns=turns,
             first_observation_hashes=played.first_observation_hashes,
             failures=np.zeros((len(numbers), 2), int),
+            interventions=played.interventions,
         )
 
     @property
@@ -200,6 +202,7 @@ class EpisodeRunner:
         should_stop: Callable[[int], bool] = lambda steps: False,
         step_recorder: StepRecorder | None = None,
         repeats: int = 1,
+        cases: Sequence[int] = (),
     ) -> Episodes:
         """Play consecutive episodes of a stream, and return them in the order of their numbers.
 
@@ -217,6 +220,7 @@ class EpisodeRunner:
             should_stop: Is called with `steps` before each step.
             step_recorder: Is given every step.
             repeats: How many consecutive episodes have the same seed.
+            cases: The seeds of chosen episodes, which are played in place of the stream's.
 
         Raises:
             OutOfSteps: The next step would take `steps` past `until`.
@@ -233,6 +237,7 @@ class EpisodeRunner:
             should_stop=should_stop,
             step_recorder=step_recorder,
             repeats=repeats,
+            cases=cases,
         )
         if self.compiles(controller, sample) and step_recorder is None and repeats == 1:
             return self._play_compiled(controller, request)
@@ -251,8 +256,11 @@ class EpisodeRunner:
             if request.should_stop(self.steps):
                 raise Stopped
             numbers = all_numbers[start : start + _COMPILED_BATCHES * compiled.batch]
-            generators = [np.random.default_rng(derive_seed(stream_seed, number)) for number in numbers.tolist()]
-            played = compiled.play(controller, compiled.loop.draws(generators))
+            seeds = [
+                request.cases[number] if request.cases else derive_seed(stream_seed, number)
+                for number in numbers.tolist()
+            ]
+            played = compiled.play(controller, compiled.loop.draws(seeds))
             self.steps += int(played.lengths[~played.has_failed].sum())
             if self.steps > request.until:
                 self.steps = int(request.until)
@@ -280,6 +288,7 @@ class _Request(NamedTuple):
     should_stop: Callable[[int], bool]
     step_recorder: StepRecorder | None
     repeats: int
+    cases: Sequence[int]
 
 
 class _Playthrough:
@@ -295,6 +304,7 @@ class _Playthrough:
         self._batch = batch
         self._controller = controller
         self._request = request
+        batch.step_buffer.cases = request.cases
         self._env_indices = np.arange(batch.num_envs)
 
         # Each environment plays from its entry in `_turns` up to, but not including, its entry in `_end_turns`.
@@ -451,6 +461,7 @@ class _Playthrough:
             turns=np.array([self._turns[env_index]]),
             first_observation_hashes=np.array([self._openings[env_index]]),
             failures=np.empty(0),
+            interventions=np.array([self._batch.guard.counts[env_index] if self._batch.guard else 0]),
         )
 
     def _store(self, env_index: int, episode: Episodes) -> None:

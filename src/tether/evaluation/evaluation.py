@@ -17,8 +17,10 @@ from tether.evaluation import independence
 from tether.evaluation.comparison import Comparison, Side, compare, without_infinities
 from tether.evaluation.episodes import EpisodeRunner, Episodes, OutOfSteps
 from tether.evaluation.external.controller import ExternalController
+from tether.evaluation.guard_use import WITH_FALLBACK, GuardUse
 from tether.evaluation.recorder import StepRecorder
 from tether.evaluation.schedule import Schedule
+from tether.evaluation.search import Search, Searcher
 from tether.evaluation.verdict import Verdict
 from tether.evaluation.withholding import costs_of, verdicts_on, withhold
 from tether.evaluation.worst_case import WorstCase
@@ -65,6 +67,8 @@ class Evaluation:
         lost: How many of those failures left an episode that could not be finished.
         against: The comparison with a baseline controller, if there was one.
         controller: The controller's name, if it is not one of Tether's policies.
+        guard: How often the guard acted, if the controller has one.
+        search: The worst cases, if there was a search for them.
         played: The full record of the episodes, from which the test can be continued.
         risk: The chance of a false `met` that the test was allowed.
     """
@@ -81,6 +85,8 @@ class Evaluation:
     lost: int = 0
     against: Comparison | None = None
     controller: str | None = None
+    guard: GuardUse | None = None
+    search: Search | None = None
     played: Episodes | None = field(default=None, repr=False)
     risk: float = field(default=RISK, repr=False)
 
@@ -105,6 +111,8 @@ class Evaluation:
                 name: without_infinities(dataclasses.asdict(verdict)) for name, verdict in self.verdicts.items()
             },
             "against": self.against.as_json() if self.against else None,
+            "guard": dataclasses.asdict(self.guard) if self.guard else None,
+            "search": self.search.as_json() if self.search else None,
             "returns": self.returns.tolist(),
             "lengths": self.lengths.tolist(),
             "costs": {name: values.tolist() for name, values in self.costs.items()},
@@ -130,7 +138,11 @@ class Evaluation:
             lines.append(
                 f"{self.failures:,} environments failed and were replaced; {self.lost:,} of their episodes were lost"
             )
+        if self.guard:
+            lines.append(f"guard: {self.guard}")
         lines.extend(str(verdict) for verdict in self.verdicts.values())
+        if self.search:
+            lines.append(str(self.search))
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -142,6 +154,7 @@ class Contender(NamedTuple):
     controller: Controller | ExternalController
     sample: bool
     name: str = ""
+    is_guarded: bool = True  # whether the environment's guard, if it has one, acts in its episodes
 
     @property
     def external(self) -> ExternalController | None:
@@ -170,6 +183,7 @@ def run_evaluation(
     step_recorder: StepRecorder | None = None,
     on_baseline_failure: Callable[[RunFailed], None] | None = None,
     after_playing: Callable[[Episodes, list[Contender]], None] | None = None,
+    searcher: Searcher | None = None,
 ) -> Evaluation:
     """Play episodes until the limits are decided, check that they were independent, and compare with a baseline.
 
@@ -188,6 +202,7 @@ def run_evaluation(
         on_baseline_failure: Is given the error if the baseline controller fails, and there is then no comparison.
             Without this function, the error is raised.
         after_playing: Is given the episodes and the controllers that finished theirs, while it can still play more.
+        searcher: Searches for the contender's worst cases, after its random episodes.
     """
     tester = _SequentialTester(environment, runner, play, limits)
     # Verdicts and comparisons assume independent episodes. A plain mean return claims nothing, so it is not checked.
@@ -210,6 +225,9 @@ def run_evaluation(
     steps = runner.steps - steps_before
     if after_playing:
         after_playing(outcome.episodes, [side.contender for side in (outcome, baseline_outcome) if side])
+    steps_before = runner.steps
+    search = searcher.search(runner, contender) if searcher else None
+    steps += runner.steps - steps_before
 
     findings = independence.Findings()
     if needs_independence:
@@ -232,7 +250,40 @@ def run_evaluation(
             limits=limits,
             problem=problem or baseline_problem,
         )
-    return _as_evaluation(outcome, limits, verdicts, comparison, steps=steps, risk=schedule.risk)
+    # The baseline was not searched, so the comparison does not count what the search found.
+    if search:
+        verdicts = search.applied_to(verdicts, outcome.episodes, limits)
+    evaluation = _as_evaluation(outcome, limits, verdicts, comparison, steps=steps, risk=schedule.risk)
+    return _with_guard_use(dataclasses.replace(evaluation, search=search), environment)
+
+
+def evaluate_case(
+    environment: Environment,
+    runner: EpisodeRunner,
+    searcher: Searcher,
+    limits: Sequence[Limit],
+    contender: Contender,
+    code: str,
+) -> Evaluation:
+    """Play one chosen episode. It can break a limit of never, and gives no other verdict."""
+    episodes, search = searcher.replay(runner, contender, code)
+    worst_cases = [WorstCase.of(limit, environment) for limit in limits]
+    outcome = _Outcome(contender, episodes, verdicts_on(episodes, limits, worst_cases, RISK, None))
+    verdicts = _supported_verdicts(outcome, "a case is chosen, and is no random draw.", environment, limits)
+    evaluation = _as_evaluation(outcome, limits, verdicts, None, steps=runner.steps, risk=RISK)
+    return _with_guard_use(dataclasses.replace(evaluation, search=search), environment)
+
+
+def _with_guard_use(evaluation: Evaluation, environment: Environment) -> Evaluation:
+    """A verdict holds only with the fallback that it was given with, so it names that."""
+    if not (environment.guard and evaluation.played):
+        return evaluation
+    use = GuardUse.of(environment.guard.fallback_name, evaluation.played)
+    verdicts = {
+        name: dataclasses.replace(verdict, message=f"{verdict.message} {WITH_FALLBACK} {use.fallback}.")
+        for name, verdict in evaluation.verdicts.items()
+    }
+    return dataclasses.replace(evaluation, verdicts=verdicts, guard=use)
 
 
 class _SequentialTester:
@@ -280,7 +331,10 @@ class _SequentialTester:
         self, baseline: Contender, schedule: Schedule, rival: Episodes, on_failure: Callable[[RunFailed], None] | None
     ) -> _Outcome | None:
         """Test a second controller. Return None if it fails and `on_failure` takes the error."""
+        guard = self._runner.batch.guard
         try:
+            if guard:
+                guard.is_on = baseline.is_guarded
             with self._runner.for_another_controller():
                 return self._tried_on_breaches(self.run(baseline, schedule), rival)
         except RunFailed as error:
@@ -288,13 +342,16 @@ class _SequentialTester:
                 raise
             on_failure(error)
             return None
+        finally:
+            if guard:
+                guard.is_on = True
 
     def _tried_on_breaches(self, outcome: _Outcome, rival: Episodes) -> _Outcome:
         """Play some of the episodes in which the rival broke a limit of never, if the baseline has not had them.
 
         Otherwise a baseline could seem the safer of the two, only because it had fewer episodes.
         """
-        controller, sample, _ = outcome.contender
+        controller, sample, *_ = outcome.contender
         verdicts = list(outcome.verdicts)
         for index, costs in enumerate(costs_of(rival, self._limits)):
             is_unplayed_breach = costs.never & costs.broken & (rival.numbers >= outcome.episodes.num_episodes)

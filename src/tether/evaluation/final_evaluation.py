@@ -35,18 +35,20 @@ from tether.evaluation.schedule import (
     risk_of,
     verdict_steps,
 )
+from tether.evaluation.search import Searcher
 from tether.evaluation.selection import PolicyChoice, select
 from tether.evaluation.traces import Trace, record_traces
 from tether.evaluation.worst_case import WorstCase
 from tether.limits.limit import NEVER_CHANCE
 from tether.linear import laws
 from tether.policy.controller import weights_digest
+from tether.policy.input_range import InputRange
 from tether.rollout.collector import Collector
 from tether.spaces import Spaces
 from tether.training.metrics import recent_return
 from tether.training.plan import Plan
 from tether.training.setup import Setup
-from tether.training.state import State
+from tether.training.state import State, input_range_of
 from tether.training.warm_start import WarmStart
 
 # With no limits, the last policy is compared with earlier ones only if its return has fallen by this share of theirs.
@@ -111,6 +113,7 @@ class FinalResult(NamedTuple):
     test: SequentialTest | None = None
     is_new_test: bool = False  # a policy was tested for the first time, which uses up some of the run's risk
     traces: Sequence[Trace] = ()
+    input_range: InputRange | None = None  # with which a guard was evaluated
 
     @property
     def steps(self) -> int:
@@ -231,6 +234,7 @@ class _FinalEvaluator:
         self._plan = setup.plan
         self._environment = setup.environment
         self._state = state
+        self._input_range = input_range_of(setup, state)
         self._stop = stop
         self._show = show
         self._training_estimate = jax.device_get(state.learner.objective.estimator.estimate)
@@ -351,12 +355,15 @@ class _FinalEvaluator:
             play,
             plan.limits,
             schedule,
-            Contender(controller=choice.controller, sample=choice.sample),
+            Contender(controller=choice.controller.with_input_range(self._input_range), sample=choice.sample),
             baseline=baseline,
             earlier=earlier_test.episodes if earlier_test else None,
             keeps_episodes=True,
             on_baseline_failure=baseline_errors.append,
             after_playing=look_closer,
+            searcher=Searcher(self._environment, plan.limits, plan.network.pairs, self._stop)
+            if plan.options.search
+            else None,
         )
 
         for error in baseline_errors:
@@ -366,7 +373,8 @@ class _FinalEvaluator:
             evaluation=_with_note_if_start_is_kept(evaluation, choice, self._state.start),
             selection_steps=runner.steps - evaluation.steps,
             concerns=tuple(concerns),
-            traces=traces,
+            traces=[*traces, *(evaluation.search.traces if evaluation.search else ())],
+            input_range=self._input_range,
         )
         if not plan.limits or evaluation.played is None:
             return result

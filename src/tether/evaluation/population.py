@@ -16,7 +16,9 @@ from tether.evaluation.withholding import margins_of
 from tether.limits.limit import Limit
 from tether.limits.ranking import Outcomes
 from tether.policy.controller import Controller
-from tether.spaces import Observation
+from tether.policy.guard import CHARGE
+from tether.policy.input_range import widened
+from tether.spaces import Entries, Observation
 
 # An episode of a search is cut off once it has taken this share of the run's steps.
 _LONGEST_SHARE = 0.1
@@ -39,13 +41,16 @@ class Population:
     The members must all have one architecture. They act deterministically.
 
     Attributes:
+        seen: The lowest and the highest value of each of the `entries` so far, if those were given.
         travels: For each episode's number, the sum of the moves of its continuous raw actions.
     """
 
     plays_one_at_a_time = False
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, entries: Entries | None = None) -> None:
         self._batch = batch
+        self._entries = entries
+        self.seen: Any = ()
         self._compiled: dict[Any, Compiled] = {}
 
     def of(self, members: Sequence[Controller]) -> "Population":
@@ -62,6 +67,7 @@ class Population:
         self._decide = self._compiled.setdefault(architecture, Compiled(decide))
         self._weights = jax.device_put(weights, host_device())
         self._memory = members[0].initial_memory(self._batch.num_envs)
+        self._guard = self._batch.guard if members[0].guard else None
         self._last_actions = np.full((self._batch.num_envs, self._batch.spaces.actions.continuous), np.nan)
         self.size = len(members)
         self.travels: dict[int, float] = {}
@@ -76,9 +82,14 @@ class Population:
         actions = self._batch.spaces.actions
         numbers = step_buffer.episode_numbers()
         chosen = (numbers % self.size).astype(np.int32)
+        if self._guard:
+            self._guard.inform(self._memory)
         decided = np.array(self._decide(self._weights, chosen, step_buffer.current, self._memory))
         action = decided[:, : actions.size]
         self._memory = decided[:, actions.size :]
+
+        if self._entries and self._entries.size:
+            self.seen = widened(self.seen, self._entries.vector(step_buffer.current)[step_buffer.active])
 
         applied = actions.clipped(action)[:, : actions.continuous]
         moves = np.abs(applied - self._last_actions).sum(1)
@@ -94,10 +105,14 @@ class Population:
 
 
 def outcomes_of(episodes: Episodes, limits: Sequence[Limit], travels: np.ndarray, members: int) -> Outcomes:
-    """Arrange episodes, in which the members took turns on each seed, by seed and member."""
+    """Arrange episodes, in which the members took turns on each seed, by seed and member.
+
+    A return is charged for each step in which a guard acted.
+    """
     margins = margins_of(episodes, limits)
+    charge = CHARGE * np.abs(episodes.returns).sum() / episodes.lengths.sum()
     return Outcomes(
-        returns=episodes.returns.reshape(-1, members),
+        returns=(episodes.returns - charge * episodes.interventions).reshape(-1, members),
         margins=margins.reshape(episodes.num_episodes // members, members, len(limits)),
         travels=travels.reshape(-1, members),
     )

@@ -1,14 +1,14 @@
 """Records a typical episode and the worst one step by step, for the policy and for its baseline, to be drawn."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tether.envs.batch import Batch
 from tether.envs.environment import Environment
 from tether.evaluation.episodes import Episodes
-from tether.evaluation.evaluation import Contender
 from tether.evaluation.recorder import StepRecorder
 from tether.evaluation.withholding import costs_of, margins_of
 from tether.expressions.affine import affine_form
@@ -26,8 +26,9 @@ _MAX_ENTRIES = 6
 
 
 class Signal(NamedTuple):
-    """One quantity through an episode. Its `kind` is "measurement", "observation", "action", "reward" or "cost".
+    """One quantity through an episode.
 
+    Its `kind` is "measurement", "observation", "action", "reward", "cost" or "guard".
     `bounds` has the value of each limit that applies to it, by the limit's name.
     """
 
@@ -41,7 +42,7 @@ class Signal(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """One episode. Its `kind` is "typical" or "worst", and `reason` says why it was chosen."""
+    """One episode. Its `kind` is "typical", "worst" or "searched", and `reason` says why it was chosen."""
 
     kind: str
     reason: str
@@ -59,6 +60,7 @@ class _CostRecorder(StepRecorder):
         super().__init__()
         self.values: list[np.ndarray] = []
         self.margins: list[np.ndarray] = []
+        self.guard_acts: list[bool] = []
 
     def after_step(self, batch: Batch) -> None:
         super().after_step(batch)
@@ -66,6 +68,7 @@ class _CostRecorder(StepRecorder):
         for row in np.flatnonzero(step_buffer.active & step_buffer.real):
             self.values.append(step_buffer.values[row, 1:].copy())
             self.margins.append(step_buffer.step_margins[row, 1:].copy())
+            self.guard_acts.append(bool(batch.guard and batch.guard.is_acting[row]))
 
 
 def record_traces(
@@ -74,33 +77,46 @@ def record_traces(
     limits: Sequence[Limit],
     environment: Environment,
     track: Pairs,
-    contenders: Sequence[Contender],
+    contenders: Sequence[Any],
 ) -> list[Trace]:
     """Play two of the `episodes` again. The first contender played them, and any second is its baseline."""
-    spaces = environment.spaces
     traces = []
     for kind, (row, reason) in (("typical", _typical(episodes)), ("worst", _worst(episodes, limits))):
-        returns = []
-        signals = []
-        for contender in contenders:
-            recorder = _CostRecorder()
-            number = int(episodes.numbers[row])
-            replayed = play(
-                contender.controller,
-                1,
-                sample=contender.sample,
-                first_episode=number,
-                allow_long_trial=False,
-                step_recorder=recorder,
+        number = int(episodes.numbers[row])
+        replays = [
+            functools.partial(
+                play, each.controller, 1, sample=each.sample, first_episode=number, allow_long_trial=False
             )
-            returns.append(float(replayed.returns[0]))
-            signals.append(_with_limits(_signals_of(recorder.steps(), spaces, track), recorder, limits, environment))
-        own, *others = signals
-        if others:
-            own = [signal._replace(baseline_values=other.values) for signal, other in zip(own, others[0], strict=True)]
-        baseline_return = returns[1] if others else None
-        traces.append(Trace(kind, reason, returns[0], baseline_return, own, spaces.time_step, spaces.time_unit))
+            for each in contenders
+        ]
+        traces.append(record_trace(replays, limits, environment, track, kind, reason)[1])
     return traces
+
+
+def record_trace(
+    replays: Sequence[Callable[..., Episodes]],
+    limits: Sequence[Limit],
+    environment: Environment,
+    track: Pairs,
+    kind: str,
+    reason: str,
+) -> tuple[Episodes, Trace]:
+    """The first of the `replays` plays the episode, which is given too. Any second plays it with the baseline."""
+    spaces = environment.spaces
+    episodes = []
+    signals = []
+    for replay in replays:
+        recorder = _CostRecorder()
+        episodes.append(replay(step_recorder=recorder))
+        signals.append(_with_limits(_signals_of(recorder.steps(), spaces, track), recorder, limits, environment))
+        if environment.guard:
+            signals[-1].append(Signal("the guard acts", "guard", _listed(np.array(recorder.guard_acts, float))))
+    own, *others = signals
+    if others:
+        own = [signal._replace(baseline_values=other.values) for signal, other in zip(own, others[0], strict=True)]
+    own_return, *baseline_returns = (float(episode.returns[0]) for episode in episodes)
+    baseline_return = baseline_returns[0] if others else None
+    return episodes[0], Trace(kind, reason, own_return, baseline_return, own, spaces.time_step, spaces.time_unit)
 
 
 def _typical(episodes: Episodes) -> tuple[int, str]:

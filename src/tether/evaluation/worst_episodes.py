@@ -22,7 +22,7 @@ class WorstEpisodes(NamedTuple):
     def updated(
         self, kept: Draws, new: Draws, played: Played, searched: int, rng: np.random.Generator
     ) -> tuple[Draws, np.ndarray]:
-        """The worst among those `kept` so far, the `new` ones that were `played`, and `searched` more near the latter.
+        """The worst among those `kept`, the `new` ones that were `played`, `searched` more near those, and any cases.
 
         A breach that needs several unlucky draws at once is far likelier near an episode that has most of them.
         The second result has the scaled margins of all these episodes.
@@ -38,6 +38,8 @@ class WorstEpisodes(NamedTuple):
             noise=np.where(rng.random((searched, 1, 1)) < _REDRAWN_SHARE, fresh.noise, new.noise[parents]),
         )
         others = _joined(kept, near)
+        if self.loop.cases:
+            others = _joined(others, self.loop.draws(self.loop.cases))
         others_played = self.play(others)
         worst = _worst_rows(np.concatenate([self._dangers(others_played), new_dangers]), count)
         # An episode that is kept stays in its row, because training may be in the middle of it.

@@ -1,7 +1,7 @@
 """Checks that an exported model acts as its policy does, by giving both the same random inputs."""
 
-import copy
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,8 +42,9 @@ def require_agreement(policy: Policy, interface: Interface, run_model: ModelRunn
     Raises:
         RunFailed: If any output of the model differs from the policy's by more than rounding explains.
     """
-    # Acting changes a policy's memory and random state, and the caller's policy must keep its own.
-    policy = copy.copy(policy)
+    # Acting changes a policy's memory and random state, and the caller's policy must keep its own. A fallback that is
+    # outside the file is left out, as it is from the model.
+    policy = policy.replaced(fallback=None)
     rng = np.random.default_rng(0)
     for batch_size in _BATCH_SIZES:
         seeds = rng.integers(2**31, size=batch_size).tolist()
@@ -103,6 +104,12 @@ def _random_observations(
         leaf = policy.spaces.observation[index]
         moments = policy.controller.normaliser.moments[index]
         inputs[port.name] = _random_leaf(rng, leaf, moments, batch_size, scale).astype(port.dtype)
+    if policy.network.guard and policy.entries.size and scale == 1:
+        # A linear law's normaliser knows nothing of the plant, and on such inputs its guard would always act.
+        vectors = policy.input_range.usual_values(rng.random((batch_size, policy.entries.size)))
+        for row, vector in enumerate(vectors):
+            for index in policy.entries.indices:
+                inputs[interface.observations[index].name][row] = policy.entries.observation(vector).parts[index]
     return inputs
 
 
@@ -154,7 +161,15 @@ def _random_masks(rng: np.random.Generator, actions: Actions, batch_size: int) -
 def _act_and_compare(policy: Policy, interface: Interface, step: _ModelStep) -> str | None:
     """Advance the policy by one step on the model's inputs. Returns how the model's outputs differ, if they do."""
     observation = _observation_of(policy, interface, step)
-    action = policy.act(nest(policy.spaces.observation, observation.parts), mask=observation.mask)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* far outside all that training saw")
+        action = policy.act(nest(policy.spaces.observation, observation.parts), mask=observation.mask)
+    if interface.outside_training:
+        is_outside = policy.input_range.is_outside(policy.entries.vector(observation)).any()
+        if step.outputs[interface.outside_training.name] != is_outside:
+            return f"{interface.outside_training.name} is wrong"
+    if interface.guard_acts and step.outputs[interface.guard_acts.name] != policy.guard_acted:
+        return f"{interface.guard_acts.name} is wrong"
     for index, (leaf, port) in enumerate(zip(policy.spaces.actions.leaves, interface.actions, strict=True)):
         expected = leaf.pick(action)
         actual = step.outputs[port.name]

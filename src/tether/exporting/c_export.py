@@ -115,4 +115,10 @@ def _describe_function(program: c_file.CFile) -> list[str]:
     for parameter in program.parameters:
         if parameter.name != "noise":
             lines += [f"  {line}" for line in parameter.layout]
+    guard = program.interface.guard_acts
+    if guard and guard.name == "fallback":
+        lines.append(
+            f"When it returns {program.name.upper()}_FALLBACK, apply your own controller's action, "
+            f"and give that to {program.name}_applied."
+        )
     return lines

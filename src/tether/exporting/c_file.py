@@ -22,7 +22,7 @@ from tether.policy.jaxprs import Unsupported
 from tether.policy.lowering import lower
 from tether.policy.policy import Policy
 from tether.policy.program import Program
-from tether.spaces import Leaf, Spaces
+from tether.spaces import LAST_ACTION, Leaf, Spaces
 
 MARKER = "/* A policy, written by Tether."
 _MAX_WEIGHTS = 4_000_000
@@ -85,8 +85,9 @@ class CFile:
         _require_expressible(policy)
         self.name = name
         self._samples = bool(policy.samples)
+        self._policy = policy
         self._spaces = policy.spaces
-        self._interface = interface
+        self.interface = interface
         self._integer_type = _integer_type(policy)
         self.parameters = _parameters(policy.spaces, interface, self._integer_type)
         self._body = c_statements.body_of(_lowered(policy, interface), self._inputs(), self._outputs(), name)
@@ -98,7 +99,7 @@ class CFile:
     @property
     def memory_needs(self) -> str:
         """On a processor of 32 bits."""
-        noise = self._interface.noise
+        noise = self.interface.noise
         stack_entries = sum(array.size for array in self._body.locals) + (noise.size if noise else 0)
         constant_bytes = 4 * sum(table.size for table in (*self._body.tables, *self._check_tables))
         return f"{constant_bytes:,} bytes of constants, and about {4 * stack_entries + 100:,} of stack"
@@ -118,6 +119,10 @@ class CFile:
             signature=self.signature,
             samples=self._samples,
             noise_size=self._spaces.actions.noise_size,
+            guarded=bool(self._policy.network.guard),
+            hands_over=bool(self._policy.network.guard and not self._policy.network.fallback),
+            action_size=self._spaces.actions.size,
+            last_action=LAST_ACTION,
             masked=self._spaces.masked,
             checks={table.name: table for table in self._check_tables},
             body=self._body,
@@ -133,7 +138,7 @@ class CFile:
 
     def _inputs(self) -> list[Value]:
         """In the order of `Interface.inputs`."""
-        interface = self._interface
+        interface = self.interface
         values = []
         for port in interface.observations.values():
             value = in_array("observation", self._parameter_of(port).start_of(port))
@@ -145,10 +150,10 @@ class CFile:
 
     def _outputs(self) -> list[Output]:
         outputs = []
-        for port in self._interface.actions:
+        for port in self.interface.actions:
             parameter = self._parameter_of(port)
             outputs.append(Output(parameter.name, parameter.start_of(port), parameter.type))
-        if self._interface.next_memory:
+        if self.interface.next_memory:
             outputs.append(Output("memory", 0, "float"))
         return outputs
 
@@ -156,9 +161,14 @@ class CFile:
         """The template says what the columns of each are."""
         spaces = self._spaces
         positions = {}
-        for index, port in self._interface.observations.items():
+        for index, port in self.interface.observations.items():
             positions[index] = self._parameter_of(port).start_of(port) + np.arange(port.size)
         tables = []
+        if self.interface.outside_training:
+            bounds = np.tile(np.array([-_MAX_IN_FLOAT, _MAX_IN_FLOAT], np.float32), (self.parameters[0].size, 1))
+            real_entries = np.concatenate([positions[index] for index in self._policy.entries.indices])
+            bounds[real_entries] = np.transpose(self._policy.input_range)
+            tables.append(Table("input_bounds", "float", bounds))
         discrete_entries = [
             np.transpose([positions[index], leaf.low, leaf.high])
             for index, leaf in enumerate(spaces.observation)
@@ -169,7 +179,7 @@ class CFile:
         has_inner_mask = bool(spaces.mask_leaves) and positions.keys() >= set(spaces.mask_leaves)
         if has_inner_mask:
             tables.append(Table("inner_mask", "long", np.concatenate([positions[i] for i in spaces.mask_leaves])))
-        if has_inner_mask or self._interface.mask:
+        if has_inner_mask or self.interface.mask:
             tables.append(Table("choice_edges", "long", np.cumsum([0, *spaces.actions.choices])))
         return tables
 

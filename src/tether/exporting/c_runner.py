@@ -61,6 +61,7 @@ class Runner:
 
     def __init__(self, program: CFile, command: list[str], folder: Path) -> None:
         self._parameters = program.parameters
+        self._flags = program.interface.flags
         self._folder = folder
         for file_name, template in _TEMPLATES_BY_FILE.items():
             (folder / file_name).write_text(program.text(template), "ascii")
@@ -93,6 +94,7 @@ class Runner:
         """The harness writes every output as a double."""
         rows = np.fromfile(self._folder / "out", np.float64).reshape(batch_size, -1)
         ports = [port for parameter in self._parameters if parameter.written for port in parameter.ports]
+        ports += self._flags
         outputs = {}
         start = 0
         for port in ports:

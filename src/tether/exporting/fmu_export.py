@@ -43,6 +43,8 @@ def build_file(policy: Policy, metadata: Metadata, file: Path) -> tuple[Interfac
     interface = Interface.of(policy)
     if interface.mask or interface.noise:
         raise TetherError("an FMU is written only for a policy that acts deterministically and takes no mask. Use C.")
+    if policy.network.guard and not policy.network.fallback:
+        raise TetherError("an FMU cannot call a fallback of your own. Give the guard an expression for it, or use C.")
     program = c_file.CFile(policy, interface, c_text.identifier(file.stem))
     # In C, the continuous actions come before the discrete ones.
     actions = sorted(zip(policy.spaces.actions.leaves, interface.actions, strict=True), key=lambda pair: pair[0].kind)

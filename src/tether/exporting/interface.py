@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tether.policy.policy import Policy
-from tether.spaces import Leaf, port_names
+from tether.spaces import LAST_ACTION, Leaf, port_names
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Interface:
         memory: The input for the policy's memory, or None if the policy has none. It is zero at an episode's start.
         noise: The input for standard normal noise, or None if the policy acts deterministically.
         next_memory: The output to pass as `memory` at the next step, or None if the policy has no memory.
+        outside_training: The output that says whether the observation is far outside all that training saw. It is
+            None if the observation has no real numbers.
+        guard_acts: The output that says whether a guard acts, or None if the policy has none. It is named `fallback`
+            if the caller must then apply its own fallback's action, and otherwise `guard`.
         checked_by: The runtime or the compiler with which the file was checked against `policy.act`. It is empty if
             the file could not be checked.
         summary: For a C file, lines that describe its function, whose arrays are laid out differently from the ports.
@@ -59,6 +63,8 @@ class Interface:
     memory: Port | None
     noise: Port | None
     next_memory: Port | None
+    outside_training: Port | None = None
+    guard_acts: Port | None = None
     checked_by: str = ""
     summary: tuple[str, ...] = ()
     verdicts: dict[str, str] = field(default_factory=dict)
@@ -76,7 +82,18 @@ class Interface:
         mask_size = sum(spaces.actions.choices) if spaces.masked else 0
         memory_size = policy.memory.size
         noise_size = spaces.actions.noise_size if policy.samples else 0
+        outside_training = Port(
+            "outside_training", "bool", (), "true if the observation is far outside all that training saw"
+        )
+        guard_acts = Port("guard", "bool", (), "true if the action is that of the guard's fallback")
+        if not policy.network.fallback:
+            last = f"{LAST_ACTION}:{LAST_ACTION + spaces.actions.size}"
+            guard_acts = Port(
+                "fallback", "bool", (), f"if true, apply your fallback's action, and write it to next_memory[:, {last}]"
+            )
         return Interface(
+            outside_training=outside_training if policy.entries.size else None,
+            guard_acts=guard_acts if policy.network.guard else None,
             observations=dict(zip(actor_indices, observations, strict=True)),
             actions=_leaf_ports("action", spaces.actions.leaves, action_dtypes, "ready for the environment"),
             mask=_vector_port("mask", "bool", mask_size, "true for each legal value"),
@@ -92,9 +109,14 @@ class Interface:
         return tuple(port for port in ports if port is not None)
 
     @property
+    def flags(self) -> tuple[Port, ...]:
+        """The outputs that tell the caller about the step."""
+        return tuple(port for port in (self.outside_training, self.guard_acts) if port is not None)
+
+    @property
     def outputs(self) -> tuple[Port, ...]:
         """Every output, in the order in which an ONNX model returns them."""
-        return tuple(port for port in (*self.actions, self.next_memory) if port is not None)
+        return tuple(port for port in (*self.actions, self.next_memory, *self.flags) if port is not None)
 
     def __str__(self) -> str:
         if self.summary:

@@ -59,7 +59,11 @@ def _environment_lines(evidence: Evidence) -> list[str]:
     assignments = [f"{name}={value}" for name, value in settings.items() if value is not None]
     if assignments:
         line += f", with {', '.join(assignments)}"
-    return [line]
+    guard = environment.get("guard")
+    if not guard:
+        return [line]
+    until = f", until {guard.get('until')}" if guard.get("until") else ""
+    return [line, f"Guard: it hands over to {guard.get('fallback')} when {guard.get('when')}{until}."]
 
 
 def _evaluation_line(policy: Policy, evidence: Evidence) -> str:

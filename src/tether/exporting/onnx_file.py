@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,10 +18,11 @@ from tether.exporting.graph import Graph, Value
 from tether.exporting.interface import Interface, Port
 from tether.exporting.metadata import Metadata
 from tether.exporting.translate import translate
+from tether.policy.controller import Controller
 from tether.policy.jaxprs import Unsupported
 from tether.policy.policy import Policy
 from tether.runs.terminal import escaped
-from tether.spaces import Leaf
+from tether.spaces import Leaf, Observation
 
 # At this level onnxruntime logs only fatal errors. Its other errors reach the user as exceptions.
 _LOG_ONLY_FATAL_ERRORS = 4
@@ -45,8 +47,8 @@ def build(policy: Policy, interface: Interface, metadata: Metadata) -> bytes:
     action_parts = results[: len(interface.actions)]
     for leaf, port, part in zip(policy.spaces.actions.leaves, interface.actions, action_parts, strict=True):
         graph.add_output(port, _cast_action(graph, leaf, port, part))
-    if interface.next_memory:
-        graph.add_output(interface.next_memory, results[-1])
+    for port, result in zip(interface.outputs[len(action_parts) :], results[len(action_parts) :], strict=True):
+        graph.add_output(port, result)
     return graph.serialise(
         doc_string="\n".join(escaped(line) for line in metadata.lines),
         properties={"tether": json.dumps(metadata.as_json, allow_nan=False)},
@@ -80,10 +82,20 @@ def _reporting_model_errors() -> Iterator[None]:
 
 
 def _add_control_step(graph: Graph, policy: Policy, interface: Interface) -> list[Value]:
-    """Trace one step of the controller into the graph. Returns each array of the action, and then any next memory."""
+    """Trace one step of the controller into the graph. Returns the values of the interface's outputs."""
+
+    def outputs(controller: Controller, inputs: traced_step.Inputs) -> list[Any]:
+        results = traced_step.outputs(controller, inputs)
+        flags = []
+        if interface.outside_training:
+            flags.append(policy.input_range.is_outside(policy.entries.vector(Observation(inputs.parts))).any(-1))
+        if interface.guard_acts:
+            flags.append(results[-1][:, 0] > 0)
+        return results + flags
+
     input_shapes = traced_step.input_shapes(policy, interface, batch=(graph.batch,))
     try:
-        jaxpr = jax.make_jaxpr(traced_step.outputs)(policy.controller, input_shapes)
+        jaxpr = jax.make_jaxpr(outputs)(policy.controller, input_shapes)
     except Exception as error:
         if policy.network.encoder is None:
             raise

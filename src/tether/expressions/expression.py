@@ -274,6 +274,8 @@ class Expression:
         if not function.accepts(len(node.args)):
             if function.unary:
                 self._refuse(node, f"{name} takes one argument, as in {name}([x, y]).")
+            if function.ternary:
+                self._refuse(node, f"{name} takes three arguments, as in {name}(x, low, high).")
             self._refuse(node, f"{name} takes two or more arguments, as in {name}(x, y).")
         arguments = self._compile_operands(node.args, depth)
         if name not in self._refused or len(arguments) > 1:

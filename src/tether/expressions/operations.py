@@ -46,19 +46,24 @@ OPERATORS: dict[type, Operation] = {
 
 
 class Function(NamedTuple):
-    """A function that an expression may call. It has a form for one argument, a form for several, or both."""
+    """A function that an expression may call. It has a form for one argument, for several, or for just three."""
 
     unary: Operation | None = None
     binary: Operation | None = None  # folded over two or more arguments
+    ternary: Operation | None = None
 
     def accepts(self, argument_count: int) -> bool:
         if argument_count == 1:
             return self.unary is not None
+        if self.ternary:
+            return argument_count == 3
         return argument_count > 1 and self.binary is not None
 
     def apply(self, xp: Any, *values: Any) -> Any:
         if len(values) == 1 and self.unary:
             return self.unary(xp, *values)
+        if self.ternary:
+            return self.ternary(xp, *values)
         assert self.binary
         return functools.reduce(functools.partial(self.binary, xp), values)
 
@@ -73,6 +78,7 @@ FUNCTIONS = {
     "sqrt": Function(unary=_sqrt),
     "min": Function(unary=lambda xp, a: xp.min(a), binary=lambda xp, a, b: xp.minimum(a, b)),
     "max": Function(unary=lambda xp, a: xp.max(a), binary=lambda xp, a, b: xp.maximum(a, b)),
+    "clip": Function(ternary=lambda xp, a, low, high: xp.minimum(xp.maximum(a, low), high)),
     "hypot": Function(binary=lambda xp, a, b: xp.hypot(a, b)),
     "sum": Function(unary=lambda xp, a: xp.sum(a)),
     "norm": Function(unary=lambda xp, a: _sqrt(xp, xp.sum(a * a))),

@@ -102,6 +102,8 @@ def _nested_ranges(node: ast.expr, inputs: Mapping[str, Any]) -> Any:
             return apply(_OPERATORS[type(operator)], left, right)
         case ast.BoolOp(op=operator, values=operands):
             return apply(_pairwise(_OPERATORS[type(operator)]), *operands)
+        case ast.Call(func=ast.Name(id="clip"), args=arguments):
+            return apply(_clip, *arguments)
         case ast.Call(func=ast.Name(id=name), args=[argument]):
             return apply(_UNARY_FUNCTIONS[name], argument)
         case ast.Call(func=ast.Name(id=name), args=arguments):
@@ -228,6 +230,10 @@ def _norm(a: Range) -> _Bounds:
 
 def _sqrt(a: Range) -> _Bounds:
     return np.sqrt(np.maximum(a.low, 0)), np.sqrt(a.high)
+
+
+def _clip(a: Range, low: Range, high: Range) -> _Bounds:
+    return np.minimum(np.maximum(a.low, low.low), high.low), np.minimum(np.maximum(a.high, low.high), high.high)
 
 
 def _hypot(a: Range, b: Range) -> _Bounds:

@@ -32,6 +32,7 @@ class SmoothStep(NamedTuple):
     reward: Float[Array, ""]
     ending_margin: Float[Array, ""]  # that of the plant's `terminate`
     ending_reward: Float[Array, ""]  # what the reward gains if this step ends the episode. It has no gradient
+    guard_margin: Float[Array, ""]  # that of the condition on which a guard acts in the next step
     costs: Float[Array, " limit"]  # negated under a floor
     margins: Float[Array, " limit"]
     unscaled: Float[Array, " scale"]  # the quantities whose spreads are the scales
@@ -45,7 +46,9 @@ class SmoothLimits:
         keys: The names that the reward, the ending and the costs read, as far as their expressions show.
     """
 
-    def __init__(self, definition: Definition, limits: Sequence[Limit], costs: Sequence[Cost]) -> None:
+    def __init__(
+        self, definition: Definition, limits: Sequence[Limit], costs: Sequence[Cost], guard_condition: str | None = None
+    ) -> None:
         self.limits = limits
         self._definition = definition
         self._costs = costs
@@ -61,6 +64,7 @@ class SmoothLimits:
         for cost in costs:
             text = cost.function.text if isinstance(cost.function, Expression) else f"info[{cost.name!r}]"
             self._expressions.append(SmoothExpression(text, for_costs))
+        self._expressions.append(SmoothExpression(guard_condition or "0", {}))
 
         counts = [expression.num_differences for expression in self._expressions]
         self._first_scales = np.cumsum([1 + len(limits), *counts]).tolist()
@@ -97,12 +101,20 @@ class SmoothLimits:
             costs.append(limit.sign * value)
             quantities.append(excess if limit.on_event else value)
 
+        observed = dict(zip(self._definition.observe, step.next_obs, strict=True))
+        guard = smoothed(2 + len(self.limits), step._replace(obs=step.next_obs, info=observed))
+        parts.append(guard)
+
+        def margin_of(condition: Smoothed) -> Array:
+            return jnp.where(
+                transition.is_real, _NOT_COVERED if condition.margin is None else condition.margin, _NOT_COVERED
+            )
+
         fixed_point = jax.lax.stop_gradient(self._reward_inputs(step))
         return SmoothStep(
             reward=jnp.where(transition.is_real, reward.value, 0),
-            ending_margin=jnp.where(
-                transition.is_real, _NOT_COVERED if ending.margin is None else ending.margin, _NOT_COVERED
-            ),
+            ending_margin=margin_of(ending),
+            guard_margin=margin_of(guard),
             ending_reward=self._exact_reward(fixed_point, 1.0) - self._exact_reward(fixed_point, 0.0),
             costs=jnp.where(transition.is_real, jnp.asarray(costs, float), 0),
             margins=jnp.asarray(margins, float),

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tether.errors import TetherError, in_user_code
+from tether.plants.cases import Case
 from tether.plants.definition import TIME, Definition
 from tether.plants.formulas import Formula, Values
 from tether.plants.quantities import Range
@@ -72,6 +73,14 @@ def draw(definition: Definition, rng: np.random.Generator) -> Draws:
     shares = rng.random(definition.share_counts[-1])
     shape = (definition.steps + 1, len(definition.observe))
     return Draws(shares, definition.noise * rng.standard_normal(shape) if definition.noise.any() else np.zeros(shape))
+
+
+def draw_seeded(definition: Definition, seed: int) -> Draws:
+    """The draws of the episode with this seed, which may be that of a `Case`."""
+    case = Case.of_seed(seed, definition.share_counts[-1])
+    if case:
+        return draw(definition, np.random.default_rng(case.noise_seed))._replace(shares=case.shares)
+    return draw(definition, np.random.default_rng(seed))
 
 
 def episode_of(definition: Definition, shares: Any, xp: Any) -> Episode:

@@ -9,7 +9,9 @@ import gymnasium as gym
 import numpy as np
 
 from tether.errors import TetherError, did_you_mean
+from tether.plants.cases import Case
 from tether.plants.definition import TABLES, Definition, Keywords
+from tether.plants.episode import draw, draw_seeded
 from tether.plants.formulas import unknown_name_error
 from tether.plants.simulation import Model, Simulation, Simulator
 
@@ -222,7 +224,9 @@ class Plant(gym.Env):
         super().reset(seed=seed)
         self._simulation = self._simulation or self.recipe.simulator.simulation(1)
         self._needs_reset = True
-        outcome = self._simulation.reset({0: self.np_random})
+        is_case = Case.of_seed(seed, self.definition.share_counts[-1])
+        draws = draw_seeded(self.definition, seed) if seed and is_case else draw(self.definition, self.np_random)
+        outcome = self._simulation.reset({0: draws})
         self._needs_reset = False
         return outcome.observation[0].astype(np.float32), self._simulation.info(outcome.values[0])
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tether.errors import SimulationFailed, TetherError
 from tether.plants.definition import Definition, Keywords
-from tether.plants.episode import Episode, Outcome, draw, episode_of
+from tether.plants.episode import Draws, Episode, Outcome, episode_of
 
 
 class Simulation(abc.ABC):
@@ -25,13 +25,13 @@ class Simulation(abc.ABC):
         self._noise = np.zeros((size, definition.steps + 1, len(definition.observe)))
         self._checked = np.flatnonzero(np.isin(definition.names, checked_names))
 
-    def reset(self, generators: Mapping[int, np.random.Generator]) -> Outcome:
-        """Start a new episode in each of some rows, each with its own random generator."""
+    def reset(self, draws: Mapping[int, Draws]) -> Outcome:
+        """Start a new episode in each of some rows, each with its own draws."""
         episodes = {}
-        for row, rng in generators.items():
-            shares, self._noise[row] = draw(self.definition, rng)
+        for row, (shares, noise) in draws.items():
+            self._noise[row] = noise
             episodes[row] = episode_of(self.definition, shares, np)
-        rows = list(generators)
+        rows = list(draws)
         self.steps[rows] = 0
         return self._measured(self._begin(episodes), rows)
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from tether.policy.guard import HandOver, Watch
 from tether.policy.linear_law import LinearLaw
 from tether.policy.networks import Actor, Distribution, Network, Normaliser
 from tether.policy.pipeline import (
@@ -25,7 +26,7 @@ from tether.policy.pipeline import (
     run_pipeline,
     run_stages,
 )
-from tether.spaces import ADDED_PATH, Leaf, Observation, Spaces
+from tether.spaces import ADDED_PATH, LAST_ACTION, Leaf, Observation, Spaces
 
 
 class Controller(eqx.Module):
@@ -71,6 +72,17 @@ class Controller(eqx.Module):
         stages = tuple(law if isinstance(stage, LinearLaw) else stage for stage in self.input_stages)
         return dataclasses.replace(self, input_stages=stages)
 
+    @property
+    def guard(self) -> Watch | None:
+        return next((stage for stage in self.input_stages if isinstance(stage, Watch)), None)
+
+    def with_input_range(self, input_range: Any) -> "Controller":
+        """If it has a guard, that also acts on any input outside this `InputRange`."""
+        if not self.guard:
+            return self
+        guard = dataclasses.replace(self.guard, input_range=input_range)
+        return dataclasses.replace(self, input_stages=(guard, *self.input_stages[1:]))
+
     def pipeline(self, choose: Callable[[Distribution], Array] = Distribution.mode) -> list[Stage]:
         """Its stages in order. `choose` takes an action from the network's distribution."""
         actions = self.actor.actions
@@ -80,13 +92,28 @@ class Controller(eqx.Module):
         elif self.output_stages:
             # Scaling clips too, but these stages must see an action that the actuator could take.
             stages.append(Clip(actions))
-        return [*stages, *self.output_stages, Scale(actions)]
+        stages += self.output_stages
+        if self.guard:
+            stages.append(HandOver(self.guard))
+        return [*stages, Scale(actions)]
 
     def step(
         self, observation: Observation, memory: Memory, choose: Callable[[Distribution], Array] = Distribution.mode
     ) -> tuple[ControlStep, Memory]:
         """Compute one control step and the next memory, for any leading axes."""
-        return run_pipeline(self.pipeline(choose), ControlStep(observation, observation), memory)
+        return run_pipeline(self.pipeline(choose), ControlStep(observation, observation), self._after_guard(memory))
+
+    def _after_guard(self, memory: Memory) -> Memory:
+        """If the guard acted in the last step, make every stage's memory follow the action that was really applied."""
+        guard = self.guard
+        if not guard:
+            return memory
+        stages = self.pipeline()
+        with jax.named_scope("AfterGuard"):
+            applied_action = guard.actions.from_units(memory[..., LAST_ACTION : guard.memory_size])
+            parts = jnp.split(memory, np.cumsum([stage.memory_size for stage in stages])[:-1], -1)
+            followed = [stage.overridden(part, applied_action) for stage, part in zip(stages, parts, strict=True)]
+            return jnp.where(memory[..., :1] > 0, jnp.concatenate(followed, -1), memory)
 
     def initial_memory(self, *batch: int) -> np.ndarray:
         """The memory of all its stages at the start of an episode."""
@@ -95,7 +122,7 @@ class Controller(eqx.Module):
 
     def network_input(self, observation: Observation, memory: Memory) -> Observation:
         """The observation after the input stages."""
-        step, _ = run_stages(self.input_stages, ControlStep(observation, observation), memory)
+        step, _ = run_stages(self.input_stages, ControlStep(observation, observation), self._after_guard(memory))
         return step.network_input
 
     def memory_after(self, observation: Observation, memory: Memory, action: Array) -> Memory:
@@ -121,13 +148,16 @@ class Controller(eqx.Module):
         return memories
 
     def network_inputs(
-        self, observation: Observation, next_observation: Observation, memory: Memory, action: Array
+        self, observation: Observation, next_observation: Observation, memory: Memory, action: Array, applied: Array
     ) -> tuple[Observation, Observation, Memory]:
         """A transition as the network meets it: both observations after the input stages, and the network's memory.
 
-        To an algorithm, the input and output stages are part of the environment.
+        To an algorithm, the input and output stages and any guard are part of the environment.
         """
         next_memory = self.memory_after(observation, memory, action)
+        if self.guard:
+            last_action = np.s_[..., LAST_ACTION : self.guard.memory_size]
+            next_memory = next_memory.at[last_action].set(self.actor.actions.in_units(applied))
         start = sum(stage.memory_size for stage in self.input_stages)
         network_memory = memory[..., start : start + self.actor.torso.memory_size]
         return (

@@ -66,6 +66,11 @@ class History(Stage):
         applied = self._encoded_action(self.actions.clipped(step.applied_action))
         return jnp.concatenate([rest, shifted(actions, applied)], -1)
 
+    def overridden(self, memory: Memory, applied_action: Array) -> Memory:
+        start = self.memory_size - self._actions_size
+        applied = self._encoded_action(applied_action)
+        return jnp.concatenate([memory[..., :start], applied, memory[..., start + applied.shape[-1] :]], -1)
+
     def _encoded_observation(self, observation: Observation) -> Array:
         """One vector, in which a discrete value is a one-hot code."""
         pieces = []

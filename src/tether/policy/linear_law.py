@@ -200,6 +200,18 @@ class LinearLaw(Stage):
         )
         return jnp.concatenate(state, -1)
 
+    def overridden(self, memory: Memory, applied_action: Array) -> Memory:
+        """The next move starts from the fallback's position, with nothing left to catch up."""
+        state = self._state_in(memory)
+        newest_move = state.moves[..., : self.actuators] + applied_action - state.position
+        state = state._replace(
+            moves=jnp.concatenate([newest_move, state.moves[..., self.actuators :]], -1),
+            position=applied_action,
+            excess=jnp.zeros_like(state.excess),
+            correction=jnp.zeros_like(state.correction),
+        )
+        return jnp.concatenate(state, -1)
+
 
 class Correction(Stage):
     """Adds the network's output, which is between -1 and 1, to the law's action as a small correction."""

@@ -28,6 +28,7 @@ class ControlStep(NamedTuple):
 
     observation: Observation  # as the environment gave it
     network_input: Observation  # the input stages change this, or add parts to it
+    guard_memory: Any = None  # see `guard.py`. Its first entry says whether the guard acts in this step
     base_action: Any = None  # the action of a linear law, to which the network's correction is added
     correction_scale: Any = None  # that correction is the network's output times this
     distribution: Any = None  # of the network's actions; its logits are not normalised
@@ -55,6 +56,10 @@ class Stage(eqx.Module):
 
     def record(self, step: ControlStep, memory: Memory) -> Memory:
         """Complete the next memory, once the later stages have decided which action is applied."""
+        return memory
+
+    def overridden(self, memory: Memory, applied_action: Array) -> Memory:
+        """The memory as it should be, given that a guard applied this action in place of the one that was recorded."""
         return memory
 
 

@@ -1,5 +1,6 @@
 """A trained policy, as users hold it."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from tether.policy.acting import Acting
 from tether.policy.controller import Controller, weights_digest
 from tether.policy.explorers import Explorer
 from tether.policy.gains import Gains
+from tether.policy.input_range import InputRange
 from tether.policy.networks import Network
-from tether.spaces import Leaf, Observation, Spaces, nest
+from tether.spaces import LAST_ACTION, Leaf, Observation, Spaces, nest
 
 
 class Policy:
@@ -24,6 +26,7 @@ class Policy:
         samples: Whether `act` samples its actions. Otherwise it takes the likeliest.
         verdicts: The `Verdict` on each limit, by the limit's name.
         gains: The gains of its linear law, or None if it has none.
+        guard_acted: Whether the last action of `act` came from a guard's fallback.
     """
 
     def __init__(
@@ -34,9 +37,17 @@ class Policy:
         samples: bool = False,
         evidence: Any = None,
         path: Path | None = None,
+        input_range: InputRange | None = None,
+        fallback: Any = None,
     ) -> None:
-        """`evidence` is about these weights, acting as `samples` says. `path` is the run's folder or the file."""
-        self.controller = jax.device_get(controller)
+        """`evidence` is about these weights, acting as `samples` says. `path` is the run's folder or the file.
+
+        `fallback` is a guard's fallback, if that is outside the file. Without one, such a guard holds the last action.
+        """
+        self.entries = network.entries(spaces)
+        self.input_range = input_range or InputRange.around((), self.entries, ())
+        self.fallback = fallback
+        self.controller = jax.device_get(controller).with_input_range(self.input_range)
         self.spaces = spaces
         self.network = network
         self.samples = samples
@@ -60,6 +71,11 @@ class Policy:
         return Gains.of(law, self.spaces.actions) if law else None
 
     @property
+    def guard_acted(self) -> bool:
+        """Whether the last action of `act` came from a guard's fallback."""
+        return bool(self.network.guard and self.memory[0])
+
+    @property
     def evidence(self) -> Any:
         """The policy's limits, and the results of its evaluation unless its weights or `samples` have changed since."""
         if self._evidence and self._evaluated_as != self._identity():
@@ -77,11 +93,12 @@ class Policy:
             seed: Makes the sampled actions that follow repeatable.
         """
         self.memory = self.controller.initial_memory()
+        self._was_outside = False
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
     def act(self, observation: Any, *, mask: Any = None, sample: bool | None = None) -> Any:
-        """Choose the action for one step.
+        """Choose the action for one step. An observation that is far outside all that training saw gives a warning.
 
         Args:
             observation: One observation, as the environment gives it.
@@ -102,10 +119,40 @@ class Policy:
         inputs = Observation(tuple(parts), self._flat_mask(mask))
         if actions.choices and actions.leaves_no_action(self.spaces.legal(inputs)):
             raise TetherError("the action mask leaves no legal action.")
-        decision = self._acting(inputs, self.memory, variates)
+        self._warn_if_outside(inputs)
+        memory = self.memory
+        decision = self._acting(inputs, memory, variates)
         self.memory = decision.next_memory
+        action = decision.applied_action
+        if self.fallback and self.guard_acted:
+            last_action = slice(LAST_ACTION, LAST_ACTION + actions.size)
+            previous_action = actions.from_units(memory[last_action]) if memory[1] else None
+            action = self.fallback.action(inputs, previous_action, takes_over=not memory[0])
+            self.memory[last_action] = actions.in_units(action)
         # Indexing with () turns an array of no axes into a scalar, and leaves any other as it is.
-        return nest(actions.leaves, [part[()] for part in actions.for_environment(decision.applied_action)])
+        return nest(actions.leaves, [part[()] for part in actions.for_environment(action)])
+
+    def _warn_if_outside(self, observation: Observation) -> None:
+        """One warning covers all the steps in a row that are outside."""
+        if not self.entries.size:
+            return
+        vector = self.entries.vector(observation)
+        is_outside = self.input_range.is_outside(vector)
+        is_new = is_outside.any() and not self._was_outside
+        self._was_outside = bool(is_outside.any())
+        if is_new:
+            index = int(is_outside.argmax())
+            result = "The guard hands over." if self.network.guard else "No verdict covers the action."
+            message = f"{self.entries.names[index]} is {vector[index]:g}, which is far outside all that training saw."
+            warnings.warn(f"{message} {result}", stacklevel=3)
+
+    def replaced(self, **changes: Any) -> "Policy":
+        """A new policy, with other values for some arguments of the constructor."""
+        return Policy(**self._arguments() | changes)
+
+    def _arguments(self) -> dict[str, Any]:
+        names = ("controller", "spaces", "network", "samples", "evidence", "path", "input_range", "fallback")
+        return {name: getattr(self, name) for name in names}
 
     def _identity(self) -> tuple[str, bool]:
         return self.digest(), bool(self.samples)
@@ -125,7 +172,7 @@ class Policy:
 
     def __reduce__(self) -> tuple:
         """Compiled code cannot be copied or sent to another process, so a copy is built afresh."""
-        return Policy, (self.controller, self.spaces, self.network, self.samples, self.evidence, self.path)
+        return Policy, tuple(self._arguments().values())
 
     def __repr__(self) -> str:
         parts = ["sampled" if self.samples else "deterministic"]
@@ -135,6 +182,8 @@ class Policy:
             parts.append(f"hidden {self.network.layers}")
         if self.network.history:
             parts.append(f"history {self.network.history}")
+        if self.network.guard:
+            parts.append("guarded")
         return f"<Policy, {', '.join(parts)}>"
 
 

@@ -22,6 +22,7 @@ from tether.policy.policy import Policy
 from tether.report import video_file
 from tether.runs.controllers import as_contender
 from tether.runs.evaluate import EvaluationOptions
+from tether.runs.guarding import install_guard_of
 from tether.storage import outputs
 from tether.storage.files import require_writable
 
@@ -68,6 +69,7 @@ def film(
 
         # The recorder is adapted as an environment in its turn, so that the ordinary evaluation code steps it.
         filmed = stack.enter_context(contextlib.closing(adapt(recorder, max_episode_steps=environment.step_limit)))
+        install_guard_of(controller, filmed)
         batch = stack.enter_context(contextlib.closing(filmed.open(1)))
         recorder.film_next_episode()
         runner = EpisodeRunner(batch, None if filmed.step_limit else EpisodeCutoff())

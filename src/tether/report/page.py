@@ -23,6 +23,7 @@ _KINDS_BY_TEMPLATE = {
     "report.html": _page_kind("a run's report", eyebrow="Tether report"),
     "comparison.html": _page_kind("a comparison of runs", eyebrow="Tether comparison"),
     "grid.html": _page_kind("a page of eval --vary", eyebrow="Tether · one policy"),
+    "search.html": _page_kind("a page of eval --search", eyebrow="Tether · the worst cases"),
 }
 
 

@@ -16,7 +16,9 @@ _NOTES = {
     "action": "The action, as the plant received it at each step.",
     "reward": "The reward of each step.",
     "cost": "What a limit bounds, after each step.",
+    "guard": "It is 1 while the guard's fallback has control.",
 }
+_TITLES = {"typical": "A typical episode", "searched": "The worst episode that a search found"}
 
 
 class Response(NamedTuple):
@@ -31,12 +33,16 @@ def responses(run: History) -> list[Response]:
     baseline_name = str((run.evaluation.get("against") or {}).get("name", "the starting controller"))
     return [
         Response(
-            title="A typical episode" if trace.kind == "typical" else "The worst episode",
+            title=_TITLES.get(trace.kind, "The worst episode"),
             note=_describe(trace, baseline_name),
-            charts=[_chart(signal, trace, baseline_name) for signal in trace.signals],
+            charts=charts_of(trace, baseline_name),
         )
         for trace in traces
     ]
+
+
+def charts_of(trace: Trace, baseline_name: str = "") -> list[Chart]:
+    return [_chart(signal, trace, baseline_name) for signal in trace.signals]
 
 
 def _describe(trace: Trace, baseline_name: str) -> str:
@@ -49,7 +55,7 @@ def _describe(trace: Trace, baseline_name: str) -> str:
 
 
 def _chart(signal: Signal, trace: Trace, baseline_name: str) -> Chart:
-    style: Style = "stairs" if signal.kind == "action" else "line"
+    style: Style = "stairs" if signal.kind in ("action", "guard") else "line"
     series: list[tuple[str, list[float | None] | None, str, Style]] = [
         ("set-point", signal.set_points, GREY, "dashed"),
         (baseline_name, signal.baseline_values, ORANGE, style),

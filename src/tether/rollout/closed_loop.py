@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from tether.envs.costs import Cost, Step
+from tether.envs.step_buffer import EPISODES_PER_CASE
 from tether.envs.tracking_costs import Response, step_costs
 from tether.plants import episode as episodes
 from tether.plants.compiled import CompiledSimulator
@@ -53,9 +54,19 @@ class ClosedLoop:
 
     Attributes:
         steps: The length of an episode that does not end early.
+        guard_condition: The condition on which the controller's guard acts, if it has one.
+        cases: The seeds of the cases that training replays.
     """
 
-    def __init__(self, simulator: CompiledSimulator, costs: Sequence[Cost], actions: Actions, steps: int) -> None:
+    def __init__(
+        self,
+        simulator: CompiledSimulator,
+        costs: Sequence[Cost],
+        actions: Actions,
+        steps: int,
+        guard_condition: str | None,
+    ) -> None:
+        self.guard_condition = guard_condition
         self.simulator = simulator
         self.definition = simulator.definition
         self.costs = costs
@@ -63,10 +74,11 @@ class ClosedLoop:
         self.steps = steps
         self._tracking = next((cost.tracking for cost in self.costs if cost.tracking), None)
         self._solver = self.simulator.solver
+        self.cases: tuple[int, ...] = ()
 
-    def draws(self, generators: Sequence[np.random.Generator]) -> Draws:
-        """The chance in a batch of episodes, each of which is the plant's own episode with that generator."""
-        shares, noise = zip(*(episodes.draw(self.definition, rng) for rng in generators), strict=True)
+    def draws(self, seeds: Sequence[int]) -> Draws:
+        """The chance in a batch of episodes, each of which is the plant's own episode with that seed."""
+        shares, noise = zip(*(episodes.draw_seeded(self.definition, seed) for seed in seeds), strict=True)
         return Draws(np.array(shares), np.array(noise)[:, : self.steps + 1])
 
     def random_draws(self, rng: np.random.Generator, count: int, steps: int) -> Draws:
@@ -74,6 +86,13 @@ class ClosedLoop:
         definition = self.definition
         noise = definition.noise * rng.standard_normal((count, steps + 1, len(definition.observe)), np.float32)
         return Draws(rng.random((count, definition.share_counts[-1])), noise)
+
+    def training_shares(self, rng: np.random.Generator, shares: np.ndarray) -> np.ndarray:
+        """Random shares, with those of the `cases` in place of some."""
+        if not self.cases:
+            return shares
+        chosen = self.draws(self.cases).shares[rng.integers(len(self.cases), size=len(shares))]
+        return np.where(rng.integers(EPISODES_PER_CASE, size=(len(shares), 1)) == 0, chosen, shares)
 
     def begin(self, shares: Array, noise: Array) -> LoopState:
         """`noise` is that of the first observation."""

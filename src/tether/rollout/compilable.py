@@ -16,6 +16,8 @@ def why_not_compiled(environment: Environment) -> str | None:
             return f'the cost of limit "{cost.name}" is a Python function, and not an expression or an output'
         for name in {*cost.tracked_keys, *cost.named}.intersection([*EPISODE_NAMES, "env"]):
             return f'limit "{cost.name}" reads {name}'
+    if environment.guard and environment.guard.make_fallback:
+        return "the guard's fallback is a controller of your own, and not an expression"
     return None if environment.is_batched else "replace_failed is on"
 
 
@@ -24,4 +26,7 @@ def closed_loop_of(environment: Environment) -> ClosedLoop | None:
         return None
     assert environment.time_limit
     simulator = environment.made.recipe.simulator
-    return ClosedLoop(simulator, environment.costs, environment.spaces.actions, environment.time_limit)
+    guard_condition = environment.guard.when if environment.guard else None
+    loop = ClosedLoop(simulator, environment.costs, environment.spaces.actions, environment.time_limit, guard_condition)
+    loop.cases = environment.cases
+    return loop

@@ -51,7 +51,10 @@ class HostCollector:
         variates = self._acting.variates(explorer.deterministic_noise())
         self._example_inputs = self._spaces.blank(()), explorer.controller.initial_memory(), variates
         # If the controller has a NumPy program, workers collect a whole rollout alone. Otherwise they wait every step.
-        steps_alone = options.shape[0] if self._acting.program(*self._example_inputs) else 1
+        # They also wait if a guard hands over to a Python object, which only this process has.
+        self._calls_fallback = bool(environment.guard and environment.guard.make_fallback)
+        is_portable = self._acting.program(*self._example_inputs) and not self._calls_fallback
+        steps_alone = options.shape[0] if is_portable else 1
         workload = Workload(options.steps, own_cores(placement.processes, placement.machines), steps_alone)
         num_envs = options.shape[1] // placement.processes
         self._batch = environment.open(num_envs, options.workers, placement.rank * num_envs, workload)
@@ -120,7 +123,8 @@ class HostCollector:
 
     def _play(self, segment: Segment, stop: Callable[[], bool]) -> SegmentResult:
         pool = self._batch.simulator
-        if not (isinstance(pool, WorkerPool) and pool.can_play_segments and isinstance(segment.controller, Program)):
+        is_portable = isinstance(segment.controller, Program) and not self._calls_fallback
+        if not (isinstance(pool, WorkerPool) and pool.can_play_segments and is_portable):
             return segment.play(self._batch, stop)
         shares, step_counts, memories = zip(*pool.play(segment, self._batch, stop), strict=True)
         steps = _joined(shares, axis=1) if all(shares) else None

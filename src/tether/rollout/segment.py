@@ -101,6 +101,9 @@ class Segment(NamedTuple):
             steps.applied_action[time] = decision.applied_action
             steps.distribution[time] = decision.distribution
             batch.step(decision.applied_action)
+            if batch.guard:
+                steps.applied_action[time] = batch.guard.applied
+                batch.guard.inform(decision.next_memory)
             for record, array in copied_after:
                 record[time] = array
             real_step_count += batch.real_steps

@@ -23,6 +23,10 @@ def announce_start(
     """Say what is trained, and what each limit demands. The batch sizes and the evaluation's budget are details."""
     plan = setup.plan
     lines = [_headline(setup, state.progress.steps), *structure, *_describe_law(plan.network)]
+    guard = setup.environment.guard
+    if guard:
+        until = f", until {plan.network.guard_until}" if plan.network.guard_until else ""
+        lines.append(f"a guard hands over to {guard.fallback_name} when {guard.when}{until}.")
     lines += [layer.description for layer in randomised_layers(setup.environment.made)]
     lines += final_evaluation.announcement(plan, setup.environment, history)
     details = [_describe_batches(setup, workers)]

@@ -97,7 +97,7 @@ def open_controller(given: Any, encoder: Any = None) -> Policy | ExternalControl
             f'with, say, model = PPO.load("{file.name}") and give that as control.py:model.'
         )
     if suffix not in (".py", ".onnx"):
-        return policy_file.load(file, encoder=encoder)
+        return policy_file.read(file, encoder)
     if location.name:
         return ExternalController(imported_object(given), location.name)
     _require_file(file)

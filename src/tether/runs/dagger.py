@@ -75,8 +75,12 @@ class _LabellingController:
         self._teacher = teacher
         self._student = student
         self._demonstrations = demonstrations
+        self._unconfirmed: np.ndarray | None = None  # the environments whose last action a guard may have replaced
 
     def begin(self, env_indices: Any) -> None:
+        if self._batch.guard and self._unconfirmed is not None:
+            self._demonstrations[-1].applied_action[:] = self._batch.guard.applied[self._unconfirmed]
+        self._unconfirmed = None
         self._teacher.begin(env_indices)
         if self._student:
             self._student.begin(env_indices)
@@ -94,6 +98,7 @@ class _LabellingController:
             starts=self._batch.ended[active] | (step_buffer.episode_step[active] == 0),
         )
         self._demonstrations.append(examples)
+        self._unconfirmed = active
         return applied_action
 
 

@@ -42,6 +42,7 @@ class EpisodeStep:
         estimates: RunningEstimates,
         report: Report,
         steps: int,
+        seen: Any,
         failures: int = 0,
     ) -> tuple[State, dict[str, Any]]:
         """Count the episodes, keep the policy as a candidate for the final selection, and make the line of metrics."""
@@ -57,6 +58,7 @@ class EpisodeStep:
         )
         before = state.progress
         after = next_progress(before, totals, steps, failures, time.perf_counter() - self._clock_origin)
+        after = after._replace(seen=seen)
         candidate = Candidate(
             violation=float(np.maximum(estimates.violations, 0).sum()),
             reward=float(estimates.reward),
@@ -75,6 +77,8 @@ class EpisodeStep:
             progress=after,
         )
         line = timing_metrics(plan, before, state, update_seconds=0.0)
+        if plan.network.guard:
+            line["guard_share"] = float(episodes.interventions.sum() / max(episodes.lengths.sum(), 1))
         return state, line | metrics.learning_metrics(report, totals, after.recent, estimates, plan.limits)
 
 

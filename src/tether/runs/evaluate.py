@@ -20,12 +20,14 @@ from tether.envs.environment import Environment
 from tether.envs.randomised import with_ranges
 from tether.envs.seeds import Stream, verdict_seed
 from tether.envs.workers.worker_count import Workload
+from tether.errors import TetherError
 from tether.evaluation.compiled_episodes import CompiledEpisodes
 from tether.evaluation.episodes import EpisodeCutoff, EpisodeRunner
-from tether.evaluation.evaluation import Evaluation, run_evaluation
+from tether.evaluation.evaluation import Evaluation, evaluate_case, run_evaluation
 from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.recorder import StepRecorder
 from tether.evaluation.schedule import COMPARED_EPISODES, DEFAULT_STEPS, Schedule
+from tether.evaluation.search import Searcher
 from tether.evaluation.verdict import INSIDE, Verdict
 from tether.evaluation.withholding import withhold
 from tether.limits.limit import Limit, checked_limits
@@ -36,11 +38,12 @@ from tether.policy.policy import Policy
 from tether.runs import stored_limits
 from tether.runs.arguments import check_text_arguments
 from tether.runs.controllers import OnnxFile, as_contender, open_controller
+from tether.runs.guarding import install_guard_of
 from tether.settings import Setting
 from tether.storage import config
 from tether.storage.evidence import Evidence
 from tether.storage.logs import log_writer
-from tether.training.plan import MAX_EPISODES, MaxEpisodeSteps, ReplaceFailed, Simulator
+from tether.training.plan import MAX_EPISODES, MaxEpisodeSteps, ReplaceFailed, Search, Simulator
 
 
 @settings.record
@@ -74,6 +77,8 @@ class EvaluationOptions:
     max_episode_steps: MaxEpisodeSteps = None
     render: Annotated[bool, Setting("Show the episodes")] = False
     track: Track = ()
+    search: Search = False
+    case: Annotated[str | None, Setting("Play only the episode with this code, which a search gave")] = None
 
 
 def evaluate(
@@ -86,6 +91,8 @@ def evaluate(
     env_args: Mapping[str, Any] | None = None,
     randomise: Mapping[str, tuple[float, float]] | None = None,
     track: Mapping[str, str | float] | tuple[()] = (),
+    search: bool = False,
+    case: str | None = None,
     episodes: int | None = None,
     seed: int | None = None,
     sample: bool | None = None,
@@ -112,6 +119,9 @@ def evaluate(
         randomise: Arguments of the environment to draw for each episode, each from a range, as for `train`.
         track: Each measurement with its set-point, which defines costs such as `overshoot`, as for `train`. The default
             is the policy's own.
+        search: Whether to also search for the episodes that break a limit, over all that is drawn from a stated range.
+            The result's `search` has the worst cases. A breach of never makes that limit `violated`.
+        case: The code of a case that a search found. Only that episode is played.
         episodes: The number of episodes. The default is 20, or 50 for a comparison, or under limits as many as the
             verdicts need.
         seed: The seed of the episodes. By default, a policy that was trained under limits plays the episodes of its own
@@ -226,6 +236,12 @@ def evaluate_with_options(
     controller = open_controller(policy)
     baseline = None if against is None else open_controller(against)
 
+    if options.case and (options.search or options.episodes or baseline or record_path):
+        raise TetherError("a case is one episode of one controller. Leave out search, episodes, against and record.")
+    if isinstance(baseline, Policy) and baseline.fallback:
+        # The environment's guard is the policy's, so a baseline must call its own fallback itself.
+        baseline = ExternalController(baseline, "the other policy")
+
     episodes = options.episodes
     if episodes is None and baseline is not None and not limits:
         episodes = COMPARED_EPISODES
@@ -247,10 +263,16 @@ def evaluate_with_options(
         options.render,
         options.replace_failed,
         track,
+        prepare=functools.partial(install_guard_of, controller),
     )
     with contextlib.closing(environment):
         contender = as_contender(controller, environment, options.sample)
-        baseline_contender = None if baseline is None else as_contender(baseline, environment)
+        baseline_contender = (
+            None if baseline is None else as_contender(baseline, environment)._replace(is_guarded=False)
+        )
+        searcher = None
+        if options.search or options.case:
+            searcher = Searcher(environment, limits, tuple(dict(track).items()), seed=seed)
         environment.check_costs()
         are_external = [not isinstance(each, Policy) for each in (controller, baseline) if each is not None]
         recorder = StepRecorder() if record_path else None
@@ -261,6 +283,8 @@ def evaluate_with_options(
                 schedule = schedule.compiled(limits, compiled.loop.steps)
             # Without a time limit, an episode that never ends must be cut off.
             runner = EpisodeRunner(batch, None if environment.step_limit else EpisodeCutoff(), compiled)
+            if searcher and options.case:
+                return evaluate_case(environment, runner, searcher, limits, contender, options.case)
             play = functools.partial(runner.play, seed=seed, stream=stream)
             evaluation = run_evaluation(
                 environment,
@@ -271,6 +295,7 @@ def evaluate_with_options(
                 contender,
                 baseline=baseline_contender,
                 step_recorder=recorder,
+                searcher=searcher,
             )
     if record_path and recorder:
         log_writer.write(record_path, recorder.steps(), environment.spaces, environment.costs)

@@ -54,6 +54,7 @@ _MAX_RECORDED_EPISODES = 24
 _LAW_SHRINK = 0.99
 # The mean of a cost is held by the updates in about this share of the run, at its end.
 _LATE_SHARE = 0.1
+_EXTREME_SHARE = 0.01
 
 
 class GradientStep(EpisodeStep):
@@ -123,12 +124,12 @@ class GradientStep(EpisodeStep):
             window, inputs = jax.device_get(samples)
             inputs = inputs if self._learns_normaliser else None
             own = self._algorithm.rescaled(self._loop, self._episodes.smooth, own, window, inputs)
-        own, episodes, estimates = self._tested(own, rng, earlier_tests=state.progress.updates)
+        own, episodes, estimates, seen = self._tested(own, rng, earlier_tests=state.progress.updates)
         if state.start:
             state, own = _after_watching_for_collapse(state, own, estimates)
         report = model_gradient.Report(gradient_norm=own.gradient_norm, back_offs=own.penalties.back_offs)
         learner = learner._replace(algorithm_state=own)
-        return self._finish(state, learner, episodes, estimates, report, steps + self._test_steps)
+        return self._finish(state, learner, episodes, estimates, report, steps + self._test_steps, seen)
 
     def _updated(
         self, own: model_gradient.State, rng: np.random.Generator, update: int, progress: float, is_fresh: bool
@@ -159,7 +160,7 @@ class GradientStep(EpisodeStep):
 
     def _tested(
         self, own: model_gradient.State, rng: np.random.Generator, earlier_tests: int
-    ) -> tuple[model_gradient.State, Episodes, RunningEstimates]:
+    ) -> tuple[model_gradient.State, Episodes, RunningEstimates, Any]:
         limits = self._plan.limits
         loop = self._loop
         draws = loop.random_draws(rng, self._new_episodes, loop.steps)
@@ -185,7 +186,10 @@ class GradientStep(EpisodeStep):
 
         # A policy whose episodes fail must not be taken for one that is inside the limits.
         violations = np.append(violations, played.has_failed.mean())
-        return own, episodes, self._estimates(episodes, penalties, violations)
+        # Only this test counts as seen, and not its extremes, since a diverged episode would make any input usual.
+        lowest, highest = played.observation_range.swapaxes(0, 1)
+        seen = [np.quantile(lowest, _EXTREME_SHARE, 0).tolist(), np.quantile(highest, 1 - _EXTREME_SHARE, 0).tolist()]
+        return own, episodes, self._estimates(episodes, penalties, violations), seen
 
     def _estimates(self, episodes: Episodes, penalties: Penalties, violations: np.ndarray) -> RunningEstimates:
         levels = []

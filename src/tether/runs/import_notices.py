@@ -1,6 +1,6 @@
 """Names the code that a settings file is about to import, because that file may have come from someone else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tether.envs.source import Source
@@ -10,12 +10,11 @@ from tether.storage import config
 
 
 def announce_imports(
-    env: Any, announce: Callable[[str], None], start_from: Any = None, settings_file: str = config.NAME
+    env: Any, announce: Callable[[str], None], named_controllers: Sequence[Any] = (), settings_file: str = config.NAME
 ) -> None:
-    """Announce the file or module that `env` names, and the Python file that `start_from` names, if there are any."""
+    """Announce the file or module that `env` names, and the Python file of each of the `named_controllers`."""
     if isinstance(env, str) and ":" in env:
         file_or_module = Source(env).file or env.rpartition(":")[0]
         announce(escaped(f"importing {file_or_module}, as {settings_file} asks"))
-    controller_file = controllers.python_file(start_from)
-    if controller_file:
+    for controller_file in filter(None, map(controllers.python_file, named_controllers)):
         announce(escaped(f"importing {controller_file}, as {settings_file} asks"))

@@ -325,6 +325,9 @@ class LawFinder:
             track=self._plan.network.track,
             feedback=["0"] * further_signals,
             critic_only=self._plan.network.critic_only,
+            guard=self._plan.network.guard,
+            guard_until=self._plan.network.guard_until,
+            fallback=self._plan.network.fallback,
         )
         return with_law(Controller.create(np.random.default_rng(0), self._environment.spaces, network), law)
 

@@ -8,6 +8,7 @@ from tether.envs.checks.concerns import Concern
 from tether.envs.environment import Environment
 from tether.errors import RunFailed, TetherError
 from tether.evaluation.cost_traces import suspected_running_totals
+from tether.runs import guarding
 from tether.runs.observer import Observer
 from tether.spaces import MASK_KEYS
 from tether.storage import config
@@ -41,6 +42,9 @@ def check_environment(environment: Environment, plan: Plan, observer: Observer, 
             raise TetherError(finding.message)
         observer.notice(finding.message)
 
+    if environment.guard and plays_trial:
+        for message in guarding.check_fallback(environment, plan):
+            observer.notice(message)
     if plays_trial and not environment.compiled:
         # If the simulator fails here, it will fail in training too, and that error can say where.
         with contextlib.suppress(RunFailed):

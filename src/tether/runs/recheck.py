@@ -1,6 +1,7 @@
 """Checks, before a policy is exported with its verdicts, that the plant has not changed since it was evaluated."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from tether.errors import TetherError
 from tether.policy.networks import Network
 from tether.policy.policy import Policy
 from tether.runs import stored_limits
+from tether.runs.guarding import install_idle_guard
 from tether.runs.import_notices import announce_imports
 from tether.storage import config, ledger, policy_file
 from tether.training.plan import Options
@@ -40,7 +42,7 @@ def recheck(policy: Policy, announce: Callable[[str], None]) -> Recheck:
         reason = "a policy file imports nothing. Give the run's folder instead"
         return Recheck(changes=record.changes(run, None), skipped=reason)
     try:
-        with _open_environment(run, announce) as environment:
+        with _open_environment(run, policy.network, announce) as environment:
             return Recheck(changes=record.changes(run, environment))
     except TetherError as error:
         first_line = str(error).partition("\n")[0]
@@ -48,7 +50,7 @@ def recheck(policy: Policy, announce: Callable[[str], None]) -> Recheck:
 
 
 @contextlib.contextmanager
-def _open_environment(run: Path, announce: Callable[[str], None]) -> Iterator[Environment]:
+def _open_environment(run: Path, network: Network, announce: Callable[[str], None]) -> Iterator[Environment]:
     """Make the environment that the run's settings name. Costs that were Python functions are left out."""
     table = config.read(run / config.NAME)
     env_args = config.arguments_of(table)
@@ -62,6 +64,10 @@ def _open_environment(run: Path, announce: Callable[[str], None]) -> Iterator[En
     track = Network(track=table.get("track", ())).track
     announce_imports(table["env"], announce)
     with working_folder.restoring():
-        environment = adapt(table["env"], env_args, costs, options.simulator, options.max_episode_steps, track=track)
+        # The check starts again wherever a guard would act, so any action will do for its fallback.
+        guard = functools.partial(install_idle_guard, network)
+        environment = adapt(
+            table["env"], env_args, costs, options.simulator, options.max_episode_steps, track=track, prepare=guard
+        )
         with contextlib.closing(environment):
             yield environment

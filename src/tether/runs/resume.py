@@ -14,6 +14,7 @@ from tether.limits import notation
 from tether.limits.limit import Limit, checked_limits
 from tether.policy.networks import Network
 from tether.runs import controllers, launch
+from tether.runs.guard_settings import Guard, settings_of
 from tether.runs.import_notices import announce_imports
 from tether.runs.interactive import InteractiveOptions, run_interactively
 from tether.runs.observer import Callback, Observer, Run
@@ -48,6 +49,7 @@ def resume(
     limits: Iterable[Limit] | None = None,
     network: Network | None = None,
     env_args: Mapping[str, Any] | None = None,
+    guard: Guard | None = None,
     start_from: Any = None,
     logs: Any = None,
     callback: Callback | None = None,
@@ -70,6 +72,7 @@ def resume(
         limits: The limits whose costs were Python functions. A limit may also be passed to give it a `worst_case`.
         network: The network, if it had an encoder.
         env_args: The environment's arguments that were objects.
+        guard: The guard, if its fallback was an object.
         start_from: The controller that the run started from, if it was an object. Once the run has a checkpoint, the
             controller is needed only to compare the result with it.
         logs: The logs, if they were an object and the run has no checkpoint yet.
@@ -101,6 +104,11 @@ def resume(
     given = {"env": env, "start_from": start_from, "logs": logs}
     objects = {name: value for name, value in given.items() if value is not None}
     objects["env_args"] = {**config.subtable(stored, "env_args"), **(env_args or {})}
+    if guard is not None:
+        guard_settings, fallback = settings_of(guard)
+        objects |= _object_settings(Network(**guard_settings), stored)
+        if config.is_object(stored.get("fallback")) and fallback is not None:
+            objects["fallback"] = fallback
     for record in (algorithm, network):
         if record:
             objects |= _object_settings(record, stored)
@@ -180,7 +188,7 @@ def continue_run(
 
     plan = config.to_plan(table)
     stored_start = None if "start_from" in objects else table.get("start_from")
-    announce_imports(plan.env, observer.announce, stored_start)
+    announce_imports(plan.env, observer.announce, [stored_start, plan.fallback])
     plan = dataclasses.replace(
         plan, start_from=controllers.with_absolute_path(plan.start_from), logs=sources.with_absolute_path(plan.logs)
     )

@@ -52,12 +52,13 @@ class SearchStep(EpisodeStep):
         self._algorithm = setup.plan.algorithm
         batch = collector.batch()
         self._runner = EpisodeRunner(batch, None)
-        self._population = Population(batch)
+        self._population = Population(batch, setup.plan.network.entries(setup.environment.spaces))
         self._normalise = Compiled(_updated_normaliser)
 
     def __call__(self, state: State, should_stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
         self._should_stop = should_stop
         self._runner.steps = state.progress.steps
+        self._population.seen = state.progress.seen
         self._failures_before = self._runner.batch.step_buffer.failures.sum()
         learner = jax.device_get(state.learner)
         estimate = learner.objective.estimator.estimate
@@ -190,7 +191,7 @@ class SearchStep(EpisodeStep):
         estimates = _estimates_of(learner.algorithm_state, self._plan, episodes)
         failures = int(self._runner.batch.step_buffer.failures.sum() - self._failures_before)
         steps = self._runner.steps - state.progress.steps
-        return self._finish(state, learner, episodes, estimates, report, steps, failures)
+        return self._finish(state, learner, episodes, estimates, report, steps, self._population.seen, failures)
 
 
 def _updated_normaliser(controller: Controller, observations: Observation, applied: Any, starts: Any) -> Normaliser:

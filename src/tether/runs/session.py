@@ -16,7 +16,7 @@ from tether.evaluation.episodes import Stopped
 from tether.evaluation.final_evaluation import FinalResult
 from tether.policy.policy import Policy
 from tether.rollout.collector import Collector
-from tether.runs import preflight, starts, stored
+from tether.runs import guarding, preflight, starts, stored
 from tether.runs.announcement import announce_start
 from tether.runs.gradient_step import GradientStep
 from tether.runs.observer import Observer, Run
@@ -65,7 +65,7 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
             resources.enter_context(folder.locked(owned_folder))
 
         # Make the environment, check it, and fill in the settings that depend on it.
-        environment = resources.enter_context(contextlib.closing(task.plan.environment()))
+        environment = resources.enter_context(contextlib.closing(guarding.environment_of(task.plan)))
         preflight.check_environment(environment, task.plan, observer, resuming=task.resuming)
         has_checkpoint = task.out and task.resuming and checkpoint.saved_updates(task.out, 0)
         structure = stored_structure(task.plan) if has_checkpoint else choose_structure(task.plan, environment)
@@ -154,7 +154,7 @@ def _replay_episodes_in_progress(
 def _read_evidence(setup: Setup, run: Path) -> StoredEvidence:
     """Read the policy and the evaluation that the run saved before it was resumed."""
     claims = Evidence.of(setup.plan, setup.environment).claims
-    return StoredEvidence.read(run, setup.plan.network.encoder, claims)
+    return StoredEvidence.read(run, setup.plan.network.encoder, claims, setup.environment.new_fallback())
 
 
 @dataclass

@@ -4,6 +4,7 @@ import dataclasses
 import time
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from tether import settings
@@ -64,6 +65,9 @@ def with_starting_network(plan: Plan) -> Plan:
     changeable = list(_CHANGEABLE_NETWORK_SETTINGS)
     if not policy.network.linear and plan.network.track:
         changeable.append("track")
+    # A run's own guard takes the place of its starting policy's.
+    if plan.network.guard:
+        changeable += ["guard", "guard_until", "fallback"]
     is_law_alone = policy.network.linear and not policy.network.layers
     if is_law_alone and plan.network.hidden:
         # The run adds a network, to correct what the law leaves.
@@ -71,7 +75,9 @@ def with_starting_network(plan: Plan) -> Plan:
     _require_same_shape(plan.network, policy.network, changeable)
     changes = {name: getattr(plan.network, name) for name in changeable}
     changes["linear"] = bool(policy.network.linear)
-    plan = dataclasses.replace(plan, network=dataclasses.replace(policy.network, **changes), keeps_actor=True)
+    fallback = plan.fallback if plan.network.guard else policy.fallback
+    network = dataclasses.replace(policy.network, **changes)
+    plan = dataclasses.replace(plan, network=network, fallback=fallback, keeps_actor=True)
     return plan if is_law_alone else dataclasses.replace(plan, replays=policy.controller.squashed)
 
 
@@ -176,7 +182,9 @@ def _first_policy(setup: Setup, untrained: Controller, log: log_reader.Log | Non
         controllers.require_raw_observations(start.path, environment)
         # Actions that are squashed by a tanh need other weights than actions that are clipped.
         if start.controller.squashed == untrained.squashed and start.network.layers == setup.plan.network.layers:
-            return _FirstPolicy(controller=start.controller, sample=start.samples)
+            controller = _with_guard_of(untrained, start.controller)
+            if controller:
+                return _FirstPolicy(controller=controller, sample=start.samples)
         if start.controller.law:
             return _FirstPolicy(controller=with_law(untrained, start.controller.law))
     if untrained.output_stages:
@@ -189,6 +197,29 @@ def _first_policy(setup: Setup, untrained: Controller, log: log_reader.Log | Non
         assert log
         result = dagger.imitate_log(setup, log.steps, untrained)
     return _FirstPolicy(controller=result.controller, imitation=result.imitation, simulated=result.simulated)
+
+
+def _with_guard_of(untrained: Controller, trained: Controller) -> Controller | None:
+    """The trained controller with the run's guard, or None if its network cannot be given the guard's input."""
+    if not untrained.guard:
+        return trained
+    if trained.guard:
+        return dataclasses.replace(trained, input_stages=(untrained.guard, *trained.input_stages[1:]))
+    if not trained.actor.takes_vectors or trained.actor.torso.memory_size:
+        return None
+
+    # The guard's input comes last, so it gets a last row of zeros in the first layer.
+    def padded(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        return np.pad(old, [(0, wanted - length) for length, wanted in zip(old.shape, new.shape, strict=True)])
+
+    arrays = [jax.tree.leaves(controller.actor) for controller in (trained, untrained)]
+    if len(arrays[0]) != len(arrays[1]):
+        return None
+    actor = jax.tree.unflatten(jax.tree.structure(untrained.actor), list(map(padded, *arrays)))
+    old, new = trained.normaliser, untrained.normaliser
+    normaliser = dataclasses.replace(new, moments=(*old.moments, new.moments[-1]), spans=(*old.spans, None))
+    stages = (untrained.guard, *trained.input_stages, untrained.input_stages[-1])
+    return dataclasses.replace(trained, actor=actor, normaliser=normaliser, input_stages=stages)
 
 
 def _count_breaches(plan: Plan, rollout: Rollout, completes_episode: np.ndarray) -> list[list[float]]:

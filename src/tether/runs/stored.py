@@ -10,6 +10,8 @@ import numpy as np
 from tether.evaluation.comparison import Comparison, Difference
 from tether.evaluation.evaluation import Evaluation
 from tether.evaluation.final_evaluation import FinalResult
+from tether.evaluation.guard_use import GuardUse
+from tether.evaluation.search import Search
 from tether.limits.overspending import Overspent
 from tether.policy.controller import weights_digest
 from tether.runs.observer import Run
@@ -23,7 +25,7 @@ from tether.training.warm_start import Imitation
 def read_run(path: Path, encoder: Any = None) -> Run:
     """Read the run in the folder `path`. A network with an encoder needs that `encoder` again."""
     summary = folder.read_summary(path)
-    policy = policy_file.load(path, encoder=encoder)
+    policy = policy_file.read(path, encoder)
     assert summary
     with reporting_damage(f"{path / folder.SUMMARY} is damaged ({{why}})."):
         return Run(
@@ -54,6 +56,8 @@ def evaluation_of(stored: Mapping[str, Any], where: Path) -> Evaluation:
             cut_notice=stored["cut_notice"],
             failures=stored["failures"],
             lost=stored["lost"],
+            guard=GuardUse(**stored["guard"]) if stored.get("guard") else None,
+            search=Search.from_json(stored["search"]) if stored.get("search") else None,
         )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Never
 
@@ -16,6 +16,7 @@ from tether.limits.method import ConstraintMethod
 from tether.policy.networks import Network
 from tether.runs import controllers, launch, starts, stored_limits
 from tether.runs.arguments import check_text_arguments
+from tether.runs.guard_settings import Guard, settings_of
 from tether.runs.interactive import InteractiveOptions, run_interactively
 from tether.runs.observer import Callback, Observer, Run
 from tether.runs.session import Task
@@ -37,6 +38,7 @@ def train(
     env_args: Mapping[str, Any] | None = None,
     randomise: Mapping[str, tuple[float, float]] | None = None,
     track: Mapping[str, str | float] | None = None,
+    guard: Guard | None = None,
     start_from: Any = None,
     logs: Any = None,
     callback: Callback | None = None,
@@ -52,6 +54,8 @@ def train(
     target_return: float | None = None,
     eval_episodes: int | None = None,
     sample: bool | None = None,
+    search: bool = False,
+    cases: Sequence[str] = (),
     render: bool = False,
     checkpoint_seconds: float = Options.checkpoint_seconds,
     device: Literal["auto", "cpu", "gpu"] = Options.device,
@@ -84,6 +88,8 @@ def train(
             has a range, as in `{"gain": (0.8, 1.2)}`.
         track: Each measurement with the set-point at which to hold it, as in `{"obs[1]": "obs[0]"}`. The policy is then
             a linear law with integral action, and limits can name `overshoot`, `settling_time`, `offset` and `travel`.
+        guard: A `tether.Guard`, which hands control to a fallback while the plant is near trouble. It acts on every
+            step of the run, and becomes part of the policy. A run that starts from a guarded policy keeps its guard.
         start_from: A policy or a controller to start from, in any form that `evaluate` accepts.
             `run.evaluation.against` then compares the result with it.
         logs: Logged steps to learn from first: a .csv or .npz file, or a Minari dataset. `run.evaluation.against` then
@@ -105,6 +111,8 @@ def train(
             for a comparison, or under limits as many as the verdicts need.
         sample: Whether the returned policy samples its actions. By default it acts deterministically, unless sampling
             is clearly better.
+        search: Whether the final evaluation also searches for the episodes that break a limit, as in `evaluate`.
+        cases: The codes of cases that a search found. Training plays those often, beside its random episodes.
         render: Whether to show one environment, which slows the run to the speed of the display.
         checkpoint_seconds: The time between checkpoints.
         device: Where updates run: `"cpu"`, `"gpu"`, or `"auto"` for the faster of the two.
@@ -145,6 +153,10 @@ def plan_from_arguments(arguments: Mapping[str, Any], caller: str) -> Plan:
     network = arguments["network"] or Network()
     if arguments["track"] and isinstance(network, Network):
         network = dataclasses.replace(network, track=arguments["track"])
+    fallback = None
+    if arguments["guard"] is not None and isinstance(network, Network):
+        guard_settings, fallback = settings_of(arguments["guard"])
+        network = dataclasses.replace(network, **guard_settings)
     return Plan(
         env=str(env) if isinstance(env, Path) else env,
         algorithm=default_algorithm({}, None) if algorithm is None else algorithm,
@@ -156,6 +168,7 @@ def plan_from_arguments(arguments: Mapping[str, Any], caller: str) -> Plan:
         start_from=controllers.with_absolute_path(start_from),
         default_algorithm_settings={} if algorithm is None else None,
         logs=arguments["logs"],
+        fallback=controllers.with_absolute_path(fallback),
     )
 
 

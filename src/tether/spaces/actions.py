@@ -12,6 +12,8 @@ from tether.spaces.leaves import Leaf
 
 # A bound beyond this stands for no bound, as when a Box is given the largest float.
 _UNBOUNDED = 1e18
+# In a guarded controller's memory, the last action begins at this index. See `policy/guard.py`.
+LAST_ACTION = 2
 _MINUS_ONE = np.array(-1, np.float32)
 _ONE = np.array(1, np.float32)
 
@@ -145,6 +147,22 @@ class Actions:
         low, high = self._raw_bounds
         return xp.minimum(xp.maximum(raw, low), high)
 
+    def in_units(self, raw: Any) -> Any:
+        """Raw actions as vectors in the environment's units, in the same order. Takes NumPy and JAX arrays alike."""
+        offsets, scales = self._offsets_and_scales
+        return offsets + scales * raw
+
+    def from_units(self, vectors: Any) -> Any:
+        """The inverse of `in_units`, to the nearest action that the space has."""
+        xp = vectors.__array_namespace__()
+        offsets, scales = self._offsets_and_scales
+        raw = self.clipped((vectors - offsets) / scales)
+        if not self.choices:
+            return raw
+        last_indices = np.array(self.choices, np.float32) - 1
+        indices = xp.minimum(xp.maximum(xp.round(raw[..., self.continuous :]), 0), last_indices)
+        return xp.concatenate([raw[..., : self.continuous], indices], -1)
+
     def allowed(self, parts: Sequence[np.ndarray], masks: np.ndarray) -> Any:
         """Whether each action is legal under its flat mask."""
         chosen = self.encode(parts)[..., self.continuous :].astype(int)
@@ -176,6 +194,15 @@ class Actions:
             if leaf.kind == "choice":
                 masks.append(np.ones(sum(leaf.choices), bool) if part is None else _flatten(part))
         return masks
+
+    @cached_property
+    def _offsets_and_scales(self) -> np.ndarray:
+        rows = np.ones((2, self.size), np.float32)
+        for leaf, entries, (centre, half_range, low, _) in self.layout:
+            rows[:, entries] = (
+                (centre, np.where(half_range, half_range, 1)) if leaf.kind == "box" else (low, np.ones_like(low))
+            )
+        return rows
 
     @cached_property
     def _mask_starts(self) -> np.ndarray:

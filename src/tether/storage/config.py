@@ -6,6 +6,8 @@ A table is a dict with one entry for each setting, and with the subtables `limit
 """
 
 import math
+import numbers
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -15,7 +17,7 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from tether import settings
+from tether import parsing, settings
 from tether.algorithms.catalogue import ALGORITHMS
 from tether.envs.randomised import with_ranges
 from tether.errors import TetherError, did_you_mean
@@ -38,6 +40,7 @@ MAX_BYTES = 1 << 20
 MAX_VERSIONED_BYTES = 1 << 30
 # The entries of a table that are not settings of one of the plan's records.
 STRUCTURAL_KEYS = ("version", "env", "algo", "network", "enforce", "env_args", "limits", "start_from", "logs")
+_CONTROLLER_FILE = re.compile(r"\.(py|onnx|safetensors)(:\w*)?$")
 _STARTS_WITH_VERSION = re.compile(rb"(\xef\xbb\xbf)?version *=")  # perhaps after a byte order mark
 
 
@@ -126,6 +129,8 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
     if "env" not in table:
         raise TetherError("name an environment, as in: tether train CartPole-v1")
 
+    expression, fallback = split_fallback(table.get("fallback"))
+    table = {**table, "fallback": expression}
     records = {field: settings.from_table(record_class, table) for field, record_class in classes.items()}
     if "algo" not in table:
         # The algorithm is chosen later, when the environment's spaces are known. Its settings are kept until then.
@@ -138,8 +143,22 @@ def to_plan(table: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Plan:
         env_args=arguments_of(table),
         start_from=table.get("start_from"),
         logs=table.get("logs"),
+        fallback=fallback,
         **records,
     )
+
+
+def split_fallback(given: Any) -> tuple[str | None, Any]:
+    """A fallback as an expression, or else as a controller. The other of the two is None."""
+    if isinstance(given, str):
+        text = parsing.unquoted(given)
+        is_location = _CONTROLLER_FILE.search(text) or os.path.isfile(os.path.join(os.path.expanduser(text), NAME))
+        return (None, text) if is_location else (text, None)
+    if isinstance(given, numbers.Real | list | tuple | np.ndarray | np.generic):
+        return ", ".join(map(str, np.asarray(given).ravel().tolist())), None
+    if isinstance(given, Mapping):
+        raise TetherError("give a constant fallback as a list of numbers, with the continuous entries first.")
+    return None, given
 
 
 def record_classes_of(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -250,6 +269,8 @@ def to_table(plan: Plan) -> dict[str, Any]:
         table["logs"] = _storable_name(plan.logs)
     for record in (plan.options, plan.algorithm, plan.network):
         table |= flat_settings(record)
+    if plan.fallback is not None:
+        table["fallback"] = _storable_name(plan.fallback)
     if plan.enforce:
         table["enforce"] = plan.enforce.name
         table |= flat_settings(plan.enforce)

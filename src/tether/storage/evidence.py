@@ -124,7 +124,9 @@ class Evidence:
         for name, verdict in verdicts.items():
             if verdict.status not in typing.get_args(Status) or name not in limits:
                 raise ValueError(f"its verdict on {name!r:.60} is not one")
-        require_entries(stored["environment"], arguments=is_dict, max_episode_steps=optional(is_count))
+        require_entries(
+            stored["environment"], arguments=is_dict, max_episode_steps=optional(is_count), guard=optional(is_dict)
+        )
         require_entries(
             stored,
             mean_return=lambda mean: (mean is None) == (stored["episodes"] == 0),
@@ -165,6 +167,8 @@ class Evidence:
             claims.append([name, limit["demand"], cost_without_spaces])
         if "track" in self.environment:
             claims.append(self.environment["track"])
+        if "guard" in self.environment:
+            claims.append(self.environment["guard"])
         return claims
 
     @property
@@ -240,6 +244,9 @@ def _describe_environment(plan: Plan, environment: Environment) -> dict[str, Any
         "simulator": plan.options.simulator,
         "max_episode_steps": None if max_episode_steps is None else int(max_episode_steps),
     }
+    if environment.guard:
+        conditions = {"when": plan.network.guard, "until": plan.network.guard_until}
+        description["guard"] = conditions | {"fallback": environment.guard.fallback_name}
     return description | {"track": dict(plan.network.track)} if plan.network.track else description
 
 

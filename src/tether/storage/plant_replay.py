@@ -47,7 +47,11 @@ def _replay(batch: Batch, environment: Environment) -> Replay:
     observations = []
     rewards_and_costs = []
     episode_steps = []
-    for _ in range(_NUM_STEPS):
+    for step in range(_NUM_STEPS):
+        # The fingerprint must not depend on a fallback, which may be code that a later check does not import.
+        if batch.guard and batch.guard.would_take_over[0]:
+            batch.reset(0, Stream.PROBE, episodes=1 + step)
+            continue
         batch.step(random_actions(batch, rng))
         step_buffer = batch.step_buffer  # its arrays have a row for each environment, and there is only one
         measured_parts = step_buffer.next_observation.parts[: len(batch.spaces.measured)]
@@ -55,6 +59,8 @@ def _replay(batch: Batch, environment: Environment) -> Replay:
         rewards_and_costs.append(step_buffer.rewards_and_costs[0].astype(float))
         episode_steps.append(step_buffer.episode_step[0])
 
+    if not observations:
+        return {}
     rewards, *costs = np.transpose(rewards_and_costs)
     replay = {
         "observation": _signed_sums(np.concatenate(observations)),

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ import safetensors.numpy
 from tether import settings
 from tether.compiling import numerics
 from tether.errors import TetherError
+from tether.evaluation.external.fallback import ExternalFallback, NamedFallback
 from tether.limits.limit import Limit
 from tether.policy.controller import Controller
+from tether.policy.input_range import InputRange
 from tether.policy.networks import MAX_DEVIATIONS, NETWORKS, Actor, Network, ObservedRange, ShapesOnly
 from tether.policy.policy import Policy
 from tether.spaces import Actions, Leaf, Observation, Spaces
@@ -56,6 +59,8 @@ def save(policy: Policy, path: Path) -> None:
         "squashed": policy.controller.squashed,
         "samples": bool(policy.samples),
         "evidence": evidence.as_json() if evidence else None,
+        "input_range": policy.input_range._asdict(),
+        "fallback": policy.fallback.identity(policy.input_range)._asdict() if policy.fallback else None,
         "encoder_response": _probe_response(policy.controller) if has_own_encoder else None,
     }
     arrays = trees.to_arrays(policy.controller)
@@ -65,24 +70,61 @@ def save(policy: Policy, path: Path) -> None:
         scratch.write_bytes(safetensors.numpy.save(arrays, metadata))
 
 
-def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
+def load(path: str | os.PathLike, *, encoder: Any = None, fallback: Any = None) -> Policy:
     """Load a trained policy. This runs no code from the file, and does not need the environment.
 
     Files of every earlier release can be loaded. The policy keeps its verdicts only if they still belong to it: they
-    are dropped if the file has no checksum, or if `encoder` computes something other than it did in training.
+    are dropped if the file has no checksum, or if `encoder` or `fallback` computes something other than it did then.
 
     Args:
         path: A run's folder, or a policy file such as the `policy.safetensors` in that folder.
         encoder: Needed only for a policy that was trained with your own encoder. Pass a module of the same shape. Its
             trained weights are taken from the file.
+        fallback: Needed only for a policy whose guard hands over to a controller of your own. Pass that controller.
 
     Returns:
         The policy, ready to `act`.
 
     Raises:
         TetherError: If there is no policy at `path`, if the file is damaged or is from a newer release, or if
-            `encoder` is missing, is not needed, or has another shape.
+            `encoder` or `fallback` is missing or is not needed, or if `encoder` has another shape.
     """
+    policy = read(path, encoder)
+    if fallback is None and policy.fallback:
+        raise TetherError(policy.fallback.advice)
+    if fallback is None:
+        return policy
+    if isinstance(fallback, str | os.PathLike):
+        raise TetherError("load imports no code. Import the fallback yourself, and pass the controller itself.")
+    return with_fallback(
+        policy, ExternalFallback.of(fallback, policy.spaces, policy.network.actor_leaves(policy.spaces))
+    )
+
+
+def with_fallback(policy: Policy, fallback: ExternalFallback | None) -> Policy:
+    """The policy with this fallback for its guard. Its verdicts are dropped if they were given with another."""
+    if fallback is None:
+        return policy
+    if not policy.fallback:
+        raise TetherError("this policy has no guard that hands over to a controller of your own. Leave fallback out.")
+    evidence = policy.evidence
+    if evidence and evidence.episodes and not has_same_fallback(policy, fallback):
+        warnings.warn(
+            f"the fallback {fallback.name} does not act as {policy.fallback.name} did when this policy was evaluated, "
+            "so the verdicts are dropped.",
+            stacklevel=3,
+        )
+        evidence = evidence.with_evaluation(None)
+    return policy.replaced(evidence=evidence, fallback=fallback)
+
+
+def has_same_fallback(policy: Policy, fallback: ExternalFallback) -> bool:
+    input_range = policy.input_range
+    return bool(policy.fallback) and policy.fallback.identity(input_range).is_same_as(fallback.identity(input_range))
+
+
+def read(path: str | os.PathLike, encoder: Any = None) -> Policy:
+    """Do as `load` does, but leave a guard's fallback as its name."""
     given = Path(path).expanduser()
     file = _file_at(given)
     if not file.is_file():
@@ -105,8 +147,10 @@ def load(path: str | os.PathLike, *, encoder: Any = None) -> Policy:
         evidence = _read_evidence(description, file)
         if evidence and (stored_checksum is None or not _has_same_encoder(description, controller)):
             evidence = evidence.with_evaluation(None)
+        input_range = _read_input_range(description, controller, spaces, network)
+        fallback = _read_fallback(description) if network.guard and not network.fallback else None
         return Policy(
-            controller, spaces, network, samples=description["samples"], evidence=evidence, path=given.absolute()
+            controller, spaces, network, description["samples"], evidence, given.absolute(), input_range, fallback
         )
 
 
@@ -191,6 +235,26 @@ def _read_controller(description: dict[str, Any], arrays: Arrays, spaces: Spaces
         raise ValueError("it has arrays that do not belong")
     _require_valid_ranges(controller)
     return controller
+
+
+def _read_input_range(
+    description: dict[str, Any], controller: Controller, spaces: Spaces, network: Network
+) -> InputRange:
+    """A file of an earlier release has none."""
+    entries = network.entries(spaces)
+    if "input_range" not in description:
+        return InputRange.of_normaliser(controller.normaliser, entries, network.pairs)
+    bounds = np.array([description["input_range"]["low"], description["input_range"]["high"]], np.float32)
+    if bounds.shape != (2, entries.size) or not (np.isfinite(bounds).all() and (bounds[0] <= bounds[1]).all()):
+        raise ValueError("its range of inputs does not fit its observation")
+    return InputRange._make(tuple(row) for row in bounds.tolist())
+
+
+def _read_fallback(description: dict[str, Any]) -> NamedFallback:
+    require_entries(
+        description["fallback"], name=is_text, response=optional(lambda values: all(map(is_number, values)))
+    )
+    return NamedFallback(**description["fallback"])
 
 
 def _require_plausible_spaces(spaces: Spaces, network: Network, num_stored: int) -> None:

@@ -27,7 +27,7 @@ from tether.storage.files import InUse, remove, write_json
 from tether.storage.ledger import Ledger
 from tether.storage.plant_record import PlantRecord
 from tether.training.setup import Setup
-from tether.training.state import State
+from tether.training.state import State, input_range_of
 
 
 class RunWriter:
@@ -118,13 +118,15 @@ class RunWriter:
             samples=result.choice.sample,
             evidence=self._evidence.with_evaluation(evaluation),
             path=self.folder,
+            input_range=result.input_range or input_range_of(self._setup, state),
+            fallback=self._setup.environment.new_fallback(),
         )
         if not self.folder:
             return policy
 
         nothing_is_new = not evaluation and state.progress.updates == self._resumed_at
         if nothing_is_new and _was_evaluated(self.folder):
-            return policy_file.load(self.folder, encoder=plan.network.encoder)
+            return policy_file.with_fallback(policy_file.read(self.folder, plan.network.encoder), policy.fallback)
         policy_file.save(policy, self.folder / policy_file.NAME)
         if ending:
             traces_file.write(self.folder, result.traces)
@@ -193,7 +195,11 @@ def _redact_evaluation(evaluation: Evaluation, secrets: set[str]) -> Evaluation:
         if against.returns.upper == math.inf:
             message = _redact_reason(message, secrets)
         against = dataclasses.replace(against, message=message, verdicts=_redact_verdicts(against.verdicts, secrets))
-    return dataclasses.replace(evaluation, verdicts=_redact_verdicts(evaluation.verdicts, secrets), against=against)
+    search = evaluation.search
+    if search:
+        search = dataclasses.replace(search, failure=text_arguments.redacted(search.failure, secrets))
+    verdicts = _redact_verdicts(evaluation.verdicts, secrets)
+    return dataclasses.replace(evaluation, verdicts=verdicts, against=against, search=search)
 
 
 def _redact_verdicts(verdicts: dict[str, Verdict], secrets: set[str]) -> dict[str, Verdict]:

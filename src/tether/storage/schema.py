@@ -150,7 +150,7 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
 _JSON_ENTRIES: dict[type, dict[str, str]] = {
     Leaf: _unchanged("kind", "shape", "dtype", "low", "high", "path", "nesting", "names", "units"),
     Progress: {
-        **_unchanged("updates", "steps", "seconds", "recent", "failures", "spent"),
+        **_unchanged("updates", "steps", "seconds", "recent", "failures", "spent", "seen"),
         "unfinished_breaches": "spending",
     },
     Candidate: _unchanged("violation", "reward", "steps", "controller"),

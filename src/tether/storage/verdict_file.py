@@ -40,6 +40,7 @@ _ARRAYS = {
     "turns": "turns",
     "first_observation_hashes": "first_observations",
     "failures": "failures",
+    "interventions": "interventions",
 }
 
 
@@ -89,13 +90,16 @@ class StoredEvidence(NamedTuple):
     summary: dict[str, Any] | None = None
 
     @staticmethod
-    def read(run: Path, encoder: Any, claims: list[Any]) -> "StoredEvidence":
-        """Read only the parts that are about these `claims`."""
+    def read(run: Path, encoder: Any, claims: list[Any], fallback: Any = None) -> "StoredEvidence":
+        """Read only the parts that are about these `claims`, and about this `fallback` if a guard has one."""
+        has_fallback = fallback and (run / policy_file.NAME).exists()
+        if has_fallback and not policy_file.has_same_fallback(policy_file.read(run, encoder), fallback):
+            return StoredEvidence()
         test = load(run, claims)
         summary = folder.read_summary(run)
         if not (summary and summary.get("evaluation") and (run / policy_file.NAME).exists()):
             return StoredEvidence(test=test)
-        policy = policy_file.load(run, encoder=encoder)
+        policy = policy_file.read(run, encoder)
         if not policy.evidence or policy.evidence.claims != claims:
             return StoredEvidence(test=test)
         return StoredEvidence(test=test, policy=policy, summary=summary)

@@ -241,8 +241,8 @@ class _Search:
 
 def tune_controller(plan: Plan, controller: Any, vary: Any, trials: int | None, out: Any) -> Study:
     """Tune the controller on the plan's environment, under its limits and within its steps."""
-    if plan.started or plan.default_algorithm_settings != {}:
-        raise TetherError("tuning a controller trains no policy. Leave out the algorithm, start_from and logs.")
+    if plan.started or plan.network.guard or plan.default_algorithm_settings != {}:
+        raise TetherError("tuning a controller trains no policy. Leave out the algorithm, guard, start_from and logs.")
     if plan.options.eval_episodes == 0:
         raise TetherError("tuning a controller ends with its evaluation, so eval_episodes cannot be 0.")
     family = _Family(controller, vary)

@@ -34,7 +34,7 @@ _ADVICE_FOR_UNVARIABLE_KEYS = {
 
 def table_of(plan: Plan) -> Table:
     """The plan as a table. Python objects stay as they are, and settings at their defaults are left out."""
-    inputs = {"env": plan.env, "start_from": plan.start_from, "logs": plan.logs}
+    inputs = {"env": plan.env, "start_from": plan.start_from, "logs": plan.logs, "fallback": plan.fallback}
     table: Table = {name: value for name, value in inputs.items() if value is not None}
     if plan.default_algorithm_settings is None:
         table["algo"] = plan.algorithm.name

@@ -13,7 +13,7 @@ from typing import Any
 from tether import settings
 from tether.errors import RunFailed
 from tether.evaluation.evaluation import Evaluation
-from tether.runs import controllers, launch, starts
+from tether.runs import controllers, guarding, launch, starts
 from tether.runs.evaluate import EvaluationOptions, evaluate_with_options
 from tether.runs.observer import Observer
 from tether.runs.session import Task
@@ -116,7 +116,7 @@ class Reevaluation(Job):
             "render": False,
         }
         options = settings.from_table(EvaluationOptions, dataclasses.asdict(plan.options) | overrides)
-        policy = policy_file.load(self.folder, encoder=encoder)
+        policy = guarding.with_fallback(policy_file.read(self.folder, encoder), plan.fallback)
         baseline = None if plan.start_from is None else controllers.open_controller(plan.start_from, encoder)
         return evaluate_with_options(
             policy, plan.env, plan.limits, plan.env_args, options, baseline, risk_share=self.risk_share

@@ -14,7 +14,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from tether.envs import working_folder
 from tether.envs.environment import Environment
 from tether.errors import TetherError
-from tether.runs import starts
+from tether.runs import guarding, starts
 from tether.runs.arguments import check_text_arguments
 from tether.runs.structure import expected_structure
 from tether.studies import design, labels
@@ -61,7 +61,18 @@ def _environment_key(variant: _Variant) -> str:
     """Variants with the same key can be checked on the same instance of their environment."""
     plan = variant.plan
     costs = [(limit.name, limit.cost) for limit in plan.limits]
-    return repr((plan.env, plan.env_args, costs, plan.options.simulator, plan.options.max_episode_steps))
+    guard = (plan.network.guard, plan.network.guard_until, plan.network.fallback, plan.fallback)
+    return repr(
+        (
+            plan.env,
+            plan.env_args,
+            costs,
+            plan.options.simulator,
+            plan.options.max_episode_steps,
+            guard,
+            plan.options.cases,
+        )
+    )
 
 
 def _resolve_on_one_environment(variants: list[_Variant], runs_locally: bool) -> list[Plan]:
@@ -70,7 +81,7 @@ def _resolve_on_one_environment(variants: list[_Variant], runs_locally: bool) ->
     with contextlib.ExitStack() as stack:
         with labels.naming_variant_in_errors(first.shown_changes):
             check_text_arguments(first.plan.env, first.plan.env_args)
-            environment = stack.enter_context(contextlib.closing(first.plan.environment()))
+            environment = stack.enter_context(contextlib.closing(guarding.environment_of(first.plan)))
             environment.check_costs()
             _require_faithful_pickle(first.plan.env)
         for variant in variants:

@@ -47,11 +47,11 @@ def with_upheld_verdicts(
 
 def store_in_policy_file(evaluation: Evaluation, evaluated: Policy, run_folder: Path) -> Policy:
     """Make the evaluation the evidence in the run's policy file. The caller must hold the folder's lock."""
-    current = policy_file.load(run_folder, encoder=evaluated.network.encoder)
+    current = policy_file.read(run_folder, evaluated.network.encoder)
     if current.digest() != evaluated.digest() or current.samples != evaluated.samples:
         raise RunFailed(f"{run_folder} changed while it was being evaluated. Run the study again.")
     evidence = current.evidence.with_evaluation(evaluation) if current.evidence else None
-    policy = Policy(current.controller, current.spaces, current.network, current.samples, evidence, current.path)
+    policy = current.replaced(evidence=evidence)
     policy_file.save(policy, run_folder / policy_file.NAME)
     return policy
 

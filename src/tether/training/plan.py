@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -40,6 +40,9 @@ _GRADIENT_STEPS_WITH_EVENT = 10_000_000
 Simulator: TypeAlias = Annotated[Literal["gymnasium", "envpool"], Setting("The library that runs the environment")]
 ReplaceFailed = Annotated[
     bool, Setting("When an environment's simulator fails, replace it, count the failure and continue")
+]
+Search = Annotated[
+    bool, Setting("After the verdict, search the stated ranges for the episodes that are worst for the limits")
 ]
 MaxEpisodeSteps = Annotated[int | None, Setting("Truncate each episode after this many steps", 1, 2**31 - 1)]
 
@@ -84,6 +87,10 @@ class Options:
             "better"
         ),
     ] = None
+    search: Search = False
+    cases: Annotated[
+        tuple[str, ...] | list[str], Setting("The codes of cases that a search found, which training then plays too")
+    ] = ()
     render: Annotated[bool, Setting("Show one environment, which slows the run to the display's frame rate")] = False
     checkpoint_seconds: Annotated[float, Setting("The time between checkpoints, in seconds", low=0)] = 60.0
     device: Annotated[
@@ -121,11 +128,14 @@ class Plan:
     logs: Any = None  # a plant's logs for a warm start
     keeps_actor: bool = False  # the run continues to train the actor of the policy in `start_from`
     replays: bool | None = None  # whether that actor is of the kind that ReplayTRPO trains, and not of PPO's kind
+    fallback: Any = None  # the guard's fallback, if that is a controller and not the network's expression
     has_default_steps: bool = False  # the user gave no `steps`, so the algorithm may choose them
 
     def __post_init__(self) -> None:
         _require_one_of(self.algorithm, ALGORITHMS.values(), "the algorithm")
         _require_one_of(self.network, NETWORKS.values(), "network")
+        if self.fallback is not None and not self.network.guard:
+            raise TetherError('a fallback needs the condition on which it takes over, as in --guard "obs[1] > 326".')
         if self.plays_own_episodes:
             self._require_suitable_for_own_episodes()
         elif self.enforce is not None:
@@ -164,8 +174,8 @@ class Plan:
         if not self.limits:
             raise TetherError(f"{method_name} has no limit to enforce. State one, as in --limit cost=25.")
 
-    def environment(self) -> Environment:
-        """Make the environment, with a cost for each limit. The caller must close it."""
+    def environment(self, prepare: Callable[[Environment], None] = lambda _: None) -> Environment:
+        """Make the environment, with a cost for each limit. The caller must close it. `prepare` is as for `adapt`."""
         environment = adapt(
             self.env,
             self.env_args,
@@ -175,6 +185,7 @@ class Plan:
             render=self.options.render,
             replace_failed=self.options.replace_failed,
             track=self.network.pairs,
+            prepare=prepare,
         )
         if TRUE_STATE in self.network.critic_only:
             environment.show_true_state()

@@ -80,7 +80,7 @@ def _model_of(plan: Plan, environment: Environment) -> tuple[ClosedLoop, SmoothL
         return None
     loop = closed_loop_of(environment)
     assert loop
-    return loop, SmoothLimits(loop.definition, plan.limits, loop.costs)
+    return loop, SmoothLimits(loop.definition, plan.limits, loop.costs, loop.guard_condition)
 
 
 def set_up(plan: Plan, environment: Environment, machines: int = 1) -> Setup:

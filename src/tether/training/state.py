@@ -17,6 +17,7 @@ from tether.limits.objective import Objective
 from tether.limits.overspending import Overspent, add_counts, overspent
 from tether.policy.controller import Controller
 from tether.policy.explorers import Explorer
+from tether.policy.input_range import InputRange
 from tether.rollout.collector import Position
 from tether.training.candidates import Candidate
 from tether.training.setup import Setup
@@ -41,6 +42,7 @@ class Progress(NamedTuple):
     # The next two have a row for each limit: [episodes, those beyond the bound, their summed excess].
     spent: Any = ()  # over all the episodes that have ended
     unfinished_breaches: Any = ()  # over the episodes that are still going on
+    seen: Any = ()  # two rows: the lowest and the highest value of each of the observation's real numbers
 
     def overspent(self, limits: Sequence[Limit]) -> dict[str, Overspent]:
         return overspent(limits, add_counts(self.spent, self.unfinished_breaches))
@@ -85,6 +87,15 @@ def first_state(setup: Setup) -> State:
         learner = setup.placement.blank(cached(initial_learner))
     explorer = learner.algorithm_state.explorer
     return State(learner=learner, explorer=explorer, position=None, candidates=[], progress=Progress())
+
+
+def input_range_of(setup: Setup, state: State) -> InputRange:
+    """The range of inputs that the run's policies are trusted on."""
+    network = setup.plan.network
+    entries = network.entries(setup.environment.spaces)
+    if len(state.progress.seen):
+        return InputRange.around(state.progress.seen, entries, network.pairs)
+    return InputRange.of_normaliser(state.controller.normaliser, entries, network.pairs)
 
 
 def warm_start_state(setup: Setup, fresh: State, given: Controller, sample: bool, imitation: Imitation | None) -> State:

@@ -23,9 +23,13 @@ from tether.compiling import Compiled
 from tether.envs.adapters.jax_simulator import JaxEnvironment
 from tether.envs.seeds import Stream, derive_seed
 from tether.errors import RunFailed
+from tether.limits.estimate import Estimate
 from tether.limits.overspending import add_counts
 from tether.parallel_update import ParallelUpdate
+from tether.policy.controller import Controller
 from tether.policy.explorers import Explorer
+from tether.policy.guard import CHARGE
+from tether.policy.input_range import widened
 from tether.rollout.collector import Collector, CollectorOptions
 from tether.rollout.compiled_collector import CompiledCollector
 from tether.rollout.host_collector import HostCollector
@@ -46,6 +50,8 @@ class UpdateSummary(NamedTuple):
     estimates: RunningEstimates
     largest_std: Array  # of the new policy's continuous actions; 0 if it has none
     is_finite: Array  # False if the update made the weights NaN or infinite
+    observed_range: Array  # the lowest and the highest value of each of the observation's real numbers
+    guard_share: Array | None  # of the rollout's steps in which the guard acted
 
 
 # Takes a state, and a function that says whether to stop early. Returns the next state and its line of metrics.
@@ -78,13 +84,19 @@ def update(
 
     old_controller = learner.algorithm_state.explorer.controller
     observation, next_observation, memory = old_controller.network_inputs(
-        rollout.observation, rollout.next_observation, rollout.memory, rollout.action
+        rollout.observation, rollout.next_observation, rollout.memory, rollout.action, rollout.applied_action
     )
+    rewards_and_costs = objective.estimator.rewards_and_costs(rollout)
+    guard_share = None
+    if old_controller.guard:
+        guard_acted = old_controller.guard.acts(rollout.observation, rollout.memory)[..., 0]
+        rewards_and_costs = rewards_and_costs.at[..., 0].add(-_charge(objective.estimator.estimate) * guard_acted)
+        guard_share = guard_acted.mean()
     training_rollout = rollout._replace(
         observation=observation,
         next_observation=next_observation,
         memory=memory,
-        rewards_and_costs=objective.estimator.rewards_and_costs(rollout),
+        rewards_and_costs=rewards_and_costs,
     )
     training_objective = dataclasses.replace(objective, update_limits=update_limits)
     algorithm_state, report = algorithm.update(
@@ -103,8 +115,23 @@ def update(
         estimates=RunningEstimates.of(objective),
         largest_std=largest_std,
         is_finite=is_finite,
+        observed_range=_observed_range(old_controller, rollout),
+        guard_share=guard_share,
     )
     return learner, explorer, summary
+
+
+def _charge(estimate: Estimate) -> Array:
+    """What a step costs the policy if its guard acts. The unit is the reward's spread, or its size if it has none."""
+    spread = jnp.sqrt(estimate.step_variance[0])
+    return CHARGE * jnp.where(spread > 0, spread, jnp.abs(estimate.rate[0]))
+
+
+def _observed_range(controller: Controller, rollout: Rollout) -> Array:
+    pairs = zip(controller.visible_leaves, rollout.observation.parts, strict=True)
+    boxes = [part.reshape(*part.shape[:2], -1) for leaf, part in pairs if leaf and leaf.kind == "box"]
+    vectors = jnp.concatenate([jnp.zeros((*rollout.episode_step.shape, 0)), *boxes], -1)
+    return jnp.stack([vectors.min((0, 1)), vectors.max((0, 1))])
 
 
 def _has_finite_weights(algorithm_state: Any) -> Array:
@@ -199,6 +226,7 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
         update_ended = time.perf_counter()
 
         after = next_progress(before, summary.episode_totals, steps, failures, seconds=update_ended - clock_origin)
+        after = after._replace(seen=widened(before.seen, summary.observed_range))
         start = state.start
         if start and adjustment:
             start = start.updated(plan.limits, _outcome(adjustment, summary, after, run_fraction=steps / budget))
@@ -279,6 +307,8 @@ def _metrics_line(
     summary: UpdateSummary,
 ) -> dict[str, Any]:
     line = timing_metrics(plan, before, state, update_seconds)
+    if summary.guard_share is not None:
+        line["guard_share"] = float(summary.guard_share)
     if adjustment is not None:
         # The fraction of the algorithm's change to the actor that the warm start kept.
         line["stride"] = round(float(adjustment.update_limits.step_fraction), 4)

@@ -27,7 +27,7 @@ class Chance(NamedTuple):
     def drawn(rng: np.random.Generator, loop: ClosedLoop, window: int, batch: int) -> "Chance":
         shares, noise = loop.random_draws(rng, batch, window)
         action_noise = rng.standard_normal((window, batch, len(loop.definition.inputs)), np.float32)
-        return Chance(shares, noise.swapaxes(0, 1), action_noise)
+        return Chance(loop.training_shares(rng, shares), noise.swapaxes(0, 1), action_noise)
 
 
 class Row(NamedTuple):

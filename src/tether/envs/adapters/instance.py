@@ -18,6 +18,10 @@ from tether.errors import RunFailed
 from tether.spaces import Actions, Observation, Spaces, nest
 
 
+def _never(_: Any) -> bool:
+    return False
+
+
 class Instance:
     """A wrapper for one environment, which steps between any two resets and raises if MuJoCo's physics diverges.
 
@@ -32,6 +36,8 @@ class Instance:
     def __init__(self, env: Any) -> None:
         self.env = env
         self.last_reset: Any = None
+        # Says whether a guard would act on a first observation. The step between two resets is then left out.
+        self.needs_guard: Callable[[Any], bool] = _never
         self._closed = False
         self._divergence = DivergenceCounters()
 
@@ -87,7 +93,8 @@ class Instance:
         self.last_reset = None
         # Nothing reads this step. If the simulator is broken, the reset that follows reports it.
         with contextlib.suppress(Exception, SystemExit), restoring_global_generators():
-            self.env.step(self._neutral_action(reset_result))
+            if not self.needs_guard(split_reset(reset_result)[0]):
+                self.env.step(self._neutral_action(reset_result))
 
     @functools.cached_property
     def _spaces(self) -> Spaces:

@@ -18,6 +18,7 @@ from tether.envs.checks.deadline import DeadlineExceeded, deadline
 from tether.envs.checks.observations import observation_concerns
 from tether.envs.checks.variation import CannotRemake, Variation
 from tether.envs.environment import Environment
+from tether.envs.guarding import GuardRule
 from tether.envs.seeds import Stream, derive_seed
 from tether.envs.step_buffer import Simulator
 from tether.envs.workers.pool import WorkerPool, pack
@@ -66,6 +67,10 @@ class PlainEnvironment(Environment):
         self.spaces = self._spaces_on_reset(env.observation_space, env.action_space, mask_method(env) is not None)
         self.made = self._job(1).guarded(env)
         self.made.last_reset = temporary.last_reset
+
+    def use_guard(self, guard: GuardRule) -> None:
+        super().use_guard(guard)
+        self.made.needs_guard = functools.partial(guard.acts_at_once, self.spaces)
 
     def resolve_num_envs(self, wanted: int | None, playing: bool = True) -> list[Concern]:
         """Try a second instance, and restrict the run if it cannot exist or shares a simulator with the first."""
@@ -130,7 +135,7 @@ class PlainEnvironment(Environment):
         step_buffer, cost_reader = self._step_buffer(2)
         pair = SerialSimulator([self.made, other], step_buffer, cost_reader, self.step_limit, borrowed=2)
         try:
-            return share_simulator(Batch(pair, self.watchdog))
+            return share_simulator(Batch(pair, self.watchdog, guard=self.guard))
         except RunFailed as error:
             # If the run meets the same fault, it can say where. If it does not, its episodes are still unchecked.
             self.dependence_reason = failed_check_reason("whether instances share one simulator", error)
@@ -270,7 +275,7 @@ class PlainEnvironment(Environment):
         if env is None:
             env = self.made
         step_buffer, cost_reader = self._step_buffer(1)
-        return Batch(SerialSimulator([env], step_buffer, cost_reader, self.step_limit), self.watchdog)
+        return Batch(SerialSimulator([env], step_buffer, cost_reader, self.step_limit), self.watchdog, guard=self.guard)
 
     def _fastest_workers(self, num_envs: int, load: Workload) -> int:
         """Time a few steps of the first instance, unless the run is too short for workers to matter."""
@@ -288,4 +293,14 @@ class PlainEnvironment(Environment):
             return 0
 
     def _job(self, num_envs: int) -> Job:
-        return Job(self.source, self.spaces, self.costs, self.step_limit, num_envs, self._asked.replace_failed)
+        guard = self.guard and self.guard._replace(make_fallback=None)
+        return Job(
+            self.source,
+            self.spaces,
+            self.costs,
+            self.step_limit,
+            num_envs,
+            self._asked.replace_failed,
+            guard,
+            self.cases,
+        )

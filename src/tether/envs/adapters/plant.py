@@ -134,7 +134,7 @@ class PlantEnvironment(PlainEnvironment):
             _, highest_reward = step_range(reward.expression.text, self.spaces, last=True, known=self.known_values)
             if highest_reward <= 0:
                 found.append(Concern("note", _FREE_ENDING))
-        if playing:
+        if playing and not self.guard:
             with contextlib.suppress(TetherError):
                 found += concerns.of_actions(self.spaces, self.made, self.trial_batch, only_wide=True)
         return found
@@ -162,5 +162,5 @@ class PlantEnvironment(PlainEnvironment):
 
     def trial_batch(self, env: Any = None) -> Batch:
         if env is None and self.is_batched:
-            return Batch(self._simulator(1, workers=0), self.watchdog)
+            return Batch(self._simulator(1, workers=0), self.watchdog, guard=self.guard)
         return super().trial_batch(env)

@@ -10,7 +10,7 @@ from tether.envs.step_buffer import RawOutput, StepBuffer
 from tether.errors import user_code_error
 from tether.expressions.expression import Expression
 from tether.plants.definition import Definition
-from tether.plants.episode import Outcome
+from tether.plants.episode import Outcome, draw_seeded
 from tether.plants.simulation import Simulation
 from tether.spaces import Observation
 
@@ -78,8 +78,9 @@ class PlantBatch:
 
     def _start_episodes(self, rows: np.ndarray) -> None:
         if len(rows):
-            generators = {row: np.random.default_rng(self.step_buffer.episode_seed(row)) for row in rows.tolist()}
-            self._write(self._simulation.reset(generators), rows, into=self.step_buffer.current)
+            definition = self._simulation.definition
+            draws = {row: draw_seeded(definition, self.step_buffer.episode_seed(row)) for row in rows.tolist()}
+            self._write(self._simulation.reset(draws), rows, into=self.step_buffer.current)
 
     def _write(self, outcome: Outcome, rows: np.ndarray, into: Observation) -> None:
         self._values[rows] = outcome.values[rows]

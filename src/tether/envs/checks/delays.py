@@ -114,6 +114,7 @@ def _record_random_steps(environment: Environment, entries: Entries, steps: int)
             action = random_actions(batch, rng)
             batch.step(action)
             if step_buffer.real[0]:
-                rows.append((observed, action[0], step_buffer.episode_step[0] == 1))
+                applied = batch.guard.applied[0].copy() if batch.guard else action[0]
+                rows.append((observed, applied, step_buffer.episode_step[0] == 1))
     observed_rows, action_rows, starts = zip(*rows, strict=True)
     return Recording(np.array(observed_rows, float), np.array(action_rows, float), np.array(starts))

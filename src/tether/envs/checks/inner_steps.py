@@ -27,6 +27,7 @@ from tether.envs.checks.extreme_values import (
     repeatable_steps,
 )
 from tether.envs.costs import Cost, CostReader
+from tether.envs.guarding import GuardRule
 from tether.envs.gymnasium_spaces import describe
 from tether.envs.seeds import restoring_global_generators
 from tether.envs.step_buffer import StepBuffer
@@ -43,7 +44,12 @@ _ONE_STEP_WRAPPERS = ("Monitor", "OrderEnforcing", "PassiveEnvChecker", "RecordE
 
 
 def uncounted(
-    env: Any, spaces: Spaces, costs: Sequence[Cost], max_episode_steps: int | None, watchdog: Watchdog
+    env: Any,
+    spaces: Spaces,
+    costs: Sequence[Cost],
+    max_episode_steps: int | None,
+    watchdog: Watchdog,
+    guard: GuardRule | None = None,
 ) -> dict[str, str]:
     """Return the reason why each cost may miss inner steps, by the cost's name. Costs that miss none are left out.
 
@@ -60,7 +66,8 @@ def uncounted(
     def open_batch(instance: Any, batch_costs: Sequence[Cost]) -> Batch:
         own_spaces = describe(instance.observation_space, instance.action_space, has_mask=spaces.masked)
         step_buffer = StepBuffer(own_spaces, 1, 1 + len(batch_costs))
-        return Batch(SerialSimulator([instance], step_buffer, CostReader(batch_costs), max_episode_steps), watchdog)
+        simulator = SerialSimulator([instance], step_buffer, CostReader(batch_costs), max_episode_steps)
+        return Batch(simulator, watchdog, guard=guard if own_spaces == spaces else None)
 
     reasons: dict[str, str] = {}
     with restoring_global_generators(), contextlib.closing(_one_instance_of_each_kind(env)) as instances:

@@ -127,7 +127,11 @@ class WorkerPool:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._stop_workers)
             self.step_buffer = StepBuffer(
-                job.spaces, job.num_envs, num_returns=1 + len(job.costs), allocate=self._allocate_shared_memory
+                job.spaces,
+                job.num_envs,
+                num_returns=1 + len(job.costs),
+                allocate=self._allocate_shared_memory,
+                training_cases=job.cases,
             )
             # Every worker is started before any is waited for, so that they all make their environments at once.
             for rows in worker_rows:

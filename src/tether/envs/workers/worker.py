@@ -19,6 +19,7 @@ from tether.envs.adapters.recovery import RecoveringInstance
 from tether.envs.adapters.serial import SerialSimulator
 from tether.envs.batch import Batch
 from tether.envs.costs import Cost, CostReader
+from tether.envs.guarding import GuardRule
 from tether.envs.source import Source
 from tether.envs.step_buffer import RawOutput, StepBuffer, describe_current_call
 from tether.envs.watchdog import Watchdog
@@ -40,16 +41,23 @@ class Job(NamedTuple):
     step_limit: int | None  # the number of steps after which an episode is truncated
     num_envs: int  # in the whole batch
     replace_failed: bool
+    guard: GuardRule | None = None
+    cases: tuple[int, ...] = ()  # see `StepBuffer`
 
     def make(self, render_mode: str | None = None) -> Instance:
         return self.guarded(self.source.make(render_mode), render_mode)
 
     def guarded(self, env: Any, render_mode: str | None = None) -> Instance:
         """Wrap the user's environment in an `Instance`. With `replace_failed`, that also recovers from failures."""
-        if not self.replace_failed:
-            return Instance(env)
         keys = [key for cost in self.costs for key in cost.keys]
-        return RecoveringInstance(env, self.source, self.spaces, keys, render_mode)
+        instance = (
+            RecoveringInstance(env, self.source, self.spaces, keys, render_mode)
+            if self.replace_failed
+            else Instance(env)
+        )
+        if self.guard:
+            instance.needs_guard = functools.partial(self.guard.acts_at_once, self.spaces)
+        return instance
 
 
 class Segment(Protocol):
@@ -115,6 +123,7 @@ def _serve(connection: Connection, memory_descriptor: int, rows: range) -> None:
         job.num_envs,
         num_returns=1 + len(job.costs),
         allocate=lambda size: mmap.mmap(memory_descriptor, size),
+        training_cases=job.cases,
     )
     envs = [watchdog.run(job.make, lambda: "making an environment in a worker") for _ in rows]
     simulator = SerialSimulator(envs, step_buffer, CostReader(job.costs), job.step_limit, rows.start, borrowed=0)

@@ -18,8 +18,8 @@ from tether.evaluation.external.vec_normalize import is_normalisation_unknown, n
 from tether.spaces import Leaf, Spaces, nest
 
 # The values that a controller can ask for by naming a parameter, when it acts and when it is reset.
-_OFFERED_TO_ACT = ("info", "mask", "deterministic", "state", "episode_start")
-_OFFERED_TO_RESET = ("observation", "info", "seed")
+_OFFERED_TO_ACT = ("info", "mask", "deterministic", "state", "episode_start", "previous_action")
+_OFFERED_TO_RESET = ("observation", "info", "seed", "previous_action")
 # The keywords that are given to a `predict` that takes `**kwargs`. They follow Stable-Baselines3.
 _PREDICT_KEYWORDS = ("info", "action_masks", "deterministic", "state", "episode_start")
 
@@ -31,6 +31,7 @@ class Inputs(NamedTuple):
     info: Mapping
     legal: np.ndarray | None  # the action mask, if the environment has one
     seed: int  # for the controller's own randomness in this episode
+    previous_action: tuple[np.ndarray, ...] | None = None  # each leaf of what the plant last got, in its units
 
     def copied(self) -> "Inputs":
         """A deep copy that is safe to keep. Both the environment and the controller may overwrite the original."""
@@ -39,6 +40,7 @@ class Inputs(NamedTuple):
             info=plain_copy(dict(self.info)),
             legal=plain_copy(self.legal),
             seed=self.seed,
+            previous_action=self.previous_action,
         )
 
 
@@ -98,6 +100,11 @@ class ExternalController:
         if callable(reset):
             self._reset = UserFunction(reset, f"the reset of {self.title}", _OFFERED_TO_RESET, observation_first=False)
         self.takes_info = any(function.receives("info") for function in self._functions)
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether `restart` has a way to clear its state."""
+        return bool(self._reset or self._factory)
 
     @property
     def _functions(self) -> list[UserFunction]:
@@ -169,16 +176,16 @@ class ExternalController:
         sample = rng is not None
         if episode_step == 1:
             self._begin_episode(spaces, inputs)
-        parts = self._checked_action(spaces, inputs, episode_step, sample=sample)
+        parts = self.checked_action(spaces, inputs, episode_step, sample=sample)
         if self._detector.wants_step and not sample:
             self._detector.add_step(inputs.copied(), _flatten(parts))
         return parts
 
     def replay(self, spaces: Spaces, steps: Sequence[Inputs]) -> list[list[np.ndarray]]:
         """Return the controller's deterministic actions in an episode that begins with these steps."""
-        self._restart(spaces, steps[0])
+        self.restart(spaces, steps[0])
         return [
-            self._checked_action(spaces, inputs, episode_step, sample=False)
+            self.checked_action(spaces, inputs, episode_step, sample=False)
             for episode_step, inputs in enumerate(steps, 1)
         ]
 
@@ -188,15 +195,15 @@ class ExternalController:
         def replay(steps: Sequence[Inputs]) -> list[np.ndarray]:
             return [_flatten(parts) for parts in self.replay(spaces, steps)]
 
-        self._restart(spaces, first_inputs)
+        self.restart(spaces, first_inputs)
         has_warned = self.carried_state_problem is not None
         was_replayed = self._detector.begin_episode(self._controller, replay)
         if was_replayed:
-            self._restart(spaces, first_inputs)
+            self.restart(spaces, first_inputs)
         if self.carried_state_problem and not has_warned:
             warnings.warn(self.carried_state_problem, stacklevel=1)
 
-    def _restart(self, spaces: Spaces, first_inputs: Inputs) -> None:
+    def restart(self, spaces: Spaces, first_inputs: Inputs) -> None:
         """Clear the controller's state, by its `reset` or else by making it afresh."""
         self._recurrent_state = None
         if self._reset:
@@ -209,13 +216,15 @@ class ExternalController:
         """Copy the inputs, in the form in which the controller is given them."""
         parts = [_observation_part(leaf, inputs.observation) for leaf in spaces.measured]
         values = {"observation": normalise(nest(spaces.measured, parts), self._normalisers)}
+        previous = inputs.previous_action
+        values["previous_action"] = previous and nest(spaces.actions.leaves, [np.copy(part)[()] for part in previous])
         if self.takes_info:
             values["info"] = plain_copy(dict(inputs.info))
         if inputs.legal is not None:
             values["mask"] = inputs.legal.copy()
         return values
 
-    def _checked_action(self, spaces: Spaces, inputs: Inputs, episode_step: int, *, sample: bool) -> list[np.ndarray]:
+    def checked_action(self, spaces: Spaces, inputs: Inputs, episode_step: int, *, sample: bool) -> list[np.ndarray]:
         when = f"at step {episode_step} of an episode"
         is_first_step = episode_step == 1
         action = self._call_user_code(when, self._raw_action, spaces, inputs, is_first_step, sample)
@@ -238,7 +247,7 @@ class ExternalController:
         except KeywordRefused:
             # The call is made again without that keyword. The failed call may have changed the controller's state.
             if is_first_step and self._reset:
-                self._restart(spaces, inputs)
+                self.restart(spaces, inputs)
             return self._raw_action(spaces, inputs, is_first_step, sample)
         if not self._is_action_and_state(spaces, result):
             return result

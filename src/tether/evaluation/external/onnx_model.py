@@ -24,10 +24,13 @@ class OnnxModel(ExternalController):
         self.title = self._model.title
         self.samples = "noise" in self._model.inputs
 
+    def connect(self, spaces: Spaces) -> None:
+        self._model.connect(spaces)
+
     def check(self, environment: Environment, sample: bool) -> None:
         if sample and not self.samples:
             raise TetherError(f"{self.title} has no input named noise, so it cannot sample. Leave sample out.")
-        self._model.connect(environment.spaces)
+        self.connect(environment.spaces)
         # A model that Tether exported takes raw observations, as its policy does, so it needs no normaliser.
         if not self._model.is_from_tether:
             super().check(environment, sample)
@@ -57,6 +60,8 @@ class _Model:
             raise TetherError(f"{path} cannot be run as an ONNX model: {error!s:.300}") from error
         self.title = f"the model {path.name}"
         self.is_from_tether = "tether" in self._session.get_modelmeta().custom_metadata_map
+        if self.is_from_tether and "fallback" in [port.name for port in self._session.get_outputs()]:
+            raise TetherError(f"{path} hands over to a fallback that is not in it. Give its policy file instead.")
         self.inputs = {port.name: port for port in self._session.get_inputs()}
         self._output_names = [port.name for port in self._session.get_outputs()]
 

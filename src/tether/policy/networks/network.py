@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from tether.errors import TetherError, did_you_mean
+from tether.policy.guard import ShowGuard, Watch
 from tether.policy.history import History
 from tether.policy.linear_law import Correction, LinearLaw
 from tether.policy.networks.encoders import Encoder
@@ -62,6 +63,9 @@ _FEEDBACK = Setting("Further observations that the linear law reads, such as obs
 _START_POSITION = Setting(
     "Where each actuator is when the linear law starts, as a number or an observation such as obs[3]; none finds it"
 )
+_GUARD = Setting("The condition on which a guard hands control to its fallback, such as obs[1]>326")
+_GUARD_UNTIL = Setting("The condition on which the policy gets control back; none is as soon as the guard's is false")
+_FALLBACK = Setting("The guard's fallback: a constant action, an expression, or a controller such as file.py:Name")
 
 
 @record
@@ -87,6 +91,9 @@ class Network:
             it reads every entry that does not follow from the others.
         start_position: Where each actuator is when the linear law starts, as a number or an observation such as
             `"obs[3]"`. By default Tether finds it.
+        guard: The `when` of a `tether.Guard`. This and the next two are usually given to `train` as `guard` instead.
+        guard_until: Its `until`.
+        fallback: Its fallback, if that is a constant action or an expression.
 
     Raises:
         TetherError: If a setting is unknown, or outside its range.
@@ -108,8 +115,13 @@ class Network:
     linear: Annotated[bool | None, _LINEAR] = None
     feedback: Annotated[tuple[Formula, ...] | list[str] | None, _FEEDBACK] = None
     start_position: Annotated[tuple[Formula, ...] | list[str | float] | str | float | None, _START_POSITION] = None
+    guard: Annotated[Formula | str | None, _GUARD] = None
+    guard_until: Annotated[Formula | str | None, _GUARD_UNTIL] = None
+    fallback: Annotated[Formula | str | None, _FALLBACK] = None
 
     def __post_init__(self) -> None:
+        if (self.guard_until or self.fallback) and not self.guard:
+            raise TetherError('a guard needs the condition on which it acts, as in --guard "obs[1] > 326".')
         if self.shared and self.critic_only:
             raise TetherError("critic_only needs a critic with layers of its own. Turn shared off.")
 
@@ -141,6 +153,9 @@ class Network:
             loops = len(self.track) or spaces.actions.size
             further_signals = len(self.feedback or ())
             stages.append(LinearLaw.blank(self.entries(spaces), spaces.actions, loops, further_signals, self.history))
+        if self.guard:
+            watch = Watch.create(spaces, self.actor_leaves(spaces), self.guard, self.guard_until, self.fallback)
+            stages = [watch, *stages, ShowGuard()]
         return tuple(stages)
 
     def output_stages(self, spaces: Spaces) -> tuple[Stage, ...]:
