@@ -106,6 +106,7 @@ def test_the_critic_sees_the_true_state_and_a_resumed_run_is_the_same(tmp_path):
     quick(PLANT, steps=512, eval_episodes=0, out=tmp_path, callback=lambda line: line["update"] == 3)
     resumed = tether.resume(tmp_path, env=PLANT)
     np.testing.assert_array_equal(flat(resumed.policy.controller), flat(whole.policy.controller))
+    assert tether.load(tmp_path).act([1.0, 2.0]) == whole.policy.act([1.0, 2.0])
 
 
 def test_a_declared_dead_time_gives_the_policy_a_history():

@@ -22,7 +22,7 @@ from tether.policy.pipeline import ControlStep, Memory, Stage
 from tether.spaces import LAST_ACTION, Actions, Entries, Leaf, Observation, Spaces, nest
 
 # In training, a step in which the guard acts is charged this many times the usual size of a step's reward.
-CHARGE = 2.0
+CHARGE = 4.0
 
 
 class Watch(Stage):

@@ -13,8 +13,8 @@ def announce_imports(
     env: Any, announce: Callable[[str], None], named_controllers: Sequence[Any] = (), settings_file: str = config.NAME
 ) -> None:
     """Announce the file or module that `env` names, and the Python file of each of the `named_controllers`."""
+    sources = [controllers.python_file(given) for given in named_controllers]
     if isinstance(env, str) and ":" in env:
-        file_or_module = Source(env).file or env.rpartition(":")[0]
-        announce(escaped(f"importing {file_or_module}, as {settings_file} asks"))
-    for controller_file in filter(None, map(controllers.python_file, named_controllers)):
-        announce(escaped(f"importing {controller_file}, as {settings_file} asks"))
+        sources.insert(0, Source(env).file or env.rpartition(":")[0])
+    for source in dict.fromkeys(str(source) for source in sources if source):
+        announce(escaped(f"importing {source}, as {settings_file} asks"))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tether.envs.gymnasium_spaces import MAX_LEAVES, MAX_NESTING_DEPTH, are_bounds, is_image
-from tether.spaces import Leaf, nest
+from tether.spaces import TRUE_STATE, Leaf, nest
 from tether.storage import schema
 
 # A leaf that claims more entries, more choices or more axes than these is taken for damage.
@@ -43,8 +43,10 @@ def from_json(stored: list[dict[str, Any]], space_name: str) -> tuple[Leaf, ...]
             raise ValueError(f"{leaf.name(space_name):.80} {problem}")
 
     # Nest the leaves' indices as the space is nested. Each leaf's path must then lead to its own index.
-    nested_indices = nest(leaves, range(len(leaves)))
-    for index, leaf in enumerate(leaves):
+    # A plant's true state, which comes last, is no part of that space.
+    nested = leaves[:-1] if len(leaves) > 1 and leaves[-1].key == TRUE_STATE else leaves
+    nested_indices = nest(nested, range(len(nested)))
+    for index, leaf in enumerate(nested):
         node = nested_indices
         for key in leaf.path:
             node = node[key]
