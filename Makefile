@@ -6,7 +6,7 @@ DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 NEWEST := 3.15
 NEWEST_WITH_EXTRAS := 3.14
 
-.PHONY: demo test test-slow test-lowest test-newest lint learning speed race scores process-control predictive gpu
+.PHONY: demo test test-slow test-lowest test-newest lint learning speed race scores process-control predictive guards gpu
 
 # Trains the tutorial's water heater under its limits, judges it, and leaves a report under runs/.
 demo: .venv/demo
@@ -54,6 +54,10 @@ process-control: .venv/plants
 # Against nonlinear MPC; runs whose results are stored are skipped.
 predictive: .venv/plants
 	$(BIN)/python -m benchmarks.predictive
+
+# Guards, and searches for a breach; runs whose results are stored are skipped.
+guards: .venv/plants
+	$(BIN)/python -m benchmarks.guards
 
 speed: .venv/dev
 	$(BIN)/python -m benchmarks.speed

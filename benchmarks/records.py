@@ -33,6 +33,12 @@ def read(name):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
+def beginning_with(name, *asked):
+    """The results whose description begins with these words, in order."""
+    found = [result for result in read(name) if tuple(result["asked"][: len(asked)]) == asked]
+    return sorted(found, key=lambda result: result["asked"])
+
+
 def append(name, result):
     with (RESULTS / f"{name}.jsonl").open("a") as file:
         file.write(json.dumps(result) + "\n")

@@ -31,6 +31,7 @@ def blocks(page, language):
     [
         "README.md",
         *(f"docs/{page}.md" for page in ("environments", "limits", "runs", "controllers", "set-points", "plants")),
+        *(f"docs/{page}.md" for page in ("guards", "search")),
     ],
 )
 @pytest.mark.slow

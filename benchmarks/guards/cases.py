@@ -10,6 +10,8 @@ from benchmarks.predictive.plants import CASES as PREDICTIVE_CASES
 from benchmarks.predictive.plants import SPREAD
 from examples import exchanger, heater, tank
 
+SEEDS = range(10)
+
 
 class Guarded(NamedTuple):
     plant: Any

@@ -14,6 +14,8 @@ from examples import heater
 CHANCE = 1e-4
 _CALIBRATION_EPISODES = 200_000
 _SEARCHES = 10
+WORN_EPISODES = 300
+_LOW_POWER = "clip(0.25 + 0.04 * (60 - water), 0, 0.25)"
 
 
 def train(name, is_guarded, seed):
@@ -63,15 +65,14 @@ def mismatch(seed):
     """The heater trains with its own heating element, and then gets one that passes its heat on 30% less well."""
     limits = [tether.Limit("scorch", at_most=0, cost="element > 130")]
     worn = tether.Plant(worn_heater, **vars(heater.Heater.recipe.keywords))
-    guard = tether.Guard(
-        when="element > 126", until="element < 120", fallback="clip(0.25 + 0.04 * (60 - water), 0, 0.25)"
-    )
+    guard = tether.Guard(when="element > 126", until="element < 120", fallback=_LOW_POWER)
     policies = {
         name: tether.train(heater.Heater, limits=limits, guard=each, steps=3_000_000, seed=seed).policy
         for name, each in (("bare", None), ("guarded", guard))
     }
+    policies["fallback"] = low_power
     evaluations = {
-        name: tether.evaluate(policy, worn, limits=limits, episodes=1000) for name, policy in policies.items()
+        name: tether.evaluate(policy, worn, limits=limits, episodes=WORN_EPISODES) for name, policy in policies.items()
     }
     breaches = {name: int((each.costs["scorch"] > 0).sum()) for name, each in evaluations.items()}
     return {
@@ -79,6 +80,10 @@ def mismatch(seed):
         "breaches": breaches,
         "step_share": evaluations["guarded"].guard.step_share,
     }
+
+
+def low_power(observation):
+    return np.float32([np.clip(0.25 + 0.04 * (60 - observation[0]), 0, 0.25)])
 
 
 def worn_heater(v):

@@ -12,9 +12,7 @@ STORE = "predictive"
 
 
 def results_of(*asked):
-    """The results whose description begins with these words."""
-    found = [result for result in records.read(STORE) if tuple(result["asked"][: len(asked)]) == asked]
-    return sorted(found, key=lambda result: result["asked"])
+    return records.beginning_with(STORE, *asked)
 
 
 def is_met(result):

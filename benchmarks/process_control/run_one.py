@@ -102,6 +102,5 @@ def result_of(name, seed):
 
 
 if __name__ == "__main__":
-    name, seed, core = sys.argv[1:]
-    os.sched_setaffinity(0, [int(core)])
-    print(json.dumps(result_of(name, int(seed)), default=float))
+    os.sched_setaffinity(0, [int(sys.argv[2])])
+    print(json.dumps(result_of(*json.loads(sys.argv[1])), default=float))

@@ -20,6 +20,7 @@ from scipy import stats
 from traced_functions import FUNCTIONS
 
 import tether
+from benchmarks.cortex_m4 import COMPILER as CORTEX_M4
 from tether.errors import RunFailed
 from tether.exporting import c_file, c_statements, traced_step
 from tether.policy.pipeline import Stage
@@ -39,7 +40,6 @@ STRICT_FLAGS = (
     "-Wmissing-prototypes",
     "-Werror",
 )
-CORTEX_M4 = "arm-none-eabi-gcc", "-mcpu=cortex-m4", "-mthumb", "-mfpu=fpv4-sp-d16", "-mfloat-abi=hard"
 C_CASES = {name: case for name, case in CASES.items() if name != "every image"} | {
     "a mask within": (Dict(x=VECTOR, action_mask=MultiBinary(5)), MultiDiscrete([2, 3]), {}),
     "a hidden key, large values": (

@@ -12,6 +12,7 @@ import pytest
 from bench import SMALL, flat, on_bench, quick, shaken
 
 import tether
+from benchmarks import cortex_m4
 
 needs_c = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 SPILL = tether.Limit("spill", at_most=0, cost="level > 1.3")
@@ -244,6 +245,21 @@ def test_the_c_and_the_onnx_model_give_the_trajectory_of_policy_act_through_hand
             return action
 
         np.testing.assert_allclose(trajectory(act), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not cortex_m4.IS_INSTALLED, reason="there is no compiler or no emulator for a Cortex-M4")
+def test_an_emulated_cortex_m4_acts_as_policy_act_does_through_hand_overs(tmp_path):
+    policy = eager(quick(Tank, guard=guard(0.25), network=tether.Network(hidden=(32, 32), history=3)).policy)
+    expected = trajectory(policy.act)
+    assert np.abs(np.diff(np.array([*by_hand(expected)], int))).sum() > 2
+
+    tether.export(policy, tmp_path / "policy.c")
+    steps = cortex_m4.emulate(tmp_path, expected[:, :2])
+    assert not steps.statuses.any()
+    np.testing.assert_allclose(steps.actions, expected[:, 2:], atol=1e-4)
+    # Each weight takes at least a load and a multiplication.
+    assert steps.instructions.min() > 2 * 32 * 32
 
 
 def test_a_fallback_of_your_own_is_asked_for_by_name_and_another_loses_the_verdicts(tmp_path):
