@@ -1,4 +1,4 @@
-"""Trains one case on one core, and prints its result as JSON. The arguments are the case, the seed and the core.
+"""Trains one case on one core, and prints its result as JSON. It takes [case, seed] as JSON, and the core.
 
 The policy and the PID are then measured in a plain loop over `act` and `step`, on seeds that training never used.
 """
