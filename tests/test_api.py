@@ -59,7 +59,9 @@ def test_a_type_checker_finds_the_mistakes_in_a_program_and_nothing_else(tmp_pat
 )
 def test_a_signature_shows_each_declared_setting_with_its_default(function, record):
     parameters = inspect.signature(getattr(tether, function)).parameters
-    assert {name: parameters[name].default for name in settings.fields(record)} == settings.values(record())
+    # The default number of steps depends on the algorithm, so `train` must be able to tell that none was given.
+    declared = settings.values(record()) | ({"steps": None} if record is Options else {})
+    assert {name: parameters[name].default for name in settings.fields(record)} == declared
 
 
 @pytest.mark.parametrize("name", ["train", "resume", "evaluate"])

@@ -81,6 +81,7 @@ def assert_model_acts_as_policy(policy, file, observation_space, action_space, b
             inputs[port.name] = np.array(values, NUMPY_TYPES[port.type])
         outputs = dict(zip(output_names, session.run(None, inputs), strict=True))
         memory = outputs.pop("next_memory", memory)
+        outputs.pop("outside_training", None)
         assert list(outputs) == list(batch[0].actions)
         for name, actual in outputs.items():
             expected = np.array([step.actions[name] for step in batch], float)
@@ -103,7 +104,7 @@ def test_an_observation_that_drives_the_raw_action_past_its_bound_gives_the_boun
     policy = with_head(make(VECTOR, actions, hidden=(), normalise_observations=False), 1, [0, 0])
     export(policy, tmp_path / "model.onnx")
     observations = np.array([[1e6] * 4, [-1e6] * 4], np.float32)
-    (actual,) = open_session(tmp_path / "model.onnx").run(None, {"observation": observations})
+    (actual,) = open_session(tmp_path / "model.onnx").run(["action"], {"observation": observations})
     np.testing.assert_array_equal(actual, [actions.high, actions.low])
     np.testing.assert_array_equal(actual, [policy.act(row) for row in observations])
 
@@ -121,7 +122,9 @@ def test_an_observation_that_drives_the_raw_action_past_its_bound_gives_the_boun
 def test_a_plain_policy_has_one_input_of_a_common_type(space, dtype):
     interface = Interface.of(make(space, MultiBinary(2)))
     assert [(port.name, port.dtype, port.shape) for port in interface.inputs] == [("observation", dtype, space.shape)]
-    assert [(port.name, port.dtype) for port in interface.outputs] == [("action", "int64")]
+    assert [(port.name, port.dtype) for port in interface.outputs if port not in interface.flags] == [
+        ("action", "int64")
+    ]
 
 
 def test_names_are_unique_whatever_the_keys_and_the_critics_keys_are_left_out(tmp_path):
@@ -131,7 +134,7 @@ def test_names_are_unique_whatever_the_keys_and_the_critics_keys_are_left_out(tm
     session = open_session(tmp_path / "model.onnx")
     leaves = [f"observation.{key}" for key in ("a.b", "a.b_3", "a.b_2", "mask", "", "é_")]
     assert [port.name for port in session.get_inputs()] == [*leaves, "mask", "memory", "noise"]
-    assert [port.name for port in session.get_outputs()] == ["action.mask", "next_memory"]
+    assert [port.name for port in session.get_outputs()] == ["action.mask", "next_memory", "outside_training"]
 
 
 class VariedEncoder(eqx.Module):

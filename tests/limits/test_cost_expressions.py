@@ -36,7 +36,7 @@ def test_an_expression_computes_what_it_says(text, value):
 
 @pytest.mark.parametrize(
     ("text", "column"),
-    [("speed >", 7), ("1 + open('x')", 4), ("speed.real", 0), ("obs[speed]", 4), ("1 + 'a'", 4), ("2 * abs(1, 2)", 4)],
+    [("speed >", 7), ("1 + open('x')", 4), ("obs.real", 0), ("obs[speed]", 4), ("1 + 'a'", 4), ("2 * abs(1, 2)", 4)],
 )
 def test_a_malformed_expression_points_at_its_fault(text, column):
     with pytest.raises(tether.TetherError) as caught:

@@ -15,6 +15,7 @@ import pytest
 
 import tether
 from tether.plants import fmu_process
+from tether.plants.episode import draw
 
 fmpy = pytest.importorskip("fmpy")
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
@@ -145,7 +146,7 @@ def test_a_whole_number_is_rounded_in_the_info_as_it_is_for_the_fmu(fmus):
     simulation = (
         dataclasses.replace(plant.recipe.model, variables=variables).simulator(plant.recipe.keywords).simulation(1)
     )
-    simulation.reset({0: np.random.default_rng(0)})
+    simulation.reset({0: draw(plant.definition, np.random.default_rng(0))})
     info = simulation.info(simulation.step(np.array([[0.51]]), np.ones(1, bool)).values[0])
     assert (info["pump"], info["level"]) == (1, 1)
 

@@ -93,7 +93,7 @@ def test_a_rollout_records_the_sampled_action_and_the_one_that_was_applied(env, 
     applied = np.zeros_like(rollout.action[0])
     filtered = np.zeros_like(rollout.observation.parts[0][0])
     observation, next_observation, _ = controller.network_inputs(
-        rollout.observation, rollout.next_observation, rollout.memory, rollout.action
+        rollout.observation, rollout.next_observation, rollout.memory, rollout.action, rollout.applied_action
     )
     for time, starts in enumerate(rollout.starts[..., None]):
         applied = applied * ~starts
@@ -139,5 +139,5 @@ def test_the_policy_file_the_c_and_the_onnx_model_all_have_the_stages(tmp_path):
     session = runtime.InferenceSession(tmp_path / "policy.onnx")
     memory = np.zeros((1, 3), np.float32)
     for row, wanted in zip(observations, expected[1:], strict=True):
-        action, memory = session.run(None, {"observation": row[None], "memory": memory})
+        action, memory = session.run(["action", "next_memory"], {"observation": row[None], "memory": memory})
         assert action[0, 0] == pytest.approx(wanted, abs=1e-4)

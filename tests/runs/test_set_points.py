@@ -165,7 +165,7 @@ def test_the_report_draws_a_typical_episode_and_the_worst_beside_the_pid(saved, 
     typical, worst = traces_file.read(saved.folder)
     assert worst.episode_return == pytest.approx(saved.evaluation.returns.min())
     assert typical.episode_return == pytest.approx(np.median(saved.evaluation.returns), rel=0.1)
-    measurement, valve = worst.signals
+    measurement, valve, *_ = worst.signals
     assert len(valve.values) == len(valve.baseline_values) == 60
     # The measurement is noisy, and is drawn before each step, where the reward comes after it.
     assert -np.abs(np.subtract(measurement.set_points, measurement.values)).sum() == pytest.approx(

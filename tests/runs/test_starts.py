@@ -136,7 +136,7 @@ def test_the_critic_learns_first_and_no_action_is_random(good_policy):
 
 @pytest.mark.parametrize("eval_episodes", [None, 0])
 def test_training_that_ruins_a_policy_returns_the_starting_one_and_says_so_first(good_policy, eval_episodes, tmp_path):
-    wrecking = tether.A2C(rollout=16, optimiser="adam", learning_rate=1)
+    wrecking = tether.A2C(rollout=16, optimiser="adam", learning_rate=0.5)
     run = quick(Drift, wrecking, start_from=good_policy, steps=2000, eval_episodes=eval_episodes, out=tmp_path)
     assert run.metrics[-1]["collapses"] >= 1
     returns = tether.evaluate(run.policy, Drift, against=good_policy).against.returns
