@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := -q -n 2 --dist worksteal -m "not slow"
+# TESTS may name some files or folders, as in: make test TESTS=tests/plants
+QUICK := -q -n 2 --dist worksteal -m "not slow" $(TESTS)
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # The newest Python, and the newest that onnxruntime and EnvPool are built for.
 NEWEST := 3.15
@@ -23,7 +24,7 @@ test-slow: .venv/dev
 # The quick tests on the lowest versions that pyproject.toml allows.
 test-lowest: $(BIN)/uv
 	$(BIN)/uv venv -q --clear -p $(BIN)/python .venv-lowest
-	$(BIN)/uv pip install -q --compile-bytecode -p .venv-lowest --resolution lowest-direct -e ".[mujoco,envpool,onnx,video,test]"
+	$(BIN)/uv pip install -q --compile-bytecode -p .venv-lowest --resolution lowest-direct -e ".[mujoco,envpool,onnx,fmu,video,test]"
 	.venv-lowest/bin/pytest $(QUICK)
 
 # The quick tests on the newest Python and JAX, and those that need an extra one Python back. Needs micromamba.

@@ -144,7 +144,7 @@ def test_the_controller_that_a_run_starts_from_gets_the_info():
     run = quick(Hinted, start_from=follow, steps=1000, eval_episodes=8)
     assert run.evaluation.against.returns.other == 10
     assert run.evaluation.against.status == "worse"
-    assert "that of the controller follow was 10 over" in str(run.imitation)
+    assert "that of the controller follow was 10." in str(run.imitation)
     assert not run.imitation.stateful
 
 

@@ -65,7 +65,7 @@ def test_before_training_each_limit_is_described_with_the_episodes_that_its_verd
     assert "at least 67 episodes" in before
     assert "choosing a policy takes up to" in before
     assert "cost 20, floor 15" in after
-    assert "late 100% of 5%" in after
+    assert "late in 16 of the last 16 episodes, limit 5%" in after
     assert "evaluating its limits: " in after
     assert status == 0
     assert "cost: likely " in output and "Mean 20 per episode" in output

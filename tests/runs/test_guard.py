@@ -185,13 +185,20 @@ def test_a_linear_law_takes_control_back_from_where_the_fallback_left_the_valve(
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [tether.PPO(), tether.ReplayTRPO(), tether.CMAES()], ids=lambda each: each.name)
 def test_the_policy_learns_not_to_lean_on_the_guard(algorithm):
-    """With a gentle fallback and no hysteresis, the best return comes from bouncing off the guard."""
+    """The target is beyond the guard, so the best return comes from bouncing off it, in most of the steps."""
+
+    class HighTarget(Tank):
+        def reset(self, **options):
+            super().reset(**options)
+            self.target = 1.2
+            return np.float32([self.level, self.target]), {}
+
     gentle = tether.Guard(when="obs[0] > 1.1", fallback=0.6)
-    run = tether.train(
-        Tank, algorithm, guard=gentle, steps=20_000 if algorithm.name == "replay-trpo" else 80_000, workers=0
-    )
-    assert run.evaluation.guard.step_share < 0.02
-    assert run.evaluation.mean_return > -2.5
+    steps = 10_000 if algorithm.name == "replay-trpo" else 60_000
+    evaluation = tether.train(HighTarget, algorithm, guard=gentle, steps=steps, workers=0).evaluation
+    assert evaluation.guard.step_share < 0.05
+    # Leaving the level where it starts would give -12.
+    assert evaluation.mean_return > -9
 
 
 @needs_c

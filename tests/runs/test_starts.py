@@ -14,7 +14,7 @@ from toys import Anything, Counter, Drift
 
 import tether
 from tether.limits.limit import Limit
-from tether.storage import checkpoint
+from tether.storage import checkpoint, config
 from tether.training.metrics import RunningEstimates
 from tether.training.warm_start import UpdateOutcome, WarmStart
 
@@ -42,7 +42,9 @@ class Counted(Drift):
 @pytest.mark.slow
 def test_a_controller_is_imitated_within_the_budget(algorithm):
     steps = []
-    run = quick(lambda: Counted(steps), algorithm, start_from=proportional, steps=3000)
+    # With a structure that is given, neither run below looks for a delay.
+    network = tether.Network(hidden=(8,), history=0, linear=False)
+    run = quick(lambda: Counted(steps), algorithm, start_from=proportional, steps=3000, network=network)
     np.testing.assert_allclose([run.policy.act(point) for point in POINTS], -0.5 * POINTS, atol=0.04)
     assert run.imitation.explained > 0.99
     assert not run.imitation.stateful
@@ -51,13 +53,16 @@ def test_a_controller_is_imitated_within_the_budget(algorithm):
     assert run.steps <= 3000
     checks = len(steps) - run.steps
     steps.clear()
-    assert quick(lambda: Counted(steps), NO_LEARNING, steps=1024).steps + checks == len(steps)
+    fresh = quick(lambda: Counted(steps), NO_LEARNING, steps=3000, network=network)
+    # The test of whether the controller has state takes 300 steps.
+    assert fresh.steps + checks - 300 == len(steps)
 
 
 @pytest.mark.slow
 def test_state_is_noticed_and_memory_imitates_it():
-    with pytest.warns(UserWarning, match="PI has state that the observation lacks.*memory"):
-        plain = quick(Loaded, NO_LEARNING, start_from=PI(), steps=4000).imitation
+    with pytest.warns(UserWarning, match="PI has state that the observation lacks.*history"):
+        stateless = tether.Network(hidden=(8,), history=0, linear=False)
+        plain = quick(Loaded, NO_LEARNING, start_from=PI(), steps=4000, network=stateless).imitation
     with warnings.catch_warnings(action="error"):
         network = tether.Network(hidden=(8,), memory=8, unroll=16)
         remembering = quick(Loaded, NO_LEARNING, start_from=PI, steps=4000, network=network).imitation
@@ -215,6 +220,7 @@ def test_a_started_run_resumes_to_the_bit_even_without_its_controller(tmp_path):
     np.testing.assert_array_equal(flat(resumed.policy.controller), flat(whole.policy.controller))
     assert resumed.overspent == whole.overspent
     assert resumed.imitation == whole.imitation
+    assert config.read(tmp_path / config.NAME)["start_from"] == config.OBJECT
     assert [line["stride"] for line in resumed.metrics] == [line["stride"] for line in whole.metrics]
 
 

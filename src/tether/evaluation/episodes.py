@@ -21,6 +21,7 @@ from tether.evaluation.recorder import StepRecorder
 from tether.limits.limit import Limit
 from tether.limits.overspending import count_breaches
 from tether.policy.controller import Controller
+from tether.policy.guard import CHARGE
 
 # In an environment that never ends, each episode is cut off this many steps after its reset.
 DEFAULT_CUTOFF = 10_000
@@ -87,6 +88,12 @@ class Episodes(NamedTuple):
     @property
     def num_episodes(self) -> int:
         return len(self.lengths)
+
+    @property
+    def charged_returns(self) -> np.ndarray:
+        """The returns, less a charge for each step in which a guard acted. Training ranks policies by these."""
+        charge = CHARGE * np.abs(self.returns).sum() / max(self.lengths.sum(), 1)
+        return self.returns - charge * self.interventions
 
     @property
     def returns(self) -> np.ndarray:

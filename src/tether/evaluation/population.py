@@ -16,7 +16,6 @@ from tether.evaluation.withholding import margins_of
 from tether.limits.limit import Limit
 from tether.limits.ranking import Outcomes
 from tether.policy.controller import Controller
-from tether.policy.guard import CHARGE
 from tether.policy.input_range import widened
 from tether.spaces import Entries, Observation
 
@@ -110,9 +109,8 @@ def outcomes_of(episodes: Episodes, limits: Sequence[Limit], travels: np.ndarray
     A return is charged for each step in which a guard acted.
     """
     margins = margins_of(episodes, limits)
-    charge = CHARGE * np.abs(episodes.returns).sum() / episodes.lengths.sum()
     return Outcomes(
-        returns=(episodes.returns - charge * episodes.interventions).reshape(-1, members),
+        returns=episodes.charged_returns.reshape(-1, members),
         margins=margins.reshape(episodes.num_episodes // members, members, len(limits)),
         travels=travels.reshape(-1, members),
     )

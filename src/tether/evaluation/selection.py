@@ -95,7 +95,8 @@ Play = Callable[[PolicyChoice, int, int, int], Episodes]
 class _Candidate:
     choice: PolicyChoice
     episodes: Episodes
-    returns: np.ndarray  # only those of successive halving, whose seeds the other candidates had too
+    # Only those of successive halving, whose seeds the other candidates had too. They include a guard's charge.
+    returns: np.ndarray
 
     @property
     def behaviour(self) -> object:
@@ -293,7 +294,8 @@ def select(
 def _beats(challenger: _Candidate, incumbent: _Candidate, pool: _Pool, play: Play, until: int) -> bool:
     """Play both on the same seeds until it is clear that the challenger is better. If it never is, it is not.
 
-    The returns that made the challenger the best may have been lucky, so only later seeds count.
+    The returns that made the challenger the best may have been lucky, so only later seeds count. A guard's
+    charge does not count, because a run must not end with a lower return than its start had.
     """
     first = len(challenger.returns)
     count = _MIN_DECISIVE_EPISODES
@@ -326,7 +328,7 @@ def _fill_pool(pool: _Pool, play: Play, choices: Sequence[PolicyChoice], steps: 
         if steps_used > steps.comparison / _ROUNDS and len(pool.candidates) > _MIN_KEPT:
             break
         episodes = play(choice, _FIRST_EPISODES, 0, steps.total)
-        pool.candidates.append(_Candidate(choice=choice, episodes=episodes, returns=episodes.returns))
+        pool.candidates.append(_Candidate(choice=choice, episodes=episodes, returns=episodes.charged_returns))
         steps_used += episodes.lengths.sum()
     return steps_used
 
@@ -358,7 +360,7 @@ def _play_round(candidates: Sequence[_Candidate], play: Play, count: int, until:
     new_episodes = [play(candidate.choice, count, first_episode, until) for candidate in candidates]
     for candidate, episodes in zip(candidates, new_episodes, strict=True):
         candidate.episodes = candidate.episodes.followed_by(episodes)
-        candidate.returns = candidate.episodes.returns
+        candidate.returns = candidate.episodes.charged_returns
     return sum(episodes.lengths.sum() for episodes in new_episodes)
 
 

@@ -33,8 +33,10 @@ class WorstEpisodes(NamedTuple):
             return kept, played.scaled_margins
         parents = np.resize(_worst_rows(new_dangers, count), searched)
         fresh = self.loop.random_draws(rng, searched, self.loop.steps)
+        # A breach is likeliest near the ends of the ranges, which the arcsine distribution favours.
+        fresh_shares = np.sin(np.pi / 2 * fresh.shares) ** 2
         near = Draws(
-            shares=np.where(rng.random(fresh.shares.shape) < _REDRAWN_SHARE, fresh.shares, new.shares[parents]),
+            shares=np.where(rng.random(fresh.shares.shape) < _REDRAWN_SHARE, fresh_shares, new.shares[parents]),
             noise=np.where(rng.random((searched, 1, 1)) < _REDRAWN_SHARE, fresh.noise, new.noise[parents]),
         )
         others = _joined(kept, near)

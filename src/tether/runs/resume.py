@@ -178,11 +178,11 @@ def continue_run(
     objects = objects or {}
     settings.refuse_unknown(options, RESUMABLE, "resume")
     table = {**_read_run_settings(run), **options, **objects}
+    absent_starts: tuple[str, ...] = ()
     if checkpoint.saved_updates(run, 0):  # those of rank 0
         # The checkpoint already holds what was learned from these, so the run can continue without them.
-        for name in ("start_from", "logs"):
-            if name in table and config.is_object(table[name]):
-                del table[name]
+        absent_starts = tuple(name for name in ("start_from", "logs") if config.is_object(table.get(name)))
+        table = {name: value for name, value in table.items() if name not in absent_starts}
     entries = notation.with_worst_cases(config.limit_entries(table), worst_cases or {})
     table["limits"] = entries | {limit.name: _completed_entry(entries.get(limit.name), limit) for limit in limits}
 
@@ -190,7 +190,10 @@ def continue_run(
     stored_start = None if "start_from" in objects else table.get("start_from")
     announce_imports(plan.env, observer.announce, [stored_start, plan.fallback])
     plan = dataclasses.replace(
-        plan, start_from=controllers.with_absolute_path(plan.start_from), logs=sources.with_absolute_path(plan.logs)
+        plan,
+        start_from=controllers.with_absolute_path(plan.start_from),
+        logs=sources.with_absolute_path(plan.logs),
+        absent_starts=absent_starts,
     )
     return launch.run_with_absolute_folder(Task(plan=plan, out=run, resuming=True), observer, membership)
 

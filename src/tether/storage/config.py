@@ -267,6 +267,7 @@ def to_table(plan: Plan) -> dict[str, Any]:
         table["start_from"] = _storable_name(plan.start_from)
     if plan.logs is not None:
         table["logs"] = _storable_name(plan.logs)
+    table |= dict.fromkeys(plan.absent_starts, OBJECT)
     for record in (plan.options, plan.algorithm, plan.network):
         table |= flat_settings(record)
     if plan.fallback is not None:

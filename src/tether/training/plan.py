@@ -126,6 +126,8 @@ class Plan:
     default_algorithm_settings: Mapping[str, Any] | None = None
     stored: bool = False  # the plan was read from the folder of a run that has already begun
     logs: Any = None  # a plant's logs for a warm start
+    # Those of `start_from` and `logs` that were Python objects, and that a resumed run was not given again.
+    absent_starts: tuple[str, ...] = ()
     keeps_actor: bool = False  # the run continues to train the actor of the policy in `start_from`
     replays: bool | None = None  # whether that actor is of the kind that ReplayTRPO trains, and not of PPO's kind
     fallback: Any = None  # the guard's fallback, if that is a controller and not the network's expression
@@ -194,7 +196,7 @@ class Plan:
     @property
     def started(self) -> bool:
         """Whether the run has a warm start from a policy, a controller or logs, in place of fresh weights."""
-        return self.start_from is not None or self.logs is not None
+        return self.start_from is not None or self.logs is not None or bool(self.absent_starts)
 
     @property
     def shape(self) -> tuple[int, int]:
