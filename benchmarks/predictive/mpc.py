@@ -32,7 +32,7 @@ class MPC:
         self._inputs = [*keywords["inputs"]]
         self._observed = keywords["observe"]
         self._given = [name for name in self._observed if name not in (*self._states, *self._inputs)]
-        self._delay = round(max(keywords.get("delay", {}).values(), default=0) / keywords["dt"])
+        self._delay = round(max(keywords.get("delay", {}).get(name, 0) for name in keywords["inputs"]) / keywords["dt"])
         self.seconds = []
 
         model = do_mpc.model.Model("continuous")

@@ -162,6 +162,7 @@ CASES = {
             "signals": {"goal": np.repeat([0.85, 0.9, 0.87], 20)},
             "observe": ["Ca", "T", "goal", "jacket"],
             "noise": {"Ca": 0.00088, "T": 0.324},
+            "delay": {"goal": _REACTOR_DT},  # PC-Gym shows each new set-point one step late
         },
         bounds={"hot": "T - 327"},
         other_limits=(tether.Limit("move", at_most=0.3, per="step", cost="abs(action[0] - previous_action[0])"),),

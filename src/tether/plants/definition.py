@@ -180,7 +180,7 @@ class Definition:
     def dead_time(self) -> int:
         """The most steps for which the declared delays can hide an action from the observation."""
         on_inputs = [delay.high for name, delay in self.delays.items() if name in self.inputs]
-        on_sensors = [delay.high for name, delay in self.delays.items() if name not in self.inputs]
+        on_sensors = [delay.high for name, delay in self.delays.items() if name not in (*self.inputs, *self.signals)]
         return math.ceil(max(on_inputs, default=0) + max(on_sensors, default=0))
 
     @functools.cached_property
