@@ -68,6 +68,22 @@ def test_without_a_gradient_it_names_the_algorithm_to_use(env, cause):
         tether.train(env, tether.ModelGradient())
 
 
+@pytest.mark.parametrize(("heat", "runs_away"), [(-0.3, False), (0.3, True)])
+def test_a_plant_that_is_stable_at_its_starts_counts_as_unstable_if_it_runs_away_later(heat, runs_away):
+    """An error grows by the factor 1 + 0.4 x, and x stays negative only if `heat` is."""
+    plant = tether.Plant(
+        lambda v: {"x": jnp.minimum(v.x + 0.2 * (heat + v.x**2 + v.u), 50)},
+        discrete=True,
+        dt=1,
+        duration=60,
+        states={"x": (-1, -0.5)},
+        inputs={"u": (-1, 1)},
+        observe=["x"],
+        reward="-x ** 2",
+    )
+    assert (plant.recipe.simulator.growth > 1) == runs_away
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("pole", "duration"), [(0.95, 30), (1.2, 150)], ids=["stable", "unstable and long"])
 def test_it_comes_within_two_percent_of_the_riccati_solution(pole, duration):

@@ -70,7 +70,7 @@ class FoundCase:
     def value_lines(self) -> list[str]:
         def shown(value: Any) -> str:
             if isinstance(value, list):
-                return ", ".join(f"{level:.4g} from {time:.4g}" for time, level in value)
+                return ", ".join(f"{level:.4g} from time {time:.4g}" for time, level in value)
             return f"{value:.6g}"
 
         return [f"{name}: {shown(value)}" for name, value in self.values.items()]

@@ -39,6 +39,9 @@ _MANY_ATTEMPTS = 100
 _STIFF_STEP_COST = 4
 # To measure how errors grow, each state is moved by this share of its scale.
 _DIFFERENCE_SHARE = 1e-3
+# A runaway is looked for in this many episodes, of up to this many steps.
+_HELD_EPISODES = 16
+_HELD_STEPS = 100
 
 
 class Packing:
@@ -164,17 +167,36 @@ class CompiledSimulator:
 
     @functools.cached_property
     def growth(self) -> float:
-        """The factor by which a small error grows in one step with the actuators held, at the worst of some starts."""
+        """The factor by which a small error grows in one step with the actuators held, at the worst of some states.
+
+        A plant that is stable at its starts may yet run away, as a reactor does. So it is measured on the way too.
+        """
+        starts = [row for row, _ in self._trial_episodes()]
+        return max(map(self._growth_at, [*starts, *map(self._before_fastest_change, range(_HELD_EPISODES))]))
+
+    def _growth_at(self, row: np.ndarray) -> float:
         steps = _DIFFERENCE_SHARE * self.solver.scales
-        factors = [0.0]
-        for row, _ in self._trial_episodes():
-            episode = self._episodes.unpack(row)
-            states = episode.state + np.vstack([np.zeros(len(steps)), np.diag(steps)])
-            rows = [Packing.pack(episode._replace(state=state), np) for state in states]
-            ends = np.concatenate([self.step(row[None], episode.action[None]).solved.state for row in rows])
-            jacobian = np.nan_to_num((ends[1:] - ends[0]) / steps)
-            factors.append(np.abs(np.linalg.eigvals(jacobian)).max())
-        return max(factors)
+        episode = self._episodes.unpack(row)
+        states = episode.state + np.vstack([np.zeros(len(steps)), np.diag(steps)])
+        rows = [Packing.pack(episode._replace(state=state), np) for state in states]
+        ends = np.concatenate([self.step(row[None], episode.action[None]).solved.state for row in rows])
+        jacobian = np.nan_to_num((ends[1:] - ends[0]) / steps)
+        return np.abs(np.linalg.eigvals(jacobian)).max()
+
+    def _before_fastest_change(self, seed: int) -> np.ndarray:
+        """The row that comes one step before the fastest change of state, in an episode with the actuators held."""
+        definition = self.definition
+        episode = episodes.episode_of(definition, episodes.draw(definition, np.random.default_rng(seed)).shares, np)
+        rows = [Packing.pack(episode, np)]
+        states = [episode.state]
+        for _ in range(min(definition.steps, _HELD_STEPS)):
+            result = self.step(rows[-1][None], episode.action[None])
+            rows.append(result.row[0])
+            states.append(result.solved.state[0])
+            if result.outcome.terminated[0] or not np.isnan(result.solved.failure_time[0]):
+                break
+        fastest = np.abs(np.diff(states, axis=0) / self.solver.scales).max(1).argmax()
+        return rows[max(fastest - 1, 0)]
 
     def _trial_episodes(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The first row of each episode of the trial, and its random actions."""
