@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -135,34 +136,41 @@ def with_fallback(policy: Policy, given: Any) -> Policy:
     return policy_file.with_fallback(policy, fallback)
 
 
+class _Drive(NamedTuple):
+    """What random actions showed. They stop at the first breach, since one is enough to tell."""
+
+    observed: np.ndarray
+    take_overs: int
+    broken: list[Limit]
+    was_acting: bool  # whether the fallback had control in the last step
+
+
 def check_fallback(environment: Environment, plan: Plan) -> Iterator[str]:
     """Drive the plant at random, and give a message for each limit of never that the guard then fails to keep."""
     assert environment.guard
     steps = min(int(_TEST_SHARE * plan.options.steps), _MAX_TEST_STEPS)
     with restoring_global_generators(), contextlib.closing(environment.trial_batch()) as batch:
-        observed, take_overs, breaches = _drive_at_random(batch, plan.limits, steps)
+        drive = _drive_at_random(batch, plan.limits, steps)
     fallback = environment.new_fallback()
-    if fallback and len(observed):
+    if fallback and len(drive.observed):
         entries = Entries.of(environment.spaces, environment.guard.visible)
-        fallback.require_separate_instances(InputRange.around(widened((), observed), entries, ()))
+        fallback.require_separate_instances(InputRange.around(widened((), drive.observed), entries, ()))
 
-    name = environment.guard.fallback_name
-    for limit, (after_take_over, before_take_over) in zip(plan.limits, breaches, strict=True):
-        if after_take_over:
+    for limit in drive.broken:
+        if drive.was_acting:
             yield (
-                f'the fallback {name} does not keep the limit "{limit.name}" from where it takes over. Under random '
-                f"actions it took over {take_overs:,} times, and in {after_take_over:,} of those the limit was then "
-                "broken. Make the guard act earlier, or give a stronger fallback."
+                f'the fallback {environment.guard.fallback_name} does not keep the limit "{limit.name}" from where it '
+                f"takes over. Under random actions, the limit was broken in take-over number {drive.take_overs:,}. "
+                "Make the guard act earlier, or give a stronger fallback."
             )
-        if before_take_over:
+        else:
             yield (
                 f'the guard acts too late for the limit "{limit.name}". Under random actions, the limit was broken '
-                f"{before_take_over:,} times while {environment.guard.when} did not hold. Make the guard act earlier."
+                f"while {environment.guard.when} did not hold. Make the guard act earlier."
             )
 
 
-def _drive_at_random(batch: Batch, limits: tuple[Limit, ...], steps: int) -> tuple[np.ndarray, int, np.ndarray]:
-    """The observations, the number of take-overs, and for each limit the breaches that began with and without one."""
+def _drive_at_random(batch: Batch, limits: tuple[Limit, ...], steps: int) -> _Drive:
     guard = batch.guard
     assert guard
     step_buffer = batch.step_buffer
@@ -175,9 +183,7 @@ def _drive_at_random(batch: Batch, limits: tuple[Limit, ...], steps: int) -> tup
     entries = Entries.of(batch.spaces, guard.rule.visible)
     observed = []
     take_overs = 0
-    breaches = np.zeros((len(limits), 2), int)
     was_acting = False
-    is_counted = np.zeros(len(limits), bool)
     steps_held = 0
     for _ in range(steps // batch.num_envs):
         if not steps_held or batch.spaces.actions.choices:
@@ -191,8 +197,7 @@ def _drive_at_random(batch: Batch, limits: tuple[Limit, ...], steps: int) -> tup
         take_overs += is_acting and not was_acting
         costs = step_buffer.rewards_and_costs[0, 1:]
         is_broken = is_never & (costs > 0) & (batch.totals[0, 1:] > allowed_totals)
-        breaches[is_broken & ~is_counted, 0 if is_acting else 1] += 1
+        if is_broken.any():
+            return _Drive(np.array(observed), take_overs, list(itertools.compress(limits, is_broken)), is_acting)
         was_acting = is_acting and not batch.ended[0]
-        # A breach counts once, for as long as it or the take-over lasts.
-        is_counted = (is_broken | (is_counted & was_acting)) & ~batch.ended[0]
-    return np.array(observed), take_overs, breaches
+    return _Drive(np.array(observed), take_overs, [], was_acting)
