@@ -13,7 +13,7 @@ def announce_imports(
     env: Any, announce: Callable[[str], None], named_controllers: Sequence[Any] = (), settings_file: str = config.NAME
 ) -> None:
     """Announce the file or module that `env` names, and the Python file of each of the `named_controllers`."""
-    sources = [controllers.python_file(given) for given in named_controllers]
+    sources: list[Any] = [controllers.python_file(given) for given in named_controllers]
     if isinstance(env, str) and ":" in env:
         sources.insert(0, Source(env).file or env.rpartition(":")[0])
     for source in dict.fromkeys(str(source) for source in sources if source):
