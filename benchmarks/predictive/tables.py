@@ -79,7 +79,7 @@ def _publish_checks():
         ],
         [
             "Two masses and a spring: the cost above that of the Riccati solution",
-            "; ".join(f"{result['score'] / result['optimum'] - 1:.2%}" for result in linear),
+            "; ".join(f"{result['score'] / result['optimum'] - 1:.4%}" for result in linear),
         ],
         [
             "The reactor: seconds from launch to ReplayTRPO's final return, and ReplayTRPO's own",
