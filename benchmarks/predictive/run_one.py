@@ -112,7 +112,8 @@ def race(algorithm, seed):
 
     def note(line):
         if line.get("return") is not None:
-            is_inside = all(line[f"cost/{limit.name}"] <= limit.at_most for limit in case.limits)
+            costs = [(line[f"cost/{limit.name}"], limit.at_most) for limit in case.limits]
+            is_inside = all(cost is not None and cost <= bound for cost, bound in costs)
             curve.append([round(time.perf_counter() - LAUNCHED, 2), line["return"], is_inside])
 
     given = {"algorithm": tether.ReplayTRPO(), "steps": _REPLAY_STEPS} if algorithm == "replay-trpo" else {}
