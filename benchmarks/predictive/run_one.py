@@ -11,7 +11,8 @@ from pathlib import Path
 LAUNCHED = time.perf_counter()
 # Every controller plays the episodes with these seeds, which training never uses.
 EPISODE_SEEDS = range(20)
-_PCGYM_EPISODES = 299
+PCGYM_EPISODES = 3000
+_REACTOR_STEPS = 59
 # The budget under which the benchmark of scores trains ReplayTRPO on the reactor.
 _REPLAY_STEPS = 40_000
 
@@ -67,7 +68,9 @@ def on_pcgym(policy, limits):
     import tether
     from benchmarks.predictive.plants import PcgymReactor
 
-    evaluation = tether.evaluate(policy, PcgymReactor, limits=limits, episodes=_PCGYM_EPISODES, seed=0)
+    evaluation = tether.evaluate(
+        policy, PcgymReactor, limits=limits, episodes=PCGYM_EPISODES, max_episode_steps=_REACTOR_STEPS, seed=0
+    )
     return {"score": evaluation.mean_return, "verdicts": verdicts_of(evaluation)}
 
 

@@ -5,7 +5,7 @@ import statistics
 
 from benchmarks import records
 from benchmarks.predictive.plants import CASES, SET_ASIDE, SPREAD
-from benchmarks.predictive.run_one import EPISODE_SEEDS
+from benchmarks.predictive.run_one import EPISODE_SEEDS, PCGYM_EPISODES
 from benchmarks.score_tables import figure
 
 STORE = "predictive"
@@ -74,7 +74,7 @@ def _publish_checks():
     linear = results_of("riccati")
     rows = [
         [
-            "The reactor's policies, in 299 episodes of PC-Gym's own simulator",
+            f"The reactor's policies, in {PCGYM_EPISODES:,} episodes of PC-Gym's own simulator",
             "; ".join(f"{figure(each['score'])} ({', '.join(each['verdicts'].values())})" for each in on_pcgym),
         ],
         [
