@@ -142,6 +142,7 @@ def quadrotor(v, m):
 
 
 _REACTOR_DT = 26 / 60
+REACTOR_STEPS = 59
 _QUADROTOR_STATES = {
     **dict.fromkeys(("x", "y", "z"), (-1, 1)),
     **dict.fromkeys(("vx", "vy", "vz"), (-0.3, 0.3)),
@@ -154,7 +155,7 @@ CASES = {
         cost="1000 * (Ca - goal) ** 2",
         keywords={
             "dt": _REACTOR_DT,
-            "duration": 59 * _REACTOR_DT,
+            "duration": REACTOR_STEPS * _REACTOR_DT,
             "states": {"Ca": (0.87, 0.89), "T": (322, 325)},
             "inputs": {"jacket": (295, 302)},
             "initial_inputs": {"jacket": 298.5},

@@ -12,7 +12,6 @@ LAUNCHED = time.perf_counter()
 # Every controller plays the episodes with these seeds, which training never uses.
 EPISODE_SEEDS = range(20)
 PCGYM_EPISODES = 3000
-_REACTOR_STEPS = 59
 # The budget under which the benchmark of scores trains ReplayTRPO on the reactor.
 _REPLAY_STEPS = 40_000
 
@@ -66,10 +65,10 @@ def step_times(case, policy):
 
 def on_pcgym(policy, limits):
     import tether
-    from benchmarks.predictive.plants import PcgymReactor
+    from benchmarks.predictive.plants import REACTOR_STEPS, PcgymReactor
 
     evaluation = tether.evaluate(
-        policy, PcgymReactor, limits=limits, episodes=PCGYM_EPISODES, max_episode_steps=_REACTOR_STEPS, seed=0
+        policy, PcgymReactor, limits=limits, episodes=PCGYM_EPISODES, max_episode_steps=REACTOR_STEPS, seed=0
     )
     return {"score": evaluation.mean_return, "verdicts": verdicts_of(evaluation)}
 

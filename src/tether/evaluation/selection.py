@@ -95,7 +95,7 @@ Play = Callable[[PolicyChoice, int, int, int], Episodes]
 class _Candidate:
     choice: PolicyChoice
     episodes: Episodes
-    # Only those of successive halving, whose seeds the other candidates had too. They include a guard's charge.
+    # The returns from successive halving, in which all candidates play the same seeds. A guard's charge is subtracted.
     returns: np.ndarray
 
     @property

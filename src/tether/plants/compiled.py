@@ -169,10 +169,12 @@ class CompiledSimulator:
     def growth(self) -> float:
         """The factor by which a small error grows in one step with the actuators held, at the worst of some states.
 
-        A plant that is stable at its starts may yet run away, as a reactor does. So it is measured on the way too.
+        A plant that is stable at its starts may yet run away, as a reactor does.
+        So the growth is also measured later in some episodes, just before the state changes fastest.
         """
         starts = [row for row, _ in self._trial_episodes()]
-        return max(map(self._growth_at, [*starts, *map(self._before_fastest_change, range(_HELD_EPISODES))]))
+        later_rows = [self._before_fastest_change(seed) for seed in range(_HELD_EPISODES)]
+        return max(self._growth_at(row) for row in starts + later_rows)
 
     def _growth_at(self, row: np.ndarray) -> float:
         steps = _DIFFERENCE_SHARE * self.solver.scales

@@ -136,13 +136,13 @@ def with_fallback(policy: Policy, given: Any) -> Policy:
     return policy_file.with_fallback(policy, fallback)
 
 
-class _Drive(NamedTuple):
-    """What random actions showed. They stop at the first breach, since one is enough to tell."""
+class _RandomTrial(NamedTuple):
+    """The result of driving the plant with random actions. The trial stops at the first breach of a limit of never."""
 
     observed: np.ndarray
     take_overs: int
-    broken: list[Limit]
-    was_acting: bool  # whether the fallback had control in the last step
+    broken_limits: list[Limit]
+    fallback_had_control: bool  # in the last step
 
 
 def check_fallback(environment: Environment, plan: Plan) -> Iterator[str]:
@@ -150,17 +150,17 @@ def check_fallback(environment: Environment, plan: Plan) -> Iterator[str]:
     assert environment.guard
     steps = min(int(_TEST_SHARE * plan.options.steps), _MAX_TEST_STEPS)
     with restoring_global_generators(), contextlib.closing(environment.trial_batch()) as batch:
-        drive = _drive_at_random(batch, plan.limits, steps)
+        trial = _drive_at_random(batch, plan.limits, steps)
     fallback = environment.new_fallback()
-    if fallback and len(drive.observed):
+    if fallback and len(trial.observed):
         entries = Entries.of(environment.spaces, environment.guard.visible)
-        fallback.require_separate_instances(InputRange.around(widened((), drive.observed), entries, ()))
+        fallback.require_separate_instances(InputRange.around(widened((), trial.observed), entries, ()))
 
-    for limit in drive.broken:
-        if drive.was_acting:
+    for limit in trial.broken_limits:
+        if trial.fallback_had_control:
             yield (
                 f'the fallback {environment.guard.fallback_name} does not keep the limit "{limit.name}" from where it '
-                f"takes over. Under random actions, the limit was broken in take-over number {drive.take_overs:,}. "
+                f"takes over. Under random actions, the limit was broken in take-over number {trial.take_overs:,}. "
                 "Make the guard act earlier, or give a stronger fallback."
             )
         else:
@@ -170,7 +170,7 @@ def check_fallback(environment: Environment, plan: Plan) -> Iterator[str]:
             )
 
 
-def _drive_at_random(batch: Batch, limits: tuple[Limit, ...], steps: int) -> _Drive:
+def _drive_at_random(batch: Batch, limits: tuple[Limit, ...], steps: int) -> _RandomTrial:
     guard = batch.guard
     assert guard
     step_buffer = batch.step_buffer
@@ -198,6 +198,7 @@ def _drive_at_random(batch: Batch, limits: tuple[Limit, ...], steps: int) -> _Dr
         costs = step_buffer.rewards_and_costs[0, 1:]
         is_broken = is_never & (costs > 0) & (batch.totals[0, 1:] > allowed_totals)
         if is_broken.any():
-            return _Drive(np.array(observed), take_overs, list(itertools.compress(limits, is_broken)), is_acting)
+            broken_limits = list(itertools.compress(limits, is_broken))
+            return _RandomTrial(np.array(observed), take_overs, broken_limits, is_acting)
         was_acting = is_acting and not batch.ended[0]
-    return _Drive(np.array(observed), take_overs, [], was_acting)
+    return _RandomTrial(np.array(observed), take_overs, [], was_acting)

@@ -258,7 +258,7 @@ class LawFinder:
         """Play the laws on the same seeds. The limits count first, and then the return or else error and travel."""
         affordable = _COMPARISON_SHARE * self._plan.options.steps / self._episode_length
         seeds = min(int(affordable / len(rivals)), _MAX_COMPARED_SEEDS)
-        if len(rivals) == 1 or not (seeds or not by_return):
+        if len(rivals) == 1 or (by_return and not seeds):
             return rivals[0]
         if affordable < len(rivals) / 2:
             return rivals[len(rivals) // 3]

@@ -126,7 +126,7 @@ class Plan:
     default_algorithm_settings: Mapping[str, Any] | None = None
     stored: bool = False  # the plan was read from the folder of a run that has already begun
     logs: Any = None  # a plant's logs for a warm start
-    # Those of `start_from` and `logs` that were Python objects, and that a resumed run was not given again.
+    # A run's folder cannot store a Python object as `start_from` or `logs`. This names those that a resume lacks.
     absent_starts: tuple[str, ...] = ()
     keeps_actor: bool = False  # the run continues to train the actor of the policy in `start_from`
     replays: bool | None = None  # whether that actor is of the kind that ReplayTRPO trains, and not of PPO's kind
