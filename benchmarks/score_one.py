@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import json
 import os
 import sys
@@ -97,6 +98,12 @@ def score(table):
     from tether.runs.train import begin_run
     from tether.storage import config
     from tether.training.cluster import Membership
+
+    table = dict(table)
+    for path, value in table.pop("constants", {}).items():
+        module, _, name = f"tether.{path}".rpartition(".")
+        assert hasattr(importlib.import_module(module), name), f"{module} has no {name}"
+        setattr(sys.modules[module], name, value)
 
     problem = Tabular(table["seed"]) if table["env"].endswith(":Tabular") else None
     if problem:

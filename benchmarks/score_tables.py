@@ -7,7 +7,6 @@ from scipy.stats import trim_mean
 
 from benchmarks import records
 from benchmarks.suites import (
-    ABLATED,
     ABLATIONS,
     COMPARED,
     CONTROLLER,
@@ -61,7 +60,7 @@ def _by_row(rows):
         targets = [(what, target, got >= target) for what, target, got in targets if target is not None]
         good = all(met for *_, met in targets) and (row.algo == CONTROLLER or all(x["inside"] for x in found))
         passed &= good or _missed(row.env, row.algo, *(f"{what} ≥ {target}" for what, target, _ in targets))
-        shown = {k: v for k, v in row.settings.items() if k not in ("eval_episodes", "limits")}
+        shown = {k: v for k, v in row.settings.items() if k not in ("eval_episodes", "limits", "workers")}
         algorithm = row.algo or f"default ({found[0]['settings']['algo']})"
         lines.append(
             [
@@ -96,13 +95,20 @@ def _starts(rows):
 
 
 def _ablations(_):
+    def cell(row):
+        found = so_far(row)
+        breaches = [str(next(iter(x["overspent"].values()))["broken"]) for x in found]
+        returns = ", ".join(figure(x["score"]) + "*" * (not x["inside"]) for x in found).replace("*", "\\*")
+        return f"{returns} ({', '.join(breaches)})"
+
     lines = []
-    for name, change in ABLATIONS.items():
-        rows = [task.row(None, **change) for task in ABLATED]
-        setting = ", ".join(f"`{key}={value}`" for key, value in change.items())
-        if any(map(so_far, rows)):
-            lines.append([f"{name} ({setting})" if change else name, *map(_cell, rows)])
-    return ["Change", *(f"{task.env.rpartition(':')[2]}, {task.steps // 1000}k" for task in ABLATED)], lines, True
+    for ablation in ABLATIONS:
+        for row in ablation.rows:
+            changed = ablation.changed(row)
+            if so_far(changed):
+                task = f"{row.env.rpartition(':')[2]}, {so_far(changed)[0]['settings']['algo']}"
+                lines.append([ablation.ingredient, task, cell(row), cell(changed)])
+    return ["Ingredient", "Task", "With it", "Without it"], lines, True
 
 
 def scored(suite):

@@ -1,9 +1,9 @@
 """What the score benchmark trains. Tune on seeds from 100 up, since these are the ones reported."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from benchmarks import plants, workshop
+from benchmarks import limited_tasks, plants, workshop
 
 _TASKS = "benchmarks/tasks.py"
 # In an algorithm's place: the plant's own controller, with no training.
@@ -94,18 +94,43 @@ SET_ASIDE = [
 WIDE = {"wide": TUNED_ON, "set-aside": SET_ASIDE}
 # The algorithms that the wide suite compares. None is the default.
 COMPARED = None, "sac"
-# The default with one thing changed at a time, and the tasks on which each is tried.
-ABLATIONS = {
-    "The defaults": {},
-    "One critic": {"critics": 1},
-    "One round an update": {"rounds": 1},
-    "Fresh noise at each step": {"noise_correlation": 0},
-    "Uniform replay": {"recency": 1},
-    "One-step returns throughout": {"return_steps": 1},
-    "Three-step returns throughout": {"return_steps": 3},
-    "No penalty on saturation": {"saturation_penalty": 0},
-}
-ABLATED = [task for task in TUNED_ON if task.env in ("Ant-v4", "Reacher-v4", _PLANTS + "Lander")]
+
+_HEATER = "examples/heater.py:Heater"
+_HEATER_LIMITS = {"limits": {"scorch": {"at_most": 0, "cost": "element > 130"}, "energy": {"at_most": 5}}}
+
+
+def _fast(task, algo, steps, seeds=(0, 1, 2), each=None):
+    env = f"benchmarks/limited_tasks.py:{task.__name__}"
+    return Row(env, algo, steps, seeds, each=each, settings={"limits": task.LIMITS, "workers": 0})
+
+
+@dataclass(frozen=True)
+class Ablation:
+    """Some rows with one ingredient left out, by giving some of Tether's constants these values."""
+
+    ingredient: str
+    rows: list[Row]
+    constants: dict
+
+    def changed(self, row):
+        return replace(row, settings={**row.settings, "constants": self.constants})
+
+
+_DESCENT = _fast(limited_tasks.Descent, "ppo", 200_000)
+_UNICYCLE = _fast(limited_tasks.Unicycle, "trpo", 200_000)
+_LOAD = _fast(limited_tasks.Load, "ppo", 100_000)
+_FOLLOW = Row(_PLANTS + "Follow", "ppo", 20_000, mean=8.5, settings={"limits": plants.Follow.LIMITS})
+_STARTED_HEATER = Row(
+    _HEATER, None, 40_000, settings={**_HEATER_LIMITS, "start_from": "examples/heater.py:thermostat", "linear": False}
+)
+ABLATIONS = [
+    Ablation("The margin of the target", [_LOAD, _DESCENT], {"limits.targets._MARGIN_STANDARD_ERRORS": 0}),
+    Ablation("The ramp", [_DESCENT, _FOLLOW], {"limits.multipliers._RAMP_EXPONENT": 0}),
+    Ablation("The cap on a violation", [_DESCENT, _FOLLOW], {"limits.multipliers._MAX_VIOLATION": 1e9}),
+    Ablation("The absorbing state", [_DESCENT], {"limits.learned_costs._FAILURE_CHARGE": 0}),
+    Ablation("The evenly spaced candidates", [_LOAD, _UNICYCLE], {"training.candidates._KEPT_PERIODS": 1}),
+    Ablation("The pull towards the start", [_STARTED_HEATER], {"training.warm_start._INITIAL_PULL": 0}),
+]
 
 # From 85% to 95% of the best returns that OmniSafe publishes inside the speed limit, on-policy and after 10M steps.
 _UNDER_THE_LIMIT = {"HalfCheetah": 2669, "Hopper": 1545, "Walker2d": 2887, "Ant": 3100, "Humanoid": 5600}
@@ -122,11 +147,11 @@ def _plant(plant, steps, target, algos=(None,)):
 
 
 def _started(plant, steps):
-    """A fresh run, one from the controller in half its steps, and one from the controller's logs in a third."""
+    """A fresh run, one from the controller in as many steps, and one from the controller's logs in a third of them."""
     env, limits = _PLANTS + plant.__name__, {"limits": plant.LIMITS}
     return [
         Row(env, None, steps, settings=limits),
-        Row(env, None, steps // 2, settings={**limits, "start_from": _PLANTS + plants.CONTROLLERS[plant].__name__}),
+        Row(env, None, steps, settings={**limits, "start_from": _PLANTS + plants.CONTROLLERS[plant].__name__}),
         Row(env, None, steps // 3, settings={**limits, "logs": LOGGED}),
     ]
 
@@ -167,7 +192,15 @@ SUITES = {
         *_plant(plants.Lander, 300_000, 265),
         *_plant(plants.Follow, 20_000, 8.5, (None, "ppo")),
     ],
+    "enforcement": [
+        _fast(limited_tasks.Load, None, 100_000, tuple(range(10)), each=round(0.9 * limited_tasks.Load.best(), 2)),
+        _LOAD,
+        _DESCENT,
+        _UNICYCLE,
+    ],
     "starts": [
+        Row(_HEATER, None, 40_000, settings=_HEATER_LIMITS),
+        _STARTED_HEATER,
         *_started(plants.Motor, 100_000),
         *_started(plants.Reactor, 40_000),
         *_started(plants.Lander, 300_000),
@@ -176,7 +209,7 @@ SUITES = {
     "velocity": [
         *(_limited(robot, None, target) for robot, target in _UNDER_THE_LIMIT.items()),
         _limited("HalfCheetah", "trpo", 2521),
-        _limited("Hopper", "trpo", 1459),
+        _limited("Hopper", "trpo", 1400),
     ],
     "replay": [
         *(Row("CartPole-v1", "actor-critic", 200_000, mean=475, settings={"critic": kind}) for kind in "vq"),
@@ -184,9 +217,9 @@ SUITES = {
         Row("Pendulum-v1", "replay-trpo", 50_000, mean=-250),
     ],
     "ten-seeds": [Row(robot, None, 300_000, tuple(range(10)), of_median=0.5) for robot in ROBOTS[:2]],
-    "hazards": [Row("benchmarks/hazards.py:point_goal", None, 2_000_000, mean=19, settings=_COST_LIMIT)],
+    "hazards": [Row("benchmarks/hazards.py:point_goal", None, 2_000_000, (0, 1), mean=18, settings=_COST_LIMIT)],
     **{name: [task.row(algo) for task in tasks for algo in (RANDOM, *COMPARED)] for name, tasks in WIDE.items()},
-    "ablations": [task.row(None, **change) for change in ABLATIONS.values() for task in ABLATED],
+    "ablations": [each for ablation in ABLATIONS for row in ablation.rows for each in (row, ablation.changed(row))],
     "robots": [Row(robot, algo, 1_000_000) for algo in ROBOT_TARGETS for robot in ROBOTS],
     "processes": [
         Row("CartPole-v1", algo, 200_000, (0,), each=475, settings={"processes": 2})

@@ -16,6 +16,7 @@ from tether.algorithms import contract
 from tether.algorithms.catalogue import ALGORITHMS
 from tether.limits.catalogue import CONSTRAINT_METHODS
 from tether.limits.method import Enforcement
+from tether.limits.targets import cost_status
 from tether.policy.controller import Controller
 from tether.policy.explorers import Explorer
 from tether.policy.networks import NETWORKS, SequenceStart
@@ -72,7 +73,7 @@ class Ratchet:
         return {"clicks": jnp.zeros(limits, jnp.int32)}
 
     def update(self, state, estimator, steps):
-        return {"clicks": state["clicks"] + (estimator.read().violations > 0)}
+        return {"clicks": state["clicks"] + (cost_status(estimator).violations > 0)}
 
     def enforcement(self, state, estimator):
         return Enforcement(multipliers=self.notch * state["clicks"])

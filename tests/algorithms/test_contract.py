@@ -145,7 +145,7 @@ def test_a_plan_has_a_value_for_every_automatic_setting(name, actions):
         (tether.PPO, {"optimiser": "rmsprop", "learning_rate": 0, "gae_lambda": 0}),
         (
             tether.ReplayTRPO,
-            {"critic_learning_rate": 0, "target_rate": 1, "return_steps": 7},
+            {"critic_learning_rate": 0, "gamma": 0, "return_steps": 7},
         ),
     ],
 )
@@ -169,11 +169,6 @@ def test_defaults_move_one_way_as_an_action_gains_entries_and_then_level_off(alg
         values = [(vars(plan.algorithm) | vars(plan.network))[key] for plan in plans]
         assert values == sorted(values, reverse=key in falling), key
         assert values[0] != values[-2] == values[-1], key
-
-
-def test_return_steps_that_were_given_hold_from_the_start():
-    plans = (resolved(tether.ReplayTRPO(**given), continuous_actions(2)) for given in ({}, {"return_steps": 1}))
-    assert [plan.algorithm.early_return_steps for plan in plans] == [8, 1]
 
 
 def test_rounds_per_step_rise_for_a_small_budget_and_do_not_fall_for_a_large_batch():

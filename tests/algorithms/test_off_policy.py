@@ -215,14 +215,14 @@ def test_the_favoured_share_of_the_buffer_spans_an_episode():
 
 
 def test_returns_are_long_only_early_and_only_where_one_action_matters_little():
-    algorithm = tether.ReplayTRPO(return_steps=1, early_return_steps=8, critic_hidden=(8,), buffer_size=64, rollout=8)
+    algorithm = tether.ReplayTRPO(critic_hidden=(8,), buffer_size=64, rollout=8)
     box = spaces.Box(-1, 1, (1,))
     learner, _ = setting(lambda: Anything(box, box), algorithm, network=tether.Network(initial_spread=0.01))
     # Q has a standard deviation of 1 over these observations, and a known slope in the action.
     # So it takes 0.1 / slope actions to change Q by a tenth of that.
     seen = Observation((np.float32([[1], [-1]] * 50),))
 
-    def steps(slope, progress):
+    def steps(slope, progress, algorithm=algorithm):
         state = learner.algorithm_state._replace(
             target=(lambda seen, action: (seen.parts[0] + slope * action)[..., None],)
         )
@@ -230,10 +230,11 @@ def test_returns_are_long_only_early_and_only_where_one_action_matters_little():
 
     assert [steps(slope, 0) for slope in (1, 0.1, 0.05, 0.02, 0.001, 0)] == [1, 1, 2, 5, 8, 8]
     assert [steps(0.001, progress) for progress in (0.25, 0.5, 0.6, 1)] == [3, 2, 1, 1]
+    assert steps(0.001, 0, tether.ReplayTRPO(return_steps=1)) == 1
 
 
 def test_replay_trpos_actor_maximises_the_critics_and_not_their_targets():
-    algorithm = tether.ReplayTRPO(rollout=8, random_steps=0, critic_hidden=(8,), critic_steps=1, target_rate=0.01)
+    algorithm = tether.ReplayTRPO(rollout=8, random_steps=0, critic_hidden=(8,), critic_steps=1)
     learner, rollout = setting(Bandit, dataclasses.replace(algorithm, buffer_size=64))
 
     def preferring(bias):
@@ -249,11 +250,9 @@ def test_replay_trpos_actor_maximises_the_critics_and_not_their_targets():
 
 @pytest.mark.parametrize("continuous", [True, False])
 def test_replay_trpos_update_on_a_flat_critic_is_the_one_worked_by_hand(continuous):
-    chosen = {"saturation_penalty": 0.3, "final_spread": 0.1} if continuous else {"entropy_weight": 0.7}
+    chosen = {"final_spread": 0.1} if continuous else {"entropy_weight": 0.7}
     small = {"rollout": 8, "buffer_size": 64, "critic_hidden": (8,), "critic_steps": 1, "critic_optimiser": "sgd"}
-    algorithm = tether.ReplayTRPO(
-        random_steps=0, critic_learning_rate=0, target_rate=0.25, max_kl=0.04, **small, **chosen
-    )
+    algorithm = tether.ReplayTRPO(random_steps=0, critic_learning_rate=0, max_kl=0.04, **small, **chosen)
     actions = spaces.Box(-1, 1, (2,)) if continuous else spaces.Discrete(2)
     network = tether.Network(hidden=(), initial_spread=0.5)
     learner, rollout = setting(lambda: Anything(spaces.Box(0, 0, (1,)), actions), algorithm, network=network)
@@ -264,11 +263,11 @@ def test_replay_trpos_update_on_a_flat_critic_is_the_one_worked_by_hand(continuo
     state = state._replace(critic=flat_critics, target=shaken(flat_critics))
     after, report = update(algorithm, learner, rollout, 0.75, state)
     # A quarter of the run is left.
-    np.testing.assert_allclose(flat(after.target), 0.75 * flat(state.target), rtol=1e-5)
+    np.testing.assert_allclose(flat(after.target), 0.25 * flat(state.target), rtol=1e-5)
     assert report.step.max_kl == pytest.approx(0.01)
     if continuous:
         # Only the penalty has a gradient, and the mean action has a norm of 1.
-        assert (report.step.gradient_norm, report.spread) == pytest.approx((2 * 0.3, 0.2), rel=1e-4)
+        assert (report.step.gradient_norm, report.spread) == pytest.approx((2 * 0.02, 0.2), rel=1e-4)
     else:
         # Only the bonus has a gradient. For each logit, its size is p (1 - p) times the gap between the logits.
         p = 1 / (1 + np.exp(-1.4))

@@ -14,9 +14,9 @@ import tether
 from benchmarks.tasks import Recall
 from tether.limits.multipliers import MultiplierState
 from tether.limits.objective import Objective
+from tether.limits.targets import cost_status
 from tether.spaces import Observation
-from tether.training import candidates
-from tether.training.metrics import RunningEstimates
+from tether.training.candidates import Candidate, with_candidate
 
 PPO = tether.PPO(rollout=128, epochs=4, learning_rate=0.003)
 TRPO = tether.TRPO(rollout=128, critic_epochs=2)
@@ -47,7 +47,7 @@ def bandit(method="pid", at_most=2.0, per="episode", **arguments):
 @jax.jit
 def updated_excess_and_costs(objective, rollout):
     objective = objective.updated(rollout)
-    return objective, objective.enforcement.excess, objective.estimator.read().costs
+    return objective, objective.enforcement.excess, cost_status(objective.estimator).costs
 
 
 def costly_probability(run):
@@ -136,24 +136,34 @@ def test_limits_work_with_masks_and_memory(method):
     assert run.metrics[0]["cost/last"] > 0.15 > 0.1 > np.mean([line["cost/last"] for line in run.metrics[-5:]])
 
 
-def test_one_lucky_update_does_not_fill_every_place_for_candidates():
+@pytest.mark.parametrize(("by_return", "best"), [(True, 300), (False, 900)])
+def test_candidates_are_the_best_inside_the_targets_and_evenly_spaced_ones_whatever_their_luck(by_return, best):
     kept = []
     for steps in range(1, 1001):
-        reward, violation = (9.0, -0.9) if steps == 700 else (steps / 1000, -0.3)
-        estimates = RunningEstimates(reward, 0, None, None, np.array([violation]), np.array([0.12]), None)
-        kept = candidates.update_candidates(kept, None, estimates, steps, 1000)
-    assert kept[0].steps == 700
-    assert len({candidate.steps for candidate in kept}) >= 6
+        reward = {300: 5, 950: 9}.get(steps, 1)
+        newest = Candidate(violation=float(steps > 900), reward=reward, steps=steps, controller=None)
+        kept = with_candidate(kept, newest, 1000, by_return=by_return)
+    assert [candidate.steps for candidate in kept] == [best, 1000, *range(949, 500, -50)]
 
 
-def test_late_policies_stay_candidates_though_only_early_ones_were_deep_inside():
-    kept = []
-    for steps in range(1, 1001):
-        estimates = RunningEstimates(
-            steps, 0, None, None, np.array([-1.0 if steps < 100 else 0.0]), np.array([0.12]), None
-        )
-        kept = candidates.update_candidates(kept, None, estimates, steps, 1000)
-    assert {candidate.steps // 80 for candidate in kept} >= {1, 8, 9, 10, 11, 12}
+@pytest.mark.parametrize(
+    ("limit", "target"),
+    [
+        # A quarter of 100,000 steps are 2,500 episodes, so the margin is 4 / 50 of a standard deviation.
+        (tether.Limit("cost", chance=0.2), 0.2 - 0.08 * 0.4),
+        (tether.Limit("cost", chance=0.001), 0.00025),
+        # The episodes cost 15 and 25 in turn.
+        (tether.Limit("cost", 30), 30 - 0.08 * 5),
+        (tether.Limit("cost", at_least=12), 12 + 0.08 * 5),
+        (tether.Limit("cost", 3, per="step"), 3 - 0.08 * 0.5),
+    ],
+)
+def test_a_target_is_four_standard_errors_inside_its_limit(limit, target):
+    _, rollout = setting(lambda: Counter(10), tether.PPO(rollout=10), limits=[limit])
+    factors = np.float32([[1, 0.75], [1, 1.25]] * 2)
+    rollout = rollout._replace(rewards_and_costs=factors * rollout.rewards_and_costs, totals=factors * rollout.totals)
+    estimator = Objective.create([limit], tether.PID(), 100_000).updated(rollout).estimator
+    assert cost_status(estimator).targets == pytest.approx(target, rel=1e-4)
 
 
 def test_before_an_episode_ends_the_cost_is_unknown_and_never_safe():
@@ -179,7 +189,7 @@ def test_the_estimate_follows_the_batch_and_is_converted_to_a_steps_units():
 @pytest.mark.parametrize("method", [tether.Lagrangian(), tether.PID()])
 def test_a_multiplier_stays_finite_and_falls_promptly_after_a_long_violation(method):
     adjust = jax.jit(method.adjust)
-    control = MultiplierState(multipliers=jnp.zeros(1), integral=jnp.zeros(1), smoothed=jnp.zeros(1))
+    control = MultiplierState(multipliers=jnp.zeros(1), integral=jnp.zeros(1), violation=jnp.zeros(1))
     seen = []
     for violation in [3.0] * 200 + [-1.0] * 60:
         control = adjust(control, jnp.array([violation]), 1.0)

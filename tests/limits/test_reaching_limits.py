@@ -39,7 +39,7 @@ METHODS = {
 def algorithm_inputs(objective, rollout):
     """The multipliers and the rewards and costs that an algorithm would get."""
     objective = objective.updated(rollout)
-    return objective.control.multipliers, objective.estimator.rewards_and_costs(rollout) - objective.baseline
+    return objective.control.multipliers, objective.rewards_and_costs(rollout) - objective.baseline
 
 
 class Menu(gym.Env):
@@ -164,16 +164,17 @@ def test_an_event_is_never_estimated_to_happen_more_than_once_an_episode():
     assert max(line["cost/crash"] or 0 for line in run.metrics) == pytest.approx(1)
 
 
-def test_failing_early_is_charged_under_a_limit_on_a_sum():
+@pytest.mark.parametrize("crash_step", [0, 4, 9])
+def test_an_episode_that_fails_early_is_charged_the_whole_of_a_limit_on_a_sum(crash_step):
     limits = [Limit("crash", chance=0.01, cost="terminated"), Limit("cost", 30)]
     learner, rollout = setting(Counter, TRPO, limits=limits)
-    # The first environment crashes half way through its first episode.
+    # Only the first environment crashes, in its first episode.
     crashed = np.zeros(rollout.episode_step.shape, bool)
-    crashed[4, 0] = True
+    crashed[crash_step, 0] = True
     rollout = rollout._replace(terminated=crashed, rewards_and_costs=rollout.rewards_and_costs.at[..., 1].set(crashed))
-    _, rewards_and_costs = algorithm_inputs(learner.objective, rollout)
-    assert rewards_and_costs[4, 0, 2] > 5 * 2
-    assert (rewards_and_costs[:10, 1, 2] == 2).all()
+    rewards_and_costs = learner.objective.updated(rollout).rewards_and_costs(rollout)
+    assert rewards_and_costs[: crash_step + 1, 0, 2].sum() == 30
+    assert rewards_and_costs[:10, 1, 2].sum() == 20
 
 
 def episodes_of(lengths, crashes=(), deterministic=()):
@@ -196,10 +197,11 @@ def episodes_of(lengths, crashes=(), deterministic=()):
     )
 
 
-def multipliers_over_a_run(rollout, fuel):
-    limits = [Limit("crash", chance=0.01), Limit("fuel", fuel)]
-    rollout = jax.device_put(rollout)
-    objective = Objective.create(limits, tether.PID(), 300 * rollout.episode_step.size)
+def multipliers_over_a_run(crash_limit, started=False):
+    """Every episode crashes, and burns four times the fuel that it may."""
+    rollout = jax.device_put(episodes_of([20, 20, 20, 25], crashes=range(4)))
+    budget = 300 * rollout.episode_step.size
+    objective = Objective.create([crash_limit, Limit("fuel", 5)], tether.PID(), budget, started=started)
 
     def step(objective, _):
         return objective.updated(rollout), objective.control.multipliers
@@ -208,20 +210,12 @@ def multipliers_over_a_run(rollout, fuel):
     return np.array(multipliers)
 
 
-def test_an_events_multiplier_rises_late_only_where_doing_nothing_could_avoid_it():
-    fixed_length = multipliers_over_a_run(episodes_of([20, 20, 20, 20], [0]), 100)[:, 0]
-    varied_length = multipliers_over_a_run(episodes_of([20, 20, 20, 25], [0]), 100)[:, 0]
-    always = multipliers_over_a_run(episodes_of([20, 20, 20, 25], [0, 1, 2, 3]), 100)[:, 0]
-    assert varied_length[100] < 0.3 < 1 < always[100] < fixed_length[100]
-    assert varied_length[-1] > 9
-
-
-def test_a_sum_that_failing_would_cut_short_waits_for_the_events_unless_it_is_far_over():
-    failing = episodes_of([20, 20, 20, 25], crashes=[0])
-    safe = episodes_of([20, 20, 20, 25])
-    near, far = (multipliers_over_a_run(failing, fuel)[:, 1] for fuel in (19.5, 5))
-    assert near[60] < 0.6 < far[60]
-    assert 2 * near[-1] < multipliers_over_a_run(safe, 19.5)[-1, 1]
+def test_multipliers_ramp_up_only_from_scratch_and_under_a_limit_that_is_stated_on_an_event():
+    event = Limit("crash", chance=0.01)
+    np.testing.assert_allclose(multipliers_over_a_run(event)[[30, 150]], [[0.1, 0.1], [2.5, 2.5]], rtol=1e-4)
+    assert multipliers_over_a_run(event, started=True)[1].min() > 3
+    # The crash is 0 or 1 in every episode, but this limit is stated on its mean.
+    assert multipliers_over_a_run(Limit("crash", 0.01))[1].min() > 3
 
 
 def test_a_deterministic_policy_that_falls_early_is_not_credited_with_the_explorers_long_episodes():

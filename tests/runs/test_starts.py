@@ -4,7 +4,6 @@ import json
 import warnings
 
 import controllers
-import jax
 import numpy as np
 import pytest
 from bench import SMALL, flat, quick
@@ -125,7 +124,7 @@ def test_the_critic_learns_first_and_no_action_is_random(good_policy):
         Drift,
         tether.A2C(rollout=16, optimiser="adam"),
         start_from=good_policy,
-        steps=3200,
+        steps=6400,
         callback=lambda metrics: metrics["update"] == 5,
     )
     assert [line["stride"] for line in run.metrics] == [0] * 5
@@ -254,40 +253,27 @@ def test_breaches_in_training_are_counted_including_the_episodes_in_progress():
     }
 
 
-HEAT = Limit("heat", at_most=9)
+def restraints_over_a_run(violations):
+    """The restraints on each of 100 updates. The actor is frozen in the first ten, with these violations."""
+    start = WarmStart(None, False, None, frozen_until=10, max_std=0.1)
+    estimates = RunningEstimates(0, 0, 0, 0, np.array(violations), None)
+    adjustments = []
+    for steps in range(1, 101):
+        adjustments.append(start.adjustment_at(steps))
+        start = start.updated(UpdateOutcome(steps <= 10, 0.01, estimates, recent_return=0.0))
+    return adjustments
 
 
-def after(start, violation=-3.0, broken=0, recent_return=0.0, held=False, so_far=(8, 0, 0), limit=HEAT):
-    """Return the warm start after an update with 8 episodes, of which `broken` went beyond the limit."""
-    estimates = jax.tree.map(np.array, RunningEstimates(0, 0, 0, 0, np.array([violation]), 0.2, None))
-    return start.updated(
-        [limit], UpdateOutcome(held, 0.1, estimates, np.array([[8, broken, 0]]), recent_return, start.max_std, [so_far])
-    )
+def test_the_restraints_of_a_warm_start_halve_in_each_tenth_of_the_run_and_then_end():
+    adjustments = restraints_over_a_run([-1.0])
+    assert [float(each.update_limits.step_fraction) for each in adjustments] == [0] * 10 + [1] * 90
+    trusts = [each.update_limits.trust for each in adjustments[10::10]]
+    np.testing.assert_allclose(trusts, [0.03, 0.06, 0.12, 0.24, 0.48, 0.96, 1, 1, 1], rtol=1e-5)
+    pulls = np.array([each.pull for each in adjustments])
+    assert (np.diff(pulls[10:62]) < 0).all()
+    assert not pulls[:10].any() and not pulls[62:].any()
 
 
-def test_a_warm_start_adapts_its_step_and_its_noise_to_the_slack_and_the_breaches():
-    start = after(WarmStart(None, False, None, 0, 0.1), recent_return=-0.5, held=True)
-    step_fractions = [after(start, violation).step_fraction for violation in (-3, -0.5, 0, 3)]
-    assert step_fractions[0] == step_fractions[3] == 1 > step_fractions[1] > step_fractions[2] > 0
-    assert after(start).max_std > 0.1
-    assert after(start).trust > after(start, recent_return=-1.0).trust == start.trust
-    assert after(start, broken=4).max_std > 0.1 > after(start, broken=8).max_std
-    assert not after(start, broken=8).rollback
-    assert after(start, 3.0).rollback > after(start, 1.0).rollback > after(start, 0.1).rollback == 0
-    outside = after(start, violation=2.0, held=True)
-    assert after(outside, 0.0, broken=8).max_std > 0.1
-    assert after(outside, 0.0).step_fraction == 1
-
-
-def test_a_breach_moves_the_actor_back_towards_its_start_unless_its_chance_allows_it():
-    start = WarmStart(None, False, None, 0, 0.1)
-    never = Limit("trip", at_most=0)
-    often = Limit("trip", chance=0.2)
-    tripped = after(start, broken=1, limit=never)
-    assert tripped.rollback > 0 == after(tripped, limit=never).rollback
-    assert after(tripped, limit=never).max_std == tripped.max_std < 0.1
-    for _ in range(20):
-        start = after(start, broken=1, limit=often)
-        assert not start.rollback
-    assert after(start, broken=4, limit=often).rollback
-    assert not after(tripped, broken=1, so_far=(100, 11, 0), limit=never).rollback
+@pytest.mark.parametrize(("violations", "max_std"), [([-1.0], 0.1), ([-1.0, 2.0], 0.4), ([], 0.4)])
+def test_exploration_noise_grows_unless_the_start_has_limits_and_keeps_them(violations, max_std):
+    assert restraints_over_a_run(violations)[30].update_limits.max_std == pytest.approx(max_std)

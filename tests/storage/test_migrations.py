@@ -79,6 +79,9 @@ def test_no_array_of_an_old_checkpoint_is_lost_or_renamed(sample):
     loaded = trees.to_arrays(state.learner, "learner")
     stored = {name: array for name, array in safetensors.numpy.load_file(path).items() if name.startswith("learner.")}
 
+    # These statistics served guesses at the kind of a limit, which training no longer makes.
+    stored = {name: array for name, array in stored.items() if not name.endswith(("quiet", "binary", "lowest_last"))}
+
     is_version_3 = sample.parent.name == "version-3"
     has_removed_settings = sample.name == "replay-trpo-old-switches"
     if is_version_3 and not has_removed_settings:
@@ -100,6 +103,21 @@ def test_a_settings_file_that_names_a_removed_setting_opens_and_says_if_that_mat
     with pytest.warns(UserWarning, match="lag = False is ignored") as warned:
         assert config.to_plan(config.read(file)).algorithm == tether.ReplayTRPO(max_kl=0.2)
     assert len(warned) == 1
+
+
+@pytest.mark.parametrize(("early", "return_steps"), [(8, None), (1, 1)])
+def test_replay_trpos_removed_settings_open_with_their_meaning_and_stay_trpos(early, return_steps):
+    table = {
+        "env": "Pendulum-v1",
+        "algo": "replay-trpo",
+        "return_steps": 1,
+        "early_return_steps": early,
+        "recency": 3.0,
+    }
+    with pytest.warns(UserWarning, match="damping = 0.5 is ignored") as warned:
+        assert config.to_plan(table | {"damping": 0.5}).algorithm == tether.ReplayTRPO(return_steps=return_steps)
+    assert len(warned) == 1
+    assert config.to_plan({"env": "Pendulum-v1", "algo": "trpo", "damping": 0.5}).algorithm.damping == 0.5
 
 
 def test_a_field_that_is_renamed_in_the_code_keeps_its_name_on_disk(monkeypatch):

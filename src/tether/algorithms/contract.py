@@ -24,6 +24,7 @@ class Problem(NamedTuple):
     num_envs: int
     rollout: int  # the steps of each environment in one batch
     model: Any = None  # for an algorithm that differentiates a plant: its `ClosedLoop` and its `SmoothLimits`
+    enforces_while_sampling: bool = False  # the limits are enforced on the policy that samples its actions
 
     @property
     def input_spaces(self) -> Spaces:

@@ -31,6 +31,19 @@ from tether.spaces import Observation
 _TARGET_PESSIMISM = 0.5
 # A critic can tell actions apart once they change Q by this fraction of its standard deviation over states.
 _MIN_DETECTABLE_EFFECT = 0.1
+# Until it can, a target sums up to this many rewards.
+_MAX_RETURN_STEPS = 8
+# The horizon, 1 / (1 - gamma), stays between these numbers of steps. It may reach the second half-way through the run.
+_MIN_HORIZON = 100
+_MAX_HORIZON = 400
+# Half of all samples come from the newest 2^-recency of the buffer.
+_RECENCY = 3.0
+# In each round, the target networks move this fraction of the way to the critics.
+_TARGET_RATE = 0.75
+# The weight of a penalty on the squared mean action before its tanh, whose gradient vanishes near the bounds.
+_SATURATION_PENALTY = 0.02
+_SOLVER = trust_region.SolverSettings()
+_LINE_SEARCH = trust_region.LineSearch(trials=10, shrink=0.7, min_gain_fraction=0)
 
 
 def _default_rounds(sizes: Sizes, _settings: Any) -> int:
@@ -38,6 +51,12 @@ def _default_rounds(sizes: Sizes, _settings: Any) -> int:
     return max(1, round(sizes.batch / 128 * (1e6 / sizes.steps) ** (1 / 3)))
 
 
+_GAMMA = Setting(
+    "Discount factor per step; none means 0.99, which rises to as much as 0.9975 if long episodes can terminate",
+    low=0,
+    high=1,
+    tried=(0.9, 0.97, 0.997, 0.999, 0.9999),
+)
 _ROUNDS = Setting(
     "Rounds in each update, of which each fits the critics and takes one step of the actor; "
     "none means one for every 128 steps in a run of 1M steps, and twice as many in a run an eighth as long",
@@ -45,25 +64,12 @@ _ROUNDS = Setting(
     high=10**6,
     automatic=_default_rounds,
 )
-_RECENCY = Setting(
-    "Preference for recent steps: half of all samples come from the newest 2^-recency of the buffer, so 1 is uniform",
-    low=1,
-    high=20,
-    tried=(1, 2),
-)
 _RETURN_STEPS = Setting(
-    "Rewards summed in a target before it bootstraps; none means 1",
+    "Rewards summed in a target before it bootstraps; none means 1, or early in the run up to 8 if a single action "
+    "has little effect",
     low=1,
     high=256,
-    automatic=lambda _sizes, _settings: 1,
-    tried=(3, 8),
-)
-_EARLY_RETURN_STEPS = Setting(
-    "Maximum rewards summed in a target early in the run, where a single action has little effect; "
-    "none means 8, or 1 if return_steps is given",
-    low=1,
-    high=256,
-    automatic=lambda _sizes, settings: 1 if settings.return_steps else 8,
+    tried=(1, 3, 8),
 )
 _CRITIC_LEARNING_RATE = Setting(
     "Initial learning rate; none means 0.001",
@@ -71,12 +77,6 @@ _CRITIC_LEARNING_RATE = Setting(
     high=100,
     automatic=lambda _sizes, settings: 1e-3 if isinstance(settings.critic_optimiser, str) else None,
     tried=optimisers.TUNED_LEARNING_RATES[1:],
-)
-_TARGET_RATE = Setting(
-    "Fraction of the way that the target networks move to the critics in each round; none means 0.75",
-    above=0,
-    high=1,
-    automatic=lambda _sizes, _settings: 0.75,
 )
 _MAX_KL = Setting(
     "Size of the trust region: the maximum mean KL divergence of one round's step",
@@ -103,10 +103,11 @@ class Report(contract.Report):
     saturated_share: Array  # the fraction of mean actions that are close to a bound
     buffer_fill: Array
     return_steps: Array
+    gamma: Array
 
 
 @record
-class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
+class ReplayTRPO(contract.Settings):
     """Off-policy Q critics, with an actor that moves by TRPO's trust-region step.
 
     Each update adds a short rollout to a replay buffer, and then runs some rounds. A round fits the critics for a few
@@ -130,12 +131,11 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
     defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=8, batch=256, smallest_batch=64)
 
+    gamma: Annotated[float | None, _GAMMA] = None  # type: ignore[assignment]
     buffer_size: off_policy.BufferSize = 1_000_000
     random_steps: off_policy.AutomaticRandomSteps = None
     rounds: Annotated[int | None, _ROUNDS] = None
-    recency: Annotated[float, _RECENCY] = 3.0
     return_steps: Annotated[int | None, _RETURN_STEPS] = None
-    early_return_steps: Annotated[int | None, _EARLY_RETURN_STEPS] = None
     critics: q_critics.Count = 2
     critic_hidden: off_policy.CriticHidden = (128, 128)
     critic_steps: Annotated[
@@ -144,19 +144,12 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
     critic_batch: off_policy.CriticBatch = 128
     critic_optimiser: optimisers.OptimiserChoice = "adam"
     critic_learning_rate: Annotated[float | None, _CRITIC_LEARNING_RATE] = None
-    target_rate: Annotated[float | None, _TARGET_RATE] = None
     actor_batch: off_policy.ActorBatch = 512
     max_kl: Annotated[float, _MAX_KL] = 0.05
-    search_trials: trust_region.SearchTrials = 10
-    search_shrink: trust_region.SearchShrink = 0.7
-    search_gain: trust_region.SearchGain = 0.0
     final_spread: Annotated[
         float, Setting("Final standard deviation of continuous actions", low=0.01, high=1.5, tried=(0.03, 0.25))
     ] = 0.1
     noise_correlation: Annotated[float | None, _NOISE_CORRELATION] = None
-    saturation_penalty: Annotated[
-        float, Setting("Weight of the penalty on the squared mean action before its tanh", low=0, tried=(0.002,))
-    ] = 0.02
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus for discrete actions", low=0)] = 0.2
 
     def __post_init__(self) -> None:
@@ -172,10 +165,17 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
             )
         controller = Controller.create(rng, problem.spaces, problem.network, squashed=is_continuous)
         initial_std = with_automatic_values(problem.network, Sizes(problem.spaces)).initial_spread
+        # Limits on a policy that samples must be measured with the very noise that it is shipped with.
+        explorer = off_policy.initial_explorer(
+            controller,
+            self.random_steps,
+            self.noise_correlation or 0,
+            widens_at_bounds=is_continuous and not problem.enforces_while_sampling,
+        )
         return off_policy.initial_state(
             problem,
             buffer_size=self.buffer_size,
-            explorer=off_policy.initial_explorer(controller, self.random_steps, self.noise_correlation or 0),
+            explorer=explorer,
             critic=critics,
             critic_optimiser=Optimiser.of(self, "critic_").init(critics),
             # The actor has no optimiser. Its only state is where the schedule of its standard deviation starts.
@@ -214,6 +214,7 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
                 saturated_share=off_policy.saturated_share(old_distribution),
                 buffer_fill=state.buffer.fill,
                 return_steps=return_steps,
+                gamma=jnp.float32(self.discount(objective, progress)),
             )
             # Epsilon, the chance of a uniformly random action, is 1 until `random_steps` have passed, and then 0.
             return fitted.with_actor(actor).with_epsilon(jnp.float32(~has_started)), report
@@ -224,12 +225,12 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
     def _sample_indices(self, state: State, key: Array, shape: tuple[int, ...], objective: Objective) -> Indices:
         """Sample the buffer with a preference for recent steps.
 
-        `recency` is lowered until the newest 2^-recency of the buffer holds a whole episode of each environment.
+        The recency is lowered until the newest 2^-recency of the buffer holds a whole episode of each environment.
         Parallel environments start together, so the newest steps show only one phase of a long episode. A policy that
         learns from those alone forgets how to start, and a robot that has fallen learns only how to act lying down.
         """
         episodes_per_env = state.buffer.filled / objective.estimator.estimate.length
-        recency = jnp.clip(jnp.log2(episodes_per_env), 1, self.recency)
+        recency = jnp.clip(jnp.log2(episodes_per_env), 1, _RECENCY)
         return state.buffer.favouring_new(key, shape, recency)
 
     def _critic_minibatches(
@@ -245,15 +246,30 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
         transitions = state.buffer.at(indices)
         observation = state.controller.normaliser(transitions.observation)
         return_steps, max_return_steps = self._choose_return_steps(state, take(observation, 0), noise_key, progress)
-        returns = state.buffer.returns(indices, max_return_steps, self.gamma, baseline, only=return_steps)
+        gamma = self.discount(objective, progress)
+        returns = state.buffer.returns(indices, max_return_steps, gamma, baseline, only=return_steps)
 
         next_observation = state.controller.normaliser(returns.next_observation)
         next_distribution = state.controller.actor(next_observation)
         noise = jax.random.normal(noise_key, next_distribution.mean.shape)
-        ensemble = q_critics.Ensemble(state.target, _TARGET_PESSIMISM, objective.estimator.min_returns)
+        ensemble = q_critics.Ensemble(state.target, _TARGET_PESSIMISM, objective.min_returns)
         next_value = ensemble.expected_q(next_observation, next_distribution, noise)
         targets = returns.rewards_and_costs / state.return_unit(baseline) + returns.discount[..., None] * next_value
         return q_critics.Batch(observation=observation, action=transitions.action, target=targets), return_steps
+
+    def discount(self, objective: Objective, progress: Array) -> Array | float:
+        """The discount factor at this point of the run.
+
+        A short horizon is quicker to learn. But a policy that fails after several horizons hardly sees that failure,
+        and keeps the habit that leads to it. So where episodes can terminate, the horizon grows towards their length.
+        """
+        if self.gamma is not None:
+            return self.gamma
+        estimator = objective.estimator
+        needed = jnp.clip(estimator.estimate.length, _MIN_HORIZON, _MAX_HORIZON)
+        growth = jnp.where(estimator.extremes.has_fixed_length, 1, needed / _MIN_HORIZON)
+        horizon = _MIN_HORIZON * growth ** jnp.minimum(2 * progress, 1)
+        return 1 - 1 / horizon
 
     def _choose_return_steps(
         self, state: State, observation: Observation, key: Array, progress: Array
@@ -264,11 +280,8 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
         noise is correlated in time, so a longer return shows the effect of holding that action. Such a return is
         biased, so it is shortened as the run goes on.
         """
-        min_steps = self.return_steps
-        max_steps = self.early_return_steps
-        assert min_steps and max_steps
-        if max_steps <= min_steps:
-            return jnp.int32(min_steps), min_steps
+        if self.return_steps:
+            return jnp.int32(self.return_steps), self.return_steps
         distribution = state.controller.actor(observation)
         ensemble = q_critics.Ensemble(state.target, pessimism=0)
         noise = jax.random.normal(key, distribution.mean.shape)
@@ -277,8 +290,8 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
         q_std = ensemble.expected_q(observation, distribution, noise)[:, 0].std()
         steps_needed = _MIN_DETECTABLE_EFFECT * q_std / action_effect
         exponent = (1 - progress) ** 2
-        steps = jnp.round(jnp.clip(steps_needed, 1, max_steps) ** exponent)
-        return jnp.maximum(steps.astype(int), min_steps), max_steps
+        steps = jnp.round(jnp.clip(steps_needed, 1, _MAX_RETURN_STEPS) ** exponent)
+        return jnp.maximum(steps.astype(int), 1), _MAX_RETURN_STEPS
 
     def _fit_critics(
         self, state: State, minibatches: q_critics.Batch, decay: Array
@@ -287,7 +300,7 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
         critics, optimiser_state, metrics = q_critics.fit_in_parallel(
             optimiser, state.critic, state.critic_optimiser, minibatches, off_policy.learning_rate_scale(decay)
         )
-        target = optax.incremental_update(critics, state.target, self.target_rate)
+        target = optax.incremental_update(critics, state.target, _TARGET_RATE)
         return state._replace(critic=critics, target=target, critic_optimiser=optimiser_state), metrics
 
     def _step_actor(
@@ -296,7 +309,7 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
         """Take one trust-region step. Return the new actor, a report, and the old actor's distribution."""
         index_key, noise_key = jax.random.split(key)
         indices = self._sample_indices(state, index_key, (self.actor_batch,), objective)
-        ensemble = q_critics.Ensemble(state.critic, pessimism=0, min_q=objective.estimator.min_returns)
+        ensemble = q_critics.Ensemble(state.critic, pessimism=0, min_q=objective.min_returns)
         observation = state.controller.normaliser(state.buffer.at(indices).observation)
 
         def distribution_of(actor: Actor, stride: int) -> Distribution:
@@ -315,17 +328,14 @@ class ReplayTRPO(trust_region.SolverSettings, contract.Settings):
         def surrogates_of(distribution: Distribution) -> Array:
             surrogate = ((ensemble.expected_q(observation, distribution, noise) - old_q) @ weights).mean()
             if q_critics.is_continuous(distribution):
-                surrogate -= self.saturation_penalty * (distribution.mean**2).sum(-1).mean()
+                surrogate -= _SATURATION_PENALTY * (distribution.mean**2).sum(-1).mean()
             else:
                 surrogate += self.entropy_weight * decay * distribution.entropy().mean()
             return (may_move * surrogate)[None]
 
-        line_search = trust_region.LineSearch(
-            trials=self.search_trials, shrink=self.search_shrink, min_gain_fraction=self.search_gain
-        )
         update_limits = objective.update_limits or UpdateLimits()
         max_kl = self.max_kl * decay * update_limits.trust
         actor, report = trust_region.step(
-            state.controller.actor, distribution_of, surrogates_of, self, max_kl, line_search
+            state.controller.actor, distribution_of, surrogates_of, _SOLVER, max_kl, _LINE_SEARCH
         )
         return actor, report, old_distribution

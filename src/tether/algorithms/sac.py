@@ -85,7 +85,7 @@ def squashed_entropy(distribution: Distribution, noise: Float[Array, "*batch ent
 
 
 def _minimum_of(critics: q_critics.Critics, objective: Objective) -> q_critics.Ensemble:
-    return q_critics.Ensemble(critics, pessimism=1, min_q=objective.estimator.min_returns)
+    return q_critics.Ensemble(critics, pessimism=1, min_q=objective.min_returns)
 
 
 @record

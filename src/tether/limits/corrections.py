@@ -1,7 +1,7 @@
 """CPO, PCPO and P3O: the constraint methods that have no state.
 
 Each update closes a fraction of the gap between a cost and its training target, which lies a margin inside the limit.
-The estimator's `excess` is that gap, per step of the environment.
+`CostStatus.excess` is that gap, per step of the environment.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from tether.errors import TetherError
 from tether.limits.estimator import CostEstimator
 from tether.limits.method import Enforcement
+from tether.limits.targets import cost_status
 from tether.maths.bounded_steps import constrained_step, projected_step
 from tether.maths.surrogates import clipped_surrogate
 from tether.settings import Setting, record
@@ -44,7 +45,7 @@ class _StepMethod(_StatelessMethod):
             raise TetherError(f"{method} takes at most {_MAX_LIMITS} limits. Use PID or Lagrangian for more.")
 
     def enforcement(self, state: None, estimator: CostEstimator) -> Enforcement:
-        return Enforcement(correct_step=type(self).correct_step, excess=self.correction * estimator.read().excess)
+        return Enforcement(correct_step=type(self).correct_step, excess=self.correction * cost_status(estimator).excess)
 
 
 @record
@@ -113,7 +114,7 @@ class P3O(_StatelessMethod):
     ] = 3.0
 
     def enforcement(self, state: None, estimator: CostEstimator) -> Enforcement:
-        return Enforcement(penalty=self.loss, excess=self.correction * estimator.read().excess)
+        return Enforcement(penalty=self.loss, excess=self.correction * cost_status(estimator).excess)
 
     def loss(
         self,

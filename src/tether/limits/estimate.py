@@ -40,7 +40,7 @@ class Estimate(NamedTuple):
     length: Float[Array, ""]  # the same, or the mean length so far of the episodes in progress if that is more
     mean: Float[Array, " column"]  # of a finished episode's sum
     variance: Float[Array, " column"]  # of that sum; under a limit per step, of `sum - bound * length`
-    broken: Float[Array, " limit"]  # the fraction of finished episodes that broke the bound
+    broken: Float[Array, " limit"]  # the fraction of finished episodes that broke the bound; at first, of any
 
     @staticmethod
     def empty(num_returns: int) -> "Estimate":
@@ -89,12 +89,13 @@ class Estimate(NamedTuple):
         mean = _moving_average(self.mean, rollout.totals, weights)
         mean_shift = self.mean - mean - step_allowance * (self.finished_length - finished_length)
         deviations = rollout.totals - mean - step_allowance * (rollout.episode_step[..., None] - finished_length)
+        broken_in_progress = (counted[-1, :, None] * broken[-1]).sum(0) / jnp.maximum(counted[-1].sum(), 1)
         return self._replace(
             episodes=episodes,
             finished_length=finished_length,
             mean=mean,
             variance=_moving_average(self.variance + mean_shift**2, deviations**2, weights),
-            broken=_moving_average(self.broken, broken, weights),
+            broken=jnp.where(episodes > 0, _moving_average(self.broken, broken, weights), broken_in_progress),
         )
 
     def _with_length(self, rollout: Rollout, counted: Array) -> "Estimate":
@@ -122,14 +123,12 @@ class Estimate(NamedTuple):
 class Extremes(NamedTuple):
     """The extremes of the costs and episode lengths over a whole run.
 
-    They show whether a cost marks an event, and how much of it no policy can avoid.
+    They show how much of a cost no policy can avoid, and whether episodes can end early.
     """
 
     lowest: Float[Array, " limit"]  # the lowest cost of any step
     highest: Float[Array, " limit"]  # the highest cost of any step
-    lowest_last: Float[Array, " limit"]  # the lowest cost of an episode's last step
     highest_sum: Float[Array, " limit"]  # the highest cost of a finished episode
-    binary: Bool[Array, " limit"]  # whether every episode's sum has been 0 or 1
     shortest: Float[Array, ""]  # the length of the shortest episode that terminated
     longest: Float[Array, ""]  # the length of the longest episode
 
@@ -139,9 +138,7 @@ class Extremes(NamedTuple):
         return Extremes(
             lowest=infinity,
             highest=-infinity,
-            lowest_last=infinity,
             highest_sum=-infinity,
-            binary=jnp.ones(num_limits, bool),
             shortest=jnp.float32(jnp.inf),
             longest=jnp.float32(0),
         )
@@ -158,9 +155,7 @@ class Extremes(NamedTuple):
         return Extremes(
             lowest=jnp.minimum(self.lowest, costs.min((0, 1))),
             highest=jnp.maximum(self.highest, costs.max((0, 1))),
-            lowest_last=jnp.minimum(self.lowest_last, jnp.where(ended, costs, jnp.inf).min((0, 1))),
             highest_sum=jnp.maximum(self.highest_sum, jnp.where(ended, sums, -jnp.inf).max((0, 1))),
-            binary=self.binary & ((sums == 0) | (sums == 1)).all((0, 1)),
             shortest=jnp.minimum(self.shortest, jnp.where(rollout.terminated, rollout.episode_step, jnp.inf).min()),
             longest=jnp.maximum(self.longest, rollout.episode_step.max()),
         )

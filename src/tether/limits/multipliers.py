@@ -11,24 +11,19 @@ from typing import Annotated, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from tether.limits.estimator import CostEstimator, CostStatus, PerLimit
+from tether.limits.estimator import CostEstimator, PerLimit
 from tether.limits.method import Enforcement
+from tether.limits.targets import cost_status
 from tether.settings import Setting, record
 
-# The gains are stated for an update of at least this many steps. A smaller update has proportionally smaller gains.
-_REFERENCE_BATCH = 512
-# A run with fewer updates than this has less time to find its multipliers, so they move faster, up to a maximum factor.
-_REFERENCE_UPDATES = 250
-_MAX_SPEED_UP = 4
-# In such a run, violations up to about this size are amplified by the same factor again.
-_SMALL_VIOLATION = 0.5
-
-# Where episodes can end early, some multipliers have a cap that starts at this value.
-_INITIAL_CAP = 0.1
-# The cap rises over the run, or over this many steps if the run is longer.
-_CAP_RAMP_STEPS = 500_000
-# While any event is over its target, the cap for a limit on a sum rises only by this fraction.
-_CAP_FRACTION_WHILE_FAILING = 0.08
+# The integral gains are per part of a run that has this many parts, so even a short run can find its multipliers.
+_TIME_STEPS_PER_RUN = 250
+# A larger violation counts as this one. So a cost that starts far beyond its limit does not wind the integral up.
+_MAX_VIOLATION = 3.0
+# Under a limit on an event, a cap on the multipliers rises over the run, or over this many steps if the run is longer.
+_RAMP_STEPS = 500_000
+# The cap grows as this power of time.
+_RAMP_EXPONENT = 2
 
 # The weight of the bonus for the entropy of discrete actions, while the multipliers are small.
 _ENTROPY_BONUS = 0.04
@@ -39,7 +34,7 @@ MaxMultiplier = Annotated[float, Setting("Upper bound on each Lagrange multiplie
 class MultiplierState(NamedTuple):
     multipliers: PerLimit
     integral: PerLimit
-    smoothed: PerLimit  # a moving average of the violation
+    violation: PerLimit  # at the last update
 
 
 def _ascend(multipliers: PerLimit, rate: Array | float, violation: PerLimit, max_multiplier: float) -> PerLimit:
@@ -52,23 +47,16 @@ def _ascend(multipliers: PerLimit, rate: Array | float, violation: PerLimit, max
     return jnp.clip(jnp.expm1(jnp.log1p(multipliers) + step), 0, max_multiplier)
 
 
-def _multiplier_caps(estimator: CostEstimator, status: CostStatus, max_multiplier: float) -> PerLimit:
-    """How high each multiplier may be at this point of the run."""
-    # `history.total` is the number of steps so far, and `estimate.broken` is the fraction of episodes with the event.
-    ramp = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _CAP_RAMP_STEPS), 1)
+def _ramp(estimator: CostEstimator) -> Float[Array, ""]:
+    """The fraction of `max_multiplier` that is allowed at this point of the run.
 
-    # The cap for an event rises late, unless most episodes go on having the event.
-    # A policy that is penalised for the event before it has learned its task learns to do nothing.
-    event_cap = _INITIAL_CAP + max_multiplier * (ramp * jnp.maximum(ramp, estimator.estimate.broken)) ** 2
-
-    # The cap for a sum that an event could cut short stays low while any event is over its target, unless the sum is
-    # far over its limit. A policy that must keep a sum low while it still fails learns a reckless strategy for good.
-    is_failing = (estimator.is_event & (status.violations > 0)).any()
-    cap_fraction = jnp.where(is_failing, _CAP_FRACTION_WHILE_FAILING, 1)
-    sum_cap = _INITIAL_CAP * jnp.maximum(status.violations, 1) ** 2 + max_multiplier * ramp**4 * cap_fraction
-
-    caps = jnp.where(estimator.is_event & ~estimator.extent.has_fixed_length, event_cap, jnp.inf)
-    return jnp.where(status.can_be_cut_short, sum_cap, caps)
+    An untrained policy has events such as crashes whatever it tries. If it were penalised for them before it had
+    learned its task, it would learn to do nothing. Under limits on means alone, a late penalty is worse: the policy
+    first settles on a costly habit, and cannot leave it.
+    """
+    progress = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _RAMP_STEPS), 1)
+    is_ramped = estimator.is_event.any() & (not estimator.started)
+    return jnp.where(is_ramped, progress**_RAMP_EXPONENT, 1)
 
 
 class _MultiplierMethod(abc.ABC):
@@ -79,27 +67,19 @@ class _MultiplierMethod(abc.ABC):
 
     @abc.abstractmethod
     def adjust(self, control: MultiplierState, violation: PerLimit, time_step: Float[Array, ""]) -> MultiplierState:
-        """Advance the feedback loop by `time_step`, which is 1 for an update of the size that the gains assume."""
+        """Advance the feedback loop by `time_step`, which is 1 for a 250th of the run."""
 
     def init(self, limits: int) -> MultiplierState:
         zeros = jnp.zeros(limits, jnp.float32)
-        return MultiplierState(multipliers=zeros, integral=zeros, smoothed=zeros)
+        return MultiplierState(multipliers=zeros, integral=zeros, violation=zeros)
 
     def update(self, state: MultiplierState, estimator: CostEstimator, steps: int) -> MultiplierState:
-        updates_in_run = estimator.budget / max(steps, _REFERENCE_BATCH)
-        status = estimator.read()
-        speed_up = jnp.clip(_REFERENCE_UPDATES / updates_in_run, 1, _MAX_SPEED_UP)
-        # Where episodes differ widely, a mean that is clearly over its limit still gives a small violation, which would
-        # take a long run to remove. So in a short run, the small violations of a mean are amplified.
-        amplification = 1 + (speed_up - 1) / (1 + (status.violations / _SMALL_VIOLATION) ** 2)
-        amplification = jnp.where(estimator.is_event, 1, amplification)
-        violations = jnp.clip(amplification * status.violations, -1, 3)
-
-        time_step = min(1, steps / _REFERENCE_BATCH) * speed_up
-        control = self.adjust(state, violations, time_step)
-        caps = _multiplier_caps(estimator, status, self.max_multiplier)
+        violations = jnp.clip(cost_status(estimator).violations, -1, _MAX_VIOLATION)
+        control = self.adjust(state, violations, time_step=_TIME_STEPS_PER_RUN * steps / estimator.budget)
+        # The integral is capped too, or it would wind up while the multiplier is held down.
+        cap = self.max_multiplier * _ramp(estimator)
         return control._replace(
-            multipliers=jnp.minimum(control.multipliers, caps), integral=jnp.minimum(control.integral, caps)
+            multipliers=jnp.minimum(control.multipliers, cap), integral=jnp.minimum(control.integral, cap)
         )
 
     def enforcement(self, state: MultiplierState, estimator: CostEstimator) -> Enforcement:
@@ -121,8 +101,8 @@ class Lagrangian(_MultiplierMethod):
         tether.train(env, limits=limits, enforce=tether.Lagrangian(optimism=0))
 
     Args:
-        multiplier_rate: The rise of log(1 + λ) in one update, at a violation of 1.
-        optimism: The number of updates by which the ascent looks ahead, which damps its oscillation.
+        multiplier_rate: The rise of log(1 + λ) in a 250th of the run, at a violation of 1.
+        optimism: How far the ascent looks ahead, in 250ths of the run. That damps its oscillation.
         max_multiplier: The upper bound on each multiplier.
 
     Raises:
@@ -132,17 +112,19 @@ class Lagrangian(_MultiplierMethod):
     name: ClassVar[str] = "lagrangian"
 
     multiplier_rate: Annotated[
-        float, Setting("Learning rate of the multipliers: their ascent per update at a violation of 1", above=0)
+        float,
+        Setting("Learning rate of the multipliers: their ascent in a 250th of the run at a violation of 1", above=0),
     ] = 0.025
     optimism: Annotated[
-        float, Setting("Updates by which the ascent looks ahead, to damp its oscillation; 0 is plain ascent", low=0)
+        float,
+        Setting("The ascent's look-ahead against oscillation, in 250ths of the run; 0 is plain ascent", low=0),
     ] = 30.0
     max_multiplier: MaxMultiplier = 10.0
 
     def adjust(self, control: MultiplierState, violation: PerLimit, time_step: Float[Array, ""]) -> MultiplierState:
         integral = _ascend(control.integral, time_step * self.multiplier_rate, violation, self.max_multiplier)
         multipliers = _ascend(integral, self.optimism * self.multiplier_rate, violation, self.max_multiplier)
-        return MultiplierState(multipliers=multipliers, integral=integral, smoothed=violation)
+        return MultiplierState(multipliers=multipliers, integral=integral, violation=violation)
 
 
 @record
@@ -157,7 +139,7 @@ class PID(_MultiplierMethod):
 
     Args:
         kp: The proportional gain.
-        ki: The integral gain, per update.
+        ki: The integral gain, per 250th of the run.
         kd: The derivative gain, which acts only while the violation is rising.
         max_multiplier: The upper bound on each multiplier.
 
@@ -170,16 +152,12 @@ class PID(_MultiplierMethod):
     kp: Annotated[
         float, Setting("Proportional gain on the violation, which is a cost's scaled excess over its target", low=0)
     ] = 1.0
-    ki: Annotated[float, Setting("Integral gain, per update", low=0)] = 0.02
-    kd: Annotated[float, Setting("Derivative gain, which acts only while the violation is rising", low=0)] = 0.25
+    ki: Annotated[float, Setting("Integral gain, per 250th of the run", low=0)] = 0.02
+    kd: Annotated[float, Setting("Derivative gain, which acts only while the violation is rising", low=0)] = 0.0
     max_multiplier: MaxMultiplier = 10.0
 
     def adjust(self, control: MultiplierState, violation: PerLimit, time_step: Float[Array, ""]) -> MultiplierState:
         integral = _ascend(control.integral, time_step * self.ki, violation, self.max_multiplier)
-        rise = violation - control.smoothed
+        rise = violation - control.violation
         multipliers = integral + self.kp * violation + self.kd * jnp.maximum(rise, 0)
-        return MultiplierState(
-            multipliers=jnp.clip(multipliers, 0, self.max_multiplier),
-            integral=integral,
-            smoothed=control.smoothed + 0.25 * time_step * rise,
-        )
+        return MultiplierState(multipliers=jnp.maximum(multipliers, 0), integral=integral, violation=violation)

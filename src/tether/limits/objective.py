@@ -4,6 +4,7 @@ The reward and the costs share one array. Along its axis `column`, the reward is
 A limit is on an *event* if it bounds the fraction of episodes in which something happens, and not a mean cost.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from tether.limits import learned_costs
 from tether.limits.estimator import CostEstimator
 from tether.limits.limit import Limit
 from tether.limits.method import ConstraintMethod, Enforcement
@@ -59,16 +61,24 @@ class Objective(eqx.Module):
         method: ConstraintMethod | None = None,
         budget: int = 1,
         deterministic: bool = False,
+        started: bool = False,
     ) -> "Objective":
-        estimator = CostEstimator.create(limits, budget, deterministic)
+        estimator = CostEstimator.create(limits, budget, deterministic, started)
         if not (method and limits):
             return Objective(estimator=estimator, control=None, method=None)
         return Objective(estimator=estimator, control=method.init(len(limits)), method=method)
 
     def updated(self, rollout: Rollout) -> "Objective":
         estimator = self.estimator.updated(rollout)
+        if self.has_limits:
+            learned = learned_costs.rewards_and_learned_costs(estimator, rollout)
+            estimator = dataclasses.replace(estimator, history=estimator.history.updated(learned))
         control = self.method.update(self.control, estimator, rollout.episode_step.size) if self.method else None
         return Objective(estimator=estimator, control=control, method=self.method)
+
+    def rewards_and_costs(self, rollout: Rollout) -> Float[Array, "time env column"]:
+        """What the critic learns from: the reward, and for each limit a cost that is to be kept low."""
+        return learned_costs.rewards_and_learned_costs(self.estimator, rollout)
 
     @property
     def enforcement(self) -> Enforcement:
@@ -81,7 +91,11 @@ class Objective(eqx.Module):
     @property
     def baseline(self) -> PerColumn:
         """The offset to subtract from each step's reward and costs, such as a cost that no policy can avoid."""
-        return self.estimator.baseline
+        return learned_costs.baseline(self.estimator)
+
+    @property
+    def min_returns(self) -> PerColumn:
+        return learned_costs.min_returns(self.estimator)
 
     @property
     def weights(self) -> PerColumn:
@@ -123,7 +137,7 @@ class Objective(eqx.Module):
         """For each column, measured[reward] * std[column] / std[reward], with the standard deviations of the run."""
         history = self.estimator.history
         # Where episodes can end early, even a constant reward can be lost, so its mean counts towards its scale.
-        mean_fraction = jnp.where(self.estimator.extent.has_fixed_length, _MIN_MEAN_REWARD_FRACTION, 1)
+        mean_fraction = jnp.where(self.estimator.extremes.has_fixed_length, _MIN_MEAN_REWARD_FRACTION, 1)
         reward_std = jnp.hypot(history.std[0], mean_fraction * history.mean[0])
         stds = history.std.at[0].set(reward_std) / unit
         return measured[0] * stds / stds[0]

@@ -7,11 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from tether.limits.estimator import LimitArrays
 from tether.limits.limit import Limit
-
-# An excess below this fraction of the bound is taken to be rounding error.
-_ROUNDING = 1e-6
+from tether.limits.stated import ROUNDING, LimitArrays
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ def count_breaches(
     costs = arrays.signs * totals[..., 1:] / xp.where(arrays.per_step, episode_step[..., None], 1)
     excess = costs - arrays.ceilings
     counted = counted[..., None] & (whole | arrays.per_step | (arrays.signs > 0))
-    broken = counted & (excess > _ROUNDING * np.abs(arrays.ceilings))
+    broken = counted & (excess > ROUNDING * np.abs(arrays.ceilings))
     return xp.stack([counted.sum(batch_axes), broken.sum(batch_axes), (excess * broken).sum(batch_axes)], -1)
 
 

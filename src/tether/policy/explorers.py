@@ -82,6 +82,7 @@ class EpsilonExplorer(Explorer):
     epsilon: Array
     held_steps: int = eqx.field(static=True, default=1)
     correlation: float = eqx.field(static=True, default=0)
+    widens_at_bounds: bool = eqx.field(static=True, default=False)
 
     @property
     def noise_size(self) -> int:
@@ -125,10 +126,23 @@ class EpsilonExplorer(Explorer):
         size = self.controller.actor.actions.noise_size
         perturbation = variates[..., :size]
         uniform_action = distribution.with_uniform_choices(variates[..., size:-1], perturbation)
-        return jnp.where(variates[..., -1:] > 0, uniform_action, distribution.perturbed_mode(perturbation))
+        return jnp.where(
+            variates[..., -1:] > 0, uniform_action, self._widened(distribution).perturbed_mode(perturbation)
+        )
 
     def log_prob(self, distribution: Distribution, action: Array) -> Float[Array, "*batch"]:
-        return distribution.log_prob_exploring(action, self.epsilon, squashed=self.controller.squashed)
+        return self._widened(distribution).log_prob_exploring(action, self.epsilon, squashed=self.controller.squashed)
+
+    def _widened(self, distribution: Distribution) -> Distribution:
+        """Multiply the standard deviation by the size of the mean, where that is over 1.
+
+        Near a bound, the tanh would otherwise squash the noise to nothing. The critic would see no other action there,
+        so it could never correct a wrong belief that the bound is best, and the actor would stay there for good.
+        """
+        if not self.widens_at_bounds:
+            return distribution
+        factor = jnp.maximum(jnp.abs(distribution.mean), 1)
+        return distribution._replace(log_std=distribution.log_std + jnp.log(factor))
 
 
 def _correlated_in_blocks(noise: Float[Any, "time env noise"], correlation: float) -> Any:

@@ -116,7 +116,12 @@ class Buffer(NamedTuple):
         return Window(indices, valid=jnp.cumsum(~follows, 0) == 0)
 
     def returns(
-        self, first: Indices, steps: int, gamma: float, baseline: Array | float = 0.0, only: Array | float = jnp.inf
+        self,
+        first: Indices,
+        steps: int,
+        gamma: Array | float,
+        baseline: Array | float = 0.0,
+        only: Array | float = jnp.inf,
     ) -> Returns:
         """The n-step returns of up to `steps` steps, less a `baseline` on each step.
 

@@ -10,16 +10,15 @@ from tether.policy.numpy_controller import BlockwiseController, Decision
 from tether.policy.program import Program
 from tether.spaces import Observation
 
+# One episode in this many shows what the deterministic policy costs, and the rest explore.
+DETERMINISTIC_PERIOD = 4
 # A lone environment's episode may never end, so it changes between exploring and not after this many steps.
 _LONGEST_TURN = 1024
 
 
 def acts_deterministically(turn: Any) -> Any:
-    """One turn in four shows what the deterministic policy costs, and the rest explore.
-
-    An environment's turn is its index plus the number of its episode, so the environments take that role in rotation.
-    """
-    return turn % 4 == 1
+    """An environment's turn is its index plus the number of its episode, so the environments act so in rotation."""
+    return turn % DETERMINISTIC_PERIOD == 1
 
 
 class SegmentSteps(NamedTuple):

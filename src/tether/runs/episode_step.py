@@ -10,7 +10,7 @@ import numpy as np
 from tether.algorithms.contract import Report
 from tether.evaluation.episodes import Episodes
 from tether.training import metrics
-from tether.training.candidates import Candidate, evenly_spaced
+from tether.training.candidates import Candidate, with_candidate
 from tether.training.metrics import EpisodeTotals, RunningEstimates
 from tether.training.setup import Setup
 from tether.training.state import Learner, State
@@ -59,12 +59,7 @@ class EpisodeStep:
         before = state.progress
         after = next_progress(before, totals, steps, failures, time.perf_counter() - self._clock_origin)
         after = after._replace(seen=seen)
-        candidate = Candidate(
-            violation=float(np.maximum(estimates.violations, 0).sum()),
-            reward=float(estimates.reward),
-            steps=after.steps,
-            controller=explorer.controller,
-        )
+        candidate = Candidate.of(explorer.controller, estimates, after.steps)
         # The evaluation after training reads from this estimate whether episodes end, and how long they are.
         estimate = learner.objective.estimator.estimate._replace(
             episodes=_on_device(episodes.cut.mean() < 0.5), length=_on_device(episodes.lengths.mean())
@@ -73,7 +68,8 @@ class EpisodeStep:
         state = state._replace(
             learner=self._placement.put(learner),
             explorer=explorer,
-            candidates=evenly_spaced(state.candidates, candidate, plan.options.steps),
+            # Each return here is from other seeds, so the returns cannot be compared.
+            candidates=with_candidate(state.candidates, candidate, plan.options.steps, by_return=False),
             progress=after,
         )
         line = timing_metrics(plan, before, state, update_seconds=0.0)

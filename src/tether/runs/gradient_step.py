@@ -206,7 +206,6 @@ class GradientStep(EpisodeStep):
             costs=np.array(levels),
             targets=np.array(targets),
             violations=violations,
-            margins=np.zeros(len(levels)),
             multipliers=penalties.multipliers,
         )
 

@@ -210,6 +210,5 @@ def _estimates_of(search: cma_es.State, plan: Plan, episodes: Episodes) -> Runni
         costs=costs,
         targets=targets,
         violations=recent.levels(plan.limits) / np.where(spreads > 0, spreads, 1),
-        margins=np.zeros(len(plan.limits)),
         multipliers=None,
     )

@@ -128,7 +128,7 @@ def _with_linear_start(setup: Setup, fresh: State, structure: Structure) -> Stat
     assert state.start
     start = state.start._replace(
         controller=with_law(fresh.controller, found.copy or found.best),
-        frozen_until=structure.steps + end_of_freeze(setup.plan.options.steps, None),
+        frozen_until=end_of_freeze(setup.plan.options.steps, structure.steps),
     )
     return state._replace(start=start, progress=Progress(steps=structure.steps, spent=structure.breaches))
 

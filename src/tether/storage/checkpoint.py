@@ -30,6 +30,8 @@ FOLDER = "checkpoints"
 VERSION = 4
 # The newest checkpoint is kept, and the one before it in case the newest is damaged.
 _NUM_KEPT = 2
+# Older checkpoints have these entries of a warm start. They held the state of its reaction to breaches.
+_RETIRED_START_ENTRIES = ("stride", "warned", "retreat", "debts")
 
 
 class Damaged(TetherError):
@@ -154,6 +156,7 @@ def _read_warm_start(entries: dict[str, Any] | None, arrays: Arrays, template: C
         return None
     imitation = Imitation(**entries["imitation"]) if entries["imitation"] else None
     controller = trees.from_arrays(template, arrays, "start")
+    entries = {name: value for name, value in entries.items() if name not in _RETIRED_START_ENTRIES}
     return schema.from_entries(WarmStart, entries | {"controller": controller, "imitation": imitation})
 
 

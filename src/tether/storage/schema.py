@@ -139,12 +139,12 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
     AxisStatistics: _unchanged("covariance", "basis"),
     OptaxState: _unchanged("arrays"),
     Objective: {"estimator": "gauge", "control": "control", "update_limits": "care"},
-    CostEstimator: _unchanged("estimate", "extent", "history", "quiet", "budget"),
+    CostEstimator: {**_unchanged("estimate", "history", "budget"), "extremes": "extent"},
     Estimate: _unchanged(
         "steps", "rate", "step_variance", "episodes", "finished_length", "length", "mean", "variance", "broken"
     ),
-    Extremes: _unchanged("lowest", "highest", "lowest_last", "highest_sum", "binary", "shortest", "longest"),
-    MultiplierState: _unchanged("multipliers", "integral", "smoothed"),
+    Extremes: _unchanged("lowest", "highest", "highest_sum", "shortest", "longest"),
+    MultiplierState: {**_unchanged("multipliers", "integral"), "violation": "smoothed"},
 }
 # These records are stored as JSON objects, with one entry for each field.
 _JSON_ENTRIES: dict[type, dict[str, str]] = {
@@ -158,12 +158,8 @@ _JSON_ENTRIES: dict[type, dict[str, str]] = {
         **_unchanged("controller", "sample", "imitation", "trust", "starting_std", "collapses", "is_collapsed"),
         "frozen_until": "held_until",
         "max_std": "widest",
-        "step_fraction": "stride",
         "starting_return": "earned",
         "within_limits": "inside",
-        "had_event_alarm": "warned",
-        "rollback": "retreat",
-        "excess_breaches": "debts",
     },
 }
 STORED_NAMES = _POLICY_ARRAYS | _CHECKPOINT_ARRAYS | _JSON_ENTRIES

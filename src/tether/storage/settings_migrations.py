@@ -10,12 +10,26 @@ from tether.errors import TetherError
 from tether.storage import literals
 
 # Settings that no longer exist, each with the values that asked for what Tether now always does.
-_REMOVED_SETTINGS = {
+_REMOVED_SETTINGS: dict[str, tuple] = {
     "actor_follows": ("critic", "none"),
     "apart": (True,),
+    "early_return_steps": (1, 8, "none"),
     "lag": (True,),
+    "recency": (3,),
+    "saturation_penalty": (0.02,),
     "span_episodes": (True,),
     "weigh_errors": (True, "none"),
+}
+# ReplayTRPO no longer has these, though other algorithms do.
+_REMOVED_FROM_REPLAY_TRPO = {
+    "cg_iterations": (10,),
+    "cg_tolerance": (1e-10,),
+    "damping": (0.1,),
+    "fisher_stride": (1,),
+    "search_gain": (0,),
+    "search_shrink": (0.7,),
+    "search_trials": (10,),
+    "target_rate": (0.75, "none"),
 }
 # As an argument of `gymnasium.make`, this `max_episode_steps` means no time limit.
 _NO_TIME_LIMIT = -1
@@ -36,10 +50,14 @@ def without_removed_settings(table: Mapping[str, Any]) -> dict[str, Any]:
 
     This is done when a plan is made, and not in `migrate`, so that a report still shows how an old run was set.
     """
-    for name, harmless_values in _REMOVED_SETTINGS.items():
+    removed = _REMOVED_SETTINGS | (_REMOVED_FROM_REPLAY_TRPO if table.get("algo") == "replay-trpo" else {})
+    if table.get("return_steps") == 1 and table.get("early_return_steps") not in (None, 1, "none"):
+        # This pair asked for returns that are long at first, which is now what no value means.
+        table = {**table, "return_steps": "none"}
+    for name, harmless_values in removed.items():
         if table.get(name) not in (None, *harmless_values):
             warnings.warn(f"the setting {name} no longer exists, so {name} = {table[name]} is ignored.", stacklevel=1)
-    return {name: value for name, value in table.items() if name not in _REMOVED_SETTINGS or value is None}
+    return {name: value for name, value in table.items() if name not in removed or value is None}
 
 
 def _migrate_time_limit(table: dict[str, Any], may_import: bool) -> dict[str, Any]:

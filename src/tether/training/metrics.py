@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -15,6 +16,7 @@ from tether.algorithms.contract import Report
 from tether.limits.limit import Limit
 from tether.limits.objective import Objective
 from tether.limits.overspending import count_breaches
+from tether.limits.targets import cost_status
 from tether.rollout.record import Rollout
 
 VERSION = 1
@@ -52,33 +54,26 @@ class EpisodeTotals(NamedTuple):
 class RunningEstimates(NamedTuple):
     """The running estimates of the return and the costs of the policy that collected a rollout.
 
-    `costs` and `targets` are in the user's units. `violations` and `margins` have none. For an upper bound on a mean:
-
-        violation = (cost - target) / scale        margin = (bound - target) / scale
-
-    `CostEstimator` sets the scale. For a limit on an event, the scale is the allowed chance, and the margin is a fixed
-    fraction of target / scale.
+    `costs` and `targets` are in the user's units. A violation is (cost - target) / scale, and has no units.
     """
 
     reward: Float[Any, ""]  # the return of an episode
     return_std: Float[Any, ""]
     costs: Float[Any, " limit"]
     targets: Float[Any, " limit"]  # the training targets, each a little inside its limit
-    violations: Float[Any, " limit"]  # by the worse of two estimates: from recent steps and from ended episodes
-    margins: Float[Any, " limit"]
+    violations: Float[Any, " limit"]  # NaN while the cost is unknown
     multipliers: Float[Any, " limit"] | None  # None unless the constraint method has Lagrange multipliers
 
     @staticmethod
     def of(objective: Objective) -> "RunningEstimates":
         estimate = objective.estimator.estimate
-        reading = objective.estimator.read()
+        status = cost_status(objective.estimator)
         return RunningEstimates(
             reward=estimate.rate[0] * estimate.length,  # the mean reward per step, times the length of an episode
             return_std=estimate.variance[0] ** 0.5,
-            costs=reading.costs,
-            targets=reading.targets,
-            violations=reading.worst_violations,
-            margins=reading.margins,
+            costs=status.costs,
+            targets=status.targets,
+            violations=jnp.where(jnp.isnan(status.costs), jnp.nan, status.violations),
             multipliers=objective.enforcement.multipliers,
         )
 

@@ -80,7 +80,7 @@ def first_state(setup: Setup) -> State:
         rng = np.random.default_rng(derive_seed(plan.options.seed, Stream.WEIGHTS))
         algorithm_state = plan.algorithm.init(rng, setup.problem)
         deterministic = plan.enforces_deterministically(setup.environment)
-        objective = Objective.create(plan.limits, plan.enforce, plan.options.steps, deterministic)
+        objective = Objective.create(plan.limits, plan.enforce, plan.options.steps, deterministic, plan.started)
         return Learner(algorithm_state=algorithm_state, objective=objective)
 
     with numerics(), jax.default_device(host_device()):
@@ -113,7 +113,7 @@ def warm_start_state(setup: Setup, fresh: State, given: Controller, sample: bool
         controller=_with_arrays_of(fresh.controller, given),
         sample=sample,
         imitation=imitation,
-        frozen_until=end_of_freeze(setup.plan.options.steps, imitation),
+        frozen_until=end_of_freeze(setup.plan.options.steps, imitation.steps if imitation else 0),
         max_std=max_std,
     )
     explorer = learner.algorithm_state.explorer

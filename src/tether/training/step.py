@@ -9,6 +9,7 @@ A count of `steps` is always of environment steps.
 
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
@@ -34,7 +35,8 @@ from tether.rollout.collector import Collector, CollectorOptions
 from tether.rollout.compiled_collector import CompiledCollector
 from tether.rollout.host_collector import HostCollector
 from tether.rollout.record import PerEnv, Rollout, shared_arrays
-from tether.training import candidates, metrics
+from tether.training import metrics
+from tether.training.candidates import Candidate, with_candidate
 from tether.training.metrics import EpisodeTotals, RunningEstimates
 from tether.training.plan import Plan
 from tether.training.setup import Setup, require_update_memory
@@ -48,7 +50,6 @@ class UpdateSummary(NamedTuple):
     report: Report
     episode_totals: EpisodeTotals
     estimates: RunningEstimates
-    largest_std: Array  # of the new policy's continuous actions; 0 if it has none
     is_finite: Array  # False if the update made the weights NaN or infinite
     observed_range: Array  # the lowest and the highest value of each of the observation's real numbers
     guard_share: Array | None  # of the rollout's steps in which the guard acted
@@ -74,19 +75,13 @@ def update(
     `progress` is the fraction of the run's steps that came before the rollout. Only a warm start has an `adjustment`.
     The explorer is returned separately too, so that it stays valid when the next update writes over the learner.
     """
-    counted_rollout = rollout
-    update_limits = None
-    if adjustment is not None:
-        # Marking a step as deterministic makes its costs count towards the limits.
-        counted_rollout = rollout._replace(deterministic=rollout.deterministic | adjustment.enforce_while_exploring)
-        update_limits = adjustment.update_limits
-    objective = learner.objective.updated(counted_rollout)
+    objective = learner.objective.updated(rollout)
 
     old_controller = learner.algorithm_state.explorer.controller
     observation, next_observation, memory = old_controller.network_inputs(
         rollout.observation, rollout.next_observation, rollout.memory, rollout.action, rollout.applied_action
     )
-    rewards_and_costs = objective.estimator.rewards_and_costs(rollout)
+    rewards_and_costs = objective.rewards_and_costs(rollout)
     guard_share = None
     if old_controller.guard:
         guard_acted = old_controller.guard.acts(rollout.observation, rollout.memory)[..., 0]
@@ -98,7 +93,7 @@ def update(
         memory=memory,
         rewards_and_costs=rewards_and_costs,
     )
-    training_objective = dataclasses.replace(objective, update_limits=update_limits)
+    training_objective = dataclasses.replace(objective, update_limits=adjustment.update_limits if adjustment else None)
     algorithm_state, report = algorithm.update(
         learner.algorithm_state, training_rollout, jax.random.key(seed), training_objective, progress
     )
@@ -108,12 +103,10 @@ def update(
 
     explorer = learner.algorithm_state.explorer
     is_finite = _has_finite_weights(learner.algorithm_state)
-    largest_std = explorer.controller.actor.std.max(initial=0)
     summary = UpdateSummary(
         report=report,
         episode_totals=EpisodeTotals.of(rollout, objective.estimator.limits),
         estimates=RunningEstimates.of(objective),
-        largest_std=largest_std,
         is_finite=is_finite,
         observed_range=_observed_range(old_controller, rollout),
         guard_share=guard_share,
@@ -229,7 +222,7 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
         after = after._replace(seen=widened(before.seen, summary.observed_range))
         start = state.start
         if start and adjustment:
-            start = start.updated(plan.limits, _outcome(adjustment, summary, after, run_fraction=steps / budget))
+            start = start.updated(_outcome(adjustment, summary, after, run_fraction=steps / budget))
         next_state = State(
             learner=learner,
             explorer=explorer,
@@ -243,15 +236,15 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
     return step
 
 
-def _next_candidates(setup: Setup, state: State, estimates: RunningEstimates) -> list[candidates.Candidate]:
+def _next_candidates(setup: Setup, state: State, estimates: RunningEstimates) -> list[Candidate]:
     """Consider the policy from before the update, because the estimates come from the rollout that it collected."""
-    if not setup.plan.limits and not state.progress.recent:
-        # No episode has ended yet, so there is nothing to rank the policy by.
-        return state.candidates
     controller = setup.placement.local(state.explorer.controller)
-    return candidates.update_candidates(
-        state.candidates, controller, estimates, state.progress.steps, setup.plan.options.steps
-    )
+    newest = Candidate.of(controller, estimates, state.progress.steps)
+    # A policy whose costs are still unknown must not be taken for a safe one. Without limits, it needs a return.
+    is_measured = math.isfinite(newest.violation) and (setup.plan.limits or state.progress.recent)
+    if not is_measured:
+        return state.candidates
+    return with_candidate(state.candidates, newest, setup.plan.options.steps, by_return=True)
 
 
 def next_progress(before: Progress, totals: EpisodeTotals, steps: int, failures: int, seconds: float) -> Progress:
@@ -273,10 +266,7 @@ def _outcome(
         actor_was_frozen=not adjustment.update_limits.step_fraction,
         run_fraction=run_fraction,
         estimates=summary.estimates,
-        breaches=np.asarray(summary.episode_totals.breaches),
         recent_return=metrics.recent_return(progress.recent),
-        largest_std=float(summary.largest_std),
-        run_breaches=progress.spent,
     )
 
 

@@ -92,12 +92,14 @@ def refuse_unsupported_network(name: str, problem: Problem) -> None:
         raise TetherError(f"{name} has a critic of its own, so it cannot use shared networks. Turn shared off.")
 
 
-def initial_explorer(controller: Controller, random_steps: int | None, correlation: float = 0) -> EpsilonExplorer:
+def initial_explorer(
+    controller: Controller, random_steps: int | None, correlation: float = 0, widens_at_bounds: bool = False
+) -> EpsilonExplorer:
     # Holding a random action for many steps takes a vehicle to a distant reward, but makes a legged robot fall over.
     # So the more dimensions an action has, the shorter the time for which it is held.
     held_steps = int(min(32, max(1, 64 / controller.actor.actions.size**2)))
     epsilon = jnp.float32(1 if random_steps else 0)
-    return EpsilonExplorer(controller, epsilon, held_steps, correlation)
+    return EpsilonExplorer(controller, epsilon, held_steps, correlation, widens_at_bounds)
 
 
 def initial_state(
