@@ -226,9 +226,7 @@ def test_returns_are_long_only_early_and_only_where_one_action_matters_little():
         state = learner.algorithm_state._replace(
             target=(lambda seen, action: (seen.parts[0] + slope * action)[..., None],)
         )
-        return int(
-            algorithm._choose_return_steps(state, seen, jax.random.key(0), learner.objective, np.float32(progress))[0]
-        )
+        return int(algorithm._choose_return_steps(state, seen, jax.random.key(0), np.float32(progress))[0])
 
     assert [steps(slope, 0) for slope in (1, 0.1, 0.05, 0.02, 0.001, 0)] == [1, 1, 2, 5, 8, 8]
     assert [steps(0.001, progress) for progress in (0.25, 0.5, 0.6, 1)] == [3, 2, 1, 1]

@@ -245,9 +245,7 @@ class ReplayTRPO(contract.Settings):
         indices = self._sample_indices(state, index_key, (self.critic_steps, self.critic_batch), objective)
         transitions = state.buffer.at(indices)
         observation = state.controller.normaliser(transitions.observation)
-        return_steps, max_return_steps = self._choose_return_steps(
-            state, take(observation, 0), noise_key, objective, progress
-        )
+        return_steps, max_return_steps = self._choose_return_steps(state, take(observation, 0), noise_key, progress)
         gamma = self.discount(objective, progress)
         returns = state.buffer.returns(indices, max_return_steps, gamma, baseline, only=return_steps)
 
@@ -274,14 +272,13 @@ class ReplayTRPO(contract.Settings):
         return 1 - 1 / horizon
 
     def _choose_return_steps(
-        self, state: State, observation: Observation, key: Array, objective: Objective, progress: Array
+        self, state: State, observation: Observation, key: Array, progress: Array
     ) -> tuple[Array, int]:
         """Return the number of rewards that a target sums now, and the static upper bound on that number.
 
         In a plant that is sampled fast, the effect of one action is smaller than the critic's errors. The exploration
         noise is correlated in time, so a longer return shows the effect of holding that action. Such a return is
-        biased, so it is shortened as the run goes on. But it stays as long as the cost of an active limit on a mean
-        needs, because a multiplier would otherwise rise until the actor followed only that critic's errors.
+        biased, so it is shortened as the run goes on.
         """
         if self.return_steps:
             return jnp.int32(self.return_steps), self.return_steps
@@ -289,13 +286,12 @@ class ReplayTRPO(contract.Settings):
         ensemble = q_critics.Ensemble(state.target, pessimism=0)
         noise = jax.random.normal(key, distribution.mean.shape)
         action_size = max(distribution.mean.shape[-1], 1)
-        action_effects = ensemble.action_sensitivity(observation, distribution, noise) * action_size**0.5
-        q_stds = ensemble.expected_q(observation, distribution, noise).std(0)
-        steps_needed = jnp.clip(jnp.nan_to_num(_MIN_DETECTABLE_EFFECT * q_stds / action_effects), 1, _MAX_RETURN_STEPS)
-        for_reward = steps_needed[0] ** ((1 - progress) ** 2)
-        is_active_mean = (objective.weights[1:] < 0) & ~objective.estimator.is_event
-        steps = jnp.where(is_active_mean, steps_needed[1:], 1).max(initial=for_reward)
-        return jnp.round(steps).astype(int), _MAX_RETURN_STEPS
+        action_effect = ensemble.action_sensitivity(observation, distribution, noise)[0] * action_size**0.5
+        q_std = ensemble.expected_q(observation, distribution, noise)[:, 0].std()
+        steps_needed = _MIN_DETECTABLE_EFFECT * q_std / action_effect
+        exponent = (1 - progress) ** 2
+        steps = jnp.round(jnp.clip(steps_needed, 1, _MAX_RETURN_STEPS) ** exponent)
+        return jnp.maximum(steps.astype(int), 1), _MAX_RETURN_STEPS
 
     def _fit_critics(
         self, state: State, minibatches: q_critics.Batch, decay: Array
