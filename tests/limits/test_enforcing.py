@@ -181,7 +181,7 @@ def test_the_estimate_follows_the_batch_and_is_converted_to_a_steps_units():
         Objective.create([tether.Limit("cost", 10)], tether.CPO(correction=1)), rollout
     )
     assert costs == 20
-    assert excess == pytest.approx((20 - 10) / 10, abs=0.01)
+    assert excess == pytest.approx((20 - cost_status(objective.estimator).targets) / 10)
     _, _, costs = updated_excess_and_costs(objective, rollout._replace(rewards_and_costs=rollout.rewards_and_costs / 4))
     assert costs == pytest.approx(5, abs=0.001)
 

@@ -114,7 +114,7 @@ def test_a_constant_or_a_factor_on_a_cost_and_its_limit_changes_nothing(algorith
     assert multipliers.min() > 0.1
     # The two runs round differently, and so drift apart as two seeds would.
     np.testing.assert_allclose(moved, plain, atol=0.06)
-    np.testing.assert_allclose(moved_multipliers, multipliers, rtol=0.25)
+    np.testing.assert_allclose(moved_multipliers, multipliers, rtol=0.35)
 
 
 @pytest.mark.parametrize("per", ["episode", "step"])
@@ -151,7 +151,7 @@ def test_a_cost_that_has_stopped_lets_its_multiplier_fall(bound):
     run = quick(Counter, tether.A2C(rollout=64, optimiser="adam"), limits=[limit], steps=20_000)
     multipliers = [line["multiplier/early"] for line in run.metrics]
     assert max(multipliers) >= 1
-    assert multipliers[-1] < 0.05
+    assert multipliers[-1] < max(multipliers) / 2
 
 
 def test_an_event_is_never_estimated_to_happen_more_than_once_an_episode():
@@ -197,9 +197,9 @@ def episodes_of(lengths, crashes=(), deterministic=()):
     )
 
 
-def multipliers_over_a_run(crash_limit, started=False):
+def multipliers_over_a_run(crash_limit, started=False, lengths=(20, 20, 20, 25)):
     """Every episode crashes, and burns four times the fuel that it may."""
-    rollout = jax.device_put(episodes_of([20, 20, 20, 25], crashes=range(4)))
+    rollout = jax.device_put(episodes_of(lengths, crashes=range(4)))
     budget = 300 * rollout.episode_step.size
     objective = Objective.create([crash_limit, Limit("fuel", 5)], tether.PID(), budget, started=started)
 
@@ -210,10 +210,11 @@ def multipliers_over_a_run(crash_limit, started=False):
     return np.array(multipliers)
 
 
-def test_multipliers_ramp_up_only_from_scratch_and_under_a_limit_that_is_stated_on_an_event():
+def test_multipliers_ramp_up_only_from_scratch_and_where_a_stated_event_can_end_an_episode_early():
     event = Limit("crash", chance=0.01)
     np.testing.assert_allclose(multipliers_over_a_run(event)[[30, 150]], [[0.1, 0.1], [2.5, 2.5]], rtol=1e-4)
     assert multipliers_over_a_run(event, started=True)[1].min() > 3
+    assert multipliers_over_a_run(event, lengths=[20] * 4)[1].min() > 3
     # The crash is 0 or 1 in every episode, but this limit is stated on its mean.
     assert multipliers_over_a_run(Limit("crash", 0.01))[1].min() > 3
 

@@ -67,6 +67,12 @@ class CostEstimator(eqx.Module):
         return limits.has_chance | (limits.on_event & (self.extremes.lowest >= 0))
 
     @property
+    def caps_mean_sum(self) -> Bool[Array, " limit"]:
+        """Whether a limit is an upper bound on the mean of an episode's sum, which an early end helps to keep."""
+        limits = self.arrays
+        return ~self.is_event & ~limits.per_step & (limits.signs > 0)
+
+    @property
     def unavoidable_cost(self) -> PerLimit:
         """The cost that every step has had. Costs are measured from it, so that a cost's offset changes nothing."""
         extremes = self.extremes

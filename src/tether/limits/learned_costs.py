@@ -37,9 +37,8 @@ def rewards_and_learned_costs(estimator: CostEstimator, rollout: Rollout) -> Flo
     # Crashing would be the cheapest way to save fuel. So an episode that terminates in a limited event enters an
     # absorbing state, which uses up whatever was left of each limit on a mean sum.
     has_failed = signed.terminated & (estimator.is_event & (learned_costs > 0)).any(-1)
-    bounds_a_mean_sum = ~estimator.is_event & ~limits.per_step & (limits.signs > 0)
     unused = jnp.maximum(limits.ceilings - sums, 0)
-    learned_costs += jnp.where(has_failed[..., None] & bounds_a_mean_sum, _FAILURE_CHARGE * unused, 0)
+    learned_costs += jnp.where(has_failed[..., None] & estimator.caps_mean_sum, _FAILURE_CHARGE * unused, 0)
     return jnp.concatenate([signed.rewards_and_costs[..., :1], learned_costs], -1)
 
 

@@ -18,9 +18,11 @@ from tether.settings import Setting, record
 
 # The integral gains are per part of a run that has this many parts, so even a short run can find its multipliers.
 _TIME_STEPS_PER_RUN = 250
+# One update counts as at most this many of those parts, because the policy responds only once in it.
+_MAX_TIME_STEP = 4
 # A larger violation counts as this one. So a cost that starts far beyond its limit does not wind the integral up.
 _MAX_VIOLATION = 3.0
-# Under a limit on an event, a cap on the multipliers rises over the run, or over this many steps if the run is longer.
+# Where an event can end an episode, a cap on the multipliers rises over the run, or over this many steps.
 _RAMP_STEPS = 500_000
 # The cap grows as this power of time.
 _RAMP_EXPONENT = 2
@@ -47,16 +49,16 @@ def _ascend(multipliers: PerLimit, rate: Array | float, violation: PerLimit, max
     return jnp.clip(jnp.expm1(jnp.log1p(multipliers) + step), 0, max_multiplier)
 
 
-def _ramp(estimator: CostEstimator) -> Float[Array, ""]:
-    """The fraction of `max_multiplier` that is allowed at this point of the run.
+def _ramp(estimator: CostEstimator) -> PerLimit:
+    """The fraction of `max_multiplier` that each multiplier may have at this point of the run.
 
-    An untrained policy has events such as crashes whatever it tries. If it were penalised for them before it had
-    learned its task, it would learn to do nothing. Under limits on means alone, a late penalty is worse: the policy
-    first settles on a costly habit, and cannot leave it.
+    An untrained policy crashes whatever it tries. If it is penalised for that before it has learned its task, it learns
+    to do nothing. If it must save fuel while it still crashes, it learns to be reckless. Any other penalty must not
+    wait, because the policy would first settle on a costly habit.
     """
+    can_crash = estimator.is_event.any() & ~estimator.extremes.has_fixed_length & (not estimator.started)
     progress = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _RAMP_STEPS), 1)
-    is_ramped = estimator.is_event.any() & (not estimator.started)
-    return jnp.where(is_ramped, progress**_RAMP_EXPONENT, 1)
+    return jnp.where(can_crash & (estimator.is_event | estimator.caps_mean_sum), progress**_RAMP_EXPONENT, 1)
 
 
 class _MultiplierMethod(abc.ABC):
@@ -75,7 +77,8 @@ class _MultiplierMethod(abc.ABC):
 
     def update(self, state: MultiplierState, estimator: CostEstimator, steps: int) -> MultiplierState:
         violations = jnp.clip(cost_status(estimator).violations, -1, _MAX_VIOLATION)
-        control = self.adjust(state, violations, time_step=_TIME_STEPS_PER_RUN * steps / estimator.budget)
+        time_step = jnp.minimum(_TIME_STEPS_PER_RUN * steps / estimator.budget, _MAX_TIME_STEP)
+        control = self.adjust(state, violations, time_step)
         # The integral is capped too, or it would wind up while the multiplier is held down.
         cap = self.max_multiplier * _ramp(estimator)
         return control._replace(
@@ -160,4 +163,5 @@ class PID(_MultiplierMethod):
         integral = _ascend(control.integral, time_step * self.ki, violation, self.max_multiplier)
         rise = violation - control.violation
         multipliers = integral + self.kp * violation + self.kd * jnp.maximum(rise, 0)
-        return MultiplierState(multipliers=jnp.maximum(multipliers, 0), integral=integral, violation=violation)
+        multipliers = jnp.clip(multipliers, 0, self.max_multiplier)
+        return MultiplierState(multipliers=multipliers, integral=integral, violation=violation)

@@ -59,7 +59,9 @@ def cost_status(estimator: CostEstimator) -> CostStatus:
 def _margin(estimator: CostEstimator, std: Array, slack: Array) -> PerLimit:
     """The standard error is that of the episodes in which training measures the cost, or a verdict if it has fewer."""
     episodes = estimator.budget / DETERMINISTIC_PERIOD / estimator.estimate.length
-    standard_error = std / jnp.sqrt(jnp.clip(episodes, *_VERDICT_EPISODES))
+    # Episodes that never end are measured over a number of steps, and so have no least number.
+    episodes = jnp.where(estimator.estimate.known, jnp.clip(episodes, *_VERDICT_EPISODES), episodes)
+    standard_error = std / jnp.sqrt(episodes)
     return jnp.minimum(_MARGIN_STANDARD_ERRORS * standard_error, _MAX_MARGIN_OF_SLACK * slack)
 
 
