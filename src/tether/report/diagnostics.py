@@ -47,7 +47,7 @@ class _Rejection(NamedTuple):
 _REJECTIONS_BY_OUTCOME = {
     "kl_too_large": _Rejection(
         reason="the KL divergence was too large",
-        advice="Raise --damping or --search-trials, or lower --max-kl.",
+        advice="Lower --max-kl.",
     ),
     "no_gain": _Rejection(
         reason="no step size improved the objective",
@@ -55,7 +55,7 @@ _REJECTIONS_BY_OUTCOME = {
     ),
     "not_finite": _Rejection(
         reason="the step was not finite",
-        advice="Raise --damping, and look for very large rewards or observations.",
+        advice="Look for very large rewards or observations.",
     ),
     "cost_too_high": _Rejection(
         reason="the step would have raised a cost",
@@ -495,11 +495,11 @@ def _check_exploration(run: History) -> Iterator[Problem]:
 def _check_saturation(run: History) -> Iterator[Problem]:
     saturated_share = _late_median(run, "saturated_share", last_share=0.25)
     if saturated_share > 0.6 and not _is_solved(run):
-        flag = _first_flag_of(run, "target_entropy") or "--saturation-penalty"
+        flag = _first_flag_of(run, "target_entropy", "final_spread")
         yield Problem(
             title="Actions are saturated at their bounds",
             symptom=f"{saturated_share:.0%} of the mean actions are at a bound, where the gradient cannot move them.",
-            advice=f"Unless the task calls for bang-bang control, raise {flag} or widen the action space.",
+            advice=f"Unless the task calls for bang-bang control, widen the action space or raise {flag}.",
         )
 
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array
 
 from tether.errors import counted
 from tether.limits.objective import UpdateLimits
 from tether.policy.controller import Controller
+from tether.policy.networks import Actor
 from tether.training.metrics import RunningEstimates
 
 # The actor is frozen for this fraction of the run, so that the critic can learn first.
@@ -90,8 +90,8 @@ class UpdateAdjustment(NamedTuple):
         """The controller that is kept when an algorithm proposes to change `old` into `new`."""
         start = self.starting_controller
         step_fraction = self.update_limits.step_fraction
-        actor = optax.incremental_update(new.actor, old.actor, step_fraction)
-        actor = optax.incremental_update(start.actor, actor, self.pull)
+        actor = _moved_towards(old.actor, new.actor, step_fraction)
+        actor = _moved_towards(actor, start.actor, self.pull)
         actor = actor.with_std(self.update_limits.max_std, jnp.minimum)
 
         # The normaliser changes the policy's actions too, so it is frozen and restored with the actor.
@@ -99,6 +99,10 @@ class UpdateAdjustment(NamedTuple):
         normaliser = _choose((step_fraction > 0) | ~old.actor.head.weight.any(), new.normaliser, old.normaliser)
         normaliser = _choose((self.pull == 1) & start.actor.head.weight.any(), start.normaliser, normaliser)
         return dataclasses.replace(new, actor=actor, normaliser=normaliser)
+
+
+def _moved_towards(actor: Actor, goal: Actor, fraction: Array) -> Actor:
+    return jax.tree.map(lambda weights, goal_weights: weights + fraction * (goal_weights - weights), actor, goal)
 
 
 def _choose(condition: Array, if_true: Any, if_false: Any) -> Any:
