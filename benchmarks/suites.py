@@ -120,12 +120,13 @@ _DESCENT = _fast(limited_tasks.Descent, "ppo", 200_000)
 _UNICYCLE = _fast(limited_tasks.Unicycle, "trpo", 200_000)
 _LOAD = _fast(limited_tasks.Load, "ppo", 100_000)
 _FOLLOW = Row(_PLANTS + "Follow", "ppo", 20_000, mean=8.5, settings={"limits": plants.Follow.LIMITS})
+_FRESH_HEATER = Row(_HEATER, None, 40_000, settings=_HEATER_LIMITS)
 _STARTED_HEATER = Row(
     _HEATER, None, 40_000, settings={**_HEATER_LIMITS, "start_from": "examples/heater.py:thermostat", "linear": False}
 )
 ABLATIONS = [
     Ablation("The margin of the target", [_LOAD, _DESCENT], {"limits.targets._MARGIN_STANDARD_ERRORS": 0}),
-    Ablation("The ramp", [_DESCENT], {"limits.multipliers._RAMP_EXPONENT": 0}),
+    Ablation("The ramp", [_DESCENT, _FRESH_HEATER], {"limits.multipliers._RAMP_EXPONENT": 0}),
     Ablation("The cap on a violation", [_DESCENT, _FOLLOW], {"limits.multipliers._MAX_VIOLATION": 1e9}),
     Ablation("The absorbing state", [_DESCENT], {"limits.learned_costs._FAILURE_CHARGE": 0}),
     Ablation("The evenly spaced candidates", [_LOAD, _UNICYCLE], {"training.candidates._KEPT_PERIODS": 1}),
@@ -199,7 +200,7 @@ SUITES = {
         _UNICYCLE,
     ],
     "starts": [
-        Row(_HEATER, None, 40_000, settings=_HEATER_LIMITS),
+        _FRESH_HEATER,
         _STARTED_HEATER,
         *_started(plants.Motor, 100_000),
         *_started(plants.Reactor, 40_000),

@@ -197,11 +197,11 @@ def episodes_of(lengths, crashes=(), deterministic=()):
     )
 
 
-def multipliers_over_a_run(crash_limit, started=False, lengths=(20, 20, 20, 25)):
+def multipliers_over_a_run(crash_limit, lengths=(20, 20, 20, 25), **options):
     """Every episode crashes, and burns four times the fuel that it may."""
-    rollout = jax.device_put(episodes_of(lengths, crashes=range(4)))
+    rollout = jax.device_put(episodes_of(lengths, crashes=range(4), deterministic=range(4)))
     budget = 300 * rollout.episode_step.size
-    objective = Objective.create([crash_limit, Limit("fuel", 5)], tether.PID(), budget, started=started)
+    objective = Objective.create([crash_limit, Limit("fuel", 5)], tether.PID(), budget, **options)
 
     def step(objective, _):
         return objective.updated(rollout), objective.control.multipliers
@@ -210,11 +210,12 @@ def multipliers_over_a_run(crash_limit, started=False, lengths=(20, 20, 20, 25))
     return np.array(multipliers)
 
 
-def test_multipliers_ramp_up_only_from_scratch_and_where_a_stated_event_can_end_an_episode_early():
+def test_multipliers_ramp_up_only_from_scratch_and_under_a_limit_that_is_stated_on_an_event():
     event = Limit("crash", chance=0.01)
     np.testing.assert_allclose(multipliers_over_a_run(event)[[30, 150]], [[0.1, 0.1], [2.5, 2.5]], rtol=1e-4)
     assert multipliers_over_a_run(event, started=True)[1].min() > 3
     assert multipliers_over_a_run(event, lengths=[20] * 4)[1].min() > 3
+    assert multipliers_over_a_run(event, lengths=[20] * 4, deterministic=True)[30].max() == pytest.approx(0.1)
     # The crash is 0 or 1 in every episode, but this limit is stated on its mean.
     assert multipliers_over_a_run(Limit("crash", 0.01))[1].min() > 3
 

@@ -22,7 +22,7 @@ _TIME_STEPS_PER_RUN = 250
 _MAX_TIME_STEP = 4
 # A larger violation counts as this one. So a cost that starts far beyond its limit does not wind the integral up.
 _MAX_VIOLATION = 3.0
-# Where an event can end an episode, a cap on the multipliers rises over the run, or over this many steps.
+# Under a limit on an event, a cap on the multipliers rises over the run, or over this many steps.
 _RAMP_STEPS = 500_000
 # The cap grows as this power of time.
 _RAMP_EXPONENT = 2
@@ -54,11 +54,13 @@ def _ramp(estimator: CostEstimator) -> PerLimit:
 
     An untrained policy crashes whatever it tries. If it is penalised for that before it has learned its task, it learns
     to do nothing. If it must save fuel while it still crashes, it learns to be reckless. Any other penalty must not
-    wait, because the policy would first settle on a costly habit.
+    wait, because the policy would first settle on a costly habit. A policy that samples settles soonest, so its
+    penalties wait only if episodes can end early.
     """
-    can_crash = estimator.is_event.any() & ~estimator.extremes.has_fixed_length & (not estimator.started)
+    may_wait = estimator.deterministic | ~estimator.extremes.has_fixed_length
+    is_ramped = may_wait & estimator.is_event.any() & (estimator.is_event | estimator.caps_mean_sum)
     progress = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _RAMP_STEPS), 1)
-    return jnp.where(can_crash & (estimator.is_event | estimator.caps_mean_sum), progress**_RAMP_EXPONENT, 1)
+    return jnp.where(is_ramped & (not estimator.started), progress**_RAMP_EXPONENT, 1)
 
 
 class _MultiplierMethod(abc.ABC):
