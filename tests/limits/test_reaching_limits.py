@@ -215,7 +215,7 @@ def test_multipliers_ramp_up_only_from_scratch_and_under_a_limit_that_is_stated_
     np.testing.assert_allclose(multipliers_over_a_run(event)[[30, 150]], [[0.1, 0.1], [2.5, 2.5]], rtol=1e-4)
     assert multipliers_over_a_run(event, started=True)[1].min() > 3
     assert multipliers_over_a_run(event, lengths=[20] * 4)[1].min() > 3
-    assert multipliers_over_a_run(event, lengths=[20] * 4, deterministic=True)[30].max() == pytest.approx(0.1)
+    assert multipliers_over_a_run(event, lengths=[20] * 4, deterministic=True)[30] == pytest.approx([0.1, 10], rel=0.5)
     # The crash is 0 or 1 in every episode, but this limit is stated on its mean.
     assert multipliers_over_a_run(Limit("crash", 0.01))[1].min() > 3
 

@@ -57,10 +57,11 @@ def _ramp(estimator: CostEstimator) -> PerLimit:
     wait, because the policy would first settle on a costly habit. A policy that samples settles soonest, so its
     penalties wait only if episodes can end early.
     """
-    may_wait = estimator.deterministic | ~estimator.extremes.has_fixed_length
-    is_ramped = may_wait & estimator.is_event.any() & (estimator.is_event | estimator.caps_mean_sum)
+    ends_early = ~estimator.extremes.has_fixed_length
+    event_waits = estimator.is_event & (ends_early | estimator.deterministic)
+    sum_waits = estimator.caps_mean_sum & ends_early & estimator.is_event.any()
     progress = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _RAMP_STEPS), 1)
-    return jnp.where(is_ramped & (not estimator.started), progress**_RAMP_EXPONENT, 1)
+    return jnp.where((event_waits | sum_waits) & (not estimator.started), progress**_RAMP_EXPONENT, 1)
 
 
 class _MultiplierMethod(abc.ABC):
