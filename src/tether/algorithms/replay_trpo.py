@@ -31,9 +31,9 @@ from tether.spaces import Observation
 _TARGET_PESSIMISM = 0.5
 # A critic can tell actions apart once they change Q by this fraction of its standard deviation over states.
 _MIN_DETECTABLE_EFFECT = 0.1
-# Until it can, a target sums up to this many rewards.
+# While one action has less effect than that, a target sums up to this many rewards.
 _MAX_RETURN_STEPS = 8
-# The horizon, 1 / (1 - gamma), stays between these numbers of steps. It may reach the second half-way through the run.
+# The horizon, 1 / (1 - gamma), stays between these numbers of steps. It grows during the first half of the run.
 _MIN_HORIZON = 100
 _MAX_HORIZON = 400
 # Half of all samples come from the newest 2^-recency of the buffer.

@@ -40,7 +40,8 @@ class Estimate(NamedTuple):
     length: Float[Array, ""]  # the same, or the mean length so far of the episodes in progress if that is more
     mean: Float[Array, " column"]  # of a finished episode's sum
     variance: Float[Array, " column"]  # of that sum; under a limit per step, of `sum - bound * length`
-    broken: Float[Array, " limit"]  # the fraction of finished episodes that broke the bound; at first, of any
+    # The fraction of finished episodes that broke the bound. Until one has finished, those in progress count instead.
+    broken: Float[Array, " limit"]
 
     @staticmethod
     def empty(num_returns: int) -> "Estimate":

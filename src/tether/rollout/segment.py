@@ -17,7 +17,7 @@ _LONGEST_TURN = 1024
 
 
 def acts_deterministically(turn: Any) -> Any:
-    """An environment's turn is its index plus the number of its episode, so the environments act so in rotation."""
+    """A turn is an environment's index plus the number of its episode, so the environments take this role in turn."""
     return turn % DETERMINISTIC_PERIOD == 1
 
 

@@ -34,7 +34,7 @@ def with_candidate(candidates: list[Candidate], newest: Candidate, budget: int, 
     """Add the newest policy of a run that has a `budget` of steps.
 
     The first candidate is the best by the estimates of training, and is returned to the user if there is no selection.
-    It is the nearest to its training targets, and of those inside them the newest or, `by_return`, the highest.
+    It is the nearest to its training targets. A tie goes to the higher return if `by_return`, and else to the newer.
     The candidates after it are the evenly spaced ones, the newest first.
     """
 

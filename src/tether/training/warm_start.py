@@ -25,8 +25,9 @@ from tether.training.metrics import RunningEstimates
 
 # The actor is frozen for this fraction of the run, so that the critic can learn first.
 _FROZEN_FRACTION = 0.05
-# The cap on the standard deviation of the exploration noise starts at this value. At the second, it is no restraint.
+# The cap on the standard deviation of the exploration noise starts at this value.
 INITIAL_STD = 0.1
+# The cap grows no further than this, at which it restrains nothing.
 MAX_STD_CAP = 1.9
 # The trust starts at this value, and doubles in this fraction of the run.
 _INITIAL_TRUST = 0.03
