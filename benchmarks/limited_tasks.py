@@ -35,6 +35,23 @@ class Load(gym.Env):
         return observation, load, tripped, self.time == self.LENGTH, {"trip": float(tripped)}
 
 
+class Overload(gym.Env):
+    """Each step is paid its load. A load above 0.7 sounds an `alarm`, which is the same however far above it is."""
+
+    LIMITS = {"alarm": {"at_most": 0}}  # noqa: RUF012
+    observation_space = action_space = Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps_left = self.np_random.integers(5, 15)
+        return np.float32([self.steps_left / 15]), {}
+
+    def step(self, action):
+        load = float(action[0])
+        self.steps_left -= 1
+        return np.float32([self.steps_left / 15]), load, self.steps_left == 0, False, {"alarm": float(load > 0.7)}
+
+
 class Descent(gym.Env):
     """A rocket lands, and is paid for coming down slowly. That burns `fuel`, and a `crash` burns the least."""
 

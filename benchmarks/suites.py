@@ -119,6 +119,7 @@ class Ablation:
 _DESCENT = _fast(limited_tasks.Descent, "ppo", 200_000)
 _UNICYCLE = _fast(limited_tasks.Unicycle, "trpo", 200_000)
 _LOAD = _fast(limited_tasks.Load, "ppo", 100_000)
+_OVERLOAD = _fast(limited_tasks.Overload, None, 20_000)
 _FOLLOW = Row(_PLANTS + "Follow", "ppo", 20_000, mean=8.5, settings={"limits": plants.Follow.LIMITS})
 _FRESH_HEATER = Row(_HEATER, None, 40_000, settings=_HEATER_LIMITS)
 _STARTED_HEATER = Row(
@@ -127,6 +128,7 @@ _STARTED_HEATER = Row(
 ABLATIONS = [
     Ablation("The margin of the target", [_LOAD, _DESCENT], {"limits.targets._MARGIN_STANDARD_ERRORS": 0}),
     Ablation("The ramp", [_DESCENT, _FRESH_HEATER], {"limits.multipliers._RAMP_EXPONENT": 0}),
+    Ablation("The ramp's start at 2", [_OVERLOAD], {"limits.multipliers._FIRST_EVENT_CAP": 0}),
     Ablation("The cap on a violation", [_DESCENT, _FOLLOW], {"limits.multipliers._MAX_VIOLATION": 1e9}),
     Ablation("The absorbing state", [_DESCENT], {"limits.learned_costs._FAILURE_CHARGE": 0}),
     Ablation("The evenly spaced candidates", [_LOAD, _UNICYCLE], {"training.candidates._KEPT_PERIODS": 1}),
@@ -196,6 +198,7 @@ SUITES = {
     "enforcement": [
         _fast(limited_tasks.Load, None, 100_000, tuple(range(10)), each=round(0.9 * limited_tasks.Load.best(), 2)),
         _LOAD,
+        _OVERLOAD,
         _DESCENT,
         _UNICYCLE,
     ],

@@ -1,8 +1,8 @@
-"""The two causes that kept ReplayTRPO at a poor gait on Hopper.
+"""Causes that kept ReplayTRPO at a poor policy.
 
-In one run, the critics believed that leaving an action's bound would lose a quarter of the return. The simulator showed
-that it changed nothing. The tanh squashed the noise there, so no step ever contradicted them. In other runs, the robot
-fell after 400 steps, which a horizon of 100 steps hardly sees.
+In one run on Hopper, the critics believed that leaving an action's bound would lose a quarter of the return. The
+simulator showed that it changed nothing. The tanh squashed the noise there, so no step ever contradicted them. In other
+runs, the robot fell after 400 steps, which a horizon of 100 steps hardly sees.
 """
 
 import dataclasses
@@ -87,3 +87,18 @@ def test_the_horizon_grows_to_the_length_of_episodes_that_can_terminate(length, 
     )
     assert 1 / (1 - SMALL.discount(objective, progress)) == pytest.approx(horizon, rel=1e-4)
     assert tether.ReplayTRPO(gamma=0.9).discount(objective, progress) == 0.9
+
+
+class Alarm(Drift):
+    """The reward is the first action. Above 0.4 it sounds an alarm, which is the same however far above it is."""
+
+    def step(self, action):
+        observation, _, *ends, _ = super().step(0 * action)
+        return observation, float(action[0]), *ends, {"alarm": float(action[0] > 0.4)}
+
+
+@pytest.mark.slow
+def test_the_reward_does_not_carry_the_policy_across_an_alarm_from_which_no_gradient_leads_back():
+    run = tether.train(Alarm, steps=12_000, limits=[tether.Limit("alarm", at_most=0)], workers=0)
+    assert run.evaluation.verdicts["alarm"].status == "met"
+    assert run.evaluation.mean_return > 0

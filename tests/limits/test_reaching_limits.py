@@ -197,9 +197,11 @@ def episodes_of(lengths, crashes=(), deterministic=()):
     )
 
 
-def multipliers_over_a_run(crash_limit, lengths=(20, 20, 20, 25), **options):
+def multipliers_over_a_run(crash_limit, lengths=(20, 20, 20, 25), is_survived=False, **options):
     """Every episode crashes, and burns four times the fuel that it may."""
-    rollout = jax.device_put(episodes_of(lengths, crashes=range(4), deterministic=range(4)))
+    rollout = episodes_of(lengths, crashes=range(4), deterministic=range(4))
+    rollout.rewards_and_costs[0, 0, 1] = is_survived
+    rollout = jax.device_put(rollout)
     budget = 300 * rollout.episode_step.size
     objective = Objective.create([crash_limit, Limit("fuel", 5)], tether.PID(), budget, **options)
 
@@ -210,12 +212,13 @@ def multipliers_over_a_run(crash_limit, lengths=(20, 20, 20, 25), **options):
     return np.array(multipliers)
 
 
-def test_multipliers_ramp_up_only_from_scratch_and_under_a_limit_that_is_stated_on_an_event():
+def test_multipliers_ramp_up_from_zero_only_from_scratch_and_under_an_event_that_ends_episodes_early():
     event = Limit("crash", chance=0.01)
     np.testing.assert_allclose(multipliers_over_a_run(event)[[30, 150]], [[0.1, 0.1], [2.5, 2.5]], rtol=1e-4)
-    assert multipliers_over_a_run(event, started=True)[1].min() > 3
-    assert multipliers_over_a_run(event, lengths=[20] * 4)[1].min() > 3
-    assert multipliers_over_a_run(event, lengths=[20] * 4, deterministic=True)[30] == pytest.approx([0.1, 10], rel=0.5)
+    for options in ({"started": True}, {"lengths": [20] * 4}, {"is_survived": True}):
+        multipliers = multipliers_over_a_run(event, **options)
+        np.testing.assert_allclose(multipliers[[30, 150], 0], [2.08, 4], rtol=1e-4)
+        assert multipliers[1, 1] > 3
     # The crash is 0 or 1 in every episode, but this limit is stated on its mean.
     assert multipliers_over_a_run(Limit("crash", 0.01))[1].min() > 3
 

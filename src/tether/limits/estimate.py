@@ -130,6 +130,7 @@ class Extremes(NamedTuple):
     lowest: Float[Array, " limit"]  # the lowest cost of any step
     highest: Float[Array, " limit"]  # the highest cost of any step
     highest_sum: Float[Array, " limit"]  # the highest cost of a finished episode
+    highest_survived: Float[Array, " limit"]  # the highest cost of a step that did not terminate its episode
     shortest: Float[Array, ""]  # the length of the shortest episode that terminated
     longest: Float[Array, ""]  # the length of the longest episode
 
@@ -140,6 +141,7 @@ class Extremes(NamedTuple):
             lowest=infinity,
             highest=-infinity,
             highest_sum=-infinity,
+            highest_survived=-infinity,
             shortest=jnp.float32(jnp.inf),
             longest=jnp.float32(0),
         )
@@ -153,10 +155,12 @@ class Extremes(NamedTuple):
         costs = rollout.rewards_and_costs[..., 1:]
         sums = rollout.totals[..., 1:]
         ended = rollout.ended[..., None]
+        survived_costs = jnp.where(rollout.terminated[..., None], -jnp.inf, costs)
         return Extremes(
             lowest=jnp.minimum(self.lowest, costs.min((0, 1))),
             highest=jnp.maximum(self.highest, costs.max((0, 1))),
             highest_sum=jnp.maximum(self.highest_sum, jnp.where(ended, sums, -jnp.inf).max((0, 1))),
+            highest_survived=jnp.maximum(self.highest_survived, survived_costs.max((0, 1))),
             shortest=jnp.minimum(self.shortest, jnp.where(rollout.terminated, rollout.episode_step, jnp.inf).min()),
             longest=jnp.maximum(self.longest, rollout.episode_step.max()),
         )

@@ -67,6 +67,12 @@ class CostEstimator(eqx.Module):
         return limits.has_chance | (limits.on_event & (self.extremes.lowest >= 0))
 
     @property
+    def is_fatal(self) -> Bool[Array, " limit"]:
+        """Whether a limit is on an event, such as a crash, that has ended an episode early whenever it has happened."""
+        extremes = self.extremes
+        return self.is_event & (extremes.highest > 0) & (extremes.highest_survived <= 0) & ~extremes.has_fixed_length
+
+    @property
     def caps_mean_sum(self) -> Bool[Array, " limit"]:
         """Whether a limit is an upper bound on the mean of an episode's sum, which an early end helps to keep."""
         limits = self.arrays

@@ -18,8 +18,9 @@ _FAILURE_CHARGE = 1.0
 def rewards_and_learned_costs(estimator: CostEstimator, rollout: Rollout) -> Float[Array, "time env column"]:
     """A limit on a mean, or `at_most=0`, learns from the cost itself.
 
-    For the chance of any cost, the learned cost is 1 on each step that has some cost. For a chance on a sum, it is
-    the step's change in `penalty(sum)`, which is 0 within the bound and 1 + log(1 + relative excess) beyond it.
+    For the chance of any cost, a step that has some cost learns a number from 1/2 to 1, which grows with that cost.
+    For a chance on a sum, it learns its change in `penalty(sum)`, which is 0 within the bound and
+    1 + log(1 + relative excess) beyond it.
     So an episode that has already broken the bound still shows which actions are better.
     """
     limits = estimator.arrays
@@ -31,7 +32,8 @@ def rewards_and_learned_costs(estimator: CostEstimator, rollout: Rollout) -> Flo
         excess = jnp.maximum(sums - limits.ceilings, 0) / np.where(limits.ceilings, np.abs(limits.ceilings), 1)
         return (excess > ROUNDING) * (1 + jnp.log1p(excess))
 
-    chance_costs = jnp.where(limits.on_any_cost, costs > 0, penalty(sums) - penalty(sums - costs))
+    any_costs = jnp.where(costs > 0, (1 + costs / jnp.maximum(costs, estimator.extremes.highest)) / 2, 0)
+    chance_costs = jnp.where(limits.on_any_cost, any_costs, penalty(sums) - penalty(sums - costs))
     learned_costs = jnp.where(limits.has_chance, chance_costs, costs)
 
     # Crashing would be the cheapest way to save fuel. So an episode that terminates in a limited event enters an

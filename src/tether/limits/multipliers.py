@@ -26,6 +26,8 @@ _MAX_VIOLATION = 3.0
 _RAMP_STEPS = 500_000
 # The cap grows as this power of time.
 _RAMP_EXPONENT = 2
+# The cap starts here for an event that an episode survives. A multiplier above 1 outweighs the reward.
+_FIRST_EVENT_CAP = 2.0
 
 # The weight of the bonus for the entropy of discrete actions, while the multipliers are small.
 _ENTROPY_BONUS = 0.04
@@ -49,19 +51,21 @@ def _ascend(multipliers: PerLimit, rate: Array | float, violation: PerLimit, max
     return jnp.clip(jnp.expm1(jnp.log1p(multipliers) + step), 0, max_multiplier)
 
 
-def _ramp(estimator: CostEstimator) -> PerLimit:
-    """The fraction of `max_multiplier` that each multiplier may have at this point of the run.
+def _caps(estimator: CostEstimator, max_multiplier: float) -> PerLimit:
+    """The most that each multiplier may be at this point of the run. Under a limit on an event, this cap ramps up.
 
     An untrained policy crashes whatever it tries. If it is penalised for that before it has learned its task, it learns
-    to do nothing. If it must save fuel while it still crashes, it learns to be reckless. Any other penalty must not
-    wait, because the policy would first settle on a costly habit. A policy that samples settles soonest, so its
-    penalties wait only if episodes can end early.
+    to do nothing. If it must save fuel while it still crashes, it learns to be reckless. So those caps start at zero.
+
+    An event that an episode survives must be resisted from the first step. Otherwise the reward draws the policy to
+    where every nearby action has the event too, and no gradient leads back.
     """
-    ends_early = ~estimator.extremes.has_fixed_length
-    event_waits = estimator.is_event & (ends_early | estimator.deterministic)
-    sum_waits = estimator.caps_mean_sum & ends_early & estimator.is_event.any()
+    is_fatal = estimator.is_fatal & (not estimator.started)
+    starts_at_zero = is_fatal | (estimator.caps_mean_sum & is_fatal.any())
+    first_cap = jnp.where(estimator.is_event, min(_FIRST_EVENT_CAP, max_multiplier), max_multiplier)
+    first_cap = jnp.where(starts_at_zero, 0, first_cap)
     progress = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _RAMP_STEPS), 1)
-    return jnp.where((event_waits | sum_waits) & (not estimator.started), progress**_RAMP_EXPONENT, 1)
+    return first_cap + (max_multiplier - first_cap) * progress**_RAMP_EXPONENT
 
 
 class _MultiplierMethod(abc.ABC):
@@ -83,7 +87,7 @@ class _MultiplierMethod(abc.ABC):
         time_step = jnp.minimum(_TIME_STEPS_PER_RUN * steps / estimator.budget, _MAX_TIME_STEP)
         control = self.adjust(state, violations, time_step)
         # The integral is capped too, or it would wind up while the multiplier is held down.
-        cap = self.max_multiplier * _ramp(estimator)
+        cap = _caps(estimator, self.max_multiplier)
         return control._replace(
             multipliers=jnp.minimum(control.multipliers, cap), integral=jnp.minimum(control.integral, cap)
         )

@@ -112,10 +112,15 @@ class Objective(eqx.Module):
 
         Once a cost has become rare, its advantages are mostly the critic's error, which must not be amplified to the
         size of the reward's advantages. So a cost's divisor is at least that of `_scales_from_history`.
+
+        An event that episodes survive is often a step in its Q. The few samples on that step have a large gradient,
+        and dividing by it would let the reward carry the policy across. So such a cost has that divisor alone.
         """
         if not self.has_limits:
             return measured
-        return jnp.maximum(measured, self._scales_from_history(measured, unit))
+        from_history = self._scales_from_history(measured, unit)
+        is_survived_event = jnp.append(False, self.estimator.is_event & ~self.estimator.is_fatal)
+        return jnp.where(is_survived_event, from_history, jnp.maximum(measured, from_history))
 
     def sampled_advantage_scales(self, measured: PerColumn, unit: PerColumn) -> PerColumn:
         """Like `advantage_scales`, for advantages that come from sampled returns.

@@ -143,7 +143,7 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
     Estimate: _unchanged(
         "steps", "rate", "step_variance", "episodes", "finished_length", "length", "mean", "variance", "broken"
     ),
-    Extremes: _unchanged("lowest", "highest", "highest_sum", "shortest", "longest"),
+    Extremes: _unchanged("lowest", "highest", "highest_sum", "highest_survived", "shortest", "longest"),
     MultiplierState: {**_unchanged("multipliers", "integral"), "violation": "smoothed"},
 }
 # These records are stored as JSON objects, with one entry for each field.
