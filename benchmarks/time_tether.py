@@ -134,10 +134,10 @@ def full_buffer(seconds):
 
     from tether.policy.policy import Policy
     from tether.storage import checkpoint
-    from tether.training.step import compile_step
+    from tether.training.step import RolloutStep
 
     with _collecting(CHEETAH, tether.ReplayTRPO(), steps="1M") as (setup, collector, state):
-        step, watch = compile_step(setup, collector, state), Stopwatch(seconds)
+        step, watch = RolloutStep(setup, collector, state), Stopwatch(seconds)
         for _ in range(16):
             state, _ = step(state, lambda: False)
         buffer = state.learner.algorithm_state.buffer

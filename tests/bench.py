@@ -13,7 +13,7 @@ from tether.spaces import Spaces
 from tether.training.plan import Options, Plan
 from tether.training.setup import set_up
 from tether.training.state import first_state
-from tether.training.step import compile_step, on_devices, open_collector
+from tether.training.step import RolloutStep, on_devices, open_collector
 
 SMALL = tether.Network(hidden=(8,))
 
@@ -37,7 +37,7 @@ class Bench:
         return rollout
 
     def updates(self):
-        step = compile_step(self.setup, self.collector, self.state)
+        step = RolloutStep(self.setup, self.collector, self.state)
         while (stepped := step(self.state, lambda: False))[1]:
             self.state = stepped[0]
             yield stepped[1]

@@ -17,7 +17,7 @@ from toys import Drift  # noqa: E402
 import tether  # noqa: E402
 from tether.compiling import Compiled  # noqa: E402
 from tether.rollout.placement import Placement  # noqa: E402
-from tether.training.step import update  # noqa: E402
+from tether.training.update import update  # noqa: E402
 
 REPLAY_SETTINGS = {
     "rollout": 16,

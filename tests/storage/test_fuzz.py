@@ -209,7 +209,7 @@ def resume_until_first_update(monkeypatch):
             except ReachedFirstUpdate as reached:
                 return reached.args[0]
 
-    monkeypatch.setattr(session, "compile_step", lambda *_, **__: None)
+    monkeypatch.setattr(session, "RolloutStep", lambda *_, **__: None)
     monkeypatch.setattr(session._Session, "run", stop)
     return resume
 

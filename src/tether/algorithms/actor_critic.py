@@ -71,7 +71,7 @@ class ActorCritic(contract.Settings):
 
     name: ClassVar[str] = "actor-critic"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
-    defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=16, batch=128)
+    defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=16, batch=128, learns_while_collecting=True)
 
     critic: Annotated[
         Literal["v", "q"], Setting("Whether the critic learns state values, or the value of each Discrete action")

@@ -41,6 +41,8 @@ class Defaults(NamedTuple):
     # Adapts the algorithm's settings to a run of the given number of steps, if that run enforces limits on the
     # deterministic policy.
     for_deterministic_enforcement: Callable[[Any, int], Any] = lambda settings, _steps: settings
+    # If true, a rollout is collected while the update before it runs, and so by a policy that is one update old.
+    learns_while_collecting: bool = False
 
 
 class State(Protocol):
@@ -52,7 +54,7 @@ class State(Protocol):
 
     @property
     def explorer(self) -> Explorer:
-        """The behaviour policy of the next rollout: the controller that is being trained, with a way of sampling.
+        """The behaviour policy: the controller that is being trained, with a way of sampling.
 
         That controller must be the very same object as a node of the state, and not one that is built on each call,
         because a warm start finds it by its identity to replace it.

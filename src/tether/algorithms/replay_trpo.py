@@ -129,7 +129,9 @@ class ReplayTRPO(contract.Settings):
 
     name: ClassVar[str] = "replay-trpo"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
-    defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=8, batch=256, smallest_batch=64)
+    defaults: ClassVar[contract.Defaults] = contract.Defaults(
+        num_envs=8, batch=256, smallest_batch=64, learns_while_collecting=True
+    )
 
     gamma: Annotated[float | None, _GAMMA] = None  # type: ignore[assignment]
     buffer_size: off_policy.BufferSize = 1_000_000

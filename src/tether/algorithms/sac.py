@@ -110,7 +110,9 @@ class SAC(contract.Settings):
 
     name: ClassVar[str] = "sac"
     enforceable: ClassVar[tuple[str, ...]] = ("advantages",)
-    defaults: ClassVar[contract.Defaults] = contract.Defaults(num_envs=8, batch=128, smallest_batch=64)
+    defaults: ClassVar[contract.Defaults] = contract.Defaults(
+        num_envs=8, batch=128, smallest_batch=64, learns_while_collecting=True
+    )
 
     buffer_size: off_policy.BufferSize = 1_000_000
     random_steps: off_policy.AutomaticRandomSteps = None

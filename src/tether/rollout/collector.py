@@ -20,6 +20,11 @@ class CollectorOptions(NamedTuple):
     placement: Placement
     workers: int | None  # None picks the number that should finish soonest
     steps: int  # the environment steps that this process has left in the run
+    lag: int = 0  # how many updates the policy that collects a rollout is behind the newest
+
+    def policy_version(self, index: int) -> int:
+        """How many updates the policy that collects a rollout has had."""
+        return max(index - self.lag, 0)
 
 
 class Collected(NamedTuple):
@@ -38,9 +43,9 @@ class Collector(Protocol):
         """Restore a position, or start if it is None. The flag is False if restoring failed and episodes restarted."""
 
     def collect(
-        self, explorer: Explorer, position: Position, policy_version: int, max_steps: int, stop: Callable[[], bool]
+        self, explorer: Explorer, position: Position, index: int, max_steps: int, stop: Callable[[], bool]
     ) -> Collected:
-        """Collect a rollout from the position that was last returned. `policy_version` counts the updates so far."""
+        """Collect a rollout from the position that was last returned. `index` counts the rollouts before it."""
 
     def batch(self) -> Batch:
         """This process's environments, for the evaluation after training."""

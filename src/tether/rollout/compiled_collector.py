@@ -54,21 +54,22 @@ class CompiledCollector:
         self._collect = Compiled(self._rollout, out_shardings=(shardings, None, placement.whole))
 
     def collect(
-        self, explorer: Explorer, position: Position, policy_version: int, max_steps: int, stop: Callable[[], bool]
+        self, explorer: Explorer, position: Position, index: int, max_steps: int, stop: Callable[[], bool]
     ) -> Collected:
         length, num_envs = self._options.shape
         placement = self._options.placement
         # The rollout is one call over all processes, so either all of them make it or none.
         if placement.gather([stop()]).any():
             return Collected(None, 0, position)
-        seed = np.int32(derive_seed(self._options.seed, Stream.NOISE, policy_version))
-        stored, rollout, faults = self._collect(explorer, PerEnv(position), seed, np.int32(policy_version))
+        seed = np.int32(derive_seed(self._options.seed, Stream.NOISE, index))
+        policy_version = np.int32(self._options.policy_version(index))
+        stored, rollout, faults = self._collect(explorer, PerEnv(position), seed, policy_version)
         fields = [leaf.name("observation") for leaf in self._env.spaces.observation] + self._env.column_names
         problems = [f"{field} is NaN or infinite" for field in fields] + ["the action mask leaves no legal action"]
         for problem, first_fault in zip(problems, placement.get(faults).tolist(), strict=True):
             if first_fault >= 0:
                 step, env_index = divmod(first_fault, num_envs)
-                raise RunFailed(f"environment {env_index}, step {policy_version * length + step + 1}: {problem}.")
+                raise RunFailed(f"environment {env_index}, step {index * length + step + 1}: {problem}.")
         return Collected(rollout, length * num_envs // placement.processes, stored.value)
 
     def go_to(self, position: Position | None) -> tuple[Position, bool]:

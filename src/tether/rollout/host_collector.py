@@ -61,7 +61,7 @@ class HostCollector:
         self.workers = self._batch.workers
 
     def collect(
-        self, explorer: Explorer, position: Position, policy_version: int, max_steps: int, stop: Callable[[], bool]
+        self, explorer: Explorer, position: Position, index: int, max_steps: int, stop: Callable[[], bool]
     ) -> Collected:
         batch = self._batch
         placement = self._options.placement
@@ -69,7 +69,7 @@ class HostCollector:
         explorer = placement.local(explorer)
         self._acting.use(explorer)
         controller = self._acting.program(*self._example_inputs) or self._acting
-        rng = np.random.default_rng(derive_seed(self._options.seed, Stream.NOISE, placement.rank, policy_version))
+        rng = np.random.default_rng(derive_seed(self._options.seed, Stream.NOISE, placement.rank, index))
         # Zero noise gives the deterministic action. No environment takes it while all actions are uniformly random.
         deterministic_variates = None
         if self._options.deterministic and float(explorer.random_share) != 1:
@@ -103,7 +103,8 @@ class HostCollector:
         steps = _joined(segments, axis=0)
         position = self._position(memory, [*position["actions"].parts, steps.applied_action])
         failures = int(batch.step_buffer.failures.sum() - failures_before)
-        return Collected(placement.put_rollout(self._rollout(steps, policy_version)), step_count, position, failures)
+        rollout = self._rollout(steps, self._options.policy_version(index))
+        return Collected(placement.put_rollout(rollout), step_count, position, failures)
 
     def go_to(self, position: Position | None) -> tuple[Position, bool]:
         reached = self._replay(position) if position else None

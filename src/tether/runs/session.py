@@ -35,7 +35,8 @@ from tether.training.cluster import Cluster
 from tether.training.plan import Plan
 from tether.training.setup import Setup, set_up
 from tether.training.state import State
-from tether.training.step import Step, compile_step, compile_update, on_devices, open_collector, reached_target
+from tether.training.step import RolloutStep, Step, on_devices, open_collector, reached_target
+from tether.training.update import compile_update
 
 
 class Task(NamedTuple):
@@ -105,7 +106,7 @@ def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> R
         elif plan.plays_own_episodes:
             step = SearchStep(setup, collector, initial.state)
         else:
-            step = compile_step(setup, collector, initial.state, initial.compiled_update)
+            step = RolloutStep(setup, collector, initial.state, initial.compiled_update)
         run_writer = resources.enter_context(contextlib.closing(RunWriter(task.out, setup, ledger, initial.resumed_at)))
         session = _Session(
             setup=setup,
@@ -174,6 +175,8 @@ class _Session:
         """Train, evaluate and save. `risk` is the chance of a false `met` that a new verdict may take."""
         self.state = state
         self.setup.environment.watchdog.waiting = self._while_simulator_is_busy
+        if isinstance(self.step, RolloutStep):
+            self.step.on_update = self._keep
         try:
             stopped = self._train()
             self.run_writer.save(self.state)
@@ -201,10 +204,10 @@ class _Session:
         gather = self.setup.placement.gather
         last_save_time = time.monotonic()
         while not reached_target(self.setup, self.state):
-            self.state, metrics = self.step(self.state, self.stop)
+            state, metrics = self.step(self.state, self.stop)
+            self._keep(state, metrics)
             if metrics is None:
                 return "interrupted" if gather([self.stop()]).any() else "finished"
-            self.run_writer.add(metrics)
 
             save_is_due = time.monotonic() - last_save_time >= self.setup.plan.options.checkpoint_seconds
             callback_stops = self.observer.reported(metrics)
@@ -216,6 +219,12 @@ class _Session:
             if callback_stops:
                 return "callback"
         return "target_return"
+
+    def _keep(self, state: State, metrics: dict[str, Any] | None) -> None:
+        """Take a step's result as the run's state, unless the step has handed it over already."""
+        if metrics and state is not self.state:
+            self.run_writer.add(metrics)
+        self.state = state
 
     def _select_and_evaluate(self, risk: float, earlier_evidence: StoredEvidence) -> FinalResult:
         """Select the policy to return, evaluate it on fresh episodes, and store the test of its limits."""
@@ -248,7 +257,7 @@ class _Session:
     def _while_simulator_is_busy(self, stuck: bool) -> None:
         """Save if the simulator is stuck or is delaying a stop request. The watchdog calls this from its thread."""
         stop_is_overdue = self.stop.overdue()
-        if stop_is_overdue or stuck:
+        if (stop_is_overdue or stuck) and not self.state.learner_is_deleted:
             self._try_to_save_checkpoint()
         if stop_is_overdue:
             self.stop.force()

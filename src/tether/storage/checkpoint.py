@@ -1,7 +1,8 @@
 """Checkpoints: the whole state of a run in a safetensors file, with its counters and a checksum in the metadata.
 
 An array's name starts with its part of the state: "learner" (all that an update changes), "position" (the training
-environments' state), "candidates" (earlier policies, kept for the final selection) or "start" (a warm start's policy).
+environments' state), "candidates" (earlier policies, kept for the final selection), "start" (a warm start's policy)
+or "lagging" (the policy from before the last update, if that is to collect the next rollout).
 """
 
 import contextlib
@@ -54,6 +55,7 @@ def save(state: State, placement: Placement, run: Path) -> None:
         **trees.to_arrays(placement.get(state.learner), "learner"),
         **trees.to_arrays(placement.get(state.position), "position"),
         **trees.to_arrays([candidate.controller for candidate in state.candidates], "candidates"),
+        **trees.to_arrays(placement.get(state.lagging_explorer), "lagging"),
     }
     if state.start:
         arrays |= trees.to_arrays(state.start.controller, "start")
@@ -123,6 +125,8 @@ def load(path: Path, template: State) -> State:
         learner = trees.from_arrays(template.learner, arrays, "learner")
         candidates = _read_candidates(file.description["candidates"], arrays, template.controller)
         start = _read_warm_start(file.description.get("start"), arrays, template.controller)
+        has_lag = any(name.startswith("lagging.") for name in arrays)
+        lagging_explorer = trees.from_arrays(template.explorer, arrays, "lagging") if has_lag else None
 
     position = {name.removeprefix("position."): array for name, array in arrays.items() if name.startswith("position.")}
     return State(
@@ -132,6 +136,7 @@ def load(path: Path, template: State) -> State:
         candidates=candidates,
         progress=progress,
         start=start,
+        lagging_explorer=lagging_explorer,
     )
 
 

@@ -14,7 +14,7 @@ from tether.rollout.recorded_steps import RecordedSteps
 from tether.rollout.replay import is_buffer
 from tether.training.setup import Setup
 from tether.training.state import State
-from tether.training.step import CompiledUpdate
+from tether.training.update import CompiledUpdate
 
 # The inverse of tanh is infinite at an action's bound, so actions are first clipped to this magnitude.
 _MAX_SQUASHED_ACTION = 0.9999

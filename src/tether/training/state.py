@@ -56,11 +56,17 @@ class State(NamedTuple):
     """
 
     learner: Learner
-    explorer: Explorer  # the behaviour policy, which collects the next rollout
+    explorer: Explorer  # the newest behaviour policy
     position: Position | None  # the saved state of the environments; None before they have been reset
     candidates: list[Candidate]  # earlier policies, kept for the selection after training
     progress: Progress
     start: WarmStart | None = None
+    lagging_explorer: Explorer | None = None  # from before the last update, if the algorithm learns while it collects
+
+    @property
+    def next_explorer(self) -> Explorer:
+        """The behaviour policy that collects the next rollout."""
+        return self.lagging_explorer or self.explorer
 
     @property
     def controller(self) -> Controller:

@@ -1,144 +1,47 @@
 """The training step, which every run repeats: collect a rollout, and make one update on it.
 
-`update` is the pure part, which is compiled and runs on the devices. `compile_step` wraps it in the part that runs in
-plain Python: collecting, counting, keeping good policies as candidates for the final selection, and making the metrics.
-
-The learner is the algorithm's state with the cost estimates and the multipliers. The explorer is the behaviour policy.
-A count of `steps` is always of environment steps.
+This is the part that runs in plain Python: collecting, counting, keeping good policies as candidates for the final
+selection, and making the metrics. A count of `steps` is always of environment steps.
 """
 
-import dataclasses
 import functools
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from tether.algorithms.contract import Report, RolloutAlgorithm
-from tether.compiling import Compiled
 from tether.envs.adapters.jax_simulator import JaxEnvironment
 from tether.envs.seeds import Stream, derive_seed
 from tether.errors import RunFailed
-from tether.limits.estimate import Estimate
 from tether.limits.overspending import add_counts
-from tether.parallel_update import ParallelUpdate
-from tether.policy.controller import Controller
 from tether.policy.explorers import Explorer
-from tether.policy.guard import CHARGE
 from tether.policy.input_range import widened
-from tether.rollout.collector import Collector, CollectorOptions
+from tether.rollout.collector import Collected, Collector, CollectorOptions, Position
 from tether.rollout.compiled_collector import CompiledCollector
 from tether.rollout.host_collector import HostCollector
-from tether.rollout.record import PerEnv, Rollout, shared_arrays
 from tether.training import metrics
 from tether.training.candidates import Candidate, with_candidate
 from tether.training.metrics import EpisodeTotals, RunningEstimates
 from tether.training.plan import Plan
-from tether.training.setup import Setup, require_update_memory
-from tether.training.state import Learner, Progress, State, with_controller
+from tether.training.setup import Setup
+from tether.training.state import Progress, State
+from tether.training.update import CompiledUpdate, UpdateSummary, compile_update
 from tether.training.warm_start import UpdateAdjustment, UpdateOutcome
-
-
-class UpdateSummary(NamedTuple):
-    """The few numbers that are fetched from the devices after an update."""
-
-    report: Report
-    episode_totals: EpisodeTotals
-    estimates: RunningEstimates
-    is_finite: Array  # False if the update made the weights NaN or infinite
-    observed_range: Array  # the lowest and the highest value of each of the observation's real numbers
-    guard_share: Array | None  # of the rollout's steps in which the guard acted
-
 
 # Takes a state, and a function that says whether to stop early. Returns the next state and its line of metrics.
 # The line is None if the rest of the budget is too small for a batch, or if the step was stopped.
 Step = Callable[[State, Callable[[], bool]], tuple[State, dict[str, Any] | None]]
-# `update`, compiled for one algorithm. It takes the arguments after `algorithm`.
-CompiledUpdate = Callable[..., tuple[Learner, Explorer, UpdateSummary]]
-
-
-def update(
-    algorithm: RolloutAlgorithm,
-    learner: Learner,
-    rollout: Rollout,
-    seed: Array,
-    progress: Array,
-    adjustment: UpdateAdjustment | None = None,
-) -> tuple[Learner, Explorer, UpdateSummary]:
-    """Update the cost estimates and the multipliers on a rollout, and then run the algorithm's own update.
-
-    `progress` is the fraction of the run's steps that came before the rollout. Only a warm start has an `adjustment`.
-    The explorer is returned separately too, so that it stays valid when the next update writes over the learner.
-    """
-    objective = learner.objective.updated(rollout)
-
-    old_controller = learner.algorithm_state.explorer.controller
-    observation, next_observation, memory = old_controller.network_inputs(
-        rollout.observation, rollout.next_observation, rollout.memory, rollout.action, rollout.applied_action
-    )
-    rewards_and_costs = objective.rewards_and_costs(rollout)
-    guard_share = None
-    if old_controller.guard:
-        guard_acted = old_controller.guard.acts(rollout.observation, rollout.memory)[..., 0]
-        rewards_and_costs = rewards_and_costs.at[..., 0].add(-_charge(objective.estimator.estimate) * guard_acted)
-        guard_share = guard_acted.mean()
-    training_rollout = rollout._replace(
-        observation=observation,
-        next_observation=next_observation,
-        memory=memory,
-        rewards_and_costs=rewards_and_costs,
-    )
-    training_objective = dataclasses.replace(objective, update_limits=adjustment.update_limits if adjustment else None)
-    algorithm_state, report = algorithm.update(
-        learner.algorithm_state, training_rollout, jax.random.key(seed), training_objective, progress
-    )
-    learner = Learner(algorithm_state=algorithm_state, objective=objective)
-    if adjustment is not None:
-        learner = with_controller(learner, adjustment.apply(old_controller, algorithm_state.explorer.controller))
-
-    explorer = learner.algorithm_state.explorer
-    is_finite = _has_finite_weights(learner.algorithm_state)
-    summary = UpdateSummary(
-        report=report,
-        episode_totals=EpisodeTotals.of(rollout, objective.estimator.limits),
-        estimates=RunningEstimates.of(objective),
-        is_finite=is_finite,
-        observed_range=_observed_range(old_controller, rollout),
-        guard_share=guard_share,
-    )
-    return learner, explorer, summary
-
-
-def _charge(estimate: Estimate) -> Array:
-    """What a step costs the policy if its guard acts. The unit is the reward's spread, or its size if it has none."""
-    spread = jnp.sqrt(estimate.step_variance[0])
-    return CHARGE * jnp.where(spread > 0, spread, jnp.abs(estimate.rate[0]))
-
-
-def _observed_range(controller: Controller, rollout: Rollout) -> Array:
-    pairs = zip(controller.visible_leaves, rollout.observation.parts, strict=True)
-    boxes = [part.reshape(*part.shape[:2], -1) for leaf, part in pairs if leaf and leaf.kind == "box"]
-    vectors = jnp.concatenate([jnp.zeros((*rollout.episode_step.shape, 0)), *boxes], -1)
-    return jnp.stack([vectors.min((0, 1)), vectors.max((0, 1))])
-
-
-def _has_finite_weights(algorithm_state: Any) -> Array:
-    """The explorer must be finite. The rest of an algorithm's state may use an infinity on purpose, but never a NaN."""
-    policy_is_finite = jnp.isfinite(sum(array.sum() for array in jax.tree.leaves(algorithm_state.explorer)))
-    has_nan = jnp.stack([jnp.isnan(array).any() for array in shared_arrays(algorithm_state)]).any()
-    return policy_is_finite & ~has_nan
 
 
 def on_devices(setup: Setup, state: State) -> State:
-    """Move a state to the run's devices. The explorer is copied first, so that it shares no array with the learner."""
+    """Move a state to the run's devices. The explorers are copied first, to share no array with the learner."""
     learner = setup.placement.put(state.learner)
-    explorer = setup.placement.put(jax.tree.map(np.array, state.explorer))
-    return state._replace(learner=learner, explorer=explorer)
+    explorer, lagging_explorer = setup.placement.put(jax.tree.map(np.array, (state.explorer, state.lagging_explorer)))
+    return state._replace(learner=learner, explorer=explorer, lagging_explorer=lagging_explorer)
 
 
 def open_collector(setup: Setup, state: State) -> Collector:
@@ -151,50 +54,54 @@ def open_collector(setup: Setup, state: State) -> Collector:
         deterministic=plan.enforces_deterministically(setup.environment),
         placement=setup.placement,
         workers=plan.options.workers,
-        steps=_steps_left_per_process(setup, state.progress),
+        steps=_steps_left_per_process(setup, state.progress.steps),
+        lag=int(plan.algorithm.defaults.learns_while_collecting),
     )
     if isinstance(setup.environment, JaxEnvironment):
         return CompiledCollector(setup.environment, options)
     return HostCollector(setup.environment, options)
 
 
-def _steps_left_per_process(setup: Setup, progress: Progress) -> int:
-    return (setup.plan.options.steps - progress.steps) // setup.placement.processes
+def _steps_left_per_process(setup: Setup, steps_so_far: int) -> int:
+    return (setup.plan.options.steps - steps_so_far) // setup.placement.processes
 
 
-def compile_update(setup: Setup, example: State) -> CompiledUpdate:
-    """Compile `update` for states like the `example`, which must be on the devices."""
-    placement = setup.placement
-    function = functools.partial(update, cast(RolloutAlgorithm, setup.plan.algorithm))
-    rollout_shapes = placement.described(PerEnv(setup.rollout)).value
-    adjustment = example.start.adjustment_at(steps=0) if example.start else None
-    arguments = (example.learner, rollout_shapes, np.int32(0), np.float32(0), adjustment)
-    if len(placement.devices) == 1 and placement.local_device.platform == "cpu":
-        compiled: Any = ParallelUpdate(function, arguments, placement.whole, small=not placement.large)
-    else:
-        result_shardings = (placement.shardings(example.learner), placement.whole, placement.whole)
-        compiled = Compiled(function, donate_argnums=0, out_shardings=result_shardings).prepare(*arguments)
-    require_update_memory(setup.plan, compiled)
-    return compiled
+class RolloutStep:
+    """The step of a run that is in the state `first`. The run's clock starts when this is made.
 
+    Under an algorithm that `learns_while_collecting`, each rollout is collected by the policy from before the latest
+    update. So the next rollout can be collected while an update runs. That rollout is no part of the state, and a
+    resumed run collects it again, with the same result.
 
-def compile_step(setup: Setup, collector: Collector, first: State, compiled: CompiledUpdate | None = None) -> Step:
-    """Build the step of a run that is in the state `first`. The run's clock starts at this call."""
-    clock_origin = time.perf_counter() - first.progress.seconds
-    compiled_update = compiled or compile_update(setup, first)
-    plan = setup.plan
-    placement = setup.placement
-    budget = plan.options.steps
-    batch_steps = setup.rollout.episode_step.size
+    Attributes:
+        on_update: Is given the next state and its metrics as soon as an update has ended, perhaps from another thread.
+            So an update is not lost if the simulator hangs or fails in the rollout beside it.
+    """
 
-    def step(state: State, should_stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
+    def __init__(self, setup: Setup, collector: Collector, first: State, update: CompiledUpdate | None = None) -> None:
+        self.on_update: Callable[[State, dict[str, Any]], None] = lambda state, line: None
+        self._clock_origin = time.perf_counter() - first.progress.seconds
+        self._setup = setup
+        self._collector = collector
+        self._update = update or compile_update(setup, first)
+        self._lags = setup.plan.algorithm.defaults.learns_while_collecting
+        # The simulator stays on the caller's thread, because some work only on the thread that made them.
+        self._update_thread = ThreadPoolExecutor(1, "tether learner")
+        # The rollout that was collected beside the last update, and the position from which it began.
+        self._ahead: tuple[Position, Collected] | None = None
+
+    def __call__(self, state: State, should_stop: Callable[[], bool]) -> tuple[State, dict[str, Any] | None]:
+        placement = self._setup.placement
         before = state.progress
-        if before.steps + batch_steps > budget:
+        if not self._batch_fits_after(before.steps):
             return state, None
 
         assert state.position
-        max_steps = _steps_left_per_process(setup, before)
-        collected = collector.collect(state.explorer, state.position, before.updates, max_steps, should_stop)
+        if self._ahead and self._ahead[0] is state.position and not should_stop():
+            collected = self._ahead[1]
+        else:
+            collected = self._collect(state.next_explorer, state.position, before.updates, before.steps, should_stop)
+        self._ahead = None
         # Sum over all processes. If any of them abandoned its rollout, none makes the update.
         own_counts = [collected.steps, collected.failures, collected.rollout is None]
         steps, failures, abandoned_rollouts = placement.gather(own_counts).sum(0).tolist()
@@ -204,12 +111,42 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
             used_steps = 0 if was_stopped else steps
             return state._replace(progress=before._replace(steps=before.steps + used_steps)), None
 
+        learn = functools.partial(self._learn, state, collected._replace(steps=steps, failures=failures))
+        # Several processes must exchange their arrays in the same order, which two threads could not promise.
+        if not self._lags or placement.processes > 1 or not self._batch_fits_after(before.steps + steps):
+            return learn()
+        learning = self._update_thread.submit(learn)
+        try:
+            ahead = self._collect(
+                state.explorer, collected.position, before.updates + 1, before.steps + steps, should_stop
+            )
+            self._ahead = collected.position, ahead
+        finally:
+            # If both fail, the update's error is raised, because its rollout came first.
+            result = learning.result()
+        return result
+
+    def _batch_fits_after(self, steps: int) -> bool:
+        return steps + self._setup.rollout.episode_step.size <= self._setup.plan.options.steps
+
+    def _collect(
+        self, explorer: Explorer, position: Position, index: int, steps: int, should_stop: Callable[[], bool]
+    ) -> Collected:
+        """Collect the rollout that follows `index` others, which took so many `steps`."""
+        max_steps = _steps_left_per_process(self._setup, steps)
+        return self._collector.collect(explorer, position, index, max_steps, should_stop)
+
+    def _learn(self, state: State, collected: Collected) -> tuple[State, dict[str, Any]]:
+        """Make the update on a rollout, whose counts are sums over all processes."""
+        setup = self._setup
+        options = setup.plan.options
+        before = state.progress
         update_began = time.perf_counter()
-        seed = np.int32(derive_seed(plan.options.seed, Stream.UPDATES, before.updates))
-        fraction_done = np.float32(before.steps / budget)
-        adjustment = state.start.adjustment_at(before.steps + steps) if state.start else None
-        learner, explorer, summary = compiled_update(state.learner, collected.rollout, seed, fraction_done, adjustment)
-        summary = placement.get(summary)
+        seed = np.int32(derive_seed(options.seed, Stream.UPDATES, before.updates))
+        fraction_done = np.float32(before.steps / options.steps)
+        adjustment = state.start.adjustment_at(before.steps + collected.steps) if state.start else None
+        learner, explorer, summary = self._update(state.learner, collected.rollout, seed, fraction_done, adjustment)
+        summary = setup.placement.get(summary)
         if not summary.is_finite:
             raise RunFailed(
                 f"update {before.updates + 1} made the weights NaN or infinite; the policy before it is kept. "
@@ -218,11 +155,12 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
         next_candidates = _next_candidates(setup, state, summary.estimates)
         update_ended = time.perf_counter()
 
-        after = next_progress(before, summary.episode_totals, steps, failures, seconds=update_ended - clock_origin)
+        seconds = update_ended - self._clock_origin
+        after = next_progress(before, summary.episode_totals, collected.steps, collected.failures, seconds)
         after = after._replace(seen=widened(before.seen, summary.observed_range))
         start = state.start
         if start and adjustment:
-            start = start.updated(_outcome(adjustment, summary, after, run_fraction=steps / budget))
+            start = start.updated(_outcome(adjustment, summary, after, run_fraction=collected.steps / options.steps))
         next_state = State(
             learner=learner,
             explorer=explorer,
@@ -230,15 +168,16 @@ def compile_step(setup: Setup, collector: Collector, first: State, compiled: Com
             candidates=next_candidates,
             progress=after,
             start=start,
+            lagging_explorer=state.explorer if self._lags else None,
         )
-        return next_state, _metrics_line(plan, before, next_state, update_ended - update_began, adjustment, summary)
-
-    return step
+        line = _metrics_line(setup.plan, before, next_state, update_ended - update_began, adjustment, summary)
+        self.on_update(next_state, line)
+        return next_state, line
 
 
 def _next_candidates(setup: Setup, state: State, estimates: RunningEstimates) -> list[Candidate]:
-    """Consider the policy from before the update, because the estimates come from the rollout that it collected."""
-    controller = setup.placement.local(state.explorer.controller)
+    """Consider the policy that collected the rollout, because the estimates come from that."""
+    controller = setup.placement.local(state.next_explorer.controller)
     newest = Candidate.of(controller, estimates, state.progress.steps)
     # A policy whose costs are still unknown must not be taken for a safe one. Without limits, it needs a return.
     is_measured = math.isfinite(newest.violation) and (setup.plan.limits or state.progress.recent)
