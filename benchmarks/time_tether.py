@@ -104,13 +104,13 @@ def bare_loop(seconds):
 
 
 @contextlib.contextmanager
-def _collecting(env, algorithm, **options):
+def _collecting(env, algorithm, limits=(), **options):
     from tether.training.plan import Options, Plan
     from tether.training.setup import set_up
     from tether.training.state import first_state
     from tether.training.step import on_devices, open_collector
 
-    plan = Plan(env, algorithm, Options(**options))
+    plan = Plan(env, algorithm, Options(**options), limits=tuple(limits))
     environment = plan.environment()
     setup = set_up(plan.resolved(environment), environment)
     state = on_devices(setup, first_state(setup))

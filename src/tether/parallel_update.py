@@ -29,7 +29,8 @@ Values = dict[Variable, Any]
 
 # A marked part is a call to a jitted function of this name.
 _MARK = "parallel_part"
-_SINGLE_THREADED = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# Small work runs fastest on one thread. LLVM's higher levels of optimisation only make it slower to compile.
+_SMALL_WORK_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_backend_optimization_level": 1}
 
 
 def in_parallel(parts: Iterable[Callable[[], Any]]) -> list[Any]:
@@ -61,7 +62,7 @@ class ParallelUpdate:
             traced, result_shapes = jax.make_jaxpr(function, return_shape=True)(*example)
             self._program = _SplitProgram(traced, donated=range(len(jax.tree.leaves(example[0]))))
             self._result_structure = jax.tree.structure(result_shapes)
-            options = _SINGLE_THREADED if small else {}
+            options = _SMALL_WORK_OPTIONS if small else {}
             cached(lambda: _compile(self._program.pieces, on, options, cores))
 
     def memory_analysis(self) -> Any:
@@ -209,7 +210,10 @@ def _step_for(
     unneeded = donated_inputs - needed_later if len(groups) == 1 else set()
     pieces = []
     for equations in groups:
-        outputs = [variable for equation in equations for variable in equation.outvars if variable in needed_later]
+        outputs = [variable for equation in equations for variable in equation.outvars]
+        # Parts keep every result, so that equal parts stay equal, and are compiled once.
+        if not _is_part(equations[0]):
+            outputs = [variable for variable in outputs if variable in needed_later]
         pieces.append(_Piece(jaxpr, equations, outputs, unneeded))
     return _IndependentPieces(pieces)
 
@@ -267,7 +271,7 @@ def _shape_and_type(variable: Variable) -> tuple[tuple[int, ...], Any]:
     return variable.aval.shape, variable.aval.dtype
 
 
-def _compile(pieces: list[_Piece], sharding: Any, options: dict[str, str], cores: int) -> None:
+def _compile(pieces: list[_Piece], sharding: Any, options: dict[str, Any], cores: int) -> None:
     """Compile several pieces at once, while the next is lowered. Equal pieces, such as two critics, share code."""
     with ThreadPoolExecutor(cores) as compilers:
         by_text: dict[str, Future] = {}

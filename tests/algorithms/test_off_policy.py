@@ -309,7 +309,7 @@ def test_exploring_noise_is_standard_normal_and_correlated_within_each_block(arr
 )
 def test_an_update_never_copies_the_buffer(kind, own, monkeypatch):
     seen = []
-    monkeypatch.setattr("tether.training.step.require_update_memory", lambda _, x: seen.append(x.memory_analysis()))
+    monkeypatch.setattr("tether.training.update.require_update_memory", lambda _, x: seen.append(x.memory_analysis()))
     algorithm = kind(rollout=8, buffer_size=4_000_000, critic_hidden=(8,), critic_steps=2, critic_batch=8, **own)
     with on_bench(Drift, algorithm) as bench:
         list(itertools.islice(bench.updates(), 1))

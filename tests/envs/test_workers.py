@@ -137,6 +137,8 @@ def test_when_one_process_fails_the_other_stops_soon_and_closes_its_environments
         pytest.param(Workload(steps=10**6, cores=8), 2e-3, 16, 7, id="eight cores"),
         pytest.param(Workload(steps=10**6, cores=2), 3e-6, 16, 0, id="steps quicker than a handover"),
         pytest.param(Workload(steps=10**7, cores=2, segment_length=128), 3e-6, 16, 1, id="one handover for a segment"),
+        pytest.param(Workload(10**6, 2, 32, is_beside_updates=True), 60e-6, 8, 0, id="the update fills the cores"),
+        pytest.param(Workload(10**6, 2, 32, is_beside_updates=True), 1e-3, 8, 1, id="the update is the smaller part"),
         pytest.param(Workload(steps=5000, cores=2), 60e-6, 16, 0, id="short run"),
         pytest.param(Workload(steps=10**6, cores=2), 1, 1, 0, id="one environment"),
         pytest.param(Workload(steps=10**6, cores=1), 1, 16, 0, id="one core"),

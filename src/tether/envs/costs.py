@@ -117,6 +117,13 @@ class Cost(NamedTuple):
             return self.function.keys
         return ()
 
+    @property
+    def fields(self) -> set[str]:
+        """The fields of a `Step` that the cost reads. A Python function is taken to read all that it is given."""
+        if isinstance(self.function, Expression):
+            return {"info", *self.function.inputs}
+        return {*POSITIONAL_INPUTS[: self.positional], *self.named}
+
     def margin(self) -> Expression | None:
         """If the cost is a condition such as `level > 2.2`, the expression for how far that is from holding."""
         if not isinstance(self.function, Expression):
@@ -147,9 +154,7 @@ class Cost(NamedTuple):
     @property
     def misses_last_state(self) -> bool:
         """Whether the cost reads `obs`, which is never an episode's last state, since no action is chosen there."""
-        if isinstance(self.function, Expression):
-            return self.function.reads_obs
-        return self.positional > 0 or "obs" in self.named
+        return "obs" in self.fields
 
     @property
     def missed_ending_advice(self) -> str:
@@ -289,14 +294,14 @@ class CostReader:
     """Computes all the costs of a step, and writes them to the step buffer.
 
     Attributes:
-        needs: The fields of a `Step` that some cost takes.
+        needs: The fields of a `Step` that some cost reads.
         unseen: The keys that a cost reads and that no info has had yet. Each is either rare or mistyped.
         keys: The keys that the info has had while some were still unseen.
     """
 
     def __init__(self, costs: Sequence[Cost]) -> None:
         self.costs = tuple(costs)
-        self.needs = {field for cost in costs for field in (*POSITIONAL_INPUTS[: cost.positional], *cost.named)}
+        self.needs = {field for cost in costs for field in cost.fields}
         self.unseen = [key for cost in costs for key in cost.keys if key not in cost.tracked_keys]
         self.keys: set[str] = set()
         self._margins = [cost.margin() for cost in costs]
@@ -313,11 +318,11 @@ class CostReader:
         is_first = step_buffer.episode_step[env_index] == 1
         is_evaluating = step_buffer.is_evaluating[0]
         steps = self._step_of_each_cost(env_index, step, is_first)
-        row = step_buffer.rewards_and_costs[env_index]  # column 0 is the reward, and the costs follow
+        # Column 0 is the reward, and the costs follow.
         for column, (cost, margin, own_step) in enumerate(zip(self.costs, self._margins, steps, strict=True), 1):
             value = cost.value(own_step)
             step_buffer.values[env_index, column] = value
-            row[column] = cost.summand(value, own_step)
+            step_buffer.rewards_and_costs[env_index, column] = cost.summand(value, own_step)
             if margin and is_evaluating:
                 nearest = -np.inf if is_first else step_buffer.margins[env_index, column]
                 as_peak = cost._replace(function=margin, of="peak", sign=1)

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from tether.evaluation.episodes import Episodes, OutOfSteps
 from tether.evaluation.schedule import SelectionSteps
@@ -143,7 +143,7 @@ def _forecast_event(
     verdict_error = np.sqrt(allowed * (1 - allowed) / verdict_episodes)
     safe_chance = max(safe_chance, allowed - _BOUND_STANDARD_ERRORS * verdict_error)
     prior_breaches = _prior_breaches(margins) * (_OPTIMISTIC_PRIOR_SHARE if optimism > 0 else 1)
-    chance_met = special.betainc(breaches + prior_breaches, count - breaches + 1, safe_chance)
+    chance_met = scipy.special.betainc(breaches + prior_breaches, count - breaches + 1, safe_chance)
 
     optimistic_breaches = max(breaches - optimism * np.sqrt(count * allowed * (1 - allowed)), 0)
     violation = max(optimistic_breaches / count - allowed, 0) / (allowed or never_chance)
@@ -161,7 +161,7 @@ def _forecast_mean(costs: Costs, verdict_episodes: int, optimism: float) -> _For
     slack = costs.ceiling - samples.mean() + optimism * selection_error
     if std:
         combined_error = np.hypot(selection_error, verdict_error)
-        chance_met = float(special.ndtr((slack - _BOUND_STANDARD_ERRORS * verdict_error) / combined_error))
+        chance_met = float(scipy.special.ndtr((slack - _BOUND_STANDARD_ERRORS * verdict_error) / combined_error))
     else:
         chance_met = float(slack >= 0)
     return _Forecast(violation=max(-slack, 0) / (abs(costs.ceiling) or 1), chance_met=chance_met)

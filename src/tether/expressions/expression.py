@@ -139,16 +139,18 @@ class Expression:
         if missing_as_zero:
             info = ChainMap(info, self._zero_defaults)  # type: ignore[arg-type]
         value = self.array({"obs": obs, "action": action, "info": info, **named_inputs}, xp)
+        if isinstance(value, float):
+            return value
         if value is _ABSENT:
             return absent
         if value.size != 1:
             self._refuse(0, "this is not one number. Pick an entry, as in obs[0], or use sum, any, max or norm.")
         return value.reshape(())[()]
 
+    @np.errstate(all="ignore")
     def array(self, inputs: Mapping[str, Any], xp: Any) -> Any:
         """Compute the value from the inputs by name, `info` among them. It may have any shape."""
-        with np.errstate(all="ignore"):
-            return self._term.evaluate(inputs, xp)
+        return self._term.evaluate(inputs, xp)
 
     def __reduce__(self) -> tuple:
         return Expression, (self.text, self._refused, None)
@@ -303,12 +305,16 @@ class Expression:
         variable_count = sum(not operand.is_constant for operand in operands)
 
         def evaluate(inputs: Mapping[str, Any], xp: Any) -> Any:
-            values = [operand.evaluate(inputs, xp) for operand in operands]
-            absent_count = sum(value is _ABSENT for value in values)
-            if absent_count:
-                if absent_count == variable_count:
-                    return _ABSENT
-                values = [np.float64(0) if value is _ABSENT else value for value in values]
+            values = []
+            absent_count = 0
+            for operand in operands:
+                value = operand.evaluate(inputs, xp)
+                if value is _ABSENT:
+                    absent_count += 1
+                    value = np.float64(0)
+                values.append(value)
+            if absent_count and absent_count == variable_count:
+                return _ABSENT
             try:
                 return operation(xp, *values)
             except (TypeError, ValueError):

@@ -3,7 +3,7 @@
 Each operation first takes the array module `xp`, which is `numpy` or `jax.numpy`. False is 0 and true is 1.
 
 A condition on a value that is not finite must give NaN, which stops the run, and never 0, which would look safe.
-That is the purpose of each `+ 0 * a` below: it adds 0 if `a` is finite, and NaN otherwise.
+That is the purpose of each `0 * a` below: it adds 0 if `a` is finite, and NaN otherwise.
 """
 
 import ast
@@ -20,7 +20,8 @@ def _arithmetic(function: Callable[..., Any]) -> Operation:
 
 
 def _comparison(function: Callable[[Any, Any], Any]) -> Operation:
-    return lambda xp, a, b: function(a, b) + 0 * a + 0 * b
+    # NumPy adds a boolean to a float much more quickly than a float to a boolean.
+    return lambda xp, a, b: 0 * a + 0 * b + function(a, b)
 
 
 OPERATORS: dict[type, Operation] = {

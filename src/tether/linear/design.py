@@ -7,7 +7,7 @@ gains are the weights of a linear law. It has integral action, and predicts acro
 import dataclasses
 
 import numpy as np
-from scipy import linalg
+import scipy
 
 from tether.linear.identification import Model, output_indices
 from tether.linear.laws import moves_die_out, with_lags
@@ -68,7 +68,7 @@ def _regulator(model: Model, loops: int, move_cost: float) -> tuple[np.ndarray, 
     size = first_move + move_lags * actuators
 
     # The state is a row: next state = state @ transition + move @ control.
-    transition = linalg.block_diag(
+    transition = scipy.linalg.block_diag(
         np.eye(loops), np.eye(change_lags * outputs, k=outputs), np.eye(move_lags * actuators, k=actuators)
     )
     newest_change = np.s_[first_change : first_change + outputs]
@@ -84,7 +84,7 @@ def _regulator(model: Model, loops: int, move_cost: float) -> tuple[np.ndarray, 
     b = np.sqrt(_DISCOUNT) * control.T
     state_cost = np.diag(np.arange(size) < loops).astype(float)
     input_cost = move_cost * np.eye(actuators)
-    value = linalg.solve_discrete_are(a, b, state_cost, input_cost)
+    value = scipy.linalg.solve_discrete_are(a, b, state_cost, input_cost)
     weights = -np.linalg.solve(input_cost + b.T @ value @ b, b.T @ value @ a).T
     on_errors, on_changes, on_moves = np.split(weights, [first_change, first_move])
     return on_errors, on_changes.reshape(change_lags, outputs, actuators), on_moves.reshape(move_lags, actuators, -1)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Real
-from scipy import optimize, special
+import scipy
 
 # Half of the wealth is staked whole, which is best where samples stay far from the worst case. The other half follows
 # the arcsine distribution, which loses least against the best fraction in hindsight (Krichevsky and Trofimov 1981).
@@ -61,7 +61,7 @@ class BoundedSample(NamedTuple):
         nearly_one = 1 - 1e-6
         if self.mean + nearly_one * gap >= self.worst or surplus(nearly_one) < 0:
             return self.worst
-        return self.mean + gap * optimize.brentq(surplus, 0, nearly_one, xtol=1e-14)
+        return self.mean + gap * scipy.optimize.brentq(surplus, 0, nearly_one, xtol=1e-14)
 
     def count_to_prove(self, level: float, risk: float, most: int) -> int | None:
         """How many samples in all would prove the mean to be under `level`, if further samples are like these.
@@ -77,14 +77,14 @@ class BoundedSample(NamedTuple):
             return None
         if surplus(1) >= 0:
             return 1
-        return math.ceil(optimize.brentq(surplus, 1, most))
+        return math.ceil(scipy.optimize.brentq(surplus, 1, most))
 
     def _log_growth(self, level: float) -> Float[np.ndarray, " fraction"]:
         """The logarithm of the factor by which each fraction's wealth has grown."""
         payoffs = (level * self.lengths - self.sums) / ((self.worst - level) * self.longest)
         # Rounding can put a worst-case sample just below -1.
         payoffs = np.maximum(payoffs, -1)
-        return special.xlog1py(self.counts[:, None], payoffs[:, None] * _FRACTIONS).sum(0)
+        return scipy.special.xlog1py(self.counts[:, None], payoffs[:, None] * _FRACTIONS).sum(0)
 
 
 def _log_wealth(log_growth: Float[np.ndarray, " fraction"]) -> float:

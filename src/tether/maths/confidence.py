@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 from jaxtyping import Float
-from scipy import special
+import scipy
 
 # Bounds have 95% confidence unless the caller says otherwise.
 RISK = 0.05
@@ -14,7 +14,7 @@ def upper_share(hits: float, count: float, risk: float = RISK) -> float:
     """The exact upper bound on a probability, from `hits` in `count` trials (Clopper and Pearson 1934)."""
     if hits >= count:
         return 1.0
-    return float(special.betaincinv(hits + 1, count - hits, 1 - risk))
+    return float(scipy.special.betaincinv(hits + 1, count - hits, 1 - risk))
 
 
 def lower_share(hits: float, count: float, risk: float = RISK) -> float:
@@ -33,4 +33,4 @@ def student_margin(samples: Float[np.ndarray, " sample"], risk: float = RISK) ->
     if count < 2:
         return math.inf
     standard_error = samples.std(ddof=1) / math.sqrt(count)
-    return float(special.stdtrit(count - 1, 1 - risk) * standard_error)
+    return float(scipy.special.stdtrit(count - 1, 1 - risk) * standard_error)

@@ -55,7 +55,8 @@ class HostCollector:
         self._calls_fallback = bool(environment.guard and environment.guard.make_fallback)
         is_portable = self._acting.program(*self._example_inputs) and not self._calls_fallback
         steps_alone = options.shape[0] if is_portable else 1
-        workload = Workload(options.steps, own_cores(placement.processes, placement.machines), steps_alone)
+        cores = own_cores(placement.processes, placement.machines)
+        workload = Workload(options.steps, cores, steps_alone, is_beside_updates=options.lag > 0)
         num_envs = options.shape[1] // placement.processes
         self._batch = environment.open(num_envs, options.workers, placement.rank * num_envs, workload)
         self.workers = self._batch.workers

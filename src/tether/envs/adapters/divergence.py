@@ -50,7 +50,7 @@ class DivergenceCounters:
     def check(self) -> None:
         """Raise `Diverged` if the physics has diverged since the last call."""
         for counter in self._counters:
-            if np.count_nonzero(counter):
+            if any(counter.tolist()):
                 self._clear()
                 raise Diverged(_MESSAGE)
 

@@ -56,10 +56,11 @@ def hidden_delay(environment: Environment, entries: Entries, steps: int) -> Dela
     observed = recording.observed - recording.observed.mean(0)
     actions = recording.lagged(recording.action - recording.action.mean(0), range(lags))[rows]
     state = np.column_stack([observed[rows], np.ones(len(rows))])
+    regression = _Regression(state, actions)
 
     responses = {}
     for name, values in zip(entries.names, observed.T, strict=True):
-        response = _response_of(values[rows + 1] - values[rows], values[rows], state, actions)
+        response = regression.response_of(values[rows + 1] - values[rows], values[rows])
         if response:
             responses[name] = response
     late = {name: response for name, response in responses.items() if response.is_late}
@@ -69,37 +70,48 @@ def hidden_delay(environment: Environment, entries: Entries, steps: int) -> Dela
     return max(delays, key=lambda delay: delay.steps, default=None)
 
 
-def _response_of(change: np.ndarray, value: np.ndarray, state: np.ndarray, actions: np.ndarray) -> _Response | None:
-    """None if the entry does not answer to the actions, or only repeats one of them."""
-    _, lags, actuators = actions.shape
-    with_constant = np.column_stack([actions[:, 0], np.ones(len(change))])
-    if unexplained_share(with_constant, value + change) < _ROUNDING_SHARE:
-        return None
-    left_without = unexplained_share(np.hstack([state, actions[:, 0]]), change)
-    if left_without < _ROUNDING_SHARE:
-        answers = unexplained_share(state, change) > _ROUNDING_SHARE
-        return _Response(is_late=False, late_share=0.0, steps=1) if answers else None
+class _Regression:
+    """Regresses the change in any entry on the observation (`state`) and on the latest `actions`."""
 
-    # Removing what the observation explains also removes any earlier action that it repeats.
-    basis, singular_values, _ = np.linalg.svd(state / sizes(state), full_matrices=False)
-    basis = basis[:, singular_values > 1e-5 * singular_values[0]]
-    inputs = flat(actions) / sizes(flat(actions))
-    inputs -= basis @ (basis.T @ inputs)
-    target = change - basis @ (basis.T @ change)
-    covariance = np.linalg.inv(inputs.T @ inputs + 1e-3 * len(inputs) * np.eye(inputs.shape[1]))
-    weights = covariance @ (inputs.T @ target)
-    residual = target - inputs @ weights
-    standard_errors = residual.std() * np.sqrt(np.diag(covariance))
-    significant = np.where(np.abs(weights) > _SIGNIFICANT_ERRORS * standard_errors, weights, 0)
-    effects = (significant.reshape(lags, actuators) ** 2).sum(1)
-    if not effects.any():
-        return None
-    left_with = np.sqrt((residual**2).mean() / (change**2).mean())
-    return _Response(
-        is_late=bool(effects[1:].sum() > effects[0]),
-        late_share=float(1 - (left_with / left_without) ** 2),
-        steps=1 + int((effects.cumsum() >= _ARRIVED_SHARE * effects.sum()).argmax()),
-    )
+    def __init__(self, state: np.ndarray, actions: np.ndarray) -> None:
+        self._state = state
+        self._actions = actions
+        # Removing what the observation explains also removes any earlier action that it repeats.
+        basis, singular_values, _ = np.linalg.svd(state / sizes(state), full_matrices=False)
+        self._basis = basis[:, singular_values > 1e-5 * singular_values[0]]
+        inputs = self._unexplained_part(flat(actions) / sizes(flat(actions)))
+        self._inputs = inputs
+        self._covariance = np.linalg.inv(inputs.T @ inputs + 1e-3 * len(inputs) * np.eye(inputs.shape[1]))
+
+    def _unexplained_part(self, values: np.ndarray) -> np.ndarray:
+        return values - self._basis @ (self._basis.T @ values)
+
+    def response_of(self, change: np.ndarray, value: np.ndarray) -> _Response | None:
+        """None if the entry does not answer to the actions, or only repeats one of them."""
+        _, lags, actuators = self._actions.shape
+        newest_action = self._actions[:, 0]
+        with_constant = np.column_stack([newest_action, np.ones(len(change))])
+        if unexplained_share(with_constant, value + change) < _ROUNDING_SHARE:
+            return None
+        left_without = unexplained_share(np.hstack([self._state, newest_action]), change)
+        if left_without < _ROUNDING_SHARE:
+            answers = unexplained_share(self._state, change) > _ROUNDING_SHARE
+            return _Response(is_late=False, late_share=0.0, steps=1) if answers else None
+
+        target = self._unexplained_part(change)
+        weights = self._covariance @ (self._inputs.T @ target)
+        residual = target - self._inputs @ weights
+        standard_errors = residual.std() * np.sqrt(np.diag(self._covariance))
+        significant = np.where(np.abs(weights) > _SIGNIFICANT_ERRORS * standard_errors, weights, 0)
+        effects = (significant.reshape(lags, actuators) ** 2).sum(1)
+        if not effects.any():
+            return None
+        left_with = np.sqrt((residual**2).mean() / (change**2).mean())
+        return _Response(
+            is_late=bool(effects[1:].sum() > effects[0]),
+            late_share=float(1 - (left_with / left_without) ** 2),
+            steps=1 + int((effects.cumsum() >= _ARRIVED_SHARE * effects.sum()).argmax()),
+        )
 
 
 def _record_random_steps(environment: Environment, entries: Entries, steps: int) -> Recording:

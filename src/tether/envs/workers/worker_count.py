@@ -21,6 +21,8 @@ _MIN_WAIT_SECONDS = 200e-6
 _START_SECONDS = 1.0
 _STEP_HANDOVER_SECONDS = 60e-6
 _SEGMENT_HANDOVER_SECONDS = 600e-6
+# The CPU time that a replay algorithm's update typically takes for each step of an environment.
+_LEARNING_SECONDS = 200e-6
 _MIN_WORKER_BYTES = 150e6
 _JAX_BYTES = 300e6
 # The most workers that are started for steps that wait, where the number of cores is not the limit.
@@ -77,6 +79,7 @@ class Workload(NamedTuple):
     steps: int = 0  # in total, over all environments
     cores: int = 1
     segment_length: int = 1  # how many steps a worker can take alone, or 1 if it needs each action sent
+    is_beside_updates: bool = False  # whether the learner uses the cores at the same time
 
     def best_workers(self, pace: StepTime, num_envs: int) -> int:
         """The number of workers that should finish soonest. If the steps wait, it may exceed the number of cores."""
@@ -93,7 +96,7 @@ class Workload(NamedTuple):
     def _estimated_seconds(self, pace: StepTime, num_envs: int, workers: int) -> float:
         largest_share = math.ceil(num_envs / (workers + 1))
         slowest_process_seconds = largest_share * (pace.busy + pace.waiting)
-        cpu_bound_seconds = num_envs * pace.busy / self.cores
+        cpu_bound_seconds = num_envs * (pace.busy + self.is_beside_updates * _LEARNING_SECONDS) / self.cores
         handover_seconds = (
             _STEP_HANDOVER_SECONDS if self.segment_length == 1 else _SEGMENT_HANDOVER_SECONDS / self.segment_length
         )
