@@ -44,7 +44,11 @@ TRAINING = {
     "ppo-default": lambda: (CHEETAH, tether.PPO(), {"envs": None}),
     "trpo-default": lambda: (CHEETAH, tether.TRPO(), {"envs": None}),
     "cartpole-default": lambda: ("CartPole-v1", None, {"envs": None}),
-    **{f"remote-{n}": lambda n=n: (tasks.Remote, None, {"envs": n, "steps": "1M"}) for n in (1, 16)},
+    # Naming the history skips the search for dead time, which takes long here and is not timed.
+    **{
+        f"remote-{n}": lambda n=n: (tasks.Remote, None, {"envs": n, "steps": "1M", "network": tether.Network(history=0)})
+        for n in (1, 16)
+    },
     **{
         method: lambda method=method: (tasks.Solving, _ppo(), {"env_args": {"uneven": method != "even"}})
         for method in _STEPS
