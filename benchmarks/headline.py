@@ -8,7 +8,7 @@ from benchmarks import records, score_tables, speed
 from benchmarks.predictive import tables as predictive
 from benchmarks.predictive.plants import SPREAD
 from benchmarks.process_control import cases, tables
-from benchmarks.race_one import CONTENDERS, GOALS, MOST_SECONDS
+from benchmarks.race_one import COMPILED_PENDULUM, CONTENDERS, GOALS
 from benchmarks.score_tables import figure, mean_of, so_far
 from benchmarks.suites import COMPARED, CONTROLLER, PUBLISHED, SET_ASIDE, SUITES
 
@@ -39,18 +39,20 @@ def _race(used):
     for task, goal in GOALS.items():
         runs = {name: [x for x in records.read("race") if x["run"][:2] == [name, task]] for name in CONTENDERS}
         ours, peers = runs["default"], [name for name, each in runs.items() if each and each[0]["peer"]]
-        if not (ours and peers):
+        if not (ours and peers) or task == COMPILED_PENDULUM:
             continue
         used += ours
         first = min(peers, key=lambda name: median_time(runs[name]))
         beside = f"The fastest of {len(peers)} peers, {CONTENDERS[first]}: {timed(runs[first])}"
         if median_time(runs[first]) == math.inf:
-            beside = f"None of {len(peers)} peers in {MOST_SECONDS // 60} minutes"
-        machines = {x["processor"] for name in ("default", *peers) for x in runs[name]}
+            minutes = min(x["seconds"] for name in peers for x in runs[name]) // 60
+            beside = f"None of {len(peers)} peers in {minutes:.0f} minutes"
+            first = min(peers, key=lambda name: len(runs[name]))
+        machines = {x["processor"] for name in ("default", first) for x in runs[name]}
         yield (
             f"{task.rpartition('-')[0]}: from launch to a return of {goal}, on one core",
             f"{timed(ours)}, the median {_seeds(len(ours))}",
-            f"{beside}, {_seeds(min(len(runs[name]) for name in peers))}" + "; machines differ" * (len(machines) > 1),
+            f"{beside}, {_seeds(len(runs[first]))}" + "; machines differ" * (len(machines) > 1),
         )
 
 

@@ -1,6 +1,6 @@
 """Times Tether and its peers, each with its defaults and one core, from launch to a stated return.
 
-    python -m benchmarks.race [--again | --tables] [--seeds N ...] [CONTENDER ...]
+    python -m benchmarks.race [--again | --tables] [--minutes N] [CONTENDER ...] [--seeds N ...] [--tasks TASK ...]
 
 Each result is kept as it ends. A run whose result is stored is skipped, unless `--again` is given.
 """
@@ -11,7 +11,7 @@ import sys
 
 from benchmarks import headline, records
 from benchmarks.cores import on_each_core
-from benchmarks.race_one import CONTENDERS, GOALS
+from benchmarks.race_one import COMPILED_PENDULUM, CONTENDERS, GOALS, venv_of
 from benchmarks.speed import python_of
 
 SEEDS = 0, 1, 2
@@ -19,7 +19,7 @@ SEEDS = 0, 1, 2
 
 def _outcome(result):
     if result["arrived"]:
-        return f"**{result['seconds']:.0f} s**"
+        return f"**{result['seconds']:.{int(result['seconds'] < 10)}f} s**"
     return f"not in {result['seconds'] / 60:.0f} min ({result['score']:.0f})"
 
 
@@ -32,7 +32,7 @@ def publish():
     measured = {result["run"][0] for result in results}
     rows = [[name, *(cell(key, task) for task in GOALS)] for key, name in CONTENDERS.items() if key in measured]
     header = ["Contender", *(f"{task} to {goal}" for task, goal in GOALS.items())]
-    records.publish("race", records.table(header, rows), results)
+    records.publish("race", records.table(header, rows), results, with_processor=True)
 
 
 def main():
@@ -41,25 +41,25 @@ def main():
         "contenders", nargs="*", metavar="CONTENDER", help=f"of {', '.join(CONTENDERS)}; all by default"
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--tasks", nargs="+", choices=GOALS, default=list(GOALS))
+    parser.add_argument("--minutes", type=float, default=20, help="after which a run stops")
     parser.add_argument("--again", action="store_true", help="run those too whose results are stored")
     parser.add_argument("--tables", action="store_true", help="only write the table")
     given = parser.parse_args()
     if unknown := set(given.contenders) - set(CONTENDERS):
         parser.error(f"no such contender: {', '.join(unknown)}")
     done = [] if given.again else [result["run"] for result in records.read("race")]
-    commands = [
-        [
-            python_of("peers") if name.startswith("sb") else sys.executable,
-            "-m",
-            "benchmarks.race_one",
-            name,
-            task,
-            str(seed),
-        ]
-        for seed, name, task in itertools.product(given.seeds, given.contenders or CONTENDERS, GOALS)
-        if [name, task, seed] not in done and not given.tables
-    ]
-    on_each_core(commands, "race", "run")
+    side_by_side, alone = [], []
+    for seed, name, task in itertools.product(given.seeds, given.contenders or CONTENDERS, given.tasks):
+        venv = venv_of(name)
+        if given.tables or [name, task, seed] in done or (venv == "peers" and task == COMPILED_PENDULUM):
+            continue
+        python = python_of(venv) if venv else sys.executable
+        command = [python, "-m", "benchmarks.race_one", name, task, str(seed), str(60 * given.minutes)]
+        (alone if name == "two-cores" else side_by_side).append(command)
+    on_each_core(side_by_side, "race", "run")
+    for command in alone:
+        on_each_core([command], "race", "run")
     publish()
     headline.publish()
 

@@ -55,15 +55,17 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def provenance(results):
+def provenance(results, with_processor=False):
     """A line for the foot of a table, with the commits at which Tether's results were measured."""
     commits = dict.fromkeys(f"`{result['commit']}`" for result in results if not result.get("peer"))
-    return f"*Measured at {', '.join(commits)}.*" if commits else ""
+    processors = dict.fromkeys(result["processor"] for result in results if with_processor)
+    on = f", on {' and '.join(processors)}" if processors else ""
+    return f"*Measured at {', '.join(commits)}{on}.*" if commits else ""
 
 
-def publish(name, text, results=()):
+def publish(name, text, results=(), with_processor=False):
     """Prints a table of these `results`, and puts it between its markers in whichever page has them."""
-    text = "\n\n".join(filter(None, [text, provenance(results)]))
+    text = "\n\n".join(filter(None, [text, provenance(results, with_processor)]))
     print(f"\n{name}\n{text}")
     markers = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
     for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):

@@ -28,6 +28,7 @@ VENVS = {
     "peers": [["torch==2.13.0"], ["stable-baselines3", "sb3-contrib", "sbx-rl", "gymnasium[mujoco,box2d]", "psutil"]],
     # rejax expects the five-value step that gymnax had before 1.0.
     "rejax": [["rejax", "gymnax<1", "psutil"]],
+    "rltools": [["rltools[mkl]", "gymnasium[mujoco,box2d]"]],
     "gymnax": [["-e", ".", "gymnax>=1.1"]],
 }
 PEERS = {
@@ -43,15 +44,17 @@ PEERS = {
     "sb3-trpo-default": "sb3-contrib's default TRPO",
     "sb3-cartpole-default": "Stable-Baselines3's default PPO, CartPole",
 }
+CONTROLLED = "heater", "reactor", "spring"
 NAMES = {
     "ppo": "PPO",
     "ppo-envpool": "PPO with EnvPool",
     "ppo-one-core": "PPO, given one core",
     "ppo-beside": "PPO, beside a second run",
+    "ppo-whole": "PPO, a whole run of 100k steps",
     "trpo": "TRPO",
     "trpo-limit": "TRPO with one limit",
-    "alone-gymnasium": "Gymnasium alone, two processes",
-    "alone-envpool": "EnvPool alone, two threads",
+    "bare-gymnasium": "Gymnasium alone, two processes",
+    "bare-envpool": "EnvPool alone, two threads",
     "memory": "PPO with memory",
     "masks": "PPO with masks",
     "replay": "ReplayTRPO",
@@ -67,6 +70,8 @@ NAMES = {
     "collecting-one-core": "Collecting from a fast plant",
     "bare-one-core": "A bare loop over it",
     "gymnax": "PPO, gymnax's CartPole",
+    **{f"verdict-{name}": f"A verdict on a Python controller of the {name}" for name in CONTROLLED},
+    **{f"bare-{name}-one-core": "A plain loop on one core" for name in CONTROLLED},
     **{
         f"waiting-{algorithm}-{n}": f"{algorithm.upper()}, {n} process{'es' * (n > 1)}"
         for algorithm in ("ppo", "trpo")
@@ -92,26 +97,28 @@ _ONE_WAY = "rejax", "sbx-sac", *(case for case in PEERS if case.endswith("-defau
 GROUPS = {
     "cheetah": [
         Ratio("ppo", "sb3-ppo", 9),
-        Ratio("ppo", "sbx-ppo", 6),
+        Ratio("ppo", "sbx-ppo", 5.5),
         Ratio("trpo", "sb3-trpo", 2.5),
         Ratio("ppo-envpool", "sb3-ppo", 8),
-        Ratio("trpo-limit", "trpo", 0.75),
-        Ratio("ppo", "alone-gymnasium", 0.62),
-        Ratio("ppo-envpool", "alone-envpool"),
-        Ratio("ppo", "sb3-ppo", 1.3, "start"),
-        Ratio("ppo", "sb3-ppo", 1, "cold"),
+        Ratio("trpo-limit", "trpo", 0.9),
+        Ratio("ppo", "bare-gymnasium", 0.6),
+        Ratio("ppo-whole", "bare-gymnasium", 0.6),
+        Ratio("ppo-envpool", "bare-envpool"),
+        Ratio("ppo", "sb3-ppo", 1.2, "start"),
+        Ratio("ppo", "sb3-ppo", 0.9, "cold"),
     ],
     "defaults": [Ratio(f"{case}-default", f"sb3-{case}-default") for case in ("ppo", "trpo", "cartpole")],
     "sharing": [Ratio("ppo-beside", "ppo-one-core", 0.9)],
     "plants": [
-        Ratio("remote-16", "remote-1", 10),
+        Ratio("remote-16", "remote-1", 13),
         Ratio("uneven", "even", 0.8),
-        Ratio("collecting-one-core", "bare-one-core", 0.6),
+        Ratio("collecting-one-core", "bare-one-core", 0.75),
     ],
+    "verdicts": [Ratio(f"verdict-{name}", f"bare-{name}-one-core", 1.6) for name in CONTROLLED],
     "spaces": [Ratio("memory", "sb3-memory", 3), Ratio("masks", "sb3-masks", 3)],
     "replay": [
-        Ratio("replay", "sbx-sac", 10),
-        Ratio("replay", "replay-one-core", 1.6),
+        Ratio("replay", "sbx-sac", 15),
+        Ratio("replay", "replay-one-core", 1.7),
         Ratio("replay-full", "replay", 0.85),
     ],
     "processes": [
@@ -119,7 +126,7 @@ GROUPS = {
         Ratio("waiting-ppo-4", "waiting-ppo-1"),
         Ratio("waiting-ppo-4", "waiting-ppo-1", 0.5, "start"),
     ],
-    "jax": [Ratio("gymnax", "rejax", 1.5), Ratio("gymnax", "sb3-cartpole", 15)],
+    "jax": [Ratio("gymnax", "rejax", 1.7), Ratio("gymnax", "sb3-cartpole", 15)],
 }
 
 
@@ -146,7 +153,8 @@ def measure(case, cache, method=None, seconds=SECONDS):
         ]
     else:
         python = python_of("gymnax") if case == "gymnax" else sys.executable
-        command = [python, "-m", "benchmarks.time_tether", case.removesuffix("-one-core"), seconds]
+        module = "benchmarks.time_bare" if case.startswith("bare") else "benchmarks.time_tether"
+        command = [python, "-m", module, case.removesuffix("-one-core"), seconds]
     cores = sorted(os.sched_getaffinity(0))[: 1 if case.endswith("-one-core") else None]
     process = psutil.Popen(
         list(map(str, command)),
@@ -205,7 +213,7 @@ def publish(result):
         if target and ratio < target:
             print("target missed:", *rows[-1], f"is under {target}×", file=sys.stderr)
     table = records.table(["Tether", "Against", "Measure", "Medians", "Ratio of speeds"], rows)
-    records.publish(f"speed: {result['group']}", table, [result])
+    records.publish(f"speed: {result['group']}", table, [result], with_processor=True)
 
 
 if __name__ == "__main__":

@@ -24,3 +24,8 @@ class Stopwatch:
         (start, first), (end, last) = self._marks[self._warm - 1], self._marks[-1]
         startup = self._marks[0][0] - float(os.environ.get(LAUNCHED, "nan"))
         print(json.dumps({"speed": (last - first) / (end - start), "startup": startup, **more}), flush=True)
+
+
+def report_speed(steps, start):
+    """Report work that was timed as a whole, from `start` on the clock `time.perf_counter`."""
+    print(json.dumps({"speed": float(steps / (time.perf_counter() - start))}), flush=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import tether
-from benchmarks import tasks
-from benchmarks.stopwatch import Stopwatch
+from benchmarks import tasks, time_bare
+from benchmarks.stopwatch import Stopwatch, report_speed
 
 CHEETAH, _STEPS = "HalfCheetah-v5", ("even", "uneven")
 
@@ -30,6 +30,11 @@ def _gymnax():
     return gymnax.make("CartPole-v1")
 
 
+def _remote(envs):
+    # Stating the history skips the search for dead time, which takes long here and is not timed.
+    return tasks.Remote, None, {"envs": envs, "steps": "1M", "network": tether.Network(history=0)}
+
+
 def _waiting(algorithm, processes):
     return tasks.Waiting, algorithm, {"envs": 8 * processes, "processes": processes, "workers": 0}
 
@@ -44,11 +49,7 @@ TRAINING = {
     "ppo-default": lambda: (CHEETAH, tether.PPO(), {"envs": None}),
     "trpo-default": lambda: (CHEETAH, tether.TRPO(), {"envs": None}),
     "cartpole-default": lambda: ("CartPole-v1", None, {"envs": None}),
-    # Naming the history skips the search for dead time, which takes long here and is not timed.
-    **{
-        f"remote-{n}": lambda n=n: (tasks.Remote, None, {"envs": n, "steps": "1M", "network": tether.Network(history=0)})
-        for n in (1, 16)
-    },
+    **{f"remote-{n}": lambda n=n: _remote(n) for n in (1, 16)},
     **{
         method: lambda method=method: (tasks.Solving, _ppo(), {"env_args": {"uneven": method != "even"}})
         for method in _STEPS
@@ -75,36 +76,20 @@ def training(case, seconds, warm=2):
     watch.report(updating=float(np.mean(updating[2:])))
 
 
-def simulator(kind, seconds):
-    """Sixteen environments on both cores with random actions: no policy, no checks and no learning."""
-    from tether.envs.catalogue import adapt
-
-    watch, actions = Stopwatch(seconds), np.random.default_rng(0).normal(0, 0.6, (128, 16, 6)).astype(np.float32)
-    with contextlib.closing(adapt(CHEETAH, simulator=kind).open(16, workers=1)) as batch:
-        steps = 0
-        while not watch.mark(steps):
-            if steps % (16 * 128 * 8) == 0:
-                batch.reset(0, 0)
-            for row in actions:
-                batch.write_actions(row)
-                batch.simulator.step()
-            steps += 16 * 128
-    watch.report()
+def whole_run():
+    """A run of 100,000 steps, timed from the call of `train` to its return."""
+    train, algorithm = tether.train, _ppo()
+    start = time.perf_counter()
+    run = train(CHEETAH, algorithm, envs=16, steps=100_000, eval_episodes=0)
+    report_speed(run.steps, start)
 
 
-def bare_loop(seconds):
-    """Sixteen environments stepped in turn, with actions that are ready and nothing kept."""
-    envs, watch, steps = [tasks.Spring() for _ in range(16)], Stopwatch(seconds), 0
-    actions = [list(row) for row in np.random.default_rng(0).uniform(-1, 1, (128, 16, 4)).astype(np.float32)]
-    for env in envs:
-        env.reset(seed=0)
-    while not watch.mark(steps):
-        for row in actions:
-            for env, action in zip(envs, row, strict=True):
-                if env.step(action)[3]:
-                    env.reset()
-        steps += 16 * 128
-    watch.report()
+def verdict(name):
+    """The whole of `evaluate`, with its checks."""
+    env, controller, cost, episodes = time_bare.controlled(name)
+    evaluate, limits = tether.evaluate, [tether.Limit("limit", at_most=0, cost=cost)]
+    start = time.perf_counter()
+    report_speed(evaluate(controller, env, limits=limits, episodes=episodes).lengths.sum(), start)
 
 
 @contextlib.contextmanager
@@ -168,8 +153,12 @@ if __name__ == "__main__":
     case, seconds = sys.argv[1], float(sys.argv[2])
     if case in TRAINING:
         training(case, seconds)
-    elif case in ("bare", "collecting"):
-        (bare_loop if case == "bare" else collecting)(seconds)
+    elif case == "collecting":
+        collecting(seconds)
+    elif case == "ppo-whole":
+        whole_run()
+    elif case.startswith("verdict-"):
+        verdict(case.removeprefix("verdict-"))
     elif case == "ppo-beside":
         neighbour = subprocess.Popen([sys.executable, "-m", "benchmarks.time_tether", "ppo", "600"])
         try:
@@ -177,7 +166,5 @@ if __name__ == "__main__":
         finally:
             neighbour.terminate()
             neighbour.wait()
-    elif case == "replay-full":
-        full_buffer(seconds)
     else:
-        simulator(case.removeprefix("alone-"), seconds)
+        full_buffer(seconds)

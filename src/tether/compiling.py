@@ -14,6 +14,7 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from tether import phases
 from tether.errors import TetherError
 
 _MAX_CACHE_BYTES = 2**30
@@ -44,6 +45,7 @@ def host_device() -> Any:
         return default
 
 
+@phases.during("compiling")
 def cached(build: Callable[[], Any]) -> Any:
     """Call `build` with JAX's persistent cache in Tether's folder, unless the user has given JAX a cache."""
     if jax.config.values["jax_compilation_cache_dir"]:

@@ -102,6 +102,20 @@ class ConstantBatchController:
         return self._actions
 
 
+def inputs_of(batch: Batch, env_index: int, with_info: bool, seed: int | None) -> Inputs:
+    """What a user's controller may read of an environment. `seed` is its seed in this episode, or None at first."""
+    step_buffer = batch.step_buffer
+    previous_action = None
+    if seed is None:
+        # The controller gets a seed of its own. With the environment's, it could draw the coming disturbances.
+        seed = derive_seed(step_buffer.episode_seed(env_index) % 2**32, Stream.NOISE)
+    else:
+        previous_action = tuple(part[env_index].copy() for part in step_buffer.actions)
+    returned = batch.simulator.returned(env_index, with_info)
+    legal = batch.spaces.legal(take(step_buffer.current, env_index)) if batch.spaces.actions.choices else None
+    return Inputs(returned.observation, returned.info, legal, seed, previous_action)
+
+
 class ExternalBatchController:
     """Runs a controller that Tether did not train, on the one active environment.
 
@@ -136,21 +150,29 @@ class ExternalBatchController:
             return actions
 
         episode_step = 1 if has_ended else 1 + int(step_buffer.episode_step[env_index])
-        if episode_step == 1:
-            # The controller gets a seed of its own. With the environment's, it could draw the coming disturbances.
-            self._seed = derive_seed(step_buffer.episode_seed(env_index) % 2**32, Stream.NOISE)
-        returned = batch.simulator.returned(env_index, self._external.takes_info)
-        self.inputs = Inputs(
-            observation=returned.observation,
-            info=returned.info,
-            legal=batch.spaces.legal(take(step_buffer.current, env_index)),
-            seed=self._seed,
-            previous_action=None
-            if episode_step == 1
-            else tuple(part[env_index].copy() for part in step_buffer.actions),
-        )
+        seed = None if episode_step == 1 else self.inputs.seed
+        self.inputs: Inputs = inputs_of(batch, env_index, self._external.takes_info, seed)
         rng = noise[env_index] if noise else None
         parts = self._external.act(batch.spaces, self.inputs, rng, episode_step)
         for action, part in zip(actions, parts, strict=True):
             action[env_index] = part
         return actions
+
+
+class RecordingController(ExternalBatchController):
+    """Keeps the inputs and the raw action of each of the first `max_steps` steps, and whether it began an episode."""
+
+    def __init__(self, batch: Batch, external: ExternalController, max_steps: int) -> None:
+        super().__init__(batch, external)
+        self._max_steps = max_steps
+        self.steps: list[tuple[Inputs, np.ndarray, bool]] = []
+
+    def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
+        batch = self._batch
+        index = int(batch.step_buffer.active.argmax())
+        is_first = bool(batch.ended[index] or batch.step_buffer.episode_step[index] == 0)
+        is_idle = batch.ended[index] and batch.simulator.resets_on_next_step
+        action = super().act(noise)
+        if not is_idle and len(self.steps) < self._max_steps:
+            self.steps.append((self.inputs.copied(), batch.spaces.actions.encode(action)[index], is_first))
+        return action

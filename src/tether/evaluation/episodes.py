@@ -1,6 +1,7 @@
 """Plays whole episodes, which means running them from reset to end without learning, with any controller."""
 
 import contextlib
+import copy
 import math
 import zlib
 from collections import deque
@@ -9,15 +10,22 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
 from tether.envs.batch import Batch
 from tether.envs.environment import MAX_EPISODE_STEPS
 from tether.envs.seeds import Stream, derive_seed
-from tether.evaluation.batch_controllers import BatchController, CompiledNetworks, ExternalBatchController
+from tether.evaluation.batch_controllers import (
+    BatchController,
+    CompiledNetworks,
+    ExternalBatchController,
+    RecordingController,
+)
 from tether.evaluation.compiled_episodes import CompiledEpisodes, Played
 from tether.evaluation.cost_traces import CostTrace
-from tether.evaluation.external.controller import ExternalController
+from tether.evaluation.external.controller import ExternalController, Inputs
 from tether.evaluation.recorder import StepRecorder
+from tether.evaluation.side_by_side import CopiesBatchController, first_difference
 from tether.limits.limit import Limit
 from tether.limits.overspending import count_breaches
 from tether.policy.controller import Controller
@@ -248,7 +256,43 @@ class EpisodeRunner:
         )
         if self.compiles(controller, sample) and step_recorder is None and repeats == 1:
             return self._play_compiled(controller, request)
+        is_plain = not (sample or step_recorder is not None or cases) and count > 1 and self.num_envs > 1
+        if isinstance(controller, ExternalController) and controller.plays_side_by_side and is_plain:
+            return self._play_side_by_side(controller, request)
         return _Playthrough(self, self.batch_controller(controller), request).run()
+
+    def _play_side_by_side(self, controller: ExternalController, request: "_Request") -> Episodes:
+        """Let copies play a round of episodes at a time. Once a copy has acted wrongly, the controller plays alone."""
+        copies = [copy.deepcopy(controller) for _ in range(self.num_envs)]
+        end = request.first_episode + request.num_episodes
+        parts = []
+        for first in range(request.first_episode, end, self.num_envs):
+            recorder = CopiesBatchController(self.batch, copies)
+            one_round = request._replace(first_episode=first, num_episodes=min(self.num_envs, end - first))
+            episodes = _Playthrough(self, recorder, one_round).run()
+            for number in episodes.numbers.tolist():
+                steps = recorder.episodes[number]
+                difference = first_difference(controller, self.batch.spaces, steps)
+                if difference is not None:
+                    rest = request._replace(first_episode=number, num_episodes=end - number)
+                    alone = self._play_again_alone(controller, rest, steps[difference].inputs, difference)
+                    return Episodes.concatenate([*parts, episodes.take(episodes.numbers < number), alone])
+            parts.append(episodes)
+        return Episodes.concatenate(parts)
+
+    def _play_again_alone(
+        self, controller: ExternalController, request: "_Request", expected: Inputs, step_index: int
+    ) -> Episodes:
+        """The first episode must come to the `expected` inputs again.
+
+        Otherwise an episode with a rare event, which set a copy wrong, would have been replaced by an ordinary one.
+        """
+        controller.plays_side_by_side = False
+        recorder = RecordingController(self.batch, controller, max_steps=step_index + 1)
+        episodes = _Playthrough(self, recorder, request).run()
+        inputs, *_ = recorder.steps[step_index] if episodes.lengths[0] > step_index else [None]
+        controller.lost_an_episode = not (inputs and data_equivalence(inputs[:2], expected[:2], exact=True))
+        return episodes
 
     def compiles(self, controller: AnyController, sample: bool) -> bool:
         return self.compiled is not None and isinstance(controller, Controller) and not sample

@@ -13,11 +13,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from tether import phases
 from tether.envs.adapters.instance import raw_action_nearest_zero
 from tether.envs.checks.concerns import Concern, unused_range_concerns
 from tether.envs.environment import MAX_EPISODE_STEPS, Environment
 from tether.envs.seeds import Stream, verdict_seed
 from tether.errors import RunFailed
+from tether.evaluation import side_by_side
 from tether.evaluation.batch_controllers import ConstantBatchController
 from tether.evaluation.comparison import START_IS_KEPT
 from tether.evaluation.compiled_episodes import CompiledEpisodes
@@ -256,6 +258,7 @@ class _FinalEvaluator:
         else:
             self._episode_length = float(time_limit or 0)
 
+    @phases.during("selection")
     def select_policy(self, default: PolicyChoice, risk: float) -> PolicyChoice:
         """Run checkpoint selection, or return `default` where selection is not worth its steps."""
         plan = self._plan
@@ -332,6 +335,8 @@ class _FinalEvaluator:
 
         earlier_test = history.test_of(choice)
         schedule = self._verdict_schedule(earlier_test.risk if earlier_test else history.risk, history.episodes)
+        if baseline and baseline.external and runner.num_envs > 1:
+            side_by_side.allow_if_quicker(baseline.external, self._environment, schedule.first)
         baseline_errors: list[RunFailed] = []
         traces: list[Trace] = []
         concerns: list[Concern] = []

@@ -13,8 +13,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Real
 import scipy
+from jaxtyping import Float, Real
 
 # Half of the wealth is staked whole, which is best where samples stay far from the worst case. The other half follows
 # the arcsine distribution, which loses least against the best fraction in hindsight (Krichevsky and Trofimov 1981).

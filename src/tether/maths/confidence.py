@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
-from jaxtyping import Float
 import scipy
+from jaxtyping import Float
 
 # Bounds have 95% confidence unless the caller says otherwise.
 RISK = 0.05

@@ -21,6 +21,7 @@ from tether.envs.randomised import with_ranges
 from tether.envs.seeds import Stream, verdict_seed
 from tether.envs.workers.worker_count import Workload
 from tether.errors import TetherError
+from tether.evaluation import side_by_side
 from tether.evaluation.compiled_episodes import CompiledEpisodes
 from tether.evaluation.episodes import EpisodeCutoff, EpisodeRunner
 from tether.evaluation.evaluation import Evaluation, evaluate_case, run_evaluation
@@ -44,6 +45,9 @@ from tether.storage import config
 from tether.storage.evidence import Evidence
 from tether.storage.logs import log_writer
 from tether.training.plan import MAX_EPISODES, MaxEpisodeSteps, ReplaceFailed, Search, Simulator
+
+# Without a time limit, the number of workers is chosen for episodes of this length.
+_TYPICAL_EPISODE_STEPS = 100
 
 
 @settings.record
@@ -274,11 +278,11 @@ def evaluate_with_options(
         if options.search or options.case:
             searcher = Searcher(environment, limits, tuple(dict(track).items()), seed=seed)
         environment.check_costs()
-        are_external = [not isinstance(each, Policy) for each in (controller, baseline) if each is not None]
+        controllers = [each for each in (controller, baseline) if each is not None]
         recorder = StepRecorder() if record_path else None
         compiled = CompiledEpisodes.of(environment, limits)
         is_compiled = compiled and isinstance(controller, Policy) and not (contender.sample or recorder)
-        with contextlib.closing(_open_batch(environment, options, schedule.first, are_external)) as batch:
+        with contextlib.closing(_open_batch(environment, options, schedule.first, controllers)) as batch:
             if compiled and is_compiled:
                 schedule = schedule.compiled(limits, compiled.loop.steps)
             # Without a time limit, an episode that never ends must be cut off.
@@ -302,17 +306,22 @@ def evaluate_with_options(
     return evaluation
 
 
-def _open_batch(environment: Environment, options: EvaluationOptions, episodes: int, are_external: list[bool]) -> Batch:
+def _open_batch(environment: Environment, options: EvaluationOptions, episodes: int, controllers: list[Any]) -> Batch:
     """Open as many parallel environments as suit the number of episodes, and warn of any problems with them."""
     requested_envs = 1 if options.render or episodes == 1 else options.envs
     for finding in [*environment.resolve_num_envs(requested_envs), *environment.wrapper_concerns()]:
         warnings.warn(finding.message, stacklevel=4)
-    # An external controller plays one episode at a time, so neither a large batch nor workers would speed it up.
-    most_envs = Environment.evaluation_envs if any(are_external) else environment.evaluation_envs
+    external = [each for each in controllers if isinstance(each, ExternalController)]
+    if requested_envs != 1 and not options.sample:
+        for controller in external:
+            side_by_side.allow_if_quicker(controller, environment, episodes)
+    # An external controller takes one call for each environment, so a large batch would not speed it up.
+    most_envs = Environment.evaluation_envs if external else environment.evaluation_envs
     num_envs = environment.fixed_num_envs or requested_envs or min(episodes, most_envs)
-    workers = 0 if all(are_external) else None
-    expected_steps = episodes * (environment.step_limit or 1)
-    return environment.open(num_envs, workers, load=Workload(expected_steps, usable_cores()))
+    all_play_alone = sum(not each.plays_side_by_side for each in external) == len(controllers)
+    expected_steps = episodes * (environment.step_limit or _TYPICAL_EPISODE_STEPS)
+    load = Workload(expected_steps, usable_cores(), fetches_raw_outputs=bool(external))
+    return environment.open(num_envs, 0 if all_play_alone else None, load=load)
 
 
 def _seed_and_stream(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tether import phases
 from tether.algorithms.model_gradient import ModelGradient
 from tether.envs import working_folder
 from tether.errors import RunFailed, counted
@@ -55,6 +56,7 @@ class _InitialState(NamedTuple):
     compiled_update: Any = None  # set if learning from demonstrations has already compiled the update
 
 
+@phases.recording()
 def execute(task: Task, observer: Observer, cluster: Cluster | None = None) -> Run:
     """Carry out the task. `cluster` is given if this process is one of several that train together."""
     # The signal handlers are removed last, so that a SIGTERM is passed on only after the workers and the lock are gone.
@@ -199,6 +201,7 @@ class _Session:
                 raise
         return self._finish(result, stopped)
 
+    @phases.during("training")
     def _train(self) -> str:
         """Make updates until there is a reason to stop. Return that reason, as `Run.stopped` names it."""
         gather = self.setup.placement.gather
@@ -226,6 +229,7 @@ class _Session:
             self.run_writer.add(metrics)
         self.state = state
 
+    @phases.during("evaluation")
     def _select_and_evaluate(self, risk: float, earlier_evidence: StoredEvidence) -> FinalResult:
         """Select the policy to return, evaluate it on fresh episodes, and store the test of its limits."""
         baseline = None

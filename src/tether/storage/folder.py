@@ -141,6 +141,7 @@ def _require_details(summary: dict[str, Any]) -> None:
         steps=is_count,
         updates=optional(is_count),
         policy_steps=optional(is_count),
+        phase_seconds=optional(lambda table: _is_table(table) and all(map(is_number, table.values()))),
         imitation=optional(_is_table),
         overspent=optional(_is_table),
     )

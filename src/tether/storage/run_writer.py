@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 import tether
+from tether import phases
 from tether.envs.environment import Environment
 from tether.evaluation.evaluation import Evaluation
 from tether.evaluation.final_evaluation import FinalResult, without_evaluation
@@ -160,6 +161,7 @@ class RunWriter:
             "steps": progress.steps,
             "updates": progress.updates,
             "seconds": round(progress.seconds, 2),
+            "phase_seconds": phases.seconds_so_far(),
             "policy_steps": result.choice.steps,
             "selection_steps": result.selection_steps,
             "evaluation_steps": result.steps,

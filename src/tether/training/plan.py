@@ -204,6 +204,9 @@ class Plan:
         assert self.algorithm.rollout and self.options.envs
         return self.algorithm.rollout, self.options.envs
 
+    def enforces_while_sampling(self, environment: Environment) -> bool:
+        return bool(self.limits) and not self.enforces_deterministically(environment)
+
     def enforces_deterministically(self, environment: Environment) -> bool:
         """Whether training enforces the limits on the deterministic policy, and not on the one that explores.
 
@@ -256,16 +259,16 @@ class Plan:
             return dataclasses.replace(self, network=network, options=options)
 
         rollout = self._choose_rollout_length(environment, num_envs)
-        deterministic = dataclasses.replace(self, options=options).enforces_deterministically(environment)
+        plan = dataclasses.replace(self, options=options)
         sizes = Sizes(
             spaces=environment.spaces,
             steps=options.steps,
             batch=rollout * num_envs,
-            enforces_while_sampling=bool(self.limits) and not deterministic,
+            enforces_while_sampling=plan.enforces_while_sampling(environment),
             started=self.started or bool(network.linear),
         )
         algorithm = self.algorithm
-        if deterministic:
+        if plan.enforces_deterministically(environment):
             algorithm = algorithm.defaults.for_deterministic_enforcement(algorithm, options.steps)
         algorithm = dataclasses.replace(with_automatic_values(algorithm, sizes), rollout=rollout)  # type: ignore[type-var]
         network = dataclasses.replace(network, hidden=network.layers)

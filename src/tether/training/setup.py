@@ -67,7 +67,7 @@ def shapes_of(plan: Plan, environment: Environment) -> Shapes:
         num_envs=num_envs,
         rollout=rollout_length,
         model=_model_of(plan, environment),
-        enforces_while_sampling=bool(plan.limits) and not plan.enforces_deterministically(environment),
+        enforces_while_sampling=plan.enforces_while_sampling(environment),
     )
     with numerics():
         algorithm_state = eqx.filter_eval_shape(lambda: plan.algorithm.init(ShapesOnly(), problem))

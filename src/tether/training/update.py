@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from tether import phases
 from tether.algorithms.contract import Report, RolloutAlgorithm
 from tether.compiling import Compiled
 from tether.limits.estimate import Estimate
@@ -114,6 +115,7 @@ def _has_finite_weights(algorithm_state: Any) -> Array:
     return policy_is_finite & ~has_nan
 
 
+@phases.during("compiling")
 def compile_update(setup: Setup, example: State) -> CompiledUpdate:
     """Compile `update` for states like the `example`, which must be on the devices."""
     placement = setup.placement

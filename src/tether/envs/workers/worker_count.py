@@ -80,6 +80,7 @@ class Workload(NamedTuple):
     cores: int = 1
     segment_length: int = 1  # how many steps a worker can take alone, or 1 if it needs each action sent
     is_beside_updates: bool = False  # whether the learner uses the cores at the same time
+    fetches_raw_outputs: bool = False  # whether each observation is asked for, as a user's controller needs
 
     def best_workers(self, pace: StepTime, num_envs: int) -> int:
         """The number of workers that should finish soonest. If the steps wait, it may exceed the number of cores."""
@@ -100,6 +101,8 @@ class Workload(NamedTuple):
         handover_seconds = (
             _STEP_HANDOVER_SECONDS if self.segment_length == 1 else _SEGMENT_HANDOVER_SECONDS / self.segment_length
         )
+        if self.fetches_raw_outputs:
+            handover_seconds += largest_share * _STEP_HANDOVER_SECONDS
         batch_step_seconds = max(slowest_process_seconds, cpu_bound_seconds) + workers * handover_seconds
         start_seconds = math.ceil(workers / self.cores) * _START_SECONDS
         return self.steps / num_envs * batch_step_seconds + start_seconds

@@ -74,12 +74,12 @@ class CarriedStateDetector:
         """
         self._num_episodes += 1
         if self._num_episodes == 1:
-            self._first_snapshots = _snapshots(controller)
+            self._first_snapshots = snapshots_of(controller)
             self._first_generator_states = _states_of(_generators(controller))
             return False
         if not self._is_check_due():
             return False
-        changed_name = self._changed_name(_snapshots(controller))
+        changed_name = self._changed_name(snapshots_of(controller))
         if not changed_name:
             return False
         self._num_replays += 1
@@ -132,7 +132,7 @@ def _holds_environment(controller: Any) -> bool:
     )
 
 
-def _snapshots(controller: Any) -> dict[_Path, _Snapshot]:
+def snapshots_of(controller: Any) -> dict[_Path, _Snapshot]:
     """A snapshot of each number, string, small array and container that the controller holds."""
     snapshots = {}
     for path, value in reachable_objects(controller, _is_controllers_own):

@@ -12,7 +12,7 @@ from tether.envs.adapters.normalisers import normalise
 from tether.envs.environment import Environment
 from tether.envs.object_graph import plain_copy
 from tether.errors import RunFailed, TetherError, user_code_error
-from tether.evaluation.external.carried_state import CarriedStateDetector
+from tether.evaluation.external.carried_state import CarriedStateDetector, snapshots_of
 from tether.evaluation.external.parameters import KeywordRefused, UserFunction
 from tether.evaluation.external.vec_normalize import is_normalisation_unknown, normalisers_for
 from tether.spaces import Leaf, Spaces, nest
@@ -22,6 +22,7 @@ _OFFERED_TO_ACT = ("info", "mask", "deterministic", "state", "episode_start", "p
 _OFFERED_TO_RESET = ("observation", "info", "seed", "previous_action")
 # The keywords that are given to a `predict` that takes `**kwargs`. They follow Stable-Baselines3.
 _PREDICT_KEYWORDS = ("info", "action_masks", "deterministic", "state", "episode_start")
+_MAX_FLOAT32 = np.finfo(np.float32).max
 
 
 class Inputs(NamedTuple):
@@ -56,10 +57,14 @@ class ExternalController:
         title: What messages call the controller.
         samples: Whether it samples its actions by default.
         takes_info: Whether it reads the environment's `info`.
+        plays_side_by_side: Whether copies of it may play several episodes at once. See `side_by_side.py`.
+        lost_an_episode: Whether a copy acted otherwise than it does, in an episode that could not be played again.
     """
 
     samples = False
     takes_info = False
+    plays_side_by_side = False
+    lost_an_episode = False
 
     def __init__(self, given: Any, name: str | None = None) -> None:
         self.name = name or _name_of(given)
@@ -126,6 +131,10 @@ class ExternalController:
             )
             warnings.warn(self._normalisation_warning, stacklevel=1)
 
+    def snapshots(self) -> Mapping:
+        """The values that the controller holds now, in a form that can be compared later."""
+        return snapshots_of(self._controller)
+
     def watch_closely(self) -> None:
         """Look more thoroughly for carried state, because a verdict or a comparison will rest on the episodes."""
         self._detector.thorough = True
@@ -133,6 +142,11 @@ class ExternalController:
     @property
     def carried_state_problem(self) -> str | None:
         """The reason why the controller's episodes are not independent, if it was seen to carry state."""
+        if self.lost_an_episode:
+            return (
+                f"{self.title} acted otherwise than a copy of it did, and the environment ignores its seed, so that "
+                "episode could not be played again. Evaluate it with envs=1, which uses no copies."
+            )
         if not self._detector.carried_name:
             return None
         return (
@@ -317,6 +331,9 @@ def _action_part(leaf: Leaf, action: Any) -> np.ndarray:
     """
     part = leaf.pick(action, "action")
     low, high = leaf.bounds
+    # This runs at every step, so an action that is plainly inside its bounds takes a shorter way.
+    if leaf.dtype.startswith("float") and ((low <= part) & (part <= high) & (abs(part) < _MAX_FLOAT32)).all():
+        return part.astype(leaf.dtype)
     outside = leaf.outside(part)
     if outside.any():
         index = tuple(np.argwhere(outside)[0].tolist())
