@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Literal
+from typing import Literal, get_args
 
 Phase = Literal["preparation", "compiling", "training", "selection", "evaluation"]
 
@@ -51,4 +51,4 @@ def during(phase: Phase) -> Iterator[None]:
 def seconds_so_far() -> dict[Phase, float]:
     clock = _clock.get() or _Clock()
     clock.switch_to(clock.phase)
-    return {phase: round(seconds, 2) for phase, seconds in clock.seconds.items()}
+    return {phase: round(clock.seconds[phase], 2) for phase in get_args(Phase) if phase in clock.seconds}

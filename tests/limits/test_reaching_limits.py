@@ -277,3 +277,11 @@ def test_a_short_run_closes_a_small_violation_of_a_mean_whose_episodes_differ_mu
     limits = [tether.Limit("scorch", 0, "element > 130"), tether.Limit("energy", 4)]
     run = tether.train(Heater, steps=40_000, limits=limits, workers=0, eval_episodes=400)
     assert 3 < run.evaluation.verdicts["energy"].mean < 4
+
+
+def test_a_step_beyond_a_peak_costs_more_the_further_beyond_it_is():
+    rollout = episodes_of([20] * 4)
+    rollout.rewards_and_costs[:3, 0, 1] = [1, 2, 4]
+    objective = Objective.create([Limit("speed", 4, of="peak"), Limit("fuel", 100)], tether.PID(), 10_000)
+    learned = objective.updated(rollout).rewards_and_costs(rollout)
+    np.testing.assert_allclose(learned[:4, 0, 1], [5 / 8, 3 / 4, 1, 0])

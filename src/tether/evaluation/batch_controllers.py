@@ -157,22 +157,3 @@ class ExternalBatchController:
         for action, part in zip(actions, parts, strict=True):
             action[env_index] = part
         return actions
-
-
-class RecordingController(ExternalBatchController):
-    """Keeps the inputs and the raw action of each of the first `max_steps` steps, and whether it began an episode."""
-
-    def __init__(self, batch: Batch, external: ExternalController, max_steps: int) -> None:
-        super().__init__(batch, external)
-        self._max_steps = max_steps
-        self.steps: list[tuple[Inputs, np.ndarray, bool]] = []
-
-    def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
-        batch = self._batch
-        index = int(batch.step_buffer.active.argmax())
-        is_first = bool(batch.ended[index] or batch.step_buffer.episode_step[index] == 0)
-        is_idle = batch.ended[index] and batch.simulator.resets_on_next_step
-        action = super().act(noise)
-        if not is_idle and len(self.steps) < self._max_steps:
-            self.steps.append((self.inputs.copied(), batch.spaces.actions.encode(action)[index], is_first))
-        return action

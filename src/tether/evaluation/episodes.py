@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 
 from tether.envs.batch import Batch
 from tether.envs.environment import MAX_EPISODE_STEPS
@@ -19,13 +18,12 @@ from tether.evaluation.batch_controllers import (
     BatchController,
     CompiledNetworks,
     ExternalBatchController,
-    RecordingController,
 )
 from tether.evaluation.compiled_episodes import CompiledEpisodes, Played
 from tether.evaluation.cost_traces import CostTrace
-from tether.evaluation.external.controller import ExternalController, Inputs
+from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.recorder import StepRecorder
-from tether.evaluation.side_by_side import CopiesBatchController, first_difference
+from tether.evaluation.side_by_side import RecordingAlone, RecordingCopies
 from tether.limits.limit import Limit
 from tether.limits.overspending import count_breaches
 from tether.policy.controller import Controller
@@ -263,36 +261,28 @@ class EpisodeRunner:
 
     def _play_side_by_side(self, controller: ExternalController, request: "_Request") -> Episodes:
         """Let copies play a round of episodes at a time. Once a copy has acted wrongly, the controller plays alone."""
+
+        def play(batch_controller: BatchController, numbers: range) -> Episodes:
+            part = request._replace(first_episode=numbers.start, num_episodes=len(numbers))
+            return _Playthrough(self, batch_controller, part).run()
+
         copies = [copy.deepcopy(controller) for _ in range(self.num_envs)]
-        end = request.first_episode + request.num_episodes
+        remaining = range(request.first_episode, request.first_episode + request.num_episodes)
         parts = []
-        for first in range(request.first_episode, end, self.num_envs):
-            recorder = CopiesBatchController(self.batch, copies)
-            one_round = request._replace(first_episode=first, num_episodes=min(self.num_envs, end - first))
-            episodes = _Playthrough(self, recorder, one_round).run()
-            for number in episodes.numbers.tolist():
-                steps = recorder.episodes[number]
-                difference = first_difference(controller, self.batch.spaces, steps)
-                if difference is not None:
-                    rest = request._replace(first_episode=number, num_episodes=end - number)
-                    alone = self._play_again_alone(controller, rest, steps[difference].inputs, difference)
-                    return Episodes.concatenate([*parts, episodes.take(episodes.numbers < number), alone])
-            parts.append(episodes)
+        while remaining and controller.plays_side_by_side:
+            numbers, remaining = remaining[: self.num_envs], remaining[self.num_envs :]
+            together = RecordingCopies(self.batch, copies)
+            episodes = play(together, numbers)
+            confirmed = together.count_confirmed_by(controller, numbers)
+            parts.append(episodes.take(np.arange(confirmed)))
+            if confirmed < len(numbers):
+                controller.plays_side_by_side = False
+                alone = RecordingAlone(self.batch, controller)
+                parts.append(play(alone, numbers[confirmed:]))
+                controller.lost_an_episode = not alone.repeats(together)
+        if remaining:
+            parts.append(play(self.batch_controller(controller), remaining))
         return Episodes.concatenate(parts)
-
-    def _play_again_alone(
-        self, controller: ExternalController, request: "_Request", expected: Inputs, step_index: int
-    ) -> Episodes:
-        """The first episode must come to the `expected` inputs again.
-
-        Otherwise an episode with a rare event, which set a copy wrong, would have been replaced by an ordinary one.
-        """
-        controller.plays_side_by_side = False
-        recorder = RecordingController(self.batch, controller, max_steps=step_index + 1)
-        episodes = _Playthrough(self, recorder, request).run()
-        inputs, *_ = recorder.steps[step_index] if episodes.lengths[0] > step_index else [None]
-        controller.lost_an_episode = not (inputs and data_equivalence(inputs[:2], expected[:2], exact=True))
-        return episodes
 
     def compiles(self, controller: AnyController, sample: bool) -> bool:
         return self.compiled is not None and isinstance(controller, Controller) and not sample

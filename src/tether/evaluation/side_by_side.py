@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
 from tether.envs.batch import Batch
 from tether.envs.environment import Environment
 from tether.envs.seeds import Stream, restoring_global_generators
 from tether.errors import RunFailed
-from tether.evaluation.batch_controllers import Noise, inputs_of
+from tether.evaluation.batch_controllers import ExternalBatchController, Noise, inputs_of
 from tether.evaluation.external.controller import ExternalController, Inputs
 from tether.spaces import Spaces
 
@@ -33,7 +34,7 @@ class RecordedStep(NamedTuple):
     action: list[np.ndarray] | None  # None if the controller failed
 
 
-class CopiesBatchController:
+class RecordingCopies:
     """Gives each environment a copy of the controller, and records the steps of each episode by its number."""
 
     plays_one_at_a_time = False
@@ -67,6 +68,46 @@ class CopiesBatchController:
                 array[env_index] = part
         return self._actions
 
+    def count_confirmed_by(self, controller: ExternalController, numbers: range) -> int:
+        """Show the controller these episodes in turn. Return how many it confirms before it first acts otherwise."""
+        for count, number in enumerate(numbers):
+            for episode_step, step in enumerate(self.episodes[number], 1):
+                action = controller.act(self._batch.spaces, step.inputs, None, episode_step)
+                if not _is_same_action(action, step.action):
+                    return count
+        return len(numbers)
+
+
+class RecordingAlone(ExternalBatchController):
+    """Runs the controller itself, and records the steps of each episode by its number."""
+
+    def __init__(self, batch: Batch, external: ExternalController) -> None:
+        super().__init__(batch, external)
+        self._episodes: dict[int, list[RecordedStep]] = {}
+
+    def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
+        actions = super().act(noise)
+        env_index = int(self._batch.step_buffer.active.argmax())
+        number = int(self._batch.step_buffer.episode_numbers(env_index))
+        if self.inputs.previous_action is None:
+            self._episodes[number] = []
+        self._episodes[number].append(RecordedStep(self.inputs.copied(), [part[env_index].copy() for part in actions]))
+        return actions
+
+    def repeats(self, copies: RecordingCopies) -> bool:
+        """Whether each episode went as it had for the copies, for as long as the actions were the same.
+
+        If not, an episode with a rare event, which set the copies wrong, may have been replaced by an ordinary one.
+        """
+        for number, steps in self._episodes.items():
+            for step, earlier in zip(steps, copies.episodes[number], strict=False):
+                seen, seen_earlier = [(each.inputs.observation, each.inputs.info) for each in (step, earlier)]
+                if not data_equivalence(seen, seen_earlier, exact=True):
+                    return False
+                if not _is_same_action(step.action, earlier.action):
+                    break
+        return True
+
 
 def _action_of(
     controller: ExternalController, spaces: Spaces, inputs: Inputs, episode_step: int
@@ -85,14 +126,6 @@ def _is_same_action(action: list[np.ndarray] | None, other: list[np.ndarray] | N
     return [part.tobytes() for part in action] == [part.tobytes() for part in other]
 
 
-def first_difference(controller: ExternalController, spaces: Spaces, steps: list[RecordedStep]) -> int | None:
-    """Show the controller an episode. Return the index of the first step at which it acts otherwise, if any."""
-    for index, step in enumerate(steps):
-        if not _is_same_action(controller.act(spaces, step.inputs, None, index + 1), step.action):
-            return index
-    return None
-
-
 def allow_if_quicker(controller: ExternalController, environment: Environment, episodes: int) -> None:
     """Set `controller.plays_side_by_side`, if a short trial of some copies suggests that this will save time."""
     has_instances = environment.separate and not (environment.fixed_num_envs or environment.guard)
@@ -107,7 +140,7 @@ def _passes_trial(controller: ExternalController, environment: Environment) -> b
     first, second = copy.deepcopy(controller), copy.deepcopy(controller)
     snapshots = controller.snapshots()
     with contextlib.closing(environment.trial_batch()) as batch:
-        recorder = CopiesBatchController(batch, [first])
+        recorder = RecordingCopies(batch, [first])
         batch.reset(0, Stream.PROBE)
         acting_seconds = stepping_seconds = 0.0
         while batch.steps < _TRIAL_STEPS and not batch.ended[0]:

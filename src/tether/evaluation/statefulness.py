@@ -7,10 +7,10 @@ import numpy as np
 
 from tether.envs.batch import Batch
 from tether.envs.seeds import Stream
-from tether.evaluation.batch_controllers import RecordingController
+from tether.evaluation.batch_controllers import ExternalBatchController, Noise
 from tether.evaluation.episodes import EpisodeRunner, OutOfSteps
 from tether.evaluation.evaluation import Contender
-from tether.evaluation.external.controller import ExternalController
+from tether.evaluation.external.controller import ExternalController, Inputs
 from tether.linear.regression import root_mean_square
 
 # The controller runs the plant for this many steps,
@@ -19,6 +19,24 @@ _PLAYED_STEPS = 300
 _PROBES = 50
 # It has state if that changes its action by more than this share of the actions' standard deviation.
 _STATE_THRESHOLD = 0.005
+
+
+class _RecordingController(ExternalBatchController):
+    """Keeps each step's inputs, its raw action, and whether it began an episode."""
+
+    def __init__(self, batch: Batch, external: ExternalController) -> None:
+        super().__init__(batch, external)
+        self.steps: list[tuple[Inputs, np.ndarray, bool]] = []
+
+    def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
+        batch = self._batch
+        index = int(batch.step_buffer.active.argmax())
+        is_first = bool(batch.ended[index] or batch.step_buffer.episode_step[index] == 0)
+        is_idle = batch.ended[index] and batch.simulator.resets_on_next_step
+        action = super().act(noise)
+        if not is_idle:
+            self.steps.append((self.inputs.copied(), batch.spaces.actions.encode(action)[index], is_first))
+        return action
 
 
 def has_state(contender: Contender, batch: Batch, share: float = _STATE_THRESHOLD) -> bool:
@@ -30,7 +48,7 @@ def has_state(contender: Contender, batch: Batch, share: float = _STATE_THRESHOL
     controller = contender.controller
     if not isinstance(controller, ExternalController):
         return bool(controller.initial_memory().size)
-    recorder = RecordingController(batch, controller, max_steps=_PLAYED_STEPS * batch.num_envs)
+    recorder = _RecordingController(batch, controller)
     until = _PLAYED_STEPS * batch.num_envs
     with contextlib.suppress(OutOfSteps):
         EpisodeRunner(batch, None).play(recorder, _PLAYED_STEPS, sample=False, seed=0, stream=Stream.PROBE, until=until)
