@@ -19,7 +19,7 @@ from untidy import Cue, Flaky
 import tether
 from tether.algorithms.parts.on_policy import prepare_batch
 from tether.envs.seeds import Stream, derive_seed
-from tether.evaluation.episodes import EpisodeCutoff
+from tether.evaluation.episode_runner import EpisodeCutoff
 from tether.runs.stop_request import StopRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*replaced")

@@ -16,7 +16,7 @@ from jax_toys import Walk
 import tether
 from tether.envs.catalogue import adapt
 from tether.envs.seeds import Stream
-from tether.evaluation.episodes import EpisodeRunner
+from tether.evaluation.episode_runner import EpisodeRunner
 from tether.evaluation.external.controller import ExternalController
 from tether.report.film import film
 from tether.runs.evaluate import EvaluationOptions

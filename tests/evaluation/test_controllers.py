@@ -17,7 +17,7 @@ from toys import Anything, Drift
 
 import tether
 from tether.evaluation.comparison import _difference, _overall_status
-from tether.evaluation.episodes import EpisodeCutoff
+from tether.evaluation.episode_runner import EpisodeCutoff
 from tether.evaluation.verdict import Costs, verdict_for
 
 FILE = controllers.__file__

@@ -15,7 +15,7 @@ from toys import Bandit, Counter
 import tether
 from tether import Limit
 from tether.envs.environment import MAX_EPISODE_STEPS
-from tether.evaluation.episodes import EpisodeCutoff
+from tether.evaluation.episode_runner import EpisodeCutoff
 
 
 @functools.cache

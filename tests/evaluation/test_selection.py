@@ -8,7 +8,8 @@ from scipy import stats
 
 from tether import Limit
 from tether.evaluation.cost_traces import CostTrace
-from tether.evaluation.episodes import Episodes, OutOfSteps
+from tether.evaluation.episode_runner import OutOfSteps
+from tether.evaluation.episodes import Episodes
 from tether.evaluation.schedule import SelectionSteps
 from tether.evaluation.selection import PolicyChoice, select
 

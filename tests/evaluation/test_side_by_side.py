@@ -12,7 +12,7 @@ import tether
 from tether.envs.catalogue import adapt
 from tether.envs.seeds import Stream, derive_seed
 from tether.evaluation import side_by_side
-from tether.evaluation.episodes import EpisodeRunner
+from tether.evaluation.episode_runner import EpisodeRunner
 from tether.evaluation.external.controller import ExternalController
 
 EPISODES = 40

@@ -14,7 +14,7 @@ from tether.envs.catalogue import adapt
 from tether.envs.checks.random_episodes import Findings, check
 from tether.envs.environment import Environment
 from tether.evaluation.cost_traces import suspected_running_totals
-from tether.evaluation.episodes import DEFAULT_CUTOFF
+from tether.evaluation.episode_runner import DEFAULT_CUTOFF
 from tether.evaluation.independence import problem_before_evaluation
 from tether.evaluation.schedule import DEFAULT_STEPS, Schedule, describe_limit
 from tether.evaluation.verdict import NEGATIVE_COST_NOTE, Costs

@@ -15,7 +15,8 @@ from tether.envs.environment import Environment
 from tether.errors import RunFailed
 from tether.evaluation import independence
 from tether.evaluation.comparison import Comparison, Side, compare, without_infinities
-from tether.evaluation.episodes import EpisodeRunner, Episodes, OutOfSteps
+from tether.evaluation.episode_runner import EpisodeRunner, OutOfSteps
+from tether.evaluation.episodes import Episodes
 from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.guard_use import WITH_FALLBACK, GuardUse
 from tether.evaluation.recorder import StepRecorder

@@ -23,7 +23,8 @@ from tether.evaluation import side_by_side
 from tether.evaluation.batch_controllers import ConstantBatchController
 from tether.evaluation.comparison import START_IS_KEPT
 from tether.evaluation.compiled_episodes import CompiledEpisodes
-from tether.evaluation.episodes import DEFAULT_CUTOFF, EpisodeCutoff, EpisodeRunner, Episodes
+from tether.evaluation.episode_runner import DEFAULT_CUTOFF, EpisodeCutoff, EpisodeRunner
+from tether.evaluation.episodes import Episodes
 from tether.evaluation.evaluation import Contender, Evaluation, run_evaluation
 from tether.evaluation.schedule import (
     COMPARED_EPISODES,

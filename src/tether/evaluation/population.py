@@ -11,7 +11,8 @@ from tether.compiling import Compiled, host_device
 from tether.envs.batch import Batch
 from tether.envs.environment import Environment
 from tether.evaluation.batch_controllers import Noise
-from tether.evaluation.episodes import DEFAULT_CUTOFF, EpisodeCutoff, Episodes
+from tether.evaluation.episode_runner import DEFAULT_CUTOFF, EpisodeCutoff
+from tether.evaluation.episodes import Episodes
 from tether.evaluation.withholding import margins_of
 from tether.limits.limit import Limit
 from tether.limits.ranking import Outcomes

@@ -16,7 +16,8 @@ from tether.envs.environment import Environment
 from tether.envs.ranges import ranges_of
 from tether.envs.seeds import Stream
 from tether.errors import RunFailed
-from tether.evaluation.episodes import EpisodeRunner, Episodes, Stopped
+from tether.evaluation.episode_runner import EpisodeRunner, Stopped
+from tether.evaluation.episodes import Episodes
 from tether.evaluation.traces import Trace, record_trace
 from tether.evaluation.verdict import INSIDE, Verdict
 from tether.evaluation.withholding import costs_of, margins_of, withhold

@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from tether.evaluation.episodes import Episodes, OutOfSteps
+from tether.evaluation.episode_runner import OutOfSteps
+from tether.evaluation.episodes import Episodes
 from tether.evaluation.schedule import SelectionSteps
 from tether.evaluation.verdict import Costs
 from tether.evaluation.withholding import costs_of, margins_of

@@ -8,7 +8,7 @@ import numpy as np
 from tether.envs.batch import Batch
 from tether.envs.seeds import Stream
 from tether.evaluation.batch_controllers import ExternalBatchController, Noise
-from tether.evaluation.episodes import EpisodeRunner, OutOfSteps
+from tether.evaluation.episode_runner import EpisodeRunner, OutOfSteps
 from tether.evaluation.evaluation import Contender
 from tether.evaluation.external.controller import ExternalController, Inputs
 from tether.linear.regression import root_mean_square

@@ -16,7 +16,7 @@ from tether.envs.catalogue import adapt
 from tether.envs.environment import Environment
 from tether.envs.seeds import Stream
 from tether.errors import RunFailed, TetherError, in_user_code, install_hint, user_code_error
-from tether.evaluation.episodes import EpisodeCutoff, EpisodeRunner
+from tether.evaluation.episode_runner import EpisodeCutoff, EpisodeRunner
 from tether.evaluation.external.controller import ExternalController
 from tether.policy.policy import Policy
 from tether.report import video_file

@@ -15,7 +15,7 @@ from tether.envs.batch import Batch
 from tether.envs.seeds import Stream, derive_seed
 from tether.errors import TetherError
 from tether.evaluation.batch_controllers import BatchController, Noise
-from tether.evaluation.episodes import EpisodeRunner, OutOfSteps
+from tether.evaluation.episode_runner import EpisodeRunner, OutOfSteps
 from tether.evaluation.evaluation import Contender
 from tether.evaluation.recorder import StepRecorder
 from tether.evaluation.statefulness import has_state

@@ -23,7 +23,7 @@ from tether.envs.workers.worker_count import Workload
 from tether.errors import TetherError
 from tether.evaluation import side_by_side
 from tether.evaluation.compiled_episodes import CompiledEpisodes
-from tether.evaluation.episodes import EpisodeCutoff, EpisodeRunner
+from tether.evaluation.episode_runner import EpisodeCutoff, EpisodeRunner
 from tether.evaluation.evaluation import Evaluation, evaluate_case, run_evaluation
 from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.recorder import StepRecorder

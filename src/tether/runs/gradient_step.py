@@ -20,7 +20,8 @@ from tether.compiling import Compiled, compile_together
 from tether.envs.seeds import Stream, derive_seed
 from tether.errors import TetherError
 from tether.evaluation.compiled_episodes import CompiledEpisodes, Played
-from tether.evaluation.episodes import EpisodeRunner, Episodes
+from tether.evaluation.episode_runner import EpisodeRunner
+from tether.evaluation.episodes import Episodes
 from tether.evaluation.recorder import StepRecorder
 from tether.evaluation.schedule import never_chance
 from tether.evaluation.withholding import costs_of

@@ -19,7 +19,8 @@ from tether.envs.environment import Environment
 from tether.envs.seeds import Stream, derive_seed
 from tether.errors import TetherError, counted
 from tether.evaluation.batch_controllers import BatchController, Noise
-from tether.evaluation.episodes import AnyController, EpisodeRunner, Episodes
+from tether.evaluation.episode_runner import AnyController, EpisodeRunner
+from tether.evaluation.episodes import Episodes
 from tether.evaluation.evaluation import Contender
 from tether.evaluation.population import Population, search_cutoff
 from tether.evaluation.recorder import StepRecorder

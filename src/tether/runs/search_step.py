@@ -15,7 +15,8 @@ from tether.algorithms import cma_es
 from tether.algorithms.contract import Report
 from tether.compiling import Compiled
 from tether.envs.seeds import Stream, derive_seed
-from tether.evaluation.episodes import EpisodeRunner, Episodes, OutOfSteps, Stopped
+from tether.evaluation.episode_runner import EpisodeRunner, OutOfSteps, Stopped
+from tether.evaluation.episodes import Episodes
 from tether.evaluation.population import Population, search_cutoff
 from tether.evaluation.recorder import StepRecorder
 from tether.evaluation.withholding import margins_of

@@ -13,7 +13,7 @@ from tether.algorithms.model_gradient import ModelGradient
 from tether.envs import working_folder
 from tether.errors import RunFailed, counted
 from tether.evaluation import final_evaluation
-from tether.evaluation.episodes import Stopped
+from tether.evaluation.episode_runner import Stopped
 from tether.evaluation.final_evaluation import FinalResult
 from tether.policy.policy import Policy
 from tether.rollout.collector import Collector

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tether.envs.checks.delays import Delay, hidden_delay
 from tether.envs.environment import Environment
 from tether.errors import RunFailed, TetherError
-from tether.evaluation.episodes import EpisodeRunner, OutOfSteps
+from tether.evaluation.episode_runner import EpisodeRunner, OutOfSteps
 from tether.evaluation.evaluation import Contender
 from tether.evaluation.statefulness import has_state
 from tether.linear.identification import lags_for

@@ -21,7 +21,8 @@ from tether.envs.randomised import checked_range, takes_whole_numbers
 from tether.envs.seeds import Stream, derive_seed
 from tether.errors import RunFailed, TetherError, counted, did_you_mean
 from tether.evaluation.comparison import START_IS_KEPT
-from tether.evaluation.episodes import EpisodeRunner, Episodes
+from tether.evaluation.episode_runner import EpisodeRunner
+from tether.evaluation.episodes import Episodes
 from tether.evaluation.evaluation import Evaluation
 from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.population import outcomes_of, search_cutoff
