@@ -152,9 +152,10 @@ def test_the_buffer_keeps_the_probability_with_which_each_action_was_really_chos
         stored = jax.device_get(bench.state.learner.algorithm_state.buffer.store.value)
     chances = np.exp(stored.log_prob)
     actions = stored.action[..., 0]
-    np.testing.assert_allclose(chances[:8], 0.5, rtol=1e-5)
-    np.testing.assert_allclose(chances[8:56], np.where(actions[8:56] == 0, 0.75, 0.25), rtol=1e-5)
-    assert actions[8:56].mean() == pytest.approx(0.25, abs=0.08)
+    # The second rollout was collected during the first update, and so is random too.
+    np.testing.assert_allclose(chances[:16], 0.5, rtol=1e-5)
+    np.testing.assert_allclose(chances[16:56], np.where(actions[16:56] == 0, 0.75, 0.25), rtol=1e-5)
+    assert actions[16:56].mean() == pytest.approx(0.25, abs=0.08)
     assert [line["epsilon"] for line in lines[:2]] == [1, 0.5]
     assert [line["critic_loss"] is None for line in lines] == [True] * 6 + [False]
 

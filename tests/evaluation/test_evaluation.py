@@ -380,3 +380,31 @@ def test_eval_reads_a_limit_flag_as_the_help_says_whatever_the_run_had(tmp_path,
     status, output, _ = tether_command("eval", tmp_path, "--limit", "cost=3", "--json")
     found = json.loads(output)["verdicts"]["cost"]
     assert (status, found["per"], found["mean"], found["status"]) == (3, "episode", 20, "violated")
+
+
+class OneArray(gym.Env):
+    """Crashes in every episode, and gives one array both as its observation and in its info."""
+
+    observation_space = action_space = gym.spaces.Box(-10, 10, (1,))
+
+    def __init__(self):
+        self.state = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state[:] = self.np_random.uniform(0, 0.1)
+        return self.state, {}
+
+    def step(self, action):
+        self.state += 0.6
+        return self.state, 1.0, bool(self.state[0] > 1), False, {"state": self.state}
+
+
+@pytest.mark.slow
+def test_a_cost_is_not_met_if_a_vectors_reset_writes_over_the_info_that_it_reads():
+    vector = gym.vector.AsyncVectorEnv([OneArray] * 2, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    limits = [Limit("crash", at_most=0, cost="state[0] > 1")]
+    try:
+        assert tether.evaluate(lambda _: [0.0], vector, limits=limits).verdicts["crash"].status == "undecided"
+    finally:
+        vector.close()

@@ -1,12 +1,12 @@
 """Copies of a user's controller play several episodes at once, and the result is that of a plain loop."""
 
 import contextlib
-import itertools
+import dataclasses
 import threading
 
 import numpy as np
 import pytest
-from controllers import PI, Loaded
+from controllers import PI, Loaded, proportional
 
 import tether
 from tether.envs.catalogue import adapt
@@ -37,18 +37,15 @@ def plain_loop(controller):
 
 
 def played(controller, workers=0):
-    """The returns, whether the trial allowed copies, and whether they were used to the end."""
+    """The returns, and the controller as Tether holds it."""
     external = ExternalController(controller)
     with contextlib.closing(adapt(Loaded)) as environment:
         side_by_side.allow_if_quicker(external, environment, EPISODES)
-        was_allowed = external.plays_side_by_side
         with contextlib.closing(environment.open(16, workers)) as batch:
-            episodes = EpisodeRunner(batch, None).play(
-                external, EPISODES, sample=False, seed=0, stream=Stream.EVALUATION
-            )
+            runner = EpisodeRunner(batch, None)
+            episodes = runner.play(external, EPISODES, sample=False, seed=0, stream=Stream.EVALUATION)
     assert episodes.numbers.tolist() == list(range(EPISODES))
-    assert not external.carried_state_problem
-    return episodes.returns, was_allowed, external.plays_side_by_side
+    return episodes.returns, external
 
 
 class GlobalIntegral(PI):
@@ -75,7 +72,8 @@ class GlobalLatch(PI):
 class Wears(PI):
     """Its gain drops for good in its 25th episode. No copy plays as many."""
 
-    episodes = 0
+    def __init__(self):
+        self.episodes = 0
 
     def reset(self):
         super().reset()
@@ -85,29 +83,98 @@ class Wears(PI):
         return super().act(observation) * (0.9999 if self.episodes > 25 else 1)
 
 
+class Scheduled(PI):
+    """Once it has been reset, it cannot be copied."""
+
+    def __init__(self):
+        pass
+
+    def reset(self):
+        super().reset()
+        self.gains = (1 - step / 100 for step in range(100))
+
+    def act(self, observation):
+        return super().act(observation) * next(self.gains)
+
+
+@dataclasses.dataclass
+class Proportional:
+    gain: float = 0.5
+
+    def reset(self):
+        pass
+
+    def act(self, observation):
+        return proportional(observation, self.gain)
+
+
 @pytest.mark.parametrize(
-    ("make", "workers", "is_allowed", "is_used_to_the_end"),
+    ("make", "workers", "is_copied"),
     [
-        (PI, 0, True, True),
-        (PI, 1, True, True),
-        (GlobalIntegral, 0, False, False),
-        (Locked, 0, False, False),
-        (GlobalLatch, 0, True, False),
+        (PI, 0, True),
+        (PI, 1, True),
+        (Scheduled, 0, True),
+        (Proportional, 0, True),
+        (GlobalIntegral, 0, False),
+        (Locked, 0, False),
+        (GlobalLatch, 0, False),
     ],
 )
-def test_the_returns_are_those_of_a_plain_loop_wherever_the_state_is_kept(
-    make, workers, is_allowed, is_used_to_the_end
-):
-    returns, *use = played(make(), workers)
+def test_the_returns_are_those_of_a_plain_loop_wherever_the_state_is_kept(make, workers, is_copied):
+    returns, external = played(make(), workers)
     np.testing.assert_allclose(returns, plain_loop(make()), rtol=1e-6)
-    assert use == [is_allowed, is_used_to_the_end]
+    assert bool(external.spare) == is_copied
+    assert not external.carried_state_problem
 
 
-def test_a_controller_that_changes_only_after_many_episodes_is_seen_to_change():
-    returns, was_allowed, is_still_used = played(Wears())
-    assert was_allowed
-    assert not is_still_used
-    assert not np.allclose(returns[-10:], plain_loop(PI())[-10:], rtol=1e-6)
+def test_a_controller_that_changes_only_after_many_episodes_gets_no_verdict():
+    evaluation = tether.evaluate(Wears(), Loaded, limits=[tether.Limit("spill", chance=0.5)], episodes=EPISODES)
+    assert evaluation.verdicts["spill"].status == "undecided"
+    assert "acted differently from a copy" in evaluation.verdicts["spill"].message
+
+
+def closure_with_a_list():
+    calls = []
+    return lambda observation: calls.append(1) or [3.0 * (len(calls) < 4)]
+
+
+def closure_with_a_counter():
+    calls = 0
+
+    def act(observation):
+        nonlocal calls
+        calls += 1
+        return [3.0 * (calls < 4)]
+
+    return act
+
+
+def class_with_a_counter():
+    class Primes:
+        calls = 0
+
+        def act(self, observation):
+            type(self).calls += 1
+            return [3.0 * (self.calls < 4)]
+
+    return Primes()
+
+
+def function_with_an_attribute():
+    def act(observation):
+        act.calls += 1
+        return [3.0 * (act.calls < 4)]
+
+    act.calls = 0
+    return act
+
+
+@pytest.mark.parametrize(
+    "make", [closure_with_a_list, closure_with_a_counter, class_with_a_counter, function_with_an_attribute]
+)
+def test_no_copy_uses_up_a_kick_that_the_controller_gives_only_once(make):
+    evaluation = tether.evaluate(make(), Loaded, limits=[tether.Limit("kick", 0, "action[0] > 2")], episodes=EPISODES)
+    assert evaluation.costs["kick"].tolist() == [3] + [0] * (EPISODES - 1)
 
 
 def test_the_controller_itself_sees_every_step_once_and_in_order():
@@ -120,7 +187,7 @@ def test_the_controller_itself_sees_every_step_once_and_in_order():
             return super().act(observation)
 
     controller, alone = Logs(), Logs()
-    assert played(controller)[2]
+    assert played(controller)[1].spare
     plain_loop(alone)
     assert controller.log == pytest.approx(alone.log, abs=1e-6)
 
@@ -135,25 +202,19 @@ def test_the_controllers_own_error_is_reported():
         played(Fails())
 
 
-def test_there_is_no_verdict_if_the_episode_that_set_a_copy_wrong_cannot_be_played_again():
-    resets = itertools.count()
+def test_a_controller_that_the_environment_writes_to_is_not_copied():
+    class Listens(Proportional):
+        def __init__(self):
+            self.gain, self.board = 0.5, {}
 
-    class Surges(Loaded):
-        """Ignores its seed in one respect: a rare surge."""
+        def act(self, observation):
+            return super().act(observation) * (self.board.get("load", 0) < 0.9)
 
-        def reset(self, *, seed=None, options=None):
-            super().reset(seed=seed)
-            self.level, self.load = 0.0, 0.1
-            return np.float32([self.level]), {}
-
+    class Writes(Loaded):
         def step(self, action):
-            if self.time == 5 and SHARED.get("is_armed") and next(resets) == 3:
-                self.level = 1.4
+            controller.board["load"] = float(self.load)
             return super().step(action)
 
-    external = ExternalController(GlobalLatch())
-    with contextlib.closing(adapt(Surges)) as environment, contextlib.closing(environment.open(16)) as batch:
-        side_by_side.allow_if_quicker(external, environment, EPISODES)
-        SHARED["is_armed"] = True
-        EpisodeRunner(batch, None).play(external, EPISODES, sample=False, seed=0, stream=Stream.EVALUATION)
-    assert "could not be played again" in external.carried_state_problem
+    controller = Listens()
+    alone, together = (tether.evaluate(controller, Writes, episodes=EPISODES, envs=envs).returns for envs in (1, None))
+    np.testing.assert_allclose(together[1:], alone[1:])

@@ -85,7 +85,7 @@ def test_no_array_of_an_old_checkpoint_is_lost_or_renamed(sample):
     is_version_3 = sample.parent.name == "version-3"
     has_removed_settings = sample.name == "replay-trpo-old-switches"
     if is_version_3 and not has_removed_settings:
-        assert loaded.keys() == stored.keys()
+        assert loaded.keys() == stored.keys() | {"learner.objective.gauge.extent.highest_survived"}
 
     # Early versions kept a variance and the budget in other forms, and a replay buffer is padded with empty rows.
     may_change = ["variance", "verdict_steps", ".buffer."]
@@ -117,6 +117,8 @@ def test_replay_trpos_removed_settings_open_with_their_meaning_and_stay_trpos(ea
     with pytest.warns(UserWarning, match="damping = 0.5 is ignored") as warned:
         assert config.to_plan(table | {"damping": 0.5}).algorithm == tether.ReplayTRPO(return_steps=return_steps)
     assert len(warned) == 1
+    with pytest.warns(UserWarning, match="damping = 0.5 is ignored"):
+        config.to_plan({"env": "Pendulum-v1", "damping": 0.5})
     assert config.to_plan({"env": "Pendulum-v1", "algo": "trpo", "damping": 0.5}).algorithm.damping == 0.5
 
 

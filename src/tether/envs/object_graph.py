@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -45,6 +46,17 @@ def plain_copy(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(plain_copy, value))
     return value
+
+
+def is_from_library(value: Any) -> bool:
+    """Whether a function, a class or a module belongs to Python, to Tether or to an installed package."""
+    is_module = isinstance(value, types.ModuleType)
+    module = value.__name__ if is_module else getattr(value, "__module__", None) or "builtins"
+    package = module.partition(".")[0]
+    if package == "tether" or package in sys.stdlib_module_names:
+        return True
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return "site-packages" in file or "dist-packages" in file
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:

@@ -14,6 +14,7 @@ import numpy as np
 from tether.envs.batch import Batch
 from tether.envs.environment import MAX_EPISODE_STEPS
 from tether.envs.seeds import Stream, derive_seed
+from tether.errors import RunFailed
 from tether.evaluation.batch_controllers import (
     BatchController,
     CompiledNetworks,
@@ -24,7 +25,7 @@ from tether.evaluation.cost_traces import CostTrace
 from tether.evaluation.episodes import Episodes
 from tether.evaluation.external.controller import ExternalController
 from tether.evaluation.recorder import StepRecorder
-from tether.evaluation.side_by_side import RecordingAlone, RecordingCopies
+from tether.evaluation.side_by_side import RecordingCopies
 from tether.policy.controller import Controller
 
 # In an environment that never ends, each episode is cut off this many steps after its reset.
@@ -176,31 +177,35 @@ class EpisodeRunner:
         if self.compiles(controller, sample) and step_recorder is None and repeats == 1:
             return self._play_compiled(controller, request)
         is_plain = not (sample or step_recorder is not None or cases) and count > 1 and self.num_envs > 1
-        if isinstance(controller, ExternalController) and controller.plays_side_by_side and is_plain:
+        if isinstance(controller, ExternalController) and controller.spare and is_plain:
             return self._play_side_by_side(controller, request)
         return _Playthrough(self, self.batch_controller(controller), request).run()
 
     def _play_side_by_side(self, controller: ExternalController, request: "_Request") -> Episodes:
-        """Let copies play a round of episodes at a time. Once a copy has acted wrongly, the controller plays alone."""
+        """Let copies play a round of episodes at a time. Once one has acted differently, the controller plays alone."""
 
         def play(batch_controller: BatchController, numbers: range) -> Episodes:
             part = request._replace(first_episode=numbers.start, num_episodes=len(numbers))
             return _Playthrough(self, batch_controller, part).run()
 
-        copies = [copy.deepcopy(controller) for _ in range(self.num_envs)]
+        copies = [copy.deepcopy(controller.spare or controller) for _ in range(self.num_envs)]
         remaining = range(request.first_episode, request.first_episode + request.num_episodes)
         parts = []
-        while remaining and controller.plays_side_by_side:
-            numbers, remaining = remaining[: self.num_envs], remaining[self.num_envs :]
+        while remaining and not controller.differed_from_copy:
+            numbers = remaining[: self.num_envs]
             together = RecordingCopies(self.batch, copies)
-            episodes = play(together, numbers)
-            confirmed = together.count_confirmed_by(controller, numbers)
+            snapshots = controller.snapshots()
+            try:
+                episodes = play(together, numbers)
+            except RunFailed:
+                # The simulator may have failed because a copy did. The controller's own error then says more.
+                together.count_confirmed_by(controller, together.episodes_with_failure())
+                raise
+            # An environment that writes to the controller has left the copies without that input.
+            confirmed = together.count_confirmed_by(controller, numbers) if controller.snapshots() == snapshots else 0
+            controller.differed_from_copy = confirmed < len(numbers)
             parts.append(episodes.take(np.arange(confirmed)))
-            if confirmed < len(numbers):
-                controller.plays_side_by_side = False
-                alone = RecordingAlone(self.batch, controller)
-                parts.append(play(alone, numbers[confirmed:]))
-                controller.lost_an_episode = not alone.repeats(together)
+            remaining = remaining[confirmed:]
         if remaining:
             parts.append(play(self.batch_controller(controller), remaining))
         return Episodes.concatenate(parts)

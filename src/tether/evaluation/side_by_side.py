@@ -1,24 +1,24 @@
-"""Plays several episodes of a user's controller at once, with the result of playing them one at a time.
+"""Plays several episodes of a user's controller at once, each with a copy of it.
 
-A controller may keep its state anywhere, so copies of it need not be independent. Each environment gets a copy all the
-same. The controller itself is then shown each of those episodes in turn, and an episode counts only if the controller
-takes every action that the copy took.
+Only a controller that keeps all its state in its own attributes is copied. The controller itself is then shown each
+episode in turn, and the episode counts only if it takes every action that the copy took. After any difference it
+plays alone, and gets no verdict.
 """
 
 import contextlib
 import copy
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 
 from tether.envs.batch import Batch
 from tether.envs.environment import Environment
 from tether.envs.seeds import Stream, restoring_global_generators
 from tether.errors import RunFailed
-from tether.evaluation.batch_controllers import ExternalBatchController, Noise, inputs_of
+from tether.evaluation.batch_controllers import Noise, inputs_of
 from tether.evaluation.external.controller import ExternalController, Inputs
 from tether.spaces import Spaces
 
@@ -68,45 +68,17 @@ class RecordingCopies:
                 array[env_index] = part
         return self._actions
 
-    def count_confirmed_by(self, controller: ExternalController, numbers: range) -> int:
-        """Show the controller these episodes in turn. Return how many it confirms before it first acts otherwise."""
+    def episodes_with_failure(self) -> list[int]:
+        return [number for number, steps in self.episodes.items() if any(step.action is None for step in steps)]
+
+    def count_confirmed_by(self, controller: ExternalController, numbers: Sequence[int]) -> int:
+        """Show the controller these episodes in turn. Return how many it confirms before it acts differently."""
         for count, number in enumerate(numbers):
             for episode_step, step in enumerate(self.episodes[number], 1):
                 action = controller.act(self._batch.spaces, step.inputs, None, episode_step)
                 if not _is_same_action(action, step.action):
                     return count
         return len(numbers)
-
-
-class RecordingAlone(ExternalBatchController):
-    """Runs the controller itself, and records the steps of each episode by its number."""
-
-    def __init__(self, batch: Batch, external: ExternalController) -> None:
-        super().__init__(batch, external)
-        self._episodes: dict[int, list[RecordedStep]] = {}
-
-    def act(self, noise: Noise) -> tuple[np.ndarray, ...]:
-        actions = super().act(noise)
-        env_index = int(self._batch.step_buffer.active.argmax())
-        number = int(self._batch.step_buffer.episode_numbers(env_index))
-        if self.inputs.previous_action is None:
-            self._episodes[number] = []
-        self._episodes[number].append(RecordedStep(self.inputs.copied(), [part[env_index].copy() for part in actions]))
-        return actions
-
-    def repeats(self, copies: RecordingCopies) -> bool:
-        """Whether each episode went as it had for the copies, for as long as the actions were the same.
-
-        If not, an episode with a rare event, which set the copies wrong, may have been replaced by an ordinary one.
-        """
-        for number, steps in self._episodes.items():
-            for step, earlier in zip(steps, copies.episodes[number], strict=False):
-                seen, seen_earlier = [(each.inputs.observation, each.inputs.info) for each in (step, earlier)]
-                if not data_equivalence(seen, seen_earlier, exact=True):
-                    return False
-                if not _is_same_action(step.action, earlier.action):
-                    break
-        return True
 
 
 def _action_of(
@@ -127,18 +99,19 @@ def _is_same_action(action: list[np.ndarray] | None, other: list[np.ndarray] | N
 
 
 def allow_if_quicker(controller: ExternalController, environment: Environment, episodes: int) -> None:
-    """Set `controller.plays_side_by_side`, if a short trial of some copies suggests that this will save time."""
+    """Give the controller a `spare`, if its copies are independent, and a short trial shows that they save time."""
     has_instances = environment.separate and not (environment.fixed_num_envs or environment.guard)
     if episodes >= _MIN_EPISODES and has_instances:
         # A controller may not be one that can be copied. Any fault of its own is reported when it plays alone.
         with contextlib.suppress(Exception), restoring_global_generators():
-            controller.plays_side_by_side = _passes_trial(controller, environment)
+            if not controller.could_share_state_with_copies() and _passes_trial(controller, environment):
+                controller.spare = copy.deepcopy(controller)
 
 
 def _passes_trial(controller: ExternalController, environment: Environment) -> bool:
     spaces = environment.spaces
-    first, second = copy.deepcopy(controller), copy.deepcopy(controller)
     snapshots = controller.snapshots()
+    first, second = copy.deepcopy(controller), copy.deepcopy(controller)
     with contextlib.closing(environment.trial_batch()) as batch:
         recorder = RecordingCopies(batch, [first])
         batch.reset(0, Stream.PROBE)
@@ -160,9 +133,10 @@ def _passes_trial(controller: ExternalController, environment: Environment) -> b
     cloudpickle.dumps(steps)
 
     # One copy must repeat the episode, while another is shown its steps backwards.
+    # This finds state that a reset does not clear, random actions, and state that a library shares.
     for episode_step, (step, other) in enumerate(zip(steps, [steps[0], *steps[:0:-1]], strict=True), 1):
         _action_of(second, spaces, other.inputs, episode_step)
         if not _is_same_action(_action_of(first, spaces, step.inputs, episode_step), step.action):
             return False
-    # The controller itself was idle. If it holds anything that has changed, such as a log, the copies share that.
+    # The controller itself was idle. If it has changed, the environment writes to it, and would not write to a copy.
     return controller.snapshots() == snapshots

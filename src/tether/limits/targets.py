@@ -57,7 +57,7 @@ def cost_status(estimator: CostEstimator) -> CostStatus:
 
 
 def _margin(estimator: CostEstimator, std: Array, slack: Array) -> PerLimit:
-    """The standard error is that of the episodes in which training measures the cost, or a verdict if it has fewer."""
+    """The standard error is that of a mean over the episodes in a quarter of the run, within a verdict's range."""
     episodes = estimator.budget / DETERMINISTIC_PERIOD / estimator.estimate.length
     # Episodes that never end are measured over a number of steps, and so have no least number.
     episodes = jnp.where(estimator.estimate.known, jnp.clip(episodes, *_VERDICT_EPISODES), episodes)

@@ -318,7 +318,7 @@ def _open_batch(environment: Environment, options: EvaluationOptions, episodes: 
     # An external controller takes one call for each environment, so a large batch would not speed it up.
     most_envs = Environment.evaluation_envs if external else environment.evaluation_envs
     num_envs = environment.fixed_num_envs or requested_envs or min(episodes, most_envs)
-    all_play_alone = sum(not each.plays_side_by_side for each in external) == len(controllers)
+    all_play_alone = sum(not each.spare for each in external) == len(controllers)
     expected_steps = episodes * (environment.step_limit or _TYPICAL_EPISODE_STEPS)
     load = Workload(expected_steps, usable_cores(), fetches_raw_outputs=bool(external))
     return environment.open(num_envs, 0 if all_play_alone else None, load=load)

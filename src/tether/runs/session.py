@@ -260,6 +260,9 @@ class _Session:
 
     def _while_simulator_is_busy(self, stuck: bool) -> None:
         """Save if the simulator is stuck or is delaying a stop request. The watchdog calls this from its thread."""
+        if isinstance(self.step, RolloutStep) and self.step.is_updating:
+            # The state cannot be saved until the update ends, and the watchdog will call again.
+            return
         stop_is_overdue = self.stop.overdue()
         if (stop_is_overdue or stuck) and not self.state.learner_is_deleted:
             self._try_to_save_checkpoint()

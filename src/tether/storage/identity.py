@@ -10,7 +10,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import sys
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from tether.envs.object_graph import is_from_library
 from tether.plants.plant import Plant
 from tether.storage import literals
 
@@ -28,7 +28,6 @@ _HASH_DIGITS = 10
 _MAX_DESCRIBED_LENGTH = 200
 # References from one object to another are followed to this depth.
 _MAX_DEPTH = 12
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 # Python itself keeps these attributes in a class. Some of them appear only after the class has been pickled.
 _INTERNAL_CLASS_ATTRIBUTES = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "__doc__", "_abc_impl")
 
@@ -114,7 +113,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, types.FunctionType):
         bound_values = [value.__defaults__, value.__kwdefaults__, *(value.__closure__ or ())]
-        if _is_from_library(value):
+        if is_from_library(value):
             return bound_values
         global_values = [value.__globals__.get(name) for name in value.__code__.co_names]
         return [*bound_values, value.__code__, global_values]
@@ -123,19 +122,10 @@ def _parts(value: Any) -> list[Any]:
         with contextlib.suppress(ValueError):
             return [value.cell_contents]
     if isinstance(value, type):
-        if _is_from_library(value):
+        if is_from_library(value):
             return []
         attributes = {name: item for name, item in vars(value).items() if name not in _INTERNAL_CLASS_ATTRIBUTES}
         return [value.__bases__, attributes]
     if isinstance(value, types.ModuleType):
         return []
     return [type(value), getattr(value, "__dict__", None)]
-
-
-def _is_from_library(function_or_class: Any) -> bool:
-    module = getattr(function_or_class, "__module__", None) or "builtins"
-    package = module.partition(".")[0]
-    if package == "tether" or package in sys.stdlib_module_names:
-        return True
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return any(folder in file for folder in _LIBRARY_FOLDERS)

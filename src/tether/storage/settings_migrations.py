@@ -50,7 +50,9 @@ def without_removed_settings(table: Mapping[str, Any]) -> dict[str, Any]:
 
     This is done when a plan is made, and not in `migrate`, so that a report still shows how an old run was set.
     """
-    removed = _REMOVED_SETTINGS | (_REMOVED_FROM_REPLAY_TRPO if table.get("algo") == "replay-trpo" else {})
+    # Where no algorithm is named, these settings chose ReplayTRPO.
+    is_replay_trpo = table.get("algo") in (None, "replay-trpo")
+    removed = _REMOVED_SETTINGS | (_REMOVED_FROM_REPLAY_TRPO if is_replay_trpo else {})
     if table.get("return_steps") == 1 and table.get("early_return_steps") not in (None, 1, "none"):
         # This pair asked for returns that are long at first, which is now what no value means.
         table = {**table, "return_steps": "none"}

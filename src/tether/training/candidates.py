@@ -1,6 +1,6 @@
 """Keeps evenly spaced policies from a run, as candidates for checkpoint selection.
 
-They are not picked by their estimated costs, because the policy that looks best near a limit is often just the one
+The one that looked best in training is kept too. It is not trusted alone, because near a limit it is often just the one
 whose costs were luckiest.
 """
 

@@ -8,7 +8,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -87,6 +87,7 @@ class RolloutStep:
         self._lags = setup.plan.algorithm.defaults.learns_while_collecting
         # The simulator stays on the caller's thread, because some work only on the thread that made them.
         self._update_thread = ThreadPoolExecutor(1, "tether learner")
+        self._learning: Future | None = None
         # The rollout that was collected beside the last update, and the position from which it began.
         self._ahead: tuple[Position, Collected] | None = None
 
@@ -115,7 +116,7 @@ class RolloutStep:
         # Several processes must exchange their arrays in the same order, which two threads could not promise.
         if not self._lags or placement.processes > 1 or not self._batch_fits_after(before.steps + steps):
             return learn()
-        learning = self._update_thread.submit(learn)
+        learning = self._learning = self._update_thread.submit(learn)
         try:
             ahead = self._collect(
                 state.explorer, collected.position, before.updates + 1, before.steps + steps, should_stop
@@ -125,6 +126,11 @@ class RolloutStep:
             # If both fail, the update's error is raised, because its rollout came first.
             result = learning.result()
         return result
+
+    @property
+    def is_updating(self) -> bool:
+        """Whether an update is running beside a rollout, and so holds the learner."""
+        return bool(self._learning and not self._learning.done())
 
     def _batch_fits_after(self, steps: int) -> bool:
         return steps + self._setup.rollout.episode_step.size <= self._setup.plan.options.steps

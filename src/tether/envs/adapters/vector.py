@@ -11,7 +11,6 @@ from tether.envs.adapters.vector_simulator import VectorSimulator, autoreset_mod
 from tether.envs.calls import named_layers
 from tether.envs.checks.coexistence import share_simulator
 from tether.envs.checks.concerns import Concern, failed_check_reason
-from tether.envs.costs import CostReader
 from tether.envs.environment import Environment
 from tether.errors import RunFailed
 
@@ -40,7 +39,8 @@ class VectorEnvironment(Environment):
         self.normalisers = self._members.normalisers + self.normalisers
         with self._members.watching():
             self.spaces = self._spaces_on_reset(vector.single_observation_space, vector.single_action_space, has_masks)
-        costs_read_observations = bool(CostReader(self.costs).needs & {"obs", "next_obs"})
+        # A cost that reads only the info is at risk too, since the info may hold the observation's own array.
+        costs_read_observations = any(cost.function for cost in self.costs)
         self._overwrite_detector = None
         if costs_read_observations and resets_on_same_step and self._members.in_subprocesses:
             self._overwrite_detector = OverwriteDetector(self.spaces.observation)

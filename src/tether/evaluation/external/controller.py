@@ -14,6 +14,7 @@ from tether.envs.object_graph import plain_copy
 from tether.errors import RunFailed, TetherError, user_code_error
 from tether.evaluation.external.carried_state import CarriedStateDetector, snapshots_of
 from tether.evaluation.external.parameters import KeywordRefused, UserFunction
+from tether.evaluation.external.shared_state import could_share_state
 from tether.evaluation.external.vec_normalize import is_normalisation_unknown, normalisers_for
 from tether.spaces import Leaf, Spaces, nest
 
@@ -57,14 +58,14 @@ class ExternalController:
         title: What messages call the controller.
         samples: Whether it samples its actions by default.
         takes_info: Whether it reads the environment's `info`.
-        plays_side_by_side: Whether copies of it may play several episodes at once. See `side_by_side.py`.
-        lost_an_episode: Whether a copy acted otherwise than it does, in an episode that could not be played again.
+        spare: An unused copy, if copies of it may play several episodes at once. See `side_by_side.py`.
+        differed_from_copy: Whether it acted differently from a copy, in the same episode.
     """
 
     samples = False
     takes_info = False
-    plays_side_by_side = False
-    lost_an_episode = False
+    spare: "ExternalController | None" = None
+    differed_from_copy = False
 
     def __init__(self, given: Any, name: str | None = None) -> None:
         self.name = name or _name_of(given)
@@ -135,6 +136,9 @@ class ExternalController:
         """The values that the controller holds now, in a form that can be compared later."""
         return snapshots_of(self._controller)
 
+    def could_share_state_with_copies(self) -> bool:
+        return could_share_state([self._controller, self._factory])
+
     def watch_closely(self) -> None:
         """Look more thoroughly for carried state, because a verdict or a comparison will rest on the episodes."""
         self._detector.thorough = True
@@ -142,10 +146,10 @@ class ExternalController:
     @property
     def carried_state_problem(self) -> str | None:
         """The reason why the controller's episodes are not independent, if it was seen to carry state."""
-        if self.lost_an_episode:
+        if self.differed_from_copy:
             return (
-                f"{self.title} acted otherwise than a copy of it did, and the environment ignores its seed, so that "
-                "episode could not be played again. Evaluate it with envs=1, which uses no copies."
+                f"{self.title} acted differently from a copy of it in the same episode, so it has state that its reset "
+                "does not clear, or that it shares. Clear that state, or evaluate it with envs=1, which uses no copies."
             )
         if not self._detector.carried_name:
             return None
