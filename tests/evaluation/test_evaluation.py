@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from bench import quick
