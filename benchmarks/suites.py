@@ -128,7 +128,7 @@ _STARTED_HEATER = Row(
 ABLATIONS = [
     Ablation("The margin of the target", [_LOAD, _DESCENT], {"limits.targets._MARGIN_STANDARD_ERRORS": 0}),
     Ablation("The ramp", [_DESCENT, _FRESH_HEATER], {"limits.multipliers._RAMP_EXPONENT": 0}),
-    Ablation("The ramp's start at 2", [_OVERLOAD], {"limits.multipliers._FIRST_EVENT_CAP": 0}),
+    Ablation("The ramp's start at 1", [_OVERLOAD], {"limits.multipliers._FIRST_EVENT_CAP": 0}),
     Ablation("The cap on a violation", [_DESCENT, _FOLLOW], {"limits.multipliers._MAX_VIOLATION": 1e9}),
     Ablation("The absorbing state", [_DESCENT], {"limits.learned_costs._FAILURE_CHARGE": 0}),
     Ablation("The evenly spaced candidates", [_LOAD, _UNICYCLE], {"training.candidates._KEPT_PERIODS": 1}),

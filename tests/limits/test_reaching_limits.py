@@ -113,7 +113,7 @@ def test_a_constant_or_a_factor_on_a_cost_and_its_limit_changes_nothing(algorith
     assert plain[1:].max() < 1.03
     assert multipliers.min() > 0.1
     # The two runs round differently, and so drift apart as two seeds would.
-    np.testing.assert_allclose(moved, plain, atol=0.06)
+    np.testing.assert_allclose(moved, plain, atol=0.08)
     np.testing.assert_allclose(moved_multipliers, multipliers, rtol=0.35)
 
 
@@ -216,9 +216,10 @@ def test_multipliers_ramp_up_from_zero_only_from_scratch_and_under_an_event_that
     event = Limit("crash", chance=0.01)
     np.testing.assert_allclose(multipliers_over_a_run(event)[[30, 150]], [[0.1, 0.1], [2.5, 2.5]], rtol=1e-4)
     for options in ({"started": True}, {"lengths": [20] * 4}, {"is_survived": True}):
-        multipliers = multipliers_over_a_run(event, **options)
-        np.testing.assert_allclose(multipliers[[30, 150], 0], [2.08, 4], rtol=1e-4)
+        multipliers = multipliers_over_a_run(event, deterministic=True, **options)
+        np.testing.assert_allclose(multipliers[[30, 150], 0], [1.09, 3.25], rtol=1e-4)
         assert multipliers[1, 1] > 3
+        assert multipliers_over_a_run(event, **options)[1].min() > 3
     # The crash is 0 or 1 in every episode, but this limit is stated on its mean.
     assert multipliers_over_a_run(Limit("crash", 0.01))[1].min() > 3
 

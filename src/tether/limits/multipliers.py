@@ -26,8 +26,8 @@ _MAX_VIOLATION = 3.0
 _RAMP_STEPS = 500_000
 # The cap grows as this power of time.
 _RAMP_EXPONENT = 2
-# The cap starts here for an event that an episode survives. A multiplier above 1 outweighs the reward.
-_FIRST_EVENT_CAP = 2.0
+# The cap starts here for an event that an episode survives. At 1, the cost weighs as much as the reward.
+_FIRST_EVENT_CAP = 1.0
 
 # The weight of the bonus for the entropy of discrete actions, while the multipliers are small.
 _ENTROPY_BONUS = 0.04
@@ -58,11 +58,14 @@ def _caps(estimator: CostEstimator, max_multiplier: float) -> PerLimit:
     to do nothing. If it must save fuel while it still crashes, it learns to be reckless. So those caps start at zero.
 
     An event that an episode survives must be resisted from the first step. Otherwise the reward draws the policy to
-    where every nearby action has the event too, and no gradient leads back.
+    where every nearby action has the event too, and no gradient leads back. A policy that samples settles soonest,
+    so its cap is whole from the start.
     """
     is_fatal = estimator.is_fatal & (not estimator.started)
     starts_at_zero = is_fatal | (estimator.caps_mean_sum & is_fatal.any())
-    first_cap = jnp.where(estimator.is_event, min(_FIRST_EVENT_CAP, max_multiplier), max_multiplier)
+    first_cap = jnp.where(
+        estimator.is_event & estimator.deterministic, min(_FIRST_EVENT_CAP, max_multiplier), max_multiplier
+    )
     first_cap = jnp.where(starts_at_zero, 0, first_cap)
     progress = jnp.minimum(estimator.history.total / jnp.minimum(estimator.budget, _RAMP_STEPS), 1)
     return first_cap + (max_multiplier - first_cap) * progress**_RAMP_EXPONENT

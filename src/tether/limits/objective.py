@@ -114,13 +114,16 @@ class Objective(eqx.Module):
         size of the reward's advantages. So a cost's divisor is at least that of `_scales_from_history`.
 
         An event that episodes survive is often a step in its Q. The few samples on that step have a large gradient,
-        and dividing by it would let the reward carry the policy across. So such a cost has that divisor alone.
+        and dividing by it would let the reward carry the policy across. So the more episodes have the event, the nearer
+        its divisor comes to that least one.
         """
         if not self.has_limits:
             return measured
         from_history = self._scales_from_history(measured, unit)
-        is_survived_event = jnp.append(False, self.estimator.is_event & ~self.estimator.is_fatal)
-        return jnp.where(is_survived_event, from_history, jnp.maximum(measured, from_history))
+        estimator = self.estimator
+        frequency = jnp.append(0.0, estimator.estimate.broken * (estimator.is_event & ~estimator.is_fatal))
+        scales = jnp.maximum(measured, from_history)
+        return scales * (from_history / scales) ** frequency
 
     def sampled_advantage_scales(self, measured: PerColumn, unit: PerColumn) -> PerColumn:
         """Like `advantage_scales`, for advantages that come from sampled returns.
