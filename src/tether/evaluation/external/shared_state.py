@@ -22,7 +22,7 @@ def could_share_state(controller: Any) -> bool:
     """False only if the user's code names nothing outside the controller but constants, and assigns to none of them."""
     # A library's function may wrap one of the user's. The user's own functions are read below.
     held = reachable_objects(controller, lambda value: type(value) is not types.FunctionType or is_from_library(value))
-    pending = [value if isinstance(value, _SHARED_TYPES) else type(value) for _, value in held]
+    pending: list[Any] = [value if isinstance(value, _SHARED_TYPES) else type(value) for _, value in held]
     seen = set()
     shared_attributes: set[str] = set()
     assigned_attributes: set[str] = set()
