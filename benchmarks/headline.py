@@ -42,17 +42,19 @@ def _race(used):
         if not (ours and peers) or task == COMPILED_PENDULUM:
             continue
         used += ours
-        first = min(peers, key=lambda name: median_time(runs[name]))
-        beside = f"The fastest of {len(peers)} peers, {CONTENDERS[first]}: {timed(runs[first])}"
-        if median_time(runs[first]) == math.inf:
-            minutes = min(x["seconds"] for name in peers for x in runs[name]) // 60
-            beside = f"None of {len(peers)} peers in {minutes:.0f} minutes"
-            first = min(peers, key=lambda name: len(runs[name]))
+        first = min(peers, key=lambda name: (median_time(runs[name]), -sum(x["arrived"] for x in runs[name])))
+        beside = f"The fastest of {len(peers)} peers, {CONTENDERS[first]}: "
+        if median_time(runs[first]) < math.inf:
+            beside += f"{timed(runs[first])}, {_seeds(len(runs[first]))}"
+        else:
+            minutes = max(x["seconds"] for x in runs[first]) // 60
+            arrivals = sum(x["arrived"] for x in runs[first])
+            beside += f"{arrivals} of {len(runs[first])} seeds arrived in {minutes:.0f} minutes"
         machines = {x["processor"] for name in ("default", first) for x in runs[name]}
         yield (
             f"{task.rpartition('-')[0]}: from launch to a return of {goal}, on one core",
             f"{timed(ours)}, the median {_seeds(len(ours))}",
-            f"{beside}, {_seeds(len(runs[first]))}" + "; machines differ" * (len(machines) > 1),
+            beside + "; machines differ" * (len(machines) > 1),
         )
 
 
