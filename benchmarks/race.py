@@ -20,7 +20,9 @@ SEEDS = 0, 1, 2
 def _outcome(result):
     if result["arrived"]:
         return f"**{result['seconds']:.{int(result['seconds'] < 10)}f} s**"
-    return f"not in {result['seconds'] / 60:.0f} min ({result['score']:.0f})"
+    seconds = result["seconds"]
+    duration = f"{seconds:.0f} s" if seconds < 60 else f"{seconds / 60:.0f} min"
+    return f"not in {duration} ({result['score']:.0f})"
 
 
 def publish():
