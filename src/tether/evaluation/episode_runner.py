@@ -176,8 +176,8 @@ class EpisodeRunner:
         )
         if self.compiles(controller, sample) and step_recorder is None and repeats == 1:
             return self._play_compiled(controller, request)
-        is_plain = not (sample or step_recorder is not None or cases) and count > 1 and self.num_envs > 1
-        if isinstance(controller, ExternalController) and controller.spare and is_plain:
+        suits_copies = not sample and not cases and step_recorder is None and count > 1 and self.num_envs > 1
+        if isinstance(controller, ExternalController) and controller.spare and suits_copies:
             return self._play_side_by_side(controller, request)
         return _Playthrough(self, self.batch_controller(controller), request).run()
 

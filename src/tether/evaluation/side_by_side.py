@@ -102,7 +102,7 @@ def allow_if_quicker(controller: ExternalController, environment: Environment, e
     """Give the controller a `spare`, if its copies are independent, and a short trial shows that they save time."""
     has_instances = environment.separate and not (environment.fixed_num_envs or environment.guard)
     if episodes >= _MIN_EPISODES and has_instances:
-        # A controller may not be one that can be copied. Any fault of its own is reported when it plays alone.
+        # Some controllers cannot be copied. Any other fault is reported later, when the controller plays alone.
         with contextlib.suppress(Exception), restoring_global_generators():
             if not controller.could_share_state_with_copies() and _passes_trial(controller, environment):
                 controller.spare = copy.deepcopy(controller)

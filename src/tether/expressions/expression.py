@@ -88,7 +88,6 @@ class Expression:
         keys: The keys of the info that the expression reads.
         named_inputs: Those of `NAMED_INPUTS` that the expression reads.
         inputs: All the inputs that it reads, apart from the keys of the info.
-        reads_obs: Whether the expression reads `obs`.
     """
 
     def __init__(self, text: str, refused: tuple[str, ...] = (), max_length: int | None = _MAX_LENGTH) -> None:
@@ -108,7 +107,6 @@ class Expression:
         self._term = self._compile_number(tree.body, depth=0)
         self.keys = tuple(self._key_nodes)
         self.named_inputs = tuple(name for name in NAMED_INPUTS if name in self.inputs)
-        self.reads_obs = "obs" in self.inputs
 
         # A key that is indexed holds an array or a dict, so 0 cannot stand in for it.
         indexed = {ast.dump(node.value) for node in ast.walk(tree) if isinstance(node, ast.Subscript)}

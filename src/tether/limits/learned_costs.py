@@ -18,9 +18,9 @@ _FAILURE_CHARGE = 1.0
 def rewards_and_learned_costs(estimator: CostEstimator, rollout: Rollout) -> Float[Array, "time env column"]:
     """A limit on a mean, or `at_most=0`, learns from the cost itself.
 
-    For the chance of any cost, a step that has some cost learns a number from 1/2 to 1, which grows with that cost.
-    For a chance on a sum, it learns its change in `penalty(sum)`, which is 0 within the bound and
-    1 + log(1 + relative excess) beyond it.
+    For the chance of any cost, the learned cost of a costly step rises from 1/2 to 1 with the size of that cost.
+    For a chance on a sum, the learned cost is the step's change in `penalty(sum)`. That penalty is 0 within the bound,
+    and 1 + log(1 + relative excess) beyond it.
     So an episode that has already broken the bound still shows which actions are better.
     """
     limits = estimator.arrays

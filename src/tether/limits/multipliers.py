@@ -59,7 +59,7 @@ def _caps(estimator: CostEstimator, max_multiplier: float) -> PerLimit:
 
     An event that an episode survives must be resisted from the first step. Otherwise the reward draws the policy to
     where every nearby action has the event too, and no gradient leads back. A policy that samples settles soonest,
-    so its cap is whole from the start.
+    so its cap is `max_multiplier` from the start.
     """
     is_fatal = estimator.is_fatal & (not estimator.started)
     starts_at_zero = is_fatal | (estimator.caps_mean_sum & is_fatal.any())

@@ -113,9 +113,9 @@ class Objective(eqx.Module):
         Once a cost has become rare, its advantages are mostly the critic's error, which must not be amplified to the
         size of the reward's advantages. So a cost's divisor is at least that of `_scales_from_history`.
 
-        An event that episodes survive is often a step in its Q. The few samples on that step have a large gradient,
-        and dividing by it would let the reward carry the policy across. So the more episodes have the event, the nearer
-        its divisor comes to that least one.
+        For an event that episodes survive, Q often jumps at some action. The few samples on that jump have a large
+        gradient, and dividing by it would let the reward carry the policy across. So the more episodes have the event,
+        the nearer its divisor comes to that of `_scales_from_history`.
         """
         if not self.has_limits:
             return measured

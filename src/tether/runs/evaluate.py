@@ -318,7 +318,8 @@ def _open_batch(environment: Environment, options: EvaluationOptions, episodes: 
     # An external controller takes one call for each environment, so a large batch would not speed it up.
     most_envs = Environment.evaluation_envs if external else environment.evaluation_envs
     num_envs = environment.fixed_num_envs or requested_envs or min(episodes, most_envs)
-    all_play_alone = sum(not each.spare for each in external) == len(controllers)
+    # Workers cannot speed up a controller that plays one episode at a time.
+    all_play_alone = all(isinstance(each, ExternalController) and not each.spare for each in controllers)
     expected_steps = episodes * (environment.step_limit or _TYPICAL_EPISODE_STEPS)
     load = Workload(expected_steps, usable_cores(), fetches_raw_outputs=bool(external))
     return environment.open(num_envs, 0 if all_play_alone else None, load=load)

@@ -85,7 +85,7 @@ class RolloutStep:
         self._collector = collector
         self._update = update or compile_update(setup, first)
         self._lags = setup.plan.algorithm.defaults.learns_while_collecting
-        # The simulator stays on the caller's thread, because some work only on the thread that made them.
+        # The simulator stays on the caller's thread, because some simulators need the thread that made them.
         self._update_thread = ThreadPoolExecutor(1, "tether learner")
         self._learning: Future | None = None
         # The rollout that was collected beside the last update, and the position from which it began.
@@ -138,7 +138,7 @@ class RolloutStep:
     def _collect(
         self, explorer: Explorer, position: Position, index: int, steps: int, should_stop: Callable[[], bool]
     ) -> Collected:
-        """Collect the rollout that follows `index` others, which took so many `steps`."""
+        """Collect a rollout. `index` and `steps` count the rollouts and the steps that came before it."""
         max_steps = _steps_left_per_process(self._setup, steps)
         return self._collector.collect(explorer, position, index, max_steps, should_stop)
 

@@ -40,9 +40,9 @@ class VectorEnvironment(Environment):
         with self._members.watching():
             self.spaces = self._spaces_on_reset(vector.single_observation_space, vector.single_action_space, has_masks)
         # A cost that reads only the info is at risk too, since the info may hold the observation's own array.
-        costs_read_observations = any(cost.function for cost in self.costs)
+        has_computed_cost = any(cost.function for cost in self.costs)
         self._overwrite_detector = None
-        if costs_read_observations and resets_on_same_step and self._members.in_subprocesses:
+        if has_computed_cost and resets_on_same_step and self._members.in_subprocesses:
             self._overwrite_detector = OverwriteDetector(self.spaces.observation)
 
     @property

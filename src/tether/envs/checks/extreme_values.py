@@ -59,7 +59,7 @@ def repeatable_steps(batch: Batch) -> Iterator[None]:
 
 
 def expression_reads_observation(cost: Cost) -> bool:
-    return isinstance(cost.function, Expression) and (cost.function.reads_obs or "next_obs" in cost.named)
+    return isinstance(cost.function, Expression) and bool(cost.fields & {"obs", "next_obs"})
 
 
 def costs_that_count_inner_steps(repeating: RepeatingWrapper, batch: Batch, may_be_averaged: np.ndarray) -> set[str]:
