@@ -18,7 +18,9 @@ _REPLAY_TRPO = tether.ReplayTRPO(**_REPLAY, random_steps=32, actor_batch=32, cri
 _MEAN = [tether.Limit("effort", 5, "abs(action[0])")]
 _EVENT = [tether.Limit("fell", chance=0.1, cost="terminated")]
 CASES = {
-    "a2c": {"algorithm": tether.A2C(rollout=16)},
+    # The first batch's targets are centred, so on the whole batch the gradient of the critic's bias is rounding error.
+    # An adaptive optimiser makes a full step of that, in either direction. Plain gradient descent does not.
+    "a2c": {"algorithm": tether.A2C(rollout=16, optimiser="sgd", learning_rate=0.01)},
     "ppo": {"algorithm": tether.PPO(rollout=16, epochs=2, minibatch=32), "limits": _MEAN},
     "ppo, discrete": {"env": "CartPole-v1", "algorithm": tether.PPO(rollout=16, epochs=2), "limits": _EVENT},
     "npg": {"algorithm": tether.NPG(rollout=16, critic_epochs=1, cg_iterations=3)},
