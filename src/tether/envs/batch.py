@@ -9,10 +9,7 @@ from tether.envs.seeds import Stream, derive_seed
 from tether.envs.step_buffer import Simulator, describe_current_call
 from tether.envs.watchdog import Watchdog
 from tether.errors import RunFailed
-from tether.spaces import Observation
-
-# Training works in float32, in which a larger reward or cost would be infinite.
-_MAX_FLOAT32 = float(np.finfo(np.float32).max)
+from tether.spaces import MAX_FLOAT32, Observation
 
 
 class Batch:
@@ -132,7 +129,7 @@ class Batch:
         self._check_observation(step_buffer.next_observation, "observation")
         rewards_and_costs = step_buffer.rewards_and_costs
         # If the sum of squares is in range, so is every entry. A NaN fails the comparison too.
-        if not np.vdot(rewards_and_costs, rewards_and_costs) <= _MAX_FLOAT32:
+        if not np.vdot(rewards_and_costs, rewards_and_costs) <= MAX_FLOAT32:
             self._check_rewards_and_costs()
         if np.count_nonzero(self.ended):
             self._check_observation(step_buffer.current, "after a reset, observation")
@@ -178,7 +175,7 @@ class Batch:
 
     def _check_rewards_and_costs(self) -> None:
         rewards_and_costs = self.step_buffer.rewards_and_costs
-        is_valid = np.abs(rewards_and_costs) <= _MAX_FLOAT32
+        is_valid = np.abs(rewards_and_costs) <= MAX_FLOAT32
         if is_valid.all():
             return
         row, column = np.argwhere(~is_valid)[0]

@@ -5,13 +5,14 @@ A nested space, such as a Dict of Boxes, is described as a flat tuple of its arr
 
 from tether.spaces.actions import LAST_ACTION, Actions
 from tether.spaces.entries import Entries
-from tether.spaces.leaves import Leaf, channel_axis, has_varied, nest, port_names
+from tether.spaces.leaves import MAX_FLOAT32, Leaf, channel_axis, has_varied, nest, port_names
 from tether.spaces.observations import ADDED_PATH, MASK_KEYS, TRUE_STATE, Observation, Spaces
 
 __all__ = [
     "ADDED_PATH",
     "LAST_ACTION",
     "MASK_KEYS",
+    "MAX_FLOAT32",
     "TRUE_STATE",
     "Actions",
     "Entries",

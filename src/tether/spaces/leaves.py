@@ -11,6 +11,8 @@ import numpy as np
 
 from tether.errors import TetherError
 
+# Training works in float32, in which a larger number would be infinite.
+MAX_FLOAT32 = np.float64(np.finfo(np.float32).max)
 # A difference within this share of a value may be only the rounding of a float32.
 _FLOAT32_ROUNDING = 2.4e-7
 # A difference under this size may be only the rounding of a float64 computation whose true result is zero.

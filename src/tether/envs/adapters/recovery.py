@@ -14,11 +14,10 @@ from tether.envs.calls import split_reset, split_step
 from tether.envs.costs import to_float
 from tether.envs.source import Source
 from tether.errors import SimulationFailed, TetherError, user_code_error
-from tether.spaces import Spaces
+from tether.spaces import MAX_FLOAT32, Spaces
 
 # No more of an episode's actions are stored, so a longer episode cannot be replayed.
 _MAX_STORED_ACTIONS = 200_000
-_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class EpisodeLost(Exception):
@@ -126,7 +125,7 @@ class RecoveringInstance(Instance):
 
     def _check_and_record(self, observation: Any, reward: float) -> None:
         parts = [leaf.pick(observation) for leaf in self._spaces.measured]
-        if not all((np.abs(part, dtype=float) <= _MAX_FLOAT32).all() for part in parts):
+        if not all((np.abs(part, dtype=float) <= MAX_FLOAT32).all() for part in parts):
             raise FloatingPointError("the observation is not finite")
         data = b"".join(part.tobytes() for part in (*parts, np.float64(reward)))
         self._checksum = zlib.crc32(data, self._checksum)
@@ -134,5 +133,5 @@ class RecoveringInstance(Instance):
 
 def _require_finite(name: str, value: Any) -> None:
     # NaN fails this comparison too.
-    if not abs(value) <= _MAX_FLOAT32:
+    if not abs(value) <= MAX_FLOAT32:
         raise FloatingPointError(f"{name} is {value}")

@@ -16,14 +16,13 @@ from tether.evaluation.external.carried_state import CarriedStateDetector, snaps
 from tether.evaluation.external.parameters import KeywordRefused, UserFunction
 from tether.evaluation.external.shared_state import could_share_state
 from tether.evaluation.external.vec_normalize import is_normalisation_unknown, normalisers_for
-from tether.spaces import Leaf, Spaces, nest
+from tether.spaces import MAX_FLOAT32, Leaf, Spaces, nest
 
 # The values that a controller can ask for by naming a parameter, when it acts and when it is reset.
 _OFFERED_TO_ACT = ("info", "mask", "deterministic", "state", "episode_start", "previous_action")
 _OFFERED_TO_RESET = ("observation", "info", "seed", "previous_action")
 # The keywords that are given to a `predict` that takes `**kwargs`. They follow Stable-Baselines3.
 _PREDICT_KEYWORDS = ("info", "action_masks", "deterministic", "state", "episode_start")
-_MAX_FLOAT32 = np.finfo(np.float32).max
 
 
 class Inputs(NamedTuple):
@@ -336,7 +335,7 @@ def _action_part(leaf: Leaf, action: Any) -> np.ndarray:
     part = leaf.pick(action, "action")
     low, high = leaf.bounds
     # This runs at every step, so an action that is plainly inside its bounds takes a shorter way.
-    if leaf.dtype.startswith("float") and ((low <= part) & (part <= high) & (abs(part) < _MAX_FLOAT32)).all():
+    if leaf.dtype.startswith("float") and ((low <= part) & (part <= high) & (abs(part) < MAX_FLOAT32)).all():
         return part.astype(leaf.dtype)
     outside = leaf.outside(part)
     if outside.any():

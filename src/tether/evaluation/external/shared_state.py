@@ -22,38 +22,64 @@ def could_share_state(controller: Any) -> bool:
     """False only if the user's code names nothing outside the controller but constants, and assigns to none of them."""
     # A library's function may wrap one of the user's. The user's own functions are read below.
     held = reachable_objects(controller, lambda value: type(value) is not types.FunctionType or is_from_library(value))
-    pending: list[Any] = [value if isinstance(value, _SHARED_TYPES) else type(value) for _, value in held]
-    seen = set()
-    shared_attributes: set[str] = set()
-    assigned_attributes: set[str] = set()
+    shared = _shared_values([value if isinstance(value, _SHARED_TYPES) else type(value) for _, value in held])
+    if any(map(_could_hold_state, shared)):
+        return True
+
+    # An assignment to `x.count` may be one to a class's own `count`.
+    class_attributes = {name for value in shared if isinstance(value, type) for name in _class_attributes_of(value)}
+    functions = [value for value in shared if isinstance(value, types.FunctionType)]
+    return any(class_attributes & _names_in(function, "STORE_ATTR") for function in functions)
+
+
+def _shared_values(roots: list[Any]) -> list[Any]:
+    """Everything that these functions, classes and modules lead to, apart from constants."""
+    pending = list(roots)
+    found = {}
     while pending:
         value = pending.pop()
-        if id(value) in seen or _is_constant(value):
-            continue
-        seen.add(id(value))
-        if isinstance(value, tuple | frozenset):
-            pending += value
-        elif isinstance(value, staticmethod | classmethod):
-            pending.append(value.__func__)
-        elif isinstance(value, property):
-            pending += [value.fget, value.fset]
-        elif isinstance(value, type):
-            members = {name: member for name, member in vars(value).items() if not name.startswith(("__", "_abc_"))}
-            shared_attributes |= members.keys() - getattr(value, "__dataclass_fields__", {}).keys()
-            methods = [vars(value).get(name) for name in _SPECIAL_METHODS]
-            pending += [*value.__bases__, *members.values(), *methods]
-        elif isinstance(value, types.FunctionType):
-            instructions = list(_instructions_of(value.__code__))
-            if vars(value).keys() - {"__wrapped__"} or any(_assigns_outside(each, value) for each in instructions):
-                return True
-            assigned_attributes |= {each.argval for each in instructions if each.opname == "STORE_ATTR"}
-            pending += [value.__globals__.get(each.argval) for each in instructions if each.opname == "LOAD_GLOBAL"]
-            pending += [cell.cell_contents for cell in value.__closure__ or ()]
-            pending += [value.__defaults__, *(value.__kwdefaults__ or {}).values()]
-        else:
-            return True
-    # An assignment to `x.count` may be one to a class's own `count`.
-    return bool(shared_attributes & assigned_attributes)
+        if id(value) not in found and not _is_constant(value):
+            found[id(value)] = value
+            pending += _values_named_by(value)
+    return list(found.values())
+
+
+def _values_named_by(value: Any) -> list[Any]:
+    if isinstance(value, tuple | frozenset):
+        return list(value)
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, type):
+        special_methods = [vars(value).get(name) for name in _SPECIAL_METHODS]
+        return [*value.__bases__, *_members_of(value).values(), *special_methods]
+    if isinstance(value, types.FunctionType):
+        global_values = [value.__globals__.get(name) for name in _names_in(value, "LOAD_GLOBAL")]
+        enclosed_values = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [*global_values, *enclosed_values, value.__defaults__, *(value.__kwdefaults__ or {}).values()]
+    return []
+
+
+def _could_hold_state(value: Any) -> bool:
+    """Whether a shared value could itself change. The values that it names are judged separately."""
+    if isinstance(value, types.FunctionType):
+        has_attributes = bool(vars(value).keys() - {"__wrapped__"})
+        return has_attributes or any(_assigns_outside(each, value) for each in _instructions_of(value.__code__))
+    return not isinstance(value, tuple | frozenset | staticmethod | classmethod | property | type)
+
+
+def _members_of(cls: type) -> dict[str, Any]:
+    return {name: member for name, member in vars(cls).items() if not name.startswith(("__", "_abc_"))}
+
+
+def _class_attributes_of(cls: type) -> set[str]:
+    """A dataclass's fields are left out, because every instance has its own."""
+    return _members_of(cls).keys() - getattr(cls, "__dataclass_fields__", {}).keys()
+
+
+def _names_in(function: types.FunctionType, operation: str) -> set[str]:
+    return {each.argval for each in _instructions_of(function.__code__) if each.opname == operation}
 
 
 def _is_constant(value: Any) -> bool:
