@@ -85,7 +85,8 @@ def test_no_array_of_an_old_checkpoint_is_lost_or_renamed(sample):
     is_version_3 = sample.parent.name == "version-3"
     has_removed_settings = sample.name == "replay-trpo-old-switches"
     if is_version_3 and not has_removed_settings:
-        assert loaded.keys() == stored.keys() | {"learner.objective.gauge.extent.highest_survived"}
+        gained = {f"learner.objective.gauge.{name}" for name in ("extent.highest_survived", "estimate.truncated")}
+        assert loaded.keys() == stored.keys() | gained
 
     # Early versions kept a variance and the budget in other forms, and a replay buffer is padded with empty rows.
     may_change = ["variance", "verdict_steps", ".buffer."]

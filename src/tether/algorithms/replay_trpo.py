@@ -33,8 +33,9 @@ _TARGET_PESSIMISM = 0.5
 _MIN_DETECTABLE_EFFECT = 0.1
 # While one action has less effect than that, a target sums up to this many rewards.
 _MAX_RETURN_STEPS = 8
-# The horizon, 1 / (1 - gamma), stays between these numbers of steps. It grows during the first half of the run.
-_MIN_HORIZON = 100
+# The horizon, 1 / (1 - gamma), starts at the first of these numbers of steps, and never passes the second.
+# It changes during the first half of the run.
+_FIRST_HORIZON = 100
 _MAX_HORIZON = 400
 # Half of all samples come from the newest 2^-recency of the buffer.
 _RECENCY = 3.0
@@ -52,7 +53,7 @@ def _default_rounds(sizes: Sizes, _settings: Any) -> int:
 
 
 _GAMMA = Setting(
-    "Discount factor per step; none means 0.99, which rises to as much as 0.9975 if long episodes can terminate",
+    "Discount factor per step; none means 0.99, which moves to suit the length of episodes that can terminate",
     low=0,
     high=1,
     tried=(0.9, 0.97, 0.997, 0.999, 0.9999),
@@ -264,13 +265,18 @@ class ReplayTRPO(contract.Settings):
 
         A short horizon is quicker to learn. But a policy that fails after several horizons hardly sees that failure,
         and keeps the habit that leads to it. So where episodes can terminate, the horizon grows towards their length.
+
+        A target bootstraps past a time limit. With a longer horizon than that limit, terminating would seem to lose
+        rewards that no episode ever pays, and the policy would be too timid. So the horizon shrinks towards the limit.
         """
         if self.gamma is not None:
             return self.gamma
         estimator = objective.estimator
-        needed = jnp.clip(estimator.estimate.length, _MIN_HORIZON, _MAX_HORIZON)
-        growth = jnp.where(estimator.extremes.has_fixed_length, 1, needed / _MIN_HORIZON)
-        horizon = _MIN_HORIZON * growth ** jnp.minimum(2 * progress, 1)
+        estimate = estimator.estimate
+        steps_per_truncation = estimate.length / estimate.truncated
+        needed = jnp.minimum(jnp.clip(estimate.length, _FIRST_HORIZON, _MAX_HORIZON), steps_per_truncation)
+        growth = jnp.where(estimator.extremes.has_fixed_length, 1, needed / _FIRST_HORIZON)
+        horizon = _FIRST_HORIZON * growth ** jnp.minimum(2 * progress, 1)
         return 1 - 1 / horizon
 
     def _choose_return_steps(
@@ -325,7 +331,7 @@ class ReplayTRPO(contract.Settings):
         # Each Q is divided by its sensitivity to the action. So the saturation penalty, the entropy bonus and the
         # multipliers mean the same on every task, and do not lose their effect as the returns grow.
         sensitivity = ensemble.action_sensitivity(observation, old_distribution, noise)
-        weights = objective.weights / objective.advantage_scales(sensitivity, state.return_unit(objective.baseline))
+        weights = objective.weights / objective.q_scales(sensitivity, state.return_unit(objective.baseline))
 
         def surrogates_of(distribution: Distribution) -> Array:
             surrogate = ((ensemble.expected_q(observation, distribution, noise) - old_q) @ weights).mean()

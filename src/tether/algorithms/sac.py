@@ -208,7 +208,7 @@ class SAC(contract.Settings):
         distribution = state.controller.actor(observation)
         noise = jax.random.normal(noise_key, distribution.mean.shape)
         sensitivity = _minimum_of(state.critic, objective).action_sensitivity(observation, distribution, noise)
-        weights = objective.weights / objective.advantage_scales(sensitivity, state.return_unit(objective.baseline))
+        weights = objective.weights / objective.q_scales(sensitivity, state.return_unit(objective.baseline))
         return weights / weights[0]
 
     def _critic_minibatches(

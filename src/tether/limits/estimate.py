@@ -38,6 +38,7 @@ class Estimate(NamedTuple):
     episodes: Float[Array, ""]  # a decaying count of finished episodes
     finished_length: Float[Array, ""]  # the mean length of finished episodes
     length: Float[Array, ""]  # the same, or the mean length so far of the episodes in progress if that is more
+    truncated: Float[Array, ""]  # the fraction of finished episodes that did not terminate, but ran out of time
     mean: Float[Array, " column"]  # of a finished episode's sum
     variance: Float[Array, " column"]  # of that sum; under a limit per step, of `sum - bound * length`
     # The fraction of finished episodes that broke the bound. Until one has finished, those in progress count instead.
@@ -54,6 +55,7 @@ class Estimate(NamedTuple):
             episodes=zero,
             finished_length=zero,
             length=zero + 1,
+            truncated=zero,
             mean=zeros,
             variance=zeros,
             broken=zeros[1:],
@@ -94,6 +96,7 @@ class Estimate(NamedTuple):
         return self._replace(
             episodes=episodes,
             finished_length=finished_length,
+            truncated=self.truncated + (weights * (~rollout.terminated - self.truncated)).sum(),
             mean=mean,
             variance=_moving_average(self.variance + mean_shift**2, deviations**2, weights),
             broken=jnp.where(episodes > 0, _moving_average(self.broken, broken, weights), broken_in_progress),

@@ -100,18 +100,24 @@ class Objective(eqx.Module):
     @property
     def weights(self) -> PerColumn:
         """The weight of each column's standardised advantage: (1, -λ) / (1 + Σ λ)."""
-        multipliers = self.enforcement.multipliers
-        if multipliers is None:
-            multipliers = jnp.zeros(len(self.estimator.limits))
-        return jnp.concatenate([jnp.ones(1), -multipliers]) / (1 + multipliers.sum())
+        return jnp.append(1.0, -self._multipliers) / (1 + self._multipliers.sum())
 
-    def advantage_scales(self, measured: PerColumn, unit: PerColumn) -> PerColumn:
-        """The divisors that standardise a critic's advantages, given their `measured` root mean squares.
+    @property
+    def _multipliers(self) -> Float[Array, " limit"]:
+        multipliers = self.enforcement.multipliers
+        return jnp.zeros(len(self.estimator.limits)) if multipliers is None else multipliers
+
+    def q_scales(self, measured: PerColumn, unit: PerColumn) -> PerColumn:
+        """The divisors that standardise each column of a Q critic, given its `measured` sensitivity to the action.
 
         Both the measured sizes and the result are in multiples of `unit`.
 
-        Once a cost has become rare, its advantages are mostly the critic's error, which must not be amplified to the
-        size of the reward's advantages. So a cost's divisor is at least that of `_scales_from_history`.
+        A cost whose standardised gradient outweighs the reward's can only fall, so the two balance at a weight near 1.
+        Far above that, the actor follows the errors of the cost's critic and unlearns its task. So the divisor of a
+        limit on a mean grows with its multiplier λ, which makes its weight log(1 + λ) in place of λ.
+
+        Once a cost has become rare, its gradient is mostly the critic's error, which must not be amplified to the size
+        of the reward's gradient. So a cost's divisor is at least that of `_scales_from_history`.
 
         For an event that episodes survive, Q often jumps at some action. The few samples on that jump have a large
         gradient, and dividing by it would let the reward carry the policy across. So the more episodes have the event,
@@ -119,14 +125,16 @@ class Objective(eqx.Module):
         """
         if not self.has_limits:
             return measured
-        from_history = self._scales_from_history(measured, unit)
         estimator = self.estimator
+        multipliers = self._multipliers
+        growth = jnp.where(~estimator.is_event & (multipliers > 0), multipliers / jnp.log1p(multipliers), 1)
+        from_history = self._scales_from_history(measured, unit)
+        scales = jnp.maximum(measured * jnp.append(1.0, growth), from_history)
         frequency = jnp.append(0.0, estimator.estimate.broken * (estimator.is_event & ~estimator.is_fatal))
-        scales = jnp.maximum(measured, from_history)
         return scales * (from_history / scales) ** frequency
 
     def sampled_advantage_scales(self, measured: PerColumn, unit: PerColumn) -> PerColumn:
-        """Like `advantage_scales`, for advantages that come from sampled returns.
+        """Like `q_scales`, for advantages that come from sampled returns, given their root mean squares.
 
         An event's sampled advantages are mostly noise, and a policy that has settled on a risky action has almost no
         advantages in reward. If each were divided by its measured size, no multiplier would be large enough to change
@@ -135,9 +143,9 @@ class Objective(eqx.Module):
         if not self.has_limits:
             return measured
         event_weight = 1 if self.estimator.deterministic else _EVENT_WEIGHT
-        event_scales = self._scales_from_history(measured, unit) / event_weight
+        from_history = self._scales_from_history(measured, unit)
         is_event = jnp.append(False, self.estimator.is_event)
-        scales = jnp.where(is_event, event_scales, self.advantage_scales(measured, unit))
+        scales = jnp.where(is_event, from_history / event_weight, jnp.maximum(measured, from_history))
         # All the divisors then grow by one factor, which keeps the weighted sum of the advantages standardised.
         return scales * (jnp.abs(self.weights) @ jnp.maximum(measured / scales, 1))
 

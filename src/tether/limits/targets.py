@@ -26,6 +26,8 @@ _VERDICT_EPISODES = (50, 10_000)
 _TARGET_OF_NEVER = 0.1
 # A violation of 1 is this many standard deviations of an episode's cost, or the whole slack if that is less.
 _SCALE_STDS = 1.5
+# Where the running estimate is too noisy to resolve the slack, a violation of 1 is up to this many slacks.
+_MAX_SCALE_SLACKS = 3
 # A cost that never varies is taken to have this fraction of the slack as its standard deviation.
 _MIN_STD_OF_SLACK = 1 / 30
 
@@ -80,7 +82,9 @@ def _status_of_mean(estimator: CostEstimator) -> CostStatus:
     variance = jnp.where(estimate.known, estimate.variance[1:], estimate.step_variance[1:] * estimate.length)
     std = jnp.maximum(jnp.sqrt(variance) * span / estimate.length, _MIN_STD_OF_SLACK * slack)
     target = limits.ceilings - _margin(estimator, std, slack)
-    scale = jnp.minimum(_SCALE_STDS * std, slack) + 1e-30
+    # An estimate from few episodes swings widely, and a multiplier that followed it would wreck the policy.
+    noise = _SCALE_STDS * std / jnp.sqrt(jnp.maximum(estimate.steps / estimate.length, 1))
+    scale = jnp.minimum(_SCALE_STDS * std, jnp.clip(noise, slack, _MAX_SCALE_SLACKS * slack)) + 1e-30
     return CostStatus(
         violations=(cost - target) / scale,
         excess=(cost - target) / span,

@@ -111,10 +111,13 @@ def _from_version_3(arrays: Arrays, template: Learner) -> Arrays:
 
     A variance head is the output layer with which a critic predicts its own squared error. One that the run lacked
     starts afresh. A critic that the run lacked starts as a copy of the first critic.
-    The cost estimator gained one statistic, which starts afresh too.
+    The cost estimator gained two statistics, which start afresh too.
     """
-    highest_survived = np.asarray(template.objective.estimator.extremes.highest_survived)
-    arrays = arrays | {"learner.objective.gauge.extent.highest_survived": highest_survived}
+    estimator = template.objective.estimator
+    arrays = arrays | {
+        "learner.objective.gauge.extent.highest_survived": np.asarray(estimator.extremes.highest_survived),
+        "learner.objective.gauge.estimate.truncated": np.asarray(estimator.estimate.truncated),
+    }
     has_q_critics = isinstance(getattr(template.algorithm_state, "critic", None), tuple)
     if not has_q_critics:
         return arrays

@@ -140,9 +140,10 @@ _CHECKPOINT_ARRAYS: dict[type, dict[str, str]] = {
     OptaxState: _unchanged("arrays"),
     Objective: {"estimator": "gauge", "control": "control", "update_limits": "care"},
     CostEstimator: {**_unchanged("estimate", "history", "budget"), "extremes": "extent"},
-    Estimate: _unchanged(
-        "steps", "rate", "step_variance", "episodes", "finished_length", "length", "mean", "variance", "broken"
-    ),
+    Estimate: {
+        **_unchanged("steps", "rate", "step_variance"),
+        **_unchanged("episodes", "finished_length", "length", "truncated", "mean", "variance", "broken"),
+    },
     Extremes: _unchanged("lowest", "highest", "highest_sum", "highest_survived", "shortest", "longest"),
     MultiplierState: {**_unchanged("multipliers", "integral"), "violation": "smoothed"},
 }
