@@ -16,6 +16,7 @@ from tether.limits import learned_costs
 from tether.limits.estimator import CostEstimator
 from tether.limits.limit import Limit
 from tether.limits.method import ConstraintMethod, Enforcement
+from tether.limits.targets import cost_status
 from tether.rollout.record import Rollout
 
 PerColumn = Float[Array, " column"]
@@ -112,9 +113,9 @@ class Objective(eqx.Module):
 
         Both the measured sizes and the result are in multiples of `unit`.
 
-        A cost whose standardised gradient outweighs the reward's can only fall, so the two balance at a weight near 1.
-        Far above that, the actor follows the errors of the cost's critic and unlearns its task. So the divisor of a
-        limit on a mean grows with its multiplier λ, which makes its weight log(1 + λ) in place of λ.
+        If a cost comes in bursts, its gradient is mostly the critic's error. An actor that weighs it well above the
+        reward follows that error, and unlearns its task. So the divisor of a limit on a mean grows with its multiplier
+        λ, which makes its weight log(1 + nλ) / n for a noisiness of n. For a steady cost, that is λ.
 
         Once a cost has become rare, its gradient is mostly the critic's error, which must not be amplified to the size
         of the reward's gradient. So a cost's divisor is at least that of `_scales_from_history`.
@@ -126,8 +127,8 @@ class Objective(eqx.Module):
         if not self.has_limits:
             return measured
         estimator = self.estimator
-        multipliers = self._multipliers
-        growth = jnp.where(~estimator.is_event & (multipliers > 0), multipliers / jnp.log1p(multipliers), 1)
+        noise_weight = cost_status(estimator).noisiness * self._multipliers
+        growth = jnp.where(noise_weight > 0, noise_weight / jnp.log1p(noise_weight), 1)
         from_history = self._scales_from_history(measured, unit)
         scales = jnp.maximum(measured * jnp.append(1.0, growth), from_history)
         frequency = jnp.append(0.0, estimator.estimate.broken * (estimator.is_event & ~estimator.is_fatal))

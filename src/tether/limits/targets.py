@@ -39,6 +39,7 @@ class CostStatus(NamedTuple):
     excess: PerLimit  # how far each learned cost must fall per step; negative if it may rise
     costs: PerLimit  # in the user's units and sign; NaN while it is unknown
     targets: PerLimit  # in the same units
+    noisiness: PerLimit  # from 0 for a mean that is the same in every episode, to 1 if episodes differ by the slack
 
 
 def cost_status(estimator: CostEstimator) -> CostStatus:
@@ -90,6 +91,7 @@ def _status_of_mean(estimator: CostEstimator) -> CostStatus:
         excess=(cost - target) / span,
         costs=limits.signs * cost,
         targets=limits.signs * target,
+        noisiness=jnp.minimum(_SCALE_STDS * std / (slack + 1e-30), 1) ** 2,
     )
 
 
@@ -108,4 +110,5 @@ def _status_of_event(estimator: CostEstimator) -> CostStatus:
         excess=cost_per_event * (frequency - target) / estimate.length,
         costs=jnp.where(limits.has_chance, frequency, estimate.mean[1:]),
         targets=jnp.minimum(target, limits.chances),
+        noisiness=jnp.zeros_like(chance),
     )
