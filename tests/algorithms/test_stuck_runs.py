@@ -9,12 +9,13 @@ import dataclasses
 import itertools
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from bench import on_bench, setting
 from gymnasium import spaces
 from scipy import stats
-from toys import Anything, Drift
+from toys import Anything, Counter, Drift
 
 import tether
 from tether.algorithms.parts.off_policy import initial_explorer
@@ -69,24 +70,36 @@ def test_only_widened_noise_corrects_a_critic_that_wrongly_believes_in_the_bound
 
 
 @pytest.mark.parametrize(
-    ("length", "shortest", "progress", "horizon"),
+    ("length", "shortest", "truncated", "progress", "horizon"),
     [
-        (400, 20, 0, 100),
-        (400, 20, 0.25, 200),
-        (250, 20, 0.5, 250),
-        (1000, 20, 0.9, 400),
-        (50, 20, 0.9, 100),
-        (1000, np.inf, 0.9, 100),
+        (400, 20, 0, 0, 100),
+        (400, 20, 0, 0.25, 200),
+        (250, 20, 0, 0.5, 250),
+        (1000, 20, 1, 0.9, 400),
+        (50, 20, 0, 0.9, 100),
+        (1000, np.inf, 1, 0.9, 100),
+        # A short time limit cuts the horizon, as far as episodes reach that limit.
+        (10, 2, 1, 0.9, 10),
+        (10, 2, 0.25, 0.9, 40),
+        (25, 2, 1, 0.25, 50),
+        (10, np.inf, 1, 0.9, 100),
     ],
 )
-def test_the_horizon_grows_to_the_length_of_episodes_that_can_terminate(length, shortest, progress, horizon):
-    objective = eqx.tree_at(
-        lambda x: (x.estimator.estimate.length, x.estimator.extremes.longest, x.estimator.extremes.shortest),
-        setting(Drift, SMALL)[0].objective,
-        (length, length, shortest),
-    )
+def test_the_horizon_suits_the_length_of_episodes_that_can_terminate(length, shortest, truncated, progress, horizon):
+    def changed(objective):
+        estimate, extremes = objective.estimator.estimate, objective.estimator.extremes
+        return estimate.length, estimate.truncated, extremes.longest, extremes.shortest
+
+    values = tuple(jnp.float32([length, truncated, length, shortest]))
+    objective = eqx.tree_at(changed, setting(Drift, SMALL)[0].objective, values)
     assert 1 / (1 - SMALL.discount(objective, progress)) == pytest.approx(horizon, rel=1e-4)
     assert tether.ReplayTRPO(gamma=0.9).discount(objective, progress) == 0.9
+
+
+@pytest.mark.parametrize(("ending", "share"), [("terminated", 0), ("truncated", 1)])
+def test_the_share_of_episodes_that_reach_their_time_limit_is_measured(ending, share):
+    learner, rollout = setting(lambda: Counter(10, ending), tether.PPO(rollout=25))
+    assert learner.objective.updated(rollout).estimator.estimate.truncated == pytest.approx(share)
 
 
 class Alarm(Drift):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -164,6 +165,45 @@ def test_a_target_is_four_standard_errors_inside_its_limit(limit, target):
     rollout = rollout._replace(rewards_and_costs=factors * rollout.rewards_and_costs, totals=factors * rollout.totals)
     estimator = Objective.create([limit], tether.PID(), 100_000).updated(rollout).estimator
     assert cost_status(estimator).targets == pytest.approx(target, rel=1e-4)
+
+
+def objective_with(limit, mean, std, episodes, multiplier=0):
+    """The estimate rests on this many episodes of 100 steps, and the cheapest step so far was free."""
+
+    def changed(objective):
+        estimate, extremes = objective.estimator.estimate, objective.estimator.extremes
+        counts = estimate.steps, estimate.episodes, estimate.length
+        costs = estimate.rate, estimate.variance, extremes.lowest, extremes.highest_sum
+        return *counts, *costs, objective.control.multipliers
+
+    _, rollout = setting(lambda: Counter(10, cost=0), tether.PPO(rollout=10), limits=[limit])
+    objective = Objective.create([limit], tether.PID(), 100_000).updated(rollout)
+    values = 100 * episodes, episodes, 100, [1, mean / 100], [0, std**2], [0], [1000], [multiplier]
+    return eqx.tree_at(changed, objective, tuple(map(jnp.float32, values)))
+
+
+@pytest.mark.parametrize(
+    ("std", "episodes", "scale"),
+    [(2, 1, 3), (2, 4, 1.5), (2, 100, 1.5), (40, 100, 10), (40, 9, 20), (40, 1, 30)],
+)
+def test_a_violation_is_counted_in_standard_errors_and_bounded_by_the_slack(std, episodes, scale):
+    status = cost_status(objective_with(tether.Limit("cost", 10), 12, std, episodes).estimator)
+    assert status.violations == pytest.approx((12 - float(status.targets[0])) / scale, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("limit", "std", "weight"),
+    [
+        (tether.Limit("cost", 10), 40, np.log(9)),
+        (tether.Limit("cost", 10), 10 / 3, 4 * np.log(3)),
+        (tether.Limit("cost", 10), 0, 7.92),
+        (tether.Limit("cost", chance=0.1), 40, 8),
+    ],
+)
+def test_only_a_mean_that_comes_in_bursts_weighs_much_less_than_its_multiplier(limit, std, weight):
+    objective = objective_with(limit, 12, std, episodes=4, multiplier=8)
+    weights = objective.weights / objective.q_scales(jnp.ones(2), jnp.ones(2))
+    assert -weights[1] / weights[0] == pytest.approx(weight, rel=1e-3)
 
 
 def test_before_an_episode_ends_the_cost_is_unknown_and_never_safe():

@@ -24,9 +24,10 @@ _MAX_MARGIN_OF_SLACK = 0.75
 _VERDICT_EPISODES = (50, 10_000)
 # One event fails a verdict on never, so its target is this fraction of the chance that the verdict must show.
 _TARGET_OF_NEVER = 0.1
-# A violation of 1 is this many standard deviations of an episode's cost, or the whole slack if that is less.
-_SCALE_STDS = 1.5
-# Where the running estimate is too noisy to resolve the slack, a violation of 1 is up to this many slacks.
+# A violation of 1 is this many standard errors of the running estimate, but at least as much as with a few episodes.
+_SCALE_STANDARD_ERRORS = 1.5
+_FEW_EPISODES = 4
+# It is at most the slack. Where the estimate is too noisy to resolve the slack, it is at most this many slacks.
 _MAX_SCALE_SLACKS = 3
 # A cost that never varies is taken to have this fraction of the slack as its standard deviation.
 _MIN_STD_OF_SLACK = 1 / 30
@@ -68,6 +69,17 @@ def _margin(estimator: CostEstimator, std: Array, slack: Array) -> PerLimit:
     return jnp.minimum(_MARGIN_STANDARD_ERRORS * standard_error, _MAX_MARGIN_OF_SLACK * slack)
 
 
+def _scale_of_mean(std: Array, slack: Array, episodes: Array) -> PerLimit:
+    """The excess cost that counts as a violation of 1, given the number of episodes in the running estimate.
+
+    A multiplier must close a small excess within a short run. But an estimate from one or two episodes swings widely,
+    and a multiplier that followed those swings would wreck the policy.
+    """
+    noise = _SCALE_STANDARD_ERRORS * std / jnp.sqrt(jnp.maximum(episodes, 1))
+    scale = jnp.maximum(noise, _SCALE_STANDARD_ERRORS * std / _FEW_EPISODES**0.5)
+    return jnp.minimum(scale, jnp.clip(noise, slack, _MAX_SCALE_SLACKS * slack)) + 1e-30
+
+
 def _status_of_mean(estimator: CostEstimator) -> CostStatus:
     limits = estimator.arrays
     estimate = estimator.estimate
@@ -83,15 +95,12 @@ def _status_of_mean(estimator: CostEstimator) -> CostStatus:
     variance = jnp.where(estimate.known, estimate.variance[1:], estimate.step_variance[1:] * estimate.length)
     std = jnp.maximum(jnp.sqrt(variance) * span / estimate.length, _MIN_STD_OF_SLACK * slack)
     target = limits.ceilings - _margin(estimator, std, slack)
-    # An estimate from few episodes swings widely, and a multiplier that followed it would wreck the policy.
-    noise = _SCALE_STDS * std / jnp.sqrt(jnp.maximum(estimate.steps / estimate.length, 1))
-    scale = jnp.minimum(_SCALE_STDS * std, jnp.clip(noise, slack, _MAX_SCALE_SLACKS * slack)) + 1e-30
     return CostStatus(
-        violations=(cost - target) / scale,
+        violations=(cost - target) / _scale_of_mean(std, slack, episodes=estimate.steps / estimate.length),
         excess=(cost - target) / span,
         costs=limits.signs * cost,
         targets=limits.signs * target,
-        noisiness=jnp.minimum(_SCALE_STDS * std / (slack + 1e-30), 1) ** 2,
+        noisiness=jnp.minimum(_SCALE_STANDARD_ERRORS * std / (slack + 1e-30), 1) ** 2,
     )
 
 
