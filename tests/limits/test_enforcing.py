@@ -113,10 +113,11 @@ def test_a_single_instance_ships_the_mixture_that_its_limit_calls_for():
         envs=1,
         steps=20_000,
         limits=[tether.Limit("cost", 2)],
-        eval_episodes=50,
+        # With a tenth of these, only a policy that never pays the cost would be sure of its verdict.
+        eval_episodes=500,
     )
-    assert run.evaluation.steps == 500
-    assert run.evaluation_steps <= 500 + 0.15 * 20_000
+    assert run.evaluation.steps == 5000
+    assert run.evaluation_steps <= 5000 + 0.15 * 20_000
     assert costly_probability(run) < 0.2
 
 
