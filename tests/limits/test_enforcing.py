@@ -113,7 +113,7 @@ def test_a_single_instance_ships_the_mixture_that_its_limit_calls_for():
         envs=1,
         steps=20_000,
         limits=[tether.Limit("cost", 2)],
-        # With a tenth of these, only a policy that never pays the cost would be sure of its verdict.
+        # In a verdict of 50 episodes, only a policy that never pays the cost would be sure to pass.
         eval_episodes=500,
     )
     assert run.evaluation.steps == 5000
